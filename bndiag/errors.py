@@ -1,0 +1,23 @@
+"""The errors that bndiag raises on purpose."""
+
+
+class BndiagError(Exception):
+    """The job cannot be done with what was given. The message is one line: the cause and the next step."""
+
+
+class CannotRun(BndiagError):
+    """A backend could not load or run the model. Another backend, device or input shape may work."""
+
+
+class Unsupported(Exception):
+    """One step has no exact counterpart, so the analysis stops there and says why."""
+
+
+class StepFailed(Unsupported):
+    """A step's function raised, perhaps because the inputs do not fit the model."""
+
+
+def summarize(error: BaseException, limit: int = 240) -> str:
+    """Another library's error as one short line."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= limit else text[: limit - 3] + "..."

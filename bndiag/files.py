@@ -1,0 +1,36 @@
+"""Writing files so that nothing is lost."""
+
+import os
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from bndiag.errors import BndiagError
+
+
+def check_writable(path: Path, inputs: Iterable[Path]) -> None:
+    """Refuse a destination that is an input or cannot be a file, before any work is done."""
+    if path.is_dir():
+        raise BndiagError(f"{path} is a folder; name a file to write")
+    if not path.parent.is_dir():
+        raise BndiagError(f"cannot write {path}: the folder {path.parent} does not exist")
+    if path.exists() and any(other.exists() and path.samefile(other) for other in inputs):
+        raise BndiagError(f"{path} is an input of this run; write to another file")
+
+
+@contextmanager
+def atomic_file(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` only once the block has ended without an error."""
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with draft.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError as error:
+        raise BndiagError(f"cannot write {path}: {error.strerror}") from error
+    finally:
+        draft.unlink(missing_ok=True)

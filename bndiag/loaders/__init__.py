@@ -1,0 +1,47 @@
+"""Files in, `Model` and dumps out. Each format's library is imported only when a file needs it."""
+
+import os
+from pathlib import Path
+
+from bndiag.errors import BndiagError
+from bndiag.loaders.sniff import sniff
+from bndiag.model import Model
+from bndiag.settings import Settings
+
+MODEL_SUFFIXES = (".onnx", ".pt", ".pth", ".pt2", ".ckpt", ".safetensors", ".torchscript", ".pth.tar")
+_ALSO_MODELS = ("pytorch_model.bin",)
+
+
+def load_model(source: object, settings: Settings) -> Model:
+    """From a path or a live `nn.Module`."""
+    if not isinstance(source, str | os.PathLike):
+        from bndiag.loaders import torch_module, weights
+
+        if not weights.is_module(source):
+            raise BndiagError(f"a model is a path or a torch.nn.Module, not {type(source).__name__}")
+        return torch_module.load_module(source, settings)  # type: ignore[arg-type]
+    path = Path(source)
+    if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
+        raise BndiagError(f"{path}: the folder holds no model file ({', '.join(MODEL_SUFFIXES)})")
+    kind = sniff(path)
+    if kind == "onnx":
+        from bndiag.loaders.onnx_file import load_onnx
+
+        return load_onnx(path)
+    if kind in ("torch", "torchscript", "pt2", "pickle", "safetensors"):
+        from bndiag.loaders.checkpoint import load_checkpoint
+
+        return load_checkpoint(path, kind, settings)
+    if kind in ("npy", "npz"):
+        raise BndiagError(f"{path}: holds NumPy arrays, not a model; pass inputs with --input")
+    raise BndiagError(f"{path}: not an ONNX, PyTorch or safetensors model, or damaged; check the file")
+
+
+def find_models(folder: Path) -> list[Path]:
+    """The model files in a folder and below it, apart from hidden and installed ones."""
+    found = []
+    for parent, folders, files in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".") and name != "site-packages"]
+        names = (name for name in files if name.lower().endswith(MODEL_SUFFIXES + _ALSO_MODELS))
+        found += [Path(parent, name) for name in names if not name.startswith(".")]
+    return sorted(found)

@@ -1,0 +1,111 @@
+"""Reading PyTorch files: state dicts, training checkpoints, safetensors and whole modules."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from bndiag.errors import BndiagError, summarize
+from bndiag.loaders.inert_pickle import StandIn, read_pickle
+from bndiag.loaders.sniff import Kind, damaged
+from bndiag.loaders.torch_layers import extract_layers
+from bndiag.loaders.weights import Weights, from_module, from_state_dict, is_module, is_tensor, join
+from bndiag.model import Model
+from bndiag.numerics.formats import Array, numpy_dtype
+from bndiag.records import Skipped
+from bndiag.settings import Settings
+from bndiag.wording import some
+
+_PREFERRED_KEYS = ("", "state_dict", "model_state_dict", "model", "net", "ema")
+_MAX_WRAPPING = 3
+
+
+def load_checkpoint(path: Path, kind: Kind, settings: Settings) -> Model:
+    entries = dict(_entries(_read(path, kind, settings), "", ordered=kind != "safetensors"))
+    key = _choose(path, entries, settings.weights)
+    holder, weights = entries[key]
+    assumptions = (f"the weights are the checkpoint's entry {key!r}",) if key else ()
+    others = [other for other, (_, each) in entries.items() if other != key and _has_statistics(each)]
+    skipped: tuple[Skipped, ...] = (Skipped(f"entries {some(others)}", "choose one with --weights"),) if others else ()
+
+    if settings.factory or (is_module(holder) and not isinstance(holder, StandIn)):
+        from bndiag.loaders import torch_module
+
+        module = torch_module.build(settings.factory, weights, path) if settings.factory else holder
+        model = torch_module.load_module(module, settings, str(path))
+    else:
+        try:
+            layers = extract_layers(weights, settings.assume_epsilon)
+        except (ValueError, TypeError, AttributeError, LookupError, ArithmeticError) as error:
+            raise damaged(path, summarize(error)) from error
+        model = Model(str(path), "pytorch", layers, weights.stored_format)
+        if not settings.static:
+            reason = "a state dict holds no architecture; pass --factory to run it"
+            if weights.modules:
+                reason = "running this file runs its code; pass --trust if you know where it came from"
+            skipped += (Skipped("drift and shares", reason),)
+    return replace(model, assumptions=model.assumptions + assumptions, skipped=model.skipped + skipped)
+
+
+def _read(path: Path, kind: Kind, settings: Settings) -> object:
+    if kind == "safetensors":
+        return read_safetensors(path)
+    if settings.trust:
+        from bndiag.loaders.torch_module import load_trusted
+
+        return load_trusted(path, kind)
+    if kind == "pt2":
+        raise BndiagError(f"{path}: loading a .pt2 file can run code; pass --trust if you know its source")
+    return read_pickle(path, zipped=kind != "pickle")
+
+
+def read_safetensors(path: Path) -> dict[str, Array]:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, framework="np") as file:
+            keys = file.keys()
+            if any(file.get_slice(key).get_dtype() == "BF16" for key in keys):
+                numpy_dtype("bfloat16")  # teaches NumPy the name
+            return {key: file.get_tensor(key) for key in keys}
+    except (SafetensorError, TypeError, AttributeError) as error:
+        raise damaged(path, summarize(error)) from error
+
+
+def _entries(content: Any, key: str, *, ordered: bool, depth: int = 0) -> Iterator[tuple[str, tuple[Any, Weights]]]:
+    """Every module and state dict in a checkpoint, with the keys that lead to it."""
+    if is_module(content):
+        yield key, (content, from_module(content))
+        return
+    if isinstance(content, StandIn):
+        content = content.fields
+    if isinstance(content, list | tuple):
+        content = dict(enumerate(content))
+    if not isinstance(content, Mapping):
+        return
+    if any(isinstance(name, str) and is_tensor(value) for name, value in content.items()):
+        yield key, (content, from_state_dict(content, ordered=ordered))
+    for name, value in content.items() if depth < _MAX_WRAPPING else ():
+        yield from _entries(value, join(key, str(name)), ordered=ordered, depth=depth + 1)
+
+
+def _has_statistics(weights: Weights) -> bool:
+    return any(key.endswith(("running_var", "_variance", "moving_var")) for key in weights.tensors)
+
+
+def _choose(path: Path, entries: dict[str, tuple[Any, Weights]], wanted: str | None) -> str:
+    """The entry that the user named, else the likeliest one: with statistics, and under a usual key."""
+    if not entries:
+        raise BndiagError(f"{path}: holds no weights; give a state dict, a checkpoint or a module")
+
+    def rank(key: str) -> tuple[bool, bool, int]:
+        weights = entries[key][1]
+        has_weights = bool(weights.modules) or any(name.endswith("weight") for name in weights.tensors)
+        usual = _PREFERRED_KEYS.index(key) if key in _PREFERRED_KEYS else len(_PREFERRED_KEYS)
+        return not _has_statistics(weights), not has_weights, usual
+
+    keys = sorted(entries, key=rank)
+    if wanted is not None and wanted not in entries:
+        choices = some(repr(key) for key in keys)
+        raise BndiagError(f"{path}: has no weights under {wanted!r}; --weights can be {choices}")
+    return keys[0] if wanted is None else wanted

@@ -1,0 +1,65 @@
+"""Telling what a file is from its content."""
+
+import zipfile
+from pathlib import Path
+from typing import Literal
+
+from bndiag.errors import BndiagError
+
+Kind = Literal[
+    "onnx", "torch", "torchscript", "pt2", "pickle", "safetensors", "npy", "npz", "keras", "hdf5", "json", "other"
+]  # fmt: skip
+
+# The tags that a serialised ModelProto can open with: IR version, producer, graph, opset.
+_ONNX_TAGS = (0x08, 0x12, 0x3A, 0x42)
+
+
+def sniff(path: Path) -> Kind:
+    """Raises `BndiagError` for a file that is missing, unreadable, empty, or a stand-in for the real one."""
+    try:
+        with path.open("rb") as file:
+            head = file.read(512)
+    except FileNotFoundError:
+        raise BndiagError(f"{path}: no such file; check the path") from None
+    except OSError as error:
+        raise BndiagError(f"{path}: cannot be read ({error.strerror})") from None
+    if not head:
+        raise BndiagError(f"{path}: the file is empty; save or download it again")
+    if head.startswith(b"PK\x03\x04"):
+        return _archive_kind(path)
+    if head.startswith(b"\x93NUMPY"):
+        return "npy"
+    if head.startswith(b"\x89HDF\r\n"):
+        return "hdf5"
+    if head[4:9] == b"\0\0\0\0{":
+        return "safetensors"
+    if head[0] == 0x80 and head[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05"):
+        return "pickle"
+    if head[0] in _ONNX_TAGS:
+        return "onnx"
+    text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if text.startswith(b"version https://git-lfs"):
+        raise BndiagError(f"{path}: this is a Git LFS pointer, not the file; run `git lfs pull`")
+    if text.startswith((b"<!doctype html", b"<html")):
+        raise BndiagError(f"{path}: this is a web page (HTML), not the file; download the raw file")
+    return "json" if text.startswith((b"{", b"[")) else "other"
+
+
+def _archive_kind(path: Path) -> Kind:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = archive.namelist()
+    except (zipfile.BadZipFile, NotImplementedError, OSError, ValueError):
+        raise damaged(path, "its zip directory cannot be read") from None
+    inner = {name.partition("/")[2] for name in names}
+    if "archive_format" in inner or "serialized_exported_program.json" in names:
+        return "pt2"
+    if "data.pkl" in inner:
+        return "torchscript" if "constants.pkl" in inner else "torch"
+    if "model.weights.h5" in names:
+        return "keras"
+    return "npz" if any(name.endswith(".npy") for name in names) else "other"
+
+
+def damaged(path: Path, detail: str) -> BndiagError:
+    return BndiagError(f"{path}: the file is truncated or damaged ({detail}); save or download it again")

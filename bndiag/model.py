@@ -1,0 +1,95 @@
+"""What the loaders make of a model file: its batch-norm layers, and what is needed to run it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+
+from bndiag.numerics.batch_norm import PARAMETER_NAMES, Parameters
+from bndiag.numerics.formats import Array, FloatFormat
+from bndiag.records import EpsilonSource, Mode, Skipped
+
+
+@dataclass(frozen=True, eq=False)
+class Producer:
+    """The convolution or matrix product that a layer would be folded into.
+
+    `peaks` is the largest absolute weight of each filter. `assumed` says that it was paired with
+    the layer by name or order, because the file holds no graph.
+    """
+
+    name: str
+    peaks: Array
+    assumed: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """One batch norm, with a vector per parameter in the stored dtype.
+
+    A parameter named in `missing` is not in the file, and its vector is a neutral placeholder.
+    `rank` is that of the layer's input, where known. A `frozen` layer computes
+    `x * gain + shift` itself instead of calling a batch-norm kernel.
+    """
+
+    id: str
+    name: str
+    kind: str
+    scale: Array
+    bias: Array
+    mean: Array
+    variance: Array
+    epsilon: float
+    epsilon_source: EpsilonSource = "model"
+    mode: Mode = "inference"
+    missing: tuple[str, ...] = ()
+    rank: int | None = None
+    frozen: bool = False
+    producer: Producer | None = None
+
+    @property
+    def channel_count(self) -> int:
+        return self.variance.size
+
+    @property
+    def stored(self) -> dict[str, Array]:
+        """The parameters that are in the file, by name."""
+        return {name: getattr(self, name) for name in PARAMETER_NAMES if name not in self.missing}
+
+    @cached_property
+    def parameters(self) -> Parameters:
+        scale, bias, mean, variance = (getattr(self, name).astype(np.float64) for name in PARAMETER_NAMES)
+        return Parameters(scale, bias, mean, variance, self.epsilon)
+
+
+def neutral(parameter: str, size: int, dtype: np.dtype[Any]) -> Array:
+    """The value of a parameter that changes nothing."""
+    return np.full(size, parameter in ("scale", "variance"), dtype)
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    """A tensor that the model takes. None is an open dimension, or as `shape` an unknown rank.
+
+    `guessed` says that the model declares nothing, and this was inferred from its first layer.
+    """
+
+    name: str
+    dtype: str
+    shape: tuple[int | None, ...] | None
+    guessed: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """`source` is what a backend runs: an `OnnxSource`, an `nn.Module`, or None for weights alone."""
+
+    path: str
+    framework: Literal["onnx", "pytorch", "keras"]
+    layers: tuple[Layer, ...]
+    stored_format: FloatFormat
+    source: Any = None
+    inputs: tuple[InputSpec, ...] = ()
+    assumptions: tuple[str, ...] = ()
+    skipped: tuple[Skipped, ...] = ()

@@ -1,0 +1,1 @@
+"""Float formats, the batch-norm formula and the mpmath oracle. Knows no model."""

@@ -1,0 +1,44 @@
+"""The numbers that define a batch norm: y = (x - mean) * scale / sqrt(variance + epsilon) + bias."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bndiag.numerics.formats import Array
+
+PARAMETER_NAMES = ("scale", "bias", "mean", "variance")
+CANCELLATION_LIMIT = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Parameters:
+    """One float64 vector per parameter, with an entry per channel."""
+
+    scale: Array
+    bias: Array
+    mean: Array
+    variance: Array
+    epsilon: float
+
+    @property
+    def gain(self) -> Array:
+        """scale / sqrt(variance + epsilon); NaN or Inf where the root is not positive."""
+        with np.errstate(all="ignore"):
+            return self.scale / np.sqrt(self.variance + self.epsilon)
+
+    @property
+    def dead(self) -> Array:
+        """Which channels have a variance below epsilon."""
+        return self.variance < self.epsilon
+
+    @property
+    def cancellation(self) -> Array:
+        """How many times larger mean * gain is than the channel's usual output; 0 where undefined."""
+        with np.errstate(all="ignore"):
+            ratio = np.abs(self.mean * self.gain) / np.maximum(np.abs(self.bias), np.abs(self.scale))
+        return np.where(np.isfinite(ratio), ratio, 0.0)
+
+    @property
+    def cancelling(self) -> Array:
+        """The channels in which `x * gain + shift` loses five bits or more."""
+        return np.flatnonzero(self.cancellation >= CANCELLATION_LIMIT)

@@ -1,0 +1,86 @@
+"""Binary floating-point formats: their limits, rounding to them, and their subnormals."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class FloatFormat:
+    """`name` is as in `--precision`; `dtype` is what NumPy and torch call the type that stores it."""
+
+    name: str
+    dtype: str
+    exponent_bits: int
+    fraction_bits: int
+
+    @property
+    def unit_roundoff(self) -> float:
+        """The largest relative error of one rounding in the normal range."""
+        return 2.0 ** -(self.fraction_bits + 1)
+
+    @property
+    def min_exponent(self) -> int:
+        return 2 - 2 ** (self.exponent_bits - 1)
+
+    @property
+    def smallest_normal(self) -> float:
+        return 2.0**self.min_exponent
+
+    @property
+    def largest(self) -> float:
+        return (2 - 2.0**-self.fraction_bits) * 2.0 ** (1 - self.min_exponent)
+
+    def ulp(self, values: Array) -> Array:
+        """The gap between neighbouring numbers of this format at each float64 value."""
+        _, exponents = np.frexp(np.maximum(np.abs(values), self.smallest_normal))
+        return np.ldexp(1.0, exponents - 1 - self.fraction_bits)
+
+    def round(self, values: Array) -> Array:
+        """Float64 values rounded to nearest, ties to even; infinite beyond the range."""
+        gap = self.ulp(values)
+        rounded = np.rint(values / gap) * gap
+        return np.where(np.abs(rounded) > self.largest, np.copysign(np.inf, rounded), rounded)
+
+
+FP64 = FloatFormat("fp64", "float64", 11, 52)
+FP32 = FloatFormat("fp32", "float32", 8, 23)
+TF32 = FloatFormat("tf32", "float32", 8, 10)
+FP16 = FloatFormat("fp16", "float16", 5, 10)
+BF16 = FloatFormat("bf16", "bfloat16", 8, 7)
+
+FORMATS = {each.name: each for each in (FP64, FP32, TF32, FP16, BF16)}
+STORAGE_FORMATS = {each.dtype: each for each in (FP64, FP32, FP16, BF16)}
+
+
+def format_of(dtype: object) -> FloatFormat:
+    """The format of a NumPy or torch float dtype."""
+    return STORAGE_FORMATS[str(dtype).removeprefix("torch.")]
+
+
+def is_float(array: Array) -> bool:
+    return array.dtype.name in STORAGE_FORMATS
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    """`np.dtype(name)`, also for bfloat16 and the float8 types."""
+    if name.startswith(("bfloat", "float8")):
+        import ml_dtypes  # slow to import, and seldom needed
+
+        return np.dtype(getattr(ml_dtypes, name))
+    return np.dtype(name)
+
+
+def subnormal_mask(array: Array) -> Array:
+    """Which values are subnormal in their own dtype.
+
+    Read from the bits, because a runtime may have set this thread to treat subnormals as zero.
+    """
+    stored = format_of(array.dtype)
+    bits = np.ascontiguousarray(array).view(f"u{array.dtype.itemsize}")
+    magnitude = bits & ((1 << (stored.exponent_bits + stored.fraction_bits)) - 1)
+    return (magnitude > 0) & (magnitude < (1 << stored.fraction_bits))

@@ -1,0 +1,193 @@
+"""The report: plain frozen data whose field names are the keys of the JSON output.
+
+What was not measured is None, never 0. Errors are relative L2 errors against the exact run
+unless their name says otherwise. docs/report.md describes every field.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+SCHEMA_VERSION = 1
+
+Severity = Literal["error", "warning", "note"]
+SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
+Status = Literal["reported", "passed", "failed", "error"]
+EpsilonSource = Literal["model", "option", "assumed"]
+Mode = Literal["inference", "training", "batch"]
+"""Stored statistics are used; they are updated while the batch's are used; or there are none."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """Something that a rule found. `layer` is a layer's id, a step's name, or None for the whole model."""
+
+    rule: str
+    severity: Severity
+    layer: str | None = None
+    channels: tuple[int, ...] = ()
+    message: str
+    remedy: str
+    cause: str | None = None
+    fitted_epsilon: float | None = None
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """A check that was not made."""
+
+    what: str
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayoutResult:
+    """A layer recomputed alone, in one memory layout."""
+
+    layout: str
+    kernel: str
+    relative_error: float
+    max_abs_error: float
+    error_ulps: float
+    term_ulps: float
+    worst_channel: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChannelResult:
+    channel: int
+    scale: float | None
+    bias: float | None
+    mean: float | None
+    variance: float | None
+    gain: float | None
+    max_abs_error: float | None
+    error_ulps: float | None
+    rules: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepResult:
+    """A step of the run. On a layer's path, `amplification` is its accumulated error over the last one's."""
+
+    name: str
+    op: str
+    local_error: float | None
+    accumulated_error: float | None
+    share: float | None
+    amplification: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerResult:
+    id: str
+    name: str
+    kind: str
+    mode: Mode
+    dtype: str
+    channel_count: int | None
+    min_variance: float | None
+    max_variance: float | None
+    epsilon: float
+    epsilon_source: EpsilonSource
+    subnormal_channels: int | None
+    dead_channels: int | None
+    severity: Severity | None = None
+    input_source: Literal["run", "statistics"] | None = None
+    local_error: float | None = None
+    accumulated_error: float | None = None
+    share: float | None = None
+    max_abs_error: float | None = None
+    error_ulps: float | None = None
+    term_ulps: float | None = None
+    worst_channel: int | None = None
+    elements: int | None = None
+    mpmath_checked: int | None = None
+    layouts: tuple[LayoutResult, ...] = ()
+    growth: tuple[float, ...] = ()
+    channels: tuple[ChannelResult, ...] = ()
+    path: tuple[StepResult, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputDrift:
+    """One judged output. `relative_error` is the worse of the two runs."""
+
+    name: str
+    relative_error: float
+    max_abs_error: float
+    traced_error: float
+    deployed_error: float | None
+    activation: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Substitution:
+    """The drift of one batch as it ran, and with these layers or steps computed exactly.
+
+    With `channels`, only those were replaced, by their values in the exact run.
+    """
+
+    layers: tuple[str, ...]
+    channels: tuple[int, ...] = ()
+    drift_before: float
+    drift_after: float
+    confirmed: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Drift:
+    relative_error: float
+    max_abs_error: float
+    explained: float | None
+    outputs: tuple[OutputDrift, ...]
+    partial: bool = False
+    shares: dict[str, float] = field(default_factory=dict)
+    substitutions: tuple[Substitution, ...] = ()
+    first_non_finite: str | None = None
+    summary: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """What ran where. Backend and device are None when nothing ran."""
+
+    backend: str | None = None
+    device: str | None = None
+    device_name: str | None = None
+    exact_device: str | None = None
+    precision: str
+    simulated: bool = False
+    tolerance: float
+    input_source: Literal["given", "random", "statistics"] | None = None
+    inputs: str | None = None
+    samples: int | None = None
+    elements: int | None = None
+    mpmath_checked: int | None = None
+    versions: dict[str, str] = field(default_factory=dict)
+    assumptions: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelReport:
+    """Layers, steps and findings are ordered most urgent first."""
+
+    path: str
+    status: Status
+    error: str | None = None
+    run: Run | None = None
+    layers: tuple[LayerResult, ...] = ()
+    layers_without_statistics: tuple[LayerResult, ...] = ()
+    steps: tuple[StepResult, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    drift: Drift | None = None
+    skipped: tuple[Skipped, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """The result of one command. `error` is set when the job as a whole could not start."""
+
+    schema_version: int = SCHEMA_VERSION
+    command: str
+    error: str | None = None
+    models: tuple[ModelReport, ...] = ()

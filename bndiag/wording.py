@@ -1,0 +1,42 @@
+"""How counts, shapes and lists are spelt in messages."""
+
+from collections.abc import Iterable
+
+
+def count(number: int, noun: str) -> str:
+    """For example "1 layer" or "1,024 layers"."""
+    return f"{number:,} {noun}" + ("" if number == 1 else "s")
+
+
+def spell_shape(shape: Iterable[int | None]) -> str:
+    """For example "?x3x224x224", in which "?" is an open dimension."""
+    return "x".join("?" if size is None else str(size) for size in shape) or "scalar"
+
+
+def some(items: Iterable[object], most: int = 4) -> str:
+    """The first few items, and how many more there are."""
+    texts = [str(item) for item in items]
+    rest = f" and {len(texts) - most} more" if len(texts) > most else ""
+    return ", ".join(texts[:most]) + rest
+
+
+class UniqueNames:
+    """Hands out each name once; a repeat gets "#2", "#3" and so on."""
+
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self._uses = dict.fromkeys(taken, 1)
+
+    def claim(self, name: str) -> str:
+        candidate = name
+        while candidate in self._uses:
+            self._uses[name] += 1
+            candidate = f"{name}#{self._uses[name]}"
+        self._uses[candidate] = 1
+        return candidate
+
+
+def printable(text: str) -> str:
+    """With control characters escaped, so that a name from a model cannot steer a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
