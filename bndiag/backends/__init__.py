@@ -1,0 +1,1 @@
+"""Running models: `Program`s for the analysis, and single batch-norm kernels."""

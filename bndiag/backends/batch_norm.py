@@ -1,0 +1,37 @@
+"""Batch norm in torch: the centred formula for exact runs, and the real kernel for actual ones."""
+
+import torch
+from torch import Tensor
+
+
+def per_channel(vector: Tensor, x: Tensor) -> Tensor:
+    return vector.reshape(-1, *[1] * (x.ndim - 2))
+
+
+def by_channel(x: Tensor, channel_count: int) -> Tensor:
+    """`x` as (samples, channels, positions). Where each position has its own parameters, each is a channel."""
+    return x.reshape(x.shape[0] if x.ndim > 1 else x.numel(), channel_count, -1)
+
+
+def batch_moments(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and the biased variance of each channel (axis 1)."""
+    variance, mean = torch.var_mean(x, [0, *range(2, x.ndim)], correction=0)
+    return mean, variance
+
+
+def centred(x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, epsilon: float) -> Tensor:
+    """Subtracts the mean first, so that a large mean * gain cannot swallow the bias."""
+    gain = scale / torch.sqrt(variance + epsilon)
+    return torch.addcmul(per_channel(bias, x), x - per_channel(mean, x), per_channel(gain, x))
+
+
+def kernel(
+    x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, epsilon: float, training: bool
+) -> Tensor:
+    """What `nn.BatchNorm` runs, but also for epsilon 0, which its Python wrapper refuses. Writes no statistics."""
+    dtypes = {each.dtype for each in (scale, bias, mean, variance)}
+    if dtypes != {x.dtype}:  # torch takes float32 parameters with a half input, and no other mix
+        wide = torch.promote_types(x.dtype, torch.float32)
+        scale, bias, mean, variance = (each.to(wide) for each in (scale, bias, mean, variance))
+    stored = (None, None) if training else (mean, variance)
+    return torch.batch_norm(x, scale, bias, stored[0], stored[1], training, 0.0, epsilon, torch.backends.cudnn.enabled)

@@ -1,0 +1,74 @@
+"""Choosing a torch device, and controlling TF32 on it."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bndiag.errors import BndiagError, summarize
+from bndiag.numerics.formats import FORMATS
+
+CPU = torch.device("cpu")
+
+
+def choose_device(choice: str) -> torch.device:
+    """`choice` is auto, cpu, cuda or cuda:N. A GPU counts only once a kernel has run on it."""
+    if choice == "cpu":
+        return CPU
+    index = int(choice.partition(":")[2] or 0)
+    problem = _gpu_problem(index)
+    if problem is None:
+        return torch.device("cuda", index)
+    if choice == "auto":
+        return CPU
+    raise BndiagError(f"--device {choice}: no working CUDA GPU ({problem}); use --device cpu")
+
+
+def _gpu_problem(index: int) -> str | None:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        if torch.version.cuda is None:
+            return "this build of torch has no CUDA"
+        if not torch.cuda.is_available():
+            return "torch finds no GPU or no driver"
+        if index >= torch.cuda.device_count():
+            return f"the last GPU is cuda:{torch.cuda.device_count() - 1}"
+        try:
+            torch.ones(1, device=torch.device("cuda", index)).add(1).item()
+        except RuntimeError as error:
+            return summarize(error, 100)
+    return None
+
+
+def device_name(device: torch.device) -> str | None:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else None
+
+
+def torch_dtype(precision: str) -> torch.dtype:
+    return getattr(torch, FORMATS[precision].dtype)
+
+
+@contextmanager
+def tf32(enabled: bool) -> Iterator[None]:
+    """Turns TF32 on or off for convolutions and matrix products, and restores the user's choice."""
+    cudnn: Any = torch.backends.cudnn
+    switches = (cudnn.conv, cudnn.rnn, torch.backends.cuda.matmul)
+    before = [switch.fp32_precision for switch in switches]
+    try:
+        for switch in switches:
+            switch.fp32_precision = "tf32" if enabled else "ieee"
+        yield
+    finally:
+        for switch, setting in zip(switches, before, strict=True):
+            switch.fp32_precision = setting
+
+
+def round_to_tf32(x: Tensor) -> Tensor:
+    """A float32 operand as a tensor core sees it: 10 fraction bits, to nearest with ties away."""
+    if x.dtype != torch.float32:
+        return x
+    rounded = ((x.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
+    return torch.where(x.isfinite(), rounded, x)

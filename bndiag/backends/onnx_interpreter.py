@@ -1,0 +1,149 @@
+"""Running ONNX nodes with torch."""
+
+from collections import ChainMap
+from collections.abc import Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import onnx
+import torch
+
+from bndiag.backends.devices import round_to_tf32
+from bndiag.backends.operators import NEWEST_OPSET, Context, find_operator
+from bndiag.backends.program import Value, cast_floats, is_float
+from bndiag.errors import StepFailed, Unsupported, summarize
+from bndiag.loaders.onnx_constants import constant_array, sparse_array, tensor_array
+from bndiag.loaders.onnx_file import OnnxSource
+from bndiag.loaders.onnx_graphs import STANDARD_DOMAINS, attributes, is_op, reads
+from bndiag.loaders.torch_module import has_torch_dtype, to_tensor
+from bndiag.numerics.formats import Array
+
+CONVOLUTIONS = ("Conv", "ConvTranspose")
+MATRIX_PRODUCTS = ("Gemm", "MatMul", "Einsum")
+# Their later inputs say how to compute and are no data, so converters leave them in float32.
+_WITH_SETTINGS = ("Resize", "Upsample", "QuantizeLinear", "DequantizeLinear")
+
+
+def uncovered(node: onnx.NodeProto, opset: int) -> str | None:
+    """Why there is no function for this node, if there is none."""
+    if node.domain not in STANDARD_DOMAINS:
+        return f"{node.domain}.{node.op_type} is not a standard operator"
+    if node.op_type != "Constant" and find_operator(node.op_type, opset) is None:
+        return f"{node.op_type} (opset {opset}) has no differentiable float64 version in bndiag"
+    if opset > NEWEST_OPSET and onnx.defs.get_schema(node.op_type, opset).since_version > NEWEST_OPSET:
+        return f"{node.op_type} changed after opset {NEWEST_OPSET}, the newest that bndiag knows"
+    return None
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    """`floats` and `exact` are as in `Context`. `simulate_tf32` rounds the operands of products."""
+
+    source: OnnxSource
+    device: torch.device
+    floats: torch.dtype | None = None
+    exact: bool = False
+    simulate_tf32: bool = False
+
+    def tensor(self, array: Array) -> torch.Tensor:
+        """The array on the device, in its own dtype."""
+        if not has_torch_dtype(array):
+            raise Unsupported(f"the type {array.dtype.name} is not covered")
+        return to_tensor(array).to(self.device)
+
+    def initializers(self, graph: onnx.GraphProto) -> dict[str, Any]:
+        """A function that reads it, for each initializer."""
+        folder = self.source.folder
+        dense = {each.name: partial(tensor_array, each, folder) for each in graph.initializer}
+        return dense | {each.values.name: partial(sparse_array, each, folder) for each in graph.sparse_initializer}
+
+    def node(self, node: onnx.NodeProto, inputs: Sequence[Value]) -> list[Value]:
+        """`inputs` are the values of `reads(node)`. Returns one value per named output that it computes.
+
+        Raises `Unsupported` for whatever the operator's function cannot do.
+        """
+        if reason := uncovered(node, self.source.opset):
+            raise Unsupported(reason)
+        if is_op(node, "Constant"):
+            return [self.tensor(constant_array(node, self.source.folder))]
+        values = dict(zip(reads(node), inputs, strict=True))
+        try:
+            results = self._apply(node, values)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, TypeError, ValueError, LookupError, ArithmeticError) as error:
+            raise StepFailed(f"{node.op_type} failed in torch: {summarize(error, 160)}") from error
+        return [cast_floats(result, self.floats) for name, result in zip(node.output, results, strict=False) if name]
+
+    def _apply(self, node: onnx.NodeProto, values: Mapping[str, Value]) -> tuple[Value, ...]:
+        operator = find_operator(node.op_type, self.source.opset)
+        assert operator is not None
+        inputs: list[Value] = [values[name] if name else None for name in node.input]
+        data = 1 if node.op_type in _WITH_SETTINGS and not self.exact else len(inputs)
+        inputs[:data] = cast_floats(inputs[:data], self.floats)
+        if self.simulate_tf32 and node.op_type in CONVOLUTIONS + MATRIX_PRODUCTS:
+            inputs[:2] = [round_to_tf32(each) for each in inputs[:2]]
+        options = {name: self._attribute(value, values) for name, value in attributes(node).items()}
+        if operator.needs_context:
+            options["context"] = Context(self.device, self.floats, self.exact, len(node.output))
+        try:
+            results = operator.function(*inputs, **options)
+        except NotImplementedError:
+            narrow = next((each.dtype for each in inputs if is_float(each) and each.itemsize == 2), None)
+            if narrow is None:
+                raise
+            # torch lacks this half-precision kernel; those that it has compute in float32 too.
+            wide = replace(self, floats=torch.float32)._apply(
+                node, {k: cast_floats(v, narrow) for k, v in values.items()}
+            )
+            return tuple(cast_floats(list(wide), narrow))
+        return results if isinstance(results, tuple) else (results,)
+
+    def _attribute(self, value: Any, outer: Mapping[str, Value]) -> Any:
+        if isinstance(value, bytes):
+            return value.decode()
+        if isinstance(value, list):
+            return [self._attribute(each, outer) for each in value]
+        if isinstance(value, onnx.TensorProto):
+            return self.tensor(tensor_array(value, self.source.folder))
+        if isinstance(value, onnx.GraphProto):
+            weights = {name: self.tensor(read()) for name, read in self.initializers(value).items()}
+            return partial(self._subgraph, value, {**outer, **weights})
+        return value
+
+    def _subgraph(self, graph: onnx.GraphProto, outer: dict[str, Value], *inputs: Value) -> tuple[Value, ...]:
+        own = {declared.name: value for declared, value in zip(graph.input, inputs, strict=False)}
+        values: MutableMapping[str, Value] = ChainMap(own, outer)
+        for node in graph.node:
+            results = self.node(node, [values[name] for name in reads(node)])
+            values.update(zip(filter(None, node.output), results, strict=False))
+        return tuple(values[output.name] for output in graph.output)
+
+
+class Constants:
+    """The values of the main graph that do not depend on its inputs, each computed on first use.
+
+    A cast of a constant rounds even in the exact run, since it defines the weight.
+    """
+
+    def __init__(self, interpreter: Interpreter) -> None:
+        graph = interpreter.source.proto.graph
+        self._interpreter = interpreter
+        self._readers = interpreter.initializers(graph)
+        self._producers = {name: node for node in graph.node for name in node.output}
+        self._values: dict[str, Value] = {}
+
+    def __getitem__(self, name: str) -> Value:
+        if name in self._values:
+            return self._values[name]
+        interpreter = self._interpreter
+        if name in self._readers:
+            found = {name: interpreter.tensor(self._readers[name]())}
+        else:
+            node = self._producers[name]
+            evaluator = replace(interpreter, floats=None) if is_op(node, "Cast") else interpreter
+            results = evaluator.node(node, [self[each] for each in reads(node)])
+            found = dict(zip(filter(None, node.output), results, strict=False))
+        self._values.update({key: cast_floats(value, interpreter.floats) for key, value in found.items()})
+        return self._values[name]

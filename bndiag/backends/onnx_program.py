@@ -1,0 +1,140 @@
+"""ONNX models as programs. The exact run is always torch's; the actual run is an `Engine`'s."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Protocol
+
+import onnx
+import torch
+from torch import Tensor
+
+from bndiag.backends.devices import tf32, torch_dtype
+from bndiag.backends.onnx_interpreter import CONVOLUTIONS, MATRIX_PRODUCTS, Constants, Interpreter
+from bndiag.backends.program import Program, Role, Runner, Site, Step, Target, Value, cast_floats
+from bndiag.errors import CannotRun, StepFailed, Unsupported
+from bndiag.loaders.onnx_file import OnnxSource
+from bndiag.loaders.onnx_graphs import STANDARD_DOMAINS, is_op, reads
+from bndiag.model import Model
+from bndiag.numerics.formats import Array
+
+_VIEWS = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Cast", "Dropout")
+_ROLES: dict[str, Role] = {
+    "BatchNormalization": "batch norm",
+    "Sigmoid": "sigmoid",
+    "Softmax": "softmax",
+    **dict.fromkeys(CONVOLUTIONS, "convolution"),
+    **dict.fromkeys(MATRIX_PRODUCTS, "matrix product"),
+    **dict.fromkeys(_VIEWS, "view"),
+    **dict.fromkeys(("Round", "Floor", "Ceil", "Sign"), "rounding"),
+}
+
+
+class Engine(Protocol):
+    """Makes the actual runs of one model."""
+
+    def run(
+        self, inputs: Mapping[str, Tensor], keep: Collection[str], replace: Mapping[str, Tensor], optimize: bool
+    ) -> dict[str, Value]: ...
+
+
+def graph_steps(graph: onnx.GraphProto, input_names: Collection[str]) -> list[Step]:
+    """The nodes that depend on the inputs. Those that depend on their shapes alone are `given`."""
+    data, shaped, steps = set(input_names), set[str](), []
+    for node in graph.node:
+        inputs, outputs = tuple(reads(node)), tuple(filter(None, node.output))
+        random = node.op_type.startswith("Random")
+        if data.isdisjoint(inputs) and shaped.isdisjoint(inputs) and not random:
+            continue
+        given = is_op(node, "Shape", "Size") or data.isdisjoint(inputs) or random
+        (shaped if given else data).update(outputs)
+        role = _ROLES.get(node.op_type, "other") if node.domain in STANDARD_DOMAINS else "other"
+        steps.append(Step(node.name, node.op_type, inputs, outputs, role, given))
+    return steps
+
+
+def _site(step: Step) -> Site:
+    x, scale, bias, *statistics = step.inputs
+    training = len(step.outputs) > 1
+    return Site(step.name, (step.name,), x, step.outputs[0], (scale, bias, *(("", "") if training else statistics)))
+
+
+class TorchEngine:
+    """Runs the graph node by node on torch's kernels."""
+
+    def __init__(self, source: OnnxSource, steps: Sequence[Step], target: Target) -> None:
+        self._steps, self._target = steps, target
+        self._nodes = {node.name: node for node in source.proto.graph.node}
+        floats = torch_dtype(target.precision) if target.converted else None
+        self._as_stored = Interpreter(source, target.device)
+        self._converted = Interpreter(source, target.device, floats, simulate_tf32=target.simulated)
+        self._constants = Constants(self._as_stored)
+        self._variables = {name for step in steps for name in step.outputs}
+
+    def run(
+        self, inputs: Mapping[str, Tensor], keep: Collection[str], replace: Mapping[str, Tensor], optimize: bool
+    ) -> dict[str, Value]:
+        if optimize:
+            return {}  # torch optimises nothing, so the traced run is the deployed one
+        device = self._target.device
+        values = {name: cast_floats(value.to(device), self._converted.floats) for name, value in inputs.items()}
+        with torch.no_grad(), tf32(self._target.precision == "tf32"):
+            for step in self._steps:
+                if any(name in self._variables and name not in values for name in step.inputs):
+                    continue
+                try:
+                    operands = [values[name] if name in values else self._constants[name] for name in step.inputs]
+                    interpreter = self._as_stored if step.given else self._converted
+                    results = interpreter.node(self._nodes[step.name], operands)
+                except StepFailed as error:
+                    raise CannotRun(f"at {step.name}, {error}") from error
+                except Unsupported:
+                    continue  # the exact run stops here too, and says why
+                values.update(zip(step.outputs, results, strict=False))
+                values.update({name: replace[name].to(device) for name in step.outputs if name in replace})
+        return values
+
+
+class OnnxRunner(Runner):
+    def __init__(self, model: Model, target: Target) -> None:
+        source: OnnxSource = model.source
+        graph = source.proto.graph
+        self.target, self.model = target, model
+        self.steps = graph_steps(graph, [spec.name for spec in model.inputs])
+        self.nodes = {node.name: node for node in graph.node}
+        self.sites = [_site(step) for step in self.steps if step.role == "batch norm" and not step.given]
+        self.interpreter = Interpreter(source, target.exact_device, torch.float64, exact=True)
+        self.constants = Constants(self.interpreter)
+        self.engine: Engine
+        if target.backend == "torch":
+            self.engine = TorchEngine(source, self.steps, target)
+        else:
+            from bndiag.backends.ort_engine import OrtEngine
+
+            self.engine = engine = OrtEngine(source, self.steps, target)
+            self.target = engine.target
+
+    def bind(self, batch: Mapping[str, Array]) -> Program:
+        try:
+            return OnnxProgram(self, {name: self.interpreter.tensor(array) for name, array in batch.items()})
+        except Unsupported as error:
+            raise CannotRun(f"an input cannot be made: {error}") from error
+
+
+class OnnxProgram(Program):
+    def __init__(self, runner: OnnxRunner, inputs: Mapping[str, Tensor]) -> None:
+        self._runner = runner
+        self.steps, self.sites, self.layers, self.inputs = (runner.steps, runner.sites, runner.model.layers, inputs)
+        self.outputs = {value.name: value.name for value in runner.model.source.proto.graph.output}
+
+    def run(self, keep: Collection[str] | None = None, replace: Mapping[str, Tensor] | None = None) -> dict[str, Value]:
+        if keep is None:
+            keep = [name for step in self.steps for name in step.outputs]
+        return self._runner.engine.run(self.inputs, keep, replace or {}, optimize=False)
+
+    def deployed(self, keep: Collection[str]) -> dict[str, Value]:
+        return self._runner.engine.run(self.inputs, keep, {}, optimize=True)
+
+    def constant(self, name: str) -> Value:
+        return self._runner.constants[name]
+
+    def exact(self, step: Step, inputs: Sequence[Value]) -> Sequence[Value]:
+        return self._runner.interpreter.node(self._runner.nodes[step.name], inputs)

@@ -1,0 +1,146 @@
+"""The actual run of an ONNX model in onnxruntime."""
+
+import dataclasses
+import warnings
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from torch import Tensor
+
+from bndiag.backends.ort_session import CPU, Session
+from bndiag.backends.program import Step, Target, Value
+from bndiag.errors import CannotRun, summarize
+from bndiag.loaders.onnx_file import OnnxSource
+from bndiag.loaders.onnx_graphs import STANDARD_DOMAINS, all_graphs, reads
+from bndiag.loaders.torch_module import has_torch_dtype
+from bndiag.loaders.weights import to_array
+from bndiag.numerics.formats import Array
+from bndiag.wording import count, some
+
+_READABLE_IR_VERSION = 10
+
+
+class OrtEngine:
+    """Keeps a session for each way in which the graph is run, since marking outputs changes what runs."""
+
+    def __init__(self, source: OnnxSource, steps: Sequence[Step], target: Target) -> None:
+        self.target, self._folder = target, source.folder.resolve()
+        self._proto = _to_float16(source) if target.converted and target.precision == "fp16" else source.proto
+        self._nodes = list(self._proto.graph.node)
+        self._opsets = _lowest_opsets(self._proto, source.opset)
+        self._sessions: dict[tuple[frozenset[str], bool], Session] = {}
+        everything = [name for step in steps for name in step.outputs]
+        try:
+            traced = self._session(everything, {}, optimize=False)
+        except CannotRun:
+            if all(node.domain in STANDARD_DOMAINS for node in self._nodes):
+                raise
+            self._nodes = _before_custom_operators(self._nodes)
+            traced = self._session(everything, {}, optimize=False)
+        shape_arithmetic = {step.op for step in steps if step.given}
+        on_cpu = Counter(op for where, _, op in traced.placement if where == CPU and op not in shape_arithmetic)
+        if on_cpu.keys() & {"BatchNormalization", "Conv"}:
+            raise CannotRun(f"onnxruntime would run {some(on_cpu)} on the CPU")
+        if on_cpu:
+            note = f"onnxruntime ran {count(on_cpu.total(), 'node')} on the CPU: {some(on_cpu)}"
+            self.target = dataclasses.replace(target, assumptions=(*target.assumptions, note))
+
+    def run(
+        self, inputs: Mapping[str, Tensor], keep: Collection[str], replace: Mapping[str, Tensor], optimize: bool
+    ) -> dict[str, Value]:
+        types = {value.name: value.type.tensor_type.elem_type for value in self._proto.graph.input}
+        with np.errstate(over="ignore"):
+            feeds = {
+                name: to_array(value).astype(onnx.helper.tensor_dtype_to_np_dtype(types[name]), copy=False)
+                for name, value in inputs.items()
+            }
+        replacements = {name: to_array(value) for name, value in replace.items()}
+        results = self._session(keep, replacements, optimize).run(feeds | replacements)
+        values = {name: self._value(result) for name, result in (feeds | results).items()}
+        return {name: value for name, value in values.items() if value is not None}
+
+    def _value(self, result: Any) -> Value:
+        """None for what is neither a numeric tensor nor a sequence of them."""
+        if isinstance(result, list):
+            parts = [self._value(part) for part in result]
+            return None if any(part is None for part in parts) else parts
+        if isinstance(result, np.ndarray) and has_torch_dtype(result):
+            return torch.from_numpy(result).to(self.target.exact_device)
+        return None
+
+    def _session(self, keep: Collection[str], replacements: Mapping[str, Array], optimize: bool) -> Session:
+        key = (frozenset(keep), optimize)
+        if not replacements and key in self._sessions:
+            return self._sessions[key]
+        session = Session(
+            self._serialize(keep, replacements),
+            self.target.device,
+            optimize=optimize,
+            tf32=self.target.precision == "tf32",
+            folder=self._folder,
+        )
+        if not replacements:
+            self._sessions[key] = session
+        return session
+
+    def _serialize(self, keep: Collection[str], replacements: Mapping[str, Array]) -> bytes:
+        """The model with `keep` as its outputs, and with each replaced value turned into an input."""
+        original = self._proto.graph
+        model = onnx.ModelProto(ir_version=min(self._proto.ir_version, _READABLE_IR_VERSION), opset_import=self._opsets)
+        graph = model.graph
+        graph.name = "bndiag"
+        graph.node.extend(self._nodes)
+        graph.input.extend(original.input)
+        graph.initializer.extend(original.initializer)
+        graph.sparse_initializer.extend(original.sparse_initializer)
+        produced = {name for node in self._nodes for name in node.output}
+        graph.output.extend(onnx.ValueInfoProto(name=name) for name in dict.fromkeys(keep) if name in produced)
+        if not graph.output:
+            raise CannotRun("onnxruntime can run no node of this graph")
+        for node in graph.node if replacements else ():
+            node.output[:] = [f"{name}:replaced" if name in replacements else name for name in node.output]
+        for name, array in replacements.items():
+            element = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+            graph.input.append(onnx.helper.make_tensor_value_info(name, element, array.shape))
+        return model.SerializeToString()
+
+
+def _lowest_opsets(proto: onnx.ModelProto, opset: int) -> list[onnx.OperatorSetIdProto]:
+    """The oldest opset that gives each node the same meaning; onnxruntime lags behind the standard."""
+    nodes = [node for graph in all_graphs(proto.graph) for node in graph.node if node.domain in STANDARD_DOMAINS]
+    try:
+        needed = max(onnx.defs.get_schema(op, opset).since_version for op in {node.op_type for node in nodes})
+    except (onnx.defs.SchemaError, ValueError, TypeError):
+        needed = opset
+    others = [each for each in proto.opset_import if each.domain not in STANDARD_DOMAINS]
+    # Up to 21 every supported onnxruntime loads the graph as it is.
+    return [onnx.helper.make_opsetid("", max(needed, min(opset, 21))), *others]
+
+
+def _before_custom_operators(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
+    kept, lost = [], set[str]()
+    for node in nodes:
+        if node.domain in STANDARD_DOMAINS and lost.isdisjoint(reads(node)):
+            kept.append(node)
+        else:
+            lost.update(node.output)
+    return kept
+
+
+def _to_float16(source: OnnxSource) -> onnx.ModelProto:
+    """The model as onnxruntime's own converter deploys it. Every value keeps its name."""
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    copy = onnx.ModelProto()
+    copy.CopyFrom(source.proto)
+    try:
+        onnx.load_external_data_for_model(copy, str(source.folder))
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return convert_float_to_float16(copy, force_fp16_initializers=True)
+    except Exception as error:
+        raise CannotRun(f"onnxruntime's fp16 converter failed: {summarize(error)}") from error

@@ -1,0 +1,77 @@
+"""onnxruntime sessions that run where they were asked to, or not at all."""
+
+import contextlib
+import io
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import onnxruntime
+import torch  # loaded first, so that onnxruntime finds the CUDA libraries that came with it
+
+from bndiag.errors import CannotRun, summarize
+from bndiag.numerics.formats import Array
+
+CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
+_FATAL_ONLY = 4  # errors reach us as exceptions; logged too, they would clutter the terminal
+
+
+@contextlib.contextmanager
+def _failures() -> Iterator[None]:
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):  # it prints advice when a provider fails
+            yield
+    except CannotRun:
+        raise
+    except Exception as error:  # onnxruntime's errors have no common base
+        text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(cc|h):\d+ .*?\)( const)? ", "", str(error))
+        raise CannotRun(f"onnxruntime: {summarize(Exception(text))}") from error
+
+
+class Session:
+    """`placement` lists the provider, domain and operator of each node as it was assigned."""
+
+    def __init__(
+        self,
+        model: bytes,
+        device: torch.device,
+        *,
+        optimize: bool = False,
+        tf32: bool = False,
+        channels_last: bool = False,
+        folder: Path | None = None,
+    ) -> None:
+        on_gpu = device.type == "cuda"
+        if on_gpu and CUDA not in onnxruntime.get_available_providers():
+            raise CannotRun("this onnxruntime has no CUDA provider; install onnxruntime-gpu in its place")
+        onnxruntime.set_default_logger_severity(_FATAL_ONLY)
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = _FATAL_ONLY
+        if not optimize:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.enable_cpu_mem_arena = False  # an arena would keep every traced tensor's memory for good
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # torch needs the cores next
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", str(int(on_gpu)))
+        if folder is not None:
+            options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
+        cuda = {"device_id": device.index, "use_tf32": int(tf32), "prefer_nhwc": int(channels_last)}
+        providers = [(CUDA, cuda), CPU] if on_gpu else [CPU]
+        with _failures():
+            self._session = onnxruntime.InferenceSession(model, options, providers, enable_fallback=0)
+        self.placement: list[tuple[str, str, str]] = []
+        if on_gpu:
+            if CUDA not in self._session.get_providers():
+                raise CannotRun("onnxruntime could not start its CUDA provider; check its CUDA and cuDNN versions")
+            self.placement = [
+                (part.ep_name, node.domain, node.op_type)
+                for part in self._session.get_provider_graph_assignment_info()
+                for node in part.get_nodes()
+            ]
+            if not any(provider == CUDA for provider, _, _ in self.placement):
+                raise CannotRun("onnxruntime has no CUDA kernel for any node, and would run them on the CPU")
+
+    def run(self, feeds: Mapping[str, Array]) -> dict[str, Any]:
+        names = [output.name for output in self._session.get_outputs()]
+        with _failures():
+            return dict(zip(names, self._session.run(names, dict(feeds)), strict=True))
