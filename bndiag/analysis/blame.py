@@ -1,0 +1,103 @@
+"""Each step's share of the output error.
+
+Add t * d after each step of the exact run, where d is the step's local error. At t = 0 that is the
+exact run and at t = 1 the actual one. So the output error e is the integral over t of the
+outputs' derivative, which one backward pass splits into a term per step. A step's share is its
+term's component along e, and the shares sum to 1 as far as the integral is right.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bndiag.analysis.error_sums import dot
+from bndiag.backends.program import Value
+
+# Midpoints of 1, 3, 9 and 27 equal parts. Each set holds the one before, so no pass is wasted.
+_PARTS = (1, 3, 9, 27)
+_CLOSE, _ACCEPTABLE = 0.015, 0.05
+
+
+@dataclass(frozen=True)
+class Nudge:
+    """The error to add to a value, and the step to charge for it."""
+
+    step: str
+    error: Tensor
+
+
+class _AddError(torch.autograd.Function):
+    """value + t * error. The gradient of `probe` is the derivative by this step's own t."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, probe: Tensor, error: Tensor, t: float) -> Tensor:
+        ctx.error = error
+        return value.add(error, alpha=t) if t else value.view_as(value)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        (gradient,) = gradients
+        product = dot(gradient, ctx.error.to(gradient.dtype))
+        if not product.isfinite():  # an infinite slope, as of a root at 0, met a zero
+            gradient = gradient.nan_to_num(0, 0, 0)
+            product = dot(gradient, ctx.error.to(gradient.dtype))
+        return gradient, product, None, None
+
+
+class Probes:
+    """The nudges of one pass, at one t."""
+
+    def __init__(self, t: float) -> None:
+        self._t = t
+        self._probes: list[tuple[str, Tensor]] = []
+
+    def nudge(self, value: Tensor, nudge: Nudge | None) -> Tensor:
+        if nudge is None:
+            return value
+        probe = value.new_zeros(()).requires_grad_()
+        self._probes.append((nudge.step, probe))
+        return _AddError.apply(value, probe, nudge.error, self._t)
+
+    def contributions(self, outputs: Mapping[str, Value], directions: Mapping[str, Tensor]) -> dict[str, float]:
+        """Per step, the derivative of the sum of <output, direction>."""
+        live = [name for name in directions if outputs[name].requires_grad]
+        found: dict[str, float] = defaultdict(float)
+        if live:
+            gradients = torch.autograd.grad(
+                [outputs[name] for name in live],
+                [probe for _, probe in self._probes],
+                [directions[name] for name in live],
+                materialize_grads=True,
+            )
+            for (step, _), gradient in zip(self._probes, torch.stack(gradients).tolist(), strict=True):
+                found[step] += gradient
+        return found
+
+
+def integrate(
+    at: Callable[[float], Mapping[str, float]], total: float, at_zero: Mapping[str, float] | None
+) -> Mapping[str, float]:
+    """The contributions averaged over t, with more points for as long as their sum misses `total`."""
+    estimate: Mapping[str, float] = {}
+    for points, estimate in _estimates(at, at_zero):
+        if abs(sum(estimate.values()) / total - 1) <= (_CLOSE if points < 3 else _ACCEPTABLE):
+            break
+    return estimate
+
+
+def _estimates(
+    at: Callable[[float], Mapping[str, float]], at_zero: Mapping[str, float] | None
+) -> Iterator[tuple[int, Mapping[str, float]]]:
+    if at_zero is not None:
+        yield 1, at_zero
+    sums: dict[str, float] = defaultdict(float)
+    for parts in _PARTS:
+        for index in range(parts):
+            if parts == 1 or index % 3 != 1:
+                for step, contribution in at((index + 0.5) / parts).items():
+                    sums[step] += contribution
+        yield parts, {step: value / parts for step, value in sums.items()}

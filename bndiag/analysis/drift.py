@@ -1,0 +1,124 @@
+"""Drift: the relative L2 error of the worst output.
+
+After a Sigmoid or Softmax of n elements it is the larger of |e| / max(|exact|, sqrt(n)) on the
+logits and |e| / max(|exact|, 0.1 sqrt(n)) on the output. Plain relative error would be huge for
+a healthy output that is nearly all zeros, and tiny for a saturated one that is wrong.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from bndiag.analysis.error_sums import ErrorSum, difference, peak, worst
+from bndiag.backends.program import Program, Step, Value, is_float
+from bndiag.errors import BndiagError
+from bndiag.evidence import relative
+from bndiag.records import OutputDrift
+from bndiag.wording import some
+
+
+@dataclass(frozen=True)
+class Term:
+    """A value whose error counts toward an output's drift, against a size of at least `floor` an element."""
+
+    output: str
+    value: str
+    floor: float = 0.0
+    activation: str | None = None
+    is_logits: bool = False
+
+    @property
+    def key(self) -> tuple[str, bool]:
+        """The same in every batch, unlike a recorded value's name."""
+        return self.output, self.is_logits
+
+    def squared_size(self, total: ErrorSum) -> float:
+        return max(total.squared_size, self.floor**2 * total.count)
+
+    def drift(self, total: ErrorSum) -> float:
+        return relative(total.squared_error, self.squared_size(total))
+
+
+def wanted_outputs(program: Program, names: Sequence[str]) -> dict[str, str]:
+    wanted = {}
+    for name in names:
+        if (value := program.value_named(name)) is None:
+            outputs = some(program.outputs)
+            raise BndiagError(
+                f"--outputs: no output, tensor, layer or step is named {name!r}; the outputs are {outputs}"
+            )
+        wanted[name] = value
+    return wanted or dict(program.outputs)
+
+
+def judged_terms(
+    program: Program, wanted: Mapping[str, str], reached: Collection[str], actual: Mapping[str, Value]
+) -> list[Term]:
+    """For an output that is not a float or was not `reached`, the last floats before it stand in."""
+    producers = {name: step for step in program.steps if not step.given for name in step.outputs}
+    labels = {value: label for label, value in reversed(list(wanted.items()))}
+    terms, pending, seen = [], list(wanted.values())[::-1], set()
+    while pending:
+        value = pending.pop()
+        if value in seen or value not in producers:
+            continue
+        seen.add(value)
+        step = producers[value]
+        if value not in reached or not is_float(actual[value]):
+            pending += reversed(step.inputs)
+        elif actual[value].numel():
+            index = f"[{step.outputs.index(value)}]" if len(step.outputs) > 1 else ""
+            terms += _terms(labels.get(value, step.name + index), value, producers)
+    return terms
+
+
+def _terms(label: str, value: str, producers: Mapping[str, Step]) -> list[Term]:
+    step = producers[value]
+    while step.role == "view" and step.inputs[0] in producers:
+        step = producers[step.inputs[0]]
+    if step.role not in ("sigmoid", "softmax"):
+        return [Term(label, value)]
+    logits = [Term(label, name, 1.0, step.role, is_logits=True) for name in step.inputs[:1] if name in producers]
+    return [Term(label, value, 0.1, step.role), *logits]
+
+
+def batch_drift(terms: Sequence[Term], actual: Mapping[str, Value], exact: Mapping[str, Value]) -> float:
+    return worst(*(term.drift(difference(actual[term.value], exact[term.value])[1]) for term in terms))
+
+
+@dataclass
+class DriftSums:
+    """The error of each term over all batches, as traced and as deployed."""
+
+    terms: dict[tuple[str, bool], Term] = field(default_factory=dict)
+    sums: dict[tuple[tuple[str, bool], str], ErrorSum] = field(default_factory=dict)
+    max_abs: dict[str, float] = field(default_factory=dict)
+
+    def add(self, run: str, terms: Sequence[Term], actual: Mapping[str, Value], exact: Mapping[str, Value]) -> None:
+        for term in terms:
+            if term.value not in actual or actual[term.value].shape != exact[term.value].shape:
+                continue
+            error, total = difference(actual[term.value], exact[term.value])
+            self.terms[term.key] = term
+            self.sums[term.key, run] = self.sums.get((term.key, run), ErrorSum()) + total
+            if not term.is_logits:
+                self.max_abs[term.output] = worst(peak(error), self.max_abs.get(term.output, 0))
+
+    def _drifts(self, output: str, run: str) -> list[float]:
+        keys = (key for key in self.terms if key[0] == output and (key, run) in self.sums)
+        return [self.terms[key].drift(self.sums[key, run]) for key in keys]
+
+    def outputs(self) -> tuple[OutputDrift, ...]:
+        found = []
+        for name, max_abs_error in self.max_abs.items():
+            traced, deployed = self._drifts(name, "traced"), self._drifts(name, "deployed")
+            found.append(
+                OutputDrift(
+                    name=name,
+                    relative_error=worst(*traced, *deployed),
+                    max_abs_error=max_abs_error,
+                    traced_error=worst(*traced),
+                    deployed_error=worst(*deployed) if deployed else None,
+                    activation=self.terms[name, False].activation,
+                )
+            )
+        return tuple(found)

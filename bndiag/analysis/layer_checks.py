@@ -1,0 +1,135 @@
+"""Recomputing every layer: as it ran, and alone in both memory layouts."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bndiag.analysis.recompute import ExactLayer
+from bndiag.backends import batch_norm
+from bndiag.backends.kernels import LAYOUTS, Kernels
+from bndiag.backends.program import Program, Site, Target, Value, is_float, widen
+from bndiag.errors import CannotRun, Unsupported
+from bndiag.evidence import Recomputed
+from bndiag.model import Layer, neutral
+from bndiag.numerics.batch_norm import PARAMETER_NAMES, Parameters
+from bndiag.numerics.oracle import Oracle
+from bndiag.records import Skipped
+from bndiag.settings import Settings
+from bndiag.wording import some
+
+_DRAWN_SHAPES = {2: (128,), 3: (2, 64), 4: (2, 8, 8), 5: (2, 4, 4, 4)}  # without the channel axis
+
+
+def uses_batch_statistics(site: Site) -> bool:
+    return bool(site.operands) and not site.operands[2]
+
+
+def site_parameters(program: Program, site: Site, layer: Layer, values: Mapping[str, Value]) -> Parameters:
+    """The parameters of one call. Those that the graph computes are taken from `values`."""
+    if not site.operands:
+        return layer.parameters
+    vectors = {
+        key: (widen(values[name]) if name in values else program.constant(name)).detach().flatten().cpu().numpy()
+        for key, name in zip(PARAMETER_NAMES, site.operands, strict=True)
+        if name
+    }
+    size = next((vector.size for vector in vectors.values()), layer.channel_count)
+    scale, bias, mean, variance = (vectors.get(key, neutral(key, size, np.dtype(float))) for key in PARAMETER_NAMES)
+    return Parameters(scale, bias, mean, variance, layer.epsilon)
+
+
+class LayerChecks:
+    """Collects `recomputed` over the batches. The layouts are tried on each layer's first input."""
+
+    def __init__(self, target: Target, settings: Settings) -> None:
+        self.recomputed: dict[str, Recomputed] = {}
+        self._target, self._settings, self._kernels = target, settings, Kernels(target)
+        self._random = np.random.default_rng(settings.seed)
+        self._oracles: dict[str, Oracle] = {}
+        self._failures: dict[tuple[str, str], list[str]] = defaultdict(list)
+        self._done = self._total = 0
+
+    @property
+    def skipped(self) -> list[Skipped]:
+        return [Skipped(f"{what} of {some(ids, 2)}", reason) for (what, reason), ids in self._failures.items()]
+
+    def add_run(self, program: Program, actual: Mapping[str, Value]) -> None:
+        layers, values = {layer.id: layer for layer in program.layers}, {**actual, **program.inputs}
+        sites = [site for site in program.sites if is_float(actual.get(site.output)) and actual[site.output].numel()]
+        self._done, self._total = 0, sum(actual[site.output].numel() for site in sites)
+        for site in sites:
+            try:
+                parameters = site_parameters(program, site, layers[site.layer], values)
+            except Unsupported as reason:
+                self._failures["the recomputation", str(reason)].append(site.layer)
+                continue
+            x, y = actual[site.input], actual[site.output]
+            self._check(layers[site.layer], parameters, x, y, uses_batch_statistics(site))
+
+    def add_drawn(self, layers: Sequence[Layer]) -> None:
+        """For layers that did not run: inputs drawn from the normal distribution that their statistics give."""
+        shapes = {layer.id: _DRAWN_SHAPES.get(layer.rank or 4, _DRAWN_SHAPES[4]) for layer in layers}
+        self._done, self._total = (0, sum(layer.channel_count * int(np.prod(shapes[layer.id])) for layer in layers))
+        for layer in layers:
+            if not layer.channel_count or (layer.missing and layer.mode != "batch"):
+                self._failures["the recomputation", "its parameters are not in the file"].append(layer.id)
+                continue
+            parameters, noise = (
+                layer.parameters,
+                self._random.standard_normal((*shapes[layer.id], layer.channel_count)),
+            )
+            with np.errstate(invalid="ignore"):
+                x = parameters.mean + np.sqrt(np.maximum(parameters.variance, 0)) * noise
+            drawn = torch.from_numpy(x).movedim(-1, 1).contiguous()
+            drawn = drawn.to(self._target.exact_device, self._kernels.dtype(layer))
+            self._check(layer, parameters, drawn, None, layer.mode != "inference")
+
+    def _oracle(self, layer: Layer, parameters: Parameters) -> Oracle:
+        known = self._oracles.get(layer.id)
+        if known is None or not all(
+            np.array_equal(getattr(known.parameters, key), getattr(parameters, key), equal_nan=True)
+            for key in (*PARAMETER_NAMES, "epsilon")
+        ):
+            self._oracles[layer.id] = Oracle(parameters)
+        return self._oracles[layer.id]
+
+    def _advance(self, elements: int) -> None:
+        self._done += elements
+        self._settings.progress("mpmath", self._done, self._total)
+
+    @torch.no_grad()
+    def _check(self, layer: Layer, parameters: Parameters, x: Tensor, y: Tensor | None, training: bool) -> None:
+        before = self.recomputed.get(layer.id)
+        if x.ndim < 2 or x.shape[1] != parameters.scale.size:
+            x = batch_norm.by_channel(x, parameters.scale.size)
+        runs = {}
+        for layout in () if before else LAYOUTS[: 1 if x.ndim == 2 else 2]:
+            try:
+                runs[layout] = self._kernels.run(layer, parameters, x, layout, training)
+            except CannotRun as error:
+                self._failures[f"the {layout} kernel", str(error)].append(layer.id)
+        outputs = ([] if y is None else [y]) + [run.output for run in runs.values()]
+        if not outputs:
+            return
+        exact = ExactLayer(self._oracle(layer, parameters), x, training)
+        if self._settings.exact or not exact.spot_check(outputs[0], self._random):
+            exact.check_all(self._advance)
+        residuals = exact.all_residuals(outputs)
+        alone = zip(runs.items(), residuals[len(outputs) - len(runs) :], strict=True)
+        layouts: dict[str, tuple] = {layout: (run.kernel, each) for (layout, run), each in alone}
+        if y is None:
+            worse = residuals[int(np.argmax([each.relative_error for each in residuals]))]
+            self.recomputed[layer.id] = Recomputed("statistics", worse, layouts, x.numel(), exact.checked)
+        elif before is None:
+            self.recomputed[layer.id] = Recomputed("run", residuals[0], layouts, x.numel(), exact.checked)
+        elif before.residuals.squared_error.shape == residuals[0].squared_error.shape:
+            self.recomputed[layer.id] = replace(
+                before,
+                residuals=before.residuals + residuals[0],
+                elements=before.elements + x.numel(),
+                mpmath_checked=before.mpmath_checked + exact.checked,
+            )

@@ -1,0 +1,201 @@
+"""Running a model and measuring it, with whatever backend, device and inputs work."""
+
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from bndiag.analysis.growth import downstream_paths
+from bndiag.analysis.layer_checks import LayerChecks
+from bndiag.analysis.moments import add_moments, renormalized_moments
+from bndiag.analysis.survey import Survey
+from bndiag.analysis.verdict import conclude
+from bndiag.backends.devices import device_name
+from bndiag.backends.program import Program, Runner, Target, Value
+from bndiag.backends.targets import candidate_targets, open_runner
+from bndiag.errors import BndiagError, CannotRun, Unsupported
+from bndiag.evidence import Measurements, Moments
+from bndiag.inputs.candidates import candidate_feeds
+from bndiag.inputs.feed import Feed
+from bndiag.model import Layer, Model
+from bndiag.records import Run, Skipped
+from bndiag.settings import Settings
+from bndiag.wording import some
+
+
+@dataclass
+class Started:
+    """A runner and a feed that work together, with the first batch already run."""
+
+    runner: Runner
+    feed: Feed
+    assumptions: tuple[str, ...]
+    _batches: Iterator[tuple[Any, int]]
+    _first: list[tuple[Program, Mapping[str, Value], int]]
+
+    def runs(self) -> Iterator[tuple[Program, Mapping[str, Value], int]]:
+        """Each batch's program, its actual run and its number of samples."""
+        yield self._first.pop()
+        for batch, samples in self._batches:
+            program = self.runner.bind(batch)
+            yield program, program.run(), samples
+
+
+def start(model: Model, targets: Sequence[Target], feeds: Sequence[Feed], seed: int) -> Started:
+    """The first target and feed with which the model runs. Raises the first `CannotRun` if none does."""
+    failures: list[tuple[Target, CannotRun]] = []
+    for target in targets:
+        try:
+            runner = open_runner(model, target, seed)
+        except CannotRun as error:
+            failures.append((target, error))
+            continue
+        errors = []
+        for feed in feeds:
+            batches = feed.batches(target.exact_device.type)
+            batch, samples = next(batches)
+            try:
+                program = runner.bind(batch)
+                first = (program, program.run(), samples)
+            except CannotRun as error:
+                errors.append(error.with_traceback(None))
+                continue
+            notes = [
+                f"{each.backend} on {each.device} was tried first, and failed: {why}" for each, why in failures[:1]
+            ]
+            return Started(runner, feed, (*notes, *runner.target.assumptions, *feed.assumptions), batches, [first])
+        failures.append((target, errors[0]))
+    raise failures[0][1]
+
+
+def measure(model: Model, inputs: Any, settings: Settings) -> Measurements:
+    try:
+        with torch.inference_mode(False):
+            return _measure(model, inputs, settings)
+    except torch.OutOfMemoryError:
+        raise BndiagError(
+            f"{model.path}: the GPU ran out of memory; pass a smaller --batch-size or --shape, or --device cpu"
+        ) from None
+
+
+def _measure(model: Model, inputs: Any, settings: Settings) -> Measurements:
+    targets = candidate_targets(model, settings)
+    if model.source is None:
+        unused = [Skipped("the given inputs", "the model cannot be run from this file")] if inputs is not None else []
+        return _drawn_only(model, targets, settings, unused)
+    if inputs is None and (unset := [layer.id for layer in model.layers if _takes_statistics(layer)]):
+        reason = f"the parameters of {some(unset, 2)} come from the model's inputs; pass those with --input"
+        return _drawn_only(model, targets, settings, [Skipped("drift and shares", reason)])
+    feeds = candidate_feeds(model, inputs, settings)
+    try:
+        return _follow(start(model, targets, feeds, settings.seed), settings)
+    except CannotRun as error:
+        if inputs is not None or settings.shapes:
+            raise BndiagError(
+                f"{model.path} does not run on these inputs; check their shape and type ({error})"
+            ) from error
+        reason = f"the model does not run on made-up inputs; pass --input or --shape ({error})"
+        return _drawn_only(model, targets, settings, [Skipped("drift and shares", reason)])
+
+
+def _takes_statistics(layer: Layer) -> bool:
+    """A made-up variance would be negative half the time."""
+    return "variance" in layer.missing and layer.mode == "inference"
+
+
+def _drawn_only(model: Model, targets: Sequence[Target], settings: Settings, skipped: list[Skipped]) -> Measurements:
+    """For a model that cannot run: each layer alone, on the first target that has a kernel for it."""
+    failures: list[Skipped] = []
+    for target in targets:
+        checks = LayerChecks(target, settings)
+        checks.add_drawn(model.layers)
+        if checks.recomputed:
+            notes = [f"{targets[0].backend} on {targets[0].device} failed: {each.reason}" for each in failures[:1]]
+            run = _describe(target, checks, settings, (*notes, *target.assumptions))
+            run = replace(run, input_source="statistics", inputs="drawn from each layer's stored statistics")
+            return Measurements(model.layers, run, checks.recomputed, skipped=skipped + checks.skipped)
+        failures = failures or checks.skipped
+    if model.layers and settings.device.startswith("cuda") and failures:
+        raise BndiagError(f"{model.path} cannot run on --device {settings.device}: {failures[0].reason}")
+    precision = targets[0].precision
+    run = Run(precision=precision, tolerance=settings.tolerance_for(precision))
+    return Measurements(model.layers, run, skipped=skipped + failures)
+
+
+def _follow(started: Started, settings: Settings) -> Measurements:
+    target, feed = started.runner.target, started.feed
+    checks, survey = LayerChecks(target, settings), Survey(target.precision, settings)
+    layers: dict[str, Layer] = {}
+    seen: dict[str, Moments] = {}
+    renormalized: dict[str, Moments] = {}
+    done = 0
+    for program, actual, samples in started.runs():
+        settings.progress("samples", done, feed.samples)
+        layers |= {each.id: each for each in program.layers if each.id not in checks.recomputed}
+        checks.add_run(program, actual)
+        if feed.source == "given":
+            add_moments(seen, program, actual)
+        if program.opaque:
+            survey.skipped[Skipped("drift and shares", f"the module cannot be followed: {program.opaque}")] = None
+        else:
+            trace = survey.add(program, actual)
+            if feed.source == "given" and not done:
+                try:
+                    renormalized = renormalized_moments(trace)
+                except Unsupported as error:
+                    survey.skipped[Skipped("the run with batch statistics", str(error))] = None
+            del trace
+        survey.skipped |= dict.fromkeys(program.skipped)
+        done += samples
+        del program, actual  # so that only one batch is in memory
+    settings.progress("samples", feed.samples, feed.samples)
+
+    parts, tolerance = survey.parts(checks.recomputed), settings.tolerance_for(target.precision)
+    drift, suspects = conclude(survey, list(layers.values()), parts, checks.recomputed, target.precision, tolerance)
+    paths: Mapping[str, Sequence[str]] = {}
+    if bench := survey.worst_batch:
+        paths = downstream_paths(bench.steps, bench.program.sites, bench.exact, survey.part_of)
+    skipped = list(survey.skipped)
+    if idle := [layer for layer in layers.values() if layer.id not in checks.recomputed]:
+        checks.add_drawn(idle)
+        reason = "not seen in the run as a step of its own, so recomputed on inputs drawn from its statistics"
+        skipped.append(Skipped(f"the real inputs and share of {some((layer.id for layer in idle), 2)}", reason))
+    run = _describe(target, checks, settings, started.assumptions)
+    return Measurements(
+        layers=list(layers.values()),
+        run=replace(run, input_source=feed.source, inputs=feed.description, samples=feed.samples),
+        recomputed=checks.recomputed,
+        parts=parts,
+        paths=paths,
+        drift=drift,
+        suspects=suspects,
+        non_finite=survey.non_finite,
+        peaks=survey.peaks,
+        seen=seen,
+        seen_renormalized=renormalized,
+        skipped=skipped + checks.skipped,
+    )
+
+
+def _describe(target: Target, checks: LayerChecks, settings: Settings, assumptions: tuple[str, ...]) -> Run:
+    names = ["torch", "mpmath"] + (["onnxruntime"] if target.backend == "onnxruntime" else [])
+    versions = {name: str(sys.modules[name].__version__) for name in names}
+    if target.device.type == "cuda":
+        versions |= {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
+        if target.precision == "fp32":
+            assumptions += ("TF32 is off, unlike the runtime's default; see its effect with --precision tf32",)
+    return Run(
+        backend=target.backend,
+        device=str(target.device),
+        device_name=device_name(target.device),
+        exact_device=str(target.exact_device),
+        precision=target.precision,
+        simulated=target.simulated,
+        tolerance=settings.tolerance_for(target.precision),
+        elements=sum(each.elements for each in checks.recomputed.values()),
+        mpmath_checked=sum(each.mpmath_checked for each in checks.recomputed.values()),
+        versions=versions,
+        assumptions=assumptions,
+    )

@@ -1,0 +1,54 @@
+"""The statistics that each layer really sees."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from bndiag.analysis.exact_run import exact_run
+from bndiag.analysis.trace import Trace
+from bndiag.backends import batch_norm
+from bndiag.backends.program import Program, Site, Step, Value
+from bndiag.evidence import Moments
+from bndiag.model import Layer
+
+_FEWEST_VALUES = 16
+"""Below this many values in a channel, a batch's own statistics say too little to normalise with."""
+
+
+def _comparable(program: Program) -> list[tuple[Site, Layer]]:
+    layers = {layer.id: layer for layer in program.layers if not layer.missing and layer.mode == "inference"}
+    return [(site, layers[site.layer]) for site in program.sites if site.layer in layers]
+
+
+def _add(seen: dict[str, Moments], layer: Layer, x: Tensor) -> None:
+    if x.numel() and (x.ndim < 2 or layer.channel_count in (x.shape[1], x[0].numel())):
+        mean, variance = batch_norm.batch_moments(batch_norm.by_channel(x, layer.channel_count).double())
+        found = Moments(x.numel() // layer.channel_count, mean.cpu().numpy(), variance.cpu().numpy())
+        seen[layer.id] = seen[layer.id] + found if layer.id in seen else found
+
+
+def add_moments(seen: dict[str, Moments], program: Program, actual: Mapping[str, Value]) -> None:
+    for site, layer in _comparable(program):
+        if site.input in actual:
+            _add(seen, layer, actual[site.input])
+
+
+@torch.no_grad()
+def renormalized_moments(trace: Trace) -> dict[str, Moments]:
+    """What each layer sees when those before it use their batch's statistics, and so pass no staleness on."""
+    seen: dict[str, Moments] = {}
+    ends = {site.steps[-1]: (site, layer) for site, layer in _comparable(trace.program)}
+
+    def visit(step: Step, values: Mapping[str, Value], results: dict[str, Value]) -> None:
+        if step.name not in ends:
+            return
+        site, layer = ends[step.name]
+        x = values[site.input]
+        _add(seen, layer, x)
+        if x.ndim > 1 and x.shape[1] == layer.channel_count and x.numel() >= _FEWEST_VALUES * layer.channel_count:
+            scale, bias = (torch.from_numpy(each).to(x) for each in (layer.parameters.scale, layer.parameters.bias))
+            results[site.output] = batch_norm.centred(x, scale, bias, *batch_norm.batch_moments(x), layer.epsilon)
+
+    exact_run(trace.program, trace.steps, trace.actual, (), visit)
+    return seen

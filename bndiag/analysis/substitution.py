@@ -1,0 +1,75 @@
+"""Confirming a suspect: put the exact output in its place, run the rest for real, and see what drift is left."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from bndiag.analysis.drift import Term, batch_drift
+from bndiag.analysis.exact_run import exact_results, exact_run
+from bndiag.backends.program import Program, Step, Value, is_float
+from bndiag.records import Substitution
+
+
+@dataclass(frozen=True)
+class Bench:
+    """One batch, with what is needed to judge another actual run of it."""
+
+    program: Program
+    steps: Sequence[Step]
+    terms: Sequence[Term]
+    exact: Mapping[str, Value]
+    given: Mapping[str, Value]
+    drift: float
+
+    def _calls(self, parts: Collection[str]) -> list[list[Step]]:
+        """The steps of each call of these layers or steps, in running order."""
+        steps = {step.name: step for step in self.steps}
+        sites = {site.steps[-1]: site for site in self.program.sites}
+        return [
+            [steps[name] for name in sites[last].steps] if last in sites else [step]
+            for last, step in steps.items()
+            if (sites[last].layer if last in sites else last) in parts
+        ]
+
+    def _judge(self, parts: Sequence[str], replace: Mapping[str, Tensor], channels: Sequence[int] = ()) -> Substitution:
+        after = self.program.run([term.value for term in self.terms], replace)
+        left = batch_drift(self.terms, after, self.exact)
+        return Substitution(
+            layers=tuple(parts),
+            channels=tuple(channels),
+            drift_before=self.drift,
+            drift_after=left,
+            confirmed=left <= self.drift / 2,
+        )
+
+    @torch.no_grad()
+    def with_exact(self, parts: Sequence[str]) -> Substitution:
+        """Each part computes exactly from the inputs that it really gets, so only its own error goes."""
+        variables = {name for step in self.program.steps for name in step.outputs}
+        replace: dict[str, Tensor] = {}
+        for call in self._calls(parts):
+            names = {name for step in call for name in (*step.inputs, *step.outputs) if name in variables}
+            actual = self.program.run(names, replace)
+            values = {**actual, **self.program.inputs}
+            for step in call:
+                values.update(exact_results(self.program, step, values))
+            outputs = (name for name in call[-1].outputs if is_float(actual[name]))
+            replace |= {name: _like(actual[name], values[name]) for name in outputs}
+        return self._judge(parts, replace)
+
+    @torch.no_grad()
+    def with_exact_channels(self, layer: str, channels: Sequence[int]) -> Substitution:
+        """A few channels take their values from the exact run, so the error that they amplify goes too."""
+        names = [call[-1].outputs[0] for call in self._calls([layer])]
+        exact, replace = exact_run(self.program, self.steps, self.given, names), dict[str, Tensor]()
+        for name in names:
+            replace[name] = mixed = self.program.run([name], replace)[name].clone()
+            mixed[:, channels] = exact[name][:, channels].to(mixed.dtype)
+        return self._judge([layer], replace, channels)
+
+
+def _like(actual: Tensor, exact: Tensor) -> Tensor:
+    """Rounded to the actual dtype and in its memory layout, so that the same kernels run next."""
+    return torch.empty_like(actual).copy_(exact)

@@ -1,0 +1,138 @@
+"""The traces of all batches, added up."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+
+from bndiag.analysis.drift import DriftSums, wanted_outputs
+from bndiag.analysis.error_sums import ErrorSum
+from bndiag.analysis.substitution import Bench
+from bndiag.analysis.trace import Trace
+from bndiag.backends.program import Program, Value
+from bndiag.errors import CannotRun, Unsupported, summarize
+from bndiag.evidence import NonFinite, Recomputed
+from bndiag.records import Skipped, StepResult
+from bndiag.settings import Settings
+from bndiag.wording import some
+
+FLIPPED = "flipped choice"
+"""The kind of a step that read an index, mask or quantised level which rounding had changed."""
+
+
+class Survey:
+    """Its figures go by part: a layer's id, or the name of a step outside all layers."""
+
+    def __init__(self, precision: str, settings: Settings) -> None:
+        self._precision, self._settings = precision, settings
+        self.drift = DriftSums()
+        self.part_of: dict[str, str] = {}
+        self.kinds: dict[str, str] = {}
+        self.peaks: dict[str, float] = {}
+        self.non_finite: NonFinite | None = None
+        self.partial = False
+        self.skipped: dict[Skipped, None] = {}
+        self.worst_batch: Bench | None = None
+        self._ops: dict[str, str] = {}
+        self._local: dict[str, ErrorSum] = defaultdict(ErrorSum)
+        self._accumulated: dict[str, ErrorSum] = defaultdict(ErrorSum)
+        self._weights: dict[tuple[str, bool], float] = {}
+        self._contributions: dict[str, float] | None = defaultdict(float)
+        self._reached: set[str] = set()
+        self._total = 0.0
+
+    def _skip(self, what: str, reason: str) -> None:
+        self.skipped[Skipped(what, reason)] = None
+
+    def add(self, program: Program, actual: Mapping[str, Value]) -> Trace:
+        trace = Trace(program, actual, wanted_outputs(program, self._settings.outputs), self._precision == "fp32")
+        self._add_steps(trace)
+        self._add_stops(trace)
+        if not trace.terms:
+            self._skip("drift and shares", "the exact run reaches no float output; name a tensor with --outputs")
+            return trace
+        self.drift.add("traced", trace.terms, actual, trace.exact)
+        try:
+            self.drift.add("deployed", trace.terms, program.deployed([term.value for term in trace.terms]), trace.exact)
+        except CannotRun as error:
+            self._skip("the drift as deployed", str(error))
+        self._add_blame(trace)
+        drift = trace.drift
+        if self.worst_batch is None or drift > self.worst_batch.drift:
+            given = {name: actual[name] for step in trace.steps if step.given for name in step.outputs}
+            self.worst_batch = Bench(program, trace.steps, trace.terms, trace.exact, given, drift)
+        return trace
+
+    def _add_steps(self, trace: Trace) -> None:
+        program = trace.program
+        self.part_of |= {step: site.layer for site in program.sites for step in site.steps}
+        inner = {step for site in program.sites for step in site.steps[:-1]}
+        for step in program.steps:
+            if step.given:
+                continue
+            part, in_layer = self.part_of.get(step.name, step.name), step.name in self.part_of
+            self._ops[part] = step.op if step.role == "batch norm" or not in_layer else "frozen batch norm"
+            if step.name in trace.flipped and not in_layer:
+                self.kinds[part] = FLIPPED
+            self.kinds.setdefault(part, "batch norm" if in_layer else step.role)
+            if step.name in trace.local.peaks:
+                self.peaks[part] = max(trace.local.peaks[step.name], self.peaks.get(part, 0))
+            if step.name in trace.local.sums and not in_layer:
+                self._local[part] += trace.local.sums[step.name]
+            if step.name in trace.accumulated and step.name not in inner:
+                self._accumulated[part] += trace.accumulated[step.name]
+                self._reached.add(part)
+        if self.non_finite is None and (found := trace.first_non_finite()):
+            part = self.part_of.get(found.part, found.part)
+            self.non_finite = NonFinite(part, self._ops[part], found.count, found.overflow, found.exact_peak)
+
+    def _add_stops(self, trace: Trace) -> None:
+        by_reason = defaultdict(list)
+        for step, reason in trace.local.stops.items():
+            by_reason[reason].append(step)
+        for reason, steps in by_reason.items():
+            self._skip(f"the exact run from {some(steps, 2)} on", reason)
+        if trace.unreached:
+            self.partial = True
+            instead = some(dict.fromkeys(term.output for term in trace.terms)) or "nothing"
+            self._skip(
+                f"the drift of {some(trace.unreached)}", f"the exact run stops earlier; judged instead: {instead}"
+            )
+
+    def _add_blame(self, trace: Trace) -> None:
+        if self._contributions is None:
+            return
+        try:
+            if self._precision == "fp64":
+                raise Unsupported("the exact run is float64 too, so only mpmath's local errors are finer")
+            if not math.isfinite(trace.drift):
+                raise Unsupported("the outputs hold NaN or Inf")
+            for term in trace.terms:  # so that each term counts by its drift
+                self._weights.setdefault(term.key, 1 / (term.squared_size(trace.term_sum(term)) or 1))
+            contributions, total = trace.blame(self._weights)
+        except (Unsupported, NotImplementedError, RuntimeError) as error:
+            if "out of memory" in str(error):
+                raise
+            self._skip("shares", summarize(error))
+            self._contributions = None
+            return
+        self._total += total
+        for step, contribution in contributions.items():
+            self._contributions[self.part_of.get(step, step)] += contribution
+
+    def parts(self, recomputed: Mapping[str, Recomputed]) -> dict[str, StepResult]:
+        """In running order. A layer's local error is the recomputation's, which mpmath has checked."""
+        local = {part: total.relative_error for part, total in self._local.items()}
+        local |= {part: each.residuals.relative_error for part, each in recomputed.items()}
+        shares = {}
+        if self._contributions is not None and self._total:
+            shares = {part: self._contributions.get(part, 0) / self._total for part in self._reached}
+        return {
+            part: StepResult(
+                name=part,
+                op=op,
+                local_error=local.get(part),
+                accumulated_error=self._accumulated[part].relative_error if part in self._accumulated else None,
+                share=shares.get(part),
+            )
+            for part, op in self._ops.items()
+        }

@@ -1,0 +1,158 @@
+"""One batch, followed through the actual and the exact run."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from bndiag.analysis.blame import Nudge, Probes, integrate
+from bndiag.analysis.drift import Term, batch_drift, judged_terms
+from bndiag.analysis.error_sums import ErrorSum, difference, dot
+from bndiag.analysis.exact_run import exact_results, exact_run
+from bndiag.analysis.local_error import check_shapes, compact, local_errors
+from bndiag.backends.program import Program, Step, Value, is_float
+from bndiag.errors import Unsupported
+from bndiag.evidence import NonFinite
+
+
+class Trace:
+    """`steps` are those that the exact run reaches, and `exact` holds its values for `terms`.
+
+    `flipped` names the steps that read an index, mask or quantised level on which the two runs
+    disagree. With `linear`, the exact run also prepares the backward pass at t = 0, which is
+    enough for errors as small as float32's.
+    """
+
+    def __init__(self, program: Program, actual: Mapping[str, Value], wanted: Mapping[str, str], linear: bool) -> None:
+        self.program, self.actual = program, actual
+        self.local = local_errors(program, actual)
+        self._linear = linear
+        while not self._run(wanted):
+            pass
+
+    def _run(self, wanted: Mapping[str, str]) -> bool:
+        """False if it met a new stop: a shape that depends on the values, and differs between the runs."""
+        self.steps, reached = self._reachable()
+        self.terms = judged_terms(self.program, wanted, reached, self.actual)
+        variables = {name for step in self.program.steps for name in step.outputs}
+        self.unreached = [label for label, value in wanted.items() if value in variables and value not in reached]
+        self.accumulated: dict[str, ErrorSum] = {}
+        self.flipped: set[str] = set()
+        self._nudges: dict[str, Nudge] = {}
+        self._discrete: dict[str, Tensor] = {}
+        self._ends: dict[str, Tensor] = {}  # where a value stands at t = 1, if that is not the actual one
+        self._probes = Probes(0.0) if self._linear else None
+        self._next = 0
+        try:
+            with torch.set_grad_enabled(self._linear):
+                self._outputs = exact_run(self.program, self.steps, self.actual, self._judged, self._first_visit)
+        except Unsupported as reason:
+            self.local.stops[[step for step in self.steps if not step.given][self._next].name] = str(reason)
+            return False
+        self.exact = {name: self._outputs[name].detach() for name in self._judged}
+        return True
+
+    @property
+    def _judged(self) -> set[str]:
+        return {term.value for term in self.terms}
+
+    def _reachable(self) -> tuple[list[Step], set[str]]:
+        steps, reached, lost = [], set[str](), set[str]()
+        for step in self.program.steps:
+            computed = not self.actual.keys().isdisjoint(step.outputs)
+            if computed and step.name not in self.local.stops and (step.given or lost.isdisjoint(step.inputs)):
+                steps.append(step)
+                reached.update(name for name in step.outputs if name in self.actual)
+            lost.update(name for name in step.outputs if name not in reached)
+        return steps, reached
+
+    def _first_visit(self, step: Step, values: Mapping[str, Value], results: dict[str, Value]) -> None:
+        """Measures the accumulated error, and settles the nudges.
+
+        The path from the exact run to the actual one has to be continuous. So along it, integers
+        and rounded values stay as in the exact run, and so does what is NaN or Inf in the actual
+        one. The step that reads such a value is nudged by the jump.
+        """
+        check_shapes(results, self.actual)
+        jumps = [name for name in step.inputs if name in self._ends]
+        with torch.no_grad():
+            at_end = (
+                exact_results(self.program, step, {**self.actual, **self.program.inputs, **self._ends}) if jumps else {}
+            )
+        for name, exact in results.items():
+            if not isinstance(exact, Tensor) or exact.is_complex():
+                continue
+            actual = self.actual[name]
+            if is_float(exact):
+                self.accumulated[step.name] = self.accumulated.get(step.name, ErrorSum()) + difference(actual, exact)[1]
+            if not is_float(exact) or step.role == "rounding":
+                self._discrete[name] = results[name] = exact.detach()
+                if not torch.equal(actual.to(exact.dtype), exact):
+                    self._ends[name] = exact.detach()
+                continue
+            if nudge := self._nudge(step, name, exact.detach(), at_end.get(name), jumps):
+                self._nudges[name] = nudge
+            if self._probes:
+                results[name] = self._probes.nudge(exact, nudge)
+        self._next += 1
+
+    def _nudge(self, step: Step, name: str, exact: Tensor, at_end: Tensor | None, jumps: Sequence[str]) -> Nudge | None:
+        actual, origins = self.actual[name], self.local.origins
+        if at_end is None and name not in origins:
+            error = self.local.tensors.get(name)
+            if error is not None and not math.isfinite(self.local.sums[step.name].squared_error):
+                error = error.nan_to_num(0, 0, 0)
+            return None if error is None else Nudge(step.name, error)
+        end = torch.where(actual.isfinite(), actual, exact)
+        if name in origins:
+            self._ends[name] = end
+        if at_end is None:
+            with torch.no_grad():
+                at_end = exact_results(self.program, step, {**self.actual, **self.program.inputs})[name]
+        if any(each not in origins for each in jumps):
+            self.flipped.add(step.name)
+        charged = next((origins[each] for each in (*jumps, name) if each in origins), step.name)
+        return Nudge(charged, compact((end - at_end).nan_to_num(0, 0, 0), actual))
+
+    @property
+    def drift(self) -> float:
+        return batch_drift(self.terms, self.actual, self.exact) if self.terms else 0.0
+
+    def first_non_finite(self) -> NonFinite | None:
+        """The origin of a NaN or Inf in the outputs; else the first overflow, which later steps hid."""
+        found, origins = self.local.non_finite, self.local.origins
+        visible = {origins[name] for name in self._judged if name in origins}
+        candidates = [each for step, each in found.items() if step in visible] or [
+            each for each in found.values() if each.overflow or not math.isfinite(self.drift)
+        ]
+        return candidates[0] if candidates else None
+
+    def term_sum(self, term: Term) -> ErrorSum:
+        return difference(self.actual[term.value], self.exact[term.value])[1]
+
+    def blame(self, weights: Mapping[tuple[str, bool], float]) -> tuple[Mapping[str, float], float]:
+        """Each step's contribution to the weighted squared error of the terms, and that error itself."""
+        directions: dict[str, Tensor] = {}
+        total = 0.0
+        for term in self.terms:
+            error = difference(self.actual[term.value], self.exact[term.value])[0]
+            directions[term.value] = directions.get(term.value, 0) + weights[term.key] * error
+            total += weights[term.key] * dot(error, error).item()
+        if total == 0:
+            return {}, 0.0
+
+        def at(t: float) -> dict[str, float]:
+            probes = Probes(t)
+
+            def visit(step: Step, values: Mapping[str, Value], results: dict[str, Value]) -> None:
+                for name, value in results.items():
+                    results[name] = self._discrete.get(name, probes.nudge(value, self._nudges.get(name)))
+
+            with torch.enable_grad():
+                return probes.contributions(
+                    exact_run(self.program, self.steps, self.actual, directions, visit), directions
+                )
+
+        at_zero = self._probes.contributions(self._outputs, directions) if self._probes else None
+        return integrate(at, total, at_zero), total

@@ -1,0 +1,135 @@
+"""From a survey to the drift, its suspects and their confirmation."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+from bndiag.analysis.error_sums import worst
+from bndiag.analysis.substitution import Bench
+from bndiag.analysis.survey import FLIPPED, Survey
+from bndiag.errors import CannotRun, Unsupported
+from bndiag.evidence import Recomputed
+from bndiag.model import Layer
+from bndiag.numerics.formats import FORMATS, FP32
+from bndiag.records import Drift, Skipped, StepResult, Substitution
+from bndiag.settings import DEFAULT_TOLERANCES
+
+_MOST_SUSPECTS = 3
+_LEAST_SHARE = 0.1
+# Local errors in unit roundoffs. A sound batch norm has one or two; long sums have more.
+_UNUSUAL_FOR_A_LAYER, _UNUSUAL_FOR_A_STEP = 16, 128
+_UNUSUAL_ULPS = 32
+_KIND_NAMES = {
+    "batch norm": "batch norms",
+    "convolution": "convolutions",
+    "matrix product": "matrix products",
+    FLIPPED: "flipped indices or levels",
+}
+
+
+def rounding_level(precision: str) -> float:
+    """The drift that healthy models stay under."""
+    return DEFAULT_TOLERANCES[precision] / 10
+
+
+def find_suspects(
+    parts: Mapping[str, StepResult], recomputed: Mapping[str, Recomputed], drift: float, precision: str
+) -> list[str]:
+    """The parts with a large share and an error beyond ordinary rounding, largest share first."""
+    roundoff, above_rounding = FORMATS[precision].unit_roundoff, drift > rounding_level(precision)
+    layer_roundoff = FP32.unit_roundoff if precision == "tf32" else roundoff
+
+    def unusual(part: StepResult) -> bool:
+        error = part.local_error or 0
+        if part.name not in recomputed:
+            return above_rounding and error >= min(_UNUSUAL_FOR_A_STEP * roundoff, 0.1)
+        in_one_channel = above_rounding and recomputed[part.name].residuals.error_ulps.max() >= _UNUSUAL_ULPS
+        return error >= _UNUSUAL_FOR_A_LAYER * layer_roundoff or in_one_channel
+
+    found = [part for part in parts.values() if (part.share or 0) >= _LEAST_SHARE and unusual(part)]
+    return [part.name for part in sorted(found, key=lambda part: -(part.share or 0))[:_MOST_SUSPECTS]]
+
+
+def _substitutions(
+    bench: Bench, suspects: Sequence[str], layers: Sequence[Layer], parts: Mapping[str, StepResult], too_large: bool
+) -> Iterator[Substitution]:
+    confirmed = False
+    for group in [[each] for each in suspects] + ([list(suspects)] if len(suspects) > 1 else []):
+        result = bench.with_exact(group)
+        confirmed |= result.confirmed
+        yield result
+    if confirmed or not too_large:
+        return
+    # A cancelling channel also magnifies the rounding of its input, which is the step before's error.
+    fragile = [layer for layer in layers if not layer.missing and layer.parameters.cancelling.size]
+    ran = [layer for layer in fragile if layer.id in parts and parts[layer.id].share is not None]
+    for layer in sorted(ran, key=lambda layer: -layer.parameters.cancellation.max())[:_MOST_SUSPECTS]:
+        yield bench.with_exact_channels(layer.id, layer.parameters.cancelling.tolist())
+
+
+def conclude(
+    survey: Survey,
+    layers: Sequence[Layer],
+    parts: Mapping[str, StepResult],
+    recomputed: Mapping[str, Recomputed],
+    precision: str,
+    tolerance: float,
+) -> tuple[Drift | None, list[str]]:
+    """The drift and its suspects. What cannot be confirmed is added to `survey.skipped`."""
+    outputs = survey.drift.outputs()
+    if not outputs or survey.worst_batch is None:
+        return None, []
+    drift, traced = (worst(*(each.relative_error for each in outputs)), worst(*(each.traced_error for each in outputs)))
+    suspects, substitutions = find_suspects(parts, recomputed, traced, precision), list[Substitution]()
+    try:
+        too_large = math.isfinite(traced) and traced > max(tolerance, rounding_level(precision))
+        substitutions += _substitutions(survey.worst_batch, suspects, layers, parts, too_large)
+    except (CannotRun, Unsupported) as error:
+        survey.skipped[Skipped("confirmation by substitution", str(error))] = None
+    shares: dict[str, float] = defaultdict(float)
+    for part in parts.values():
+        if part.share is not None:
+            shares[_KIND_NAMES.get(survey.kinds[part.name], "other steps")] += part.share
+    sentences = [_cause(survey, suspects, substitutions, shares, precision)]
+    if not drift <= max(3 * traced, rounding_level(precision)) and math.isfinite(traced):
+        sentences.append(f"That is the traced run, at {traced:.1e}; the runtime's optimisations cause the rest.")
+    found = Drift(
+        relative_error=drift,
+        max_abs_error=worst(*(each.max_abs_error for each in outputs)),
+        explained=sum(shares.values()) if shares else None,
+        outputs=outputs,
+        partial=survey.partial,
+        shares=dict(sorted(shares.items(), key=lambda item: -item[1])),
+        substitutions=tuple(substitutions),
+        first_non_finite=survey.non_finite.part if survey.non_finite else None,
+        summary=" ".join(filter(None, sentences)),
+    )
+    return found, suspects
+
+
+def _cause(
+    survey: Survey,
+    suspects: Sequence[str],
+    substitutions: Sequence[Substitution],
+    shares: Mapping[str, float],
+    precision: str,
+) -> str:
+    if survey.non_finite:
+        return f"The first NaN or Inf came from {survey.non_finite.part} ({survey.non_finite.op})."
+    if confirmed := [each for each in substitutions if each.confirmed]:
+        least = min(each.drift_after for each in confirmed)
+        best = next(each for each in confirmed if each.drift_after <= 2 * least)  # one part, if one will do
+        what = ("its cancelling channels in " if best.channels else "") + " and ".join(best.layers)
+        return f"With {what} exact, drift falls from {best.drift_before:.1e} to {best.drift_after:.1e}."
+    if not shares:
+        return ""
+    ranked = sorted(shares.items(), key=lambda item: -item[1])
+    split = ", ".join(f"{kind} {share:.0%}" for kind, share in ranked if abs(share) >= 0.005)
+    if suspects:
+        return f"{' and '.join(suspects)} stood out, but substitution did not confirm it. Shares: {split}."
+    products = shares.get("convolutions", 0) + shares.get("matrix products", 0)
+    if products > 0.5 and precision == "tf32":
+        return f"TF32 causes it, not batch norm: {split}."
+    if products > 0.5:
+        return f"Rounding in {ranked[0][0]} causes most of it, not batch norm: {split}."
+    return f"No step rounds worse than usual: {split}."

@@ -1,0 +1,148 @@
+"""What the analysis measured, in the form that the rules read. No tensors, graphs or modules."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from bndiag.model import Layer
+from bndiag.numerics.batch_norm import Parameters
+from bndiag.numerics.formats import FORMATS, Array, FloatFormat, format_of
+from bndiag.records import Drift, Finding, Run, Skipped, StepResult, Substitution
+
+
+def relative(squared_error: float, squared_size: float) -> float:
+    """The relative L2 error; 0 where there is no error, even against a tensor of zeros."""
+    if squared_error == 0 or math.isnan(squared_error):
+        return squared_error
+    return math.sqrt(squared_error / squared_size) if squared_size else math.inf
+
+
+@dataclass(frozen=True, eq=False)
+class Residuals:
+    """A layer's output against exact arithmetic on the same input. Each array has an entry per channel."""
+
+    squared_error: Array
+    squared_size: Array
+    max_abs_error: Array
+    error_ulps: Array
+    term_ulps: Array
+
+    def __add__(self, other: "Residuals") -> "Residuals":
+        return Residuals(
+            self.squared_error + other.squared_error,
+            self.squared_size + other.squared_size,
+            np.maximum(self.max_abs_error, other.max_abs_error),
+            np.maximum(self.error_ulps, other.error_ulps),
+            np.maximum(self.term_ulps, other.term_ulps),
+        )
+
+    @property
+    def relative_error(self) -> float:
+        return relative(float(self.squared_error.sum()), float(self.squared_size.sum()))
+
+    @property
+    def worst_channel(self) -> int:
+        return int(self.squared_error.argmax())
+
+
+@dataclass(frozen=True)
+class Recomputed:
+    """`residuals` are those of the run itself or, on drawn inputs, of the worse layout.
+
+    `layouts` holds the kernel's name and its residuals for each layout.
+    """
+
+    input_source: Literal["run", "statistics"]
+    residuals: Residuals
+    layouts: Mapping[str, tuple[str, Residuals]]
+    elements: int
+    mpmath_checked: int
+
+
+@dataclass(frozen=True, eq=False)
+class Moments:
+    """The mean and the biased variance that a layer saw in each channel, over `count` values."""
+
+    count: int
+    mean: Array
+    variance: Array
+
+    def __add__(self, other: "Moments") -> "Moments":
+        weight, gap = other.count / (self.count + other.count), other.mean - self.mean
+        variance = (1 - weight) * self.variance + weight * other.variance + weight * (1 - weight) * gap**2
+        return Moments(self.count + other.count, self.mean + weight * gap, variance)
+
+
+@dataclass(frozen=True)
+class NonFinite:
+    """The layer or step that made a NaN or Inf. It is an `overflow` if its exact result is finite."""
+
+    part: str
+    op: str
+    count: int
+    overflow: bool
+    exact_peak: float
+
+
+@dataclass(frozen=True)
+class Measurements:
+    """A part is a layer, by its id, or a step outside all layers, by its name.
+
+    `parts` is in running order. `paths` lists the parts from each layer to the output, `suspects`
+    the parts that round worse than usual and matter to the drift, and `peaks` the largest finite
+    absolute value that each part gave. `seen` is known only on the user's inputs; `seen_renormalized`
+    is the same with every layer using its batch's statistics.
+    """
+
+    layers: Sequence[Layer]
+    run: Run
+    recomputed: Mapping[str, Recomputed] = field(default_factory=dict)
+    parts: Mapping[str, StepResult] = field(default_factory=dict)
+    paths: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    drift: Drift | None = None
+    suspects: Sequence[str] = ()
+    non_finite: NonFinite | None = None
+    peaks: Mapping[str, float] = field(default_factory=dict)
+    seen: Mapping[str, Moments] = field(default_factory=dict)
+    seen_renormalized: Mapping[str, Moments] = field(default_factory=dict)
+    skipped: Sequence[Skipped] = ()
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What a rule is given. `earlier` holds the findings of the rules listed before it."""
+
+    framework: str
+    stored_format: FloatFormat
+    measured: Measurements
+    earlier: Sequence[Finding] = ()
+
+    @property
+    def layers(self) -> Sequence[Layer]:
+        return self.measured.layers
+
+    def stored(self) -> Iterator[tuple[Layer, Parameters]]:
+        """The layers whose parameters are all in the file."""
+        return ((layer, layer.parameters) for layer in self.layers if not layer.missing)
+
+    def format_of(self, layer: Layer) -> FloatFormat:
+        """The format in which the run holds this layer's parameters."""
+        chosen = FORMATS[self.measured.run.precision].dtype
+        return format_of(layer.variance.dtype if chosen == self.stored_format.dtype else chosen)
+
+    @property
+    def over_tolerance(self) -> bool:
+        drift = self.measured.drift
+        return drift is not None and not drift.relative_error <= self.measured.run.tolerance
+
+    def confirmation(self, part: str) -> Substitution | None:
+        """The substitution that showed this part to cause the drift, if one did."""
+        drift = self.measured.drift
+        return next((s for s in drift.substitutions if s.confirmed and part in s.layers), None) if drift else None
+
+    def has_error(self, part: str | None = None) -> bool:
+        """Whether an earlier rule found an error, at this part or anywhere."""
+        return any(each.severity == "error" and part in (None, each.layer) for each in self.earlier)

@@ -1,0 +1,41 @@
+"""The feeds to try for a model."""
+
+from dataclasses import replace
+from typing import Any
+
+from bndiag.backends.module_calls import Call, named_tensors
+from bndiag.errors import BndiagError
+from bndiag.inputs.feed import Feed
+from bndiag.inputs.given import given_feed, input_sources
+from bndiag.inputs.made_up import made_up_feeds
+from bndiag.model import Model
+from bndiag.settings import Settings
+from bndiag.wording import some, spell_shape
+
+
+def candidate_feeds(model: Model, inputs: Any, settings: Settings) -> list[Feed]:
+    """Readings of the inputs to try in turn, since only a run tells whether a guessed shape works."""
+    if inputs is None:
+        return made_up_feeds(model, settings)
+    sources = input_sources(model, inputs)
+    if sources is None:
+        return [_call_feed(Call.of_inputs(model, inputs))]
+    if not model.inputs[0].guessed:
+        return [given_feed(model.inputs, sources, settings)]
+    as_they_are = given_feed([replace(spec, shape=None) for spec in model.inputs], sources, settings)
+    try:
+        fitted = given_feed(model.inputs, sources, settings)
+    except BndiagError:
+        return [as_they_are]
+    return [fitted, as_they_are]
+
+
+def _call_feed(call: Call) -> Feed:
+    tensors = [tensor for _, tensor in named_tensors((call.args, call.kwargs))]
+    if not tensors:
+        raise BndiagError("the inputs hold no tensor; pass a tensor, or a tuple or dict of them")
+    if not all(tensor.isfinite().all() or tensor.isneginf().any() for tensor in tensors):
+        raise BndiagError("the inputs hold NaN or Inf; pass finite ones")
+    samples = len(tensors[0]) if tensors[0].ndim > 1 else 1
+    shapes = some(spell_shape(tensor.shape) for tensor in tensors)
+    return Feed("given", f"given, {shapes}", samples, lambda _: iter([(call, samples)]))

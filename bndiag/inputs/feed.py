@@ -1,0 +1,37 @@
+"""A model's inputs, in batches."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from bndiag.errors import BndiagError
+from bndiag.model import InputSpec
+from bndiag.numerics.formats import Array
+from bndiag.wording import some
+
+Batch = dict[str, Array]
+
+
+@dataclass(frozen=True)
+class Feed:
+    """`batches(device type)` yields each batch with its number of new samples."""
+
+    source: Literal["given", "random"]
+    description: str
+    samples: int
+    batches: Callable[[str], Iterator[tuple[Any, int]]]
+    assumptions: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class InputFiles:
+    """`--input` options: each path with the input that it is for, or "" for whichever it fits."""
+
+    paths: Sequence[tuple[str, Path]]
+
+
+def check_names(names: Any, specs: Sequence[InputSpec], option: str) -> None:
+    for name in names:
+        if name and name not in (spec.name for spec in specs):
+            raise BndiagError(f"{option}: the model has no input {name!r}; it has {some(spec.name for spec in specs)}")

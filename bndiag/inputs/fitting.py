@@ -1,0 +1,74 @@
+"""Deciding which of a file's arrays is a model's input, and how to turn it to fit."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from bndiag.model import InputSpec
+from bndiag.numerics.formats import Array
+from bndiag.wording import spell_shape
+
+_INPUT_WORDS = ("input", "image", "img", "data", "pixel", "arr_0")
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    """The array as the model takes it, apart from its dtype and its number of samples."""
+
+    key: str
+    array: Array
+    change: str | None = None
+
+
+def _forms(array: Array, rank: int) -> Iterator[tuple[Array, str | None]]:
+    """The ways to read an array as a tensor of this rank, likeliest first."""
+    single = array.ndim == rank - 1
+    batch = array[None] if single else array
+    if batch.ndim == rank:
+        yield batch, "given a batch axis" if single else None
+        if rank > 2:
+            yield np.moveaxis(batch, -1, 1), "transposed from channel-last"
+            yield np.moveaxis(batch, 1, -1), "transposed from channel-first"
+    if single and rank > 2:
+        yield array[:, None], "given a channel axis"
+        yield array[..., None], "given a channel axis"
+    if array.ndim == rank - 2 and rank > 3:
+        yield array[None, None], "given a batch and a channel axis"
+
+
+def fit(key: str, array: Array, spec: InputSpec) -> Fit | None:
+    """None if no reading of the array has the input's shape. Any number of samples will do."""
+    if array.dtype.kind == "f" and "float" not in spec.dtype and not np.array_equal(array, np.round(array)):
+        return None
+    if spec.shape is None:
+        return Fit(key, array)
+    first = 1 if len(spec.shape) > 1 else 0
+    for form, change in _forms(array, len(spec.shape)):
+        sizes = zip(form.shape[first:], spec.shape[first:], strict=True)
+        if form.size and all(wanted in (None, size) for size, wanted in sizes):
+            return Fit(key, form, change and f"{change}, {spell_shape(array.shape)} to {spell_shape(form.shape)}")
+    return None
+
+
+def plain_name(name: str) -> str:
+    """Without the ":0" that TensorFlow appends, and in lower case."""
+    return name.removesuffix(":0").lower()
+
+
+def looks_like_input(key: str) -> bool:
+    return plain_name(key) == "x" or any(word in key.lower() for word in _INPUT_WORDS)
+
+
+def choose(arrays: Mapping[str, Array], specs: Sequence[InputSpec]) -> dict[str, Fit]:
+    """An array for each input that has one: by its name, else the first that fits and is named like an input."""
+    keys = {plain_name(key): key for key in arrays}
+    named = {spec.name: keys[plain_name(spec.name)] for spec in specs if plain_name(spec.name) in keys}
+    free = sorted((key for key in arrays if key not in named.values()), key=lambda key: not looks_like_input(key))
+    chosen = {}
+    for spec in specs:
+        candidates = [named[spec.name]] if spec.name in named else free
+        if found := next(filter(None, (fit(key, arrays[key], spec) for key in candidates)), None):
+            chosen[spec.name] = found
+            free = [key for key in free if key != found.key]
+    return chosen

@@ -1,0 +1,169 @@
+"""The user's files and arrays as batches. Only one file is in memory at a time."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bndiag.errors import BndiagError
+from bndiag.inputs.feed import Batch, Feed, InputFiles, check_names
+from bndiag.inputs.fitting import Fit, choose, looks_like_input, plain_name
+from bndiag.inputs.made_up import SIZE_GUESSES, guess_shape, made_up
+from bndiag.loaders.dumps import array_files, read_arrays
+from bndiag.loaders.weights import is_tensor, to_array
+from bndiag.model import InputSpec, Model
+from bndiag.numerics.formats import Array, numpy_dtype
+from bndiag.settings import Settings
+from bndiag.wording import count, some, spell_shape
+
+# Input elements in a batch: two 224x224 photos on a CPU, 32 on a GPU.
+_BATCH_ELEMENTS = {"cpu": 320_000, "cuda": 5_000_000}
+
+Reader = Callable[[], Mapping[str, Array]]
+
+
+@dataclass(frozen=True)
+class Source:
+    """One `--input`. Each reader gives the arrays of one file."""
+
+    name: str
+    label: str
+    readers: Sequence[tuple[str, Reader]]
+
+
+def input_sources(model: Model, inputs: Any) -> list[Source] | None:
+    """None for objects that are to be passed to a module as they are."""
+    if not model.inputs:
+        raise BndiagError(f"{model.path}: the model takes no inputs; drop --input")
+    if isinstance(inputs, InputFiles):
+        items: list[tuple[str, Any]] = list(inputs.paths)
+    elif isinstance(inputs, Mapping):
+        items = list(inputs.items())
+    else:
+        items = [("", each) for each in (inputs if isinstance(inputs, list | tuple) else [inputs])]
+    if model.framework != "onnx" and not (items and all(isinstance(each, str | os.PathLike) for _, each in items)):
+        return None
+    check_names((name for name, _ in items), model.inputs, "--input")
+    sources = []
+    for name, item in items:
+        if isinstance(item, str | os.PathLike):
+            sources.append(Source(name, str(item), _readers(Path(item), () if name else model.inputs)))
+        elif is_tensor(item):
+            sources.append(Source(name, "given", [("the input", partial(dict, array=to_array(item)))]))
+        else:
+            raise BndiagError(f"an input is a path, an array or a tensor, not {type(item).__name__}")
+    return sources
+
+
+def _readers(path: Path, specs: Sequence[InputSpec]) -> list[tuple[str, Reader]]:
+    """A folder holds a file per sample or batch, unless its files are named after the model's inputs."""
+    files = array_files(path) if path.is_dir() else [path]
+    inputs = [file for file in files if looks_like_input(file.stem)]
+    named = {plain_name(file.stem) for file in files} & {plain_name(spec.name) for spec in specs}
+    one_array_each = all(file.suffix.lower() == ".npy" for file in files)
+    if len(files) > 1 and one_array_each and (named or len(inputs) == 1 or len(specs) > 1):
+        return [(str(path), lambda: {key: array for file in files for key, array in read_arrays(file).items()})]
+    return [(str(file), partial(read_arrays, file)) for file in files]
+
+
+def _files(specs: Sequence[InputSpec], sources: Sequence[Source]) -> Iterator[dict[str, Fit]]:
+    """The arrays that belong together, one file (or one file per input) at a time."""
+    if len(specs) == 1:
+        sources = [Source("", "", [reader for source in sources for reader in source.readers])]
+    lengths = {len(source.readers) for source in sources}
+    if len(lengths - {1}) > 1:
+        raise BndiagError("the --input folders hold different numbers of files; give each input one per sample")
+    for index in range(max(lengths, default=0)):
+        fits: dict[str, Fit] = {}
+        for source in sorted(sources, key=lambda source: not source.name):
+            label, read = source.readers[index % len(source.readers)]
+            arrays, wanted = read(), [s for s in specs if source.name in ("", s.name) and s.name not in fits]
+            if not (found := choose(arrays, wanted)):
+                holds = some(f"{key} {spell_shape(array.shape)}" for key, array in arrays.items()) or "no numbers"
+                takes = some(f"{spec.name} {spell_shape(spec.shape or ())}" for spec in wanted or specs)
+                raise BndiagError(f"{label}: no array has the shape of the model's input {takes}; it holds {holds}")
+            fits |= found
+        yield fits
+
+
+def given_feed(specs: Sequence[InputSpec], sources: Sequence[Source], settings: Settings) -> Feed:
+    samples, notes, shapes, absent = 0, dict[str, str](), dict[str, str](), dict[str, InputSpec]()
+    for fits in _files(specs, sources):
+        samples += _sample_count(next(iter(fits.values())).array)
+        for name, each in fits.items():
+            shapes.setdefault(name, f"{name} {spell_shape(each.array.shape)}")
+            if each.change:
+                notes.setdefault(name, f"input {name} was {each.change}")
+        absent |= {spec.name: spec for spec in specs if spec.name not in fits}
+    if not samples:
+        raise BndiagError("no inputs were given; pass an array or a path, or None for made-up ones")
+    assumptions = list(notes.values())
+    if absent:
+        assumptions.append(f"nothing given fits {some(absent)}, so that was made up")
+    fixed = _fixed_batch(specs)
+    if fixed and samples % fixed:
+        assumptions.append(f"the model takes {fixed} samples at a time, so some were repeated")
+    labels = some(dict.fromkeys(source.label for source in sources))
+    description = f"{labels}, {count(samples, 'sample')}: {some(shapes.values())}"
+    batches = partial(_given_batches, specs, sources, settings)
+    return Feed("given", description, samples, batches, tuple(assumptions))
+
+
+def _sample_count(array: Array) -> int:
+    return len(array) if array.ndim > 1 else 1
+
+
+def _fixed_batch(specs: Sequence[InputSpec]) -> int | None:
+    return specs[0].shape[0] if specs[0].shape and len(specs[0].shape) > 1 else None
+
+
+def _given_batches(
+    specs: Sequence[InputSpec], sources: Sequence[Source], settings: Settings, device: str
+) -> Iterator[tuple[Batch, int]]:
+    """Splits large files, and joins small ones while their shapes agree."""
+    fixed, waiting = _fixed_batch(specs), list[tuple[Batch, Batch]]()
+
+    def flush() -> tuple[Batch, int]:
+        rows, shared = [row for row, _ in waiting], waiting[0][1]
+        filled = [rows[index % len(rows)] for index in range(fixed or len(rows))]
+        arrays = shared | {name: np.stack([row[name] for row in filled]) for name in rows[0]}
+        waiting.clear()
+        return _complete(specs, arrays, len(filled), settings.seed), len(rows)
+
+    for fits in _files(specs, sources):
+        samples = _sample_count(next(iter(fits.values())).array)
+        split = {name: each.array for name, each in fits.items() if each.array.ndim and len(each.array) == samples}
+        shared = {name: each.array for name, each in fits.items() if name not in split}
+        elements = sum(array[0].size for array in split.values()) or 1
+        size = fixed or settings.batch_size or max(1, _BATCH_ELEMENTS[device] // elements)
+        for index in range(samples):
+            row = {name: array[index] for name, array in split.items()}
+            if waiting and (len(waiting) >= size or not _joinable(waiting[0], row, shared)):
+                yield flush()
+            waiting.append((row, shared))
+    yield flush()
+
+
+def _joinable(first: tuple[Batch, Batch], row: Batch, shared: Batch) -> bool:
+    shapes = [{name: np.shape(array) for name, array in each.items()} for each in (first[0], row)]
+    return shapes[0] == shapes[1] and (first[1] is shared or not (shared or first[1]))
+
+
+def _complete(specs: Sequence[InputSpec], arrays: Batch, samples: int, seed: int) -> Batch:
+    """Every input, in order and in the model's dtype."""
+    batch, random = {}, np.random.default_rng(seed)
+    for index, spec in enumerate(specs):
+        if spec.name not in arrays:
+            batch[spec.name] = made_up(spec, guess_shape(spec, samples, SIZE_GUESSES[0]), random)
+            continue
+        array = arrays[spec.name]
+        keeps_its_type = spec.guessed and index > 0 and array.dtype.kind != "f"  # a mask or an index
+        with np.errstate(over="ignore"):
+            batch[spec.name] = array = array if keeps_its_type else array.astype(numpy_dtype(spec.dtype))
+        if not (np.isfinite(array) | np.isneginf(array)).all():
+            raise BndiagError(f"the input {spec.name} holds NaN or Inf as {array.dtype}; pass finite values")
+    return batch

@@ -1,0 +1,65 @@
+"""The way of one model from its file to its report."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import bndiag
+from bndiag.errors import BndiagError
+from bndiag.evidence import Evidence, Measurements
+from bndiag.loaders import find_models, load_model
+from bndiag.model import Model
+from bndiag.ranking import find_layer, model_report
+from bndiag.records import ModelReport, Run, Skipped
+from bndiag.rules import apply_rules
+from bndiag.settings import DEFAULT_EPSILON, Settings
+from bndiag.wording import count
+
+
+def expand(sources: Iterable[Any]) -> Iterator[Any]:
+    """Each folder as the model files in it. One that has none stays, to be refused in its turn."""
+    for source in sources:
+        is_folder = isinstance(source, str | os.PathLike) and os.path.isdir(source)  # noqa: PTH112
+        yield from (find_models(Path(source)) if is_folder else None) or [source]
+
+
+def label(source: Any) -> str:
+    return str(source) if isinstance(source, str | os.PathLike) else type(source).__name__
+
+
+def scan_model(source: Any, inputs: Any, settings: Settings) -> ModelReport:
+    model = load_model(source, settings)
+    if settings.layer is not None and model.layers and model.framework == "onnx":
+        find_layer(model.layers, settings.layer)  # before the work; a module can show more layers as it runs
+    measured = measure_model(model, inputs, settings)
+    findings = apply_rules(Evidence(model.framework, model.stored_format, measured))
+    return model_report(model.path, measured, findings, settings.layer)
+
+
+def measure_model(model: Model, inputs: Any, settings: Settings) -> Measurements:
+    if settings.static:
+        precision = settings.precision or model.stored_format.name
+        run = Run(precision=precision, tolerance=settings.tolerance_for(precision))
+        measured = Measurements(model.layers, run, skipped=[Skipped("recomputation, drift and shares", "--static")])
+    else:
+        from bndiag.analysis.measure import measure  # imports torch
+
+        measured = measure(model, inputs, settings)
+
+    assumptions = model.assumptions + measured.run.assumptions
+    if assumed := sum(layer.epsilon_source == "assumed" for layer in measured.layers):
+        assumptions += (
+            f"epsilon {DEFAULT_EPSILON:g} is assumed for {count(assumed, 'layer')}, since the file stores none; "
+            "set it with --assume-epsilon",
+        )
+    libraries = ["numpy", "onnx"] if model.framework == "onnx" else ["numpy"]
+    versions = {"bndiag": bndiag.__version__} | {name: sys.modules[name].__version__ for name in libraries}
+    run = replace(measured.run, assumptions=assumptions, versions=versions | measured.run.versions)
+    return replace(measured, run=run, skipped=[*model.skipped, *measured.skipped])
+
+
+def refusal(source: Any, error: BndiagError) -> ModelReport:
+    return ModelReport(path=label(source), status="error", error=str(error))

@@ -1,0 +1,65 @@
+"""The rules: evidence in, findings out.
+
+A rule is a module with a permanent `NAME`, a function `check`, and its manual entry as its
+docstring. To add one, write the module and list it in `RULES`.
+"""
+
+import difflib
+import importlib
+from dataclasses import dataclass, replace
+from types import ModuleType
+
+from bndiag.errors import BndiagError
+from bndiag.evidence import Evidence
+from bndiag.records import Finding
+
+# A rule sees the findings of those before it.
+RULES = (
+    "non-finite-statistics",
+    "negative-variance",
+    "zero-denominator",
+    "subnormal-variance",
+    "precision-overflow",
+    "cancellation",
+    "batch-statistics",
+    "untrained-statistics",
+    "stale-statistics",
+    "epsilon-mismatch",
+    "folded-weight-range",
+    "dead-channel",
+    "subnormal-parameters",
+    "no-batch-norm",
+    "non-finite-output",
+    "rounding-noise",
+    "unexplained-drift",
+)
+
+
+@dataclass(frozen=True)
+class ManualEntry:
+    name: str
+    summary: str
+    why: str
+    example: str
+    remedy: str
+
+
+def _module(name: str) -> ModuleType:
+    return importlib.import_module(f"{__name__}.{name.replace('-', '_')}")
+
+
+def apply_rules(evidence: Evidence) -> list[Finding]:
+    findings: list[Finding] = []
+    for name in RULES:
+        findings += _module(name).check(replace(evidence, earlier=tuple(findings)))
+    return findings
+
+
+def manual_entry(name: str) -> ManualEntry:
+    if name not in RULES:
+        close = difflib.get_close_matches(name, RULES, 1)
+        hint = f"did you mean {close[0]}?" if close else "`bndiag explain` lists them"
+        raise BndiagError(f"no rule is named {name!r}; {hint}")
+    summary, *sections = (" ".join(each.split()) for each in (_module(name).__doc__ or "").split("\n\n"))
+    parts = dict(section.split(": ", 1) for section in sections)
+    return ManualEntry(name, summary, parts["Why"], parts["Example"], parts["Remedy"])

@@ -1,0 +1,36 @@
+"""The layer normalises with each batch's own statistics: it is in training mode, or stores none.
+
+Why: A sample's output then depends on the others in its batch, and a batch of one gives other
+results than training did. It is a warning, since a few models mean to do this.
+
+Example: A model is exported, or pickled, without `model.eval()`.
+
+Remedy: Call `eval()` before saving or exporting. A layer built with `track_running_stats=False`
+needs running statistics estimated on training data first.
+"""
+
+from collections.abc import Iterator
+
+from bndiag.evidence import Evidence
+from bndiag.records import Finding
+
+NAME = "batch-statistics"
+
+
+def check(evidence: Evidence) -> Iterator[Finding]:
+    for layer in evidence.layers:
+        if layer.mode == "inference":
+            continue
+        training = layer.mode == "training"
+        channels = f"all {layer.channel_count} channels" if layer.channel_count else "all channels"
+        yield Finding(
+            rule=NAME,
+            severity="warning",
+            layer=layer.id,
+            message=f"it {'is in training mode' if training else 'has no running statistics'}, so {channels} "
+            "use each batch's own mean and variance",
+            remedy="call eval() before running, saving or exporting the model"
+            if training
+            else "if that is not meant, set track_running_stats=True and estimate the statistics",
+            cause=layer.mode,
+        )

@@ -1,0 +1,54 @@
+"""In some channel, mean * gain is at least 32 times the larger of scale and bias.
+
+Why: Many kernels compute x * gain + (bias - mean * gain). The two large terms cancel, and their
+rounding error is left in place of the bias's low digits. Kernels that subtract the mean first do
+not lose them, so two runtimes with the same formula and epsilon disagree. It is a warning, and an
+error once the drift is over tolerance and substitution confirms the layer.
+
+Example: A channel is constant at 5, with variance 1.2e-37. Its gain is 316, the terms are near
+1,580, and float32 gets its output wrong by about 1e-4.
+
+Remedy: Subtract the mean before the layer: take it out of the bias of the convolution that feeds
+it, or add a Sub, and store a mean of 0.
+"""
+
+from collections.abc import Iterator
+
+from bndiag.evidence import Evidence
+from bndiag.numerics.batch_norm import CANCELLATION_LIMIT
+from bndiag.numerics.formats import Array
+from bndiag.records import Finding
+from bndiag.rules.phrases import indices, of_channels
+
+NAME = "cancellation"
+
+
+def check(evidence: Evidence) -> Iterator[Finding]:
+    for layer, parameters in evidence.stored():
+        ratios = parameters.cancellation
+        mask = ratios >= CANCELLATION_LIMIT
+        if not mask.any():
+            continue
+        worst = ratios.argmax()
+        message = (
+            f"{of_channels(mask)} lose digits: at channel {worst}, mean * gain is {ratios[worst]:,.0f} times the "
+            f"output's size (mean {parameters.mean[worst]:.3g}, variance {parameters.variance[worst]:.2g})"
+        )
+        guilty = evidence.over_tolerance and _confirmed(evidence, layer.id, mask)
+        yield Finding(
+            rule=NAME,
+            severity="error" if guilty else "warning",
+            layer=layer.id,
+            channels=indices(mask),
+            message=message + ("; this takes the drift over tolerance" if guilty else ""),
+            remedy="subtract the mean before this layer (in the bias of the step that feeds it) and store mean 0",
+        )
+
+
+def _confirmed(evidence: Evidence, layer: str, mask: Array) -> bool:
+    """Whether substitution blames the layer, and these channels hold most of its error."""
+    confirmation = evidence.confirmation(layer)
+    if confirmation is None or confirmation.channels:
+        return confirmation is not None
+    errors = evidence.measured.recomputed[layer].residuals.squared_error
+    return bool(errors[mask].sum() > errors.sum() / 2)

@@ -1,0 +1,48 @@
+"""Folding the layer into its convolution makes a few filters far larger than the rest.
+
+Why: Per-tensor int8 has 127 levels for the largest weight. When that is 64 times the typical
+filter's largest, the typical filter keeps two levels at most. It is a warning, given only where
+the fold itself widens the range at least fourfold.
+
+Example: A depthwise channel sees only zeros, so its variance is 0 and folding multiplies its
+filter by 316.
+
+Remedy: Quantise the weights per channel, or zero the filters of dead channels before folding.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from bndiag.evidence import Evidence
+from bndiag.records import Finding
+from bndiag.rules.phrases import indices, of_channels
+
+NAME = "folded-weight-range"
+_TOO_WIDE, _OUTLIER, _WIDENING = 64, 16, 4
+
+
+def check(evidence: Evidence) -> Iterator[Finding]:
+    for layer, parameters in evidence.stored():
+        if layer.producer is None:
+            continue
+        with np.errstate(all="ignore"):
+            before, folded = layer.producer.peaks, layer.producer.peaks * np.abs(parameters.gain)
+        # A filter that training has switched off has nothing to lose.
+        scales = np.abs(parameters.scale)
+        used = ~parameters.dead & (folded > 0) & (scales > 0.01 * scales.max())
+        if not np.isfinite(folded).all() or not used.any():
+            continue
+        typical = np.median(folded[used])
+        spread, mask = folded.max() / typical, folded >= _OUTLIER * typical
+        if spread >= max(_TOO_WIDE, _WIDENING * before.max() / np.median(before[used])):
+            paired = ", which is assumed to feed it" if layer.producer.assumed else ""
+            yield Finding(
+                rule=NAME,
+                severity="warning",
+                layer=layer.id,
+                channels=indices(mask),
+                message=f"folded into {layer.producer.name}{paired}, {of_channels(mask)} get filters up to "
+                f"{spread:,.0f} times the typical one (channel {folded.argmax()}); per-tensor int8 would lose the rest",
+                remedy="quantise weights per channel, or zero the filters of dead channels before folding",
+            )

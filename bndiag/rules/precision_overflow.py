@@ -1,0 +1,106 @@
+"""A parameter or an activation leaves the precision's range, or a converter has clamped it.
+
+Why: fp16 ends at 65504. A larger variance becomes Inf, which makes its channel a constant, or is
+clamped, which makes its gain too large; neither gives a NaN to warn of it. It is an error in the
+chosen precision, and a warning if only fp16 would overflow. An activation that overflows without
+taking the drift over tolerance is a warning, and one that would on made-up inputs a note.
+
+Example: A variance of 1e6, clamped to 1e4 by onnxconverter-common, makes the gain ten times too
+large.
+
+Remedy: Before converting, divide variance + epsilon by k and the scale by sqrt(k), which keeps
+the function. Or keep the layer in fp32, or use bf16.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from bndiag.evidence import Evidence
+from bndiag.model import Layer
+from bndiag.numerics.formats import FORMATS, FP16, FP32, format_of
+from bndiag.records import Finding
+from bndiag.rules.phrases import if_used, indices, largest, of_channels
+from bndiag.wording import count
+
+NAME = "precision-overflow"
+_CLAMPS = {65504.0: "onnxruntime's converter", 1e4: "onnxconverter-common"}
+_RESCALE = "divide variance + epsilon by k and scale by sqrt(k) before converting, or keep this layer in fp32"
+_KEEP_WIDE = "keep this step and those that read it in fp32, or use bf16"
+
+
+def check(evidence: Evidence) -> Iterator[Finding]:
+    for layer in evidence.layers:
+        yield from _parameters(evidence, layer)
+    yield from _clamped(evidence)
+    yield from _activations(evidence)
+
+
+def _parameters(evidence: Evidence, layer: Layer) -> Iterator[Finding]:
+    chosen = evidence.format_of(layer)
+    values = {name: getattr(layer.parameters, name) for name in layer.stored}
+    for each in (chosen, FP16):
+        with np.errstate(invalid="ignore"):
+            beyond = {name: np.isfinite(v) & np.isinf(each.round(v)) for name, v in values.items()}
+        names = [name for name, mask in beyond.items() if mask.any()]
+        if names:
+            mask = np.logical_or.reduce([beyond[name] for name in names])
+            worst = ", ".join(f"{name} {largest(values[name], beyond[name])}" for name in names)
+            yield Finding(
+                rule=NAME,
+                severity=if_used(layer) if each is chosen else "warning",
+                layer=layer.id,
+                channels=indices(mask),
+                message=f"{of_channels(mask)} {'overflow' if each is chosen else 'would overflow'} {each.name}, "
+                f"which ends at {each.largest:.5g}: {worst}",
+                remedy=_RESCALE if names == ["variance"] else "keep this layer in fp32, or use bf16",
+            )
+            return
+
+
+def _clamped(evidence: Evidence) -> Iterator[Finding]:
+    """A converter's limit is the model's largest variance. One channel could be there by chance."""
+    variances = [(layer, parameters.variance) for layer, parameters in evidence.stored()]
+    half = [(layer, each) for layer, each in variances if format_of(layer.variance.dtype) is FP16]
+    candidates = half or variances
+    top = max((float(each[np.isfinite(each)].max(initial=0)) for _, each in candidates), default=0)
+    hits = sum(np.count_nonzero(each == top) for _, each in candidates)
+    if top not in _CLAMPS or not (half or hits > 1):
+        return
+    certain = hits > 1 or top == FP16.largest
+    for layer, each in candidates:
+        if (mask := each == top).any():
+            yield Finding(
+                rule=NAME,
+                severity=if_used(layer) if half and certain else "warning",
+                layer=layer.id,
+                channels=indices(mask),
+                message=f"{of_channels(mask)} have a variance of exactly {top:.0f}, the model's largest, "
+                f"which is where {_CLAMPS[top]} clamps for fp16",
+                remedy=f"go back to the fp32 model; {_RESCALE}",
+                cause="clamped",
+            )
+
+
+def _activations(evidence: Evidence) -> Iterator[Finding]:
+    measured = evidence.measured
+    found, precision = measured.non_finite, FORMATS[measured.run.precision]
+    if found and found.overflow and found.exact_peak > precision.largest:
+        yield Finding(
+            rule=NAME,
+            severity="error" if evidence.over_tolerance else "warning",
+            layer=found.part,
+            message=f"{count(found.count, 'output')} of this {found.op} overflow {precision.name}, which ends at "
+            f"{precision.largest:.5g}: the largest is {found.exact_peak:.1e}",
+            remedy=_KEEP_WIDE,
+        )
+    # Attention masks are filled with the most negative float, which does no harm as -Inf.
+    elif beyond := [part for part, peak in measured.peaks.items() if FP16.largest < peak < FP32.largest / 2]:
+        later = f"; so would {count(len(beyond) - 1, 'later step')}" if len(beyond) > 1 else ""
+        yield Finding(
+            rule=NAME,
+            severity="warning" if measured.run.input_source == "given" else "note",
+            layer=beyond[0],
+            message=f"its output reaches {measured.peaks[beyond[0]]:.1e} and would overflow fp16{later}",
+            remedy=_KEEP_WIDE,
+        )

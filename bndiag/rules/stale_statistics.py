@@ -1,0 +1,117 @@
+"""On the user's inputs, the stored statistics are not what the layer sees.
+
+Why: The layer then does not normalise, and accuracy suffers although every runtime agrees. It is
+a warning. Three things are tested, over the channels that are not dead. The median distance of
+the inputs from the stored mean, in stored deviations, should be about 1; the limit is 8 for one
+or two samples and falls to 2.5 for 32. From 16 samples on, the inputs' own spread should be over
+a quarter of the stored one. And across the model, the seen means should not be over 1.5 times
+the stored ones, as they are when the running averages have not converged. Only the first layer
+that fails is named, since the later ones inherit from it.
+
+Example: Images are fed as 0 to 255 to a model trained on 0 to 1. Or fine-tuning grew a
+convolution's weights while its batch norm was frozen.
+
+Remedy: Check the preprocessing first. If it is right, estimate the running statistics again on
+representative data.
+"""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from bndiag.evidence import Evidence, Moments
+from bndiag.model import Layer
+from bndiag.numerics.formats import Array
+from bndiag.records import Finding
+from bndiag.wording import count
+
+NAME = "stale-statistics"
+_FEW_SAMPLES_LIMIT, _MANY_SAMPLES_LIMIT = 8, 2.5
+_NAMING_SAMPLES = 16
+_NARROWEST, _STEEPEST = 0.25, 1.5
+_RECALIBRATE = "re-estimate the running statistics on representative data"
+
+
+def distance_limit(samples: int) -> float:
+    """Geometric from 8 at two samples to 2.5 at 32."""
+    progress = min(max(math.log2(samples / 2) / 4, 0), 1)
+    return _FEW_SAMPLES_LIMIT * (_MANY_SAMPLES_LIMIT / _FEW_SAMPLES_LIMIT) ** progress
+
+
+def _live(layer: Layer, seen: Moments) -> tuple[Array, Array, Array, Array] | None:
+    """The stored mean and variance, then the seen ones. Both variances include epsilon."""
+    stored = layer.parameters
+    columns = np.stack([stored.mean, stored.variance + layer.epsilon, seen.mean, seen.variance + layer.epsilon])
+    live = ~stored.dead & np.isfinite(columns).all(0) & (columns[1] > 0)
+    return tuple(columns[:, live]) if live.any() else None  # type: ignore[return-value]
+
+
+def distance(layer: Layer, seen: Moments) -> float:
+    if (live := _live(layer, seen)) is None:
+        return 1.0
+    mean, variance, seen_mean, seen_variance = live
+    return float(np.median(np.sqrt((seen_variance + (seen_mean - mean) ** 2) / variance)))
+
+
+def spread(layer: Layer, seen: Moments) -> float:
+    live = _live(layer, seen)
+    return 1.0 if live is None else float(np.median(np.sqrt(live[3] / live[1])))
+
+
+def slope(layer: Layer, seen: Moments) -> float | None:
+    """How many times the stored means the seen ones are; None where the stored ones are all but 0."""
+    if (live := _live(layer, seen)) is None:
+        return None
+    mean, variance, seen_mean, _ = live
+    size = np.sum(mean**2 / variance)
+    return float(np.sum(seen_mean * mean / variance) / size) if size > 1e-6 * mean.size else None
+
+
+def check(evidence: Evidence) -> Iterator[Finding]:
+    seen, samples = evidence.measured.seen, evidence.measured.run.samples or 1
+    layers = {layer.id: layer for layer in evidence.layers}
+    ran = [layers[each] for each in seen]  # in running order
+    if finding := _unconverged(evidence, ran) or _first_stale(evidence, ran, samples):
+        yield finding
+
+
+def _first_stale(evidence: Evidence, ran: list[Layer], samples: int) -> Finding | None:
+    seen, limit = evidence.measured.seen, distance_limit(samples)
+    reasons = {}
+    for layer in ran:
+        if (far := distance(layer, seen[layer.id])) > limit:
+            reasons[layer.id] = f"its inputs lie {far:.3g} stored deviations from the stored mean (limit {limit:.2g})"
+        elif samples >= _NAMING_SAMPLES and (narrow := spread(layer, seen[layer.id])) < _NARROWEST:
+            reasons[layer.id] = f"its inputs spread {narrow:.2g} times as widely as stored (limit {_NARROWEST})"
+    if not reasons:
+        return None
+    first, reason = next(iter(reasons.items()))
+    later = f"; {count(len(reasons) - 1, 'later layer')} too" if len(reasons) > 1 else ""
+    at_input = first == ran[0].id or samples < _NAMING_SAMPLES
+    return Finding(
+        rule=NAME,
+        severity="warning",
+        layer=first,
+        message=f"on {count(samples, 'sample')}, in the median channel, {reason}{later}",
+        remedy=f"check the inputs' scale and preprocessing; if they are right, {_RECALIBRATE}"
+        if at_input
+        else _RECALIBRATE,
+    )
+
+
+def _unconverged(evidence: Evidence, ran: list[Layer]) -> Finding | None:
+    measured = evidence.measured
+    if ran and distance(ran[0], measured.seen[ran[0].id]) > _FEW_SAMPLES_LIMIT:
+        return None  # wrongly scaled inputs raise the slopes too
+    for seen in (measured.seen, measured.seen_renormalized):
+        slopes = [each for layer in ran if layer.id in seen and (each := slope(layer, seen[layer.id])) is not None]
+        if len(slopes) >= 3 and (typical := float(np.median(slopes))) > _STEEPEST:
+            return Finding(
+                rule=NAME,
+                severity="warning",
+                message=f"in the median of {len(slopes)} layers, the means seen are {typical:.3g} times the stored "
+                f"ones (limit {_STEEPEST}), as when the running averages have not converged",
+                remedy=f"check the inputs' scale and preprocessing; if they are right, {_RECALIBRATE}",
+            )
+    return None

@@ -1,0 +1,35 @@
+"""Every mean is 0 and every variance 1, as in a new layer.
+
+Why: The statistics were never updated or never loaded, so the layer does not normalise as it did
+in training. It is a warning, since a converter may write these values on purpose.
+
+Example: A port copies the parameters and forgets the buffers, or a layer stayed in eval mode
+throughout training.
+
+Remedy: Load the running statistics with the weights, or estimate them on training data.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from bndiag.evidence import Evidence
+from bndiag.numerics.formats import FP32
+from bndiag.records import Finding
+
+NAME = "untrained-statistics"
+
+
+def check(evidence: Evidence) -> Iterator[Finding]:
+    for layer, parameters in evidence.stored():
+        variance = parameters.variance
+        # Some frozen layers start at 1 - epsilon.
+        initial = (variance == 1).all() or (np.abs(variance + layer.epsilon - 1) < 2 * FP32.unit_roundoff).all()
+        if initial and not parameters.mean.any():
+            yield Finding(
+                rule=NAME,
+                severity="warning",
+                layer=layer.id,
+                message=f"all {layer.channel_count} channels still have mean 0 and variance 1",
+                remedy="load the running statistics with the weights, or estimate them on training data",
+            )

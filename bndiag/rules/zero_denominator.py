@@ -1,0 +1,45 @@
+"""Variance plus epsilon is zero, as stored or once both are rounded to the precision.
+
+Why: The layer divides by zero, and gives Inf or NaN. It is an error in the chosen precision, and
+a warning if only a conversion to fp16 would bring it about. Some kernels keep epsilon in fp32 and
+escape; those that hold it in the layer's type do not.
+
+Example: A converter writes epsilon 0, and a pruned channel has variance 0. Or epsilon is 1e-8,
+which is 0 in fp16.
+
+Remedy: Use the epsilon that the model was trained with. For fp16 it must be at least 6e-8, or the
+layer must stay in fp32.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from bndiag.evidence import Evidence
+from bndiag.numerics.formats import FP16, FP64
+from bndiag.records import Finding
+from bndiag.rules.phrases import epsilon_of, if_used, indices, of_channels, smallest
+
+NAME = "zero-denominator"
+
+
+def check(evidence: Evidence) -> Iterator[Finding]:
+    for layer, parameters in evidence.stored():
+        chosen = evidence.format_of(layer)
+        for each in (FP64, chosen, FP16):
+            with np.errstate(invalid="ignore"):
+                mask = each.round(parameters.variance) + each.round(np.array(layer.epsilon)) == 0
+            if mask.any():
+                rounded = "" if each is FP64 else f" once rounded to {each.name}"
+                yield Finding(
+                    rule=NAME,
+                    severity=if_used(layer) if each in (FP64, chosen) else "warning",
+                    layer=layer.id,
+                    channels=indices(mask),
+                    message=f"{of_channels(mask)} divide by zero{rounded}: variance "
+                    f"{smallest(parameters.variance, mask)}, with {epsilon_of(layer)}",
+                    remedy="use the epsilon that the model was trained with"
+                    if each is FP64
+                    else f"keep this layer in fp32, or use an epsilon that {each.name} can hold",
+                )
+                break

@@ -1,0 +1,1 @@
+"""The bndiag command. Only this package prints and exits."""

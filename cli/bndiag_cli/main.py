@@ -1,0 +1,51 @@
+"""The entry point: the commands, and the exit status for whatever goes wrong."""
+
+import os
+import sys
+import traceback
+from typing import Annotated
+
+import typer
+
+import bndiag
+from bndiag_cli import explain, scan
+from bndiag_cli.output import CANNOT_DO, complain, describe
+
+app = typer.Typer(
+    help="Find the batch-norm layer that makes a model's outputs drift, and say why.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(scan.scan)
+app.command()(explain.explain)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"bndiag {bndiag.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Holds the options that come before a command."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Exit 1 means a failed check, so nothing else may end that way, not even a bug."""
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        app(arguments, prog_name="bndiag")
+    except Exception as error:
+        if os.environ.get("BNDIAG_DEBUG"):
+            traceback.print_exc()
+        complain(describe(error))
+        sys.exit(CANNOT_DO)

@@ -1,0 +1,97 @@
+"""Getting a command's report to standard output and to files, whatever happens on the way."""
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import typer
+
+from bndiag.errors import BndiagError, summarize
+from bndiag.files import atomic_file, check_writable
+from bndiag.records import ModelReport, Report
+from bndiag.reports import FORMATS, format_for
+from bndiag.settings import Progress
+from bndiag.wording import printable
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+PASSED, FAILED, CANNOT_DO = 0, 1, 2
+
+
+def complain(message: str) -> None:
+    typer.echo(f"bndiag: {printable(message)}", err=True)
+
+
+def deliver(
+    command: str,
+    work: Callable[[Progress], Report],
+    show: "Callable[[Console, Report], None]",
+    *,
+    output_format: str,
+    report_files: Sequence[Path],
+    models: Sequence[Path],
+    inputs: Iterable[Path] = (),
+) -> None:
+    """Do the work, print and write its report, and exit. JSON is printed even when the work fails."""
+    from bndiag_cli.progress import progress_bars
+
+    if output_format not in ("table", *FORMATS):
+        raise BndiagError(f"unknown format {output_format!r}; use {', '.join(('table', *FORMATS))}")
+    destinations: dict[Path, str] = {}
+    try:
+        for path in report_files:
+            check_writable(path, [*models, *inputs])
+        destinations = {path: format_for(path) for path in report_files}
+        with progress_bars() as progress, redirect_stdout(sys.stderr):
+            report = work(progress)
+    except Exception as error:
+        if os.environ.get("BNDIAG_DEBUG") and not isinstance(error, BndiagError):
+            raise
+        message = describe(error)
+        failed = tuple(ModelReport(path=str(path), status="error", error=message) for path in models)
+        report = Report(command=command, error=message, models=failed)
+
+    problems = [report.error, *(model.error for model in report.models)]
+    for path, name in destinations.items():
+        try:
+            with atomic_file(path) as file:
+                file.write(FORMATS[name](report).encode())
+        except BndiagError as error:
+            problems.append(str(error))
+    _print(report, output_format, show)
+    for problem in dict.fromkeys(filter(None, problems)):
+        complain(problem)
+    failed_a_check = any(model.status == "failed" for model in report.models)
+    raise typer.Exit(CANNOT_DO if any(problems) else FAILED if failed_a_check else PASSED)
+
+
+def describe(error: Exception) -> str:
+    if isinstance(error, BndiagError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return "out of memory; pass a smaller --batch-size or --shape, or use --static"
+    return (
+        f"internal error, a bug in bndiag: {type(error).__name__}: {summarize(error)}; "
+        "run it again with BNDIAG_DEBUG=1 and report what that prints"
+    )
+
+
+def _print(report: Report, output_format: str, show: "Callable[[Console, Report], None]") -> None:
+    from bndiag_cli.terminal import new_console
+
+    if output_format == "table":
+        console = new_console()
+        with console.capture() as capture:
+            show(console, report)
+        text = "".join(line.rstrip() + "\n" for line in capture.get().splitlines())
+    else:
+        text = FORMATS[output_format](report)
+    try:
+        sys.stdout.write(text)
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader has seen enough, which changes no verdict
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

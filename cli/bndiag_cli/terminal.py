@@ -1,0 +1,101 @@
+"""The pieces that the terminal views are made of. Names from a model are always plain text."""
+
+import math
+import os
+import re
+from collections.abc import Iterable, Sequence
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from bndiag.wording import printable
+
+SEVERITY_STYLES = {"error": "bold red", "warning": "yellow", "note": "dim"}
+_BARS, _ASCII_BARS = "▁▂▃▄▅▆▇█", "_.-~=+*#"
+
+
+def new_console() -> Console:
+    return Console(markup=False, highlight=False, emoji=False)
+
+
+def text(content: str, style: str = "") -> Text:
+    return Text(printable(content), style)
+
+
+def figure(value: float | None) -> str:
+    return "-" if value is None else "0" if value == 0 else f"{value:.1e}"
+
+
+def plain(value: float | None) -> str:
+    """Without an exponent where that is short."""
+    if value is None or value == 0 or not 0.01 <= abs(value) < 1e5:
+        return figure(value)
+    return f"{value:.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def ulps(value: float | None) -> str:
+    return (
+        "-" if value is None else f"{value:.1f}" if value < 100 else f"{value:.0f}" if value < 1e5 else f"{value:.0e}"
+    )
+
+
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{round(share * 100) + 0:d}%" if math.isfinite(share) else str(share)
+
+
+def sparkline(console: Console, values: Sequence[float], width: int, top: float, bottom: float) -> str:
+    """The values on a log scale from `bottom` to `top`; "!" marks NaN and Inf."""
+    bars = _ASCII_BARS if console.options.ascii_only else _BARS
+    span = math.log10(top / bottom) or 1
+    if len(values) > width:
+        values = [values[round(index * (len(values) - 1) / (width - 1))] for index in range(width)]
+    levels = (math.log10(max(value, bottom) / bottom) / span if math.isfinite(value) else None for value in values)
+    return "".join("!" if level is None else bars[min(int(level * len(bars)), len(bars) - 1)] for level in levels)
+
+
+def shorten(names: Sequence[str], width: int) -> list[str]:
+    """Fit names to a width. The parts that all share go first, then the start of what is left."""
+    names = [printable(name) for name in names]
+    if all(cell_len(name) <= width for name in names):
+        return names
+    if len(set(names)) > 1:
+        ending = os.path.commonprefix([name[::-1] for name in names])[::-1]  # noqa: RUF071
+        ending = ending[match.start() :] if (match := re.search("[/.]", ending)) else ""
+        names = [name.removesuffix(ending) or name for name in names]
+    return [name if cell_len(name) <= width else ".." + _tail(name, width - 2) for name in names]
+
+
+def _tail(name: str, width: int) -> str:
+    name = name[-width:]
+    while cell_len(name) > width:
+        name = name[1:]
+    return name
+
+
+def print_table(
+    console: Console, headers: Sequence[str], rows: Sequence[Sequence[str]], styles: Iterable[str] = ()
+) -> None:
+    """The first column holds names, which give way so that no figure is ever cut."""
+    widths = [max(cell_len(row[column]) for row in (headers, *rows)) for column in range(1, len(headers))]
+    gap = 2 if sum(widths) + 2 * len(widths) + max(cell_len(row[0]) for row in rows) <= console.width else 1
+    names = shorten([row[0] for row in rows], max(console.width - sum(widths) - gap * len(widths), 12))
+    table = Table(box=None, pad_edge=False, padding=(0, gap, 0, 0), header_style="bold")
+    for index, header in enumerate(headers):
+        table.add_column(
+            header, justify="left" if index == 0 or header in ("growth", "op", "rules", "kernel") else "right"
+        )
+    row_styles = list(styles) or [""] * len(rows)
+    for name, row, style in zip(names, rows, row_styles, strict=True):
+        table.add_row(*(text(cell) for cell in (name, *row[1:])), style=style)
+    console.print(table)
+
+
+def print_labelled(console: Console, label: str, content: str, style: str = "dim") -> None:
+    """A short label, and text that wraps beside it."""
+    grid = Table.grid(padding=(0, 1, 0, 0))
+    grid.add_column(width=7, no_wrap=True)
+    grid.add_column(overflow="fold")
+    grid.add_row(text(label, style), text(content))
+    console.print(grid)
