@@ -53,10 +53,19 @@ def wanted_outputs(program: Program, names: Sequence[str]) -> dict[str, str]:
 def judged_terms(
     program: Program, wanted: Mapping[str, str], reached: Collection[str], actual: Mapping[str, Value]
 ) -> list[Term]:
-    """For an output that is not a float or was not `reached`, the last floats before it stand in."""
+    """For an output that is not a float or was not `reached`, the last floats before it stand in.
+
+    Scores whose ranking leads to an output are judged too, since the exact run borrows their order.
+    """
     producers = {name: step for step in program.steps if not step.given for name in step.outputs}
     labels = {value: label for label, value in reversed(list(wanted.items()))}
-    terms, pending, seen = [], list(wanted.values())[::-1], set()
+    needed, scores = set(wanted.values()), []
+    for step in reversed(program.steps):
+        if used := needed.intersection(step.outputs):
+            needed.update(step.inputs)
+            if step.role == "ranking" and any(name in reached and not is_float(actual[name]) for name in used):
+                scores.append(step.inputs[0])
+    terms, pending, seen = [], [*scores, *list(wanted.values())[::-1]], set()
     while pending:
         value = pending.pop()
         if value in seen or value not in producers:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from bndiag.backends.program import Program, Step, Value, widen
+from bndiag.backends.program import Program, Step, Value, is_float, widen
 
 Visitor = Callable[[Step, Mapping[str, Value], dict[str, Value]], None]
 """Called after each step with the values so far and the step's results, which it may replace."""
@@ -17,6 +17,14 @@ def exact_results(program: Program, step: Step, values: Mapping[str, Value]) -> 
     return dict(zip(step.outputs, program.exact(step, operands(program, step, values)), strict=False))
 
 
+def borrowed(step: Step, actual: Mapping[str, Value]) -> dict[str, Value]:
+    """The step's outputs that the exact run takes from the actual one."""
+    if not step.given and step.role != "ranking":
+        return {}
+    names = (name for name in step.outputs if name in actual)
+    return {name: widen(actual[name]) for name in names if step.given or not is_float(actual[name])}
+
+
 def exact_run(
     program: Program,
     steps: Sequence[Step],
@@ -29,10 +37,9 @@ def exact_run(
     last_use = {name: step.name for step in steps for name in (*step.inputs, layer_inputs.get(step.name))}
     values = {name: widen(value) for name, value in program.inputs.items()}
     for step in steps:
-        if step.given:
-            results = {name: widen(actual[name]) for name in step.outputs}
-        else:
-            results = exact_results(program, step, values)
+        results = borrowed(step, actual)
+        if not step.given:
+            results = exact_results(program, step, values) | results
             if visit:
                 visit(step, values, results)
         values.update(results)

@@ -93,8 +93,9 @@ def _measure(model: Model, inputs: Any, settings: Settings) -> Measurements:
         return _follow(start(model, targets, feeds, settings.seed), settings)
     except CannotRun as error:
         if inputs is not None or settings.shapes:
+            advice = f"in {settings.precision} " if settings.precision else ""
             raise BndiagError(
-                f"{model.path} does not run on these inputs; check their shape and type ({error})"
+                f"{model.path} does not run {advice}on these inputs; check their shape and type ({error})"
             ) from error
         reason = f"the model does not run on made-up inputs; pass --input or --shape ({error})"
         return _drawn_only(model, targets, settings, [Skipped("drift and shares", reason)])

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from bndiag.analysis.drift import DriftSums, wanted_outputs
 from bndiag.analysis.error_sums import ErrorSum
+from bndiag.analysis.exact_run import borrowed
 from bndiag.analysis.substitution import Bench
 from bndiag.analysis.trace import Trace
 from bndiag.backends.program import Program, Value
@@ -58,7 +59,7 @@ class Survey:
         self._add_blame(trace)
         drift = trace.drift
         if self.worst_batch is None or drift > self.worst_batch.drift:
-            given = {name: actual[name] for step in trace.steps if step.given for name in step.outputs}
+            given = {name: value for step in trace.steps for name, value in borrowed(step, actual).items()}
             self.worst_batch = Bench(program, trace.steps, trace.terms, trace.exact, given, drift)
         return trace
 

@@ -25,6 +25,7 @@ _ROLES: dict[str, Role] = {
     **dict.fromkeys(MATRIX_PRODUCTS, "matrix product"),
     **dict.fromkeys(_VIEWS, "view"),
     **dict.fromkeys(("Round", "Floor", "Ceil", "Sign"), "rounding"),
+    **dict.fromkeys(("TopK", "ArgMax", "ArgMin"), "ranking"),
 }
 
 

@@ -33,6 +33,7 @@ _ROLES: dict[str, Role] = {
     **dict.fromkeys(("mm", "addmm", "bmm", "baddbmm"), "matrix product"),
     **dict.fromkeys(_VIEWS, "view"),
     **dict.fromkeys(("round", "floor", "ceil", "trunc", "sign"), "rounding"),
+    **dict.fromkeys(("topk", "sort", "argmax", "argmin", "max", "min"), "ranking"),
 }
 _PRODUCT_OPERANDS = {"convolution": 0, "_convolution": 0, "mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}
 

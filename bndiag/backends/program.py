@@ -14,7 +14,9 @@ from bndiag.records import Skipped
 Value = Any
 """A tensor or, for an ONNX sequence, a list of them."""
 
-Role = Literal["batch norm", "convolution", "matrix product", "sigmoid", "softmax", "view", "rounding", "other"]
+Role = Literal[
+    "batch norm", "convolution", "matrix product", "sigmoid", "softmax", "view", "rounding", "ranking", "other"
+]
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,8 @@ class Step:
     """An ONNX node or a recorded PyTorch operator that depends on the model's inputs.
 
     `name` is unique. The outputs of a `given` step, such as shape arithmetic, are not judged:
-    the exact run takes them from the actual one.
+    the exact run takes them from the actual one. So it does with the indices that a "ranking" step
+    gives, or two near-equal scores changing places would pass for a large error.
     """
 
     name: str

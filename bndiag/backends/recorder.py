@@ -81,6 +81,8 @@ class Recorder:
         """The value that the tensor holds now."""
         region = Region.of(tensor)
         if region not in self._current:
+            if self.escape and region not in self._keys:
+                return self.add_input(tensor)  # it may be an activation that has come back
             name = self._define(tensor)
             self.origins[name] = frozenset([self._keys[region]] if region in self._keys else [])
             return name

@@ -15,7 +15,7 @@ from bndiag.settings import Settings
 from bndiag.wording import some, spell_shape
 
 MAX_MADE_UP_ELEMENTS = 2**28
-SIZE_GUESSES = (224, 32, 28, 64, 48, 256, 299, 128, 96, 16, 8)
+SIZE_GUESSES = (224, 48, 32, 28, 64, 256, 299, 128, 96, 16, 8)
 _VOLUME_GUESSES = (32, 16, 64)
 
 

@@ -9,6 +9,7 @@ container formats are read here.
 import io
 import math
 import pickle
+import re
 import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -33,13 +34,14 @@ _STORAGE_DTYPES = {
 # refused as programs rather than read as data.
 _DATA_PACKAGES = {"torch", "numpy", "collections", "datetime", "functools", "copyreg", "copy_reg", "_codecs"}
 _DATA_FUNCTIONS = {"set", "frozenset", "slice", "range", "xrange", "complex", "bytearray", "bytes", "getattr"}
-_PROCESS_PACKAGES = {"os", "posix", "nt", "subprocess", "socket"}
+_PROCESS_PACKAGES = {"os", "posix", "nt", "subprocess", "commands", "socket"}
 
 
 class StandIn:
     """Takes the place of an object from a pickle. `pickled_name` is its class, as the file names it."""
 
     pickled_name: ClassVar[str] = ""
+    constants: ClassVar[dict[str, float]] = {}
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         package, function = self.pickled_name.partition(".")[0], self.pickled_name.rpartition(".")[2]
@@ -50,7 +52,7 @@ class StandIn:
     @property
     def fields(self) -> dict[Any, Any]:
         """The object's attributes and items."""
-        return self.__dict__.setdefault("_fields", {})
+        return self.__dict__.setdefault("_fields", dict(self.constants))
 
     def __setstate__(self, state: object) -> None:
         if isinstance(state, dict):
@@ -125,15 +127,25 @@ def _builder(name: str) -> Callable[..., object] | None:
     return None
 
 
+def _script_constants(archive: zipfile.ZipFile, module: str, name: str) -> dict[str, float]:
+    """TorchScript keeps epsilon in the class's source text: as a constant, or if traced in the call."""
+    ending = f"/code/{module.replace('.', '/')}.py"
+    sources = (archive.read(each).decode(errors="replace") for each in archive.namelist() if each.endswith(ending))
+    source = next(sources, "").partition(f"class {name}(")[2].partition("\nclass ")[0]
+    pattern = r"\beps : Final\[float\] = ([\d.e+-]+)|torch\.batch_norm\(.*, (?:True|False), [\d.e+-]+, ([\d.e+-]+), "
+    return {"eps": float(match[1] or match[2])} if (match := re.search(pattern, source)) else {}
+
+
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: IO[bytes], read: Callable[[str], bytes]) -> None:
+    def __init__(self, file: IO[bytes], read: Callable[[str], bytes], archive: zipfile.ZipFile | None = None) -> None:
         super().__init__(file, encoding="latin1")
-        self._read = read
+        self._read, self._archive = read, archive
         self.item_sizes: dict[str, int] = {}
 
     def find_class(self, module: str, name: str) -> Any:
         full = f"{module}.{name}"
-        return _builder(full) or type("StandIn", (StandIn,), {"pickled_name": full})
+        scripted = _script_constants(self._archive, module, name) if self._archive and "__torch__" in module else {}
+        return _builder(full) or type("StandIn", (StandIn,), {"pickled_name": full, "constants": scripted})
 
     def persistent_load(self, saved: Any) -> Any:
         if saved[0] == "module":  # the old format stores a module's class with its source
@@ -168,7 +180,7 @@ def _read_archive(path: Path) -> object:
         except Exception as error:  # zipfile and its decompressors each have their own
             raise damaged(path, summarize(error, 120)) from error
 
-    return _Unpickler(io.BytesIO(archive.read(f"{root}data.pkl")), read).load()
+    return _Unpickler(io.BytesIO(archive.read(f"{root}data.pkl")), read, archive).load()
 
 
 def _read_legacy(path: Path) -> object:

@@ -1,12 +1,12 @@
 """On the user's inputs, the stored statistics are not what the layer sees.
 
-Why: The layer then does not normalise, and accuracy suffers although every runtime agrees. It is
-a warning. Three things are tested, over the channels that are not dead. The median distance of
-the inputs from the stored mean, in stored deviations, should be about 1; the limit is 8 for one
-or two samples and falls to 2.5 for 32. From 16 samples on, the inputs' own spread should be over
-a quarter of the stored one. And across the model, the seen means should not be over 1.5 times
-the stored ones, as they are when the running averages have not converged. Only the first layer
-that fails is named, since the later ones inherit from it.
+Why: The layer then does not normalise, and accuracy suffers although every runtime agrees. It is a
+warning. Three things are tested, over the channels that are not dead. The median distance of the
+inputs from the stored mean, in stored deviations, should be about 1; the limit is 8 for one or two
+samples and falls to 2.5 for 32. From 16 samples on, the inputs' own spread, against the stored one,
+should not drop to under a third of what every earlier layer had. And across the model, the seen
+means should not be over 1.5 times the stored ones, as they are when the running averages have not
+converged. Only the first layer that fails is named, since the later ones inherit from it.
 
 Example: Images are fed as 0 to 255 to a model trained on 0 to 1. Or fine-tuning grew a
 convolution's weights while its batch norm was frozen.
@@ -16,7 +16,7 @@ representative data.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -29,7 +29,7 @@ from bndiag.wording import count
 NAME = "stale-statistics"
 _FEW_SAMPLES_LIMIT, _MANY_SAMPLES_LIMIT = 8, 2.5
 _NAMING_SAMPLES = 16
-_NARROWEST, _STEEPEST = 0.25, 1.5
+_NARROWEST, _STEEPEST = 1 / 3, 1.5
 _RECALIBRATE = "re-estimate the running statistics on representative data"
 
 
@@ -72,18 +72,23 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     seen, samples = evidence.measured.seen, evidence.measured.run.samples or 1
     layers = {layer.id: layer for layer in evidence.layers}
     ran = [layers[each] for each in seen]  # in running order
-    if finding := _unconverged(evidence, ran) or _first_stale(evidence, ran, samples):
+    # As run, one stale layer raises the slope of all later ones; with batch statistics it does not.
+    everywhere = _unconverged(ran, evidence.measured.seen_renormalized)
+    if finding := everywhere or _first_stale(evidence, ran, samples) or _unconverged(ran, seen):
         yield finding
 
 
 def _first_stale(evidence: Evidence, ran: list[Layer], samples: int) -> Finding | None:
     seen, limit = evidence.measured.seen, distance_limit(samples)
-    reasons = {}
+    reasons, narrowest = {}, 1.0
     for layer in ran:
-        if (far := distance(layer, seen[layer.id])) > limit:
+        far, width = distance(layer, seen[layer.id]), spread(layer, seen[layer.id])
+        if far > limit:
             reasons[layer.id] = f"its inputs lie {far:.3g} stored deviations from the stored mean (limit {limit:.2g})"
-        elif samples >= _NAMING_SAMPLES and (narrow := spread(layer, seen[layer.id])) < _NARROWEST:
-            reasons[layer.id] = f"its inputs spread {narrow:.2g} times as widely as stored (limit {_NARROWEST})"
+        # Samples that are all alike narrow the spread too, but little by little.
+        elif samples >= _NAMING_SAMPLES and width < _NARROWEST * narrowest:
+            reasons[layer.id] = f"its inputs spread only {width:.2g} times as widely as stored"
+        narrowest = min(narrowest, width)
     if not reasons:
         return None
     first, reason = next(iter(reasons.items()))
@@ -100,18 +105,14 @@ def _first_stale(evidence: Evidence, ran: list[Layer], samples: int) -> Finding 
     )
 
 
-def _unconverged(evidence: Evidence, ran: list[Layer]) -> Finding | None:
-    measured = evidence.measured
-    if ran and distance(ran[0], measured.seen[ran[0].id]) > _FEW_SAMPLES_LIMIT:
-        return None  # wrongly scaled inputs raise the slopes too
-    for seen in (measured.seen, measured.seen_renormalized):
-        slopes = [each for layer in ran if layer.id in seen and (each := slope(layer, seen[layer.id])) is not None]
-        if len(slopes) >= 3 and (typical := float(np.median(slopes))) > _STEEPEST:
-            return Finding(
-                rule=NAME,
-                severity="warning",
-                message=f"in the median of {len(slopes)} layers, the means seen are {typical:.3g} times the stored "
-                f"ones (limit {_STEEPEST}), as when the running averages have not converged",
-                remedy=f"check the inputs' scale and preprocessing; if they are right, {_RECALIBRATE}",
-            )
-    return None
+def _unconverged(ran: list[Layer], seen: Mapping[str, Moments]) -> Finding | None:
+    slopes = [each for layer in ran if layer.id in seen and (each := slope(layer, seen[layer.id])) is not None]
+    if len(slopes) < 3 or (typical := float(np.median(slopes))) <= _STEEPEST:
+        return None
+    return Finding(
+        rule=NAME,
+        severity="warning",
+        message=f"in the median of {len(slopes)} layers, the means seen are {typical:.3g} times the stored "
+        f"ones (limit {_STEEPEST}), as when the running averages have not converged or the inputs are too large",
+        remedy=f"check the inputs' scale and preprocessing; if they are right, {_RECALIBRATE}",
+    )

@@ -72,7 +72,7 @@ def _show_path(console: Console, layer: LayerResult) -> None:
     rows = [
         (
             step.name,
-            step.op[:12],
+            "batch norm" if "batchnorm" in step.op.lower().replace("_", "").replace(" ", "") else step.op[:17],
             figure(step.local_error),
             figure(step.accumulated_error),
             "-" if step.amplification is None else f"x{plain(step.amplification)}",

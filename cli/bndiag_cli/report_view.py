@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from pathlib import PurePath
 
 from rich.console import Console
 
@@ -65,7 +66,8 @@ def _show_verdict(console: Console, model: ModelReport, layers: Sequence[LayerRe
         verdict += f"; {'partial ' * model.drift.partial}drift {figure(model.drift.relative_error)}{limit}"
     else:
         verdict += "; drift not measured"
-    (name,) = shorten([model.path], max(console.width - len(verdict) - 2, 16))
+    room = max(console.width - len(verdict) - 2, 16)
+    (name,) = shorten([model.path if len(model.path) <= room else PurePath(model.path).name], room)
     console.print(text(f"{name}: {verdict}", "bold red" if errors else "bold yellow" if warnings else "bold green"))
 
 

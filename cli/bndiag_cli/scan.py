@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 def scan(
     models: Annotated[
-        list[Path], typer.Argument(metavar="MODEL...", help="ONNX or PyTorch files, or folders.", readable=False)
+        list[Path], typer.Argument(metavar="MODEL", help="ONNX or PyTorch files, or folders.", readable=False)
     ],
     inputs: options.Inputs = None,
     shapes: options.Shapes = None,

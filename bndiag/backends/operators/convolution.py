@@ -63,12 +63,13 @@ def _window(
     if auto_pad.startswith("SAME"):
         needed = [(math.ceil(n / s) - 1) * s + span - n for n, s, span in zip(sizes, strides, spans, strict=True)]
         before, after = _halve([max(0, each) for each in needed], auto_pad)
-    overhang = [0] * rank
+    # onnxruntime lets a pool's one window hang over an input that is too small for it.
+    overhang = [max(0, span - n - a - b) for span, n, a, b in zip(spans, sizes, before, after, strict=True)]
     for axis in range(rank) if ceil_mode else ():
         padded, stride = before[axis] + sizes[axis] + after[axis], strides[axis]
         last_start = math.ceil((padded - spans[axis]) / stride) * stride
         if last_start < before[axis] + sizes[axis]:  # a window that starts in the padding is dropped
-            overhang[axis] = last_start + spans[axis] - padded
+            overhang[axis] = max(last_start, 0) + spans[axis] - padded
     return _Window(list(kernel), strides, dilations, before, after, overhang)
 
 
@@ -92,7 +93,9 @@ def convolve(
     strides: Ints = (),
 ) -> Tensor:
     window = _window(x, weight.shape[2:], auto_pad, pads, strides, dilations)
-    x, padding = (x, window.before) if window.before == window.after else (window.pad(x), [0] * (x.ndim - 2))
+    padding = window.before
+    if window.before != window.after:
+        x, padding = _pad(x, window.before, window.after), [0] * len(padding)
     return _for_rank("conv", x.ndim - 2)(x, weight, bias, window.strides, padding, window.dilations, group)
 
 

@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: demo test test-gpu test-models lint samples
+
+demo: $(INSTALLED)
+	$(BIN)/bndiag scan sample_models/constant_channel.onnx --input sample_models/inputs.npy
+
+test: $(INSTALLED)
+	$(BIN)/pytest -q
+
+test-gpu: $(INSTALLED)
+	$(BIN)/pytest -q -m gpu
+
+test-models: $(INSTALLED)
+	$(BIN)/pip install -q -e '.[models]'
+	$(BIN)/pytest -q -m download
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+samples: $(INSTALLED)
+	$(BIN)/python -m sample_models.make_samples
+
+$(INSTALLED): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -e '.[dev]'
+	touch $@

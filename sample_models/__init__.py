@@ -1,0 +1,1 @@
+"""Small models for the README, the docs and CI."""

@@ -1,0 +1,102 @@
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from bndiag import BndiagError
+from tests.graphs import Graph, chain, images, make_constant
+from tests.nets import batch, small_net
+from tests.reading import alarms, only, scanned, skipped_text
+
+pytestmark = pytest.mark.gpu
+BACKENDS = ["torch", "onnxruntime"]
+
+
+@pytest.fixture
+def constant_channels(tmp_path):
+    """Sixty-four channels with x = mean, about 5, and variance 1.2e-37."""
+    mean = np.linspace(4.5, 5.5, 64, dtype=np.float32)
+    graph = Graph((2, 64, 8, 8))
+    graph.norm("x", channels=64, mean=mean, variance=np.full(64, 1.2e-37, np.float32))
+    return graph.save(tmp_path), np.broadcast_to(mean[:, None, None], (2, 64, 8, 8)).copy()
+
+
+def errors(report):
+    found = {each.layout: (each.kernel, each.max_abs_error) for each in report.layers[0].layouts}
+    print(report.run.backend, report.run.device, found)
+    return found
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_only_the_channel_last_kernel_cancels(constant_channels, backend):
+    found = errors(scanned(*constant_channels, backend=backend, device="cuda"))
+    kernels = ["cuDNN"] * 2 if backend == "torch" else ["onnxruntime CUDA", "onnxruntime CUDA, prefer_nhwc"]
+    assert [kernel for kernel, _ in found.values()] == kernels
+    assert found["channels_first"][1] < 1e-11
+    assert 3e-5 < found["channels_last"][1] < 1e-3
+    assert 3e-5 < errors(scanned(*constant_channels, backend=backend, device="cpu"))["channels_first"][1] < 1e-3
+
+
+def test_the_native_kernel_does_not_cancel(constant_channels, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
+    for kernel, error in errors(scanned(*constant_channels, backend="torch", device="cuda")).values():
+        assert (kernel, error < 1e-11) == ("torch native CUDA", True)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    ("precision", "low", "high"),
+    [("fp32", 1e-8, 3e-6), ("tf32", 5e-5, 5e-3), ("fp16", 1e-4, 1e-2), ("bf16", 1e-3, 0.1)],
+)
+def test_each_precision_runs_on_the_real_kernels(tmp_path, backend, precision, low, high):
+    path, x = chain(channels=64).save(tmp_path), images(8, shape=(64, 6, 6))
+    report = scanned(path, x, backend=backend, device="cuda", precision=precision)
+    assert report.run.backend == ("torch" if precision == "bf16" else backend)
+    assert (report.run.device, report.run.exact_device, report.run.simulated) == ("cuda:0", "cuda:0", False)
+    assert (alarms(report), skipped_text(report)) == ([], "")
+    assert low < report.drift.relative_error < high
+    assert report.drift.explained == pytest.approx(1, abs=0.05)
+    assert ("TF32 causes it" in report.drift.summary) == (precision == "tf32")
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_an_overflowing_variance_is_confirmed_by_substitution(tmp_path, backend):
+    graph = chain()
+    for key, factor in (("conv1.weight", 2e3), ("conv1.bias", 2e3), ("bn1.mean", 2e3), ("bn1.variance", 4e6)):
+        graph.weights[key][2] *= factor
+    report = scanned(graph.save(tmp_path), images(), backend=backend, device="cuda", precision="fp16")
+    assert alarms(report) == [("precision-overflow", "bn1")]
+    assert report.drift.substitutions[0].confirmed
+
+
+def test_a_channel_last_module_loses_its_bias_and_is_blamed():
+    net = small_net().to(memory_format=torch.channels_last)
+    with torch.no_grad():
+        net[0].weight[1], net[0].bias[1], net[1].running_mean[1], net[1].running_var[1] = 0, 900.7, 900.7, 1.2e-37
+        net[1].bias[1] = 0.3
+    report = scanned(net, batch(), device="cuda")
+    assert only(report, "cancellation").severity == "error"
+    assert next(net.parameters()).device.type == "cpu"
+
+
+def test_auto_takes_the_gpu_and_mpmath_agrees_with_it(tmp_path):
+    run = scanned(make_constant(chain(), 0).save(tmp_path), device="auto", exact=True).run
+    assert (run.backend, run.device, run.mpmath_checked) == ("onnxruntime", "cuda:0", run.elements)
+    torch.save(small_net().state_dict(), tmp_path / "net.pth")
+    assert scanned(tmp_path / "net.pth", device="auto").layers[0].layouts[0].kernel == "cuDNN"
+
+
+def test_a_fall_back_to_the_cpu_is_never_called_a_gpu_run(tmp_path):
+    graph = Graph((2, 4, 2, 2, 2, 2))  # cuDNN takes five axes at most
+    graph.norm("x")
+    x = images(shape=(4, 2, 2, 2, 2))
+    report = scanned(graph.save(tmp_path), x, device="auto")
+    assert report.run.device == "cpu"
+    assert "cuda:0 was tried first" in report.run.assumptions[0]
+    with pytest.raises(BndiagError):
+        scanned(graph.save(tmp_path), x, device="cuda")
+
+
+def test_a_gpu_that_is_not_there():
+    with pytest.raises(BndiagError, match="the last GPU"):
+        scanned(nn.BatchNorm2d(3), device=f"cuda:{torch.cuda.device_count()}")

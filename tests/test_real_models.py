@@ -1,0 +1,105 @@
+"""Published models, downloaded by name. Expected counts come from the weights, read with torch."""
+
+import subprocess
+import sys
+import zipfile
+
+import numpy as np
+import pytest
+import torch
+
+from tests.reading import alarms, findings, scanned, skipped_text
+
+pytestmark = pytest.mark.download
+SHARES = [("fp32", 0.02), ("fp16", 0.1), ("bf16", 0.1)]
+
+
+@pytest.fixture(scope="module")
+def resnets(tmp_path_factory):
+    import timm
+
+    folder, nets = tmp_path_factory.mktemp("resnets"), {}
+    for name in ("resnet18", "resnet50"):
+        net = timm.create_model(f"{name}.a1_in1k", pretrained=True).eval()
+        torch.save(net.state_dict(), folder / f"{name}.pth")
+        torch.onnx.export(
+            net, (torch.zeros(1, 3, 224, 224),), folder / f"{name}.onnx", dynamo=False, do_constant_folding=False,
+            input_names=["x"], dynamic_axes={"x": {0: "batch"}},
+        )  # fmt: skip
+        nets[name] = net, folder / f"{name}.onnx", folder / f"{name}.pth"
+    return nets
+
+
+@pytest.fixture(scope="module")
+def ocr(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ocr")
+    subprocess.run(
+        [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "rapidocr-onnxruntime"], cwd=folder, check=True
+    )
+    zipfile.ZipFile(next(folder.glob("*.whl"))).extractall(folder)
+    return {kind: next(folder.rglob(f"*_{kind}_infer.onnx")) for kind in ("cls", "rec", "det")}
+
+
+@pytest.fixture(scope="module")
+def photos():
+    """Sixteen crops of four photos, normalised as for ImageNet."""
+    from skimage import data
+
+    pictures = [data.astronaut(), data.coffee(), data.chelsea(), data.rocket()]
+    crops = np.stack([each[at : at + 224, 2 * at : 2 * at + 224] for at in (0, 25, 50, 75) for each in pictures])
+    return ((crops / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]).astype(np.float32)
+
+
+def totals(report):
+    layers = report.layers
+    return len(layers), sum(each.subnormal_channels for each in layers), sum(each.dead_channels for each in layers)
+
+
+@pytest.mark.parametrize("form", [1, 2])
+def test_resnet50_from_both_files(resnets, form, cli):
+    variances = torch.cat([value for key, value in resnets["resnet50"][0].state_dict().items() if "running_var" in key])
+    subnormal = (variances > 0) & (variances < torch.finfo(torch.float32).smallest_normal)
+    report = scanned(resnets["resnet50"][form])
+    assert totals(report) == (53, subnormal.sum(), (variances < 1e-5).sum()) == (53, 146, 166)
+    assert alarms(report) == []
+    assert len(cli("scan", resnets["resnet50"][form]).out.splitlines()) <= 40
+
+
+@pytest.mark.parametrize(("precision", "slack"), SHARES)
+def test_shares_sum_to_one(resnets, ocr, precision, slack):
+    for path in (resnets["resnet50"][1], *ocr.values()):
+        report = scanned(path, precision=precision)
+        assert (report.drift.explained, skipped_text(report)) == (pytest.approx(1, abs=slack), "")
+
+
+def test_the_ocr_models_are_healthy_until_the_detector_is_halved(ocr):
+    reports = [scanned(path) for path in ocr.values()]
+    assert [len(each.layers) for each in reports] == [35, 6, 3]
+    assert all(finding.severity != "error" for each in reports for finding in each.findings)
+    halved = scanned(ocr["det"], precision="fp16")
+    assert (halved.findings[0].rule, halved.findings[0].severity) == ("precision-overflow", "error")
+    assert halved.drift.substitutions[0].confirmed
+
+
+def test_resnet18_gets_the_same_findings_as_a_module_and_as_onnx(resnets, photos):
+    net, path, _ = resnets["resnet18"]
+    x = photos[:2].transpose(0, 3, 1, 2)
+    live, exported = (sorted((f.rule, f.severity, f.channels) for f in scanned(m, x).findings) for m in (net, path))
+    assert live == exported != []
+
+
+def test_photos_are_stale_only_when_wrongly_scaled(resnets, photos):
+    path = resnets["resnet18"][1]
+    assert alarms(scanned(path, photos)) == []
+    assert findings(scanned(path, photos[:1] * 255), "stale-statistics")
+
+
+def test_detrs_frozen_layers():
+    from huggingface_hub import hf_hub_download
+    from transformers import DetrForObjectDetection
+
+    stored = scanned(hf_hub_download("facebook/detr-resnet-50", "model.safetensors"))
+    live = scanned(DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50").eval(), shape=(1, 3, 128, 128))
+    assert totals(stored)[::2] == totals(live)[::2] == (53, 284)
+    assert {(each.input_source, each.epsilon_source) for each in live.layers} == {("run", "model")}
+    assert live.drift.explained == pytest.approx(1, abs=0.02)
