@@ -14,7 +14,7 @@ it, or add a Sub, and store a mean of 0.
 
 from collections.abc import Iterator
 
-from bndiag.evidence import Evidence
+from bndiag.evidence import Evidence, Recomputed
 from bndiag.numerics.batch_norm import CANCELLATION_LIMIT
 from bndiag.numerics.formats import Array
 from bndiag.records import Finding
@@ -35,12 +35,16 @@ def check(evidence: Evidence) -> Iterator[Finding]:
             f"output's size (mean {parameters.mean[worst]:.3g}, variance {parameters.variance[worst]:.2g})"
         )
         guilty = evidence.over_tolerance and _confirmed(evidence, layer.id, mask)
+        if guilty:
+            message += "; this takes the drift over tolerance"
+        elif recomputed := evidence.measured.recomputed.get(layer.id):
+            message += _spared_by_layout(recomputed)
         yield Finding(
             rule=NAME,
             severity="error" if guilty else "warning",
             layer=layer.id,
             channels=indices(mask),
-            message=message + ("; this takes the drift over tolerance" if guilty else ""),
+            message=message,
             remedy="subtract the mean before this layer (in the bias of the step that feeds it) and store mean 0",
         )
 
@@ -52,3 +56,11 @@ def _confirmed(evidence: Evidence, layer: str, mask: Array) -> bool:
         return confirmation is not None
     errors = evidence.measured.recomputed[layer].residuals.squared_error
     return bool(errors[mask].sum() > errors.sum() / 2)
+
+
+def _spared_by_layout(recomputed: Recomputed) -> str:
+    """Says so where one memory layout's kernel cancels and the other's does not, as with cuDNN."""
+    errors = sorted((each.max_abs_error.max(), layout) for layout, (_, each) in recomputed.layouts.items())
+    if len(errors) < 2 or not errors[1][0] > 16 * errors[0][0]:
+        return ""
+    return "; the error is " + " but ".join(f"{error:.1e} in {layout}" for error, layout in errors)

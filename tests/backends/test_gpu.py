@@ -29,7 +29,9 @@ def errors(report):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_only_the_channel_last_kernel_cancels(constant_channels, backend):
-    found = errors(scanned(*constant_channels, backend=backend, device="cuda"))
+    report = scanned(*constant_channels, backend=backend, device="cuda")
+    assert "in channels_first but" in only(report, "cancellation").message
+    found = errors(report)
     kernels = ["cuDNN"] * 2 if backend == "torch" else ["onnxruntime CUDA", "onnxruntime CUDA, prefer_nhwc"]
     assert [kernel for kernel, _ in found.values()] == kernels
     assert found["channels_first"][1] < 1e-11

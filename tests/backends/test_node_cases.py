@@ -9,6 +9,7 @@ import onnx
 import pytest
 import torch
 from onnx.backend.test.case.node import collect_testcases
+from packaging.version import Version
 
 from bndiag.backends.onnx_interpreter import Interpreter
 from bndiag.backends.operators import NEWEST_OPSET, OPERATORS
@@ -24,6 +25,9 @@ DIFFERENT = {
     # A value on a tie between two levels, which only float32's rounding of the scale breaks.
     "test_dynamicquantizelinear",
 }
+if Version(onnx.__version__) < Version("1.24"):  # which corrected them
+    DIFFERENT |= {f"test_resize_downsample_scales_{mode}_align_corners" for mode in ("linear", "cubic")}
+    DIFFERENT.add("test_maxunpool_export_with_output_shape")
 
 
 def as_array(value):
