@@ -9,7 +9,7 @@ import numpy as np
 
 from bndiag.model import Layer
 from bndiag.numerics.batch_norm import Parameters
-from bndiag.numerics.formats import FORMATS, Array, FloatFormat, format_of
+from bndiag.numerics.formats import Array, FloatFormat, format_of
 from bndiag.records import Drift, Finding, Run, Skipped, StepResult, Substitution
 
 
@@ -18,6 +18,11 @@ def relative(squared_error: float, squared_size: float) -> float:
     if squared_error == 0 or math.isnan(squared_error):
         return squared_error
     return math.sqrt(squared_error / squared_size) if squared_size else math.inf
+
+
+def shares_are_whole(total: float | None) -> bool:
+    """Whether shares that sum to this account for the drift well enough to name its cause."""
+    return total is not None and abs(total - 1) <= 0.2
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +92,30 @@ class NonFinite:
     exact_peak: float
 
 
+@dataclass(frozen=True, kw_only=True)
+class Difference:
+    """One way in which a reference, or another runtime's dump, departs from the model's exact run.
+
+    `rule` is the rule that reports it, and `cause` what was fitted; `how` says that in words, and
+    `value` is the fitted number. `parts` are the layers or steps, and `everywhere` says that they are
+    all the layers. `residual` is the local departure and `leftover` what the cause leaves of it.
+    `drift_after` is the drift once this difference alone is corrected.
+    """
+
+    rule: str
+    cause: str
+    side: Literal["reference", "actual"]
+    parts: tuple[str, ...] = ()
+    everywhere: bool = False
+    how: str = ""
+    value: float | None = None
+    channels: tuple[int, ...] = ()
+    residual: float | None = None
+    leftover: float | None = None
+    drift_after: float | None = None
+    share: float | None = None
+
+
 @dataclass(frozen=True)
 class Measurements:
     """A part is a layer, by its id, or a step outside all layers, by its name.
@@ -94,7 +123,8 @@ class Measurements:
     `parts` is in running order. `paths` lists the parts from each layer to the output, `suspects`
     the parts that round worse than usual and matter to the drift, and `peaks` the largest finite
     absolute value that each part gave. `seen` is known only on the user's inputs; `seen_renormalized`
-    is the same with every layer using its batch's statistics.
+    is the same with every layer using its batch's statistics. `residuals` holds each part's own
+    departure from a reference.
     """
 
     layers: Sequence[Layer]
@@ -109,14 +139,18 @@ class Measurements:
     seen: Mapping[str, Moments] = field(default_factory=dict)
     seen_renormalized: Mapping[str, Moments] = field(default_factory=dict)
     skipped: Sequence[Skipped] = ()
+    residuals: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """What a rule is given. `earlier` holds the findings of the rules listed before it."""
+    """What a rule is given. `earlier` holds the findings of the rules listed before it.
+
+    `converted_to` is the format that the chosen precision puts the weights in, if not their own.
+    """
 
     framework: str
-    stored_format: FloatFormat
+    converted_to: FloatFormat | None
     measured: Measurements
     earlier: Sequence[Finding] = ()
 
@@ -130,8 +164,7 @@ class Evidence:
 
     def format_of(self, layer: Layer) -> FloatFormat:
         """The format in which the run holds this layer's parameters."""
-        chosen = FORMATS[self.measured.run.precision].dtype
-        return format_of(layer.variance.dtype if chosen == self.stored_format.dtype else chosen)
+        return self.converted_to or format_of(layer.variance.dtype)
 
     @property
     def over_tolerance(self) -> bool:

@@ -1,5 +1,6 @@
 """What the loaders make of a model file: its batch-norm layers, and what is needed to run it."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -83,7 +84,10 @@ class InputSpec:
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """`source` is what a backend runs: an `OnnxSource`, an `nn.Module`, or None for weights alone."""
+    """`source` is what a backend runs: an `OnnxSource`, an `nn.Module`, or None for weights alone.
+
+    `kernels()` yields the name and values of each weight with two or more axes.
+    """
 
     path: str
     framework: Literal["onnx", "pytorch", "keras"]
@@ -93,3 +97,4 @@ class Model:
     inputs: tuple[InputSpec, ...] = ()
     assumptions: tuple[str, ...] = ()
     skipped: tuple[Skipped, ...] = ()
+    kernels: Callable[[], Iterable[tuple[str, Array]]] = tuple

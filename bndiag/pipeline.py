@@ -12,6 +12,7 @@ from bndiag.errors import BndiagError
 from bndiag.evidence import Evidence, Measurements
 from bndiag.loaders import find_models, load_model
 from bndiag.model import Model
+from bndiag.numerics.formats import FORMATS, format_of
 from bndiag.ranking import find_layer, model_report
 from bndiag.records import ModelReport, Run, Skipped
 from bndiag.rules import apply_rules
@@ -35,20 +36,32 @@ def scan_model(source: Any, inputs: Any, settings: Settings) -> ModelReport:
     if settings.layer is not None and model.layers and model.framework == "onnx":
         find_layer(model.layers, settings.layer)  # before the work; a module can show more layers as it runs
     measured = measure_model(model, inputs, settings)
-    findings = apply_rules(Evidence(model.framework, model.stored_format, measured))
+    findings = apply_rules(evidence_for(model, measured, settings))
     return model_report(model.path, measured, findings, settings.layer)
+
+
+def evidence_for(model: Model, measured: Measurements, settings: Settings) -> Evidence:
+    chosen = format_of(FORMATS[settings.precision].dtype) if settings.precision else model.stored_format
+    return Evidence(model.framework, None if chosen is model.stored_format else chosen, measured)
 
 
 def measure_model(model: Model, inputs: Any, settings: Settings) -> Measurements:
     if settings.static:
         precision = settings.precision or model.stored_format.name
         run = Run(precision=precision, tolerance=settings.tolerance_for(precision))
-        measured = Measurements(model.layers, run, skipped=[Skipped("recomputation, drift and shares", "--static")])
+        what = "recomputation, drift and shares" + (", and the given inputs" if inputs is not None else "")
+        measured = Measurements(model.layers, run, skipped=[Skipped(what, "--static runs nothing")])
     else:
         from bndiag.analysis.measure import measure  # imports torch
 
         measured = measure(model, inputs, settings)
 
+    unread = [layer for layer in model.layers if layer.missing and layer.mode == "inference"]
+    if unread and len(unread) == len(model.layers) and not measured.recomputed:
+        raise BndiagError(
+            f"{model.path}: nothing to check, since its batch norms' parameters are not in the file; "
+            "export it with its weights, or pass them with --input"
+        )
     assumptions = model.assumptions + measured.run.assumptions
     if assumed := sum(layer.epsilon_source == "assumed" for layer in measured.layers):
         assumptions += (

@@ -96,6 +96,7 @@ class LayerResult:
     local_error: float | None = None
     accumulated_error: float | None = None
     share: float | None = None
+    residual: float | None = None
     max_abs_error: float | None = None
     error_ulps: float | None = None
     term_ulps: float | None = None
@@ -148,6 +149,32 @@ class Drift:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Pair:
+    """A tensor or layer of the other side, and the model's step or layer that it stands for.
+
+    `residual` is the step's own departure: its inputs are taken from the other side where it has them.
+    """
+
+    other: str
+    model: str
+    matched_by: Literal["name", "value", "shape", "order", "option"]
+    transposed: bool = False
+    residual: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """How the other side was matched. `coverage` counts, for each kind of step, those judged alone and all."""
+
+    role: Literal["reference", "actual"]
+    path: str
+    unit: Literal["tensor", "layer"]
+    pairs: tuple[Pair, ...]
+    unmatched: tuple[str, ...] = ()
+    coverage: dict[str, tuple[int, int]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Run:
     """What ran where. Backend and device are None when nothing ran."""
 
@@ -180,6 +207,7 @@ class ModelReport:
     steps: tuple[StepResult, ...] = ()
     findings: tuple[Finding, ...] = ()
     drift: Drift | None = None
+    comparisons: tuple[Comparison, ...] = ()
     skipped: tuple[Skipped, ...] = ()
 
 

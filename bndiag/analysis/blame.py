@@ -58,7 +58,7 @@ class Probes:
     def nudge(self, value: Tensor, nudge: Nudge | None) -> Tensor:
         if nudge is None:
             return value
-        probe = value.new_zeros(()).requires_grad_()
+        probe = torch.zeros((), dtype=torch.float64, device=value.device, requires_grad=True)
         self._probes.append((nudge.step, probe))
         return _AddError.apply(value, probe, nudge.error, self._t)
 

@@ -8,12 +8,16 @@ a healthy output that is nearly all zeros, and tiny for a saturated one that is 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from torch import Tensor
+
 from bndiag.analysis.error_sums import ErrorSum, difference, peak, worst
 from bndiag.backends.program import Program, Step, Value, is_float
 from bndiag.errors import BndiagError
 from bndiag.evidence import relative
 from bndiag.records import OutputDrift
 from bndiag.wording import some
+
+_MASKED = -5e3
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,13 @@ class Term:
     def key(self) -> tuple[str, bool]:
         """The same in every batch, unlike a recorded value's name."""
         return self.output, self.is_logits
+
+    def difference(self, actual: Mapping[str, Value], exact: Mapping[str, Value]) -> tuple[Tensor, ErrorSum]:
+        """Logits that a mask has pushed far below all others count neither as error nor as size."""
+        one, other = actual[self.value], exact[self.value]
+        if self.is_logits and (masked := (one <= _MASKED) & (other <= _MASKED)).any():
+            one, other = one.masked_fill(masked, 0), other.masked_fill(masked, 0)
+        return difference(one, other)
 
     def squared_size(self, total: ErrorSum) -> float:
         return max(total.squared_size, self.floor**2 * total.count)
@@ -80,18 +91,23 @@ def judged_terms(
     return terms
 
 
-def _terms(label: str, value: str, producers: Mapping[str, Step]) -> list[Term]:
+def activation_before(value: str, producers: Mapping[str, Step]) -> Step | None:
+    """The Sigmoid or Softmax that gives this value, perhaps through views."""
     step = producers[value]
     while step.role == "view" and step.inputs[0] in producers:
         step = producers[step.inputs[0]]
-    if step.role not in ("sigmoid", "softmax"):
+    return step if step.role in ("sigmoid", "softmax") else None
+
+
+def _terms(label: str, value: str, producers: Mapping[str, Step]) -> list[Term]:
+    if (step := activation_before(value, producers)) is None:
         return [Term(label, value)]
     logits = [Term(label, name, 1.0, step.role, is_logits=True) for name in step.inputs[:1] if name in producers]
     return [Term(label, value, 0.1, step.role), *logits]
 
 
 def batch_drift(terms: Sequence[Term], actual: Mapping[str, Value], exact: Mapping[str, Value]) -> float:
-    return worst(*(term.drift(difference(actual[term.value], exact[term.value])[1]) for term in terms))
+    return worst(*(term.drift(term.difference(actual, exact)[1]) for term in terms))
 
 
 @dataclass
@@ -106,7 +122,7 @@ class DriftSums:
         for term in terms:
             if term.value not in actual or actual[term.value].shape != exact[term.value].shape:
                 continue
-            error, total = difference(actual[term.value], exact[term.value])
+            error, total = term.difference(actual, exact)
             self.terms[term.key] = term
             self.sums[term.key, run] = self.sums.get((term.key, run), ErrorSum()) + total
             if not term.is_logits:

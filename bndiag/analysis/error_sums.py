@@ -26,8 +26,13 @@ class ErrorSum:
         return relative(self.squared_error, self.squared_size)
 
 
+def _real(x: Tensor) -> Tensor:
+    return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+
+
 def dot(a: Tensor, b: Tensor) -> Tensor:
-    return torch.dot(a.reshape(-1), b.reshape(-1))
+    """A complex number counts as its two parts."""
+    return torch.dot(_real(a).reshape(-1), _real(b).reshape(-1))
 
 
 def difference(actual: Tensor, exact: Tensor) -> tuple[Tensor, ErrorSum]:
@@ -35,7 +40,7 @@ def difference(actual: Tensor, exact: Tensor) -> tuple[Tensor, ErrorSum]:
     exact = exact.detach()
     error = actual - exact
     squared_error, squared_size = torch.stack([dot(error, error), dot(exact, exact)]).tolist()
-    if not math.isfinite(squared_error):
+    if not math.isfinite(squared_error) and not exact.is_complex():
         masked = actual.isneginf() & exact.isneginf()
         error, exact = error.masked_fill(masked, 0), exact.masked_fill(masked, 0)
         squared_error, squared_size = dot(error, error).item(), dot(exact, exact).item()
@@ -44,7 +49,7 @@ def difference(actual: Tensor, exact: Tensor) -> tuple[Tensor, ErrorSum]:
 
 def peak(x: Tensor) -> float:
     """The largest absolute value; NaN if there is a NaN."""
-    return worst(*map(abs, torch.stack(torch.aminmax(x)).tolist())) if x.numel() else 0.0
+    return worst(*map(abs, torch.stack(torch.aminmax(_real(x))).tolist())) if x.numel() else 0.0
 
 
 def worst(*errors: float) -> float:

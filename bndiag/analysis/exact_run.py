@@ -31,11 +31,15 @@ def exact_run(
     actual: Mapping[str, Value],
     keep: Collection[str],
     visit: Visitor | None = None,
+    known: Mapping[str, Value] | None = None,
 ) -> dict[str, Value]:
-    """The values in `keep`. Every other one is freed after its last use; a layer's input lasts to its end."""
+    """The values in `keep`. Every other one is freed after its last use; a layer's input lasts to its end.
+
+    `known` holds the values that steps left out of `steps` would have given.
+    """
     layer_inputs = {site.steps[-1]: site.input for site in program.sites}
     last_use = {name: step.name for step in steps for name in (*step.inputs, layer_inputs.get(step.name))}
-    values = {name: widen(value) for name, value in program.inputs.items()}
+    values = {name: widen(value) for name, value in program.inputs.items()} | dict(known or {})
     for step in steps:
         results = borrowed(step, actual)
         if not step.given:

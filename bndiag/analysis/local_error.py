@@ -9,7 +9,7 @@ from torch import Tensor
 
 from bndiag.analysis.error_sums import ErrorSum, difference, peak
 from bndiag.analysis.exact_run import exact_results
-from bndiag.backends.program import Program, Step, Value, is_float
+from bndiag.backends.program import Program, Step, Value, is_inexact
 from bndiag.errors import Unsupported
 from bndiag.evidence import NonFinite
 
@@ -50,7 +50,7 @@ def local_errors(program: Program, actual: Mapping[str, Value]) -> LocalErrors:
             found.stops[step.name] = str(reason)
             continue
         for name, exact in results.items():
-            if is_float(exact):
+            if is_inexact(exact):
                 _add(found, step, name, actual[name], exact)
     return found
 

@@ -13,13 +13,14 @@ from bndiag.analysis.moments import add_moments, renormalized_moments
 from bndiag.analysis.survey import Survey
 from bndiag.analysis.verdict import conclude
 from bndiag.backends.devices import device_name
-from bndiag.backends.program import Program, Runner, Target, Value
+from bndiag.backends.program import Program, Runner, Target, Value, is_float
 from bndiag.backends.targets import candidate_targets, open_runner
 from bndiag.errors import BndiagError, CannotRun, Unsupported
 from bndiag.evidence import Measurements, Moments
 from bndiag.inputs.candidates import candidate_feeds
 from bndiag.inputs.feed import Feed
 from bndiag.model import Layer, Model
+from bndiag.numerics.formats import FORMATS, FP64, STORAGE_FORMATS, FloatFormat
 from bndiag.records import Run, Skipped
 from bndiag.settings import Settings
 from bndiag.wording import some
@@ -34,6 +35,15 @@ class Started:
     assumptions: tuple[str, ...]
     _batches: Iterator[tuple[Any, int]]
     _first: list[tuple[Program, Mapping[str, Value], int]]
+
+    @property
+    def narrowest(self) -> FloatFormat:
+        """The narrowest format in which a step of the first batch gave its result."""
+        program, actual, _ = self._first[0]
+        values = (actual.get(name) for step in program.steps if not step.given for name in step.outputs)
+        dtypes = {str(value.dtype).removeprefix("torch.") for value in values if value is not None and is_float(value)}
+        formats = [STORAGE_FORMATS[each] for each in dtypes if each in STORAGE_FORMATS]
+        return min(formats, key=lambda each: each.fraction_bits, default=FP64)
 
     def runs(self) -> Iterator[tuple[Program, Mapping[str, Value], int]]:
         """Each batch's program, its actual run and its number of samples."""
@@ -127,7 +137,11 @@ def _drawn_only(model: Model, targets: Sequence[Target], settings: Settings, ski
 
 def _follow(started: Started, settings: Settings) -> Measurements:
     target, feed = started.runner.target, started.feed
-    checks, survey = LayerChecks(target, settings), Survey(target.precision, settings)
+    precision, assumptions = target.precision, started.assumptions
+    if started.narrowest.fraction_bits < FORMATS[precision].fraction_bits:
+        precision = started.narrowest.name
+        assumptions += (f"the model computes partly in {precision}, so it is judged as {precision}",)
+    checks, survey = LayerChecks(target, settings), Survey(precision, settings)
     layers: dict[str, Layer] = {}
     seen: dict[str, Moments] = {}
     renormalized: dict[str, Moments] = {}
@@ -153,17 +167,17 @@ def _follow(started: Started, settings: Settings) -> Measurements:
         del program, actual  # so that only one batch is in memory
     settings.progress("samples", feed.samples, feed.samples)
 
-    parts, tolerance = survey.parts(checks.recomputed), settings.tolerance_for(target.precision)
-    drift, suspects = conclude(survey, list(layers.values()), parts, checks.recomputed, target.precision, tolerance)
+    parts, tolerance = survey.parts(checks.recomputed), settings.tolerance_for(precision)
+    drift, suspects = conclude(survey, list(layers.values()), parts, checks.recomputed, precision, tolerance)
     paths: Mapping[str, Sequence[str]] = {}
     if bench := survey.worst_batch:
         paths = downstream_paths(bench.steps, bench.program.sites, bench.exact, survey.part_of)
     skipped = list(survey.skipped)
     if idle := [layer for layer in layers.values() if layer.id not in checks.recomputed]:
         checks.add_drawn(idle)
-        reason = "not seen in the run as a step of its own, so recomputed on inputs drawn from its statistics"
+        reason = "no step of the run is this batch norm alone, so its inputs were drawn from its statistics"
         skipped.append(Skipped(f"the real inputs and share of {some((layer.id for layer in idle), 2)}", reason))
-    run = _describe(target, checks, settings, started.assumptions)
+    run = replace(_describe(target, checks, settings, assumptions), precision=precision, tolerance=tolerance)
     return Measurements(
         layers=list(layers.values()),
         run=replace(run, input_source=feed.source, inputs=feed.description, samples=feed.samples),

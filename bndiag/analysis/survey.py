@@ -75,7 +75,7 @@ class Survey:
             if step.name in trace.flipped and not in_layer:
                 self.kinds[part] = FLIPPED
             self.kinds.setdefault(part, "batch norm" if in_layer else step.role)
-            if step.name in trace.local.peaks:
+            if step.name in trace.local.peaks and step.role != "view":  # a cast of integer sums is no activation
                 self.peaks[part] = max(trace.local.peaks[step.name], self.peaks.get(part, 0))
             if step.name in trace.local.sums and not in_layer:
                 self._local[part] += trace.local.sums[step.name]

@@ -11,7 +11,7 @@ from bndiag.analysis.drift import Term, batch_drift, judged_terms
 from bndiag.analysis.error_sums import ErrorSum, difference, dot
 from bndiag.analysis.exact_run import exact_results, exact_run
 from bndiag.analysis.local_error import check_shapes, compact, local_errors
-from bndiag.backends.program import Program, Step, Value, is_float
+from bndiag.backends.program import Program, Step, Value, is_inexact
 from bndiag.errors import Unsupported
 from bndiag.evidence import NonFinite
 
@@ -71,8 +71,7 @@ class Trace:
         """Measures the accumulated error, and settles the nudges.
 
         The path from the exact run to the actual one has to be continuous. So along it, integers
-        and rounded values stay as in the exact run, and so does what is NaN or Inf in the actual
-        one. The step that reads such a value is nudged by the jump.
+        stay as in the exact run, and so does what is NaN or Inf in the actual one. The step that reads such a value is nudged by the jump.
         """
         check_shapes(results, self.actual)
         jumps = [name for name in step.inputs if name in self._ends]
@@ -81,17 +80,23 @@ class Trace:
                 exact_results(self.program, step, {**self.actual, **self.program.inputs, **self._ends}) if jumps else {}
             )
         for name, exact in results.items():
-            if not isinstance(exact, Tensor) or exact.is_complex():
+            if not isinstance(exact, Tensor):
                 continue
             actual = self.actual[name]
-            if is_float(exact):
+            if is_inexact(exact):
                 self.accumulated[step.name] = self.accumulated.get(step.name, ErrorSum()) + difference(actual, exact)[1]
-            if not is_float(exact) or step.role == "rounding":
+            if not is_inexact(exact):
                 self._discrete[name] = results[name] = exact.detach()
                 if not torch.equal(actual.to(exact.dtype), exact):
                     self._ends[name] = exact.detach()
                 continue
-            if nudge := self._nudge(step, name, exact.detach(), at_end.get(name), jumps):
+            if step.role == "rounding":  # no error passes through it, and all that it has is its own
+                self._discrete[name] = exact = exact.detach()
+                self.flipped.add(step.name)
+                nudge: Nudge | None = Nudge(step.name, compact((actual - exact).nan_to_num(0, 0, 0), actual))
+            else:
+                nudge = self._nudge(step, name, exact.detach(), at_end.get(name), jumps)
+            if nudge:
                 self._nudges[name] = nudge
             if self._probes:
                 results[name] = self._probes.nudge(exact, nudge)
@@ -129,14 +134,14 @@ class Trace:
         return candidates[0] if candidates else None
 
     def term_sum(self, term: Term) -> ErrorSum:
-        return difference(self.actual[term.value], self.exact[term.value])[1]
+        return term.difference(self.actual, self.exact)[1]
 
     def blame(self, weights: Mapping[tuple[str, bool], float]) -> tuple[Mapping[str, float], float]:
         """Each step's contribution to the weighted squared error of the terms, and that error itself."""
         directions: dict[str, Tensor] = {}
         total = 0.0
         for term in self.terms:
-            error = difference(self.actual[term.value], self.exact[term.value])[0]
+            error = term.difference(self.actual, self.exact)[0]
             directions[term.value] = directions.get(term.value, 0) + weights[term.key] * error
             total += weights[term.key] * dot(error, error).item()
         if total == 0:
@@ -147,7 +152,7 @@ class Trace:
 
             def visit(step: Step, values: Mapping[str, Value], results: dict[str, Value]) -> None:
                 for name, value in results.items():
-                    results[name] = self._discrete.get(name, probes.nudge(value, self._nudges.get(name)))
+                    results[name] = probes.nudge(self._discrete.get(name, value), self._nudges.get(name))
 
             with torch.enable_grad():
                 return probes.contributions(

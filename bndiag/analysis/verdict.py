@@ -8,7 +8,7 @@ from bndiag.analysis.error_sums import worst
 from bndiag.analysis.substitution import Bench
 from bndiag.analysis.survey import FLIPPED, Survey
 from bndiag.errors import CannotRun, Unsupported
-from bndiag.evidence import Recomputed
+from bndiag.evidence import Recomputed, shares_are_whole
 from bndiag.model import Layer
 from bndiag.numerics.formats import FORMATS, FP32
 from bndiag.records import Drift, Skipped, StepResult, Substitution
@@ -46,8 +46,8 @@ def find_suspects(
         in_one_channel = above_rounding and recomputed[part.name].residuals.error_ulps.max() >= _UNUSUAL_ULPS
         return error >= _UNUSUAL_FOR_A_LAYER * layer_roundoff or in_one_channel
 
-    found = [part for part in parts.values() if (part.share or 0) >= _LEAST_SHARE and unusual(part)]
-    return [part.name for part in sorted(found, key=lambda part: -(part.share or 0))[:_MOST_SUSPECTS]]
+    found = [part for part in parts.values() if abs(part.share or 0) >= _LEAST_SHARE and unusual(part)]
+    return [part.name for part in sorted(found, key=lambda part: -abs(part.share or 0))[:_MOST_SUSPECTS]]
 
 
 def _substitutions(
@@ -78,6 +78,10 @@ def conclude(
     """The drift and its suspects. What cannot be confirmed is added to `survey.skipped`."""
     outputs = survey.drift.outputs()
     if not outputs or survey.worst_batch is None:
+        return None, []
+    layer_ids = [layer.id for layer in layers if layer.id in parts]
+    if survey.partial and layer_ids and all(parts[each].accumulated_error is None for each in layer_ids):
+        survey.skipped[Skipped("drift and shares", "the exact run stops before the first batch norm")] = None
         return None, []
     drift, traced = (worst(*(each.relative_error for each in outputs)), worst(*(each.traced_error for each in outputs)))
     suspects, substitutions = find_suspects(parts, recomputed, traced, precision), list[Substitution]()
@@ -124,12 +128,15 @@ def _cause(
     if not shares:
         return ""
     ranked = sorted(shares.items(), key=lambda item: -item[1])
+    if not shares_are_whole(total := sum(shares.values())):
+        return f"The shares account for {total:.0%} of it, so no cause is named."
+    if ranked[-1][1] < -1:
+        return f"Larger errors in {ranked[0][0]} and {ranked[-1][0]} happen to cancel, so the shares name no cause."
     split = ", ".join(f"{kind} {share:.0%}" for kind, share in ranked if abs(share) >= 0.005)
     if suspects:
         return f"{' and '.join(suspects)} stood out, but substitution did not confirm it. Shares: {split}."
-    products = shares.get("convolutions", 0) + shares.get("matrix products", 0)
-    if products > 0.5 and precision == "tf32":
-        return f"TF32 causes it, not batch norm: {split}."
-    if products > 0.5:
-        return f"Rounding in {ranked[0][0]} causes most of it, not batch norm: {split}."
+    products = [kind for kind, _ in ranked if kind in ("convolutions", "matrix products")]
+    if sum(shares[kind] for kind in products) > max(0.5, 2 * shares.get("batch norms", 0)):
+        cause = "TF32 causes it" if precision == "tf32" else f"Rounding in {products[0]} causes most of it"
+        return f"{cause}, not batch norm: {split}."
     return f"No step rounds worse than usual: {split}."

@@ -18,6 +18,8 @@ class Region:
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Region":
+        if tensor.layout != torch.strided:  # a sparse tensor has no single storage, and no views
+            return cls(id(tensor), tensor.dtype, 0, (), ())
         storage = tensor.untyped_storage().data_ptr()
         return cls(storage, tensor.dtype, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride())
 

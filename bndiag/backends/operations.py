@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -39,12 +40,15 @@ _PRODUCT_OPERANDS = {"convolution": 0, "_convolution": 0, "mm": 0, "bmm": 0, "ad
 
 
 def role_of(op: str) -> Role:
-    return "batch norm" if "batch_norm" in op else _ROLES.get(op.rstrip("_"), "other")
+    """Operators from outside aten come with their namespace, as in "quantized::batch_norm"."""
+    if "batch_norm" in op and "::" not in op:
+        return "batch norm"
+    return "rounding" if "fake_quant" in op else _ROLES.get(op.rstrip("_"), "other")
 
 
 def only_first_result(op: str) -> bool:
     """The other results of these operators only serve their own backward pass."""
-    return "batch_norm" in op or "scaled_dot_product" in op
+    return role_of(op) == "batch norm" or "scaled_dot_product" in op
 
 
 def with_tf32_operands(op: str, args: Sequence[Any]) -> Sequence[Any]:
@@ -116,7 +120,9 @@ class Operation:
             torch.backends.cudnn.enabled = enabled
 
     def _in_float64(self) -> tuple[Callable[..., Any], Sequence[Any], dict[str, Any]]:
-        if "batch_norm" in self.op:
+        if "upsample_nearest" in self.op:
+            return partial(_exact_nearest, self.function), self.args, self.kwargs
+        if role_of(self.op) == "batch norm":
             return _exact_batch_norm, (), batch_norm_arguments(self)
         if "scaled_dot_product" in self.op:
             return _exact_attention, (), self.named
@@ -169,3 +175,9 @@ def _exact_attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) 
     return torch.nn.functional.scaled_dot_product_attention(
         query, key, value, mask, is_causal=options.get("is_causal", False), scale=options.get("scale")
     )
+
+
+def _exact_nearest(function: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Picks the same neighbours as the actual run, which float64 coordinates would not always do."""
+    positions = torch.arange(x[0, 0].numel(), dtype=torch.float32, device=x.device).reshape(1, 1, *x.shape[2:])
+    return x.flatten(2)[:, :, function(positions, *args, **kwargs)[0, 0].long()]

@@ -130,6 +130,10 @@ def is_float(value: Value) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point()
 
 
+def is_inexact(value: Value) -> bool:
+    return is_float(value) or (isinstance(value, Tensor) and value.is_complex())
+
+
 def cast_floats(value: Value, dtype: torch.dtype | None) -> Value:
     """Floats in `dtype`; all else, and everything when `dtype` is None, as it is."""
     if isinstance(value, list):

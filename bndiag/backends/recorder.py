@@ -98,7 +98,7 @@ class Recorder:
     def _define(self, tensor: Tensor, region: Region | None = None) -> str:
         name, region = f"%{len(self.values)}", region or Region.of(tensor)
         self.values[name] = tensor.detach()  # its own shape, should an operator reshape the original in place
-        self._alive.append(self.values[name])
+        self._alive.append(tensor)
         self._current[region] = (name, len(self._writes[region.storage]))
         self._in_place[region.storage].append(name)
         return name
@@ -138,6 +138,8 @@ class Recorder:
         results += [each for each in written if not any(each is other for other in results)]
         if op.startswith(("empty", "new_empty")):
             results[0].zero_()  # or its leftover bytes could read as NaN
+        if any(each.is_quantized or each.layout != torch.strided for each in results) and self.variables & set(inputs):
+            self.escape = "it has quantised or sparse activations"
         outputs = []
         for tensor in results:
             if any(tensor is each for each in stored):
@@ -178,7 +180,8 @@ class _Operators(TorchDispatchMode):
         return False  # or torch imports its compiler, which takes seconds
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._recorder.call(func.overloadpacket.__name__, func, args, kwargs or {})
+        op = func._schema.name.removeprefix("aten::")
+        return self._recorder.call(op, func, args, kwargs or {})
 
 
 class _Functions(TorchFunctionMode):

@@ -76,13 +76,15 @@ class TorchProgram(Program):
     def _name_operations(self) -> dict[str, Operation]:
         """By the module that ran it: alone where that is a leaf such as "conv1", else as in "block:add"."""
         modules, unique, named = self._runner.weights.modules, UniqueNames(), {}
+        layers = {layer.id for layer in self._runner.model.layers}
         parents = {path.rpartition(".")[0] for path in modules if path}
         for each in self._recorder.operations:
             if each.outputs[0] not in self._recorder.variables:
                 continue
             keys = sorted(key for name in each.inputs for key in self._recorder.origins.get(name, ()))
             scope = each.scope or (keys[0].rpartition(".")[0] if keys else "")  # TorchScript has no scopes
-            alone = scope and scope not in parents and role_of(each.op) != "view"
+            role = role_of(each.op)  # a layer's name is for its batch norm alone
+            alone = role == "batch norm" if scope in layers else scope and scope not in parents and role != "view"
             named[unique.claim(scope if alone else f"{scope}:{each.op}".lstrip(":"))] = each
         return named
 

@@ -20,6 +20,7 @@ from bndiag.model import Layer, Producer, neutral
 from bndiag.numerics.batch_norm import PARAMETER_NAMES
 from bndiag.numerics.formats import Array, numpy_dtype
 from bndiag.records import Mode
+from bndiag.wording import UniqueNames
 
 Call = tuple[Layer, list[Operation], str, tuple[str, ...]]
 """A layer as it ran, its operations, the name of its input, and its operands."""
@@ -56,6 +57,7 @@ class SiteFinder:
         return self._recorder.origins.get(name, frozenset())
 
     def _kernel_calls(self) -> Iterator[Call]:
+        names, unique = dict[str, str](), UniqueNames(self.layers)
         for operation in self._operations:
             if role_of(operation.op) != "batch norm":
                 continue
@@ -64,11 +66,14 @@ class SiteFinder:
             keys = sorted(self._origins(operands["variance"]) or self._origins(operands["scale"]))
             owner = next((self._owners[key] for key in keys if key in self._owners), operation.scope)
             if owner in self.layers:
-                layer = self.layers[owner]
+                layer = self._as_called(self.layers[owner], operands)
             elif self._is_instance_norm(arguments["x"].name):
                 continue
             else:
-                layer = self._functional(keys[0] if keys else f"{operation.scope}:batch_norm", arguments)
+                identity = keys[0] if keys else "".join(operands.values()) or operation.outputs[0]
+                if identity not in names:
+                    names[identity] = unique.claim(keys[0] if keys else f"{operation.scope}:batch_norm".lstrip(":"))
+                layer = self._functional(names[identity], arguments)
             mode: Mode = "inference"
             if arguments["training"] or operands["mean"] in self._recorder.variables:
                 mode = "training" if "mean" not in layer.missing else "batch"
@@ -76,6 +81,15 @@ class SiteFinder:
             if arguments["training"]:
                 operands |= {"mean": "", "variance": ""}
             yield layer, [operation], arguments["x"].name, tuple(operands.values())
+
+    def _as_called(self, layer: Layer, operands: Mapping[str, str]) -> Layer:
+        """With the scale and bias that the module computes from its weights, as a pruned one does."""
+        computed: dict[str, Any] = {
+            key: to_array(self._constant(name).flatten()).astype(layer.variance.dtype)
+            for key, name in operands.items()
+            if key in ("scale", "bias") and name in self._producers and name not in self._recorder.variables
+        }
+        return replace(layer, **{key: each for key, each in computed.items() if each.size == layer.channel_count})
 
     def _is_instance_norm(self, x: str) -> bool:
         """InstanceNorm calls the batch-norm kernel on its input viewed as one sample."""

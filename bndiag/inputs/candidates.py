@@ -1,13 +1,16 @@
 """The feeds to try for a model."""
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from bndiag.backends.module_calls import Call, named_tensors
 from bndiag.errors import BndiagError
 from bndiag.inputs.feed import Feed
-from bndiag.inputs.given import given_feed, input_sources
+from bndiag.inputs.given import given_feed
 from bndiag.inputs.made_up import made_up_feeds
+from bndiag.inputs.sources import array_source, input_sources
+from bndiag.loaders.weights import is_tensor
 from bndiag.model import Model
 from bndiag.settings import Settings
 from bndiag.wording import some, spell_shape
@@ -19,7 +22,11 @@ def candidate_feeds(model: Model, inputs: Any, settings: Settings) -> list[Feed]
         return made_up_feeds(model, settings)
     sources = input_sources(model, inputs)
     if sources is None:
-        return [_call_feed(Call.of_inputs(model, inputs))]
+        feeds = [_call_feed(Call.of_inputs(model, inputs))]
+        if is_tensor(inputs) and len(model.inputs) == 1:  # it may be channel-last, or lack its batch axis
+            with suppress(BndiagError):
+                feeds.append(given_feed(model.inputs, [array_source("", inputs)], settings))
+        return feeds
     if not model.inputs[0].guessed:
         return [given_feed(model.inputs, sources, settings)]
     as_they_are = given_feed([replace(spec, shape=None) for spec in model.inputs], sources, settings)

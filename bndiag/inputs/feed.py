@@ -1,6 +1,6 @@
 """A model's inputs, in batches."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -15,13 +15,17 @@ Batch = dict[str, Array]
 
 @dataclass(frozen=True)
 class Feed:
-    """`batches(device type)` yields each batch with its number of new samples."""
+    """`batches(device type)` yields each batch with its number of new samples.
+
+    `made_up` names the inputs that the user left out.
+    """
 
     source: Literal["given", "random"]
     description: str
     samples: int
     batches: Callable[[str], Iterator[tuple[Any, int]]]
     assumptions: tuple[str, ...] = ()
+    made_up: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,14 @@ class InputFiles:
     """`--input` options: each path with the input that it is for, or "" for whichever it fits."""
 
     paths: Sequence[tuple[str, Path]]
+
+
+@dataclass(frozen=True)
+class InputArrays:
+    """Inputs that are already in memory: the arrays of each run, from the file `label`."""
+
+    label: str
+    runs: Sequence[Mapping[str, Array]]
 
 
 def check_names(names: Any, specs: Sequence[InputSpec], option: str) -> None:

@@ -1,5 +1,7 @@
 """Deciding which of a file's arrays is a model's input, and how to turn it to fit."""
 
+import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -14,11 +16,15 @@ _INPUT_WORDS = ("input", "image", "img", "data", "pixel", "arr_0")
 
 @dataclass(frozen=True, eq=False)
 class Fit:
-    """The array as the model takes it, apart from its dtype and its number of samples."""
+    """The array as the model takes it, apart from its dtype and its number of samples.
+
+    `rivals` counts the file's other arrays that would have fitted.
+    """
 
     key: str
     array: Array
     change: str | None = None
+    rivals: int = 0
 
 
 def _forms(array: Array, rank: int) -> Iterator[tuple[Array, str | None]]:
@@ -41,8 +47,14 @@ def fit(key: str, array: Array, spec: InputSpec) -> Fit | None:
     """None if no reading of the array has the input's shape. Any number of samples will do."""
     if array.dtype.kind == "f" and "float" not in spec.dtype and not np.array_equal(array, np.round(array)):
         return None
+    if array.dtype.kind == "c":
+        return None
     if spec.shape is None:
         return Fit(key, array)
+    sample = [size for size in spec.shape[1:] if size]
+    if array.ndim == 1 and len(sample) == len(spec.shape) - 1 > 0 and array.size % math.prod(sample) == 0 < array.size:
+        shaped = array.reshape(-1, *sample)  # a raw or text file has no shape
+        return Fit(key, shaped, f"given the shape {spell_shape(shaped.shape)}")
     first = 1 if len(spec.shape) > 1 else 0
     for form, change in _forms(array, len(spec.shape)):
         sizes = zip(form.shape[first:], spec.shape[first:], strict=True)
@@ -54,6 +66,12 @@ def fit(key: str, array: Array, spec: InputSpec) -> Fit | None:
 def plain_name(name: str) -> str:
     """Without the ":0" that TensorFlow appends, and in lower case."""
     return name.removesuffix(":0").lower()
+
+
+def is_input_name(key: str, specs: Sequence[InputSpec]) -> bool:
+    """Whether it is the name of one of these inputs, or one that frameworks give to an input."""
+    known = (plain_name(spec.name) for spec in specs)
+    return plain_name(key) in known or bool(re.fullmatch(r"inputs?(_layer)?([_.]\d)?", plain_name(key)))
 
 
 def looks_like_input(key: str) -> bool:

@@ -1,73 +1,23 @@
 """The user's files and arrays as batches. Only one file is in memory at a time."""
 
-import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from bndiag.errors import BndiagError
-from bndiag.inputs.feed import Batch, Feed, InputFiles, check_names
-from bndiag.inputs.fitting import Fit, choose, looks_like_input, plain_name
+from bndiag.inputs.feed import Batch, Feed
+from bndiag.inputs.fitting import Fit, choose, fit, is_input_name, plain_name
 from bndiag.inputs.made_up import SIZE_GUESSES, guess_shape, made_up
-from bndiag.loaders.dumps import array_files, read_arrays
-from bndiag.loaders.weights import is_tensor, to_array
-from bndiag.model import InputSpec, Model
+from bndiag.inputs.sources import Source
+from bndiag.model import InputSpec
 from bndiag.numerics.formats import Array, numpy_dtype
 from bndiag.settings import Settings
 from bndiag.wording import count, some, spell_shape
 
 # Input elements in a batch: two 224x224 photos on a CPU, 32 on a GPU.
 _BATCH_ELEMENTS = {"cpu": 320_000, "cuda": 5_000_000}
-
-Reader = Callable[[], Mapping[str, Array]]
-
-
-@dataclass(frozen=True)
-class Source:
-    """One `--input`. Each reader gives the arrays of one file."""
-
-    name: str
-    label: str
-    readers: Sequence[tuple[str, Reader]]
-
-
-def input_sources(model: Model, inputs: Any) -> list[Source] | None:
-    """None for objects that are to be passed to a module as they are."""
-    if not model.inputs:
-        raise BndiagError(f"{model.path}: the model takes no inputs; drop --input")
-    if isinstance(inputs, InputFiles):
-        items: list[tuple[str, Any]] = list(inputs.paths)
-    elif isinstance(inputs, Mapping):
-        items = list(inputs.items())
-    else:
-        items = [("", each) for each in (inputs if isinstance(inputs, list | tuple) else [inputs])]
-    if model.framework != "onnx" and not (items and all(isinstance(each, str | os.PathLike) for _, each in items)):
-        return None
-    check_names((name for name, _ in items), model.inputs, "--input")
-    sources = []
-    for name, item in items:
-        if isinstance(item, str | os.PathLike):
-            sources.append(Source(name, str(item), _readers(Path(item), () if name else model.inputs)))
-        elif is_tensor(item):
-            sources.append(Source(name, "given", [("the input", partial(dict, array=to_array(item)))]))
-        else:
-            raise BndiagError(f"an input is a path, an array or a tensor, not {type(item).__name__}")
-    return sources
-
-
-def _readers(path: Path, specs: Sequence[InputSpec]) -> list[tuple[str, Reader]]:
-    """A folder holds a file per sample or batch, unless its files are named after the model's inputs."""
-    files = array_files(path) if path.is_dir() else [path]
-    inputs = [file for file in files if looks_like_input(file.stem)]
-    named = {plain_name(file.stem) for file in files} & {plain_name(spec.name) for spec in specs}
-    one_array_each = all(file.suffix.lower() == ".npy" for file in files)
-    if len(files) > 1 and one_array_each and (named or len(inputs) == 1 or len(specs) > 1):
-        return [(str(path), lambda: {key: array for file in files for key, array in read_arrays(file).items()})]
-    return [(str(file), partial(read_arrays, file)) for file in files]
 
 
 def _files(specs: Sequence[InputSpec], sources: Sequence[Source]) -> Iterator[dict[str, Fit]]:
@@ -87,6 +37,11 @@ def _files(specs: Sequence[InputSpec], sources: Sequence[Source]) -> Iterator[di
                 takes = some(f"{spec.name} {spell_shape(spec.shape or ())}" for spec in wanted or specs)
                 raise BndiagError(f"{label}: no array has the shape of the model's input {takes}; it holds {holds}")
             fits |= found
+        if len(specs) == 1 and (rivals := [each for key in arrays if (each := fit(key, arrays[key], specs[0]))])[1:]:
+            if len(rivals) == len(arrays) and not any(is_input_name(key, specs) for key in arrays):
+                yield from ({specs[0].name: each} for each in rivals)  # as from numpy.savez(file, *samples)
+                continue
+            fits = {name: replace(each, rivals=len(rivals) - 1) for name, each in fits.items()}
         yield fits
 
 
@@ -98,6 +53,8 @@ def given_feed(specs: Sequence[InputSpec], sources: Sequence[Source], settings: 
             shapes.setdefault(name, f"{name} {spell_shape(each.array.shape)}")
             if each.change:
                 notes.setdefault(name, f"input {name} was {each.change}")
+            if each.rivals and plain_name(each.key) != plain_name(name):
+                notes.setdefault(f"{name}?", f"input {name} is {each.key}; {count(each.rivals, 'other array')} fit too")
         absent |= {spec.name: spec for spec in specs if spec.name not in fits}
     if not samples:
         raise BndiagError("no inputs were given; pass an array or a path, or None for made-up ones")
@@ -110,7 +67,7 @@ def given_feed(specs: Sequence[InputSpec], sources: Sequence[Source], settings: 
     labels = some(dict.fromkeys(source.label for source in sources))
     description = f"{labels}, {count(samples, 'sample')}: {some(shapes.values())}"
     batches = partial(_given_batches, specs, sources, settings)
-    return Feed("given", description, samples, batches, tuple(assumptions))
+    return Feed("given", description, samples, batches, tuple(assumptions), tuple(absent))
 
 
 def _sample_count(array: Array) -> int:
@@ -162,8 +119,10 @@ def _complete(specs: Sequence[InputSpec], arrays: Batch, samples: int, seed: int
             continue
         array = arrays[spec.name]
         keeps_its_type = spec.guessed and index > 0 and array.dtype.kind != "f"  # a mask or an index
-        with np.errstate(over="ignore"):
+        with np.errstate(over="ignore", invalid="ignore"):
             batch[spec.name] = array = array if keeps_its_type else array.astype(numpy_dtype(spec.dtype))
+        if array.dtype.kind in "iu" and not np.array_equal(array, arrays[spec.name]):
+            raise BndiagError(f"the input {spec.name} holds values that do not fit its type, {array.dtype}")
         if not (np.isfinite(array) | np.isneginf(array)).all():
             raise BndiagError(f"the input {spec.name} holds NaN or Inf as {array.dtype}; pass finite values")
     return batch

@@ -8,7 +8,7 @@ from bndiag.loaders.sniff import sniff
 from bndiag.model import Model
 from bndiag.settings import Settings
 
-MODEL_SUFFIXES = (".onnx", ".pt", ".pth", ".pt2", ".ckpt", ".safetensors", ".torchscript", ".pth.tar")
+MODEL_SUFFIXES = (".onnx", ".pt", ".pth", ".pt2", ".ckpt", ".safetensors", ".torchscript", ".pth.tar", ".keras", ".h5")
 _ALSO_MODELS = ("pytorch_model.bin",)
 
 
@@ -32,9 +32,13 @@ def load_model(source: object, settings: Settings) -> Model:
         from bndiag.loaders.checkpoint import load_checkpoint
 
         return load_checkpoint(path, kind, settings)
+    if kind in ("keras", "hdf5"):
+        from bndiag.loaders.keras_file import load_keras
+
+        return load_keras(path, kind == "keras", settings)
     if kind in ("npy", "npz"):
         raise BndiagError(f"{path}: holds NumPy arrays, not a model; pass inputs with --input")
-    raise BndiagError(f"{path}: not an ONNX, PyTorch or safetensors model, or damaged; check the file")
+    raise BndiagError(f"{path}: not an ONNX, PyTorch, safetensors or Keras model, or damaged; check the file")
 
 
 def find_models(folder: Path) -> list[Path]:

@@ -1,51 +1,178 @@
-"""Reading files of named arrays: a model's inputs, or a dump of its activations."""
+"""Reading dumps: a model's inputs or activations, as one file or a folder."""
 
-import re
-import zipfile
-from collections.abc import Iterator, Mapping
+import json
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from bndiag.errors import BndiagError, summarize
-from bndiag.loaders.sniff import damaged, sniff
-from bndiag.numerics.formats import Array
+from bndiag.loaders.array_files import SHAPED_KINDS, read_shaped, read_tensor_proto
+from bndiag.loaders.polygraphy import read_polygraphy
+from bndiag.loaders.sniff import check_size, damaged, natural_order, sniff
+from bndiag.loaders.text_arrays import decode, read_text_array
+from bndiag.numerics.formats import Array, is_float, numpy_dtype
+from bndiag.wording import spell_shape
 
-ARRAY_SUFFIXES = (".npy", ".npz")
-
-
-def natural_order(name: object) -> list[object]:
-    """A sort key that puts "bn2" before "bn10"."""
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", str(name)))]
-
-
-def array_files(folder: Path) -> list[Path]:
-    files = [each for each in folder.iterdir() if each.suffix.lower() in ARRAY_SUFFIXES]
-    files = [each for each in files if not each.name.startswith(".")]
-    if not files:
-        raise BndiagError(f"{folder}: the folder holds no .npy or .npz files")
-    return sorted(files, key=natural_order)
+DUMP_VERSION = 1
+METADATA_KEY, MANIFEST_NAME = "__bndiag__", "manifest.json"
+RAW_DTYPES = ("float32", "float64", "float16", "bfloat16")
+_RAW_SUFFIXES, _TEXT_SUFFIXES = (".bin", ".raw", ".dat", ".data"), (".csv", ".tsv", ".txt")
+_SHAPED_SUFFIXES = (".npy", ".npz", ".safetensors", ".pt", ".pth", ".h5", ".hdf5", ".pb", ".json")
+_LAYOUTS = {"channels_first": False, "channels_last": True, "nchw": False, "nhwc": True}
 
 
-def read_arrays(path: Path) -> Mapping[str, Array]:
-    """The numeric arrays of one file, by name. An .npy file is mapped, and takes the file's name."""
-    kind = sniff(path)
-    if kind not in ("npy", "npz"):
-        raise BndiagError(f"{path}: not an .npy or .npz file; save the arrays with numpy.save or numpy.savez")
+@dataclass(frozen=True)
+class Dump:
+    """`runs` holds the arrays of each run of the model, in the order in which they were written.
+
+    An array without a known shape is flat. `text_errors` is the RMS error that text made in each,
+    `channels_last` the layout where a manifest gives it, and `untyped` names the raw files, whose
+    dtype is a guess.
+    """
+
+    path: str
+    runs: Sequence[dict[str, Array]]
+    text_errors: dict[str, float] = field(default_factory=dict)
+    channels_last: dict[str, bool] = field(default_factory=dict)
+    untyped: frozenset[str] = frozenset()
+
+    def readings(self) -> Iterator[tuple["Dump", str | None]]:
+        """The dump with its raw files read as each float type in turn, and that type."""
+        yield self, RAW_DTYPES[0] if self.untyped else None
+        for name in RAW_DTYPES[1:] if self.untyped else ():
+            arrays = {key: _retyped(each, name) if key in self.untyped else each for key, each in self.runs[0].items()}
+            yield replace(self, runs=[arrays]), name
+
+
+def _retyped(array: Array, dtype: str) -> Array:
+    content, wanted = array.view(np.uint8), numpy_dtype(dtype)
+    return content.view(wanted) if content.size % wanted.itemsize == 0 else array
+
+
+def dump_files(folder: Path) -> list[Path]:
+    """The files of a folder that can hold arrays, in natural order. Text counts only where nothing else does."""
+    files = [each for each in folder.iterdir() if each.is_file() and not each.name.startswith(".")]
+    files = [each for each in files if each.name != MANIFEST_NAME]
+    for suffixes in (_SHAPED_SUFFIXES[:-1] + _RAW_SUFFIXES + _TEXT_SUFFIXES[:-1], _TEXT_SUFFIXES, _SHAPED_SUFFIXES):
+        if found := [each for each in files if each.suffix.lower() in suffixes]:
+            return sorted(found, key=natural_order)
+    raise BndiagError(f"{folder}: the folder holds no .npy, .npz, .bin, .csv, .pb or Polygraphy files")
+
+
+def read_dump(path: Path) -> Dump:
+    if path.name == MANIFEST_NAME or (path / MANIFEST_NAME).is_file():
+        return _read_manifest(path if path.name == MANIFEST_NAME else path / MANIFEST_NAME)
+    if not path.is_dir():
+        return _read_file(path)
+    files = dump_files(path)
+    parts = [_read_file(file) for file in files]
+    runs = [run for part in parts for run in part.runs]
+    if len(runs) > 1 and all(run.keys() == runs[0].keys() for run in runs):  # a file for each run
+        if len(runs[0]) > 1 or files[0].suffix.lower() == ".json":
+            return Dump(str(path), runs)
+        runs = [{file.stem: next(iter(run.values()))} for file, run in zip(files, runs, strict=False)]
+    return Dump(
+        str(path),
+        [{name: array for run in runs for name, array in run.items()}],
+        {name: error for part in parts for name, error in part.text_errors.items()},
+        untyped=frozenset().union(*(part.untyped for part in parts)),
+    )
+
+
+def _read_file(path: Path) -> Dump:
+    kind, suffix = sniff(path), path.suffix.lower()
+    if kind == "pickle" and suffix in _RAW_SUFFIXES:  # raw floats can begin with any two bytes
+        kind = "other"
+    if kind in SHAPED_KINDS:
+        arrays = read_shaped(path, kind)
+        if METADATA_KEY in arrays:
+            _check_version(path, _parse_json(path, str(arrays.pop(METADATA_KEY))))
+        return Dump(str(path), [_numeric(arrays)])
+    if suffix in _TEXT_SUFFIXES:
+        array, error = read_text_array(path)
+        return Dump(str(path), [{path.stem: array}], {path.stem: error})
+    if suffix in _RAW_SUFFIXES:
+        dtype = RAW_DTYPES[0] if path.stat().st_size % 4 == 0 else "float16"
+        return Dump(str(path), [{path.stem: _read_raw(path, dtype)}], untyped=frozenset([path.stem]))
+    if suffix == ".pb":
+        return Dump(str(path), [_numeric(read_tensor_proto(path))])
+    if kind == "json":
+        return Dump(str(path), [_numeric(each) for each in read_polygraphy(path)] or [{}])
+    raise BndiagError(f"{path}: not a dump that bndiag reads, or damaged; save the arrays with numpy.savez")
+
+
+def _numeric(arrays: dict[str, Array]) -> dict[str, Array]:
+    kept = {name: each for name, each in arrays.items() if each.dtype.kind in "fiub" or is_float(each)}
+    return {
+        name: each if each.dtype.isnative else each.astype(each.dtype.newbyteorder()) for name, each in kept.items()
+    }
+
+
+def _read_raw(path: Path, dtype: str) -> Array:
+    size, wanted = path.stat().st_size, numpy_dtype(dtype)
+    check_size(path, size)
+    if size % wanted.itemsize:
+        raise damaged(path, f"{size:,} bytes are no whole number of {dtype} values")
+    return np.fromfile(path, np.uint8).view(wanted)
+
+
+def _parse_json(path: Path, text: str) -> Any:
     try:
-        arrays = {path.stem: np.load(path, mmap_mode="r")} if kind == "npy" else dict(_archive_arrays(path))
-    except Exception as error:  # NumPy parses the header with several tools, each with its own errors
-        if "pickle" in str(error) or "Python objects" in str(error):
-            raise BndiagError(
-                f"{path}: holds Python objects, which need pickle and could run code; save plain arrays"
-            ) from None
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
         raise damaged(path, summarize(error, 120)) from error
-    return {name: array for name, array in arrays.items() if array.dtype.kind in "fiub"}
 
 
-def _archive_arrays(path: Path) -> Iterator[tuple[str, Array]]:
-    with zipfile.ZipFile(path) as archive:
-        for name in archive.namelist():
-            if name.endswith(".npy"):
-                with archive.open(name) as file:
-                    yield name.removesuffix(".npy"), np.lib.format.read_array(file)
+def _check_version(path: Path, metadata: Any) -> None:
+    version = metadata.get("version", DUMP_VERSION) if isinstance(metadata, dict) else DUMP_VERSION
+    if version != DUMP_VERSION:
+        raise BndiagError(f"{path}: dump format {version} is newer than this bndiag reads; upgrade bndiag")
+
+
+def _read_manifest(path: Path) -> Dump:
+    """The listed tensors, in the manifest's order."""
+    sniff(path)
+    manifest = _parse_json(path, decode(path.read_bytes()))
+    _check_version(path, manifest)
+    dump = Dump(str(path.parent), [{}])
+    try:
+        entries = manifest.get("tensors", manifest) if isinstance(manifest, dict) else manifest
+        if isinstance(entries, dict):
+            entries = [{"name": name, **entry} for name, entry in entries.items() if name != "version"]
+        for entry in entries:
+            _add_entry(dump, path.parent, entry)
+    except (TypeError, LookupError, AttributeError, ValueError) as error:
+        raise BndiagError(
+            f"{path}: cannot be understood ({type(error).__name__}: {summarize(error, 80)}); each of its "
+            '"tensors" needs a name, and may give file, dtype, shape and layout (channels_first or channels_last)'
+        ) from error
+    return dump
+
+
+def _add_entry(dump: Dump, folder: Path, entry: dict[str, Any]) -> None:
+    name = str(entry["name"])
+    candidates = (
+        [entry["file"]] if "file" in entry else [name + each for each in ("", *_RAW_SUFFIXES, *_TEXT_SUFFIXES, ".npy")]
+    )
+    if any(Path(each).is_absolute() or ".." in Path(each).parts for each in candidates):
+        raise BndiagError(f"{folder / MANIFEST_NAME}: the file of {name} lies outside the folder; move it there")
+    file = next(
+        (folder / each for each in candidates if (folder / each).is_file()),
+        folder / candidates[-1 if len(candidates) == 1 else 1],
+    )
+    if sniff(file) == "npy" or file.suffix.lower() in _TEXT_SUFFIXES:
+        part = _read_file(file)
+        (array,) = part.runs[0].values()
+        dump.text_errors[name] = sum(part.text_errors.values())
+    else:
+        array = _read_raw(file, entry.get("dtype", RAW_DTYPES[0]))
+    shape = entry.get("shape", array.shape)
+    if math.prod(shape) != array.size:
+        raise damaged(file, f"it holds {array.size:,} values, and the manifest says {spell_shape(shape)}")
+    dump.runs[0][name] = array.reshape(shape)
+    if "layout" in entry:
+        dump.channels_last[name] = _LAYOUTS[entry["layout"].lower().replace("-", "_")]

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
@@ -10,6 +11,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from bndiag.errors import BndiagError, summarize
+from bndiag.loaders.onnx_constants import tensor_array
 from bndiag.loaders.onnx_graphs import (
     STANDARD_DOMAINS,
     all_graphs,
@@ -23,7 +25,7 @@ from bndiag.loaders.onnx_graphs import (
 from bndiag.loaders.onnx_layers import extract_layers
 from bndiag.loaders.sniff import damaged
 from bndiag.model import InputSpec, Model
-from bndiag.numerics.formats import BF16, FP16, FP32, FP64, FloatFormat
+from bndiag.numerics.formats import BF16, FP16, FP32, FP64, Array, FloatFormat
 from bndiag.wording import UniqueNames
 
 _FLOAT_TYPES: dict[int, FloatFormat] = {
@@ -44,6 +46,11 @@ class OnnxSource:
     proto: onnx.ModelProto
     folder: Path
     opset: int
+
+    def kernels(self) -> Iterator[tuple[str, Array]]:
+        for tensor in all_tensors(self.proto.graph):
+            if len(tensor.dims) > 1 and tensor.data_type in _FLOAT_TYPES:
+                yield tensor.name, tensor_array(tensor, self.folder)
 
 
 def load_onnx(path: Path) -> Model:
@@ -66,7 +73,7 @@ def load_onnx(path: Path) -> Model:
         inputs = _inputs(proto.graph)
     except (ValueError, TypeError, LookupError, RuntimeError, onnx.checker.ValidationError) as error:
         raise damaged(path, summarize(error)) from error
-    return Model(str(path), "onnx", layers, _stored_format(proto.graph), source, inputs, skipped=skipped)
+    return Model(str(path), "onnx", layers, _stored_format(proto.graph), source, inputs, (), skipped, source.kernels)
 
 
 def _inline(proto: onnx.ModelProto) -> onnx.ModelProto:

@@ -1,5 +1,6 @@
 """Telling what a file is from its content."""
 
+import re
 import zipfile
 from pathlib import Path
 from typing import Literal
@@ -9,6 +10,8 @@ from bndiag.errors import BndiagError
 Kind = Literal[
     "onnx", "torch", "torchscript", "pt2", "pickle", "safetensors", "npy", "npz", "keras", "hdf5", "json", "other"
 ]  # fmt: skip
+
+MAX_UNPACKED_BYTES = 16 * 2**30
 
 # The tags that a serialised ModelProto can open with: IR version, producer, graph, opset.
 _ONNX_TAGS = (0x08, 0x12, 0x3A, 0x42)
@@ -63,3 +66,17 @@ def _archive_kind(path: Path) -> Kind:
 
 def damaged(path: Path, detail: str) -> BndiagError:
     return BndiagError(f"{path}: the file is truncated or damaged ({detail}); save or download it again")
+
+
+def check_size(path: Path, unpacked_bytes: int) -> None:
+    """Refuse what a header promises before any of it is allocated."""
+    if unpacked_bytes > MAX_UNPACKED_BYTES:
+        raise BndiagError(
+            f"{path}: it unpacks to {unpacked_bytes / 2**30:,.0f} GiB, over the limit of "
+            f"{MAX_UNPACKED_BYTES // 2**30} GiB; save fewer samples or layers"
+        )
+
+
+def natural_order(name: object) -> list[object]:
+    """A sort key that puts "bn2" before "bn10"."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]{1,18})", str(name)))]

@@ -16,8 +16,8 @@ from bndiag.settings import DEFAULT_EPSILON
 
 # PyTorch's names, then those that ports from other frameworks keep.
 _KEYS = {
-    "scale": ("weight", "gamma", "scale"),
-    "bias": ("bias", "beta"),
+    "scale": ("weight", "gamma", "scale", "weight_orig"),
+    "bias": ("bias", "beta", "bias_orig"),
     "mean": ("running_mean", "moving_mean", "_mean"),
     "variance": ("running_var", "moving_variance", "moving_var", "running_variance", "_variance"),
 }
@@ -62,6 +62,9 @@ def _layer(weights: Weights, path: str, assume_epsilon: float | None) -> Layer:
     kind = info.classes[0] if info.classes else "state dict"
     keys = parameter_keys(weights, path)
     found = {parameter: to_array(weights.tensors[key]).flatten() for parameter, key in keys.items()}
+    for parameter, key in keys.items():  # torch.nn.utils.prune keeps a mask beside the original
+        if key.endswith("_orig") and (mask := weights.tensors.get(key[:-4] + "mask")) is not None:
+            found[parameter] *= to_array(mask).flatten()
     sizes = {value.size for value in found.values()} or {int(info.attributes["num_features"])}
     if len(sizes) > 1 or 0 in sizes or not all(map(is_float, found.values())):
         raise ValueError(f"the parameters of batch norm {path} are not float vectors of one length")
@@ -73,7 +76,9 @@ def _layer(weights: Weights, path: str, assume_epsilon: float | None) -> Layer:
     if isinstance(stored, int | float):
         epsilon, epsilon_source = float(stored), "model"
     frozen = any("Frozen" in name for name in info.classes)
-    mode: Mode = "training" if info.attributes.get("training") is True and not frozen else "inference"
+    can_train = not frozen and ("momentum" in info.attributes or "num_batches_tracked" in info.attributes)
+    can_train = can_train and join(path, "zero_point") not in weights.tensors  # not once it is quantised
+    mode: Mode = "training" if can_train and info.attributes.get("training") is True else "inference"
     rank = re.search(r"([123])d", " ".join(info.classes))
     return Layer(
         id=path or kind,

@@ -7,7 +7,6 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -119,15 +118,8 @@ def load_module(module: torch.nn.Module, settings: Settings, path: str | None = 
         layers = extract_layers(weights, settings.assume_epsilon)
     except ValueError as error:
         raise BndiagError(f"{path}: {error}") from error
-    if isinstance(module, torch.fx.GraphModule):
-        layers = tuple(_as_exported(layer) for layer in layers)
     inputs = _declared_inputs(module) or _guessed_inputs(module, weights, layers)
-    return Model(path, "pytorch", layers, weights.stored_format, module, inputs)
-
-
-def _as_exported(layer: Layer) -> Layer:
-    """An exported graph keeps its tensors in bare modules, whose `training` flag means nothing."""
-    return replace(layer, mode="inference") if layer.kind == "Module" else layer
+    return Model(path, "pytorch", layers, weights.stored_format, module, inputs, kernels=weights.kernels)
 
 
 def _declared_inputs(module: torch.nn.Module) -> tuple[InputSpec, ...]:

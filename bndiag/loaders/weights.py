@@ -44,11 +44,16 @@ class Weights:
                 sizes[stored] += math.prod(tensor.shape)
         return sizes.most_common(1)[0][0] if sizes else FP32
 
+    def kernels(self) -> Iterator[tuple[str, Array]]:
+        for key, tensor in self.tensors.items():
+            if len(tensor.shape) > 1 and str(tensor.dtype).removeprefix("torch.") in STORAGE_FORMATS:
+                yield key, to_array(tensor)
+
 
 def is_tensor(value: object) -> bool:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
-        return not torch.nn.parameter.is_lazy(value) and not value.is_meta
+        return not torch.nn.parameter.is_lazy(value) and not (value.is_meta or value.is_quantized)
     return isinstance(value, StoredTensor | np.ndarray)
 
 
@@ -112,7 +117,7 @@ def _live_modules(root: Any) -> _Found:
         classes = tuple(each.__name__ for each in type(module).__mro__)
         if scripted := getattr(module, "original_name", None):
             classes = (scripted,)
-        names = ("eps", "epsilon", "training", "num_features", "track_running_stats", "groups")
+        names = ("eps", "epsilon", "training", "num_features", "track_running_stats", "momentum", "groups")
         attributes = {name: getattr(module, name) for name in names if hasattr(module, name)}
         tensors = dict(module.named_parameters(recurse=False)) | dict(module.named_buffers(recurse=False))
         yield path, ModuleInfo(classes, attributes), tensors

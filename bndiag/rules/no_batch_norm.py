@@ -30,6 +30,6 @@ def check(evidence: Evidence) -> Iterator[Finding]:
             rule=NAME,
             severity="warning",
             message="no batch-norm layer is left to check; if the model had any, they were folded away "
-            + ("on export" if exported else "before it was saved"),
-            remedy=_EXPORT if exported else "scan a checkpoint from before the layers were fused",
+            + ("on export" if exported else "before it was saved, or are plain function calls, which only a run shows"),
+            remedy=_EXPORT if exported else "scan a checkpoint from before the layers were fused, or let the model run",
         )

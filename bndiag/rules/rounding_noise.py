@@ -13,7 +13,7 @@ Remedy: Use a wider precision, or accept it with `--tolerance`. Turn TF32 off wi
 
 from collections.abc import Iterator
 
-from bndiag.evidence import Evidence
+from bndiag.evidence import Evidence, shares_are_whole
 from bndiag.records import Finding
 
 NAME = "rounding-noise"
@@ -22,7 +22,9 @@ NAME = "rounding-noise"
 def check(evidence: Evidence) -> Iterator[Finding]:
     measured = evidence.measured
     drift, precision = measured.drift, measured.run.precision
-    if drift is None or not drift.shares or measured.suspects or measured.non_finite or evidence.has_error():
+    if drift is None or measured.suspects or measured.non_finite or evidence.has_error():
+        return
+    if not shares_are_whole(drift.explained) or min(drift.shares.values()) < -1:
         return
     traced = max(output.traced_error for output in drift.outputs)
     if evidence.over_tolerance and not drift.relative_error <= 3 * traced:
@@ -30,6 +32,8 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     if evidence.over_tolerance or precision in ("tf32", "fp16", "bf16"):
         kind, share = next(iter(drift.shares.items()))
         wider = "turn TF32 off" if precision == "tf32" else "use a wider precision"
+        if kind.startswith("flipped"):  # values near a boundary fall to either side, in any precision
+            wider = "judge the tensors before the quantiser or mask with --outputs"
         yield Finding(
             rule=NAME,
             severity="warning" if evidence.over_tolerance else "note",

@@ -28,7 +28,7 @@ from bndiag.wording import count
 
 NAME = "stale-statistics"
 _FEW_SAMPLES_LIMIT, _MANY_SAMPLES_LIMIT = 8, 2.5
-_NAMING_SAMPLES = 16
+_NAMING_SAMPLES = _FEWEST_VALUES = 16
 _NARROWEST, _STEEPEST = 1 / 3, 1.5
 _RECALIBRATE = "re-estimate the running statistics on representative data"
 
@@ -61,7 +61,7 @@ def spread(layer: Layer, seen: Moments) -> float:
 
 def slope(layer: Layer, seen: Moments) -> float | None:
     """How many times the stored means the seen ones are; None where the stored ones are all but 0."""
-    if (live := _live(layer, seen)) is None:
+    if seen.count < _FEWEST_VALUES or (live := _live(layer, seen)) is None:
         return None
     mean, variance, seen_mean, _ = live
     size = np.sum(mean**2 / variance)

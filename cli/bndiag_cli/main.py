@@ -9,7 +9,7 @@ import typer
 
 import bndiag
 from bndiag_cli import explain, scan
-from bndiag_cli.output import CANNOT_DO, complain, describe
+from bndiag_cli.output import CANNOT_DO, ReportingCommand, complain, describe
 
 app = typer.Typer(
     help="Find the batch-norm layer that makes a model's outputs drift, and say why.",
@@ -18,7 +18,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(scan.scan)
+app.command(cls=ReportingCommand)(scan.scan)
 app.command()(explain.explain)
 
 

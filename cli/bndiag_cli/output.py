@@ -5,9 +5,10 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import typer
+from typer.core import TyperCommand
 
 from bndiag.errors import BndiagError, summarize
 from bndiag.files import atomic_file, check_writable
@@ -24,6 +25,23 @@ PASSED, FAILED, CANNOT_DO = 0, 1, 2
 
 def complain(message: str) -> None:
     typer.echo(f"bndiag: {printable(message)}", err=True)
+
+
+class ReportingCommand(TyperCommand):
+    """Refuses a wrong option like any other bad input: in one line, and with JSON if that was asked for."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        wants_json = "--format json" in " ".join(args).replace("=", " ")
+        try:
+            return super().parse_args(ctx, args)
+        except Exception as error:
+            if not hasattr(error, "format_message"):  # typer does not export its usage errors' class
+                raise
+            message = f"{error.format_message().rstrip('.')}; see `bndiag {self.name} --help`"
+        if wants_json:
+            failed = ModelReport(path="", status="error", error=message)
+            sys.stdout.write(FORMATS["json"](Report(command=self.name or "", error=message, models=(failed,))))
+        raise BndiagError(message)
 
 
 def deliver(

@@ -17,7 +17,8 @@ _BARS, _ASCII_BARS = "▁▂▃▄▅▆▇█", "_.-~=+*#"
 
 
 def new_console() -> Console:
-    return Console(markup=False, highlight=False, emoji=False)
+    """A terminal that is too narrow wraps the lines, which is better than cutting a figure short."""
+    return Console(markup=False, highlight=False, emoji=False, width=max(Console().width, 72))
 
 
 def text(content: str, style: str = "") -> Text:

@@ -203,3 +203,21 @@ def test_a_module_and_its_onnx_export_get_the_same_findings(tmp_path):
     live, exported = (sorted((each.rule, each.severity, each.channels) for each in r.findings) for r in reports)
     assert live == exported
     assert {"cancellation", "folded-weight-range", "precision-overflow"} <= {rule for rule, _, _ in live}
+
+
+def test_errors_that_cancel_name_no_cause(tmp_path):
+    report = scanned(make_constant(chain(), 1).save(tmp_path), images(), precision="fp16")
+    assert "happen to cancel" in report.drift.summary
+    assert "rounding-noise" not in [each.rule for each in report.findings]
+
+
+def test_masked_logits_are_no_drift(tmp_path):
+    graph = chain()
+    graph.add("Softmax", graph.add("Add", "head_out", np.float32([0, 0, 0, 0, 0, -1e9])))
+    assert scanned(graph.save(tmp_path), images(), precision="fp16").drift.relative_error < 5e-3
+
+
+def test_a_drift_that_stops_before_every_layer_is_not_reported(tmp_path):
+    graph = Graph()
+    graph.norm(graph.add("Mystery", graph.add("Relu", "x"), domain="custom"))
+    assert scanned(graph.save(tmp_path)).drift is None

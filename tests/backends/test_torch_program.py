@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils import prune
 
 from bndiag import BndiagError
 from tests.nets import BatchNormAct2d, FrozenBatchNorm2d, Wrapped, batch, randomized, small_net
@@ -78,6 +79,7 @@ FORWARDS = {
     "instance norm": lambda net, x: functional.instance_norm(net.bn(net.conv(x))),
     "recurrent": lambda net, x: net.lstm(net.bn(net.conv(x)).flatten(2).permute(2, 0, 1))[0],
     "attention": attend,
+    "complex": lambda net, x: net.bn(torch.fft.fft2(net.conv(x).to(torch.promote_types(x.dtype, torch.float32))).abs().to(x.dtype)),
 }
 
 
@@ -260,3 +262,39 @@ def test_trusted_files_run_on_a_gpu(tmp_path, form):
 def test_inputs_that_the_module_rejects_are_an_error():
     with pytest.raises(BndiagError, match="does not run on these inputs"):
         scanned(small_net(), batch(shape=(5, 8, 8)))
+
+
+def test_the_layers_of_a_frozen_script_are_told_apart():
+    net = randomized(nn.Sequential(nn.BatchNorm2d(3), nn.ReLU(), nn.BatchNorm2d(3)))
+    net[0].running_var[1] = -1e-6
+    report = scanned(torch.jit.freeze(torch.jit.script(net)), batch())
+    assert len(report.layers) == 2
+    assert ("negative-variance", "batch_norm") in alarms(report)
+
+
+def test_a_module_that_halves_itself_is_judged_by_that_precision():
+    def autocast(net, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return net.head(net.bn(net.conv(x)))
+
+    report = scanned(Wrapped(autocast), batch())
+    assert (report.run.precision, report.run.tolerance, alarms(report)) == ("bf16", 0.3, [])
+
+
+def test_a_pruned_scale_is_the_one_that_runs():
+    net = small_net()
+    prune.custom_from_mask(net[1], "weight", torch.tensor([1.0, 0, 1, 1]))
+    for static in (False, True):
+        found = layer(scanned(net, batch(), layer="1", static=static), "1")
+        assert [each.scale for each in found.channels] == net[1].weight.tolist()
+
+
+def test_nearest_neighbours_are_those_of_the_actual_run():
+    net = Wrapped(lambda net, x: functional.interpolate(net.bn(net.conv(x)), 74))
+    assert scanned(net, batch(shape=(3, 6, 6))).drift.relative_error < 1e-6
+
+
+def test_a_sparse_buffer():
+    net = Wrapped(lambda net, x: torch.sparse.mm(net.adjacency, net.bn(net.conv(x)).flatten(1)))
+    net.register_buffer("adjacency", torch.tensor([[0.3, 0], [0.1, 0.7]]).to_sparse())
+    assert_followed(net)

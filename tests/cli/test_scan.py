@@ -138,11 +138,11 @@ def test_missing_external_data_is_named(cli, tmp_path):
 
 @pytest.mark.parametrize(
     "option",
-    [["--device", "tpu"], ["--precision", "int8"], ["--shape", "big"], ["--tolerance", "-1"], ["--seed", "-1"]],
+    [["--device", "tpu"], ["--precision", "int8"], ["--shape", "big"], ["--tolerance", "-1"], ["--seed", "abc"]],
 )
 def test_a_bad_option_gets_one_line_and_still_json(cli, option):
     result = cli("scan", SAMPLES / "healthy.onnx", *option, "--format", "json")
-    result.assert_refused(option[1])
+    result.assert_refused(option[0][2:])
     assert result.model["status"] == "error"
 
 

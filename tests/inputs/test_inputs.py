@@ -30,6 +30,10 @@ FORMS = {
     "float64": lambda path: npz(path, arr_0=X.astype(np.float64)),
     "channel-last": lambda path: npz(path, anything=X.transpose(0, 2, 3, 1)),
     "a file per sample": lambda path: folder(path, {f"s{n * 5}.npy": each for n, each in enumerate(X)}),
+    "samples named like inputs": lambda path: folder(
+        path, {f"{n}image.npy" if n else "0.npy": x for n, x in enumerate(X)}
+    ),
+    "an array per sample": lambda path: npz(path, **{f"arr_{n}": each for n, each in enumerate(X)}),
     "a file per batch": lambda path: folder(path, {"a.npz": X[:2], "b.npy": X[2:]}),
     "a dump as a folder": lambda path: folder(path, {"bn.npy": X + 1, "input.npy": X}),
 }
@@ -129,5 +133,6 @@ def test_a_model_that_runs_on_no_guess_is_still_recomputed():
 def test_files_for_a_module_are_transposed_only_if_it_needs_that(tmp_path):
     np.save(tmp_path / "x.npy", batch().permute(0, 2, 3, 1))
     assert "transposed" in scanned(small_net(), tmp_path / "x.npy").run.assumptions[0]
+    assert "transposed" in scanned(small_net(), np.load(tmp_path / "x.npy")).run.assumptions[0]
     channel_last = Wrapped(lambda net, x: net.bn(net.conv(x.permute(0, 3, 1, 2))))
     assert scanned(channel_last, tmp_path / "x.npy").run.assumptions == ()

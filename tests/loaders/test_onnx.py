@@ -4,6 +4,7 @@ import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
+from bndiag import BndiagError
 from bndiag.loaders import load_model
 from bndiag.settings import Settings
 from tests.graphs import PARAMETERS, Graph, chain, random_parameters
@@ -130,6 +131,9 @@ def test_statistics_computed_in_the_graph(tmp_path):
 def test_statistics_that_are_inputs_are_not_made_up(tmp_path):
     graph = Graph()
     graph.norm("x", variance=graph.add_input("v", [4]))
+    with pytest.raises(BndiagError, match="nothing to check"):
+        scanned(graph.save(tmp_path))
+    graph.norm("bn_out", "whole")
     report = scanned(graph.save(tmp_path))
     assert (report.drift, alarms(report)) == (None, [])
     assert "variance" in skipped_text(report)

@@ -1,0 +1,75 @@
+"""What the user gave as inputs, as files to be read one at a time."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from bndiag.errors import BndiagError
+from bndiag.inputs.feed import InputArrays, InputFiles, check_names
+from bndiag.inputs.fitting import is_input_name
+from bndiag.loaders.dumps import MANIFEST_NAME, dump_files, read_dump
+from bndiag.loaders.sniff import sniff
+from bndiag.loaders.weights import is_tensor, to_array
+from bndiag.model import InputSpec, Model
+from bndiag.numerics.formats import Array
+
+Reader = tuple[str, Callable[[], Mapping[str, Array]]]
+"""A file's name, and the function that gives its arrays."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """One `--input`. `name` is the model's input that it is for, or "" for whichever it fits."""
+
+    name: str
+    label: str
+    readers: Sequence[Reader]
+
+
+def array_source(name: str, tensor: Any) -> Source:
+    return Source(name, "given", [("the input", partial(dict, array=to_array(tensor)))])
+
+
+def input_sources(model: Model, inputs: Any) -> list[Source] | None:
+    """None for objects that are to be passed to a module as they are."""
+    if not model.inputs:
+        raise BndiagError(f"{model.path}: the model takes no inputs; drop --input")
+    if isinstance(inputs, InputArrays):
+        return [Source("", inputs.label, [(inputs.label, partial(dict, run)) for run in inputs.runs])]
+    if isinstance(inputs, InputFiles):
+        items: list[tuple[str, Any]] = list(inputs.paths)
+    elif isinstance(inputs, Mapping):
+        items = list(inputs.items())
+    else:
+        items = [("", each) for each in (inputs if isinstance(inputs, list | tuple) else [inputs])]
+    if model.framework != "onnx" and not (items and all(isinstance(each, str | os.PathLike) for _, each in items)):
+        return None
+    check_names((name for name, _ in items), model.inputs, "--input")
+    sources = []
+    for name, item in items:
+        if isinstance(item, str | os.PathLike):
+            sources.append(Source(name, str(item), _readers(Path(item), () if name else model.inputs)))
+        elif is_tensor(item):
+            sources.append(array_source(name, item))
+        else:
+            raise BndiagError(f"an input is a path, an array or a tensor, not {type(item).__name__}")
+    return sources
+
+
+def _readers(path: Path, specs: Sequence[InputSpec]) -> list[Reader]:
+    """A folder holds a file per sample or batch, unless it is one dump, with a file per tensor."""
+    files = dump_files(path) if path.is_dir() and not (path / MANIFEST_NAME).is_file() else [path]
+    named = sum(is_input_name(file.stem, specs) for file in files)
+    one_array_each = all(file.suffix.lower() not in (".npz", ".json") for file in files)
+    if len(files) > 1 and one_array_each and (len(specs) > 1 or (specs and named == 1)):
+        files = [path]
+    readers: list[Reader] = []
+    for file in files:
+        if file.is_dir() or sniff(file) == "json":  # these can hold several runs
+            readers += [(str(file), partial(dict, run)) for run in read_dump(file).runs]
+        else:
+            readers.append((str(file), lambda file=file: read_dump(file).runs[0]))  # type: ignore[misc]
+    return readers
