@@ -1,70 +1,38 @@
-"""The functions that `bndiag` offers."""
+"""The functions that `bndiag` offers. docs/python.md shows them in use.
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+A model is a file or a live `nn.Module`, which is left unchanged. Inputs are an array or tensor, a
+path, or a tuple or dict of them; without them they are made up. The other keywords are the command
+line's options, and `progress(task, done, total)` is called as the work goes on. Each function
+raises `BndiagError` if the job cannot be done.
+"""
 
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Unpack
+
+from bndiag.configuration import Configuration, find_configuration
+from bndiag.discovery import find_model
 from bndiag.errors import BndiagError
-from bndiag.pipeline import expand, refusal, scan_model
+from bndiag.options import Options, settings_from
+from bndiag.pipeline import compare_model, expand, refusal, scan_model
 from bndiag.records import Report
-from bndiag.settings import Progress, Settings, no_progress
 
 
-def scan(
-    model: Any,
-    inputs: Any = None,
-    *,
-    shape: Sequence[int] | Mapping[str, Sequence[int]] | None = None,
-    seed: int = 0,
-    batch_size: int | None = None,
-    outputs: Sequence[str] = (),
-    device: str = "auto",
-    backend: str = "auto",
-    precision: str | None = None,
-    tolerance: float | None = None,
-    assume_epsilon: float | None = None,
-    factory: str | None = None,
-    weights: str | None = None,
-    trust: bool = False,
-    static: bool = False,
-    exact: bool = False,
-    layer: str | None = None,
-    progress: Progress = no_progress,
-) -> Report:
+def scan(model: Any, inputs: Any = None, **options: Unpack[Options]) -> Report:
     """Check a model's batch norms, and rank them by their share of the output's drift.
 
-    `model` is a file, a folder, a live `nn.Module` (which is left unchanged), or a list of these.
-    `inputs` is an array or tensor, a path, or a tuple or dict of them; without it they are made up.
-    The keywords are the options of `bndiag scan`. `progress(task, done, total)` is called as the
-    work goes on.
-
-    Raises `BndiagError` if the job cannot be done. For a list or a folder, a model that cannot be
-    scanned gets the status "error" instead, and the others are still scanned.
+    `model` can also be a folder or a list. One that cannot be scanned then gets the status "error",
+    and the others are still scanned.
     """
-    settings = Settings(
-        shapes=shape if isinstance(shape, Mapping) else {"": shape} if shape else {},
-        seed=seed,
-        batch_size=batch_size,
-        outputs=[outputs] if isinstance(outputs, str) else outputs,
-        device=device,
-        backend=backend,
-        precision=precision,
-        tolerance=tolerance,
-        assume_epsilon=assume_epsilon,
-        factory=factory,
-        weights=weights,
-        trust=trust,
-        static=static,
-        exact=exact,
-        layer=layer,
-        progress=progress,
-    )
+    settings = settings_from(options)
     sources = list(expand(model if isinstance(model, list | tuple) else [model]))
     if not sources:
         raise BndiagError("no model was given")
     reports = []
     for done, source in enumerate(sources):
         if len(sources) > 1:
-            progress("models", done, len(sources))
+            settings.progress("models", done, len(sources))
         try:
             reports.append(scan_model(source, inputs, settings))
         except BndiagError as error:
@@ -72,3 +40,28 @@ def scan(
                 raise
             reports.append(refusal(source, error))
     return Report(command="scan", models=tuple(reports))
+
+
+def compare(
+    model: Any = None, inputs: Any = None, *, ref: Any = None, actual: Any = None, **options: Unpack[Options]
+) -> Report:
+    """Say where, why and by how much a model departs from `ref`, or the dump `actual` from the model.
+
+    `ref` is a dump (a path, or a dict of arrays) or another model. Without `inputs`, they are taken
+    from the dump. Without `model`, it is looked for as `bndiag compare` does.
+    """
+    configuration, chosen = Configuration(), None
+    if model is None:
+        configuration = find_configuration()
+        others = [Path(each) for each in (ref, actual) if isinstance(each, str | os.PathLike)]
+        model, chosen = find_model(configuration, others)
+    configured = configuration.options_for(model)[0]
+    if ref is None and actual is None:
+        ref, actual = configured.get("ref"), configured.get("actual")
+        inputs = configured.get("input") if inputs is None else inputs
+    if ref is None and actual is None:
+        raise BndiagError("there is nothing to compare with; pass --ref or --actual, or use `bndiag scan`")
+    report = compare_model(model, ref, actual, inputs, settings_from(options, {**configured, "static": False}))
+    if chosen and report.run:
+        report = replace(report, run=replace(report.run, assumptions=(chosen, *report.run.assumptions)))
+    return Report(command="compare", models=(report,))

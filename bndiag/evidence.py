@@ -99,7 +99,7 @@ class Difference:
     `rule` is the rule that reports it, and `cause` what was fitted; `how` says that in words, and
     `value` is the fitted number. `parts` are the layers or steps, and `everywhere` says that they are
     all the layers. `residual` is the local departure and `leftover` what the cause leaves of it.
-    `drift_after` is the drift once this difference alone is corrected.
+    `effect` is the drift that it causes alone. `edits` is for the repair, and opaque to the rules.
     """
 
     rule: str
@@ -112,8 +112,9 @@ class Difference:
     channels: tuple[int, ...] = ()
     residual: float | None = None
     leftover: float | None = None
-    drift_after: float | None = None
+    effect: float | None = None
     share: float | None = None
+    edits: Mapping[str, object] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -147,12 +148,14 @@ class Evidence:
     """What a rule is given. `earlier` holds the findings of the rules listed before it.
 
     `converted_to` is the format that the chosen precision puts the weights in, if not their own.
+    In a comparison, `corrected_drift` is what is left once every difference is corrected.
     """
 
     framework: str
     converted_to: FloatFormat | None
     measured: Measurements
     earlier: Sequence[Finding] = ()
+    corrected_drift: float | None = None
 
     @property
     def layers(self) -> Sequence[Layer]:

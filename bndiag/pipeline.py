@@ -40,6 +40,17 @@ def scan_model(source: Any, inputs: Any, settings: Settings) -> ModelReport:
     return model_report(model.path, measured, findings, settings.layer)
 
 
+def compare_model(source: Any, reference: Any, actual: Any, inputs: Any, settings: Settings) -> ModelReport:
+    from bndiag.comparison.conclusion import conclude  # these import torch
+    from bndiag.comparison.job import run_comparison
+
+    model = load_model(source, settings)
+    outcomes, inputs = run_comparison(model, reference, actual, inputs, settings)
+    # Another runtime is the suspect, so how this machine's runs the model is beside the point.
+    own = _completed(model, outcomes[0].unscanned) if outcomes[0].unscanned else measure_model(model, inputs, settings)
+    return conclude(model.path, evidence_for(model, own, settings), outcomes, settings.layer)
+
+
 def evidence_for(model: Model, measured: Measurements, settings: Settings) -> Evidence:
     chosen = format_of(FORMATS[settings.precision].dtype) if settings.precision else model.stored_format
     return Evidence(model.framework, None if chosen is model.stored_format else chosen, measured)
@@ -55,7 +66,11 @@ def measure_model(model: Model, inputs: Any, settings: Settings) -> Measurements
         from bndiag.analysis.measure import measure  # imports torch
 
         measured = measure(model, inputs, settings)
+    return _completed(model, measured)
 
+
+def _completed(model: Model, measured: Measurements) -> Measurements:
+    """With what the loader assumed and skipped."""
     unread = [layer for layer in model.layers if layer.missing and layer.mode == "inference"]
     if unread and len(unread) == len(model.layers) and not measured.recomputed:
         raise BndiagError(

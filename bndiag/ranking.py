@@ -29,14 +29,17 @@ def find_layer(layers: Sequence[Layer], name: str) -> str:
     raise BndiagError(f"--layer: no batch-norm layer is named {name!r}; --all lists them")
 
 
-def model_report(path: str, measured: Measurements, findings: Sequence[Finding], detailed: str | None) -> ModelReport:
-    """`detailed` names the layer to report by channel and with its path."""
+def model_report(
+    path: str, measured: Measurements, findings: Sequence[Finding], detailed: str | None, causes: Sequence[Finding] = ()
+) -> ModelReport:
+    """`detailed` names the layer to report by channel. `causes` are findings that lead, in their order."""
     detailed = find_layer(measured.layers, detailed) if detailed is not None else None
     by_layer: dict[str | None, list[Finding]] = defaultdict(list)
-    for finding in findings:
+    for finding in (*causes, *findings):
         by_layer[finding.layer].append(finding)
     results = [_layer_result(each, measured, by_layer[each.id], each.id == detailed) for each in measured.layers]
-    results.sort(key=lambda result: _urgency(result, measured))
+    blamed = {each.layer: index for index, each in reversed(list(enumerate(causes)))}
+    results.sort(key=lambda result: (blamed.get(result.id, len(causes)), _urgency(result, measured)))
     order: dict[str | None, int] = {result.id: index for index, result in enumerate(results)}
     incomplete = {layer.id for layer in measured.layers if {"mean", "variance"} & set(layer.missing)}
     return ModelReport(
@@ -46,7 +49,7 @@ def model_report(path: str, measured: Measurements, findings: Sequence[Finding],
         layers=tuple(result for result in results if result.id not in incomplete),
         layers_without_statistics=tuple(result for result in results if result.id in incomplete),
         steps=_steps_that_matter(measured, {part for part in order if part}),
-        findings=tuple(sorted(findings, key=lambda f: (SEVERITIES.index(f.severity), order.get(f.layer, -1)))),
+        findings=(*causes, *sorted(findings, key=lambda f: (SEVERITIES.index(f.severity), order.get(f.layer, -1)))),
         drift=measured.drift,
         skipped=tuple(measured.skipped),
     )
@@ -65,6 +68,7 @@ def _urgency(result: LayerResult, measured: Measurements) -> tuple[float, ...]:
         result.id not in measured.suspects,
         result.severity != "warning",
         -_size(result.share),
+        -_size(result.residual),
         -_size(result.local_error),
         -(result.dead_channels or 0),
         -_size(1 / result.min_variance if result.min_variance else None),
@@ -93,6 +97,7 @@ def _layer_result(layer: Layer, measured: Measurements, findings: Sequence[Findi
         epsilon_source=layer.epsilon_source,
         subnormal_channels=None if variances is None else int(subnormal_mask(layer.variance).sum()),
         dead_channels=None if variances is None else int(layer.parameters.dead.sum()),
+        residual=measured.residuals.get(layer.id),
         severity=min((each.severity for each in findings), key=SEVERITIES.index, default=None),
     )
     recomputed = measured.recomputed.get(layer.id)

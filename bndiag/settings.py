@@ -39,6 +39,7 @@ class Settings:
     static: bool = False
     exact: bool = False
     layer: str | None = None
+    pairs: Mapping[str, str] = field(default_factory=dict)
     progress: Progress = no_progress
 
     def __post_init__(self) -> None:

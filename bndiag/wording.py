@@ -1,4 +1,4 @@
-"""How counts, shapes and lists are spelt in messages."""
+"""Text: how counts, shapes and lists are spelt, and how names and files are made safe to read."""
 
 from collections.abc import Iterable
 
@@ -40,3 +40,13 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
+
+
+def decode(content: bytes) -> str:
+    """Text as Windows and spreadsheets save it too."""
+    if content.startswith((b"\xff\xfe", b"\xfe\xff")):
+        return content.decode("utf-16", errors="replace")
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return content.decode("cp1252", errors="replace")

@@ -27,3 +27,12 @@ def layer(report, name):
 
 def skipped_text(report):
     return " | ".join(f"{each.what}: {each.reason}" for each in report.skipped)
+
+
+def compared(model, inputs=None, **options):
+    (report,) = bndiag.compare(model, inputs, **{"device": "cpu", **options}).models
+    return report
+
+
+def causes(report):
+    return [(each.rule, each.layer, each.cause) for each in report.findings if each.severity == "error"]

@@ -70,8 +70,9 @@ class Trace:
     def _first_visit(self, step: Step, values: Mapping[str, Value], results: dict[str, Value]) -> None:
         """Measures the accumulated error, and settles the nudges.
 
-        The path from the exact run to the actual one has to be continuous. So along it, integers
-        stay as in the exact run, and so does what is NaN or Inf in the actual one. The step that reads such a value is nudged by the jump.
+        The path from the exact run to the actual one has to be continuous. So along it, integers stay
+        as in the exact run, and so does what is NaN or Inf in the actual one. The step that reads such
+        a value is nudged by the jump.
         """
         check_shapes(results, self.actual)
         jumps = [name for name in step.inputs if name in self._ends]
@@ -151,8 +152,8 @@ class Trace:
             probes = Probes(t)
 
             def visit(step: Step, values: Mapping[str, Value], results: dict[str, Value]) -> None:
-                for name, value in results.items():
-                    results[name] = probes.nudge(self._discrete.get(name, value), self._nudges.get(name))
+                for name in results:
+                    results[name] = probes.nudge(self._discrete.get(name, results[name]), self._nudges.get(name))
 
             with torch.enable_grad():
                 return probes.contributions(

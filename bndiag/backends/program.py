@@ -10,6 +10,7 @@ from torch import Tensor
 
 from bndiag.model import Layer
 from bndiag.records import Skipped
+from bndiag.wording import UniqueNames
 
 Value = Any
 """A tensor or, for an ONNX sequence, a list of them."""
@@ -105,6 +106,22 @@ class Program(ABC):
     @abstractmethod
     def exact(self, step: Step, inputs: Sequence[Value]) -> Sequence[Value]:
         """The step in differentiable float64. Raises `Unsupported`."""
+
+    def tensor_names(self, values: Collection[str]) -> dict[str, str]:
+        """A name for each of these values, in running order: its output's, its layer's or its step's.
+
+        Views and the steps inside a frozen layer are left out, unless they are outputs.
+        """
+        outputs = {value: label for label, value in self.outputs.items()}
+        layers = {site.output: site.layer for site in self.sites}
+        inner = {step for site in self.sites for step in site.steps[:-1]}
+        unique = UniqueNames()
+        return {
+            unique.claim(outputs.get(name) or layers.get(name) or step.name): name
+            for step in self.steps
+            for name in step.outputs
+            if name in values and (name in outputs or not (step.given or step.role == "view" or step.name in inner))
+        }
 
     def value_named(self, name: str) -> str | None:
         """The value that a user means by the name of an output, a tensor, a layer or a step."""

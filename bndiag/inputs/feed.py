@@ -26,6 +26,7 @@ class Feed:
     batches: Callable[[str], Iterator[tuple[Any, int]]]
     assumptions: tuple[str, ...] = ()
     made_up: tuple[str, ...] = ()
+    sample_elements: int = 1
 
 
 @dataclass(frozen=True)

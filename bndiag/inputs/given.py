@@ -46,9 +46,11 @@ def _files(specs: Sequence[InputSpec], sources: Sequence[Source]) -> Iterator[di
 
 
 def given_feed(specs: Sequence[InputSpec], sources: Sequence[Source], settings: Settings) -> Feed:
-    samples, notes, shapes, absent = 0, dict[str, str](), dict[str, str](), dict[str, InputSpec]()
+    samples, largest = 0, 1
+    notes, shapes, absent = dict[str, str](), dict[str, str](), dict[str, InputSpec]()
     for fits in _files(specs, sources):
-        samples += _sample_count(next(iter(fits.values())).array)
+        first = next(iter(fits.values())).array
+        samples, largest = samples + _sample_count(first), max(largest, first.size // _sample_count(first))
         for name, each in fits.items():
             shapes.setdefault(name, f"{name} {spell_shape(each.array.shape)}")
             if each.change:
@@ -67,7 +69,7 @@ def given_feed(specs: Sequence[InputSpec], sources: Sequence[Source], settings: 
     labels = some(dict.fromkeys(source.label for source in sources))
     description = f"{labels}, {count(samples, 'sample')}: {some(shapes.values())}"
     batches = partial(_given_batches, specs, sources, settings)
-    return Feed("given", description, samples, batches, tuple(assumptions), tuple(absent))
+    return Feed("given", description, samples, batches, tuple(assumptions), tuple(absent), largest)
 
 
 def _sample_count(array: Array) -> int:

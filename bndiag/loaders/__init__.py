@@ -41,6 +41,24 @@ def load_model(source: object, settings: Settings) -> Model:
     raise BndiagError(f"{path}: not an ONNX, PyTorch, safetensors or Keras model, or damaged; check the file")
 
 
+def is_model_file(path: Path) -> bool:
+    """Tells a model from a dump, which can share its format: only a model has a module's weights."""
+    if os.path.isdir(path) or path.suffix.lower() in (".pb", ".raw", ".dat", ".csv"):  # noqa: PTH112
+        return False
+    kind = sniff(path)
+    if kind == "hdf5":
+        from bndiag.loaders.hdf5 import open_hdf5
+        from bndiag.loaders.keras_file import is_keras
+
+        with open_hdf5(path) as file:
+            return is_keras(file)
+    if kind in ("torch", "pickle", "safetensors"):
+        from bndiag.loaders.checkpoint import holds_weights
+
+        return holds_weights(path, kind)
+    return kind in ("keras", "torchscript", "pt2") or (kind == "onnx" and path.suffix.lower() != ".bin")
+
+
 def find_models(folder: Path) -> list[Path]:
     """The model files in a folder and below it, apart from hidden and installed ones."""
     found = []

@@ -47,6 +47,12 @@ def load_checkpoint(path: Path, kind: Kind, settings: Settings) -> Model:
     return replace(model, assumptions=model.assumptions + assumptions, skipped=model.skipped + skipped)
 
 
+def holds_weights(path: Path, kind: Kind) -> bool:
+    content = read_safetensors(path) if kind == "safetensors" else read_pickle(path, zipped=kind == "torch")
+    found = (weights for _, (_, weights) in _entries(content, "", ordered=True))
+    return any(each.modules or _has_statistics(each) or any(".weight" in key for key in each.tensors) for each in found)
+
+
 def _read(path: Path, kind: Kind, settings: Settings) -> object:
     if kind == "safetensors":
         return read_safetensors(path)

@@ -13,9 +13,9 @@ from bndiag.errors import BndiagError, summarize
 from bndiag.loaders.array_files import SHAPED_KINDS, read_shaped, read_tensor_proto
 from bndiag.loaders.polygraphy import read_polygraphy
 from bndiag.loaders.sniff import check_size, damaged, natural_order, sniff
-from bndiag.loaders.text_arrays import decode, read_text_array
+from bndiag.loaders.text_arrays import read_text_array
 from bndiag.numerics.formats import Array, is_float, numpy_dtype
-from bndiag.wording import spell_shape
+from bndiag.wording import decode, spell_shape
 
 DUMP_VERSION = 1
 METADATA_KEY, MANIFEST_NAME = "__bndiag__", "manifest.json"

@@ -10,8 +10,8 @@ import numpy as np
 
 from bndiag.errors import BndiagError, summarize
 from bndiag.loaders.sniff import damaged
-from bndiag.loaders.text_arrays import decode
 from bndiag.numerics.formats import Array
+from bndiag.wording import decode
 
 
 def read_polygraphy(path: Path) -> list[dict[str, Array]]:

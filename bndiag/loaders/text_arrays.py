@@ -9,20 +9,11 @@ import numpy as np
 
 from bndiag.errors import BndiagError
 from bndiag.numerics.formats import Array
+from bndiag.wording import decode
 
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?|[-+]?(nan|inf|infinity)(\(ind\))?", re.IGNORECASE)
 _DIGITS = re.compile(r"[-+]?(\d*)\.?(\d*)(?:[eE]([-+]?\d+))?")
 _SAMPLED_FIELDS = 2000
-
-
-def decode(content: bytes) -> str:
-    """Text as Windows and spreadsheets save it too."""
-    if content.startswith((b"\xff\xfe", b"\xfe\xff")):
-        return content.decode("utf-16", errors="replace")
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("cp1252", errors="replace")
 
 
 def read_text_array(path: Path) -> tuple[Array, float]:

@@ -1,16 +1,18 @@
 """The rules: evidence in, findings out.
 
-A rule is a module with a permanent `NAME`, a function `check`, and its manual entry as its
-docstring. To add one, write the module and list it in `RULES`.
+A rule is a module with a permanent `NAME` and its manual entry as its docstring. Its function
+`check` judges one model, and its function `report` words a difference that a comparison has found;
+it needs at least one of them. To add one, write the module and list it in `RULES`.
 """
 
 import difflib
 import importlib
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from types import ModuleType
 
 from bndiag.errors import BndiagError
-from bndiag.evidence import Evidence
+from bndiag.evidence import Difference, Evidence
 from bndiag.records import Finding
 
 # A rule sees the findings of those before it.
@@ -25,6 +27,10 @@ RULES = (
     "untrained-statistics",
     "stale-statistics",
     "epsilon-mismatch",
+    "epsilon-formula",
+    "parameter-mismatch",
+    "fold-mismatch",
+    "uninitialized-memory",
     "folded-weight-range",
     "dead-channel",
     "subnormal-parameters",
@@ -51,7 +57,15 @@ def _module(name: str) -> ModuleType:
 def apply_rules(evidence: Evidence) -> list[Finding]:
     findings: list[Finding] = []
     for name in RULES:
-        findings += _module(name).check(replace(evidence, earlier=tuple(findings)))
+        if check := getattr(_module(name), "check", None):
+            findings += check(replace(evidence, earlier=tuple(findings)))
+    return findings
+
+
+def report_differences(differences: Iterable[Difference], evidence: Evidence) -> list[Finding]:
+    findings: list[Finding] = []
+    for each in differences:
+        findings.append(_module(each.rule).report(each, replace(evidence, earlier=tuple(findings))))
     return findings
 
 

@@ -1,7 +1,8 @@
 """The layer normalises with each batch's own statistics: it is in training mode, or stores none.
 
 Why: A sample's output then depends on the others in its batch, and a batch of one gives other
-results than training did. It is a warning, since a few models mean to do this.
+results than training did. It is a warning, since a few models mean to do this, and an error when
+only one of the two sides in a comparison does it.
 
 Example: A model is exported, or pickled, without `model.eval()`.
 
@@ -11,8 +12,9 @@ needs running statistics estimated on training data first.
 
 from collections.abc import Iterator
 
-from bndiag.evidence import Evidence
+from bndiag.evidence import Difference, Evidence
 from bndiag.records import Finding
+from bndiag.rules.phrases import mismatch, other_side, where
 
 NAME = "batch-statistics"
 
@@ -34,3 +36,17 @@ def check(evidence: Evidence) -> Iterator[Finding]:
             else "if that is not meant, set track_running_stats=True and estimate the statistics",
             cause=layer.mode,
         )
+
+
+def report(difference: Difference, evidence: Evidence) -> Finding:
+    if difference.cause == "model-training":
+        message = (
+            f"in {where(difference)}, the model uses each batch's statistics and {other_side(difference)} stored ones"
+        )
+        remedy = "call eval() before running, saving or exporting the model"
+    else:
+        message = (
+            f"in {where(difference)}, {other_side(difference)} used the batch's own statistics, not the stored ones"
+        )
+        remedy = "make the dump again in inference mode: training=False in Keras, eval() in PyTorch"
+    return mismatch(difference, evidence, message, remedy)

@@ -14,11 +14,12 @@ it, or add a Sub, and store a mean of 0.
 
 from collections.abc import Iterator
 
-from bndiag.evidence import Evidence, Recomputed
+from bndiag.evidence import Difference, Evidence, Recomputed
 from bndiag.numerics.batch_norm import CANCELLATION_LIMIT
 from bndiag.numerics.formats import Array
 from bndiag.records import Finding
-from bndiag.rules.phrases import indices, of_channels
+from bndiag.rules.phrases import indices, mismatch, of_channels, other_side
+from bndiag.wording import count
 
 NAME = "cancellation"
 
@@ -64,3 +65,12 @@ def _spared_by_layout(recomputed: Recomputed) -> str:
     if len(errors) < 2 or not errors[1][0] > 16 * errors[0][0]:
         return ""
     return "; the error is " + " but ".join(f"{error:.1e} in {layout}" for error, layout in errors)
+
+
+def report(difference: Difference, evidence: Evidence) -> Finding:
+    message = (
+        f"{other_side(difference)}'s kernel loses digits in {count(len(difference.channels), 'channel')} with a large "
+        f"mean * gain, and departs by {difference.residual:.1e}"
+    )
+    remedy = "have that kernel subtract the mean before it scales, or move the mean into the step before this layer"
+    return mismatch(difference, evidence, message, remedy, severity="error" if evidence.over_tolerance else "warning")

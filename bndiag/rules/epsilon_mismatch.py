@@ -1,7 +1,8 @@
-"""A layer's epsilon differs from that of nearly all the others.
+"""The other side used another epsilon, or a layer's differs from that of nearly all the others.
 
 Why: One layer was probably built with another framework's default: Keras uses 1e-3, PyTorch and
-ONNX 1e-5. It is a warning for an odd one out, and a note where a whole section differs, as a
+ONNX 1e-5. Against a reference it is an error once fitted and confirmed, also within tolerance.
+Within one model it is a warning for an odd one out, and a note where a whole section differs, as a
 pretrained backbone and its head often do.
 
 Example: A port passes eps=1e-3 to 44 layers and forgets one.
@@ -12,14 +13,21 @@ Remedy: Look up the epsilon that the layer was trained with, and use that.
 from collections import defaultdict
 from collections.abc import Iterator
 
-from bndiag.evidence import Evidence
+from bndiag.evidence import Difference, Evidence
 from bndiag.model import Layer
 from bndiag.records import Finding
-from bndiag.rules.phrases import epsilon_of
-from bndiag.wording import count
+from bndiag.rules.phrases import epsilon_of, mismatch, other_side, to_change, where
+from bndiag.wording import count, some
 
 NAME = "epsilon-mismatch"
 _ODD_FRACTION = 0.1
+_DEFAULTS = {
+    "1.000e-03": "the default of Keras and TensorFlow",
+    "1.000e-05": "the default of PyTorch and ONNX",
+    "1.001e-05": "the least that TensorFlow's fused kernel allowed before 2.12",
+    "2.000e-05": "the default of Chainer",
+    "0.000e+00": "what ncnn uses when none is given",
+}
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
@@ -40,3 +48,17 @@ def check(evidence: Evidence) -> Iterator[Finding]:
                 f"use {usual[0].epsilon:.4g}",
                 remedy="check which epsilon this layer was trained with",
             )
+
+
+def report(difference: Difference, evidence: Evidence) -> Finding:
+    fitted = difference.value or 0.0
+    own = sorted({layer.epsilon for layer in evidence.layers if layer.id in difference.parts})
+    uses = "uses" if len(difference.parts) == 1 else "use"
+    default = _DEFAULTS.get(f"{fitted:.3e}")
+    message = (
+        f"{where(difference)} {uses} epsilon {some(f'{each:.4g}' for each in own)}, but {other_side(difference)} "
+        f"behaves as {fitted:.4g}" + (f" ({default})" if default else "")
+    )
+    right = fitted if difference.side == "reference" else own[0]
+    remedy = f"set epsilon to {right:.4g} in {where(difference)} of {to_change(difference)}"
+    return mismatch(difference, evidence, message, remedy, fitted_epsilon=fitted)

@@ -1,10 +1,15 @@
 """What the rules' findings have in common."""
 
+from dataclasses import replace
+from typing import Any
+
 import numpy as np
 
+from bndiag.evidence import Difference, Evidence
 from bndiag.model import Layer
 from bndiag.numerics.formats import Array
-from bndiag.records import Severity
+from bndiag.records import Finding, Severity
+from bndiag.wording import some
 
 
 def indices(mask: Array) -> tuple[int, ...]:
@@ -35,3 +40,56 @@ def epsilon_of(layer: Layer) -> str:
 def if_used(layer: Layer) -> Severity:
     """For a fault in the stored statistics, which a layer in training mode does not use yet."""
     return "error" if layer.mode == "inference" else "warning"
+
+
+def other_side(difference: Difference) -> str:
+    return "the reference" if difference.side == "reference" else "the dump"
+
+
+def to_change(difference: Difference) -> str:
+    """A reference is trusted, and another runtime's dump is not."""
+    return "the model" if difference.side == "reference" else "the port"
+
+
+def where(difference: Difference) -> str:
+    """For example "this layer" or "all 45 layers"."""
+    if len(difference.parts) == 1:
+        return "this layer"
+    return (
+        f"all {len(difference.parts)} layers"
+        if difference.everywhere
+        else f"the layers {some(difference.parts, 2)} alike"
+    )
+
+
+def confirmation(difference: Difference, evidence: Evidence) -> str:
+    """What running the model with the difference corrected has shown."""
+    drift, left, effect = evidence.measured.drift, evidence.corrected_drift, difference.effect
+    if drift is None or left is None or effect is None:
+        return ""
+    whole = left < drift.relative_error / 4 and abs((difference.share or 0) - 1) < 0.01
+    if whole or not np.isfinite(effect):
+        return f"; with that change the drift falls from {drift.relative_error:.1e} to {left:.1e}"
+    return f"; that alone moves the output by {effect:.1e}"
+
+
+def mismatch(difference: Difference, evidence: Evidence, message: str, remedy: str, **changes: Any) -> Finding:
+    """The error for a difference that was fitted and confirmed."""
+    finding = Finding(
+        rule=difference.rule,
+        severity="error",
+        layer=difference.parts[0] if len(difference.parts) == 1 else None,
+        channels=difference.channels,
+        message=message + confirmation(difference, evidence),
+        remedy=remedy,
+        cause=difference.cause,
+    )
+    return replace(finding, **changes)
+
+
+def matters(difference: Difference, evidence: Evidence) -> Severity:
+    """For a difference that could be another way to write the same function: an error if the drift shows it."""
+    drift, left = evidence.measured.drift, evidence.corrected_drift
+    if drift is None or left is None or evidence.over_tolerance or left < drift.relative_error / 4:
+        return "error"
+    return "warning"

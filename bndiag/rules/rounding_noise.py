@@ -2,7 +2,7 @@
 
 Why: Each step rounds about as much as its format must, and the errors add up. No repair of a batch
 norm will help. It is a warning when the drift is over tolerance, and otherwise a note in TF32,
-fp16 and bf16.
+fp16 and bf16. In a comparison it is a warning that the other side was made in such a format.
 
 Example: On a recent NVIDIA GPU, convolutions round their operands to TF32 by default, and ResNet-18
 drifts a thousand times further than on a CPU.
@@ -13,8 +13,10 @@ Remedy: Use a wider precision, or accept it with `--tolerance`. Turn TF32 off wi
 
 from collections.abc import Iterator
 
-from bndiag.evidence import Evidence, shares_are_whole
+from bndiag.evidence import Difference, Evidence, shares_are_whole
 from bndiag.records import Finding
+from bndiag.rules.phrases import other_side
+from bndiag.settings import DEFAULT_TOLERANCES
 
 NAME = "rounding-noise"
 
@@ -42,3 +44,16 @@ def check(evidence: Evidence) -> Iterator[Finding]:
             remedy=f"{wider}, or accept it with --tolerance",
             cause=precision,
         )
+
+
+def report(difference: Difference, evidence: Evidence) -> Finding:
+    alone = not evidence.has_error()
+    return Finding(
+        rule=NAME,
+        severity="warning",
+        message=f"{other_side(difference)} departs by about {difference.residual:.1e} a tensor, with the size "
+        f"and shape of {difference.cause} rounding" + ("; no layer is at fault" if alone else ""),
+        remedy=f"make it again {'with TF32 off' if difference.cause == 'tf32' else 'in fp32'}, or accept it with "
+        f"--tolerance {DEFAULT_TOLERANCES[difference.cause]}",
+        cause=difference.cause,
+    )

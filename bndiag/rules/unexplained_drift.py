@@ -1,7 +1,8 @@
 """The drift is over tolerance, and no other rule says why.
 
 Why: The model's outputs are wrong by more than was allowed, so it is an error. The finding names
-the step that substitution confirmed, if there is one, but claims no cause.
+the step that substitution confirmed, if there is one, or in a comparison the first step
+that departs, but claims no cause. A departure that leaves the drift within tolerance is a warning.
 
 Example: A runtime's kernel departs from the standard, or an optimisation changes the result.
 
@@ -11,7 +12,7 @@ whether the error follows the runtime or the model.
 
 from collections.abc import Iterator
 
-from bndiag.evidence import Evidence
+from bndiag.evidence import Difference, Evidence
 from bndiag.records import Finding
 
 NAME = "unexplained-drift"
@@ -34,4 +35,17 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         layer=culprit.name if culprit else None,
         message=message,
         remedy="try another --backend, --device or --precision, to see whether the runtime or the model causes it",
+    )
+
+
+def report(difference: Difference, evidence: Evidence) -> Finding:
+    left, tolerance = evidence.corrected_drift, evidence.measured.run.tolerance
+    unaccounted = difference.cause == "weights" or left is None or not left <= tolerance
+    return Finding(
+        rule=NAME,
+        severity="error" if unaccounted else "warning",
+        layer=difference.parts[0] if difference.parts else None,
+        message=f"unexplained: {difference.how}",
+        remedy="compare that step's weights, attributes and inputs on both sides; a dump of more layers narrows it",
+        cause=difference.cause,
     )

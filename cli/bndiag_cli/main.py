@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import bndiag
-from bndiag_cli import explain, scan
+from bndiag_cli import compare, dump, explain, scan
 from bndiag_cli.output import CANNOT_DO, ReportingCommand, complain, describe
 
 app = typer.Typer(
@@ -19,6 +19,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command(cls=ReportingCommand)(scan.scan)
+app.command(cls=ReportingCommand)(compare.compare)
+app.command(cls=ReportingCommand)(dump.dump)
 app.command()(explain.explain)
 
 

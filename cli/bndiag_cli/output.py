@@ -4,8 +4,9 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import redirect_stdout
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import typer
 from typer.core import TyperCommand
@@ -16,9 +17,6 @@ from bndiag.records import ModelReport, Report
 from bndiag.reports import FORMATS, format_for
 from bndiag.settings import Progress
 from bndiag.wording import printable
-
-if TYPE_CHECKING:
-    from rich.console import Console
 
 PASSED, FAILED, CANNOT_DO = 0, 1, 2
 
@@ -44,33 +42,35 @@ class ReportingCommand(TyperCommand):
         raise BndiagError(message)
 
 
+@dataclass(frozen=True)
+class Destination:
+    """The format of standard output, the report files, and whether a table lists everything."""
+
+    format: str
+    files: Sequence[Path]
+    everything: bool = False
+
+
 def deliver(
-    command: str,
-    work: Callable[[Progress], Report],
-    show: "Callable[[Console, Report], None]",
-    *,
-    output_format: str,
-    report_files: Sequence[Path],
-    models: Sequence[Path],
-    inputs: Iterable[Path] = (),
+    command: str, work: Callable[[Progress], Report], to: Destination, *, models: Sequence[Path], inputs: Iterable[Path]
 ) -> None:
     """Do the work, print and write its report, and exit. JSON is printed even when the work fails."""
     from bndiag_cli.progress import progress_bars
 
-    if output_format not in ("table", *FORMATS):
-        raise BndiagError(f"unknown format {output_format!r}; use {', '.join(('table', *FORMATS))}")
+    if to.format not in ("table", *FORMATS):
+        raise BndiagError(f"unknown format {to.format!r}; use {', '.join(('table', *FORMATS))}")
     destinations: dict[Path, str] = {}
     try:
-        for path in report_files:
+        for path in to.files:
             check_writable(path, [*models, *inputs])
-        destinations = {path: format_for(path) for path in report_files}
+        destinations = {path: format_for(path) for path in to.files}
         with progress_bars() as progress, redirect_stdout(sys.stderr):
             report = work(progress)
     except Exception as error:
         if os.environ.get("BNDIAG_DEBUG") and not isinstance(error, BndiagError):
             raise
         message = describe(error)
-        failed = tuple(ModelReport(path=str(path), status="error", error=message) for path in models)
+        failed = tuple(ModelReport(path=str(path), status="error", error=message) for path in models or [Path()])
         report = Report(command=command, error=message, models=failed)
 
     problems = [report.error, *(model.error for model in report.models)]
@@ -80,7 +80,7 @@ def deliver(
                 file.write(FORMATS[name](report).encode())
         except BndiagError as error:
             problems.append(str(error))
-    _print(report, output_format, show)
+    _print(report, to)
     for problem in dict.fromkeys(filter(None, problems)):
         complain(problem)
     failed_a_check = any(model.status == "failed" for model in report.models)
@@ -98,16 +98,17 @@ def describe(error: Exception) -> str:
     )
 
 
-def _print(report: Report, output_format: str, show: "Callable[[Console, Report], None]") -> None:
+def _print(report: Report, to: Destination) -> None:
+    from bndiag_cli.report_view import show_report
     from bndiag_cli.terminal import new_console
 
-    if output_format == "table":
+    if to.format == "table":
         console = new_console()
         with console.capture() as capture:
-            show(console, report)
+            show_report(console, report, everything=to.everything)
         text = "".join(line.rstrip() + "\n" for line in capture.get().splitlines())
     else:
-        text = FORMATS[output_format](report)
+        text = FORMATS[to.format](report)
     try:
         sys.stdout.write(text)
         sys.stdout.flush()

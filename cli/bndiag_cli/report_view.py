@@ -9,6 +9,7 @@ from rich.console import Console
 
 from bndiag.records import Finding, LayerResult, ModelReport, Report, Run
 from bndiag.wording import count, some
+from bndiag_cli.comparison_view import show_matching, show_pairs
 from bndiag_cli.layer_view import show_layer
 from bndiag_cli.terminal import (
     SEVERITY_STYLES,
@@ -39,9 +40,15 @@ def _show_model(console: Console, model: ModelReport, everything: bool) -> None:
     detailed = next((layer for layer in layers if layer.channels or layer.path), None)
     _show_verdict(console, model, layers)
     _show_run(console, model.run)
+    for comparison in model.comparisons:
+        show_matching(console, comparison)
     if detailed:
         _show_findings(console, [each for each in model.findings if each.layer == detailed.id], everything=True)
         show_layer(console, detailed, everything)
+    elif model.comparisons:
+        _show_findings(console, model.findings, everything)
+        for comparison in model.comparisons:
+            show_pairs(console, comparison, everything)
     else:
         _show_findings(console, model.findings, everything)
         _show_layers(console, layers, everything)
@@ -60,6 +67,8 @@ def _show_verdict(console: Console, model: ModelReport, layers: Sequence[LayerRe
     errors, warnings = (sum(each.severity == name for each in model.findings) for name in ("error", "warning"))
     found = ", ".join(count(n, noun) for n, noun in ((errors, "error"), (warnings, "warning")) if n)
     verdict = f"{found or 'no errors'} in {count(len(layers), 'BN layer')}" if layers else "no BN layers to check"
+    if model.status != "reported":
+        verdict = model.status.upper() + (f" with {found}" if found else "")
     if model.drift:
         side = "within" if model.drift.relative_error <= model.run.tolerance else "over"
         limit = f", {side} " + figure(model.run.tolerance).replace(".0e", "e")
@@ -68,11 +77,21 @@ def _show_verdict(console: Console, model: ModelReport, layers: Sequence[LayerRe
         verdict += "; drift not measured"
     room = max(console.width - len(verdict) - 2, 16)
     (name,) = shorten([model.path if len(model.path) <= room else PurePath(model.path).name], room)
-    console.print(text(f"{name}: {verdict}", "bold red" if errors else "bold yellow" if warnings else "bold green"))
+    console.print(
+        text(
+            f"{name}: {verdict}",
+            "bold red" if errors or model.status == "failed" else "bold yellow" if warnings else "bold green",
+        )
+    )
 
 
 def _show_run(console: Console, run: Run) -> None:
-    if run.backend is None:
+    if run.backend is None and run.exact_device:
+        print_labelled(
+            console, "ran", f"the model in float64 on {run.exact_device}, to judge the dump as {run.precision}"
+        )
+        print_labelled(console, "inputs", run.inputs or "")
+    elif run.backend is None:
         print_labelled(console, "ran", f"nothing; the stored statistics were judged for {run.precision}")
     else:
         device = f"{run.device} ({run.device_name})" if run.device_name else run.device

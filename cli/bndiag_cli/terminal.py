@@ -14,6 +14,8 @@ from bndiag.wording import printable
 
 SEVERITY_STYLES = {"error": "bold red", "warning": "yellow", "note": "dim"}
 _BARS, _ASCII_BARS = "▁▂▃▄▅▆▇█", "_.-~=+*#"
+_OPERATOR_NAME = re.compile(r"/(BatchNormalization|FusedBatchNorm(V3)?|Conv|Gemm)$")  # exporters append it
+_TEXT_COLUMNS = ("growth", "op", "rules", "kernel", "tensor", "layer", "by")
 
 
 def new_console() -> Console:
@@ -61,7 +63,8 @@ def shorten(names: Sequence[str], width: int) -> list[str]:
     names = [printable(name) for name in names]
     if all(cell_len(name) <= width for name in names):
         return names
-    if len(set(names)) > 1:
+    names = [_OPERATOR_NAME.sub("", name) or name for name in names]
+    if len(set(names)) > 1 and any(cell_len(name) > width for name in names):
         ending = os.path.commonprefix([name[::-1] for name in names])[::-1]  # noqa: RUF071
         ending = ending[match.start() :] if (match := re.search("[/.]", ending)) else ""
         names = [name.removesuffix(ending) or name for name in names]
@@ -84,9 +87,7 @@ def print_table(
     names = shorten([row[0] for row in rows], max(console.width - sum(widths) - gap * len(widths), 12))
     table = Table(box=None, pad_edge=False, padding=(0, gap, 0, 0), header_style="bold")
     for index, header in enumerate(headers):
-        table.add_column(
-            header, justify="left" if index == 0 or header in ("growth", "op", "rules", "kernel") else "right"
-        )
+        table.add_column(header, justify="left" if index == 0 or header in _TEXT_COLUMNS else "right")
     row_styles = list(styles) or [""] * len(rows)
     for name, row, style in zip(names, rows, row_styles, strict=True):
         table.add_row(*(text(cell) for cell in (name, *row[1:])), style=style)

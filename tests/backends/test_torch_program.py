@@ -79,7 +79,9 @@ FORWARDS = {
     "instance norm": lambda net, x: functional.instance_norm(net.bn(net.conv(x))),
     "recurrent": lambda net, x: net.lstm(net.bn(net.conv(x)).flatten(2).permute(2, 0, 1))[0],
     "attention": attend,
-    "complex": lambda net, x: net.bn(torch.fft.fft2(net.conv(x).to(torch.promote_types(x.dtype, torch.float32))).abs().to(x.dtype)),
+    "complex": lambda net, x: net.bn(
+        torch.fft.fft2(net.conv(x).to(torch.promote_types(x.dtype, torch.float32))).abs().to(x.dtype)
+    ),
 }
 
 

@@ -1,0 +1,82 @@
+"""A model's runs on a comparison's inputs, and the other side's arrays that go with each."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from bndiag.analysis.measure import Started, start
+from bndiag.backends.program import Program, Value
+from bndiag.backends.targets import candidate_targets
+from bndiag.errors import BndiagError, CannotRun
+from bndiag.inputs.candidates import candidate_feeds
+from bndiag.loaders.dumps import Dump
+from bndiag.model import Model
+from bndiag.numerics.formats import Array
+from bndiag.settings import Settings
+from bndiag.wording import some
+
+_BATCH_ELEMENTS = 2_500_000
+"""Input elements in a batch. It is large because a dump made in training mode shows that only whole."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One run of the model: on `samples` of all `total` samples, from `first` on."""
+
+    program: Program
+    actual: Mapping[str, Value]
+    first: int
+    samples: int
+    total: int
+
+    def arrays(self, dump: Dump) -> dict[str, Array]:
+        """The dump's arrays for these samples, repeated as the inputs were to fill a fixed batch."""
+        per_run = max(1, self.total // len(dump.runs))
+        run, first = dump.runs[min(self.first // per_run, len(dump.runs) - 1)], self.first % per_run
+        leading = next(iter(self.program.inputs.values()))
+        size = len(leading) if leading.ndim > 1 else 1
+        if self.samples == size == per_run:
+            return run
+        rows = first + np.arange(size) % self.samples
+        found = {}
+        for name, array in run.items():
+            if array.ndim and (len(array) % per_run == 0 or per_run == 1):
+                picked = array.reshape(per_run, -1)[rows]
+                found[name] = (
+                    picked.reshape(-1, *array.shape[1:])
+                    if len(array) == per_run or array.ndim == 1
+                    else picked.reshape(size, *array.shape)
+                )
+        return found
+
+
+def start_model(model: Model, inputs: Any, settings: Settings, runs: int = 1) -> tuple[Started, Settings]:
+    """The model running on its first batch, and the settings that give such batches."""
+    if model.source is None:
+        how = "export it to ONNX" if model.framework == "keras" else "pass --factory, or --trust for a pickled module"
+        raise BndiagError(f"{model.path}: cannot be run, so it cannot be compared with a dump; {how}")
+    feeds = candidate_feeds(model, inputs, settings)
+    if feeds[0].made_up:
+        raise BndiagError(f"no input is given for {some(feeds[0].made_up)}; add it to the dump, or pass --input")
+    if feeds[0].samples % runs:
+        raise BndiagError(f"the dump holds {runs} runs, which {feeds[0].samples} input samples do not divide into")
+    if settings.batch_size is None and feeds[0].source == "given":
+        most = max(1, _BATCH_ELEMENTS // max(feeds[0].sample_elements, 1))
+        settings = replace(settings, batch_size=feeds[0].samples // runs if runs > 1 else most)
+        feeds = candidate_feeds(model, inputs, settings)
+    try:
+        return start(model, candidate_targets(model, settings), feeds, settings.seed), settings
+    except CannotRun as error:
+        raise BndiagError(f"{model.path} does not run on these inputs; check their shape and type ({error})") from error
+
+
+def batches(started: Started) -> Iterator[Batch]:
+    first = 0
+    for program, actual, samples in started.runs():
+        if program.opaque:
+            raise BndiagError(f"the module cannot be followed, since {program.opaque}; export it to ONNX to compare it")
+        samples = samples if started.feed.source == "given" else started.feed.samples
+        yield Batch(program, actual, first, samples, started.feed.samples)
+        first += samples

@@ -1,0 +1,142 @@
+"""Going through a dump's tensors in order, and explaining each that departs from the model."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from bndiag.comparison.anchors import Anchor
+from bndiag.comparison.edits import AffineEdit, Edits, LayerEdit
+from bndiag.comparison.fitting import Cause, Explanation, explain
+from bndiag.comparison.noise import FP32_NOISE, Noise
+from bndiag.comparison.replay import Replay
+from bndiag.comparison.search import Search
+from bndiag.comparison.segment import Segment
+from bndiag.numerics.formats import FP32, FloatFormat
+from bndiag.wording import count, some
+
+_LEAST_RESIDUAL = 10 * FP32.unit_roundoff
+"""A layer whose input is in the dump too is examined from here, far below `FP32_NOISE`."""
+_MOST_FAILURES = 3
+
+
+def all_edits(explanations: Sequence[Explanation]) -> dict[str, LayerEdit | AffineEdit]:
+    return {part: edit for each in explanations for part, edit in each.edits.items()}
+
+
+class Diagnosis:
+    """`residuals` holds each anchor's own departure, by value, before any explanation.
+
+    `unexplained` lists the segments that nothing explained, and `rounding` the narrow format that
+    accounts for the other residuals, if one does.
+    """
+
+    def __init__(self, replay: Replay, anchors: Sequence[Anchor], known: Sequence[Explanation] = ()) -> None:
+        self._replay = replay
+        self._anchors = sorted(anchors, key=lambda each: replay.position(each.value))
+        self._forced = {each.value: each.target for each in anchors}
+        self._noise = Noise(replay, anchors)
+        self.explanations = list(known)
+        self.unexplained: list[Explanation] = []
+        self.rounding: FloatFormat | None = None
+        self.residuals = self._residuals({})
+        self._explain_all()
+        self._merge()
+
+    def _residuals(self, edits: Edits) -> dict[str, float]:
+        anchors, found = {each.value: each for each in self._anchors}, dict[str, float]()
+        self._replay.run(
+            edits=edits,
+            forced=self._forced,
+            observe=lambda name, value: (
+                found.update({name: anchors[name].residual(value)}) if name in anchors else None
+            ),
+        )
+        return found
+
+    def _explain_all(self) -> None:
+        left = self._residuals(all_edits(self.explanations)) if self.explanations else dict(self.residuals)
+        if self.explanations:
+            self._noise.use_edits(all_edits(self.explanations))
+        failed = self._pass(left, FP32)
+        if failed and (narrow := self._noise.format_behind(left)):
+            self.rounding, failed = narrow, self._pass(left, narrow)
+        blamed: set[str] = set()
+        for anchor in failed:
+            steps = self._replay.upstream([anchor.value], self._forced)
+            if blamed.isdisjoint(step.name for step in steps):  # else it inherits, over a skip connection
+                self.unexplained.append(self._unexplained(anchor, [step.name for step in steps], left[anchor.value]))
+            blamed.update(step.name for step in steps)
+
+    def _pass(self, left: dict[str, float], narrow: FloatFormat) -> list[Anchor]:
+        """Explains what exceeds this format's rounding, and updates `left`. Returns the anchors that it could not."""
+        failed: list[Anchor] = []
+        for anchor in self._anchors:
+            site = self._replay.sites.get(self._replay.producers[anchor.value].name)
+            alone = site is not None and (site.input in self._forced or site.input in self._replay.program.inputs)
+            if left[anchor.value] <= (_LEAST_RESIDUAL if alone and narrow is FP32 else FP32_NOISE):
+                continue
+            segment = Segment(self._replay, anchor, self._forced, all_edits(self.explanations))
+            left[anchor.value] = segment.residual
+            if segment.residual <= _LEAST_RESIDUAL:
+                continue
+            limit = self._noise.limit(anchor, narrow) if segment.residual > FP32_NOISE else FP32_NOISE
+            lossless = anchor.storage is FP32 and not anchor.text_error
+            # The limit is generous, so a fault below it can still be told from rounding by its fit.
+            if segment.residual <= (0 if alone and lossless and narrow is FP32 else max(FP32_NOISE, limit / 3)):
+                continue
+            earlier = [each.source for each in self.explanations if each.source]
+            found = Search(segment, limit).run(
+                earlier, thorough=len(failed) < _MOST_FAILURES and segment.residual > limit
+            )
+            found = [each for each in found if each.source or segment.residual > limit]
+            if found:
+                self.explanations += found
+                left[anchor.value] = found[0].leftover or 0.0
+                if not segment.values[anchor.value].isfinite().all() or segment.residual > 1:
+                    self._noise.use_edits(all_edits(self.explanations))
+            elif segment.residual > limit:
+                failed.append(anchor)
+        return failed
+
+    def _unexplained(self, anchor: Anchor, steps: Sequence[str], residual: float) -> Explanation:
+        replay = self._replay
+        shown = [step for step in replay.steps if step.name in steps and not step.given and step.role != "view"]
+        parts = list(dict.fromkeys(replay.part_of.get(step.name, step.name) for step in shown))
+        part = replay.part(anchor.value)
+        others = [each for each in parts if each != part]
+        how = f"{anchor.match.key} is the first tensor that departs, by {residual:.1e}"
+        if len(others) > 3:
+            how += f"; the cause lies in this step or the {count(len(others), 'step')} before it, from {others[0]} on"
+        elif others:
+            how += f"; the cause lies in this step or in {some(others)}"
+        return Explanation("unexplained-drift", "unexplained", how, {}, residual=residual, place=part)
+
+    def _merge(self) -> None:
+        """One cause in several layers becomes one in all, if that fits every tensor as well.
+
+        So the layers in which it has no visible effect do not split the report.
+        """
+        layers = tuple(dict.fromkeys(site.layer for site in self._replay.sites.values()))
+        sourced = [each for each in self.explanations if each.source]
+        for first in sourced:
+            assert first.source is not None
+            group = [each for each in sourced if each.source and _same(each.source, first.source)]
+            if len(group) < 2 or first is not group[0]:
+                continue
+            clearest = max(group, key=lambda each: (each.residual or 0) / (each.leftover or 1e-9))
+            others = [each for each in self.explanations if each not in group]
+            free = tuple(layer for layer in layers if layer not in all_edits(others))
+            originals = {each: self._replay.as_it_is(each, self._replay.actual) for each in free}
+            assert clearest.source is not None
+            merged = replace(
+                explain(replace(clearest.source, layers=free), originals),
+                residual=clearest.residual,
+                leftover=clearest.leftover,
+            )
+            before, after = self._residuals(all_edits(self.explanations)), self._residuals(all_edits([*others, merged]))
+            if all(after[name] <= 1.5 * before[name] + _LEAST_RESIDUAL for name in before):
+                self.explanations = [merged, *others]
+
+
+def _same(a: Cause, b: Cause) -> bool:
+    return a.variant is b.variant and math.isclose(a.value, b.value, rel_tol=0.1)

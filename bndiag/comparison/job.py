@@ -1,0 +1,141 @@
+"""One model against a reference, another runtime's dump, or both."""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bndiag.comparison.batches import batches, start_model
+from bndiag.comparison.outcome import Outcome
+from bndiag.comparison.with_dump import DriftTotals, DumpComparison
+from bndiag.comparison.with_model import compare_models
+from bndiag.errors import BndiagError
+from bndiag.evidence import Measurements
+from bndiag.inputs.feed import InputArrays
+from bndiag.inputs.fitting import choose, looks_like_input
+from bndiag.loaders import is_model_file, load_model
+from bndiag.loaders.dumps import Dump, read_dump
+from bndiag.loaders.weights import is_module, is_tensor, to_array
+from bndiag.model import Model
+from bndiag.records import Run, Skipped
+from bndiag.settings import Settings
+from bndiag.wording import some, spell_shape
+
+
+def load_other(source: Any, model: Model, settings: Settings) -> Model | Dump:
+    """A reference or a dump: from a path, a live module, or a mapping of names to arrays."""
+    if isinstance(source, Mapping):
+        return Dump("the given arrays", [{str(key): to_array(each) for key, each in source.items() if is_tensor(each)}])
+    if is_module(source):
+        return load_model(source, settings)
+    if not isinstance(source, str | os.PathLike):
+        raise BndiagError(f"a reference is a path, a torch.nn.Module or a dict of arrays, not {type(source).__name__}")
+    if not is_model_file(Path(source)):
+        return read_dump(Path(source))
+    return load_model(source, replace(settings, weights=None if model.framework == "pytorch" else settings.weights))
+
+
+def run_comparison(
+    model: Model, reference: Any, actual: Any, inputs: Any, settings: Settings
+) -> tuple[list[Outcome], Any]:
+    """The outcome for each side, the one that gives the drift first; and the inputs that were used."""
+    theirs = None if reference is None else load_other(reference, model, settings)
+    suspect = None if actual is None else load_other(actual, model, settings)
+    if isinstance(suspect, Model):
+        raise BndiagError(f"--actual {suspect.path} is a model, not a dump; pass it as MODEL, and the other as --ref")
+    dumps = {side: each for side, each in (("actual", suspect), ("reference", theirs)) if isinstance(each, Dump)}
+    names = {key for dump in dumps.values() for key in dump.runs[0]}
+    if not isinstance(theirs, Model) and (unknown := [key for key in settings.pairs if key not in names]):
+        raise BndiagError(f"--map: the dump has no tensor {unknown[0]!r}; it has {some(sorted(names))}")
+    outcomes: list[Outcome] = []
+    if dumps:
+        outcomes, inputs = _with_likeliest_inputs(model, dumps, inputs, settings)
+    if isinstance(theirs, Model):
+        outcomes.append(compare_models(model, theirs, inputs, settings))
+    return outcomes, inputs
+
+
+def _with_likeliest_inputs(
+    model: Model, dumps: Mapping[Any, Dump], inputs: Any, settings: Settings
+) -> tuple[list[Outcome], Any]:
+    """With the first reading of the inputs for which some tensor matches by more than its shape."""
+    results, failures = [], []
+    for choice in [inputs] if inputs is not None else _dumped_inputs(model, list(dumps.values())):
+        try:
+            outcomes = _with_dumps(model, dumps, choice, settings)
+        except BndiagError as error:
+            failures.append(error)
+            continue
+        if any(pair.matched_by == "value" or (pair.residual or 0) < 0.1 for pair in outcomes[0].comparison.pairs):
+            return outcomes, choice
+        results.append((outcomes, choice))
+    if results:
+        return results[0]
+    takes = some(f"{spec.name} {spell_shape(spec.shape or ())}" for spec in model.inputs)
+    paths = " and ".join(each.path for each in dumps.values())
+    missing = BndiagError(f"{paths}: holds no input for the model ({takes}); add it to the dump, or pass --input")
+    raise failures[0] if failures else missing
+
+
+def _dumped_inputs(model: Model, dumps: list[Dump]) -> Iterator[InputArrays]:
+    """The inputs that a dump holds. A flat one may be in either layout, so both are offered."""
+    if model.source is None:
+        yield InputArrays("", [])  # refused when the model is started
+        return
+    for dump in reversed(dumps):
+        for reading, _ in dump.readings():
+            specs = model.inputs
+            fits = choose(reading.runs[0], specs) or choose(
+                {key: each for key, each in reading.runs[0].items() if looks_like_input(key)},
+                [replace(spec, shape=None) for spec in specs if spec.guessed],
+            )
+            flat = [name for name, each in fits.items() if reading.runs[0][each.key].ndim == 1 < each.array.ndim]
+            if len(fits) < len(specs) or not all(
+                looks_like_input(fits[name].key) or fits[name].key == name for name in flat
+            ):
+                continue
+            yield InputArrays(dump.path, [{name: run[each.key] for name, each in fits.items()} for run in reading.runs])
+            if any(fits[name].array.ndim > 2 for name in flat):
+                shapes = {name: np.moveaxis(each.array, 1, -1).shape for name, each in fits.items() if name in flat}
+                arrays = {name: reading.runs[0][each.key] for name, each in fits.items()}
+                yield InputArrays(
+                    dump.path, [{name: each.reshape(shapes.get(name, each.shape)) for name, each in arrays.items()}]
+                )
+            if not flat:
+                return
+
+
+def _with_dumps(model: Model, dumps: Mapping[Any, Dump], inputs: Any, settings: Settings) -> list[Outcome]:
+    started, settings = start_model(model, inputs, settings, runs=max(len(each.runs) for each in dumps.values()))
+    comparisons = [DumpComparison(dump, side, settings) for side, dump in dumps.items()]
+    between, shared = DriftTotals(), False
+    for batch in batches(started):
+        settings.progress("samples", batch.first, batch.total)
+        first, *others = [each.add(batch) for each in comparisons]
+        dumped = {each.value: each.target for each in first.anchors}
+        for label, anchor in others[0].ends.items() if others else ():
+            if anchor.value in dumped:
+                between.add(label, "traced", anchor, dumped[anchor.value])
+                shared = True
+    outcomes = [each.outcome() for each in comparisons]
+    if "actual" in dumps:
+        precision, feed = settings.precision or model.stored_format.name, started.feed
+        run = Run(
+            exact_device=str(started.runner.target.exact_device),
+            precision=precision,
+            tolerance=settings.tolerance_for(precision),
+            input_source=feed.source,
+            inputs=feed.description,
+            samples=feed.samples,
+            assumptions=feed.assumptions,
+        )
+        outcomes[0].unscanned = Measurements(batch.program.layers, run)
+    if shared:
+        outcomes[0].drift = between.drift(partial=bool(outcomes[1].drift and outcomes[1].drift.partial))
+    elif len(outcomes) > 1:
+        reason = "the two dumps share no output, so the drift is against the model's exact run"
+        outcomes[0].skipped.append(Skipped("the drift against the reference", reason))
+    return outcomes

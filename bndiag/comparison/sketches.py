@@ -1,0 +1,110 @@
+"""Small samples of tensors, by which a dump's are told apart without comparing all their data."""
+
+import math
+from collections.abc import Iterator
+from functools import cache
+from typing import Literal
+
+import numpy as np
+
+from bndiag.numerics.formats import Array
+
+Shape = tuple[int, ...]
+Orientation = Literal["same", "channels_last", "channels_first"]
+"""How a dump's array is laid out: as the model's value, or with the channels at the other end."""
+
+_CHANNELS, _POSITIONS, _FEWEST_POSITIONS = 32, 48, 4
+
+
+def _stored_shape(shape: Shape, orientation: Orientation) -> Shape:
+    if orientation == "channels_last":
+        return (shape[0], *shape[2:], shape[1])
+    return (shape[0], shape[-1], *shape[1:-1]) if orientation == "channels_first" else shape
+
+
+def orientations(array: Array, shape: Shape) -> Iterator[Orientation]:
+    """The ways in which the array can be a value of this shape. Axes of size 1 may be missing."""
+    if array.size != math.prod(shape):
+        return
+    sizes = [size for size in array.shape if size != 1]
+    every: tuple[Orientation, ...] = ("same", "channels_last", "channels_first")
+    for orientation in every if sum(size != 1 for size in shape[1:]) > 1 else every[:1]:
+        if array.ndim == 1 or sizes == [size for size in _stored_shape(shape, orientation) if size != 1]:
+            yield orientation
+
+
+def orient(array: Array, shape: Shape, orientation: Orientation) -> Array:
+    """The array in the layout of the model's value."""
+    stored = array.reshape(_stored_shape(shape, orientation))
+    if orientation == "same":
+        return stored
+    return np.moveaxis(stored, -1, 1) if orientation == "channels_last" else np.moveaxis(stored, 1, -1)
+
+
+def channel_axis(shape: Shape) -> int:
+    """The likely one: the last of a square image that has another number there, else 1."""
+    return 3 if len(shape) == 4 and shape[1] == shape[2] != shape[3] else min(1, len(shape) - 1)
+
+
+@cache
+def sample_index(shape: Shape) -> tuple[Array, ...]:
+    """An index that picks the same few positions from each of a few channels, as (channels, positions).
+
+    Where a channel has too few positions to regress on, the sample is one row across all channels.
+    """
+    random, axis, shape = np.random.default_rng(0), channel_axis(shape), shape or (1,)
+
+    def pick(size: int, most: int) -> Array:
+        return np.sort(random.choice(size, min(size, most), replace=False))
+
+    others = shape[:axis] + shape[axis + 1 :]
+    if len(shape) < 2 or math.prod(others) < _FEWEST_POSITIONS:
+        return np.unravel_index(pick(math.prod(shape), _CHANNELS * _POSITIONS)[None], shape)
+    index = list(np.unravel_index(pick(math.prod(others), _POSITIONS)[None], others))
+    index.insert(axis, pick(shape[axis], _CHANNELS)[:, None])
+    return tuple(np.array(each) for each in np.broadcast_arrays(*index))
+
+
+def distances(dumped: Array, computed: Array) -> Array:
+    """The relative distance between each of two stacks of sketches, where both are finite; else Inf."""
+    a, b = (each.reshape(len(each), -1) for each in (dumped, computed))
+    found = np.empty((len(a), len(b)))
+    with np.errstate(all="ignore"):
+        for row, each in enumerate(a):
+            error = b - each
+            valid = np.isfinite(error)
+            size = np.linalg.norm(np.where(valid, each, 0), axis=1)
+            found[row] = np.linalg.norm(np.where(valid, error, 0), axis=1) / size
+    return np.where(np.isfinite(found), found, np.inf)
+
+
+def dissimilarities(dumped: Array, computed: Array) -> Array:
+    """What is left after the best gain and shift per channel, from 0 to 1: the median of sqrt(1 - r^2).
+
+    So a batch norm with any wrong parameters still gives 0. Zeros are left out, so that it does
+    after a ReLU too, but a rectified tensor never passes for one that is not.
+    """
+
+    def prepare(sketches: Array) -> tuple[Array, Array]:
+        valid = np.isfinite(sketches) & (sketches != 0)
+        values = np.where(valid, sketches, 0)
+        centre = values.sum(-1, keepdims=True) / np.maximum(valid.sum(-1, keepdims=True), 1)
+        return np.where(valid, values - centre, 0).transpose(1, 0, 2), valid.transpose(1, 0, 2).astype(float)
+
+    with np.errstate(all="ignore"):
+        (a, in_a), (b, in_b) = prepare(dumped), prepare(computed)
+        count, sum_a, sum_b = in_a @ in_b.mT, a @ in_b.mT, in_a @ b.mT
+        covariance = a @ b.mT - sum_a * sum_b / count
+        spreads = ((a * a) @ in_b.mT - sum_a**2 / count) * (in_a @ (b * b).mT - sum_b**2 / count)
+        left = np.sqrt(np.clip(1 - covariance**2 / spreads, 0, 1))
+    judged = (count >= _FEWEST_POSITIONS) & (spreads > 0) & np.isfinite(left)
+    ordered = np.sort(np.where(judged, left, 1.0), axis=0)
+    median = np.take_along_axis(ordered, np.minimum(judged.sum(0) // 2, len(ordered) - 1)[None], 0)[0]
+    (negative_a, rectified_a), (negative_b, rectified_b) = _signs(dumped), _signs(computed)
+    return np.where(np.outer(negative_a, rectified_b) | np.outer(rectified_a, negative_b), 1.0, median)
+
+
+def _signs(sketches: Array) -> tuple[Array, Array]:
+    """Which sketches have negative values, and which look like a ReLU's output."""
+    negative = np.asarray((sketches < 0).any((1, 2)))
+    return negative, ~negative & ((sketches == 0).mean((1, 2)) > 0.05)

@@ -1,0 +1,266 @@
+"""Comparing a model with the tensors of another side."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from bndiag.analysis.drift import wanted_outputs
+from bndiag.analysis.error_sums import peak, worst
+from bndiag.comparison.anchors import Anchor
+from bndiag.comparison.batches import Batch
+from bndiag.comparison.diagnosis import Diagnosis
+from bndiag.comparison.fitting import Explanation
+from bndiag.comparison.matching import Match, Matcher, sketch
+from bndiag.comparison.outcome import Outcome, Side, judge, weigh
+from bndiag.comparison.replay import Replay, downstream
+from bndiag.errors import BndiagError, CannotRun
+from bndiag.evidence import Difference
+from bndiag.loaders.dumps import Dump
+from bndiag.numerics.formats import Array
+from bndiag.records import Comparison, Drift, OutputDrift, Pair, Skipped
+from bndiag.settings import Settings
+from bndiag.wording import count, some, spell_shape
+
+
+def replay_with_sketches(batch: Batch) -> tuple[Replay, dict[str, Array]]:
+    sketches: dict[str, Array] = {}
+    replay = Replay(
+        batch.program,
+        batch.actual,
+        lambda name, value: sketches.update({name: sketch(value)}) if value.numel() else None,
+    )
+    return replay, sketches
+
+
+class DriftTotals:
+    """The drift of each output over all batches, for each run that is judged."""
+
+    def __init__(self) -> None:
+        self._squares: dict[tuple[str, str], Array] = defaultdict(lambda: np.zeros(2))
+        self._max_abs: dict[str, float] = {}
+        self._activations: dict[str, str | None] = {}
+
+    def add(self, label: str, run: str, anchor: Anchor, computed: Tensor) -> None:
+        self._squares[label, run] += np.square([anchor.drift(computed) * anchor.size, anchor.size])
+        error = (computed.double() - anchor.target).masked_fill(computed.isneginf() & anchor.target.isneginf(), 0)
+        self._max_abs[label] = worst(peak(error), self._max_abs.get(label, 0))
+        self._activations[label] = anchor.activation
+
+    def drift(self, partial: bool) -> Drift:
+        errors = {key: math.sqrt(error / size) for key, (error, size) in self._squares.items()}
+        outputs = tuple(
+            OutputDrift(
+                name=label,
+                relative_error=worst(errors[label, "traced"], errors.get((label, "deployed"), 0)),
+                max_abs_error=max_abs_error,
+                traced_error=errors[label, "traced"],
+                deployed_error=errors.get((label, "deployed")),
+                activation=self._activations[label],
+            )
+            for label, max_abs_error in self._max_abs.items()
+        )
+        return Drift(
+            relative_error=worst(*(each.relative_error for each in outputs)),
+            max_abs_error=worst(*self._max_abs.values()),
+            explained=None,
+            outputs=outputs,
+            partial=partial,
+        )
+
+
+@dataclass
+class Paired:
+    """One batch of a dump, matched to the model. `ends` are the anchors at which the drift is judged."""
+
+    replay: Replay
+    anchors: list[Anchor]
+    ends: dict[str, Anchor]
+
+
+class DumpComparison:
+    """Matches on the first batch, adds up the drift of all, and explains the worst.
+
+    `arrays_of` gives the other side's arrays for a batch.
+    """
+
+    def __init__(
+        self,
+        dump: Dump,
+        side: Side,
+        settings: Settings,
+        arrays_of: Callable[[Dump, Batch], Mapping[str, Array]] | None = None,
+    ) -> None:
+        self.dump, self._side, self._settings = dump, side, settings
+        self._arrays_of = arrays_of or (lambda dump, batch: batch.arrays(dump))
+        self._matches: list[Match] = []
+        self._unwritten: dict[str, tuple[str, float, int]] = {}
+        self._unmatched: list[str] = []
+        self._assumptions: list[str] = []
+        self._missed: list[str] = []
+        self._totals = DriftTotals()
+        self._worst: tuple[float, Paired] | None = None
+
+    def add(self, batch: Batch) -> Paired:
+        replay, sketches = replay_with_sketches(batch)
+        arrays = self._arrays_of(self.dump, batch) if self._matches else self._match(replay, sketches, batch)
+        anchors = [
+            Anchor.of(replay, each, arrays[each.key], self.dump.text_errors.get(each.key, 0.0))
+            for each in self._matches
+            if each.value in replay.shapes
+            and each.key in arrays
+            and arrays[each.key].size == math.prod(replay.shapes[each.value])
+        ]
+        if not anchors:
+            raise BndiagError(f"{self.dump.path}: has no tensors for sample {batch.first + 1}; dump every sample")
+        paired = Paired(replay, anchors, self._ends(replay, anchors))
+        drift = self._add_drift(paired, batch)
+        if self._worst is None or drift > self._worst[0] or (math.isnan(drift) and not math.isnan(self._worst[0])):
+            self._worst = drift, paired
+        return paired
+
+    def _match(self, replay: Replay, sketches: Mapping[str, Array], batch: Batch) -> Mapping[str, Array]:
+        pairs, options = self._settings.pairs, []
+        for reading, dtype in self.dump.readings():
+            arrays = {key: each for key, each in self._arrays_of(reading, batch).items() if pairs.get(key) != ""}
+            matcher = Matcher(replay, sketches, arrays, reading.channels_last)
+            options.append((matcher.resemblance + len(matcher.unwritten) / 2, matcher, reading, dtype, arrays))
+        _, matcher, self.dump, dtype, arrays = max(options, key=lambda option: option[0])
+        matcher.impose({key: name for key, name in pairs.items() if name and key in arrays})
+        matcher.match()
+        if not matcher.matches:
+            holds = some(f"{key} {spell_shape(arrays[key].shape)}" for key in matcher.unmatched) or "only inputs"
+            gives = some(
+                f"{label} {spell_shape(replay.shapes.get(value, ()))}"
+                for label, value in replay.program.outputs.items()
+            )
+            raise BndiagError(
+                f"{self.dump.path}: no tensor matches the model; it holds {holds}. Supply the output ({gives}) "
+                "or a layer's, computed from these same inputs, or pair one with --map"
+            )
+        self._matches = sorted(matcher.matches.values(), key=lambda each: replay.position(each.value))
+        self._unwritten, self._unmatched = matcher.unwritten, matcher.unmatched
+        self._assumptions += [f"the raw files were read as {dtype}"] if dtype else []
+        return arrays
+
+    def _ends(self, replay: Replay, anchors: Sequence[Anchor]) -> dict[str, Anchor]:
+        """The outputs. For one that the dump lacks, the last anchors before it stand in."""
+        by_value, ends = {each.value: each for each in anchors}, {}
+        self._missed = []
+        for label, value in wanted_outputs(replay.program, self._settings.outputs).items():
+            if value in by_value:
+                ends[label] = by_value[value]
+                continue
+            # The program's own steps, since the exact run may stop before the output.
+            needed, last, only_views = {value}, [], True
+            for step in reversed(replay.program.steps):
+                if not step.given and needed.intersection(step.outputs):
+                    last += [by_value[name] for name in step.outputs if name in needed and name in by_value]
+                    if needed.intersection(step.outputs) - by_value.keys():
+                        needed.update(step.inputs)
+                        only_views &= step.role == "view"
+            ends |= {label if only_views else replay.part(each.value): each for each in last}
+            self._missed += [] if only_views else [label]
+        return ends or {replay.part(anchors[-1].value): anchors[-1]}
+
+    def _add_drift(self, paired: Paired, batch: Batch) -> float:
+        values = [each.value for each in paired.ends.values()]
+        if self._side == "actual":
+            runs = {"traced": paired.replay.run(values)}
+        else:
+            runs = {"traced": dict(batch.actual)}
+            try:
+                runs["deployed"] = batch.program.deployed(values)
+            except CannotRun:
+                runs["deployed"] = {}  # the model's own scan says so
+        for label, anchor in paired.ends.items():
+            for run, computed in runs.items():
+                if anchor.value in computed:
+                    self._totals.add(label, run, anchor, computed[anchor.value])
+        return judge(list(paired.ends.values()), runs["traced"])
+
+    def outcome(self, known: Sequence[Explanation] = ()) -> Outcome:
+        """`known` are explanations that were found in another way."""
+        assert self._worst is not None
+        paired = self._worst[1]
+        replay, skipped = paired.replay, list(paired.replay.skipped)
+        garbage = [each for each in paired.anchors if each.match.key in self._unwritten]
+        spoilt = {
+            step.name for step in downstream(replay.steps, [replay.producers[each.value].name for each in garbage])
+        }
+        sound = [each for each in paired.anchors if replay.producers[each.value].name not in spoilt]
+        if later := len(paired.anchors) - len(sound) - len(garbage):
+            skipped.append(Skipped(f"the causes in {count(later, 'later tensor')}", "they follow unwritten memory"))
+        diagnosis = Diagnosis(replay, sound, known)
+        explanations = [*diagnosis.explanations, *diagnosis.unexplained]
+        differences, exact_drift, corrected = weigh(replay, list(paired.ends.values()), explanations, self._side)
+        if narrow := diagnosis.rounding:
+            residual = float(np.median([each for each in diagnosis.residuals.values() if each > 1e-5] or [0]))
+            differences.append(Difference(rule="rounding-noise", cause=narrow.name, side=self._side, residual=residual))
+        if self._missed:
+            instead = some(paired.ends)
+            skipped.append(
+                Skipped(f"the drift of {some(self._missed)}", f"the dump lacks it; judged instead: {instead}")
+            )
+        return Outcome(
+            self._comparison(paired, diagnosis.residuals),
+            [*self._garbage(replay), *differences],
+            self._totals.drift(partial=bool(self._missed)),
+            exact_drift,
+            corrected,
+            {replay.part(value): each for value, each in diagnosis.residuals.items()},
+            skipped,
+            self._assumptions,
+        )
+
+    def _garbage(self, replay: Replay) -> Iterator[Difference]:
+        places = {each.key: replay.part(each.value) for each in self._matches}
+        for key, (pattern, value, elements) in self._unwritten.items():
+            yield Difference(
+                rule="uninitialized-memory",
+                cause=pattern,
+                side=self._side,
+                parts=(places[key],) if key in places else (),
+                how=f"{key} holds {value:.6g} in {count(elements, 'element')}",
+            )
+
+    def _comparison(self, paired: Paired, residuals: Mapping[str, float]) -> Comparison:
+        replay = paired.replay
+        pairs = tuple(
+            Pair(
+                other=each.key,
+                model=replay.part(each.value),
+                matched_by=each.by,
+                transposed=each.orientation != "same",
+                residual=residuals.get(each.value),
+            )
+            for each in self._matches
+        )
+        coverage = _coverage(replay, [each.value for each in paired.anchors])
+        return Comparison(
+            role=self._side,
+            path=self.dump.path,
+            unit="tensor",
+            pairs=pairs,
+            unmatched=tuple(self._unmatched),
+            coverage=coverage,
+        )
+
+
+def _coverage(replay: Replay, values: Iterable[str]) -> dict[str, tuple[int, int]]:
+    """A layer or product is judged alone if no other of its kind lies between it and a matched tensor."""
+    kinds = {
+        replay.part_of.get(step.name, step.name): "batch norms" if step.name in replay.part_of else "products"
+        for step in replay.steps
+        if step.name in replay.part_of or step.role in ("convolution", "matrix product")
+    }
+    anchored, alone = set(values), set[str]()
+    for value in anchored:
+        parts = {replay.part_of.get(step.name, step.name) for step in replay.upstream([value], anchored)} & kinds.keys()
+        sizes = Counter(kinds[part] for part in parts)
+        alone.update(part for part in parts if sizes[kinds[part]] == 1)
+    judged, totals = Counter(kinds[part] for part in alone), Counter(kinds.values())
+    return {kind: (judged[kind], total) for kind, total in sorted(totals.items())}

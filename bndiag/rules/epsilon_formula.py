@@ -1,0 +1,29 @@
+"""The other side adds epsilon outside the root, or clamps the variance with it.
+
+Why: The formulas agree for large variances and part for small ones: at variance 0, sqrt(v) + 1e-6
+and sqrt(v + 1e-5) give gains 3,162 times apart. No value of epsilon makes up for it. It is an error.
+
+Example: Darknet's older code divides by sqrt(variance) + 1e-6, and its weights are loaded into a
+layer that divides by sqrt(variance + 1e-5).
+
+Remedy: Store the variance that gives the same divisor, (sqrt(variance) + e)^2 - epsilon or
+max(variance, e) - epsilon. Or change the formula in the port.
+"""
+
+from bndiag.evidence import Difference, Evidence
+from bndiag.records import Finding
+from bndiag.rules.phrases import mismatch, other_side, where
+
+NAME = "epsilon-formula"
+
+
+def report(difference: Difference, evidence: Evidence) -> Finding:
+    stored = "(sqrt(variance) + {0})^2" if difference.cause == "outside-root" else "max(variance, {0})"
+    remedy = f"store {stored.format(f'{difference.value:.4g}')} - epsilon as the variance"
+    return mismatch(
+        difference,
+        evidence,
+        f"in {where(difference)}, {other_side(difference)} {difference.how}, not by sqrt(variance + epsilon)",
+        remedy if difference.side == "reference" else "divide by sqrt(variance + epsilon) in the port",
+        fitted_epsilon=difference.value,
+    )

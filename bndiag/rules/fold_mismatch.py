@@ -1,0 +1,29 @@
+"""A convolution, matrix product or Mul + Add is off by a gain or a shift in each channel.
+
+Why: That is all that is left of a batch norm once it is folded in, so a wrong fold or a fault in
+the folded layer shows in this way. Mean, variance and epsilon cannot be told apart any more. It is
+an error, or a warning if the outputs do not show it.
+
+Example: A fold scales the filters by the gain and forgets to scale the convolution's own bias.
+
+Remedy: Fold as weight * gain and (conv_bias - mean) * gain + bias. To find a fault in the layer
+itself, export with the batch norms kept and compare again.
+"""
+
+from bndiag.evidence import Difference, Evidence
+from bndiag.records import Finding
+from bndiag.rules.phrases import matters, mismatch, other_side
+from bndiag.wording import count
+
+NAME = "fold-mismatch"
+
+
+def report(difference: Difference, evidence: Evidence) -> Finding:
+    message = (
+        f"in {count(len(difference.channels), 'channel')} of this step, {other_side(difference)} differs by "
+        f"{difference.how}, as when a batch norm is folded in wrongly or with another epsilon"
+    )
+    remedy = (
+        "fold as weight * gain and (conv_bias - mean) * gain + bias, or export with the batch norms kept and compare"
+    )
+    return mismatch(difference, evidence, message, remedy, severity=matters(difference, evidence))

@@ -1,0 +1,34 @@
+"""The two sides use a layer's parameters differently: swapped, ignored, scaled or transformed.
+
+Why: Formats store the four vectors in different orders and forms, and a loader that assumes the
+wrong one still runs. It is an error. The finding's `cause` is swapped, scale-ignored, bias-ignored,
+mean-ignored, statistics-ignored, std-as-variance, inverse-std-as-variance, biased-variance,
+variance-scaled, sums-not-divided, clamped or overflowed. Where none of these fits, it is values,
+gain, shift or gain-and-shift, and names the channels.
+
+Example: Caffe stores sums of means and variances with a factor of about 1,000 to divide them by.
+Darknet stores the bias before the scale. MXNet's fix_gamma ignores the stored scale.
+
+Remedy: Convert the parameters as the finding says, where the weights are copied.
+"""
+
+from bndiag.evidence import Difference, Evidence
+from bndiag.records import Finding
+from bndiag.rules.phrases import matters, mismatch, other_side, to_change, where
+from bndiag.wording import count
+
+NAME = "parameter-mismatch"
+
+
+_FREE_FORM = ("gain", "shift", "gain-and-shift")
+
+
+def report(difference: Difference, evidence: Evidence) -> Finding:
+    channels = f"{count(len(difference.channels), 'channel')} of " if difference.channels else ""
+    place = f"in {channels}{where(difference)}, {other_side(difference)}"
+    if difference.cause in _FREE_FORM:
+        message = f"{place} differs by {difference.how}, for no known reason"
+        remedy = "compare this layer's parameters on both sides, and the bias and scale of the step before it"
+        return mismatch(difference, evidence, message, remedy, severity=matters(difference, evidence))
+    remedy = f"correct that where the parameters are copied into {to_change(difference)}"
+    return mismatch(difference, evidence, f"{place} {difference.how}", remedy)
