@@ -1,4 +1,5 @@
 PYTHON ?= python3
+TENSORFLOW_PYTHON ?= $(PYTHON)
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
@@ -24,6 +25,7 @@ lint: $(INSTALLED)
 
 samples: $(INSTALLED)
 	$(BIN)/python -m sample_models.make_samples
+	$(TENSORFLOW_PYTHON) sample_models/run_in_tensorflow.py
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv

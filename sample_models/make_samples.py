@@ -18,6 +18,7 @@ from sample_models.densenet import build
 
 FOLDER = Path(__file__).parent
 FAULTY_UNIT, CONSTANT_CHANNEL = "block1.unit2", 3
+WRONG_EPSILON_LAYER = "block2.unit3.norm2"
 
 
 def stripes(count: int) -> tuple[Tensor, Tensor]:
@@ -81,6 +82,16 @@ def main() -> None:
     export(with_constant_channel(healthy), FOLDER / "constant_channel.onnx")
     torch.save(healthy.state_dict(), FOLDER / "healthy.pth")
     np.save(FOLDER / "inputs.npy", stripes(16)[0].numpy())
+
+    # run_in_tensorflow.py loads these weights into Keras, whose default epsilon is 1e-3.
+    original = trained(epsilon=1e-3)
+    (FOLDER.parent / "build").mkdir(exist_ok=True)
+    np.savez(FOLDER.parent / "build" / "keras_weights.npz", **original.state_dict())
+    layer = original.get_submodule(WRONG_EPSILON_LAYER)
+    assert isinstance(layer, nn.BatchNorm2d)
+    layer.eps = 1e-5
+    (FOLDER / "keras_port").mkdir(exist_ok=True)
+    export(original, FOLDER / "keras_port" / "port.onnx")
 
 
 if __name__ == "__main__":

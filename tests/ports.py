@@ -74,7 +74,11 @@ def swap(bn):
 # What a faulty port did to a layer, then the rule and the cause to expect.
 DAMAGE = {
     "swapped": (swap, "parameter-mismatch", "swapped"),
-    "sums": (lambda bn: (bn.running_mean.mul_(999.98), bn.running_var.mul_(999.98)), "parameter-mismatch", "sums-not-divided"),
+    "sums": (
+        lambda bn: (bn.running_mean.mul_(999.98), bn.running_var.mul_(999.98)),
+        "parameter-mismatch",
+        "sums-not-divided",
+    ),
     "std": (lambda bn: bn.running_var.sqrt_(), "parameter-mismatch", "std-as-variance"),
     "inverse std": (lambda bn: bn.running_var.add_(1e-5).rsqrt_(), "parameter-mismatch", "inverse-std-as-variance"),
     "training": (lambda bn: bn.train(), "batch-statistics", "model-training"),
@@ -97,7 +101,9 @@ def other_side(net, x, formulas=None, kept="all", channels_last=True, convolve=N
     net, arrays = copy.deepcopy(net), {}
 
     def save(name, tensor):
-        arrays[name] = (tensor.permute(0, 2, 3, 1) if channels_last and tensor.ndim == 4 else tensor).float().numpy().copy()
+        arrays[name] = (
+            (tensor.permute(0, 2, 3, 1) if channels_last and tensor.ndim == 4 else tensor).float().numpy().copy()
+        )
 
     def formula_of(index):
         def forward(x):

@@ -152,8 +152,8 @@ class Trace:
             probes = Probes(t)
 
             def visit(step: Step, values: Mapping[str, Value], results: dict[str, Value]) -> None:
-                for name in results:
-                    results[name] = probes.nudge(self._discrete.get(name, results[name]), self._nudges.get(name))
+                results.update({name: self._discrete[name] for name in results if name in self._discrete})
+                results.update({name: probes.nudge(value, self._nudges.get(name)) for name, value in results.items()})
 
             with torch.enable_grad():
                 return probes.contributions(

@@ -11,6 +11,7 @@ from bndiag.comparison.noise import FP32_NOISE, Noise
 from bndiag.comparison.replay import Replay
 from bndiag.comparison.search import Search
 from bndiag.comparison.segment import Segment
+from bndiag.comparison.variants import changes
 from bndiag.numerics.formats import FP32, FloatFormat
 from bndiag.wording import count, some
 
@@ -41,6 +42,7 @@ class Diagnosis:
         self.residuals = self._residuals({})
         self._explain_all()
         self._merge()
+        self._split()
 
     def _residuals(self, edits: Edits) -> dict[str, float]:
         anchors, found = {each.value: each for each in self._anchors}, dict[str, float]()
@@ -134,8 +136,29 @@ class Diagnosis:
                 leftover=clearest.leftover,
             )
             before, after = self._residuals(all_edits(self.explanations)), self._residuals(all_edits([*others, merged]))
-            if all(after[name] <= 1.5 * before[name] + _LEAST_RESIDUAL for name in before):
+            if len(all_edits(group)) > len(free) / 2 and all(
+                after[name] <= 1.5 * before[name] + _LEAST_RESIDUAL for name in before
+            ):
                 self.explanations = [merged, *others]
+
+    def _split(self) -> None:
+        """A cause in some layers but not all is reported for each that it changes."""
+        replay, found = self._replay, []
+        layers = {site.layer for site in replay.sites.values()}
+        for each in self.explanations:
+            if each.source is None or len(each.edits) == 1:
+                found.append(each)
+                continue
+            edits = {layer: edit for layer, edit in each.edits.items() if isinstance(edit, LayerEdit)}
+            changed = [layer for layer, edit in edits.items() if changes(replay.as_it_is(layer, replay.actual), edit)]
+            if layers == set(changed):
+                found.append(each)
+            else:
+                found += [
+                    replace(each, edits={layer: edits[layer]}, source=replace(each.source, layers=(layer,)))
+                    for layer in changed
+                ]
+        self.explanations = found
 
 
 def _same(a: Cause, b: Cause) -> bool:

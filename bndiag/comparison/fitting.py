@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from bndiag.comparison.edits import AffineEdit, Edits, LayerEdit
-from bndiag.comparison.variants import VARIANTS, Variant
+from bndiag.comparison.variants import EPSILON, VARIANTS, Variant
 
 Error = Callable[[Edits], Tensor]
 """The relative error that is left with these edits made."""
@@ -53,8 +53,12 @@ class Fit:
     leftover: float
 
     @property
-    def complexity(self) -> tuple[int, int]:
-        return len(self.causes), VARIANTS.index(self.causes[0].variant)
+    def complexity(self) -> tuple[int, bool, int]:
+        return (
+            len(self.causes),
+            any(len(each.layers) > 1 for each in self.causes),
+            VARIANTS.index(self.causes[0].variant),
+        )
 
 
 class Fitter:
@@ -91,8 +95,9 @@ class Fitter:
     def tidy(self, fit: Fit) -> Fit:
         """Each number with as few digits as reproduce the other side equally well."""
         for index, cause in enumerate(fit.causes):
-            for digits in (1, 2, 4) if cause.variant.starts else ():
-                rounded = replace(cause, value=float(f"{cause.value:.{digits}g}"))
+            values = [0.0] * (cause.variant is EPSILON) + [float(f"{cause.value:.{n}g}") for n in (1, 2, 4)]
+            for value in values if cause.variant.starts else ():
+                rounded = replace(cause, value=value)
                 other = self.check([*fit.causes[:index], rounded, *fit.causes[index + 1 :]])
                 if other.leftover <= 1.1 * fit.leftover + 1e-9:
                     fit = other

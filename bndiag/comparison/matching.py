@@ -84,6 +84,8 @@ class Matcher:
                 self._names[_plain(name)].add(value)
         for label, value in replay.program.outputs.items():
             self._names[_plain(label)].add(value)
+        relus = [step for step in replay.steps if step.op in ("Relu", "relu", "relu_")]
+        self._around_relus = {step.inputs[0] for step in relus}, {step.outputs[0] for step in relus}
         self._groups = self._group(channels_last)
         self.matches: dict[str, Match] = {}
         self._forced: dict[str, Tensor] = {}
@@ -121,7 +123,8 @@ class Matcher:
         found: dict[str, list[Match]] = defaultdict(list)
         for values, readings, dumped in self._groups:
             computed = np.stack([sketches[value] for value in values])
-            far, unlike = distances(dumped, computed).tolist(), dissimilarities(dumped, computed).tolist()
+            sides = (np.array([value in side for value in values]) for side in self._around_relus)
+            far, unlike = distances(dumped, computed).tolist(), dissimilarities(dumped, computed, *sides).tolist()
             for row, (key, orientation) in enumerate(readings):
                 named = self._names.get(_plain(key), ())
                 found[key] += [

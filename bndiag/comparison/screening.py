@@ -14,7 +14,7 @@ from torch import Tensor
 
 from bndiag.backends import batch_norm
 from bndiag.backends.program import Step, Value
-from bndiag.comparison.edits import LayerEdit
+from bndiag.comparison.edits import Edits, LayerEdit
 from bndiag.comparison.fitting import Cause
 from bndiag.comparison.segment import Segment
 from bndiag.comparison.variants import Variant, variants_for
@@ -33,7 +33,9 @@ def _directions(error: Tensor) -> list[Tensor]:
 
 
 class Screen:
-    def __init__(self, segment: Segment, originals: Mapping[str, LayerEdit]) -> None:
+    """For guesses in the layers of `originals`, on top of the edits in `base`."""
+
+    def __init__(self, segment: Segment, originals: Mapping[str, LayerEdit], base: Edits) -> None:
         self._segment, self._originals = segment, originals
         probes: dict[str, Tensor] = {}
         self._moments: dict[str, tuple[Array, Array]] = {}
@@ -55,7 +57,7 @@ class Screen:
         with torch.enable_grad():
             found = replay.run(
                 [anchor.value],
-                edits=segment.accepted,
+                edits={**segment.accepted, **base},
                 steps=segment.steps,
                 known=segment.known,
                 forced=segment.known,
@@ -71,7 +73,7 @@ class Screen:
             layer: torch.stack([row[index] for row in rows]).flatten(1).nan_to_num(0, 0, 0).cpu().numpy()
             for index, layer in enumerate(probes)
         }
-        self._residual = np.eye(len(rows))[0] * segment.residual
+        self._residual = np.eye(len(rows))[0] * error.norm().item()
 
     def _line(self, layer: str, edit: LayerEdit) -> Array:
         """The layer's gains, then its outputs at the mean of its inputs."""

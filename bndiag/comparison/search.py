@@ -7,16 +7,13 @@ import numpy as np
 import torch
 
 from bndiag.comparison.edits import AffineEdit, LayerEdit
-from bndiag.comparison.fitting import Cause, Explanation, Fit, Fitter, explain, fit_affine, gauss_newton, simplest
-from bndiag.comparison.screening import Screen
+from bndiag.comparison.fitting import Cause, Explanation, Fitter, explain, fit_affine, gauss_newton
+from bndiag.comparison.known_causes import CauseSearch
 from bndiag.comparison.segment import Segment
 from bndiag.comparison.sketches import channel_axis
-from bndiag.comparison.variants import EPSILON, OTHER_MODE, clamped_channels, variants_for
+from bndiag.comparison.variants import clamped_channels
 from bndiag.numerics.formats import FP32
 
-_WORK, _FEWEST_RUNS = 4e9, 80
-"""The search of one segment ends after this many elements computed, but not before so many runs."""
-_RIVALS = 4
 _MOST_FREE_CHANNELS = 8
 _CANCELLATION_ULPS = 8
 _AFFINE_OPS = ("Add", "Sub", "Mul", "Div", "add", "sub", "mul", "div", "add_", "mul_")
@@ -29,7 +26,6 @@ class Search:
         self._segment, self._goal = segment, min(noise, segment.residual / 4)
         self._originals = {layer: segment.replay.as_it_is(layer, segment.values) for layer in segment.layers}
         self._fitter = Fitter(segment.error, self._originals)
-        self._most_runs = max(_FEWEST_RUNS, _WORK / segment.work)
 
     def run(self, earlier: Sequence[Cause], thorough: bool) -> list[Explanation]:
         """`earlier` are the causes found so far, which are likely here too. Empty if nothing fits."""
@@ -39,58 +35,10 @@ class Search:
         return []
 
     def _known_causes(self, earlier: Sequence[Cause], thorough: bool) -> list[Explanation]:
-        fits = []
-        for cause in earlier[-1:] if self._originals else ():
-            fits.append(self._fitter.check([replace(cause, layers=self._segment.layers)]))
-        repeats = bool(fits) and fits[0].leftover <= min(self._goal, self._segment.residual / 30)
-        rivals = _RIVALS if len(self._originals) > 1 else np.inf
-        for fit in () if repeats or not (thorough or len(self._originals) == 1) else self._fits():
-            fits.append(fit)
-            rivals -= min(each.leftover for each in fits) <= self._goal
-            if rivals < 0 or self._fitter.runs > self._most_runs:
-                break
-        if not fits or min(each.leftover for each in fits) > self._goal:
+        fit = CauseSearch(self._segment, self._fitter, self._goal).run(earlier, thorough)
+        if fit is None:
             return []
-        best = self._fitter.tidy(simplest(fits))
-        if any(self._is_negligible(cause) for cause in best.causes):
-            return []
-        return [replace(explain(cause, self._originals), leftover=best.leftover) for cause in best.causes]
-
-    def _is_negligible(self, cause: Cause) -> bool:
-        """An epsilon within 2% of the model's only absorbs one channel's rounding."""
-        epsilons = [self._originals[layer].parameters.epsilon for layer in cause.layers]
-        return cause.variant is EPSILON and bool(np.allclose(epsilons, cause.value, rtol=0.02, atol=0))
-
-    def _fits(self) -> Iterator[Fit]:
-        segment, fitter = self._segment, self._fitter
-        broken = [
-            site.layer
-            for site in segment.sites
-            if site.layer in self._originals and self._makes_nan(site.input, site.output)
-        ]
-        target_is_broken = not segment.anchor.target.isfinite().all()
-        if len(self._originals) > 1 and not broken and not target_is_broken:
-            try:
-                guesses = Screen(segment, self._originals).guesses()
-            except (RuntimeError, NotImplementedError):  # a step without a derivative
-                guesses = []
-            # What changes every layer at once is far from linear, so the screen ranks it badly.
-            everywhere = [each for each in guesses[_RIVALS:] if each[0].layers == segment.layers]
-            everywhere.sort(key=lambda each: each[0].variant is not OTHER_MODE)
-            for causes in dict.fromkeys(
-                [*guesses[:_RIVALS], *everywhere[:1], *guesses[: 4 * _RIVALS], *everywhere, *guesses]
-            ):
-                yield fitter.refine(causes)
-            if guesses:
-                return
-        groups = [(layer,) for layer in broken[:1] or self._originals]
-        for layers in groups + [segment.layers] * (len(self._originals) > 1):
-            for variant in variants_for(segment.replay.layers[layers[0]], self._originals[layers[0]]):
-                yield fitter.from_scratch(variant, layers)
-
-    def _makes_nan(self, x: str, y: str) -> bool:
-        values = self._segment.values
-        return y in values and bool(values[x].isfinite().all()) and not values[y].isfinite().all()
+        return [replace(explain(cause, self._originals), leftover=fit.leftover) for cause in fit.causes]
 
     def _free_numbers(
         self, channels: dict[str, np.ndarray], edit: Callable[[LayerEdit, np.ndarray, np.ndarray], LayerEdit]

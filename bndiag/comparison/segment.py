@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from bndiag.backends.program import Step, widen
+from bndiag.backends.program import Site, Step, widen
 from bndiag.comparison.anchors import Anchor
 from bndiag.comparison.edits import Edits
 from bndiag.comparison.replay import Replay, downstream
@@ -34,6 +34,10 @@ class Segment:
 
     def last_step(self, part: str) -> Step:
         return next(step for step in reversed(self.steps) if self.replay.part_of.get(step.name, step.name) == part)
+
+    def makes_nan(self, site: Site) -> bool:
+        x, y = self.values.get(site.input), self.values.get(site.output)
+        return x is not None and y is not None and bool(x.isfinite().all()) and not y.isfinite().all()
 
     def error(self, edits: Edits) -> Tensor:
         """Runs only the steps that these further edits can change."""

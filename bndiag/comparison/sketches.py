@@ -78,11 +78,12 @@ def distances(dumped: Array, computed: Array) -> Array:
     return np.where(np.isfinite(found), found, np.inf)
 
 
-def dissimilarities(dumped: Array, computed: Array) -> Array:
+def dissimilarities(dumped: Array, computed: Array, before_relu: Array, after_relu: Array) -> Array:
     """What is left after the best gain and shift per channel, from 0 to 1: the median of sqrt(1 - r^2).
 
     So a batch norm with any wrong parameters still gives 0. Zeros are left out, so that it does
-    after a ReLU too, but a rectified tensor never passes for one that is not.
+    after a ReLU too, but a rectified tensor never passes for one that is not. The last two arguments
+    say which computed values go into a ReLU, and which come out of one.
     """
 
     def prepare(sketches: Array) -> tuple[Array, Array]:
@@ -101,7 +102,9 @@ def dissimilarities(dumped: Array, computed: Array) -> Array:
     ordered = np.sort(np.where(judged, left, 1.0), axis=0)
     median = np.take_along_axis(ordered, np.minimum(judged.sum(0) // 2, len(ordered) - 1)[None], 0)[0]
     (negative_a, rectified_a), (negative_b, rectified_b) = _signs(dumped), _signs(computed)
-    return np.where(np.outer(negative_a, rectified_b) | np.outer(rectified_a, negative_b), 1.0, median)
+    return np.where(
+        np.outer(negative_a, rectified_b | after_relu) | np.outer(rectified_a, negative_b | before_relu), 1.0, median
+    )
 
 
 def _signs(sketches: Array) -> tuple[Array, Array]:

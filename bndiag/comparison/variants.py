@@ -145,21 +145,25 @@ VARIANTS = (
 
 def variants_for(layer: Layer, original: LayerEdit) -> Iterator[Variant]:
     """Those that change this layer, and could be computed at all."""
-    before = original.parameters
     for variant in VARIANTS:
         if variant.flips_mode:
-            if "mean" not in layer.missing:
-                yield variant
+            possible = "mean" not in layer.missing
         elif variant.starts:
-            if not original.training or variant is EPSILON:
-                yield variant
+            possible = not original.training or variant is EPSILON
         else:
-            after = variant.edit(original, 0.0).parameters
-            unchanged = after.epsilon == before.epsilon and all(
-                np.array_equal(getattr(after, key), getattr(before, key)) for key in PARAMETER_NAMES
-            )
-            if not unchanged:
-                yield variant
+            possible = changes(original, variant.edit(original, 0.0))
+        if possible:
+            yield variant
+
+
+def changes(original: LayerEdit, edit: LayerEdit) -> bool:
+    """An epsilon within 2% of the model's is no change: fitting one only absorbs some channel's rounding."""
+    before, after = original.parameters, edit.parameters
+    return (
+        original.training != edit.training
+        or not np.isclose(after.epsilon, before.epsilon, rtol=0.02, atol=0)
+        or not all(np.array_equal(getattr(after, key), getattr(before, key)) for key in PARAMETER_NAMES)
+    )
 
 
 def clamped_channels(parameters: Parameters) -> Array:

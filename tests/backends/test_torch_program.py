@@ -79,9 +79,6 @@ FORWARDS = {
     "instance norm": lambda net, x: functional.instance_norm(net.bn(net.conv(x))),
     "recurrent": lambda net, x: net.lstm(net.bn(net.conv(x)).flatten(2).permute(2, 0, 1))[0],
     "attention": attend,
-    "complex": lambda net, x: net.bn(
-        torch.fft.fft2(net.conv(x).to(torch.promote_types(x.dtype, torch.float32))).abs().to(x.dtype)
-    ),
 }
 
 
@@ -294,6 +291,12 @@ def test_a_pruned_scale_is_the_one_that_runs():
 def test_nearest_neighbours_are_those_of_the_actual_run():
     net = Wrapped(lambda net, x: functional.interpolate(net.bn(net.conv(x)), 74))
     assert scanned(net, batch(shape=(3, 6, 6))).drift.relative_error < 1e-6
+
+
+def test_errors_pass_through_complex_numbers():
+    report = scanned(Wrapped(lambda net, x: net.bn(torch.fft.fft2(net.conv(x)).abs())), batch())
+    assert report.drift.explained == pytest.approx(1, abs=0.02)
+    assert any("fft" in step.op for step in report.steps)
 
 
 def test_a_sparse_buffer():

@@ -1,7 +1,9 @@
 import argparse
 import collections
+import importlib
 import os
 import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -178,8 +180,8 @@ def test_a_pickle_with_a_side_effect_does_not_have_it(tmp_path, how, zipped):
 def test_a_pickled_module_is_not_imported(tmp_path, monkeypatch):
     (tmp_path / "loud_net.py").write_text("import torch\nclass Net(torch.nn.BatchNorm2d): pass\n")
     monkeypatch.syspath_prepend(tmp_path)
-    torch.save(randomized(__import__("loud_net").Net(3, eps=0.125)), tmp_path / "net.pt")
-    monkeypatch.delitem(__import__("sys").modules, "loud_net")
+    torch.save(randomized(importlib.import_module("loud_net").Net(3, eps=0.125)), tmp_path / "net.pt")
+    monkeypatch.delitem(sys.modules, "loud_net")
     (tmp_path / "loud_net.py").write_text("raise SystemExit('imported')")
     report = scanned(tmp_path / "net.pt")
     assert report.layers[0].epsilon == 0.125
