@@ -3,7 +3,7 @@ TENSORFLOW_PYTHON ?= $(PYTHON)
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test test-gpu test-models lint samples
+.PHONY: demo test test-gpu test-models lint samples docs
 
 demo: $(INSTALLED)
 	$(BIN)/bndiag scan sample_models/constant_channel.onnx --input sample_models/inputs.npy
@@ -22,6 +22,9 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(INSTALLED)
+	$(BIN)/python docs/generate.py
 
 samples: $(INSTALLED)
 	$(BIN)/python -m sample_models.make_samples

@@ -7,6 +7,7 @@ raises `BndiagError` if the job cannot be done.
 """
 
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
@@ -14,6 +15,8 @@ from typing import Any, Unpack
 from bndiag.configuration import Configuration, find_configuration
 from bndiag.discovery import find_model
 from bndiag.errors import BndiagError
+from bndiag.gating.job import run_gate
+from bndiag.gating.policy import Policy, judge
 from bndiag.options import Options, settings_from
 from bndiag.pipeline import compare_model, expand, refusal, scan_model
 from bndiag.records import Report
@@ -61,7 +64,42 @@ def compare(
         inputs = configured.get("input") if inputs is None else inputs
     if ref is None and actual is None:
         raise BndiagError("there is nothing to compare with; pass --ref or --actual, or use `bndiag scan`")
-    report = compare_model(model, ref, actual, inputs, settings_from(options, {**configured, "static": False}))
+    settings = settings_from(options, {**configured, "static": False})
+    report = judge(compare_model(model, ref, actual, inputs, settings), Policy())
     if chosen and report.run:
         report = replace(report, run=replace(report.run, assumptions=(chosen, *report.run.assumptions)))
     return Report(command="compare", models=(report,))
+
+
+def gate(
+    model: Any = None,
+    inputs: Any = None,
+    *,
+    ref: Any = None,
+    actual: Any = None,
+    fail_on: str | None = None,
+    ignore: Sequence[str] = (),
+    strict: bool | None = None,
+    allow_no_batch_norm: bool | None = None,
+    baseline: str | os.PathLike[str] | None = None,
+    update_baseline: bool = False,
+    config: str | os.PathLike[str] | None = None,
+    **options: Unpack[Options],
+) -> Report:
+    """A verdict for each model: its status is "passed", "failed", or "error" if it could not be checked.
+
+    `model` can also be a folder or a list, and by default is the configured models. The keywords
+    override the configuration, which is read from `config` or else looked for.
+    """
+    flags = {
+        "input": inputs,
+        "ref": ref,
+        "actual": actual,
+        "fail-on": fail_on,
+        "ignore": [ignore] if isinstance(ignore, str) else ignore,
+        "strict": strict,
+        "allow-no-batch-norm": allow_no_batch_norm,
+        "baseline": baseline and Path(baseline),
+    }
+    configuration = find_configuration(Path(config) if config else None)
+    return run_gate(model, configuration, {k: v for k, v in flags.items() if v is not None}, options, update_baseline)

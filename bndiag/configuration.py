@@ -2,7 +2,7 @@
 
 import difflib
 import tomllib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,8 +17,8 @@ MODEL_KEYS: dict[str, Any] = {
     "tolerance": _NUMBER, "assume-epsilon": _NUMBER, "factory": str, "weights": str, "static": bool,
     "fail-on": str, "strict": bool, "ignore": list, "allow-no-batch-norm": bool,
 }  # fmt: skip
-_TOP_KEYS = MODEL_KEYS | {"model": str, "models": list, "baseline": str, "report": (str, list)}
-_ALIASES = {"reference": "ref", "inputs": "input", "reports": "report"}
+_TOP_KEYS = MODEL_KEYS | {"model": str, "models": list, "baseline": str}
+_ALIASES = {"reference": "ref", "inputs": "input"}
 _TYPE_NAMES = {str: "a string", list: "a list", dict: "a table", int: "a number", bool: "true or false"}
 
 
@@ -34,10 +34,11 @@ class Configuration:
         """The options of each entry for this model, or else the defaults alone."""
         is_path = isinstance(model, str | Path)
         entries = [own for path, own in self.models if is_path and _holds(path, Path(model))] or [{}]
-        return [
-            {**self.defaults, **own, "ignore": [*self.defaults.get("ignore", ()), *own.get("ignore", ())]}
-            for own in entries
-        ]
+        return [self.merged(own) for own in entries]
+
+    def merged(self, own: Mapping[str, Any]) -> dict[str, Any]:
+        """An entry's options over the defaults. What is ignored adds up."""
+        return {**self.defaults, **own, "ignore": [*self.defaults.get("ignore", ()), *own.get("ignore", ())]}
 
 
 def _holds(entry: Path, model: Path) -> bool:
@@ -59,6 +60,18 @@ def find_configuration(path: Path | None = None) -> Configuration:
     return Configuration()
 
 
+def configured_files(path: Path | None) -> Iterator[Path]:
+    """Every file that the configuration names, none of which a report may replace."""
+    configuration = find_configuration(path)
+    pending: list[Any] = [configuration.defaults, *(each for entry in configuration.models for each in entry)]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, Path):
+            yield value
+        elif isinstance(value, dict | list):
+            pending += value.values() if isinstance(value, dict) else value
+
+
 def _read(path: Path, required: bool) -> Configuration | None:
     try:
         text = decode(path.read_bytes())
@@ -77,8 +90,8 @@ def _read(path: Path, required: bool) -> Configuration | None:
             raise BndiagError(f"{path}: has no [tool.bndiag] table")
         return None
     defaults = _checked(path, table, _TOP_KEYS)
-    models = []
-    for entry in [*defaults.pop("models", ()), *filter(None, [defaults.pop("model", None)])]:
+    models: list[tuple[Path, Mapping[str, Any]]] = [(defaults.pop("model"), {})] if "model" in defaults else []
+    for entry in defaults.pop("models", ()):
         own = _checked(
             path, {"path": entry} if isinstance(entry, str) else entry, MODEL_KEYS | {"path": str, "model": str}
         )
@@ -100,11 +113,7 @@ def _checked(path: Path, table: Any, keys: Mapping[str, Any]) -> dict[str, Any]:
         if type(value) not in types:
             expected = " or ".join(_TYPE_NAMES[each] for each in types if each in _TYPE_NAMES)
             raise BndiagError(f"{path}: {written} must be {expected}, not {value!r}")
-        found[key] = (
-            _resolved(path, value)
-            if key in ("path", "model", "input", "ref", "actual", "baseline", "report")
-            else value
-        )
+        found[key] = _resolved(path, value) if key in ("path", "model", "input", "ref", "actual", "baseline") else value
     return found
 
 

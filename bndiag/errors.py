@@ -21,3 +21,15 @@ def summarize(error: BaseException, limit: int = 240) -> str:
     """Another library's error as one short line."""
     text = " ".join(str(error).split()) or type(error).__name__
     return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def describe(error: Exception) -> str:
+    """The one line that the user gets for any error."""
+    if isinstance(error, BndiagError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return "out of memory; pass a smaller --batch-size or --shape, or use --static"
+    return (
+        f"internal error, a bug in bndiag: {type(error).__name__}: {summarize(error)}; "
+        "run it again with BNDIAG_DEBUG=1 and report what that prints"
+    )

@@ -97,9 +97,10 @@ class Difference:
     """One way in which a reference, or another runtime's dump, departs from the model's exact run.
 
     `rule` is the rule that reports it, and `cause` what was fitted; `how` says that in words, and
-    `value` is the fitted number. `parts` are the layers or steps, and `everywhere` says that they are
-    all the layers. `residual` is the local departure and `leftover` what the cause leaves of it.
-    `effect` is the drift that it causes alone. `edits` is for the repair, and opaque to the rules.
+    `value` is the fitted number, which `rival` fits as well. `parts` are the layers or steps, and
+    `everywhere` says that they are all the layers. `residual` is the local departure and `leftover`
+    what the cause leaves of it. `effect` is the drift that it causes alone. `edits` is for the repair,
+    and opaque to the rules.
     """
 
     rule: str
@@ -109,6 +110,7 @@ class Difference:
     everywhere: bool = False
     how: str = ""
     value: float | None = None
+    rival: float | None = None
     channels: tuple[int, ...] = ()
     residual: float | None = None
     leftover: float | None = None

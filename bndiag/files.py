@@ -17,8 +17,13 @@ def check_writable(path: Path, inputs: Iterable[Path]) -> None:
         raise BndiagError(f"{path} is a folder; name a file to write")
     if not path.parent.is_dir():
         raise BndiagError(f"cannot write {path}: the folder {path.parent} does not exist")
-    if path.exists() and any(other.exists() and path.samefile(other) for other in inputs):
+    if path.exists() and any(other.exists() and _is_read(path, other) for other in inputs):
         raise BndiagError(f"{path} is an input of this run; write to another file")
+
+
+def _is_read(path: Path, source: Path) -> bool:
+    """Whether it is this input, or the manifest of this folder."""
+    return path.samefile(source) or (path.name == "manifest.json" and path.parent.samefile(source))
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import bndiag
-from bndiag.errors import BndiagError
+from bndiag.errors import BndiagError, describe
 from bndiag.evidence import Evidence, Measurements
 from bndiag.loaders import find_models, load_model
 from bndiag.model import Model
@@ -89,5 +89,5 @@ def _completed(model: Model, measured: Measurements) -> Measurements:
     return replace(measured, run=run, skipped=[*model.skipped, *measured.skipped])
 
 
-def refusal(source: Any, error: BndiagError) -> ModelReport:
-    return ModelReport(path=label(source), status="error", error=str(error))
+def refusal(source: Any, error: Exception) -> ModelReport:
+    return ModelReport(path=label(source), status="error", error=describe(error))

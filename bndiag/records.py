@@ -19,7 +19,10 @@ Mode = Literal["inference", "training", "batch"]
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
-    """Something that a rule found. `layer` is a layer's id, a step's name, or None for the whole model."""
+    """Something that a rule found. `layer` is a layer's id, a step's name, or None for the whole model.
+
+    `fails` says that it counts against a verdict, and `suppressed` why it does not although it would.
+    """
 
     rule: str
     severity: Severity
@@ -29,6 +32,8 @@ class Finding:
     remedy: str
     cause: str | None = None
     fitted_epsilon: float | None = None
+    fails: bool = False
+    suppressed: str | None = None
 
 
 @dataclass(frozen=True)
@@ -196,11 +201,12 @@ class Run:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelReport:
-    """Layers, steps and findings are ordered most urgent first."""
+    """Layers, steps and findings are ordered most urgent first. `failures` says why the status is "failed"."""
 
     path: str
     status: Status
     error: str | None = None
+    failures: tuple[str, ...] = ()
     run: Run | None = None
     layers: tuple[LayerResult, ...] = ()
     layers_without_statistics: tuple[LayerResult, ...] = ()

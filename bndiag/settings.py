@@ -16,6 +16,11 @@ Progress = Callable[[str, int, int], None]
 """Called with what is being done, how much of it is done, and the total."""
 
 
+def rounding_level(precision: str) -> float:
+    """The drift that healthy models stay under."""
+    return DEFAULT_TOLERANCES[precision] / 10
+
+
 def no_progress(task: str, done: int, total: int) -> None:
     """The default `Progress`, which shows nothing."""
 

@@ -5,10 +5,12 @@ import sys
 import zipfile
 
 import numpy as np
+import onnx
 import pytest
 import torch
 
-from tests.reading import alarms, findings, scanned, skipped_text
+import bndiag
+from tests.reading import alarms, causes, compared, findings, scanned, skipped_text
 
 pytestmark = pytest.mark.download
 SHARES = [("fp32", 0.02), ("fp16", 0.1), ("bf16", 0.1)]
@@ -103,3 +105,25 @@ def test_detrs_frozen_layers():
     assert totals(stored)[::2] == totals(live)[::2] == (53, 284)
     assert {(each.input_source, each.epsilon_source) for each in live.layers} == {("run", "model")}
     assert live.drift.explained == pytest.approx(1, abs=0.02)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_published_models_pass_the_gate(resnets, ocr, seed):
+    models = [resnets["resnet18"][1], resnets["resnet50"][1], *ocr.values()]
+    assert [each.status for each in bndiag.gate(models, seed=seed).models] == ["passed"] * 5
+
+
+def test_the_halved_detector_fails_the_gate(ocr):
+    assert bndiag.gate(ocr["det"], precision="fp16").models[0].status == "failed"
+
+
+def test_one_wrong_epsilon_in_resnet50_is_found_from_a_dump_and_from_the_clean_model(resnets, tmp_path, cli):
+    clean, port = resnets["resnet50"][1], onnx.load(resnets["resnet50"][1])
+    node = [each for each in port.graph.node if each.op_type == "BatchNormalization"][12]
+    next(each for each in node.attribute if each.name == "epsilon").f = 1e-3
+    onnx.save(port, tmp_path / "port.onnx")
+    assert cli("dump", clean, "-o", tmp_path / "ref.npz", "--tensors", "batch-norms").status == 0
+    for reference in (clean, tmp_path / "ref.npz"):
+        report = compared(tmp_path / "port.onnx", ref=reference)
+        assert causes(report) == [("epsilon-mismatch", node.name, "epsilon")]
+        assert report.findings[0].fitted_epsilon == pytest.approx(1e-5, rel=0.02)

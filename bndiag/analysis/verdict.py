@@ -12,7 +12,7 @@ from bndiag.evidence import Recomputed, shares_are_whole
 from bndiag.model import Layer
 from bndiag.numerics.formats import FORMATS, FP32
 from bndiag.records import Drift, Skipped, StepResult, Substitution
-from bndiag.settings import DEFAULT_TOLERANCES
+from bndiag.settings import rounding_level
 
 _MOST_SUSPECTS = 3
 _LEAST_SHARE = 0.1
@@ -25,11 +25,6 @@ _KIND_NAMES = {
     "matrix product": "matrix products",
     FLIPPED: "flipped indices or levels",
 }
-
-
-def rounding_level(precision: str) -> float:
-    """The drift that healthy models stay under."""
-    return DEFAULT_TOLERANCES[precision] / 10
 
 
 def find_suspects(

@@ -47,8 +47,7 @@ def conclude(path: str, scanned: Evidence, outcomes: Sequence[Outcome], detailed
     elif evidence.over_tolerance and not causes:
         causes = list(unexplained_drift.check(evidence))
     report = model_report(path, measured, findings, detailed, causes)
-    failed = evidence.over_tolerance or any(each.severity == "error" for each in report.findings)
-    return replace(report, status="failed" if failed else "passed", comparisons=tuple(e.comparison for e in outcomes))
+    return replace(report, comparisons=tuple(each.comparison for each in outcomes))
 
 
 def _measurements(own: Measurements, outcomes: Sequence[Outcome], runtime_at_fault: bool) -> Measurements:

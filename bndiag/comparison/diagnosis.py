@@ -27,8 +27,8 @@ def all_edits(explanations: Sequence[Explanation]) -> dict[str, LayerEdit | Affi
 class Diagnosis:
     """`residuals` holds each anchor's own departure, by value, before any explanation.
 
-    `unexplained` lists the segments that nothing explained, and `rounding` the narrow format that
-    accounts for the other residuals, if one does.
+    `unexplained` lists the segments that nothing explained, and `rounding` the narrow format, or "text",
+    that accounts for the other residuals, if one does.
     """
 
     def __init__(self, replay: Replay, anchors: Sequence[Anchor], known: Sequence[Explanation] = ()) -> None:
@@ -38,7 +38,7 @@ class Diagnosis:
         self._noise = Noise(replay, anchors)
         self.explanations = list(known)
         self.unexplained: list[Explanation] = []
-        self.rounding: FloatFormat | None = None
+        self.rounding: str | None = None
         self.residuals = self._residuals({})
         self._explain_all()
         self._merge()
@@ -61,7 +61,11 @@ class Diagnosis:
             self._noise.use_edits(all_edits(self.explanations))
         failed = self._pass(left, FP32)
         if failed and (narrow := self._noise.format_behind(left)):
-            self.rounding, failed = narrow, self._pass(left, narrow)
+            self.rounding, failed = narrow.name, self._pass(left, narrow)
+        elif lossy := [each for each in self._anchors if each.storage is not FP32]:
+            self.rounding = lossy[0].storage.name
+        elif any(each.text_error for each in self._anchors):
+            self.rounding = "text"
         blamed: set[str] = set()
         for anchor in failed:
             steps = self._replay.upstream([anchor.value], self._forced)

@@ -10,20 +10,23 @@ from torch import Tensor
 
 from bndiag.comparison.edits import AffineEdit, Edits, LayerEdit
 from bndiag.comparison.variants import EPSILON, VARIANTS, Variant
+from bndiag.numerics.formats import FP32
 
 Error = Callable[[Edits], Tensor]
 """The relative error that is left with these edits made."""
 
+_USUAL_EPSILONS = (1e-5, 1e-3, 0.0)
 _STEP, _LONGEST_STEP, _ITERATIONS = 1e-3, 2.5, 10
 
 
 @dataclass(frozen=True, eq=False)
 class Cause:
-    """A variant in some layers, with its number if it has one."""
+    """A variant in some layers, with its number if it has one, and a `rival` number that fits as well."""
 
     variant: Variant
     layers: tuple[str, ...]
     value: float = 0.0
+    rival: float | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,16 +96,31 @@ class Fitter:
         return Fit(tuple(at(logs)), leftover)
 
     def tidy(self, fit: Fit) -> Fit:
-        """Each number with as few digits as reproduce the other side equally well."""
-        for index, cause in enumerate(fit.causes):
-            values = [0.0] * (cause.variant is EPSILON) + [float(f"{cause.value:.{n}g}") for n in (1, 2, 4)]
-            for value in values if cause.variant.starts else ():
-                rounded = replace(cause, value=value)
-                other = self.check([*fit.causes[:index], rounded, *fit.causes[index + 1 :]])
-                if other.leftover <= 1.1 * fit.leftover + 1e-9:
-                    fit = other
-                    break
+        """Each number as a usual one, or with as few digits, where that reproduces the other side as well."""
+        for index in range(len(fit.causes)):
+            fit = self._tidy(fit, index)
         return fit
+
+    def _tidy(self, fit: Fit, index: int) -> Fit:
+        cause = fit.causes[index]
+
+        def with_cause(changed: Cause) -> Fit:
+            return self.check([*fit.causes[:index], changed, *fit.causes[index + 1 :]])
+
+        def as_good(other: Fit) -> bool:
+            return other.leftover <= 1.3 * fit.leftover + FP32.unit_roundoff
+
+        if cause.variant.cause == "epsilon":
+            # Beside large variances, 1e-5 and 0 do the same. The data must then not pass for having chosen.
+            usual = (with_cause(replace(cause, variant=EPSILON, value=each)) for each in _USUAL_EPSILONS)
+            if fitting := list(filter(as_good, usual)):
+                least = min(each.leftover for each in fitting)
+                first, *rivals = (each.causes[index] for each in fitting if each.leftover <= 1.05 * least)
+                return with_cause(replace(first, rival=rivals[0].value if rivals else None))
+        digits = (1, 2, 4) if cause.variant.starts else ()
+        return next(
+            filter(as_good, (with_cause(replace(cause, value=float(f"{cause.value:.{n}g}"))) for n in digits)), fit
+        )
 
 
 def cause_edits(causes: Sequence[Cause], originals: Mapping[str, LayerEdit]) -> dict[str, LayerEdit]:

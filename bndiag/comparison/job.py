@@ -1,5 +1,6 @@
 """One model against a reference, another runtime's dump, or both."""
 
+import math
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -61,7 +62,7 @@ def run_comparison(
 def _with_likeliest_inputs(
     model: Model, dumps: Mapping[Any, Dump], inputs: Any, settings: Settings
 ) -> tuple[list[Outcome], Any]:
-    """With the first reading of the inputs for which some tensor matches by more than its shape."""
+    """With the reading of the inputs from which the first matched tensor departs least."""
     results, failures = [], []
     for choice in [inputs] if inputs is not None else _dumped_inputs(model, list(dumps.values())):
         try:
@@ -69,11 +70,12 @@ def _with_likeliest_inputs(
         except BndiagError as error:
             failures.append(error)
             continue
-        if any(pair.matched_by == "value" or (pair.residual or 0) < 0.1 for pair in outcomes[0].comparison.pairs):
-            return outcomes, choice
-        results.append((outcomes, choice))
+        departure = outcomes[0].comparison.pairs[0].residual
+        results.append((math.inf if departure is None else departure, outcomes, choice))
+        if results[-1][0] < 0.1:
+            break
     if results:
-        return results[0]
+        return min(results, key=lambda result: result[0])[1:]
     takes = some(f"{spec.name} {spell_shape(spec.shape or ())}" for spec in model.inputs)
     paths = " and ".join(each.path for each in dumps.values())
     missing = BndiagError(f"{paths}: holds no input for the model ({takes}); add it to the dump, or pass --input")

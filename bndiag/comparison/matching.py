@@ -35,7 +35,7 @@ from bndiag.wording import some, spell_shape
 _SAME, _CLOSE, _NEAR = 1e-5, 1e-3, 0.05  # relative distances
 _ALIKE, _RELATED = 0.05, 0.75  # dissimilarities
 _BETTER, _DECISIVE = math.log(2), math.log(100)
-_MOST_TRIALS = 4
+_MOST_TRIALS = 5
 
 
 @dataclass(frozen=True)
@@ -229,7 +229,7 @@ class Matcher:
             pool = named
         elif not (pool := alike + named):
             first = [key for key in self.unmatched if any(each.key == key for each in free)][:1]
-            by_order = [m for key in first for m in self._by_order(key)[:2] if (m.key, m.value) not in refused]
+            by_order = [m for key in first for m in self._by_order(key)[:3] if (m.key, m.value) not in refused]
             best = {each.key: each for each in sorted(related, key=_unlikeness, reverse=True)}
             pool = [*best.values(), *by_order]
         if not pool:
@@ -264,7 +264,7 @@ class Matcher:
         for trial in trials:
             after = self._observe(trial)
             outcomes.append((before - self._misfit(after, keys), trial, after))
-            if outcomes[-1][0] > _DECISIVE:
+            if outcomes[-1][0] > _DECISIVE and _unlikeness(trial) < _ALIKE:
                 break
         most = max(gain for gain, _, _ in outcomes)
         gain, trial, after = next(each for each in outcomes if each[0] > most - _BETTER)

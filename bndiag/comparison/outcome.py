@@ -97,6 +97,7 @@ def describe(explanation: Explanation, side: Side, replay: Replay | None) -> Dif
         everywhere=len(layers) > 1 and layers == set(explanation.parts),
         how=how,
         value=explanation.value,
+        rival=source.rival if source else None,
         channels=explanation.channels,
         residual=explanation.residual,
         leftover=explanation.leftover,

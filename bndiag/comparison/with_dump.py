@@ -96,6 +96,7 @@ class DumpComparison:
     ) -> None:
         self.dump, self._side, self._settings = dump, side, settings
         self._arrays_of = arrays_of or (lambda dump, batch: batch.arrays(dump))
+        self._tolerance = settings.tolerance_for(settings.precision or "fp32")
         self._matches: list[Match] = []
         self._unwritten: dict[str, tuple[str, float, int]] = {}
         self._unmatched: list[str] = []
@@ -197,9 +198,9 @@ class DumpComparison:
         diagnosis = Diagnosis(replay, sound, known)
         explanations = [*diagnosis.explanations, *diagnosis.unexplained]
         differences, exact_drift, corrected = weigh(replay, list(paired.ends.values()), explanations, self._side)
-        if narrow := diagnosis.rounding:
+        if (narrow := diagnosis.rounding) and (narrow != "text" or corrected > self._tolerance):
             residual = float(np.median([each for each in diagnosis.residuals.values() if each > 1e-5] or [0]))
-            differences.append(Difference(rule="rounding-noise", cause=narrow.name, side=self._side, residual=residual))
+            differences.append(Difference(rule="rounding-noise", cause=narrow, side=self._side, residual=residual))
         if self._missed:
             instead = some(paired.ends)
             skipped.append(

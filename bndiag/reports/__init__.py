@@ -5,14 +5,28 @@ from pathlib import Path
 
 from bndiag.errors import BndiagError
 from bndiag.records import Report
+from bndiag.reports.csv_report import to_csv
 from bndiag.reports.json_report import to_json
+from bndiag.reports.junit import to_junit
+from bndiag.reports.markdown import to_markdown
+from bndiag.reports.sarif import to_sarif
+from bndiag.reports.text import to_text
 
-FORMATS: dict[str, Callable[[Report], str]] = {"json": to_json}
-_EXTENSIONS = {".json": "json"}
+FORMATS: dict[str, Callable[[Report], str]] = {
+    "json": to_json,
+    "junit": to_junit,
+    "sarif": to_sarif,
+    "markdown": to_markdown,
+    "csv": to_csv,
+    "text": to_text,
+}
+_EXTENSIONS = {".json": "json", ".xml": "junit", ".sarif": "sarif", ".md": "markdown", ".csv": "csv", ".txt": "text"}
 
 
 def format_for(path: Path) -> str:
     """The format that a report file's extension asks for."""
+    if path.name.lower().endswith(".sarif.json"):
+        return "sarif"
     if path.suffix.lower() not in _EXTENSIONS:
         raise BndiagError(f"--report {path}: the extension must be one of {', '.join(_EXTENSIONS)}")
     return _EXTENSIONS[path.suffix.lower()]

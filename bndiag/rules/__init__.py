@@ -2,7 +2,7 @@
 
 A rule is a module with a permanent `NAME` and its manual entry as its docstring. Its function
 `check` judges one model, and its function `report` words a difference that a comparison has found;
-it needs at least one of them. To add one, write the module and list it in `RULES`.
+the gate itself raises `baseline-change`. To add one, write the module and list it in `RULES`.
 """
 
 import difflib
@@ -38,6 +38,7 @@ RULES = (
     "non-finite-output",
     "rounding-noise",
     "unexplained-drift",
+    "baseline-change",
 )
 
 

@@ -59,6 +59,8 @@ def report(difference: Difference, evidence: Evidence) -> Finding:
         f"{where(difference)} {uses} epsilon {some(f'{each:.4g}' for each in own)}, but {other_side(difference)} "
         f"behaves as {fitted:.4g}" + (f" ({default})" if default else "")
     )
+    if difference.rival is not None:
+        message += f", or as {difference.rival:.4g}, which these variances cannot tell apart"
     right = fitted if difference.side == "reference" else own[0]
     remedy = f"set epsilon to {right:.4g} in {where(difference)} of {to_change(difference)}"
     return mismatch(difference, evidence, message, remedy, fitted_epsilon=fitted)

@@ -67,7 +67,7 @@ def confirmation(difference: Difference, evidence: Evidence) -> str:
     drift, left, effect = evidence.measured.drift, evidence.corrected_drift, difference.effect
     if drift is None or left is None or effect is None:
         return ""
-    whole = left < drift.relative_error / 4 and abs((difference.share or 0) - 1) < 0.01
+    whole = left < drift.relative_error / 4 and effect > 4 * left and abs((difference.share or 0) - 1) < 0.01
     if whole or not np.isfinite(effect):
         return f"; with that change the drift falls from {drift.relative_error:.1e} to {left:.1e}"
     return f"; that alone moves the output by {effect:.1e}"

@@ -47,13 +47,14 @@ def check(evidence: Evidence) -> Iterator[Finding]:
 
 
 def report(difference: Difference, evidence: Evidence) -> Finding:
-    alone = not evidence.has_error()
+    cause, expected = difference.cause, evidence.measured.run.precision != "fp32" and not evidence.over_tolerance
+    shape = "the digits lost in text" if cause == "text" else f"{cause} rounding"
+    better = {"text": "with more digits", "tf32": "with TF32 off"}.get(cause, "in fp32")
     return Finding(
         rule=NAME,
-        severity="warning",
+        severity="note" if expected else "warning",
         message=f"{other_side(difference)} departs by about {difference.residual:.1e} a tensor, with the size "
-        f"and shape of {difference.cause} rounding" + ("; no layer is at fault" if alone else ""),
-        remedy=f"make it again {'with TF32 off' if difference.cause == 'tf32' else 'in fp32'}, or accept it with "
-        f"--tolerance {DEFAULT_TOLERANCES[difference.cause]}",
-        cause=difference.cause,
+        f"and shape of {shape}" + ("" if evidence.has_error() else "; no layer is at fault"),
+        remedy=f"make it again {better}, or accept it with --tolerance {DEFAULT_TOLERANCES.get(cause, '')}".rstrip(),
+        cause=cause,
     )

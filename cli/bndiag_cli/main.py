@@ -8,8 +8,9 @@ from typing import Annotated
 import typer
 
 import bndiag
-from bndiag_cli import compare, dump, explain, scan
-from bndiag_cli.output import CANNOT_DO, ReportingCommand, complain, describe
+from bndiag.errors import describe
+from bndiag_cli import compare, dump, explain, gate, scan
+from bndiag_cli.output import CANNOT_DO, ReportingCommand, complain
 
 app = typer.Typer(
     help="Find the batch-norm layer that makes a model's outputs drift, and say why.",
@@ -20,6 +21,7 @@ app = typer.Typer(
 )
 app.command(cls=ReportingCommand)(scan.scan)
 app.command(cls=ReportingCommand)(compare.compare)
+app.command(cls=ReportingCommand)(gate.gate)
 app.command(cls=ReportingCommand)(dump.dump)
 app.command()(explain.explain)
 

@@ -48,9 +48,15 @@ Pairs = Annotated[
     Option("--map", metavar="DUMP_NAME=MODEL_NAME", help="Pair a tensor yourself. DUMP_NAME= leaves it out."),
 ]
 Everything = Annotated[bool, Option("--all", help="List every layer, channel, pair and finding.")]
-Format = Annotated[str, Option("--format", metavar="table|json", help="The format of standard output.")]
+Format = Annotated[
+    str,
+    Option(
+        "--format", metavar="table|json|...", help="Standard output: table, json, junit, sarif, markdown, csv or text."
+    ),
+]
 Reports = Annotated[
-    list[Path] | None, Option("--report", metavar="FILE", help="Also write this file, in its extension's format.")
+    list[Path] | None,
+    Option("--report", metavar="FILE", help="Also write this file: .json, .xml, .sarif, .md, .csv or .txt."),
 ]
 
 

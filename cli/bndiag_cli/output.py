@@ -11,10 +11,11 @@ from typing import Any
 import typer
 from typer.core import TyperCommand
 
-from bndiag.errors import BndiagError, summarize
+from bndiag.errors import BndiagError, describe
 from bndiag.files import atomic_file, check_writable
 from bndiag.records import ModelReport, Report
 from bndiag.reports import FORMATS, format_for
+from bndiag.reports.github import annotations, without_commands
 from bndiag.settings import Progress
 from bndiag.wording import printable
 
@@ -22,7 +23,7 @@ PASSED, FAILED, CANNOT_DO = 0, 1, 2
 
 
 def complain(message: str) -> None:
-    typer.echo(f"bndiag: {printable(message)}", err=True)
+    typer.echo(without_commands(f"bndiag: {printable(message)}"), err=True)
 
 
 class ReportingCommand(TyperCommand):
@@ -61,8 +62,9 @@ def deliver(
         raise BndiagError(f"unknown format {to.format!r}; use {', '.join(('table', *FORMATS))}")
     destinations: dict[Path, str] = {}
     try:
+        read = [*models, *inputs]
         for path in to.files:
-            check_writable(path, [*models, *inputs])
+            check_writable(path, read)
         destinations = {path: format_for(path) for path in to.files}
         with progress_bars() as progress, redirect_stdout(sys.stderr):
             report = work(progress)
@@ -80,6 +82,8 @@ def deliver(
                 file.write(FORMATS[name](report).encode())
         except BndiagError as error:
             problems.append(str(error))
+    if command != "scan" and os.environ.get("GITHUB_ACTIONS") == "true":
+        problems.append(_tell_github(report))
     _print(report, to)
     for problem in dict.fromkeys(filter(None, problems)):
         complain(problem)
@@ -87,15 +91,16 @@ def deliver(
     raise typer.Exit(CANNOT_DO if any(problems) else FAILED if failed_a_check else PASSED)
 
 
-def describe(error: Exception) -> str:
-    if isinstance(error, BndiagError):
-        return str(error)
-    if isinstance(error, MemoryError):
-        return "out of memory; pass a smaller --batch-size or --shape, or use --static"
-    return (
-        f"internal error, a bug in bndiag: {type(error).__name__}: {summarize(error)}; "
-        "run it again with BNDIAG_DEBUG=1 and report what that prints"
-    )
+def _tell_github(report: Report) -> str | None:
+    """Annotations go to standard error, which the runner reads too, so that standard output stays one format."""
+    sys.stderr.write(annotations(report))
+    if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
+        try:
+            with Path(summary).open("a", encoding="utf-8") as file:
+                file.write(FORMATS["markdown"](report))
+        except OSError as error:
+            return f"cannot write the step summary {summary}: {error.strerror}"
+    return None
 
 
 def _print(report: Report, to: Destination) -> None:
@@ -110,7 +115,7 @@ def _print(report: Report, to: Destination) -> None:
     else:
         text = FORMATS[to.format](report)
     try:
-        sys.stdout.write(text)
+        sys.stdout.write(without_commands(text) if to.format in ("table", "text") else text)
         sys.stdout.flush()
     except BrokenPipeError:  # the reader has seen enough, which changes no verdict
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

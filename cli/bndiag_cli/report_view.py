@@ -8,6 +8,7 @@ from pathlib import PurePath
 from rich.console import Console
 
 from bndiag.records import Finding, LayerResult, ModelReport, Report, Run
+from bndiag.reports.phrases import tally, verdict
 from bndiag.wording import count, some
 from bndiag_cli.comparison_view import show_matching, show_pairs
 from bndiag_cli.layer_view import show_layer
@@ -31,20 +32,26 @@ def show_report(console: Console, report: Report, *, everything: bool) -> None:
     for index, model in enumerate(each for each in report.models if each.run):
         if index:
             console.print()
-        _show_model(console, model, everything)
+        _show_model(console, model, everything, brief=report.command == "gate" and not everything)
+    if len(report.models) > 1 and report.command != "scan":
+        console.print()
+        console.print(text(tally(report), "bold"))
 
 
-def _show_model(console: Console, model: ModelReport, everything: bool) -> None:
+def _show_model(console: Console, model: ModelReport, everything: bool, brief: bool) -> None:
+    """`brief` leaves out the tables, as a log wants."""
     assert model.run is not None
     layers = [*model.layers, *model.layers_without_statistics]
     detailed = next((layer for layer in layers if layer.channels or layer.path), None)
-    _show_verdict(console, model, layers)
+    _show_verdict(console, model)
     _show_run(console, model.run)
     for comparison in model.comparisons:
         show_matching(console, comparison)
     if detailed:
         _show_findings(console, [each for each in model.findings if each.layer == detailed.id], everything=True)
         show_layer(console, detailed, everything)
+    elif brief:
+        _show_findings(console, model.findings, everything)
     elif model.comparisons:
         _show_findings(console, model.findings, everything)
         for comparison in model.comparisons:
@@ -60,29 +67,18 @@ def _show_model(console: Console, model: ModelReport, everything: bool) -> None:
         _show_notes(console, model.findings)
     for each in model.skipped:
         print_labelled(console, "skipped", f"{each.what}: {each.reason}")
+    if model.failures and (brief or everything):
+        print_labelled(console, "fails", "; ".join(model.failures), SEVERITY_STYLES["error"])
 
 
-def _show_verdict(console: Console, model: ModelReport, layers: Sequence[LayerResult]) -> None:
-    assert model.run is not None
-    errors, warnings = (sum(each.severity == name for each in model.findings) for name in ("error", "warning"))
-    found = ", ".join(count(n, noun) for n, noun in ((errors, "error"), (warnings, "warning")) if n)
-    verdict = f"{found or 'no errors'} in {count(len(layers), 'BN layer')}" if layers else "no BN layers to check"
-    if model.status != "reported":
-        verdict = model.status.upper() + (f" with {found}" if found else "")
-    if model.drift:
-        side = "within" if model.drift.relative_error <= model.run.tolerance else "over"
-        limit = f", {side} " + figure(model.run.tolerance).replace(".0e", "e")
-        verdict += f"; {'partial ' * model.drift.partial}drift {figure(model.drift.relative_error)}{limit}"
-    else:
-        verdict += "; drift not measured"
-    room = max(console.width - len(verdict) - 2, 16)
+def _show_verdict(console: Console, model: ModelReport) -> None:
+    line, severities = verdict(model), {each.severity for each in model.findings if not each.suppressed}
+    room = max(console.width - len(line) - 2, 16)
     (name,) = shorten([model.path if len(model.path) <= room else PurePath(model.path).name], room)
-    console.print(
-        text(
-            f"{name}: {verdict}",
-            "bold red" if errors or model.status == "failed" else "bold yellow" if warnings else "bold green",
-        )
+    colour = (
+        "red" if "error" in severities or model.status == "failed" else "yellow" if "warning" in severities else "green"
     )
+    console.print(text(f"{name}: {line}", f"bold {colour}"))
 
 
 def _show_run(console: Console, run: Run) -> None:
@@ -109,17 +105,17 @@ def _show_findings(console: Console, findings: Sequence[Finding], everything: bo
     groups: dict[tuple[str, str], list[Finding]] = defaultdict(list)
     for finding in findings:
         if everything or finding.severity != "note":
-            groups[finding.severity, finding.rule].append(finding)
+            groups["ignored" if finding.suppressed else finding.severity, finding.rule].append(finding)
     for (severity, rule), group in groups.items():
         shown = group if everything else group[:_FINDINGS_PER_RULE]
         console.print()
         for finding in shown:
             place = f" at {finding.layer}" if finding.layer else ""
-            print_labelled(console, severity, rule + place, SEVERITY_STYLES[severity])
-            print_labelled(console, "", finding.message)
+            print_labelled(console, severity, rule + place, SEVERITY_STYLES.get(severity, "dim"))
+            print_labelled(console, "", finding.message + (f" [{finding.suppressed}]" if finding.suppressed else ""))
         if len(group) > len(shown):
             print_labelled(console, "", f"and {count(len(group) - len(shown), 'more layer')}; --all lists them")
-        for remedy in dict.fromkeys(finding.remedy for finding in shown):
+        for remedy in dict.fromkeys(finding.remedy for finding in shown if not finding.suppressed):
             print_labelled(console, "fix", remedy)
 
 

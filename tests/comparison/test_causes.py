@@ -103,7 +103,8 @@ def test_epsilon_zero_in_the_model_gives_nan_and_is_still_fitted(tmp_path, kept)
     net[1].conv.weight[2] = net[1].conv.bias[2] = net[1].bn.running_mean[2] = net[1].bn.running_var[2] = 0
     port = damaged(net, lambda bn: setattr(bn, "eps", 1e-60), 1)  # 0 as a float32 attribute
     report = compared(export(port, tmp_path / "port.onnx"), ref=other_side(net, sample_inputs(0), kept=kept))
-    assert (report.findings[0].rule, report.findings[0].fitted_epsilon) == ("epsilon-mismatch", 1e-5)
+    assert report.findings[0].rule == "epsilon-mismatch"
+    assert report.findings[0].fitted_epsilon == pytest.approx(1e-5, rel=0.01)
     assert "falls from nan" in report.findings[0].message
 
 

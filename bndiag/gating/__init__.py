@@ -1,0 +1,1 @@
+"""From reports to a verdict: the policy and the baseline."""

@@ -1,0 +1,80 @@
+"""What fails a model."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from typing import Any
+
+from bndiag.configuration import suggestion
+from bndiag.errors import BndiagError
+from bndiag.records import Finding, ModelReport
+from bndiag.rules import RULES
+from bndiag.wording import some
+
+
+@dataclass(frozen=True)
+class Ignore:
+    rule: str
+    layer: str | None
+    reason: str
+
+    def covers(self, finding: Finding) -> bool:
+        place = finding.layer or ""
+        return finding.rule == self.rule and (self.layer in (None, place) or fnmatchcase(place, self.layer or ""))
+
+
+@dataclass(frozen=True)
+class Policy:
+    """With `new_warnings_fail`, those that a baseline knows have been suppressed already."""
+
+    fail_on: str = "error"
+    ignore: tuple[Ignore, ...] = ()
+    strict: bool = False
+    new_warnings_fail: bool = False
+    drift_accepted: bool = False
+
+
+def policy_from(configured: Mapping[str, Any], flags: Mapping[str, Any]) -> Policy:
+    values = {**configured, **flags}
+    if (fail_on := values.get("fail-on", "error")) not in ("error", "warning"):
+        raise BndiagError(f"--fail-on is error or warning, not {fail_on!r}")
+    ignore = [_configured_ignore(each) for each in configured.get("ignore", ())]
+    for rule, _, layer in (each.partition(":") for each in flags.get("ignore", ())):
+        ignore.append(Ignore(rule, layer or None, "by --ignore"))
+    for each in ignore:
+        if each.rule not in RULES:
+            raise BndiagError(f"cannot ignore {each.rule!r}, which is no rule; {suggestion(each.rule, RULES)}")
+    return Policy(fail_on, tuple(ignore), values.get("strict", False))
+
+
+def _configured_ignore(entry: Any) -> Ignore:
+    keys = ("rule", "layer", "reason")
+    for key in entry.keys() - keys if isinstance(entry, dict) else ():
+        raise BndiagError(f"unknown key {key!r} in the configuration's ignore; {suggestion(key, keys)}")
+    complete = isinstance(entry, dict) and entry.get("rule") and entry.get("reason")
+    if not complete or not all(isinstance(each, str) for each in entry.values()):
+        example = '{ rule = "cancellation", layer = "bn1", reason = "..." }'
+        raise BndiagError(f"each ignore in the configuration needs a rule and a reason, as in {example}")
+    return Ignore(entry["rule"], entry.get("layer"), entry["reason"])
+
+
+def judge(report: ModelReport, policy: Policy) -> ModelReport:
+    """The report with its status, and with each finding marked as failing or suppressed."""
+    assert report.run is not None
+    failing = ("error", "warning") if policy.fail_on == "warning" or policy.new_warnings_fail else ("error",)
+    findings = []
+    for each in report.findings:
+        reason = next((ignore.reason for ignore in policy.ignore if ignore.covers(each)), each.suppressed)
+        findings.append(replace(each, suppressed=reason, fails=each.severity in failing and reason is None))
+    failures = []
+    for (rule, severity), times in Counter((each.rule, each.severity) for each in findings if each.fails).items():
+        new = "new " * (policy.new_warnings_fail and rule != "baseline-change")
+        failures.append(f"{new}{severity} {rule}" + (f" ({times} times)" if times > 1 else ""))
+    if report.drift and not report.drift.relative_error <= report.run.tolerance and not policy.drift_accepted:
+        failures.append(f"drift {report.drift.relative_error:.1e} is over the tolerance of {report.run.tolerance:.2g}")
+    if policy.strict and (unasked := [each.what for each in report.skipped if "--static" not in each.reason]):
+        failures.append(f"--strict, and skipped: {some(unasked, 2)}")
+    return replace(
+        report, status="failed" if failures else "passed", failures=tuple(failures), findings=tuple(findings)
+    )

@@ -1,0 +1,46 @@
+"""The report as one CSV table. The column `record` says what each row is: model, finding, layer or skipped."""
+
+import csv
+import io
+from collections.abc import Iterator
+from typing import Any
+
+from bndiag.records import ModelReport, Report
+from bndiag.reports.phrases import verdict
+from bndiag.wording import printable
+
+_FINDING_COLUMNS = ("layer", "rule", "severity", "suppressed", "message", "remedy", "cause", "fitted_epsilon")
+_LAYER_COLUMNS = (
+    "channel_count", "min_variance", "epsilon", "dead_channels", "subnormal_channels", "local_error",
+    "accumulated_error", "share",
+)  # fmt: skip
+COLUMNS = ("model", "status", "record", "drift", *_FINDING_COLUMNS, "channels", *_LAYER_COLUMNS)
+
+
+def _cell(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula."""
+    if not isinstance(value, str):
+        return value
+    return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value)
+
+
+def _rows(model: ModelReport) -> Iterator[dict[str, Any]]:
+    yield {"record": "model", "message": verdict(model), "drift": model.drift.relative_error if model.drift else None}
+    for finding in model.findings:
+        fields = {name: getattr(finding, name) for name in _FINDING_COLUMNS}
+        yield {"record": "finding", "channels": " ".join(map(str, finding.channels)), **fields}
+    for layer in (*model.layers, *model.layers_without_statistics):
+        yield {"record": "layer", "layer": layer.id, **{name: getattr(layer, name) for name in _LAYER_COLUMNS}}
+    yield from ({"record": "skipped", "message": f"{each.what}: {each.reason}"} for each in model.skipped)
+
+
+def to_csv(report: Report) -> str:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, COLUMNS, lineterminator="\n")
+    writer.writeheader()
+    for model in report.models:
+        for row in _rows(model):
+            writer.writerow(
+                {key: _cell(value) for key, value in {"model": model.path, "status": model.status, **row}.items()}
+            )
+    return text.getvalue()

@@ -1,0 +1,44 @@
+"""The report as JUnit XML: a suite for each model, and in it a case for the verdict, each finding and each skip."""
+
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+from bndiag.records import ModelReport, Report
+from bndiag.reports.phrases import title, verdict
+from bndiag.reports.text import finding_lines, model_text
+from bndiag.wording import printable
+
+
+def to_junit(report: Report) -> str:
+    root = Element("testsuites", name=f"bndiag {report.command}")
+    root.extend(_suite(each) for each in report.models)
+    for element in (root, *root):
+        for attribute, tag in (
+            ("tests", "testcase"),
+            ("failures", "failure"),
+            ("errors", "error"),
+            ("skipped", "skipped"),
+        ):
+            element.set(attribute, str(len(element.findall(f".//{tag}"))))
+    indent(root)
+    return '<?xml version="1.0" encoding="UTF-8"?>\n' + tostring(root, "us-ascii").decode() + "\n"
+
+
+def _suite(model: ModelReport) -> Element:
+    path = printable(model.path)
+    suite = Element("testsuite", name=path)
+
+    def case(name: str, tag: str, message: str, details: str) -> None:
+        outcome = SubElement(SubElement(suite, "testcase", classname=path, name=printable(name)), tag)
+        outcome.text = details
+        if tag != "system-out":
+            outcome.set("message", printable(message))
+
+    tag = {"failed": "failure", "error": "error"}.get(model.status, "system-out")
+    case("verdict", tag, verdict(model), model_text(model))
+    for each in (finding for finding in model.findings if finding.severity != "note"):
+        tag = "failure" if each.fails else "skipped" if each.suppressed else "system-out"
+        message = f"ignored: {each.suppressed}" if each.suppressed else each.message
+        case(title(each), tag, message, "\n".join(map(printable, finding_lines(each))))
+    for skipped in model.skipped:
+        case(skipped.what, "skipped", skipped.reason, "")
+    return suite

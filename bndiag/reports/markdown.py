@@ -1,0 +1,61 @@
+"""The report as Markdown, for a pull request or a step summary."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from bndiag.records import ModelReport, Report
+from bndiag.reports.phrases import context, tally, verdict
+from bndiag.wording import printable
+
+_MOST_FINDINGS, _TOP_LAYERS = 50, 5
+
+
+def _text(content: str) -> str:
+    """Whatever could start markup, a link, a mention or an emoji becomes a character reference."""
+    return re.sub(r"[\\`*_\[\]<>|&~#$@!]|:(?=\S)|(?<=www)\.", lambda match: f"&#{ord(match[0])};", printable(content))
+
+
+def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
+    lines = ["| " + " | ".join(map(_text, row)) + " |" for row in rows]
+    return ["| " + " | ".join(headers) + " |", "|" + "---|" * len(headers), *lines, ""] if lines else []
+
+
+def _figure(value: float | None, form: str = ".1e") -> str:
+    return "-" if value is None else format(value, form)
+
+
+def _section(model: ModelReport) -> list[str]:
+    shown = [each for each in model.findings if each.severity != "note"]
+    lines = [f"### {_text(model.path)}", "", f"**{_text(verdict(model))}**", ""]
+    lines += _table(
+        ("Severity", "Rule", "Layer", "Finding", "Remedy"),
+        (
+            (
+                f"ignored {f.severity}" if f.suppressed else f.severity,
+                f.rule,
+                f.layer or "-",
+                f.message,
+                f.suppressed or f.remedy,
+            )
+            for f in shown[:_MOST_FINDINGS]
+        ),
+    )
+    if len(shown) > _MOST_FINDINGS:
+        lines += [f"{len(shown) - _MOST_FINDINGS} more findings are in the JSON report.", ""]
+    lines += _table(
+        ("Layer", "Least variance", "Local error", "Share"),
+        (
+            (each.id, _figure(each.min_variance), _figure(each.local_error), _figure(each.share, ".0%"))
+            for each in model.layers[:_TOP_LAYERS]
+        ),
+    )
+    lines += [f"- {label.capitalize()}: {_text(content)}" for label, content in context(model)]
+    if notes := Counter(each.rule for each in model.findings if each.severity == "note"):
+        lines.append(f"- Notes: {', '.join(f'{rule} ({times})' for rule, times in notes.items())}")
+    return [*lines, ""]
+
+
+def to_markdown(report: Report) -> str:
+    sections = (line for each in report.models for line in _section(each))
+    return "\n".join([f"## bndiag {report.command}: {tally(report)}", "", *sections])

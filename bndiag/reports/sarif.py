@@ -1,0 +1,65 @@
+"""The report as SARIF 2.1.0, for code-scanning dashboards."""
+
+import hashlib
+import json
+from pathlib import PurePath
+from typing import Any
+from urllib.parse import quote
+
+import bndiag
+from bndiag.records import Finding, ModelReport, Report
+from bndiag.reports.phrases import title, verdict
+
+
+def to_sarif(report: Report) -> str:
+    from bndiag.rules import manual_entry  # imports NumPy
+
+    results = [_result(model, each) for model in report.models for each in model.findings]
+    rules = [
+        {
+            "id": entry.name,
+            "shortDescription": {"text": entry.summary},
+            "fullDescription": {"text": entry.why},
+            "help": {"text": entry.remedy},
+        }
+        for entry in map(manual_entry, sorted({each["ruleId"] for each in results}))
+    ]
+    notifications = [
+        {"level": level, "message": _message(text), "locations": [_location(model)]}
+        for model in report.models
+        for level, text in (
+            ("error" if model.status in ("error", "failed") else "note", verdict(model)),
+            *(("warning", f"skipped {each.what}: {each.reason}") for each in model.skipped),
+        )
+    ]
+    invocation = {
+        "executionSuccessful": all(each.status != "error" for each in report.models),
+        "toolExecutionNotifications": notifications,
+    }
+    driver = {"name": "bndiag", "version": bndiag.__version__, "rules": rules}
+    run = {"tool": {"driver": driver}, "invocations": [invocation], "results": results}
+    return json.dumps({"version": "2.1.0", "runs": [run]}, indent=2) + "\n"
+
+
+def _message(text: str) -> dict[str, str]:
+    """Square brackets would make a link."""
+    return {"text": text.replace("\\", "\\\\").replace("[", "\\[").replace("]", "\\]")}
+
+
+def _location(model: ModelReport) -> dict[str, Any]:
+    path = PurePath(model.path)
+    uri = path.as_uri() if path.is_absolute() else quote(path.as_posix(), errors="backslashreplace")
+    return {"physicalLocation": {"artifactLocation": {"uri": uri}, "region": {"startLine": 1}}}
+
+
+def _result(model: ModelReport, finding: Finding) -> dict[str, Any]:
+    identity = repr((PurePath(model.path).as_posix(), finding.rule, finding.layer, finding.cause))
+    layer = {"logicalLocations": [{"fullyQualifiedName": finding.layer}]} if finding.layer else {}
+    return {
+        "ruleId": finding.rule,
+        "level": finding.severity,
+        "message": _message(f"{title(finding)}: {finding.message}. Fix: {finding.remedy}."),
+        "locations": [_location(model) | layer],
+        "partialFingerprints": {"bndiag/v1": hashlib.sha256(identity.encode()).hexdigest()[:32]},
+        "suppressions": [{"kind": "external", "justification": finding.suppressed}] if finding.suppressed else [],
+    }

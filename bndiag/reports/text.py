@@ -1,0 +1,21 @@
+"""The report as plain text, for an assertion's message or a log."""
+
+from bndiag.records import Finding, ModelReport, Report
+from bndiag.reports.phrases import context, title, verdict
+from bndiag.wording import printable
+
+
+def finding_lines(finding: Finding) -> list[str]:
+    last = f"  ignored: {finding.suppressed}" if finding.suppressed else f"  fix: {finding.remedy}"
+    return [f"{finding.severity} {title(finding)}", f"  {finding.message}", last]
+
+
+def model_text(model: ModelReport) -> str:
+    lines = [f"{model.path}: {verdict(model)}"]
+    lines += [line for each in model.findings if each.severity != "note" for line in finding_lines(each)]
+    lines += [f"{label}: {content}" for label, content in context(model)]
+    return "".join(printable(line) + "\n" for line in lines)
+
+
+def to_text(report: Report) -> str:
+    return "\n".join(model_text(each) for each in report.models)
