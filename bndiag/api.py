@@ -17,21 +17,25 @@ from bndiag.discovery import find_model
 from bndiag.errors import BndiagError
 from bndiag.gating.job import run_gate
 from bndiag.gating.policy import Policy, judge
+from bndiag.inputs.feed import paths_in
 from bndiag.options import Options, settings_from
 from bndiag.pipeline import compare_model, expand, refusal, scan_model
 from bndiag.records import Report
+from bndiag.trend import trend_report
 
 
-def scan(model: Any, inputs: Any = None, **options: Unpack[Options]) -> Report:
+def scan(model: Any, inputs: Any = None, *, trend: bool = False, **options: Unpack[Options]) -> Report:
     """Check a model's batch norms, and rank them by their share of the output's drift.
 
     `model` can also be a folder or a list. One that cannot be scanned then gets the status "error",
-    and the others are still scanned.
+    and the others are still scanned. With `trend`, they are the checkpoints of one training run.
     """
     settings = settings_from(options)
     sources = list(expand(model if isinstance(model, list | tuple) else [model]))
     if not sources:
         raise BndiagError("no model was given")
+    if trend:
+        return trend_report(sources, settings)
     reports = []
     for done, source in enumerate(sources):
         if len(sources) > 1:
@@ -103,3 +107,26 @@ def gate(
     }
     configuration = find_configuration(Path(config) if config else None)
     return run_gate(model, configuration, {k: v for k, v in flags.items() if v is not None}, options, update_baseline)
+
+
+def fix(
+    model: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    inputs: Any = None,
+    *,
+    ref: Any = None,
+    recalibrate: bool = False,
+    force: bool = False,
+    dry_run: bool = False,
+    **options: Unpack[Options],
+) -> Report:
+    """Write a repaired copy of an ONNX file or a PyTorch checkpoint, once it has been loaded again and verified.
+
+    The report is on the copy, and its status is "failed" if errors remain.
+    """
+    from bndiag.repair.job import Request, repair  # imports torch
+
+    if not isinstance(model, str | os.PathLike):
+        raise BndiagError("fix repairs a file; save the module's state dict first")
+    request = Request(Path(output), ref, recalibrate, force, dry_run, [*paths_in(inputs), *paths_in(ref)])
+    return Report(command="fix", models=(repair(Path(model), inputs, request, settings_from(options)),))

@@ -26,15 +26,28 @@ def _is_read(path: Path, source: Path) -> bool:
     return path.samefile(source) or (path.name == "manifest.json" and path.parent.samefile(source))
 
 
+def _nameless_file(folder: Path) -> BinaryIO | None:
+    """Where Linux offers one, it vanishes even if the process is killed."""
+    try:
+        if Path("/proc/self/fd").is_dir():
+            return os.fdopen(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb")
+    except (AttributeError, OSError):
+        pass
+    return None
+
+
 @contextmanager
 def atomic_file(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only once the block has ended without an error."""
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        with draft.open("xb") as file:
+        nameless = _nameless_file(path.parent)
+        with nameless or draft.open("xb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
+            if nameless:  # with a descriptor given, Python calls linkat, which follows the link in /proc
+                os.link(f"/proc/self/fd/{file.fileno()}", draft, src_dir_fd=file.fileno())
         draft.replace(path)
     except OSError as error:
         raise BndiagError(f"cannot write {path}: {error.strerror}") from error

@@ -1,7 +1,7 @@
 """What the loaders make of a model file: its batch-norm layers, and what is needed to run it."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
@@ -10,6 +10,8 @@ import numpy as np
 from bndiag.numerics.batch_norm import PARAMETER_NAMES, Parameters
 from bndiag.numerics.formats import Array, FloatFormat
 from bndiag.records import EpsilonSource, Mode, Skipped
+
+TRAINING_COUNTERS = ("global_step", "step", "steps", "iteration", "iter", "epoch", "num_batches_tracked")
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,7 +88,8 @@ class InputSpec:
 class Model:
     """`source` is what a backend runs: an `OnnxSource`, an `nn.Module`, or None for weights alone.
 
-    `kernels()` yields the name and values of each weight with two or more axes.
+    `kernels()` yields the name and values of each weight with two or more axes. `counters`
+    holds those of `TRAINING_COUNTERS` that a checkpoint has.
     """
 
     path: str
@@ -98,3 +101,4 @@ class Model:
     assumptions: tuple[str, ...] = ()
     skipped: tuple[Skipped, ...] = ()
     kernels: Callable[[], Iterable[tuple[str, Array]]] = tuple
+    counters: Mapping[str, int] = field(default_factory=dict)

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import bndiag
 from bndiag.errors import BndiagError, describe
@@ -18,6 +18,9 @@ from bndiag.records import ModelReport, Run, Skipped
 from bndiag.rules import apply_rules
 from bndiag.settings import DEFAULT_EPSILON, Settings
 from bndiag.wording import count
+
+if TYPE_CHECKING:
+    from bndiag.comparison.outcome import Outcome
 
 
 def expand(sources: Iterable[Any]) -> Iterator[Any]:
@@ -32,7 +35,10 @@ def label(source: Any) -> str:
 
 
 def scan_model(source: Any, inputs: Any, settings: Settings) -> ModelReport:
-    model = load_model(source, settings)
+    return scan_loaded(load_model(source, settings), inputs, settings)
+
+
+def scan_loaded(model: Model, inputs: Any, settings: Settings) -> ModelReport:
     if settings.layer is not None and model.layers and model.framework == "onnx":
         find_layer(model.layers, settings.layer)  # before the work; a module can show more layers as it runs
     measured = measure_model(model, inputs, settings)
@@ -41,14 +47,20 @@ def scan_model(source: Any, inputs: Any, settings: Settings) -> ModelReport:
 
 
 def compare_model(source: Any, reference: Any, actual: Any, inputs: Any, settings: Settings) -> ModelReport:
+    return compare_loaded(load_model(source, settings), reference, actual, inputs, settings)[0]
+
+
+def compare_loaded(
+    model: Model, reference: Any, actual: Any, inputs: Any, settings: Settings
+) -> tuple[ModelReport, "list[Outcome]", Any]:
+    """The report, the outcomes behind it, and the inputs that were used."""
     from bndiag.comparison.conclusion import conclude  # these import torch
     from bndiag.comparison.job import run_comparison
 
-    model = load_model(source, settings)
     outcomes, inputs = run_comparison(model, reference, actual, inputs, settings)
     # Another runtime is the suspect, so how this machine's runs the model is beside the point.
     own = _completed(model, outcomes[0].unscanned) if outcomes[0].unscanned else measure_model(model, inputs, settings)
-    return conclude(model.path, evidence_for(model, own, settings), outcomes, settings.layer)
+    return conclude(model.path, evidence_for(model, own, settings), outcomes, settings.layer), outcomes, inputs
 
 
 def evidence_for(model: Model, measured: Measurements, settings: Settings) -> Evidence:

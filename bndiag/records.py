@@ -200,6 +200,53 @@ class Run:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Change:
+    layer: str
+    kind: str
+    channels: tuple[int, ...]
+    description: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Repair:
+    """`source_changes` are lines of Python for what the file cannot hold.
+
+    `function_change` is how far the exact output moved, apart from the changes that were meant to move it.
+    """
+
+    output: str
+    written: bool
+    changes: tuple[Change, ...]
+    source_changes: tuple[str, ...]
+    keep_in_fp32: tuple[str, ...]
+    drift_before: float | None
+    drift_after: float | None
+    function_change: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerTrend:
+    """Each list has an entry per checkpoint, None where it lacks the layer. The firsts are indices into them."""
+
+    id: str
+    min_variance: tuple[float | None, ...]
+    dead_channels: tuple[int | None, ...]
+    first_collapse: int | None
+    collapsed_channels: tuple[int, ...]
+    first_non_finite: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trend:
+    """A training run. The layers that went wrong first come first."""
+
+    ordered_by: str
+    paths: tuple[str, ...]
+    steps: tuple[int, ...]
+    layers: tuple[LayerTrend, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelReport:
     """Layers, steps and findings are ordered most urgent first. `failures` says why the status is "failed"."""
 
@@ -214,6 +261,7 @@ class ModelReport:
     findings: tuple[Finding, ...] = ()
     drift: Drift | None = None
     comparisons: tuple[Comparison, ...] = ()
+    repair: Repair | None = None
     skipped: tuple[Skipped, ...] = ()
 
 
@@ -225,3 +273,4 @@ class Report:
     command: str
     error: str | None = None
     models: tuple[ModelReport, ...] = ()
+    trend: Trend | None = None

@@ -1,5 +1,6 @@
 """A model's inputs, in batches."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,3 +49,14 @@ def check_names(names: Any, specs: Sequence[InputSpec], option: str) -> None:
     for name in names:
         if name and name not in (spec.name for spec in specs):
             raise BndiagError(f"{option}: the model has no input {name!r}; it has {some(spec.name for spec in specs)}")
+
+
+def paths_in(inputs: Any) -> Iterator[Path]:
+    """The files and folders among whatever was given as inputs."""
+    if isinstance(inputs, str | os.PathLike):
+        yield Path(inputs)
+    elif isinstance(inputs, InputFiles):
+        yield from (path for _, path in inputs.paths)
+    elif isinstance(inputs, Mapping | list | tuple):
+        for each in inputs.values() if isinstance(inputs, Mapping) else inputs:
+            yield from paths_in(each)

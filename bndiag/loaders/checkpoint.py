@@ -9,8 +9,8 @@ from bndiag.errors import BndiagError, summarize
 from bndiag.loaders.inert_pickle import StandIn, read_pickle
 from bndiag.loaders.sniff import Kind, damaged
 from bndiag.loaders.torch_layers import extract_layers
-from bndiag.loaders.weights import Weights, from_module, from_state_dict, is_module, is_tensor, join
-from bndiag.model import Model
+from bndiag.loaders.weights import Weights, from_module, from_state_dict, is_module, is_tensor, join, to_array
+from bndiag.model import TRAINING_COUNTERS, Model
 from bndiag.numerics.formats import Array, numpy_dtype
 from bndiag.records import Skipped
 from bndiag.settings import Settings
@@ -21,10 +21,11 @@ _MAX_WRAPPING = 3
 
 
 def load_checkpoint(path: Path, kind: Kind, settings: Settings) -> Model:
-    entries = dict(_entries(_read(path, kind, settings), "", ordered=kind != "safetensors"))
+    content = _read(path, kind, settings)
+    entries = dict(_entries(content, "", ordered=kind != "safetensors"))
     key = _choose(path, entries, settings.weights)
     holder, weights = entries[key]
-    assumptions = (f"the weights are the checkpoint's entry {key!r}",) if key else ()
+    assumptions: tuple[str, ...] = (f"the weights are the checkpoint's entry {key!r}",) if key else ()
     others = [other for other, (_, each) in entries.items() if other != key and _has_statistics(each)]
     skipped: tuple[Skipped, ...] = (Skipped(f"entries {some(others)}", "choose one with --weights"),) if others else ()
 
@@ -44,7 +45,27 @@ def load_checkpoint(path: Path, kind: Kind, settings: Settings) -> Model:
             if weights.modules:
                 reason = "running this file runs its code; pass --trust if you know where it came from"
             skipped += (Skipped("drift and shares", reason),)
-    return replace(model, assumptions=model.assumptions + assumptions, skipped=model.skipped + skipped)
+    assumptions, counters = model.assumptions + assumptions, _counters(content, weights)
+    return replace(model, assumptions=assumptions, skipped=model.skipped + skipped, counters=counters)
+
+
+def _counters(content: Any, weights: Weights) -> dict[str, int]:
+    """Whatever says how far training had come."""
+    found: dict[str, Any] = {key: content.get(key) for key in TRAINING_COUNTERS} if isinstance(content, Mapping) else {}
+    tracked = (value for key, value in weights.tensors.items() if key.endswith("num_batches_tracked"))
+    found["num_batches_tracked"] = next(tracked, None)
+    scalars = {
+        key: to_array(each).item() if is_tensor(each) and not each.shape else each for key, each in found.items()
+    }
+    return {key: each for key, each in scalars.items() if isinstance(each, int)}
+
+
+def stored_weights(path: Path, kind: Kind, entry: str | None, pickled: bytes | None = None) -> Weights:
+    """The weights that `load_checkpoint` would use, as they lie in the file."""
+    is_safetensors = kind == "safetensors"
+    content = read_safetensors(path) if is_safetensors else read_pickle(path, zipped=kind != "pickle", pickled=pickled)
+    entries = dict(_entries(content, "", ordered=not is_safetensors))
+    return entries[_choose(path, entries, entry)][1]
 
 
 def holds_weights(path: Path, kind: Kind) -> bool:

@@ -23,6 +23,7 @@ from bndiag.loaders.sniff import damaged
 from bndiag.numerics.formats import Array, numpy_dtype
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_LARGEST_EXPANSION = 2**28
 _STORAGE_DTYPES = {
     "DoubleStorage": "float64", "FloatStorage": "float32", "HalfStorage": "float16",
     "BFloat16Storage": "bfloat16", "LongStorage": "int64", "IntStorage": "int32", "ShortStorage": "int16",
@@ -77,9 +78,12 @@ class _Mapping(dict[Any, Any]):
 
 @dataclass(frozen=True)
 class _Storage:
+    """`positions` says where in an old-format file each storage starts."""
+
     key: str
     dtype: str | None
     read: Callable[[str], bytes]
+    positions: dict[str, int]
 
 
 @dataclass(frozen=True)
@@ -92,8 +96,11 @@ class StoredTensor:
     strides: tuple[int, ...]
     dtype: str
 
-    def array(self) -> Array:
-        dtype, data = numpy_dtype(self.dtype), self.storage.read(self.storage.key)
+    def array(self, content: bytearray | None = None) -> Array:
+        """A view of the storage, or of `content` in its place."""
+        dtype, data = numpy_dtype(self.dtype), content or self.storage.read(self.storage.key)
+        if math.prod(self.shape) * dtype.itemsize > max(len(data), _LARGEST_EXPANSION):
+            raise BndiagError("a tensor is far larger than its storage, so the file is damaged; save it again")
         if not math.prod(self.shape):
             return np.empty(self.shape, dtype)
         strides = [stride * dtype.itemsize for stride in self.strides]
@@ -141,6 +148,7 @@ class _Unpickler(pickle.Unpickler):
         super().__init__(file, encoding="latin1")
         self._read, self._archive = read, archive
         self.item_sizes: dict[str, int] = {}
+        self.positions: dict[str, int] = {}
 
     def find_class(self, module: str, name: str) -> Any:
         full = f"{module}.{name}"
@@ -152,13 +160,16 @@ class _Unpickler(pickle.Unpickler):
             return saved[1]
         dtype = _STORAGE_DTYPES.get(saved[1].pickled_name.rpartition(".")[2])
         self.item_sizes[str(saved[2])] = numpy_dtype(dtype).itemsize if dtype else 1
-        return _Storage(str(saved[2]), dtype, self._read)
+        return _Storage(str(saved[2]), dtype, self._read, self.positions)
 
 
-def read_pickle(path: Path, *, zipped: bool) -> object:
-    """What `torch.save` stored, with `StoredTensor` for tensors and `StandIn` for other objects."""
+def read_pickle(path: Path, *, zipped: bool, pickled: bytes | None = None) -> object:
+    """What `torch.save` stored, with `StoredTensor` for tensors and `StandIn` for other objects.
+
+    `pickled` is read in place of an archive's own pickle.
+    """
     try:
-        return _read_archive(path) if zipped else _read_legacy(path)
+        return _read_archive(path, pickled) if zipped else _read_legacy(path)
     except _WouldRunCode as call:
         raise BndiagError(
             f"{path}: loading this pickle would run code ({summarize(call, 80)}); nothing was run. "
@@ -170,7 +181,7 @@ def read_pickle(path: Path, *, zipped: bool) -> object:
         raise damaged(path, summarize(error, 120)) from error
 
 
-def _read_archive(path: Path) -> object:
+def _read_archive(path: Path, pickled: bytes | None) -> object:
     archive = zipfile.ZipFile(path)  # stays open for as long as a tensor refers to it
     root = next(name for name in archive.namelist() if name.partition("/")[2] == "data.pkl")[:-8]
 
@@ -180,7 +191,7 @@ def _read_archive(path: Path) -> object:
         except Exception as error:  # zipfile and its decompressors each have their own
             raise damaged(path, summarize(error, 120)) from error
 
-    return _Unpickler(io.BytesIO(archive.read(f"{root}data.pkl")), read, archive).load()
+    return _Unpickler(io.BytesIO(pickled or archive.read(f"{root}data.pkl")), read, archive).load()
 
 
 def _read_legacy(path: Path) -> object:
@@ -201,5 +212,6 @@ def _read_legacy(path: Path) -> object:
             size = int.from_bytes(header, "little") * unpickler.item_sizes[key]
             if len(header) < 8 or size > path.stat().st_size - file.tell():
                 raise damaged(path, "it ends inside a tensor")
+            unpickler.positions[key] = file.tell()
             storages[key] = file.read(size)
     return content

@@ -47,6 +47,10 @@ class OnnxSource:
     folder: Path
     opset: int
 
+    def data_files(self) -> set[Path]:
+        entries = (each for tensor in all_tensors(self.proto.graph) for each in tensor.external_data)
+        return {self.folder / each.value for each in entries if each.key == "location"}
+
     def kernels(self) -> Iterator[tuple[str, Array]]:
         for tensor in all_tensors(self.proto.graph):
             if len(tensor.dims) > 1 and tensor.data_type in _FLOAT_TYPES:
@@ -63,7 +67,7 @@ def load_onnx(path: Path) -> Model:
         raise damaged(path, "it holds no ONNX graph with nodes and an opset")
     try:
         if proto.functions:
-            proto = _inline(proto)
+            proto = inline_functions(proto)
         _check_external_data(proto, path)
         _sort(proto.graph)
         names = _name_nodes(proto.graph)
@@ -76,7 +80,7 @@ def load_onnx(path: Path) -> Model:
     return Model(str(path), "onnx", layers, _stored_format(proto.graph), source, inputs, (), skipped, source.kernels)
 
 
-def _inline(proto: onnx.ModelProto) -> onnx.ModelProto:
+def inline_functions(proto: onnx.ModelProto) -> onnx.ModelProto:
     import onnx.inliner
 
     # The inliner drops an attribute that a call leaves to the function's default.

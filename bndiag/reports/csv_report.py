@@ -5,7 +5,7 @@ import io
 from collections.abc import Iterator
 from typing import Any
 
-from bndiag.records import ModelReport, Report
+from bndiag.records import ModelReport, Report, Trend
 from bndiag.reports.phrases import verdict
 from bndiag.wording import printable
 
@@ -34,8 +34,20 @@ def _rows(model: ModelReport) -> Iterator[dict[str, Any]]:
     yield from ({"record": "skipped", "message": f"{each.what}: {each.reason}"} for each in model.skipped)
 
 
+def _trend_rows(trend: Trend) -> Iterator[list[Any]]:
+    yield ["checkpoint", "step", "layer", "min_variance", "dead_channels", "first_collapse", "first_non_finite"]
+    for index, (path, step) in enumerate(zip(trend.paths, trend.steps, strict=True)):
+        for each in trend.layers:
+            firsts = [int(each.first_collapse == index), int(each.first_non_finite == index)]
+            yield [_cell(path), step, _cell(each.id), each.min_variance[index], each.dead_channels[index], *firsts]
+
+
 def to_csv(report: Report) -> str:
+    """A trend has a table of its own, with a row for each checkpoint and layer."""
     text = io.StringIO()
+    if report.trend:
+        csv.writer(text, lineterminator="\n").writerows(_trend_rows(report.trend))
+        return text.getvalue()
     writer = csv.DictWriter(text, COLUMNS, lineterminator="\n")
     writer.writeheader()
     for model in report.models:

@@ -48,6 +48,9 @@ def context(model: ModelReport) -> Iterator[tuple[str, str]]:
             total = count(len(each.pairs) + len(each.unmatched), each.unit)
             yield each.role, f"{each.path}: {len(each.pairs)} of {total} matched"
         yield from (("assumed", each) for each in run.assumptions)
+    if model.repair:
+        yield from (("changed", f"{each.layer}: {each.description}") for each in model.repair.changes)
+        yield from (("source", each) for each in model.repair.source_changes)
     if model.drift and model.drift.summary:
         yield "drift", model.drift.summary
     yield from (("skipped", f"{each.what}: {each.reason}") for each in model.skipped)

@@ -68,6 +68,12 @@ def slope(layer: Layer, seen: Moments) -> float | None:
     return float(np.sum(seen_mean * mean / variance) / size) if size > 1e-6 * mean.size else None
 
 
+def is_stale(layer: Layer, seen: Moments, samples: int) -> bool:
+    """For a layer whose inputs owe nothing to stale layers before it."""
+    narrow = samples >= _NAMING_SAMPLES and spread(layer, seen) < _NARROWEST
+    return narrow or distance(layer, seen) > distance_limit(samples)
+
+
 def check(evidence: Evidence) -> Iterator[Finding]:
     seen, samples = evidence.measured.seen, evidence.measured.run.samples or 1
     layers = {layer.id: layer for layer in evidence.layers}

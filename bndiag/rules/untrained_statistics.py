@@ -14,18 +14,23 @@ from collections.abc import Iterator
 import numpy as np
 
 from bndiag.evidence import Evidence
+from bndiag.model import Layer
 from bndiag.numerics.formats import FP32
 from bndiag.records import Finding
 
 NAME = "untrained-statistics"
 
 
+def is_untrained(layer: Layer) -> bool:
+    variance = layer.parameters.variance
+    # Some frozen layers start at 1 - epsilon.
+    initial = (variance == 1).all() or (np.abs(variance + layer.epsilon - 1) < 2 * FP32.unit_roundoff).all()
+    return bool(initial and not layer.parameters.mean.any())
+
+
 def check(evidence: Evidence) -> Iterator[Finding]:
-    for layer, parameters in evidence.stored():
-        variance = parameters.variance
-        # Some frozen layers start at 1 - epsilon.
-        initial = (variance == 1).all() or (np.abs(variance + layer.epsilon - 1) < 2 * FP32.unit_roundoff).all()
-        if initial and not parameters.mean.any():
+    for layer, _ in evidence.stored():
+        if is_untrained(layer):
             yield Finding(
                 rule=NAME,
                 severity="warning",

@@ -82,7 +82,7 @@ def deliver(
                 file.write(FORMATS[name](report).encode())
         except BndiagError as error:
             problems.append(str(error))
-    if command != "scan" and os.environ.get("GITHUB_ACTIONS") == "true":
+    if command in ("gate", "compare") and os.environ.get("GITHUB_ACTIONS") == "true":
         problems.append(_tell_github(report))
     _print(report, to)
     for problem in dict.fromkeys(filter(None, problems)):

@@ -12,6 +12,7 @@ from bndiag.reports.phrases import tally, verdict
 from bndiag.wording import count, some
 from bndiag_cli.comparison_view import show_matching, show_pairs
 from bndiag_cli.layer_view import show_layer
+from bndiag_cli.repair_view import show_repair, show_repair_verdict
 from bndiag_cli.terminal import (
     SEVERITY_STYLES,
     figure,
@@ -23,12 +24,16 @@ from bndiag_cli.terminal import (
     text,
     ulps,
 )
+from bndiag_cli.trend_view import show_trend
 
 _TOP_LAYERS, _TOP_STEPS, _FINDINGS_PER_RULE = 10, 3, 2
 _WIDE = 110
 
 
 def show_report(console: Console, report: Report, *, everything: bool) -> None:
+    if report.trend:
+        show_trend(console, report, everything)
+        return
     for index, model in enumerate(each for each in report.models if each.run):
         if index:
             console.print()
@@ -43,13 +48,19 @@ def _show_model(console: Console, model: ModelReport, everything: bool, brief: b
     assert model.run is not None
     layers = [*model.layers, *model.layers_without_statistics]
     detailed = next((layer for layer in layers if layer.channels or layer.path), None)
-    _show_verdict(console, model)
+    if model.repair:
+        show_repair_verdict(console, model)
+    else:
+        _show_verdict(console, model)
     _show_run(console, model.run)
     for comparison in model.comparisons:
         show_matching(console, comparison)
     if detailed:
         _show_findings(console, [each for each in model.findings if each.layer == detailed.id], everything=True)
         show_layer(console, detailed, everything)
+    elif model.repair:
+        show_repair(console, model.repair)
+        _show_findings(console, model.findings, everything)
     elif brief:
         _show_findings(console, model.findings, everything)
     elif model.comparisons:

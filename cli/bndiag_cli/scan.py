@@ -29,6 +29,7 @@ def scan(
     trust: options.Trust = False,
     static: options.Static = False,
     exact: Annotated[bool, typer.Option("--exact", help="Check every batch-norm output with mpmath.")] = False,
+    trend: Annotated[bool, typer.Option("--trend", help="Follow the statistics through a run's checkpoints.")] = False,
     layer: options.Layer = None,
     everything: options.Everything = False,
     output_format: options.Format = "table",
@@ -42,11 +43,12 @@ def scan(
       bndiag scan model.onnx --precision fp16
       bndiag scan weights.pth --factory my_net:build
       bndiag scan models/ --static
+      bndiag scan --trend checkpoints/
     """
     given, files = dict(locals()), options.parse_inputs(inputs)
     deliver(
         "scan",
-        lambda progress: bndiag.scan(models, files, progress=progress, **options.library_options(given)),
+        lambda progress: bndiag.scan(models, files, trend=trend, progress=progress, **options.library_options(given)),
         Destination(output_format, report_files or [], everything),
         models=models,
         inputs=options.input_paths(files),

@@ -1,0 +1,1 @@
+"""Writing a repaired copy of a model, and proving it."""

@@ -1,0 +1,41 @@
+"""A repair in the terminal."""
+
+from rich.console import Console
+
+from bndiag.records import ModelReport, Repair
+from bndiag.wording import count
+from bndiag_cli.terminal import figure, print_labelled, text
+
+
+def show_repair_verdict(console: Console, model: ModelReport) -> None:
+    repair = model.repair
+    assert repair is not None
+    errors = sum(each.fails for each in model.findings)
+    line = f"{repair.output}: {'written' if repair.written else 'not written (dry run)'}, "
+    line += f"{count(len(repair.changes), 'change')}, {count(errors, 'error')} left; "
+    drifts = f"drift {figure(repair.drift_before)} to {figure(repair.drift_after)}"
+    line += "drift not measured" if repair.drift_after is None else drifts
+    console.print(text(line, "bold red" if errors else "bold green"))
+
+
+def show_repair(console: Console, repair: Repair) -> None:
+    if repair.changes or repair.source_changes:
+        console.print()
+    for each in repair.changes:
+        channels = f" ({count(len(each.channels), 'channel')})" if each.channels else ""
+        print_labelled(console, "changed", f"{each.layer}{channels}: {each.description}", "bold")
+    if repair.changes and repair.function_change is not None:
+        kept = f"any unintended change moves the exact output by {figure(repair.function_change)}"
+        print_labelled(console, "proof", f"the copy was loaded and run; {kept}")
+    # Lines to copy are not wrapped.
+    if repair.source_changes:
+        print_labelled(
+            console, "source", "the file cannot hold these changes; make them where the model is built:", "yellow"
+        )
+        for line in repair.source_changes:
+            console.print(text(f"        {line}"), soft_wrap=True)
+    if repair.keep_in_fp32:
+        print_labelled(
+            console, "fp32", "these must stay in fp32; pass onnxruntime's convert_float_to_float16:", "yellow"
+        )
+        console.print(text(f"        node_block_list={list(repair.keep_in_fp32)!r}"), soft_wrap=True)

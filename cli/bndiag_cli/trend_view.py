@@ -1,0 +1,57 @@
+"""A training run's statistics over time, in the terminal."""
+
+import math
+
+from rich.console import Console
+
+from bndiag.records import LayerTrend, Report, Trend
+from bndiag.wording import count, some
+from bndiag_cli.terminal import figure, print_labelled, print_table, sparkline, text
+
+_TOP_LAYERS = 15
+
+
+def show_trend(console: Console, report: Report, everything: bool) -> None:
+    trend = report.trend
+    assert trend is not None
+    collapsed = [each for each in trend.layers if each.first_collapse is not None]
+    broken = [each for each in trend.layers if each.first_non_finite is not None]
+    verdict = f"{len(collapsed)} of {count(len(trend.layers), 'BN layer')} collapsed, {len(broken)} went NaN or Inf"
+    colour = "red" if broken else "yellow" if collapsed else "green"
+    console.print(text(f"{count(len(trend.paths), 'checkpoint')}: {verdict}", f"bold {colour}"))
+    print_labelled(console, "order", f"by {trend.ordered_by}, from {trend.steps[0]:,} to {trend.steps[-1]:,}")
+    for assumption in dict.fromkeys(each for model in report.models if model.run for each in model.run.assumptions):
+        print_labelled(console, "assumed", assumption)
+    if collapsed:
+        first = min(collapsed, key=lambda each: each.first_collapse or 0)
+        where = f"{first.id}, channel {some(first.collapsed_channels)}"
+        print_labelled(console, "first", f"collapse: {_checkpoint(trend, first.first_collapse)}, in {where}", "yellow")
+    if broken:
+        print_labelled(
+            console, "first", f"NaN or Inf: {_checkpoint(trend, broken[0].first_non_finite)}, in {broken[0].id}", "red"
+        )
+    shown = trend.layers if everything else trend.layers[:_TOP_LAYERS]
+    console.print()
+    headers = ("layer", "min var", "last", "dead", "over time", "collapse", "NaN")
+    print_table(console, headers, [_row(console, trend, each) for each in shown])
+    if len(trend.layers) > len(shown):
+        console.print(text(f"{count(len(trend.layers) - len(shown), 'more layer')}: --all lists them", "dim"))
+
+
+def _checkpoint(trend: Trend, index: int | None) -> str:
+    return f"{trend.paths[index or 0]} (step {trend.steps[index or 0]:,}{', the earliest' * (not index)})"
+
+
+def _row(console: Console, trend: Trend, layer: LayerTrend) -> tuple[str, ...]:
+    variances = [each for each in layer.min_variance if each is not None]
+    dead = [each for each in layer.dead_channels if each is not None]
+    positive = [each for each in variances if 0 < each < math.inf] or [1]
+    width = 10 if console.width < 110 else 24
+    return (
+        layer.id,
+        sparkline(console, variances, width, max(positive), min(*positive, max(positive) / 100)),
+        figure(variances[-1]),
+        str(dead[-1]),
+        sparkline(console, [each + 1 for each in dead], width, max(*dead, 1) + 1, 1),
+        *("-" if at is None else str(trend.steps[at]) for at in (layer.first_collapse, layer.first_non_finite)),
+    )
