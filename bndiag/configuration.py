@@ -62,7 +62,10 @@ def find_configuration(path: Path | None = None) -> Configuration:
 
 def configured_files(path: Path | None) -> Iterator[Path]:
     """Every file that the configuration names, none of which a report may replace."""
-    configuration = find_configuration(path)
+    try:
+        configuration = find_configuration(path)
+    except BndiagError:
+        return  # the job itself reports this, in every format
     pending: list[Any] = [configuration.defaults, *(each for entry in configuration.models for each in entry)]
     while pending:
         value = pending.pop()

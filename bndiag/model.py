@@ -88,7 +88,7 @@ class InputSpec:
 class Model:
     """`source` is what a backend runs: an `OnnxSource`, an `nn.Module`, or None for weights alone.
 
-    `kernels()` yields the name and values of each weight with two or more axes. `counters`
+    `weights()` yields the name and values of each float tensor that is no scalar. `counters`
     holds those of `TRAINING_COUNTERS` that a checkpoint has.
     """
 
@@ -100,5 +100,5 @@ class Model:
     inputs: tuple[InputSpec, ...] = ()
     assumptions: tuple[str, ...] = ()
     skipped: tuple[Skipped, ...] = ()
-    kernels: Callable[[], Iterable[tuple[str, Array]]] = tuple
+    weights: Callable[[], Iterable[tuple[str, Array]]] = tuple
     counters: Mapping[str, int] = field(default_factory=dict)

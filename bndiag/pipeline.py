@@ -60,6 +60,10 @@ def compare_loaded(
     outcomes, inputs = run_comparison(model, reference, actual, inputs, settings)
     # Another runtime is the suspect, so how this machine's runs the model is beside the point.
     own = _completed(model, outcomes[0].unscanned) if outcomes[0].unscanned else measure_model(model, inputs, settings)
+    least = float(f"{max(each.least_tolerance for each in outcomes):.1g}")
+    if settings.tolerance is None and least > own.run.tolerance:
+        note = f"the tolerance is raised to {least:.0e}, to allow for the digits that the dump has lost"
+        own = replace(own, run=replace(own.run, tolerance=least, assumptions=(*own.run.assumptions, note)))
     return conclude(model.path, evidence_for(model, own, settings), outcomes, settings.layer), outcomes, inputs
 
 

@@ -56,7 +56,9 @@ def _measurements(own: Measurements, outcomes: Sequence[Outcome], runtime_at_fau
     if drift and own.drift and runtime_at_fault:
         same = {name: getattr(own.drift, name) for name in ("explained", "shares", "substitutions", "first_non_finite")}
         agrees = f"The model's exact run is within {main.exact_drift:.1e} of the reference."
-        drift = replace(drift, summary=f"{agrees} {own.drift.summary}", **same)
+        drift = replace(
+            drift, summary=f"{agrees * (main.comparison.unit == 'tensor')} {own.drift.summary}".strip(), **same
+        )
     elif drift:
         differences = [each for each in main.differences if each.share is not None]
         shares = {each.parts[0]: each.share for each in differences if len(each.parts) == 1}

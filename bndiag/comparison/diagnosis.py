@@ -111,7 +111,9 @@ class Diagnosis:
         part = replay.part(anchor.value)
         others = [each for each in parts if each != part]
         how = f"{anchor.match.key} is the first tensor that departs, by {residual:.1e}"
-        if len(others) > 3:
+        if anchor.match.by == "shape" and residual > 0.5:
+            how += "; it was paired by its shape alone, so check that the dump is of this model and these inputs"
+        elif len(others) > 3:
             how += f"; the cause lies in this step or the {count(len(others), 'step')} before it, from {others[0]} on"
         elif others:
             how += f"; the cause lies in this step or in {some(others)}"

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import islice, permutations
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,12 @@ from bndiag.comparison.with_model import compare_models
 from bndiag.errors import BndiagError
 from bndiag.evidence import Measurements
 from bndiag.inputs.feed import InputArrays
-from bndiag.inputs.fitting import choose, looks_like_input
+from bndiag.inputs.fitting import Fit, choose, is_input_name, looks_like_input
 from bndiag.loaders import is_model_file, load_model
 from bndiag.loaders.dumps import Dump, read_dump
 from bndiag.loaders.weights import is_module, is_tensor, to_array
 from bndiag.model import Model
+from bndiag.numerics.formats import Array
 from bndiag.records import Run, Skipped
 from bndiag.settings import Settings
 from bndiag.wording import some, spell_shape
@@ -70,8 +72,8 @@ def _with_likeliest_inputs(
         except BndiagError as error:
             failures.append(error)
             continue
-        departure = outcomes[0].comparison.pairs[0].residual
-        results.append((math.inf if departure is None else departure, outcomes, choice))
+        departures = [each.residual for each in outcomes[0].comparison.pairs[: len(model.inputs)]]
+        results.append((max(math.inf if each is None else each for each in departures), outcomes, choice))
         if results[-1][0] < 0.1:
             break
     if results:
@@ -83,31 +85,45 @@ def _with_likeliest_inputs(
 
 
 def _dumped_inputs(model: Model, dumps: list[Dump]) -> Iterator[InputArrays]:
-    """The inputs that a dump holds. A flat one may be in either layout, so both are offered."""
+    """The ways to read the inputs that a dump holds, likeliest first."""
     if model.source is None:
         yield InputArrays("", [])  # refused when the model is started
         return
+    holders = [(dump, fits) for dump in reversed(dumps) if (fits := _input_fits(model, dump))]
+    if len(holders) == 2 and all(looks_like_input(each.key) for _, fits in holders for each in fits.values()):
+        first, second = (np.sort(np.concatenate([each.array.ravel() for each in fits.values()])) for _, fits in holders)
+        if first.shape != second.shape or not np.allclose(first, second, rtol=1e-2, atol=1e-3):
+            raise BndiagError(f"{dumps[0].path} and {dumps[1].path} hold different inputs; make both from the same")
     for dump in reversed(dumps):
         for reading, _ in dump.readings():
-            specs = model.inputs
-            fits = choose(reading.runs[0], specs) or choose(
-                {key: each for key, each in reading.runs[0].items() if looks_like_input(key)},
-                [replace(spec, shape=None) for spec in specs if spec.guessed],
-            )
-            flat = [name for name, each in fits.items() if reading.runs[0][each.key].ndim == 1 < each.array.ndim]
-            if len(fits) < len(specs) or not all(
-                looks_like_input(fits[name].key) or fits[name].key == name for name in flat
-            ):
-                continue
-            yield InputArrays(dump.path, [{name: run[each.key] for name, each in fits.items()} for run in reading.runs])
-            if any(fits[name].array.ndim > 2 for name in flat):
-                shapes = {name: np.moveaxis(each.array, 1, -1).shape for name, each in fits.items() if name in flat}
-                arrays = {name: reading.runs[0][each.key] for name, each in fits.items()}
-                yield InputArrays(
-                    dump.path, [{name: each.reshape(shapes.get(name, each.shape)) for name, each in arrays.items()}]
-                )
-            if not flat:
-                return
+            fits = _input_fits(model, reading)
+            keys = {name: each.key for name, each in fits.items()}
+            shapes = {name: each.array.shape for name, each in fits.items()}
+            # Inputs of one shape whose names say nothing may be in any order.
+            orders = [keys.values()] if all(name == key for name, key in keys.items()) else permutations(keys.values())
+            for order in (dict(zip(keys, each, strict=True)) for each in islice(orders, 24) if fits):
+                if all(reading.runs[0][key].shape == reading.runs[0][keys[name]].shape for name, key in order.items()):
+                    runs = [{name: run[key] for name, key in order.items()} for run in reading.runs]
+                    yield InputArrays(dump.path, runs)
+                    turned = [{name: _channel_last(array, shapes[name]) for name, array in run.items()} for run in runs]
+                    if any(turned[0][name] is not array for name, array in runs[0].items()):
+                        yield InputArrays(f"{dump.path} (read as channel-last)", turned)
+
+
+def _input_fits(model: Model, dump: Dump) -> dict[str, Fit]:
+    """Empty unless every input is there. Any flat array has the size of something, so that needs a name too."""
+    arrays, specs = dump.runs[0], model.inputs
+    named = {key: each for key, each in arrays.items() if looks_like_input(key) or is_input_name(key, specs)}
+    shaped = {key: each for key, each in arrays.items() if each.ndim != 1 or key in named}
+    fits = choose(shaped, specs) or choose(named, [replace(spec, shape=None) for spec in specs if spec.guessed])
+    return fits if len(fits) == len(specs) else {}
+
+
+def _channel_last(array: Array, shape: tuple[int, ...]) -> Array:
+    """The array read as channel-last, where its shape cannot tell: it is flat, or the same either way."""
+    stored = (shape[0], *shape[2:], shape[1]) if len(shape) > 2 else None
+    ambiguous = stored and (array.shape == stored == shape or array.shape == (math.prod(shape),))
+    return np.moveaxis(array.reshape(stored), -1, 1) if stored and ambiguous else array
 
 
 def _with_dumps(model: Model, dumps: Mapping[Any, Dump], inputs: Any, settings: Settings) -> list[Outcome]:

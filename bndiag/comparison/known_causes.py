@@ -8,11 +8,13 @@ from bndiag.comparison.fitting import Cause, Fit, Fitter, cause_edits, simplest
 from bndiag.comparison.screening import Screen
 from bndiag.comparison.segment import Segment
 from bndiag.comparison.variants import OTHER_MODE, VARIANTS, changes, variants_for
+from bndiag.numerics.formats import FP32
 
 _WORK, _FEWEST_RUNS = 3e9, 60
 """A round of the search ends after this many elements computed, but not before so many runs."""
 _MOST_RUNS = 600
 _RIVALS = 4
+_CHANCE = 1e-3
 _MOST_CAUSES, _BEAM = 3, 2
 
 
@@ -34,7 +36,16 @@ class CauseSearch:
                 fits += self._pursue()
         if not fits or min(fit.leftover for fit in fits) > self._goal:
             return None
-        return self._pruned(self._fitter.tidy(simplest(fits)))
+        best = self._pruned(self._fitter.tidy(simplest(fits)))
+        return best if best and self._beyond_chance(best) else None
+
+    def _beyond_chance(self, fit: Fit) -> bool:
+        """With so many guesses, some fit a few values by luck, and any fits as many values as it has numbers."""
+        segment = self._segment
+        spare = segment.anchor.target.numel() - sum(bool(cause.variant.starts) for cause in fit.causes)
+        guesses = (len(VARIANTS) * len(segment.layers)) ** len(fit.causes)
+        closeness = max(fit.leftover, FP32.unit_roundoff) / segment.residual
+        return spare > 0 and guesses * closeness ** min(spare, 100) < _CHANCE
 
     def _from_scratch(self, groups: Sequence[tuple[str, ...]]) -> Iterator[Fit]:
         for layers in groups:

@@ -1,6 +1,6 @@
 """Pairing the layers of two models, and explaining how a pair's parameters differ."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,7 +10,7 @@ from bndiag.comparison.edits import Edits, LayerEdit
 from bndiag.comparison.fitting import Cause, Explanation, Fitter, explain, simplest
 from bndiag.comparison.variants import EPSILON, OTHER_MODE, clamped_channels, variants_for
 from bndiag.errors import BndiagError
-from bndiag.model import Layer, Model
+from bndiag.model import Layer
 from bndiag.numerics.batch_norm import PARAMETER_NAMES, Parameters
 from bndiag.numerics.formats import FP32, Array, format_of
 from bndiag.records import Pair
@@ -146,24 +146,3 @@ class _Probe:
             how = f"has variances up to {self._theirs.variance.max():.3g} where an fp16 converter clamped the model's"
         channels = tuple(np.flatnonzero(differing).tolist())
         return Explanation("parameter-mismatch", cause, how, {layer: LayerEdit(self._theirs)}, channels=channels)
-
-
-def unlike_kernels(model: Model, reference: Model) -> tuple[list[str], list[str]]:
-    """The other weights, which are laid out differently on each side, are compared by size and norm.
-
-    Returns the model's weights that differ from one of the same size, and the reference's that it lacks.
-    """
-    own, others = (list(_norms(each)) for each in (model, reference))
-    narrowest = max(each.stored_format.unit_roundoff for each in (model, reference))
-    for name, size, norm in list(others):
-        same = (each for each in own if each[1] == size and np.isclose(each[2], norm, max(1e-6, narrowest), 0))
-        if match := next(same, None):
-            own.remove(match)
-            others.remove((name, size, norm))
-    sizes = {size for _, size, _ in others} & {size for _, size, _ in own}
-    return [name for name, size, _ in own if size in sizes], [name for name, size, _ in others if size not in sizes]
-
-
-def _norms(model: Model) -> Iterator[tuple[str, int, float]]:
-    for name, array in model.kernels():
-        yield name, array.size, float(np.linalg.norm(array.astype(np.float64).ravel()))

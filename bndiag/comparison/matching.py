@@ -80,7 +80,8 @@ class Matcher:
         self._outputs = [value for value in replay.program.outputs.values() if value in replay.shapes]
         self._names: dict[str, set[str]] = defaultdict(set)
         for value in replay.shapes:
-            for name in (value, replay.part(value)):
+            part = replay.part(value)  # an exporter names the node "/module/Operator"
+            for name in (value, part, part.removesuffix(f"/{replay.producers[value].op}")):
                 self._names[_plain(name)].add(value)
         for label, value in replay.program.outputs.items():
             self._names[_plain(label)].add(value)
@@ -180,6 +181,9 @@ class Matcher:
     def match(self) -> None:
         outputs = {m.value for each in self._candidates.values() for m in each[:4] if m.distance < _SAME}
         agrees = bool(self._outputs) and outputs.issuperset(self._outputs)  # then what is left has no counterpart
+        for label, value in self._replay.program.outputs.items():  # or two outputs could be swapped unseen
+            if named := [each for each in self._free(label) if each.value == value]:
+                self._accept(named[0])
         refused: set[tuple[str, str]] = set()
         while True:
             close = self._accept_close()
@@ -196,6 +200,7 @@ class Matcher:
             if placed := [each for each in self._free(key) if each.by == "name"] or self._by_order(key):
                 self._accept(placed[0])
         self._match_outputs()
+        self._match_tail()
 
     def _accept_close(self) -> list[Match]:
         accepted = []
@@ -295,7 +300,22 @@ class Matcher:
     def _output_options(self) -> Iterator[Match]:
         for key in reversed(self.unmatched):
             explained = any(each.distance < _SAME for each in self._candidates.get(key, ())[:1])  # a duplicate
-            yield from (each for each in self._free(key) if each.value in self._outputs and not explained)
+            sample = self._arrays[key].reshape(-1)[:1000]
+            labels = sample.any() and np.array_equal(sample, np.round(sample)) and np.abs(sample).max() < 1e5
+            yield from (each for each in self._free(key) if each.value in self._outputs and not (explained or labels))
+
+    def _match_tail(self) -> None:
+        """Without an output, nothing comes after the last tensor to vouch for it. It must not just drop out."""
+        if not self.matches or any(each.value in self._outputs for each in self.matches.values()):
+            return
+        kinds = {self._replay.producers[each.value].op for each in self.matches.values()}
+        last = max(self._replay.position(each.value) for each in self.matches.values())
+        keys = list(self._arrays)
+        for key in keys[max(map(keys.index, self.matches)) + 1 :]:
+            options = [each for each in self._by_order(key) if self._replay.position(each.value) > last]
+            if fitting := [each for each in options if self._replay.producers[each.value].op in kinds]:
+                self._accept(fitting[0])
+                return
 
     def _match_outputs(self) -> None:
         """An output is compared with a tensor of its shape, however unlike: that is the drift."""

@@ -26,7 +26,8 @@ class Outcome:
 
     `exact_drift` is that of the model's exact run against the other side, and `corrected_drift`
     what is left of it with every difference corrected. `residuals` goes by part. `unscanned`
-    stands in for the model's own scan where another runtime is the suspect.
+    stands in for the model's own scan where another runtime is the suspect. The default tolerance
+    rises to `least_tolerance`, which the dump's digits allow.
     """
 
     comparison: Comparison
@@ -37,6 +38,7 @@ class Outcome:
     residuals: dict[str, float] = field(default_factory=dict)
     skipped: list[Skipped] = field(default_factory=list)
     assumptions: list[str] = field(default_factory=list)
+    least_tolerance: float = 0.0
     unscanned: Measurements | None = None
 
 

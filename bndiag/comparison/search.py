@@ -139,6 +139,8 @@ class Search:
 
     def _affine(self) -> list[Explanation]:
         segment, target = self._segment, self._segment.anchor.target
+        if target.min() == target.max():  # a gain of 0 would fit, and say nothing
+            return []
         for part in [each for each in self._affine_parts() if each not in segment.accepted][:3]:
             step = segment.last_step(part)
             y, is_layer = segment.values.get(step.outputs[0]), part in self._originals
@@ -173,5 +175,8 @@ class Search:
             cause, how = "gain", f"a gain that is off by up to {gain:.2%}"
         else:
             cause, how = "gain-and-shift", f"a gain off by up to {gain:.2%} and a shift of up to {shift:.2g}"
+        own_input = any(site.layer == part and site.input in segment.known for site in segment.sites)
+        if original is not None and not own_input:
+            how += "; the bias or scale of the step before it would show in the same way"
         rule = "fold-mismatch" if original is None else "parameter-mismatch"
         return Explanation(rule, cause, how, {part: edit}, channels=tuple(differs.nonzero().flatten().tolist()))

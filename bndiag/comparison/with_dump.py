@@ -22,8 +22,10 @@ from bndiag.evidence import Difference
 from bndiag.loaders.dumps import Dump
 from bndiag.numerics.formats import Array
 from bndiag.records import Comparison, Drift, OutputDrift, Pair, Skipped
-from bndiag.settings import Settings
+from bndiag.settings import DEFAULT_TOLERANCES, Settings
 from bndiag.wording import count, some, spell_shape
+
+_TEXT_MARGIN = 8
 
 
 def replay_with_sketches(batch: Batch) -> tuple[Replay, dict[str, Array]]:
@@ -96,10 +98,10 @@ class DumpComparison:
     ) -> None:
         self.dump, self._side, self._settings = dump, side, settings
         self._arrays_of = arrays_of or (lambda dump, batch: batch.arrays(dump))
-        self._tolerance = settings.tolerance_for(settings.precision or "fp32")
         self._matches: list[Match] = []
         self._unwritten: dict[str, tuple[str, float, int]] = {}
         self._unmatched: list[str] = []
+        self._broken: list[str] = []
         self._assumptions: list[str] = []
         self._missed: list[str] = []
         self._totals = DriftTotals()
@@ -132,7 +134,15 @@ class DumpComparison:
         _, matcher, self.dump, dtype, arrays = max(options, key=lambda option: option[0])
         matcher.impose({key: name for key, name in pairs.items() if name and key in arrays})
         matcher.match()
-        if not matcher.matches:
+        # Layers that resemble nothing, and an output that only has the right shape, come from another run.
+        foreign = len(matcher.unmatched) > 1 and all(
+            each.value in replay.program.outputs.values()
+            and each.by != "option"
+            and each.dissimilarity > 0.75
+            and 0.75 < each.distance < math.inf
+            for each in matcher.matches.values()
+        )
+        if not matcher.matches or (foreign and self.dump.runs[0]):
             holds = some(f"{key} {spell_shape(arrays[key].shape)}" for key in matcher.unmatched) or "only inputs"
             gives = some(
                 f"{label} {spell_shape(replay.shapes.get(value, ()))}"
@@ -143,6 +153,9 @@ class DumpComparison:
                 "or a layer's, computed from these same inputs, or pair one with --map"
             )
         self._matches = sorted(matcher.matches.values(), key=lambda each: replay.position(each.value))
+        self._broken = [
+            key for key in matcher.unmatched if not (np.isfinite(arrays[key]) | np.isneginf(arrays[key])).all()
+        ]
         self._unwritten, self._unmatched = matcher.unwritten, matcher.unmatched
         self._assumptions += [f"the raw files were read as {dtype}"] if dtype else []
         return arrays
@@ -198,13 +211,23 @@ class DumpComparison:
         diagnosis = Diagnosis(replay, sound, known)
         explanations = [*diagnosis.explanations, *diagnosis.unexplained]
         differences, exact_drift, corrected = weigh(replay, list(paired.ends.values()), explanations, self._side)
-        if (narrow := diagnosis.rounding) and (narrow != "text" or corrected > self._tolerance):
+        tolerance = self._settings.tolerance or max(self._least_tolerance(paired), DEFAULT_TOLERANCES["fp32"])
+        if (narrow := diagnosis.rounding) and (narrow != "text" or corrected > tolerance):
             residual = float(np.median([each for each in diagnosis.residuals.values() if each > 1e-5] or [0]))
             differences.append(Difference(rule="rounding-noise", cause=narrow, side=self._side, residual=residual))
+        if self._broken and not (differences or self._unwritten):
+            how = f"{some(self._broken, 2)} holds NaN or Inf, and matches no tensor of the model"
+            differences.append(Difference(rule="unexplained-drift", cause="non-finite", side=self._side, how=how))
+        if self._unmatched:
+            what = f"{count(len(self._unmatched), 'tensor')} of {self.dump.path} ({some(self._unmatched, 2)})"
+            skipped.append(Skipped(what, "nothing in the model matches; pair one with --map if it should"))
         if self._missed:
             instead = some(paired.ends)
             skipped.append(
-                Skipped(f"the drift of {some(self._missed)}", f"the dump lacks it; judged instead: {instead}")
+                Skipped(
+                    f"the drift of {some(self._missed)}",
+                    f"no float tensor of the dump matches it; judged instead: {instead}",
+                )
             )
         return Outcome(
             self._comparison(paired, diagnosis.residuals),
@@ -215,7 +238,14 @@ class DumpComparison:
             {replay.part(value): each for value, each in diagnosis.residuals.items()},
             skipped,
             self._assumptions,
+            least_tolerance=self._least_tolerance(paired),
         )
+
+    def _least_tolerance(self, paired: Paired) -> float:
+        """What the dump's own digits allow. Text in any tensor counts, since the inputs may be text too."""
+        blurs = [each.text_error * math.sqrt(each.target.numel()) / each.size for each in paired.anchors]
+        narrow = any(each.target.itemsize < 8 for each in paired.anchors)
+        return max(min(_TEXT_MARGIN * max(blurs), DEFAULT_TOLERANCES["tf32"]), DEFAULT_TOLERANCES["fp32"] * narrow)
 
     def _garbage(self, replay: Replay) -> Iterator[Difference]:
         places = {each.key: replay.part(each.value) for each in self._matches}

@@ -15,8 +15,9 @@ from bndiag.comparison.batches import Batch, batches, start_model
 from bndiag.comparison.diagnosis import all_edits
 from bndiag.comparison.edits import Edits
 from bndiag.comparison.fitting import Explanation
-from bndiag.comparison.layer_pairs import LayerPair, differences, pair_layers, unlike_kernels
+from bndiag.comparison.layer_pairs import LayerPair, differences, pair_layers
 from bndiag.comparison.matching import Match
+from bndiag.comparison.other_weights import unlike_weights
 from bndiag.comparison.outcome import Outcome, describe, judge, weigh
 from bndiag.comparison.replay import Replay
 from bndiag.comparison.with_dump import DriftTotals, DumpComparison
@@ -92,17 +93,17 @@ def _with_other_weights(outcome: Outcome, model: Model, reference: Model, pairs:
     if unknown := sum("assumed" in (each.own.epsilon_source, each.other.epsilon_source) for each in pairs):
         reason = "one side stores none; give it with --assume-epsilon"
         outcome.skipped.append(Skipped(f"the comparison of epsilon in {count(unknown, 'layer')}", reason))
-    differing, lacking = unlike_kernels(model, reference)
-    if outcome.comparison.unmatched or alone or lacking:
+    differing, lacking = unlike_weights(model, reference)
+    if outcome.comparison.unmatched or alone:
         reason = "the two models do not have the same layers, as after folding; compare with a dump"
         outcome.skipped.append(Skipped("the weights outside the paired layers", reason))
-    elif differing:
-        how = f"the weights {some(differing, 2)} have another norm than the reference's"
-        outcome.differences.append(Difference(rule="unexplained-drift", cause="weights", side="reference", how=how))
+    elif differing or lacking:
+        how = f"the weights {some(differing, 2)} differ from the reference's"
+        how = how if differing else f"the model has nothing like the reference's weights {some(lacking, 2)}"
+        cause = "weights" if differing else "missing-weights"
+        outcome.differences.append(Difference(rule="unexplained-drift", cause=cause, side="reference", how=how))
     else:
-        outcome.assumptions.append(
-            "the reference is not run; its other weights have the same norms, and its graph is taken to be the same"
-        )
+        outcome.assumptions.append("the reference is not run: its other weights agree, and its graph is assumed equal")
     return outcome
 
 

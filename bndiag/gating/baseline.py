@@ -25,9 +25,13 @@ class Known:
     layer: str | None
     severity: str
     channels: tuple[int, ...]
+    cause: str | None
+    fitted_epsilon: float | None
 
     def covers(self, finding: Finding) -> bool:
         same = (finding.rule, finding.layer) == (self.rule, self.layer) and set(finding.channels) <= set(self.channels)
+        same = same and finding.cause == self.cause
+        same = same and math.isclose(finding.fitted_epsilon or 0, self.fitted_epsilon or 0, rel_tol=0.05)
         return same and SEVERITIES.index(finding.severity) >= SEVERITIES.index(self.severity)  # type: ignore[arg-type]
 
 
@@ -49,7 +53,12 @@ class Entry:
             float(f"{report.drift.relative_error:.2g}") if report.drift else None,
             report.run.tolerance,
             {each.id: None if each.epsilon_source == "assumed" else float(f"{each.epsilon:.6g}") for each in layers},
-            tuple(sorted((Known(f.rule, f.layer, f.severity, f.channels) for f in findings), key=str)),
+            tuple(
+                sorted(
+                    (Known(f.rule, f.layer, f.severity, f.channels, f.cause, f.fitted_epsilon) for f in findings),
+                    key=str,
+                )
+            ),
         )
 
 
@@ -71,9 +80,7 @@ class Baseline:
             if content["bndiag_baseline"] != BASELINE_VERSION:
                 raise BndiagError(f"{self.path}: this baseline is of a newer format than bndiag reads; upgrade bndiag")
             for each in content["models"]:
-                findings = [
-                    Known(f["rule"], f["layer"], f["severity"], _channels(f["channels"])) for f in each["findings"]
-                ]
+                findings = [_known(f) for f in each["findings"]]
                 if any(known.severity not in SEVERITIES for known in findings):
                     raise ValueError("a finding has an unknown severity")
                 self.entries[str(each["path"]), str(each["precision"]), str(each["against"])] = Entry(
@@ -164,8 +171,10 @@ def _drift_change(before: float, now: float | None, precision: str) -> list[Find
     return []
 
 
-def _channels(text: str) -> tuple[int, ...]:
-    return tuple(int(each) for each in text.split())
+def _known(item: dict[str, Any]) -> Known:
+    channels = tuple(int(each) for each in item["channels"].split())
+    fitted = None if item["fitted_epsilon"] is None else float(item["fitted_epsilon"])
+    return Known(item["rule"], item["layer"], item["severity"], channels, item["cause"], fitted)
 
 
 def _plain(key: Key, entry: Entry) -> dict[str, Any]:

@@ -39,7 +39,7 @@ def load_checkpoint(path: Path, kind: Kind, settings: Settings) -> Model:
             layers = extract_layers(weights, settings.assume_epsilon)
         except (ValueError, TypeError, AttributeError, LookupError, ArithmeticError) as error:
             raise damaged(path, summarize(error)) from error
-        model = Model(str(path), "pytorch", layers, weights.stored_format, kernels=weights.kernels)
+        model = Model(str(path), "pytorch", layers, weights.stored_format, weights=weights.floats)
         if not settings.static:
             reason = "a state dict holds no architecture; pass --factory to run it"
             if weights.modules:

@@ -57,7 +57,7 @@ def load_keras(path: Path, zipped: bool, settings: Settings) -> Model:
         weights.stored_format,
         assumptions=tuple(assumptions),
         skipped=() if settings.static else skipped,
-        kernels=weights.kernels,
+        weights=weights.floats,
     )
 
 

@@ -51,9 +51,9 @@ class OnnxSource:
         entries = (each for tensor in all_tensors(self.proto.graph) for each in tensor.external_data)
         return {self.folder / each.value for each in entries if each.key == "location"}
 
-    def kernels(self) -> Iterator[tuple[str, Array]]:
+    def floats(self) -> Iterator[tuple[str, Array]]:
         for tensor in all_tensors(self.proto.graph):
-            if len(tensor.dims) > 1 and tensor.data_type in _FLOAT_TYPES:
+            if math.prod(tensor.dims) > 1 and tensor.data_type in _FLOAT_TYPES:
                 yield tensor.name, tensor_array(tensor, self.folder)
 
 
@@ -77,7 +77,7 @@ def load_onnx(path: Path) -> Model:
         inputs = _inputs(proto.graph)
     except (ValueError, TypeError, LookupError, RuntimeError, onnx.checker.ValidationError) as error:
         raise damaged(path, summarize(error)) from error
-    return Model(str(path), "onnx", layers, _stored_format(proto.graph), source, inputs, (), skipped, source.kernels)
+    return Model(str(path), "onnx", layers, _stored_format(proto.graph), source, inputs, (), skipped, source.floats)
 
 
 def inline_functions(proto: onnx.ModelProto) -> onnx.ModelProto:

@@ -119,7 +119,7 @@ def load_module(module: torch.nn.Module, settings: Settings, path: str | None = 
     except ValueError as error:
         raise BndiagError(f"{path}: {error}") from error
     inputs = _declared_inputs(module) or _guessed_inputs(module, weights, layers)
-    return Model(path, "pytorch", layers, weights.stored_format, module, inputs, kernels=weights.kernels)
+    return Model(path, "pytorch", layers, weights.stored_format, module, inputs, weights=weights.floats)
 
 
 def _declared_inputs(module: torch.nn.Module) -> tuple[InputSpec, ...]:

@@ -44,9 +44,9 @@ class Weights:
                 sizes[stored] += math.prod(tensor.shape)
         return sizes.most_common(1)[0][0] if sizes else FP32
 
-    def kernels(self) -> Iterator[tuple[str, Array]]:
+    def floats(self) -> Iterator[tuple[str, Array]]:
         for key, tensor in self.tensors.items():
-            if len(tensor.shape) > 1 and str(tensor.dtype).removeprefix("torch.") in STORAGE_FORMATS:
+            if math.prod(tensor.shape) > 1 and str(tensor.dtype).removeprefix("torch.") in STORAGE_FORMATS:
                 yield key, to_array(tensor)
 
 

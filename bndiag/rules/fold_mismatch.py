@@ -21,7 +21,7 @@ NAME = "fold-mismatch"
 def report(difference: Difference, evidence: Evidence) -> Finding:
     message = (
         f"in {count(len(difference.channels), 'channel')} of this step, {other_side(difference)} differs by "
-        f"{difference.how}, as when a batch norm is folded in wrongly or with another epsilon"
+        f"{difference.how}, as a wrong fold, another epsilon or a wrong bias would"
     )
     remedy = (
         "fold as weight * gain and (conv_bias - mean) * gain + bias, or export with the batch norms kept and compare"

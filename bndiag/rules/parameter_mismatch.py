@@ -27,7 +27,7 @@ def report(difference: Difference, evidence: Evidence) -> Finding:
     channels = f"{count(len(difference.channels), 'channel')} of " if difference.channels else ""
     place = f"in {channels}{where(difference)}, {other_side(difference)}"
     if difference.cause in _FREE_FORM:
-        message = f"{place} differs by {difference.how}, for no known reason"
+        message = f"{place} differs, for no known reason, by {difference.how}"
         remedy = "compare this layer's parameters on both sides, and the bias and scale of the step before it"
         return mismatch(difference, evidence, message, remedy, severity=matters(difference, evidence))
     remedy = f"correct that where the parameters are copied into {to_change(difference)}"

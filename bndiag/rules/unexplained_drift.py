@@ -40,7 +40,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
 
 def report(difference: Difference, evidence: Evidence) -> Finding:
     left, tolerance = evidence.corrected_drift, evidence.measured.run.tolerance
-    unaccounted = difference.cause == "weights" or left is None or not left <= tolerance
+    unaccounted = difference.cause != "unexplained" or left is None or not left <= tolerance
     return Finding(
         rule=NAME,
         severity="error" if unaccounted else "warning",

@@ -171,7 +171,7 @@ def test_a_dump_without_the_output_says_what_was_judged(model):
     arrays = other_side(NET, X, kept="norms")
     report = compared(model, ref={key: arrays[key] for key in ("input", "t1", "t2")})
     assert (report.status, report.drift.partial) == ("passed", True)
-    assert "the dump lacks it" in skipped_text(report)
+    assert "judged instead" in skipped_text(report)
     assert report.comparisons[0].coverage["batch norms"] == (2, 5)
 
 
@@ -230,3 +230,44 @@ def test_a_dump_of_a_later_format_is_refused(model, tmp_path):
     np.savez(tmp_path / "new.npz", __bndiag__=np.array('{"version": 2}'), x=X)
     with pytest.raises(BndiagError, match="upgrade bndiag"):
         compared(model, ref=tmp_path / "new.npz")
+
+
+@pytest.mark.parametrize("fill", [np.nan, 0.0, None])
+def test_a_last_tensor_that_is_all_wrong_does_not_drop_out(model, fill):
+    arrays = other_side(NET, X, kept="norms")
+    del arrays["result"]
+    arrays["t5"] = np.full_like(arrays["t5"], fill) if fill is not None else arrays["t5"][::-1, ::-1].copy()
+    assert [each[0] for each in causes(compared(model, actual=arrays))] == ["unexplained-drift"]
+
+
+def test_outputs_that_changed_places_fail(tmp_path):
+    graph = chain()
+    path, (a, b) = graph.save(tmp_path, "bn2_out", "head_out"), graph.run(images(), "bn2_out", "head_out")
+    assert compared(path, ref={"x": images(), "bn2_out": b, "head_out": a}).status == "failed"
+
+
+def test_an_input_whose_shape_hides_its_layout(tmp_path):
+    graph, x = chain(channels=6), images(shape=(6, 6, 6))
+    arrays = {"input": x.transpose(0, 2, 3, 1), "y": graph.run(x)[0].transpose(0, 2, 3, 1)}
+    assert compared(graph.save(tmp_path), ref=arrays).status == "passed"
+
+
+def test_four_decimals_raise_the_default_tolerance(model, tmp_path):
+    as_text("%.4f", ",")(tmp_path / "dump", other_side(NET, X, kept="norms"))
+    report = compared(model, actual=tmp_path / "dump")
+    assert (report.status, alarms(report), "raised" in " ".join(report.run.assumptions)) == ("passed", [], True)
+
+
+def test_a_dump_of_other_inputs_is_refused(model):
+    with pytest.raises(BndiagError, match="different inputs"):
+        compared(model, ref=other_side(NET, X), actual=other_side(NET, sample_inputs(1)))
+
+
+@pytest.mark.parametrize("samples", [1, 2, 3])
+@torch.no_grad()
+def test_a_few_output_numbers_confirm_no_invented_cause(samples):
+    net = random_net(0)
+    net[7] = torch.nn.Linear(net[7].in_features, 1)
+    arrays = other_side(net, sample_inputs(0, samples), kept="ends")
+    net[7].bias += 0.01
+    assert [place for _, place, _ in causes(compared(net, ref=arrays))] == ["7"]

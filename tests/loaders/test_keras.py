@@ -75,7 +75,14 @@ def test_a_keras_file_as_the_reference(tmp_path, original_and_port, name):
     original, port = original_and_port
     report = compared(port, ref=saved(original, tmp_path / name), shape=(1, 3, 6, 6), assume_epsilon=1e-3)
     assert causes(report) == [("epsilon-mismatch", "4", "epsilon")]
-    assert "same norms" in " ".join(report.run.assumptions)
+    assert "other weights agree" in " ".join(report.run.assumptions)
+    port[4].eps = 1e-3
+    for name, change in (("weight", lambda weight: weight.mT.contiguous()), ("bias", torch.zeros_like)):
+        wrong = copy.deepcopy(port)
+        getattr(wrong[3], name).data = change(getattr(wrong[3], name).data)
+        assert [each[0] for each in causes(compared(wrong, ref=report.comparisons[0].path, assume_epsilon=1e-3))] == [
+            "unexplained-drift"
+        ]
 
 
 def test_the_manuals_snippets_make_dumps_that_compare(tmp_path, original_and_port, monkeypatch):

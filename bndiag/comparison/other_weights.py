@@ -1,0 +1,59 @@
+"""Comparing the weights outside the batch norms, where the reference cannot be run."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from bndiag.model import Model
+from bndiag.numerics.formats import Array
+
+Weight = tuple[str, Array, float]
+
+
+def unlike_weights(model: Model, reference: Model) -> tuple[list[str], list[str]]:
+    """The model's weights that differ from one of the same size, and the reference's that it lacks.
+
+    Names mean nothing across frameworks, so weights are paired by size and norm, and then compared
+    in the layout that each framework uses.
+    """
+    own, others = list(_weights(model)), list(_weights(reference))
+    slack = max(1e-6, 2 * model.stored_format.unit_roundoff, 2 * reference.stored_format.unit_roundoff)
+    left = []
+    for name, array, norm in others:
+        alike = (
+            at for at, each in enumerate(own) if each[1].size == array.size and np.isclose(each[2], norm, slack, 0)
+        )
+        match = next((at for at in alike if _same(own[at][1], array, model, reference, slack)), None)
+        if match is None:
+            left.append((name, array.size))
+        else:
+            del own[match]
+    sizes = {size for _, size in left} & {array.size for _, array, _ in own}
+    return [name for name, array, _ in own if array.size in sizes], [name for name, size in left if size not in sizes]
+
+
+def _weights(model: Model) -> Iterator[Weight]:
+    """Without the layers' own vectors, and without zeros, which stand for an absent bias."""
+    vectors = {each.tobytes() for layer in model.layers for each in layer.stored.values()}
+    for name, array in model.weights():
+        if array.any() and not (array.ndim == 1 and array.tobytes() in vectors):
+            yield name, array, float(np.linalg.norm(array.astype(np.float64).ravel()))
+
+
+def _same(own: Array, other: Array, model: Model, reference: Model, slack: float) -> bool:
+    def close(a: Array, b: Array) -> bool:
+        return a.size == b.size and bool(np.linalg.norm(a.ravel() - b.ravel()) <= 4 * slack * np.linalg.norm(b))
+
+    own, other = own.astype(np.float64), other.astype(np.float64)
+    crosses = (model.framework == "keras") != (reference.framework == "keras")
+    if own.ndim == other.ndim == 2:
+        # Flattening channel-last data reorders a matrix's inputs, so only each output's norm must agree.
+        theirs = np.linalg.norm(other, axis=int(reference.framework != "keras"))
+        axes = (0, 1) if model.framework == "onnx" else (int(model.framework != "keras"),)
+        if crosses:
+            return any(close(np.linalg.norm(own, axis=axis), theirs) for axis in axes)
+        return close(own, other) or ("onnx" in (model.framework, reference.framework) and close(own.T, other))
+    if not crosses or min(own.ndim, other.ndim) < 3:
+        return close(own, other)
+    keras, channel_first = (own, other) if model.framework == "keras" else (other, own)
+    return any(close(np.moveaxis(keras, axes, (0, 1)), channel_first) for axes in ((-1, -2), (-2, -1)))
