@@ -1,7 +1,7 @@
 """The report: plain frozen data whose field names are the keys of the JSON output.
 
 What was not measured is None, never 0. Errors are relative L2 errors against the exact run
-unless their name says otherwise. docs/report.md describes every field.
+unless their name says otherwise. docs/report.md describes them.
 """
 
 from dataclasses import dataclass, field

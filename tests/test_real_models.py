@@ -6,6 +6,7 @@ import zipfile
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import torch
 
@@ -127,3 +128,27 @@ def test_one_wrong_epsilon_in_resnet50_is_found_from_a_dump_and_from_the_clean_m
         report = compared(tmp_path / "port.onnx", ref=reference)
         assert causes(report) == [("epsilon-mismatch", node.name, "epsilon")]
         assert report.findings[0].fitted_epsilon == pytest.approx(1e-5, rel=0.02)
+
+
+def test_the_repaired_detector_keeps_its_bits_and_survives_fp16(ocr, tmp_path):
+    """On a page of text, and on a CUDA GPU where there is one."""
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+    from skimage import data
+
+    x = np.repeat((data.page()[None, None, :160] / 127.5 - 1).astype(np.float32), 3, 1)
+    report = bndiag.fix(ocr["det"], tmp_path / "fixed.onnx", x, precision="fp16").models[0]
+    cuda = [("CUDAExecutionProvider", {"use_tf32": 0})] * (report.run.device != "cpu")
+
+    def run(model):
+        session = onnxruntime.InferenceSession(model.SerializeToString(), providers=[*cuda, "CPUExecutionProvider"])
+        return session.run(None, {"x": x})[0]
+
+    def halved_error(path):
+        halved = convert_float_to_float16(onnx.load(path), keep_io_types=True, force_fp16_initializers=True)
+        return np.linalg.norm(run(halved) - expected) / np.linalg.norm(expected)
+
+    expected = run(onnx.load(ocr["det"]))
+    np.testing.assert_array_equal(run(onnx.load(tmp_path / "fixed.onnx")), expected)
+    errors = halved_error(ocr["det"]), halved_error(tmp_path / "fixed.onnx")
+    print(report.run.device, report.repair, errors)
+    assert (report.status, errors[0] > 0.3, errors[1] < 5e-2) == ("passed", True, True)

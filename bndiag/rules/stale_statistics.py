@@ -24,6 +24,7 @@ from bndiag.evidence import Evidence, Moments
 from bndiag.model import Layer
 from bndiag.numerics.formats import Array
 from bndiag.records import Finding
+from bndiag.rules.untrained_statistics import is_untrained
 from bndiag.wording import count
 
 NAME = "stale-statistics"
@@ -80,7 +81,8 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     ran = [layers[each] for each in seen]  # in running order
     # As run, one stale layer raises the slope of all later ones; with batch statistics it does not.
     everywhere = _unconverged(ran, evidence.measured.seen_renormalized)
-    if finding := everywhere or _first_stale(evidence, ran, samples) or _unconverged(ran, seen):
+    as_run = None if any(map(is_untrained, ran)) else _unconverged(ran, seen)
+    if finding := everywhere or _first_stale(evidence, ran, samples) or as_run:
         yield finding
 
 

@@ -1,5 +1,7 @@
 """A repair in the terminal."""
 
+from pathlib import PurePath
+
 from rich.console import Console
 
 from bndiag.records import ModelReport, Repair
@@ -11,7 +13,7 @@ def show_repair_verdict(console: Console, model: ModelReport) -> None:
     repair = model.repair
     assert repair is not None
     errors = sum(each.fails for each in model.findings)
-    line = f"{repair.output}: {'written' if repair.written else 'not written (dry run)'}, "
+    line = f"{PurePath(repair.output).name}: {'written' if repair.written else 'not written (dry run)'}, "
     line += f"{count(len(repair.changes), 'change')}, {count(errors, 'error')} left; "
     drifts = f"drift {figure(repair.drift_before)} to {figure(repair.drift_after)}"
     line += "drift not measured" if repair.drift_after is None else drifts

@@ -1,0 +1,59 @@
+"""The manual's commands and snippets run, and its generated pages are current."""
+
+import re
+import shlex
+import shutil
+
+import pytest
+
+from bndiag.configuration import find_configuration
+from bndiag.gating.policy import policy_from
+from docs.generate import PAGES
+from tests.docs import ROOT, blocks, python_snippets
+
+MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def without_figures(text):
+    """Rounding differs between machines, and with it the digits and the sparklines."""
+    return " ".join(re.sub(r"\d\.\de-\d+|\d{4,}|[▁-█]+", "#", text).split())
+
+
+@pytest.mark.parametrize("page", [each for each in MANUAL if blocks(each, "console")], ids=lambda each: each.name)
+def test_each_command_prints_what_the_page_shows(page, cli, tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "sample_models", tmp_path / "sample_models")
+    (tmp_path / ".git").mkdir()
+    monkeypatch.chdir(tmp_path)
+    for session in "".join(blocks(page, "console")).split("$ bndiag ")[1:]:
+        command, _, shown = session.partition("\n")
+        result = cli(*shlex.split(command), "--device", "cpu")
+        assert result.status == ("FAILED" in shown), result.err
+        for part in shown.split("..."):
+            assert without_figures(part) in without_figures(result.out)
+
+
+def test_the_python_page_runs():
+    names = {}
+    for snippet in python_snippets("python.md"):
+        exec(snippet, names)
+    names["test_the_model_survives_fp16"]()
+    assert names["worst"].name == "1"
+
+
+def test_the_example_configuration_is_valid(tmp_path):
+    (tmp_path / "pyproject.toml").write_text(blocks(ROOT / "docs/gate.md", "toml")[0])
+    configuration = find_configuration(tmp_path / "pyproject.toml")
+    assert [policy_from(configuration.merged(own), {}).fail_on for _, own in configuration.models] == ["warning"] * 2
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_generated_pages_are_current(name):
+    assert (ROOT / "docs" / name).read_text(encoding="utf-8") == PAGES[name](), "run `make docs`"
+
+
+@pytest.mark.parametrize("page", MANUAL, ids=lambda each: each.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\(([\w./]+)(?:#([\w-]+))?\)", page.read_text(encoding="utf-8"))
+    for target, anchor in links:
+        headings = re.findall(r"(?m)^#+ (.*)", (page.parent / target).read_text(encoding="utf-8"))
+        assert not anchor or anchor in [each.lower().replace(" ", "-") for each in headings]
