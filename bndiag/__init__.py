@@ -10,10 +10,10 @@ from bndiag.records import Finding, ModelReport, Report
 from bndiag.reports.json_report import to_json
 
 if TYPE_CHECKING:
-    from bndiag.api import compare, fix, gate, scan
+    from bndiag.api import compare, fix, gate, probe, scan
 
 __version__ = "0.1.0"
-__all__ = ["BndiagError", "Finding", "ModelReport", "Report", "compare", "fix", "gate", "scan", "to_json"]
+__all__ = ["BndiagError", "Finding", "ModelReport", "Report", "compare", "fix", "gate", "probe", "scan", "to_json"]
 
 
 def __getattr__(name: str) -> Any:

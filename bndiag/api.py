@@ -21,6 +21,7 @@ from bndiag.inputs.feed import paths_in
 from bndiag.options import Options, settings_from
 from bndiag.pipeline import compare_model, expand, refusal, scan_model
 from bndiag.records import Report
+from bndiag.settings import Progress
 from bndiag.trend import trend_report
 
 
@@ -130,3 +131,22 @@ def fix(
         raise BndiagError("fix repairs a file; save the module's state dict first")
     request = Request(Path(output), ref, recalibrate, force, dry_run, [*paths_in(inputs), *paths_in(ref)])
     return Report(command="fix", models=(repair(Path(model), inputs, request, settings_from(options)),))
+
+
+def probe(
+    *,
+    kernel: str | None = None,
+    check: str | os.PathLike[str] | None = None,
+    device: str | None = None,
+    backend: str | None = None,
+    progress: Progress | None = None,
+) -> Report:
+    """Test this machine's batch-norm kernels, or the function `kernel` ("package.module:function"), against mpmath.
+
+    With `check`, judge the results in a folder from `bndiag probe --export` instead.
+    """
+    from bndiag.probing import exchange, job  # imports mpmath
+
+    if check is not None:
+        return exchange.check(Path(check))
+    return job.probe_kernels(kernel, settings_from({"device": device, "backend": backend, "progress": progress}))

@@ -266,11 +266,39 @@ class ModelReport:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Probe:
+    """One test of a kernel. `error` and its `limit` are relative to the largest term of the computation.
+
+    `weakness` marks a pass with a known loss, which `note` gives; else `note` is the reason for the status.
+    """
+
+    name: str
+    backend: str
+    device: str
+    dtype: str | None = None
+    layout: str | None = None
+    rank: int | None = None
+    mode: Mode | None = None
+    direction: str | None = None
+    status: Literal["pass", "fail", "unsupported", "skipped"]
+    error: float | None = None
+    limit: float | None = None
+    kernel: str | None = None
+    weakness: bool = False
+    note: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Report:
-    """The result of one command. `error` is set when the job as a whole could not start."""
+    """The result of one command. `error` is set when the job as a whole could not start.
+
+    `versions` is for the probes; a model's are in its `run`.
+    """
 
     schema_version: int = SCHEMA_VERSION
     command: str
     error: str | None = None
     models: tuple[ModelReport, ...] = ()
     trend: Trend | None = None
+    probes: tuple[Probe, ...] = ()
+    versions: dict[str, str] = field(default_factory=dict)

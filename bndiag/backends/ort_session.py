@@ -30,7 +30,10 @@ def _failures() -> Iterator[None]:
 
 
 class Session:
-    """`placement` lists the provider, domain and operator of each node as it was assigned."""
+    """`placement` lists the provider, domain and operator of each node as it was assigned.
+
+    With `tf32` None, onnxruntime's default holds.
+    """
 
     def __init__(
         self,
@@ -38,7 +41,8 @@ class Session:
         device: torch.device,
         *,
         optimize: bool = False,
-        tf32: bool = False,
+        tf32: bool | None = False,
+        flush_subnormals: bool = False,
         channels_last: bool = False,
         folder: Path | None = None,
     ) -> None:
@@ -55,7 +59,10 @@ class Session:
         options.add_session_config_entry("session.record_ep_graph_assignment_info", str(int(on_gpu)))
         if folder is not None:
             options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
-        cuda = {"device_id": device.index, "use_tf32": int(tf32), "prefer_nhwc": int(channels_last)}
+        cuda = {"device_id": device.index, "prefer_nhwc": int(channels_last)}
+        cuda |= {} if tf32 is None else {"use_tf32": int(tf32)}
+        if flush_subnormals:
+            options.add_session_config_entry("session.set_denormal_as_zero", "1")
         providers = [(CUDA, cuda), CPU] if on_gpu else [CPU]
         with _failures():
             self._session = onnxruntime.InferenceSession(model, options, providers, enable_fallback=0)

@@ -3,9 +3,10 @@
 import csv
 import io
 from collections.abc import Iterator
+from dataclasses import astuple, fields
 from typing import Any
 
-from bndiag.records import ModelReport, Report, Trend
+from bndiag.records import ModelReport, Probe, Report, Trend
 from bndiag.reports.phrases import verdict
 from bndiag.wording import printable
 
@@ -27,8 +28,8 @@ def _cell(value: Any) -> Any:
 def _rows(model: ModelReport) -> Iterator[dict[str, Any]]:
     yield {"record": "model", "message": verdict(model), "drift": model.drift.relative_error if model.drift else None}
     for finding in model.findings:
-        fields = {name: getattr(finding, name) for name in _FINDING_COLUMNS}
-        yield {"record": "finding", "channels": " ".join(map(str, finding.channels)), **fields}
+        values = {name: getattr(finding, name) for name in _FINDING_COLUMNS}
+        yield {"record": "finding", "channels": " ".join(map(str, finding.channels)), **values}
     for layer in (*model.layers, *model.layers_without_statistics):
         yield {"record": "layer", "layer": layer.id, **{name: getattr(layer, name) for name in _LAYER_COLUMNS}}
     yield from ({"record": "skipped", "message": f"{each.what}: {each.reason}"} for each in model.skipped)
@@ -43,8 +44,12 @@ def _trend_rows(trend: Trend) -> Iterator[list[Any]]:
 
 
 def to_csv(report: Report) -> str:
-    """A trend has a table of its own, with a row for each checkpoint and layer."""
+    """Probes have a table of their own, and so has a trend, with a row for each checkpoint and layer."""
     text = io.StringIO()
+    if report.probes:
+        rows = [[each.name for each in fields(Probe)], *(map(_cell, astuple(each)) for each in report.probes)]
+        csv.writer(text, lineterminator="\n").writerows(rows)
+        return text.getvalue()
     if report.trend:
         csv.writer(text, lineterminator="\n").writerows(_trend_rows(report.trend))
         return text.getvalue()

@@ -9,7 +9,7 @@ import typer
 
 import bndiag
 from bndiag.errors import describe
-from bndiag_cli import compare, dump, explain, fix, gate, scan
+from bndiag_cli import compare, dump, explain, fix, gate, probe, scan
 from bndiag_cli.output import CANNOT_DO, ReportingCommand, complain
 
 app = typer.Typer(
@@ -23,6 +23,7 @@ app.command(cls=ReportingCommand)(scan.scan)
 app.command(cls=ReportingCommand)(compare.compare)
 app.command(cls=ReportingCommand)(gate.gate)
 app.command(cls=ReportingCommand)(fix.fix)
+app.command(cls=ReportingCommand)(probe.probe)
 app.command(cls=ReportingCommand)(dump.dump)
 app.command()(explain.explain)
 

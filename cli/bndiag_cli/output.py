@@ -88,6 +88,7 @@ def deliver(
     for problem in dict.fromkeys(filter(None, problems)):
         complain(problem)
     failed_a_check = any(model.status == "failed" for model in report.models)
+    failed_a_check |= any(probe.status == "fail" for probe in report.probes)
     raise typer.Exit(CANNOT_DO if any(problems) else FAILED if failed_a_check else PASSED)
 
 

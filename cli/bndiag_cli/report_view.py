@@ -12,6 +12,7 @@ from bndiag.reports.phrases import tally, verdict
 from bndiag.wording import count, some
 from bndiag_cli.comparison_view import show_matching, show_pairs
 from bndiag_cli.layer_view import show_layer
+from bndiag_cli.probe_view import show_probes
 from bndiag_cli.repair_view import show_repair, show_repair_verdict
 from bndiag_cli.terminal import (
     SEVERITY_STYLES,
@@ -31,6 +32,8 @@ _WIDE = 110
 
 
 def show_report(console: Console, report: Report, *, everything: bool) -> None:
+    if report.probes:
+        show_probes(console, report, everything)
     if report.trend:
         show_trend(console, report, everything)
         return

@@ -1,0 +1,1 @@
+"""Testing batch-norm kernels, without a model, against mpmath."""

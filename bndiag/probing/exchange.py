@@ -1,0 +1,100 @@
+"""The probes as files, for a kernel in another language. docs/probe.md describes the folder."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+import bndiag
+from bndiag.errors import BndiagError
+from bndiag.files import atomic_folder
+from bndiag.loaders.array_files import read_shaped
+from bndiag.loaders.sniff import sniff
+from bndiag.numerics.batch_norm import PARAMETER_NAMES
+from bndiag.numerics.formats import Array, numpy_dtype
+from bndiag.probing.answers import answers
+from bndiag.probing.cases import Case, all_cases
+from bndiag.probing.job import probe_report
+from bndiag.probing.judging import GRADIENTS, Results, blank, directions, judge
+from bndiag.records import Probe, Report
+from bndiag.wording import decode
+
+PROBE_VERSION = 1
+INDEX_NAME = "probes.json"
+_TENSORS = ("x", "y", "gradient", "grad_x")
+_RESULTS = ("y", "x", "running_mean", "running_variance", "saved_mean", "saved_inverse_std", *GRADIENTS)
+
+
+def _dtype(case: Case, name: str) -> str:
+    return case.dtype if name in _TENSORS or case.dtype == "float64" else "float32"
+
+
+def _is_last(case: Case, name: str) -> bool:
+    return name in _TENSORS and case.layout == "channels_last"
+
+
+def _write(case: Case, folder: Path, arrays: dict[str, Array], dtype: str | None = None) -> None:
+    folder.mkdir(parents=True)
+    for name, array in arrays.items():
+        stored = np.moveaxis(array, 1, -1) if _is_last(case, name) else array
+        stored = np.ascontiguousarray(stored).astype(numpy_dtype(dtype or _dtype(case, name)))
+        stored.tofile(folder / f"{name}.bin")
+        np.save(folder / f"{name}.npy", stored.astype(np.float32) if stored.dtype.name == "bfloat16" else stored)
+
+
+def export(path: Path) -> int:
+    """Returns the number of cases."""
+    if path.exists() and not (path.is_dir() and not any(path.iterdir())):
+        raise BndiagError(f"{path} already exists; name a new or empty folder")
+    index = []
+    with atomic_folder(path) as folder:
+        for case in all_cases():
+            names = [
+                "x",
+                *PARAMETER_NAMES[: 2 if case.mode == "batch" else 4],
+                *["gradient"] * (case.gradient is not None),
+            ]
+            _write(case, folder / case.key, {name: getattr(case, name) for name in names})
+            _write(
+                case, folder / case.key / "expected", {k: each.value for k, each in answers(case).items()}, "float64"
+            )
+            (folder / case.key / "actual").mkdir()
+            shape = (np.moveaxis(case.x, 1, -1) if _is_last(case, "x") else case.x).shape
+            fields = {name: getattr(case, name) for name in ("name", "dtype", "layout", "mode", "epsilon", "momentum")}
+            index.append({"folder": case.key, **fields, "shape": shape, "parameter_dtype": _dtype(case, "scale")})
+        (folder / INDEX_NAME).write_text(json.dumps({"version": PROBE_VERSION, "cases": index}, indent=1) + "\n")
+    return len(index)
+
+
+def _read(case: Case, folder: Path, name: str) -> Array | None:
+    if (file := folder / f"{name}.npy").is_file():
+        (array,) = read_shaped(file, "npy").values()
+    elif (file := folder / f"{name}.bin").is_file():
+        content, dtype = file.read_bytes(), numpy_dtype(_dtype(case, name))
+        array = np.frombuffer(content, dtype, len(content) // dtype.itemsize)
+    else:
+        return None
+    if name in _TENSORS and array.size == case.x.size and _is_last(case, name):
+        array = np.moveaxis(array.reshape(np.moveaxis(case.x, 1, -1).shape), -1, 1)
+    return array.astype(np.float64)
+
+
+def check(path: Path) -> Report:
+    sniff(path / INDEX_NAME)
+    try:
+        version = json.loads(decode((path / INDEX_NAME).read_bytes()))["version"]
+    except (ValueError, LookupError, TypeError):
+        version = None
+    if version != PROBE_VERSION:
+        raise BndiagError(f"{path}: not a folder that this bndiag's `probe --export` wrote; export it again")
+    probes: list[Probe] = []
+    for case in all_cases():
+        found = {name: _read(case, path / case.key / "actual", name) for name in _RESULTS}
+        arrays = {name: array for name, array in found.items() if array is not None}
+        if "y" in arrays:
+            probes += judge(case, Results("files", arrays), "files", "unknown")
+        else:
+            absent = (blank(case, "files", "unknown", each) for each in directions(case))
+            probes += [replace(each, note="no actual/y.bin or actual/y.npy was written") for each in absent]
+    return probe_report(probes, {"bndiag": bndiag.__version__})

@@ -1,0 +1,69 @@
+"""onnxruntime's batch norm under test."""
+
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from onnx import helper
+
+from bndiag.backends.ort_session import CPU, Session
+from bndiag.errors import CannotRun
+from bndiag.numerics.batch_norm import PARAMETER_NAMES
+from bndiag.numerics.formats import Array, numpy_dtype
+from bndiag.probing.cases import Case
+from bndiag.probing.judging import Results
+
+_OUTPUTS = ("y", "running_mean", "running_variance")
+
+
+class OrtKernel:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def _run(self, node: onnx.NodeProto, feeds: dict[str, Array], **options: Any) -> tuple[dict[str, Array], Session]:
+        types = {name: helper.np_dtype_to_tensor_dtype(each.dtype) for name, each in feeds.items()}
+        inputs = [helper.make_tensor_value_info(name, types[name], each.shape) for name, each in feeds.items()]
+        graph = helper.make_graph([node], "probe", inputs, [onnx.ValueInfoProto(name=each) for each in node.output])
+        model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 15)])
+        session = Session(model.SerializeToString(), self._device, **options)
+        if any(provider == CPU for provider, _, _ in session.placement):
+            raise CannotRun("onnxruntime would run it on the CPU")
+        return session.run(feeds), session
+
+    def run(self, case: Case, flush: bool) -> Results:
+        """`flush` turns on the flushing of subnormals, which only a process's first session can do."""
+        on_gpu, last, training = self._device.type == "cuda", case.layout == "channels_last", case.mode != "inference"
+        kernel = "onnxruntime CUDA" + ", prefer_nhwc" * last if on_gpu else "onnxruntime CPU"
+        kernel += ", widened to fp32" * (not on_gpu and case.dtype == "float16")
+        if case.name == "no-running-statistics" or (case.mode == "batch" and case.name == "matrix"):
+            return Results(kernel, refusal="ONNX has no batch norm without running statistics")
+        as_rows = last and not on_gpu  # the CPU provider's only channel-last form is a row per position
+        x = np.moveaxis(case.x, 1, -1).reshape(-1, case.scale.size) if as_rows else case.x
+        values = {"x": x} | {name: getattr(case, name) for name in PARAMETER_NAMES}
+        feeds = {name: np.array(each, numpy_dtype(case.dtype), order="C") for name, each in values.items()}
+        node = helper.make_node(
+            "BatchNormalization",
+            list(feeds),
+            _OUTPUTS if training else _OUTPUTS[:1],
+            epsilon=case.epsilon,
+            momentum=case.momentum,
+            training_mode=int(training),
+        )
+        try:
+            outputs, session = self._run(node, feeds, channels_last=last and on_gpu, flush_subnormals=flush)
+            if last and on_gpu and not any("nhwc" in domain for _, domain, _ in session.placement):
+                raise CannotRun("onnxruntime has no channel-last CUDA kernel for this")
+        except CannotRun as error:
+            return Results(kernel, refusal=str(error))
+        arrays = {name: each.astype(np.float64) for name, each in outputs.items()}
+        if as_rows:
+            arrays["y"] = np.moveaxis(arrays["y"].reshape(np.moveaxis(case.x, 1, -1).shape), -1, 1)
+        elif case.mode == "training":
+            arrays["x"] = feeds["x"].astype(np.float64)
+        return Results(kernel, arrays, no_backward="onnxruntime has no backward pass")
+
+    def convolve(self, x: Array, weight: Array) -> Array:
+        """With the runtime's default settings."""
+        feeds = {"x": x.astype(np.float32), "weight": weight.astype(np.float32)}
+        return self._run(helper.make_node("Conv", list(feeds), ["y"]), feeds, tf32=None)[0]["y"]

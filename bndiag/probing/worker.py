@@ -1,0 +1,123 @@
+"""The child process in which kernels run, so that a crash or a process-wide switch stays there.
+
+It is given a `Job` as JSON, and writes a line of JSON for each case that it has finished.
+"""
+
+import json
+import os
+import pkgutil
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from bndiag.errors import BndiagError, CannotRun, summarize
+from bndiag.numerics.formats import FP32, TF32
+from bndiag.probing.cases import Case, all_cases, flushing
+from bndiag.probing.judging import blank, judge
+from bndiag.records import Probe
+
+if TYPE_CHECKING:
+    from bndiag.probing.ort_kernel import OrtKernel
+    from bndiag.probing.torch_kernel import TorchKernel
+
+TF32_DEFAULT = "tf32-default"
+
+
+@dataclass(frozen=True)
+class Job:
+    """`backend` is torch, onnxruntime, or the user's package.module:function. It starts at case number `first`."""
+
+    backend: str
+    device: str
+    cudnn: bool = True
+    flush: bool = False
+    first: int = 0
+
+    @property
+    def is_custom(self) -> bool:
+        return ":" in self.backend
+
+    @property
+    def label(self) -> str:
+        return self.backend if self.cudnn else f"{self.backend} without cuDNN"
+
+    def cases(self) -> list[Case]:
+        if self.flush:
+            return [flushing()]
+        cases = all_cases()
+        default = replace(flushing(), name=TF32_DEFAULT)
+        return cases if self.is_custom or not self.cudnn else [default, *cases]
+
+
+def _kernel(job: Job) -> "TorchKernel | OrtKernel":
+    import torch
+
+    from bndiag.loaders.torch_module import users_code
+    from bndiag.probing.torch_kernel import TorchKernel
+
+    device = torch.device(job.device)
+    torch.set_num_threads(1)  # the cases are tiny, and flushing is a setting of each thread
+    if job.backend == "onnxruntime":
+        from bndiag.probing.ort_kernel import OrtKernel
+
+        return OrtKernel(device)
+    torch.backends.cudnn.enabled = job.cudnn
+    if not job.is_custom:
+        return TorchKernel(device)
+    try:
+        with users_code():
+            function = pkgutil.resolve_name(job.backend)
+    except (Exception, SystemExit) as error:
+        raise BndiagError(f"--kernel {job.backend} failed: {type(error).__name__}: {summarize(error)}") from error
+    if not callable(function):
+        raise BndiagError(f"--kernel {job.backend} is not a function")
+    return TorchKernel(device, function, job.backend)
+
+
+def _tf32_default(kernel: "TorchKernel | OrtKernel", probe: Probe) -> Probe:
+    """A 1x1 convolution of numbers with 13 and 2 significant bits, which float32 computes exactly and TF32 cannot."""
+    random = np.random.default_rng(0)
+    x, weight = random.integers(4096, 8192, (8, 64, 16, 16)) / 4096, random.integers(1, 4, (64, 64, 1, 1)) / 2
+    exact = np.einsum("nchw,oc->nohw", x, weight[..., 0, 0])
+    try:
+        error = float(np.abs(kernel.convolve(x, weight) / exact - 1).max())
+    except (CannotRun, RuntimeError) as reason:
+        return replace(probe, status="unsupported", note=summarize(reason, 160))
+    probe = replace(probe, kernel="convolution", error=error, limit=4 * TF32.unit_roundoff)
+    if error <= 16 * FP32.unit_roundoff:
+        return replace(probe, status="pass")
+    if error <= 4 * TF32.unit_roundoff:
+        return replace(probe, status="pass", weakness=True, note=f"convolutions use TF32 by default: error {error:.1e}")
+    return replace(probe, status="fail", note=f"a convolution is off by {error:.1e}")
+
+
+def _run(job: Job) -> Iterator[list[Probe]]:
+    import torch
+
+    cases, kernel = job.cases()[job.first :], _kernel(job)
+    for case in cases:
+        if case.name == TF32_DEFAULT:
+            yield [_tf32_default(kernel, blank(case, job.label, job.device))]
+            continue
+        results = kernel.run(case, flush=job.flush)
+        if job.device != "cpu":
+            torch.cuda.synchronize(job.device)  # after a bad access the GPU is lost to this process, so it ends
+        torch.set_flush_denormal(False)  # or NumPy would flush too
+        yield list(judge(case, results, job.label, job.device, strict=job.backend != "onnxruntime"))
+
+
+def main() -> None:
+    with os.fdopen(os.dup(sys.stdout.fileno()), "w") as channel:
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # what a kernel prints must not mix in
+        try:
+            for probes in _run(Job(**json.loads(sys.argv[1]))):
+                print(json.dumps([asdict(each) for each in probes]), file=channel, flush=True)
+        except BndiagError as error:
+            json.dump(str(error), channel)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,94 @@
+"""The probes in the terminal: the matrix as one table, then the named ones."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from rich.console import Console
+
+from bndiag.records import Probe, Report
+from bndiag.wording import count, some
+from bndiag_cli.terminal import figure, print_labelled, print_table, text
+
+_MOST_REASONS = 6
+_MODES = {"inference": "eval", "training": "train", "batch": "no stats"}
+
+
+def _grouped(probes: Iterable[Probe], key: Callable[[Probe], Any]) -> dict[Any, list[Probe]]:
+    groups = defaultdict(list)
+    for each in probes:
+        groups[key(each)].append(each)
+    return groups
+
+
+def _where(probe: Probe) -> str:
+    return f"{probe.backend}, {probe.device}".replace(" without cuDNN", " native").removesuffix(", unknown")
+
+
+def _cell(probes: Sequence[Probe]) -> str:
+    statuses = Counter(each.status for each in probes)
+    if statuses["fail"]:
+        return f"{statuses['fail']} FAIL"
+    if statuses["pass"]:
+        return "ok" if statuses["pass"] == len(probes) else f"{statuses['pass']}/{len(probes)}"
+    return "-" if statuses["unsupported"] else "skip"
+
+
+def show_probes(console: Console, report: Report, everything: bool) -> None:
+    statuses = Counter(each.status for each in report.probes)
+    line = ", ".join(f"{statuses[each]:,} {each}" for each in ("pass", "fail", "unsupported", "skipped"))  # type: ignore[index]
+    console.print(
+        text(f"{'FAILED' if statuses['fail'] else 'PASSED'}: {line}", f"bold {'red' if statuses['fail'] else 'green'}")
+    )
+    print_labelled(console, "with", ", ".join(f"{name} {version}" for name, version in report.versions.items()))
+    matrix = [each for each in report.probes if each.name == "matrix" and each.dtype]
+    rows = [
+        (
+            where,
+            dtype.replace("bfloat", "bf").replace("float", "fp"),
+            *(_cell([each for each in probes if each.mode == mode and each.direction == "forward"]) for mode in _MODES),
+            _cell([each for each in probes if each.direction == "backward"]),
+            figure(max((each.error for each in probes if each.error is not None), default=None)),
+        )
+        for (where, dtype), probes in _grouped(matrix, lambda each: (_where(each), each.dtype)).items()
+    ]
+    console.print()
+    print_table(console, ("ranks 2-7, both layouts", "dtype", *_MODES.values(), "backward", "error"), rows)
+    console.print(text("7/11: the rest are unsupported or skipped; -: all are unsupported", "dim"))
+    for where, probes in _grouped(matrix, _where).items():
+        if len(kernels := Counter(each.kernel for each in probes if each.kernel and each.error is not None)) > 1:
+            print_labelled(console, "kernels", f"{where}: " + "; ".join(f"{name} ({n})" for name, n in kernels.items()))
+    console.print()
+    for name, probes in _grouped(
+        (each for each in report.probes if each.name != "matrix"), lambda each: each.name
+    ).items():
+        _show_named(console, name, probes)
+    for status, label in (("fail", "FAIL"), ("unsupported", "unsupp."), ("skipped", "skipped")):
+        _show_reasons(console, label, [each for each in report.probes if each.status == status], everything)
+
+
+def _show_named(console: Console, name: str, probes: Sequence[Probe]) -> None:
+    statuses = {each.status for each in probes}
+    label = "FAIL" if "fail" in statuses else "skipped" if "pass" not in statuses else "pass"
+    label = "weak" if label == "pass" and any(each.weakness for each in probes) else label
+    print_labelled(console, label, name, {"FAIL": "bold red", "weak": "yellow"}.get(label, "green"))
+    noted = _grouped((each for each in probes if each.note and each.status == "pass"), lambda each: each.note)
+    for note, group in noted.items():
+        layouts = {each.layout for each in group}
+        layout = f" ({layouts.pop()})" if len(layouts) == 1 < len({each.layout for each in probes}) else ""
+        print_labelled(
+            console, "", f"{some(dict.fromkeys(each.kernel or _where(each) for each in group))}{layout}: {note}"
+        )
+
+
+def _show_reasons(console: Console, label: str, probes: Sequence[Probe], everything: bool) -> None:
+    groups = _grouped(probes, lambda each: (_where(each), each.name if label == "FAIL" else "", each.note))
+    if groups and label == "FAIL":
+        console.print()
+    for (where, name, note), group in list(groups.items())[: None if everything else _MOST_REASONS]:
+        first = group[0]
+        case = f" {name}, {first.dtype}, {first.layout}, rank {first.rank}, {first.mode}" if name else ""
+        times = f" ({count(len(group), 'probe')})" if len(group) > 1 else ""
+        print_labelled(console, label, f"{where}{case}: {note}{times}", "bold red" if label == "FAIL" else "dim")
+    if len(groups) > _MOST_REASONS and not everything:
+        print_labelled(console, "", f"and {len(groups) - _MOST_REASONS} more; --all lists them")

@@ -1,0 +1,144 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+
+import bndiag
+from bndiag.probing.answers import answers
+from bndiag.probing.cases import matrix, named
+from bndiag.probing.judging import judge
+from bndiag.probing.torch_kernel import TorchKernel
+from bndiag.probing.worker import _tf32_default
+from bndiag.records import Probe
+from tests.probing import broken_kernels as broken
+
+
+def probed(function, name):
+    kernel = TorchKernel(torch.device("cpu"), function, "mine")
+    cases = [each for each in named() if each.name == name]
+    return [probe for case in cases for probe in judge(case, kernel.run(case, False), "mine", "cpu", strict=True)]
+
+
+@pytest.mark.parametrize(
+    ("name", "function", "words"),
+    [
+        ("inference-gradient", broken.zero_gradient, "grad_x is 0 where it should be 1.99998"),
+        ("no-running-statistics", broken.needs_statistics, "running statistics are required"),
+        ("tiny-variance", lambda x, mean, *rest: broken.epsilon_outside(x, mean + 1e-4, *rest), "y is"),
+        ("epsilon-clamp", broken.clamps_epsilon, "epsilon 1e-12 is clamped to 1e-05"),
+        ("subnormal-variance", broken.clamps_epsilon, "clamped"),
+        ("training-float64", broken.unwritten, "-6.27744e+66, which is unwritten memory"),
+        ("training-float64", broken.overwrites_its_input, "overwrote x"),
+        ("training-float64", broken.forgets_to_update, "no known rule"),
+        ("channels-last-backward", broken.wrong_backward_layout, "grad_"),
+        ("fp16-large-variance", broken.one_pass, "y is"),
+        ("large-mean", broken.halves_its_input, "y is"),
+    ],
+)
+def test_each_named_probe_fails_on_a_broken_kernel_and_passes_on_torchs(name, function, words):
+    assert any(each.status == "fail" and words in each.note for each in probed(function, name))
+    assert {each.status for each in probed(torch.nn.functional.batch_norm, name)} == {"pass"}
+
+
+def test_the_ranks_with_a_wrong_gradient_are_told_apart():
+    assert [each.rank for each in probed(broken.zero_gradient, "inference-gradient") if each.status == "fail"] == [
+        2,
+        4,
+        5,
+    ]
+
+
+def test_a_known_weakness_passes_with_its_size():
+    (probe,) = probed(broken.one_pass, "large-mean")
+    assert (probe.status, probe.weakness, "off by" in probe.note) == ("pass", True, True)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "status", "weak"), [("float32", "pass", False), ("float16", "pass", True), ("bfloat16", "fail", False)]
+)
+def test_tf32_is_told_from_fp32_and_from_worse(dtype, status, weak):
+    class Rounding(TorchKernel):
+        def convolve(self, x, weight):
+            rounded = torch.tensor(x).to(getattr(torch, dtype)).double().numpy()
+            return super().convolve(rounded * (1.01 if dtype == "bfloat16" else 1), weight)
+
+    probe = _tf32_default(Rounding(torch.device("cpu")), Probe(name="", backend="", device="", status="skipped"))
+    assert (probe.status, probe.weakness) == (status, weak)
+
+
+def test_mpmaths_gradients_agree_with_autograd_on_the_plain_formula():
+    case = next(each for each in matrix() if (each.dtype, each.mode, each.x.ndim) == ("float64", "batch", 4))
+    leaves = [torch.tensor(each, requires_grad=True) for each in (case.x, case.scale, case.bias)]
+    y = broken.one_pass(leaves[0], None, None, *leaves[1:], True, 0, case.epsilon)
+    gradients = torch.autograd.grad(y, leaves, torch.tensor(case.gradient))
+    for name, expected in zip(("grad_x", "grad_scale", "grad_bias"), gradients, strict=True):
+        np.testing.assert_allclose(answers(case)[name].value, expected, rtol=1e-11)
+
+
+def test_this_machines_cpu_kernels_pass(cli, tmp_path):
+    result = cli("probe", "--device", "cpu", "--report", tmp_path / "probes.json")
+    probes = json.loads((tmp_path / "probes.json").read_text())["probes"]
+    assert (result.status, max(map(len, result.out.splitlines())) <= 80) == (0, True)
+    assert probes[0].keys() >= {
+        "name",
+        "backend",
+        "device",
+        "dtype",
+        "layout",
+        "rank",
+        "mode",
+        "status",
+        "error",
+        "kernel",
+    }
+    statuses = {(each["backend"], each["dtype"], each["status"]) for each in probes if each["name"] == "matrix"}
+    assert {each for each in statuses if each[1] == "bfloat16"} == {
+        ("torch", "bfloat16", "pass"),
+        ("onnxruntime", "bfloat16", "unsupported"),
+    }
+    assert all(each["weakness"] for each in probes if each["name"] == "denormal-flushing")
+    assert np.float32(1e-40) > 0  # the switch stayed in the child
+
+
+def test_a_crash_fails_one_case_and_the_rest_still_run(cli):
+    result = cli("probe", "--kernel", "tests.probing.broken_kernels:crashes", "--device", "cpu", "--format", "json")
+    failed = [each for each in result.json["probes"] if each["status"] != "pass"]
+    assert (result.status, [each["name"] for each in failed]) == (1, ["training-float64"])
+    assert "crashed" in failed[0]["note"]
+
+
+@pytest.mark.parametrize(
+    ("kernel", "words"), [("nothing:f", "No module named"), ("math:sqrt", "no probe could be run")]
+)
+def test_a_kernel_that_cannot_be_called_is_refused(cli, kernel, words):
+    cli("probe", "--kernel", kernel, "--device", "cpu").assert_refused(words)
+
+
+def test_a_kernel_in_another_language_is_judged_through_files(cli, tmp_path):
+    folder = tmp_path / "cases"
+    assert cli("probe", "--export", folder).status == 0
+    cli("probe", "--check", folder).assert_refused("no probe could be run")
+    cases = [each for each in json.loads((folder / "probes.json").read_text())["cases"] if each["dtype"] == "float32"]
+    cases = [each for each in cases if (each["name"], each["mode"]) == ("matrix", "inference")]
+    for case in cases:
+        path, axis = folder / case["folder"], -1 if case["layout"] == "channels_last" else 1
+        x, scale, bias, mean, variance = (
+            np.fromfile(path / f"{n}.bin", "f") for n in ("x", "scale", "bias", "mean", "variance")
+        )
+        y = (np.moveaxis(x.reshape(case["shape"]), axis, -1) - mean) / np.sqrt(
+            variance + case["epsilon"]
+        ) * scale + bias
+        np.ascontiguousarray(np.moveaxis(y, -1, axis)).tofile(path / "actual" / "y.bin")
+    assert [each.status for each in bndiag.probe(check=folder).probes].count("pass") == len(cases) == 11
+    np.save(path / "actual" / "y.npy", np.zeros(case["shape"]))
+    assert cli("probe", "--check", folder).status == 1
+
+
+@pytest.mark.gpu
+def test_the_gpus_kernels_run_and_are_named():
+    probes = bndiag.probe(device="cuda").probes
+    kernels = {each.kernel for each in probes if each.status == "pass"}
+    assert kernels >= {"cuDNN", "torch native CUDA", "onnxruntime CUDA", "onnxruntime CUDA, prefer_nhwc"}
+    assert [each for each in probes if each.status == "fail" and each.backend.startswith("torch")] == []
+    assert all(each.weakness for each in probes if each.name == "tf32-default")
