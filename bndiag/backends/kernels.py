@@ -54,6 +54,8 @@ class Kernels:
         self, x: Tensor, vectors: list[Tensor], epsilon: float, layout: Layout, training: bool
     ) -> KernelRun:
         on_gpu, last = self._target.device.type == "cuda", layout == "channels_last"
+        if last and on_gpu and x.dtype == torch.float16 and x.ndim != 4:
+            raise CannotRun("onnxruntime's channel-last fp16 kernel is only sound at rank 4; see `bndiag probe`")
         # The CPU provider has no channel-last kernel, but a matrix with a row per position has that layout.
         as_rows = last and not on_gpu
         data = x.movedim(1, -1).reshape(-1, x.shape[1]) if as_rows else x

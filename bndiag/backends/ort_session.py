@@ -26,6 +26,7 @@ def _failures() -> Iterator[None]:
         raise
     except Exception as error:  # onnxruntime's errors have no common base
         text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(cc|h):\d+ .*?\)( const)? ", "", str(error))
+        text = text.rpartition("Status Message: ")[2].rpartition(" was false. ")[2] or text
         raise CannotRun(f"onnxruntime: {summarize(Exception(text))}") from error
 
 

@@ -14,7 +14,8 @@ from bndiag.numerics.formats import Array, numpy_dtype
 from bndiag.probing.cases import Case
 from bndiag.probing.judging import Results
 
-_OUTPUTS = ("y", "running_mean", "running_variance")
+_OUTPUTS = ("y", "running_mean", "running_variance", "saved_mean", "saved_inverse_std")
+"""Training mode as opset 13 has it, since the CUDA provider does not take the later form."""
 
 
 class OrtKernel:
@@ -25,7 +26,8 @@ class OrtKernel:
         types = {name: helper.np_dtype_to_tensor_dtype(each.dtype) for name, each in feeds.items()}
         inputs = [helper.make_tensor_value_info(name, types[name], each.shape) for name, each in feeds.items()]
         graph = helper.make_graph([node], "probe", inputs, [onnx.ValueInfoProto(name=each) for each in node.output])
-        model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 15)])
+        opset = 15 if onnx.TensorProto.BFLOAT16 in types.values() and len(node.output) == 1 else 13
+        model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", opset)])
         session = Session(model.SerializeToString(), self._device, **options)
         if any(provider == CPU for provider, _, _ in session.placement):
             raise CannotRun("onnxruntime would run it on the CPU")
@@ -48,7 +50,6 @@ class OrtKernel:
             _OUTPUTS if training else _OUTPUTS[:1],
             epsilon=case.epsilon,
             momentum=case.momentum,
-            training_mode=int(training),
         )
         try:
             outputs, session = self._run(node, feeds, channels_last=last and on_gpu, flush_subnormals=flush)

@@ -88,8 +88,11 @@ class TorchKernel:
             x.requires_grad_(), *ones[:2], *(each.requires_grad_() for each in ones[2:]), True, 0.1, 1e-5
         )
         weight = torch.ones(8, x.shape[1], 1, 1).to(x).contiguous(memory_format=torch.channels_last)
-        for loss in (functional.conv2d(y, weight).sum(), functional.mse_loss(y, torch.zeros(x.shape).to(x))):
-            (gradient,) = torch.autograd.grad(loss, y, retain_graph=True)
+        enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, True  # for the convolution alone
+        losses = functional.conv2d(y, weight).sum(), functional.mse_loss(y, torch.zeros(x.shape).to(x))
+        gradients = [torch.autograd.grad(loss, y, retain_graph=True)[0] for loss in losses]
+        torch.backends.cudnn.enabled = enabled
+        for gradient in gradients:
             with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
                 torch.autograd.grad(y, x, gradient, retain_graph=True)
                 torch.cuda.synchronize(self._device)

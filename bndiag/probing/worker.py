@@ -86,7 +86,7 @@ def _tf32_default(kernel: "TorchKernel | OrtKernel", probe: Probe) -> Probe:
         error = float(np.abs(kernel.convolve(x, weight) / exact - 1).max())
     except (CannotRun, RuntimeError) as reason:
         return replace(probe, status="unsupported", note=summarize(reason, 160))
-    probe = replace(probe, kernel="convolution", error=error, limit=4 * TF32.unit_roundoff)
+    probe = replace(probe, error=error, limit=4 * TF32.unit_roundoff)
     if error <= 16 * FP32.unit_roundoff:
         return replace(probe, status="pass")
     if error <= 4 * TF32.unit_roundoff:

@@ -102,3 +102,10 @@ def test_a_fall_back_to_the_cpu_is_never_called_a_gpu_run(tmp_path):
 def test_a_gpu_that_is_not_there():
     with pytest.raises(BndiagError, match="the last GPU"):
         scanned(nn.BatchNorm2d(3), device=f"cuda:{torch.cuda.device_count()}")
+
+
+def test_a_kernel_that_would_crash_is_not_called(tmp_path):
+    graph = Graph((2, 4, 6), dtype=np.float16)
+    graph.norm("x")
+    report = scanned(graph.save(tmp_path), device="cuda")
+    assert (report.run.backend, "rank 4" in skipped_text(report)) == ("onnxruntime", True)
