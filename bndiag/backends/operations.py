@@ -130,7 +130,9 @@ class Operation:
             return self.function, (*self.args[:2], False), {}  # nothing is half any more
 
         def wide_type(x: object) -> object:
-            return torch.float64 if isinstance(x, torch.dtype) and x.is_floating_point else x
+            if not isinstance(x, torch.dtype):
+                return x
+            return torch.float64 if x.is_floating_point else torch.complex128 if x.is_complex else x
 
         return self.function, tree_map(wide_type, self.args), tree_map(wide_type, self.kwargs)
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from bndiag.errors import BndiagError, summarize
 from bndiag.loaders.onnx_graphs import STANDARD_DOMAINS, attributes, declared_shape, is_op, reads, subgraphs
 from bndiag.numerics.formats import Array
 
@@ -19,7 +20,12 @@ def tensor_array(tensor: onnx.TensorProto, folder: Path) -> Array:
     if onnx.external_data_helper.uses_external_data(tensor):
         reference, tensor = tensor, onnx.TensorProto()
         tensor.CopyFrom(reference)
-    return onnx.numpy_helper.to_array(tensor, str(folder))
+    try:
+        return onnx.numpy_helper.to_array(tensor, str(folder))
+    except (ValueError, TypeError, LookupError, OSError, onnx.checker.ValidationError) as error:
+        raise BndiagError(
+            f"the model's tensor {tensor.name!r} is damaged ({summarize(error, 120)}); save or download it again"
+        ) from error
 
 
 def sparse_array(sparse: onnx.SparseTensorProto, folder: Path) -> Array:

@@ -66,6 +66,7 @@ def load_onnx(path: Path) -> Model:
     if not proto.graph.node or not proto.opset_import:
         raise damaged(path, "it holds no ONNX graph with nodes and an opset")
     try:
+        _check_text(proto.graph)
         if proto.functions:
             proto = inline_functions(proto)
         _check_external_data(proto, path)
@@ -78,6 +79,14 @@ def load_onnx(path: Path) -> Model:
     except (ValueError, TypeError, LookupError, RuntimeError, onnx.checker.ValidationError) as error:
         raise damaged(path, summarize(error)) from error
     return Model(str(path), "onnx", layers, _stored_format(proto.graph), source, inputs, (), skipped, source.floats)
+
+
+def _check_text(graph: onnx.GraphProto) -> None:
+    """protobuf hands over as bytes what is not UTF-8."""
+    for node in (node for each in all_graphs(graph) for node in each.node):
+        words = (node.op_type, node.domain, *node.input, *node.output, *(each.name for each in node.attribute))
+        if any(isinstance(each, bytes) for each in words):
+            raise ValueError("an operator, attribute or tensor has a name that is not UTF-8")
 
 
 def inline_functions(proto: onnx.ModelProto) -> onnx.ModelProto:
