@@ -12,7 +12,8 @@ from bndiag.wording import decode
 
 _NUMBER = (int, float)
 MODEL_KEYS: dict[str, Any] = {
-    "input": (str, list, dict), "ref": str, "actual": str, "map": dict, "shape": (str, list, dict), "seed": int,
+    "input": (str, list, dict), "ref": str, "actual": str, "map": dict, "image": dict,
+    "shape": (str, list, dict), "seed": int,
     "batch-size": int, "outputs": (str, list), "device": str, "backend": str, "precision": str,
     "tolerance": _NUMBER, "assume-epsilon": _NUMBER, "factory": str, "weights": str, "static": bool,
     "fail-on": str, "strict": bool, "ignore": list, "allow-no-batch-norm": bool,

@@ -1,5 +1,7 @@
 """The errors that bndiag raises on purpose."""
 
+import re
+
 
 class BndiagError(Exception):
     """The job cannot be done with what was given. The message is one line: the cause and the next step."""
@@ -27,8 +29,8 @@ def describe(error: Exception) -> str:
     """The one line that the user gets for any error."""
     if isinstance(error, BndiagError):
         return str(error)
-    if isinstance(error, MemoryError):
-        return "out of memory; pass a smaller --batch-size or --shape, or use --static"
+    if isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", str(error)):
+        return "out of memory; pass a smaller --batch-size or --shape, or on a GPU --device cpu"
     return (
         f"internal error, a bug in bndiag: {type(error).__name__}: {summarize(error)}; "
         "run it again with BNDIAG_DEBUG=1 and report what that prints"

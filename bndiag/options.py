@@ -14,6 +14,7 @@ class Options(TypedDict, total=False):
     """Each is the command-line option of the same name. None means its default."""
 
     shape: str | Sequence[int] | Mapping[str, str | Sequence[int]] | None
+    image: Mapping[str, object] | None
     seed: int | None
     batch_size: int | None
     outputs: str | Sequence[str] | None

@@ -30,6 +30,7 @@ class Settings:
     """Validated options. `bndiag.scan` documents each. The key "" in `shapes` means the first input."""
 
     shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    image: Mapping[str, object] = field(default_factory=dict)
     seed: int = 0
     batch_size: int | None = None
     outputs: Sequence[str] = ()

@@ -20,7 +20,7 @@ def candidate_feeds(model: Model, inputs: Any, settings: Settings) -> list[Feed]
     """Readings of the inputs to try in turn, since only a run tells whether a guessed shape works."""
     if inputs is None:
         return made_up_feeds(model, settings)
-    sources = input_sources(model, inputs)
+    sources = input_sources(model, inputs, settings.image)
     if sources is None:
         feeds = [_call_feed(Call.of_inputs(model, inputs))]
         if is_tensor(inputs) and len(model.inputs) == 1:  # it may be channel-last, or lack its batch axis

@@ -60,7 +60,7 @@ def given_feed(specs: Sequence[InputSpec], sources: Sequence[Source], settings: 
         absent |= {spec.name: spec for spec in specs if spec.name not in fits}
     if not samples:
         raise BndiagError("no inputs were given; pass an array or a path, or None for made-up ones")
-    assumptions = list(notes.values())
+    assumptions = [*dict.fromkeys(source.note for source in sources if source.note), *notes.values()]
     if absent:
         assumptions.append(f"nothing given fits {some(absent)}, so that was made up")
     fixed = _fixed_batch(specs)

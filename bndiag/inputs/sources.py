@@ -10,8 +10,9 @@ from typing import Any
 from bndiag.errors import BndiagError
 from bndiag.inputs.feed import InputArrays, InputFiles, check_names
 from bndiag.inputs.fitting import is_input_name
+from bndiag.inputs.images import Preprocessing, image_files
 from bndiag.loaders.dumps import MANIFEST_NAME, dump_files, read_dump
-from bndiag.loaders.sniff import sniff
+from bndiag.loaders.sniff import natural_order, sniff
 from bndiag.loaders.weights import is_tensor, to_array
 from bndiag.model import InputSpec, Model
 from bndiag.numerics.formats import Array
@@ -27,13 +28,14 @@ class Source:
     name: str
     label: str
     readers: Sequence[Reader]
+    note: str | None = None
 
 
 def array_source(name: str, tensor: Any) -> Source:
     return Source(name, "given", [("the input", partial(dict, array=to_array(tensor)))])
 
 
-def input_sources(model: Model, inputs: Any) -> list[Source] | None:
+def input_sources(model: Model, inputs: Any, image_options: Mapping[str, object]) -> list[Source] | None:
     """None for objects that are to be passed to a module as they are."""
     if not model.inputs:
         raise BndiagError(f"{model.path}: the model takes no inputs; drop --input")
@@ -50,7 +52,11 @@ def input_sources(model: Model, inputs: Any) -> list[Source] | None:
     check_names((name for name, _ in items), model.inputs, "--input")
     sources = []
     for name, item in items:
-        if isinstance(item, str | os.PathLike):
+        if isinstance(item, str | os.PathLike) and (pictures := sorted(image_files(Path(item)), key=natural_order)):
+            how = Preprocessing.of(image_options, next(spec for spec in model.inputs if name in ("", spec.name)))
+            readers: list[Reader] = [(str(each), partial(how.read, each)) for each in pictures]
+            sources.append(Source(name, str(item), readers, str(how)))
+        elif isinstance(item, str | os.PathLike):
             sources.append(Source(name, str(item), _readers(Path(item), () if name else model.inputs)))
         elif is_tensor(item):
             sources.append(array_source(name, item))

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from bndiag.errors import BndiagError
+from bndiag.loaders.shards import indexed_names, is_later_shard
 from bndiag.loaders.sniff import sniff
 from bndiag.model import Model
 from bndiag.settings import Settings
@@ -28,7 +29,7 @@ def load_model(source: object, settings: Settings) -> Model:
         from bndiag.loaders.onnx_file import load_onnx
 
         return load_onnx(path)
-    if kind in ("torch", "torchscript", "pt2", "pickle", "safetensors"):
+    if kind in ("torch", "torchscript", "pt2", "pickle", "safetensors") or (kind == "json" and indexed_names(path)):
         from bndiag.loaders.checkpoint import load_checkpoint
 
         return load_checkpoint(path, kind, settings)
@@ -46,6 +47,8 @@ def is_model_file(path: Path) -> bool:
     if os.path.isdir(path) or path.suffix.lower() in (".pb", ".raw", ".dat", ".csv"):  # noqa: PTH112
         return False
     kind = sniff(path)
+    if kind == "json":
+        return bool(indexed_names(path))
     if kind == "hdf5":
         from bndiag.loaders.hdf5 import open_hdf5
         from bndiag.loaders.keras_file import is_keras
@@ -65,5 +68,5 @@ def find_models(folder: Path) -> list[Path]:
     for parent, folders, files in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith(".") and name != "site-packages"]
         names = (name for name in files if name.lower().endswith(MODEL_SUFFIXES + _ALSO_MODELS))
-        found += [Path(parent, name) for name in names if not name.startswith(".")]
+        found += [Path(parent, name) for name in names if not name.startswith(".") and not is_later_shard(name)]
     return sorted(found)

@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from bndiag.errors import BndiagError, summarize
+from bndiag.loaders.exported_program import read_exported
 from bndiag.loaders.inert_pickle import StandIn, read_pickle
-from bndiag.loaders.sniff import Kind, damaged
+from bndiag.loaders.shards import shard_files
+from bndiag.loaders.sniff import Kind, damaged, sniff
 from bndiag.loaders.torch_layers import extract_layers
 from bndiag.loaders.weights import Weights, from_module, from_state_dict, is_module, is_tensor, join, to_array
 from bndiag.model import TRAINING_COUNTERS, Model
@@ -22,7 +24,7 @@ _MAX_WRAPPING = 3
 
 def load_checkpoint(path: Path, kind: Kind, settings: Settings) -> Model:
     content = _read(path, kind, settings)
-    entries = dict(_entries(content, "", ordered=kind != "safetensors"))
+    entries = dict(_entries(content, "", ordered=kind not in ("safetensors", "json")))
     key = _choose(path, entries, settings.weights)
     holder, weights = entries[key]
     assumptions: tuple[str, ...] = (f"the weights are the checkpoint's entry {key!r}",) if key else ()
@@ -75,15 +77,20 @@ def holds_weights(path: Path, kind: Kind) -> bool:
 
 
 def _read(path: Path, kind: Kind, settings: Settings) -> object:
+    if (shards := shard_files(path)) != [path]:
+        parts = (_read_one(each, sniff(each), settings) for each in shards)
+        return {key: value for part in parts if isinstance(part, Mapping) for key, value in part.items()}
+    return _read_one(path, kind, settings)
+
+
+def _read_one(path: Path, kind: Kind, settings: Settings) -> object:
     if kind == "safetensors":
         return read_safetensors(path)
     if settings.trust:
         from bndiag.loaders.torch_module import load_trusted
 
         return load_trusted(path, kind)
-    if kind == "pt2":
-        raise BndiagError(f"{path}: loading a .pt2 file can run code; pass --trust if you know its source")
-    return read_pickle(path, zipped=kind != "pickle")
+    return read_exported(path) if kind == "pt2" else read_pickle(path, zipped=kind != "pickle")
 
 
 def read_safetensors(path: Path) -> dict[str, Array]:
@@ -101,6 +108,9 @@ def read_safetensors(path: Path) -> dict[str, Array]:
 
 def _entries(content: Any, key: str, *, ordered: bool, depth: int = 0) -> Iterator[tuple[str, tuple[Any, Weights]]]:
     """Every module and state dict in a checkpoint, with the keys that lead to it."""
+    if isinstance(content, Weights):
+        yield key, (None, content)
+        return
     if is_module(content):
         yield key, (content, from_module(content))
         return

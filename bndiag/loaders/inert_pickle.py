@@ -19,7 +19,7 @@ from typing import IO, Any, ClassVar
 import numpy as np
 
 from bndiag.errors import BndiagError, summarize
-from bndiag.loaders.sniff import damaged
+from bndiag.loaders.sniff import check_size, damaged
 from bndiag.numerics.formats import Array, numpy_dtype
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
@@ -77,7 +77,7 @@ class _Mapping(dict[Any, Any]):
 
 
 @dataclass(frozen=True)
-class _Storage:
+class Storage:
     """`positions` says where in an old-format file each storage starts."""
 
     key: str
@@ -90,7 +90,7 @@ class _Storage:
 class StoredTensor:
     """A tensor in a file, whose bytes are read when they are asked for."""
 
-    storage: _Storage
+    storage: Storage
     offset: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -109,7 +109,7 @@ class StoredTensor:
 
 
 def _rebuild_tensor(storage: object, offset: int, shape: Any, strides: Any, *rest: object) -> object:
-    if not isinstance(storage, _Storage):
+    if not isinstance(storage, Storage):
         return None
     named = [getattr(each, "pickled_name", "") for each in rest]  # newer dtypes come as an argument
     dtype = storage.dtype or next((name[6:] for name in named if name.startswith("torch.")), None)
@@ -160,7 +160,7 @@ class _Unpickler(pickle.Unpickler):
             return saved[1]
         dtype = _STORAGE_DTYPES.get(saved[1].pickled_name.rpartition(".")[2])
         self.item_sizes[str(saved[2])] = numpy_dtype(dtype).itemsize if dtype else 1
-        return _Storage(str(saved[2]), dtype, self._read, self.positions)
+        return Storage(str(saved[2]), dtype, self._read, self.positions)
 
 
 def read_pickle(path: Path, *, zipped: bool, pickled: bytes | None = None) -> object:
@@ -181,16 +181,23 @@ def read_pickle(path: Path, *, zipped: bool, pickled: bytes | None = None) -> ob
         raise damaged(path, summarize(error, 120)) from error
 
 
-def _read_archive(path: Path, pickled: bytes | None) -> object:
-    archive = zipfile.ZipFile(path)  # stays open for as long as a tensor refers to it
-    root = next(name for name in archive.namelist() if name.partition("/")[2] == "data.pkl")[:-8]
+def member_reader(path: Path, archive: zipfile.ZipFile, folder: str) -> Callable[[str], bytes]:
+    """The function that reads a file of this folder of the archive."""
+    check_size(path, max(each.file_size for each in archive.infolist()))
 
-    def read(key: str) -> bytes:
+    def read(name: str) -> bytes:
         try:
-            return archive.read(f"{root}data/{key}")
+            return archive.read(folder + name)
         except Exception as error:  # zipfile and its decompressors each have their own
             raise damaged(path, summarize(error, 120)) from error
 
+    return read
+
+
+def _read_archive(path: Path, pickled: bytes | None) -> object:
+    archive = zipfile.ZipFile(path)  # stays open for as long as a tensor refers to it
+    root = next(name for name in archive.namelist() if name.partition("/")[2] == "data.pkl")[:-8]
+    read = member_reader(path, archive, f"{root}data/")
     return _Unpickler(io.BytesIO(pickled or archive.read(f"{root}data.pkl")), read, archive).load()
 
 

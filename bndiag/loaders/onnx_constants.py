@@ -12,7 +12,7 @@ from bndiag.errors import BndiagError, summarize
 from bndiag.loaders.onnx_graphs import STANDARD_DOMAINS, attributes, declared_shape, is_op, reads, subgraphs
 from bndiag.numerics.formats import Array
 
-MAX_FILL_ELEMENTS = 2**31
+MAX_TENSOR_ELEMENTS = 2**31
 
 
 def tensor_array(tensor: onnx.TensorProto, folder: Path) -> Array:
@@ -50,7 +50,7 @@ def constant_array(node: onnx.NodeProto, folder: Path) -> Array:
 
 def _checked(sizes: Iterable[int]) -> tuple[int, ...]:
     shape = tuple(int(size) for size in sizes)
-    if math.prod(shape) > MAX_FILL_ELEMENTS:
+    if math.prod(shape) > MAX_TENSOR_ELEMENTS:
         raise ValueError(f"it asks for a constant of shape {shape}")
     return shape
 

@@ -11,7 +11,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from bndiag.errors import BndiagError, summarize
-from bndiag.loaders.onnx_constants import tensor_array
+from bndiag.loaders.onnx_constants import MAX_TENSOR_ELEMENTS, tensor_array
 from bndiag.loaders.onnx_graphs import (
     STANDARD_DOMAINS,
     all_graphs,
@@ -61,7 +61,7 @@ def load_onnx(path: Path) -> Model:
     try:
         proto = onnx.load(path, format="protobuf", load_external_data=False)
     except DecodeError:
-        raise damaged(path, "it does not parse as ONNX") from None
+        raise damaged(path, "it does not parse as ONNX, or nests graphs over 30 deep") from None
     opset = next((each.version for each in proto.opset_import if each.domain in STANDARD_DOMAINS), None)
     if not proto.graph.node or not proto.opset_import:
         raise damaged(path, "it holds no ONNX graph with nodes and an opset")
@@ -69,7 +69,7 @@ def load_onnx(path: Path) -> Model:
         _check_text(proto.graph)
         if proto.functions:
             proto = inline_functions(proto)
-        _check_external_data(proto, path)
+        _check_tensors(proto, path)
         _sort(proto.graph)
         names = _name_nodes(proto.graph)
         _settle_optional_outputs(proto.graph)
@@ -102,9 +102,14 @@ def inline_functions(proto: onnx.ModelProto) -> onnx.ModelProto:
     return onnx.inliner.inline_local_functions(proto, convert_version=True)
 
 
-def _check_external_data(proto: onnx.ModelProto, path: Path) -> None:
+def _check_tensors(proto: onnx.ModelProto, path: Path) -> None:
     ends: dict[str, int] = {}
     for tensor in all_tensors(proto.graph):
+        if math.prod(tensor.dims) > MAX_TENSOR_ELEMENTS:
+            raise BndiagError(
+                f"{path}: its tensor {tensor.name!r} claims {math.prod(tensor.dims):,} elements, over the limit of "
+                f"{MAX_TENSOR_ELEMENTS:,}; the file is probably damaged, so export it again"
+            )
         if onnx.external_data_helper.uses_external_data(tensor):
             entry = {each.key: each.value for each in tensor.external_data}
             location, end = entry["location"], int(entry.get("offset", 0)) + int(entry.get("length", 0))

@@ -11,7 +11,9 @@ from bndiag.errors import BndiagError
 from bndiag.numerics.formats import Array
 from bndiag.wording import decode
 
-_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?|[-+]?(nan|inf|infinity)(\(ind\))?", re.IGNORECASE)
+_NUMBER = re.compile(
+    r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?|[-+]?(nan|inf|infinity)(\(ind\))?", re.IGNORECASE | re.ASCII
+)
 _DIGITS = re.compile(r"[-+]?(\d*)\.?(\d*)(?:[eE]([-+]?\d+))?")
 _SAMPLED_FIELDS = 2000
 
@@ -24,7 +26,8 @@ def read_text_array(path: Path) -> tuple[Array, float]:
     ]
     separator = _separator([line for _, line in lines[-20:]])
     rows = [(number, _fields(line, separator)) for number, line in lines]
-    start = next((index for index, (_, row) in enumerate(rows) if all(map(_NUMBER.fullmatch, row))), None)
+    rows = _without_labels(rows)
+    start = next((index for index, (_, row) in enumerate(rows) if _is_data(row)), None)
     if start is None:
         raise BndiagError(f"{path}: holds no row of numbers alone; save the values without labels")
     fields = []
@@ -50,6 +53,21 @@ def _fields(line: str, separator: str | None) -> list[str]:
     while fields and not fields[-1]:
         fields.pop()
     return fields
+
+
+def _is_data(row: list[str]) -> bool:
+    """Also with one bad cell, which must be refused rather than take its row for a header."""
+    numbers = [each for each in row if _NUMBER.fullmatch(each)]
+    return len(numbers) == len(row) or (2 * len(numbers) >= len(row) and not all(map(str.isdigit, numbers)))
+
+
+def _without_labels(rows: list[tuple[int, list[str]]]) -> list[tuple[int, list[str]]]:
+    """Drops a first or last column that holds no number in any row."""
+    for end, kept in ((0, slice(1, None)), (-1, slice(-1))):
+        wide = [row for _, row in rows if len(row) > 1]
+        if len(wide) > 1 and not any(re.match(r"[-+(]?[.,]?\d|nan$|[-+]?inf", row[end], re.IGNORECASE) for row in wide):
+            rows = [(number, row[kept] if len(row) > 1 else row) for number, row in rows]
+    return rows
 
 
 def _without_numbering(rows: list[tuple[int, list[str]]]) -> list[tuple[int, list[str]]]:

@@ -17,6 +17,7 @@ import numpy as np
 from bndiag.errors import BndiagError
 from bndiag.loaders.checkpoint import stored_weights
 from bndiag.loaders.inert_pickle import StoredTensor
+from bndiag.loaders.shards import shard_files
 from bndiag.loaders.sniff import sniff
 from bndiag.loaders.torch_layers import parameter_keys
 from bndiag.loaders.weights import join, plain_key, to_array
@@ -33,6 +34,8 @@ class CheckpointEditor:
         self._kind = sniff(self._path)
         if self._kind == "pt2":
             raise BndiagError(f"{model.path}: a .pt2 file cannot be repaired; fix the checkpoint, and export it again")
+        if len(shard_files(self._path)) > 1 or self._kind == "json":
+            raise BndiagError(f"{model.path}: a sharded checkpoint cannot be repaired; save it as one file")
         self._weights = stored_weights(self._path, self._kind, self._entry)
         self._tensors: dict[str, Array] = {}
         self._epsilons: dict[int, float] = {}

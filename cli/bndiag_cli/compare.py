@@ -18,6 +18,7 @@ def compare(
     actual: options.Actual = None,
     pairs: options.Pairs = None,
     inputs: options.Inputs = None,
+    image: options.Image = None,
     shapes: options.Shapes = None,
     seed: options.Seed = None,
     batch_size: options.BatchSize = None,

@@ -24,6 +24,7 @@ def dump(
     ] = False,
     tensors: Annotated[str, typer.Option(metavar="all|batch-norms|outputs", help="Which activations to save.")] = "all",
     inputs: options.Inputs = None,
+    image: options.Image = None,
     shapes: options.Shapes = None,
     seed: options.Seed = None,
     batch_size: options.BatchSize = None,

@@ -24,6 +24,7 @@ def fix(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Verify the repair, and write nothing.")] = False,
     pairs: options.Pairs = None,
     inputs: options.Inputs = None,
+    image: options.Image = None,
     shapes: options.Shapes = None,
     seed: options.Seed = None,
     batch_size: options.BatchSize = None,

@@ -20,6 +20,7 @@ def gate(
     actual: options.Actual = None,
     pairs: options.Pairs = None,
     inputs: options.Inputs = None,
+    image: options.Image = None,
     shapes: options.Shapes = None,
     seed: options.Seed = None,
     batch_size: options.BatchSize = None,

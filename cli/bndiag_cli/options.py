@@ -14,11 +14,19 @@ if TYPE_CHECKING:
 Inputs = Annotated[
     list[str] | None,
     Option(
-        "--input", metavar="[NAME=]PATH", help="Real inputs: .npy, .npz or a folder of them. Default: seeded N(0,1)."
+        "--input",
+        metavar="[NAME=]PATH",
+        help="Real inputs: arrays, images, or a folder of them. Default: seeded N(0,1).",
     ),
 ]
 Shapes = Annotated[
     list[str] | None, Option("--shape", metavar="[NAME=]1x3x224x224", help="The shape of a made-up input.")
+]
+Image = Annotated[
+    list[str] | None,
+    Option(
+        metavar="KEY=VALUE", help="For PNG and JPEG inputs: size=HxW, divide=255, mean=, std=, order=bgr; or imagenet."
+    ),
 ]
 Seed = Annotated[int | None, Option(metavar="N", help="The seed for made-up inputs. Default: 0.")]
 BatchSize = Annotated[int | None, Option(metavar="N", help="Samples to run at a time. Default: by their size.")]
@@ -104,6 +112,7 @@ def library_options(given: Mapping[str, Any]) -> dict[str, Any]:
         **{name: given.get(name) for name in plain},
         **{name: given.get(name) or None for name in ("trust", "static", "exact")},
         "shape": _pairs("--shape", given.get("shapes")),
+        "image": dict(each.partition("=")[::2] for each in given.get("image") or ()) or None,
         "map": _pairs("--map", given.get("pairs")),
         "outputs": [name for value in given.get("outputs") or () for name in value.split(",") if name] or None,
     }

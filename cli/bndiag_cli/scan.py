@@ -15,6 +15,7 @@ def scan(
         list[Path], typer.Argument(metavar="MODEL", help="ONNX, PyTorch or Keras files, or folders.", readable=False)
     ],
     inputs: options.Inputs = None,
+    image: options.Image = None,
     shapes: options.Shapes = None,
     seed: options.Seed = None,
     batch_size: options.BatchSize = None,

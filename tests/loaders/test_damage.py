@@ -10,12 +10,14 @@ from safetensors.torch import save_file
 import bndiag
 from bndiag.loaders.dumps import read_dump
 from tests.graphs import chain, images
-from tests.nets import small_net
+from tests.nets import batch, small_net
 
 MODELS = {
     "m.onnx": lambda path: chain(2).save(path),
     "state.pt": lambda path: torch.save(small_net().state_dict(), path),
     "old.pt": lambda path: torch.save(small_net(), path, _use_new_zipfile_serialization=False),
+    "script.pt": lambda path: torch.jit.script(small_net()).save(path),
+    "m.pt2": lambda path: torch.export.save(torch.export.export(small_net(), (batch(),)), path),
     "m.safetensors": lambda path: save_file(small_net().state_dict(), path),
 }
 DUMPS = {

@@ -26,6 +26,11 @@ def prefixed(state, prefix):
     return {prefix + key: value for key, value in state.items()}
 
 
+def exported(net, path):
+    with path.open("wb") as file:
+        torch.export.save(torch.export.export(net, (batch().to(net[0].weight),)), file)
+
+
 WRITERS = {
     "state dict": lambda net, path: torch.save(net.state_dict(), path),
     "old format": lambda net, path: torch.save(net.state_dict(), path, _use_new_zipfile_serialization=False),
@@ -38,6 +43,7 @@ WRITERS = {
     "module in a checkpoint": lambda net, path: torch.save({"model": None, "ema": net}, path),
     "scripted": lambda net, path: torch.jit.script(net).save(path),
     "traced": lambda net, path: torch.jit.trace(net, batch().to(net[0].weight)).save(path),
+    "exported": exported,
     "training checkpoint": lambda net, path: torch.save(
         {
             "optimizer": torch.optim.Adam(net.parameters()).state_dict(),
@@ -64,7 +70,9 @@ def test_every_form_gives_the_stored_parameters(tmp_path, form, dtype):
         assert f"torch.{found.variance.dtype.name}" == str(dtype)
         expected = (module.weight, module.bias, module.running_mean, module.running_var)
         assert [each.tolist() for each in found.stored.values()] == [each.tolist() for each in expected]
-        assert found.epsilon_source == ("model" if "module" in form or form in ("scripted", "traced") else "assumed")
+        assert found.epsilon_source == (
+            "model" if "module" in form or form in ("scripted", "traced", "exported") else "assumed"
+        )
         assert found.epsilon == 1e-5
 
 

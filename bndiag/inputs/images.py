@@ -1,0 +1,106 @@
+"""PNG and JPEG files as a model's input."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from bndiag.configuration import suggestion
+from bndiag.errors import BndiagError, summarize
+from bndiag.loaders.sniff import damaged
+from bndiag.model import InputSpec
+from bndiag.numerics.formats import Array
+from bndiag.wording import spell_shape
+
+_IMAGENET = {"mean": "0.485,0.456,0.406", "std": "0.229,0.224,0.225"}
+_KEYS = ("size", "divide", "mean", "std", "order", "imagenet")
+_SUFFIXES = (".png", ".jpg", ".jpeg")
+
+
+def image_files(path: Path) -> list[Path]:
+    """The file, or those of the folder, that are images by their content."""
+    if not path.is_dir():
+        return [path] if path.is_file() and _is_image(path) else []
+    files = [each for each in path.iterdir() if each.is_file() and not each.name.startswith(".")]
+    if any(each.suffix.lower() in (".npy", ".npz") for each in files):
+        return []  # the pictures only show what the arrays hold
+    return [each for each in files if each.suffix.lower() in _SUFFIXES or _is_image(each)]
+
+
+def _is_image(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4).startswith((b"\x89PNG", b"\xff\xd8\xff"))
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """Resize to `size` (height, width), order the channels, then (pixel / divide - mean) / std."""
+
+    size: tuple[int, ...] | None
+    channels: int
+    channels_last: bool
+    order: str
+    divide: float
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    @classmethod
+    def of(cls, options: Mapping[str, object], spec: InputSpec) -> "Preprocessing":
+        """The size and the channels default to the model's."""
+        for key in options.keys() - _KEYS:
+            raise BndiagError(f"--image: unknown setting {key!r}; {suggestion(key, _KEYS)}")
+        given = {
+            key: str(value).strip("[]()")
+            for key, value in ((_IMAGENET if "imagenet" in options else {}) | dict(options)).items()
+        }
+        shape = spec.shape if spec.shape and len(spec.shape) == 4 else (None, 3, None, None)
+        last = shape[3] in (1, 3) and shape[1] not in (1, 3)
+        channels, sides = (shape[3], shape[1:3]) if last else (shape[1], shape[2:])
+        try:
+            size = tuple(int(each) for each in given["size"].lower().split("x")) if "size" in given else None
+            mean, std = (
+                tuple(map(float, given.get(key, default).split(","))) for key, default in (("mean", "0"), ("std", "1"))
+            )
+            divide = float(given.get("divide", 255 if "float" in spec.dtype else 1))
+        except ValueError as error:
+            raise BndiagError(
+                f"--image: {summarize(error)}; write size=224x224, divide=255 or mean=0.5,0.5,0.5"
+            ) from None
+        size = size or (None if None in sides else tuple(each or 0 for each in sides))
+        order, channels = given.get("order", "rgb").lower(), 1 if channels == 1 else 3
+        sized = size is None or (len(size) == 2 and min(size) > 0 and size[0] * size[1] <= 2**26)
+        if not (sized and order in ("rgb", "bgr") and {len(mean), len(std)} <= {1, channels} and divide and all(std)):
+            raise BndiagError(
+                f"--image needs size=HxW of at most 2^26 pixels, order=rgb or bgr, 1 or {channels} numbers for mean "
+                "and std, and no 0 to divide by"
+            )
+        return cls(size, channels, last, order, divide, mean, std)
+
+    def __str__(self) -> str:
+        resized = f"resized to {spell_shape(self.size)}" if self.size else "at their own size"
+        mean, std = (",".join(f"{number:g}" for number in each) for each in (self.mean, self.std))
+        colours = "grey" if self.channels == 1 else self.order.upper()
+        return f"images were read as {colours}, {resized}, as (pixel / {self.divide:g} - {mean}) / {std}; see --image"
+
+    def read(self, path: Path) -> dict[str, Array]:
+        from PIL import Image, ImageOps
+
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("error", Image.DecompressionBombWarning)
+                with Image.open(path, formats=("PNG", "JPEG")) as file:
+                    upright = ImageOps.exif_transpose(file)
+                    if upright.mode.startswith("I"):  # 16 bits, which a conversion would clip
+                        upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
+                    image = upright.convert("L" if self.channels == 1 else "RGB")
+        except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+            raise BndiagError(f"{path}: over the limit of {Image.MAX_IMAGE_PIXELS:,} pixels; scale it down") from None
+        except (OSError, ValueError, SyntaxError) as error:
+            raise damaged(path, summarize(error, 120)) from error
+        if self.size:
+            image = image.resize((self.size[1], self.size[0]), Image.Resampling.BILINEAR)
+        pixels = np.atleast_3d(np.asarray(image, np.float64))[..., :: -1 if self.order == "bgr" else 1]
+        values = ((pixels / self.divide - self.mean) / self.std)[None]
+        return {"image": values if self.channels_last else np.moveaxis(values, -1, 1)}
