@@ -11,6 +11,10 @@ class CannotRun(BndiagError):
     """A backend could not load or run the model. Another backend, device or input shape may work."""
 
 
+class CannotLoad(CannotRun):
+    """It failed before it saw any input, so other inputs will not help."""
+
+
 class Unsupported(Exception):
     """One step has no exact counterpart, so the analysis stops there and says why."""
 

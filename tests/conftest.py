@@ -54,3 +54,12 @@ def cli(capsys, monkeypatch):
         return Result(end.value.code, *capsys.readouterr())
 
     return run
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import onnxruntime
+        import torch
+
+        if not (torch.cuda.is_available() and "CUDAExecutionProvider" in onnxruntime.get_available_providers()):
+            pytest.exit("the tests marked gpu need CUDA in both torch and onnxruntime", returncode=2)

@@ -15,7 +15,7 @@ from bndiag.analysis.verdict import conclude
 from bndiag.backends.devices import device_name
 from bndiag.backends.program import Program, Runner, Target, Value, is_float
 from bndiag.backends.targets import candidate_targets, open_runner
-from bndiag.errors import BndiagError, CannotRun, Unsupported
+from bndiag.errors import BndiagError, CannotLoad, CannotRun, Unsupported
 from bndiag.evidence import Measurements, Moments
 from bndiag.inputs.candidates import candidate_feeds
 from bndiag.inputs.feed import Feed
@@ -60,7 +60,7 @@ def start(model: Model, targets: Sequence[Target], feeds: Sequence[Feed], seed: 
         try:
             runner = open_runner(model, target, seed)
         except CannotRun as error:
-            failures.append((target, error))
+            failures.append((target, CannotLoad(error)))
             continue
         errors = []
         for feed in feeds:
@@ -78,6 +78,13 @@ def start(model: Model, targets: Sequence[Target], feeds: Sequence[Feed], seed: 
             return Started(runner, feed, (*notes, *runner.target.assumptions, *feed.assumptions), batches, [first])
         failures.append((target, errors[0]))
     raise failures[0][1]
+
+
+def failure_to_run(model: Model, error: CannotRun, settings: Settings) -> BndiagError:
+    if isinstance(error, CannotLoad):
+        return BndiagError(f"{model.path} does not load ({error}); try another --backend or --device, or scan --static")
+    where = f"in {settings.precision} " if settings.precision else ""
+    return BndiagError(f"{model.path} does not run {where}on these inputs; check their shape and type ({error})")
 
 
 def measure(model: Model, inputs: Any, settings: Settings) -> Measurements:
@@ -103,11 +110,9 @@ def _measure(model: Model, inputs: Any, settings: Settings) -> Measurements:
         return _follow(start(model, targets, feeds, settings.seed), settings)
     except CannotRun as error:
         if inputs is not None or settings.shapes:
-            advice = f"in {settings.precision} " if settings.precision else ""
-            raise BndiagError(
-                f"{model.path} does not run {advice}on these inputs; check their shape and type ({error})"
-            ) from error
+            raise failure_to_run(model, error, settings) from error
         reason = f"the model does not run on made-up inputs; pass --input or --shape ({error})"
+        reason = f"the model does not load ({error})" if isinstance(error, CannotLoad) else reason
         return _drawn_only(model, targets, settings, [Skipped("drift and shares", reason)])
 
 

@@ -95,6 +95,9 @@ class OrtEngine:
         graph.name = "bndiag"
         graph.node.extend(self._nodes)
         graph.input.extend(original.input)
+        for dimension in (each for value in graph.input for each in value.type.tensor_type.shape.dim):
+            if dimension.dim_value <= 0:  # some converters write an open dimension as 0
+                dimension.ClearField("dim_value")
         graph.initializer.extend(original.initializer)
         graph.sparse_initializer.extend(original.sparse_initializer)
         produced = {name for node in self._nodes for name in node.output}

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bndiag.analysis.measure import Started, start
+from bndiag.analysis.measure import Started, failure_to_run, start
 from bndiag.backends.program import Program, Value
 from bndiag.backends.targets import candidate_targets
 from bndiag.errors import BndiagError, CannotRun
@@ -69,7 +69,7 @@ def start_model(model: Model, inputs: Any, settings: Settings, runs: int = 1) ->
     try:
         return start(model, candidate_targets(model, settings), feeds, settings.seed), settings
     except CannotRun as error:
-        raise BndiagError(f"{model.path} does not run on these inputs; check their shape and type ({error})") from error
+        raise failure_to_run(model, error, settings) from error
 
 
 def batches(started: Started) -> Iterator[Batch]:

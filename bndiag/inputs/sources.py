@@ -11,7 +11,7 @@ from bndiag.errors import BndiagError
 from bndiag.inputs.feed import InputArrays, InputFiles, check_names
 from bndiag.inputs.fitting import is_input_name
 from bndiag.inputs.images import Preprocessing, image_files
-from bndiag.loaders.dumps import MANIFEST_NAME, dump_files, read_dump
+from bndiag.loaders.dumps import MANIFEST_NAME, array_name, dump_files, read_dump
 from bndiag.loaders.sniff import natural_order, sniff
 from bndiag.loaders.weights import is_tensor, to_array
 from bndiag.model import InputSpec, Model
@@ -68,7 +68,7 @@ def input_sources(model: Model, inputs: Any, image_options: Mapping[str, object]
 def _readers(path: Path, specs: Sequence[InputSpec]) -> list[Reader]:
     """A folder holds a file per sample or batch, unless it is one dump, with a file per tensor."""
     files = dump_files(path) if path.is_dir() and not (path / MANIFEST_NAME).is_file() else [path]
-    named = sum(is_input_name(file.stem, specs) for file in files)
+    named = sum(is_input_name(array_name(file), specs) for file in files)
     one_array_each = all(file.suffix.lower() not in (".npz", ".json") for file in files)
     if len(files) > 1 and one_array_each and (len(specs) > 1 or (specs and named == 1)):
         files = [path]

@@ -11,6 +11,7 @@ from bndiag.settings import Settings
 
 MODEL_SUFFIXES = (".onnx", ".pt", ".pth", ".pt2", ".ckpt", ".safetensors", ".torchscript", ".pth.tar", ".keras", ".h5")
 _ALSO_MODELS = ("pytorch_model.bin",)
+_MAYBE_RAW = (".bin", ".raw", ".dat", ".data", ".pb")
 
 
 def load_model(source: object, settings: Settings) -> Model:
@@ -37,29 +38,33 @@ def load_model(source: object, settings: Settings) -> Model:
         from bndiag.loaders.keras_file import load_keras
 
         return load_keras(path, kind == "keras", settings)
-    if kind in ("npy", "npz"):
-        raise BndiagError(f"{path}: holds NumPy arrays, not a model; pass inputs with --input")
+    if kind in ("npy", "npz", "tensor"):
+        raise BndiagError(f"{path}: holds arrays, not a model; pass inputs with --input")
     raise BndiagError(f"{path}: not an ONNX, PyTorch, safetensors or Keras model, or damaged; check the file")
 
 
 def is_model_file(path: Path) -> bool:
     """Tells a model from a dump, which can share its format: only a model has a module's weights."""
-    if os.path.isdir(path) or path.suffix.lower() in (".pb", ".raw", ".dat", ".csv"):  # noqa: PTH112
+    if os.path.isdir(path):  # noqa: PTH112
         return False
     kind = sniff(path)
+    if path.suffix.lower() in _MAYBE_RAW and kind in ("onnx", "pickle"):  # raw floats can begin with any bytes
+        try:
+            return bool(load_model(path, Settings(static=True)))
+        except BndiagError:
+            return False
     if kind == "json":
         return bool(indexed_names(path))
     if kind == "hdf5":
-        from bndiag.loaders.hdf5 import open_hdf5
+        from bndiag.loaders.hdf5 import Hdf5File
         from bndiag.loaders.keras_file import is_keras
 
-        with open_hdf5(path) as file:
-            return is_keras(file)
+        return is_keras(Hdf5File(path))
     if kind in ("torch", "pickle", "safetensors"):
         from bndiag.loaders.checkpoint import holds_weights
 
         return holds_weights(path, kind)
-    return kind in ("keras", "torchscript", "pt2") or (kind == "onnx" and path.suffix.lower() != ".bin")
+    return kind in ("keras", "torchscript", "pt2", "onnx")
 
 
 def find_models(folder: Path) -> list[Path]:

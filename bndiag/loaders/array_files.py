@@ -9,6 +9,7 @@ from typing import IO, Any
 import numpy as np
 
 from bndiag.errors import BndiagError, summarize
+from bndiag.loaders.hdf5 import Hdf5File
 from bndiag.loaders.inert_pickle import read_pickle
 from bndiag.loaders.sniff import Kind, check_size, damaged
 from bndiag.loaders.weights import is_tensor, join, to_array
@@ -17,11 +18,11 @@ from bndiag.numerics.formats import Array
 SHAPED_KINDS = ("npy", "npz", "safetensors", "torch", "pickle", "hdf5")
 
 
-def read_shaped(path: Path, kind: Kind) -> dict[str, Array]:
-    """A file with one unnamed array gives it the file's name. An .npy file is mapped, not read."""
+def read_shaped(path: Path, kind: Kind, name: str) -> dict[str, Array]:
+    """`name` is for an array that has none. An .npy file is mapped, not read."""
     try:
         if kind == "npy":
-            return {path.stem: np.load(path, mmap_mode="r")}
+            return {name: np.load(path, mmap_mode="r")}
         if kind == "npz":
             return dict(_archive_arrays(path))
         if kind == "safetensors":
@@ -29,11 +30,8 @@ def read_shaped(path: Path, kind: Kind) -> dict[str, Array]:
 
             return read_safetensors(path)
         if kind == "hdf5":
-            from bndiag.loaders.hdf5 import open_hdf5, read_datasets
-
-            with open_hdf5(path) as file:
-                return read_datasets(file, path)
-        return {name or path.stem: each for name, each in _tensors(read_pickle(path, zipped=kind == "torch"), "")}
+            return Hdf5File(path).arrays()
+        return {key or name: each for key, each in _tensors(read_pickle(path, zipped=kind == "torch"), "")}
     except BndiagError:
         raise
     except Exception as error:  # NumPy parses a header with several tools, each with its own errors
@@ -71,12 +69,12 @@ def _tensors(content: Any, name: str) -> Iterator[tuple[str, Array]]:
             yield from _tensors(value, join(name, str(key)))
 
 
-def read_tensor_proto(path: Path) -> dict[str, Array]:
+def read_tensor_proto(path: Path, name: str) -> dict[str, Array]:
     """A .pb file of ONNX's test data sets."""
     import onnx
 
     try:
         tensor = onnx.load_tensor(path, format="protobuf")
-        return {tensor.name or path.stem: onnx.numpy_helper.to_array(tensor, str(path.parent))}
+        return {tensor.name or name: onnx.numpy_helper.to_array(tensor, str(path.parent))}
     except Exception as error:  # protobuf, onnx and NumPy each have their own
         raise damaged(path, f"not an ONNX tensor: {summarize(error, 80)}") from error

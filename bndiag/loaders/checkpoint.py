@@ -12,7 +12,7 @@ from bndiag.loaders.shards import shard_files
 from bndiag.loaders.sniff import Kind, damaged, sniff
 from bndiag.loaders.torch_layers import extract_layers
 from bndiag.loaders.weights import Weights, from_module, from_state_dict, is_module, is_tensor, join, to_array
-from bndiag.model import TRAINING_COUNTERS, Model
+from bndiag.model import TRAINING_COUNTERS, Layer, Model
 from bndiag.numerics.formats import Array, numpy_dtype
 from bndiag.records import Skipped
 from bndiag.settings import Settings
@@ -41,6 +41,8 @@ def load_checkpoint(path: Path, kind: Kind, settings: Settings) -> Model:
             layers = extract_layers(weights, settings.assume_epsilon)
         except (ValueError, TypeError, AttributeError, LookupError, ArithmeticError) as error:
             raise damaged(path, summarize(error)) from error
+        if isinstance(content, Mapping) and "pytorch-lightning_version" in content:
+            layers = _without_attribute(layers, weights)
         model = Model(str(path), "pytorch", layers, weights.stored_format, weights=weights.floats)
         if not settings.static:
             reason = "a state dict holds no architecture; pass --factory to run it"
@@ -49,6 +51,14 @@ def load_checkpoint(path: Path, kind: Kind, settings: Settings) -> Model:
             skipped += (Skipped("drift and shares", reason),)
     assumptions, counters = model.assumptions + assumptions, _counters(content, weights)
     return replace(model, assumptions=assumptions, skipped=model.skipped + skipped, counters=counters)
+
+
+def _without_attribute(layers: tuple[Layer, ...], weights: Weights) -> tuple[Layer, ...]:
+    """Names as in the net itself, where a LightningModule holds it under one attribute. The ids stay the file's."""
+    paths = [layer.id for layer in layers] + [key for key, each in weights.tensors.items() if len(each.shape) > 1]
+    if len({path.partition(".")[0] for path in paths}) > 1 or not all("." in path for path in paths):
+        return layers
+    return tuple(replace(layer, name=layer.name.partition(".")[2]) for layer in layers)
 
 
 def _counters(content: Any, weights: Weights) -> dict[str, int]:

@@ -22,6 +22,7 @@ METADATA_KEY, MANIFEST_NAME = "__bndiag__", "manifest.json"
 RAW_DTYPES = ("float32", "float64", "float16", "bfloat16")
 _RAW_SUFFIXES, _TEXT_SUFFIXES = (".bin", ".raw", ".dat", ".data"), (".csv", ".tsv", ".txt")
 _SHAPED_SUFFIXES = (".npy", ".npz", ".safetensors", ".pt", ".pth", ".h5", ".hdf5", ".pb", ".json")
+_SUFFIXES = _SHAPED_SUFFIXES + _RAW_SUFFIXES + _TEXT_SUFFIXES
 _LAYOUTS = {"channels_first": False, "channels_last": True, "nchw": False, "nhwc": True}
 
 
@@ -54,13 +55,26 @@ def _retyped(array: Array, dtype: str) -> Array:
 
 
 def dump_files(folder: Path) -> list[Path]:
-    """The files of a folder that can hold arrays, in natural order. Text counts only where nothing else does."""
+    """The files of a folder that can hold arrays, in natural order.
+
+    Notes and logs lie in such folders too, so .txt, .json and unknown extensions count only where nothing else does.
+    """
     files = [each for each in folder.iterdir() if each.is_file() and not each.name.startswith(".")]
-    files = [each for each in files if each.name != MANIFEST_NAME]
+    files = sorted((each for each in files if each.name != MANIFEST_NAME), key=natural_order)
+    unknown = [each for each in files if each.suffix.lower() not in _SUFFIXES and each.stat().st_size]
+    kinds = {each: sniff(each) for each in unknown if each.suffix.lower() not in (".html", ".onnx")}
+    shaped = {each for each, kind in kinds.items() if kind in ("npy", "npz", "tensor")}
     for suffixes in (_SHAPED_SUFFIXES[:-1] + _RAW_SUFFIXES + _TEXT_SUFFIXES[:-1], _TEXT_SUFFIXES, _SHAPED_SUFFIXES):
-        if found := [each for each in files if each.suffix.lower() in suffixes]:
-            return sorted(found, key=natural_order)
-    raise BndiagError(f"{folder}: the folder holds no .npy, .npz, .bin, .csv, .pb or Polygraphy files")
+        if found := [each for each in files if each.suffix.lower() in suffixes or each in shaped]:
+            return found
+    if found := [each for each, kind in kinds.items() if kind in (*SHAPED_KINDS, "text")]:
+        return found
+    raise BndiagError(f"{folder}: the folder holds no arrays; save them as .npy, .npz, .csv, .pb or raw .bin files")
+
+
+def array_name(file: Path) -> str:
+    """What follows the last dot is part of it, as in "layer1.0", unless that is an extension of a dump."""
+    return file.stem if file.suffix.lower() in _SUFFIXES else file.name
 
 
 def read_dump(path: Path) -> Dump:
@@ -74,7 +88,7 @@ def read_dump(path: Path) -> Dump:
     if len(runs) > 1 and all(run.keys() == runs[0].keys() for run in runs):  # a file for each run
         if len(runs[0]) > 1 or files[0].suffix.lower() == ".json":
             return Dump(str(path), runs)
-        runs = [{file.stem: next(iter(run.values()))} for file, run in zip(files, runs, strict=False)]
+        runs = [{array_name(file): next(iter(run.values()))} for file, run in zip(files, runs, strict=False)]
     return Dump(
         str(path),
         [{name: array for run in runs for name, array in run.items()}],
@@ -84,25 +98,29 @@ def read_dump(path: Path) -> Dump:
 
 
 def _read_file(path: Path) -> Dump:
-    kind, suffix = sniff(path), path.suffix.lower()
+    kind, suffix, name = sniff(path), path.suffix.lower(), array_name(path)
+    if kind == "tensor" or (suffix == ".pb" and kind in ("onnx", "other")):
+        try:
+            return Dump(str(path), [_numeric(read_tensor_proto(path, name))])
+        except BndiagError:
+            if suffix not in _RAW_SUFFIXES:
+                raise
     if kind == "pickle" and suffix in _RAW_SUFFIXES:  # raw floats can begin with any two bytes
         kind = "other"
     if kind in SHAPED_KINDS:
-        arrays = read_shaped(path, kind)
+        arrays = read_shaped(path, kind, name)
         if METADATA_KEY in arrays:
             _check_version(path, _parse_json(path, str(arrays.pop(METADATA_KEY))))
         return Dump(str(path), [_numeric(arrays)])
-    if suffix in _TEXT_SUFFIXES:
+    if kind == "text" or suffix in _TEXT_SUFFIXES:
         array, error = read_text_array(path)
-        return Dump(str(path), [{path.stem: array}], {path.stem: error})
+        return Dump(str(path), [{name: array}], {name: error})
     if suffix in _RAW_SUFFIXES:
         dtype = RAW_DTYPES[0] if path.stat().st_size % 4 == 0 else "float16"
-        return Dump(str(path), [{path.stem: _read_raw(path, dtype)}], untyped=frozenset([path.stem]))
-    if suffix == ".pb":
-        return Dump(str(path), [_numeric(read_tensor_proto(path))])
+        return Dump(str(path), [{name: _read_raw(path, dtype)}], untyped=frozenset([name]))
     if kind == "json":
         return Dump(str(path), [_numeric(each) for each in read_polygraphy(path)] or [{}])
-    raise BndiagError(f"{path}: not a dump that bndiag reads, or damaged; save the arrays with numpy.savez")
+    raise BndiagError(f"{path}: not a dump that bndiag reads, or damaged; use numpy.savez, or name raw floats *.bin")
 
 
 def _numeric(arrays: dict[str, Array]) -> dict[str, Array]:
@@ -164,7 +182,7 @@ def _add_entry(dump: Dump, folder: Path, entry: dict[str, Any]) -> None:
         (folder / each for each in candidates if (folder / each).is_file()),
         folder / candidates[-1 if len(candidates) == 1 else 1],
     )
-    if sniff(file) == "npy" or file.suffix.lower() in _TEXT_SUFFIXES:
+    if sniff(file) in ("npy", "text") or file.suffix.lower() in _TEXT_SUFFIXES:
         part = _read_file(file)
         (array,) = part.runs[0].values()
         dump.text_errors[name] = sum(part.text_errors.values())

@@ -1,6 +1,5 @@
 """Reading the batch norms of Keras files (.keras, .h5, .weights.h5) without TensorFlow."""
 
-import io
 import json
 import re
 import zipfile
@@ -10,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from bndiag.errors import BndiagError, summarize
-from bndiag.loaders.hdf5 import open_hdf5, read_datasets, text_of
-from bndiag.loaders.sniff import damaged, natural_order
+from bndiag.loaders.hdf5 import Hdf5File
+from bndiag.loaders.sniff import check_size, damaged, natural_order
 from bndiag.loaders.torch_layers import fallback_epsilon
 from bndiag.loaders.weights import Weights
 from bndiag.model import Layer, Model, neutral
@@ -23,24 +22,27 @@ from bndiag.wording import UniqueNames, some
 
 _LEGACY_NAMES = {"gamma": "scale", "beta": "bias", "moving_mean": "mean", "moving_variance": "variance"}
 _CONTAINERS = ("layers", "_layer_checkpoint_dependencies", "_operations", "vars")
+_WEIGHTS_MEMBER = "model.weights.h5"
 Config = dict[str, Any]
 
 
 def load_keras(path: Path, zipped: bool, settings: Settings) -> Model:
-    content, config_text = _unpack(path) if zipped else (None, "")
-    with open_hdf5(path, content) as file:
-        arrays = {key: each for key, each in read_datasets(file, path).items() if not key.startswith("optimizer")}
-        groups: dict[str, dict[str, Array]] = defaultdict(dict)
-        for key in sorted(arrays, key=natural_order):
-            group, _, name = key.rpartition("/")
-            groups[group][name.removesuffix(":0")] = arrays[key]
-        names = {group: text_of(file[group or "/"].attrs.get("name")) for group in groups}
-        if not (zipped or is_keras(file)):
-            raise BndiagError(f"{path}: this HDF5 file holds no Keras model or weights")
-        config = json.loads(config_text or text_of(file.attrs.get("model_config")) or "{}")
+    config_text = _zipped_config(path) if zipped else ""
+    file = Hdf5File(path, _WEIGHTS_MEMBER if zipped else None)
+    if not (zipped or is_keras(file)):
+        raise BndiagError(f"{path}: this HDF5 file holds no Keras model or weights; pass a dump with --input or --ref")
+    arrays = {key: each for key, each in file.arrays().items() if not key.startswith("optimizer")}
+    groups: dict[str, dict[str, Array]] = defaultdict(dict)
+    for key in sorted(arrays, key=natural_order):
+        group, _, name = key.rpartition("/")
+        groups[group][name.removesuffix(":0")] = arrays[key]
+    try:
+        config = json.loads(config_text or file.objects[""].get("model_config") or "{}")
         reader = _LayerReader(dict(_batch_norm_configs(config)), settings.assume_epsilon)
-        layers = [layer for group, each in groups.items() if (layer := reader.read(group, names[group], each))]
-
+        found = (reader.read(group, file.objects[group].get("name", ""), each) for group, each in groups.items())
+        layers = list(filter(None, found))
+    except (LookupError, ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise damaged(path, summarize(error, 120)) from error
     order = {each["name"]: index for index, each in enumerate(reader.configs.values())}
     layers.sort(key=lambda layer: order.get(layer.name, len(order)))
     assumptions = []
@@ -61,14 +63,17 @@ def load_keras(path: Path, zipped: bool, settings: Settings) -> Model:
     )
 
 
-def is_keras(file: Any) -> bool:
-    return any(key in file.attrs for key in ("model_config", "layer_names")) or any(key in file for key in _CONTAINERS)
+def is_keras(file: Hdf5File) -> bool:
+    return bool(file.objects[""].keys() & {"model_config", "layer_names"} or file.objects.keys() & _CONTAINERS)
 
 
-def _unpack(path: Path) -> tuple[io.BytesIO, str]:
+def _zipped_config(path: Path) -> str:
     try:
         with zipfile.ZipFile(path) as archive:
-            return io.BytesIO(archive.read("model.weights.h5")), archive.read("config.json").decode()
+            check_size(path, max(each.file_size for each in archive.infolist()))
+            return archive.read("config.json").decode()
+    except BndiagError:
+        raise
     except Exception as error:  # zipfile and its decompressors each have their own
         raise damaged(path, summarize(error, 120)) from error
 

@@ -51,7 +51,7 @@ def constant_array(node: onnx.NodeProto, folder: Path) -> Array:
 def _checked(sizes: Iterable[int]) -> tuple[int, ...]:
     shape = tuple(int(size) for size in sizes)
     if math.prod(shape) > MAX_TENSOR_ELEMENTS:
-        raise ValueError(f"it asks for a constant of shape {shape}")
+        raise ValueError(f"it asks for a constant of shape {shape}, over the limit of {MAX_TENSOR_ELEMENTS:,} elements")
     return shape
 
 
@@ -76,6 +76,11 @@ class Scope:
 
     def declared(self, name: str) -> onnx.ValueInfoProto | None:
         return self._declared.get(name) or (self._outer.declared(name) if self._outer else None)
+
+    def is_stored(self, name: str) -> bool:
+        """Whether the file holds this value as it is."""
+        node = self.producer(name)
+        return name not in self._variable and (node is None or is_op(node, "Constant"))
 
     def derives_from(self, name: str, origin: str) -> bool:
         """Whether `name` is computed from the values (not only the shape) of `origin`."""

@@ -37,6 +37,8 @@ def _layers(graph: onnx.GraphProto, scope: Scope, names: Mapping[str, str]) -> I
     for node in graph.node:
         if is_op(node, "BatchNormalization"):
             yield _layer(node, scope, names[node.name], foldable=uses[node.input[0]] == 1)
+        if is_op(node, "ConstantOfShape") and scope.is_stored(node.input[0]):
+            scope.value(node.output[0])  # refuses one over the limit, and allocates nothing
         for inner in subgraphs(node):
             yield from _layers(inner, Scope(inner, scope.opset, scope.folder, scope), names)
 

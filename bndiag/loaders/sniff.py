@@ -6,22 +6,27 @@ from pathlib import Path
 from typing import Literal
 
 from bndiag.errors import BndiagError
+from bndiag.wording import decode
 
 Kind = Literal[
-    "onnx", "torch", "torchscript", "pt2", "pickle", "safetensors", "npy", "npz", "keras", "hdf5", "json", "other"
+    "onnx", "torch", "torchscript", "pt2", "pickle", "safetensors", "npy", "npz", "keras", "hdf5", "tensor", "json",
+    "text", "other",
 ]  # fmt: skip
 
 MAX_UNPACKED_BYTES = 16 * 2**30
 
 # The tags that a serialised ModelProto can open with: IR version, producer, graph, opset.
 _ONNX_TAGS = (0x08, 0x12, 0x3A, 0x42)
+# A serialised TensorProto: its dimensions, its type, and the tag of its name or its data.
+_ONNX_TENSOR = re.compile(rb"(\x08[\x80-\xff]*[\x00-\x7f])*\x10[\x01-\x1f][\x22\x2a\x3a\x42\x4a\x52\x5a]")
+_CONTROL, _TWO_NUMBERS = re.compile(r"[\x00-\x08\x0e-\x19\x1b-\x1f]"), re.compile(r'[0-9][ ,;|"\t\r\n]+[-+]?[0-9]')
 
 
 def sniff(path: Path) -> Kind:
     """Raises `BndiagError` for a file that is missing, unreadable, empty, or a stand-in for the real one."""
     try:
         with path.open("rb") as file:
-            head = file.read(512)
+            head = file.read(4096)
     except FileNotFoundError:
         raise BndiagError(f"{path}: no such file; check the path") from None
     except OSError as error:
@@ -38,14 +43,21 @@ def sniff(path: Path) -> Kind:
         return "safetensors"
     if head[0] == 0x80 and head[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05"):
         return "pickle"
-    if head[0] in _ONNX_TAGS:
+    if _ONNX_TENSOR.match(head):
+        return "tensor"
+    words = decode(head)
+    is_text = not _CONTROL.search(words)
+    if head[0] in _ONNX_TAGS and not is_text:
         return "onnx"
-    text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
-    if text.startswith(b"version https://git-lfs"):
+    text = words.lstrip().lower()
+    if text.startswith("version https://git-lfs"):
         raise BndiagError(f"{path}: this is a Git LFS pointer, not the file; run `git lfs pull`")
-    if text.startswith((b"<!doctype html", b"<html")):
+    if text.startswith(("<!doctype html", "<html")):
         raise BndiagError(f"{path}: this is a web page (HTML), not the file; download the raw file")
-    return "json" if text.startswith((b"{", b"[")) else "other"
+    if text.startswith(("{", "[")):
+        return "json"
+    mostly_ascii = len(text.encode("ascii", "ignore")) > max(0.9 * len(text), 6)  # which short raw files are not
+    return "text" if is_text and mostly_ascii and _TWO_NUMBERS.search(text) else "other"
 
 
 def _archive_kind(path: Path) -> Kind:

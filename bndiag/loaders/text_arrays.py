@@ -15,15 +15,14 @@ _NUMBER = re.compile(
     r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?|[-+]?(nan|inf|infinity)(\(ind\))?", re.IGNORECASE | re.ASCII
 )
 _DIGITS = re.compile(r"[-+]?(\d*)\.?(\d*)(?:[eE]([-+]?\d+))?")
+_COMMENT = re.compile(r"\s*#(?!N/A|[A-Z/0]+[!?])")  # but not a spreadsheet's error, such as #DIV/0!
 _SAMPLED_FIELDS = 2000
 
 
 def read_text_array(path: Path) -> tuple[Array, float]:
     """The numbers in reading order, and the typical error that writing them as text made."""
     lines = [(number, line) for number, line in enumerate(decode(path.read_bytes()).splitlines(), 1)]
-    lines = [
-        (number, line) for number, line in lines if line.strip(' \t,;|"\x1a') and not line.lstrip().startswith("#")
-    ]
+    lines = [(number, line) for number, line in lines if line.strip(' \t,;|"\x1a') and not _COMMENT.match(line)]
     separator = _separator([line for _, line in lines[-20:]])
     rows = [(number, _fields(line, separator)) for number, line in lines]
     rows = _without_labels(rows)

@@ -69,7 +69,7 @@ def export(path: Path) -> int:
 
 def _read(case: Case, folder: Path, name: str) -> Array | None:
     if (file := folder / f"{name}.npy").is_file():
-        (array,) = read_shaped(file, "npy").values()
+        (array,) = read_shaped(file, "npy", file.stem).values()
     elif (file := folder / f"{name}.bin").is_file():
         content, dtype = file.read_bytes(), numpy_dtype(_dtype(case, name))
         array = np.frombuffer(content, dtype, len(content) // dtype.itemsize)

@@ -54,3 +54,13 @@ def test_tf32_is_named_as_the_cause():
 def test_onnxruntime_does_not_run_pytorch_models():
     with pytest.raises(BndiagError, match="only ONNX"):
         scanned(small_net(), backend="onnxruntime")
+
+
+def test_a_backend_that_does_not_start_is_no_fault_of_the_inputs(cli, tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        raise RuntimeError("no such provider")
+
+    path = chain().save(tmp_path)
+    monkeypatch.setattr(onnxruntime, "InferenceSession", refuse)
+    result = cli("scan", path, "--shape", "1x4x6x6", "--backend", "onnxruntime")
+    result.assert_refused("does not load", "no such provider", "--backend")

@@ -1,7 +1,4 @@
 import json
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,16 +9,11 @@ from safetensors.torch import save_file
 import bndiag.api
 from tests.graphs import Graph, chain, make_constant
 from tests.nets import small_net
+from tests.processes import process
 
 ROOT = Path(__file__).parents[2]
 SAMPLES = ROOT / "sample_models"
 DEMO = ["scan", SAMPLES / "constant_channel.onnx", "--input", SAMPLES / "inputs.npy", "--device", "cpu"]
-
-
-def process(*arguments, before="", **environment):
-    code = f"{before}\nfrom bndiag_cli.main import main\nmain()"
-    environment = os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'cli'}"} | environment
-    return subprocess.run([sys.executable, "-c", code, *map(str, arguments)], capture_output=True, env=environment)
 
 
 def imported_by(*arguments):

@@ -1,10 +1,9 @@
-"""Files as users have them, and the limits."""
+"""Files as users have them."""
 
 import json
 import os
 import subprocess
 import sys
-import zipfile
 
 import numpy as np
 import onnx
@@ -13,17 +12,13 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-import bndiag.analysis.measure
-import bndiag.dumping
 from bndiag import BndiagError
+from bndiag.loaders.dumps import read_dump
 from bndiag.loaders.text_arrays import read_text_array
-from tests.docs import ROOT
-from tests.graphs import Graph, chain
+from tests.graphs import Graph, chain, images
 from tests.nets import small_net
-from tests.reading import scanned
-
-COMMAND = "from bndiag_cli.main import main; main()"
-ENVIRONMENT = os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'cli'}"}
+from tests.processes import COMMAND, ENVIRONMENT
+from tests.reading import alarms, compared, scanned
 
 
 @pytest.mark.parametrize("given", ["", "model.safetensors.index.json", "model-00002-of-00002.safetensors"])
@@ -45,82 +40,6 @@ def test_cuda_tensors_are_read_without_a_gpu(tmp_path, monkeypatch):
     torch.save(small_net().state_dict(), tmp_path / "NET.ONNX")  # and by their content
     assert b"cuda:3" in (tmp_path / "NET.ONNX").read_bytes()
     assert len(scanned(tmp_path / "NET.ONNX").layers) == 2
-
-
-def with_external_table(folder, rows, location="table.bin"):
-    """Adds an embedding table of zeros, in a sparse file."""
-    graph = Graph()
-    graph.add("Add", graph.norm("x"), graph.add("Gather", "table", graph.add_input("row", [1], np.int64)))
-    model = graph.model()
-    table = model.graph.initializer.add(name="table", dims=[rows, 6], data_type=1, data_location=1)
-    table.external_data.add(key="location", value=location)
-    onnx.save(model, folder / "model.onnx")
-    with (folder / "table.bin").open("wb") as file:
-        file.truncate(min(rows * 24, 2**32))
-    return folder / "model.onnx"
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="needs a sparse file")
-def test_a_model_of_over_2_gb(tmp_path):
-    assert len(scanned(with_external_table(tmp_path, 100_000_000), static=True).layers) == 1
-
-
-@pytest.mark.parametrize("location", ["../table.bin", "/table.bin"])
-def test_external_data_outside_the_folder_is_refused(cli, tmp_path, location):
-    cli("scan", with_external_table(tmp_path, 2, location)).assert_refused("outside the model's folder")
-
-
-def huge_npz(folder):
-    with zipfile.ZipFile(folder / "x.npz", "w") as archive, archive.open("x.npy", "w") as member:
-        np.lib.format.write_array_header_1_0(member, {"descr": "<f4", "fortran_order": False, "shape": (10**6, 10**6)})
-    return ["--input", folder / "x.npz"]
-
-
-def deeply_nested(folder):
-    model = chain(1).model()
-    inner = model.graph
-    for _ in range(40):
-        inner = inner.node.add(op_type="If").attribute.add(name="then_branch").g
-    (folder / "model.onnx").write_bytes(model.SerializeToString())
-    return []
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_DATA")
-@pytest.mark.parametrize(
-    ("prepare", "words"),
-    [
-        (huge_npz, "shorter than its header"),
-        (lambda _: ["--shape", "9000000000x4x6x6"], "over the limit"),
-        (lambda folder: with_external_table(folder, 10**12) and [], "over the limit"),
-        (deeply_nested, "nests graphs"),
-    ],
-)
-def test_what_is_past_a_limit_is_refused_under_a_memory_cap(tmp_path, prepare, words):
-    path = chain(1).save(tmp_path)
-    capped = f"import resource; resource.setrlimit(resource.RLIMIT_DATA, (3 << 30, 3 << 30)); {COMMAND}"
-    arguments = ["scan", path, "--device", "cpu", *prepare(tmp_path)]
-    result = subprocess.run([sys.executable, "-c", capped, *arguments], capture_output=True, text=True, env=ENVIRONMENT)
-    assert (result.returncode, words in result.stderr, len(result.stderr.splitlines())) == (2, True, 1)
-
-
-@pytest.mark.parametrize("command", ["scan", "dump"])
-def test_out_of_gpu_memory_says_what_to_do(cli, tmp_path, monkeypatch, command):
-    def exhausted(*_):
-        raise torch.OutOfMemoryError("CUDA out of memory")
-
-    monkeypatch.setattr(bndiag.analysis.measure, "open_runner", exhausted)
-    output = ["-o", tmp_path / "d.npz"] * (command == "dump")
-    cli(command, chain().save(tmp_path), *output).assert_refused("--batch-size")
-
-
-@pytest.mark.parametrize("output", ["d.npz", "raw"])
-def test_ctrl_c_leaves_no_partial_file(cli, tmp_path, monkeypatch, output):
-    def interrupt(*_, **__):
-        raise KeyboardInterrupt
-
-    path = chain().save(tmp_path)
-    monkeypatch.setattr(bndiag.dumping, "_header", interrupt)
-    assert (cli("dump", path, "-o", tmp_path / output).status, list(tmp_path.iterdir())) == (130, [path])
 
 
 def test_a_closed_pipe_and_a_path_with_accents_change_no_verdict(tmp_path):
@@ -147,9 +66,10 @@ def test_text_as_spreadsheets_and_pandas_save_it(tmp_path, content):
     assert read_text_array(tmp_path / "t.csv")[0].tolist() == [0.5, -1, 2, 3]
 
 
-def test_a_bad_cell_does_not_turn_its_row_into_a_header(tmp_path):
-    (tmp_path / "t.csv").write_text("a,b,c\nn/a,1.5,2.5\n1.5,2.5,3.5\n")
-    with pytest.raises(BndiagError, match="line 2: 'n/a'"):
+@pytest.mark.parametrize("cell", ["n/a", "#DIV/0!"])
+def test_a_bad_cell_does_not_turn_its_row_into_a_header_or_a_comment(tmp_path, cell):
+    (tmp_path / "t.csv").write_text(f"a,b,c\n{cell},1.5,2.5\n1.5,2.5,3.5\n")
+    with pytest.raises(BndiagError, match=f"line 2: '{cell}'"):
         read_text_array(tmp_path / "t.csv")
 
 
@@ -169,3 +89,94 @@ def test_images_with_their_stated_preprocessing(cli, tmp_path, kind):
     cli("scan", *common, "--image", "maen=1").assert_refused("did you mean mean?")
     (tmp_path / "photos" / "a.Jpeg").write_bytes((tmp_path / "photos" / "b").read_bytes()[:50])
     cli("scan", *common).assert_refused("damaged")
+
+
+@pytest.mark.parametrize("wrapper", ["state_dict", "model", "model_state_dict", "ema"])
+def test_each_wrapper_is_named(tmp_path, wrapper):
+    torch.save({"epoch": 3, wrapper: small_net().state_dict()}, tmp_path / "run.pt")
+    report = scanned(tmp_path / "run.pt", static=True)
+    assert ({each.id for each in report.layers}, repr(wrapper) in report.run.assumptions[0]) == ({"1", "4"}, True)
+
+
+@pytest.mark.parametrize(("head", "names"), [("model", {"1", "4"}), ("head", {"model.1", "model.4"})])
+def test_lightnings_attribute_is_no_part_of_a_name_if_it_holds_the_whole_net(tmp_path, head, names):
+    state = {f"{head if key[0] == '7' else 'model'}.{key}": each for key, each in small_net().state_dict().items()}
+    content = {"state_dict": state | {"loss.weight": torch.ones(5)}, "pytorch-lightning_version": "2.6"}
+    torch.save(content, tmp_path / "last.ckpt")
+    layers = scanned(tmp_path / "last.ckpt", static=True).layers
+    assert ({each.name for each in layers}, {each.id for each in layers}) == (names, {"model.1", "model.4"})
+
+
+@pytest.mark.parametrize("size", ["batch", "?", "", "-1", "unk__7", None, -1, 0])
+def test_an_open_dimension_in_any_spelling(tmp_path, size):
+    model = chain(1).model()
+    for axis in (0, 2, 3):
+        dimension = model.graph.input[0].type.tensor_type.shape.dim[axis]
+        dimension.Clear()
+        if size is not None:
+            setattr(dimension, "dim_param" if isinstance(size, str) else "dim_value", size)
+    onnx.save(model, tmp_path / "m.onnx")
+    for inputs, described in ((None, "x 1x4x224x224"), (images(3), "x 3x4x6x6")):
+        report = scanned(tmp_path / "m.onnx", inputs)
+        assert (report.run.backend, described in report.run.inputs) == ("onnxruntime", True)
+        assert report.drift.relative_error < 1e-6
+
+
+def test_integer_and_boolean_inputs(tmp_path):
+    graph = Graph()
+    rows = graph.add("Gather", images(3), graph.add_input("row", ["n"], np.int32))
+    graph.add("Where", graph.add_input("mask", ["n", 4, 6, 6], bool), graph.norm("x"), rows)
+    np.savez(tmp_path / "in.npz", mask=images(2, 1) > 0, x=images(2), row=[2, 0])
+    for inputs in (None, tmp_path / "in.npz"):
+        report = scanned(graph.save(tmp_path), inputs)
+        assert (report.layers[0].share, alarms(report)) == (pytest.approx(1), [])
+
+
+ARRAY_WRITERS = {
+    "npy": lambda file, array: np.save(file, array),
+    "npz": lambda file, array: np.savez(file, array),
+    "onnx tensor": lambda file, array: file.write(onnx.numpy_helper.from_array(array).SerializeToString()),
+    "text": lambda file, array: np.savetxt(file, array.reshape(-1, 6), header="BN output", comments=""),
+}
+
+
+@pytest.mark.parametrize("name", ["layer1.0", "A.DAT", "a.pb", "a.Txt", "a.pt", "a.onnx"])
+@pytest.mark.parametrize("form", ARRAY_WRITERS)
+def test_a_dump_is_told_by_its_content(tmp_path, form, name):
+    graph, x = chain(1), images(1)
+    with (tmp_path / name).open("wb") as file:
+        ARRAY_WRITERS[form](file, graph.run(x)[0])
+    report = compared(graph.save(tmp_path), x, ref=tmp_path / name)
+    assert (report.status, report.drift.relative_error < 1e-6) == ("passed", True)
+
+
+@pytest.mark.parametrize("form", ["npy", "onnx tensor", "text"])
+def test_a_folder_of_files_without_extensions(tmp_path, form):
+    for index in range(2):
+        with (tmp_path / f"layer1.{index}").open("wb") as file:
+            ARRAY_WRITERS[form](file, images(1, index))
+    (found,) = read_dump(tmp_path).runs
+    assert {key: each.ravel().tolist() for key, each in found.items()} == {
+        f"layer1.{index}": images(1, index).ravel().tolist() for index in range(2)
+    }
+
+
+@pytest.mark.parametrize("name", ["ref.pb", "ref.BIN", "ref.npz"])
+def test_a_reference_model_is_told_by_its_content(tmp_path, name):
+    (tmp_path / name).write_bytes(chain(epsilon=0.1).model().SerializeToString())
+    assert compared(chain().save(tmp_path), ref=tmp_path / name).findings[0].fitted_epsilon == pytest.approx(0.1)
+
+
+@pytest.mark.parametrize("start", [b"\x08\x07\x12", b"\x80\x02", b"{", b"\x08\x04\x10\x01\x4a"])
+def test_raw_floats_that_begin_like_another_format(tmp_path, start):
+    content = start + images(1).tobytes()[len(start) :]
+    (tmp_path / "x.bin").write_bytes(content)
+    assert read_dump(tmp_path / "x.bin").runs[0]["x"].tobytes() == content
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_configuration_from_windows(cli, tmp_path, encoding):
+    (tmp_path / "mes modèles").mkdir()
+    chain().save(tmp_path / "mes modèles")
+    (tmp_path / "bndiag.toml").write_text("static = true\r\nmodel = 'mes modèles\\model.onnx'\r\n", encoding)
+    assert cli("gate", "--config", tmp_path / "bndiag.toml", "--format", "json").model["status"] == "passed"
