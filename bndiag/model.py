@@ -89,7 +89,8 @@ class Model:
     """`source` is what a backend runs: an `OnnxSource`, an `nn.Module`, or None for weights alone.
 
     `weights()` yields the name and values of each float tensor that is no scalar. `counters`
-    holds those of `TRAINING_COUNTERS` that a checkpoint has.
+    holds those of `TRAINING_COUNTERS` that a checkpoint has. `runners` is where a backend keeps what
+    it has prepared, so that a comparison and the scan after it load the model once.
     """
 
     path: str
@@ -102,3 +103,4 @@ class Model:
     skipped: tuple[Skipped, ...] = ()
     weights: Callable[[], Iterable[tuple[str, Array]]] = tuple
     counters: Mapping[str, int] = field(default_factory=dict)
+    runners: dict[Any, Any] = field(default_factory=dict)

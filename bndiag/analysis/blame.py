@@ -34,25 +34,24 @@ class _AddError(torch.autograd.Function):
     """value + t * error. The gradient of `probe` is the derivative by this step's own t."""
 
     @staticmethod
-    def forward(ctx: Any, value: Tensor, probe: Tensor, error: Tensor, t: float) -> Tensor:
-        ctx.error = error
+    def forward(ctx: Any, value: Tensor, probe: Tensor, error: Tensor, t: float, guarded: bool) -> Tensor:
+        ctx.error, ctx.guarded = error, guarded
         return value.add(error, alpha=t) if t else value.view_as(value)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
-        (gradient,) = gradients
-        product = dot(gradient, ctx.error.to(gradient.dtype))
-        if not product.isfinite():  # an infinite slope, as of a root at 0, met a zero
-            gradient = gradient.nan_to_num(0, 0, 0)
-            product = dot(gradient, ctx.error.to(gradient.dtype))
-        return gradient, product, None, None
+        gradient = gradients[0].nan_to_num(0, 0, 0) if ctx.guarded else gradients[0]
+        return gradient, dot(gradient, ctx.error), None, None, None
 
 
 class Probes:
-    """The nudges of one pass, at one t."""
+    """The nudges of one pass, at one t.
 
-    def __init__(self, t: float) -> None:
-        self._t = t
+    An infinite slope, as of a root at 0, gives NaN where it meets a zero. A `guarded` pass drops those.
+    """
+
+    def __init__(self, t: float, guarded: bool = False) -> None:
+        self._t, self._guarded = t, guarded
         self._probes: list[tuple[str, Tensor]] = []
 
     def nudge(self, value: Tensor, nudge: Nudge | None) -> Tensor:
@@ -60,19 +59,16 @@ class Probes:
             return value
         probe = torch.zeros((), dtype=torch.float64, device=value.device, requires_grad=True)
         self._probes.append((nudge.step, probe))
-        return _AddError.apply(value, probe, nudge.error, self._t)
+        return _AddError.apply(value, probe, nudge.error, self._t, self._guarded)
 
     def contributions(self, outputs: Mapping[str, Value], directions: Mapping[str, Tensor]) -> dict[str, float]:
         """Per step, the derivative of the sum of <output, direction>."""
         live = [name for name in directions if outputs[name].requires_grad]
         found: dict[str, float] = defaultdict(float)
         if live:
-            gradients = torch.autograd.grad(
-                [outputs[name] for name in live],
-                [probe for _, probe in self._probes],
-                [directions[name] for name in live],
-                materialize_grads=True,
-            )
+            with torch.enable_grad():  # given as grad_outputs, the directions would make torch import sympy
+                total = torch.stack([(outputs[name] * directions[name]).sum() for name in live]).sum()
+            gradients = torch.autograd.grad(total, [probe for _, probe in self._probes], materialize_grads=True)
             for (step, _), gradient in zip(self._probes, torch.stack(gradients).tolist(), strict=True):
                 found[step] += gradient
         return found

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bndiag.analysis import fused
 from bndiag.evidence import relative
 
 
@@ -31,8 +32,35 @@ def _real(x: Tensor) -> Tensor:
 
 
 def dot(a: Tensor, b: Tensor) -> Tensor:
-    """A complex number counts as its two parts."""
-    return torch.dot(_real(a).reshape(-1), _real(b).reshape(-1))
+    """In the type of `a`. A complex number counts as its two parts."""
+    if (in_one_pass := fused.dot(a, b)) is not None:
+        return in_one_pass
+    return torch.dot(_real(a).reshape(-1), _real(b.to(a.dtype)).reshape(-1))
+
+
+def compact(error: Tensor, actual: Tensor) -> Tensor:
+    """An error needs few digits, so it is kept in float32 unless the run itself is wider."""
+    return error.to(torch.promote_types(actual.dtype, torch.float32))
+
+
+def _subtract(actual: Tensor, exact: Tensor) -> Tensor:
+    """On a CPU, torch would convert into one new tensor and subtract into another."""
+    return actual.to(exact.dtype, copy=True).sub_(exact)
+
+
+def start_difference(actual: Tensor, exact: Tensor, keep: bool) -> tuple[Tensor | None, Tensor]:
+    """The squared error and the squared size, without waiting for a GPU. They hold only if they are finite.
+
+    With `keep`, also the compact error, and as a third figure the peak of `actual`.
+    """
+    exact = exact.detach()
+    if in_one_pass := fused.difference(actual, exact, keep):
+        return in_one_pass
+    error = _subtract(actual, exact)
+    figures = [dot(error, error), dot(exact, exact)]
+    if not keep:
+        return None, torch.stack([*figures, torch.zeros_like(figures[0])])
+    return compact(error, actual), torch.stack([*figures, _peak(actual).to(figures[0])])
 
 
 def difference(actual: Tensor, exact: Tensor) -> tuple[Tensor, ErrorSum]:
@@ -47,9 +75,13 @@ def difference(actual: Tensor, exact: Tensor) -> tuple[Tensor, ErrorSum]:
     return error, ErrorSum(squared_error, squared_size, error.numel())
 
 
+def _peak(x: Tensor) -> Tensor:
+    return torch.stack(torch.aminmax(_real(x))).abs().max() if x.numel() else torch.zeros((), device=x.device)
+
+
 def peak(x: Tensor) -> float:
     """The largest absolute value; NaN if there is a NaN."""
-    return worst(*map(abs, torch.stack(torch.aminmax(_real(x))).tolist())) if x.numel() else 0.0
+    return float(_peak(x))
 
 
 def worst(*errors: float) -> float:

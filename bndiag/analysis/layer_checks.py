@@ -116,9 +116,7 @@ class LayerChecks:
         if not outputs:
             return
         exact = ExactLayer(self._oracle(layer, parameters), x, training)
-        if self._settings.exact or not exact.spot_check(outputs[0], self._random):
-            exact.check_all(self._advance)
-        residuals = exact.all_residuals(outputs)
+        residuals = exact.residuals(outputs, None if self._settings.exact else self._random, self._advance)
         alone = zip(runs.items(), residuals[len(outputs) - len(runs) :], strict=True)
         layouts: dict[str, tuple] = {layout: (run.kernel, each) for (layout, run), each in alone}
         if y is None:

@@ -3,20 +3,24 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from bndiag.analysis.error_sums import ErrorSum, difference, peak
+from bndiag.analysis.error_sums import ErrorSum, compact, difference, peak, start_difference
 from bndiag.analysis.exact_run import exact_results
 from bndiag.backends.program import Program, Step, Value, is_inexact
 from bndiag.errors import Unsupported
 from bndiag.evidence import NonFinite
 
+_STEPS_AHEAD = 32
+"""How many steps a GPU is given before their figures are waited for."""
+
 
 @dataclass
 class LocalErrors:
-    """`sums`, `peaks`, `stops` and `non_finite` go by step; `tensors` and `origins` by value.
+    """`sums`, `peaks`, `stops` and `non_finite` go by step; `tensors`, `finite` and `origins` by value.
 
     `stops` says why the exact run cannot pass a step. `origins` names the step that first made the
     NaN or Inf that a value holds, and `non_finite` describes those steps.
@@ -24,21 +28,38 @@ class LocalErrors:
 
     sums: dict[str, ErrorSum] = field(default_factory=dict)
     tensors: dict[str, Tensor] = field(default_factory=dict)
+    finite: set[str] = field(default_factory=set)
     peaks: dict[str, float] = field(default_factory=dict)
     stops: dict[str, str] = field(default_factory=dict)
     origins: dict[str, str] = field(default_factory=dict)
     non_finite: dict[str, NonFinite] = field(default_factory=dict)
 
 
-def compact(error: Tensor, actual: Tensor) -> Tensor:
-    """An error needs few digits, so it is kept in float32 unless the run itself is wider."""
-    return error.to(torch.promote_types(actual.dtype, torch.float32))
+class _Started(NamedTuple):
+    """One output's `start_difference`."""
+
+    step: Step
+    name: str
+    error: Tensor | None
+    figures: Tensor
 
 
 @torch.no_grad()
 def local_errors(program: Program, actual: Mapping[str, Value]) -> LocalErrors:
     """Rounding a weight or an input is charged to the step that uses it."""
-    found, values = LocalErrors(), {**actual, **program.inputs}
+    found, values, started = LocalErrors(), {**actual, **program.inputs}, list[_Started]()
+
+    def collect() -> None:
+        rows = torch.stack([each.figures for each in started]).tolist() if started else []
+        for (step, name, error, _), (squared_error, squared_size, largest) in zip(started, rows, strict=True):
+            total = ErrorSum(squared_error, squared_size, actual[name].numel())
+            if math.isfinite(squared_error):
+                found.finite.add(name)
+                _add(found, step, name, error, total, largest)
+            else:
+                _add_non_finite(found, step, name, actual[name], exact_results(program, step, values)[name])
+        started.clear()
+
     absent = {name for step in program.steps for name in step.outputs} - actual.keys()
     for step in program.steps:
         if not absent.isdisjoint(step.inputs) or (step.given and absent.isdisjoint(step.outputs)):
@@ -51,7 +72,10 @@ def local_errors(program: Program, actual: Mapping[str, Value]) -> LocalErrors:
             continue
         for name, exact in results.items():
             if is_inexact(exact):
-                _add(found, step, name, actual[name], exact)
+                started.append(_Started(step, name, *start_difference(actual[name], exact, keep=True)))
+        if started and len(started) >= (_STEPS_AHEAD if started[0].figures.is_cuda else 1):
+            collect()
+    collect()
     return found
 
 
@@ -63,15 +87,18 @@ def check_shapes(results: Mapping[str, Value], actual: Mapping[str, Value]) -> N
             raise Unsupported("its exact result has another shape than the backend's")
 
 
-def _add(found: LocalErrors, step: Step, name: str, actual: Tensor, exact: Tensor) -> None:
-    error, total = difference(actual, exact)
+def _add(found: LocalErrors, step: Step, name: str, error: Tensor | None, total: ErrorSum, largest: float) -> None:
     found.sums[step.name] = found.sums.get(step.name, ErrorSum()) + total
-    if total.squared_error != 0:
-        found.tensors[name] = compact(error, actual)
-    largest = peak(actual)
+    if error is not None and total.squared_error != 0:
+        found.tensors[name] = error
     if math.isfinite(largest):
         found.peaks[step.name] = max(largest, found.peaks.get(step.name, 0))
-    elif total.squared_error != 0:  # not only a mask's -Inf
+
+
+def _add_non_finite(found: LocalErrors, step: Step, name: str, actual: Tensor, exact: Tensor) -> None:
+    (error, total), largest = difference(actual, exact), peak(actual)
+    _add(found, step, name, compact(error, actual), total, largest)
+    if not math.isfinite(largest) and total.squared_error != 0:  # not only a mask's -Inf
         inherited = next((found.origins[each] for each in step.inputs if each in found.origins), None)
         found.origins[name] = inherited or step.name
         if inherited is None:

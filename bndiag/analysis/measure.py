@@ -19,6 +19,7 @@ from bndiag.errors import BndiagError, CannotLoad, CannotRun, Unsupported
 from bndiag.evidence import Measurements, Moments
 from bndiag.inputs.candidates import candidate_feeds
 from bndiag.inputs.feed import Feed
+from bndiag.memory import release_memory
 from bndiag.model import Layer, Model
 from bndiag.numerics.formats import FORMATS, FP64, STORAGE_FORMATS, FloatFormat
 from bndiag.records import Run, Skipped
@@ -153,6 +154,9 @@ def _follow(started: Started, settings: Settings) -> Measurements:
     done = 0
     for program, actual, samples in started.runs():
         settings.progress("samples", done, feed.samples)
+        if done + samples == feed.samples or feed.source == "random":
+            started.runner.rest()
+            release_memory()
         layers |= {each.id: each for each in program.layers if each.id not in checks.recomputed}
         checks.add_run(program, actual)
         if feed.source == "given":

@@ -1,16 +1,19 @@
 """A layer's outputs against exact arithmetic: float64 in bulk, and mpmath as the oracle."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from bndiag.analysis import fused
 from bndiag.backends import batch_norm
 from bndiag.evidence import Residuals
 from bndiag.numerics import double_double
-from bndiag.numerics.formats import format_of
-from bndiag.numerics.oracle import Oracle
+from bndiag.numerics.formats import Array, FloatFormat, format_of
+from bndiag.numerics.oracle import Oracle, all_outputs, nearest_float
 
 SAMPLED_ELEMENTS = 32
 _AGREEMENT = 1e-11
@@ -18,102 +21,140 @@ _AGREEMENT = 1e-11
 _EXPONENT_BITS = 0x7FF << 52
 
 
+@dataclass(frozen=True)
+class Reduction:
+    """An output's residuals, and the size of each channel's terms.
+
+    `x` and `exact` are (samples, channels, positions), with every element or each row's worst, and `worst` is
+    an index into them.
+    """
+
+    residuals: Residuals
+    term_size: Array
+    x: Tensor
+    exact: Tensor
+    worst: tuple[int, ...]
+
+
 class ExactLayer:
-    """The exact output of a layer for one input, as `high + low`, shaped (samples, channels, positions)."""
+    """The exact output of a layer for one input, shaped (samples, channels, positions)."""
 
     def __init__(self, oracle: Oracle, x: Tensor, training: bool) -> None:
-        self._oracle, self._training, parameters = oracle, training, oracle.parameters
-        self._x = batch_norm.by_channel(x, parameters.scale.size).double()
-        scale, bias, mean, gain, gain_low = (
-            torch.from_numpy(each).to(x.device)[:, None]
-            for each in (parameters.scale, parameters.bias, parameters.mean, oracle.gain_high, oracle.gain_low)
-        )
+        self._oracle, self._training, p = oracle, training, oracle.parameters
+        self._x = batch_norm.by_channel(x, p.scale.size)
+        self._mean, self._gain, self._gain_low = p.mean, oracle.gain_high, oracle.gain_low
         if training:
-            mean, variance = (each[:, None] for each in batch_norm.batch_moments(self._x))
-            gain, gain_low = scale / (variance + parameters.epsilon).sqrt(), torch.zeros_like(scale)
-        self._low: Tensor | None = None
-        self._high = torch.addcmul(bias, self._x - mean, gain)
-        if x.dtype == torch.float64:  # float64 cannot judge itself
-            high, low = double_double.normalize(self._x, mean, gain, gain_low, bias)
-            self._high, self._low = torch.where(low.isfinite(), high, self._high), low.nan_to_num(0, 0, 0)
-        self._usual_size = torch.maximum(scale.abs(), bias.abs())
-        self._term_size = torch.maximum(torch.maximum(_peaks(self._x)[:, None], mean.abs()) * gain.abs(), bias.abs())
+            self._mean, variance = (each.cpu().numpy() for each in batch_norm.batch_moments(self._x.double()))
+            with np.errstate(all="ignore"):
+                self._gain, self._gain_low = p.scale / np.sqrt(variance + p.epsilon), np.zeros_like(p.scale)
         self.checked = 0
 
-    def _error(self, y: Tensor) -> Tensor:
-        error = y.reshape(self._high.shape) - self._high
-        return error if self._low is None else error - self._low
+    def _on_device(self, *vectors: Array) -> Tensor:
+        return torch.from_numpy(np.stack(vectors)).to(self._x.device)
 
-    def spot_check(self, y: Tensor, random: np.random.Generator) -> bool:
-        """Whether mpmath agrees with the bulk on the worst element of `y` and on a sample of others."""
-        shape = self._x.shape
-        worst = np.unravel_index(int(self._error(y).abs().argmax()), shape)
-        samples, channels, positions = (random.integers(size, size=SAMPLED_ELEMENTS) for size in shape)
-        if self._training:  # each channel's statistics cost as much as all its elements
-            channels[:] = worst[1]
-        picked = np.unique(np.column_stack([worst, [samples, channels, positions]]), axis=1)
-        index = tuple(torch.from_numpy(each).to(self._x.device) for each in picked)
-        x, bulk = (each[index].cpu().numpy() for each in (self._x, self._high))
-        allowed = _AGREEMENT * self._term_size[index[1], 0].cpu().numpy()
-        exact = np.empty_like(x)
-        for channel in np.unique(picked[1]).tolist():
-            exact[picked[1] == channel] = self._by_mpmath(channel, x[picked[1] == channel])[0]
-        self.checked = x.size
-        with np.errstate(invalid="ignore"):
-            return bool(np.all((np.abs(bulk - exact) <= allowed) | ~(np.isfinite(bulk) | np.isfinite(exact))))
+    @cached_property
+    def _exact(self) -> tuple[Tensor, Tensor | None]:
+        """As a high part and, since float64 cannot judge itself, for that type a low one."""
+        vectors = self._on_device(self._mean, self._gain, self._gain_low, self._oracle.parameters.bias)
+        mean, gain, gain_low, bias = vectors[..., None]
+        plain = self._x.to(torch.float64, copy=True).sub_(mean)
+        torch.addcmul(bias, plain, gain, out=plain)
+        if self._x.dtype != torch.float64:
+            return plain, None
+        high, low = double_double.normalize(self._x, mean, gain, gain_low, bias)
+        return torch.where(low.isfinite(), high, plain), low.nan_to_num(0, 0, 0)
 
-    def check_all(self, advance: Callable[[int], None]) -> None:
-        """Replaces the bulk result with mpmath's, for every element."""
-        x = self._x.cpu().numpy()
-        high, low = np.empty_like(x), np.empty_like(x)
-        for channel in range(x.shape[1]):
-            values = x[:, channel]
-            high[:, channel], low[:, channel] = (
-                each.reshape(values.shape) for each in self._by_mpmath(channel, values.ravel())
-            )
-            advance(values.size)
-        self._high, self._low = (torch.from_numpy(each).to(self._x.device) for each in (high, low))
-        self.checked = x.size
-
-    def _by_mpmath(self, channel: int, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        if self._training:
-            return self._oracle.batch_outputs(channel, values, self._x[:, channel].flatten().cpu().numpy())
-        return self._oracle.outputs(channel, values)
-
-    def residuals(self, y: Tensor) -> Residuals:
+    def reduce(self, y: Tensor) -> Reduction:
         """`error_ulps` is in ulps of the exact result, or of the channel's scale or bias if larger, since
         a result near 0 says little. `term_ulps` is in ulps of the channel's largest of x * gain,
         mean * gain and bias: about 1 for a sound kernel, however much it cancels.
         """
-        error = self._error(y).abs_()
-        max_abs = error.amax((0, 2))
-        columns = (
-            torch.linalg.vector_norm(error, dim=(0, 2)) ** 2,
-            torch.linalg.vector_norm(self._high, dim=(0, 2)) ** 2,
-            max_abs,
-            error.div_(_ulp(self._high.abs().clamp_(min=self._usual_size), y.dtype)).amax((0, 2)),
-            max_abs / _ulp(self._term_size[:, 0], y.dtype),
-        )
-        return Residuals(*torch.stack(columns).cpu().numpy())
+        p, stored, y = self._oracle.parameters, format_of(y.dtype), y.reshape(self._x.shape)
+        floor = np.maximum(np.maximum(np.abs(p.scale), np.abs(p.bias)), stored.smallest_normal)
+        in_one_pass = None if "_exact" in vars(self) else self._reduce_fused(y, floor, stored)
+        return in_one_pass or self._reduce_eager(y, floor, stored)
 
-    def all_residuals(self, outputs: Sequence[Tensor]) -> list[Residuals]:
-        """Outputs that are equal, as two layouts often give, are reduced once."""
-        found: list[Residuals] = []
-        for y in outputs:
+    def _reduce_fused(self, y: Tensor, floor: Array, stored: FloatFormat) -> Reduction | None:
+        constants = self._on_device(self._mean, self._gain, self._oracle.parameters.bias, floor)
+        if (rows := fused.batch_norm_rows(self._x, y, constants)) is None:
+            return None
+        columns = torch.cat([torch.stack(rows[:2]).sum(1), torch.stack(rows[2:5]).amax(1)]).cpu().numpy()
+        if not np.isfinite(columns).all():
+            return None
+        channel = int(columns[2].argmax())
+        worst = int(rows.max_abs_error[:, channel].argmax()), channel, 0
+        return self._reduction(columns, stored, rows.x_at_worst[..., None], rows.exact_at_worst[..., None], worst)
+
+    def _reduce_eager(self, y: Tensor, floor: Array, stored: FloatFormat) -> Reduction:
+        high, low = self._exact
+        error = y.to(torch.float64, copy=True).sub_(high)
+        error = (error if low is None else error.sub_(low)).abs_()
+        max_abs = error.amax((0, 2))
+        channel = int(max_abs.argmax())
+        sample, position = divmod(int(error[:, channel].argmax()), error.shape[2])
+        squares = [torch.linalg.vector_norm(each, dim=(0, 2)) ** 2 for each in (error, high)]
+        powers = high.abs().clamp_(min=self._on_device(floor).T)
+        powers.view(torch.int64).bitwise_and_(_EXPONENT_BITS)
+        peaks = torch.maximum(self._x.amax((0, 2)), -self._x.amin((0, 2))).double()
+        columns = torch.stack([*squares, max_abs, error.div_(powers).amax((0, 2)), peaks]).cpu().numpy()
+        return self._reduction(columns, stored, self._x, high, (sample, channel, position))
+
+    def _reduction(
+        self, columns: Array, stored: FloatFormat, x: Tensor, exact: Tensor, worst: tuple[int, ...]
+    ) -> Reduction:
+        """`columns` are the first five of `fused.RowFigures`, by channel."""
+        squared_error, squared_size, max_abs, scaled_error, peaks = columns
+        with np.errstate(all="ignore"):
+            terms = np.maximum(peaks, np.abs(self._mean)) * np.abs(self._gain)
+            terms = np.maximum(terms, np.abs(self._oracle.parameters.bias))
+            ulps = (
+                scaled_error * 2.0**stored.fraction_bits,
+                max_abs / np.where(terms < np.inf, stored.ulp(terms), np.inf),
+            )
+        return Reduction(Residuals(squared_error, squared_size, max_abs, *ulps), terms, x, exact, worst)
+
+    def spot_check(self, reduction: Reduction, random: np.random.Generator) -> bool:
+        """Whether mpmath agrees with the bulk on the worst element and on a sample of others."""
+        samples, channels, positions = (random.integers(size, size=SAMPLED_ELEMENTS) for size in reduction.x.shape)
+        batch = None
+        if self._training:  # each channel's statistics cost as much as all its elements
+            channels[:], batch = reduction.worst[1], self._x[:, reduction.worst[1]].flatten().double().cpu().numpy()
+        picked = np.array(
+            list({reduction.worst, *map(tuple, np.column_stack([samples, channels, positions]).tolist())})
+        ).T
+        index = tuple(torch.from_numpy(picked).to(self._x.device))
+        x, bulk = torch.stack([reduction.x[index].double(), reduction.exact[index]]).cpu().numpy()
+        lines = {channel: self._oracle.line(channel, batch) for channel in set(picked[1].tolist())}
+        exact = np.array([nearest_float(lines[at].at(each)) for at, each in zip(picked[1], x.tolist(), strict=True)])
+        self.checked = x.size
+        with np.errstate(invalid="ignore"):
+            close = np.abs(bulk - exact) <= _AGREEMENT * reduction.term_size[picked[1]]
+        return bool(np.all(close | ~(np.isfinite(bulk) | np.isfinite(exact))))
+
+    def check_all(self, advance: Callable[[int], None]) -> None:
+        """Replaces the bulk result with mpmath's, for every element."""
+        samples, channels, _ = self._x.shape
+        rows = self._x.transpose(0, 1).flatten(1).double().cpu().numpy()
+        parts = torch.from_numpy(all_outputs(self._oracle, rows, self._training, advance))
+        high, low = parts.reshape(2, channels, samples, -1).transpose(1, 2).to(self._x.device)
+        self._exact, self.checked = (high, low), rows.size
+
+    def residuals(
+        self, outputs: Sequence[Tensor], random: np.random.Generator | None, advance: Callable[[int], None]
+    ) -> list[Residuals]:
+        """Checked by mpmath: on a sample, or without `random` or if that disagrees, on every element.
+
+        Outputs that are equal, as two layouts often give, are reduced once.
+        """
+        if random is None or not self.spot_check(first := self.reduce(outputs[0]), random):
+            self.check_all(advance)
+            first = self.reduce(outputs[0])
+        found = [first.residuals]
+        for y in outputs[1:]:
             same = (each for other, each in zip(outputs, found, strict=False) if _equal(y, other))
-            found.append(next(same, None) or self.residuals(y))
+            found.append(next(same, None) or self.reduce(y).residuals)
         return found
 
 
 def _equal(a: Tensor, b: Tensor) -> bool:
     return a.dtype == b.dtype and torch.equal(a, b.reshape(a.shape))
-
-
-def _peaks(x: Tensor) -> Tensor:
-    return torch.maximum(x.amax((0, 2)), -x.amin((0, 2)))
-
-
-def _ulp(sizes: Tensor, dtype: torch.dtype) -> Tensor:
-    stored = format_of(dtype)
-    powers = (sizes.clamp(min=stored.smallest_normal).view(torch.int64) & _EXPONENT_BITS).view(torch.float64)
-    return powers.mul_(2.0**-stored.fraction_bits)

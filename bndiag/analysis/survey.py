@@ -52,11 +52,11 @@ class Survey:
             self._skip("drift and shares", "the exact run reaches no float output; name a tensor with --outputs")
             return trace
         self.drift.add("traced", trace.terms, actual, trace.exact)
+        self._add_blame(trace)  # first, since it frees what the backward pass needed
         try:
             self.drift.add("deployed", trace.terms, program.deployed([term.value for term in trace.terms]), trace.exact)
         except CannotRun as error:
             self._skip("the drift as deployed", str(error))
-        self._add_blame(trace)
         drift = trace.drift
         if self.worst_batch is None or drift > self.worst_batch.drift:
             given = {name: value for step in trace.steps for name, value in borrowed(step, actual).items()}

@@ -1,16 +1,18 @@
 """One batch, followed through the actual and the exact run."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from bndiag.analysis.blame import Nudge, Probes, integrate
 from bndiag.analysis.drift import Term, batch_drift, judged_terms
-from bndiag.analysis.error_sums import ErrorSum, difference, dot
+from bndiag.analysis.error_sums import ErrorSum, compact, difference, dot, start_difference
 from bndiag.analysis.exact_run import exact_results, exact_run
-from bndiag.analysis.local_error import check_shapes, compact, local_errors
+from bndiag.analysis.local_error import check_shapes, local_errors
 from bndiag.backends.program import Program, Step, Value, is_inexact
 from bndiag.errors import Unsupported
 from bndiag.evidence import NonFinite
@@ -37,19 +39,23 @@ class Trace:
         self.terms = judged_terms(self.program, wanted, reached, self.actual)
         variables = {name for step in self.program.steps for name in step.outputs}
         self.unreached = [label for label, value in wanted.items() if value in variables and value not in reached]
-        self.accumulated: dict[str, ErrorSum] = {}
+        self.accumulated: dict[str, ErrorSum] = defaultdict(ErrorSum)
         self.flipped: set[str] = set()
         self._nudges: dict[str, Nudge] = {}
         self._discrete: dict[str, Tensor] = {}
         self._ends: dict[str, Tensor] = {}  # where a value stands at t = 1, if that is not the actual one
         self._probes = Probes(0.0) if self._linear else None
         self._next = 0
+        self._started: list[tuple[str, int, Tensor]] = []
         try:
             with torch.set_grad_enabled(self._linear):
                 self._outputs = exact_run(self.program, self.steps, self.actual, self._judged, self._first_visit)
         except Unsupported as reason:
             self.local.stops[[step for step in self.steps if not step.given][self._next].name] = str(reason)
             return False
+        rows = torch.stack([figures for _, _, figures in self._started]).tolist() if self._started else []
+        for (step, size, _), (squared_error, squared_size, _) in zip(self._started, rows, strict=True):
+            self.accumulated[step] += ErrorSum(squared_error, squared_size, size)
         self.exact = {name: self._outputs[name].detach() for name in self._judged}
         return True
 
@@ -84,9 +90,11 @@ class Trace:
             if not isinstance(exact, Tensor):
                 continue
             actual = self.actual[name]
-            if is_inexact(exact):
-                self.accumulated[step.name] = self.accumulated.get(step.name, ErrorSum()) + difference(actual, exact)[1]
-            if not is_inexact(exact):
+            if name in self.local.finite:
+                self._started.append((step.name, exact.numel(), start_difference(actual, exact, keep=False)[1]))
+            elif is_inexact(exact):
+                self.accumulated[step.name] += difference(actual, exact)[1]
+            else:
                 self._discrete[name] = results[name] = exact.detach()
                 if not torch.equal(actual.to(exact.dtype), exact):
                     self._ends[name] = exact.detach()
@@ -138,7 +146,10 @@ class Trace:
         return term.difference(self.actual, self.exact)[1]
 
     def blame(self, weights: Mapping[tuple[str, bool], float]) -> tuple[Mapping[str, float], float]:
-        """Each step's contribution to the weighted squared error of the terms, and that error itself."""
+        """Each step's contribution to the weighted squared error of the terms, and that error itself.
+
+        It uses up the local errors' tensors, so it can be called once.
+        """
         directions: dict[str, Tensor] = {}
         total = 0.0
         for term in self.terms:
@@ -148,17 +159,22 @@ class Trace:
         if total == 0:
             return {}, 0.0
 
-        def at(t: float) -> dict[str, float]:
-            probes = Probes(t)
-
-            def visit(step: Step, values: Mapping[str, Value], results: dict[str, Value]) -> None:
-                results.update({name: self._discrete[name] for name in results if name in self._discrete})
-                results.update({name: probes.nudge(value, self._nudges.get(name)) for name, value in results.items()})
-
-            with torch.enable_grad():
-                return probes.contributions(
-                    exact_run(self.program, self.steps, self.actual, directions, visit), directions
-                )
-
         at_zero = self._probes.contributions(self._outputs, directions) if self._probes else None
-        return integrate(at, total, at_zero), total
+        if at_zero and not math.isfinite(sum(at_zero.values())):
+            at_zero = self._contributions(directions, 0.0, guarded=True)
+        found = integrate(partial(self._contributions, directions), total, at_zero)
+        self._nudges, self.local.tensors, self._outputs, self._probes = {}, {}, {}, None
+        return found, total
+
+    def _contributions(self, directions: Mapping[str, Tensor], t: float, guarded: bool = False) -> dict[str, float]:
+        probes = Probes(t, guarded)
+
+        def visit(step: Step, values: Mapping[str, Value], results: dict[str, Value]) -> None:
+            results.update({name: self._discrete[name] for name in results if name in self._discrete})
+            results.update({name: probes.nudge(value, self._nudges.get(name)) for name, value in results.items()})
+
+        with torch.enable_grad():
+            found = probes.contributions(
+                exact_run(self.program, self.steps, self.actual, directions, visit), directions
+            )
+        return found if guarded or math.isfinite(sum(found.values())) else self._contributions(directions, t, True)

@@ -23,6 +23,7 @@ CONVOLUTIONS = ("Conv", "ConvTranspose")
 MATRIX_PRODUCTS = ("Gemm", "MatMul", "Einsum")
 # Their later inputs say how to compute and are no data, so converters leave them in float32.
 _WITH_SETTINGS = ("Resize", "Upsample", "QuantizeLinear", "DequantizeLinear")
+_SMALL_WEIGHT = 10_000
 
 
 def uncovered(node: onnx.NodeProto, opset: int) -> str | None:
@@ -50,7 +51,7 @@ class Interpreter:
         """The array on the device, in its own dtype."""
         if not has_torch_dtype(array):
             raise Unsupported(f"the type {array.dtype.name} is not covered")
-        return to_tensor(array).to(self.device)
+        return to_tensor(array, share=True).to(self.device)
 
     def initializers(self, graph: onnx.GraphProto) -> dict[str, Any]:
         """A function that reads it, for each initializer."""
@@ -124,7 +125,8 @@ class Interpreter:
 class Constants:
     """The values of the main graph that do not depend on its inputs, each computed on first use.
 
-    A cast of a constant rounds even in the exact run, since it defines the weight.
+    A cast of a constant rounds even in the exact run, since it defines the weight. A large weight
+    is kept from its second use on, so a model that runs once is never in memory whole.
     """
 
     def __init__(self, interpreter: Interpreter) -> None:
@@ -133,6 +135,7 @@ class Constants:
         self._readers = interpreter.initializers(graph)
         self._producers = {name: node for node in graph.node for name in node.output}
         self._values: dict[str, Value] = {}
+        self._used: set[str] = set()
 
     def __getitem__(self, name: str) -> Value:
         if name in self._values:
@@ -140,6 +143,9 @@ class Constants:
         interpreter = self._interpreter
         if name in self._readers:
             found = {name: interpreter.tensor(self._readers[name]())}
+            if name not in self._used and found[name].numel() > _SMALL_WEIGHT:
+                self._used.add(name)
+                return cast_floats(found[name], interpreter.floats)
         else:
             node = self._producers[name]
             evaluator = replace(interpreter, floats=None) if is_op(node, "Cast") else interpreter

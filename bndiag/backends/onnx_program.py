@@ -36,6 +36,8 @@ class Engine(Protocol):
         self, inputs: Mapping[str, Tensor], keep: Collection[str], replace: Mapping[str, Tensor], optimize: bool
     ) -> dict[str, Value]: ...
 
+    def rest(self) -> None: ...
+
 
 def graph_steps(graph: onnx.GraphProto, input_names: Collection[str]) -> list[Step]:
     """The nodes that depend on the inputs. Those that depend on their shapes alone are `given`."""
@@ -70,6 +72,9 @@ class TorchEngine:
         self._constants = Constants(self._as_stored)
         self._variables = {name for step in steps for name in step.outputs}
 
+    def rest(self) -> None:
+        self._constants = Constants(self._as_stored)
+
     def run(
         self, inputs: Mapping[str, Tensor], keep: Collection[str], replace: Mapping[str, Tensor], optimize: bool
     ) -> dict[str, Value]:
@@ -98,7 +103,8 @@ class OnnxRunner(Runner):
     def __init__(self, model: Model, target: Target) -> None:
         source: OnnxSource = model.source
         graph = source.proto.graph
-        self.target, self.model = target, model
+        self.target, self.layers = target, model.layers
+        self.outputs = {value.name: value.name for value in graph.output}
         self.steps = graph_steps(graph, [spec.name for spec in model.inputs])
         self.nodes = {node.name: node for node in graph.node}
         self.sites = [_site(step) for step in self.steps if step.role == "batch norm" and not step.given]
@@ -113,6 +119,9 @@ class OnnxRunner(Runner):
             self.engine = engine = OrtEngine(source, self.steps, target)
             self.target = engine.target
 
+    def rest(self) -> None:
+        self.engine.rest()
+
     def bind(self, batch: Mapping[str, Array]) -> Program:
         try:
             return OnnxProgram(self, {name: self.interpreter.tensor(array) for name, array in batch.items()})
@@ -123,8 +132,8 @@ class OnnxRunner(Runner):
 class OnnxProgram(Program):
     def __init__(self, runner: OnnxRunner, inputs: Mapping[str, Tensor]) -> None:
         self._runner = runner
-        self.steps, self.sites, self.layers, self.inputs = (runner.steps, runner.sites, runner.model.layers, inputs)
-        self.outputs = {value.name: value.name for value in runner.model.source.proto.graph.output}
+        self.steps, self.sites, self.layers, self.inputs = runner.steps, runner.sites, runner.layers, inputs
+        self.outputs = runner.outputs
 
     def run(self, keep: Collection[str] | None = None, replace: Mapping[str, Tensor] | None = None) -> dict[str, Value]:
         if keep is None:

@@ -9,15 +9,18 @@ from typing import Any
 import numpy as np
 import onnx
 import torch
+from onnx import helper
 from torch import Tensor
 
 from bndiag.backends.ort_session import CPU, Session
 from bndiag.backends.program import Step, Target, Value
 from bndiag.errors import CannotRun, summarize
+from bndiag.loaders.onnx_constants import place_of, tensor_array
 from bndiag.loaders.onnx_file import OnnxSource
-from bndiag.loaders.onnx_graphs import STANDARD_DOMAINS, all_graphs, reads
+from bndiag.loaders.onnx_graphs import STANDARD_DOMAINS, all_graphs, all_tensors, reads
 from bndiag.loaders.torch_module import has_torch_dtype
 from bndiag.loaders.weights import to_array
+from bndiag.memory import release_memory
 from bndiag.numerics.formats import Array
 from bndiag.wording import count, some
 
@@ -28,7 +31,7 @@ class OrtEngine:
     """Keeps a session for each way in which the graph is run, since marking outputs changes what runs."""
 
     def __init__(self, source: OnnxSource, steps: Sequence[Step], target: Target) -> None:
-        self.target, self._folder = target, source.folder.resolve()
+        self.target, self._path = target, source.path
         self._proto = _to_float16(source) if target.converted and target.precision == "fp16" else source.proto
         self._nodes = list(self._proto.graph.node)
         self._opsets = _lowest_opsets(self._proto, source.opset)
@@ -55,19 +58,25 @@ class OrtEngine:
         types = {value.name: value.type.tensor_type.elem_type for value in self._proto.graph.input}
         with np.errstate(over="ignore"):
             feeds = {
-                name: to_array(value).astype(onnx.helper.tensor_dtype_to_np_dtype(types[name]), copy=False)
+                name: to_array(value).astype(helper.tensor_dtype_to_np_dtype(types[name]), copy=False)
                 for name, value in inputs.items()
             }
         replacements = {name: to_array(value) for name, value in replace.items()}
-        results = self._session(keep, replacements, optimize).run(feeds | replacements)
+        session = self._session(keep, replacements, optimize)
+        results = (session.run_on_gpu if self.target.device.type == "cuda" else session.run)(feeds | replacements)
         values = {name: self._value(result) for name, result in (feeds | results).items()}
         return {name: value for name, value in values.items() if value is not None}
+
+    def rest(self) -> None:
+        self._sessions.clear()
 
     def _value(self, result: Any) -> Value:
         """None for what is neither a numeric tensor nor a sequence of them."""
         if isinstance(result, list):
             parts = [self._value(part) for part in result]
             return None if any(part is None for part in parts) else parts
+        if isinstance(result, Tensor):
+            return result.to(self.target.exact_device)
         if isinstance(result, np.ndarray) and has_torch_dtype(result):
             return torch.from_numpy(result).to(self.target.exact_device)
         return None
@@ -76,16 +85,27 @@ class OrtEngine:
         key = (frozenset(keep), optimize)
         if not replacements and key in self._sessions:
             return self._sessions[key]
+        release_memory()
         session = Session(
             self._serialize(keep, replacements),
             self.target.device,
             optimize=optimize,
             tf32=self.target.precision == "tf32",
-            folder=self._folder,
+            folder=self._path.parent.resolve(),
+            weights=self._own_weights(),
         )
         if not replacements:
             self._sessions[key] = session
         return session
+
+    def _own_weights(self) -> dict[str, Array]:
+        """Those within the model's own file. They are not aligned, so onnxruntime must copy them, not map them."""
+        content = np.memmap(self._path, mode="c")
+        return {
+            each.name: np.ndarray(each.dims, helper.tensor_dtype_to_np_dtype(each.data_type), content, place.offset)
+            for each in self._proto.graph.initializer
+            if (place := place_of(each)) and place.location == self._path.name
+        }
 
     def _serialize(self, keep: Collection[str], replacements: Mapping[str, Array]) -> bytes:
         """The model with `keep` as its outputs, and with each replaced value turned into an input."""
@@ -107,8 +127,8 @@ class OrtEngine:
         for node in graph.node if replacements else ():
             node.output[:] = [f"{name}:replaced" if name in replacements else name for name in node.output]
         for name, array in replacements.items():
-            element = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
-            graph.input.append(onnx.helper.make_tensor_value_info(name, element, array.shape))
+            element = helper.np_dtype_to_tensor_dtype(array.dtype)
+            graph.input.append(helper.make_tensor_value_info(name, element, array.shape))
         return model.SerializeToString()
 
 
@@ -121,7 +141,7 @@ def _lowest_opsets(proto: onnx.ModelProto, opset: int) -> list[onnx.OperatorSetI
         needed = opset
     others = [each for each in proto.opset_import if each.domain not in STANDARD_DOMAINS]
     # Up to 21 every supported onnxruntime loads the graph as it is.
-    return [onnx.helper.make_opsetid("", max(needed, min(opset, 21))), *others]
+    return [helper.make_opsetid("", max(needed, min(opset, 21))), *others]
 
 
 def _before_custom_operators(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
@@ -141,7 +161,8 @@ def _to_float16(source: OnnxSource) -> onnx.ModelProto:
     copy = onnx.ModelProto()
     copy.CopyFrom(source.proto)
     try:
-        onnx.load_external_data_for_model(copy, str(source.folder))
+        for tensor in filter(place_of, all_tensors(copy.graph)):
+            tensor.CopyFrom(onnx.numpy_helper.from_array(tensor_array(tensor, source.folder), tensor.name))
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             return convert_float_to_float16(copy, force_fp16_initializers=True)

@@ -2,9 +2,11 @@
 
 import contextlib
 import io
+import math
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import onnxruntime
@@ -14,6 +16,10 @@ from bndiag.errors import CannotRun, summarize
 from bndiag.numerics.formats import Array
 
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
+_TYPESTRS = {
+    "tensor(float)": "<f4", "tensor(float16)": "<f2", "tensor(double)": "<f8", "tensor(int64)": "<i8",
+    "tensor(int32)": "<i4", "tensor(int8)": "|i1", "tensor(uint8)": "|u1", "tensor(bool)": "|b1",
+}  # fmt: skip
 _FATAL_ONLY = 4  # errors reach us as exceptions; logged too, they would clutter the terminal
 
 
@@ -33,7 +39,7 @@ def _failures() -> Iterator[None]:
 class Session:
     """`placement` lists the provider, domain and operator of each node as it was assigned.
 
-    With `tf32` None, onnxruntime's default holds.
+    With `tf32` None, onnxruntime's default holds. External data is read from `weights`, or else from `folder`.
     """
 
     def __init__(
@@ -46,8 +52,9 @@ class Session:
         flush_subnormals: bool = False,
         channels_last: bool = False,
         folder: Path | None = None,
+        weights: Mapping[str, Array] | None = None,
     ) -> None:
-        on_gpu = device.type == "cuda"
+        self._device, on_gpu = device, device.type == "cuda"
         if on_gpu and CUDA not in onnxruntime.get_available_providers():
             raise CannotRun("this onnxruntime has no CUDA provider; install onnxruntime-gpu in its place")
         onnxruntime.set_default_logger_severity(_FATAL_ONLY)
@@ -60,7 +67,11 @@ class Session:
         options.add_session_config_entry("session.record_ep_graph_assignment_info", str(int(on_gpu)))
         if folder is not None:
             options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
-        cuda = {"device_id": device.index, "prefer_nhwc": int(channels_last)}
+        if weights:  # the session copies them as it starts
+            values = [onnxruntime.OrtValue.ortvalue_from_numpy(each) for each in weights.values()]
+            options.add_external_initializers(list(weights), values)
+        cuda: dict[str, object] = {"device_id": device.index, "prefer_nhwc": int(channels_last)}
+        cuda["arena_extend_strategy"] = "kSameAsRequested"  # by default it doubles, and leaves torch no room
         cuda |= {} if tf32 is None else {"use_tf32": int(tf32)}
         if flush_subnormals:
             options.add_session_config_entry("session.set_denormal_as_zero", "1")
@@ -83,3 +94,29 @@ class Session:
         names = [output.name for output in self._session.get_outputs()]
         with _failures():
             return dict(zip(names, self._session.run(names, dict(feeds)), strict=True))
+
+    def run_on_gpu(self, feeds: Mapping[str, Array]) -> dict[str, Any]:
+        """As `run`, but with tensors that stay on the GPU where torch has a type for every output."""
+        outputs = {each.name: _TYPESTRS.get(each.type) for each in self._session.get_outputs()}
+        if not all(outputs.values()):
+            return self.run(feeds)
+        torch.cuda.synchronize(self._device)  # torch may still be reading memory that this run will reuse
+        with _failures():
+            binding = self._session.io_binding()
+            for name, array in feeds.items():
+                binding.bind_cpu_input(name, array)
+            for name in outputs:
+                binding.bind_output(name, "cuda", self._device.index)
+            self._session.run_with_iobinding(binding)
+            binding.synchronize_outputs()
+            # The list belongs to the binding, and keeps every output alive for as long as one is in use.
+            values = dict(zip(outputs, binding.get_outputs(), strict=True))
+        return {name: _tensor(value, outputs[name], (binding, self)) for name, value in values.items()}
+
+
+def _tensor(value: Any, typestr: str | None, owners: object) -> torch.Tensor:
+    """A view of an OrtValue on a GPU."""
+    if not (value.data_ptr() and math.prod(value.shape()) and value.device_name().lower() == "cuda"):
+        return torch.from_numpy(value.numpy())
+    interface = {"shape": tuple(value.shape()), "typestr": typestr, "data": (value.data_ptr(), False), "version": 2}
+    return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface, owners=(value, owners)))

@@ -138,6 +138,9 @@ class Runner(ABC):
 
     target: Target
 
+    def rest(self) -> None:  # noqa: B027
+        """Frees what only speeds up further batches."""
+
     @abstractmethod
     def bind(self, batch: Any) -> Program:
         """`batch` maps input names to arrays, or is a module's `Call`. Raises `CannotRun`."""

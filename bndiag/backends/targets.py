@@ -50,7 +50,10 @@ def open_runner(model: Model, target: Target, seed: int) -> Runner:
     if model.framework == "onnx":
         from bndiag.backends.onnx_program import OnnxRunner
 
-        return OnnxRunner(model, target)
+        if target not in model.runners:
+            model.runners.clear()
+            model.runners[target] = OnnxRunner(model, target)
+        return model.runners[target]
     from bndiag.backends.torch_program import TorchRunner
 
     return TorchRunner(model, target, seed)

@@ -30,6 +30,7 @@ class TorchRunner(Runner):
         with forward_pass(target, seed):
             self.module = private_copy(model.source).to(target.device, self.floats)
         self._wide: dict[str, Tensor] = {}
+        self.peaks: dict[str, Array] = {}
 
     def stored(self, key: str) -> Tensor:
         """A tensor of the user's module, in float64."""
@@ -68,7 +69,7 @@ class TorchProgram(Program):
         self.steps = [
             Step(name, each.op, each.inputs, each.outputs, role_of(each.op)) for name, each in self._operations.items()
         ]
-        finder = SiteFinder(recorder, runner.weights, runner.model.layers, self.constant)
+        finder = SiteFinder(recorder, runner.weights, runner.model.layers, self.constant, runner.peaks)
         self.sites = finder.sites({step.outputs[0]: step.name for step in self.steps})
         self.layers = tuple(finder.layers.values())
         self.opaque = recorder.escape or self._why_not_repeatable()

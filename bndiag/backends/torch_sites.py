@@ -27,12 +27,21 @@ Call = tuple[Layer, list[Operation], str, tuple[str, ...]]
 
 
 class SiteFinder:
-    """`constant` gives the float64 value of anything that does not depend on the inputs."""
+    """`constant` gives the float64 value of anything that does not depend on the inputs.
+
+    `peaks` keeps the filters' sizes by step, from one batch to the next.
+    """
 
     def __init__(
-        self, recorder: Recorder, weights: Weights, layers: Sequence[Layer], constant: Callable[[str], Tensor]
+        self,
+        recorder: Recorder,
+        weights: Weights,
+        layers: Sequence[Layer],
+        constant: Callable[[str], Tensor],
+        peaks: dict[str, Array],
     ) -> None:
         self._recorder, self._weights, self._constant = recorder, weights, constant
+        self._peaks = peaks
         self.layers = {layer.id: layer for layer in layers}
         self._keys = {each.id: parameter_keys(weights, each.id) or parameter_keys(weights, "") for each in layers}
         self._owners = {key: layer for layer, keys in self._keys.items() for key in keys.values()}
@@ -176,6 +185,8 @@ class SiteFinder:
         weight = named["weight" if "weight" in named else "mat2"].name
         if weight in self._recorder.variables or x not in step_names:
             return None
-        array: Array = to_array(self._constant(weight))
-        peaks = filter_peaks(array, transposed=named.get("transposed", True), groups=named.get("groups", 1))
+        if (peaks := self._peaks.get(step_names[x])) is None:
+            array: Array = to_array(self._constant(weight))
+            peaks = filter_peaks(array, transposed=named.get("transposed", True), groups=named.get("groups", 1))
+            self._peaks[step_names[x]] = peaks
         return Producer(step_names[x], peaks) if peaks.size == layer.channel_count else None

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from bndiag.analysis.drift import activation_before
-from bndiag.comparison.matching import Match, dumped_tensor
+from bndiag.comparison.candidates import Match
+from bndiag.comparison.matching import dumped_tensor
 from bndiag.comparison.replay import Replay
 from bndiag.numerics.formats import BF16, FP16, FP32, Array, FloatFormat
 
@@ -40,7 +41,7 @@ class Anchor:
         for each in (BF16, FP16):
             dtype = getattr(torch, each.dtype)
             if self.target.dtype == dtype or (
-                len(sample.unique()) > 4 and torch.equal(sample.to(dtype).double(), sample)
+                torch.equal(sample.to(dtype).double(), sample) and len(sample.unique()) > 4
             ):
                 return each
         return FP32
@@ -64,7 +65,9 @@ class Anchor:
     def size(self) -> float:
         """What errors are relative to."""
         floor = 0 if self.activation is None else 0.1 if self._class_axis is None else 1
-        norm = self._view(self.target).nan_to_num(0, 0, 0).norm().item()
+        view = self._view(self.target)
+        if not math.isfinite(norm := view.norm().item()):
+            norm = view.nan_to_num(0, 0, 0).norm().item()
         return max(norm, floor * math.sqrt(self.target.numel())) or 1.0
 
     def error(self, computed: Tensor, other: Tensor | None = None) -> Tensor:
@@ -72,7 +75,7 @@ class Anchor:
         cause can be fitted; in other places it counts as a large one.
         """
         a, b = self._view(computed), self._view(self.target if other is None else other)
-        error = (a - b) / self.size
+        error = (a - b).div_(self.size)
         if error.sum().isfinite():
             return error
         unlike = (a.isfinite() != b.isfinite()) * (10 / math.sqrt(error.numel()))

@@ -4,11 +4,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from torch import Tensor
+
+from bndiag.backends.program import widen
 from bndiag.comparison.anchors import Anchor
 from bndiag.comparison.edits import AffineEdit, Edits, LayerEdit
 from bndiag.comparison.fitting import Cause, Explanation, explain
 from bndiag.comparison.noise import FP32_NOISE, Noise
-from bndiag.comparison.replay import Replay
+from bndiag.comparison.replay import Replay, downstream
 from bndiag.comparison.search import Search
 from bndiag.comparison.segment import Segment
 from bndiag.comparison.variants import changes
@@ -39,20 +42,26 @@ class Diagnosis:
         self.explanations = list(known)
         self.unexplained: list[Explanation] = []
         self.rounding: str | None = None
-        self.residuals = self._residuals({})
+        self.residuals: dict[str, float] = self._residuals({})
         self._explain_all()
         self._merge()
         self._split()
 
     def _residuals(self, edits: Edits) -> dict[str, float]:
-        anchors, found = {each.value: each for each in self._anchors}, dict[str, float]()
-        self._replay.run(
-            edits=edits,
-            forced=self._forced,
-            observe=lambda name, value: (
-                found.update({name: anchors[name].residual(value)}) if name in anchors else None
-            ),
-        )
+        """With edits, only the segments that hold an edited step are run again."""
+        replay, anchors = self._replay, {each.value: each for each in self._anchors}
+        found, steps, known = {}, replay.steps, {}
+        if edits:
+            edited = {step.name for step in steps if replay.part_of.get(step.name, step.name) in edits}
+            changed = (name for step in downstream(steps, edited, anchors) for name in step.outputs if name in anchors)
+            found, steps = dict(self.residuals), replay.upstream(changed, anchors)
+            known = {name: widen(self._forced[name]) for step in steps for name in step.inputs if name in anchors}
+
+        def observe(name: str, value: Tensor) -> None:
+            if name in anchors:
+                found[name] = anchors[name].residual(value)
+
+        replay.run(edits=edits, forced=self._forced, steps=steps, known=known, observe=observe)
         return found
 
     def _explain_all(self) -> None:

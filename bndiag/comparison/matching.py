@@ -6,27 +6,18 @@ likeliest pairs are tried one by one, and a pair is kept if it improves what com
 """
 
 import math
-import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from bndiag.comparison.candidates import Candidates, Match
 from bndiag.comparison.fill_patterns import fill_pattern
 from bndiag.comparison.replay import Replay
-from bndiag.comparison.sketches import (
-    Orientation,
-    Shape,
-    dissimilarities,
-    distances,
-    orient,
-    orientations,
-    sample_index,
-)
+from bndiag.comparison.sketches import orient, orientations, sample_index
 from bndiag.errors import BndiagError
 from bndiag.loaders.torch_module import to_tensor
 from bndiag.numerics.formats import Array, is_float
@@ -38,16 +29,6 @@ _BETTER, _DECISIVE = math.log(2), math.log(100)
 _MOST_TRIALS = 5
 
 
-@dataclass(frozen=True)
-class Match:
-    key: str
-    value: str
-    orientation: Orientation
-    distance: float = math.inf
-    dissimilarity: float = 1.0
-    by: Literal["name", "value", "shape", "order", "option"] = "value"
-
-
 def sketch(value: Tensor) -> Array:
     index = tuple(torch.from_numpy(each).to(value.device) for each in sample_index(tuple(value.shape)))
     return torch.atleast_1d(value)[index].double().cpu().numpy()
@@ -55,11 +36,7 @@ def sketch(value: Tensor) -> Array:
 
 def dumped_tensor(replay: Replay, array: Array, match: Match) -> Tensor:
     like = replay.actual[match.value]
-    return to_tensor(orient(array, tuple(like.shape), match.orientation)).to(like.device)
-
-
-def _plain(name: str) -> str:
-    return re.sub(r"[\W_]+", "", name.removesuffix(":0").lower())
+    return to_tensor(orient(array, tuple(like.shape), match.orientation), share=True).to(like.device)
 
 
 class Matcher:
@@ -78,19 +55,11 @@ class Matcher:
         self._arrays = {key: each for key, each in self._arrays.items() if key not in self.inputs}
         self.unwritten = {key: found for key, each in self._arrays.items() if (found := fill_pattern(each))}
         self._outputs = [value for value in replay.program.outputs.values() if value in replay.shapes]
-        self._names: dict[str, set[str]] = defaultdict(set)
-        for value in replay.shapes:
-            part = replay.part(value)  # an exporter names the node "/module/Operator"
-            for name in (value, part, part.removesuffix(f"/{replay.producers[value].op}")):
-                self._names[_plain(name)].add(value)
-        for label, value in replay.program.outputs.items():
-            self._names[_plain(label)].add(value)
-        relus = [step for step in replay.steps if step.op in ("Relu", "relu", "relu_")]
-        self._around_relus = {step.inputs[0] for step in relus}, {step.outputs[0] for step in relus}
-        self._groups = self._group(channels_last)
+        self._shortlist = Candidates(replay, self._arrays, channels_last)
         self.matches: dict[str, Match] = {}
+        self._taken: set[str] = set()
         self._forced: dict[str, Tensor] = {}
-        self._candidates = self._compare(sketches)
+        self._candidates = self._shortlist.compare(sketches)
 
     def _is_input(self, array: Array) -> bool:
         for given in self._replay.program.inputs.values():
@@ -101,57 +70,29 @@ class Matcher:
                     return True
         return False
 
-    def _group(self, channels_last: Mapping[str, bool]) -> list[tuple[list[str], list[tuple[str, Orientation]], Array]]:
-        """For each shape: the model's values, the dump's tensors that could be one, and their sketches."""
-        by_shape: dict[Shape, list[str]] = defaultdict(list)
-        for value, shape in self._replay.shapes.items():
-            by_shape[shape].append(value)
-        groups = []
-        for shape, values in by_shape.items():
-            readings = [
-                (key, orientation)
-                for key, array in self._arrays.items()
-                for orientation in orientations(array, shape)
-                if orientation != {True: "channels_first", False: "channels_last", None: ""}[channels_last.get(key)]
-            ]
-            if readings:
-                views = (np.atleast_1d(orient(self._arrays[key], shape, how)) for key, how in readings)
-                groups.append((values, readings, np.stack([each[sample_index(shape)] for each in views]).astype(float)))
-        return groups
-
-    def _compare(self, sketches: Mapping[str, Array]) -> dict[str, list[Match]]:
-        """Each tensor's possible pairs, nearest first."""
-        found: dict[str, list[Match]] = defaultdict(list)
-        for values, readings, dumped in self._groups:
-            computed = np.stack([sketches[value] for value in values])
-            sides = (np.array([value in side for value in values]) for side in self._around_relus)
-            far, unlike = distances(dumped, computed).tolist(), dissimilarities(dumped, computed, *sides).tolist()
-            for row, (key, orientation) in enumerate(readings):
-                named = self._names.get(_plain(key), ())
-                found[key] += [
-                    Match(key, value, orientation, far[row][at], unlike[row][at], "name" if value in named else "value")
-                    for at, value in enumerate(values)
-                ]
-        return {key: sorted(found[key], key=lambda match: match.distance) for key in self._arrays if key in found}
-
     def _observe(self, trial: Match | None = None) -> dict[str, list[Match]]:
         sketches: dict[str, Array] = {}
         extra = {trial.value: dumped_tensor(self._replay, self._arrays[trial.key], trial)} if trial else {}
         self._replay.run(
             forced=self._forced | extra, observe=lambda name, value: sketches.update({name: sketch(value)})
         )
-        return self._compare(sketches)
+        return self._shortlist.compare(sketches)
 
     def _accept(self, match: Match) -> None:
         self.matches[match.key] = match
+        self._taken.add(match.value)
         if match.key not in self.unwritten:
             self._forced[match.value] = dumped_tensor(self._replay, self._arrays[match.key], match)
 
-    def _free(self, key: str) -> list[Match]:
-        taken = {match.value for match in self.matches.values()}
-        return (
-            [] if key in self.matches else [each for each in self._candidates.get(key, ()) if each.value not in taken]
-        )
+    def _free(self, key: str, *, every: bool = False) -> list[Match]:
+        """The likely pairs that are still open, or `every` one."""
+        if key in self.matches:
+            return []
+        pairs = self._every(key) if every else self._candidates.get(key, [])
+        return [each for each in pairs if each.value not in self._taken]
+
+    def _every(self, key: str) -> list[Match]:
+        return self._shortlist.every(key, self._candidates.get(key, []))
 
     def impose(self, pairs: Mapping[str, str]) -> None:
         """The user's pairs, from a dump's name to the model's."""
@@ -161,7 +102,7 @@ class Matcher:
             value = self._replay.program.value_named(name)
             if value not in self._replay.shapes:
                 raise BndiagError(f"--map: no tensor, layer or step of the model is named {name!r}")
-            fitting = [each for each in self._candidates.get(key, ()) if each.value == value]
+            fitting = [each for each in self._every(key) if each.value == value]
             if not fitting:
                 shapes = spell_shape(self._arrays[key].shape), spell_shape(self._replay.shapes[value])
                 raise BndiagError(f"--map: {key} is {shapes[0]}, which cannot be {name}, {shapes[1]}")
@@ -233,9 +174,10 @@ class Matcher:
         if named_only:
             pool = named
         elif not (pool := alike + named):
-            first = [key for key in self.unmatched if any(each.key == key for each in free)][:1]
+            open_keys = {each.key for each in free}
+            first = [key for key in self.unmatched if key in open_keys][:1]
             by_order = [m for key in first for m in self._by_order(key)[:3] if (m.key, m.value) not in refused]
-            best = {each.key: each for each in sorted(related, key=_unlikeness, reverse=True)}
+            best = {each.key: each for each in sorted(related, key=lambda each: each.unlikeness, reverse=True)}
             pool = [*best.values(), *by_order]
         if not pool:
             return []
@@ -246,9 +188,11 @@ class Matcher:
             if first_pair.key == each.key or first_pair.value == each.value
         ]
 
+        pooled = set(pool)
+
         def rank(each: Match) -> tuple[object, ...]:
-            unlikeness = max(_unlikeness(each), _ALIKE)
-            return each not in pool, unlikeness, *self._preference(each)[:3], each.distance
+            unlikeness = max(each.unlikeness, _ALIKE)
+            return each not in pooled, unlikeness, *self._preference(each)[:3], each.distance
 
         unique = {(each.key, each.value): each for each in sorted(rivals, key=rank, reverse=True)}
         return sorted(unique.values(), key=rank)[:_MOST_TRIALS]
@@ -259,7 +203,7 @@ class Matcher:
         for key, each in candidates.items():
             if key not in leave_out and key not in self.unwritten:
                 paired = [m.distance for m in each if key in self.matches and m.value == self.matches[key].value]
-                best = min(paired) if paired else math.sqrt(min(map(_unlikeness, each)) * min(each[0].distance, 1))
+                best = min(paired) if paired else math.sqrt(min(m.unlikeness for m in each) * min(each[0].distance, 1))
                 total += math.log(min(max(best, _SAME), 1))
         return total
 
@@ -269,11 +213,11 @@ class Matcher:
         for trial in trials:
             after = self._observe(trial)
             outcomes.append((before - self._misfit(after, keys), trial, after))
-            if outcomes[-1][0] > _DECISIVE and _unlikeness(trial) < _ALIKE:
+            if outcomes[-1][0] > _DECISIVE and trial.unlikeness < _ALIKE:
                 break
         most = max(gain for gain, _, _ in outcomes)
         gain, trial, after = next(each for each in outcomes if each[0] > most - _BETTER)
-        if gain > _BETTER or (gain > -_BETTER and (trial.by == "name" or _unlikeness(trial) < _ALIKE)):
+        if gain > _BETTER or (gain > -_BETTER and (trial.by == "name" or trial.unlikeness < _ALIKE)):
             self._accept(trial)
             self._candidates = after
             return True
@@ -294,7 +238,7 @@ class Matcher:
             step = self._replay.producers[each.value]
             return -min(roles[step.op], 2), step.role != "batch norm", position(each.value), -layouts[each.orientation]
 
-        between = [each for each in self._free(key) if low < position(each.value) < high]
+        between = [each for each in self._free(key, every=True) if low < position(each.value) < high]
         return [replace(each, by="order") for each in sorted(between, key=rank)]
 
     def _output_options(self) -> Iterator[Match]:
@@ -320,9 +264,5 @@ class Matcher:
     def _match_outputs(self) -> None:
         """An output is compared with a tensor of its shape, however unlike: that is the drift."""
         while options := list(self._output_options()):
-            best = min(options, key=lambda each: (each.by != "name", round(min(_unlikeness(each), _RELATED), 1)))
+            best = min(options, key=lambda each: (each.by != "name", round(min(each.unlikeness, _RELATED), 1)))
             self._accept(best if best.by == "name" else replace(best, by="shape"))
-
-
-def _unlikeness(match: Match) -> float:
-    return min(match.dissimilarity, match.distance)

@@ -59,7 +59,7 @@ def weigh(
         return replay.run(keep, edits=all_edits(chosen))
 
     mending = [each for each in explanations if each.edits]
-    plain = run([])
+    plain = replay.plain(keep)
     corrected = run(mending) if mending else plain
     errors = [each.error(plain[each.value]) for each in ends]
     total = sum(dot(each, each).item() for each in errors)

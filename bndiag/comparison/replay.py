@@ -36,10 +36,10 @@ class Replay:
         }
 
     def _reachable(self, observe: Observer | None) -> list[Step]:
-        steps, done = list(self.program.steps), set[str]()
+        steps, done, outputs = list(self.program.steps), set[str](), set(self.program.outputs.values())
         while True:
             try:
-                self.run(steps=steps, observe=observe, also=lambda step, *_: done.add(step.name))
+                self._plain = self.run(outputs, steps=steps, observe=observe, also=lambda step, *_: done.add(step.name))
             except Unsupported as reason:
                 stop = next(step for step in steps if step.name not in done and not step.given)
                 self.skipped.append(Skipped(f"the comparison from {stop.name} on", str(reason)))
@@ -47,6 +47,10 @@ class Replay:
                 steps = [step for step in steps if step.name not in lost]
             else:
                 return steps
+
+    def plain(self, keep: Collection[str]) -> dict[str, Value]:
+        """The run without edits."""
+        return self._plain if self._plain.keys() >= set(keep) else self.run(keep)
 
     def part(self, value: str) -> str:
         """The layer or step that gives this value."""
@@ -106,11 +110,11 @@ class Replay:
             return exact_run(self.program, self.steps if steps is None else steps, self.actual, keep, visit, known)
 
 
-def downstream(steps: Sequence[Step], starts: Collection[str]) -> list[Step]:
-    """The steps named in `starts`, and those that depend on them."""
+def downstream(steps: Sequence[Step], starts: Collection[str], stop_at: Collection[str] = ()) -> list[Step]:
+    """The steps named in `starts`, and those that depend on them other than through the values `stop_at`."""
     found, changed = [], set[str]()
     for step in steps:
         if step.name in starts or (not step.given and not changed.isdisjoint(step.inputs)):
             found.append(step)
-            changed.update(step.outputs)
+            changed.update(name for name in step.outputs if name not in stop_at)
     return found

@@ -65,9 +65,10 @@ class Screen:
                 gradients=True,
             )
             error = anchor.error(found[anchor.value])
+            along = [(error * each).sum() for each in _directions(error.detach())]
         rows = [
-            torch.autograd.grad(error, list(probes.values()), each, retain_graph=True, materialize_grads=True)
-            for each in _directions(error.detach())
+            torch.autograd.grad(each, list(probes.values()), retain_graph=True, materialize_grads=True)
+            for each in along
         ]
         self._slopes = {
             layer: torch.stack([row[index] for row in rows]).flatten(1).nan_to_num(0, 0, 0).cpu().numpy()

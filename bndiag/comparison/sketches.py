@@ -65,6 +65,24 @@ def sample_index(shape: Shape) -> tuple[Array, ...]:
     return tuple(np.array(each) for each in np.broadcast_arrays(*index))
 
 
+def shortlists(dumped: Array, computed: Array, size: int) -> Array:
+    """For each dumped sketch, the nearest computed ones, and as many that are most alike up to a gain and a
+    shift per channel. Both measures are rough, and cost one matrix product for all pairs.
+    """
+
+    def standardized(sketches: Array) -> Array:
+        centred = sketches - sketches.mean(-1, keepdims=True)
+        return np.abs(centred) / (centred.std(-1, keepdims=True) + 1e-300)
+
+    found = []
+    with np.errstate(all="ignore"):
+        plain = [np.nan_to_num(each, nan=0, posinf=0, neginf=0) for each in (dumped, computed)]
+        for sides in (plain, map(standardized, plain)):
+            a, b = (each.reshape(len(each), -1) for each in sides)
+            found.append(np.argpartition((b * b).sum(1) - 2 * a @ b.T, size, axis=1)[:, :size])
+    return np.hstack(found)
+
+
 def distances(dumped: Array, computed: Array) -> Array:
     """The relative distance between each of two stacks of sketches, where both are finite; else Inf."""
     a, b = (each.reshape(len(each), -1) for each in (dumped, computed))

@@ -12,9 +12,10 @@ from bndiag.analysis.drift import wanted_outputs
 from bndiag.analysis.error_sums import peak, worst
 from bndiag.comparison.anchors import Anchor
 from bndiag.comparison.batches import Batch
+from bndiag.comparison.candidates import Match
 from bndiag.comparison.diagnosis import Diagnosis
 from bndiag.comparison.fitting import Explanation
-from bndiag.comparison.matching import Match, Matcher, sketch
+from bndiag.comparison.matching import Matcher, sketch
 from bndiag.comparison.outcome import Outcome, Side, judge, weigh
 from bndiag.comparison.replay import Replay, downstream
 from bndiag.errors import BndiagError, CannotRun
@@ -108,8 +109,12 @@ class DumpComparison:
         self._worst: tuple[float, Paired] | None = None
 
     def add(self, batch: Batch) -> Paired:
-        replay, sketches = replay_with_sketches(batch)
-        arrays = self._arrays_of(self.dump, batch) if self._matches else self._match(replay, sketches, batch)
+        arrays = self._arrays_of(self.dump, batch)
+        if self._matches:
+            replay = Replay(batch.program, batch.actual)
+        else:
+            replay, sketches = replay_with_sketches(batch)
+            arrays = self._match(replay, sketches, batch, arrays)
         anchors = [
             Anchor.of(replay, each, arrays[each.key], self.dump.text_errors.get(each.key, 0.0))
             for each in self._matches
@@ -125,10 +130,13 @@ class DumpComparison:
             self._worst = drift, paired
         return paired
 
-    def _match(self, replay: Replay, sketches: Mapping[str, Array], batch: Batch) -> Mapping[str, Array]:
+    def _match(
+        self, replay: Replay, sketches: Mapping[str, Array], batch: Batch, as_read: Mapping[str, Array]
+    ) -> Mapping[str, Array]:
         pairs, options = self._settings.pairs, []
         for reading, dtype in self.dump.readings():
-            arrays = {key: each for key, each in self._arrays_of(reading, batch).items() if pairs.get(key) != ""}
+            found = as_read if reading is self.dump else self._arrays_of(reading, batch)
+            arrays = {key: each for key, each in found.items() if pairs.get(key) != ""}
             matcher = Matcher(replay, sketches, arrays, reading.channels_last)
             options.append((matcher.resemblance + len(matcher.unwritten) / 2, matcher, reading, dtype, arrays))
         _, matcher, self.dump, dtype, arrays = max(options, key=lambda option: option[0])
@@ -183,7 +191,7 @@ class DumpComparison:
     def _add_drift(self, paired: Paired, batch: Batch) -> float:
         values = [each.value for each in paired.ends.values()]
         if self._side == "actual":
-            runs = {"traced": paired.replay.run(values)}
+            runs = {"traced": paired.replay.plain(values)}
         else:
             runs = {"traced": dict(batch.actual)}
             try:

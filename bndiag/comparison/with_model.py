@@ -12,11 +12,11 @@ import torch
 from bndiag.analysis.drift import judged_terms, wanted_outputs
 from bndiag.comparison.anchors import Anchor
 from bndiag.comparison.batches import Batch, batches, start_model
+from bndiag.comparison.candidates import Match
 from bndiag.comparison.diagnosis import all_edits
 from bndiag.comparison.edits import Edits
 from bndiag.comparison.fitting import Explanation
 from bndiag.comparison.layer_pairs import LayerPair, differences, pair_layers
-from bndiag.comparison.matching import Match
 from bndiag.comparison.other_weights import unlike_weights
 from bndiag.comparison.outcome import Outcome, describe, judge, weigh
 from bndiag.comparison.replay import Replay
@@ -26,6 +26,7 @@ from bndiag.evidence import Difference
 from bndiag.inputs.feed import InputArrays
 from bndiag.loaders.dumps import Dump
 from bndiag.loaders.weights import to_array
+from bndiag.memory import release_memory
 from bndiag.model import Layer, Model
 from bndiag.numerics.formats import Array
 from bndiag.records import Comparison, Skipped
@@ -129,7 +130,7 @@ def _against_weights(model: Model, reference: Model, runs: Iterable[Batch], sett
     _, replay, anchors = worst
     found, exact_drift, _ = weigh(replay, anchors, explanations, "reference")
     # By construction nothing would be left of the exact run's drift, so what the runtime adds is the fair figure.
-    plain = replay.run([each.value for each in anchors])
+    plain = replay.plain([each.value for each in anchors])
     corrected = max(each.drift(replay.actual[each.value], plain[each.value]) for each in anchors)
     outcome = Outcome(_comparison(reference, pairs), found, totals.drift(bool(replay.skipped)), exact_drift)
     outcome.corrected_drift, outcome.skipped = corrected if math.isfinite(corrected) else 0.0, replay.skipped
@@ -159,12 +160,19 @@ def _against_runs(reference: Model, runs: Iterable[Batch], settings: Settings) -
         own_settings = replace(settings, precision=None, backend="auto", batch_size=size, shapes={})
         started, _settings = start_model(reference, InputArrays("the model's inputs", [given]), own_settings)
         parts: dict[str, list[Array]] = defaultdict(list)
+        is_last = batch.first + batch.samples == batch.total
         for each in batches(started):
+            if is_last and each.first + each.samples == each.total:
+                started.runner.rest()
             layers.setdefault("reference", each.program.layers)
             for name, array in activations(each).items():
                 parts[name].append(
                     array[: each.samples] if each.samples < len(next(iter(each.program.inputs.values()))) else array
                 )
+        del started, each
+        if is_last:
+            reference.runners.clear()
+            release_memory()
         return {
             name: each[0] if len(each) == 1 else np.concatenate(each) for name, each in parts.items() if each[0].ndim
         }

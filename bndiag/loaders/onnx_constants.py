@@ -1,9 +1,9 @@
 """The values in an ONNX graph that do not depend on its inputs, in NumPy."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -13,16 +13,48 @@ from bndiag.loaders.onnx_graphs import STANDARD_DOMAINS, attributes, declared_sh
 from bndiag.numerics.formats import Array
 
 MAX_TENSOR_ELEMENTS = 2**31
+_SLAB_ELEMENTS = 2**22
 
 
-def tensor_array(tensor: onnx.TensorProto, folder: Path) -> Array:
-    """The tensor's values. External data is read without being kept in the graph."""
-    if onnx.external_data_helper.uses_external_data(tensor):
-        reference, tensor = tensor, onnx.TensorProto()
-        tensor.CopyFrom(reference)
+class Place(NamedTuple):
+    """Where external data lies."""
+
+    location: str
+    offset: int
+    length: int | None
+
+
+def place_of(tensor: onnx.TensorProto) -> Place | None:
+    if tensor.data_location != onnx.TensorProto.EXTERNAL:
+        return None
+    entry = {each.key: each.value for each in tensor.external_data}
+    return Place(entry["location"], int(entry.get("offset", 0)), int(entry["length"]) if "length" in entry else None)
+
+
+def set_place(tensor: onnx.TensorProto, place: Place) -> None:
+    tensor.data_location = onnx.TensorProto.EXTERNAL
+    del tensor.external_data[:]
+    for key, value in place._asdict().items():
+        tensor.external_data.add(key=key, value=str(value))
+
+
+def tensor_array(tensor: onnx.TensorProto, folder: Path, rows: slice = slice(None)) -> Array:
+    """The tensor's values, or some rows of them. External data is read without being kept in the graph."""
     try:
-        return onnx.numpy_helper.to_array(tensor, str(folder))
-    except (ValueError, TypeError, LookupError, OSError, onnx.checker.ValidationError) as error:
+        place, shape = place_of(tensor), tuple(tensor.dims)
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+        if place and shape and place.length in (None, math.prod(shape) * dtype.itemsize) and dtype.kind in "fiub":
+            (first, last, _), row = rows.indices(shape[0]), math.prod(shape[1:])
+            offset = place.offset + first * row * dtype.itemsize
+            values = np.fromfile(folder / place.location, dtype, count=(last - first) * row, offset=offset)
+            return values.reshape(last - first, *shape[1:])
+        if place:
+            with (folder / place.location).open("rb") as file:
+                file.seek(place.offset)
+                tensor = onnx.TensorProto(dims=shape, data_type=tensor.data_type, raw_data=file.read(place.length))
+        array = onnx.numpy_helper.to_array(tensor)
+        return array[rows] if shape else array
+    except (ValueError, TypeError, LookupError, OSError) as error:
         raise BndiagError(
             f"the model's tensor {tensor.name!r} is damaged ({summarize(error, 120)}); save or download it again"
         ) from error
@@ -106,6 +138,16 @@ class Scope:
         if name in self._producers:
             return self._evaluate(self._producers[name], name)
         return self._outer.value(name) if self._outer else None
+
+    def slabs(self, name: str) -> Iterator[Array]:
+        """The value in parts along its first axis, so that a large weight is never in memory whole."""
+        tensor = self._initializers.get(name)
+        if tensor is not None and place_of(tensor) and math.prod(tensor.dims) > _SLAB_ELEMENTS:
+            rows = max(1, _SLAB_ELEMENTS // math.prod(tensor.dims[1:]))
+            for first in range(0, tensor.dims[0], rows):
+                yield tensor_array(tensor, self.folder, slice(first, first + rows))
+        elif (value := self.value(name)) is not None:
+            yield value
 
     def fill_value(self, name: str) -> Array | None:
         """The one number that fills `name`, where only its shape depends on the inputs."""

@@ -11,7 +11,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from bndiag.errors import BndiagError, summarize
-from bndiag.loaders.onnx_constants import MAX_TENSOR_ELEMENTS, tensor_array
+from bndiag.loaders.onnx_constants import MAX_TENSOR_ELEMENTS, place_of, tensor_array
 from bndiag.loaders.onnx_graphs import (
     STANDARD_DOMAINS,
     all_graphs,
@@ -23,6 +23,7 @@ from bndiag.loaders.onnx_graphs import (
     reads,
 )
 from bndiag.loaders.onnx_layers import extract_layers
+from bndiag.loaders.onnx_wire import parse_model
 from bndiag.loaders.sniff import damaged
 from bndiag.model import InputSpec, Model
 from bndiag.numerics.formats import BF16, FP16, FP32, FP64, Array, FloatFormat
@@ -40,16 +41,19 @@ _FLOAT_TYPES: dict[int, FloatFormat] = {
 class OnnxSource:
     """A graph in running order, with its functions inlined and every node uniquely named.
 
-    External data stays on disk, under `folder`.
+    Large weights stay on disk as external data: in the model's own file, or in others beside it.
     """
 
     proto: onnx.ModelProto
-    folder: Path
+    path: Path
     opset: int
 
+    @property
+    def folder(self) -> Path:
+        return self.path.parent
+
     def data_files(self) -> set[Path]:
-        entries = (each for tensor in all_tensors(self.proto.graph) for each in tensor.external_data)
-        return {self.folder / each.value for each in entries if each.key == "location"}
+        return {self.folder / place.location for each in all_tensors(self.proto.graph) if (place := place_of(each))}
 
     def floats(self) -> Iterator[tuple[str, Array]]:
         for tensor in all_tensors(self.proto.graph):
@@ -59,7 +63,7 @@ class OnnxSource:
 
 def load_onnx(path: Path) -> Model:
     try:
-        proto = onnx.load(path, format="protobuf", load_external_data=False)
+        proto = parse_model(path)
     except DecodeError:
         raise damaged(path, "it does not parse as ONNX, or nests graphs over 30 deep") from None
     opset = next((each.version for each in proto.opset_import if each.domain in STANDARD_DOMAINS), None)
@@ -73,7 +77,7 @@ def load_onnx(path: Path) -> Model:
         _sort(proto.graph)
         names = _name_nodes(proto.graph)
         _settle_optional_outputs(proto.graph)
-        source = OnnxSource(proto, path.parent, opset or onnx.defs.onnx_opset_version())
+        source = OnnxSource(proto, path, opset or onnx.defs.onnx_opset_version())
         layers, skipped = extract_layers(proto.graph, source.opset, source.folder, names)
         inputs = _inputs(proto.graph)
     except (ValueError, TypeError, LookupError, RuntimeError, onnx.checker.ValidationError) as error:
@@ -110,13 +114,13 @@ def _check_tensors(proto: onnx.ModelProto, path: Path) -> None:
                 f"{path}: its tensor {tensor.name!r} claims {math.prod(tensor.dims):,} elements, over the limit of "
                 f"{MAX_TENSOR_ELEMENTS:,}; the file is probably damaged, so export it again"
             )
-        if onnx.external_data_helper.uses_external_data(tensor):
-            entry = {each.key: each.value for each in tensor.external_data}
-            location, end = entry["location"], int(entry.get("offset", 0)) + int(entry.get("length", 0))
-            ends[location] = max(end, ends.get(location, 0))
+        if place := place_of(tensor):
+            ends[place.location] = max(place.offset + (place.length or 0), ends.get(place.location, 0))
     for location, end in ends.items():
         file = path.parent / location
-        if Path(location).is_absolute() or ".." in Path(location).parts:
+        # A link may lead to where the model itself lies, as in Hugging Face's cache.
+        inside = any(file.resolve().is_relative_to(each) for each in (path.parent.resolve(), path.resolve().parent))
+        if Path(location).is_absolute() or ".." in Path(location).parts or not inside:
             raise BndiagError(
                 f"{path}: its external data {location} lies outside the model's folder; "
                 "save the model again with the data beside it"

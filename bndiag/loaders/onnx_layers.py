@@ -13,7 +13,7 @@ from bndiag.loaders.onnx_constants import Scope
 from bndiag.loaders.onnx_graphs import attributes, declared_shape, is_op, reads, subgraphs
 from bndiag.model import Layer, Producer, neutral
 from bndiag.numerics.batch_norm import PARAMETER_NAMES
-from bndiag.numerics.formats import Array, is_float
+from bndiag.numerics.formats import is_float
 from bndiag.records import Mode, Skipped
 
 _DEFAULT_EPSILON = float(np.float32(1e-5))
@@ -83,10 +83,15 @@ def _producer(node: onnx.NodeProto | None, scope: Scope, channel_count: int) -> 
         node = scope.producer(node.input[0])  # the convolution's bias, as a node of its own
     if node is None or not is_op(node, "Conv", "ConvTranspose", "Gemm", "MatMul"):
         return None
-    weight: Array | None = scope.value(node.input[1])
-    if weight is None or weight.ndim < 2 or not is_float(weight):
-        return None
     options: dict[str, Any] = attributes(node)
-    transposed = node.op_type != "Conv" and not options.get("transB")
-    peaks = filter_peaks(weight, transposed=transposed, groups=options.get("group", 1))
+    transposed, groups = node.op_type != "Conv" and not options.get("transB"), options.get("group", 1)
+    weights = [scope.value(node.input[1])] if transposed and groups > 1 else scope.slabs(node.input[1])
+    parts = [
+        filter_peaks(each, transposed=transposed, groups=groups)
+        for each in weights
+        if each is not None and each.ndim > 1 and is_float(each)
+    ]
+    if not parts:
+        return None
+    peaks = np.max(parts, axis=0) if transposed else np.concatenate(parts)
     return Producer(node.name, peaks) if peaks.size == channel_count else None

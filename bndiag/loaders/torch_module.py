@@ -28,11 +28,12 @@ def has_torch_dtype(array: Array) -> bool:
     return array.dtype.name == "bfloat16" or (array.dtype.kind in "fiub" and hasattr(np, array.dtype.name))
 
 
-def to_tensor(array: Array) -> torch.Tensor:
-    """A tensor that owns a copy of the array, in the same dtype."""
+def to_tensor(array: Array, *, share: bool = False) -> torch.Tensor:
+    """A tensor in the same dtype. It is a copy, unless it may `share` the array's memory and can."""
+    array = np.require(array, requirements=["C", "A", "W"]) if share else np.array(array, order="C")
     if array.dtype.name == "bfloat16":
-        return torch.from_numpy(np.array(array.view(np.int16), order="C")).view(torch.bfloat16)
-    return torch.from_numpy(np.array(array, order="C"))
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
 
 
 @contextmanager

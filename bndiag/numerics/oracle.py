@@ -6,18 +6,34 @@ argument, so no global state changes.
 """
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from mpmath import libmp
 
+from bndiag.numerics import double_double
 from bndiag.numerics.batch_norm import Parameters
 from bndiag.numerics.formats import Array
 
 BITS = 200
 _NEAREST = libmp.round_nearest
+_FLOAT_BITS = 1000  # an integer of more does not convert to a float
+_TASK_ELEMENTS = 50_000
+
 Number = Any  # libmp's tuple of sign, mantissa, exponent and bit count
+
+
+class Line(NamedTuple):
+    """One channel: y = (x - mean) * gain + bias."""
+
+    mean: Number
+    gain: Number
+    bias: Number
+
+    def at(self, x: float) -> Number:
+        centred = libmp.mpf_sub(libmp.from_float(x), self.mean, BITS)
+        return libmp.mpf_add(libmp.mpf_mul(centred, self.gain), self.bias, BITS)
 
 
 def _split(numbers: Sequence[Number]) -> tuple[Array, Array]:
@@ -39,42 +55,90 @@ def _gain(scale: float, variance: Number, epsilon: float) -> Number:
     return libmp.mpf_div(libmp.from_float(scale), libmp.mpf_sqrt(total, BITS), BITS)
 
 
-def _moments(values: Array) -> tuple[Number, Number]:
-    """The mean and the biased variance."""
+def _batch_line(values: Array, scale: float, bias: float, epsilon: float) -> Line:
+    """With the mean and the biased variance of these values."""
     numbers = [libmp.from_float(value) for value in values.tolist()]
     size = libmp.from_int(len(numbers))
     mean = libmp.mpf_div(libmp.mpf_sum(numbers), size, BITS)
     centred = (libmp.mpf_sub(number, mean, BITS) for number in numbers)
-    return mean, libmp.mpf_div(libmp.mpf_sum([libmp.mpf_mul(each, each) for each in centred]), size, BITS)
+    variance = libmp.mpf_div(libmp.mpf_sum([libmp.mpf_mul(each, each) for each in centred]), size, BITS)
+    return Line(mean, _gain(scale, variance, epsilon), libmp.from_float(bias))
 
 
-def _normalize(values: Array, mean: Number, gain: Number, bias: float) -> tuple[Array, Array]:
-    distinct, positions = np.unique(values, return_inverse=True)
-    shift = libmp.from_float(bias)
-    add, subtract, multiply, convert = libmp.mpf_add, libmp.mpf_sub, libmp.mpf_mul, libmp.from_float
-    results = [add(multiply(subtract(convert(x), mean, BITS), gain), shift, BITS) for x in distinct.tolist()]
-    high, low = _split(results)
-    return high[positions], low[positions]
+def _in_fixed_point(line: Line, values: Array) -> tuple[Array, Array] | None:
+    """`line.at` for many values at once; None where a number is not finite, or their sizes are too far apart.
+
+    On one binary point, mpmath's mantissas need no normalising, so an element is one multiplication
+    and one addition of unbounded integers, and neither rounds.
+    """
+    if not np.isfinite(values).all() or any(each in (libmp.fnan, libmp.finf, libmp.fninf) for each in line):
+        return None
+    shift = libmp.mpf_sub(line.bias, libmp.mpf_mul(line.mean, line.gain))
+    exponents = np.frexp(values[values != 0] if values.any() else np.ones(1))[1]
+    x_point = 53 - int(exponents.min())
+    point = max(x_point - line.gain[2], -shift[2])
+    gain, offset = int(libmp.to_fixed(line.gain, point - x_point)), int(libmp.to_fixed(shift, point))
+    if max(int(exponents.max()) + x_point + gain.bit_length(), offset.bit_length(), abs(point)) > _FLOAT_BITS:
+        return None
+    sums = [int(x) * gain + offset for x in np.ldexp(values, x_point).tolist()]
+    high = list(map(float, sums))
+    low = [float(each - int(head)) for each, head in zip(sums, high, strict=True)]
+    with np.errstate(over="ignore"):
+        return np.ldexp(high, -point), np.ldexp(low, -point)
 
 
 class Oracle:
-    """The exact outputs of one layer."""
+    """The exact outputs of one layer.
+
+    `gain_high + gain_low` is for the bulk computation that mpmath then checks. It comes from
+    double-double arithmetic, and from mpmath itself in channels beyond that arithmetic's range.
+    """
 
     def __init__(self, parameters: Parameters) -> None:
         self.parameters = parameters
-        self._gains = [
-            _gain(scale, libmp.from_float(variance), parameters.epsilon)
-            for scale, variance in zip(parameters.scale.tolist(), parameters.variance.tolist(), strict=True)
-        ]
-        self.gain_high, self.gain_low = _split(self._gains)
+        self._lines: dict[int, Line] = {}
+        high, low, sound = double_double.gain(parameters.scale, parameters.variance, parameters.epsilon)
+        high[~sound], low[~sound] = _split([self.line(each).gain for each in np.flatnonzero(~sound).tolist()])
+        self.gain_high, self.gain_low = high, low
 
-    def outputs(self, channel: int, values: Array) -> tuple[Array, Array]:
-        """The outputs for a vector of one channel's inputs, from the stored statistics."""
-        mean = libmp.from_float(float(self.parameters.mean[channel]))
-        return _normalize(values, mean, self._gains[channel], float(self.parameters.bias[channel]))
+    def line(self, channel: int, batch: Array | None = None) -> Line:
+        """From the stored statistics, or from those of `batch`, which holds all the inputs of that channel."""
+        if batch is None and channel in self._lines:
+            return self._lines[channel]
+        p = self.parameters
+        scale, bias, mean, variance = (float(each[channel]) for each in (p.scale, p.bias, p.mean, p.variance))
+        if batch is not None:
+            return _batch_line(batch, scale, bias, p.epsilon)
+        gain = _gain(scale, libmp.from_float(variance), p.epsilon)
+        return self._lines.setdefault(channel, Line(libmp.from_float(mean), gain, libmp.from_float(bias)))
 
-    def batch_outputs(self, channel: int, values: Array, batch: Array) -> tuple[Array, Array]:
-        """The same from the statistics of `batch`, which holds all the inputs of that channel."""
-        mean, variance = _moments(batch)
-        gain = _gain(float(self.parameters.scale[channel]), variance, self.parameters.epsilon)
-        return _normalize(values, mean, gain, float(self.parameters.bias[channel]))
+    def outputs(self, channel: int, values: Array, training: bool = False) -> tuple[Array, Array]:
+        """For a float64 vector of one channel's inputs; with `training`, by their own statistics."""
+        line = self.line(channel, values if training else None)
+        distinct, positions = np.unique(values, return_inverse=True)
+        high, low = _in_fixed_point(line, distinct) or _split([line.at(x) for x in distinct.tolist()])
+        return high[positions], low[positions]
+
+
+def nearest_float(number: Number) -> float:
+    return libmp.to_float(number, rnd=_NEAREST)
+
+
+def _rows(oracle: Oracle, first: int, rows: Array, training: bool) -> Array:
+    return np.stack([oracle.outputs(first + index, row, training) for index, row in enumerate(rows)], axis=1)
+
+
+def all_outputs(oracle: Oracle, rows: Array, training: bool, advance: Callable[[int], None]) -> Array:
+    """`high` and `low`, stacked, for a row of inputs per channel. A large layer is shared among all cores."""
+    step = max(1, _TASK_ELEMENTS // rows.shape[1])
+    tasks = [(oracle, first, rows[first : first + step], training) for first in range(0, len(rows), step)]
+    parts: Iterator[Array] = (_rows(*each) for each in tasks)
+    if len(tasks) > 1:
+        import joblib
+
+        parts = joblib.Parallel(-1, return_as="generator", max_nbytes=None)(joblib.delayed(_rows)(*t) for t in tasks)
+    found = []
+    for part in parts:
+        found.append(part)
+        advance(part[0].size)
+    return np.concatenate(found, axis=1)

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from bndiag.loaders.onnx_constants import Scope
+from bndiag.loaders.onnx_constants import Place, Scope, place_of, set_place
 from bndiag.loaders.onnx_file import OnnxSource, inline_functions
 from bndiag.loaders.onnx_graphs import all_graphs, all_tensors, attributes, is_op
 from bndiag.model import Layer, Model
@@ -142,19 +142,16 @@ class OnnxEditor:
         tensors += [
             a.t for each in self._proto.functions for node in each.node for a in node.attribute if a.HasField("t")
         ]
-        external = [each for each in tensors if onnx.external_data_helper.uses_external_data(each)]
+        external = [(each, place) for each in tensors if (place := place_of(each))]
         data = path.with_name(f"{path.name}.data")
         if external:
             with data.open("wb") as file:
-                for tensor in external:
-                    entry = {each.key: each.value for each in tensor.external_data}
-                    with (self._source.folder / entry["location"]).open("rb") as original:
-                        original.seek(int(entry.get("offset", 0)))
-                        content = original.read(int(entry.get("length", -1)))
+                for tensor, place in external:
+                    with (self._source.folder / place.location).open("rb") as original:
+                        original.seek(place.offset)
+                        content = original.read(place.length)
                     offset = file.seek(-file.tell() % _ALIGNMENT if len(content) > _ALIGNMENT else 0, 1)
                     file.write(content)
-                    del tensor.external_data[:]
-                    for key, value in (("location", data.name), ("offset", offset), ("length", len(content))):
-                        tensor.external_data.add(key=key, value=str(value))
+                    set_place(tensor, Place(data.name, offset, len(content)))
         path.write_bytes(self._proto.SerializeToString())
         return [data, path] if external else [path]

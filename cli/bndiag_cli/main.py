@@ -11,6 +11,7 @@ import bndiag
 from bndiag.errors import describe
 from bndiag_cli import compare, dump, explain, fix, gate, probe, scan
 from bndiag_cli.output import CANNOT_DO, ReportingCommand, complain
+from bndiag_cli.process import tune_process
 
 app = typer.Typer(
     help="Find the batch-norm layer that makes a model's outputs drift, and say why.",
@@ -45,6 +46,8 @@ def _common(
 
 def main(arguments: list[str] | None = None) -> None:
     """Exit 1 means a failed check, so nothing else may end that way, not even a bug."""
+    if arguments is None:  # the process is ours
+        tune_process()
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")

@@ -44,4 +44,4 @@ def test_a_bad_root_gives_what_ieee_754_does(variance, expected):
 
 def test_batch_statistics_survive_a_huge_mean():
     batch = np.array([1e15 - 1, 1e15 + 1])
-    assert oracle(epsilon=0.0).batch_outputs(0, batch, batch)[0].tolist() == [-1, 1]
+    assert oracle(epsilon=0.0).outputs(0, batch, training=True)[0].tolist() == [-1, 1]

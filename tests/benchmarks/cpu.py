@@ -1,0 +1,136 @@
+"""The benchmarks on a CPU. Each is a function of the folder of workloads and the number of repeats.
+
+This process imports nothing large, because a child's peak memory starts from its parent's.
+"""
+
+import json
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+
+from tests.benchmarks.timing import bndiag, python, row, run, side_by_side
+
+CPU = ("--device", "cpu")
+
+WORKLOAD = """
+import pathlib, sys
+from tests.benchmarks import workloads
+found = getattr(workloads, sys.argv[1])(pathlib.Path(sys.argv[2]), *map(int, sys.argv[3:]))
+print("\\n" + "|".join(map(str, found if isinstance(found, tuple) else [found])))
+"""
+BARE_PASS = """
+import sys, torch
+from tests.benchmarks.bare_resnet import forward_and_backward, resnet50
+forward_and_backward(resnet50(), torch.randn(1, 3, 224, 224, dtype=torch.float64))
+"""
+PLAIN_MPMATH = """
+import time, mpmath, numpy
+values, start = numpy.random.default_rng(0).standard_normal(100_000, numpy.float32).tolist(), time.perf_counter()
+with mpmath.workprec(200):
+    mean, gain, bias = mpmath.mpf(0.1), 1.1 / mpmath.sqrt(mpmath.mpf(0.7) + 1e-5), mpmath.mpf(0.3)
+    results = [float((mpmath.mpf(x) - mean) * gain + bias) for x in values]
+print((time.perf_counter() - start) / len(values) * 1e6)
+"""
+
+
+def workload(name, folder, *arguments):
+    """The paths that this function of `workloads` gives."""
+    printed = python(WORKLOAD, name, folder, *arguments).output
+    return [Path(each) for each in printed.splitlines()[-1].split("|")]
+
+
+def compare(folder, repeats):
+    clean, wrong = workload("resnet50", folder)
+    program = shutil.which("polygraphy", path=Path(sys.executable).parent) or "polygraphy"
+    inputs, outputs, every = folder / "in.json", folder / "ref.json", ("--onnxrt", "--onnx-outputs", "*")
+    saving = ("--input-shapes", "x:[1,3,224,224]", "--save-inputs", inputs, "--save-outputs", outputs)
+    loading = ("--load-inputs", inputs, "--load-outputs", outputs)
+    ours, save, check, fail_fast = side_by_side(
+        repeats,
+        lambda: bndiag("compare", wrong, "--ref", clean, *CPU, status=1),
+        lambda: run(program, "run", clean, *every, *saving),
+        lambda: run(program, "run", wrong, *every, *loading, status=1),
+        lambda: run(program, "run", wrong, *every, *loading, "--fail-fast", status=1),
+    )
+    assert "epsilon-mismatch at /layer3/layer3.0/bn2" in ours.output
+    for name, peer in (("Polygraphy", save + check), ("with `--fail-fast`", save + fail_fast)):
+        time, memory = ours.seconds / peer.seconds, ours.megabytes / peer.megabytes
+        sides = [f"{each}, {len(each.output.splitlines()):,} lines" for each in (ours, peer)]
+        result = f"{time:.2f}x time, {memory:.2f}x memory"
+        row("`compare`, one wrong epsilon", sides[0], name, sides[1], result, "0.5x, 1x", time <= 0.5 and memory <= 1)
+
+
+def scan(folder, repeats):
+    clean, _ = workload("resnet50", folder)
+    ours, bare = side_by_side(repeats, lambda: bndiag("scan", clean, *CPU), lambda: python(BARE_PASS))
+    ratio = ours.seconds / bare.seconds
+    row("`scan`, one image", ours, "torch, float64 forward and backward", bare, f"{ratio:.2f}x", "2x", ratio <= 2)
+
+
+def static(folder, repeats):
+    (clean, _), (large,) = workload("resnet50", folder), workload("two_gigabytes", folder)
+    ours, load, big = side_by_side(
+        repeats,
+        lambda: bndiag("scan", clean, "--static"),
+        lambda: python("import onnx, sys; onnx.load(sys.argv[1])", clean),
+        lambda: bndiag("scan", large, "--static"),
+    )
+    ratio = ours.seconds / load.seconds
+    row("`scan --static`", ours, "`onnx.load`", load, f"{ratio:.2f}x", "1.5x", ratio <= 1.5)
+    row(
+        "`scan --static`, 2.2 GB", big, "its size", "2,053 MB", f"{big.megabytes:.0f} MB", "300 MB", big.megabytes < 300
+    )
+
+
+def images(folder, repeats):
+    clean, _ = workload("resnet50", folder)
+    files = [workload("photos", folder, count)[0] for count in (2, 20)]
+    few, many = side_by_side(
+        repeats, *(lambda each=each: bndiag("scan", clean, "--input", each, *CPU) for each in files)
+    )
+    time, memory = many.seconds / few.seconds, many.megabytes / few.megabytes
+    result = f"{time:.1f}x time, {memory:.2f}x memory"
+    row("`scan`, 20 images", many, "2 images", few, result, "10x, 1.2x", time <= 10 and memory <= 1.2)
+
+
+def layers(folder, repeats):
+    nets = [workload("deep_net", folder, depth) for depth in (50, 500)]
+    jobs = {
+        "scan": lambda clean, _: bndiag("scan", clean, *CPU),
+        "compare": lambda clean, wrong: bndiag("compare", wrong, "--ref", clean, *CPU, status=1),
+    }
+    for name, job in jobs.items():
+        small, large = side_by_side(repeats, *(lambda net=net, job=job: job(*net) for net in nets))
+        assert name == "scan" or re.findall(r"error +(\S+ at \S+)", large.output) == ["epsilon-mismatch at bn25"]
+        ratio = large.seconds / small.seconds
+        row(f"`{name}`, 500 layers", large, "50 layers", small, f"{ratio:.1f}x", "12x", ratio <= 12)
+
+
+def exact(folder, repeats):
+    clean, _ = workload("resnet50", folder)
+    ours, without, plain = side_by_side(
+        repeats,
+        lambda: bndiag("scan", clean, *CPU, "--exact", "--report", folder / "exact.json"),
+        lambda: bndiag("scan", clean, *CPU),
+        lambda: python(PLAIN_MPMATH),
+    )
+    elements = json.loads((folder / "exact.json").read_text())["models"][0]["run"]["mpmath_checked"]
+    cores = len(os.sched_getaffinity(0))
+    each, theirs = (ours.seconds - without.seconds) * cores / elements * 1e6, float(plain.output)
+    cost = f"{ours.seconds:.1f} s; {each:.1f} µs an element on each of {cores} cores"
+    row(
+        "`scan --exact`",
+        cost,
+        "plain mpmath",
+        f"{theirs:.1f} µs",
+        f"{theirs / each:.1f}x faster",
+        "3x",
+        theirs >= 3 * each,
+    )
+
+
+def probe(_, repeats):
+    (ours,) = side_by_side(repeats, lambda: bndiag("probe", *CPU))
+    row("`probe`", ours, "-", "-", f"{ours.seconds:.0f} s", "20 s", ours.seconds < 20)
