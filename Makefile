@@ -3,7 +3,7 @@ TENSORFLOW_PYTHON ?= $(PYTHON)
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test test-gpu test-models lint samples docs
+.PHONY: demo test test-gpu test-models benchmark lint samples docs
 
 demo: $(INSTALLED)
 	$(BIN)/bndiag scan sample_models/constant_channel.onnx --input sample_models/inputs.npy
@@ -17,6 +17,10 @@ test-gpu: $(INSTALLED)
 test-models: $(INSTALLED)
 	$(BIN)/pip install -q -e '.[models]'
 	$(BIN)/pytest -q -m download
+
+benchmark: $(INSTALLED)
+	$(BIN)/pip install -q -e '.[benchmarks]'
+	$(BIN)/python -m tests.benchmarks $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -32,11 +32,12 @@ def site_parameters(program: Program, site: Site, layer: Layer, values: Mapping[
     """The parameters of one call. Those that the graph computes are taken from `values`."""
     if not site.operands:
         return layer.parameters
-    vectors = {
-        key: (widen(values[name]) if name in values else program.constant(name)).detach().flatten().cpu().numpy()
+    tensors = {
+        key: (widen(values[name]) if name in values else program.constant(name)).detach().flatten()
         for key, name in zip(PARAMETER_NAMES, site.operands, strict=True)
         if name
     }
+    vectors = dict(zip(tensors, torch.stack([*tensors.values()]).cpu().numpy() if tensors else (), strict=True))
     size = next((vector.size for vector in vectors.values()), layer.channel_count)
     scale, bias, mean, variance = (vectors.get(key, neutral(key, size, np.dtype(float))) for key in PARAMETER_NAMES)
     return Parameters(scale, bias, mean, variance, layer.epsilon)

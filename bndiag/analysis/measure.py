@@ -1,8 +1,9 @@
-"""Running a model and measuring it, with whatever backend, device and inputs work."""
+"""Running a model on all its batches, and measuring it."""
 
+import gc
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,82 +11,22 @@ import torch
 from bndiag.analysis.growth import downstream_paths
 from bndiag.analysis.layer_checks import LayerChecks
 from bndiag.analysis.moments import add_moments, renormalized_moments
+from bndiag.analysis.starting import Started, failure_to_run, start
 from bndiag.analysis.survey import Survey
 from bndiag.analysis.verdict import conclude
-from bndiag.backends.devices import device_name
-from bndiag.backends.program import Program, Runner, Target, Value, is_float
-from bndiag.backends.targets import candidate_targets, open_runner
+from bndiag.backends.devices import batch_elements, device_name
+from bndiag.backends.program import Target
+from bndiag.backends.targets import candidate_targets
 from bndiag.errors import BndiagError, CannotLoad, CannotRun, Unsupported
 from bndiag.evidence import Measurements, Moments
 from bndiag.inputs.candidates import candidate_feeds
 from bndiag.inputs.feed import Feed
 from bndiag.memory import release_memory
 from bndiag.model import Layer, Model
-from bndiag.numerics.formats import FORMATS, FP64, STORAGE_FORMATS, FloatFormat
+from bndiag.numerics.formats import FORMATS
 from bndiag.records import Run, Skipped
 from bndiag.settings import Settings
 from bndiag.wording import some
-
-
-@dataclass
-class Started:
-    """A runner and a feed that work together, with the first batch already run."""
-
-    runner: Runner
-    feed: Feed
-    assumptions: tuple[str, ...]
-    _batches: Iterator[tuple[Any, int]]
-    _first: list[tuple[Program, Mapping[str, Value], int]]
-
-    @property
-    def narrowest(self) -> FloatFormat:
-        """The narrowest format in which a step of the first batch gave its result."""
-        program, actual, _ = self._first[0]
-        values = (actual.get(name) for step in program.steps if not step.given for name in step.outputs)
-        dtypes = {str(value.dtype).removeprefix("torch.") for value in values if value is not None and is_float(value)}
-        formats = [STORAGE_FORMATS[each] for each in dtypes if each in STORAGE_FORMATS]
-        return min(formats, key=lambda each: each.fraction_bits, default=FP64)
-
-    def runs(self) -> Iterator[tuple[Program, Mapping[str, Value], int]]:
-        """Each batch's program, its actual run and its number of samples."""
-        yield self._first.pop()
-        for batch, samples in self._batches:
-            program = self.runner.bind(batch)
-            yield program, program.run(), samples
-
-
-def start(model: Model, targets: Sequence[Target], feeds: Sequence[Feed], seed: int) -> Started:
-    """The first target and feed with which the model runs. Raises the first `CannotRun` if none does."""
-    failures: list[tuple[Target, CannotRun]] = []
-    for target in targets:
-        try:
-            runner = open_runner(model, target, seed)
-        except CannotRun as error:
-            failures.append((target, CannotLoad(error)))
-            continue
-        errors = []
-        for feed in feeds:
-            batches = feed.batches(target.exact_device.type)
-            batch, samples = next(batches)
-            try:
-                program = runner.bind(batch)
-                first = (program, program.run(), samples)
-            except CannotRun as error:
-                errors.append(error.with_traceback(None))
-                continue
-            notes = [
-                f"{each.backend} on {each.device} was tried first, and failed: {why}" for each, why in failures[:1]
-            ]
-            return Started(runner, feed, (*notes, *runner.target.assumptions, *feed.assumptions), batches, [first])
-        failures.append((target, errors[0]))
-    raise failures[0][1]
-
-
-def failure_to_run(model: Model, error: CannotRun, settings: Settings) -> BndiagError:
-    if isinstance(error, CannotLoad):
-        return BndiagError(f"{model.path} does not load ({error}); try another --backend or --device, or scan --static")
-    where = f"in {settings.precision} " if settings.precision else ""
-    return BndiagError(f"{model.path} does not run {where}on these inputs; check their shape and type ({error})")
 
 
 def measure(model: Model, inputs: Any, settings: Settings) -> Measurements:
@@ -98,6 +39,25 @@ def measure(model: Model, inputs: Any, settings: Settings) -> Measurements:
         ) from None
 
 
+def _in_batches_that_fit(
+    model: Model, targets: Sequence[Target], feeds: Sequence[Feed], settings: Settings
+) -> Measurements:
+    """Out of GPU memory, it starts again with smaller batches, unless the user has chosen their size."""
+    feed, elements, notes = feeds[0], batch_elements(targets[0].exact_device), tuple[str, ...]()
+    while True:
+        try:
+            return _follow(start(model, targets, feeds, settings.seed, elements), settings, notes)
+        except torch.OutOfMemoryError:
+            samples = min(feed.samples, elements // feed.sample_elements)
+            if settings.batch_size or feed.sample_elements == 1 or samples <= 1:
+                raise
+        samples = max(1, samples // 4)
+        elements, notes = samples * feed.sample_elements, (f"the GPU ran out of memory, so batches hold {samples}",)
+        model.runners.clear()
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
 def _measure(model: Model, inputs: Any, settings: Settings) -> Measurements:
     targets = candidate_targets(model, settings)
     if model.source is None:
@@ -108,7 +68,7 @@ def _measure(model: Model, inputs: Any, settings: Settings) -> Measurements:
         return _drawn_only(model, targets, settings, [Skipped("drift and shares", reason)])
     feeds = candidate_feeds(model, inputs, settings)
     try:
-        return _follow(start(model, targets, feeds, settings.seed), settings)
+        return _in_batches_that_fit(model, targets, feeds, settings)
     except CannotRun as error:
         if inputs is not None or settings.shapes:
             raise failure_to_run(model, error, settings) from error
@@ -141,9 +101,9 @@ def _drawn_only(model: Model, targets: Sequence[Target], settings: Settings, ski
     return Measurements(model.layers, run, skipped=skipped + failures)
 
 
-def _follow(started: Started, settings: Settings) -> Measurements:
+def _follow(started: Started, settings: Settings, notes: tuple[str, ...]) -> Measurements:
     target, feed = started.runner.target, started.feed
-    precision, assumptions = target.precision, started.assumptions
+    precision, assumptions = target.precision, started.assumptions + notes
     if started.narrowest.fraction_bits < FORMATS[precision].fraction_bits:
         precision = started.narrowest.name
         assumptions += (f"the model computes partly in {precision}, so it is judged as {precision}",)

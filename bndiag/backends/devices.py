@@ -43,6 +43,11 @@ def _gpu_problem(index: int) -> str | None:
     return None
 
 
+def batch_elements(device: torch.device) -> int:
+    """Input elements to run at a time: two 224x224 photos on a CPU, and what fills half a GPU with ResNet-50."""
+    return torch.cuda.get_device_properties(device).total_memory // 5000 if device.type == "cuda" else 320_000
+
+
 def device_name(device: torch.device) -> str | None:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else None
 

@@ -59,14 +59,14 @@ class Kernels:
         # The CPU provider has no channel-last kernel, but a matrix with a row per position has that layout.
         as_rows = last and not on_gpu
         data = x.movedim(1, -1).reshape(-1, x.shape[1]) if as_rows else x
-        arrays = [to_array(each.to(x.dtype).contiguous()) for each in (data, *vectors)]
-        key = (arrays[0].dtype, data.ndim, epsilon, last and on_gpu, training)
+        feeds = {name: each.to(x.dtype) for name, each in zip(("x", *PARAMETER_NAMES), (data, *vectors), strict=True)}
+        key = (x.dtype, data.ndim, epsilon, last and on_gpu, training)
         if key not in self._sessions:
             self._sessions[key] = self._session(data, epsilon, last and on_gpu, training)
         session = self._sessions[key]
         if last and on_gpu and not any("nhwc" in domain for _, domain, _ in session.placement):
             raise CannotRun("onnxruntime has no channel-last CUDA kernel for this input")
-        y = torch.from_numpy(session.run(dict(zip(("x", *PARAMETER_NAMES), arrays, strict=True)))["y"])
+        y = torch.as_tensor(session.run_tensors(feeds)["y"])
         if as_rows:
             y = y.reshape(x.movedim(1, -1).shape).movedim(-1, 1)
         return KernelRun(y, "onnxruntime CUDA" + (", prefer_nhwc" if last else "") if on_gpu else "onnxruntime CPU")

@@ -125,8 +125,8 @@ class Interpreter:
 class Constants:
     """The values of the main graph that do not depend on its inputs, each computed on first use.
 
-    A cast of a constant rounds even in the exact run, since it defines the weight. A large weight
-    is kept from its second use on, so a model that runs once is never in memory whole.
+    A cast of a constant rounds even in the exact run, since it defines the weight. On a CPU, a large
+    weight is kept from its second use on, so a model that runs once is never in memory whole.
     """
 
     def __init__(self, interpreter: Interpreter) -> None:
@@ -143,7 +143,7 @@ class Constants:
         interpreter = self._interpreter
         if name in self._readers:
             found = {name: interpreter.tensor(self._readers[name]())}
-            if name not in self._used and found[name].numel() > _SMALL_WEIGHT:
+            if name not in self._used and found[name].numel() > _SMALL_WEIGHT and not found[name].is_cuda:
                 self._used.add(name)
                 return cast_floats(found[name], interpreter.floats)
         else:

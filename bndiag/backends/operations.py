@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
-from bndiag.backends import batch_norm
+from bndiag.backends import batch_norm, wide_convolution
 from bndiag.backends.devices import round_to_tf32
 from bndiag.backends.program import Role, widen
 from bndiag.errors import StepFailed, Unsupported, summarize
@@ -124,6 +124,8 @@ class Operation:
             return partial(_exact_nearest, self.function), self.args, self.kwargs
         if role_of(self.op) == "batch norm":
             return _exact_batch_norm, (), batch_norm_arguments(self)
+        if self.op == "convolution":
+            return _exact_convolution, self.args, self.kwargs
         if "scaled_dot_product" in self.op:
             return _exact_attention, (), self.named
         if self.op in ("_softmax", "_log_softmax"):
@@ -170,6 +172,13 @@ def _exact_batch_norm(
         mean, variance = batch_norm.batch_moments(x)
     scale, bias = (torch.ones_like(mean) if scale is None else scale, torch.zeros_like(mean) if bias is None else bias)
     return batch_norm.centred(x, scale, bias, mean, variance, epsilon)
+
+
+def _exact_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
+    strides, pads, gaps, transposed, _, groups = options
+    if not transposed and wide_convolution.suits(x, weight, groups):
+        return wide_convolution.convolve(x, weight, bias, strides, pads, gaps)
+    return torch.convolution(x, weight, bias, *options)
 
 
 def _exact_attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:

@@ -56,14 +56,11 @@ class OrtEngine:
         self, inputs: Mapping[str, Tensor], keep: Collection[str], replace: Mapping[str, Tensor], optimize: bool
     ) -> dict[str, Value]:
         types = {value.name: value.type.tensor_type.elem_type for value in self._proto.graph.input}
-        with np.errstate(over="ignore"):
-            feeds = {
-                name: to_array(value).astype(helper.tensor_dtype_to_np_dtype(types[name]), copy=False)
-                for name, value in inputs.items()
-            }
-        replacements = {name: to_array(value) for name, value in replace.items()}
-        session = self._session(keep, replacements, optimize)
-        results = (session.run_on_gpu if self.target.device.type == "cuda" else session.run)(feeds | replacements)
+        feeds = {
+            name: value.to(getattr(torch, helper.tensor_dtype_to_np_dtype(types[name]).name))
+            for name, value in inputs.items()
+        }
+        results = self._session(keep, replace, optimize).run_tensors({**feeds, **replace})
         values = {name: self._value(result) for name, result in (feeds | results).items()}
         return {name: value for name, value in values.items() if value is not None}
 
@@ -81,7 +78,7 @@ class OrtEngine:
             return torch.from_numpy(result).to(self.target.exact_device)
         return None
 
-    def _session(self, keep: Collection[str], replacements: Mapping[str, Array], optimize: bool) -> Session:
+    def _session(self, keep: Collection[str], replacements: Mapping[str, Tensor], optimize: bool) -> Session:
         key = (frozenset(keep), optimize)
         if not replacements and key in self._sessions:
             return self._sessions[key]
@@ -107,7 +104,7 @@ class OrtEngine:
             if (place := place_of(each)) and place.location == self._path.name
         }
 
-    def _serialize(self, keep: Collection[str], replacements: Mapping[str, Array]) -> bytes:
+    def _serialize(self, keep: Collection[str], replacements: Mapping[str, Tensor]) -> bytes:
         """The model with `keep` as its outputs, and with each replaced value turned into an input."""
         original = self._proto.graph
         model = onnx.ModelProto(ir_version=min(self._proto.ir_version, _READABLE_IR_VERSION), opset_import=self._opsets)
@@ -126,9 +123,9 @@ class OrtEngine:
             raise CannotRun("onnxruntime can run no node of this graph")
         for node in graph.node if replacements else ():
             node.output[:] = [f"{name}:replaced" if name in replacements else name for name in node.output]
-        for name, array in replacements.items():
-            element = helper.np_dtype_to_tensor_dtype(array.dtype)
-            graph.input.append(helper.make_tensor_value_info(name, element, array.shape))
+        for name, tensor in replacements.items():
+            element = helper.np_dtype_to_tensor_dtype(to_array(tensor.new_empty(0)).dtype)
+            graph.input.append(helper.make_tensor_value_info(name, element, tuple(tensor.shape)))
         return model.SerializeToString()
 
 

@@ -13,6 +13,7 @@ import onnxruntime
 import torch  # loaded first, so that onnxruntime finds the CUDA libraries that came with it
 
 from bndiag.errors import CannotRun, summarize
+from bndiag.loaders.weights import to_array
 from bndiag.numerics.formats import Array
 
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
@@ -31,6 +32,8 @@ def _failures() -> Iterator[None]:
     except CannotRun:
         raise
     except Exception as error:  # onnxruntime's errors have no common base
+        if re.search("BFCArena.*Failed to allocate|out of memory|STATUS_ALLOC_FAILED", str(error), re.DOTALL):
+            raise torch.OutOfMemoryError("onnxruntime is out of memory") from error
         text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(cc|h):\d+ .*?\)( const)? ", "", str(error))
         text = text.rpartition("Status Message: ")[2].rpartition(" was false. ")[2] or text
         raise CannotRun(f"onnxruntime: {summarize(Exception(text))}") from error
@@ -95,23 +98,28 @@ class Session:
         with _failures():
             return dict(zip(names, self._session.run(names, dict(feeds)), strict=True))
 
-    def run_on_gpu(self, feeds: Mapping[str, Array]) -> dict[str, Any]:
-        """As `run`, but with tensors that stay on the GPU where torch has a type for every output."""
+    def run_tensors(self, feeds: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+        """On a GPU, inputs and outputs stay there, if torch has a type for each output. Else arrays come back."""
         outputs = {each.name: _TYPESTRS.get(each.type) for each in self._session.get_outputs()}
-        if not all(outputs.values()):
-            return self.run(feeds)
-        torch.cuda.synchronize(self._device)  # torch may still be reading memory that this run will reuse
+        if self._device.type != "cuda" or not all(outputs.values()):
+            return self.run({name: to_array(each.contiguous()) for name, each in feeds.items()})
+        feeds = {name: each.to(self._device).contiguous() for name, each in feeds.items()}
+        torch.cuda.synchronize(self._device)  # onnxruntime works on a stream of its own
         with _failures():
             binding = self._session.io_binding()
-            for name, array in feeds.items():
-                binding.bind_cpu_input(name, array)
+            for name, each in feeds.items():
+                if each.numel():
+                    dtype = to_array(torch.empty(0, dtype=each.dtype)).dtype.type
+                    binding.bind_input(name, "cuda", self._device.index, dtype, each.shape, each.data_ptr())
+                else:
+                    binding.bind_cpu_input(name, to_array(each))
             for name in outputs:
                 binding.bind_output(name, "cuda", self._device.index)
             self._session.run_with_iobinding(binding)
             binding.synchronize_outputs()
             # The list belongs to the binding, and keeps every output alive for as long as one is in use.
             values = dict(zip(outputs, binding.get_outputs(), strict=True))
-        return {name: _tensor(value, outputs[name], (binding, self)) for name, value in values.items()}
+        return {name: _tensor(value, outputs[name], (binding, feeds, self)) for name, value in values.items()}
 
 
 def _tensor(value: Any, typestr: str | None, owners: object) -> torch.Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bndiag.analysis.measure import Started, failure_to_run, start
+from bndiag.analysis.starting import Started, failure_to_run, start
 from bndiag.backends.program import Program, Value
 from bndiag.backends.targets import candidate_targets
 from bndiag.errors import BndiagError, CannotRun

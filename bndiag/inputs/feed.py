@@ -16,7 +16,7 @@ Batch = dict[str, Array]
 
 @dataclass(frozen=True)
 class Feed:
-    """`batches(device type)` yields each batch with its number of new samples.
+    """`batches(input elements in a batch)` yields each batch with its number of new samples.
 
     `made_up` names the inputs that the user left out.
     """
@@ -24,7 +24,7 @@ class Feed:
     source: Literal["given", "random"]
     description: str
     samples: int
-    batches: Callable[[str], Iterator[tuple[Any, int]]]
+    batches: Callable[[int], Iterator[tuple[Any, int]]]
     assumptions: tuple[str, ...] = ()
     made_up: tuple[str, ...] = ()
     sample_elements: int = 1

@@ -16,9 +16,6 @@ from bndiag.numerics.formats import Array, numpy_dtype
 from bndiag.settings import Settings
 from bndiag.wording import count, some, spell_shape
 
-# Input elements in a batch: two 224x224 photos on a CPU, 32 on a GPU.
-_BATCH_ELEMENTS = {"cpu": 320_000, "cuda": 5_000_000}
-
 
 def _files(specs: Sequence[InputSpec], sources: Sequence[Source]) -> Iterator[dict[str, Fit]]:
     """The arrays that belong together, one file (or one file per input) at a time."""
@@ -81,7 +78,7 @@ def _fixed_batch(specs: Sequence[InputSpec]) -> int | None:
 
 
 def _given_batches(
-    specs: Sequence[InputSpec], sources: Sequence[Source], settings: Settings, device: str
+    specs: Sequence[InputSpec], sources: Sequence[Source], settings: Settings, batch_elements: int
 ) -> Iterator[tuple[Batch, int]]:
     """Splits large files, and joins small ones while their shapes agree."""
     fixed, waiting = _fixed_batch(specs), list[tuple[Batch, Batch]]()
@@ -98,7 +95,7 @@ def _given_batches(
         split = {name: each.array for name, each in fits.items() if each.array.ndim and len(each.array) == samples}
         shared = {name: each.array for name, each in fits.items() if name not in split}
         elements = sum(array[0].size for array in split.values()) or 1
-        size = fixed or settings.batch_size or max(1, _BATCH_ELEMENTS[device] // elements)
+        size = fixed or settings.batch_size or max(1, batch_elements // elements)
         for index in range(samples):
             row = {name: array[index] for name, array in split.items()}
             if waiting and (len(waiting) >= size or not _joinable(waiting[0], row, shared)):
@@ -122,9 +119,9 @@ def _complete(specs: Sequence[InputSpec], arrays: Batch, samples: int, seed: int
         array = arrays[spec.name]
         keeps_its_type = spec.guessed and index > 0 and array.dtype.kind != "f"  # a mask or an index
         with np.errstate(over="ignore", invalid="ignore"):
-            batch[spec.name] = array = array if keeps_its_type else array.astype(numpy_dtype(spec.dtype))
+            batch[spec.name] = array = array if keeps_its_type else array.astype(numpy_dtype(spec.dtype), copy=False)
         if array.dtype.kind in "iu" and not np.array_equal(array, arrays[spec.name]):
             raise BndiagError(f"the input {spec.name} holds values that do not fit its type, {array.dtype}")
-        if not (np.isfinite(array) | np.isneginf(array)).all():
+        if array.size and not array.max() < np.inf:  # a mask may hold -Inf
             raise BndiagError(f"the input {spec.name} holds NaN or Inf as {array.dtype}; pass finite values")
     return batch

@@ -66,7 +66,7 @@ def made_up(spec: InputSpec, shape: tuple[int, ...], random: np.random.Generator
 
 
 def _random_batches(
-    specs: Sequence[InputSpec], shapes: Mapping[str, tuple[int, ...]], seed: int, device: str
+    specs: Sequence[InputSpec], shapes: Mapping[str, tuple[int, ...]], seed: int, batch_elements: int
 ) -> Iterator[tuple[Batch, int]]:
     random = np.random.default_rng(seed)
     yield {spec.name: made_up(spec, shapes[spec.name], random) for spec in specs}, 1

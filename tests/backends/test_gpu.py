@@ -109,3 +109,15 @@ def test_a_kernel_that_would_crash_is_not_called(tmp_path):
     graph.norm("x")
     report = scanned(graph.save(tmp_path), device="cuda")
     assert (report.run.backend, "rank 4" in skipped_text(report)) == ("onnxruntime", True)
+
+
+def test_out_of_memory_the_batches_get_smaller(tmp_path):
+    path, x = chain(8, shape=("n", 4, "h", "w")).save(tmp_path), images(64, shape=(4, 256, 256))
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(1.5e9 / torch.cuda.get_device_properties(0).total_memory)
+    try:
+        report = scanned(path, x, device="cuda", backend="torch")
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert any("ran out of memory" in each for each in report.run.assumptions)
+    assert (report.layers[0].elements, report.drift.explained) == (x.size, pytest.approx(1, abs=0.05))

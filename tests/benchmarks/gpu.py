@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from functools import partial
 
 import numpy as np
 import torch
@@ -9,7 +10,6 @@ import torch
 import bndiag
 from bndiag.analysis import fused
 from bndiag.analysis.recompute import ExactLayer
-from bndiag.backends.devices import tf32
 from bndiag.numerics.batch_norm import Parameters
 from bndiag.numerics.oracle import Oracle
 from tests.benchmarks import bare_resnet, workloads
@@ -30,25 +30,29 @@ def seconds(work, repeats):
     return statistics.median(times[1:])
 
 
+def bare_rate(cudnn, weight_gradients):
+    net = bare_resnet.resnet50().cuda().requires_grad_(weight_gradients)
+    x = torch.randn(BARE_BATCH, 3, 224, 224, dtype=torch.float64, device="cuda", requires_grad=not weight_gradients)
+    torch.backends.cudnn.enabled = cudnn
+    try:
+        return BARE_BATCH / seconds(lambda: bare_resnet.forward_and_backward(net, x), 10)
+    finally:
+        torch.backends.cudnn.enabled = True
+
+
 def throughput(folder, repeats):
     (model, _), photos = workloads.resnet50(folder), workloads.photos(folder, IMAGES)
-    net, x = bare_resnet.resnet50().cuda(), torch.randn(BARE_BATCH, 3, 224, 224, dtype=torch.float64, device="cuda")
-    with tf32(False):
-        bare = BARE_BATCH / seconds(lambda: bare_resnet.forward_and_backward(net, x), 20)
+    bare = {
+        "float64 forward and backward": bare_rate(cudnn=True, weight_gradients=True),
+        "the same without cuDNN or weight gradients": bare_rate(cudnn=False, weight_gradients=False),
+    }
     for backend in ("torch", "onnxruntime"):
         torch.cuda.empty_cache()
-        rate = IMAGES / seconds(lambda each=backend: bndiag.scan(model, photos, device="cuda", backend=each), repeats)
-        ours, theirs, beside = f"{rate:.0f} images/s", f"{bare:.0f} images/s", "float64 forward and backward"
-        target = "0.4x" if backend == "torch" else "-"
-        row(
-            f"`scan`, {IMAGES:,} images, {backend}",
-            ours,
-            beside,
-            theirs,
-            f"{rate / bare:.2f}x",
-            target,
-            rate >= 0.4 * bare,
-        )
+        rate = IMAGES / seconds(partial(bndiag.scan, model, photos, device="cuda", backend=backend), repeats)
+        for name, theirs in bare.items():
+            figures = f"{rate:.0f} images/s", name, f"{theirs:.0f} images/s", f"{rate / theirs:.2f}x"
+            verdict = ("0.4x", rate >= 0.4 * theirs) if backend == "torch" else ("-", None)
+            row(f"`scan`, {IMAGES:,} images, {backend}", *figures, *verdict)
 
 
 def recompute(_, repeats):

@@ -60,4 +60,7 @@ def side_by_side(repeats, *jobs):
 
 
 def row(work, ours, beside, theirs, result, target, met):
-    print(f"| {work} | {ours} | {beside}: {theirs} | {result} | {target} | {'yes' if met else 'NO'} |", flush=True)
+    print(
+        f"| {work} | {ours} | {beside}: {theirs} | {result} | {target} | {'-' if met is None else 'yes' if met else 'NO'} |",
+        flush=True,
+    )

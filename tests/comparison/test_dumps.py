@@ -271,3 +271,14 @@ def test_a_few_output_numbers_confirm_no_invented_cause(samples):
     arrays = other_side(net, sample_inputs(0, samples), kept="ends")
     net[7].bias += 0.01
     assert [place for _, place, _ in causes(compared(net, ref=arrays))] == ["7"]
+
+
+@pytest.mark.parametrize("fault", ["epsilon", "scale ignored", "batch"])
+def test_a_shortlist_finds_the_same_pairs_and_cause(tmp_path, monkeypatch, fault):
+    net = random_net(3, depth=12)
+    path, dump = export(net, tmp_path / "deep.onnx"), other_side(net, X, {4: FORMULAS[fault][0]})
+    whole = compared(path, ref=dump)
+    monkeypatch.setattr("bndiag.comparison.candidates.SHORTLIST", 3)
+    short = compared(path, ref=dump)
+    assert causes(short) == [(FORMULAS[fault][1], "/4/bn/BatchNormalization", FORMULAS[fault][2])]
+    assert short.comparisons == whole.comparisons

@@ -181,3 +181,32 @@ def test_a_folded_export_says_how_to_keep_batch_norms(tmp_path):
     finding = only(scanned(graph.save(tmp_path)), "no-batch-norm")
     assert "folded" in finding.message
     assert "optimize=False" in finding.remedy
+
+
+def test_large_weights_stay_on_disk_and_are_read_as_protobuf_reads_them(tmp_path):
+    graph = chain(2, channels=16)
+    graph.save(tmp_path / "blob")
+    (tmp_path / "snapshot").mkdir()
+    (path := tmp_path / "snapshot/model.onnx").symlink_to(tmp_path / "blob")
+    model = load_model(path, Settings())
+    assert model.source.proto.ByteSize() < path.stat().st_size / 10
+    assert {name: each.tolist() for name, each in model.weights()} == {k: v.tolist() for k, v in graph.weights.items()}
+    for precision, limit in (("fp32", 1e-6), ("fp16", 1e-2)):
+        assert 0 < scanned(path, precision=precision).drift.relative_error < limit
+
+
+def test_a_link_does_not_lead_external_data_out_of_the_folder(cli, tmp_path):
+    (folder := tmp_path / "model").mkdir()
+    path = chain().save(folder, save_as_external_data=True, location="weights.bin", size_threshold=0)
+    (folder / "weights.bin").rename(tmp_path / "secret")
+    (folder / "weights.bin").symlink_to(tmp_path / "secret")
+    cli("scan", path).assert_refused("outside the model's folder")
+
+
+@pytest.mark.parametrize("transposed", [0, 1])
+def test_filters_are_sized_slab_by_slab(tmp_path, monkeypatch, transposed):
+    monkeypatch.setattr("bndiag.loaders.onnx_constants._SLAB_ELEMENTS", 200)
+    graph, weight = Graph((1, 40)), np.random.default_rng(0).standard_normal((40, 40), np.float32)
+    graph.norm(graph.add("Gemm", "x", weight, transB=transposed), channels=40)
+    (layer,) = load_model(graph.save(tmp_path), Settings()).layers
+    assert layer.producer.peaks.tolist() == np.abs(weight).max(transposed).tolist()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from bndiag.backends import wide_convolution
 from bndiag.backends.operators.registry import Ints, along, operator
 from bndiag.errors import Unsupported
 
@@ -96,6 +97,8 @@ def convolve(
     padding = window.before
     if window.before != window.after:
         x, padding = _pad(x, window.before, window.after), [0] * len(padding)
+    if wide_convolution.suits(x, weight, group):
+        return wide_convolution.convolve(x, weight, bias, window.strides, padding, window.dilations)
     return _for_rank("conv", x.ndim - 2)(x, weight, bias, window.strides, padding, window.dilations, group)
 
 

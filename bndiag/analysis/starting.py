@@ -1,0 +1,81 @@
+"""Finding the backend, device and reading of the inputs with which a model runs."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from bndiag.backends.devices import batch_elements
+from bndiag.backends.program import Program, Runner, Target, Value, is_float
+from bndiag.backends.targets import open_runner
+from bndiag.errors import BndiagError, CannotLoad, CannotRun
+from bndiag.inputs.feed import Feed
+from bndiag.model import Model
+from bndiag.numerics.formats import FP64, STORAGE_FORMATS, FloatFormat
+from bndiag.settings import Settings
+
+
+@dataclass
+class Started:
+    """A runner and a feed that work together, with the first batch already run."""
+
+    runner: Runner
+    feed: Feed
+    assumptions: tuple[str, ...]
+    _batches: Iterator[tuple[Any, int]]
+    _first: list[tuple[Program, Mapping[str, Value], int]]
+
+    @property
+    def narrowest(self) -> FloatFormat:
+        """The narrowest format in which a step of the first batch gave its result."""
+        program, actual, _ = self._first[0]
+        values = (actual.get(name) for step in program.steps if not step.given for name in step.outputs)
+        dtypes = {str(value.dtype).removeprefix("torch.") for value in values if value is not None and is_float(value)}
+        formats = [STORAGE_FORMATS[each] for each in dtypes if each in STORAGE_FORMATS]
+        return min(formats, key=lambda each: each.fraction_bits, default=FP64)
+
+    def runs(self) -> Iterator[tuple[Program, Mapping[str, Value], int]]:
+        """Each batch's program, its actual run and its number of samples."""
+        with ThreadPoolExecutor(1) as reader:  # the next batch is read while this one is analysed
+            coming = reader.submit(next, self._batches, None)
+            yield self._first.pop()
+            while following := coming.result():
+                coming = reader.submit(next, self._batches, None)
+                program = self.runner.bind(following[0])
+                yield program, program.run(), following[1]
+
+
+def start(
+    model: Model, targets: Sequence[Target], feeds: Sequence[Feed], seed: int, elements: int | None = None
+) -> Started:
+    """The first target and feed with which the model runs. Raises the first `CannotRun` if none does."""
+    failures: list[tuple[Target, CannotRun]] = []
+    for target in targets:
+        try:
+            runner = open_runner(model, target, seed)
+        except CannotRun as error:
+            failures.append((target, CannotLoad(error)))
+            continue
+        errors = []
+        for feed in feeds:
+            batches = feed.batches(elements or batch_elements(target.exact_device))
+            batch, samples = next(batches)
+            try:
+                program = runner.bind(batch)
+                first = (program, program.run(), samples)
+            except CannotRun as error:
+                errors.append(error.with_traceback(None))
+                continue
+            notes = [
+                f"{each.backend} on {each.device} was tried first, and failed: {why}" for each, why in failures[:1]
+            ]
+            return Started(runner, feed, (*notes, *runner.target.assumptions, *feed.assumptions), batches, [first])
+        failures.append((target, errors[0]))
+    raise failures[0][1]
+
+
+def failure_to_run(model: Model, error: CannotRun, settings: Settings) -> BndiagError:
+    if isinstance(error, CannotLoad):
+        return BndiagError(f"{model.path} does not load ({error}); try another --backend or --device, or scan --static")
+    where = f"in {settings.precision} " if settings.precision else ""
+    return BndiagError(f"{model.path} does not run {where}on these inputs; check their shape and type ({error})")
