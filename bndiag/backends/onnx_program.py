@@ -110,6 +110,8 @@ class OnnxRunner(Runner):
         self.sites = [_site(step) for step in self.steps if step.role == "batch norm" and not step.given]
         self.interpreter = Interpreter(source, target.exact_device, torch.float64, exact=True)
         self.constants = Constants(self.interpreter)
+        self._inputs: dict[str, Tensor] = {}
+        self._results: dict[tuple[frozenset[str], bool], dict[str, Value]] = {}
         self.engine: Engine
         if target.backend == "torch":
             self.engine = TorchEngine(source, self.steps, target)
@@ -121,6 +123,14 @@ class OnnxRunner(Runner):
 
     def rest(self) -> None:
         self.engine.rest()
+
+    def run(self, inputs: Mapping[str, Tensor], keep: Collection[str], optimize: bool) -> dict[str, Value]:
+        """The latest batch's results are kept, since the scan after a comparison asks for them again."""
+        if inputs.keys() != self._inputs.keys() or not all(torch.equal(inputs[k], self._inputs[k]) for k in inputs):
+            self._inputs, self._results = {name: each.clone() for name, each in inputs.items()}, {}
+        if (key := (frozenset(keep), optimize)) not in self._results:
+            self._results[key] = self.engine.run(inputs, keep, {}, optimize)
+        return dict(self._results[key])
 
     def bind(self, batch: Mapping[str, Array]) -> Program:
         try:
@@ -138,10 +148,12 @@ class OnnxProgram(Program):
     def run(self, keep: Collection[str] | None = None, replace: Mapping[str, Tensor] | None = None) -> dict[str, Value]:
         if keep is None:
             keep = [name for step in self.steps for name in step.outputs]
+            if not replace:
+                return self._runner.run(self.inputs, keep, optimize=False)
         return self._runner.engine.run(self.inputs, keep, replace or {}, optimize=False)
 
     def deployed(self, keep: Collection[str]) -> dict[str, Value]:
-        return self._runner.engine.run(self.inputs, keep, {}, optimize=True)
+        return self._runner.run(self.inputs, keep, optimize=True)
 
     def constant(self, name: str) -> Value:
         return self._runner.constants[name]

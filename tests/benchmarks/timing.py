@@ -60,7 +60,5 @@ def side_by_side(repeats, *jobs):
 
 
 def row(work, ours, beside, theirs, result, target, met):
-    print(
-        f"| {work} | {ours} | {beside}: {theirs} | {result} | {target} | {'-' if met is None else 'yes' if met else 'NO'} |",
-        flush=True,
-    )
+    verdict = "-" if met is None else "yes" if met else "NO"
+    print(f"| {work} | {ours} | {beside}: {theirs} | {result} | {target} | {verdict} |", flush=True)
