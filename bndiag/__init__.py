@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 from bndiag.errors import BndiagError
 from bndiag.records import Finding, ModelReport, Report
 from bndiag.reports.json_report import to_json
+from bndiag.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from bndiag.api import compare, fix, gate, probe, scan
 
-__version__ = "0.1.0"
 __all__ = ["BndiagError", "Finding", "ModelReport", "Report", "compare", "fix", "gate", "probe", "scan", "to_json"]
 
 

@@ -9,6 +9,7 @@ raises `BndiagError` if the job cannot be done.
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -19,8 +20,8 @@ from bndiag.gating.job import run_gate
 from bndiag.gating.policy import Policy, judge
 from bndiag.inputs.feed import paths_in
 from bndiag.options import Options, settings_from
-from bndiag.pipeline import compare_model, expand, refusal, scan_model
-from bndiag.records import Report
+from bndiag.pipeline import examine, expand, for_each
+from bndiag.records import ModelReport, Report
 from bndiag.settings import Progress
 from bndiag.trend import trend_report
 
@@ -37,16 +38,13 @@ def scan(model: Any, inputs: Any = None, *, trend: bool = False, **options: Unpa
         raise BndiagError("no model was given")
     if trend:
         return trend_report(sources, settings)
-    reports = []
-    for done, source in enumerate(sources):
-        if len(sources) > 1:
-            settings.progress("models", done, len(sources))
-        try:
-            reports.append(scan_model(source, inputs, settings))
-        except BndiagError as error:
-            if source is model:
-                raise
-            reports.append(refusal(source, error))
+
+    def report_on(source: Any) -> ModelReport:
+        return examine(source, inputs, settings).report
+
+    if sources[0] is model:
+        return Report(command="scan", models=(report_on(model),))
+    reports = for_each([(each, partial(report_on, each)) for each in sources], settings.progress)
     return Report(command="scan", models=tuple(reports))
 
 
@@ -70,7 +68,7 @@ def compare(
     if ref is None and actual is None:
         raise BndiagError("there is nothing to compare with; pass --ref or --actual, or use `bndiag scan`")
     settings = settings_from(options, {**configured, "static": False})
-    report = judge(compare_model(model, ref, actual, inputs, settings), Policy())
+    report = judge(examine(model, inputs, settings, ref, actual).report, Policy())
     if chosen and report.run:
         report = replace(report, run=replace(report.run, assumptions=(chosen, *report.run.assumptions)))
     return Report(command="compare", models=(report,))

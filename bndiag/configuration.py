@@ -1,14 +1,13 @@
 """`[tool.bndiag]` in pyproject.toml, or bndiag.toml. docs/gate.md describes the keys."""
 
-import difflib
 import tomllib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from bndiag.errors import BndiagError, summarize
-from bndiag.wording import decode
+from bndiag.wording import decode, suggestion
 
 _NUMBER = (int, float)
 MODEL_KEYS: dict[str, Any] = {
@@ -129,8 +128,3 @@ def _resolved(path: Path, value: Any) -> Any:
     if not isinstance(value, str):
         raise BndiagError(f"{path}: expected a path, not {value!r}")
     return path.parent / value.replace("\\", "/")
-
-
-def suggestion(word: str, known: Collection[str]) -> str:
-    close = difflib.get_close_matches(word, known, 1)
-    return f"did you mean {close[0]}?" if close else f"use one of {', '.join(sorted(known))}"

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-import bndiag
 from bndiag.backends.program import Program, is_float
 from bndiag.comparison.batches import batches, start_model
 from bndiag.errors import BndiagError
@@ -20,6 +19,7 @@ from bndiag.loaders.weights import to_array
 from bndiag.model import Model
 from bndiag.numerics.formats import Array
 from bndiag.settings import Settings
+from bndiag.version import __version__
 from bndiag.wording import UniqueNames
 
 SELECTIONS = ("all", "batch-norms", "outputs")
@@ -78,7 +78,7 @@ def _selected(program: Program, selection: str) -> list[str]:
 
 def _header(recording: Recording) -> dict[str, Any]:
     run = {key: recording.run[key] for key in ("backend", "device", "precision")}
-    return {"version": DUMP_VERSION, "written_by": f"bndiag {bndiag.__version__}", **run, "inputs": recording.inputs}
+    return {"version": DUMP_VERSION, "written_by": f"bndiag {__version__}", **run, "inputs": recording.inputs}
 
 
 def write_npz(recording: Recording, path: Path) -> None:

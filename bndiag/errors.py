@@ -1,5 +1,6 @@
 """The errors that bndiag raises on purpose."""
 
+import os
 import re
 
 
@@ -29,10 +30,16 @@ def summarize(error: BaseException, limit: int = 240) -> str:
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
+def wants_traceback(error: Exception) -> bool:
+    return bool(os.environ.get("BNDIAG_DEBUG")) and not isinstance(error, BndiagError)
+
+
 def describe(error: Exception) -> str:
     """The one line that the user gets for any error."""
     if isinstance(error, BndiagError):
         return str(error)
+    if isinstance(error, ImportError):
+        return f"the installation is incomplete or damaged ({summarize(error, 120)}); install bndiag into a new environment"
     if isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", str(error)):
         return "out of memory; pass a smaller --batch-size or --shape, or on a GPU --device cpu"
     return (

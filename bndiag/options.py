@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any, TypedDict
 
-from bndiag.configuration import suggestion
 from bndiag.errors import BndiagError
 from bndiag.settings import Progress, Settings
+from bndiag.wording import suggestion
 
 
 class Options(TypedDict, total=False):

@@ -2,25 +2,22 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import bndiag
-from bndiag.errors import BndiagError, describe
-from bndiag.evidence import Evidence, Measurements
+from bndiag.errors import BndiagError, describe, wants_traceback
+from bndiag.evidence import Difference, Evidence, Measurements
 from bndiag.loaders import find_models, load_model
 from bndiag.model import Model
 from bndiag.numerics.formats import FORMATS, format_of
 from bndiag.ranking import find_layer, model_report
 from bndiag.records import ModelReport, Run, Skipped
 from bndiag.rules import apply_rules
-from bndiag.settings import DEFAULT_EPSILON, Settings
+from bndiag.settings import DEFAULT_EPSILON, Progress, Settings
+from bndiag.version import __version__
 from bndiag.wording import count
-
-if TYPE_CHECKING:
-    from bndiag.comparison.outcome import Outcome
 
 
 def expand(sources: Iterable[Any]) -> Iterator[Any]:
@@ -30,49 +27,63 @@ def expand(sources: Iterable[Any]) -> Iterator[Any]:
         yield from (find_models(Path(source)) if is_folder else None) or [source]
 
 
-def label(source: Any) -> str:
-    return str(source) if isinstance(source, str | os.PathLike) else type(source).__name__
+@dataclass(frozen=True)
+class Examination:
+    """A model's report, how it differs from its reference, and the inputs that were used, as from a dump."""
+
+    report: ModelReport
+    differences: Sequence[Difference] = ()
+    inputs: Any = None
 
 
-def scan_model(source: Any, inputs: Any, settings: Settings) -> ModelReport:
-    return scan_loaded(load_model(source, settings), inputs, settings)
-
-
-def scan_loaded(model: Model, inputs: Any, settings: Settings) -> ModelReport:
+def examine(source: Any, inputs: Any, settings: Settings, reference: Any = None, actual: Any = None) -> Examination:
+    """Load, compare if there is another side, measure, apply the rules, and rank. Every command's way to a report."""
+    model = source if isinstance(source, Model) else load_model(source, settings)
     if settings.layer is not None and model.layers and model.framework == "onnx":
         find_layer(model.layers, settings.layer)  # before the work; a module can show more layers as it runs
-    measured = measure_model(model, inputs, settings)
-    findings = apply_rules(evidence_for(model, measured, settings))
-    return model_report(model.path, measured, findings, settings.layer)
+    if reference is None and actual is None:
+        measured = _measure(model, inputs, settings)
+        findings = apply_rules(_evidence(model, measured, settings))
+        return Examination(model_report(model.path, measured, findings, settings.layer), (), inputs)
 
-
-def compare_model(source: Any, reference: Any, actual: Any, inputs: Any, settings: Settings) -> ModelReport:
-    return compare_loaded(load_model(source, settings), reference, actual, inputs, settings)[0]
-
-
-def compare_loaded(
-    model: Model, reference: Any, actual: Any, inputs: Any, settings: Settings
-) -> tuple[ModelReport, "list[Outcome]", Any]:
-    """The report, the outcomes behind it, and the inputs that were used."""
     from bndiag.comparison.conclusion import conclude  # these import torch
     from bndiag.comparison.job import run_comparison
 
     outcomes, inputs = run_comparison(model, reference, actual, inputs, settings)
-    # Another runtime is the suspect, so how this machine's runs the model is beside the point.
-    own = _completed(model, outcomes[0].unscanned) if outcomes[0].unscanned else measure_model(model, inputs, settings)
+    # Where another runtime is the suspect, how this machine's runs the model is beside the point.
+    own = _completed(model, outcomes[0].unscanned) if outcomes[0].unscanned else _measure(model, inputs, settings)
     least = float(f"{max(each.least_tolerance for each in outcomes):.1g}")
     if settings.tolerance is None and least > own.run.tolerance:
         note = f"the tolerance is raised to {least:.0e}, to allow for the digits that the dump has lost"
         own = replace(own, run=replace(own.run, tolerance=least, assumptions=(*own.run.assumptions, note)))
-    return conclude(model.path, evidence_for(model, own, settings), outcomes, settings.layer), outcomes, inputs
+    report = conclude(model.path, _evidence(model, own, settings), outcomes, settings.layer)
+    return Examination(report, outcomes[0].differences, inputs)
 
 
-def evidence_for(model: Model, measured: Measurements, settings: Settings) -> Evidence:
+def for_each(
+    jobs: Sequence[tuple[Any, Callable[[], ModelReport]]], progress: Progress, task: str = "models"
+) -> list[ModelReport]:
+    """The report of each source's job. Not even a bug of ours in one may hide the others."""
+    reports = []
+    for done, (source, job) in enumerate(jobs):
+        if len(jobs) > 1:
+            progress(task, done, len(jobs))
+        try:
+            reports.append(job())
+        except Exception as error:
+            if wants_traceback(error):
+                raise
+            label = str(source) if isinstance(source, str | os.PathLike) else type(source).__name__
+            reports.append(ModelReport(path=label, status="error", error=describe(error)))
+    return reports
+
+
+def _evidence(model: Model, measured: Measurements, settings: Settings) -> Evidence:
     chosen = format_of(FORMATS[settings.precision].dtype) if settings.precision else model.stored_format
     return Evidence(model.framework, None if chosen is model.stored_format else chosen, measured)
 
 
-def measure_model(model: Model, inputs: Any, settings: Settings) -> Measurements:
+def _measure(model: Model, inputs: Any, settings: Settings) -> Measurements:
     if settings.static:
         precision = settings.precision or model.stored_format.name
         run = Run(precision=precision, tolerance=settings.tolerance_for(precision))
@@ -100,10 +111,6 @@ def _completed(model: Model, measured: Measurements) -> Measurements:
             "set it with --assume-epsilon",
         )
     libraries = ["numpy", "onnx"] if model.framework == "onnx" else ["numpy"]
-    versions = {"bndiag": bndiag.__version__} | {name: sys.modules[name].__version__ for name in libraries}
+    versions = {"bndiag": __version__} | {name: sys.modules[name].__version__ for name in libraries}
     run = replace(measured.run, assumptions=assumptions, versions=versions | measured.run.versions)
     return replace(measured, run=run, skipped=[*model.skipped, *measured.skipped])
-
-
-def refusal(source: Any, error: Exception) -> ModelReport:
-    return ModelReport(path=label(source), status="error", error=describe(error))

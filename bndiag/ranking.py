@@ -10,7 +10,7 @@ import numpy as np
 from bndiag.errors import BndiagError
 from bndiag.evidence import Measurements, Residuals
 from bndiag.model import Layer
-from bndiag.numerics.formats import subnormal_mask
+from bndiag.numerics.formats import Array, subnormal_mask
 from bndiag.records import SEVERITIES, ChannelResult, Finding, LayerResult, LayoutResult, ModelReport, StepResult
 from bndiag.wording import some
 
@@ -38,6 +38,7 @@ def model_report(
     for finding in (*causes, *findings):
         by_layer[finding.layer].append(finding)
     results = [_layer_result(each, measured, by_layer[each.id], each.id == detailed) for each in measured.layers]
+    results = [replace(each, position=position) for position, each in enumerate(results, 1)]
     blamed = {each.layer: index for index, each in reversed(list(enumerate(causes)))}
     results.sort(key=lambda result: (blamed.get(result.id, len(causes)), _urgency(result, measured)))
     order: dict[str | None, int] = {result.id: index for index, result in enumerate(results)}
@@ -52,6 +53,7 @@ def model_report(
         findings=(*causes, *sorted(findings, key=lambda f: (SEVERITIES.index(f.severity), order.get(f.layer, -1)))),
         drift=measured.drift,
         skipped=tuple(measured.skipped),
+        trace=tuple(measured.parts.values()),
     )
 
 
@@ -93,6 +95,7 @@ def _layer_result(layer: Layer, measured: Measurements, findings: Sequence[Findi
         channel_count=layer.channel_count or None,
         min_variance=None if variances is None else float(variances.min()),
         max_variance=None if variances is None else float(variances.max()),
+        variance_quartiles=() if variances is None else _quartiles(variances),
         epsilon=layer.epsilon,
         epsilon_source=layer.epsilon_source,
         subnormal_channels=None if variances is None else int(subnormal_mask(layer.variance).sum()),
@@ -125,6 +128,11 @@ def _layer_result(layer: Layer, measured: Measurements, findings: Sequence[Findi
         channels = _channels(layer, recomputed.residuals if recomputed else None, findings)
         result = replace(result, channels=tuple(channels), path=tuple(_amplified(path)))
     return result
+
+
+def _quartiles(variances: Array) -> tuple[float, ...]:
+    ordered = np.sort(variances[(variances > 0) & (variances < np.inf)]).tolist()
+    return tuple(ordered[round(quarter * (len(ordered) - 1) / 4)] for quarter in range(5)) if ordered else ()
 
 
 def _layout(layout: str, kernel: str, residuals: Residuals) -> LayoutResult:

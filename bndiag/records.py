@@ -84,6 +84,10 @@ class StepResult:
 
 @dataclass(frozen=True, kw_only=True)
 class LayerResult:
+    """`position` counts the layers in running order, from 1. The quartiles run from the least to the largest of
+    the positive, finite variances.
+    """
+
     id: str
     name: str
     kind: str
@@ -112,6 +116,8 @@ class LayerResult:
     growth: tuple[float, ...] = ()
     channels: tuple[ChannelResult, ...] = ()
     path: tuple[StepResult, ...] = ()
+    position: int | None = None
+    variance_quartiles: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,6 +164,7 @@ class Pair:
     """A tensor or layer of the other side, and the model's step or layer that it stands for.
 
     `residual` is the step's own departure: its inputs are taken from the other side where it has them.
+    `accumulated_error` is the departure with all that it inherits.
     """
 
     other: str
@@ -165,6 +172,7 @@ class Pair:
     matched_by: Literal["name", "value", "shape", "order", "option"]
     transposed: bool = False
     residual: float | None = None
+    accumulated_error: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -248,7 +256,10 @@ class Trend:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelReport:
-    """Layers, steps and findings are ordered most urgent first. `failures` says why the status is "failed"."""
+    """Layers, steps and findings are ordered most urgent first. `failures` says why the status is "failed".
+
+    `trace` holds every layer and other step, in running order.
+    """
 
     path: str
     status: Status
@@ -263,6 +274,7 @@ class ModelReport:
     comparisons: tuple[Comparison, ...] = ()
     repair: Repair | None = None
     skipped: tuple[Skipped, ...] = ()
+    trace: tuple[StepResult, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,20 +12,22 @@ from bndiag.errors import BndiagError
 from bndiag.loaders import load_model
 from bndiag.loaders.sniff import natural_order
 from bndiag.model import TRAINING_COUNTERS
-from bndiag.pipeline import refusal, scan_loaded
+from bndiag.pipeline import examine, for_each
 from bndiag.records import LayerTrend, ModelReport, Report, Trend
 from bndiag.settings import Settings
 
 
 def trend_report(sources: Sequence[Any], settings: Settings) -> Report:
     """Only one checkpoint is in memory at a time: of each, its static report is kept."""
-    static, read, failed = replace(settings, static=True, exact=False), [], []
-    for done, source in enumerate(sources):
-        settings.progress("checkpoints", done, len(sources))
-        try:
-            read.append(_read(source, static))
-        except BndiagError as error:
-            failed.append(refusal(source, error))
+    static, read = replace(settings, static=True, exact=False), list[tuple[ModelReport, Mapping[str, int]]]()
+
+    def report_on(source: Any) -> ModelReport:
+        model = load_model(source, static)
+        read.append((examine(model, None, static).report, model.counters))
+        return read[-1][0]
+
+    every = for_each([(each, partial(report_on, each)) for each in sources], settings.progress, "checkpoints")
+    failed = [each for each in every if each.error]
     if len(read) < 2:
         reason = f" ({failed[0].error})" if failed else ""
         raise BndiagError(f"--trend needs two or more readable checkpoints of one training run{reason}")
@@ -39,11 +42,6 @@ def trend_report(sources: Sequence[Any], settings: Settings) -> Report:
     paths = tuple(each.path for each in reports)
     trend = Trend(ordered_by=ordered_by, paths=paths, steps=tuple(sorted(steps)), layers=tuple(layers))
     return Report(command="scan", models=(*reports, *failed), trend=trend)
-
-
-def _read(source: Any, settings: Settings) -> tuple[ModelReport, Mapping[str, int]]:
-    model = load_model(source, settings)
-    return scan_loaded(model, None, settings), model.counters
 
 
 def _steps(paths: Sequence[str], counters: Sequence[Mapping[str, int]]) -> tuple[str, list[int]]:

@@ -1,6 +1,7 @@
 """Text: how counts, shapes and lists are spelt, and how names and files are made safe to read."""
 
-from collections.abc import Iterable
+import difflib
+from collections.abc import Collection, Iterable
 
 
 def count(number: int, noun: str) -> str:
@@ -18,6 +19,12 @@ def some(items: Iterable[object], most: int = 4) -> str:
     texts = [str(item) for item in items]
     rest = f" and {len(texts) - most} more" if len(texts) > most else ""
     return ", ".join(texts[:most]) + rest
+
+
+def suggestion(word: str, known: Collection[str], otherwise: str | None = None) -> str:
+    """What to say of a word that is not among the known ones."""
+    close = difflib.get_close_matches(word, known, 1)
+    return f"did you mean {close[0]}?" if close else otherwise or f"use one of {', '.join(sorted(known))}"
 
 
 class UniqueNames:

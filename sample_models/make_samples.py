@@ -18,6 +18,7 @@ from sample_models.densenet import build
 
 FOLDER = Path(__file__).parent
 FAULTY_UNIT, CONSTANT_CHANNEL = "block1.unit2", 3
+GROWN_UNIT, GROWN_FILTERS = "block1.unit1", 4
 WRONG_EPSILON_LAYER = "block2.unit3.norm2"
 
 
@@ -54,6 +55,18 @@ def with_constant_channel(healthy: nn.Module) -> nn.Module:
     return net
 
 
+def with_large_variances(path: Path) -> onnx.ModelProto:
+    """A few filters have grown 2000 times, and their statistics with them, which leaves the function as it is."""
+    model = onnx.load(path)
+    factors = {"conv1.weight": 2000, "conv1.bias": 2000, "norm2.running_mean": 2000, "norm2.running_var": 2000**2}
+    for tensor in model.graph.initializer:
+        if factor := factors.get(tensor.name.removeprefix(f"{GROWN_UNIT}.")):
+            values = onnx.numpy_helper.to_array(tensor).copy()
+            values[:GROWN_FILTERS] *= factor
+            tensor.CopyFrom(onnx.numpy_helper.from_array(values, tensor.name))
+    return model
+
+
 def export(net: nn.Module, path: Path) -> None:
     """With the batch norms kept, and each node named after its module."""
     with warnings.catch_warnings():
@@ -80,6 +93,7 @@ def main() -> None:
     healthy = trained()
     export(healthy, FOLDER / "healthy.onnx")
     export(with_constant_channel(healthy), FOLDER / "constant_channel.onnx")
+    onnx.save(with_large_variances(FOLDER / "healthy.onnx"), FOLDER / "large_variance.onnx")
     torch.save(healthy.state_dict(), FOLDER / "healthy.pth")
     np.save(FOLDER / "inputs.npy", stripes(16)[0].numpy())
 

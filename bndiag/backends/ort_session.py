@@ -12,6 +12,7 @@ from typing import Any
 import onnxruntime
 import torch  # loaded first, so that onnxruntime finds the CUDA libraries that came with it
 
+from bndiag.backends.installation import onnxruntime_clash
 from bndiag.errors import CannotRun, summarize
 from bndiag.loaders.weights import to_array
 from bndiag.numerics.formats import Array
@@ -59,7 +60,8 @@ class Session:
     ) -> None:
         self._device, on_gpu = device, device.type == "cuda"
         if on_gpu and CUDA not in onnxruntime.get_available_providers():
-            raise CannotRun("this onnxruntime has no CUDA provider; install onnxruntime-gpu in its place")
+            advice = onnxruntime_clash() or "install onnxruntime-gpu in its place"
+            raise CannotRun(f"this onnxruntime has no CUDA provider; {advice}")
         onnxruntime.set_default_logger_severity(_FATAL_ONLY)
         options = onnxruntime.SessionOptions()
         options.log_severity_level = _FATAL_ONLY

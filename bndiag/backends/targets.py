@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from bndiag.backends.devices import CPU, choose_device
+from bndiag.backends.installation import onnxruntime_clash
 from bndiag.backends.program import Runner, Target
 from bndiag.errors import BndiagError
 from bndiag.model import Model
@@ -30,7 +31,8 @@ def candidate_targets(model: Model, settings: Settings) -> list[Target]:
             note = f"torch's kernels stand in for onnxruntime's, since {obstacle}"
             first.append(replace(target, assumptions=(note, *target.assumptions)))
         else:
-            first.append(replace(target, backend="onnxruntime", exact_device=best))
+            notes = tuple(filter(None, [onnxruntime_clash()]))
+            first.append(replace(target, backend="onnxruntime", exact_device=best, assumptions=notes))
             later += [target] if settings.backend == "auto" else []
     return first + later
 

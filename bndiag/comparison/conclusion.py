@@ -7,7 +7,7 @@ from dataclasses import replace
 from bndiag.comparison.outcome import Outcome
 from bndiag.evidence import Evidence, Measurements
 from bndiag.ranking import model_report
-from bndiag.records import SEVERITIES, Drift, ModelReport
+from bndiag.records import SEVERITIES, Drift, ModelReport, StepResult
 from bndiag.rules import apply_rules, report_differences, unexplained_drift
 from bndiag.wording import count
 
@@ -62,11 +62,12 @@ def _measurements(own: Measurements, outcomes: Sequence[Outcome], runtime_at_fau
     elif drift:
         differences = [each for each in main.differences if each.share is not None]
         shares = {each.parts[0]: each.share for each in differences if len(each.parts) == 1}
-        own = replace(
-            own,
-            parts={name: replace(each, share=shares.get(name)) for name, each in own.parts.items()},
-            suspects=(),
-        )
+        parts = own.parts or {  # the model's own run is not followed when another runtime is the suspect
+            each.id: StepResult(name=each.id, op=each.kind, local_error=None, accumulated_error=None, share=None)
+            for each in own.layers
+        }
+        parts = {name: replace(each, share=shares.get(name)) for name, each in parts.items()}
+        own = replace(own, parts=parts, suspects=())
         explained = sum(each.share or 0 for each in differences) if differences else None
         drift = replace(drift, explained=explained, summary=_summary(main, drift))
     run = replace(

@@ -12,7 +12,8 @@ import numpy as np
 
 from bndiag.comparison.batches import batches, start_model
 from bndiag.comparison.outcome import Outcome
-from bndiag.comparison.with_dump import DriftTotals, DumpComparison
+from bndiag.comparison.totals import DriftTotals
+from bndiag.comparison.with_dump import DumpComparison
 from bndiag.comparison.with_model import compare_models
 from bndiag.errors import BndiagError
 from bndiag.evidence import Measurements

@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 
 from bndiag.comparison.candidates import Candidates, Match
-from bndiag.comparison.fill_patterns import fill_pattern
 from bndiag.comparison.replay import Replay
 from bndiag.comparison.sketches import orient, orientations, sample_index
 from bndiag.errors import BndiagError
 from bndiag.loaders.torch_module import to_tensor
+from bndiag.numerics.fill_patterns import fill_pattern
 from bndiag.numerics.formats import Array, is_float
 from bndiag.wording import some, spell_shape
 

@@ -1,7 +1,7 @@
 """Comparing a model with the tensors of another side."""
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -9,7 +9,6 @@ import numpy as np
 from torch import Tensor
 
 from bndiag.analysis.drift import wanted_outputs
-from bndiag.analysis.error_sums import peak, worst
 from bndiag.comparison.anchors import Anchor
 from bndiag.comparison.batches import Batch
 from bndiag.comparison.candidates import Match
@@ -18,11 +17,12 @@ from bndiag.comparison.fitting import Explanation
 from bndiag.comparison.matching import Matcher, sketch
 from bndiag.comparison.outcome import Outcome, Side, judge, weigh
 from bndiag.comparison.replay import Replay, downstream
+from bndiag.comparison.totals import DriftTotals
 from bndiag.errors import BndiagError, CannotRun
 from bndiag.evidence import Difference
 from bndiag.loaders.dumps import Dump
 from bndiag.numerics.formats import Array
-from bndiag.records import Comparison, Drift, OutputDrift, Pair, Skipped
+from bndiag.records import Comparison, Pair, Skipped
 from bndiag.settings import DEFAULT_TOLERANCES, Settings
 from bndiag.wording import count, some, spell_shape
 
@@ -37,42 +37,6 @@ def replay_with_sketches(batch: Batch) -> tuple[Replay, dict[str, Array]]:
         lambda name, value: sketches.update({name: sketch(value)}) if value.numel() else None,
     )
     return replay, sketches
-
-
-class DriftTotals:
-    """The drift of each output over all batches, for each run that is judged."""
-
-    def __init__(self) -> None:
-        self._squares: dict[tuple[str, str], Array] = defaultdict(lambda: np.zeros(2))
-        self._max_abs: dict[str, float] = {}
-        self._activations: dict[str, str | None] = {}
-
-    def add(self, label: str, run: str, anchor: Anchor, computed: Tensor) -> None:
-        self._squares[label, run] += np.square([anchor.drift(computed) * anchor.size, anchor.size])
-        error = (computed.double() - anchor.target).masked_fill(computed.isneginf() & anchor.target.isneginf(), 0)
-        self._max_abs[label] = worst(peak(error), self._max_abs.get(label, 0))
-        self._activations[label] = anchor.activation
-
-    def drift(self, partial: bool) -> Drift:
-        errors = {key: math.sqrt(error / size) for key, (error, size) in self._squares.items()}
-        outputs = tuple(
-            OutputDrift(
-                name=label,
-                relative_error=worst(errors[label, "traced"], errors.get((label, "deployed"), 0)),
-                max_abs_error=max_abs_error,
-                traced_error=errors[label, "traced"],
-                deployed_error=errors.get((label, "deployed")),
-                activation=self._activations[label],
-            )
-            for label, max_abs_error in self._max_abs.items()
-        )
-        return Drift(
-            relative_error=worst(*(each.relative_error for each in outputs)),
-            max_abs_error=worst(*self._max_abs.values()),
-            explained=None,
-            outputs=outputs,
-            partial=partial,
-        )
 
 
 @dataclass
@@ -266,8 +230,23 @@ class DumpComparison:
                 how=f"{key} holds {value:.6g} in {count(elements, 'element')}",
             )
 
+    def _accumulated(self, paired: Paired) -> dict[str, float]:
+        """Against the same run as the drift: the actual one for a reference, and the exact one for a suspect."""
+        anchors, found = {each.value: each for each in paired.anchors}, dict[str, float]()
+
+        def observe(name: str, value: Tensor) -> None:
+            if name in anchors:
+                found[name] = anchors[name].residual(value)
+
+        if self._side == "actual":
+            paired.replay.run(observe=observe)
+        else:
+            for name in anchors:
+                observe(name, paired.replay.actual[name])
+        return found
+
     def _comparison(self, paired: Paired, residuals: Mapping[str, float]) -> Comparison:
-        replay = paired.replay
+        replay, accumulated = paired.replay, self._accumulated(paired)
         pairs = tuple(
             Pair(
                 other=each.key,
@@ -275,6 +254,7 @@ class DumpComparison:
                 matched_by=each.by,
                 transposed=each.orientation != "same",
                 residual=residuals.get(each.value),
+                accumulated_error=accumulated.get(each.value),
             )
             for each in self._matches
         )

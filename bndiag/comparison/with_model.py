@@ -20,7 +20,8 @@ from bndiag.comparison.layer_pairs import LayerPair, differences, pair_layers
 from bndiag.comparison.other_weights import unlike_weights
 from bndiag.comparison.outcome import Outcome, describe, judge, weigh
 from bndiag.comparison.replay import Replay
-from bndiag.comparison.with_dump import DriftTotals, DumpComparison
+from bndiag.comparison.totals import DriftTotals
+from bndiag.comparison.with_dump import DumpComparison
 from bndiag.errors import BndiagError
 from bndiag.evidence import Difference
 from bndiag.inputs.feed import InputArrays

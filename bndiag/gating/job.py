@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from bndiag.errors import BndiagError
 from bndiag.gating.baseline import Baseline
 from bndiag.gating.policy import Policy, judge, policy_from
 from bndiag.options import settings_from
-from bndiag.pipeline import compare_model, expand, refusal, scan_model
+from bndiag.pipeline import examine, expand, for_each
 from bndiag.records import ModelReport, Report, Skipped
 from bndiag.settings import Settings
 
@@ -39,22 +40,16 @@ def run_gate(
     if update and path is None:
         raise BndiagError("--update-baseline needs --baseline FILE, or a baseline in the configuration")
     baseline = Baseline(path, must_exist=not update) if path else None
-    reports = []
-    for done, check in enumerate(checks):
-        if len(checks) > 1:
-            check.settings.progress("models", done, len(checks))
-        try:
-            report, policy = _examine(check), check.policy
-        except Exception as error:  # not even a bug of ours in one model may hide the others' verdicts
-            if os.environ.get("BNDIAG_DEBUG") and not isinstance(error, BndiagError):
-                raise
-            reports.append(refusal(check.source, error))
-            continue
+
+    def verdict(check: _Check) -> ModelReport:
+        report, policy = _examine(check), check.policy
         if baseline:
             if update:
                 baseline.record(report, check.settings.static)
             report, policy = baseline.apply(report, policy, check.settings.static)
-        reports.append(judge(report, policy))
+        return judge(report, policy)
+
+    reports = for_each([(each.source, partial(verdict, each)) for each in checks], checks[0].settings.progress)
     if baseline and update and baseline.entries:
         baseline.write()
     return Report(command="gate", models=tuple(reports))
@@ -75,11 +70,11 @@ def _examine(check: _Check) -> ModelReport:
     values, settings = check.values, check.settings
     ref, actual = values.get("ref"), values.get("actual")
     if (ref is not None or actual is not None) and not settings.static:
-        report = compare_model(check.source, ref, actual, values.get("input"), settings)
+        report = examine(check.source, values.get("input"), settings, ref, actual).report
         # With a dump to check it against, a folded model is no surprise.
         findings = (replace(f, severity="note") if f.rule == "no-batch-norm" else f for f in report.findings)
         return replace(report, findings=tuple(findings))
-    report = scan_model(check.source, values.get("input"), settings)
+    report = examine(check.source, values.get("input"), settings).report
     if ref is not None or actual is not None:
         report = replace(report, skipped=(*report.skipped, Skipped("the comparison", "--static runs nothing")))
     if report.layers or report.layers_without_statistics:

@@ -6,11 +6,10 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
-from bndiag.configuration import suggestion
 from bndiag.errors import BndiagError
 from bndiag.records import Finding, ModelReport
 from bndiag.rules import RULES
-from bndiag.wording import some
+from bndiag.wording import some, suggestion
 
 
 @dataclass(frozen=True)

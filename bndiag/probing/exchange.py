@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-import bndiag
 from bndiag.errors import BndiagError
 from bndiag.files import atomic_folder
 from bndiag.loaders.array_files import read_shaped
@@ -18,6 +17,7 @@ from bndiag.probing.cases import Case, all_cases
 from bndiag.probing.job import probe_report
 from bndiag.probing.judging import GRADIENTS, Results, blank, directions, judge
 from bndiag.records import Probe, Report
+from bndiag.version import __version__
 from bndiag.wording import decode
 
 PROBE_VERSION = 1
@@ -97,4 +97,4 @@ def check(path: Path) -> Report:
         else:
             absent = (blank(case, "files", "unknown", each) for each in directions(case))
             probes += [replace(each, note="no actual/y.bin or actual/y.npy was written") for each in absent]
-    return probe_report(probes, {"bndiag": bndiag.__version__})
+    return probe_report(probes, {"bndiag": __version__})

@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from pathlib import Path
 
-import bndiag
 from bndiag.errors import BndiagError, summarize
 from bndiag.probing.judging import blank, directions
 from bndiag.probing.worker import Job
 from bndiag.records import Probe, Report
 from bndiag.settings import Settings
+from bndiag.version import __version__
 
 _MOST_CRASHES = 5
 _SECONDS = 600
@@ -41,7 +41,7 @@ def probe_kernels(kernel: str | None, settings: Settings) -> Report:
     if settings.device == "auto" and best.type == "cpu" and not kernel:
         absent = (Probe(name="matrix", backend=each, device="cuda", status="skipped") for each in backends)
         probes += [replace(each, note="there is no working CUDA GPU") for each in absent]
-    versions = {"bndiag": bndiag.__version__, "torch": str(torch.__version__)}
+    versions = {"bndiag": __version__, "torch": str(torch.__version__)}
     if "onnxruntime" in backends:
         import onnxruntime
 
@@ -77,7 +77,7 @@ def _run(job: Job) -> list[Probe]:
 
 def _child(job: Job) -> tuple[list[list[dict]], str]:
     """The probes of each case that it finished, and how it ended."""
-    paths = [str(Path(bndiag.__file__).parents[1]), *filter(None, sys.path)]
+    paths = [str(Path(__file__).parents[2]), *filter(None, sys.path)]
     command = [sys.executable, "-P", "-m", "bndiag.probing.worker", json.dumps(asdict(job))]
     try:
         child = subprocess.run(

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from bndiag.comparison.fill_patterns import fill_pattern
+from bndiag.numerics.fill_patterns import fill_pattern
 from bndiag.numerics.formats import Array
 from bndiag.probing.answers import Answer, answers
 from bndiag.probing.cases import FLUSHING, Case

@@ -11,13 +11,13 @@ from bndiag.analysis.error_sums import peak
 from bndiag.backends.program import is_float
 from bndiag.comparison.batches import Batch, batches, start_model
 from bndiag.errors import BndiagError
-from bndiag.evidence import Difference, Evidence, Measurements
+from bndiag.evidence import Evidence, Measurements
 from bndiag.files import atomic_file, check_writable
 from bndiag.gating.policy import Policy, judge
 from bndiag.loaders import load_model
 from bndiag.model import Model
 from bndiag.numerics.formats import FP16, FP32
-from bndiag.pipeline import compare_loaded, scan_loaded
+from bndiag.pipeline import examine
 from bndiag.records import ModelReport, Repair, Run, Skipped
 from bndiag.repair.editor import Editor
 from bndiag.repair.plan import Plan
@@ -46,14 +46,15 @@ def repair(path: Path, inputs: Any, request: Request, settings: Settings) -> Mod
     if request.recalibrate and inputs is None:
         raise BndiagError("--recalibrate needs representative samples; pass them with --input")
     editor = _editor(model, settings)
-    before, differences, used = _examine(model, inputs, request, settings)
+    examined = examine(model, inputs, settings, request.reference)
+    before, used = examined.report, examined.inputs
     as_stored = replace(settings, precision=None)
     first = _first_batch(model, used, as_stored) if before.drift or request.recalibrate else None
     plan = Plan(first.program.layers if first else model.layers, editor)
     if not plan.layers:
         raise BndiagError(f"{path}: no batch norm is left to repair; export the model with them kept")
 
-    for difference in differences:
+    for difference in sorted(examined.differences, key=lambda each: each.rule == "parameter-mismatch"):
         plan.follow(difference)
     if request.recalibrate:
         everywhere = any(each.rule == "stale-statistics" and each.layer is None for each in before.findings)
@@ -76,7 +77,7 @@ def repair(path: Path, inputs: Any, request: Request, settings: Settings) -> Mod
         files = editor.write(draft)
         written = load_model(draft, settings)
         check_layers(plan, written)
-        after = _examine(written, inputs, request, settings)[0]
+        after = examine(written, inputs, settings, request.reference).report
         change = function_change(model, written, plan, used, as_stored) if before.drift else None
         if not request.recalibrate:  # which means to change the outputs
             check_drift(before, after)
@@ -120,16 +121,6 @@ def _editor(model: Model, settings: Settings) -> Editor:
     from bndiag.repair.checkpoint_editor import CheckpointEditor
 
     return CheckpointEditor(model, settings)
-
-
-def _examine(
-    model: Model, inputs: Any, request: Request, settings: Settings
-) -> tuple[ModelReport, list[Difference], Any]:
-    """The report, the differences from the reference, and the inputs that were used."""
-    if request.reference is None:
-        return scan_loaded(model, inputs, settings), [], inputs
-    report, outcomes, used = compare_loaded(model, request.reference, None, inputs, settings)
-    return report, sorted(outcomes[0].differences, key=lambda each: each.rule == "parameter-mismatch"), used
 
 
 def _first_batch(model: Model, inputs: Any, settings: Settings) -> Batch:

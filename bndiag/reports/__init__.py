@@ -6,6 +6,7 @@ from pathlib import Path
 from bndiag.errors import BndiagError
 from bndiag.records import Report
 from bndiag.reports.csv_report import to_csv
+from bndiag.reports.html_report import to_html
 from bndiag.reports.json_report import to_json
 from bndiag.reports.junit import to_junit
 from bndiag.reports.markdown import to_markdown
@@ -17,10 +18,19 @@ FORMATS: dict[str, Callable[[Report], str]] = {
     "junit": to_junit,
     "sarif": to_sarif,
     "markdown": to_markdown,
+    "html": to_html,
     "csv": to_csv,
     "text": to_text,
 }
-_EXTENSIONS = {".json": "json", ".xml": "junit", ".sarif": "sarif", ".md": "markdown", ".csv": "csv", ".txt": "text"}
+_EXTENSIONS = {
+    ".html": "html",
+    ".json": "json",
+    ".xml": "junit",
+    ".sarif": "sarif",
+    ".md": "markdown",
+    ".csv": "csv",
+    ".txt": "text",
+}
 
 
 def format_for(path: Path) -> str:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from bndiag.records import ModelReport, Report
-from bndiag.reports.phrases import context, tally, verdict
+from bndiag.reports.phrases import context, figure, percent, tally, verdict
 from bndiag.wording import printable
 
 _MOST_FINDINGS, _TOP_LAYERS = 50, 5
@@ -19,10 +19,6 @@ def _text(content: str) -> str:
 def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
     lines = ["| " + " | ".join(map(_text, row)) + " |" for row in rows]
     return ["| " + " | ".join(headers) + " |", "|" + "---|" * len(headers), *lines, ""] if lines else []
-
-
-def _figure(value: float | None, form: str = ".1e") -> str:
-    return "-" if value is None else format(value, form)
 
 
 def _section(model: ModelReport) -> list[str]:
@@ -46,7 +42,7 @@ def _section(model: ModelReport) -> list[str]:
     lines += _table(
         ("Layer", "Least variance", "Local error", "Share"),
         (
-            (each.id, _figure(each.min_variance), _figure(each.local_error), _figure(each.share, ".0%"))
+            (each.id, figure(each.min_variance), figure(each.local_error), percent(each.share))
             for each in model.layers[:_TOP_LAYERS]
         ),
     )

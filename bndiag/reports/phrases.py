@@ -1,10 +1,25 @@
 """The sentences that the formats share."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 
-from bndiag.records import Finding, ModelReport, Report
+from bndiag.records import Finding, ModelReport, Report, Trend
 from bndiag.wording import count
+
+
+def figure(value: float | None) -> str:
+    return "-" if value is None else "0" if value == 0 else f"{value:.1e}"
+
+
+def ulps(value: float | None) -> str:
+    return (
+        "-" if value is None else f"{value:.1f}" if value < 100 else f"{value:.0f}" if value < 1e5 else f"{value:.0e}"
+    )
+
+
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{round(share * 100):d}%" if math.isfinite(share) else str(share)
 
 
 def verdict(model: ModelReport) -> str:
@@ -24,6 +39,21 @@ def verdict(model: ModelReport) -> str:
     side = "within" if model.drift.relative_error <= model.run.tolerance else "over"
     limit = f"{model.run.tolerance:.1e}".replace(".0e", "e")
     return f"{line}; {'partial ' * model.drift.partial}drift {model.drift.relative_error:.1e}, {side} {limit}"
+
+
+def gravity(model: ModelReport) -> str:
+    """For the verdict's colour: "error", "warning" or "fine"."""
+    severities = {each.severity for each in model.findings if not each.suppressed}
+    if "error" in severities or model.status in ("failed", "error"):
+        return "error"
+    return "warning" if "warning" in severities else "fine"
+
+
+def trend_verdict(trend: Trend) -> str:
+    collapsed = sum(each.first_collapse is not None for each in trend.layers)
+    broken = sum(each.first_non_finite is not None for each in trend.layers)
+    found = f"{collapsed} of {count(len(trend.layers), 'BN layer')} collapsed, {broken} went NaN or Inf"
+    return f"{count(len(trend.paths), 'checkpoint')}: {found}"
 
 
 def tally(report: Report) -> str:
@@ -46,7 +76,7 @@ def context(model: ModelReport) -> Iterator[tuple[str, str]]:
             yield "inputs", run.inputs
         for each in model.comparisons:
             total = count(len(each.pairs) + len(each.unmatched), each.unit)
-            yield each.role, f"{each.path}: {len(each.pairs)} of {total} matched"
+            yield each.role, f"{each.path}: {len(each.pairs):,} of {total} matched"
         yield from (("assumed", each) for each in run.assumptions)
     if model.repair:
         yield from (("changed", f"{each.layer}: {each.description}") for each in model.repair.changes)

@@ -6,9 +6,9 @@ from pathlib import PurePath
 from typing import Any
 from urllib.parse import quote
 
-import bndiag
 from bndiag.records import Finding, ModelReport, Report
 from bndiag.reports.phrases import title, verdict
+from bndiag.version import __version__
 
 
 def to_sarif(report: Report) -> str:
@@ -36,7 +36,7 @@ def to_sarif(report: Report) -> str:
         "executionSuccessful": all(each.status != "error" for each in report.models),
         "toolExecutionNotifications": notifications,
     }
-    driver = {"name": "bndiag", "version": bndiag.__version__, "rules": rules}
+    driver = {"name": "bndiag", "version": __version__, "rules": rules}
     run = {"tool": {"driver": driver}, "invocations": [invocation], "results": results}
     return json.dumps({"version": "2.1.0", "runs": [run]}, indent=2) + "\n"
 

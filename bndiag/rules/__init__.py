@@ -5,7 +5,6 @@ A rule is a module with a permanent `NAME` and its manual entry as its docstring
 the gate itself raises `baseline-change`. To add one, write the module and list it in `RULES`.
 """
 
-import difflib
 import importlib
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -14,6 +13,7 @@ from types import ModuleType
 from bndiag.errors import BndiagError
 from bndiag.evidence import Difference, Evidence
 from bndiag.records import Finding
+from bndiag.wording import suggestion
 
 # A rule sees the findings of those before it.
 RULES = (
@@ -72,8 +72,7 @@ def report_differences(differences: Iterable[Difference], evidence: Evidence) ->
 
 def manual_entry(name: str) -> ManualEntry:
     if name not in RULES:
-        close = difflib.get_close_matches(name, RULES, 1)
-        hint = f"did you mean {close[0]}?" if close else "`bndiag explain` lists them"
+        hint = suggestion(name, RULES, "`bndiag explain` lists them")
         raise BndiagError(f"no rule is named {name!r}; {hint}")
     summary, *sections = (" ".join(each.split()) for each in (_module(name).__doc__ or "").split("\n\n"))
     parts = dict(section.split(": ", 1) for section in sections)

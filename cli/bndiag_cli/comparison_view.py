@@ -5,8 +5,9 @@ import math
 from rich.console import Console
 
 from bndiag.records import Comparison, Pair
+from bndiag.reports.phrases import figure
 from bndiag.wording import count
-from bndiag_cli.terminal import figure, print_labelled, print_table, shorten, text
+from bndiag_cli.terminal import print_labelled, print_table, shorten, text
 
 _TOP_PAIRS = 4
 _KINDS = {"batch norms": "BN layers", "products": "convolutions and matrix products"}
@@ -15,7 +16,7 @@ _KINDS = {"batch norms": "BN layers", "products": "convolutions and matrix produ
 def show_matching(console: Console, comparison: Comparison) -> None:
     pairs = comparison.pairs
     total = count(len(pairs) + len(comparison.unmatched), comparison.unit)
-    parts = [f"{comparison.path}: {len(pairs)} of {total} matched"]
+    parts = [f"{comparison.path}: {len(pairs):,} of {total} matched"]
     if transposed := sum(each.transposed for each in pairs):
         parts.append(f"{transposed} of them transposed")
     if guessed := sum(each.matched_by in ("shape", "order") for each in pairs):

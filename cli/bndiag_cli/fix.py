@@ -9,37 +9,20 @@ import bndiag
 from bndiag.errors import BndiagError
 from bndiag.records import Report
 from bndiag.settings import Progress
-from bndiag_cli import options
-from bndiag_cli.output import Destination, deliver
+from bndiag_cli.options import JUDGING, REPORTING, RUNNING, Given, shares
+from bndiag_cli.output import deliver
 
 
+@shares("ref", "map", *RUNNING, *JUDGING, *REPORTING)
 def fix(
     model: Annotated[Path, typer.Argument(help="An ONNX file or a PyTorch checkpoint.")],
     output: Annotated[Path | None, typer.Option("--output", "-o", metavar="OUT", help="The copy to write.")] = None,
-    ref: options.Reference = None,
     recalibrate: Annotated[
         bool, typer.Option("--recalibrate", help="Re-estimate bad statistics from --input. Changes the function.")
     ] = False,
     force: Annotated[bool, typer.Option("--force", help="Replace OUT if it exists.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Verify the repair, and write nothing.")] = False,
-    pairs: options.Pairs = None,
-    inputs: options.Inputs = None,
-    image: options.Image = None,
-    shapes: options.Shapes = None,
-    seed: options.Seed = None,
-    batch_size: options.BatchSize = None,
-    outputs: options.Outputs = None,
-    device: options.Device = None,
-    backend: options.Backend = None,
-    precision: options.Precision = None,
-    tolerance: options.Tolerance = None,
-    assume_epsilon: options.AssumeEpsilon = None,
-    factory: options.Factory = None,
-    weights: options.Weights = None,
-    trust: options.Trust = False,
-    everything: options.Everything = False,
-    output_format: options.Format = "table",
-    report_files: options.Reports = None,
+    **shared: Any,
 ) -> None:
     """Write a repaired copy of a model, and prove it by running that copy.
 
@@ -49,22 +32,15 @@ def fix(
       bndiag fix port.onnx -o fixed.onnx --ref tf_outputs.npz
       bndiag fix model.onnx -o fixed.onnx --recalibrate --input samples/
     """
-    given, files = dict(locals()), options.parse_inputs(inputs)
+    given = Given(shared)
 
     def work(progress: Progress) -> Report:
         if output is None and not dry_run:
             raise BndiagError("name the copy to write with -o OUT, or pass --dry-run")
         copy = output or Path(f"{model.stem}.fixed{model.suffix}")
-        if any(each.resolve() == copy.resolve() for each in report_files or ()):
+        if any(each.resolve() == copy.resolve() for each in given.get("report", ())):
             raise BndiagError(f"{copy} is both the copy and a report; give each its own name")
-        flags: dict[str, Any] = {
-            "ref": ref,
-            "recalibrate": recalibrate,
-            "force": force,
-            "dry_run": dry_run,
-            "progress": progress,
-        }
-        return bndiag.fix(model, copy, files, **options.library_options(given) | flags)
+        flags: dict[str, Any] = {"recalibrate": recalibrate, "force": force, "dry_run": dry_run, "progress": progress}
+        return bndiag.fix(model, copy, given.inputs, **given.keywords, **flags)
 
-    destination = Destination(output_format, report_files or [], everything)
-    deliver("fix", work, destination, models=[model], inputs=options.input_paths(files, ref))
+    deliver("fix", work, given, [model])

@@ -2,38 +2,21 @@
 
 from itertools import chain
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import bndiag
 from bndiag.configuration import configured_files
-from bndiag_cli import options
-from bndiag_cli.output import Destination, deliver
+from bndiag_cli.options import JUDGING, REPORTING, RUNNING, Given, shares
+from bndiag_cli.output import deliver
 
 
+@shares("ref", "actual", "map", *RUNNING, *JUDGING, "static", *REPORTING)
 def gate(
     models: Annotated[
         list[Path] | None, typer.Argument(metavar="MODEL", help="Files or folders. Default: the configured ones.")
     ] = None,
-    ref: options.Reference = None,
-    actual: options.Actual = None,
-    pairs: options.Pairs = None,
-    inputs: options.Inputs = None,
-    image: options.Image = None,
-    shapes: options.Shapes = None,
-    seed: options.Seed = None,
-    batch_size: options.BatchSize = None,
-    outputs: options.Outputs = None,
-    device: options.Device = None,
-    backend: options.Backend = None,
-    precision: options.Precision = None,
-    tolerance: options.Tolerance = None,
-    assume_epsilon: options.AssumeEpsilon = None,
-    factory: options.Factory = None,
-    weights: options.Weights = None,
-    trust: options.Trust = False,
-    static: options.Static = False,
     fail_on: Annotated[str | None, typer.Option(metavar="error|warning", help="The least severity that fails.")] = None,
     ignore: Annotated[
         list[str] | None, typer.Option(metavar="RULE[:LAYER]", help="Show such findings, but do not fail on them.")
@@ -45,9 +28,7 @@ def gate(
     baseline: Annotated[Path | None, typer.Option(metavar="FILE", help="Fail on what has changed since this.")] = None,
     update_baseline: Annotated[bool, typer.Option("--update-baseline", help="Record today's state in it.")] = False,
     config: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: bndiag.toml or pyproject.toml.")] = None,
-    everything: options.Everything = False,
-    output_format: options.Format = "table",
-    report_files: options.Reports = None,
+    **shared: Any,
 ) -> None:
     """Give a CI verdict: exit 0 if all models pass, 1 if one fails, 2 if one cannot be checked.
 
@@ -57,14 +38,12 @@ def gate(
       bndiag gate model.onnx --ref tf_outputs.npz
       bndiag gate --baseline bndiag-baseline.json --update-baseline
     """
-    given, files = dict(locals()), options.parse_inputs(inputs)
+    given = Given(shared)
     deliver(
         "gate",
         lambda progress: bndiag.gate(
             models,
-            files,
-            ref=ref,
-            actual=actual,
+            given.inputs,
             fail_on=fail_on,
             ignore=ignore or (),
             strict=strict,
@@ -73,9 +52,9 @@ def gate(
             update_baseline=update_baseline,
             config=config,
             progress=progress,
-            **options.library_options(given),
+            **given.keywords,
         ),
-        Destination(output_format, report_files or [], everything),
-        models=models or [],
-        inputs=chain(options.input_paths(files, ref, actual, baseline, config), configured_files(config)),
+        given,
+        models or [],
+        chain(filter(None, (baseline, config)), configured_files(config)),
     )

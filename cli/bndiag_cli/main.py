@@ -14,7 +14,14 @@ from bndiag_cli.output import CANNOT_DO, ReportingCommand, complain
 from bndiag_cli.process import tune_process
 
 app = typer.Typer(
-    help="Find the batch-norm layer that makes a model's outputs drift, and say why.",
+    help="""Find the batch-norm layer that makes a model's outputs drift, and say why.
+
+    \b
+    Examples:
+      bndiag scan model.onnx --precision fp16
+      bndiag compare model.onnx --ref tf_outputs.npz --report report.html
+      bndiag gate models/
+    """,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,

@@ -4,20 +4,20 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import redirect_stdout
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import typer
 from typer.core import TyperCommand
 
-from bndiag.errors import BndiagError, describe
+from bndiag.errors import BndiagError, describe, wants_traceback
 from bndiag.files import atomic_file, check_writable
 from bndiag.records import ModelReport, Report
 from bndiag.reports import FORMATS, format_for
 from bndiag.reports.github import annotations, without_commands
 from bndiag.settings import Progress
 from bndiag.wording import printable
+from bndiag_cli.options import Given
 
 PASSED, FAILED, CANNOT_DO = 0, 1, 2
 
@@ -43,33 +43,27 @@ class ReportingCommand(TyperCommand):
         raise BndiagError(message)
 
 
-@dataclass(frozen=True)
-class Destination:
-    """The format of standard output, the report files, and whether a table lists everything."""
-
-    format: str
-    files: Sequence[Path]
-    everything: bool = False
-
-
 def deliver(
-    command: str, work: Callable[[Progress], Report], to: Destination, *, models: Sequence[Path], inputs: Iterable[Path]
+    command: str, work: Callable[[Progress], Report], given: Given, models: Sequence[Path], read: Iterable[Path] = ()
 ) -> None:
-    """Do the work, print and write its report, and exit. JSON is printed even when the work fails."""
+    """Do the work, print and write its report, and exit. JSON is printed even when the work fails.
+
+    `read` are further files that the work reads, beyond the models and those that the options name.
+    """
     from bndiag_cli.progress import progress_bars
 
-    if to.format not in ("table", *FORMATS):
-        raise BndiagError(f"unknown format {to.format!r}; use {', '.join(('table', *FORMATS))}")
+    if (output_format := given.get("format", "table")) not in ("table", *FORMATS):
+        raise BndiagError(f"unknown format {output_format!r}; use {', '.join(('table', *FORMATS))}")
     destinations: dict[Path, str] = {}
     try:
-        read = [*models, *inputs]
-        for path in to.files:
-            check_writable(path, read)
-        destinations = {path: format_for(path) for path in to.files}
-        with progress_bars() as progress, redirect_stdout(sys.stderr):
+        protected = [*models, *given.paths, *read]
+        for path in given.get("report", ()):
+            check_writable(path, protected)
+        destinations = {path: format_for(path) for path in given.get("report", ())}
+        with progress_bars(command) as progress, redirect_stdout(sys.stderr):
             report = work(progress)
     except Exception as error:
-        if os.environ.get("BNDIAG_DEBUG") and not isinstance(error, BndiagError):
+        if wants_traceback(error):
             raise
         message = describe(error)
         failed = tuple(ModelReport(path=str(path), status="error", error=message) for path in models or [Path()])
@@ -84,7 +78,7 @@ def deliver(
             problems.append(str(error))
     if command in ("gate", "compare") and os.environ.get("GITHUB_ACTIONS") == "true":
         problems.append(_tell_github(report))
-    _print(report, to)
+    _print(report, output_format, given)
     for problem in dict.fromkeys(filter(None, problems)):
         complain(problem)
     failed_a_check = any(model.status == "failed" for model in report.models)
@@ -104,19 +98,21 @@ def _tell_github(report: Report) -> str | None:
     return None
 
 
-def _print(report: Report, to: Destination) -> None:
+def _print(report: Report, output_format: str, given: Given) -> None:
+    from bndiag_cli.next_command import show_next_command
     from bndiag_cli.report_view import show_report
     from bndiag_cli.terminal import new_console
 
-    if to.format == "table":
+    if output_format == "table":
         console = new_console()
         with console.capture() as capture:
-            show_report(console, report, everything=to.everything)
+            show_report(console, report, everything=given.get("all", False))
+            show_next_command(console, report, given)
         text = "".join(line.rstrip() + "\n" for line in capture.get().splitlines())
     else:
-        text = FORMATS[to.format](report)
+        text = FORMATS[output_format](report)
     try:
-        sys.stdout.write(without_commands(text) if to.format in ("table", "text") else text)
+        sys.stdout.write(without_commands(text) if output_format in ("table", "text") else text)
         sys.stdout.flush()
     except BrokenPipeError:  # the reader has seen enough, which changes no verdict
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

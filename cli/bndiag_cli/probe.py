@@ -1,25 +1,24 @@
 """bndiag probe"""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import bndiag
 from bndiag.errors import BndiagError
 from bndiag.wording import printable
-from bndiag_cli import options
-from bndiag_cli.output import Destination, deliver
+from bndiag_cli.options import Given, shares
+from bndiag_cli.output import deliver
 
 
+@shares("device", "backend")
 def probe(
     kernel: Annotated[
         str | None, typer.Option(metavar="MODULE:FUNCTION", help="Test this function, called as F.batch_norm is.")
     ] = None,
     export: Annotated[Path | None, typer.Option(metavar="DIR", help="Write the inputs and exact answers.")] = None,
     check: Annotated[Path | None, typer.Option(metavar="DIR", help="Judge the results written into an export.")] = None,
-    device: options.Device = None,
-    backend: options.Backend = None,
     everything: Annotated[bool, typer.Option("--all", help="List every failure and reason.")] = False,
     output_format: Annotated[
         str, typer.Option("--format", metavar="table|json|csv", help="Standard output.")
@@ -27,6 +26,7 @@ def probe(
     report_files: Annotated[
         list[Path] | None, typer.Option("--report", metavar="FILE", help="Also write this .json or .csv file.")
     ] = None,
+    **shared: Any,
 ) -> None:
     """Test this machine's batch-norm kernels against exact arithmetic.
 
@@ -49,10 +49,13 @@ def probe(
         cases = exchange.export(export)
         typer.echo(printable(f"{export}: {cases} cases; write results into each one's actual/, then pass --check"))
         return
+    given = Given(
+        shared | {"kernel": kernel, "check": check, "all": everything, "format": output_format, "report": report_files}
+    )
     deliver(
         "probe",
-        lambda progress: bndiag.probe(kernel=kernel, check=check, device=device, backend=backend, progress=progress),
-        Destination(output_format, report_files or [], everything),
-        models=[],
-        inputs=[check / "probes.json"] if check else [],
+        lambda progress: bndiag.probe(progress=progress, **given.keywords),
+        given,
+        [],
+        [check / "probes.json"] if check else [],
     )

@@ -7,8 +7,9 @@ from typing import Any
 from rich.console import Console
 
 from bndiag.records import Probe, Report
+from bndiag.reports.phrases import figure
 from bndiag.wording import count, some
-from bndiag_cli.terminal import figure, print_labelled, print_table, text
+from bndiag_cli.terminal import print_labelled, print_table, text
 
 _MOST_REASONS = 6
 _MODES = {"inference": "eval", "training": "train", "batch": "no stats"}

@@ -1,11 +1,12 @@
 """Progress on standard error, for work that takes a while."""
 
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, TaskID, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
 from rich.progress import Progress as Bars
 
 from bndiag.settings import Progress
@@ -15,28 +16,34 @@ _LOG_SECONDS = 10.0
 
 
 @contextmanager
-def progress_bars() -> Iterator[Progress]:
-    """Bars that vanish at the end on a terminal; elsewhere, a plain line now and then."""
+def progress_bars(command: str) -> Iterator[Progress]:
+    """On a terminal, a clock and a bar for each task, which vanish at the end. Elsewhere, a line now and then."""
     console = Console(stderr=True)
-    columns = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
-    bars = Bars(*columns, console=console, transient=True, redirect_stdout=False)
+    columns = (
+        SpinnerColumn("line"), TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[count]}"),
+        TimeElapsedColumn(),
+    )  # fmt: skip
+    bars = Bars(*columns, console=console, transient=True, redirect_stdout=False, redirect_stderr=False)
+    bars.add_task(command, total=None, count="")
     tasks: dict[str, TaskID] = {}
-    since = time.monotonic()
+    since, starter = time.monotonic(), threading.Timer(_QUIET_SECONDS, bars.start)
 
     def update(task: str, done: int, total: int) -> None:
         nonlocal since
-        waited = time.monotonic() - since
-        if console.is_terminal and waited >= _QUIET_SECONDS:
+        if console.is_terminal:
             if task not in tasks:
-                bars.start()
-                tasks[task] = bars.add_task(task)
-            bars.update(tasks[task], completed=done, total=total)
-        elif not console.is_terminal and waited >= _LOG_SECONDS and 0 < done < total:
+                tasks[task] = bars.add_task(task, count="")
+            bars.update(tasks[task], completed=done, total=total, count=f"{done:,}/{total:,}", visible=total > 1)
+        elif time.monotonic() - since >= _LOG_SECONDS and 0 < done < total:
             console.print(f"{task}: {done:,} of {total:,}", highlight=False)
             since = time.monotonic()
 
+    if console.is_terminal:
+        starter.start()
     try:
         yield update
     finally:
-        if tasks:
+        if console.is_terminal:
+            starter.cancel()
+            starter.join()
             bars.stop()

@@ -5,8 +5,9 @@ from pathlib import PurePath
 from rich.console import Console
 
 from bndiag.records import ModelReport, Repair
+from bndiag.reports.phrases import figure
 from bndiag.wording import count
-from bndiag_cli.terminal import figure, print_labelled, text
+from bndiag_cli.terminal import print_labelled, text
 
 
 def show_repair_verdict(console: Console, model: ModelReport) -> None:

@@ -8,23 +8,13 @@ from pathlib import PurePath
 from rich.console import Console
 
 from bndiag.records import Finding, LayerResult, ModelReport, Report, Run
-from bndiag.reports.phrases import tally, verdict
+from bndiag.reports.phrases import figure, gravity, percent, tally, ulps, verdict
 from bndiag.wording import count, some
 from bndiag_cli.comparison_view import show_matching, show_pairs
 from bndiag_cli.layer_view import show_layer
 from bndiag_cli.probe_view import show_probes
 from bndiag_cli.repair_view import show_repair, show_repair_verdict
-from bndiag_cli.terminal import (
-    SEVERITY_STYLES,
-    figure,
-    percent,
-    print_labelled,
-    print_table,
-    shorten,
-    sparkline,
-    text,
-    ulps,
-)
+from bndiag_cli.terminal import SEVERITY_STYLES, print_labelled, print_table, shorten, sparkline, text
 from bndiag_cli.trend_view import show_trend
 
 _TOP_LAYERS, _TOP_STEPS, _FINDINGS_PER_RULE = 10, 3, 2
@@ -86,12 +76,10 @@ def _show_model(console: Console, model: ModelReport, everything: bool, brief: b
 
 
 def _show_verdict(console: Console, model: ModelReport) -> None:
-    line, severities = verdict(model), {each.severity for each in model.findings if not each.suppressed}
+    line = verdict(model)
     room = max(console.width - len(line) - 2, 16)
     (name,) = shorten([model.path if len(model.path) <= room else PurePath(model.path).name], room)
-    colour = (
-        "red" if "error" in severities or model.status == "failed" else "yellow" if "warning" in severities else "green"
-    )
+    colour = {"error": "red", "warning": "yellow", "fine": "green"}[gravity(model)]
     console.print(text(f"{name}: {line}", f"bold {colour}"))
 
 

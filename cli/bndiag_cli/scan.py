@@ -1,40 +1,22 @@
 """bndiag scan"""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import bndiag
-from bndiag_cli import options
-from bndiag_cli.output import Destination, deliver
+from bndiag_cli.options import JUDGING, REPORTING, RUNNING, Given, shares
+from bndiag_cli.output import deliver
 
 
+@shares(*RUNNING, *JUDGING, "static", "exact", "layer", *REPORTING)
 def scan(
     models: Annotated[
         list[Path], typer.Argument(metavar="MODEL", help="ONNX, PyTorch or Keras files, or folders.", readable=False)
     ],
-    inputs: options.Inputs = None,
-    image: options.Image = None,
-    shapes: options.Shapes = None,
-    seed: options.Seed = None,
-    batch_size: options.BatchSize = None,
-    outputs: options.Outputs = None,
-    device: options.Device = None,
-    backend: options.Backend = None,
-    precision: options.Precision = None,
-    tolerance: options.Tolerance = None,
-    assume_epsilon: options.AssumeEpsilon = None,
-    factory: options.Factory = None,
-    weights: options.Weights = None,
-    trust: options.Trust = False,
-    static: options.Static = False,
-    exact: Annotated[bool, typer.Option("--exact", help="Check every batch-norm output with mpmath.")] = False,
     trend: Annotated[bool, typer.Option("--trend", help="Follow the statistics through a run's checkpoints.")] = False,
-    layer: options.Layer = None,
-    everything: options.Everything = False,
-    output_format: options.Format = "table",
-    report_files: options.Reports = None,
+    **shared: Any,
 ) -> None:
     """Rank a model's batch norms by their share of the output's drift.
 
@@ -46,11 +28,10 @@ def scan(
       bndiag scan models/ --static
       bndiag scan --trend checkpoints/
     """
-    given, files = dict(locals()), options.parse_inputs(inputs)
+    given = Given(shared)
     deliver(
         "scan",
-        lambda progress: bndiag.scan(models, files, trend=trend, progress=progress, **options.library_options(given)),
-        Destination(output_format, report_files or [], everything),
-        models=models,
-        inputs=options.input_paths(files),
+        lambda progress: bndiag.scan(models, given.inputs, trend=trend, progress=progress, **given.keywords),
+        given,
+        models,
     )

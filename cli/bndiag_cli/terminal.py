@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from bndiag.reports.phrases import figure
 from bndiag.wording import printable
 
 SEVERITY_STYLES = {"error": "bold red", "warning": "yellow", "note": "dim"}
@@ -27,25 +28,11 @@ def text(content: str, style: str = "") -> Text:
     return Text(printable(content), style)
 
 
-def figure(value: float | None) -> str:
-    return "-" if value is None else "0" if value == 0 else f"{value:.1e}"
-
-
 def plain(value: float | None) -> str:
     """Without an exponent where that is short."""
     if value is None or value == 0 or not 0.01 <= abs(value) < 1e5:
         return figure(value)
     return f"{value:.0f}" if abs(value) >= 100 else f"{value:.3g}"
-
-
-def ulps(value: float | None) -> str:
-    return (
-        "-" if value is None else f"{value:.1f}" if value < 100 else f"{value:.0f}" if value < 1e5 else f"{value:.0e}"
-    )
-
-
-def percent(share: float | None) -> str:
-    return "-" if share is None else f"{round(share * 100) + 0:d}%" if math.isfinite(share) else str(share)
 
 
 def sparkline(console: Console, values: Sequence[float], width: int, top: float, bottom: float) -> str:

@@ -5,8 +5,9 @@ import math
 from rich.console import Console
 
 from bndiag.records import LayerTrend, Report, Trend
+from bndiag.reports.phrases import figure, trend_verdict
 from bndiag.wording import count, some
-from bndiag_cli.terminal import figure, print_labelled, print_table, sparkline, text
+from bndiag_cli.terminal import print_labelled, print_table, sparkline, text
 
 _TOP_LAYERS = 15
 
@@ -16,9 +17,8 @@ def show_trend(console: Console, report: Report, everything: bool) -> None:
     assert trend is not None
     collapsed = [each for each in trend.layers if each.first_collapse is not None]
     broken = [each for each in trend.layers if each.first_non_finite is not None]
-    verdict = f"{len(collapsed)} of {count(len(trend.layers), 'BN layer')} collapsed, {len(broken)} went NaN or Inf"
     colour = "red" if broken else "yellow" if collapsed else "green"
-    console.print(text(f"{count(len(trend.paths), 'checkpoint')}: {verdict}", f"bold {colour}"))
+    console.print(text(trend_verdict(trend), f"bold {colour}"))
     print_labelled(console, "order", f"by {trend.ordered_by}, from {trend.steps[0]:,} to {trend.steps[-1]:,}")
     for assumption in dict.fromkeys(each for model in report.models if model.run for each in model.run.assumptions):
         print_labelled(console, "assumed", assumption)

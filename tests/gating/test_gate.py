@@ -103,9 +103,9 @@ def test_one_broken_file_does_not_stop_the_rest_and_2_beats_1(cli):
 
 
 def test_a_crash_exits_2_and_the_other_models_are_still_judged(cli, monkeypatch):
-    real = bndiag.gating.job.scan_model
+    real = bndiag.gating.job.examine
     monkeypatch.setattr(
-        bndiag.gating.job, "scan_model", lambda path, *rest: real(path, *rest) if "broken" in str(path) else 1 / 0
+        bndiag.gating.job, "examine", lambda path, *rest: real(path, *rest) if "broken" in str(path) else 1 / 0
     )
     result = cli("gate", "models/healthy.onnx", "models/broken.onnx", "--format", "json")
     assert (result.status, [each["status"] for each in result.json["models"]]) == (2, ["error", "failed"])

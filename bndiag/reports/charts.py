@@ -1,0 +1,204 @@
+"""The charts of the HTML report. One that would have nothing to show is left out."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import groupby
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from bndiag.records import LayerResult, ModelReport, StepResult, Trend
+from bndiag.reports.drawing import (
+    BLUE,
+    GREY,
+    INK,
+    ORANGE,
+    RED,
+    Chart,
+    chart,
+    drawable,
+    error_axis,
+    label,
+    layer_axis,
+    variance_axis,
+    variance_height,
+)
+from bndiag.reports.phrases import percent
+from bndiag.wording import count
+
+_MOST_LABELS, _MOST_BARS, _MOST_LINES = 4, 10, 6
+Point = tuple[str, float | None, float | None]
+"""A step's name, its own error and its accumulated one."""
+
+
+def of_model(model: ModelReport) -> Iterator[Chart]:
+    layers = sorted((*model.layers, *model.layers_without_statistics), key=lambda each: each.position or 0)
+    for each in model.comparisons:
+        points = [(pair.model, pair.residual, pair.accumulated_error) for pair in each.pairs]
+        caption = "A local error is made at that step: its inputs are taken from the other side where it has them."
+        yield from _errors(f"Error against {label(each.path, 80)}", caption, model, layers, points)
+    points = [(each.name, each.local_error, each.accumulated_error) for each in model.trace]
+    caption = (
+        "A local error is the step's own, on the inputs that it really got. The accumulated one holds all it inherits."
+    )
+    drawn = [(each.id, each.local_error, None) for each in layers]
+    yield from _errors("Error against exact arithmetic", caption, model, layers, points or drawn)
+    steps = [each for each in model.trace if each.share is not None and math.isfinite(each.share)]
+    if steps := sorted(steps, key=lambda each: -abs(each.share or 0)):
+        caption = "The signed part of the output's error that starts at each step."
+        shown = [each for each in steps[:_MOST_BARS] if abs(each.share or 0) >= 0.005]
+        draw = partial(_draw_shares, shown, steps[len(shown) :], {each.id for each in layers}, _suspects(model))
+        yield chart("Shares of the drift", caption, draw, 1.1 + 0.24 * len(shown))
+    if model.layers:
+        caption = (
+            "Each layer's range, middle half and median. Below epsilon a channel is dead, and above a format's largest "
+            "number it overflows. The axis is squeezed below 1e-9 and above 1e6."
+        )
+        yield chart("Variances", caption, partial(_draw_variances, layers, _suspects(model)), 4)
+
+
+def _suspects(model: ModelReport) -> list[str]:
+    """The places of the errors, what a substitution confirmed, then the places of the warnings."""
+    errors, warnings = (
+        [each.layer for each in model.findings if each.layer and each.severity == severity]
+        for severity in ("error", "warning")
+    )
+    tried = model.drift.substitutions if model.drift else ()
+    return list(
+        dict.fromkeys([*errors, *(name for each in tried if each.confirmed for name in each.layers), *warnings])
+    )
+
+
+def _places(names: Sequence[str], layers: Sequence[LayerResult]) -> dict[str, float]:
+    """A layer stands at its number, and the other steps evenly between two layers."""
+    numbers, places, last = {each.id: float(each.position or 0) for each in layers}, {}, 0.0
+    for is_layer, run in groupby(dict.fromkeys(names), numbers.__contains__):
+        steps = list(run)
+        for index, name in enumerate(steps, 1):
+            places[name] = numbers[name] if is_layer else last + index / (len(steps) + 1) if layers else index
+        last = places[steps[-1]]
+    return places
+
+
+def _mark(axes: Axes, suspects: Sequence[tuple[str, float]]) -> None:
+    """A line at each, and the names of the first few."""
+    for index, (name, x) in enumerate(suspects):
+        axes.axvline(x, color=RED, linewidth=1, alpha=0.5, zorder=1, label=None if index else "suspect")
+        if index < _MOST_LABELS:
+            left = x > sum(axes.get_xlim()) / 2
+            axes.annotate(
+                label(name), (x, 1), (-4 if left else 4, -1 - 11 * index), axes.get_xaxis_transform(), "offset points",
+                color=RED, ha="right" if left else "left", va="top", bbox={"color": "white", "alpha": 0.8, "pad": 0.5},
+            )  # fmt: skip
+
+
+def _errors(
+    title: str, caption: str, model: ModelReport, layers: Sequence[LayerResult], points: Sequence[Point]
+) -> Iterator[Chart]:
+    local, accumulated = drawable(each[1] for each in points), drawable(each[2] for each in points)
+    broken = np.array([any(each is not None and not each < math.inf for each in point[1:]) for point in points])
+    if not (np.isfinite([local, accumulated]).any() or broken.any()):
+        return
+    names, ids = [name for name, _, _ in points], [each.id for each in layers]
+    whole = [each.name for each in model.trace]
+    places = _places(whole if set(whole) >= set(names) else names, layers)
+    xs, is_layer, size = np.array([places[name] for name in names]), np.isin(names, ids), 18 if len(ids) < 100 else 6
+    order = np.argsort(xs, kind="stable")
+
+    def draw(axes: Axes) -> None:
+        tolerance = model.run.tolerance if model.run and model.drift and model.run.tolerance else math.nan
+        values = np.concatenate([local, accumulated, [tolerance]])
+        error_axis(axes, values if np.isfinite(values).any() else np.ones(1), "relative error")
+        layer_axis(axes, places, ids)
+        if shown := [at for at in order if np.isfinite(accumulated[at])]:
+            style = ".-" if len(shown) < 30 else "-"
+            axes.plot(xs[shown], accumulated[shown], style, color=BLUE, linewidth=size / 12, label="accumulated")
+        for mask, colour, name, area in ((~is_layer, GREY, "other step", size / 2), (is_layer, ORANGE, "BN", size)):
+            if np.isfinite(local[mask]).any():
+                axes.scatter(xs[mask], local[mask], area, colour, linewidths=0, zorder=3, label=f"local, {name}")
+        if broken.any():
+            top = np.full(broken.sum(), axes.get_ylim()[1])
+            axes.scatter(xs[broken], top, size, INK, marker="x", clip_on=False, label="NaN or Inf")
+        if math.isfinite(tolerance):
+            axes.axhline(tolerance, color=GREY, linewidth=0.9, linestyle="--")
+            axes.text(1.005, tolerance, "output tolerance", transform=axes.get_yaxis_transform(), va="center", size=8)
+        suspect = np.isin(names, _suspects(model))
+        axes.scatter(xs[suspect], local[suspect], 36, RED, linewidths=0, zorder=4)
+        _mark(axes, [(name, places[name]) for name in _suspects(model) if name in places])
+
+    yield chart(title, caption, draw)
+
+
+def _draw_shares(
+    shown: Sequence[StepResult], rest: Sequence[StepResult], layers: set[str], suspects: Sequence[str], axes: Axes
+) -> None:
+    names, shares = [label(each.name) for each in shown], [each.share or 0 for each in shown]
+    kinds = ["suspect" if each.name in suspects else "BN" if each.name in layers else "other step" for each in shown]
+    if rest:
+        names, kinds = [*names, f"the other {count(len(rest), 'step')}"], [*kinds, "the rest together"]
+        shares.append(sum(each.share or 0 for each in rest))
+    for kind, colour in (("suspect", RED), ("BN", ORANGE), ("other step", GREY), ("the rest together", "#d3d9df")):
+        if rows := [row for row, each in enumerate(kinds) if each == kind]:
+            axes.barh(rows, [shares[row] for row in rows], 0.7, color=colour, label=kind)
+    for row, share in enumerate(shares):
+        axes.annotate(percent(share), (max(share, 0), row), (4, 0), textcoords="offset points", va="center")
+    axes.set_yticks(range(len(names)), names)
+    axes.set_ylim(len(names) - 0.4, -0.6)
+    axes.margins(x=0.08)
+    axes.axvline(0, color=GREY, linewidth=0.8)
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+
+
+def _draw_variances(layers: Sequence[LayerResult], suspects: Sequence[str], axes: Axes) -> None:
+    floor, places = variance_axis(axes), {each.id: float(each.position or 0) for each in layers}
+    layer_axis(axes, places, list(places))
+    xs, width = np.array(list(places.values())), min(10, 420 / len(layers))
+    least, lower, median, upper, largest = (
+        variance_height(each.variance_quartiles[at] if each.variance_quartiles else None for each in layers)
+        for at in range(5)
+    )
+    axes.vlines(xs, least, largest, BLUE, linewidth=min(1, width / 2), alpha=0.6, label="variances")
+    axes.vlines(xs, lower, upper, BLUE, linewidth=width)
+    axes.scatter(xs, median, max(width, 1.5) ** 2, INK, marker="_", zorder=3)
+    epsilons = np.nan_to_num(variance_height(each.epsilon for each in layers), nan=floor)
+    axes.stairs(
+        epsilons, np.append(xs, xs[-1] + 1) - 0.5, baseline=None, color="#2e8b57", linewidth=1.4, label="epsilon"
+    )
+    odd = [places[each.id] for each in layers if each.min_variance is not None and each.max_variance is not None
+           and not (each.min_variance > 0 and each.max_variance < math.inf)]  # fmt: skip
+    if odd:
+        axes.scatter(odd, [floor] * len(odd), 18, INK, marker="x", label="a variance is 0, negative, NaN or Inf")
+    _mark(axes, [(name, places[name]) for name in suspects if name in places])
+
+
+def of_trend(trend: Trend) -> Iterator[Chart]:
+    caption = "The layers that went wrong first are named. The axis is squeezed below 1e-9 and above 1e6."
+    yield chart("Least variance of each layer", caption, partial(_draw_trend, trend, True), 4)
+    yield chart("Dead channels", "Channels whose variance is below epsilon.", partial(_draw_trend, trend, False))
+
+
+def _draw_trend(trend: Trend, variances: bool, axes: Axes) -> None:
+    floor = variance_axis(axes) if variances else 0
+    for index, layer in enumerate(trend.layers):
+        values = np.array(layer.min_variance if variances else layer.dead_channels, float)
+        heights = np.where(values <= 0, floor, variance_height(values)) if variances else values
+        if index >= _MOST_LINES or (layer.first_collapse, layer.first_non_finite) == (None, None):
+            axes.plot(trend.steps, heights, color=GREY, linewidth=0.7, alpha=0.5)
+            continue
+        name = " " + label(layer.id, 22)  # a legend leaves out what starts with "_"
+        (line,) = axes.plot(trend.steps, heights, marker=".", zorder=3, label=name)
+        if (at := layer.first_non_finite) is not None:
+            axes.axvline(trend.steps[at], color=line.get_color(), linestyle=":")
+            axes.text(
+                trend.steps[at],
+                0.93,
+                "NaN or Inf\N{NO-BREAK SPACE}",
+                transform=axes.get_xaxis_transform(),
+                ha="right",
+                va="top",
+            )
+    axes.set_xlabel(trend.ordered_by)
+    for axis in (axes.xaxis,) if variances else (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))

@@ -1,0 +1,61 @@
+"""The command to run after a failure."""
+
+import shlex
+from pathlib import Path
+
+from rich.console import Console
+
+from bndiag.records import Finding, ModelReport, Report
+from bndiag_cli.options import JUDGING, RUNNING, Given
+from bndiag_cli.terminal import text
+
+_FROM_A_REFERENCE = ("epsilon-mismatch", "epsilon-formula", "parameter-mismatch")
+_FROM_SAMPLES = ("negative-variance", "non-finite-statistics", "stale-statistics", "untrained-statistics")
+_NOT_REPAIRED = (".keras", ".h5", ".pt2", ".json")
+
+
+def show_next_command(console: Console, report: Report, given: Given) -> None:
+    if words := _next_command(report, given):
+        console.print(text("next    ", "bold") + text(" ".join(["bndiag", *words])), soft_wrap=True)  # to be copied
+
+
+def _next_command(report: Report, given: Given) -> list[str]:
+    if any(each.status == "fail" for each in report.probes):
+        return ["probe", *given.words(("kernel", "check", "device", "backend")), "--all", "--report", "probes.csv"]
+    for model in report.models:
+        leading = next((each for each in model.findings if each.fails), None)
+        if model.status == "reported":
+            leading = next((each for each in model.findings if each.severity == "error"), None)
+        path, options = shlex.quote(model.path), given.words((*RUNNING, *JUDGING))
+        if (
+            leading
+            and not (model.repair or report.trend)
+            and (flags := _repair_flags(model, leading, given)) is not None
+        ):
+            copy = Path(model.path).with_suffix("").name + ".fixed" + Path(model.path).suffix
+            return ["fix", path, "-o", shlex.quote(copy), *flags, *options]
+        if leading:
+            return ["explain", leading.rule]
+        if model.status == "failed":
+            sides = [word for each in model.comparisons for word in _side(each.role, each.path)]
+            return ["compare" if sides else "scan", path, *sides, *options, "--all"]
+    return []
+
+
+def _side(role: str, path: str) -> list[str]:
+    return ["--ref" if role == "reference" else "--actual", shlex.quote(path)]
+
+
+def _repair_flags(model: ModelReport, finding: Finding, given: Given) -> list[str] | None:
+    """What `fix` needs to mend this; None if it cannot, as when another runtime is at fault."""
+    roles = {each.role: each.path for each in model.comparisons}
+    if "actual" in roles or model.path.lower().endswith(_NOT_REPAIRED) or not model.run:
+        return None
+    if finding.rule in _FROM_A_REFERENCE or finding.cause == "model-training":
+        return [*_side("reference", roles["reference"]), *given.words(["map"])] if roles else None
+    if finding.rule in _FROM_SAMPLES:
+        return ["--recalibrate"] if given.get("input") and model.drift else None
+    if finding.rule == "precision-overflow" and model.run.precision == "fp16" and finding.channels:
+        stored_wide = all(each.dtype != "float16" for each in model.layers)
+        return ([] if given.get("precision") else ["--precision", "fp16"]) if stored_wide else None
+    return [] if finding.rule == "cancellation" and finding.cause is None and model.drift else None
