@@ -3,7 +3,7 @@ TENSORFLOW_PYTHON ?= $(PYTHON)
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test test-gpu test-models benchmark lint samples docs
+.PHONY: demo test test-gpu test-models test-install benchmark lint samples docs pictures
 
 demo: $(INSTALLED)
 	$(BIN)/bndiag scan sample_models/constant_channel.onnx --input sample_models/inputs.npy
@@ -18,6 +18,9 @@ test-models: $(INSTALLED)
 	$(BIN)/pip install -q -e '.[models]'
 	$(BIN)/pytest -q -m download
 
+test-install: $(INSTALLED)
+	$(BIN)/pytest -q -m install
+
 benchmark: $(INSTALLED)
 	$(BIN)/pip install -q -e '.[benchmarks]'
 	$(BIN)/python -m tests.benchmarks $(ARGS)
@@ -30,6 +33,9 @@ lint: $(INSTALLED)
 
 docs: $(INSTALLED)
 	$(BIN)/python docs/generate.py
+
+pictures: $(INSTALLED)
+	$(BIN)/python -m docs.pictures
 
 samples: $(INSTALLED)
 	$(BIN)/python -m sample_models.make_samples

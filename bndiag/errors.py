@@ -39,7 +39,7 @@ def describe(error: Exception) -> str:
     if isinstance(error, BndiagError):
         return str(error)
     if isinstance(error, ImportError):
-        return f"the installation is incomplete or damaged ({summarize(error, 120)}); install bndiag into a new environment"
+        return f"the installation is damaged ({summarize(error, 120)}); install bndiag into a new environment"
     if isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", str(error)):
         return "out of memory; pass a smaller --batch-size or --shape, or on a GPU --device cpu"
     return (

@@ -3,8 +3,11 @@
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 
 import pytest
+import torch
 
 from bndiag.configuration import find_configuration
 from bndiag.gating.policy import policy_from
@@ -24,10 +27,17 @@ def test_each_command_prints_what_the_page_shows(page, cli, tmp_path, monkeypatc
     shutil.copytree(ROOT / "sample_models", tmp_path / "sample_models")
     (tmp_path / ".git").mkdir()
     monkeypatch.chdir(tmp_path)
-    for session in "".join(blocks(page, "console")).split("$ bndiag ")[1:]:
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # the pages show a CPU's figures
+    if page.name == "ci.md":
+        (tmp_path / "bndiag.toml").write_text(blocks(page, "toml")[0])
+    for session in re.split(r"(?m)^\$ ", "".join(blocks(page, "console")))[1:]:
         command, _, shown = session.partition("\n")
-        result = cli(*shlex.split(command), "--device", "cpu")
-        assert result.status == ("FAILED" in shown), result.err
+        program, *arguments = shlex.split(command)
+        if program == "python":
+            subprocess.run([sys.executable, *arguments], check=True)
+            continue
+        result = cli(*arguments)
+        assert (program, result.status) == ("bndiag", "FAILED" in shown), result.err
         for part in shown.split("..."):
             assert without_figures(part) in without_figures(result.out)
 
@@ -53,7 +63,7 @@ def test_generated_pages_are_current(name):
 
 @pytest.mark.parametrize("page", MANUAL, ids=lambda each: each.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\(([\w./]+)(?:#([\w-]+))?\)", page.read_text(encoding="utf-8"))
+    links = re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", page.read_text(encoding="utf-8"))
     for target, anchor in links:
-        headings = re.findall(r"(?m)^#+ (.*)", (page.parent / target).read_text(encoding="utf-8"))
+        headings = re.findall(r"(?m)^#+ (.*)", (page.parent / target).read_text("utf-8", "ignore"))
         assert not anchor or anchor in [each.lower().replace(" ", "-") for each in headings]

@@ -76,7 +76,8 @@ class Candidates:
             ]
             if readings:
                 views = (np.atleast_1d(orient(arrays[key], shape, how)) for key, how in readings)
-                dumped = np.stack([each[sample_index(shape)] for each in views]).astype(float)
+                with np.errstate(invalid="ignore"):  # raw bytes in the wrong type can be a signalling NaN
+                    dumped = np.stack([each[sample_index(shape)] for each in views]).astype(float)
                 self._groups.append(_Group(values, readings, dumped))
 
     def compare(self, sketches: Mapping[str, Array]) -> dict[str, list[Match]]:

@@ -13,12 +13,11 @@ import numpy as np
 from bndiag.comparison.edits import LayerEdit
 from bndiag.model import Layer
 from bndiag.numerics.batch_norm import PARAMETER_NAMES, Parameters
-from bndiag.numerics.formats import FP16, Array
+from bndiag.numerics.formats import CLAMPS, FP16, Array
 
 _EPSILONS = (1e-12, 1e-10, 1e-8, 1e-7, 1e-6, 1e-5, 2e-5, 5e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1, 1.0)
 _FACTORS = (1e-4, 1e-3, 1e-2, 0.1, 0.5, 0.99, 1.01, 2.0, 10.0, 100.0, 1e3, 1e4)
 _RATIOS = (0.5, 0.9, 0.97, 0.99, 0.999, 1.001, 1.01, 1.03, 1.1, 2.0)
-_CLAMPS = (1e4, FP16.largest)
 
 
 @dataclass(frozen=True)
@@ -112,7 +111,7 @@ VARIANTS = (
             f"clamps the variance at {limit:.0f}, as an fp16 converter does",
             lambda p, _, limit=limit: replace(p, variance=np.minimum(p.variance, limit)),  # type: ignore[misc]
         )
-        for limit in _CLAMPS
+        for limit in CLAMPS
     ),
     _parameter(
         "overflowed",
@@ -169,4 +168,4 @@ def changes(original: LayerEdit, edit: LayerEdit) -> bool:
 def clamped_channels(parameters: Parameters) -> Array:
     """The channels whose variance sits at an fp16 converter's limit."""
     top = parameters.variance.max()
-    return np.flatnonzero((parameters.variance == top) & (top in _CLAMPS))
+    return np.flatnonzero((parameters.variance == top) & (top in CLAMPS))

@@ -30,7 +30,7 @@ def sniff(path: Path) -> Kind:
     except FileNotFoundError:
         raise BndiagError(f"{path}: no such file; check the path") from None
     except OSError as error:
-        raise BndiagError(f"{path}: cannot be read ({error.strerror})") from None
+        raise BndiagError(f"{path}: cannot be read ({error.strerror}); check the path and its permissions") from None
     if not head:
         raise BndiagError(f"{path}: the file is empty; save or download it again")
     if head.startswith(b"PK\x03\x04"):

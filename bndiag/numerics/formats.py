@@ -53,6 +53,9 @@ TF32 = FloatFormat("tf32", "float32", 8, 10)
 FP16 = FloatFormat("fp16", "float16", 5, 10)
 BF16 = FloatFormat("bf16", "bfloat16", 8, 7)
 
+CLAMPS = {1e4: "onnxconverter-common", FP16.largest: "onnxruntime's converter"}
+"""The values at which converters to fp16 clamp."""
+
 FORMATS = {each.name: each for each in (FP64, FP32, TF32, FP16, BF16)}
 STORAGE_FORMATS = {each.dtype: each for each in (FP64, FP32, FP16, BF16)}
 

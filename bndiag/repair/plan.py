@@ -9,12 +9,11 @@ from bndiag.comparison.edits import AffineEdit, LayerEdit
 from bndiag.evidence import Difference
 from bndiag.model import Layer
 from bndiag.numerics.batch_norm import PARAMETER_NAMES, Parameters
-from bndiag.numerics.formats import FP16, FP32, Array, format_of, subnormal_mask
+from bndiag.numerics.formats import CLAMPS, FP16, FP32, Array, format_of, subnormal_mask
 from bndiag.records import Change, Skipped
 from bndiag.repair.editor import Editor
 
-FP16_VARIANCE_LIMIT = 1e4
-"""Where onnxconverter-common clamps, which is below fp16's own end."""
+FP16_VARIANCE_LIMIT = min(CLAMPS)
 _NO_EFFECT = 1e-30
 
 

@@ -18,13 +18,12 @@ import numpy as np
 
 from bndiag.evidence import Evidence
 from bndiag.model import Layer
-from bndiag.numerics.formats import FORMATS, FP16, FP32, format_of
+from bndiag.numerics.formats import CLAMPS, FORMATS, FP16, FP32, format_of
 from bndiag.records import Finding
 from bndiag.rules.phrases import if_used, indices, largest, of_channels
 from bndiag.wording import count
 
 NAME = "precision-overflow"
-_CLAMPS = {65504.0: "onnxruntime's converter", 1e4: "onnxconverter-common"}
 _RESCALE = "divide variance + epsilon by k and scale by sqrt(k) before converting, or keep this layer in fp32"
 _KEEP_WIDE = "keep this step and those that read it in fp32, or use bf16"
 
@@ -65,7 +64,7 @@ def _clamped(evidence: Evidence) -> Iterator[Finding]:
     candidates = half or variances
     top = max((float(each[np.isfinite(each)].max(initial=0)) for _, each in candidates), default=0)
     hits = sum(np.count_nonzero(each == top) for _, each in candidates)
-    if top not in _CLAMPS or not (half or hits > 1):
+    if top not in CLAMPS or not (half or hits > 1):
         return
     certain = hits > 1 or top == FP16.largest
     for layer, each in candidates:
@@ -76,7 +75,7 @@ def _clamped(evidence: Evidence) -> Iterator[Finding]:
                 layer=layer.id,
                 channels=indices(mask),
                 message=f"{of_channels(mask)} have a variance of exactly {top:.0f}, the model's largest, "
-                f"which is where {_CLAMPS[top]} clamps for fp16",
+                f"which is where {CLAMPS[top]} clamps for fp16",
                 remedy=f"go back to the fp32 model; {_RESCALE}",
                 cause="clamped",
             )

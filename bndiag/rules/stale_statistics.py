@@ -22,7 +22,7 @@ import numpy as np
 
 from bndiag.evidence import Evidence, Moments
 from bndiag.model import Layer
-from bndiag.numerics.formats import Array
+from bndiag.numerics.formats import CLAMPS, Array
 from bndiag.records import Finding
 from bndiag.rules.untrained_statistics import is_untrained
 from bndiag.wording import count
@@ -45,6 +45,11 @@ def _live(layer: Layer, seen: Moments) -> tuple[Array, Array, Array, Array] | No
     stored = layer.parameters
     columns = np.stack([stored.mean, stored.variance + layer.epsilon, seen.mean, seen.variance + layer.epsilon])
     live = ~stored.dead & np.isfinite(columns).all(0) & (columns[1] > 0)
+    # Rescaling for fp16 divides a variance by a power of four on purpose, and leaves it just under a converter's limit.
+    rescaled = live & np.logical_or.reduce(
+        [(limit / 4 < stored.variance) & (stored.variance <= limit) for limit in CLAMPS]
+    )
+    columns[1, rescaled] *= 4 ** np.round(np.log2(columns[3, rescaled] / columns[1, rescaled]) / 2).clip(min=0)
     return tuple(columns[:, live]) if live.any() else None  # type: ignore[return-value]
 
 

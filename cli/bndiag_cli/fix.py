@@ -24,7 +24,7 @@ def fix(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Verify the repair, and write nothing.")] = False,
     **shared: Any,
 ) -> None:
-    """Write a repaired copy of a model, and prove it by running that copy.
+    """Write a repaired copy of a model, and prove it by running it.
 
     \b
     Examples:

@@ -30,7 +30,9 @@ def gate(
     config: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: bndiag.toml or pyproject.toml.")] = None,
     **shared: Any,
 ) -> None:
-    """Give a CI verdict: exit 0 if all models pass, 1 if one fails, 2 if one cannot be checked.
+    """Give a CI verdict, with a tolerance and a baseline.
+
+    It exits 0 if all models pass, 1 if one fails, and 2 if one cannot be checked.
 
     \b
     Examples:

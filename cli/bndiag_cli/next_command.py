@@ -1,22 +1,33 @@
 """The command to run after a failure."""
 
-import shlex
+import os
+from itertools import zip_longest
 from pathlib import Path
 
 from rich.console import Console
+from rich.text import Text
 
 from bndiag.records import Finding, ModelReport, Report
-from bndiag_cli.options import JUDGING, RUNNING, Given
+from bndiag_cli.options import JUDGING, RUNNING, Given, quoted
 from bndiag_cli.terminal import text
 
+_LABEL = "next    "
 _FROM_A_REFERENCE = ("epsilon-mismatch", "epsilon-formula", "parameter-mismatch")
 _FROM_SAMPLES = ("negative-variance", "non-finite-statistics", "stale-statistics", "untrained-statistics")
 _NOT_REPAIRED = (".keras", ".h5", ".pt2", ".json")
 
 
 def show_next_command(console: Console, report: Report, given: Given) -> None:
-    if words := _next_command(report, given):
-        console.print(text("next    ", "bold") + text(" ".join(["bndiag", *words])), soft_wrap=True)  # to be copied
+    """A long one goes on over several lines, in a form that a POSIX shell takes back."""
+    words = _next_command(report, given)
+    lines = ["bndiag"] if words else []
+    for word, following in zip_longest(words, words[1:], fillvalue=""):
+        room = len(word) + (len(following) + 1 if word.startswith("-") and not following.startswith("-") else 0)
+        if os.name == "posix" and len(_LABEL + lines[-1]) + room + 3 > console.width and len(lines[-1]) > 12:
+            lines[-1:] = [f"{lines[-1]} \\", " "]
+        lines[-1] += f" {word}"
+    for index, line in enumerate(lines):
+        console.print(Text.assemble((" " * len(_LABEL) if index else _LABEL, "bold"), text(line)), soft_wrap=True)
 
 
 def _next_command(report: Report, given: Given) -> list[str]:
@@ -26,14 +37,14 @@ def _next_command(report: Report, given: Given) -> list[str]:
         leading = next((each for each in model.findings if each.fails), None)
         if model.status == "reported":
             leading = next((each for each in model.findings if each.severity == "error"), None)
-        path, options = shlex.quote(model.path), given.words((*RUNNING, *JUDGING))
+        path, options = quoted(model.path), given.words((*RUNNING, *JUDGING))
         if (
             leading
             and not (model.repair or report.trend)
             and (flags := _repair_flags(model, leading, given)) is not None
         ):
             copy = Path(model.path).with_suffix("").name + ".fixed" + Path(model.path).suffix
-            return ["fix", path, "-o", shlex.quote(copy), *flags, *options]
+            return ["fix", path, "-o", quoted(copy), *flags, *options]
         if leading:
             return ["explain", leading.rule]
         if model.status == "failed":
@@ -43,7 +54,7 @@ def _next_command(report: Report, given: Given) -> list[str]:
 
 
 def _side(role: str, path: str) -> list[str]:
-    return ["--ref" if role == "reference" else "--actual", shlex.quote(path)]
+    return ["--ref" if role == "reference" else "--actual", quoted(path)]
 
 
 def _repair_flags(model: ModelReport, finding: Finding, given: Given) -> list[str] | None:

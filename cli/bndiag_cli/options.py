@@ -1,6 +1,8 @@
 """The options that the commands share, and their parsing."""
 
+import os
 import shlex
+import subprocess
 from collections.abc import Callable, Iterable
 from inspect import Parameter, Signature, signature
 from pathlib import Path
@@ -71,6 +73,11 @@ RUNNING = (
 )
 JUDGING = ("outputs", "tolerance", "assume_epsilon")
 REPORTING = ("all", "format", "report")
+
+
+def quoted(word: str) -> str:
+    """For this system's shell."""
+    return shlex.quote(word) if os.name == "posix" else subprocess.list2cmdline([word])
 
 
 def _flag(name: str) -> str:
@@ -144,5 +151,5 @@ class Given:
         for name in (each for each in names if each in self._values):
             value = self._values[name]
             for each in value if isinstance(value, list) else [value]:
-                words += [_flag(name)] if each is True else [_flag(name), shlex.quote(str(each))]
+                words += [_flag(name)] if each is True else [_flag(name), quoted(str(each))]
         return words

@@ -52,10 +52,25 @@ def shorten(names: Sequence[str], width: int) -> list[str]:
         return names
     names = [_OPERATOR_NAME.sub("", name) or name for name in names]
     if len(set(names)) > 1 and any(cell_len(name) > width for name in names):
-        ending = os.path.commonprefix([name[::-1] for name in names])[::-1]  # noqa: RUF071
-        ending = ending[match.start() :] if (match := re.search("[/.]", ending)) else ""
+        ending = _shared_ending(names)
         names = [name.removesuffix(ending) or name for name in names]
-    return [name if cell_len(name) <= width else ".." + _tail(name, width - 2) for name in names]
+    cuts = [name if cell_len(name) <= width else ".." + _tail(name, width - 2) for name in names]
+    for cut in set(cuts):
+        # Names that differ only before what was kept end where they part.
+        if len(alike := {name for name, each in zip(names, cuts, strict=True) if each == cut}) > 1:
+            parts = {name: name.removesuffix(_shared_ending(alike)) for name in alike}
+            kept = {
+                name: (part if cell_len(part) <= width - 2 else ".." + _tail(part, width - 4))
+                for name, part in parts.items()
+            }
+            cuts = [kept[name] + ".." if name in alike else each for name, each in zip(names, cuts, strict=True)]
+    return cuts
+
+
+def _shared_ending(names: Iterable[str]) -> str:
+    """From a separator on."""
+    ending = os.path.commonprefix([name[::-1] for name in names])[::-1]  # noqa: RUF071
+    return ending[match.start() :] if (match := re.search("[/.]", ending)) else ""
 
 
 def _tail(name: str, width: int) -> str:

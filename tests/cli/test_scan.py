@@ -13,7 +13,12 @@ from tests.processes import process
 
 ROOT = Path(__file__).parents[2]
 SAMPLES = ROOT / "sample_models"
-DEMO = ["scan", SAMPLES / "constant_channel.onnx", "--input", SAMPLES / "inputs.npy", "--device", "cpu"]
+DEMO = ["scan", "constant_channel.onnx", "--input", "inputs.npy", "--device", "cpu"]
+
+
+@pytest.fixture(autouse=True)
+def among_the_samples(monkeypatch):
+    monkeypatch.chdir(SAMPLES)
 
 
 def imported_by(*arguments):

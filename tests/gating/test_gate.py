@@ -99,7 +99,7 @@ def test_one_broken_file_does_not_stop_the_rest_and_2_beats_1(cli):
     Path("models/empty.onnx").touch()
     result = cli("gate", "models")
     assert (result.status, len(result.err.splitlines())) == (2, 2)
-    assert result.out.splitlines()[-1] == "5 models: 2 passed, 1 failed, 2 could not be checked"
+    assert result.out.splitlines()[-2] == "5 models: 2 passed, 1 failed, 2 could not be checked"
 
 
 def test_a_crash_exits_2_and_the_other_models_are_still_judged(cli, monkeypatch):

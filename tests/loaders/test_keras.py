@@ -87,7 +87,7 @@ def test_a_keras_file_as_the_reference(tmp_path, original_and_port, name):
 
 def test_the_manuals_snippets_make_dumps_that_compare(tmp_path, original_and_port, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (original, port), (from_keras, from_torch) = original_and_port, python_snippets("compare.md")
+    (original, port), (from_keras, from_torch) = original_and_port, python_snippets("tensorflow-port.md")
     x = np.random.default_rng(1).standard_normal((2, 6, 6, 3)).astype("f")
     exec(from_keras, {"keras": keras, "np": np, "model": original, "x": x})
     assert causes(compared(port, ref="keras_outputs.npz")) == [("epsilon-mismatch", "4", "epsilon")]

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import bndiag
 from bndiag.rules import RULES, _module, manual_entry
 from tests.graphs import Graph, chain, images, make_constant
 from tests.reading import alarms, findings, only, scanned
@@ -78,3 +79,12 @@ def test_an_activation_beyond_fp16(tmp_path, inputs, precision, severity):
     assert [(each.rule, each.layer, each.severity) for each in report.findings] == [
         ("precision-overflow", "grow", severity)
     ]
+
+
+def test_variances_that_were_rescaled_for_fp16_are_not_stale(tmp_path):
+    graph = chain()
+    graph.weights["conv1.weight"] *= 3000
+    report = bndiag.fix(
+        graph.calibrate(images(64)).save(tmp_path), tmp_path / "fixed.onnx", images(32), precision="fp16"
+    )
+    assert ([each.kind for each in report.models[0].repair.changes], alarms(report.models[0])) == (["rescaling"], [])
