@@ -57,8 +57,8 @@ def model_report(
     )
 
 
-def _size(value: float | None) -> float:
-    """For sorting: what was not measured comes last, and NaN first."""
+def size_for_sorting(value: float | None) -> float:
+    """What was not measured comes last, and NaN first."""
     return -1 if value is None else math.inf if math.isnan(value) else abs(value)
 
 
@@ -69,19 +69,19 @@ def _urgency(result: LayerResult, measured: Measurements) -> tuple[float, ...]:
         result.severity != "error",
         result.id not in measured.suspects,
         result.severity != "warning",
-        -_size(result.share),
-        -_size(result.residual),
-        -_size(result.local_error),
+        -size_for_sorting(result.share),
+        -size_for_sorting(result.residual),
+        -size_for_sorting(result.local_error),
         -(result.dead_channels or 0),
-        -_size(1 / result.min_variance if result.min_variance else None),
+        -size_for_sorting(1 / result.min_variance if result.min_variance else None),
     )
 
 
 def _steps_that_matter(measured: Measurements, layers: set[str]) -> tuple[StepResult, ...]:
     broken = measured.non_finite.part if measured.non_finite else None
     steps = [each for each in measured.parts.values() if each.name not in layers]
-    steps = [each for each in steps if _size(each.share) >= _LEAST_SHARE or each.name == broken]
-    return tuple(sorted(steps, key=lambda each: (each.name != broken, -_size(each.share)))[:_MOST_STEPS])
+    steps = [each for each in steps if size_for_sorting(each.share) >= _LEAST_SHARE or each.name == broken]
+    return tuple(sorted(steps, key=lambda each: (each.name != broken, -size_for_sorting(each.share)))[:_MOST_STEPS])
 
 
 def _layer_result(layer: Layer, measured: Measurements, findings: Sequence[Finding], detailed: bool) -> LayerResult:

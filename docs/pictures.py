@@ -14,11 +14,11 @@ FOLDER = Path(__file__).parent / "pictures"
 COMMAND = "compare keras_port/port.onnx --ref keras_port/tf_outputs.npz"
 _TERMINAL = """<body style="margin:0; padding:14px 18px; background:{background}; color:{foreground}">
 <pre style="margin:0; font:14px/18px 'DejaVu Sans Mono', monospace">{code}</pre>"""
-_OFFLINE = "disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync"
+OFFLINE = "disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync"
 
 
 def screenshot(page: Path, name: str, width: int, height: int) -> None:
-    flags = ["headless", "hide-scrollbars", f"user-data-dir={page.parent / 'profile'}", *_OFFLINE.split()]
+    flags = ["headless", "hide-scrollbars", f"user-data-dir={page.parent / 'profile'}", *OFFLINE.split()]
     flags += ["no-sandbox"] * (os.geteuid() == 0) + [f"window-size={width},{height}", f"screenshot={FOLDER / name}"]
     subprocess.run(["chromium", *(f"--{each}" for each in flags), page.as_uri()], check=True, capture_output=True)
 

@@ -16,6 +16,11 @@ _FEWEST_VALUES = 16
 """Below this many values in a channel, a batch's own statistics say too little to normalise with."""
 
 
+def moments_of(x: Tensor, channel_count: int) -> Moments:
+    both = torch.stack(batch_norm.batch_moments(batch_norm.by_channel(x.detach(), channel_count).double()))
+    return Moments(x.numel() // channel_count, *both.cpu().numpy())
+
+
 def _comparable(program: Program) -> list[tuple[Site, Layer]]:
     layers = {layer.id: layer for layer in program.layers if not layer.missing and layer.mode == "inference"}
     return [(site, layers[site.layer]) for site in program.sites if site.layer in layers]
@@ -23,8 +28,7 @@ def _comparable(program: Program) -> list[tuple[Site, Layer]]:
 
 def _add(seen: dict[str, Moments], layer: Layer, x: Tensor) -> None:
     if x.numel() and (x.ndim < 2 or layer.channel_count in (x.shape[1], x[0].numel())):
-        mean, variance = batch_norm.batch_moments(batch_norm.by_channel(x, layer.channel_count).double())
-        found = Moments(x.numel() // layer.channel_count, mean.cpu().numpy(), variance.cpu().numpy())
+        found = moments_of(x, layer.channel_count)
         seen[layer.id] = seen[layer.id] + found if layer.id in seen else found
 
 

@@ -52,7 +52,7 @@ class Diagnosis:
         replay, anchors = self._replay, {each.value: each for each in self._anchors}
         found, steps, known = {}, replay.steps, {}
         if edits:
-            edited = {step.name for step in steps if replay.part_of.get(step.name, step.name) in edits}
+            edited = {step.name for step in steps if replay.owner(step) in edits}
             changed = (name for step in downstream(steps, edited, anchors) for name in step.outputs if name in anchors)
             found, steps = dict(self.residuals), replay.upstream(changed, anchors)
             known = {name: widen(self._forced[name]) for step in steps for name in step.inputs if name in anchors}
@@ -116,7 +116,7 @@ class Diagnosis:
     def _unexplained(self, anchor: Anchor, steps: Sequence[str], residual: float) -> Explanation:
         replay = self._replay
         shown = [step for step in replay.steps if step.name in steps and not step.given and step.role != "view"]
-        parts = list(dict.fromkeys(replay.part_of.get(step.name, step.name) for step in shown))
+        parts = list(dict.fromkeys(replay.owner(step) for step in shown))
         part = replay.part(anchor.value)
         others = [each for each in parts if each != part]
         how = f"{anchor.match.key} is the first tensor that departs, by {residual:.1e}"

@@ -60,7 +60,7 @@ class Noise:
         def round_step(step: Step, values: Mapping[str, Value], results: dict[str, Value]) -> None:
             assert narrow is not None
             is_product = step.role in ("convolution", "matrix product")
-            edited = replay.part_of.get(step.name, step.name) in self._edits
+            edited = replay.owner(step) in self._edits
             if narrow is not FP32 and not edited and (is_product or (narrow is not TF32 and step.role == "batch norm")):
                 exact = operands(replay.program, step, values)
                 inputs = [

@@ -52,10 +52,13 @@ class Replay:
         """The run without edits."""
         return self._plain if self._plain.keys() >= set(keep) else self.run(keep)
 
+    def owner(self, step: Step) -> str:
+        """The layer that the step belongs to, or else the step itself."""
+        return self.part_of.get(step.name, step.name)
+
     def part(self, value: str) -> str:
         """The layer or step that gives this value."""
-        name = self.producers[value].name
-        return self.part_of.get(name, name)
+        return self.owner(self.producers[value])
 
     def position(self, value: str) -> int:
         return self.order[self.producers[value].name]

@@ -33,7 +33,7 @@ class Segment:
         return sum(20_000 + (each.numel() if isinstance(each, Tensor) else 0) for each in self.values.values())
 
     def last_step(self, part: str) -> Step:
-        return next(step for step in reversed(self.steps) if self.replay.part_of.get(step.name, step.name) == part)
+        return next(step for step in reversed(self.steps) if self.replay.owner(step) == part)
 
     def makes_nan(self, site: Site) -> bool:
         x, y = self.values.get(site.input), self.values.get(site.output)
@@ -41,7 +41,7 @@ class Segment:
 
     def error(self, edits: Edits) -> Tensor:
         """Runs only the steps that these further edits can change."""
-        starts = {step.name for step in self.steps if self.replay.part_of.get(step.name, step.name) in edits}
+        starts = {step.name for step in self.steps if self.replay.owner(step) in edits}
         steps, value = downstream(self.steps, starts), self.anchor.value
         found = self.replay.run(
             [value], edits={**self.accepted, **edits}, steps=steps, known=self.values, forced=self.known

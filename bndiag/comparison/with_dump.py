@@ -272,13 +272,13 @@ class DumpComparison:
 def _coverage(replay: Replay, values: Iterable[str]) -> dict[str, tuple[int, int]]:
     """A layer or product is judged alone if no other of its kind lies between it and a matched tensor."""
     kinds = {
-        replay.part_of.get(step.name, step.name): "batch norms" if step.name in replay.part_of else "products"
+        replay.owner(step): "batch norms" if step.name in replay.part_of else "products"
         for step in replay.steps
         if step.name in replay.part_of or step.role in ("convolution", "matrix product")
     }
     anchored, alone = set(values), set[str]()
     for value in anchored:
-        parts = {replay.part_of.get(step.name, step.name) for step in replay.upstream([value], anchored)} & kinds.keys()
+        parts = {replay.owner(step) for step in replay.upstream([value], anchored)} & kinds.keys()
         sizes = Counter(kinds[part] for part in parts)
         alone.update(part for part in parts if sizes[kinds[part]] == 1)
     judged, totals = Counter(kinds[part] for part in alone), Counter(kinds.values())

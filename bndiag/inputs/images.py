@@ -1,6 +1,5 @@
 """PNG and JPEG files as a model's input."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +14,7 @@ from bndiag.wording import spell_shape, suggestion
 
 _IMAGENET = {"mean": "0.485,0.456,0.406", "std": "0.229,0.224,0.225"}
 _KEYS = ("size", "divide", "mean", "std", "order", "imagenet")
+_MOST_PIXELS = 89_000_000
 _SUFFIXES = (".png", ".jpg", ".jpeg")
 
 
@@ -87,15 +87,15 @@ class Preprocessing:
         from PIL import Image, ImageOps
 
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("error", Image.DecompressionBombWarning)
-                with Image.open(path, formats=("PNG", "JPEG")) as file:
-                    upright = ImageOps.exif_transpose(file)
-                    if upright.mode.startswith("I"):  # 16 bits, which a conversion would clip
-                        upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
-                    image = upright.convert("L" if self.channels == 1 else "RGB")
-        except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-            raise BndiagError(f"{path}: over the limit of {Image.MAX_IMAGE_PIXELS:,} pixels; scale it down") from None
+            with Image.open(path, formats=("PNG", "JPEG")) as file:
+                if file.width * file.height > _MOST_PIXELS:
+                    raise Image.DecompressionBombError
+                upright = ImageOps.exif_transpose(file)
+                if upright.mode.startswith("I"):  # 16 bits, which a conversion would clip
+                    upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
+                image = upright.convert("L" if self.channels == 1 else "RGB")
+        except Image.DecompressionBombError:
+            raise BndiagError(f"{path}: over the limit of {_MOST_PIXELS:,} pixels; scale it down") from None
         except (OSError, ValueError, SyntaxError) as error:
             raise damaged(path, summarize(error, 120)) from error
         if self.size:

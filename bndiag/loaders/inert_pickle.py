@@ -194,9 +194,13 @@ def member_reader(path: Path, archive: zipfile.ZipFile, folder: str) -> Callable
     return read
 
 
+def pickle_member(archive: zipfile.ZipFile) -> str:
+    return next(name for name in archive.namelist() if name.partition("/")[2] == "data.pkl")
+
+
 def _read_archive(path: Path, pickled: bytes | None) -> object:
     archive = zipfile.ZipFile(path)  # stays open for as long as a tensor refers to it
-    root = next(name for name in archive.namelist() if name.partition("/")[2] == "data.pkl")[:-8]
+    root = pickle_member(archive).removesuffix("data.pkl")
     read = member_reader(path, archive, f"{root}data/")
     return _Unpickler(io.BytesIO(pickled or archive.read(f"{root}data.pkl")), read, archive).load()
 

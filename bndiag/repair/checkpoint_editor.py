@@ -16,7 +16,7 @@ import numpy as np
 
 from bndiag.errors import BndiagError
 from bndiag.loaders.checkpoint import stored_weights
-from bndiag.loaders.inert_pickle import StoredTensor
+from bndiag.loaders.inert_pickle import StoredTensor, pickle_member
 from bndiag.loaders.shards import shard_files
 from bndiag.loaders.sniff import sniff
 from bndiag.loaders.torch_layers import parameter_keys
@@ -63,7 +63,7 @@ class CheckpointEditor:
         if self._kind != "torch" or layer.id not in self._weights.modules:
             return False
         with zipfile.ZipFile(self._path) as archive:
-            marked = bytearray(archive.read(_pickle_member(archive)))
+            marked = bytearray(archive.read(pickle_member(archive)))
         for opcode, _, position in pickletools.genops(bytes(marked)):
             if opcode.name == "BINFLOAT" and position is not None:
                 struct.pack_into(">d", marked, position + 1, position + 1)
@@ -131,7 +131,7 @@ class CheckpointEditor:
 
     def _patch_archive(self, file: IO[bytes]) -> None:
         with zipfile.ZipFile(self._path) as archive:
-            pickled = _pickle_member(archive)
+            pickled = pickle_member(archive)
             members = {f"{pickled[:-8]}data/{key}": content for key, content in self._storages().items()}
             if self._epsilons:
                 members[pickled] = bytearray(archive.read(pickled))
@@ -147,10 +147,6 @@ class CheckpointEditor:
                     _overwrite_member(file, info, directory, members[info.filename])
                 file.seek(directory + 28)
                 directory += _CENTRAL_HEADER + sum(struct.unpack("<3H", file.read(6)))
-
-
-def _pickle_member(archive: zipfile.ZipFile) -> str:
-    return next(name for name in archive.namelist() if name.partition("/")[2] == "data.pkl")
 
 
 def _overwrite_member(file: IO[bytes], info: zipfile.ZipInfo, directory_entry: int, content: bytearray) -> None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from bndiag.backends import batch_norm
+from bndiag.analysis.moments import moments_of
 from bndiag.backends.program import Step, Value
 from bndiag.comparison.batches import Batch
 from bndiag.comparison.edits import LayerEdit
@@ -69,9 +69,7 @@ class Recalibration:
             site = replay.sites.get(step.name)
             if site is None or (layer := self._layers.get(site.layer)) is None:
                 return
-            x = batch_norm.by_channel(values[site.input], layer.channel_count)
-            mean, variance = (each.cpu().numpy() for each in batch_norm.batch_moments(x))
-            moments = Moments(x.numel() // layer.channel_count, mean, variance)
+            moments = moments_of(values[site.input], layer.channel_count)
             seen[layer.id] = seen[layer.id] + moments if layer.id in seen else moments
             if layer.id not in self._channels:
                 self._channels[layer.id] = self._to_estimate(layer, moments, batch.samples)

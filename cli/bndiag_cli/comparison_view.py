@@ -1,10 +1,10 @@
 """How the other side of a comparison was matched, in the terminal."""
 
-import math
 
 from rich.console import Console
 
-from bndiag.records import Comparison, Pair
+from bndiag.ranking import size_for_sorting
+from bndiag.records import Comparison
 from bndiag.reports.phrases import figure
 from bndiag.wording import count
 from bndiag_cli.terminal import print_labelled, print_table, shorten, text
@@ -27,14 +27,14 @@ def show_matching(console: Console, comparison: Comparison) -> None:
         print_labelled(console, "covers", f"{', '.join(judged)} one by one")
 
 
-def _size(pair: Pair) -> float:
-    return -1 if pair.residual is None else math.inf if math.isnan(pair.residual) else pair.residual
-
-
 def show_pairs(console: Console, comparison: Comparison, everything: bool) -> None:
     """All pairs in running order, or those that depart most."""
     measured = [each for each in comparison.pairs if each.residual is not None]
-    pairs = comparison.pairs if everything else sorted(measured, key=_size, reverse=True)[:_TOP_PAIRS]
+    pairs = (
+        comparison.pairs
+        if everything
+        else sorted(measured, key=lambda each: -size_for_sorting(each.residual))[:_TOP_PAIRS]
+    )
     if not pairs:
         return
     others = shorten([each.other for each in pairs], console.width // 3 - 2)

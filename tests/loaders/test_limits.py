@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from PIL import Image
 
 import bndiag.analysis.starting
 import bndiag.dumping
@@ -109,3 +110,9 @@ def test_ctrl_c_leaves_no_partial_file(cli, tmp_path, monkeypatch, output):
     path = chain().save(tmp_path)
     monkeypatch.setattr(bndiag.dumping, "_header", interrupt)
     assert (cli("dump", path, "-o", tmp_path / output).status, list(tmp_path.iterdir())) == (130, [path])
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+def test_an_image_of_too_many_pixels_is_refused_from_its_header(cli, tmp_path):
+    Image.new("1", (10_000, 10_000)).save(tmp_path / "big.png")
+    cli("scan", chain(channels=3).save(tmp_path), "--input", tmp_path / "big.png").assert_refused("over the limit")

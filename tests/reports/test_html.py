@@ -9,11 +9,11 @@ import torch
 from selenium import webdriver
 from selenium.webdriver.common.by import By
 
+from docs.pictures import OFFLINE
 from tests.graphs import Graph, chain, images, make_constant
 from tests.nets import small_net
 
 HOSTILE = "</text></svg><img src=x onerror=alert(1)><script>alert(2)</script>$\\frac$ {{ 7 * 7 }}\x1b"
-_OFFLINE = "disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync"
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +24,7 @@ def browser():
     options = webdriver.ChromeOptions()
     options.binary_location = program
     as_root = hasattr(os, "geteuid") and os.geteuid() == 0
-    for flag in ("headless", "window-size=1200,900", *_OFFLINE.split(), *["no-sandbox"] * as_root):
+    for flag in ("headless", "window-size=1200,900", *OFFLINE.split(), *["no-sandbox"] * as_root):
         options.add_argument(f"--{flag}")
     with webdriver.Chrome(options, webdriver.ChromeService(driver)) as chromium:
         yield chromium
