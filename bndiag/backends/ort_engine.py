@@ -1,9 +1,11 @@
 """The actual run of an ONNX model in onnxruntime."""
 
 import dataclasses
+import math
 import warnings
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -89,20 +91,33 @@ class OrtEngine:
             optimize=optimize,
             tf32=self.target.precision == "tf32",
             folder=self._path.parent.resolve(),
-            weights=self._own_weights(),
+            weights=self._handed_weights(),
         )
         if not replacements:
             self._sessions[key] = session
         return session
 
-    def _own_weights(self) -> dict[str, Array]:
-        """Those within the model's own file. They are not aligned, so onnxruntime must copy them, not map them."""
-        content = np.memmap(self._path, mode="c")
-        return {
-            each.name: np.ndarray(each.dims, helper.tensor_dtype_to_np_dtype(each.data_type), content, place.offset)
-            for each in self._proto.graph.initializer
-            if (place := place_of(each)) and place.location == self._path.name
-        }
+    def _initializers(self) -> list[onnx.TensorProto]:
+        """Those that are used. onnxruntime drops the others, and then refuses their values."""
+        used = {name for node in self._nodes for name in reads(node)}
+        return [each for each in self._proto.graph.initializer if each.name in used]
+
+    def _handed_weights(self) -> dict[str, Array]:
+        """The external data that onnxruntime must not map itself: that within the model's own file, which is not
+        aligned, and that behind a link, which it would not follow.
+        """
+        weights, content = {}, cache(lambda location: np.memmap(self._path.parent / location, mode="c"))
+        for each in self._initializers():
+            place, dtype = place_of(each), helper.tensor_dtype_to_np_dtype(each.data_type)
+            if (
+                not place
+                or dtype.kind not in "fiub"
+                or place.length not in (None, math.prod(each.dims) * dtype.itemsize)
+            ):
+                continue
+            if place.location == self._path.name or (self._path.parent / place.location).is_symlink():
+                weights[each.name] = np.ndarray(each.dims, dtype, content(place.location), place.offset)
+        return weights
 
     def _serialize(self, keep: Collection[str], replacements: Mapping[str, Tensor]) -> bytes:
         """The model with `keep` as its outputs, and with each replaced value turned into an input."""
@@ -111,11 +126,12 @@ class OrtEngine:
         graph = model.graph
         graph.name = "bndiag"
         graph.node.extend(self._nodes)
-        graph.input.extend(original.input)
+        graph.initializer.extend(self._initializers())
+        unused = {each.name for each in original.initializer} - {each.name for each in graph.initializer}
+        graph.input.extend(each for each in original.input if each.name not in unused)
         for dimension in (each for value in graph.input for each in value.type.tensor_type.shape.dim):
             if dimension.dim_value <= 0:  # some converters write an open dimension as 0
                 dimension.ClearField("dim_value")
-        graph.initializer.extend(original.initializer)
         graph.sparse_initializer.extend(original.sparse_initializer)
         produced = {name for node in self._nodes for name in node.output}
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in dict.fromkeys(keep) if name in produced)

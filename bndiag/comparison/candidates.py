@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -24,6 +24,7 @@ from bndiag.numerics.formats import Array
 
 SHORTLIST = 24
 """Where over twice as many values share a shape, a tensor is compared with this many by each rough measure."""
+_MOST_PAIRS, _ROWS = 250_000, 32
 
 
 @dataclass(frozen=True)
@@ -80,16 +81,22 @@ class Candidates:
                     dumped = np.stack([each[sample_index(shape)] for each in views]).astype(float)
                 self._groups.append(_Group(values, readings, dumped))
 
-    def compare(self, sketches: Mapping[str, Array]) -> dict[str, list[Match]]:
-        """Each tensor's likely pairs, nearest first."""
+    @property
+    def are_shortlisted(self) -> bool:
+        return any(len(group.values) > 2 * SHORTLIST for group in self._groups)
+
+    def compare(self, sketches: Mapping[str, Array], in_full: Collection[str] = ()) -> dict[str, list[Match]]:
+        """Each tensor's likely pairs, nearest first. Those `in_full` get no shortlist, unless they are too many."""
         found: dict[str, list[Match]] = defaultdict(list)
         for group in self._groups:
             computed = np.stack([sketches[value] for value in group.values])
             sides = [np.array([value in side for value in group.values]) for side in self._around_relus]
-            for rows, columns in self._blocks(group, computed):
+            for rows, columns in self._blocks(group, computed, in_full):
                 far = distances(group.dumped[rows], computed[columns]).tolist()
                 unlike = dissimilarities(group.dumped[rows], computed[columns], *(each[columns] for each in sides))
-                for (key, orientation), *figures in zip(group.readings[rows], far, unlike.tolist(), strict=True):
+                for (key, orientation), *figures in zip(
+                    [group.readings[row] for row in rows], far, unlike.tolist(), strict=True
+                ):
                     named, values = self._names.get(_plain(key), ()), (group.values[at] for at in columns)
                     found[key] += [
                         Match(key, value, orientation, distance, dissimilarity, "name" if value in named else "value")
@@ -97,15 +104,21 @@ class Candidates:
                     ]
         return {key: sorted(found[key], key=lambda match: match.distance) for key in self._keys if key in found}
 
-    def _blocks(self, group: _Group, computed: Array) -> Iterator[tuple[slice, list[int]]]:
+    def _blocks(
+        self, group: _Group, computed: Array, in_full: Collection[str]
+    ) -> Iterator[tuple[list[int], list[int]]]:
         """The readings and the values to compare them with. Outputs and named values always take part."""
-        if len(group.values) <= 2 * SHORTLIST:
-            yield slice(None), list(range(len(group.values)))
+        rows, columns = list(range(len(group.readings))), list(range(len(group.values)))
+        if len(columns) <= 2 * SHORTLIST:
+            yield rows, columns
             return
-        places = {value: at for at, value in enumerate(group.values)}
-        for row, likely in enumerate(shortlists(group.dumped, computed, SHORTLIST).tolist()):
+        whole = [row for row in rows if group.readings[row][0] in in_full]
+        whole = whole if len(whole) * len(columns) <= _MOST_PAIRS else []
+        yield from ((whole[first : first + _ROWS], columns) for first in range(0, len(whole), _ROWS))
+        rows, places = sorted(set(rows) - set(whole)), {value: at for at, value in enumerate(group.values)}
+        for row, likely in zip(rows, shortlists(group.dumped[rows], computed, SHORTLIST) if rows else (), strict=True):
             always = self._outputs | self._names.get(_plain(group.readings[row][0]), set())
-            yield slice(row, row + 1), sorted({*likely, *(places[each] for each in always if each in places)})
+            yield [row], sorted({*likely.tolist(), *(places[each] for each in always if each in places)})
 
     def every(self, key: str, compared: list[Match]) -> list[Match]:
         """The pairs that were `compared`, and after them all others that have the tensor's shape."""

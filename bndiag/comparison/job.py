@@ -21,7 +21,7 @@ from bndiag.inputs.feed import InputArrays
 from bndiag.inputs.fitting import Fit, choose, is_input_name, looks_like_input
 from bndiag.loaders import is_model_file, load_model
 from bndiag.loaders.dumps import Dump, read_dump
-from bndiag.loaders.weights import is_module, is_tensor, to_array
+from bndiag.loaders.weights import is_averaged, is_module, is_tensor, to_array
 from bndiag.model import Model
 from bndiag.numerics.formats import Array
 from bndiag.records import Run, Skipped
@@ -39,7 +39,21 @@ def load_other(source: Any, model: Model, settings: Settings) -> Model | Dump:
         raise BndiagError(f"a reference is a path, a torch.nn.Module or a dict of arrays, not {type(source).__name__}")
     if not is_model_file(Path(source)):
         return read_dump(Path(source))
-    return load_model(source, replace(settings, weights=None if model.framework == "pytorch" else settings.weights))
+    other = load_model(source, replace(settings, weights=None if model.framework == "pytorch" else settings.weights))
+    return other if other.source or any(is_averaged(each.id) for each in model.layers) else _without_averages(other)
+
+
+def _without_averages(other: Model) -> Model:
+    """A checkpoint that holds the net twice stands for the one that was trained."""
+    layers = tuple(each for each in other.layers if not is_averaged(each.id))
+    if len(layers) in (0, len(other.layers)):
+        return other
+    return replace(
+        other,
+        layers=layers,
+        weights=lambda: (each for each in other.weights() if not is_averaged(each[0])),
+        skipped=(*other.skipped, Skipped("the averaged copy", "choose its prefix with --weights")),
+    )
 
 
 def run_comparison(
@@ -59,6 +73,8 @@ def run_comparison(
         outcomes, inputs = _with_likeliest_inputs(model, dumps, inputs, settings)
     if isinstance(theirs, Model):
         outcomes.append(compare_models(model, theirs, inputs, settings))
+        choices = (each for each in theirs.skipped if "--weights" in each.reason)
+        outcomes[-1].assumptions += [f"the reference is read without {each.what}; {each.reason}" for each in choices]
     return outcomes, inputs
 
 

@@ -57,6 +57,7 @@ class Matcher:
         self._outputs = [value for value in replay.program.outputs.values() if value in replay.shapes]
         self._shortlist = Candidates(replay, self._arrays, channels_last)
         self.matches: dict[str, Match] = {}
+        self._in_full: set[str] = set()
         self._taken: set[str] = set()
         self._forced: dict[str, Tensor] = {}
         self._candidates = self._shortlist.compare(sketches)
@@ -76,7 +77,7 @@ class Matcher:
         self._replay.run(
             forced=self._forced | extra, observe=lambda name, value: sketches.update({name: sketch(value)})
         )
-        return self._shortlist.compare(sketches)
+        return self._shortlist.compare(sketches, self._in_full)
 
     def _accept(self, match: Match) -> None:
         self.matches[match.key] = match
@@ -128,7 +129,11 @@ class Matcher:
         refused: set[tuple[str, str]] = set()
         while True:
             close = self._accept_close()
-            if not any(self._free(key) for key in self._arrays if key not in self.unwritten):
+            if not close and not self._in_full and self._shortlist.are_shortlisted and self.unmatched:
+                self._in_full = set(self.unmatched)  # after a large fault, the rough measures mislead
+                self._candidates = self._observe()
+                continue
+            if not any(self._free(key, every=not self._in_full) for key in self.unmatched if key not in self.unwritten):
                 break
             if close:
                 if any(each.distance > _SAME for each in close):

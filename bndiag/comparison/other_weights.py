@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from bndiag.loaders.weights import sole_attribute
 from bndiag.model import Model
 from bndiag.numerics.formats import Array
 
@@ -17,6 +18,9 @@ def unlike_weights(model: Model, reference: Model) -> tuple[list[str], list[str]
     in the layout that each framework uses.
     """
     own, others = list(_weights(model)), list(_weights(reference))
+    # Beside the net, a training wrapper may hold vectors of its own, such as the loss's class weights.
+    net = sole_attribute((each.id for each in reference.layers), {name: array.shape for name, array, _ in others})
+    others = [each for each in others if reference.framework != "pytorch" or each[0].startswith(net)]
     slack = max(1e-6, 2 * model.stored_format.unit_roundoff, 2 * reference.stored_format.unit_roundoff)
     left = []
     for name, array, norm in others:

@@ -89,6 +89,8 @@ class DumpComparison:
         if not anchors:
             raise BndiagError(f"{self.dump.path}: has no tensors for sample {batch.first + 1}; dump every sample")
         paired = Paired(replay, anchors, self._ends(replay, anchors))
+        if self._missed:
+            self._refuse_truncated(replay, arrays)
         drift = self._add_drift(paired, batch)
         if self._worst is None or drift > self._worst[0] or (math.isnan(drift) and not math.isnan(self._worst[0])):
             self._worst = drift, paired
@@ -131,6 +133,17 @@ class DumpComparison:
         self._unwritten, self._unmatched = matcher.unwritten, matcher.unmatched
         self._assumptions += [f"the raw files were read as {dtype}"] if dtype else []
         return arrays
+
+    def _refuse_truncated(self, replay: Replay, arrays: Mapping[str, Array]) -> None:
+        """A raw or text file has no header to say that it was cut short, and without the output the rest could pass."""
+        sizes = {math.prod(shape) for shape in replay.shapes.values()}
+        for key in self._unmatched:
+            shapeless = key in self.dump.untyped or key in self.dump.text_errors
+            if shapeless and key in arrays and arrays[key].size not in sizes and (arrays[key] % 1).any():
+                raise BndiagError(
+                    f"{self.dump.path}: {key} holds {count(arrays[key].size, 'value')}, which no tensor of the model "
+                    f"has, and the output is missing; if it is truncated, write it again, else pass --map {key}="
+                )
 
     def _ends(self, replay: Replay, anchors: Sequence[Anchor]) -> dict[str, Anchor]:
         """The outputs. For one that the dump lacks, the last anchors before it stand in."""
@@ -193,6 +206,9 @@ class DumpComparison:
         if self._unmatched:
             what = f"{count(len(self._unmatched), 'tensor')} of {self.dump.path} ({some(self._unmatched, 2)})"
             skipped.append(Skipped(what, "nothing in the model matches; pair one with --map if it should"))
+        if self.dump.unread:
+            what = f"{count(len(self.dump.unread), 'file')} of {self.dump.path} ({some(self.dump.unread, 2)})"
+            skipped.append(Skipped(what, "in no known format; name raw floats *.bin"))
         if self._missed:
             instead = some(paired.ends)
             skipped.append(

@@ -11,8 +11,17 @@ from bndiag.loaders.inert_pickle import StandIn, read_pickle
 from bndiag.loaders.shards import shard_files
 from bndiag.loaders.sniff import Kind, damaged, sniff
 from bndiag.loaders.torch_layers import extract_layers
-from bndiag.loaders.weights import Weights, from_module, from_state_dict, is_module, is_tensor, join, to_array
-from bndiag.model import TRAINING_COUNTERS, Layer, Model
+from bndiag.loaders.weights import (
+    Weights,
+    from_module,
+    from_state_dict,
+    is_module,
+    is_tensor,
+    join,
+    sole_attribute,
+    to_array,
+)
+from bndiag.model import TRAINING_COUNTERS, Model
 from bndiag.numerics.formats import Array, numpy_dtype
 from bndiag.records import Skipped
 from bndiag.settings import Settings
@@ -25,16 +34,22 @@ _MAX_WRAPPING = 3
 def load_checkpoint(path: Path, kind: Kind, settings: Settings) -> Model:
     content = _read(path, kind, settings)
     entries = dict(_entries(content, "", ordered=kind not in ("safetensors", "json")))
-    key = _choose(path, entries, settings.weights)
-    holder, weights = entries[key]
+    key, holder, weights = _choose(path, entries, settings.weights)
     assumptions: tuple[str, ...] = (f"the weights are the checkpoint's entry {key!r}",) if key else ()
     others = [other for other, (_, each) in entries.items() if other != key and _has_statistics(each)]
+    others = [other for other in others if not key.startswith(join(other, ""))] if key not in entries else others
     skipped: tuple[Skipped, ...] = (Skipped(f"entries {some(others)}", "choose one with --weights"),) if others else ()
 
     if settings.factory or (is_module(holder) and not isinstance(holder, StandIn)):
         from bndiag.loaders import torch_module
 
-        module = torch_module.build(settings.factory, weights, path) if settings.factory else holder
+        module = holder
+        if settings.factory:
+            module, (prefix, *rivals) = torch_module.build(settings.factory, weights, path)
+            assumptions += (f"the module's keys are those under {prefix!r}",) if prefix else ()
+            skipped += tuple(
+                Skipped(f"the copy under {each!r}", f"choose it with --weights {each[:-1]}") for each in rivals
+            )
         model = torch_module.load_module(module, settings, str(path))
     else:
         try:
@@ -42,7 +57,8 @@ def load_checkpoint(path: Path, kind: Kind, settings: Settings) -> Model:
         except (ValueError, TypeError, AttributeError, LookupError, ArithmeticError) as error:
             raise damaged(path, summarize(error)) from error
         if isinstance(content, Mapping) and "pytorch-lightning_version" in content:
-            layers = _without_attribute(layers, weights)
+            prefix = sole_attribute((each.id for each in layers), {k: v.shape for k, v in weights.tensors.items()})
+            layers = tuple(replace(each, name=each.name.removeprefix(prefix)) for each in layers)  # ids stay the file's
         model = Model(str(path), "pytorch", layers, weights.stored_format, weights=weights.floats)
         if not settings.static:
             reason = "a state dict holds no architecture; pass --factory to run it"
@@ -51,14 +67,6 @@ def load_checkpoint(path: Path, kind: Kind, settings: Settings) -> Model:
             skipped += (Skipped("drift and shares", reason),)
     assumptions, counters = model.assumptions + assumptions, _counters(content, weights)
     return replace(model, assumptions=assumptions, skipped=model.skipped + skipped, counters=counters)
-
-
-def _without_attribute(layers: tuple[Layer, ...], weights: Weights) -> tuple[Layer, ...]:
-    """Names as in the net itself, where a LightningModule holds it under one attribute. The ids stay the file's."""
-    paths = [layer.id for layer in layers] + [key for key, each in weights.tensors.items() if len(each.shape) > 1]
-    if len({path.partition(".")[0] for path in paths}) > 1 or not all("." in path for path in paths):
-        return layers
-    return tuple(replace(layer, name=layer.name.partition(".")[2]) for layer in layers)
 
 
 def _counters(content: Any, weights: Weights) -> dict[str, int]:
@@ -77,7 +85,7 @@ def stored_weights(path: Path, kind: Kind, entry: str | None, pickled: bytes | N
     is_safetensors = kind == "safetensors"
     content = read_safetensors(path) if is_safetensors else read_pickle(path, zipped=kind != "pickle", pickled=pickled)
     entries = dict(_entries(content, "", ordered=not is_safetensors))
-    return entries[_choose(path, entries, entry)][1]
+    return _choose(path, entries, entry)[2]
 
 
 def holds_weights(path: Path, kind: Kind) -> bool:
@@ -140,8 +148,10 @@ def _has_statistics(weights: Weights) -> bool:
     return any(key.endswith(("running_var", "_variance", "moving_var")) for key in weights.tensors)
 
 
-def _choose(path: Path, entries: dict[str, tuple[Any, Weights]], wanted: str | None) -> str:
-    """The entry that the user named, else the likeliest one: with statistics, and under a usual key."""
+def _choose(path: Path, entries: dict[str, tuple[Any, Weights]], wanted: str | None) -> tuple[str, Any, Weights]:
+    """The entry or the prefix of keys that the user named, else the likeliest entry: with statistics, and
+    under a usual key. Gives its name, what holds it, and its weights.
+    """
     if not entries:
         raise BndiagError(f"{path}: holds no weights; give a state dict, a checkpoint or a module")
 
@@ -152,7 +162,12 @@ def _choose(path: Path, entries: dict[str, tuple[Any, Weights]], wanted: str | N
         return not _has_statistics(weights), not has_weights, usual
 
     keys = sorted(entries, key=rank)
-    if wanted is not None and wanted not in entries:
-        choices = some(repr(key) for key in keys)
-        raise BndiagError(f"{path}: has no weights under {wanted!r}; --weights can be {choices}")
-    return keys[0] if wanted is None else wanted
+    if wanted is None or wanted in entries:
+        key = keys[0] if wanted is None else wanted
+        return key, *entries[key]
+    for key in keys:
+        prefix = wanted.removeprefix(f"{key}.").rstrip(".")
+        if not entries[key][1].modules and (part := entries[key][1].under(f"{prefix}.")).tensors:
+            return join(key, prefix), None, part
+    choices = some(repr(key) for key in keys)
+    raise BndiagError(f"{path}: has no weights under {wanted!r}; --weights can be {choices}, or a prefix of the keys")

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 from bndiag.errors import BndiagError, summarize
 from bndiag.loaders.array_files import SHAPED_KINDS, read_shaped, read_tensor_proto
 from bndiag.loaders.polygraphy import read_polygraphy
-from bndiag.loaders.sniff import check_size, damaged, natural_order, sniff
+from bndiag.loaders.sniff import Kind, check_size, damaged, natural_order, sniff
 from bndiag.loaders.text_arrays import read_text_array
 from bndiag.numerics.formats import Array, is_float, numpy_dtype
 from bndiag.wording import decode, spell_shape
@@ -23,6 +24,10 @@ RAW_DTYPES = ("float32", "float64", "float16", "bfloat16")
 _RAW_SUFFIXES, _TEXT_SUFFIXES = (".bin", ".raw", ".dat", ".data"), (".csv", ".tsv", ".txt")
 _SHAPED_SUFFIXES = (".npy", ".npz", ".safetensors", ".pt", ".pth", ".h5", ".hdf5", ".pb", ".json")
 _SUFFIXES = _SHAPED_SUFFIXES + _RAW_SUFFIXES + _TEXT_SUFFIXES
+_NOT_DUMPS = (
+    ".md", ".html", ".htm", ".log", ".png", ".jpg", ".jpeg", ".py", ".sh", ".toml", ".yaml", ".yml", ".xml", ".onnx",
+    ".zip", ".tar", ".gz",
+)  # fmt: skip
 _LAYOUTS = {"channels_first": False, "channels_last": True, "nchw": False, "nhwc": True}
 
 
@@ -32,7 +37,7 @@ class Dump:
 
     An array without a known shape is flat. `text_errors` is the RMS error that text made in each,
     `channels_last` the layout where a manifest gives it, and `untyped` names the raw files, whose
-    dtype is a guess.
+    dtype is a guess. `unread` names a folder's files that may hold tensors, in no known format.
     """
 
     path: str
@@ -40,6 +45,7 @@ class Dump:
     text_errors: dict[str, float] = field(default_factory=dict)
     channels_last: dict[str, bool] = field(default_factory=dict)
     untyped: frozenset[str] = frozenset()
+    unread: tuple[str, ...] = ()
 
     def readings(self) -> Iterator[tuple["Dump", str | None]]:
         """The dump with its raw files read as each float type in turn, and that type."""
@@ -61,8 +67,7 @@ def dump_files(folder: Path) -> list[Path]:
     """
     files = [each for each in folder.iterdir() if each.is_file() and not each.name.startswith(".")]
     files = sorted((each for each in files if each.name != MANIFEST_NAME), key=natural_order)
-    unknown = [each for each in files if each.suffix.lower() not in _SUFFIXES and each.stat().st_size]
-    kinds = {each: sniff(each) for each in unknown if each.suffix.lower() not in (".html", ".onnx")}
+    kinds = _unknown_files(folder)
     shaped = {each for each, kind in kinds.items() if kind in ("npy", "npz", "tensor")}
     for suffixes in (_SHAPED_SUFFIXES[:-1] + _RAW_SUFFIXES + _TEXT_SUFFIXES[:-1], _TEXT_SUFFIXES, _SHAPED_SUFFIXES):
         if found := [each for each in files if each.suffix.lower() in suffixes or each in shaped]:
@@ -70,6 +75,17 @@ def dump_files(folder: Path) -> list[Path]:
     if found := [each for each, kind in kinds.items() if kind in (*SHAPED_KINDS, "text")]:
         return found
     raise BndiagError(f"{folder}: the folder holds no arrays; save them as .npy, .npz, .csv, .pb or raw .bin files")
+
+
+def _unknown_files(folder: Path) -> dict[Path, Kind]:
+    """What those files hold whose extension is neither a dump's nor, as .md and .png are, that of something else."""
+    found = {}
+    for file in sorted(folder.iterdir(), key=natural_order):
+        foreign = file.name.startswith(".") or any(each.lower() in _SUFFIXES + _NOT_DUMPS for each in file.suffixes)
+        if file.is_file() and not foreign:
+            with suppress(BndiagError):
+                found[file] = sniff(file)
+    return found
 
 
 def array_name(file: Path) -> str:
@@ -83,17 +99,24 @@ def read_dump(path: Path) -> Dump:
     if not path.is_dir():
         return _read_file(path)
     files = dump_files(path)
-    parts = [_read_file(file) for file in files]
+    others = {file: kind for file, kind in _unknown_files(path).items() if file not in files}
+    read = {file: _read_file(file) for file in files}
+    for file in (file for file, kind in others.items() if kind == "text"):
+        with suppress(BndiagError):  # it may be a note that has numbers in it
+            read[file] = _read_file(file)
+    files, unread = sorted(read, key=natural_order), [file.name for file in others if file not in read]
+    parts = [read[file] for file in files]
     runs = [run for part in parts for run in part.runs]
     if len(runs) > 1 and all(run.keys() == runs[0].keys() for run in runs):  # a file for each run
         if len(runs[0]) > 1 or files[0].suffix.lower() == ".json":
-            return Dump(str(path), runs)
+            return Dump(str(path), runs, unread=tuple(unread))
         runs = [{array_name(file): next(iter(run.values()))} for file, run in zip(files, runs, strict=False)]
     return Dump(
         str(path),
         [{name: array for run in runs for name, array in run.items()}],
         {name: error for part in parts for name, error in part.text_errors.items()},
         untyped=frozenset().union(*(part.untyped for part in parts)),
+        unread=tuple(unread),
     )
 
 
@@ -182,12 +205,15 @@ def _add_entry(dump: Dump, folder: Path, entry: dict[str, Any]) -> None:
         (folder / each for each in candidates if (folder / each).is_file()),
         folder / candidates[-1 if len(candidates) == 1 else 1],
     )
-    if sniff(file) in ("npy", "text") or file.suffix.lower() in _TEXT_SUFFIXES:
+    kind, dtype = sniff(file), entry.get("dtype", RAW_DTYPES[0])
+    if kind == "text" and file.stat().st_size == math.prod(entry.get("shape", [0])) * numpy_dtype(dtype).itemsize:
+        kind = "other"  # bytes that happen to be letters
+    if kind in ("npy", "text") or file.suffix.lower() in _TEXT_SUFFIXES:
         part = _read_file(file)
         (array,) = part.runs[0].values()
         dump.text_errors[name] = sum(part.text_errors.values())
     else:
-        array = _read_raw(file, entry.get("dtype", RAW_DTYPES[0]))
+        array = _read_raw(file, dtype)
     shape = entry.get("shape", array.shape)
     if math.prod(shape) != array.size:
         raise damaged(file, f"it holds {array.size:,} values, and the manifest says {spell_shape(shape)}")

@@ -26,12 +26,13 @@ Span = tuple[int, int]
 def parse_model(path: Path) -> onnx.ModelProto:
     """Raises `DecodeError`."""
     model = onnx.ModelProto()
+    least = _LEAST_BYTES if path.name.isprintable() else math.inf  # a location must be UTF-8
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         for graph in _merge_except(model, _GRAPH, content, (0, len(content))):
             for initializer in _merge_except(model.graph, _INITIALIZER, content, graph):
                 tensor = model.graph.initializer.add()
                 for start, end in _merge_except(tensor, _RAW_DATA, content, initializer)[-1:]:
-                    if _LEAST_BYTES <= end - start == math.prod(tensor.dims) * _ITEM_SIZES.get(tensor.data_type, 0):
+                    if least <= end - start == math.prod(tensor.dims) * _ITEM_SIZES.get(tensor.data_type, 0):
                         set_place(tensor, Place(path.name, start, end - start))
                     else:
                         tensor.raw_data = content[start:end]

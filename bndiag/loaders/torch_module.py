@@ -16,7 +16,7 @@ import torch
 from bndiag.errors import BndiagError, summarize
 from bndiag.loaders.sniff import Kind
 from bndiag.loaders.torch_layers import extract_layers
-from bndiag.loaders.weights import Weights, from_module, plain_key, to_array
+from bndiag.loaders.weights import Weights, from_module, is_averaged, plain_key, to_array
 from bndiag.model import InputSpec, Layer, Model
 from bndiag.numerics.formats import Array
 from bndiag.settings import Settings
@@ -67,8 +67,11 @@ def load_trusted(path: Path, kind: Kind) -> object:
         raise BndiagError(f"{path}: torch cannot load it; it may be damaged ({summarize(error)})") from error
 
 
-def build(factory: str, weights: Weights, path: Path) -> torch.nn.Module:
-    """The module that `factory` ("package.module:function") returns, in eval mode, with these weights."""
+def build(factory: str, weights: Weights, path: Path) -> tuple[torch.nn.Module, list[str]]:
+    """The module that `factory` ("package.module:function") returns, in eval mode, with these weights.
+
+    Also the prefixes under which the file holds such a module, the one that was used first.
+    """
     if ":" not in factory:
         raise BndiagError(f"--factory {factory}: write it as package.module:function")
     try:
@@ -80,12 +83,13 @@ def build(factory: str, weights: Weights, path: Path) -> torch.nn.Module:
         raise BndiagError(f"--factory {factory} returned {type(module).__name__}, not a torch.nn.Module")
 
     expected = module.state_dict(keep_vars=True)
-    prefix = _prefix({plain_key(key) for key in expected}, weights)
+    prefix, *rivals = _prefixes({plain_key(key) for key in expected}, weights)
     keys = {key: prefix + plain_key(key) for key in expected if prefix + plain_key(key) in weights.tensors}
     loaded = {id(expected[key]) for key in keys}  # a shared tensor is stored under one of its names
     missing = [k for k, v in expected.items() if id(v) not in loaded and "num_batches_tracked" not in k]
     unused = [key for key in weights.tensors.keys() - keys.values() if key.startswith(prefix)]
-    unused = sorted(key for key in unused if "num_batches_tracked" not in key)
+    unused = [key for key in unused if not key.endswith(("num_batches_tracked", "n_averaged"))]
+    unused = sorted(key for key in unused if not key.startswith(tuple(filter(None, rivals))))
     for names, problem in ((missing, "lacks {} that the module needs"), (unused, "has {} that the module lacks")):
         if names:
             raise BndiagError(
@@ -97,16 +101,16 @@ def build(factory: str, weights: Weights, path: Path) -> torch.nn.Module:
         module.load_state_dict(state, strict=False, assign=True)  # assigning keeps the stored dtype
     except RuntimeError as error:
         raise BndiagError(f"{path} does not fit --factory {factory}: {summarize(error)}") from error
-    return module.eval()
+    return module.eval(), [prefix, *filter(None, rivals)]
 
 
-def _prefix(wanted: set[str], weights: Weights) -> str:
-    """What a training wrapper, such as Lightning's, put before the module's own keys."""
+def _prefixes(wanted: set[str], weights: Weights) -> list[str]:
+    """What a training wrapper, such as Lightning's, put before the module's own keys. Averaged copies come last."""
     votes = Counter({"": 0})
     for key in weights.tensors:
         starts = [0, *(index + 1 for index, letter in enumerate(key) if letter == ".")]
         votes.update(key[:start] for start in starts if key[start:] in wanted)
-    return votes.most_common(1)[0][0]
+    return sorted((each for each in votes if votes[each] == max(votes.values())), key=is_averaged)
 
 
 def load_module(module: torch.nn.Module, settings: Settings, path: str | None = None) -> Model:

@@ -4,7 +4,7 @@ import math
 import re
 import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -44,6 +44,10 @@ class Weights:
                 sizes[stored] += math.prod(tensor.shape)
         return sizes.most_common(1)[0][0] if sizes else FP32
 
+    def under(self, prefix: str) -> "Weights":
+        """The tensors whose keys start so. They keep their keys."""
+        return Weights({key: each for key, each in self.tensors.items() if key.startswith(prefix)}, {}, self.ordered)
+
     def floats(self) -> Iterator[tuple[str, Array]]:
         for key, tensor in self.tensors.items():
             if math.prod(tensor.shape) > 1 and str(tensor.dtype).removeprefix("torch.") in STORAGE_FORMATS:
@@ -74,6 +78,18 @@ def to_array(tensor: Any) -> Array:
 def plain_key(key: str) -> str:
     """A state-dict key without what DataParallel and torch.compile add."""
     return _WRAPPER_NAMES.sub("", key)
+
+
+def is_averaged(key: str) -> bool:
+    """Whether it belongs to a copy of the net that averages the weights, as "ema_model.bn1.weight" does."""
+    return bool(re.match(r"(?i)(\w*_)?(ema|swa|averaged)(_\w*)?\.", key))
+
+
+def sole_attribute(layers: Iterable[str], shapes: Mapping[str, tuple[int, ...]]) -> str:
+    """The prefix, such as "model.", of all layers and all weight matrices, where a training wrapper holds the net."""
+    paths = [*layers, *(key for key, shape in shapes.items() if len(shape) > 1)]
+    prefixes = {"".join(path.partition(".")[:2]) for path in paths}
+    return prefixes.pop() if len(prefixes) == 1 and all("." in path for path in paths) else ""
 
 
 def join(path: str, name: str) -> str:

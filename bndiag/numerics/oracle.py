@@ -6,6 +6,7 @@ argument, so no global state changes.
 """
 
 import math
+import multiprocessing
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -133,7 +134,7 @@ def all_outputs(oracle: Oracle, rows: Array, training: bool, advance: Callable[[
     step = max(1, _TASK_ELEMENTS // rows.shape[1])
     tasks = [(oracle, first, rows[first : first + step], training) for first in range(0, len(rows), step)]
     parts: Iterator[Array] = (_rows(*each) for each in tasks)
-    if len(tasks) > 1:
+    if len(tasks) > 1 and not multiprocessing.parent_process():  # a child would wait for the idle workers at its end
         import joblib
 
         parts = joblib.Parallel(-1, return_as="generator", max_nbytes=None)(joblib.delayed(_rows)(*t) for t in tasks)

@@ -118,7 +118,9 @@ class Plan:
             elif rank and self._editor.subtract_before(layer, moved.astype(layer.mean.dtype), rank):
                 where = "a new Sub before the layer"
             else:
-                reason = "no bias is known to feed it alone; subtract the mean in the source, or pass --factory"
+                reason = (
+                    "no bias is known to feed it; subtract the mean in the source, or for a state dict pass --factory"
+                )
                 self.skipped.append(Skipped(f"the cancellation in {layer.id}", reason))
                 continue
             self._set(layer, mean=mean - moved)

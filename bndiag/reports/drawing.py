@@ -77,7 +77,7 @@ def _power(value: float, _: object) -> str:
 
 def error_axis(axes: Axes, values: Array, title: str) -> None:
     """It ends eight decades below the largest value, or at float32's rounding if that is lower."""
-    top = float(np.nanmax(values))
+    top = min(float(np.nanmax(values)), 1e100)
     axes.set_yscale("log")
     axes.set_ylim(max(float(np.nanmin(values)), min(top / 1e8, 1e-9)) / 3, top * 30)
     axes.yaxis.set_major_locator(LogLocator(numticks=9))

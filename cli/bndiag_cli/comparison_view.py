@@ -1,6 +1,5 @@
 """How the other side of a comparison was matched, in the terminal."""
 
-
 from rich.console import Console
 
 from bndiag.ranking import size_for_sorting

@@ -40,7 +40,7 @@ def gate(
       bndiag gate model.onnx --ref tf_outputs.npz
       bndiag gate --baseline bndiag-baseline.json --update-baseline
     """
-    given = Given(shared)
+    given = Given(shared | {"config": config})
     deliver(
         "gate",
         lambda progress: bndiag.gate(
@@ -52,7 +52,6 @@ def gate(
             allow_no_batch_norm=allow_no_batch_norm or None,
             baseline=baseline,
             update_baseline=update_baseline,
-            config=config,
             progress=progress,
             **given.keywords,
         ),

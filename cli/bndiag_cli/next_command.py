@@ -1,12 +1,13 @@
 """The command to run after a failure."""
 
 import os
-from itertools import zip_longest
+from itertools import count, zip_longest
 from pathlib import Path
 
 from rich.console import Console
 from rich.text import Text
 
+from bndiag.configuration import find_configuration
 from bndiag.records import Finding, ModelReport, Report
 from bndiag_cli.options import JUDGING, RUNNING, Given, quoted
 from bndiag_cli.terminal import text
@@ -33,7 +34,10 @@ def show_next_command(console: Console, report: Report, given: Given) -> None:
 def _next_command(report: Report, given: Given) -> list[str]:
     if any(each.status == "fail" for each in report.probes):
         return ["probe", *given.words(("kernel", "check", "device", "backend")), "--all", "--report", "probes.csv"]
-    for model in report.models:
+    flagged = given
+    for model in (each for each in report.models if each.run):
+        if report.command == "gate":  # the commands that follow read no configuration
+            given = flagged.over(find_configuration(flagged.get("config")).options_for(model.path)[0])
         leading = next((each for each in model.findings if each.fails), None)
         if model.status == "reported":
             leading = next((each for each in model.findings if each.severity == "error"), None)
@@ -43,14 +47,18 @@ def _next_command(report: Report, given: Given) -> list[str]:
             and not (model.repair or report.trend)
             and (flags := _repair_flags(model, leading, given)) is not None
         ):
-            copy = Path(model.path).with_suffix("").name + ".fixed" + Path(model.path).suffix
-            return ["fix", path, "-o", quoted(copy), *flags, *options]
+            return ["fix", path, "-o", quoted(_free_name(Path(model.path))), *flags, *options]
         if leading:
             return ["explain", leading.rule]
         if model.status == "failed":
             sides = [word for each in model.comparisons for word in _side(each.role, each.path)]
             return ["compare" if sides else "scan", path, *sides, *options, "--all"]
     return []
+
+
+def _free_name(model: Path) -> str:
+    names = (f"{model.stem}.fixed{number if number > 1 else ''}{model.suffix}" for number in count(1))
+    return next(name for name in names if not Path(name).exists())
 
 
 def _side(role: str, path: str) -> list[str]:
@@ -63,6 +71,8 @@ def _repair_flags(model: ModelReport, finding: Finding, given: Given) -> list[st
     if "actual" in roles or model.path.lower().endswith(_NOT_REPAIRED) or not model.run:
         return None
     if finding.rule in _FROM_A_REFERENCE or finding.cause == "model-training":
+        if "onnx" not in model.run.versions and finding.rule in ("epsilon-mismatch", "batch-statistics"):
+            return None  # a checkpoint's epsilon and mode are in the source
         return [*_side("reference", roles["reference"]), *given.words(["map"])] if roles else None
     if finding.rule in _FROM_SAMPLES:
         return ["--recalibrate"] if given.get("input") and model.drift else None

@@ -3,7 +3,7 @@
 import os
 import shlex
 import subprocess
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeVar
@@ -44,7 +44,7 @@ SHARED = {
     "backend": Shared(str, "auto|onnxruntime|torch", "What runs it."),
     "precision": Shared(str, "fp32|tf32|fp16|bf16", "Deploy it so. Default: as stored. fp32 turns TF32 off."),
     "factory": Shared(str, "MODULE:FUNCTION", "Builds the architecture for a state dict."),
-    "weights": Shared(str, "KEY", "The entry of a checkpoint to use, such as ema."),
+    "weights": Shared(str, "KEY", "The entry or prefix of a checkpoint to use, such as ema."),
     "trust": Shared(bool, None, "Run a file whose loading can run code: pickle, TorchScript, .pt2."),
     "outputs": Shared(list[str], "NAME", "Judge these tensors, layers or steps in place of the outputs."),
     "tolerance": Shared(
@@ -144,6 +144,19 @@ class Given:
         if outputs := found.pop("outputs", None):
             found["outputs"] = [name for value in outputs for name in value.split(",") if name] or None
         return found
+
+    def over(self, configured: Mapping[str, Any]) -> "Given":
+        """With a model's configured options for those that were not given."""
+        values = {name.replace("-", "_"): each for name, each in configured.items()}
+        for name, value in values.items():
+            entries = value if isinstance(value, dict) else {"": value}
+            if name == "shape":
+                entries = {
+                    key: each if isinstance(each, str) else "x".join(map(str, each)) for key, each in entries.items()
+                }
+            if name in ("shape", "image", "map") or isinstance(value, dict):
+                values[name] = [f"{key}={each}".removeprefix("=") for key, each in entries.items()]
+        return Given(values | self._values)
 
     def words(self, names: Iterable[str]) -> list[str]:
         """Those of these options that were given, as they would be typed again."""

@@ -93,3 +93,11 @@ def test_a_failure_ends_with_a_command_that_works(cli, tmp_path, monkeypatch, pr
 
 def test_a_refusal_without_advice_of_its_own_points_to_the_help(cli, tmp_path):
     cli("scan", chain().save(tmp_path), "--shape", "1x2").assert_refused("does not fit", "see `bndiag scan --help`")
+
+
+def test_the_next_command_repeats_what_the_gate_had_from_its_configuration(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    large_variance(tmp_path)
+    (tmp_path / "bndiag.toml").write_text('model = "model.onnx"\nprecision = "fp16"\nshape = { x = [3, 4, 6, 6] }\n')
+    ending = cli("gate", "--seed", "5").words.replace("\\ ", "").partition("next ")[2]
+    assert ending == "bndiag fix model.onnx -o model.fixed.onnx --shape x=3x4x6x6 --seed 5 --precision fp16"

@@ -13,8 +13,9 @@ import torch
 from safetensors.numpy import save_file
 
 from bndiag import BndiagError
+from bndiag.loaders.dumps import read_dump
 from tests.graphs import chain, images
-from tests.ports import FORMULAS, export, other_side, random_net, sample_inputs
+from tests.ports import DAMAGE, FORMULAS, damaged, export, other_side, random_net, sample_inputs
 from tests.reading import alarms, causes, compared, skipped_text
 
 NET, X = random_net(0), sample_inputs(0)
@@ -282,3 +283,54 @@ def test_a_shortlist_finds_the_same_pairs_and_cause(tmp_path, monkeypatch, fault
     short = compared(path, ref=dump)
     assert causes(short) == [(FORMULAS[fault][1], "/4/bn/BatchNormalization", FORMULAS[fault][2])]
     assert short.comparisons == whole.comparisons
+
+
+def test_files_with_an_unknown_extension_are_read_or_named(model, tmp_path):
+    arrays = other_side(NET, X, WRONG, "norms")
+    np.save(tmp_path / "input.npy", arrays["input"])
+    arrays["t1"].tofile(tmp_path / "t1.bin")
+    np.savetxt(tmp_path / "t3.out", arrays["t3"].ravel())
+    arrays["t4"].tofile(tmp_path / "t4.out")
+    (tmp_path / "README.md").write_text("Steps 1, 2 and 3")
+    report = compared(model, ref=tmp_path)
+    assert (causes(report), "1 file of" in skipped_text(report), "(t4.out)" in skipped_text(report)) == (
+        FOUND,
+        True,
+        True,
+    )
+
+
+@pytest.mark.parametrize("form", ["raw float32", "a number a line"])
+def test_a_dump_whose_output_is_cut_short_does_not_pass_on_the_rest(model, tmp_path, form):
+    arrays = other_side(NET, X, WRONG, "norms")
+    WRITERS[form](tmp_path / "dump", {"t1": arrays["t1"], "result": arrays["result"].ravel()[:13]})
+    with pytest.raises(BndiagError, match=r"result holds 13 values.*truncated"):
+        compared(model, X, ref=tmp_path / "dump")
+    assert compared(model, X, ref=tmp_path / "dump", map={"result": ""}).drift.partial
+
+
+def test_an_archive_and_a_backup_beside_a_dump_are_no_part_of_it(model, tmp_path):
+    in_folder(np.save)(folder := tmp_path / "dump", other_side(NET, X, {}, "norms"))
+    stale = other_side(NET, X, WRONG, "norms")
+    as_npz(dict)(folder / "yesterday.zip", stale)
+    with (folder / "t3.npy.bak").open("wb") as file:
+        np.save(file, stale["t3"])
+    (folder / "download.part").write_bytes(b"PK\x03\x04")
+    report = compared(model, ref=folder)
+    assert (report.status, skipped_text(report)) == ("passed", "")
+
+
+def test_raw_bytes_that_look_like_text_are_read_as_the_manifest_says(tmp_path):
+    (tmp_path / "x.bin").write_bytes(b"12 34 56 78")
+    (tmp_path / "manifest.json").write_text(json.dumps({"tensors": [{"name": "x", "dtype": "uint8", "shape": [11]}]}))
+    assert read_dump(tmp_path).runs[0]["x"].tobytes() == b"12 34 56 78"
+
+
+def test_large_faults_among_many_tensors_of_one_shape(tmp_path, monkeypatch):
+    net = random_net(1, depth=14)
+    port = export(damaged(damaged(net, DAMAGE["sums"][0], 1, 3, 5), DAMAGE["swapped"][0], 9), tmp_path / "port.onnx")
+    dump = other_side(net, X, kept="relus")
+    whole = compared(port, ref=dump)
+    monkeypatch.setattr("bndiag.comparison.candidates.SHORTLIST", 1)
+    assert ("parameter-mismatch", "/9/bn/BatchNormalization", "swapped") in causes(whole)
+    assert causes(compared(port, ref=dump)) == causes(whole)

@@ -1,3 +1,6 @@
+import os
+import sys
+
 import ml_dtypes
 import numpy as np
 import onnx
@@ -210,3 +213,27 @@ def test_filters_are_sized_slab_by_slab(tmp_path, monkeypatch, transposed):
     graph.norm(graph.add("Gemm", "x", weight, transB=transposed), channels=40)
     (layer,) = load_model(graph.save(tmp_path), Settings()).layers
     assert layer.producer.peaks.tolist() == np.abs(weight).max(transposed).tolist()
+
+
+@pytest.mark.parametrize("also_an_input", [False, True])
+def test_a_large_initializer_that_nothing_uses(tmp_path, also_an_input):
+    graph = chain()
+    graph.constant(np.ones(5000, np.float32), "unused")
+    if also_an_input:
+        graph.add_input("unused", [5000])
+    assert scanned(graph.save(tmp_path), backend="onnxruntime").drift.relative_error < 1e-6
+
+
+def test_a_model_and_its_data_linked_from_a_cache(tmp_path):
+    for name in ("blobs", "snapshot"):
+        (tmp_path / name).mkdir()
+    chain().save(tmp_path / "blobs", save_as_external_data=True, location="weights.bin", size_threshold=0)
+    for number, name in enumerate(("model.onnx", "weights.bin")):
+        (tmp_path / "snapshot" / name).symlink_to((tmp_path / "blobs" / name).rename(tmp_path / f"blobs/{number}"))
+    assert scanned(tmp_path / "snapshot/model.onnx", backend="onnxruntime").drift.relative_error < 1e-6
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_a_file_name_that_is_not_utf8(tmp_path):
+    path = chain(1, channels=16).save(tmp_path / os.fsdecode(b"mod\xe8le.onnx"))
+    assert scanned(path).run.backend == "onnxruntime"

@@ -15,7 +15,7 @@ from bndiag import BndiagError
 from bndiag.loaders import load_model
 from bndiag.settings import Settings
 from tests.nets import BatchNormAct2d, FrozenBatchNorm2d, batch, randomized, small_net
-from tests.reading import scanned, skipped_text
+from tests.reading import alarms, compared, scanned, skipped_text
 
 
 class Options(dict):
@@ -194,3 +194,30 @@ def test_a_pickled_module_is_not_imported(tmp_path, monkeypatch):
     report = scanned(tmp_path / "net.pt")
     assert report.layers[0].epsilon == 0.125
     assert "--trust" in skipped_text(report)
+
+
+@pytest.mark.parametrize(("plain", "averaged"), [("model.", "ema_model."), ("", "ema."), ("model.", "ema.module.")])
+def test_of_a_net_and_its_averaged_copy_the_net_is_used_unless_the_other_is_chosen(tmp_path, plain, averaged):
+    net, copy = small_net().state_dict(), small_net().state_dict()
+    net["1.running_var"][0] = torch.nan
+    torch.save({"state_dict": prefixed(copy, averaged) | prefixed(net, plain)}, path := tmp_path / "last.ckpt")
+    options = {"factory": "tests.nets:small_net", "shape": (1, 3, 8, 8)}
+    report = scanned(path, **options)
+    assert (alarms(report), averaged in skipped_text(report)) == ([("non-finite-statistics", "1")], True)
+    for chosen in (scanned(path, weights=averaged[:-1], **options), scanned(path, weights=averaged[:-1], static=True)):
+        assert (alarms(chosen), len(chosen.layers), skipped_text(chosen).count("--weights")) == ([], 2, 0)
+
+
+def test_an_averaged_model_with_a_factory(tmp_path):
+    torch.save(torch.optim.swa_utils.AveragedModel(small_net()).state_dict(), tmp_path / "swa.pt")
+    assert scanned(tmp_path / "swa.pt", factory="tests.nets:small_net", shape=(1, 3, 8, 8)).drift.relative_error < 1e-6
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1, "passed"), (1.5, "failed")])
+def test_a_reference_with_an_averaged_copy_and_a_weighted_loss(tmp_path, factor, status):
+    state = small_net().state_dict()
+    state["3.weight"] *= factor
+    content = prefixed(state, "ema.") | prefixed(state, "model.") | {"criterion.weight": torch.rand(7)}
+    torch.save({"state_dict": content}, tmp_path / "ref.ckpt")
+    report = compared(small_net(), batch(), ref=tmp_path / "ref.ckpt")
+    assert (report.status, any("averaged copy" in each for each in report.run.assumptions)) == (status, True)
