@@ -13,7 +13,7 @@ from torch import Tensor
 LEAST_ELEMENTS = 2**20
 """Compiling a kernel takes about a second, which smaller tensors do not repay."""
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
-_BLOCK, _TILE, _SHORTEST_ROW = 4096, 512, 16
+_BLOCK, _SHORTEST_ROW = 4096, 16
 failures: list[str] = []
 """Why Triton could not be used, as without a C compiler. It is not tried again."""
 
@@ -34,12 +34,12 @@ def _suits(narrow: Tensor) -> bool:
     return narrow.is_cuda and narrow.dtype in _NARROW and narrow.numel() >= LEAST_ELEMENTS and not failures
 
 
-def _launch(kernel: str, blocks: int, *arguments: Any) -> bool:
+def _launch(kernel: str, blocks: int, *arguments: Any, warps: int = 4) -> bool:
     try:
         from bndiag.analysis import triton_kernels
 
         with torch.cuda.device_of(arguments[0]):
-            getattr(triton_kernels, kernel)[(blocks,)](*arguments)
+            getattr(triton_kernels, kernel)[(blocks,)](*arguments, num_warps=warps)
     except Exception as error:  # its import, its compiler and the system's each have their own
         failures.append(repr(error))
     return not failures
@@ -51,11 +51,9 @@ def batch_norm_rows(x: Tensor, y: Tensor, constants: Tensor) -> RowFigures | Non
     if not (_suits(x) and _suits(y)) or length < _SHORTEST_ROW:
         return None
     figures = constants.new_empty(len(RowFigures._fields), samples, channels)
-    columns = 16 if length < 128 else 64 if length < 1024 else 256
+    rows, columns, warps = (1, 128, 1) if length >= 512 else (32, 8, 4)  # the fastest of fifteen tilings on an H200
     arguments = (x.contiguous(), y.contiguous(), constants, figures, samples * channels, channels, length)
-    ran = _launch(
-        "batch_norm_rows", math.ceil(samples * channels * columns / _TILE), *arguments, _TILE // columns, columns
-    )
+    ran = _launch("batch_norm_rows", math.ceil(samples * channels / rows), *arguments, rows, columns, warps=warps)
     return RowFigures(*figures) if ran else None
 
 
