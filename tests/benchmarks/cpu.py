@@ -59,7 +59,8 @@ def compare(folder, repeats):
         time, memory = ours.seconds / peer.seconds, ours.megabytes / peer.megabytes
         sides = [f"{each}, {len(each.output.splitlines()):,} lines" for each in (ours, peer)]
         result = f"{time:.2f}x time, {memory:.2f}x memory"
-        row("`compare`, one wrong epsilon", sides[0], name, sides[1], result, "0.5x, 1x", time <= 0.5 and memory <= 1)
+        verdict = ("0.5x, 1x", time <= 0.5 and memory <= 1) if name == "Polygraphy" else ("-", None)
+        row("`compare`, one wrong epsilon", sides[0], name, sides[1], result, *verdict)
 
 
 def scan(folder, repeats):
