@@ -8,16 +8,14 @@ raises `BndiagError` if the job cannot be done.
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
 
-from bndiag.configuration import Configuration, find_configuration
-from bndiag.discovery import find_model
+from bndiag.commands.compare import run_compare
+from bndiag.commands.gate import run_gate
+from bndiag.configuration import find_configuration
 from bndiag.errors import BndiagError
-from bndiag.gating.job import run_gate
-from bndiag.gating.policy import Policy, judge
 from bndiag.inputs.feed import paths_in
 from bndiag.options import Options, settings_from
 from bndiag.pipeline import examine, expand, for_each
@@ -49,29 +47,25 @@ def scan(model: Any, inputs: Any = None, *, trend: bool = False, **options: Unpa
 
 
 def compare(
-    model: Any = None, inputs: Any = None, *, ref: Any = None, actual: Any = None, **options: Unpack[Options]
+    model: Any = None,
+    inputs: Any = None,
+    *,
+    ref: Any = None,
+    actual: Any = None,
+    strict: bool | None = None,
+    config: str | os.PathLike[str] | None = None,
+    **options: Unpack[Options],
 ) -> Report:
     """Say where, why and by how much a model departs from `ref`, or the dump `actual` from the model.
 
     `ref` is a dump (a path, or a dict of arrays) or another model. Without `inputs`, they are taken
-    from the dump. Without `model`, it is looked for as `bndiag compare` does.
+    from the dump. Without `model`, it is looked for as `bndiag compare` does. The keywords override
+    the configuration, which is read from `config` or else looked for.
     """
-    configuration, chosen = Configuration(), None
-    if model is None:
-        configuration = find_configuration()
-        others = [Path(each) for each in (ref, actual) if isinstance(each, str | os.PathLike)]
-        model, chosen = find_model(configuration, others)
-    configured = configuration.options_for(model)[0]
-    if ref is None and actual is None:
-        ref, actual = configured.get("ref"), configured.get("actual")
-        inputs = configured.get("input") if inputs is None else inputs
-    if ref is None and actual is None:
-        raise BndiagError("there is nothing to compare with; pass --ref or --actual, or use `bndiag scan`")
-    settings = settings_from(options, {**configured, "static": False})
-    report = judge(examine(model, inputs, settings, ref, actual).report, Policy())
-    if chosen and report.run:
-        report = replace(report, run=replace(report.run, assumptions=(chosen, *report.run.assumptions)))
-    return Report(command="compare", models=(report,))
+    flags = {"input": inputs, "ref": ref, "actual": actual, "strict": strict}
+    configuration = find_configuration(Path(config) if config else None)
+    options = {**options, "static": False}
+    return run_compare(model, configuration, {key: each for key, each in flags.items() if each is not None}, options)
 
 
 def gate(
@@ -117,17 +111,20 @@ def fix(
     recalibrate: bool = False,
     force: bool = False,
     dry_run: bool = False,
+    skip: Sequence[str] = (),
     **options: Unpack[Options],
 ) -> Report:
     """Write a repaired copy of an ONNX file or a PyTorch checkpoint, once it has been loaded again and verified.
 
-    The report is on the copy, and its status is "failed" if errors remain.
+    The report is on the copy, and its status is "failed" if errors remain. `skip` names repairs to leave
+    out, each as "KIND" or "KIND:LAYER".
     """
     from bndiag.repair.job import Request, repair  # imports torch
 
     if not isinstance(model, str | os.PathLike):
         raise BndiagError("fix repairs a file; save the module's state dict first")
-    request = Request(Path(output), ref, recalibrate, force, dry_run, [*paths_in(inputs), *paths_in(ref)])
+    protected, skipped = [*paths_in(inputs), *paths_in(ref)], [skip] if isinstance(skip, str) else skip
+    request = Request(Path(output), ref, recalibrate, force, dry_run, protected, skipped)
     return Report(command="fix", models=(repair(Path(model), inputs, request, settings_from(options)),))
 
 

@@ -15,6 +15,7 @@ MODEL_KEYS: dict[str, Any] = {
     "shape": (str, list, dict), "seed": int,
     "batch-size": int, "outputs": (str, list), "device": str, "backend": str, "precision": str,
     "tolerance": _NUMBER, "assume-epsilon": _NUMBER, "factory": str, "weights": str, "static": bool,
+    "ref-factory": str, "ref-weights": str,
     "fail-on": str, "strict": bool, "ignore": list, "allow-no-batch-norm": bool,
 }  # fmt: skip
 _TOP_KEYS = MODEL_KEYS | {"model": str, "models": list, "baseline": str}

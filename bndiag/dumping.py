@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from bndiag.backends.program import Program, is_float
-from bndiag.comparison.batches import batches, start_model
+from bndiag.comparison.batches import followed_batches, start_model
 from bndiag.errors import BndiagError
 from bndiag.files import atomic_file, atomic_folder
 from bndiag.loaders.dumps import DUMP_VERSION, MANIFEST_NAME, METADATA_KEY
@@ -31,6 +32,7 @@ class Recording:
 
     arrays: dict[str, Array]
     inputs: list[str]
+    outputs: list[str]
     run: dict[str, Any]
 
 
@@ -39,7 +41,7 @@ def record(model: Model, inputs: Any, selection: str, settings: Settings) -> Rec
         raise BndiagError(f"unknown selection {selection!r}; --tensors can be {', '.join(SELECTIONS)}")
     started, settings = start_model(model, inputs, settings)
     parts: dict[str, list[Array]] = defaultdict(list)
-    for batch in batches(started):
+    for batch in followed_batches(started):
         settings.progress("samples", batch.first, batch.total)
         program = batch.program
         named = len(model.inputs) == len(program.inputs)
@@ -47,10 +49,12 @@ def record(model: Model, inputs: Any, selection: str, settings: Settings) -> Rec
             model.inputs[n].name if named else f"input_{n}": each for n, each in enumerate(program.inputs.values())
         }
         unique = UniqueNames([*given, METADATA_KEY])
-        floats = [value for value in _selected(program, selection) if is_float(batch.actual.get(value))]
-        tensors = given | {
-            unique.claim(key): batch.actual[value] for key, value in program.tensor_names(set(floats)).items()
-        }
+        saved = {value for value in _selected(program, selection) if is_float(batch.actual.get(value))}
+        saved |= {value for value in program.outputs.values() if isinstance(batch.actual.get(value), Tensor)}
+        names = {unique.claim(key): value for key, value in program.tensor_names(saved).items()}
+        tensors = given | {key: batch.actual[value] for key, value in names.items()}
+        keys = {value: key for key, value in names.items()}
+        outputs = [keys.get(value, label) for label, value in program.outputs.items()]
         size = len(first) if (first := next(iter(given.values()))).ndim > 1 else None
         for key, tensor in tensors.items():
             array = to_array(tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor)
@@ -65,7 +69,7 @@ def record(model: Model, inputs: Any, selection: str, settings: Settings) -> Rec
     target = started.runner.target
     run = {"backend": target.backend, "device": str(target.device), "precision": target.precision}
     return Recording(
-        arrays, list(given), run | {"inputs": started.feed.description, "assumptions": started.assumptions}
+        arrays, list(given), outputs, run | {"inputs": started.feed.description, "assumptions": started.assumptions}
     )
 
 
@@ -78,7 +82,8 @@ def _selected(program: Program, selection: str) -> list[str]:
 
 def _header(recording: Recording) -> dict[str, Any]:
     run = {key: recording.run[key] for key in ("backend", "device", "precision")}
-    return {"version": DUMP_VERSION, "written_by": f"bndiag {__version__}", **run, "inputs": recording.inputs}
+    names = {"inputs": recording.inputs, "outputs": recording.outputs}
+    return {"version": DUMP_VERSION, "written_by": f"bndiag {__version__}", **run, **names}
 
 
 def write_npz(recording: Recording, path: Path) -> None:

@@ -30,6 +30,11 @@ def summarize(error: BaseException, limit: int = 240) -> str:
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
+def not_deployable(error: CannotRun) -> str:
+    """Why an output was not compared, where its runtime refuses the model."""
+    return f"the model does not run as deployed ({error}); to judge it on torch's kernels, pass --backend torch"
+
+
 def wants_traceback(error: Exception) -> bool:
     return bool(os.environ.get("BNDIAG_DEBUG")) and not isinstance(error, BndiagError)
 

@@ -10,7 +10,10 @@ import numpy as np
 from bndiag.model import Layer
 from bndiag.numerics.batch_norm import Parameters
 from bndiag.numerics.formats import Array, FloatFormat, format_of
-from bndiag.records import Drift, Finding, Run, Skipped, StepResult, Substitution
+from bndiag.records import Compared, Coverage, Drift, Finding, Run, Skipped, StepResult, Substitution
+
+ALL_OUTPUTS = "the outputs"
+"""Stands for every output in `Measurements.not_compared`, where the model did not run."""
 
 
 def relative(squared_error: float, squared_size: float) -> float:
@@ -127,7 +130,7 @@ class Measurements:
     the parts that round worse than usual and matter to the drift, and `peaks` the largest finite
     absolute value that each part gave. `seen` is known only on the user's inputs; `seen_renormalized`
     is the same with every layer using its batch's statistics. `residuals` holds each part's own
-    departure from a reference.
+    departure from a reference. `not_compared` gives the reason for each output that could not be judged.
     """
 
     layers: Sequence[Layer]
@@ -143,6 +146,16 @@ class Measurements:
     seen_renormalized: Mapping[str, Moments] = field(default_factory=dict)
     skipped: Sequence[Skipped] = ()
     residuals: Mapping[str, float] = field(default_factory=dict)
+    compared: Compared = "statistics"
+    not_compared: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def coverage(self) -> Coverage:
+        outputs = self.drift.outputs if self.drift else ()
+        different = tuple(each.name for each in outputs if each.differs(self.run.tolerance))
+        same = tuple(each.name for each in outputs if each.name not in (*different, *self.not_compared))
+        unknown = {name: reason for name, reason in self.not_compared.items() if name not in different}
+        return Coverage(compared=self.compared, same=same, different=different, not_compared=unknown)
 
 
 @dataclass(frozen=True)
@@ -174,7 +187,7 @@ class Evidence:
     @property
     def over_tolerance(self) -> bool:
         drift = self.measured.drift
-        return drift is not None and not drift.relative_error <= self.measured.run.tolerance
+        return drift is not None and drift.differs(self.measured.run.tolerance)
 
     def confirmation(self, part: str) -> Substitution | None:
         """The substitution that showed this part to cause the drift, if one did."""

@@ -90,7 +90,8 @@ class Model:
 
     `weights()` yields the name and values of each float tensor that is no scalar. `counters`
     holds those of `TRAINING_COUNTERS` that a checkpoint has. `runners` is where a backend keeps what
-    it has prepared, so that a comparison and the scan after it load the model once.
+    it has prepared, so that a comparison and the scan after it load the model once. `key_prefix` is
+    what a checkpoint has before the keys of a module that was built for it.
     """
 
     path: str
@@ -103,4 +104,5 @@ class Model:
     skipped: tuple[Skipped, ...] = ()
     weights: Callable[[], Iterable[tuple[str, Array]]] = tuple
     counters: Mapping[str, int] = field(default_factory=dict)
+    key_prefix: str = ""
     runners: dict[Any, Any] = field(default_factory=dict)

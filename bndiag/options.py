@@ -25,6 +25,8 @@ class Options(TypedDict, total=False):
     assume_epsilon: float | None
     factory: str | None
     weights: str | None
+    ref_factory: str | None
+    ref_weights: str | None
     trust: bool | None
     static: bool | None
     exact: bool | None

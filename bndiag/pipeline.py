@@ -88,7 +88,7 @@ def _measure(model: Model, inputs: Any, settings: Settings) -> Measurements:
         precision = settings.precision or model.stored_format.name
         run = Run(precision=precision, tolerance=settings.tolerance_for(precision))
         what = "recomputation, drift and shares" + (", and the given inputs" if inputs is not None else "")
-        measured = Measurements(model.layers, run, skipped=[Skipped(what, "--static runs nothing")])
+        measured = Measurements(model.layers, run, skipped=[Skipped(what, "--static runs nothing", "static")])
     else:
         from bndiag.analysis.measure import measure  # imports torch
 

@@ -54,6 +54,7 @@ def model_report(
         drift=measured.drift,
         skipped=tuple(measured.skipped),
         trace=tuple(measured.parts.values()),
+        coverage=measured.coverage,
     )
 
 

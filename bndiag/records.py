@@ -15,6 +15,24 @@ Status = Literal["reported", "passed", "failed", "error"]
 EpsilonSource = Literal["model", "option", "assumed"]
 Mode = Literal["inference", "training", "batch"]
 """Stored statistics are used; they are updated while the batch's are used; or there are none."""
+Compared = Literal["outputs", "inner-tensors", "weights", "statistics"]
+SkipKind = Literal[
+    "static",
+    "not-run",
+    "other-weights",
+    "statistics",
+    "recomputation",
+    "exact-run",
+    "deployed",
+    "shares",
+    "outputs",
+    "unmatched",
+    "epsilon",
+    "explanation",
+    "baseline",
+    "repair",
+]
+OWN_EXACT_RUN = "its own float64 run"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,10 +56,11 @@ class Finding:
 
 @dataclass(frozen=True)
 class Skipped:
-    """A check that was not made."""
+    """A check that was not made. `kind` is for programs, and the other two are for people."""
 
     what: str
     reason: str
+    kind: SkipKind
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,7 +141,10 @@ class LayerResult:
 
 @dataclass(frozen=True, kw_only=True)
 class OutputDrift:
-    """One judged output. `relative_error` is the worse of the two runs."""
+    """One judged output. `relative_error` is the worse of the two runs; of integers, the fraction that differ.
+
+    `mismatch` says how it differs at any tolerance: in shape, in integers, or by having no counterpart.
+    """
 
     name: str
     relative_error: float
@@ -130,6 +152,10 @@ class OutputDrift:
     traced_error: float
     deployed_error: float | None
     activation: str | None = None
+    mismatch: str | None = None
+
+    def differs(self, tolerance: float) -> bool:
+        return self.mismatch is not None or not self.relative_error <= tolerance
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,6 +174,8 @@ class Substitution:
 
 @dataclass(frozen=True, kw_only=True)
 class Drift:
+    """How far the outputs are from those of `against`."""
+
     relative_error: float
     max_abs_error: float
     explained: float | None
@@ -157,6 +185,25 @@ class Drift:
     substitutions: tuple[Substitution, ...] = ()
     first_non_finite: str | None = None
     summary: str = ""
+    against: str = OWN_EXACT_RUN
+
+    def differs(self, tolerance: float) -> bool:
+        return any(each.differs(tolerance) for each in self.outputs)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Coverage:
+    """What a verdict rests on. Each output is the `same`, `different`, or `not_compared` for the reason given.
+
+    Where only inner tensors were `compared`, the last of those stand in the outputs' place. `baseline_drift` is
+    how far the outputs have moved since a baseline's snapshot.
+    """
+
+    compared: Compared
+    same: tuple[str, ...] = ()
+    different: tuple[str, ...] = ()
+    not_compared: dict[str, str] = field(default_factory=dict)
+    baseline_drift: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -220,6 +267,7 @@ class Repair:
     """`source_changes` are lines of Python for what the file cannot hold.
 
     `function_change` is how far the exact output moved, apart from the changes that were meant to move it.
+    `proved` and `not_proved` list what the written file was and was not shown to do.
     """
 
     output: str
@@ -230,6 +278,8 @@ class Repair:
     drift_before: float | None
     drift_after: float | None
     function_change: float | None
+    proved: tuple[str, ...] = ()
+    not_proved: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -275,6 +325,7 @@ class ModelReport:
     repair: Repair | None = None
     skipped: tuple[Skipped, ...] = ()
     trace: tuple[StepResult, ...] = ()
+    coverage: Coverage | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

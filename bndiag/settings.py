@@ -41,6 +41,8 @@ class Settings:
     assume_epsilon: float | None = None
     factory: str | None = None
     weights: str | None = None
+    ref_factory: str | None = None
+    ref_weights: str | None = None
     trust: bool = False
     static: bool = False
     exact: bool = False

@@ -2,9 +2,9 @@
 
 from typing import Any, Unpack
 
+from bndiag.commands.gate import run_gate
 from bndiag.configuration import Configuration
 from bndiag.errors import BndiagError
-from bndiag.gating.job import run_gate
 from bndiag.options import Options
 from bndiag.records import Report
 from bndiag.reports.text import to_text
@@ -38,7 +38,7 @@ def assert_no_drift(
     if any(each.status == "failed" for each in report.models):
         raise AssertionError(to_text(report))
     for each in report.models:
-        if each.drift is None:
+        if each.error or each.drift is None:
             reasons = "; ".join(skipped.reason for skipped in each.skipped)
             raise BndiagError(each.error or f"{each.path}: the drift could not be measured: {reasons}")
     return report

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from bndiag.configuration import find_configuration
-from bndiag.gating.policy import policy_from
+from bndiag.verdict.policy import policy_from
 from docs.generate import PAGES
 from tests.docs import ROOT, blocks, python_snippets
 

@@ -5,6 +5,7 @@ logits and |e| / max(|exact|, 0.1 sqrt(n)) on the output. Plain relative error w
 a healthy output that is nearly all zeros, and tiny for a saturated one that is wrong.
 """
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -14,8 +15,9 @@ from bndiag.analysis.error_sums import ErrorSum, difference, peak, worst
 from bndiag.backends.program import Program, Step, Value, is_float
 from bndiag.errors import BndiagError
 from bndiag.evidence import relative
+from bndiag.numerics.masks import masked_entries
 from bndiag.records import OutputDrift
-from bndiag.wording import some
+from bndiag.wording import some, spell_shape
 
 _MASKED = -5e3
 
@@ -36,9 +38,10 @@ class Term:
         return self.output, self.is_logits
 
     def difference(self, actual: Mapping[str, Value], exact: Mapping[str, Value]) -> tuple[Tensor, ErrorSum]:
-        """Logits that a mask has pushed far below all others count neither as error nor as size."""
-        one, other = actual[self.value], exact[self.value]
-        if self.is_logits and (masked := (one <= _MASKED) & (other <= _MASKED)).any():
+        """Entries that a mask has pushed far below all others count neither as error nor as size."""
+        one, other = actual[self.value], exact[self.value].detach()
+        masked = (one <= _MASKED) & (other <= _MASKED) if self.is_logits else masked_entries(one, other)
+        if masked is not None and masked.any():
             one, other = one.masked_fill(masked, 0), other.masked_fill(masked, 0)
         return difference(one, other)
 
@@ -117,10 +120,16 @@ class DriftSums:
     terms: dict[tuple[str, bool], Term] = field(default_factory=dict)
     sums: dict[tuple[tuple[str, bool], str], ErrorSum] = field(default_factory=dict)
     max_abs: dict[str, float] = field(default_factory=dict)
+    mismatches: dict[str, str] = field(default_factory=dict)
 
     def add(self, run: str, terms: Sequence[Term], actual: Mapping[str, Value], exact: Mapping[str, Value]) -> None:
         for term in terms:
-            if term.value not in actual or actual[term.value].shape != exact[term.value].shape:
+            if term.value not in actual:
+                continue
+            if actual[term.value].shape != exact[term.value].shape:
+                shapes = (spell_shape(each[term.value].shape) for each in (actual, exact))
+                self.mismatches[term.output] = "its shape is {} as deployed and {} step by step".format(*shapes)
+                self.sums[term.key, run] = ErrorSum(math.inf, 1.0)
                 continue
             error, total = term.difference(actual, exact)
             self.terms[term.key] = term
@@ -144,6 +153,7 @@ class DriftSums:
                     traced_error=worst(*traced),
                     deployed_error=worst(*deployed) if deployed else None,
                     activation=self.terms[name, False].activation,
+                    mismatch=self.mismatches.get(name),
                 )
             )
         return tuple(found)

@@ -56,7 +56,10 @@ class LayerChecks:
 
     @property
     def skipped(self) -> list[Skipped]:
-        return [Skipped(f"{what} of {some(ids, 2)}", reason) for (what, reason), ids in self._failures.items()]
+        return [
+            Skipped(f"{what} of {some(ids, 2)}", reason, "recomputation")
+            for (what, reason), ids in self._failures.items()
+        ]
 
     def add_run(self, program: Program, actual: Mapping[str, Value]) -> None:
         layers, values = {layer.id: layer for layer in program.layers}, {**actual, **program.inputs}

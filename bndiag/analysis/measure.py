@@ -18,12 +18,11 @@ from bndiag.backends.devices import batch_elements, device_name
 from bndiag.backends.program import Target
 from bndiag.backends.targets import candidate_targets
 from bndiag.errors import BndiagError, CannotLoad, CannotRun, Unsupported
-from bndiag.evidence import Measurements, Moments
+from bndiag.evidence import ALL_OUTPUTS, Measurements, Moments
 from bndiag.inputs.candidates import candidate_feeds
 from bndiag.inputs.feed import Feed
 from bndiag.memory import release_memory
 from bndiag.model import Layer, Model
-from bndiag.numerics.formats import FORMATS
 from bndiag.records import Run, Skipped
 from bndiag.settings import Settings
 from bndiag.wording import some
@@ -61,20 +60,20 @@ def _in_batches_that_fit(
 def _measure(model: Model, inputs: Any, settings: Settings) -> Measurements:
     targets = candidate_targets(model, settings)
     if model.source is None:
-        unused = [Skipped("the given inputs", "the model cannot be run from this file")] if inputs is not None else []
-        return _drawn_only(model, targets, settings, unused)
+        unused = Skipped("the given inputs", "the model cannot be run from this file", "not-run")
+        return _drawn_only(model, targets, settings, [unused] if inputs is not None else [])
     if inputs is None and (unset := [layer.id for layer in model.layers if _takes_statistics(layer)]):
         reason = f"the parameters of {some(unset, 2)} come from the model's inputs; pass those with --input"
-        return _drawn_only(model, targets, settings, [Skipped("drift and shares", reason)])
-    feeds = candidate_feeds(model, inputs, settings)
-    try:
-        return _in_batches_that_fit(model, targets, feeds, settings)
-    except CannotRun as error:
-        if inputs is not None or settings.shapes:
-            raise failure_to_run(model, error, settings) from error
-        reason = f"the model does not run on made-up inputs; pass --input or --shape ({error})"
-        reason = f"the model does not load ({error})" if isinstance(error, CannotLoad) else reason
-        return _drawn_only(model, targets, settings, [Skipped("drift and shares", reason)])
+    else:
+        try:
+            return _in_batches_that_fit(model, targets, candidate_feeds(model, inputs, settings), settings)
+        except CannotRun as error:
+            if inputs is not None or settings.shapes:
+                raise failure_to_run(model, error, settings) from error
+            reason = f"the model does not run on made-up inputs; pass --input or --shape ({error})"
+            reason = f"the model does not load ({error})" if isinstance(error, CannotLoad) else reason
+    measured = _drawn_only(model, targets, settings, [Skipped("drift and shares", reason, "not-run")])
+    return replace(measured, not_compared={ALL_OUTPUTS: reason})
 
 
 def _takes_statistics(layer: Layer) -> bool:
@@ -103,11 +102,8 @@ def _drawn_only(model: Model, targets: Sequence[Target], settings: Settings, ski
 
 def _follow(started: Started, settings: Settings, notes: tuple[str, ...]) -> Measurements:
     target, feed = started.runner.target, started.feed
-    precision, assumptions = target.precision, started.assumptions + notes
-    if started.narrowest.fraction_bits < FORMATS[precision].fraction_bits:
-        precision = started.narrowest.name
-        assumptions += (f"the model computes partly in {precision}, so it is judged as {precision}",)
-    checks, survey = LayerChecks(target, settings), Survey(precision, settings)
+    checks, survey = LayerChecks(target, settings), Survey(target.precision, settings)
+    in_runtime: dict[str, str] = {}
     layers: dict[str, Layer] = {}
     seen: dict[str, Moments] = {}
     renormalized: dict[str, Moments] = {}
@@ -120,24 +116,33 @@ def _follow(started: Started, settings: Settings, notes: tuple[str, ...]) -> Mea
         layers |= {each.id: each for each in program.layers if each.id not in checks.recomputed}
         checks.add_run(program, actual)
         if feed.source == "given":
-            add_moments(seen, program, actual)
+            add_moments(seen, program, actual, samples)
         if program.opaque:
-            survey.skipped[Skipped("drift and shares", f"the module cannot be followed: {program.opaque}")] = None
+            survey.skip("drift and shares", f"the module cannot be followed: {program.opaque}", "exact-run")
         else:
             trace = survey.add(program, actual)
             if feed.source == "given" and not done:
                 try:
-                    renormalized = renormalized_moments(trace)
+                    renormalized = renormalized_moments(trace, samples)
                 except Unsupported as error:
-                    survey.skipped[Skipped("the run with batch statistics", str(error))] = None
+                    survey.skip("the run with batch statistics", str(error), "statistics")
             del trace
         survey.skipped |= dict.fromkeys(program.skipped)
+        in_runtime |= {step.name: step.op for step in program.steps if step.name in program.in_runtime}
         done += samples
         del program, actual  # so that only one batch is in memory
     settings.progress("samples", feed.samples, feed.samples)
 
-    parts, tolerance = survey.parts(checks.recomputed), settings.tolerance_for(precision)
-    drift, suspects = conclude(survey, list(layers.values()), parts, checks.recomputed, precision, tolerance)
+    parts = survey.parts(checks.recomputed)
+    tolerance = survey.expected.tolerance if settings.tolerance is None else settings.tolerance
+    drift, suspects = conclude(survey, list(layers.values()), parts, checks.recomputed, tolerance)
+    not_compared = survey.not_compared
+    if drift is None and not not_compared:
+        not_compared = {ALL_OUTPUTS: next(each.reason for each in survey.skipped if each.kind == "exact-run")}
+    assumptions = (*started.assumptions, *notes, *survey.expected.assumptions)
+    if in_runtime:
+        operators = some(dict.fromkeys(in_runtime.values()))
+        assumptions += (f"the runtime's own result is taken as exact for {operators}, which bndiag cannot recompute",)
     paths: Mapping[str, Sequence[str]] = {}
     if bench := survey.worst_batch:
         paths = downstream_paths(bench.steps, bench.program.sites, bench.exact, survey.part_of)
@@ -145,8 +150,10 @@ def _follow(started: Started, settings: Settings, notes: tuple[str, ...]) -> Mea
     if idle := [layer for layer in layers.values() if layer.id not in checks.recomputed]:
         checks.add_drawn(idle)
         reason = "no step of the run is this batch norm alone, so its inputs were drawn from its statistics"
-        skipped.append(Skipped(f"the real inputs and share of {some((layer.id for layer in idle), 2)}", reason))
-    run = replace(_describe(target, checks, settings, assumptions), precision=precision, tolerance=tolerance)
+        skipped.append(
+            Skipped(f"the real inputs and share of {some((layer.id for layer in idle), 2)}", reason, "shares")
+        )
+    run = replace(_describe(target, checks, settings, assumptions), precision=survey.precision, tolerance=tolerance)
     return Measurements(
         layers=list(layers.values()),
         run=replace(run, input_source=feed.source, inputs=feed.description, samples=feed.samples),
@@ -160,6 +167,8 @@ def _follow(started: Started, settings: Settings, notes: tuple[str, ...]) -> Mea
         seen=seen,
         seen_renormalized=renormalized,
         skipped=skipped + checks.skipped,
+        compared="outputs",
+        not_compared=not_compared,
     )
 
 

@@ -21,6 +21,12 @@ def moments_of(x: Tensor, channel_count: int) -> Moments:
     return Moments(x.numel() // channel_count, *both.cpu().numpy())
 
 
+def without_repeats(x: Tensor, program: Program, samples: int) -> Tensor:
+    """An activation of the first `samples` alone, where others repeat them to fill a fixed batch."""
+    size = program.batch_size
+    return x[: len(x) // size * samples] if samples < size and x.ndim and len(x) % size == 0 else x
+
+
 def _comparable(program: Program) -> list[tuple[Site, Layer]]:
     layers = {layer.id: layer for layer in program.layers if not layer.missing and layer.mode == "inference"}
     return [(site, layers[site.layer]) for site in program.sites if site.layer in layers]
@@ -32,14 +38,14 @@ def _add(seen: dict[str, Moments], layer: Layer, x: Tensor) -> None:
         seen[layer.id] = seen[layer.id] + found if layer.id in seen else found
 
 
-def add_moments(seen: dict[str, Moments], program: Program, actual: Mapping[str, Value]) -> None:
+def add_moments(seen: dict[str, Moments], program: Program, actual: Mapping[str, Value], samples: int) -> None:
     for site, layer in _comparable(program):
         if site.input in actual:
-            _add(seen, layer, actual[site.input])
+            _add(seen, layer, without_repeats(actual[site.input], program, samples))
 
 
 @torch.no_grad()
-def renormalized_moments(trace: Trace) -> dict[str, Moments]:
+def renormalized_moments(trace: Trace, samples: int) -> dict[str, Moments]:
     """What each layer sees when those before it use their batch's statistics, and so pass no staleness on."""
     seen: dict[str, Moments] = {}
     ends = {site.steps[-1]: (site, layer) for site, layer in _comparable(trace.program)}
@@ -49,7 +55,7 @@ def renormalized_moments(trace: Trace) -> dict[str, Moments]:
             return
         site, layer = ends[step.name]
         x = values[site.input]
-        _add(seen, layer, x)
+        _add(seen, layer, without_repeats(x, trace.program, samples))
         if x.ndim > 1 and x.shape[1] == layer.channel_count and x.numel() >= _FEWEST_VALUES * layer.channel_count:
             scale, bias = (torch.from_numpy(each).to(x) for each in (layer.parameters.scale, layer.parameters.bias))
             results[site.output] = batch_norm.centred(x, scale, bias, *batch_norm.batch_moments(x), layer.epsilon)

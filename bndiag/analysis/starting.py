@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from bndiag.backends.devices import batch_elements
-from bndiag.backends.program import Program, Runner, Target, Value, is_float
+from bndiag.backends.program import Program, Runner, Target, Value
 from bndiag.backends.targets import open_runner
 from bndiag.errors import BndiagError, CannotLoad, CannotRun
 from bndiag.inputs.feed import Feed
 from bndiag.model import Model
-from bndiag.numerics.formats import FP64, STORAGE_FORMATS, FloatFormat
 from bndiag.settings import Settings
 
 
@@ -24,15 +23,6 @@ class Started:
     assumptions: tuple[str, ...]
     _batches: Iterator[tuple[Any, int]]
     _first: list[tuple[Program, Mapping[str, Value], int]]
-
-    @property
-    def narrowest(self) -> FloatFormat:
-        """The narrowest format in which a step of the first batch gave its result."""
-        program, actual, _ = self._first[0]
-        values = (actual.get(name) for step in program.steps if not step.given for name in step.outputs)
-        dtypes = {str(value.dtype).removeprefix("torch.") for value in values if value is not None and is_float(value)}
-        formats = [STORAGE_FORMATS[each] for each in dtypes if each in STORAGE_FORMATS]
-        return min(formats, key=lambda each: each.fraction_bits, default=FP64)
 
     def runs(self) -> Iterator[tuple[Program, Mapping[str, Value], int]]:
         """Each batch's program, its actual run and its number of samples."""

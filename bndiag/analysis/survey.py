@@ -7,13 +7,15 @@ from collections.abc import Mapping
 from bndiag.analysis.drift import DriftSums, wanted_outputs
 from bndiag.analysis.error_sums import ErrorSum
 from bndiag.analysis.exact_run import borrowed
+from bndiag.analysis.rounding import Expectation, expectation
 from bndiag.analysis.substitution import Bench
 from bndiag.analysis.trace import Trace
 from bndiag.backends.program import Program, Value
-from bndiag.errors import CannotRun, Unsupported, summarize
+from bndiag.errors import CannotRun, Unsupported, not_deployable, summarize
 from bndiag.evidence import NonFinite, Recomputed
-from bndiag.records import Skipped, StepResult
-from bndiag.settings import Settings
+from bndiag.numerics.formats import FORMATS
+from bndiag.records import SkipKind, Skipped, StepResult
+from bndiag.settings import DEFAULT_TOLERANCES, Settings
 from bndiag.wording import some
 
 FLIPPED = "flipped choice"
@@ -21,10 +23,15 @@ FLIPPED = "flipped choice"
 
 
 class Survey:
-    """Its figures go by part: a layer's id, or the name of a step outside all layers."""
+    """Its figures go by part: a layer's id, or the name of a step outside all layers.
+
+    The first batch settles what is `expected` of the model's precision.
+    """
 
     def __init__(self, precision: str, settings: Settings) -> None:
-        self._precision, self._settings = precision, settings
+        self._asked, self._settings = FORMATS[precision], settings
+        self.expected = Expectation(self._asked, DEFAULT_TOLERANCES[precision])
+        self.not_compared: dict[str, str] = {}
         self.drift = DriftSums()
         self.part_of: dict[str, str] = {}
         self.kinds: dict[str, str] = {}
@@ -34,6 +41,7 @@ class Survey:
         self.skipped: dict[Skipped, None] = {}
         self.worst_batch: Bench | None = None
         self._ops: dict[str, str] = {}
+        self._last_steps: dict[str, str] = {}
         self._local: dict[str, ErrorSum] = defaultdict(ErrorSum)
         self._accumulated: dict[str, ErrorSum] = defaultdict(ErrorSum)
         self._weights: dict[tuple[str, bool], float] = {}
@@ -41,22 +49,35 @@ class Survey:
         self._reached: set[str] = set()
         self._total = 0.0
 
-    def _skip(self, what: str, reason: str) -> None:
-        self.skipped[Skipped(what, reason)] = None
+    @property
+    def precision(self) -> str:
+        return self.expected.precision.name
+
+    def roundoff(self, part: str) -> float:
+        """Of the format in which this part computes."""
+        return self.expected.formats.get(self._last_steps.get(part, part), self.expected.precision).unit_roundoff
+
+    def skip(self, what: str, reason: str, kind: SkipKind) -> None:
+        self.skipped[Skipped(what, reason, kind)] = None
 
     def add(self, program: Program, actual: Mapping[str, Value]) -> Trace:
-        trace = Trace(program, actual, wanted_outputs(program, self._settings.outputs), self._precision == "fp32")
+        wanted = wanted_outputs(program, self._settings.outputs)
+        if not self._ops:
+            self.expected = expectation(program, actual, self._asked, self._settings.outputs)
+        trace = Trace(program, actual, wanted, self.precision == "fp32")
         self._add_steps(trace)
         self._add_stops(trace)
         if not trace.terms:
-            self._skip("drift and shares", "the exact run reaches no float output; name a tensor with --outputs")
+            reason = "the exact run reaches no float output; name a tensor with --outputs"
+            self.skip("drift and shares", reason, "exact-run")
             return trace
         self.drift.add("traced", trace.terms, actual, trace.exact)
         self._add_blame(trace)  # first, since it frees what the backward pass needed
         try:
             self.drift.add("deployed", trace.terms, program.deployed([term.value for term in trace.terms]), trace.exact)
         except CannotRun as error:
-            self._skip("the drift as deployed", str(error))
+            self.skip("the drift as deployed", str(error), "deployed")
+            self.not_compared |= dict.fromkeys(wanted, not_deployable(error))
         drift = trace.drift
         if self.worst_batch is None or drift > self.worst_batch.drift:
             given = {name: value for step in trace.steps for name, value in borrowed(step, actual).items()}
@@ -66,6 +87,7 @@ class Survey:
     def _add_steps(self, trace: Trace) -> None:
         program = trace.program
         self.part_of |= {step: site.layer for site in program.sites for step in site.steps}
+        self._last_steps |= {site.layer: site.steps[-1] for site in program.sites}
         inner = {step for site in program.sites for step in site.steps[:-1]}
         for step in program.steps:
             if step.given:
@@ -91,19 +113,21 @@ class Survey:
         for step, reason in trace.local.stops.items():
             by_reason[reason].append(step)
         for reason, steps in by_reason.items():
-            self._skip(f"the exact run from {some(steps, 2)} on", reason)
+            self.skip(f"the exact run from {some(steps, 2)} on", reason, "exact-run")
         if trace.unreached:
             self.partial = True
             instead = some(dict.fromkeys(term.output for term in trace.terms)) or "nothing"
-            self._skip(
-                f"the drift of {some(trace.unreached)}", f"the exact run stops earlier; judged instead: {instead}"
-            )
+            reason = f"the exact run stops earlier; judged instead: {instead}"
+            self.skip(f"the drift of {some(trace.unreached)}", reason, "outputs")
+            stops = [f"at {step}, since {why}" for step, why in trace.local.stops.items()] or ["earlier"]
+            reason = f"the float64 run stops {stops[0]}; name the tensors to judge with --outputs"
+            self.not_compared |= dict.fromkeys(trace.unreached, reason)
 
     def _add_blame(self, trace: Trace) -> None:
         if self._contributions is None:
             return
         try:
-            if self._precision == "fp64":
+            if self.precision == "fp64":
                 raise Unsupported("the exact run is float64 too, so only mpmath's local errors are finer")
             if not math.isfinite(trace.drift):
                 raise Unsupported("the outputs hold NaN or Inf")
@@ -113,7 +137,7 @@ class Survey:
         except (Unsupported, NotImplementedError, RuntimeError) as error:
             if "out of memory" in str(error):
                 raise
-            self._skip("shares", summarize(error))
+            self.skip("shares", summarize(error), "shares")
             self._contributions = None
             return
         self._total += total

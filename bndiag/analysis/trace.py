@@ -13,6 +13,7 @@ from bndiag.analysis.drift import Term, batch_drift, judged_terms
 from bndiag.analysis.error_sums import ErrorSum, compact, difference, dot, start_difference
 from bndiag.analysis.exact_run import exact_results, exact_run
 from bndiag.analysis.local_error import check_shapes, local_errors
+from bndiag.analysis.secant import Secant
 from bndiag.backends.program import Program, Step, Value, is_inexact
 from bndiag.errors import Unsupported
 from bndiag.evidence import NonFinite
@@ -43,6 +44,7 @@ class Trace:
         self.flipped: set[str] = set()
         self._nudges: dict[str, Nudge] = {}
         self._discrete: dict[str, Tensor] = {}
+        self._secants: dict[str, Secant] = {}
         self._ends: dict[str, Tensor] = {}  # where a value stands at t = 1, if that is not the actual one
         self._probes = Probes(0.0) if self._linear else None
         self._next = 0
@@ -105,11 +107,21 @@ class Trace:
                 nudge: Nudge | None = Nudge(step.name, compact((actual - exact).nan_to_num(0, 0, 0), actual))
             else:
                 nudge = self._nudge(step, name, exact.detach(), at_end.get(name), jumps)
+                if step.name in self.program.in_runtime:
+                    exact = self._bridge(step, name, values, exact.detach(), nudge)
             if nudge:
                 self._nudges[name] = nudge
             if self._probes:
                 results[name] = self._probes.nudge(exact, nudge)
         self._next += 1
+
+    def _bridge(self, step: Step, name: str, values: Mapping[str, Value], exact: Tensor, own: Nudge | None) -> Tensor:
+        """The same value, with a secant in place of the derivative that the runtime does not give."""
+        operands = {each: values[each] for each in step.inputs if each in values and each not in self.program.inputs}
+        from_actual = self.actual[name].to(exact.dtype) - (own.error if own else 0)
+        if secant := Secant.of(operands, self.actual, exact, from_actual):
+            self._secants[name] = secant
+        return secant.at(values) if secant else exact
 
     def _nudge(self, step: Step, name: str, exact: Tensor, at_end: Tensor | None, jumps: Sequence[str]) -> Nudge | None:
         actual, origins = self.actual[name], self.local.origins
@@ -163,7 +175,7 @@ class Trace:
         if at_zero and not math.isfinite(sum(at_zero.values())):
             at_zero = self._contributions(directions, 0.0, guarded=True)
         found = integrate(partial(self._contributions, directions), total, at_zero)
-        self._nudges, self.local.tensors, self._outputs, self._probes = {}, {}, {}, None
+        self._nudges, self._secants, self.local.tensors, self._outputs, self._probes = {}, {}, {}, {}, None
         return found, total
 
     def _contributions(self, directions: Mapping[str, Tensor], t: float, guarded: bool = False) -> dict[str, float]:
@@ -171,6 +183,7 @@ class Trace:
 
         def visit(step: Step, values: Mapping[str, Value], results: dict[str, Value]) -> None:
             results.update({name: self._discrete[name] for name in results if name in self._discrete})
+            results.update({name: self._secants[name].at(values) for name in results if name in self._secants})
             results.update({name: probes.nudge(value, self._nudges.get(name)) for name, value in results.items()})
 
         with torch.enable_grad():

@@ -10,12 +10,12 @@ from bndiag.analysis.survey import FLIPPED, Survey
 from bndiag.errors import CannotRun, Unsupported
 from bndiag.evidence import Recomputed, shares_are_whole
 from bndiag.model import Layer
-from bndiag.numerics.formats import FORMATS, FP32
-from bndiag.records import Drift, Skipped, StepResult, Substitution
+from bndiag.numerics.formats import FP32
+from bndiag.records import Drift, StepResult, Substitution
 from bndiag.settings import rounding_level
 
 _MOST_SUSPECTS = 3
-_LEAST_SHARE = 0.1
+_LEAST_SHARE, _LEAST_JOINT_SHARE = 0.1, 0.5
 # Local errors in unit roundoffs. A sound batch norm has one or two; long sums have more.
 _UNUSUAL_FOR_A_LAYER, _UNUSUAL_FOR_A_STEP = 16, 128
 _UNUSUAL_ULPS = 32
@@ -27,21 +27,28 @@ _KIND_NAMES = {
 }
 
 
+def _rounding_level(survey: Survey) -> float:
+    return min(rounding_level(survey.precision), survey.expected.tolerance)
+
+
 def find_suspects(
-    parts: Mapping[str, StepResult], recomputed: Mapping[str, Recomputed], drift: float, precision: str
+    survey: Survey, parts: Mapping[str, StepResult], recomputed: Mapping[str, Recomputed], drift: float
 ) -> list[str]:
-    """The parts with a large share and an error beyond ordinary rounding, largest share first."""
-    roundoff, above_rounding = FORMATS[precision].unit_roundoff, drift > rounding_level(precision)
-    layer_roundoff = FP32.unit_roundoff if precision == "tf32" else roundoff
+    """The parts with a large share, alone or together, and an error beyond ordinary rounding; largest share first."""
+    above_rounding = drift > _rounding_level(survey)
 
     def unusual(part: StepResult) -> bool:
-        error = part.local_error or 0
+        error, roundoff = part.local_error or 0, survey.roundoff(part.name)
+        layer_roundoff = FP32.unit_roundoff if survey.precision == "tf32" else roundoff
         if part.name not in recomputed:
             return above_rounding and error >= min(_UNUSUAL_FOR_A_STEP * roundoff, 0.1)
         in_one_channel = above_rounding and recomputed[part.name].residuals.error_ulps.max() >= _UNUSUAL_ULPS
         return error >= _UNUSUAL_FOR_A_LAYER * layer_roundoff or in_one_channel
 
-    found = [part for part in parts.values() if abs(part.share or 0) >= _LEAST_SHARE and unusual(part)]
+    candidates = [part for part in parts.values() if part.share and unusual(part)]
+    found = [part for part in candidates if abs(part.share or 0) >= _LEAST_SHARE]
+    if not found and above_rounding and sum(part.share or 0 for part in candidates) >= _LEAST_JOINT_SHARE:
+        found = candidates
     return [part.name for part in sorted(found, key=lambda part: -abs(part.share or 0))[:_MOST_SUSPECTS]]
 
 
@@ -67,7 +74,6 @@ def conclude(
     layers: Sequence[Layer],
     parts: Mapping[str, StepResult],
     recomputed: Mapping[str, Recomputed],
-    precision: str,
     tolerance: float,
 ) -> tuple[Drift | None, list[str]]:
     """The drift and its suspects. What cannot be confirmed is added to `survey.skipped`."""
@@ -76,21 +82,21 @@ def conclude(
         return None, []
     layer_ids = [layer.id for layer in layers if layer.id in parts]
     if survey.partial and layer_ids and all(parts[each].accumulated_error is None for each in layer_ids):
-        survey.skipped[Skipped("drift and shares", "the exact run stops before the first batch norm")] = None
+        survey.skip("drift and shares", "the exact run stops before the first batch norm", "exact-run")
         return None, []
     drift, traced = (worst(*(each.relative_error for each in outputs)), worst(*(each.traced_error for each in outputs)))
-    suspects, substitutions = find_suspects(parts, recomputed, traced, precision), list[Substitution]()
+    suspects, substitutions = find_suspects(survey, parts, recomputed, traced), list[Substitution]()
     try:
-        too_large = math.isfinite(traced) and traced > max(tolerance, rounding_level(precision))
+        too_large = math.isfinite(traced) and traced > max(tolerance, _rounding_level(survey))
         substitutions += _substitutions(survey.worst_batch, suspects, layers, parts, too_large)
     except (CannotRun, Unsupported) as error:
-        survey.skipped[Skipped("confirmation by substitution", str(error))] = None
+        survey.skip("confirmation by substitution", str(error), "explanation")
     shares: dict[str, float] = defaultdict(float)
     for part in parts.values():
         if part.share is not None:
             shares[_KIND_NAMES.get(survey.kinds[part.name], "other steps")] += part.share
-    sentences = [_cause(survey, suspects, substitutions, shares, precision)]
-    if not drift <= max(3 * traced, rounding_level(precision)) and math.isfinite(traced):
+    sentences = [_cause(survey, suspects, substitutions, shares, survey.precision)]
+    if not drift <= max(3 * traced, _rounding_level(survey)) and math.isfinite(traced):
         sentences.append(f"That is the traced run, at {traced:.1e}; the runtime's optimisations cause the rest.")
     found = Drift(
         relative_error=drift,
@@ -132,6 +138,6 @@ def _cause(
         return f"{' and '.join(suspects)} stood out, but substitution did not confirm it. Shares: {split}."
     products = [kind for kind, _ in ranked if kind in ("convolutions", "matrix products")]
     if sum(shares[kind] for kind in products) > max(0.5, 2 * shares.get("batch norms", 0)):
-        cause = "TF32 causes it" if precision == "tf32" else f"Rounding in {products[0]} causes most of it"
+        cause = f"Rounding{' to TF32' * (precision == 'tf32')} in {products[0]} causes most of it"
         return f"{cause}, not batch norm: {split}."
     return f"No step rounds worse than usual: {split}."

@@ -2,22 +2,25 @@
 
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import onnx
 import torch
 
 from bndiag.backends.devices import round_to_tf32
 from bndiag.backends.operators import NEWEST_OPSET, Context, find_operator
+from bndiag.backends.ort_node import NodeRuntime, picks_neighbours
 from bndiag.backends.program import Value, cast_floats, is_float
-from bndiag.errors import StepFailed, Unsupported, summarize
+from bndiag.errors import CannotRun, StepFailed, Unsupported, summarize
 from bndiag.loaders.onnx_constants import constant_array, sparse_array, tensor_array
 from bndiag.loaders.onnx_file import OnnxSource
 from bndiag.loaders.onnx_graphs import STANDARD_DOMAINS, attributes, is_op, reads
 from bndiag.loaders.torch_module import has_torch_dtype, to_tensor
-from bndiag.numerics.formats import Array
+from bndiag.numerics.formats import FP16, Array
 
 CONVOLUTIONS = ("Conv", "ConvTranspose")
 MATRIX_PRODUCTS = ("Gemm", "MatMul", "Einsum")
@@ -37,15 +40,27 @@ def uncovered(node: onnx.NodeProto, opset: int) -> str | None:
     return None
 
 
+def _as_converted(value: Value, floats: torch.dtype | None) -> Value:
+    """An operand in the run's type. For fp16, converters keep a finite, non-zero constant so by clamping it."""
+    if floats == torch.float16 and is_float(value) and value.itemsize > 2:
+        clamped = value.abs().clamp(FP16.smallest_subnormal, FP16.largest).copysign(value)
+        value = torch.where(value.isfinite() & (value != 0), clamped, value)
+    return cast_floats(value, floats)
+
+
 @dataclass(frozen=True)
 class Interpreter:
-    """`floats` and `exact` are as in `Context`. `simulate_tf32` rounds the operands of products."""
+    """`floats` and `exact` are as in `Context`. `simulate_tf32` rounds the operands of products.
+
+    `runtime` takes the nodes that torch cannot run.
+    """
 
     source: OnnxSource
     device: torch.device
     floats: torch.dtype | None = None
     exact: bool = False
     simulate_tf32: bool = False
+    runtime: NodeRuntime | None = None
 
     def tensor(self, array: Array) -> torch.Tensor:
         """The array on the device, in its own dtype."""
@@ -62,13 +77,28 @@ class Interpreter:
     def node(self, node: onnx.NodeProto, inputs: Sequence[Value]) -> list[Value]:
         """`inputs` are the values of `reads(node)`. Returns one value per named output that it computes.
 
-        Raises `Unsupported` for whatever the operator's function cannot do.
+        Raises `Unsupported` for what neither the operator's function nor the runtime can do.
         """
+        values = dict(zip(reads(node), inputs, strict=True))
+        try:
+            return self._in_torch(node, values)
+        except Unsupported:
+            if self.runtime:
+                with suppress(CannotRun):
+                    return self._in_runtime(self.runtime, node, values)
+            raise
+
+    def _in_runtime(self, runtime: NodeRuntime, node: onnx.NodeProto, values: Mapping[str, Value]) -> list[Value]:
+        floats = self.floats or next((each.dtype for each in values.values() if is_float(each)), None)
+        return [cast_floats(each.to(self.device), floats) for each in runtime.run(node, values)]
+
+    def _in_torch(self, node: onnx.NodeProto, values: Mapping[str, Value]) -> list[Value]:
         if reason := uncovered(node, self.source.opset):
             raise Unsupported(reason)
         if is_op(node, "Constant"):
             return [self.tensor(constant_array(node, self.source.folder))]
-        values = dict(zip(reads(node), inputs, strict=True))
+        for array in (each for each in values.values() if isinstance(each, np.ndarray)):
+            raise Unsupported(f"the type {array.dtype.name} is not covered")
         try:
             results = self._apply(node, values)
         except torch.OutOfMemoryError:
@@ -82,7 +112,10 @@ class Interpreter:
         assert operator is not None
         inputs: list[Value] = [values[name] if name else None for name in node.input]
         data = 1 if node.op_type in _WITH_SETTINGS and not self.exact else len(inputs)
-        inputs[:data] = cast_floats(inputs[:data], self.floats)
+        inputs[:data] = [_as_converted(each, self.floats) for each in inputs[:data]]
+        if self.runtime and picks_neighbours(node):
+            with suppress(CannotRun):
+                return (self.runtime.resize(node, {**values, node.input[0]: inputs[0]}),)
         if self.simulate_tf32 and node.op_type in CONVOLUTIONS + MATRIX_PRODUCTS:
             inputs[:2] = [round_to_tf32(each) for each in inputs[:2]]
         options = {name: self._attribute(value, values) for name, value in attributes(node).items()}
@@ -142,7 +175,9 @@ class Constants:
             return self._values[name]
         interpreter = self._interpreter
         if name in self._readers:
-            found = {name: interpreter.tensor(self._readers[name]())}
+            if not has_torch_dtype(array := self._readers[name]()):
+                return array  # for the runtime
+            found = {name: interpreter.tensor(array)}
             if name not in self._used and found[name].numel() > _SMALL_WEIGHT and not found[name].is_cuda:
                 self._used.add(name)
                 return cast_floats(found[name], interpreter.floats)

@@ -1,5 +1,6 @@
 """ONNX models as programs. The exact run is always torch's; the actual run is an `Engine`'s."""
 
+import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from typing import Protocol
 
@@ -7,8 +8,9 @@ import onnx
 import torch
 from torch import Tensor
 
-from bndiag.backends.devices import tf32, torch_dtype
+from bndiag.backends.devices import CPU, tf32, torch_dtype
 from bndiag.backends.onnx_interpreter import CONVOLUTIONS, MATRIX_PRODUCTS, Constants, Interpreter
+from bndiag.backends.ort_node import NodeRuntime
 from bndiag.backends.program import Program, Role, Runner, Site, Step, Target, Value, cast_floats
 from bndiag.errors import CannotRun, StepFailed, Unsupported
 from bndiag.loaders.onnx_file import OnnxSource
@@ -25,7 +27,7 @@ _ROLES: dict[str, Role] = {
     **dict.fromkeys(MATRIX_PRODUCTS, "matrix product"),
     **dict.fromkeys(_VIEWS, "view"),
     **dict.fromkeys(("Round", "Floor", "Ceil", "Sign"), "rounding"),
-    **dict.fromkeys(("TopK", "ArgMax", "ArgMin"), "ranking"),
+    **dict.fromkeys(("TopK", "ArgMax", "ArgMin", "NonMaxSuppression"), "ranking"),
 }
 
 
@@ -63,23 +65,36 @@ def _site(step: Step) -> Site:
 class TorchEngine:
     """Runs the graph node by node on torch's kernels."""
 
-    def __init__(self, source: OnnxSource, steps: Sequence[Step], target: Target) -> None:
-        self._steps, self._target = steps, target
+    def __init__(self, source: OnnxSource, steps: Sequence[Step], target: Target, runtime: NodeRuntime) -> None:
+        self._source, self._steps, self._target = source, steps, target
+        self._onnxruntime: Engine | None = None
         self._nodes = {node.name: node for node in source.proto.graph.node}
         floats = torch_dtype(target.precision) if target.converted else None
-        self._as_stored = Interpreter(source, target.device)
-        self._converted = Interpreter(source, target.device, floats, simulate_tf32=target.simulated)
+        self._as_stored = Interpreter(source, target.device, runtime=runtime)
+        self._converted = Interpreter(source, target.device, floats, simulate_tf32=target.simulated, runtime=runtime)
         self._constants = Constants(self._as_stored)
         self._variables = {name for step in steps for name in step.outputs}
 
     def rest(self) -> None:
-        self._constants = Constants(self._as_stored)
+        self._constants, self._onnxruntime = Constants(self._as_stored), None
+
+    def _deployed(self, inputs: Mapping[str, Tensor], keep: Collection[str]) -> dict[str, Value]:
+        """torch optimises nothing. But where it only stands in, onnxruntime must take the file too."""
+        target = self._target
+        if not target.stands_in or (target.precision == "bf16" and not target.converted):
+            return {}
+        from bndiag.backends.ort_engine import OrtEngine
+
+        as_stored = dataclasses.replace(target, backend="onnxruntime", converted=False)
+        self._onnxruntime = self._onnxruntime or OrtEngine(self._source, as_stored)
+        results = self._onnxruntime.run(inputs, keep, {}, optimize=True)
+        return {} if target.converted or target.simulated else results
 
     def run(
         self, inputs: Mapping[str, Tensor], keep: Collection[str], replace: Mapping[str, Tensor], optimize: bool
     ) -> dict[str, Value]:
         if optimize:
-            return {}  # torch optimises nothing, so the traced run is the deployed one
+            return self._deployed(inputs, keep)
         device = self._target.device
         values = {name: cast_floats(value.to(device), self._converted.floats) for name, value in inputs.items()}
         with torch.no_grad(), tf32(self._target.precision == "tf32"):
@@ -108,18 +123,20 @@ class OnnxRunner(Runner):
         self.steps = graph_steps(graph, [spec.name for spec in model.inputs])
         self.nodes = {node.name: node for node in graph.node}
         self.sites = [_site(step) for step in self.steps if step.role == "batch norm" and not step.given]
-        self.interpreter = Interpreter(source, target.exact_device, torch.float64, exact=True)
+        self.runtime = NodeRuntime(source, target.device if target.backend == "onnxruntime" else CPU)
+        self.in_runtime: set[str] = set()
+        self.interpreter = Interpreter(source, target.exact_device, torch.float64, exact=True, runtime=self.runtime)
         self.constants = Constants(self.interpreter)
         self._inputs: dict[str, Tensor] = {}
         self._results: dict[tuple[frozenset[str], bool], dict[str, Value]] = {}
         self.engine: Engine
         if target.backend == "torch":
-            self.engine = TorchEngine(source, self.steps, target)
+            self.engine = TorchEngine(source, self.steps, target, self.runtime)
         else:
             from bndiag.backends.ort_engine import OrtEngine
 
-            self.engine = engine = OrtEngine(source, self.steps, target)
-            self.target = engine.target
+            self.engine = engine = OrtEngine(source, target)
+            self.target = engine.prepare(self.steps)
 
     def rest(self) -> None:
         self.engine.rest()
@@ -143,7 +160,7 @@ class OnnxProgram(Program):
     def __init__(self, runner: OnnxRunner, inputs: Mapping[str, Tensor]) -> None:
         self._runner = runner
         self.steps, self.sites, self.layers, self.inputs = runner.steps, runner.sites, runner.layers, inputs
-        self.outputs = runner.outputs
+        self.outputs, self.in_runtime = runner.outputs, runner.in_runtime
 
     def run(self, keep: Collection[str] | None = None, replace: Mapping[str, Tensor] | None = None) -> dict[str, Value]:
         if keep is None:
@@ -153,10 +170,18 @@ class OnnxProgram(Program):
         return self._runner.engine.run(self.inputs, keep, replace or {}, optimize=False)
 
     def deployed(self, keep: Collection[str]) -> dict[str, Value]:
-        return self._runner.run(self.inputs, keep, optimize=True)
+        """Asking for an inner tensor changes what is fused, so the outputs come from a run of their own."""
+        outputs = self._runner.run(self.inputs, self.outputs.values(), optimize=True)
+        if not outputs or self.outputs.keys() >= set(keep):
+            return outputs
+        return self._runner.run(self.inputs, keep, optimize=True) | outputs
 
     def constant(self, name: str) -> Value:
         return self._runner.constants[name]
 
     def exact(self, step: Step, inputs: Sequence[Value]) -> Sequence[Value]:
-        return self._runner.interpreter.node(self._runner.nodes[step.name], inputs)
+        runner, runs_before = self._runner, self._runner.runtime.runs
+        results = runner.interpreter.node(runner.nodes[step.name], inputs)
+        if runner.runtime.runs > runs_before:
+            runner.in_runtime.add(step.name)
+        return results

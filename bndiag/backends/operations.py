@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from bndiag.backends import batch_norm, wide_convolution
 from bndiag.backends.devices import round_to_tf32
 from bndiag.backends.program import Role, widen
-from bndiag.errors import StepFailed, Unsupported, summarize
+from bndiag.errors import StepFailed, summarize
 
 _VIEWS = (
     "alias",
@@ -34,7 +34,7 @@ _ROLES: dict[str, Role] = {
     **dict.fromkeys(("mm", "addmm", "bmm", "baddbmm"), "matrix product"),
     **dict.fromkeys(_VIEWS, "view"),
     **dict.fromkeys(("round", "floor", "ceil", "trunc", "sign"), "rounding"),
-    **dict.fromkeys(("topk", "sort", "argmax", "argmin", "max", "min"), "ranking"),
+    **dict.fromkeys(("topk", "sort", "argmax", "argmin", "max", "min", "torchvision::nms"), "ranking"),
 }
 _PRODUCT_OPERANDS = {"convolution": 0, "_convolution": 0, "mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}
 
@@ -104,8 +104,6 @@ class Operation:
         return results[: len(self.outputs)]
 
     def exact(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        if "nms" in self.op:
-            raise Unsupported(f"{self.op} is not differentiable")
         wide = Operation(self.op, *self._in_float64(), self.inputs, self.outputs, self.written)
         enabled = torch.backends.cudnn.enabled
         try:

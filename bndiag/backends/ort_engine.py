@@ -5,7 +5,7 @@ import math
 import warnings
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ import torch
 from onnx import helper
 from torch import Tensor
 
+from bndiag.backends.ort_node import READABLE_IR_VERSION
 from bndiag.backends.ort_session import CPU, Session
 from bndiag.backends.program import Step, Target, Value
 from bndiag.errors import CannotRun, summarize
@@ -26,18 +27,20 @@ from bndiag.memory import release_memory
 from bndiag.numerics.formats import Array
 from bndiag.wording import count, some
 
-_READABLE_IR_VERSION = 10
-
 
 class OrtEngine:
     """Keeps a session for each way in which the graph is run, since marking outputs changes what runs."""
 
-    def __init__(self, source: OnnxSource, steps: Sequence[Step], target: Target) -> None:
+    def __init__(self, source: OnnxSource, target: Target) -> None:
         self.target, self._path = target, source.path
         self._proto = _to_float16(source) if target.converted and target.precision == "fp16" else source.proto
         self._nodes = list(self._proto.graph.node)
         self._opsets = _lowest_opsets(self._proto, source.opset)
         self._sessions: dict[tuple[frozenset[str], bool], Session] = {}
+        self._file_runs = self._proto is source.proto and not source.crashes_onnxruntime
+
+    def prepare(self, steps: Sequence[Step]) -> Target:
+        """Loads the graph for runs step by step. Gives the target with what that has shown. Raises `CannotRun`."""
         everything = [name for step in steps for name in step.outputs]
         try:
             traced = self._session(everything, {}, optimize=False)
@@ -50,9 +53,10 @@ class OrtEngine:
         on_cpu = Counter(op for where, _, op in traced.placement if where == CPU and op not in shape_arithmetic)
         if on_cpu.keys() & {"BatchNormalization", "Conv"}:
             raise CannotRun(f"onnxruntime would run {some(on_cpu)} on the CPU")
-        if on_cpu:
-            note = f"onnxruntime ran {count(on_cpu.total(), 'node')} on the CPU: {some(on_cpu)}"
-            self.target = dataclasses.replace(target, assumptions=(*target.assumptions, note))
+        if not on_cpu:
+            return self.target
+        note = f"onnxruntime ran {count(on_cpu.total(), 'node')} on the CPU: {some(on_cpu)}"
+        return dataclasses.replace(self.target, assumptions=(*self.target.assumptions, note))
 
     def run(
         self, inputs: Mapping[str, Tensor], keep: Collection[str], replace: Mapping[str, Tensor], optimize: bool
@@ -85,14 +89,14 @@ class OrtEngine:
         if not replacements and key in self._sessions:
             return self._sessions[key]
         release_memory()
-        session = Session(
-            self._serialize(keep, replacements),
-            self.target.device,
-            optimize=optimize,
-            tf32=self.target.precision == "tf32",
-            folder=self._path.parent.resolve(),
-            weights=self._handed_weights(),
+        open_session = partial(
+            Session, device=self.target.device, optimize=optimize, tf32=self.target.precision == "tf32"
         )
+        if optimize and self._file_runs and set(keep) == {each.name for each in self._proto.graph.output}:
+            session = open_session(self._path)  # the user's own file, so that nothing we tidy hides a refusal
+        else:
+            content = self._serialize(keep, replacements)
+            session = open_session(content, folder=self._path.parent.resolve(), weights=self._handed_weights())
         if not replacements:
             self._sessions[key] = session
         return session
@@ -122,7 +126,7 @@ class OrtEngine:
     def _serialize(self, keep: Collection[str], replacements: Mapping[str, Tensor]) -> bytes:
         """The model with `keep` as its outputs, and with each replaced value turned into an input."""
         original = self._proto.graph
-        model = onnx.ModelProto(ir_version=min(self._proto.ir_version, _READABLE_IR_VERSION), opset_import=self._opsets)
+        model = onnx.ModelProto(ir_version=min(self._proto.ir_version, READABLE_IR_VERSION), opset_import=self._opsets)
         graph = model.graph
         graph.name = "bndiag"
         graph.node.extend(self._nodes)
@@ -178,6 +182,6 @@ def _to_float16(source: OnnxSource) -> onnx.ModelProto:
             tensor.CopyFrom(onnx.numpy_helper.from_array(tensor_array(tensor, source.folder), tensor.name))
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return convert_float_to_float16(copy, force_fp16_initializers=True)
+            return convert_float_to_float16(copy)
     except Exception as error:
         raise CannotRun(f"onnxruntime's fp16 converter failed: {summarize(error)}") from error

@@ -48,7 +48,7 @@ class Session:
 
     def __init__(
         self,
-        model: bytes,
+        model: bytes | Path,
         device: torch.device,
         *,
         optimize: bool = False,

@@ -64,6 +64,8 @@ class Target:
     converted: bool = False
     """The precision differs from the stored one."""
     assumptions: tuple[str, ...] = ()
+    stands_in: bool = False
+    """torch runs the steps of a model that is deployed on onnxruntime."""
 
     @property
     def simulated(self) -> bool:
@@ -84,6 +86,8 @@ class Program(ABC):
     layers: Sequence[Layer]
     """The model's layers, with what running it has shown about them."""
     skipped: Sequence[Skipped] = ()
+    in_runtime: Collection[str] = ()
+    """The steps that `exact` has left to the real runtime so far. They have no derivative."""
     opaque: str | None = None
     """Why the steps are not the whole computation, if they are not. Only sites can be judged then."""
 
@@ -97,7 +101,10 @@ class Program(ABC):
 
     @abstractmethod
     def deployed(self, keep: Collection[str]) -> dict[str, Value]:
-        """The actual run as the user would make it, optimised: those of `keep` that it can give."""
+        """The actual run as the user would make it, optimised: those of `keep` that it can give.
+
+        It is empty where the run step by step is the deployed one. Raises `CannotRun`.
+        """
 
     @abstractmethod
     def constant(self, name: str) -> Value:
@@ -105,7 +112,12 @@ class Program(ABC):
 
     @abstractmethod
     def exact(self, step: Step, inputs: Sequence[Value]) -> Sequence[Value]:
-        """The step in differentiable float64. Raises `Unsupported`."""
+        """The step in differentiable float64, or else as the runtime computes it. Raises `Unsupported`."""
+
+    @property
+    def batch_size(self) -> int:
+        first = next(iter(self.inputs.values()), None)
+        return len(first) if first is not None and first.ndim > 1 else 1
 
     def tensor_names(self, values: Collection[str]) -> dict[str, str]:
         """A name for each of these values, in running order: its output's, its layer's or its step's.

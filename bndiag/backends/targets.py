@@ -29,11 +29,11 @@ def candidate_targets(model: Model, settings: Settings) -> list[Target]:
             first.append(target)
         elif obstacle := _onnxruntime_obstacle(target, model):
             note = f"torch's kernels stand in for onnxruntime's, since {obstacle}"
-            first.append(replace(target, assumptions=(note, *target.assumptions)))
+            first.append(replace(target, assumptions=(note, *target.assumptions), stands_in=True))
         else:
             notes = tuple(filter(None, [onnxruntime_clash()]))
             first.append(replace(target, backend="onnxruntime", exact_device=best, assumptions=notes))
-            later += [target] if settings.backend == "auto" else []
+            later += [replace(target, stands_in=True)] if settings.backend == "auto" else []
     return first + later
 
 

@@ -1,6 +1,7 @@
 """PyTorch modules as programs, made by recording one forward pass."""
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from bndiag.backends.operations import Operation, role_of
 from bndiag.backends.program import Program, Runner, Step, Target, Value, cast_floats, widen
 from bndiag.backends.recorder import Recorder
 from bndiag.backends.torch_sites import SiteFinder
-from bndiag.errors import CannotRun
+from bndiag.errors import CannotRun, Unsupported
 from bndiag.loaders.weights import from_module, plain_key
 from bndiag.model import Model
 from bndiag.numerics.formats import Array
@@ -51,6 +52,7 @@ class TorchProgram(Program):
         self._runner, self._call = runner, call
         self._recorder = recorder = Recorder(from_module(runner.module).tensors, runner.target.simulated)
         self.inputs = inputs = {}
+        self.in_runtime: set[str] = set()
 
         def enter(tensor: Tensor) -> Tensor:
             given = runner.converted(tensor)
@@ -126,7 +128,9 @@ class TorchProgram(Program):
             return {}  # only the recorder rounds to TF32
         first = self._plain_run()
         if not _identical(first, self._recorder.values) and not _identical(first, self._plain_run()):
-            self.skipped = (Skipped("the drift of a plain run", "the module's outputs change from call to call"),)
+            self.skipped = (
+                Skipped("the drift of a plain run", "the module's outputs change from call to call", "deployed"),
+            )
             return {}
         return first
 
@@ -149,7 +153,16 @@ class TorchProgram(Program):
         return self._constants[name]
 
     def exact(self, step: Step, inputs: Sequence[Value]) -> Sequence[Value]:
-        return self._operations[step.name].exact(inputs)
+        operation = self._operations[step.name]
+        try:
+            return operation.exact(inputs)
+        except Unsupported:
+            dtypes = [self._recorder.values[name].dtype for name in operation.inputs]
+            with suppress(CannotRun), forward_pass(self._runner.target, self._runner.seed):
+                results = operation.replay([each.to(dtype) for each, dtype in zip(inputs, dtypes, strict=True)])
+                self.in_runtime.add(step.name)
+                return [widen(each) for each in results]
+            raise
 
 
 def _identical(some: Mapping[str, Tensor], others: Mapping[str, Tensor]) -> bool:

@@ -10,10 +10,11 @@ from torch import Tensor
 from bndiag.analysis.drift import activation_before
 from bndiag.comparison.candidates import Match
 from bndiag.comparison.matching import dumped_tensor
+from bndiag.comparison.outputs.distance import LEAST_PROBABILITY, LOGIT_FLOOR, PROBABILITY_FLOOR
 from bndiag.comparison.replay import Replay
-from bndiag.numerics.formats import BF16, FP16, FP32, Array, FloatFormat
-
-_LEAST_PROBABILITY = 1e-20
+from bndiag.loaders.weights import to_array
+from bndiag.numerics.formats import FP32, Array, FloatFormat, stored_as
+from bndiag.numerics.masks import masked_entries
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,14 +38,7 @@ class Anchor:
     @cached_property
     def storage(self) -> FloatFormat:
         """The narrowest format that holds every value, whatever dtype they were saved in."""
-        sample = self.target.flatten()[:: max(1, self.target.numel() // 4096)].double().nan_to_num(0, 0, 0)
-        for each in (BF16, FP16):
-            dtype = getattr(torch, each.dtype)
-            if self.target.dtype == dtype or (
-                torch.equal(sample.to(dtype).double(), sample) and len(sample.unique()) > 4
-            ):
-                return each
-        return FP32
+        return stored_as(to_array(self.target.flatten()[:: max(1, self.target.numel() // 4096)]))
 
     @cached_property
     def _class_axis(self) -> int | None:
@@ -54,17 +48,21 @@ class Anchor:
         axes = reversed(range(self.target.ndim))
         return next((axis for axis in axes if ((self.target.sum(axis) - 1).abs() < 1e-3).all()), None)
 
+    @cached_property
+    def _masked(self) -> Tensor | None:
+        return masked_entries(self.target, self.target)
+
     def _view(self, x: Tensor) -> Tensor:
         """A saturated softmax hides any error, so it is compared as logits."""
         if self._class_axis is None:
-            return x.double()
-        logs = x.double().clamp(min=_LEAST_PROBABILITY).log()
+            return x.double() if self._masked is None else x.double().masked_fill(self._masked, 0)
+        logs = x.double().clamp(min=LEAST_PROBABILITY).log()
         return logs - logs.mean(self._class_axis, keepdim=True)
 
     @cached_property
     def size(self) -> float:
         """What errors are relative to."""
-        floor = 0 if self.activation is None else 0.1 if self._class_axis is None else 1
+        floor = 0 if self.activation is None else PROBABILITY_FLOOR if self._class_axis is None else LOGIT_FLOOR
         view = self._view(self.target)
         if not math.isfinite(norm := view.norm().item()):
             norm = view.nan_to_num(0, 0, 0).norm().item()

@@ -35,8 +35,7 @@ class Batch:
         """The dump's arrays for these samples, repeated as the inputs were to fill a fixed batch."""
         per_run = max(1, self.total // len(dump.runs))
         run, first = dump.runs[min(self.first // per_run, len(dump.runs) - 1)], self.first % per_run
-        leading = next(iter(self.program.inputs.values()))
-        size = len(leading) if leading.ndim > 1 else 1
+        size = self.program.batch_size
         if self.samples == size == per_run:
             return run
         rows = first + np.arange(size) % self.samples
@@ -75,8 +74,14 @@ def start_model(model: Model, inputs: Any, settings: Settings, runs: int = 1) ->
 def batches(started: Started) -> Iterator[Batch]:
     first = 0
     for program, actual, samples in started.runs():
-        if program.opaque:
-            raise BndiagError(f"the module cannot be followed, since {program.opaque}; export it to ONNX to compare it")
         samples = samples if started.feed.source == "given" else started.feed.samples
         yield Batch(program, actual, first, samples, started.feed.samples)
         first += samples
+
+
+def followed_batches(started: Started) -> Iterator[Batch]:
+    """For work that needs every step."""
+    for batch in batches(started):
+        if batch.program.opaque:
+            raise BndiagError(f"the module cannot be followed, since {batch.program.opaque}; export it to ONNX")
+        yield batch

@@ -1,6 +1,7 @@
 """Going through a dump's tensors in order, and explaining each that departs from the model."""
 
 import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -10,7 +11,7 @@ from bndiag.backends.program import widen
 from bndiag.comparison.anchors import Anchor
 from bndiag.comparison.edits import AffineEdit, Edits, LayerEdit
 from bndiag.comparison.fitting import Cause, Explanation, explain
-from bndiag.comparison.noise import FP32_NOISE, Noise
+from bndiag.comparison.noise import FP32_NOISE, Noise, Precisions
 from bndiag.comparison.replay import Replay, downstream
 from bndiag.comparison.search import Search
 from bndiag.comparison.segment import Segment
@@ -31,17 +32,20 @@ class Diagnosis:
     """`residuals` holds each anchor's own departure, by value, before any explanation.
 
     `unexplained` lists the segments that nothing explained, and `rounding` the narrow format, or "text",
-    that accounts for the other residuals, if one does.
+    that accounts for the other residuals, if one does, and `rounding_size` is their median.
     """
 
-    def __init__(self, replay: Replay, anchors: Sequence[Anchor], known: Sequence[Explanation] = ()) -> None:
+    def __init__(
+        self, replay: Replay, anchors: Sequence[Anchor], precisions: Precisions, known: Sequence[Explanation] = ()
+    ) -> None:
         self._replay = replay
         self._anchors = sorted(anchors, key=lambda each: replay.position(each.value))
         self._forced = {each.value: each.target for each in anchors}
-        self._noise = Noise(replay, anchors)
+        self._noise = Noise(replay, anchors, precisions)
         self.explanations = list(known)
         self.unexplained: list[Explanation] = []
         self.rounding: str | None = None
+        self.rounding_size = 0.0
         self.residuals: dict[str, float] = self._residuals({})
         self._explain_all()
         self._merge()
@@ -75,6 +79,13 @@ class Diagnosis:
             self.rounding = lossy[0].storage.name
         elif any(each.text_error for each in self._anchors):
             self.rounding = "text"
+        elif self._noise.inherent_format:
+            self.rounding = self._noise.inherent_format.name
+        unexplained = {each.value for each in failed}
+        noise = [size for value, size in left.items() if size > FP32_NOISE and value not in unexplained]
+        self.rounding_size = statistics.median(noise or [0.0])
+        if len(noise) <= len(failed):
+            self.rounding = None
         blamed: set[str] = set()
         for anchor in failed:
             steps = self._replay.upstream([anchor.value], self._forced)
@@ -95,7 +106,7 @@ class Diagnosis:
             if segment.residual <= _LEAST_RESIDUAL:
                 continue
             limit = self._noise.limit(anchor, narrow) if segment.residual > FP32_NOISE else FP32_NOISE
-            lossless = anchor.storage is FP32 and not anchor.text_error
+            lossless = anchor.storage is FP32 and not anchor.text_error and not self._noise.inherent_format
             # The limit is generous, so a fault below it can still be told from rounding by its fit.
             if segment.residual <= (0 if alone and lossless and narrow is FP32 else max(FP32_NOISE, limit / 3)):
                 continue
@@ -120,13 +131,21 @@ class Diagnosis:
         part = replay.part(anchor.value)
         others = [each for each in parts if each != part]
         how = f"{anchor.match.key} is the first tensor that departs, by {residual:.1e}"
+        if self.unexplained or any(self._comes_before(each, anchor) for each in self.explanations):
+            how = f"{anchor.match.key} departs by {residual:.1e}, beyond what it inherits"
         if anchor.match.by == "shape" and residual > 0.5:
             how += "; it was paired by its shape alone, so check that the dump is of this model and these inputs"
         elif len(others) > 3:
             how += f"; the cause lies in this step or the {count(len(others), 'step')} before it, from {others[0]} on"
         elif others:
             how += f"; the cause lies in this step or in {some(others)}"
-        return Explanation("unexplained-drift", "unexplained", how, {}, residual=residual, place=part)
+        computed = Segment(replay, anchor, self._forced, all_edits(self.explanations)).values[anchor.value]
+        offsets = {anchor.value: anchor.target - computed}
+        return Explanation("unexplained-drift", "unexplained", how, {}, residual=residual, place=part, offsets=offsets)
+
+    def _comes_before(self, explanation: Explanation, anchor: Anchor) -> bool:
+        earlier = self._replay.steps[: self._replay.position(anchor.value)]
+        return any(self._replay.owner(step) in explanation.edits for step in earlier)
 
     def _merge(self) -> None:
         """One cause in several layers becomes one in all, if that fits every tensor as well.

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -43,6 +43,8 @@ class Explanation:
     residual: float | None = None
     leftover: float | None = None
     place: str | None = None
+    offsets: Mapping[str, Tensor] = field(default_factory=dict)
+    """Where no edit accounts for it: the residual itself, by value, so that its effect can be measured."""
 
     @property
     def parts(self) -> tuple[str, ...]:

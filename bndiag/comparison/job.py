@@ -2,28 +2,33 @@
 
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice, permutations
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
-from bndiag.comparison.batches import batches, start_model
+from bndiag.analysis.rounding import expectation
+from bndiag.comparison.batches import Batch, batches, start_model
+from bndiag.comparison.noise import NARROW_FORMATS, Precisions
 from bndiag.comparison.outcome import Outcome
-from bndiag.comparison.totals import DriftTotals
+from bndiag.comparison.outputs.check import OutputCheck, with_outputs
+from bndiag.comparison.sketches import orient
 from bndiag.comparison.with_dump import DumpComparison
 from bndiag.comparison.with_model import compare_models
 from bndiag.errors import BndiagError
 from bndiag.evidence import Measurements
-from bndiag.inputs.feed import InputArrays
+from bndiag.inputs.feed import ConfiguredInputs, InputArrays
 from bndiag.inputs.fitting import Fit, choose, is_input_name, looks_like_input
 from bndiag.loaders import is_model_file, load_model
 from bndiag.loaders.dumps import Dump, read_dump
+from bndiag.loaders.torch_module import to_tensor
 from bndiag.loaders.weights import is_averaged, is_module, is_tensor, to_array
 from bndiag.model import Model
-from bndiag.numerics.formats import Array
+from bndiag.numerics.formats import FORMATS, FP32, Array
 from bndiag.records import Run, Skipped
 from bndiag.settings import Settings
 from bndiag.wording import some, spell_shape
@@ -33,14 +38,22 @@ def load_other(source: Any, model: Model, settings: Settings) -> Model | Dump:
     """A reference or a dump: from a path, a live module, or a mapping of names to arrays."""
     if isinstance(source, Mapping):
         return Dump("the given arrays", [{str(key): to_array(each) for key, each in source.items() if is_tensor(each)}])
+    settings = _for_the_reference(model, settings)
     if is_module(source):
         return load_model(source, settings)
     if not isinstance(source, str | os.PathLike):
         raise BndiagError(f"a reference is a path, a torch.nn.Module or a dict of arrays, not {type(source).__name__}")
     if not is_model_file(Path(source)):
         return read_dump(Path(source))
-    other = load_model(source, replace(settings, weights=None if model.framework == "pytorch" else settings.weights))
+    other = load_model(source, settings)
     return other if other.source or any(is_averaged(each.id) for each in model.layers) else _without_averages(other)
+
+
+def _for_the_reference(model: Model, settings: Settings) -> Settings:
+    """--factory and --weights describe the model if that is a PyTorch file. Else they can only mean the reference."""
+    taken = model.framework == "pytorch" and os.path.isfile(model.path)  # noqa: PTH113
+    factory, weights = (None, None) if taken else (settings.factory, settings.weights)
+    return replace(settings, factory=settings.ref_factory or factory, weights=settings.ref_weights or weights)
 
 
 def _without_averages(other: Model) -> Model:
@@ -52,7 +65,7 @@ def _without_averages(other: Model) -> Model:
         other,
         layers=layers,
         weights=lambda: (each for each in other.weights() if not is_averaged(each[0])),
-        skipped=(*other.skipped, Skipped("the averaged copy", "choose its prefix with --weights")),
+        skipped=(*other.skipped, Skipped("the averaged copy", "choose its prefix with --ref-weights", "other-weights")),
     )
 
 
@@ -69,12 +82,16 @@ def run_comparison(
     if not isinstance(theirs, Model) and (unknown := [key for key in settings.pairs if key not in names]):
         raise BndiagError(f"--map: the dump has no tensor {unknown[0]!r}; it has {some(sorted(names))}")
     outcomes: list[Outcome] = []
+    if isinstance(inputs, ConfiguredInputs):
+        inputs = None if dumps and any(_input_fits(model, each) for each in dumps.values()) else inputs.given
     if dumps:
         outcomes, inputs = _with_likeliest_inputs(model, dumps, inputs, settings)
     if isinstance(theirs, Model):
         outcomes.append(compare_models(model, theirs, inputs, settings))
-        choices = (each for each in theirs.skipped if "--weights" in each.reason)
-        outcomes[-1].assumptions += [f"the reference is read without {each.what}; {each.reason}" for each in choices]
+        choices = (each for each in theirs.skipped if each.kind == "other-weights")
+        outcomes[-1].assumptions += [
+            f"the reference is read without {each.what}; see --ref-weights" for each in choices
+        ]
     return outcomes, inputs
 
 
@@ -89,8 +106,7 @@ def _with_likeliest_inputs(
         except BndiagError as error:
             failures.append(error)
             continue
-        departures = [each.residual for each in outcomes[0].comparison.pairs[: len(model.inputs)]]
-        results.append((max(math.inf if each is None else each for each in departures), outcomes, choice))
+        results.append((_first_departure(outcomes[0], len(model.inputs)), outcomes, choice))
         if results[-1][0] < 0.1:
             break
     if results:
@@ -99,6 +115,11 @@ def _with_likeliest_inputs(
     paths = " and ".join(each.path for each in dumps.values())
     missing = BndiagError(f"{paths}: holds no input for the model ({takes}); add it to the dump, or pass --input")
     raise failures[0] if failures else missing
+
+
+def _first_departure(outcome: Outcome, inputs: int) -> float:
+    residuals = [each.residual for each in outcome.comparison.pairs[:inputs] if each.residual is not None]
+    return max(residuals, default=outcome.drift.relative_error if outcome.drift else math.inf)
 
 
 def _dumped_inputs(model: Model, dumps: list[Dump]) -> Iterator[InputArrays]:
@@ -146,31 +167,60 @@ def _channel_last(array: Array, shape: tuple[int, ...]) -> Array:
 def _with_dumps(model: Model, dumps: Mapping[Any, Dump], inputs: Any, settings: Settings) -> list[Outcome]:
     started, settings = start_model(model, inputs, settings, runs=max(len(each.runs) for each in dumps.values()))
     comparisons = [DumpComparison(dump, side, settings) for side, dump in dumps.items()]
-    between, shared = DriftTotals(), False
+    between: OutputCheck | None = None
     for batch in batches(started):
         settings.progress("samples", batch.first, batch.total)
-        first, *others = [each.add(batch) for each in comparisons]
-        dumped = {each.value: each.target for each in first.anchors}
-        for label, anchor in others[0].ends.items() if others else ():
-            if anchor.value in dumped:
-                between.add(label, "traced", anchor, dumped[anchor.value])
-                shared = True
-    outcomes = [each.outcome() for each in comparisons]
+        arrays = [each.add(batch) for each in comparisons]
+        if len(comparisons) == 2:
+            between = _between_dumps(between, batch, comparisons, arrays)
+    outcomes = [each.outcome(_precisions(model, each.dump, settings)) for each in comparisons]
     if "actual" in dumps:
-        precision, feed = settings.precision or model.stored_format.name, started.feed
+        asked, feed = FORMATS[settings.precision or model.stored_format.name], started.feed
+        expected = expectation(batch.program, batch.actual, asked, settings.outputs)
         run = Run(
             exact_device=str(started.runner.target.exact_device),
-            precision=precision,
-            tolerance=settings.tolerance_for(precision),
+            precision=expected.precision.name,
+            tolerance=expected.tolerance if settings.tolerance is None else settings.tolerance,
             input_source=feed.source,
             inputs=feed.description,
             samples=feed.samples,
-            assumptions=feed.assumptions,
+            assumptions=(*feed.assumptions, *expected.assumptions),
         )
         outcomes[0].unscanned = Measurements(batch.program.layers, run)
-    if shared:
-        outcomes[0].drift = between.drift(partial=bool(outcomes[1].drift and outcomes[1].drift.partial))
-    elif len(outcomes) > 1:
-        reason = "the two dumps share no output, so the drift is against the model's exact run"
-        outcomes[0].skipped.append(Skipped("the drift against the reference", reason))
+    if between and outcomes[0].drift and (drift := between.drift(comparisons[1].dump.path, outcomes[0].drift.partial)):
+        others = [each for each in outcomes[0].drift.outputs if each.name not in between.judged]
+        outcomes[0].drift, outcomes[1].drift = with_outputs(drift, others), None
+    elif between:
+        reason = "the two dumps share no output, so each is judged against the model"
+        outcomes[0].skipped.append(Skipped("the drift between the dumps", reason, "outputs"))
     return outcomes
+
+
+def _between_dumps(
+    check: OutputCheck | None,
+    batch: Batch,
+    comparisons: Sequence[DumpComparison],
+    arrays: Sequence[Mapping[str, Array]],
+) -> OutputCheck:
+    """Adds a batch of the suspect's outputs against the reference's."""
+    suspect, reference = (each.check for each in comparisons)
+    if check is None:
+        sound = [label for label in suspect.judged if label in reference.judged]
+        sound = [label for label in sound if not (suspect.sums[label].mismatch or reference.sums[label].mismatch)]
+        check = OutputCheck(batch.program, {label: reference.judged[label] for label in sound}, {})
+    dumped = {}
+    for each in (suspect.judged[label] for label in check.judged):
+        like = batch.actual.get(each.value)
+        if isinstance(like, Tensor) and each.key in arrays[0] and arrays[0][each.key].size == like.numel():
+            dumped[each.value] = to_tensor(orient(arrays[0][each.key], tuple(like.shape), each.orientation))
+    check.add(
+        {"traced": dumped}, arrays[1], comparisons[1].dump.text_errors | comparisons[0].dump.text_errors, batch.first
+    )
+    return check
+
+
+def _precisions(model: Model, dump: Dump, settings: Settings) -> Precisions:
+    """A dump that bndiag wrote says how it was computed, so no other format is suspected."""
+    weights = model.stored_format if model.stored_format.fraction_bits < FP32.fraction_bits else None
+    formats = tuple(each for each in NARROW_FORMATS if dump.precision not in FORMATS or each.name == dump.precision)
+    return Precisions(formats, weights, casts=settings.precision is None)

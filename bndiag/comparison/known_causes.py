@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain, zip_longest
 
 from bndiag.comparison.fitting import Cause, Fit, Fitter, cause_edits, simplest
 from bndiag.comparison.screening import Screen
@@ -90,13 +91,18 @@ class CauseSearch:
     def _screened(self, base: tuple[Cause, ...]) -> Iterator[Fit]:
         taken = cause_edits(base, self._fitter.originals)
         others = {layer: each for layer, each in self._fitter.originals.items() if layer not in taken}
-        try:
-            guesses = Screen(self._segment, others, taken).guesses() if others else []
-        except (RuntimeError, NotImplementedError):  # a step without a derivative
-            yield from () if base else self._from_scratch([(layer,) for layer in others])
+        if not others:
             return
-        for causes in guesses:
-            yield self._fitter.refine((*base, *causes))
+        try:
+            screen = Screen(self._segment, others, taken)
+            guesses, blind = screen.guesses(), screen.blind
+        except (RuntimeError, NotImplementedError):  # a step without a derivative
+            guesses, blind = [], list(others)
+        yield from (self._fitter.refine((*base, *causes)) for causes in guesses[:_RIVALS])
+        if blind and not base:  # each cause in every layer before the next cause, since the first are the likeliest
+            rounds = zip_longest(*(self._from_scratch([(layer,)]) for layer in blind))
+            yield from filter(None, chain.from_iterable(rounds))
+        yield from (self._fitter.refine((*base, *causes)) for causes in guesses[_RIVALS:])
 
     def _pruned(self, fit: Fit) -> Fit | None:
         """Without the layers that a cause does not change, and the causes that are not needed."""

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bndiag.backends.program import Program
 from bndiag.comparison.candidates import Candidates, Match
 from bndiag.comparison.replay import Replay
 from bndiag.comparison.sketches import orient, orientations, sample_index
@@ -39,8 +40,19 @@ def dumped_tensor(replay: Replay, array: Array, match: Match) -> Tensor:
     return to_tensor(orient(array, tuple(like.shape), match.orientation), share=True).to(like.device)
 
 
+def is_input(array: Array, program: Program) -> bool:
+    """Whether it is a dump's copy of one of the model's inputs."""
+    for given in program.inputs.values():
+        shape = tuple(given.shape)
+        for orientation in orientations(array, shape):
+            dumped = np.atleast_1d(orient(array, shape, orientation))[sample_index(shape)].astype(float)
+            if np.allclose(dumped, sketch(given), rtol=1e-2, atol=1e-3 * np.abs(dumped).max(initial=0)):
+                return True
+    return False
+
+
 class Matcher:
-    """`inputs` names the dump's copies of the model's inputs, and `unwritten` its fill patterns."""
+    """`arrays` are without the dump's inputs. `unwritten` names those that hold a fill pattern."""
 
     def __init__(
         self,
@@ -51,8 +63,6 @@ class Matcher:
     ) -> None:
         self._replay = replay
         self._arrays = {key: each for key, each in arrays.items() if is_float(each) and each.size}
-        self.inputs = {key for key, each in arrays.items() if self._is_input(each)}
-        self._arrays = {key: each for key, each in self._arrays.items() if key not in self.inputs}
         self.unwritten = {key: found for key, each in self._arrays.items() if (found := fill_pattern(each))}
         self._outputs = [value for value in replay.program.outputs.values() if value in replay.shapes]
         self._shortlist = Candidates(replay, self._arrays, channels_last)
@@ -61,15 +71,6 @@ class Matcher:
         self._taken: set[str] = set()
         self._forced: dict[str, Tensor] = {}
         self._candidates = self._shortlist.compare(sketches)
-
-    def _is_input(self, array: Array) -> bool:
-        for given in self._replay.program.inputs.values():
-            shape = tuple(given.shape)
-            for orientation in orientations(array, shape):
-                dumped = np.atleast_1d(orient(array, shape, orientation))[sample_index(shape)].astype(float)
-                if np.allclose(dumped, sketch(given), rtol=1e-2, atol=1e-3 * np.abs(dumped).max(initial=0)):
-                    return True
-        return False
 
     def _observe(self, trial: Match | None = None) -> dict[str, list[Match]]:
         sketches: dict[str, Array] = {}
@@ -108,6 +109,12 @@ class Matcher:
                 shapes = spell_shape(self._arrays[key].shape), spell_shape(self._replay.shapes[value])
                 raise BndiagError(f"--map: {key} is {shapes[0]}, which cannot be {name}, {shapes[1]}")
             self._accept(replace(min(fitting, key=lambda each: each.dissimilarity), by="option"))
+
+    def settle(self, matches: Sequence[Match]) -> None:
+        """Pairs that are already known, as those of the outputs are."""
+        for each in matches:
+            if each.key in self._arrays and each.key not in self.matches:
+                self._accept(each)
 
     @property
     def unmatched(self) -> list[str]:

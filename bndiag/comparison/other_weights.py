@@ -1,14 +1,26 @@
 """Comparing the weights outside the batch norms, where the reference cannot be run."""
 
+from collections import Counter
 from collections.abc import Iterator
+from itertools import islice
 
 import numpy as np
 
 from bndiag.loaders.weights import sole_attribute
 from bndiag.model import Model
-from bndiag.numerics.formats import Array
+from bndiag.numerics.formats import FP32, Array, FloatFormat, stored_as
 
 Weight = tuple[str, Array, float]
+_WEIGHTS_SAMPLED = 16
+
+
+def weights_format(model: Model) -> FloatFormat:
+    """fp16 or bf16 if the weights have been through that format, even if they are stored wider again."""
+    if model.stored_format.fraction_bits < FP32.fraction_bits:
+        return model.stored_format
+    filters = islice((array for _, array in model.weights() if array.ndim > 1), _WEIGHTS_SAMPLED)
+    formats = Counter(map(stored_as, filters))
+    return formats.most_common(1)[0][0] if formats else FP32
 
 
 def unlike_weights(model: Model, reference: Model) -> tuple[list[str], list[str]]:

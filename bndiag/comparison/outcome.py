@@ -2,19 +2,24 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from bndiag.analysis.error_sums import dot, worst
+from bndiag.backends.program import Step, Value
 from bndiag.comparison.anchors import Anchor
 from bndiag.comparison.diagnosis import all_edits
+from bndiag.comparison.edits import LayerEdit
 from bndiag.comparison.fitting import Explanation
 from bndiag.comparison.replay import Replay
 from bndiag.comparison.variants import OTHER_MODE, VARIANCE_SCALED
 from bndiag.evidence import Difference, Measurements
-from bndiag.records import Comparison, Drift, Skipped
+from bndiag.ranking import size_for_sorting
+from bndiag.records import Compared, Comparison, Drift, Skipped
 
 Side = Literal["reference", "actual"]
 _MOST_RUNS = 8
@@ -24,17 +29,21 @@ _MOST_RUNS = 8
 class Outcome:
     """The comparison of a model with one other side.
 
-    `exact_drift` is that of the model's exact run against the other side, and `corrected_drift`
-    what is left of it with every difference corrected. `residuals` goes by part. `unscanned`
-    stands in for the model's own scan where another runtime is the suspect. The default tolerance
-    rises to `least_tolerance`, which the dump's digits allow.
+    `drift`, `compared` and `not_compared` are what the verdict rests on; the rest explains. `exact_drift` is that of
+    the model's exact run against the other side, and `corrected_drift` what is left of it with every difference
+    corrected. `residuals` goes by part. `unscanned` stands in for the model's own scan where another runtime is the
+    suspect. The default tolerance rises to `least_tolerance`, which the dump's digits allow. `reference_drift` is
+    that of a reference model against its own exact run.
     """
 
     comparison: Comparison
     differences: list[Difference] = field(default_factory=list)
     drift: Drift | None = None
+    compared: Compared = "outputs"
+    not_compared: dict[str, str] = field(default_factory=dict)
     exact_drift: float | None = None
     corrected_drift: float | None = None
+    reference_drift: float = 0.0
     residuals: dict[str, float] = field(default_factory=dict)
     skipped: list[Skipped] = field(default_factory=list)
     assumptions: list[str] = field(default_factory=list)
@@ -51,32 +60,65 @@ def weigh(
 ) -> tuple[list[Difference], float, float]:
     """The differences, largest effect first; then the exact run's drift as it is, and with all corrected.
 
-    Of several differences, each is measured by the drift that it leaves when the others are corrected.
+    Of several differences, each is measured by the drift that it leaves when the others are corrected. Of many,
+    only those are run that count most to first order.
     """
     keep = [each.value for each in ends]
 
     def run(chosen: Sequence[Explanation]) -> dict[str, Tensor]:
-        return replay.run(keep, edits=all_edits(chosen))
+        offsets = {name: offset for each in chosen for name, offset in each.offsets.items()}
+
+        def shift(step: Step, values: Mapping[str, Value], results: dict[str, Value]) -> None:
+            results.update({name: results[name] + offsets[name] for name in results if name in offsets})
+
+        return replay.run(keep, edits=all_edits(chosen), also=shift) if chosen else replay.plain(keep)
 
     mending = [each for each in explanations if each.edits]
-    plain = replay.plain(keep)
-    corrected = run(mending) if mending else plain
+    plain, corrected = run([]), run(mending)
     errors = [each.error(plain[each.value]) for each in ends]
     total = sum(dot(each, each).item() for each in errors)
-    largest = sorted(mending, key=lambda each: -(each.residual or 0))[:_MOST_RUNS]
+    ranked = _by_likely_effect(replay, ends, explanations) if len(explanations) > _MOST_RUNS else explanations
     differences = []
-    for each in explanations:
-        difference = describe(each, side, replay)
-        if each in largest:
-            alone = run([other for other in mending if other is not each]) if len(mending) > 1 else plain
-            effects = (end.error(alone[end.value], corrected[end.value]) for end in ends)
-            along = sum(dot(effect, error).item() for effect, error in zip(effects, errors, strict=True))
-            effect = worst(*(end.drift(alone[end.value], corrected[end.value]) for end in ends))
-            share = along / total if total and math.isfinite(effect) else None
-            difference = replace(difference, effect=effect, share=share)
-        differences.append(difference)
-    differences.sort(key=lambda each: -math.inf if math.isnan(each.effect or 0) else -(each.effect or 0))
+    for each in ranked[:_MOST_RUNS]:
+        if each.edits:
+            without, with_it = run([other for other in mending if other is not each]), corrected
+        else:
+            without, with_it = corrected, run([*mending, each])
+        effects = (end.error(without[end.value], with_it[end.value]) for end in ends)
+        along = sum(dot(effect, error).item() for effect, error in zip(effects, errors, strict=True))
+        effect = worst(*(end.drift(without[end.value], with_it[end.value]) for end in ends))
+        share = along / total if each.edits and total and math.isfinite(effect) else None
+        differences.append(replace(describe(each, side, replay), effect=effect, share=share))
+    differences.sort(key=lambda each: -size_for_sorting(each.effect))
+    differences += [describe(each, side, replay) for each in ranked[_MOST_RUNS:]]
     return differences, judge(ends, plain), judge(ends, corrected)
+
+
+def _by_likely_effect(replay: Replay, ends: Sequence[Anchor], explanations: Sequence[Explanation]) -> list[Explanation]:
+    """By the derivative of the drift along each one's correction. One backward pass gives them all."""
+    device = ends[0].target.device
+    amounts = torch.zeros(len(explanations), dtype=torch.float64, device=device, requires_grad=True)
+
+    def blend(step: Step, values: Mapping[str, Value], results: dict[str, Value]) -> None:
+        site, name = replay.sites.get(step.name), step.outputs[0]
+        for amount, each in zip(amounts, explanations, strict=True):
+            edit, change = each.edits.get(site.layer if site else step.name), each.offsets.get(name)
+            if edit is not None:
+                change = (
+                    edit.apply(values[site.input] if site and isinstance(edit, LayerEdit) else results[name])
+                    - results[name]
+                )
+            if change is not None:
+                results[name] = results[name] + amount * change.detach()
+
+    with torch.enable_grad():
+        found = replay.run([each.value for each in ends], also=blend, gradients=True)
+        squared = torch.stack([each.error(found[each.value]).square().sum() for each in ends]).sum()
+    slopes = [0.0] * len(explanations)
+    with suppress(RuntimeError, NotImplementedError):  # a step without a derivative
+        slopes = torch.autograd.grad(squared, amounts)[0].nan_to_num(0).abs().tolist()
+    order = sorted(zip(slopes, explanations, strict=True), key=lambda pair: (-pair[0], -(pair[1].residual or 0)))
+    return [each for _, each in order]
 
 
 def describe(explanation: Explanation, side: Side, replay: Replay | None) -> Difference:

@@ -42,7 +42,7 @@ class Replay:
                 self._plain = self.run(outputs, steps=steps, observe=observe, also=lambda step, *_: done.add(step.name))
             except Unsupported as reason:
                 stop = next(step for step in steps if step.name not in done and not step.given)
-                self.skipped.append(Skipped(f"the comparison from {stop.name} on", str(reason)))
+                self.skipped.append(Skipped(f"the comparison from {stop.name} on", str(reason), "exact-run"))
                 lost = {step.name for step in downstream(steps, [stop.name])}
                 steps = [step for step in steps if step.name not in lost]
             else:

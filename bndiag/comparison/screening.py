@@ -74,6 +74,8 @@ class Screen:
             layer: torch.stack([row[index] for row in rows]).flatten(1).nan_to_num(0, 0, 0).cpu().numpy()
             for index, layer in enumerate(probes)
         }
+        self.blind = [layer for layer, slopes in self._slopes.items() if not slopes.any()]
+        """The layers behind a step without a derivative, of which nothing is known."""
         self._residual = np.eye(len(rows))[0] * error.norm().item()
 
     def _line(self, layer: str, edit: LayerEdit) -> Array:

@@ -45,18 +45,29 @@ class InputArrays:
     runs: Sequence[Mapping[str, Array]]
 
 
+@dataclass(frozen=True)
+class ConfiguredInputs:
+    """Inputs from the configuration, which give way to those of a dump that a flag names."""
+
+    given: Any
+
+
 def check_names(names: Any, specs: Sequence[InputSpec], option: str) -> None:
     for name in names:
         if name and name not in (spec.name for spec in specs):
             raise BndiagError(f"{option}: the model has no input {name!r}; it has {some(spec.name for spec in specs)}")
 
 
-def paths_in(inputs: Any) -> Iterator[Path]:
-    """The files and folders among whatever was given as inputs."""
+def named_paths(inputs: Any, name: str = "") -> Iterator[tuple[str, Path]]:
+    """The files and folders among whatever was given as inputs, each with the input that it is for, or ""."""
     if isinstance(inputs, str | os.PathLike):
-        yield Path(inputs)
+        yield name, Path(inputs)
     elif isinstance(inputs, InputFiles):
-        yield from (path for _, path in inputs.paths)
+        yield from inputs.paths
     elif isinstance(inputs, Mapping | list | tuple):
-        for each in inputs.values() if isinstance(inputs, Mapping) else inputs:
-            yield from paths_in(each)
+        for key, each in inputs.items() if isinstance(inputs, Mapping) else (("", each) for each in inputs):
+            yield from named_paths(each, key)
+
+
+def paths_in(inputs: Any) -> list[Path]:
+    return [path for _, path in named_paths(inputs)]

@@ -38,19 +38,22 @@ def load_checkpoint(path: Path, kind: Kind, settings: Settings) -> Model:
     assumptions: tuple[str, ...] = (f"the weights are the checkpoint's entry {key!r}",) if key else ()
     others = [other for other, (_, each) in entries.items() if other != key and _has_statistics(each)]
     others = [other for other in others if not key.startswith(join(other, ""))] if key not in entries else others
-    skipped: tuple[Skipped, ...] = (Skipped(f"entries {some(others)}", "choose one with --weights"),) if others else ()
+    skipped: tuple[Skipped, ...] = (
+        (Skipped(f"entries {some(others)}", "choose one with --weights", "other-weights"),) if others else ()
+    )
 
     if settings.factory or (is_module(holder) and not isinstance(holder, StandIn)):
         from bndiag.loaders import torch_module
 
-        module = holder
+        module, prefix = holder, ""
         if settings.factory:
             module, (prefix, *rivals) = torch_module.build(settings.factory, weights, path)
             assumptions += (f"the module's keys are those under {prefix!r}",) if prefix else ()
             skipped += tuple(
-                Skipped(f"the copy under {each!r}", f"choose it with --weights {each[:-1]}") for each in rivals
+                Skipped(f"the copy under {each!r}", f"choose it with --weights {each[:-1]}", "other-weights")
+                for each in rivals
             )
-        model = torch_module.load_module(module, settings, str(path))
+        model = replace(torch_module.load_module(module, settings, str(path)), key_prefix=prefix)
     else:
         try:
             layers = extract_layers(weights, settings.assume_epsilon)
@@ -64,7 +67,7 @@ def load_checkpoint(path: Path, kind: Kind, settings: Settings) -> Model:
             reason = "a state dict holds no architecture; pass --factory to run it"
             if weights.modules:
                 reason = "running this file runs its code; pass --trust if you know where it came from"
-            skipped += (Skipped("drift and shares", reason),)
+            skipped += (Skipped("drift and shares", reason, "not-run"),)
     assumptions, counters = model.assumptions + assumptions, _counters(content, weights)
     return replace(model, assumptions=assumptions, skipped=model.skipped + skipped, counters=counters)
 

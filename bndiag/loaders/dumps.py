@@ -38,6 +38,9 @@ class Dump:
     An array without a known shape is flat. `text_errors` is the RMS error that text made in each,
     `channels_last` the layout where a manifest gives it, and `untyped` names the raw files, whose
     dtype is a guess. `unread` names a folder's files that may hold tensors, in no known format.
+
+    A dump that bndiag wrote states its `precision` and lists its `outputs`, unless it is from a release
+    that saved `floats_only`.
     """
 
     path: str
@@ -46,6 +49,9 @@ class Dump:
     channels_last: dict[str, bool] = field(default_factory=dict)
     untyped: frozenset[str] = frozenset()
     unread: tuple[str, ...] = ()
+    precision: str | None = None
+    outputs: tuple[str, ...] | None = None
+    floats_only: bool = False
 
     def readings(self) -> Iterator[tuple["Dump", str | None]]:
         """The dump with its raw files read as each float type in turn, and that type."""
@@ -132,9 +138,8 @@ def _read_file(path: Path) -> Dump:
         kind = "other"
     if kind in SHAPED_KINDS:
         arrays = read_shaped(path, kind, name)
-        if METADATA_KEY in arrays:
-            _check_version(path, _parse_json(path, str(arrays.pop(METADATA_KEY))))
-        return Dump(str(path), [_numeric(arrays)])
+        header = _parse_json(path, str(arrays.pop(METADATA_KEY))) if METADATA_KEY in arrays else None
+        return _with_header(Dump(str(path), [_numeric(arrays)]), path, header)
     if kind == "text" or suffix in _TEXT_SUFFIXES:
         array, error = read_text_array(path)
         return Dump(str(path), [{name: array}], {name: error})
@@ -168,18 +173,22 @@ def _parse_json(path: Path, text: str) -> Any:
         raise damaged(path, summarize(error, 120)) from error
 
 
-def _check_version(path: Path, metadata: Any) -> None:
-    version = metadata.get("version", DUMP_VERSION) if isinstance(metadata, dict) else DUMP_VERSION
-    if version != DUMP_VERSION:
+def _with_header(dump: Dump, path: Path, header: Any) -> Dump:
+    if not isinstance(header, dict):
+        return dump
+    if (version := header.get("version", DUMP_VERSION)) != DUMP_VERSION:
         raise BndiagError(f"{path}: dump format {version} is newer than this bndiag reads; upgrade bndiag")
+    if not str(header.get("written_by")).startswith("bndiag"):
+        return dump
+    outputs = tuple(map(str, header["outputs"])) if isinstance(header.get("outputs"), list) else None
+    return replace(dump, precision=str(header.get("precision")), outputs=outputs, floats_only=outputs is None)
 
 
 def _read_manifest(path: Path) -> Dump:
     """The listed tensors, in the manifest's order."""
     sniff(path)
     manifest = _parse_json(path, decode(path.read_bytes()))
-    _check_version(path, manifest)
-    dump = Dump(str(path.parent), [{}])
+    dump = _with_header(Dump(str(path.parent), [{}]), path, manifest)
     try:
         entries = manifest.get("tensors", manifest) if isinstance(manifest, dict) else manifest
         if isinstance(entries, dict):

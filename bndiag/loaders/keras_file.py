@@ -50,7 +50,7 @@ def load_keras(path: Path, zipped: bool, settings: Settings) -> Model:
         assumptions.append(f"{some(reader.guessed, 2)} store three vectors, and are assumed to have no scale")
     if any(layer.epsilon_source == "assumed" for layer in layers):
         assumptions.append("Keras's own default epsilon is 0.001")
-    skipped = (Skipped("drift and shares", "Keras models are read, not run; export to ONNX for that"),)
+    skipped = (Skipped("drift and shares", "Keras models are read, not run; export to ONNX for that", "not-run"),)
     weights = Weights(arrays)
     return Model(
         str(path),

@@ -42,11 +42,13 @@ class OnnxSource:
     """A graph in running order, with its functions inlined and every node uniquely named.
 
     Large weights stay on disk as external data: in the model's own file, or in others beside it.
+    `crashes_onnxruntime` says that only this graph may be given to it, and not the file.
     """
 
     proto: onnx.ModelProto
     path: Path
     opset: int
+    crashes_onnxruntime: bool = False
 
     @property
     def folder(self) -> Path:
@@ -76,8 +78,8 @@ def load_onnx(path: Path) -> Model:
         _check_tensors(proto, path)
         _sort(proto.graph)
         names = _name_nodes(proto.graph)
-        _settle_optional_outputs(proto.graph)
-        source = OnnxSource(proto, path, opset or onnx.defs.onnx_opset_version())
+        unsafe = _settle_optional_outputs(proto.graph)
+        source = OnnxSource(proto, path, opset or onnx.defs.onnx_opset_version(), unsafe)
         layers, skipped = extract_layers(proto.graph, source.opset, source.folder, names)
         inputs = _inputs(proto.graph)
     except (ValueError, TypeError, LookupError, RuntimeError, onnx.checker.ValidationError) as error:
@@ -163,15 +165,21 @@ def _name_nodes(graph: onnx.GraphProto) -> dict[str, str]:
     return names
 
 
-def _settle_optional_outputs(graph: onnx.GraphProto) -> None:
-    """onnxruntime crashes on a batch norm whose optional outputs are empty names: drop or name them."""
+def _settle_optional_outputs(graph: onnx.GraphProto) -> bool:
+    """onnxruntime crashes on a batch norm whose optional outputs are empty names: drop or name them.
+
+    Returns whether there were any.
+    """
+    found = False
     for node in (node for each in all_graphs(graph) for node in each.node):
         if not is_op(node, "BatchNormalization"):
             continue
+        found |= not all(node.output)
         training_mode = attributes(node).get("training_mode")
         wanted = 3 if training_mode else 5 if any(node.output[1:]) else 1
         outputs = [*node.output, "", "", "", ""][:wanted]
         node.output[:] = [name or f"{node.name}:{index}" for index, name in enumerate(outputs)]
+    return found
 
 
 def _inputs(graph: onnx.GraphProto) -> tuple[InputSpec, ...]:

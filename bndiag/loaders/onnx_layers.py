@@ -25,7 +25,9 @@ def extract_layers(
     """The layers in running order. `names` maps each node's unique name to the one in the file."""
     layers = tuple(_layers(graph, Scope(graph, opset, folder), names))
     skipped = tuple(
-        Skipped(f"stored statistics of {layer.id}", f"not a constant in the file: {', '.join(layer.missing)}")
+        Skipped(
+            f"stored statistics of {layer.id}", f"not a constant in the file: {', '.join(layer.missing)}", "statistics"
+        )
         for layer in layers
         if layer.missing and layer.mode != "batch"
     )

@@ -8,6 +8,10 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
+_SAMPLED = 4096
+_FEWEST_FRACTIONS = 4
+"""Whole numbers, and a few others such as 0.5, fit a narrow format without ever having been in it."""
+
 
 @dataclass(frozen=True)
 class FloatFormat:
@@ -30,6 +34,10 @@ class FloatFormat:
     @property
     def smallest_normal(self) -> float:
         return 2.0**self.min_exponent
+
+    @property
+    def smallest_subnormal(self) -> float:
+        return 2.0 ** (self.min_exponent - self.fraction_bits)
 
     @property
     def largest(self) -> float:
@@ -67,6 +75,16 @@ def format_of(dtype: object) -> FloatFormat:
 
 def is_float(array: Array) -> bool:
     return array.dtype.name in STORAGE_FORMATS
+
+
+def stored_as(array: Array) -> FloatFormat:
+    """bf16 or fp16 if the values have been through that format, whatever their dtype is now; else fp32."""
+    if array.dtype.name in (BF16.dtype, FP16.dtype):
+        return format_of(array.dtype)
+    sample = np.nan_to_num(array.flat[:: max(1, array.size // _SAMPLED)].astype(np.float64), nan=0, posinf=0, neginf=0)
+    if np.unique(sample[sample % 1 != 0]).size < _FEWEST_FRACTIONS:
+        return FP32
+    return next((each for each in (BF16, FP16) if np.array_equal(each.round(sample), sample)), FP32)
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -17,6 +18,8 @@ from bndiag.version import __version__
 
 _MOST_CRASHES = 5
 _SECONDS = 600
+_LEAST_COVERAGE = 1 / 16
+"""One float type at ranks 2 to 5 gives nearly three times as much."""
 
 
 def probe_kernels(kernel: str | None, settings: Settings) -> Report:
@@ -38,6 +41,8 @@ def probe_kernels(kernel: str | None, settings: Settings) -> Report:
         for done, future in enumerate([(cpus if each.device == "cpu" else gpu).submit(_run, each) for each in jobs]):
             settings.progress("backends", done, len(jobs))
             probes += future.result()
+    for backend in backends if settings.device != "auto" or kernel else ():
+        probes += _check_coverage([each for each in probes if each.backend == backend], required=bool(kernel))
     if settings.device == "auto" and best.type == "cpu" and not kernel:
         absent = (Probe(name="matrix", backend=each, device="cuda", status="skipped") for each in backends)
         probes += [replace(each, note="there is no working CUDA GPU") for each in absent]
@@ -49,6 +54,21 @@ def probe_kernels(kernel: str | None, settings: Settings) -> Report:
     if name := device_name(best):
         versions |= {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version()), "gpu": name}
     return probe_report(probes, versions)
+
+
+def _check_coverage(probes: list[Probe], required: bool) -> list[Probe]:
+    """A runtime that was asked for must run something, and a user's kernel enough to mean something."""
+    forward = [each for each in probes if each.direction == "forward"]
+    ran, first = sum(each.status in ("pass", "fail") for each in forward), forward[0]
+    if not any(each.error is not None for each in forward):
+        reasons = Counter(each.note for each in forward)
+        raise BndiagError(
+            f"no probe could be run with {first.backend} on {first.device} ({reasons.most_common(1)[0][0]})"
+        )
+    if not required or ran >= _LEAST_COVERAGE * len(forward):
+        return []
+    note = f"it ran only {ran} of {len(forward)} cases, too few to vouch for it; test those with --export and --check"
+    return [Probe(name="coverage", backend=first.backend, device=first.device, status="fail", note=note)]
 
 
 def probe_report(probes: list[Probe], versions: dict[str, str]) -> Report:

@@ -24,7 +24,7 @@ class Results:
     """What a kernel gave: float64 arrays, channel-first, under the names of docs/probe.md.
 
     `refusal` is its reason for not running the case, `no_backward` for having no gradients, and
-    `fault` something wrong that is not a number.
+    `fault` and `backward_fault` something wrong that is not a number.
     """
 
     kernel: str = ""
@@ -33,6 +33,7 @@ class Results:
     no_backward: str | None = None
     fault: str | None = None
     note: str | None = None
+    backward_fault: str | None = None
 
 
 def blank(case: Case, backend: str, device: str, direction: str = "forward") -> Probe:
@@ -61,8 +62,8 @@ def judge(case: Case, results: Results, backend: str, device: str, strict: bool 
         if reason := results.refusal or (direction == "backward" and results.no_backward):
             refused = strict and case.name == "no-running-statistics"
             yield replace(probe, status="fail" if refused else "unsupported", note=reason)
-        elif results.fault:
-            yield replace(probe, status="fail", note=results.fault)
+        elif fault := results.fault or (direction == "backward" and results.backward_fault):
+            yield replace(probe, status="fail", note=fault)
         elif direction == "forward":
             yield _forward(probe, case, results, exact)
         elif names := [name for name in GRADIENTS if name in results.arrays]:

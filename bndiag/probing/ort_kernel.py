@@ -13,6 +13,7 @@ from bndiag.numerics.batch_norm import PARAMETER_NAMES
 from bndiag.numerics.formats import Array, numpy_dtype
 from bndiag.probing.cases import Case
 from bndiag.probing.judging import Results
+from bndiag.wording import spell_shape
 
 _OUTPUTS = ("y", "running_mean", "running_variance", "saved_mean", "saved_inverse_std")
 """Training mode as opset 13 has it, since the CUDA provider does not take the later form."""
@@ -57,6 +58,8 @@ class OrtKernel:
                 raise CannotRun("onnxruntime has no channel-last CUDA kernel for this")
         except CannotRun as error:
             return Results(kernel, refusal=str(error))
+        if (outputs["y"].shape, outputs["y"].dtype) != (x.shape, feeds["x"].dtype):
+            return Results(kernel, fault=f"the output is {outputs['y'].dtype} {spell_shape(outputs['y'].shape)}")
         arrays = {name: each.astype(np.float64) for name, each in outputs.items()}
         if as_rows:
             arrays["y"] = np.moveaxis(arrays["y"].reshape(np.moveaxis(case.x, 1, -1).shape), -1, 1)

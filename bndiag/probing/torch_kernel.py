@@ -11,9 +11,12 @@ from torch.nn import functional
 
 from bndiag.errors import summarize
 from bndiag.numerics.formats import Array
-from bndiag.probing.cases import Case
+from bndiag.probing.cases import Case, matrix
 from bndiag.probing.judging import GRADIENTS, Results
+from bndiag.wording import spell_shape
 
+_USUAL = ("float32", 4)
+"""The type and the rank that every kernel must take."""
 _TIMED_SHAPE, _REPEATS = (64, 256, 56, 56), 10
 
 
@@ -21,20 +24,35 @@ def _array(tensor: Tensor) -> Array:
     return tensor.detach().double().cpu().numpy()
 
 
+def _wrong_kind(y: object, x: Tensor) -> str | None:
+    if not isinstance(y, Tensor):
+        return f"it returned {type(y).__name__}, not a tensor"
+    if y.device != x.device:
+        return f"the output is on {y.device}, not on {x.device}"
+    if y.shape != x.shape:
+        return f"the output is {spell_shape(y.shape)}, not {spell_shape(x.shape)}"
+    return None if y.dtype == x.dtype else f"the output is {y.dtype}, not {x.dtype}"
+
+
 class TorchKernel:
     def __init__(self, device: torch.device, function: Callable[..., Tensor] | None = None, name: str = "") -> None:
         self._device, self._name = device, name
         self._function: Callable[..., Tensor] = function or functional.batch_norm
 
-    def run(self, case: Case, flush: bool) -> Results:
-        """Half-precision inputs get float32 parameters, as in mixed-precision training, which cuDNN demands."""
+    def _tensors(self, case: Case) -> list[Tensor]:
+        """x and the four parameters.
+
+        Half-precision inputs get float32 parameters, as in mixed-precision training, which cuDNN demands.
+        """
         dtype = getattr(torch, case.dtype)
         x = torch.tensor(case.x).to(self._device, dtype)
         x = x.movedim(1, -1).contiguous().movedim(-1, 1) if case.layout == "channels_last" else x
         wide = torch.promote_types(dtype, torch.float32)
-        scale, bias, mean, variance = (
-            torch.tensor(each).to(self._device, wide) for each in (case.scale, case.bias, case.mean, case.variance)
-        )
+        vectors = (case.scale, case.bias, case.mean, case.variance)
+        return [x, *(torch.tensor(each).to(self._device, wide) for each in vectors)]
+
+    def run(self, case: Case, flush: bool) -> Results:
+        x, scale, bias, mean, variance = self._tensors(case)
         leaves = [each.requires_grad_(case.gradient is not None) for each in (x, scale, bias)]
         statistics = (None, None) if case.mode == "batch" else (mean, variance)
         training, kernel = case.mode != "inference", self._name or "torch CPU"
@@ -54,6 +72,8 @@ class TorchKernel:
                 x, scale, bias = (each.detach() for each in leaves)
                 y = forward(x)
             torch.set_flush_denormal(False)
+            if fault := _wrong_kind(y, x):
+                return Results(kernel, fault=fault)
             arrays = {
                 "y": _array(y),
                 "x": _array(x),
@@ -61,13 +81,36 @@ class TorchKernel:
                 "running_variance": _array(variance),
             }
         except Exception as error:
-            return Results(kernel, refusal=summarize(error, 160))
-        if y.device != x.device:
-            return Results(kernel, fault=f"the output is on {y.device}, not on {x.device}")
+            reason = self._reason(error)
+            return Results(kernel, refusal=reason) if self._is_declared(error, case) else Results(kernel, fault=reason)
         if case.name == "training-float64" and not self._name:
             arrays |= _saved_statistics(x, scale, bias, case)
         results = Results(kernel, arrays)
         return results if case.gradient is None else self._backward(results, case, y, leaves)
+
+    def _reason(self, error: Exception) -> str:
+        return (f"it raised {type(error).__name__}: " if self._name else "") + summarize(error, 160)
+
+    def _is_declared(self, error: Exception, case: Case) -> bool:
+        """Whether raising means unsupported, and not broken.
+
+        A user's kernel says so with NotImplementedError, or by leaving out a whole type or rank, as cuDNN does.
+        """
+        if not self._name or isinstance(error, NotImplementedError):
+            return True
+        simplest = (each for each in matrix() if (each.layout, each.mode) == ("channels_first", "inference"))
+        for each in simplest:
+            if (each.dtype, each.x.ndim) == (case.dtype, case.x.ndim):
+                return (case.dtype, case.x.ndim) != _USUAL and not self._runs(each)
+        return False
+
+    def _runs(self, case: Case) -> bool:
+        x, scale, bias, mean, variance = self._tensors(case)
+        try:
+            self._function(x, mean, variance, scale, bias, False, case.momentum, case.epsilon)
+        except Exception:
+            return False
+        return True
 
     def _backward(self, results: Results, case: Case, y: Tensor, leaves: list[Tensor]) -> Results:
         if not y.requires_grad:
@@ -76,7 +119,9 @@ class TorchKernel:
             found = torch.autograd.grad(y, leaves, torch.tensor(case.gradient).to(y), materialize_grads=True)
             arrays = {**results.arrays, **dict(zip(GRADIENTS, map(_array, found), strict=True))}
         except Exception as error:
-            return replace(results, no_backward=summarize(error, 160))
+            if not self._is_declared(error, case):
+                return replace(results, backward_fault=self._reason(error))
+            return replace(results, no_backward=self._reason(error))
         profiled = case.name == "channels-last-backward" and y.is_cuda
         return replace(results, arrays=arrays, note=self._profile_backward() if profiled else None)
 

@@ -30,7 +30,7 @@ _LOCAL_HEADER, _CENTRAL_HEADER, _DESCRIPTOR = 30, 46, b"PK\x07\x08"
 
 class CheckpointEditor:
     def __init__(self, model: Model, settings: Settings) -> None:
-        self._path, self._entry = Path(model.path), settings.weights
+        self._path, self._entry, self._prefix = Path(model.path), settings.weights, model.key_prefix
         self._kind = sniff(self._path)
         if self._kind == "pt2":
             raise BndiagError(f"{model.path}: a .pt2 file cannot be repaired; fix the checkpoint, and export it again")
@@ -43,8 +43,8 @@ class CheckpointEditor:
     def _path_of(self, module: str) -> str | None:
         """A factory's modules can stand under a wrapper's prefix in the file."""
         paths = {key.rpartition(".")[0] for key in self._weights.tensors}
-        found = [module] if module in paths else [each for each in paths if each.endswith(f".{module}")]
-        return min(found, key=len) if found else "" if paths == {""} else None
+        path = self._prefix + module
+        return path if path in paths else self._prefix[:-1] if paths == {self._prefix[:-1]} else None
 
     def _keys(self, layer: Layer) -> dict[str, str]:
         path = self._path_of(layer.id)

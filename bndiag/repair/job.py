@@ -1,108 +1,183 @@
-"""One repair, from the diagnosis to the file in its place."""
+"""One run of fix, from the diagnosis to the file in its place."""
 
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from bndiag.analysis.error_sums import peak
 from bndiag.backends.program import is_float
-from bndiag.comparison.batches import Batch, batches, start_model
+from bndiag.comparison.batches import Batch, followed_batches, start_model
 from bndiag.errors import BndiagError
 from bndiag.evidence import Evidence, Measurements
 from bndiag.files import atomic_file, check_writable
-from bndiag.gating.policy import Policy, judge
 from bndiag.loaders import load_model
+from bndiag.loaders.weights import to_array
 from bndiag.model import Model
-from bndiag.numerics.formats import FP16, FP32
+from bndiag.numerics.formats import FP16, FP32, Array
 from bndiag.pipeline import examine
 from bndiag.records import ModelReport, Repair, Run, Skipped
+from bndiag.repair.draft import Draft, Mend, drafted
 from bndiag.repair.editor import Editor
-from bndiag.repair.plan import Plan
-from bndiag.repair.recalibration import Recalibration
-from bndiag.repair.verification import check_drift, check_layers, function_change
+from bndiag.repair.proof import Disproved, Proof, Prover
+from bndiag.repair.repairs import centring, flushing, recalibration, reference, rescaling
 from bndiag.rules import apply_rules
 from bndiag.settings import DEFAULT_TOLERANCES, Settings
+from bndiag.verdict.decision import decide
+from bndiag.verdict.policy import Policy
+from bndiag.wording import suggestion
+
+KINDS = (*reference.KINDS, recalibration.KIND, centring.KIND, rescaling.KIND, flushing.KIND)
 
 
 @dataclass(frozen=True)
 class Request:
+    """`protected` are the other files that this run reads, and `skip` the repairs to leave out, as KIND[:LAYER]."""
+
     output: Path
     reference: Any = None
     recalibrate: bool = False
     force: bool = False
     dry_run: bool = False
     protected: Sequence[Path] = ()
-    """The other files that this run reads."""
+    skip: Sequence[str] = ()
+
+    def wants(self, mend: Mend) -> bool:
+        places = (layer for kind, _, layer in (each.partition(":") for each in self.skip) if kind == mend.kind)
+        return not any(layer in ("", mend.layer) or fnmatchcase(mend.layer, layer) for layer in places)
+
+
+@dataclass(frozen=True)
+class _Copy:
+    draft: Draft
+    files: list[Path]
+    keep_in_fp32: tuple[str, ...]
+    proof: Proof
 
 
 def repair(path: Path, inputs: Any, request: Request, settings: Settings) -> ModelReport:
     """The report on the repaired file, under the original's path."""
+    for kind in (kind for each in request.skip if (kind := each.partition(":")[0]) not in KINDS):
+        raise BndiagError(f"--skip: {kind!r} is no kind of repair; {suggestion(kind, KINDS)}")
     model = load_model(path, settings)
     protected = [path, *request.protected, *(model.source.data_files() if model.framework == "onnx" else ())]
     _check_destination(request.output, protected, request)
     if request.recalibrate and inputs is None:
         raise BndiagError("--recalibrate needs representative samples; pass them with --input")
     editor = _editor(model, settings)
-    examined = examine(model, inputs, settings, request.reference)
-    before, used = examined.report, examined.inputs
-    as_stored = replace(settings, precision=None)
-    first = _first_batch(model, used, as_stored) if before.drift or request.recalibrate else None
-    plan = Plan(first.program.layers if first else model.layers, editor)
-    if not plan.layers:
+    before = examine(model, inputs, settings, request.reference)
+    prover = Prover(model, before, inputs, request.reference, settings)
+    layers = prover.first_batch.program.layers if prover.first_batch else model.layers
+    if not layers:
         raise BndiagError(f"{path}: no batch norm is left to repair; export the model with them kept")
-
-    for difference in sorted(examined.differences, key=lambda each: each.rule == "parameter-mismatch"):
-        plan.follow(difference)
-    if request.recalibrate:
-        everywhere = any(each.rule == "stale-statistics" and each.layer is None for each in before.findings)
-        recalibration = Recalibration(plan.layers, plan.intended, everywhere)
-        recalibration.run(lambda: batches(start_model(model, inputs, as_stored)[0]))
-        plan.recalibrate(recalibration.statistics)
-    plan.centre(
-        {site.layer: first.actual[site.input].ndim for site in first.program.sites if site.input in first.actual}
-        if first
-        else {}
-    )
-    if settings.precision == "fp16":
-        plan.rescale_for_fp16()
-    plan.flush_subnormals()
-    keep = tuple(map(editor.step_name, _to_keep_in_fp32(plan, first))) if settings.precision == "fp16" else ()
-    del first
+    survey = Draft(layers, editor)
+    mends = list(_worthwhile(survey, _proposals(survey, prover, request), request))
 
     with tempfile.TemporaryDirectory(prefix="bndiag-") as folder:
-        draft = Path(folder, request.output.name)
-        files = editor.write(draft)
-        written = load_model(draft, settings)
-        check_layers(plan, written)
-        after = examine(written, inputs, settings, request.reference).report
-        change = function_change(model, written, plan, used, as_stored) if before.drift else None
-        if not request.recalibrate:  # which means to change the outputs
-            check_drift(before, after)
+
+        def attempt(chosen: Sequence[Mend]) -> _Copy:
+            draft, file = drafted(layers, _editor(model, settings), chosen), Path(folder, request.output.name)
+            wide = _to_keep_in_fp32(draft, prover.first_batch) if settings.precision == "fp16" else ()
+            keep = tuple(map(draft.editor.step_name, wide))
+            return _Copy(draft, draft.editor.write(file), keep, prover.prove(draft, file))
+
+        copy, dropped = _largest_proved(mends, attempt)
         if not request.dry_run:
-            for file in files[:-1]:
+            for file in copy.files[:-1]:
                 _check_destination(request.output.with_name(file.name), protected, request)
-            for file in files:
+            for file in copy.files:
                 with file.open("rb") as source, atomic_file(request.output.with_name(file.name)) as target:
                     shutil.copyfileobj(source, target)
 
-    skipped = list(plan.skipped)
-    if model.framework == "pytorch" and any(each.kind in ("rescaling", "cancellation") for each in plan.changes):
-        skipped.append(Skipped("further training", "the repaired checkpoint is for inference only"))
+    skipped = [*reference.left_alone(before.differences, survey.layers), *dropped, *copy.draft.skipped]
+    if model.framework == "pytorch" and any(
+        each.kind in (rescaling.KIND, centring.KIND) for each in copy.draft.changes
+    ):
+        skipped.append(Skipped("further training", "the repaired checkpoint is for inference only", "repair"))
+    return _report(copy, before.report, skipped, request)
+
+
+def _proposals(draft: Draft, prover: Prover, request: Request) -> Iterator[Mend]:
+    """Those that alter the function come first. Each is asked for once `draft` holds those before it."""
+    model, before, settings = prover.original, prover.before, prover.settings
+    yield from reference.mends(before.differences, draft.layers)
+    if request.recalibrate:
+        everywhere = any(each.rule == "stale-statistics" and each.layer is None for each in before.report.findings)
+        as_stored = replace(settings, precision=None)
+        estimation = recalibration.Recalibration(draft.layers, draft.intended, everywhere)
+        yield from recalibration.mends(
+            estimation.run(lambda: followed_batches(start_model(model, prover.inputs, as_stored)[0]))
+        )
+    layers = list(draft.layers.values())
+    yield from centring.mends(layers, _input_types(prover.first_batch))
+    if settings.precision == "fp16":
+        yield from rescaling.mends(layers)
+    yield from flushing.mends(layers)
+
+
+def _worthwhile(draft: Draft, proposals: Iterator[Mend], request: Request) -> Iterator[Mend]:
+    """Those that the user wants, and that do or say something."""
+    for each in filter(request.wants, proposals):
+        said = len(draft.changes), len(draft.source_changes), len(draft.skipped)
+        each.apply(draft, draft.layers[each.layer])
+        if said != (len(draft.changes), len(draft.source_changes), len(draft.skipped)):
+            yield each
+
+
+def _largest_proved(mends: Sequence[Mend], attempt: Callable[[Sequence[Mend]], _Copy]) -> tuple[_Copy, list[Skipped]]:
+    """The copy with all repairs; or, if that is disproved, without those that halving shows to be the cause."""
+    accepted, dropped, pending, last = list[Mend](), list[Skipped](), [list(mends)], None
+    while pending:
+        group = pending.pop(0)
+        try:
+            last = attempt([*accepted, *group])
+            accepted += group
+        except Disproved as reason:
+            last = None  # its files have taken the place of the last proved ones
+            if not group:
+                raise _nothing_proved(str(reason)) from reason
+            if len(group) > 1:
+                pending[:0] = [group[: len(group) // 2], group[len(group) // 2 :]]
+            else:
+                dropped.append(
+                    Skipped(f"the {group[0].kind} repair of {group[0].layer}", f"with it, {reason}", "repair")
+                )
+    copy = last or (attempt(accepted) if accepted else None)
+    if copy is None or (dropped and not (copy.draft.changes or copy.draft.source_changes)):
+        raise _nothing_proved(f"{dropped[0].what}: {dropped[0].reason}")
+    return copy, dropped
+
+
+def _nothing_proved(reason: str) -> BndiagError:
+    return BndiagError(f"the repair failed its verification, so nothing was written: {reason}")
+
+
+def _report(copy: _Copy, before: ModelReport, skipped: Sequence[Skipped], request: Request) -> ModelReport:
+    after = copy.proof.report
     record = Repair(
         output=str(request.output),
         written=not request.dry_run,
-        changes=tuple(plan.changes),
-        source_changes=tuple(plan.source_changes),
-        keep_in_fp32=keep,
+        changes=tuple(copy.draft.changes),
+        source_changes=tuple(copy.draft.source_changes),
+        keep_in_fp32=copy.keep_in_fp32,
         drift_before=before.drift.relative_error if before.drift else None,
         drift_after=after.drift.relative_error if after.drift else None,
-        function_change=change,
+        function_change=copy.proof.function_change,
+        proved=tuple(copy.proof.proved),
+        not_proved=tuple(copy.proof.not_proved),
     )
-    report = replace(after, path=str(path), repair=record, skipped=(*after.skipped, *skipped))
-    return judge(report, Policy(drift_accepted=True))
+    report = replace(after, path=before.path, repair=record, skipped=(*after.skipped, *skipped))
+    return decide(report, Policy(drift_accepted=True, needs_outputs=False))
+
+
+def _input_types(batch: Batch | None) -> dict[str, Array]:
+    if batch is None:
+        return {}
+    inputs = {site.layer: batch.actual.get(site.input) for site in batch.program.sites}
+    return {layer: to_array(x.new_empty((0,) * x.ndim)) for layer, x in inputs.items() if x is not None}
 
 
 def _check_destination(path: Path, protected: Sequence[Path], request: Request) -> None:
@@ -123,14 +198,10 @@ def _editor(model: Model, settings: Settings) -> Editor:
     return CheckpointEditor(model, settings)
 
 
-def _first_batch(model: Model, inputs: Any, settings: Settings) -> Batch:
-    return next(batches(start_model(model, inputs, settings)[0]))
-
-
-def _to_keep_in_fp32(plan: Plan, batch: Batch | None) -> list[str]:
+def _to_keep_in_fp32(draft: Draft, batch: Batch | None) -> list[str]:
     """The layers that fp16 still cannot hold, and the steps that make or read an activation beyond its range."""
     run = Run(precision="fp16", tolerance=DEFAULT_TOLERANCES["fp16"])
-    findings = apply_rules(Evidence("", FP16, Measurements(list(plan.layers.values()), run)))
+    findings = apply_rules(Evidence("", FP16, Measurements(list(draft.layers.values()), run)))
     parts = [each.layer for each in findings if each.rule in ("precision-overflow", "zero-denominator") and each.layer]
     if batch:
         sizes = {name: peak(value) for name, value in batch.actual.items() if is_float(value)}

@@ -3,9 +3,10 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import PurePath
 
-from bndiag.records import Finding, ModelReport, Report, Trend
-from bndiag.wording import count
+from bndiag.records import Finding, ModelReport, Repair, Report, Trend
+from bndiag.wording import count, some
 
 
 def figure(value: float | None) -> str:
@@ -33,12 +34,43 @@ def verdict(model: ModelReport) -> str:
         line = f"{found or 'no errors'} in {count(layers, 'BN layer')}" if layers else "no BN layers to check"
     else:
         made_up = " on made-up inputs" * (model.run.input_source in ("random", "statistics"))
-        line = model.status.upper() + made_up + (f" with {found}" if found else "")
-    if model.drift is None:
-        return f"{line}; drift not measured"
-    side = "within" if model.drift.relative_error <= model.run.tolerance else "over"
-    limit = f"{model.run.tolerance:.1e}".replace(".0e", "e")
-    return f"{line}; {'partial ' * model.drift.partial}drift {model.drift.relative_error:.1e}, {side} {limit}"
+        status = "COULD NOT BE CHECKED" if model.status == "error" else model.status.upper()
+        line = status + made_up * (model.status != "error") + (f" with {found}" if found else "")
+    parts = [line, _evidence(model, model.run.tolerance)]
+    if model.status != "reported" and model.coverage and model.coverage.not_compared:
+        parts.append(f"{some(model.coverage.not_compared, 2)} not compared")
+    if any(each.kind == "baseline" for each in model.skipped):
+        parts.append("not fully compared with the baseline")
+    return "; ".join(parts + (unproved(model.repair) if model.repair else []))
+
+
+def unproved(repair: Repair) -> list[str]:
+    return [f"not proved: {', '.join(repair.not_proved)}"] if repair.not_proved else []
+
+
+def _evidence(model: ModelReport, tolerance: float) -> str:
+    """What was compared with what, and how that came out."""
+    drift, coverage = model.drift, model.coverage
+    if drift is None and coverage and coverage.compared == "weights":
+        agree = model.status != "error" and not any(each.cause and each.severity == "error" for each in model.findings)
+        return "weights match; outputs not compared" if agree else "only weights compared"
+    if drift is None:
+        judged = model.status in ("passed", "failed") and not (coverage and coverage.not_compared)
+        return "statistics checked; outputs not compared" if judged else "drift not measured"
+    against = short_name(drift.against)
+    if unequal := next((each for each in drift.outputs if each.mismatch), None):
+        return f"the output {unequal.name} differs from {against}: {unequal.mismatch}"
+    side = "over" if drift.differs(tolerance) else "within"
+    limit = f"{tolerance:.1e}".replace(".0e", "e") if tolerance else "0"
+    found = f"drift {drift.relative_error:.1e} from {against}, {side} {limit}"
+    if coverage and coverage.compared == "inner-tensors":
+        return f"compared only as far as {some((each.name for each in drift.outputs), 2)}: {found}"
+    return "partial " * drift.partial + found
+
+
+def short_name(against: str) -> str:
+    """A file's name alone; the report has its whole path elsewhere."""
+    return PurePath(against).name or against
 
 
 def gravity(model: ModelReport) -> str:
@@ -67,6 +99,14 @@ def title(finding: Finding) -> str:
     return finding.rule + (f" at {finding.layer}" if finding.layer else "")
 
 
+def since_baseline(drift: float) -> str:
+    return (
+        f"the float64 outputs are {figure(drift)} from the baseline's"
+        if drift
+        else "the outputs are as in the baseline"
+    )
+
+
 def context(model: ModelReport) -> Iterator[tuple[str, str]]:
     """Labelled lines on what ran, what was assumed and what was skipped."""
     if run := model.run:
@@ -81,6 +121,8 @@ def context(model: ModelReport) -> Iterator[tuple[str, str]]:
     if model.repair:
         yield from (("changed", f"{each.layer}: {each.description}") for each in model.repair.changes)
         yield from (("source", each) for each in model.repair.source_changes)
+    if model.coverage and model.coverage.baseline_drift is not None:
+        yield "baseline", since_baseline(model.coverage.baseline_drift)
     if model.drift and model.drift.summary:
         yield "drift", model.drift.summary
     yield from (("skipped", f"{each.what}: {each.reason}") for each in model.skipped)

@@ -26,6 +26,7 @@ RULES = (
     "batch-statistics",
     "untrained-statistics",
     "stale-statistics",
+    "output-mismatch",
     "epsilon-mismatch",
     "epsilon-formula",
     "parameter-mismatch",
@@ -59,7 +60,7 @@ def apply_rules(evidence: Evidence) -> list[Finding]:
     findings: list[Finding] = []
     for name in RULES:
         if check := getattr(_module(name), "check", None):
-            findings += check(replace(evidence, earlier=tuple(findings)))
+            findings += check(replace(evidence, earlier=(*evidence.earlier, *findings)))
     return findings
 
 

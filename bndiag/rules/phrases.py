@@ -7,7 +7,7 @@ import numpy as np
 
 from bndiag.evidence import Difference, Evidence
 from bndiag.model import Layer
-from bndiag.numerics.formats import Array
+from bndiag.numerics.formats import FP32, Array
 from bndiag.records import Finding, Severity
 from bndiag.wording import some
 
@@ -62,19 +62,27 @@ def where(difference: Difference) -> str:
     )
 
 
+def is_harmless(difference: Difference) -> bool:
+    """Whether correcting it was seen to move the outputs by less than float32 can show."""
+    return difference.effect is not None and difference.effect < FP32.unit_roundoff
+
+
 def confirmation(difference: Difference, evidence: Evidence) -> str:
     """What running the model with the difference corrected has shown."""
     drift, left, effect = evidence.measured.drift, evidence.corrected_drift, difference.effect
-    if drift is None or left is None or effect is None:
+    if effect is None:
         return ""
-    whole = left < drift.relative_error / 4 and effect > 4 * left and abs((difference.share or 0) - 1) < 0.01
-    if whole or not np.isfinite(effect):
-        return f"; with that change the drift falls from {drift.relative_error:.1e} to {left:.1e}"
-    return f"; that alone moves the output by {effect:.1e}"
+    if is_harmless(difference):
+        return "; on these inputs that does not reach the outputs"
+    if drift is not None and left is not None and np.isfinite(left) and not left >= drift.relative_error / 4:
+        whole = effect > 4 * left and abs((difference.share or 0) - 1) < 0.01
+        if whole or not np.isfinite(effect):
+            return f"; with that change the drift falls from {drift.relative_error:.1e} to {left:.1e}"
+    return f"; that alone moves the output by {effect:.1e}" if np.isfinite(effect) else ""
 
 
 def mismatch(difference: Difference, evidence: Evidence, message: str, remedy: str, **changes: Any) -> Finding:
-    """The error for a difference that was fitted and confirmed."""
+    """The error for a difference that was fitted and confirmed; a warning if it does not reach the outputs."""
     finding = Finding(
         rule=difference.rule,
         severity="error",
@@ -84,7 +92,8 @@ def mismatch(difference: Difference, evidence: Evidence, message: str, remedy: s
         remedy=remedy,
         cause=difference.cause,
     )
-    return replace(finding, **changes)
+    finding = replace(finding, **changes)
+    return replace(finding, severity="warning") if is_harmless(difference) else finding
 
 
 def matters(difference: Difference, evidence: Evidence) -> Severity:

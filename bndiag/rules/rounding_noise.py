@@ -19,12 +19,20 @@ from bndiag.rules.phrases import other_side
 from bndiag.settings import DEFAULT_TOLERANCES
 
 NAME = "rounding-noise"
+_HEADROOM = 2
+"""A tolerance that is advised is this many times the drift, so that it passes no more than it must."""
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
     measured = evidence.measured
     drift, precision = measured.drift, measured.run.precision
-    if drift is None or measured.suspects or measured.non_finite or evidence.has_error():
+    if (
+        drift is None
+        or any(each.mismatch for each in drift.outputs)
+        or measured.suspects
+        or measured.non_finite
+        or evidence.has_error()
+    ):
         return
     if not shares_are_whole(drift.explained) or min(drift.shares.values()) < -1:
         return
@@ -32,6 +40,9 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     if evidence.over_tolerance and not drift.relative_error <= 3 * traced:
         return  # the shares describe the traced run, and the deployed one is much worse
     if evidence.over_tolerance or precision in ("tf32", "fp16", "bf16"):
+        # Sound steps can still add up to more than rounding should, where the model magnifies their errors.
+        modest = evidence.over_tolerance and drift.relative_error <= _HEADROOM * DEFAULT_TOLERANCES[precision]
+        accept = f", or accept it with --tolerance {_HEADROOM * drift.relative_error:.0e}" if modest else ""
         kind, share = next(iter(drift.shares.items()))
         wider = "turn TF32 off" if precision == "tf32" else "use a wider precision"
         if kind.startswith("flipped"):  # values near a boundary fall to either side, in any precision
@@ -39,22 +50,31 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         yield Finding(
             rule=NAME,
             severity="warning" if evidence.over_tolerance else "note",
-            message=f"the drift of {drift.relative_error:.1e} is {precision} rounding, {share:.0%} of it in {kind}; "
-            "no layer is at fault",
-            remedy=f"{wider}, or accept it with --tolerance",
+            message=f"the drift of {drift.relative_error:.1e} from {drift.against} is {precision} rounding, "
+            f"{share:.0%} of it in {kind}; no layer is at fault",
+            remedy=wider + accept,
             cause=precision,
         )
 
 
 def report(difference: Difference, evidence: Evidence) -> Finding:
-    cause, expected = difference.cause, evidence.measured.run.precision != "fp32" and not evidence.over_tolerance
-    shape = "the digits lost in text" if cause == "text" else f"{cause} rounding"
-    better = {"text": "with more digits", "tf32": "with TF32 off"}.get(cause, "in fp32")
-    return Finding(
-        rule=NAME,
-        severity="note" if expected else "warning",
-        message=f"{other_side(difference)} departs by about {difference.residual:.1e} a tensor, with the size "
-        f"and shape of {shape}" + ("" if evidence.has_error() else "; no layer is at fault"),
-        remedy=f"make it again {better}, or accept it with --tolerance {DEFAULT_TOLERANCES.get(cause, '')}".rstrip(),
-        cause=cause,
-    )
+    cause, drift = difference.cause, evidence.measured.drift
+    expected = evidence.measured.run.precision != "fp32" and not evidence.over_tolerance
+    shape = {
+        "text": "the digits lost in text",
+        "tf32": "convolutions and matrix products on 10-bit operands, as in TF32 on a GPU or with fp16 weights",
+    }.get(cause, f"{cause} rounding")
+    better = {"text": "with more digits", "tf32": "with TF32 off and fp32 weights"}.get(cause, "in fp32")
+    message = f"{other_side(difference)} departs by about {difference.residual:.1e} a tensor, "
+    message += f"with the size and shape of {shape}"
+    remedy = f"run both sides {better}" if cause != "text" else f"write the dump again {better}"
+    if (
+        drift
+        and not evidence.has_error()
+        and drift.relative_error <= DEFAULT_TOLERANCES.get(cause, DEFAULT_TOLERANCES["fp16"])
+    ):
+        message += "; no layer is at fault"
+        remedy += (
+            f", or accept it with --tolerance {_HEADROOM * drift.relative_error:.0e}" if evidence.over_tolerance else ""
+        )
+    return Finding(rule=NAME, severity="note" if expected else "warning", message=message, remedy=remedy, cause=cause)

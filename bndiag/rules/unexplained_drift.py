@@ -10,12 +10,16 @@ Remedy: Look at the step with `--layer`, and try another backend, device or prec
 whether the error follows the runtime or the model.
 """
 
+import math
 from collections.abc import Iterator
 
 from bndiag.evidence import Difference, Evidence
-from bndiag.records import Finding
+from bndiag.records import OWN_EXACT_RUN, Finding
+from bndiag.rules.phrases import is_harmless
 
 NAME = "unexplained-drift"
+_SIDE_ISSUE = 1 / 10
+"""Beside an error, a departure that moves the outputs by less than this part of what is left is a warning."""
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
@@ -23,7 +27,14 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     explained = evidence.has_error() or any(each.rule == "rounding-noise" for each in evidence.earlier)
     if measured.drift is None or not evidence.over_tolerance or explained:
         return
-    message = f"the drift of {measured.drift.relative_error:.1e} is over the tolerance of {measured.run.tolerance:.2g}"
+    drift = measured.drift
+    message = f"the drift of {drift.relative_error:.1e} from {drift.against} "
+    message += f"is over the tolerance of {measured.run.tolerance:.2g}"
+    if unequal := next((each for each in drift.outputs if each.mismatch), None):
+        message = f"the output {unequal.name} differs: {unequal.mismatch}"
+    remedy = "try another --backend, --device or --precision, to see whether the runtime or the model causes it"
+    if drift.against != OWN_EXACT_RUN and not drift.shares:
+        remedy = "check that both sides had the same inputs; a dump of more layers narrows it"
     culprit = next((measured.parts[each] for each in measured.suspects if evidence.confirmation(each)), None)
     if culprit:
         message += (
@@ -34,18 +45,27 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         severity="error",
         layer=culprit.name if culprit else None,
         message=message,
-        remedy="try another --backend, --device or --precision, to see whether the runtime or the model causes it",
+        remedy=remedy,
     )
 
 
 def report(difference: Difference, evidence: Evidence) -> Finding:
     left, tolerance = evidence.corrected_drift, evidence.measured.run.tolerance
     unaccounted = difference.cause != "unexplained" or left is None or not left <= tolerance
+    minor = difference.effect is not None and left is not None and difference.effect < _SIDE_ISSUE * left
+    remedy = "compare that step's weights, attributes and inputs on both sides; a dump of more layers narrows it"
+    if difference.cause == "reference-runtime":
+        remedy = "scan the reference, to see which of its steps loses the digits"
+    effect = (
+        f"; that moves the output by {difference.effect:.1e}"
+        if difference.effect and math.isfinite(difference.effect)
+        else ""
+    )
     return Finding(
         rule=NAME,
-        severity="error" if unaccounted else "warning",
+        severity="error" if unaccounted and not (minor and evidence.has_error()) else "warning",
         layer=difference.parts[0] if difference.parts else None,
-        message=f"unexplained: {difference.how}",
-        remedy="compare that step's weights, attributes and inputs on both sides; a dump of more layers narrows it",
+        message=f"unexplained: {difference.how}{'' if is_harmless(difference) else effect}",
+        remedy=remedy,
         cause=difference.cause,
     )

@@ -9,11 +9,11 @@ import bndiag
 from bndiag.errors import BndiagError
 from bndiag.records import Report
 from bndiag.settings import Progress
-from bndiag_cli.options import JUDGING, REPORTING, RUNNING, Given, shares
+from bndiag_cli.options import JUDGING, REFERENCE, REPORTING, RUNNING, Given, shares
 from bndiag_cli.output import deliver
 
 
-@shares("ref", "map", *RUNNING, *JUDGING, *REPORTING)
+@shares(*REFERENCE, *RUNNING, *JUDGING, *REPORTING)
 def fix(
     model: Annotated[Path, typer.Argument(help="An ONNX file or a PyTorch checkpoint.")],
     output: Annotated[Path | None, typer.Option("--output", "-o", metavar="OUT", help="The copy to write.")] = None,
@@ -22,6 +22,9 @@ def fix(
     ] = False,
     force: Annotated[bool, typer.Option("--force", help="Replace OUT if it exists.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Verify the repair, and write nothing.")] = False,
+    skip: Annotated[
+        list[str] | None, typer.Option(metavar="KIND[:LAYER]", help="Leave out this repair, such as cancellation:bn1.")
+    ] = None,
     **shared: Any,
 ) -> None:
     """Write a repaired copy of a model, and prove it by running it.
@@ -41,6 +44,6 @@ def fix(
         if any(each.resolve() == copy.resolve() for each in given.get("report", ())):
             raise BndiagError(f"{copy} is both the copy and a report; give each its own name")
         flags: dict[str, Any] = {"recalibrate": recalibrate, "force": force, "dry_run": dry_run, "progress": progress}
-        return bndiag.fix(model, copy, given.inputs, **given.keywords, **flags)
+        return bndiag.fix(model, copy, given.inputs, skip=skip or (), **given.keywords, **flags)
 
     deliver("fix", work, given, [model])

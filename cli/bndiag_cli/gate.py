@@ -8,11 +8,11 @@ import typer
 
 import bndiag
 from bndiag.configuration import configured_files
-from bndiag_cli.options import JUDGING, REPORTING, RUNNING, Given, shares
+from bndiag_cli.options import JUDGING, REFERENCE, REPORTING, RUNNING, Given, shares
 from bndiag_cli.output import deliver
 
 
-@shares("ref", "actual", "map", *RUNNING, *JUDGING, "static", *REPORTING)
+@shares(*REFERENCE, "actual", *RUNNING, *JUDGING, "static", *REPORTING)
 def gate(
     models: Annotated[
         list[Path] | None, typer.Argument(metavar="MODEL", help="Files or folders. Default: the configured ones.")

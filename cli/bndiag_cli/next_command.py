@@ -9,7 +9,7 @@ from rich.text import Text
 
 from bndiag.configuration import find_configuration
 from bndiag.records import Finding, ModelReport, Report
-from bndiag_cli.options import JUDGING, RUNNING, Given, quoted
+from bndiag_cli.options import JUDGING, REFERENCE, RUNNING, Given, quoted
 from bndiag_cli.terminal import text
 
 _LABEL = "next    "
@@ -36,7 +36,7 @@ def _next_command(report: Report, given: Given) -> list[str]:
         return ["probe", *given.words(("kernel", "check", "device", "backend")), "--all", "--report", "probes.csv"]
     flagged = given
     for model in (each for each in report.models if each.run):
-        if report.command == "gate":  # the commands that follow read no configuration
+        if report.command in ("gate", "compare"):  # fix and scan read no configuration
             given = flagged.over(find_configuration(flagged.get("config")).options_for(model.path)[0])
         leading = next((each for each in model.findings if each.fails), None)
         if model.status == "reported":
@@ -52,6 +52,7 @@ def _next_command(report: Report, given: Given) -> list[str]:
             return ["explain", leading.rule]
         if model.status == "failed":
             sides = [word for each in model.comparisons for word in _side(each.role, each.path)]
+            sides += given.words(REFERENCE[1:]) if sides else []
             return ["compare" if sides else "scan", path, *sides, *options, "--all"]
     return []
 
@@ -73,7 +74,7 @@ def _repair_flags(model: ModelReport, finding: Finding, given: Given) -> list[st
     if finding.rule in _FROM_A_REFERENCE or finding.cause == "model-training":
         if "onnx" not in model.run.versions and finding.rule in ("epsilon-mismatch", "batch-statistics"):
             return None  # a checkpoint's epsilon and mode are in the source
-        return [*_side("reference", roles["reference"]), *given.words(["map"])] if roles else None
+        return [*_side("reference", roles["reference"]), *given.words(REFERENCE[1:])] if roles else None
     if finding.rule in _FROM_SAMPLES:
         return ["--recalibrate"] if given.get("input") and model.drift else None
     if finding.rule == "precision-overflow" and model.run.precision == "fp16" and finding.channels:

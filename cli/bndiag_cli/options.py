@@ -30,6 +30,8 @@ class Shared(NamedTuple):
 SHARED = {
     "ref": Shared(Path, "REF", "A trusted dump or model to compare with."),
     "actual": Shared(Path, "DUMP", "Another runtime's dump, which is the suspect."),
+    "ref_factory": Shared(str, "MODULE:FUNCTION", "Builds the architecture for a state dict given as --ref."),
+    "ref_weights": Shared(str, "KEY", "The entry or prefix to use of a checkpoint given as --ref."),
     "map": Shared(list[str], "DUMP_NAME=MODEL_NAME", "Pair a tensor yourself. DUMP_NAME= leaves it out."),
     "input": Shared(
         list[str], "[NAME=]PATH", "Real inputs: arrays, images, or a folder of them. Default: seeded N(0,1)."
@@ -43,7 +45,7 @@ SHARED = {
     "device": Shared(str, "auto|cpu|cuda[:N]", "Where the model runs."),
     "backend": Shared(str, "auto|onnxruntime|torch", "What runs it."),
     "precision": Shared(str, "fp32|tf32|fp16|bf16", "Deploy it so. Default: as stored. fp32 turns TF32 off."),
-    "factory": Shared(str, "MODULE:FUNCTION", "Builds the architecture for a state dict."),
+    "factory": Shared(str, "MODULE:FUNCTION", "Builds the architecture for a state dict given as MODEL."),
     "weights": Shared(str, "KEY", "The entry or prefix of a checkpoint to use, such as ema."),
     "trust": Shared(bool, None, "Run a file whose loading can run code: pickle, TorchScript, .pt2."),
     "outputs": Shared(list[str], "NAME", "Judge these tensors, layers or steps in place of the outputs."),
@@ -71,6 +73,7 @@ RUNNING = (
     "weights",
     "trust",
 )
+REFERENCE = ("ref", "ref_factory", "ref_weights", "map")
 JUDGING = ("outputs", "tolerance", "assume_epsilon")
 REPORTING = ("all", "format", "report")
 

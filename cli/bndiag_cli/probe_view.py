@@ -73,7 +73,8 @@ def _show_named(console: Console, name: str, probes: Sequence[Probe]) -> None:
     label = "FAIL" if "fail" in statuses else "skipped" if "pass" not in statuses else "pass"
     label = "weak" if label == "pass" and any(each.weakness for each in probes) else label
     print_labelled(console, label, name, {"FAIL": "bold red", "weak": "yellow"}.get(label, "green"))
-    noted = _grouped((each for each in probes if each.note and each.status == "pass"), lambda each: each.note)
+    shown = "fail" if label == "FAIL" else "pass"  # under a failure, a passing runtime's note would pass for its reason
+    noted = _grouped((each for each in probes if each.note and each.status == shown), lambda each: each.note)
     for note, group in noted.items():
         layouts = {each.layout for each in group}
         layout = f" ({layouts.pop()})" if len(layouts) == 1 < len({each.layout for each in probes}) else ""
@@ -88,7 +89,9 @@ def _show_reasons(console: Console, label: str, probes: Sequence[Probe], everyth
         console.print()
     for (where, name, note), group in list(groups.items())[: None if everything else _MOST_REASONS]:
         first = group[0]
-        case = f" {name}, {first.dtype}, {first.layout}, rank {first.rank}, {first.mode}" if name else ""
+        case = (
+            f" {name}, {first.dtype}, {first.layout}, rank {first.rank}, {first.mode}" if name and first.dtype else ""
+        )
         times = f" ({count(len(group), 'probe')})" if len(group) > 1 else ""
         print_labelled(console, label, f"{where}{case}: {note}{times}", "bold red" if label == "FAIL" else "dim")
     if len(groups) > _MOST_REASONS and not everything:

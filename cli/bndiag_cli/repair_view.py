@@ -5,9 +5,9 @@ from pathlib import PurePath
 from rich.console import Console
 
 from bndiag.records import ModelReport, Repair
-from bndiag.reports.phrases import figure
+from bndiag.reports.phrases import figure, short_name, unproved
 from bndiag.wording import count
-from bndiag_cli.terminal import print_labelled, text
+from bndiag_cli.terminal import print_labelled, print_verdict, text
 
 
 def show_repair_verdict(console: Console, model: ModelReport) -> None:
@@ -16,9 +16,13 @@ def show_repair_verdict(console: Console, model: ModelReport) -> None:
     errors = sum(each.fails for each in model.findings)
     line = f"{PurePath(repair.output).name}: {'written' if repair.written else 'not written (dry run)'}, "
     line += f"{count(len(repair.changes), 'change')}, {count(errors, 'error')} left; "
-    drifts = f"drift {figure(repair.drift_before)} to {figure(repair.drift_after)}"
-    line += "drift not measured" if repair.drift_after is None else drifts
-    console.print(text(line, "bold red" if errors else "bold green"))
+    if model.drift:
+        line += f"drift from {short_name(model.drift.against)}: "
+        line += f"{figure(repair.drift_before)} to {figure(repair.drift_after)}"
+    else:
+        line += "drift not measured"
+    colour = "red" if errors else "yellow" if repair.not_proved else "green"
+    print_verdict(console, "; ".join([line, *unproved(repair)]), f"bold {colour}")
 
 
 def show_repair(console: Console, repair: Repair) -> None:
@@ -27,9 +31,8 @@ def show_repair(console: Console, repair: Repair) -> None:
     for each in repair.changes:
         channels = f" ({count(len(each.channels), 'channel')})" if each.channels else ""
         print_labelled(console, "changed", f"{each.layer}{channels}: {each.description}", "bold")
-    if repair.changes and repair.function_change is not None:
-        kept = f"any unintended change moves the exact output by {figure(repair.function_change)}"
-        print_labelled(console, "proof", f"the copy was loaded and run; {kept}")
+    if repair.changes and repair.proved:
+        print_labelled(console, "proved", "; ".join(repair.proved))
     # Lines to copy are not wrapped.
     if repair.source_changes:
         print_labelled(

@@ -8,13 +8,13 @@ from pathlib import PurePath
 from rich.console import Console
 
 from bndiag.records import Finding, LayerResult, ModelReport, Report, Run
-from bndiag.reports.phrases import figure, gravity, percent, tally, ulps, verdict
+from bndiag.reports.phrases import figure, gravity, percent, since_baseline, tally, ulps, verdict
 from bndiag.wording import count, some
 from bndiag_cli.comparison_view import show_matching, show_pairs
 from bndiag_cli.layer_view import show_layer
 from bndiag_cli.probe_view import show_probes
 from bndiag_cli.repair_view import show_repair, show_repair_verdict
-from bndiag_cli.terminal import SEVERITY_STYLES, print_labelled, print_table, shorten, sparkline, text
+from bndiag_cli.terminal import SEVERITY_STYLES, print_labelled, print_table, print_verdict, shorten, sparkline, text
 from bndiag_cli.trend_view import show_trend
 
 _TOP_LAYERS, _TOP_STEPS, _FINDINGS_PER_RULE = 10, 3, 2
@@ -65,6 +65,8 @@ def _show_model(console: Console, model: ModelReport, everything: bool, brief: b
         _show_layers(console, layers, everything)
         _show_steps(console, model, everything)
     console.print()
+    if model.coverage and model.coverage.baseline_drift is not None:
+        print_labelled(console, "outputs", since_baseline(model.coverage.baseline_drift))
     if model.drift and model.drift.summary:
         print_labelled(console, "drift", model.drift.summary)
     if not (everything or detailed):
@@ -77,10 +79,10 @@ def _show_model(console: Console, model: ModelReport, everything: bool, brief: b
 
 def _show_verdict(console: Console, model: ModelReport) -> None:
     line = verdict(model)
-    room = max(console.width - len(line) - 2, 16)
+    room = max(console.width - len(line) - 2, console.width // 3)
     (name,) = shorten([model.path if len(model.path) <= room else PurePath(model.path).name], room)
     colour = {"error": "red", "warning": "yellow", "fine": "green"}[gravity(model)]
-    console.print(text(f"{name}: {line}", f"bold {colour}"))
+    print_verdict(console, f"{name}: {line}", f"bold {colour}")
 
 
 def _show_run(console: Console, run: Run) -> None:

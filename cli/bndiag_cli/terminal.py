@@ -96,6 +96,18 @@ def print_table(
     console.print(table)
 
 
+def print_verdict(console: Console, line: str, style: str) -> None:
+    """One that is too long breaks between its clauses."""
+    lines: list[str] = []
+    for clause in re.split("(?<=;) ", line):
+        if lines and cell_len(f"{lines[-1]} {clause}") <= console.width:
+            lines[-1] += f" {clause}"
+        else:
+            lines.append(clause)
+    for each in lines:
+        console.print(text(each, style))
+
+
 def print_labelled(console: Console, label: str, content: str, style: str = "dim") -> None:
     """A short label, and text that wraps beside it."""
     grid = Table.grid(padding=(0, 1, 0, 0))

@@ -167,7 +167,7 @@ def test_scores_that_change_places_are_no_drift(tmp_path):
 
 @pytest.mark.parametrize("backend", ["onnxruntime", "torch"])
 @pytest.mark.parametrize("stop", ["NonMaxSuppression", "Mystery"])
-def test_an_operator_without_an_exact_form_gives_a_partial_result(tmp_path, stop, backend):
+def test_an_operator_without_an_exact_form_runs_in_the_runtime_or_gives_a_partial_result(tmp_path, stop, backend):
     graph = make_constant(chain(), 1)
     boxes = graph.add("Reshape", "head_out", [1, -1, 4], name="boxes")
     if stop == "Mystery":
@@ -177,11 +177,12 @@ def test_an_operator_without_an_exact_form_gives_a_partial_result(tmp_path, stop
         after = graph.add("Cast", graph.add(stop, boxes, scores, [5]), to=TensorProto.FLOAT)
     graph.norm(after, "later", channels=3)
     report = scanned(graph.save(tmp_path), backend=backend)
-    assert (report.run.backend, report.drift.partial, report.layers[0].id) == (backend, True, "bn1")
-    assert stop in skipped_text(report)
+    lost = stop == "Mystery"
+    assert (report.run.backend, report.drift.partial, report.layers[0].id) == (backend, lost, "bn1")
+    assert stop in (skipped_text(report) if lost else " ".join(report.run.assumptions))
+    assert list(report.coverage.not_compared) == ["later_out"] * lost
     assert "boxes" in [each.name for each in report.drift.outputs]
-    real_inputs = (stop, backend) == ("NonMaxSuppression", "onnxruntime")
-    assert (layer(report, "later").share, layer(report, "later").input_source == "run") == (None, real_inputs)
+    assert layer(report, "later").input_source == ("statistics" if lost else "run")
 
 
 def test_outputs_picks_the_tensors_to_judge(tmp_path):

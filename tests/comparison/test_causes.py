@@ -179,7 +179,7 @@ def test_a_folded_model_is_compared_by_gain_and_shift(tmp_path, kept):
     net, x = random_net(2), sample_inputs(2)
     dump = other_side(net, x, kept=kept)
     clean = compared(export(net, tmp_path / "clean.onnx", fold=True), ref=dump)
-    assert (clean.status, clean.layers, alarms(clean)) == ("passed", (), [("no-batch-norm", None)])
+    assert (clean.status, clean.layers, alarms(clean)) == ("passed", (), [])
     assert clean.comparisons[0].coverage == {"products": (6, 6)}
     for damage in (lambda bn: bn.bias[:3].add_(0.4), lambda bn: setattr(bn, "eps", 1e-3), swap):
         report = compared(export(damaged(net, damage, 2), tmp_path / "port.onnx", fold=True), ref=dump)

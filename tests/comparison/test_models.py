@@ -27,8 +27,9 @@ FORMS = ["onnx", "live", "pickled"]
 @pytest.mark.parametrize("form", FORMS)
 def test_the_same_model_passes(tmp_path, form):
     report = compared(NET, X, ref=reference(form, NET, tmp_path))
-    assert (report.status, alarms(report), skipped_text(report)) == ("passed", [], "")
-    assert 0 < report.drift.relative_error < 2e-6
+    skipped = ["outputs"] if form == "pickled" else []
+    assert (report.status, alarms(report), [each.kind for each in report.skipped]) == ("passed", [], skipped)
+    assert report.drift is None if form == "pickled" else report.drift.relative_error < 2e-6
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -37,7 +38,11 @@ def test_each_difference_is_measured_at_the_output(tmp_path, form):
     other = with_epsilon(1)
     report = compared(NET, X, ref=reference(form, other, tmp_path))
     assert (causes(report), report.findings[0].fitted_epsilon) == ([("epsilon-mismatch", "1.bn", "epsilon")], 1e-3)
-    assert report.drift.relative_error == pytest.approx(((NET(X) - other(X)).norm() / other(X).norm()).item(), rel=1e-3)
+    expected = ((NET(X) - other(X)).norm() / other(X).norm()).item()
+    if form == "pickled":
+        assert f"moves the output by {expected:.1e}" in report.findings[0].message
+    else:
+        assert report.drift.relative_error == pytest.approx(expected, rel=1e-3)
     everywhere = compared(NET, X, ref=reference(form, with_epsilon(*range(5)), tmp_path))
     assert causes(everywhere) == [("epsilon-mismatch", None, "epsilon")]
 

@@ -75,7 +75,7 @@ def test_a_keras_file_as_the_reference(tmp_path, original_and_port, name):
     original, port = original_and_port
     report = compared(port, ref=saved(original, tmp_path / name), shape=(1, 3, 6, 6), assume_epsilon=1e-3)
     assert causes(report) == [("epsilon-mismatch", "4", "epsilon")]
-    assert "other weights agree" in " ".join(report.run.assumptions)
+    assert (report.coverage.compared, report.drift) == ("weights", None)
     port[4].eps = 1e-3
     for name, change in (("weight", lambda weight: weight.mT.contiguous()), ("bias", torch.zeros_like)):
         wrong = copy.deepcopy(port)

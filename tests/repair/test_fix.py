@@ -15,7 +15,7 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 from safetensors.torch import load_file, save_file
 
 import bndiag
-import bndiag.repair.plan
+import bndiag.repair.repairs.rescaling
 from tests.docs import ROOT
 from tests.graphs import Graph, chain, images, make_constant, run_onnx
 from tests.nets import batch, small_net
@@ -275,8 +275,8 @@ def test_nothing_is_lost(cli, tmp_path):
 
 
 def test_a_repair_that_changes_the_function_is_not_written(cli, tmp_path, monkeypatch):
-    real = bndiag.repair.plan._divided
-    monkeypatch.setattr(bndiag.repair.plan, "_divided", lambda *args: real(*args) * 1.001)
+    real = bndiag.repair.repairs.rescaling._divided
+    monkeypatch.setattr(bndiag.repair.repairs.rescaling, "_divided", lambda *args: real(*args) * 1.001)
     path = overflowing().save(tmp_path)
     cli("fix", path, "-o", tmp_path / "out.onnx", "--precision", "fp16").assert_refused("verification")
     assert list(tmp_path.iterdir()) == [path]

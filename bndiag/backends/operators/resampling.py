@@ -150,4 +150,11 @@ def grid_sample(
     x: Tensor, grid: Tensor, *, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
 ) -> Tensor:
     mode = {"linear": "bilinear", "cubic": "bicubic"}.get(mode, mode)
+    if mode == "nearest" and x.dtype == torch.float64:  # a tie is settled in float32, as runtimes do
+        numbered = torch.arange(1, x[0, 0].numel() + 1, dtype=torch.float32, device=x.device)
+        numbered = numbered.reshape(x.shape[2:]).expand(len(x), 1, *x.shape[2:])
+        picked = grid_sample(numbered, grid.detach(), align_corners=align_corners, mode=mode, padding_mode=padding_mode)
+        padded = functional.pad(x.flatten(2), (1, 0))  # number 0 lies outside
+        sampled = padded.gather(2, picked.long().flatten(2).expand(-1, x.shape[1], -1))
+        return sampled.reshape(*x.shape[:2], *picked.shape[2:])
     return functional.grid_sample(x, grid.to(x.dtype), mode, padding_mode, bool(align_corners))

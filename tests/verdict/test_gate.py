@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import bndiag
-import bndiag.gating.job
+import bndiag.commands.gate
 from bndiag import BndiagError
 from bndiag.testing import assert_no_drift
 from tests.docs import ROOT
@@ -103,9 +103,9 @@ def test_one_broken_file_does_not_stop_the_rest_and_2_beats_1(cli):
 
 
 def test_a_crash_exits_2_and_the_other_models_are_still_judged(cli, monkeypatch):
-    real = bndiag.gating.job.examine
+    real = bndiag.commands.gate.examine
     monkeypatch.setattr(
-        bndiag.gating.job, "examine", lambda path, *rest: real(path, *rest) if "broken" in str(path) else 1 / 0
+        bndiag.commands.gate, "examine", lambda path, *rest: real(path, *rest) if "broken" in str(path) else 1 / 0
     )
     result = cli("gate", "models/healthy.onnx", "models/broken.onnx", "--format", "json")
     assert (result.status, [each["status"] for each in result.json["models"]]) == (2, ["error", "failed"])
@@ -234,7 +234,7 @@ def test_a_baseline_of_format_1_still_opens_whole_also_from_windows(cli):
     assert cli("gate", "model.onnx", *BASELINE, "--strict").status == 0
     chain(1, epsilon=1e-3).save(Path("model.onnx"))
     assert cli("gate", "model.onnx", *BASELINE).status == 1
-    Path("base.json").write_text('{"bndiag_baseline": 2}')
+    Path("base.json").write_text('{"bndiag_baseline": 3}')
     cli("gate", "model.onnx", *BASELINE).assert_refused("upgrade bndiag")
 
 

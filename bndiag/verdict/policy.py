@@ -1,15 +1,14 @@
 """What fails a model."""
 
-from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
 from bndiag.errors import BndiagError
-from bndiag.records import Finding, ModelReport
+from bndiag.records import Finding
 from bndiag.rules import RULES
-from bndiag.wording import some, suggestion
+from bndiag.wording import suggestion
 
 
 @dataclass(frozen=True)
@@ -25,13 +24,17 @@ class Ignore:
 
 @dataclass(frozen=True)
 class Policy:
-    """With `new_warnings_fail`, those that a baseline knows have been suppressed already."""
+    """With `new_warnings_fail`, those that a baseline knows have been suppressed already.
+
+    Without `needs_outputs`, the caller says by itself which outputs were not compared.
+    """
 
     fail_on: str = "error"
     ignore: tuple[Ignore, ...] = ()
     strict: bool = False
     new_warnings_fail: bool = False
     drift_accepted: bool = False
+    needs_outputs: bool = True
 
 
 def policy_from(configured: Mapping[str, Any], flags: Mapping[str, Any]) -> Policy:
@@ -56,24 +59,3 @@ def _configured_ignore(entry: Any) -> Ignore:
         example = '{ rule = "cancellation", layer = "bn1", reason = "..." }'
         raise BndiagError(f"each ignore in the configuration needs a rule and a reason, as in {example}")
     return Ignore(entry["rule"], entry.get("layer"), entry["reason"])
-
-
-def judge(report: ModelReport, policy: Policy) -> ModelReport:
-    """The report with its status, and with each finding marked as failing or suppressed."""
-    assert report.run is not None
-    failing = ("error", "warning") if policy.fail_on == "warning" or policy.new_warnings_fail else ("error",)
-    findings = []
-    for each in report.findings:
-        reason = next((ignore.reason for ignore in policy.ignore if ignore.covers(each)), each.suppressed)
-        findings.append(replace(each, suppressed=reason, fails=each.severity in failing and reason is None))
-    failures = []
-    for (rule, severity), times in Counter((each.rule, each.severity) for each in findings if each.fails).items():
-        new = "new " * (policy.new_warnings_fail and rule != "baseline-change")
-        failures.append(f"{new}{severity} {rule}" + (f" ({times} times)" if times > 1 else ""))
-    if report.drift and not report.drift.relative_error <= report.run.tolerance and not policy.drift_accepted:
-        failures.append(f"drift {report.drift.relative_error:.1e} is over the tolerance of {report.run.tolerance:.2g}")
-    if policy.strict and (unasked := [each.what for each in report.skipped if "--static" not in each.reason]):
-        failures.append(f"--strict, and skipped: {some(unasked, 2)}")
-    return replace(
-        report, status="failed" if failures else "passed", failures=tuple(failures), findings=tuple(findings)
-    )

@@ -1,0 +1,93 @@
+"""Taking a model's snapshot."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bndiag.analysis.drift import judged_terms, wanted_outputs
+from bndiag.analysis.exact_run import exact_run
+from bndiag.analysis.rounding import WEIGHTED_ROLES
+from bndiag.analysis.starting import start
+from bndiag.backends.program import Program, Step, Value, is_float
+from bndiag.backends.targets import candidate_targets
+from bndiag.errors import Unsupported
+from bndiag.inputs.candidates import candidate_feeds
+from bndiag.inputs.feed import InputFiles, named_paths
+from bndiag.loaders.weights import to_array
+from bndiag.model import Model
+from bndiag.numerics.fingerprint import Fingerprint
+from bndiag.settings import Settings
+from bndiag.snapshot import Recipe, Snapshot
+
+_MOST_SAMPLES, _MOST_ELEMENTS = 16, 640_000
+"""The first samples alone are run, as many on every device: sixteen small ones, or four photos."""
+_OUTPUT_LENGTH, _LAYER_LENGTH = 64, 8
+_RANDOM_OPERATORS = ("Random", "Bernoulli", "Multinomial")
+
+
+def take_snapshot(model: Model, inputs: Any, settings: Settings) -> Snapshot:
+    """Raises `CannotRun`, or `Unsupported` if the model has no repeatable float64 run."""
+    settings = replace(settings, precision=None, batch_size=None)
+    feeds = candidate_feeds(model, inputs, settings)
+    elements = min(_MOST_ELEMENTS, _MOST_SAMPLES * feeds[0].sample_elements)
+    program, actual, _ = next(start(model, candidate_targets(model, settings), feeds, settings.seed, elements).runs())
+    if program.opaque:
+        raise Unsupported(f"the module cannot be followed, since {program.opaque}")
+    if any(step.op.startswith(_RANDOM_OPERATORS) for step in program.steps):
+        raise Unsupported("the model draws random numbers")
+    shapes = {spec.name: tuple(each.shape) for spec, each in zip(model.inputs, program.inputs.values(), strict=False)}
+    recipe = Recipe(
+        files=tuple(named_paths(inputs)),
+        image=dict(settings.image),
+        seed=settings.seed,
+        shapes=shapes if inputs is None else {},
+        outputs=tuple(settings.outputs),
+        weights=settings.weights,
+    )
+    given = tuple(Fingerprint.of(to_array(each), _LAYER_LENGTH) for each in program.inputs.values())
+    return Snapshot(recipe, given, *_fingerprints(program, actual, wanted_outputs(program, settings.outputs)))
+
+
+def retake_snapshot(model: Model, recipe: Recipe, settings: Settings) -> Snapshot:
+    """On the inputs of an earlier one."""
+    inputs = InputFiles([(name, Path(path)) for name, path in recipe.files]) if recipe.files else None
+    settings = replace(settings, image=recipe.image, seed=recipe.seed, shapes=recipe.shapes, outputs=recipe.outputs)
+    return take_snapshot(model, inputs, settings)
+
+
+@torch.no_grad()
+def _fingerprints(
+    program: Program, actual: Mapping[str, Value], wanted: Mapping[str, str]
+) -> tuple[dict[str, Fingerprint], dict[str, Fingerprint]]:
+    """Those of the outputs, with the scores and logits behind them; and those of the layers."""
+    needed, steps = set(wanted.values()), list[Step]()
+    for step in reversed(program.steps):
+        if needed.intersection(step.outputs):
+            needed.update(() if step.given else step.inputs)
+            steps.insert(0, step)
+    if lost := [step.name for step in steps if actual.keys().isdisjoint(step.outputs)]:
+        raise Unsupported(f"the float64 run stops at {lost[0]}")
+    sites, layers = {site.steps[-1]: site.layer for site in program.sites}, dict[str, Fingerprint]()
+
+    def visit(step: Step, values: Mapping[str, Value], results: dict[str, Value]) -> None:
+        name = sites.get(step.name, step.name)
+        if (step.name in sites or step.role in WEIGHTED_ROLES) and name not in layers:
+            layers[name] = Fingerprint.of(to_array(results[step.outputs[0]]), _LAYER_LENGTH)
+
+    terms = judged_terms(program, wanted, actual.keys(), actual)
+    exact = exact_run(program, steps, actual, {*wanted.values(), *(term.value for term in terms)}, visit)
+    outputs = {
+        term.output + f" before its {term.activation}" * term.is_logits: Fingerprint.of(
+            to_array(exact[term.value]), _OUTPUT_LENGTH, term.floor
+        )
+        for term in terms
+    }
+    integers = {label: exact.get(value) for label, value in wanted.items() if not is_float(exact.get(value))}
+    for label, value in integers.items():
+        if isinstance(value, Tensor) and not value.is_complex():
+            outputs[label] = Fingerprint.of(to_array(value), _OUTPUT_LENGTH)
+    return outputs, layers

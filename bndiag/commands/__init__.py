@@ -1,0 +1,1 @@
+"""The commands that give a verdict, each as its steps."""

@@ -1,0 +1,43 @@
+"""One model to judge, with the flags laid over its configuration."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from bndiag.errors import BndiagError
+from bndiag.inputs.feed import ConfiguredInputs
+from bndiag.options import settings_from
+from bndiag.settings import Settings
+from bndiag.verdict.policy import Policy, policy_from
+
+
+@dataclass(frozen=True)
+class Check:
+    source: Any
+    inputs: Any
+    reference: Any
+    actual: Any
+    settings: Settings
+    policy: Policy
+    allows_no_batch_norm: bool
+
+    @classmethod
+    def of(
+        cls, source: Any, configured: Mapping[str, Any], flags: Mapping[str, Any], options: Mapping[str, Any]
+    ) -> "Check":
+        """A reference outranks a configured `static`. Only the flag --static leaves out a configured reference."""
+        flagged, values = "ref" in flags or "actual" in flags, {**configured, **flags}
+        if flagged and options.get("static"):
+            raise BndiagError("--static runs nothing, so it cannot compare; drop it, or --ref and --actual")
+        if "ref" in values or "actual" in values:
+            configured = {**configured, "static": False}
+        inputs = values.get("input")
+        if flagged and "input" in configured and "input" not in flags:
+            inputs = ConfiguredInputs(inputs)
+        settings, policy = settings_from(options, configured), policy_from(configured, flags)
+        allowed = bool(values.get("allow-no-batch-norm"))
+        return cls(source, inputs, values.get("ref"), values.get("actual"), settings, policy, allowed)
+
+    @property
+    def has_other_side(self) -> bool:
+        return self.reference is not None or self.actual is not None

@@ -1,0 +1,40 @@
+"""One model against another side."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from bndiag.commands.checks import Check
+from bndiag.configuration import Configuration
+from bndiag.discovery import find_model
+from bndiag.errors import BndiagError
+from bndiag.pipeline import examine
+from bndiag.records import Report
+from bndiag.verdict.decision import decide
+
+_SIDES = ("ref", "actual")
+
+
+def run_compare(
+    model: Any, configuration: Configuration, flags: Mapping[str, Any], options: Mapping[str, Any]
+) -> Report:
+    """`flags` and `options` override the configuration. Raises `BndiagError` if there is no verdict."""
+    chosen = None
+    if model is None:
+        others = [Path(flags[key]) for key in _SIDES if isinstance(flags.get(key), str | os.PathLike)]
+        model, chosen = find_model(configuration, others)
+    entries = configuration.options_for(model)
+    configured = next((each for each in entries if each.keys() & _SIDES), entries[0])
+    if flags.keys() & _SIDES:
+        configured = {key: each for key, each in configured.items() if key not in _SIDES}
+    check = Check.of(model, configured, flags, options)
+    if not check.has_other_side:
+        raise BndiagError("there is nothing to compare with; pass --ref or --actual, or use `bndiag scan`")
+    report = decide(examine(model, check.inputs, check.settings, check.reference, check.actual).report, check.policy)
+    if report.error:
+        raise BndiagError(report.error)
+    if chosen and report.run:
+        report = replace(report, run=replace(report.run, assumptions=(chosen, *report.run.assumptions)))
+    return Report(command="compare", models=(report,))

@@ -1,0 +1,1 @@
+"""Comparing the outputs, in NumPy. The verdict rests on this alone; the rest of the comparison explains."""

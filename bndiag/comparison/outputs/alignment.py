@@ -1,0 +1,218 @@
+"""How the model's outputs line up with the other side's, and where the two differ in more than values."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from bndiag.backends.program import Program, Step, Value, is_float
+from bndiag.comparison.outputs.last_steps import Ending, find_ending, tail
+from bndiag.comparison.outputs.pairing import (
+    OutputPair,
+    Theirs,
+    is_ground_truth,
+    is_output_name,
+    output_number,
+    pair_outputs,
+    repeats,
+    trailing,
+)
+from bndiag.comparison.sketches import orient
+from bndiag.loaders.torch_module import to_tensor
+from bndiag.numerics.formats import Array
+from bndiag.wording import count, some, spell_shape
+
+_CLEARLY_DIFFERENT = 1e-2
+"""A last step changes far more than this, so below it none is looked for."""
+_SAME = 1e-4
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """A difference in what the outputs are. `part` is the model's last step; `left` is the drift without it."""
+
+    cause: str
+    how: str
+    part: str | None = None
+    left: float | None = None
+
+
+@dataclass
+class Alignment:
+    """`pairs`, `endings` and `unequal` go by output; the last says why it differs at any tolerance.
+
+    `set_aside` names the other side's tensors that stand for no value of the model, even with the `endings`.
+    """
+
+    pairs: dict[str, OutputPair]
+    endings: dict[str, Ending] = field(default_factory=dict)
+    mismatches: list[Mismatch] = field(default_factory=list)
+    unequal: dict[str, str] = field(default_factory=dict)
+    set_aside: set[str] = field(default_factory=set)
+
+
+class Aligner:
+    """`outputs` holds the arrays of the `wanted` outputs, and `actual` the model's run step by step.
+
+    Where the user has `chosen` the outputs, their number and order are not judged.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        actual: Mapping[str, Value],
+        wanted: Mapping[str, str],
+        outputs: Mapping[str, Array],
+        theirs: Theirs,
+        imposed: Mapping[str, str],
+        chosen: bool,
+    ) -> None:
+        self._program, self._actual, self._wanted, self._outputs = program, actual, wanted, outputs
+        self._theirs, self._other = theirs, theirs.called
+        self._producers = {name: step for step in program.steps for name in step.outputs}
+        inner = [label for label in outputs if wanted[label] not in program.outputs.values()]
+        self.found = Alignment(pair_outputs(outputs, wanted, inner, theirs, imposed))
+        if not chosen and theirs.outputs is None:
+            self._pair_where_the_dump_ends()
+            self._pair_what_the_dump_goes_on_to()
+        for label, pair in self.found.pairs.items():
+            self._check_ending(label, pair)
+        if not chosen:
+            self._check_count()
+            self._check_order(imposed)
+
+    def _add(self, cause: str, how: str, label: str | None = None, left: float | None = None) -> None:
+        step = self._producers.get(self._wanted[label]) if label else None
+        layers = {site.steps[-1]: site.layer for site in self._program.sites}
+        self.found.mismatches.append(Mismatch(cause, how, layers.get(step.name, step.name) if step else None, left))
+
+    def _pair(self, label: str, key: str) -> None:
+        found, orientation = self._theirs.fit(key, self._outputs[label])
+        self.found.pairs[label] = OutputPair(key, orientation, found, "order")
+
+    def _pair_where_the_dump_ends(self) -> None:
+        """Nobody stops a dump one Sigmoid short of the output, unless it holds one kind of layer alone."""
+        matches = self._theirs.matches
+        kinds = {self._producers[each.value].op for each in matches.values()}
+        if self.found.pairs or (len(matches) > 1 and len(kinds) == 1):
+            return
+        keys = {each.value: key for key, each in matches.items()}
+        for label in self._outputs:
+            ends = ((keys[value], after) for value, after in tail(self._program, self._wanted[label]) if value in keys)
+            key, after = next(ends, ("", ()))
+            if after and (len(matches) == 1 or any(step.role != "view" for step in after)):
+                self._pair(label, key)
+
+    def _pair_what_the_dump_goes_on_to(self) -> None:
+        """Where the model's output is an inner tensor of the dump, the dump's own output takes its place."""
+        theirs = self._theirs
+        for label, pair in list(self.found.pairs.items()):
+            if pair.by == "option" or pair.orientation is None or not is_float(self._actual.get(self._wanted[label])):
+                continue
+            paired = [each.key for each in self.found.pairs.values()]
+            last, declared = trailing(theirs, paired), is_output_name(pair.key)
+            own = orient(theirs.arrays[pair.key], self._outputs[label].shape, pair.orientation)
+            spare = [key for key in theirs.arrays if key not in (*paired, *theirs.matches) and not is_ground_truth(key)]
+            for key in reversed(last if declared else spare):
+                found, _ = theirs.fit(key, own)
+                ending = find_ending([("", ())], {"": to_tensor(own)}, theirs.arrays[key], found)
+                unnamed = key in last and pair.by != "name" and not declared and self._is_in_running_order()
+                if (ending and ending.left < _SAME) or (unnamed and math.isfinite(found) and found > _SAME):
+                    self._pair(label, key)
+                    break
+
+    def _is_in_running_order(self) -> bool:
+        places = {name: place for place, name in enumerate(self._producers)}
+        found = [places[self._theirs.matches[key].value] for key in self._theirs.arrays if key in self._theirs.matches]
+        return found == sorted(found)
+
+    def _check_ending(self, label: str, pair: OutputPair) -> None:
+        own, expected = self._outputs[label], self._theirs.arrays[pair.key]
+        if pair.orientation is None or self._is_transposed_alone(pair):
+            shapes = spell_shape(own.shape), spell_shape(expected.shape)
+            self.found.unequal[label] = (
+                "its shape is {}, not {}".format(*shapes) if shapes[0] != shapes[1] else "its axes are in another order"
+            )
+        elif pair.distance <= _CLEARLY_DIFFERENT:
+            return
+        candidates = list(tail(self._program, self._wanted[label]))
+        ending = find_ending(
+            candidates, self._actual, expected, math.inf if pair.orientation is None else pair.distance
+        )
+        if ending and (ending.step or any(step.role != "view" for step in ending.dropped) or pair.orientation):
+            self.found.endings[label] = ending
+            self._add(*_describe(label, ending, self._other), label, ending.left)
+            if ending.step and ending.step.role == "ranking":
+                self.found.set_aside.add(pair.key)
+        elif label in self.found.unequal:
+            self._add(
+                "shape", f"the output {label} is not {self._other}'s {pair.key}: {self.found.unequal[label]}", label
+            )
+            self.found.endings |= {label: ending} if ending else {}
+            self.found.set_aside |= set() if ending or pair.orientation else {pair.key}
+        elif earlier := self._earlier_twin(label, pair):
+            how = f"the output {label} is {self._other}'s {earlier}, from which that goes on to {pair.key}"
+            self._add("last-step-missing", how, label)
+            self.found.set_aside.add(pair.key)
+
+    def _is_transposed_alone(self, pair: OutputPair) -> bool:
+        """Whether the dump's inner tensors show it to be in the model's layout, and this output is not."""
+        inner = (each for key, each in self._theirs.matches.items() if key != pair.key)
+        layouts = {
+            each.orientation for each in inner if sum(size > 1 for size in self._actual[each.value].shape[1:]) > 1
+        }
+        return pair.orientation != "same" and pair.distance < _CLEARLY_DIFFERENT and layouts == {"same"}
+
+    def _earlier_twin(self, label: str, pair: OutputPair) -> str | None:
+        """An inner tensor of the other side that equals this output."""
+        outputs = {each.key for each in self.found.pairs.values()} | set(self._theirs.outputs or ())
+        inner = (
+            key for key in self._theirs.arrays if key not in outputs and is_float(self._actual.get(self._wanted[label]))
+        )
+        return next((key for key in inner if self._theirs.fit(key, self._outputs[label])[0] < _SAME), None)
+
+    def _check_count(self) -> None:
+        theirs, paired = self._theirs, [each.key for each in self.found.pairs.values()]
+        surplus = len(theirs.outputs or ()) - len(self._wanted)
+        spare = [key for key in theirs.outputs or () if key not in paired and surplus > 0]
+        if theirs.outputs is None and len(paired) == len(self._wanted):
+            known = [theirs.arrays[key] for key in paired]
+            named = [key for key in theirs.named_outputs(self._wanted.values()) if key not in paired]
+            named = [
+                key for key in named if key not in theirs.matches or output_number(key) is not None
+            ]  # else a layer
+            spare = [key for key in named if not repeats(theirs.arrays[key], known)]
+        for key in spare:
+            self.found.unequal[key] = "the model has no such output"
+        if spare:
+            self._add("count", f"{self._other} has {count(len(spare), 'output')} that the model lacks: {some(spare)}")
+        alone = [label for label in self._outputs if label not in self.found.pairs]
+        if alone and theirs.outputs is not None and surplus < 0:
+            self.found.unequal |= dict.fromkeys(alone, f"{self._other} has no such output")
+            self._add("count", f"the model has {count(len(alone), 'output')} that {self._other} lacks: {some(alone)}")
+
+    def _check_order(self, imposed: Mapping[str, str]) -> None:
+        pairs, known = self.found.pairs, self._theirs.outputs
+        labels = [label for label in self._wanted if label in pairs and pairs[label].key not in imposed]
+        keys = [pairs[label].key for label in labels]
+        places = [known.index(key) if known and key in known else output_number(key) for key in keys]
+        by_name = known is None and all(pairs[label].by == "name" for label in labels)
+        if None in places or by_name or places == sorted(places, key=lambda place: place or 0):
+            return
+        for label, place, right in zip(labels, places, sorted(places, key=lambda place: place or 0), strict=True):
+            if place != right:
+                self.found.unequal[label] = "it stands in another place among the outputs"
+        self._add("order", f"the outputs come in another order: {some(labels)} are {self._other}'s {some(keys)}")
+
+
+def _describe(label: str, ending: Ending, other: str) -> tuple[str, str]:
+    """The cause, and both sides' last steps in words."""
+    own = _operators(ending.dropped)
+    if ending.step is None:
+        return "last-step-added", f"the output {label} ends in {own}, which {other} does not apply"
+    if not ending.dropped:
+        return "last-step-missing", f"{other} applies {ending.step.name} to the output {label}, and the model does not"
+    return "last-step-other", f"the output {label} ends in {own}, and {other}'s in {ending.step.name}"
+
+
+def _operators(steps: tuple[Step, ...]) -> str:
+    return " and ".join(step.op for step in [each for each in steps if each.role != "view"] or steps)

@@ -1,0 +1,106 @@
+"""Recognising an output that is the other side's but for its last step."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from bndiag.analysis.rounding import WEIGHTED_ROLES
+from bndiag.backends.program import Program, Role, Step, Value, is_float
+from bndiag.comparison.outputs.distance import class_axis, distance
+from bndiag.comparison.sketches import Orientation, orient, orientations
+from bndiag.loaders.weights import to_array
+from bndiag.numerics.formats import Array
+from bndiag.numerics.formats import is_float as holds_floats
+
+_LONGEST_TAIL = 4
+_FITS, _IMPROVES = 0.05, 20
+"""Another ending counts if it leaves this little, which may be further faults, and this many times less."""
+_FEWEST_LABELS = 2
+
+
+@dataclass(frozen=True)
+class LastStep:
+    name: str
+    function: Callable[[Tensor], Tensor]
+    role: Role = "other"
+
+
+@dataclass(frozen=True)
+class Ending:
+    """The other side's output is the model's `value`, and then `step` if there is one.
+
+    `dropped` are the model's steps after that value, and `left` is the drift with this ending.
+    """
+
+    value: str
+    dropped: tuple[Step, ...]
+    step: LastStep | None
+    orientation: Orientation
+    left: float
+
+
+def last_steps(rank: int) -> Iterator[LastStep]:
+    """Those that a model often has on one side only."""
+    yield LastStep("Sigmoid", torch.sigmoid, "sigmoid")
+    for axis in reversed(range(rank)):
+        along = f" over axis {axis}" if rank > 2 or axis < rank - 1 else ""
+        yield LastStep(f"Softmax{along}", partial(torch.softmax, dim=axis), "softmax")
+        yield LastStep(f"LogSoftmax{along}", partial(torch.log_softmax, dim=axis))
+        yield LastStep(f"ArgMax{along}", partial(torch.argmax, dim=axis, keepdim=True), "ranking")
+    yield LastStep("Tanh", torch.tanh)
+    yield LastStep("Relu", torch.relu)
+
+
+def tail(program: Program, output: str) -> Iterator[tuple[str, tuple[Step, ...]]]:
+    """The output and the values just before it, each with the steps after it. None of those has weights."""
+    producers = {name: step for step in program.steps if not step.given for name in step.outputs}
+    in_layers = {step for site in program.sites for step in site.steps}
+    value, after = output, tuple[Step, ...]()
+    while True:
+        yield value, after
+        step = producers.get(value)
+        if step is None or step.role in WEIGHTED_ROLES or step.name in in_layers or len(after) == _LONGEST_TAIL:
+            return
+        if len(data := {name for name in step.inputs if name in producers}) != 1:
+            return
+        value, after = data.pop(), (step, *after)
+
+
+def find_ending(
+    candidates: Sequence[tuple[str, tuple[Step, ...]]], values: Mapping[str, Value], expected: Array, drift: float
+) -> Ending | None:
+    """The simplest ending that gives `expected`, from which the model's own is `drift` away."""
+    found, own = [], values.get(candidates[0][0])
+    for value, dropped in candidates:
+        if not is_float(values.get(value)):
+            continue
+        x = values[value]
+        for step in (*[None] * bool(dropped), *last_steps(x.ndim)):
+            if step and step.role == "ranking" and (expected.size < _FEWEST_LABELS or (expected % 1).any()):
+                continue
+            computed = to_array(step.function(x.double()) if step else x.double())
+            fits = (
+                (distance(computed, orient(expected, computed.shape, how)), how)
+                for how in orientations(expected, computed.shape)
+            )
+            if best := min(fits, default=None):
+                found.append(Ending(value, dropped, step, best[1], best[0]))
+    least = min((each.left for each in found), default=drift)
+    if least < min(_FITS, drift / _IMPROVES):
+        return min((each for each in found if each.left <= 2 * least + 1e-7), key=_complexity)
+    # Another fault may hide the fit, but probabilities on one side alone still show a Softmax.
+    if is_float(own) and holds_floats(expected) and _only_theirs_sum_to_one(to_array(own), expected):
+        softmaxes = [each for each in found if each.step and each.step.role == "softmax" and not each.dropped]
+        return min((each for each in softmaxes if each.left < drift), key=lambda each: each.left, default=None)
+    return None
+
+
+def _only_theirs_sum_to_one(own: Array, expected: Array) -> bool:
+    return class_axis(expected) is not None and bool((expected % 1).any()) and bool(((own < 0) | (own > 1)).any())
+
+
+def _complexity(ending: Ending) -> tuple[int, int]:
+    return bool(ending.dropped) + bool(ending.step), len(ending.dropped)

@@ -1,1 +1,0 @@
-"""From reports to a verdict: the policy and the baseline."""

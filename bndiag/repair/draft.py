@@ -1,0 +1,72 @@
+"""A model's copy while it is being repaired."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bndiag.comparison.edits import LayerEdit
+from bndiag.model import Layer
+from bndiag.numerics.formats import Array
+from bndiag.records import Change, Skipped
+from bndiag.repair.editor import Editor
+
+
+class Draft:
+    """`layers` holds each layer as the written file should have it.
+
+    `intended` holds what the changes that alter the function make of a layer; all other changes
+    must leave the function as it is. `epsilons` holds those that only the source can set.
+    """
+
+    def __init__(self, layers: Sequence[Layer], editor: Editor) -> None:
+        self.layers, self.editor = {each.id: each for each in layers}, editor
+        self.changes: list[Change] = []
+        self.source_changes: list[str] = []
+        self.skipped: list[Skipped] = []
+        self.intended: dict[str, LayerEdit] = {}
+        self.epsilons: dict[str, float] = {}
+
+    def note(self, layer: Layer, kind: str, description: str, mask: Array | None = None) -> None:
+        channels = () if mask is None else tuple(np.flatnonzero(mask).tolist())
+        self.changes.append(Change(layer=layer.id, kind=kind, channels=channels, description=description))
+
+    def skip(self, what: str, reason: str) -> None:
+        self.skipped.append(Skipped(what, reason, "repair"))
+
+    def in_source(self, layer: Layer, statement: str) -> None:
+        self.source_changes.append(f"model.get_submodule({layer.id!r}){statement}")
+
+    def store(self, layer: Layer, **vectors: Array) -> Array | None:
+        """Stores these parameters, in their own dtypes. Gives the channels that changed; None if the file cannot."""
+        with np.errstate(over="ignore"):
+            rounded = {name: each.astype(getattr(layer, name).dtype) for name, each in vectors.items()}
+        differs = {name: each.astype(float) != getattr(layer.parameters, name) for name, each in rounded.items()}
+        changed = {name: each for name, each in rounded.items() if differs[name].any()}
+        if not all(self.editor.can_hold(layer, name) for name in changed):
+            return None
+        for name, each in changed.items():
+            self.editor.set_parameter(layer, name, each)
+        self.layers[layer.id] = replace(self.layers[layer.id], **changed)  # type: ignore[arg-type]
+        return np.logical_or.reduce(list(differs.values()))
+
+    def intend(self, layer_id: str) -> None:
+        layer = self.layers[layer_id]
+        if not layer.missing:
+            self.intended[layer_id] = LayerEdit(layer.parameters, layer.mode != "inference")
+
+
+@dataclass(frozen=True, eq=False)
+class Mend:
+    """One repair of one layer. `apply` takes the layer as the repairs before it have left it, so any can be dropped."""
+
+    kind: str
+    layer: str
+    apply: Callable[[Draft, Layer], None]
+
+
+def drafted(layers: Sequence[Layer], editor: Editor, mends: Sequence[Mend]) -> Draft:
+    draft = Draft(layers, editor)
+    for each in mends:
+        each.apply(draft, draft.layers[each.layer])
+    return draft

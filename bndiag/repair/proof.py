@@ -1,0 +1,170 @@
+"""Proving a written file, by loading and running it."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bndiag.analysis.drift import judged_terms, wanted_outputs
+from bndiag.analysis.error_sums import worst
+from bndiag.backends.devices import CPU
+from bndiag.comparison.batches import Batch, batches, start_model
+from bndiag.comparison.edits import LayerEdit
+from bndiag.comparison.replay import Replay
+from bndiag.errors import BndiagError, CannotRun, summarize
+from bndiag.loaders import load_model
+from bndiag.model import Model
+from bndiag.numerics.batch_norm import PARAMETER_NAMES
+from bndiag.pipeline import Examination, examine
+from bndiag.records import ModelReport
+from bndiag.repair.draft import Draft
+from bndiag.settings import Settings, rounding_level
+
+
+class Disproved(Exception):
+    """The written file is not what it should be. The message completes "with this repair, ..."."""
+
+
+@dataclass
+class Proof:
+    """`report` is on the written file."""
+
+    report: ModelReport = field(init=False)
+    function_change: float | None = None
+    proved: list[str] = field(default_factory=list)
+    not_proved: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Prover:
+    """`before` is the examination of the `original`, with these `inputs` and this `reference`."""
+
+    original: Model
+    before: Examination
+    inputs: Any
+    reference: Any
+    settings: Settings
+
+    @cached_property
+    def first_batch(self) -> Batch | None:
+        """Of the original as it is stored; None if it does not run, or cannot be followed."""
+        run = self.before.report.run
+        if run is None or run.input_source not in ("given", "random"):
+            return None
+        batch = self._first_batch(self.original)
+        return None if batch.program.opaque else batch
+
+    def _first_batch(self, model: Model) -> Batch:
+        return next(batches(start_model(model, self.before.inputs, replace(self.settings, precision=None))[0]))
+
+    def prove(self, draft: Draft, path: Path) -> Proof:
+        """Raises `Disproved`."""
+        proof = Proof()
+        if self.original.framework == "onnx":
+            self._check_file(proof, path, "passes the ONNX checker", _checker_objects)
+            self._check_file(proof, path, "loads in onnxruntime", _runtime_objects)
+        try:
+            written = load_model(path, self.settings)
+            _check_layers(draft, written)
+            proof.report = examine(written, self.inputs, self.settings, self.reference).report
+            self._check_function(proof, draft, written)
+        except BndiagError as error:
+            raise Disproved(f"the copy cannot be used: {error}") from error
+        if not any(each.kind == "recalibration" for each in draft.changes):  # which means to change the outputs
+            self._check_drift(proof)
+        if draft.source_changes:
+            proof.not_proved.append("the changes to the source")
+        return proof
+
+    def _check_file(self, proof: Proof, path: Path, claim: str, objection: Callable[[Path], str | None]) -> None:
+        if self.original.source.crashes_onnxruntime and objection is _runtime_objects:
+            proof.not_proved.append(f"that it {claim} (the original would crash it)")
+        elif (reason := objection(path)) is None:
+            proof.proved.append(f"it {claim}")
+        elif objection(Path(self.original.path)) is None:
+            raise Disproved(f"the copy no longer {claim}: {reason}")
+        else:
+            proof.not_proved.append(f"that it {claim} (nor does the original)")
+
+    def _check_function(self, proof: Proof, draft: Draft, written: Model) -> None:
+        """The exact runs of the written file, and of the original with the intended changes, must agree."""
+        if self.first_batch is None:
+            proof.not_proved.append("its outputs (it was not run)")
+            return
+        old = _exact_outputs(self.first_batch, draft.intended, self.settings)
+        new = _exact_outputs(self._first_batch(written), {}, self.settings)
+        if old.keys() != new.keys():
+            raise Disproved("the copy has other outputs")
+        if not old or not all(value.isfinite().all() for _, value in old.values()):
+            proof.not_proved.append("that nothing else changed (there is no finite float64 output)")
+            return
+        changes = [
+            term.drift(term.difference({term.value: new[key][1]}, {term.value: value})[1])
+            for key, (term, value) in old.items()
+        ]
+        proof.function_change = change = worst(*changes)
+        if not change <= rounding_level(self.original.stored_format.name):
+            raise Disproved(f"the exact output would change by {change:.1e}")
+        proof.proved.append(f"any unintended change moves the exact output by {change:.1e}")
+
+    def _check_drift(self, proof: Proof) -> None:
+        before, after = self.before.report, proof.report
+        assert before.run is not None
+        assert after.coverage is not None
+        if before.drift is None or after.coverage.not_compared or after.coverage.compared != "outputs":
+            if self.first_batch or self.reference is not None:
+                proof.not_proved.append(
+                    "that the outputs match the reference's"
+                    if self.reference is not None
+                    else "the outputs as deployed"
+                )
+            if before.drift is None:
+                return
+        now = {each.name: each.relative_error for each in after.drift.outputs} if after.drift else {}
+        slack = rounding_level(before.run.precision)
+        for each in (each for each in before.drift.outputs if math.isfinite(each.relative_error)):
+            if not (new := now.get(each.name, math.nan)) <= each.relative_error + slack:
+                raise Disproved(f"the drift of {each.name} would go from {each.relative_error:.1e} to {new:.1e}")
+        proof.proved.append(f"it is no further from {before.drift.against}")
+
+
+def _checker_objects(path: Path) -> str | None:
+    import onnx
+
+    try:
+        onnx.checker.check_model(path, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        return summarize(error, 160)
+    return None
+
+
+def _runtime_objects(path: Path) -> str | None:
+    from bndiag.backends.ort_session import Session
+
+    try:
+        Session(path, CPU, optimize=True)
+    except CannotRun as error:
+        return str(error)
+    return None
+
+
+def _check_layers(draft: Draft, written: Model) -> None:
+    """Each layer must be as planned, which a tensor that two layers share in a checkpoint could prevent."""
+    for layer in (each for each in written.layers if each.id in draft.layers):
+        planned = draft.layers[layer.id].parameters
+        for name in PARAMETER_NAMES:
+            if not np.array_equal(getattr(layer.parameters, name), getattr(planned, name), equal_nan=True):
+                raise Disproved(
+                    f"the {name} of {layer.id} is not as planned; it may share its memory with another tensor"
+                )
+
+
+def _exact_outputs(batch: Batch, edits: Mapping[str, LayerEdit], settings: Settings) -> dict[Any, Any]:
+    replay, program = Replay(batch.program, batch.actual), batch.program
+    terms = judged_terms(program, wanted_outputs(program, settings.outputs), replay.producers, batch.actual)
+    values = replay.run([term.value for term in terms], edits=edits)
+    return {term.key: (term, values[term.value]) for term in terms}

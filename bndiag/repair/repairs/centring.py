@@ -1,0 +1,39 @@
+"""Taking the mean of each cancelling channel out of the layer, into the step before it or a Sub."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+
+import numpy as np
+
+from bndiag.model import Layer
+from bndiag.numerics.formats import Array
+from bndiag.repair.draft import Draft, Mend
+
+KIND = "cancellation"
+
+
+def mends(layers: Iterable[Layer], inputs: Mapping[str, Array]) -> Iterator[Mend]:
+    """`inputs` holds, for each layer that has run, an empty array with the type and the rank of its input."""
+    return (Mend(KIND, each.id, partial(_centre, inputs.get(each.id))) for each in layers if not each.missing)
+
+
+def _centre(like: Array | None, draft: Draft, layer: Layer) -> None:
+    channels, mean = layer.parameters.cancelling, layer.parameters.mean
+    if not channels.size or layer.mode != "inference":
+        return
+    mask = np.isin(np.arange(layer.channel_count), channels)
+    moved = np.where(mask, mean, 0)
+    if (bias := draft.editor.producer_bias(layer)) is not None and layer.producer:
+        lowered = (bias.astype(float) - moved).astype(bias.dtype)
+        draft.editor.set_producer_bias(layer, lowered)
+        moved, where = bias.astype(float) - lowered.astype(float), f"the bias of {layer.producer.name}"
+    elif like is not None and draft.editor.subtract_before(layer, moved.astype(like.dtype), like.ndim):
+        moved, where = moved.astype(like.dtype).astype(float), "a new Sub before the layer"
+    else:
+        reason = (
+            "no bias is known to feed it alone; subtract the mean in the source, or for a state dict pass --factory"
+        )
+        draft.skip(f"the cancellation in {layer.id}", reason)
+        return
+    draft.store(layer, mean=mean - moved)  # what the narrower type could not take stays
+    draft.note(layer, KIND, f"moved the mean into {where}", mask)

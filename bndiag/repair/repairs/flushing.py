@@ -1,0 +1,31 @@
+"""Setting subnormal scales and biases to 0, where that has no effect."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from bndiag.model import Layer
+from bndiag.numerics.formats import FP16, format_of, subnormal_mask
+from bndiag.repair.draft import Draft, Mend
+
+KIND = "flush"
+_NO_EFFECT = 1e-30
+_FARTHEST_INPUT = 1e3
+"""In standard deviations."""
+
+
+def mends(layers: Iterable[Layer]) -> Iterator[Mend]:
+    stored = (each for each in layers if not each.missing)
+    return (Mend(KIND, each.id, _flush) for each in stored if format_of(each.scale.dtype) is not FP16)
+
+
+def _flush(draft: Draft, layer: Layer) -> None:
+    old = layer.parameters
+    with np.errstate(all="ignore"):
+        effect = np.abs(old.gain) * (np.abs(old.mean) + _FARTHEST_INPUT * np.sqrt(np.abs(old.variance) + old.epsilon))
+    scale = np.where(subnormal_mask(layer.scale) & (effect < _NO_EFFECT), 0, old.scale)
+    bias = np.where(subnormal_mask(layer.bias), 0, old.bias)
+    if (scale != old.scale)[np.isfinite(scale)].any() or (bias != old.bias)[np.isfinite(bias)].any():
+        changed = draft.store(layer, scale=scale, bias=bias)
+        if changed is not None:
+            draft.note(layer, KIND, "set subnormal scales and biases to 0", changed)

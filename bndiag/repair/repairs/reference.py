@@ -1,0 +1,91 @@
+"""Making a layer behave as the reference does, where a comparison has confirmed how."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from bndiag.comparison.edits import AffineEdit, LayerEdit
+from bndiag.evidence import Difference
+from bndiag.model import Layer
+from bndiag.numerics.batch_norm import PARAMETER_NAMES, Parameters
+from bndiag.numerics.formats import Array
+from bndiag.records import Skipped
+from bndiag.repair.draft import Draft, Mend
+from bndiag.wording import some
+
+KINDS = ("epsilon", "mode", "epsilon-formula", "parameter-mismatch")
+_FAULTS_OF_THE_OTHER_SIDE = ("cancellation", "uninitialized-memory", "rounding-noise")
+
+
+def mends(differences: Sequence[Difference], layers: Collection[str]) -> Iterator[Mend]:
+    """An edit of the parameters holds the layer's new epsilon too, so those come last."""
+    for difference in sorted(filter(_is_the_models, differences), key=lambda each: each.rule == "parameter-mismatch"):
+        for layer, edit in difference.edits.items():
+            if layer not in layers:
+                continue
+            if difference.rule == "epsilon-mismatch" and isinstance(edit, LayerEdit):
+                yield Mend("epsilon", layer, partial(_set_epsilon, edit.parameters.epsilon))
+            elif difference.rule == "batch-statistics":
+                yield Mend("mode", layer, _set_inference)
+            elif isinstance(edit, LayerEdit | AffineEdit):
+                yield Mend(difference.rule, layer, partial(_set_parameters, difference, edit))
+
+
+def left_alone(differences: Sequence[Difference], layers: Collection[str]) -> Iterator[Skipped]:
+    """The differences that lie outside the batch norms."""
+    for each in filter(_is_the_models, differences):
+        if not each.edits or any(part not in layers for part in each.edits):
+            place = f" at {some(each.parts, 2)}" if each.parts else ""
+            yield Skipped(f"the repair of {each.rule}{place}", "fix changes only batch norms", "repair")
+
+
+def _is_the_models(difference: Difference) -> bool:
+    return difference.rule not in _FAULTS_OF_THE_OTHER_SIDE and difference.cause != "other-side-training"
+
+
+def _set_epsilon(epsilon: float, draft: Draft, layer: Layer) -> None:
+    if draft.editor.set_epsilon(layer, epsilon):
+        draft.layers[layer.id] = replace(layer, epsilon=epsilon)
+        draft.note(layer, "epsilon", f"epsilon {layer.epsilon:.4g} is now {epsilon:.4g}")
+        draft.intend(layer.id)
+    else:
+        draft.epsilons[layer.id] = epsilon
+        draft.in_source(layer, f".eps = {epsilon:.6g}")
+
+
+def _set_inference(draft: Draft, layer: Layer) -> None:
+    if draft.editor.set_inference(layer):
+        draft.layers[layer.id] = replace(layer, mode="inference")
+        draft.note(layer, "mode", "now uses its stored statistics")
+        draft.intend(layer.id)
+    else:
+        draft.in_source(layer, ".eval()")
+
+
+def _set_parameters(difference: Difference, edit: LayerEdit | AffineEdit, draft: Draft, layer: Layer) -> None:
+    """For the epsilon that the layer will have, also where a line of source is to set it."""
+    old = replace(layer.parameters, epsilon=draft.epsilons.get(layer.id, layer.epsilon))
+    changed = None if layer.missing else draft.store(layer, **_storable(old, edit))
+    if changed is None:
+        draft.skip(f"the repair of {layer.id}", "the layer lacks a parameter that it needs")
+        return
+    draft.note(layer, difference.rule, f"corrected the parameters ({difference.cause})", changed)
+    draft.intend(layer.id)
+
+
+def _storable(old: Parameters, edit: LayerEdit | AffineEdit) -> dict[str, Array]:
+    """Parameters that behave as the edit with the file's own epsilon."""
+    if isinstance(edit, AffineEdit):
+        gain, shift = edit.gain.cpu().numpy(), edit.shift.cpu().numpy()
+        return {"scale": old.scale * gain, "bias": old.bias * gain + shift}
+    new = edit.parameters
+    vectors = {name: getattr(new, name) for name in PARAMETER_NAMES}
+    if np.isclose(new.epsilon, old.epsilon, rtol=1e-6, atol=0):
+        return vectors
+    variance = new.variance + new.epsilon - old.epsilon
+    fits = np.isfinite(variance) & (variance >= 0)  # elsewhere the scale makes up for the old variance
+    vectors["variance"] = np.where(fits, variance, old.variance)
+    vectors["scale"] = np.where(fits, new.scale, new.gain * np.sqrt(old.variance + old.epsilon))
+    return vectors

@@ -1,0 +1,164 @@
+"""The recorded state of each model, and what has changed since."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from bndiag.errors import BndiagError
+from bndiag.records import SEVERITIES, Finding, ModelReport, Skipped
+from bndiag.rules.baseline_change import finding as change
+from bndiag.settings import rounding_level
+from bndiag.snapshot import Snapshot
+from bndiag.verdict.baseline_file import Entry, Key, Known, portable, read_entries, write_entries
+from bndiag.verdict.movement import Movement
+from bndiag.verdict.policy import Policy
+
+_GROWTH = 3
+"""Another machine's rounding does not make a drift this many times larger."""
+_SAME_FIT = 0.05
+
+
+class Baseline:
+    def __init__(self, path: Path, must_exist: bool) -> None:
+        if must_exist and not path.exists():
+            raise BndiagError(f"{path}: there is no such baseline; record it with --update-baseline")
+        self.path, self.entries = path, read_entries(path) if path.exists() else {}
+
+    def write(self) -> None:
+        write_entries(self.path, self.entries)
+
+    def _key(self, report: ModelReport, static: bool) -> Key:
+        assert report.run is not None
+        paths = (report.path, *(each.path for each in report.comparisons))
+        model, *others = (portable(each, self.path) if Path(each).exists() else each for each in paths)
+        return model, report.run.precision, "static" if static else " ".join(others) or "exact"
+
+    def _related(self, key: Key) -> list[Entry]:
+        """This run's entry first. The statistics and the float64 run are the same whatever was run."""
+        keys = [each for each in self.entries if each[0] == key[0]]
+        return [self.entries[each] for each in sorted(keys, key=lambda each: (each != key, each[1] != key[1]))]
+
+    def snapshot_for(self, report: ModelReport) -> Snapshot | None:
+        return next((each.snapshot for each in self._related(self._key(report, False)) if each.snapshot), None)
+
+    def record(self, report: ModelReport, static: bool, snapshot: Snapshot | None) -> None:
+        key, entry = self._key(report, static), replace(_entry_of(report), snapshot=snapshot)
+        before = self.entries[key].drift if key in self.entries else None
+        same_side = before and entry.drift and (before > entry.tolerance) == (entry.drift > entry.tolerance)
+        if before and entry.drift and same_side and 1 / 2 <= entry.drift / before <= 2:
+            entry = replace(entry, drift=before)  # or every machine would rewrite the file
+        self.entries[key] = entry
+
+    def apply(
+        self, report: ModelReport, policy: Policy, static: bool, movement: Movement | None, as_stored: bool
+    ) -> tuple[ModelReport, Policy]:
+        """The report with what was known suppressed and what has changed added, and the policy for it.
+
+        `movement` is since the snapshot, and `as_stored` says that the model itself set the precision.
+        """
+        assert report.coverage is not None
+        key, policy = self._key(report, static), replace(policy, new_warnings_fail=True)
+        entry, skipped = next(iter(self._related(key)), None), report.skipped
+        if key not in self.entries and not (static and entry):
+            what = "the baseline" if entry is None else "the baseline's drift"
+            skipped += (
+                Skipped(what, f"{self.path} has no entry for this run; add one with --update-baseline", "baseline"),
+            )
+        if entry is None:
+            return replace(report, skipped=skipped), policy
+        now = _entry_of(report)
+        changes = _layer_changes(entry, now)
+        if movement:
+            changes = _with_movement(changes, movement, now)
+            report = replace(report, coverage=replace(report.coverage, baseline_drift=movement.outputs))
+        if key in self.entries and entry.drift is not None and (report.drift or not report.comparisons):
+            grown = _drift_change(entry.drift, now.drift, key[1])
+            changes += grown
+            was_over = not entry.drift < entry.tolerance or any(
+                each.rule == "output-mismatch" for each in entry.findings
+            )
+            policy = replace(policy, drift_accepted=was_over and not grown and now.tolerance >= entry.tolerance)
+        elif movement and as_stored and not any(each[:2] == key[:2] for each in self.entries):
+            changes += _precision_change(entry, now, key[1])
+        findings = (
+            replace(each, suppressed="in the baseline")
+            if any(_covers(known, each) for known in entry.findings)
+            else each
+            for each in report.findings
+        )
+        ordered = sorted(
+            (*findings, *changes), key=lambda each: (bool(each.suppressed), SEVERITIES.index(each.severity))
+        )
+        return replace(report, findings=tuple(ordered), skipped=skipped), policy
+
+
+def _entry_of(report: ModelReport) -> Entry:
+    assert report.run is not None
+    layers = sorted((*report.layers, *report.layers_without_statistics), key=lambda each: each.id)
+    findings = (each for each in report.findings if each.severity != "note")
+    known = (Known(f.rule, f.layer, f.severity, f.channels, f.cause, f.fitted_epsilon) for f in findings)
+    return Entry(
+        float(f"{report.drift.relative_error:.2g}") if report.drift else None,
+        report.run.tolerance,
+        {each.id: None if each.epsilon_source == "assumed" else float(f"{each.epsilon:.6g}") for each in layers},
+        tuple(sorted(known, key=str)),
+    )
+
+
+def _covers(known: Known, finding: Finding) -> bool:
+    return (
+        (finding.rule, finding.layer, finding.cause) == (known.rule, known.layer, known.cause)
+        and set(finding.channels) <= set(known.channels)
+        and math.isclose(finding.fitted_epsilon or 0, known.fitted_epsilon or 0, rel_tol=_SAME_FIT)
+        and SEVERITIES.index(finding.severity) >= SEVERITIES.index(known.severity)
+    )
+
+
+def _layer_changes(before: Entry, now: Entry) -> list[Finding]:
+    changes = []
+    for layer, epsilon in before.epsilons.items():
+        if layer not in now.epsilons:
+            message = f"this layer is gone; the model has {len(now.epsilons)} and had {len(before.epsilons)}"
+            changes.append(change("lost-layer", message, layer))
+        elif None not in (epsilon, current := now.epsilons[layer]) and current != epsilon:
+            changes.append(change("epsilon", f"epsilon has changed from {epsilon:.6g} to {current:.6g}", layer))
+    return changes
+
+
+def _with_movement(changes: Sequence[Finding], movement: Movement, now: Entry) -> list[Finding]:
+    """A layer that is known to have changed, and is the first that moved, gets no second finding."""
+    if not movement.exceeds(now.tolerance, now.epsilons):
+        return list(changes)
+    first = movement.first_layer(now.epsilons)
+    moved = movement.reshaped or f"the outputs have moved by {movement.outputs:.1e} since the baseline was recorded"
+    if first and first in (each.layer for each in changes):
+        return [
+            replace(each, message=f"{each.message}, and {moved}") if each.layer == first else each for each in changes
+        ]
+    if first:
+        size = (
+            f"by {movement.layers[first]:.1e}" if math.isfinite(movement.layers[first]) else "to another shape or NaN"
+        )
+        moved += f"; this is the first layer whose result has moved, {size}"
+    elif movement.layers:
+        moved += "; no batch norm, convolution or matrix product has, so look at the steps after them"
+    return [change("outputs", moved, first), *changes]
+
+
+def _drift_change(before: float, now: float | None, precision: str) -> list[Finding]:
+    if now is None:
+        return [change("drift", f"the drift was {before:.1e}, and can no longer be measured")]
+    if math.isfinite(before) and not now <= max(_GROWTH * before, rounding_level(precision)):
+        return [change("drift", f"the drift has grown from {before:.1e} to {now:.1e}")]
+    return []
+
+
+def _precision_change(before: Entry, now: Entry, precision: str) -> list[Finding]:
+    """The float64 run does not see a new Cast, which would only raise the tolerance."""
+    if before.drift is None or now.drift is None or now.drift <= max(_GROWTH * before.drift, before.tolerance):
+        return []
+    message = (
+        f"the model now computes in {precision}, and its drift has grown from {before.drift:.1e} to {now.drift:.1e}"
+    )
+    return [change("precision", message)]

@@ -1,0 +1,214 @@
+"""What a verdict promises, over random graphs and faults. onnxruntime and torch say what is true.
+
+BNDIAG_GRAPHS sets the number of graphs for each property; `-s` prints what came of them.
+"""
+
+import copy
+import os
+from collections import Counter
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+import bndiag
+from bndiag import BndiagError
+from bndiag.dumping import record, write_npz
+from bndiag.loaders import load_model
+from bndiag.settings import Settings
+from tests.graphs import run_onnx
+from tests.ports import export, random_net, sample_inputs
+from tests.random_graphs import RandomGraph, change_layer, change_weight, rewritten, with_faults
+
+SEEDS = range(int(os.environ.get("BNDIAG_GRAPHS", "48")))
+TOLERANCE, WITH_A_CAST = 1e-4, 1e-2
+REFERENCES = ["model", "all", "some", "outputs", "anonymous", "channel-last", "folder", "bndiag dump", "actual"]
+TORCH_REFERENCES = ["live", "traced", "state dict", "exported", "weights alone"]
+COUNTS = Counter()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _counts():
+    yield
+    print(*(f"{key}: {number}" for key, number in sorted(COUNTS.items())), sep="\n")
+
+
+def other_side(graph, kind, folder):
+    """The keywords of `compare` that make this graph the other side."""
+    onnx.save(graph.model(), path := folder / "reference.onnx")
+    if kind == "model":
+        return {"inputs": graph.x, "ref": path}
+    if kind == "bndiag dump":
+        write_npz(record(load_model(path, Settings()), graph.x, "all", Settings(device="cpu")), folder / "dump.npz")
+        return {"ref": folder / "dump.npz"}
+    names = [node.output[0] for node in graph.nodes if node.output[0] not in graph.outputs]
+    inner = [each for each in graph.run(graph.x, *names) if each.dtype == np.float32 and each.ndim > 1]
+    inner = [] if kind == "outputs" else inner[1::3] if kind == "some" else inner
+    arrays = {"input": graph.x} | {f"layer_{number}": each for number, each in enumerate(inner)}
+    for number, array in enumerate(graph.deployed()):
+        arrays[f"layer_{len(arrays)}" if kind == "anonymous" else f"output_{number}"] = array
+    if kind == "channel-last":
+        arrays = {key: np.moveaxis(each, 1, -1) if each.ndim == 4 else each for key, each in arrays.items()}
+    if kind == "folder":
+        (folder / "dump").mkdir()
+        for key, array in arrays.items():
+            np.save(folder / "dump" / key, array)
+        return {"ref": folder / "dump"}
+    return {"actual" if kind == "actual" else "ref": arrays}
+
+
+def error(actual, expected):
+    """As docs/method.md has it for a Sigmoid, which is the most lenient. Inf for another shape or other integers."""
+    if actual.shape != expected.shape or actual.dtype != expected.dtype:
+        return np.inf
+    if actual.dtype.kind != "f":
+        return np.inf if (actual != expected).any() else 0
+    floor = 0.1 * expected.size**0.5 if ((actual >= 0) & (actual <= 1)).all() else 1e-30
+    with np.errstate(all="ignore"):
+        return np.nan_to_num(
+            np.linalg.norm(actual - expected.astype(float)) / max(np.linalg.norm(expected), floor), nan=np.inf
+        )
+
+
+def worst_error(actual, expected):
+    return max(map(error, actual, expected)) if len(actual) == len(expected) else np.inf
+
+
+def verdict(model, **keywords):
+    try:
+        (report,) = bndiag.compare(model, device="cpu", **keywords).models
+    except BndiagError:
+        return None
+    assert [each for each in report.skipped if each.what == "the search for causes"] == []
+    return report
+
+
+def errors(report):
+    return [(each.rule, each.layer, each.message) for each in report.findings if each.severity == "error"]
+
+
+def a_dump_cannot_tell(kind, report, actual, expected, keywords):
+    """The limit of docs/compare.md that applies, if one does."""
+    if kind in ("model", "bndiag dump"):
+        return None
+    if report.coverage.compared == "inner-tensors":
+        return "it seems to stop early" if kind == "anonymous" else None
+    dump = keywords.get("ref", keywords.get("actual"))
+    tensors = [np.load(each) for each in dump.iterdir()] if kind == "folder" else dump.values()
+    tensors = expected if len(actual) == len(expected) and kind != "anonymous" else tensors
+    forms = [form for each in tensors for form in (each, np.moveaxis(each, 1, -1), np.moveaxis(each, -1, 1))]
+    if any(min(error(each.squeeze(), form.squeeze()) for form in forms) > WITH_A_CAST for each in actual):
+        return None
+    if len(actual) > len(expected) or (kind == "anonymous" and len(expected) > 1):
+        return "it does not say which tensors are outputs"
+    reshaped = [(a, b) for a, b in zip(actual, expected, strict=False) if a.shape != b.shape]
+    return "another layout" if reshaped and len(actual) == len(expected) else None
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_outputs_that_differ_never_pass(seed, tmp_path):
+    original = RandomGraph(seed)
+    port, faults = with_faults(original, original.pick([1, 1, 2, 3]))
+    kind = REFERENCES[seed % len(REFERENCES)]
+    onnx.save(port.model(), tmp_path / "port.onnx")
+    report = verdict(tmp_path / "port.onnx", **(keywords := other_side(original, kind, tmp_path)))
+    actual, expected = port.deployed(), original.deployed()
+    differs = worst_error(actual, expected) > (WITH_A_CAST if original.has_cast else 1.1 * TOLERANCE)
+    status = report.status if report else "not compared"
+    excused = bool(differs) and status == "passed" and a_dump_cannot_tell(kind, report, actual, expected, keywords)
+    COUNTS[f"faulty, outputs {'differ' if differs else 'agree'}, {status}{f' ({excused})' if excused else ''}"] += 1
+    assert not differs or status != "passed" or excused, (kind, faults)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_same_function_is_never_an_error(seed, tmp_path):
+    original, kind = RandomGraph(seed), REFERENCES[seed % len(REFERENCES)]
+    path, how = rewritten(original, tmp_path / "port.onnx")
+    keywords = other_side(original, kind, tmp_path)
+    if worst_error(run_onnx(path, {"x": original.x}), original.deployed()) == np.inf:
+        COUNTS["same function, but rounding changed a label"] += 1
+        return
+    report = verdict(path, **keywords)
+    COUNTS[f"same function, {report.status if report else 'not compared'}"] += 1
+    assert report is not None, (kind, how)
+    assert (report.status, errors(report)) == ("passed", []), (kind, how, report.failures)
+
+
+def torch_net():
+    return random_net(0, depth=3)
+
+
+def damaged_net(seed):
+    net, random = torch_net(), np.random.default_rng(seed)
+    block, size = net[int(random.integers(3))], 10 ** random.uniform(-3.5, 0)
+    faults = [
+        lambda: setattr(block.bn, "eps", size),
+        lambda: setattr(block, "act", torch.nn.LeakyReLU(size)),
+        lambda: setattr(block.conv, "padding_mode", "reflect"),
+        lambda: block.conv.weight.data.mul_(1 + size),
+        lambda: block.bn.running_mean[0].add_(size),
+        lambda: net.append(torch.nn.Softmax(1)),
+        lambda: None,
+    ]
+    faults[random.integers(len(faults))]()
+    return net
+
+
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 4])
+@torch.no_grad()
+def test_both_hold_for_pytorch(seed, tmp_path):
+    kind, x, original, port = TORCH_REFERENCES[seed % 5], sample_inputs(seed), torch_net(), damaged_net(seed)
+    keywords = {"ref": tmp_path / "reference.pt"}
+    if kind == "traced":
+        torch.jit.trace(original, x).save(keywords["ref"])
+        keywords["trust"] = True
+    elif kind in ("state dict", "weights alone"):
+        torch.save(original.state_dict(), keywords["ref"])
+        keywords |= {"ref_factory": f"{__name__}:torch_net"} if kind == "state dict" else {"strict": True}
+    else:
+        keywords["ref"] = (
+            copy.deepcopy(original) if kind == "live" else export(original, tmp_path / "r.onnx", fold=True)
+        )
+    report, found = verdict(port, inputs=x, **keywords), error(port(x).numpy(), original(x).numpy())
+    COUNTS[f"PyTorch, outputs {'differ' if found > 1.1 * TOLERANCE else 'agree'}, {report.status}"] += 1
+    assert found <= 1.1 * TOLERANCE or report.status == "failed"
+    assert found or errors(report) == []
+
+
+def make_fragile(graph):
+    """A layer gets a channel that cancels, or one that fp16 cannot hold."""
+    node = graph.pick([each for each in graph.nodes if each.op_type == "BatchNormalization"])
+    source, channels = (
+        next(each for each in graph.nodes if each.output[0] == node.input[0]),
+        graph.weights[node.input[1]].size,
+    )
+    first = np.float32(np.arange(channels) == 0)
+    if graph.pick([True, False]):
+        graph.insert_after(source, "Add", 300 * first[:, None, None])
+        graph.weights[node.input[3]] = graph.weights[node.input[3]] + 300 * first
+    else:
+        graph.insert_after(source, "Mul", 1 + 999 * first[:, None, None])
+        graph.weights[node.input[3]] = graph.weights[node.input[3]] * (1 + 999 * first)
+        graph.weights[node.input[4]] = graph.weights[node.input[4]] * (1 + 999 * first) ** 2
+
+
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 2])
+def test_what_fix_writes_is_valid_and_no_further_from_the_reference(seed, tmp_path):
+    original, kind = RandomGraph(seed), REFERENCES[seed % (len(REFERENCES) - 1)]
+    port, faults = with_faults(
+        original, original.pick([1, 2, 3]), [change_layer, change_layer, change_weight, make_fragile]
+    )
+    onnx.save(port.model(), tmp_path / "port.onnx")
+    keywords = other_side(original, kind, tmp_path)
+    try:
+        (report,) = bndiag.fix(tmp_path / "port.onnx", tmp_path / "fixed.onnx", device="cpu", **keywords).models
+    except BndiagError as refusal:
+        COUNTS["fix, nothing written"] += 1
+        assert ("verification" in str(refusal), (tmp_path / "fixed.onnx").exists()) == (True, False)  # noqa: PT017
+        return
+    onnx.checker.check_model(tmp_path / "fixed.onnx", full_check=True)
+    runs = [run_onnx(tmp_path / name, {"x": original.x}) for name in ("port.onnx", "fixed.onnx")]
+    before, after = (worst_error(each, original.deployed()) for each in runs)
+    COUNTS[f"fix, {'changed' if report.repair.changes else 'unchanged'}, {report.status}"] += 1
+    assert after <= before + (WITH_A_CAST if original.has_cast else TOLERANCE), (kind, faults)
