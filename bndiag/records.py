@@ -143,7 +143,8 @@ class LayerResult:
 class OutputDrift:
     """One judged output. `relative_error` is the worse of the two runs; of integers, the fraction that differ.
 
-    `mismatch` says how it differs at any tolerance: in shape, in integers, or by having no counterpart.
+    `mismatch` says how it differs at any tolerance: in shape, in integers, or by having no counterpart. In a
+    comparison, `value_error` is the error of a Softmax's own values, without that of its logits.
     """
 
     name: str
@@ -153,6 +154,7 @@ class OutputDrift:
     deployed_error: float | None
     activation: str | None = None
     mismatch: str | None = None
+    value_error: float | None = None
 
     def differs(self, tolerance: float) -> bool:
         return self.mismatch is not None or not self.relative_error <= tolerance

@@ -118,6 +118,40 @@ def test_the_halved_detector_fails_the_gate(ocr):
     assert bndiag.gate(ocr["det"], precision="fp16").models[0].status == "failed"
 
 
+def test_a_baseline_catches_two_damaged_convolutions_in_the_classifier(ocr, tmp_path):
+    """It is recorded on the CPU, and judged on a GPU where there is one."""
+    from skimage import data, transform
+
+    lines = np.stack([transform.resize(data.page()[y : y + 24, 10:106], (48, 192)) for y in (8, 44, 62, 80)])
+    x, model = np.repeat(2 * lines[:, None].astype(np.float32) - 1, 3, 1), onnx.load(ocr["cls"])
+
+    def gated(**options):
+        onnx.save(model, tmp_path / "m.onnx")
+        return bndiag.gate(tmp_path / "m.onnx", x, baseline=tmp_path / "base.json", **options).models[0]
+
+    assert gated(update_baseline=True, device="cpu").status == gated(strict=True).status == "passed"
+    convolutions = [each for each in model.graph.node if each.op_type == "Conv"][10:26:15]
+    for node in (each for each in model.graph.node if each.output[0] in [conv.input[1] for conv in convolutions]):
+        node.attribute[0].t.CopyFrom(
+            onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(node.attribute[0].t)[::-1])
+        )
+    assert causes(gated()) == [("baseline-change", convolutions[0].name, "outputs")]
+
+
+def test_the_detector_in_fp16_against_its_original(ocr, tmp_path):
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+    from skimage import data
+
+    x = np.repeat((data.page()[None, None, :160] / 127.5 - 1).astype(np.float32), 3, 1)
+    bndiag.fix(ocr["det"], tmp_path / "rescaled.onnx", x, precision="fp16")
+    found = []
+    for path in (tmp_path / "rescaled.onnx", ocr["det"]):
+        onnx.save(convert_float_to_float16(onnx.load(path), keep_io_types=True), tmp_path / "half.onnx")
+        found += bndiag.compare(tmp_path / "half.onnx", x, ref=ocr["det"]).models
+    assert (found[0].status, alarms(found[0])) == ("passed", [])
+    assert causes(found[1]) == [("parameter-mismatch", "p2o.BatchNormalization.1", "clamped")]
+
+
 def test_one_wrong_epsilon_in_resnet50_is_found_from_a_dump_and_from_the_clean_model(resnets, tmp_path, cli):
     clean, port = resnets["resnet50"][1], onnx.load(resnets["resnet50"][1])
     node = [each for each in port.graph.node if each.op_type == "BatchNormalization"][12]
@@ -144,7 +178,7 @@ def test_the_repaired_detector_keeps_its_bits_and_survives_fp16(ocr, tmp_path):
         return session.run(None, {"x": x})[0]
 
     def halved_error(path):
-        halved = convert_float_to_float16(onnx.load(path), keep_io_types=True, force_fp16_initializers=True)
+        halved = convert_float_to_float16(onnx.load(path), keep_io_types=True)
         return np.linalg.norm(run(halved) - expected) / np.linalg.norm(expected)
 
     expected = run(onnx.load(ocr["det"]))

@@ -64,11 +64,7 @@ def _fingerprints(
     program: Program, actual: Mapping[str, Value], wanted: Mapping[str, str]
 ) -> tuple[dict[str, Fingerprint], dict[str, Fingerprint]]:
     """Those of the outputs, with the scores and logits behind them; and those of the layers."""
-    needed, steps = set(wanted.values()), list[Step]()
-    for step in reversed(program.steps):
-        if needed.intersection(step.outputs):
-            needed.update(() if step.given else step.inputs)
-            steps.insert(0, step)
+    steps = program.leading_to(wanted.values())
     if lost := [step.name for step in steps if actual.keys().isdisjoint(step.outputs)]:
         raise Unsupported(f"the float64 run stops at {lost[0]}")
     sites, layers = {site.steps[-1]: site.layer for site in program.sites}, dict[str, Fingerprint]()

@@ -1,7 +1,7 @@
 """What the analysis knows of a running model, whatever its format."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -118,6 +118,15 @@ class Program(ABC):
     def batch_size(self) -> int:
         first = next(iter(self.inputs.values()), None)
         return len(first) if first is not None and first.ndim > 1 else 1
+
+    def leading_to(self, values: Iterable[str]) -> list[Step]:
+        """The steps on which these values depend, in running order."""
+        needed, found = set(values), list[Step]()
+        for step in reversed(self.steps):
+            if needed.intersection(step.outputs):
+                needed.update(() if step.given else step.inputs)
+                found.append(step)
+        return found[::-1]
 
     def tensor_names(self, values: Collection[str]) -> dict[str, str]:
         """A name for each of these values, in running order: its output's, its layer's or its step's.

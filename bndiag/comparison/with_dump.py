@@ -142,6 +142,13 @@ class DumpComparison:
         }
 
     def _theirs(self, program: Program, tensors: Tensors, matches: Mapping[str, Match]) -> Theirs:
+        """A match with a step that leads to no output does not count: the model may return the wrong tensor."""
+        live = {
+            name
+            for step in program.leading_to(wanted_outputs(program, self._settings.outputs).values())
+            for name in step.outputs
+        }
+        matches = {key: each for key, each in matches.items() if each.value in live}
         declared = self.dump.outputs if tensors.deployed is None else list(tensors.deployed)
         return Theirs(
             "the reference" if self._side == "reference" else "the dump",
@@ -269,7 +276,7 @@ class DumpComparison:
             list(self._output_differences()),
             drift,
             "inner-tensors" if self._stopped_before else "outputs",
-            self.check.not_compared | self._not_compared,
+            self.check.not_compared | self._alignment.doubts | self._not_compared,
             skipped=skipped,
             assumptions=self._assumptions,
         )

@@ -124,12 +124,17 @@ class Prover:
                 )
             if before.drift is None:
                 return
-        now = {each.name: each.relative_error for each in after.drift.outputs} if after.drift else {}
-        slack = rounding_level(before.run.precision)
-        for each in (each for each in before.drift.outputs if math.isfinite(each.relative_error)):
-            if not (new := now.get(each.name, math.nan)) <= each.relative_error + slack:
-                raise Disproved(f"the drift of {each.name} would go from {each.relative_error:.1e} to {new:.1e}")
+        now, slack = _errors(after), rounding_level(before.run.precision)
+        for what, old in _errors(before).items():
+            if math.isfinite(old) and not (new := now.get(what, math.nan)) <= old + slack:
+                raise Disproved(f"{what} would go from {old:.1e} to {new:.1e}")
         proof.proved.append(f"it is no further from {before.drift.against}")
+
+
+def _errors(report: ModelReport) -> dict[str, float]:
+    outputs = report.drift.outputs if report.drift else ()
+    drifts = {f"the drift of {each.name}": each.relative_error for each in outputs}
+    return drifts | {f"the error in {each.name}": each.value_error for each in outputs if each.value_error is not None}
 
 
 def _checker_objects(path: Path) -> str | None:

@@ -37,6 +37,13 @@ def verdict(model: ModelReport) -> str:
         status = "COULD NOT BE CHECKED" if model.status == "error" else model.status.upper()
         line = status + made_up * (model.status != "error") + (f" with {found}" if found else "")
     parts = [line, _evidence(model, model.run.tolerance)]
+    if model.coverage and (moved := model.coverage.baseline_drift) and moved > model.run.tolerance:
+        parts.insert(
+            1,
+            f"outputs {figure(moved)} from the baseline's"
+            if math.isfinite(moved)
+            else "other outputs than the baseline's",
+        )
     if model.status != "reported" and model.coverage and model.coverage.not_compared:
         parts.append(f"{some(model.coverage.not_compared, 2)} not compared")
     if any(each.kind == "baseline" for each in model.skipped):

@@ -59,7 +59,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
 
 def report(difference: Difference, evidence: Evidence) -> Finding:
     cause, drift = difference.cause, evidence.measured.drift
-    expected = evidence.measured.run.precision != "fp32" and not evidence.over_tolerance
+    expected = evidence.measured.run.precision != "fp32" and (evidence.has_error() or not evidence.over_tolerance)
     shape = {
         "text": "the digits lost in text",
         "tf32": "convolutions and matrix products on 10-bit operands, as in TF32 on a GPU or with fp16 weights",

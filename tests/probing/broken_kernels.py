@@ -77,3 +77,26 @@ def crashes(x, *rest):
         os.abort()
     print("noise on standard output")
     return batch_norm(x, *rest)
+
+
+def other_shape(x, *rest):
+    return batch_norm(x, *rest).flatten()
+
+
+def other_type(x, *rest):
+    return batch_norm(x, *rest).double()
+
+
+def breaks_on_channels_last(x, *rest):
+    return batch_norm(x.view(-1).view(x.shape), *rest)
+
+
+def float32_alone(x, *rest):
+    assert x.dtype == torch.float32
+    return batch_norm(x, *rest)
+
+
+def hardly_anything(x, mean, variance, scale, bias, training, *rest):
+    if (x.dtype, x.ndim, training, x.is_contiguous()) != (torch.float32, 4, False, True):
+        raise NotImplementedError
+    return batch_norm(x, mean, variance, scale, bias, training, *rest)

@@ -34,6 +34,9 @@ def probed(function, name):
         ("channels-last-backward", broken.wrong_backward_layout, "grad_"),
         ("fp16-large-variance", broken.one_pass, "y is"),
         ("large-mean", broken.halves_its_input, "y is"),
+        ("large-mean", broken.other_shape, "the output is 192, not 4x3x4x4"),
+        ("large-mean", broken.other_type, "torch.float64, not torch.float32"),
+        ("epsilon-clamp", broken.breaks_on_channels_last, "it raised RuntimeError"),
     ],
 )
 def test_each_named_probe_fails_on_a_broken_kernel_and_passes_on_torchs(name, function, words):
@@ -113,6 +116,46 @@ def test_a_crash_fails_one_case_and_the_rest_still_run(cli):
 )
 def test_a_kernel_that_cannot_be_called_is_refused(cli, kernel, words):
     cli("probe", "--kernel", kernel, "--device", "cpu").assert_refused(words)
+
+
+def test_a_kernel_may_leave_out_a_type_but_not_nearly_everything(cli):
+    results = [
+        cli("probe", "--kernel", f"{broken.__name__}:{name}", "--device", "cpu")
+        for name in ("float32_alone", "hardly_anything")
+    ]
+    assert ([each.status for each in results], "it ran only 6 of" in results[1].words) == ([0, 1], True)
+
+
+def test_a_runtime_that_was_asked_for_and_runs_nothing_is_refused(monkeypatch):
+    def run(job):
+        ran = (
+            {"status": "pass", "error": 0.0}
+            if job.backend == "torch"
+            else {"status": "unsupported", "note": "no CUDA provider"}
+        )
+        return [Probe(name="matrix", backend=job.label, device=job.device, direction="forward", **ran)]
+
+    monkeypatch.setattr("bndiag.probing.job._run", run)
+    with pytest.raises(bndiag.BndiagError, match=r"onnxruntime on cpu \(no CUDA provider"):
+        bndiag.probe(device="cpu")
+
+
+def test_a_failure_is_shown_with_its_own_runtimes_text(cli, monkeypatch):
+    def run(job):
+        ran = (
+            {"status": "pass", "note": "torch's timing"}
+            if job.backend == "torch"
+            else {"status": "fail", "note": "y is 0"}
+        )
+        return [
+            Probe(
+                name=each, backend=job.label, device=job.device, dtype="float16", direction="forward", error=0.0, **ran
+            )
+            for each in ("matrix", "backward")
+        ]
+
+    monkeypatch.setattr("bndiag.probing.job._run", run)
+    assert "FAIL backward onnxruntime, cpu: y is 0" in cli("probe", "--device", "cpu").words
 
 
 def test_a_kernel_in_another_language_is_judged_through_files(cli, tmp_path):

@@ -17,13 +17,16 @@ from bndiag.comparison.outputs.pairing import (
     trailing,
 )
 from bndiag.comparison.sketches import orient
+from bndiag.inputs.fitting import plain_name
 from bndiag.loaders.torch_module import to_tensor
 from bndiag.numerics.formats import Array
+from bndiag.numerics.formats import is_float as holds_floats
 from bndiag.wording import count, some, spell_shape
 
 _CLEARLY_DIFFERENT = 1e-2
 """A last step changes far more than this, so below it none is looked for."""
 _SAME = 1e-4
+_FEWEST_IN_ORDER = 3
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,8 @@ class Mismatch:
 
 @dataclass
 class Alignment:
-    """`pairs`, `endings` and `unequal` go by output; the last says why it differs at any tolerance.
+    """`pairs`, `endings`, `unequal` and `doubts` go by output. The last two say why it differs at any tolerance, or
+    why its pair may not be the other side's output.
 
     `set_aside` names the other side's tensors that stand for no value of the model, even with the `endings`.
     """
@@ -47,6 +51,7 @@ class Alignment:
     endings: dict[str, Ending] = field(default_factory=dict)
     mismatches: list[Mismatch] = field(default_factory=list)
     unequal: dict[str, str] = field(default_factory=dict)
+    doubts: dict[str, str] = field(default_factory=dict)
     set_aside: set[str] = field(default_factory=set)
 
 
@@ -106,24 +111,42 @@ class Aligner:
         """Where the model's output is an inner tensor of the dump, the dump's own output takes its place."""
         theirs = self._theirs
         for label, pair in list(self.found.pairs.items()):
-            if pair.by == "option" or pair.orientation is None or not is_float(self._actual.get(self._wanted[label])):
+            if pair.by == "option" or pair.orientation is None or not holds_floats(self._outputs[label]):
                 continue
             paired = [each.key for each in self.found.pairs.values()]
             last, declared = trailing(theirs, paired), is_output_name(pair.key)
-            own = orient(theirs.arrays[pair.key], self._outputs[label].shape, pair.orientation)
             spare = [key for key in theirs.arrays if key not in (*paired, *theirs.matches) and not is_ground_truth(key)]
-            for key in reversed(last if declared else spare):
-                found, _ = theirs.fit(key, own)
-                ending = find_ending([("", ())], {"": to_tensor(own)}, theirs.arrays[key], found)
-                unnamed = key in last and pair.by != "name" and not declared and self._is_in_running_order()
-                if (ending and ending.left < _SAME) or (unnamed and math.isfinite(found) and found > _SAME):
-                    self._pair(label, key)
-                    break
+            own = orient(theirs.arrays[pair.key], self._outputs[label].shape, pair.orientation)
+            further = [key for key in (last if declared else spare) if self._is_one_step_on(own, key)]
+            if further:
+                self._pair(label, further[-1])
+            elif last and not declared and plain_name(pair.key) != plain_name(label) and self._ends_with(pair.key):
+                self._pair_or_doubt(label, last[-1], pair.key)
 
-    def _is_in_running_order(self) -> bool:
+    def _is_one_step_on(self, output: Array, key: str) -> bool:
+        ending = find_ending(
+            [("", ())], {"": to_tensor(output)}, self._theirs.arrays[key], self._theirs.fit(key, output)[0]
+        )
+        return ending is not None and ending.left < _SAME
+
+    def _ends_with(self, key: str) -> bool:
+        """Whether the dump is in the model's running order, and no later tensor of it is known."""
         places = {name: place for place, name in enumerate(self._producers)}
-        found = [places[self._theirs.matches[key].value] for key in self._theirs.arrays if key in self._theirs.matches]
-        return found == sorted(found)
+        known = {each.key: self._wanted[label] for label, each in self.found.pairs.items()}
+        known |= {name: each.value for name, each in self._theirs.matches.items() if name not in known}
+        keys = [name for name in self._theirs.arrays if name in known]
+        order = [places.get(known[name], -1) for name in keys]
+        return keys[-1] == key and (order == sorted(order) or len(self._wanted) > 1)
+
+    def _pair_or_doubt(self, label: str, last: str, equal: str) -> None:
+        """A few tensors do not show that a dump is in running order, and so that its last is the output."""
+        if len(self._theirs.matches) >= _FEWEST_IN_ORDER or self._theirs.fit(last, self._outputs[label])[1]:
+            self._pair(label, last)
+        else:
+            self.found.doubts[label] = (
+                f"it pairs with {equal}, but the dump ends with {last}, which the model does not compute; "
+                f"if that is no output, leave it out with --map {last}="
+            )
 
     def _check_ending(self, label: str, pair: OutputPair) -> None:
         own, expected = self._outputs[label], self._theirs.arrays[pair.key]

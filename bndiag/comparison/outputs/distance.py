@@ -101,6 +101,7 @@ class OutputSums:
         """Inf where the two sides could not be subtracted."""
         traced, deployed = self._error("traced"), self._error("deployed")
         errors = [math.inf] if self.mismatch else [each for each in (traced, deployed) if each is not None]
+        of_values = [relative(*squares) for (_, kind), squares in self._squares.items() if kind == "values"]
         return OutputDrift(
             name=self.name,
             relative_error=float(np.max(errors)),
@@ -109,4 +110,5 @@ class OutputSums:
             deployed_error=None if self.mismatch else deployed,
             activation=self.activation,
             mismatch=self.mismatch or self.unequal,
+            value_error=float(np.max(of_values)) if of_values and self.activation == "softmax" else None,
         )

@@ -10,9 +10,10 @@ from bndiag.comparison.edits import AffineEdit, LayerEdit
 from bndiag.evidence import Difference
 from bndiag.model import Layer
 from bndiag.numerics.batch_norm import PARAMETER_NAMES, Parameters
-from bndiag.numerics.formats import Array
+from bndiag.numerics.formats import FP16, Array, format_of
 from bndiag.records import Skipped
 from bndiag.repair.draft import Draft, Mend
+from bndiag.repair.repairs.rescaling import within_fp16
 from bndiag.wording import some
 
 KINDS = ("epsilon", "mode", "epsilon-formula", "parameter-mismatch")
@@ -67,7 +68,10 @@ def _set_inference(draft: Draft, layer: Layer) -> None:
 def _set_parameters(difference: Difference, edit: LayerEdit | AffineEdit, draft: Draft, layer: Layer) -> None:
     """For the epsilon that the layer will have, also where a line of source is to set it."""
     old = replace(layer.parameters, epsilon=draft.epsilons.get(layer.id, layer.epsilon))
-    changed = None if layer.missing else draft.store(layer, **_storable(old, edit))
+    vectors = _storable(old, edit)
+    if format_of(layer.variance.dtype) is FP16:
+        vectors |= within_fp16(replace(old, **vectors))  # type: ignore[arg-type]
+    changed = None if layer.missing else draft.store(layer, **vectors)
     if changed is None:
         draft.skip(f"the repair of {layer.id}", "the layer lacks a parameter that it needs")
         return

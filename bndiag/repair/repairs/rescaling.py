@@ -35,6 +35,13 @@ def _rescale(draft: Draft, layer: Layer) -> None:
         draft.note(layer, KIND, f"{description}, and the scales by the root", changed)
 
 
+def within_fp16(new: Parameters) -> dict[str, Array]:
+    """The scale and the variance of the same function, for a layer that is stored in fp16."""
+    factors = _factors(new, np.isfinite(new.variance) & (new.variance > FP16_VARIANCE_LIMIT))
+    variance = np.where(factors > 1, (new.variance + new.epsilon) / factors - new.epsilon, new.variance)
+    return {"scale": new.scale / np.sqrt(factors), "variance": variance}
+
+
 def _factors(old: Parameters, large: Array) -> Array:
     """The least power of four that brings each variance to the limit, or else at least into fp16's range.
 

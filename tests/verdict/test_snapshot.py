@@ -1,0 +1,165 @@
+"""A baseline as a snapshot of what a model computes."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from onnx import TensorProto
+
+import bndiag
+from bndiag.numerics.fingerprint import Fingerprint
+from tests.docs import ROOT
+from tests.graphs import chain, images, make_constant
+from tests.nets import batch, small_net
+from tests.reading import causes
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path(".git").mkdir()
+    np.save("x.npy", images(4))
+
+
+def gated(graph, inputs=None, **options):
+    return bndiag.gate(graph.save(Path("m.onnx")), inputs, baseline="base.json", **{"device": "cpu", **options}).models[
+        0
+    ]
+
+
+def damaged(name="conv1.weight", size=0.01, **options):
+    graph = chain(**options)
+    graph.weights[name].flat[1] += size
+    return graph
+
+
+@pytest.mark.parametrize("inputs", [None, "x.npy", images(4)], ids=["random", "file", "array"])
+@pytest.mark.parametrize(("name", "first"), [("conv1.weight", "conv1"), ("bn2.bias", "bn2"), ("head.bias", "head")])
+def test_one_changed_number_fails_and_its_layer_is_named(inputs, name, first):
+    gated(chain(), inputs, update_baseline=True)
+    assert gated(chain(), inputs, strict=True).status == "passed"
+    report = gated(damaged(name), inputs)
+    assert causes(report) == [("baseline-change", first, "outputs")]
+    if inputs is not None:
+        (before,), (now,) = chain().run(images(4)), damaged(name).run(images(4))
+        assert report.coverage.baseline_drift == pytest.approx(
+            np.linalg.norm(now - before) / np.linalg.norm(before), rel=0.3
+        )
+    assert gated(damaged(name, 1e-6), inputs).status == "passed"
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (("Relu", {}), ("Abs", {})),
+        (("ArgMax", {"axis": 1}), ("ArgMin", {"axis": 1})),
+        (("Relu", {}), ("Flatten", {})),
+        (("Relu", {}), ("Softmax", {})),
+    ],
+)
+def test_another_last_step_fails(before, after):
+    graphs = chain(), chain()
+    for graph, (op, options) in zip(graphs, (before, after), strict=True):
+        graph.add(op, "head_out", name="last", **options)
+    assert gated(graphs[0], update_baseline=True).status == "passed"
+    assert causes(gated(graphs[1])) == [("baseline-change", None, "outputs")]
+
+
+def test_a_new_cast_does_not_pass_by_raising_the_tolerance():
+    gated(chain(), update_baseline=True)
+    graph = chain()
+    graph.add("Cast", "head_out", to=TensorProto.FLOAT16)
+    assert causes(gated(graph)) == [("baseline-change", None, "precision")]
+
+
+def test_a_changed_epsilon_is_one_finding():
+    gated(chain(1), update_baseline=True)
+    assert causes(gated(chain(1, epsilon=1e-2))) == [("baseline-change", "bn0", "epsilon")]
+
+
+def test_the_recorded_inputs_are_used_whatever_this_run_has():
+    gated(chain(), "x.npy", update_baseline=True)
+    np.save("other.npy", images(3, seed=7))
+    for inputs in ("other.npy", None):
+        assert [gated(each, inputs).status for each in (chain(), damaged())] == ["passed", "failed"]
+    np.save("x.npy", images(4, seed=8))
+    report = gated(damaged(), "x.npy")
+    assert (report.status, "--update-baseline" in report.error) == ("error", True)
+
+
+def test_it_holds_in_another_folder_precision_and_batch_size(monkeypatch):
+    gated(chain(), "x.npy", update_baseline=True)
+    shutil.copytree(Path.cwd(), moved := Path.cwd() / "clone", ignore=shutil.ignore_patterns("clone"))
+    Path("x.npy").unlink()
+    monkeypatch.chdir(moved)
+    for options in ({"precision": "fp16"}, {"batch_size": 1}, {"backend": "torch"}):
+        assert [gated(each, **options).status for each in (chain(), damaged(size=2))] == ["passed", "failed"]
+
+
+def test_a_repair_that_keeps_the_function_passes():
+    graph = make_constant(chain(), 1)
+    gated(graph, update_baseline=True)
+    bndiag.fix("m.onnx", "fixed.onnx")
+    Path("fixed.onnx").replace("m.onnx")
+    assert bndiag.gate("m.onnx", baseline="base.json").models[0].status == "passed"
+
+
+def test_a_diff_shows_a_line_for_each_tensor_that_moved():
+    gated(chain(), update_baseline=True)
+    before = Path("base.json").read_text().splitlines()
+    gated(damaged("bn2.bias"), update_baseline=True)
+    changed = [
+        new.split('"')[1]
+        for old, new in zip(before, Path("base.json").read_text().splitlines(), strict=True)
+        if old != new
+    ]
+    assert (changed, sum(map(len, before)) < 3000) == (["head_out", "bn2", "head"], True)
+
+
+@torch.no_grad()
+def test_a_live_module():
+    net = small_net()
+    bndiag.gate(net, batch(), baseline="base.json", update_baseline=True)
+    net[3].weight[0] *= 1.1
+    assert causes(bndiag.gate(net, batch(), baseline="base.json").models[0]) == [("baseline-change", "3", "outputs")]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_format_still_opens_and_an_update_adds_the_snapshot(cli, version):
+    shutil.copy(ROOT / "tests/fixtures/model.onnx", "model.onnx")
+    shutil.copy(ROOT / f"tests/fixtures/baseline-v{version}.json", "base.json")
+    arguments = ("gate", "model.onnx", "--baseline", "base.json", "--strict")
+    result = cli(*arguments)
+    assert (result.status, "--update-baseline adds it" in result.words) == (0, version == 1)
+    assert cli(*arguments, "--update-baseline").status == 0
+    assert json.loads(Path("base.json").read_text()) == json.loads(
+        (ROOT / "tests/fixtures/baseline-v2.json").read_text()
+    )
+
+
+def test_a_damaged_snapshot_is_refused(cli):
+    gated(chain(), update_baseline=True)
+    Path("base.json").write_text(Path("base.json").read_text().replace("| 0 |", "| 0 | nan"))
+    cli("gate", "m.onnx", "--baseline", "base.json").assert_refused("damaged")
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_fingerprint_sees_a_change_in_any_one_element_at_its_size(seed):
+    random = np.random.default_rng(seed)
+    before = random.standard_normal(100_000)
+    now = before + (np.arange(before.size) == random.integers(before.size))
+    assert Fingerprint.of(before, 8).movement(Fingerprint.of(now, 8)) == pytest.approx(
+        1 / np.linalg.norm(before), rel=1e-2
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16"])
+def test_a_snapshot_from_a_cpu_holds_on_a_gpu(precision):
+    gated(chain(), "x.npy", update_baseline=True)
+    reports = [gated(each, "x.npy", device="cuda", precision=precision) for each in (chain(), damaged(size=2))]
+    assert [(each.run.device, each.status) for each in reports] == [("cuda:0", "passed"), ("cuda:0", "failed")]
+    assert reports[0].coverage.baseline_drift < 1e-6
