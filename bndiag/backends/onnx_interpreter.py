@@ -82,8 +82,9 @@ class Interpreter:
         values = dict(zip(reads(node), inputs, strict=True))
         try:
             return self._in_torch(node, values)
-        except Unsupported:
-            if self.runtime:
+        except Unsupported as reason:
+            # A kernel that fails in the actual run is a finding about that device, so nothing stands in for it.
+            if self.runtime and (self.exact or not isinstance(reason, StepFailed)):
                 with suppress(CannotRun):
                     return self._in_runtime(self.runtime, node, values)
             raise

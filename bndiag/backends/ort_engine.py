@@ -45,8 +45,8 @@ class OrtEngine:
         try:
             traced = self._session(everything, {}, optimize=False)
         except CannotRun:
-            if all(node.domain in STANDARD_DOMAINS for node in self._nodes):
-                raise
+            if self.target.device.type != "cpu" or all(node.domain in STANDARD_DOMAINS for node in self._nodes):
+                raise  # the CPU provider may have the kernel
             self._nodes = _before_custom_operators(self._nodes)
             traced = self._session(everything, {}, optimize=False)
         shape_arithmetic = {step.op for step in steps if step.given}

@@ -58,7 +58,7 @@ def test_each_precision_runs_on_the_real_kernels(tmp_path, backend, precision, l
     assert (alarms(report), skipped_text(report)) == ([], "")
     assert low < report.drift.relative_error < high
     assert report.drift.explained == pytest.approx(1, abs=0.05)
-    assert ("TF32 causes it" in report.drift.summary) == (precision == "tf32")
+    assert ("Rounding to TF32" in report.drift.summary) == (precision == "tf32")
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -180,7 +180,7 @@ def test_a_module_that_cannot_be_followed_is_still_compared_by_its_outputs():
 
 
 OPAQUE = {
-    "FusedConv": lambda g, x: g.add("FusedConv", x, images(4, 2, (4, 1, 1)), activation="Tanh", domain="com.microsoft"),
+    "FusedConv": lambda g, x: g.add("FusedConv", x, images(4, 2, (4, 1, 1)), activation="Relu", domain="com.microsoft"),
     "DeformConv": lambda g, x: g.add("DeformConv", x, images(4, 2, (4, 1, 1)), images(3, 3, (2, 6, 6)) / 3),
     "RoiAlign": lambda g, x: g.add(
         "RoiAlign", x, np.float32([[0.2, 0.3, 5, 5]] * 3), [0, 1, 2], output_height=6, output_width=6
