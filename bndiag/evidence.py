@@ -20,7 +20,7 @@ def relative(squared_error: float, squared_size: float) -> float:
     """The relative L2 error; 0 where there is no error, even against a tensor of zeros."""
     if squared_error == 0 or math.isnan(squared_error):
         return squared_error
-    return math.sqrt(squared_error / squared_size) if squared_size else math.inf
+    return math.sqrt(float(squared_error) / float(squared_size)) if squared_size else math.inf
 
 
 def shares_are_whole(total: float | None) -> bool:

@@ -13,7 +13,7 @@ from bndiag.loaders import find_models, load_model
 from bndiag.model import Model
 from bndiag.numerics.formats import FORMATS, format_of
 from bndiag.ranking import find_layer, model_report
-from bndiag.records import ModelReport, Run, Skipped
+from bndiag.records import Drift, ModelReport, Run, Skipped
 from bndiag.rules import apply_rules
 from bndiag.settings import DEFAULT_EPSILON, Progress, Settings
 from bndiag.version import __version__
@@ -51,7 +51,8 @@ def examine(source: Any, inputs: Any, settings: Settings, reference: Any = None,
 
     outcomes, inputs = run_comparison(model, reference, actual, inputs, settings)
     # Where another runtime is the suspect, how this machine's runs the model is beside the point.
-    own = _completed(model, outcomes[0].unscanned) if outcomes[0].unscanned else _measure(model, inputs, settings)
+    main = outcomes[0]
+    own = _completed(model, main.unscanned) if main.unscanned else _measure_beside(model, inputs, settings, main.drift)
     least = float(f"{max(each.least_tolerance for each in outcomes):.1g}")
     if settings.tolerance is None and least > own.run.tolerance:
         note = f"the tolerance is raised to {least:.0e}, to allow for the digits that the dump has lost"
@@ -94,6 +95,18 @@ def _measure(model: Model, inputs: Any, settings: Settings) -> Measurements:
 
         measured = measure(model, inputs, settings)
     return _completed(model, measured)
+
+
+def _measure_beside(model: Model, inputs: Any, settings: Settings, compared: Drift | None) -> Measurements:
+    """Once the outputs have been `compared`, the model's own scan only explains, and may fail."""
+    try:
+        return _measure(model, inputs, settings)
+    except Exception as error:
+        if compared is None or wants_traceback(error):
+            raise
+        measured = _measure(model, None, replace(settings, static=True, exact=False))
+        skipped = Skipped("the model's own scan", describe(error), "explanation")
+        return replace(measured, skipped=[*model.skipped, skipped])
 
 
 def _completed(model: Model, measured: Measurements) -> Measurements:

@@ -19,6 +19,10 @@ from bndiag.numerics.masks import masked_entries
 from bndiag.records import OutputDrift
 from bndiag.wording import some, spell_shape
 
+PROBABILITY_FLOOR, LOGIT_FLOOR = 0.1, 1.0
+"""The least size of an element, against which an error after or before a Sigmoid or Softmax is measured."""
+_PART_FLOOR = 0.01
+"""The same for a part of a joined output, unless the whole is smaller."""
 _MASKED = -5e3
 
 
@@ -102,11 +106,45 @@ def activation_before(value: str, producers: Mapping[str, Step]) -> Step | None:
     return step if step.role in ("sigmoid", "softmax") else None
 
 
+@dataclass(frozen=True)
+class Part:
+    """The elements `index` of an output, with the least size of one."""
+
+    index: tuple[slice, ...]
+    floor: float
+
+
+def joined_parts(value: str, producers: Mapping[str, Step], actual: Mapping[str, Value]) -> list[Part]:
+    """Of an output that joins several tensors, as a detector joins boxes in pixels and scores below 1.
+
+    Judged as a whole, the larger would hide any error in the smaller.
+    """
+    step = producers.get(value)
+    if step is None or step.role != "join" or not all(is_float(actual.get(name)) for name in (value, *step.inputs)):
+        return []
+    whole, shapes = actual[value], [actual[name].shape for name in step.inputs]
+    axes = (axis for axis in range(whole.ndim) if all(len(shape) == whole.ndim for shape in shapes))
+    axis = next((axis for axis in axes if sum(shape[axis] for shape in shapes) == whole.shape[axis]), None)
+    if axis is None or not whole.numel():
+        return []
+    floor = _PART_FLOOR * min(1.0, whole.double().nan_to_num(0, 0, 0).square().mean().sqrt().item())
+    found, start = [], 0
+    for name, shape in zip(step.inputs, shapes, strict=True):
+        index = (*[slice(None)] * axis, slice(start, start + shape[axis]))
+        found.append(
+            Part(index, PROBABILITY_FLOOR if name in producers and activation_before(name, producers) else floor)
+        )
+        start += shape[axis]
+    return found
+
+
 def _terms(label: str, value: str, producers: Mapping[str, Step]) -> list[Term]:
     if (step := activation_before(value, producers)) is None:
         return [Term(label, value)]
-    logits = [Term(label, name, 1.0, step.role, is_logits=True) for name in step.inputs[:1] if name in producers]
-    return [Term(label, value, 0.1, step.role), *logits]
+    logits = [
+        Term(label, name, LOGIT_FLOOR, step.role, is_logits=True) for name in step.inputs[:1] if name in producers
+    ]
+    return [Term(label, value, PROBABILITY_FLOOR, step.role), *logits]
 
 
 def batch_drift(terms: Sequence[Term], actual: Mapping[str, Value], exact: Mapping[str, Value]) -> float:

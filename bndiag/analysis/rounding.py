@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import filterfalse
 
 import torch
 from torch import Tensor
@@ -94,7 +95,9 @@ def expectation(
         for change in (rounded, partial(jittered, random=random)) if terms else ():
             visit = _narrowing(program, actual, formats, (wide, asked), change)
             effects.append(batch_drift(terms, exact_run(program, steps, actual, keep, visit), exact))
-    allowed = DEFAULT_TOLERANCES["tf32" if asked is TF32 else wide.name] + _MARGIN * max(filter(math.isfinite, effects))
+    allowed = DEFAULT_TOLERANCES["tf32" if asked is TF32 else wide.name] + _MARGIN * max(
+        filterfalse(math.isnan, effects)
+    )
     return Expectation(narrow, min(float(f"{allowed:.1e}"), most), formats)
 
 

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from bndiag.analysis.drift import judged_terms, wanted_outputs
+from bndiag.analysis.drift import joined_parts, judged_terms, wanted_outputs
 from bndiag.analysis.exact_run import exact_run
 from bndiag.analysis.rounding import WEIGHTED_ROLES
 from bndiag.analysis.starting import start
-from bndiag.backends.program import Program, Step, Value, is_float
+from bndiag.backends.arrays import as_array
+from bndiag.backends.program import Program, Step, Value
 from bndiag.backends.targets import candidate_targets
 from bndiag.errors import Unsupported
 from bndiag.inputs.candidates import candidate_feeds
@@ -26,6 +26,8 @@ from bndiag.snapshot import Recipe, Snapshot
 _MOST_SAMPLES, _MOST_ELEMENTS = 16, 640_000
 """The first samples alone are run, as many on every device: sixteen small ones, or four photos."""
 _OUTPUT_LENGTH, _LAYER_LENGTH = 64, 8
+_SUPPRESSIONS = ("NonMaxSuppression", "torchvision::nms")
+"""Later shapes depend on what these keep, so the actual run's choice has to stand."""
 _RANDOM_OPERATORS = ("Random", "Bernoulli", "Multinomial")
 
 
@@ -74,16 +76,20 @@ def _fingerprints(
         if (step.name in sites or step.role in WEIGHTED_ROLES) and name not in layers:
             layers[name] = Fingerprint.of(to_array(results[step.outputs[0]]), _LAYER_LENGTH)
 
+    # Unlike the analysis, it borrows no order from the actual run, which differs between machines.
+    own = {name for step in steps if step.role == "ranking" and step.op not in _SUPPRESSIONS for name in step.outputs}
+    borrowed = {name: value for name, value in actual.items() if name not in own}
     terms = judged_terms(program, wanted, actual.keys(), actual)
-    exact = exact_run(program, steps, actual, {*wanted.values(), *(term.value for term in terms)}, visit)
-    outputs = {
-        term.output + f" before its {term.activation}" * term.is_logits: Fingerprint.of(
-            to_array(exact[term.value]), _OUTPUT_LENGTH, term.floor
-        )
-        for term in terms
-    }
-    integers = {label: exact.get(value) for label, value in wanted.items() if not is_float(exact.get(value))}
-    for label, value in integers.items():
-        if isinstance(value, Tensor) and not value.is_complex():
-            outputs[label] = Fingerprint.of(to_array(value), _OUTPUT_LENGTH)
+    exact = exact_run(program, steps, borrowed, {*wanted.values(), *(term.value for term in terms)}, visit)
+    producers = {name: step for step in steps for name in step.outputs}
+    floors, outputs = {term.value: term.floor for term in terms}, {}
+    for label, value in wanted.items():
+        if (array := as_array(exact[value] if value in exact else program.constant(value))) is None:
+            raise Unsupported(f"the output {label} is no tensor of numbers")
+        outputs[label] = Fingerprint.of(array, _OUTPUT_LENGTH, floors.get(value, 0))
+        for number, part in enumerate(joined_parts(value, producers, actual), 1):
+            outputs[f"{label}, part {number}"] = Fingerprint.of(array[part.index], _LAYER_LENGTH, part.floor)
+    for term in (each for each in terms if each.value not in wanted.values()):
+        label = term.output + f" before its {term.activation}" * term.is_logits
+        outputs[label] = Fingerprint.of(to_array(exact[term.value]), _OUTPUT_LENGTH, term.floor)
     return outputs, layers

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only, tree_unflatten
 from bndiag.backends.devices import tf32
 from bndiag.backends.program import Target
 from bndiag.errors import CannotRun, summarize
-from bndiag.loaders.torch_module import to_tensor, users_code
+from bndiag.loaders.torch_module import has_torch_dtype, to_tensor, users_code
 from bndiag.model import Model
 from bndiag.numerics.formats import Array
 
@@ -105,18 +105,30 @@ def forward_pass(target: Target, seed: int) -> Iterator[None]:
         raise CannotRun(f"the module raised {type(error).__name__}: {summarize(Exception(last_line))}") from error
 
 
+def named_outputs(result: Any) -> Iterator[tuple[str, Tensor]]:
+    """As `named_tensors`, with the arrays and floats that a module returns too."""
+    for name, each in _leaves(result, "output"):
+        if isinstance(each, Tensor):
+            yield name, each
+        elif isinstance(each, np.ndarray | np.generic | float) and has_torch_dtype(np.asarray(each)):
+            yield name, to_tensor(np.asarray(each))
+
+
 def named_tensors(result: Any, name: str = "output") -> Iterator[tuple[str, Tensor]]:
     """The tensors in whatever a module returns, with names such as `output[0]` or `output.logits`."""
-    if isinstance(result, Tensor):
-        yield name, result
-        return
+    return ((label, each) for label, each in _leaves(result, name) if isinstance(each, Tensor))
+
+
+def _leaves(result: Any, name: str) -> Iterator[tuple[str, Any]]:
     if dataclasses.is_dataclass(result) and not isinstance(result, Mapping):
         result = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
     elif hasattr(result, "_asdict"):
         result = result._asdict()
     if isinstance(result, Mapping):
         for key, value in result.items():
-            yield from named_tensors(value, f"{name}.{key}")
+            yield from _leaves(value, f"{name}.{key}")
     elif isinstance(result, list | tuple):
         for index, value in enumerate(result):
-            yield from named_tensors(value, f"{name}[{index}]")
+            yield from _leaves(value, f"{name}[{index}]")
+    else:
+        yield name, result

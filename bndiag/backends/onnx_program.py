@@ -22,6 +22,7 @@ _VIEWS = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose",
 _ROLES: dict[str, Role] = {
     "BatchNormalization": "batch norm",
     "Sigmoid": "sigmoid",
+    "Concat": "join",
     "Softmax": "softmax",
     **dict.fromkeys(CONVOLUTIONS, "convolution"),
     **dict.fromkeys(MATRIX_PRODUCTS, "matrix product"),

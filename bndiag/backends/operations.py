@@ -29,6 +29,7 @@ _VIEWS = (
 )
 _ROLES: dict[str, Role] = {
     "sigmoid": "sigmoid",
+    "cat": "join",
     "_softmax": "softmax",
     **dict.fromkeys(("convolution", "_convolution"), "convolution"),
     **dict.fromkeys(("mm", "addmm", "bmm", "baddbmm"), "matrix product"),

@@ -16,7 +16,7 @@ Value = Any
 """A tensor or, for an ONNX sequence, a list of them."""
 
 Role = Literal[
-    "batch norm", "convolution", "matrix product", "sigmoid", "softmax", "view", "rounding", "ranking", "other"
+    "batch norm", "convolution", "matrix product", "sigmoid", "softmax", "view", "rounding", "ranking", "join", "other"
 ]
 
 
@@ -88,6 +88,8 @@ class Program(ABC):
     skipped: Sequence[Skipped] = ()
     in_runtime: Collection[str] = ()
     """The steps that `exact` has left to the real runtime so far. They have no derivative."""
+    outputs_by_position: bool = True
+    """Whether users can take its outputs by their place, even where they have names."""
     opaque: str | None = None
     """Why the steps are not the whole computation, if they are not. Only sites can be judged then."""
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from bndiag.backends.devices import torch_dtype
-from bndiag.backends.module_calls import Call, forward_pass, named_tensors, private_copy
+from bndiag.backends.module_calls import Call, forward_pass, named_outputs, private_copy
 from bndiag.backends.operations import Operation, role_of
 from bndiag.backends.program import Program, Runner, Step, Target, Value, cast_floats, widen
 from bndiag.backends.recorder import Recorder
@@ -48,6 +48,8 @@ class TorchRunner(Runner):
 
 
 class TorchProgram(Program):
+    outputs_by_position = False  # a place is part of an output's name
+
     def __init__(self, runner: TorchRunner, call: Call) -> None:
         self._runner, self._call = runner, call
         self._recorder = recorder = Recorder(from_module(runner.module).tensors, runner.target.simulated)
@@ -63,7 +65,7 @@ class TorchProgram(Program):
             given = call.map(enter)
             with recorder.recording(runner.module, lambda path: plain_key(f"{path}.")[:-1]):
                 result = runner.module(*given.args, **given.kwargs)
-            self.outputs = {name: recorder.name_of(tensor) for name, tensor in named_tensors(result)}
+            self.outputs = {name: recorder.name_of(tensor) for name, tensor in named_outputs(result)}
 
         self._producers = {name: each for each in recorder.operations for name in each.outputs}
         self._constants: dict[str, Tensor] = {}
@@ -138,7 +140,7 @@ class TorchProgram(Program):
         with forward_pass(self._runner.target, self._runner.seed):
             given = self._call.map(self._runner.converted)
             result = self._runner.module(*given.args, **given.kwargs)
-        return {self.outputs[name]: each for name, each in named_tensors(result) if name in self.outputs}
+        return {self.outputs[name]: each for name, each in named_outputs(result) if name in self.outputs}
 
     def constant(self, name: str) -> Value:
         if name not in self._constants:

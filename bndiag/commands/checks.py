@@ -1,7 +1,9 @@
 """One model to judge, with the flags laid over its configuration."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from bndiag.errors import BndiagError
@@ -9,6 +11,12 @@ from bndiag.inputs.feed import ConfiguredInputs
 from bndiag.options import settings_from
 from bndiag.settings import Settings
 from bndiag.verdict.policy import Policy, policy_from
+
+_OF_THE_REFERENCE = ("map", "ref-factory", "ref-weights")
+
+
+def _same_file(flagged: Any, configured: Path) -> bool:
+    return isinstance(flagged, str | os.PathLike) and Path(flagged).resolve() == configured.resolve()
 
 
 @dataclass(frozen=True)
@@ -29,6 +37,11 @@ class Check:
         flagged, values = "ref" in flags or "actual" in flags, {**configured, **flags}
         if flagged and options.get("static"):
             raise BndiagError("--static runs nothing, so it cannot compare; drop it, or --ref and --actual")
+        if any(
+            key in flags and key in configured and not _same_file(flags[key], configured[key])
+            for key in ("ref", "actual")
+        ):
+            configured = {key: each for key, each in configured.items() if key not in _OF_THE_REFERENCE}
         if "ref" in values or "actual" in values:
             configured = {**configured, "static": False}
         inputs = values.get("input")

@@ -43,11 +43,12 @@ def _verdict(check: Check, baseline: Baseline | None, update: bool) -> ModelRepo
     assert report.coverage is not None
     if baseline is None:
         return decide(report, check.policy)
-    snapshots = SnapshotCheck(model, examined.inputs, settings, baseline.snapshot_for(report))
+    snapshots, recorded = SnapshotCheck(model, examined.inputs, settings), baseline.snapshot_for(report)
     if update and not report.coverage.not_compared:
-        baseline.record(report, settings.static, snapshots.to_record())
-    report, movement = snapshots.compare(report, baseline.path)
-    return decide(*baseline.apply(report, check.policy, settings.static, movement, as_stored=not settings.precision))
+        recorded = snapshots.to_record(recorded)
+        baseline.record(report, settings.static, recorded)
+    report, movement = snapshots.compare(report, recorded, baseline.path)
+    return decide(*baseline.apply(report, check.policy, settings, movement))
 
 
 def _entries(model: Any, configuration: Configuration, flags: Mapping[str, Any]) -> list[tuple[Any, Mapping[str, Any]]]:

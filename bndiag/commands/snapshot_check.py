@@ -11,15 +11,17 @@ from bndiag.records import ModelReport, Skipped
 from bndiag.settings import Settings
 from bndiag.snapshot import Snapshot
 from bndiag.verdict.movement import NOTICEABLE, Movement
+from bndiag.wording import some, spell_shape
 
 _WHAT = "the baseline's outputs"
 
 
 class SnapshotCheck:
-    """Runs the model only as far as needed: on this run's inputs, and on the `recorded` ones if they are others."""
+    """Runs the model only as far as needed: on this run's inputs, and on the recorded ones if they are others."""
 
-    def __init__(self, model: Model, inputs: Any, settings: Settings, recorded: Snapshot | None) -> None:
-        self._model, self._inputs, self._settings, self._recorded = model, inputs, settings, recorded
+    def __init__(self, model: Model, inputs: Any, settings: Settings) -> None:
+        self._model, self._inputs, self._settings = model, inputs, settings
+        self._tolerance = settings.tolerance_for(model.stored_format.name)  # the float64 run knows no --precision
         self._runs = model.source is not None and not settings.static
         self._problem: Exception | None = None
 
@@ -39,6 +41,9 @@ class SnapshotCheck:
         if self._current is None or self._current.has_inputs_of(recorded):
             return self._current
         self._problem = BndiagError("the inputs are not those on which they were recorded")
+        before, now = (some(spell_shape(each.shape) for each in one.inputs) for one in (recorded, self._current))
+        if before != now:
+            self._problem = BndiagError(f"they were recorded on a batch of {before}, and the model now gets {now}")
         if not (recorded.recipe.files or recorded.recipe.shapes):
             return None
         try:
@@ -48,33 +53,23 @@ class SnapshotCheck:
             return None
         return again if again.has_inputs_of(recorded) else None
 
-    def to_record(self) -> Snapshot | None:
-        """The recorded one if nothing has changed, so that the file does not. It is the recorded one from then on."""
-        recorded, current = self._recorded, self._current if self._runs else None
-        self._recorded = current
-        if (
-            recorded
-            and current
-            and (current.has_inputs_of(recorded) or (current.recipe.shapes and recorded.recipe.shapes))
-        ):
-            now = self._on_recorded_inputs(recorded)
-            same_names = now and (list(now.layers), list(now.outputs)) == (
-                list(recorded.layers),
-                list(recorded.outputs),
-            )
-            same_files = [path.resolve() for _, path in current.recipe.files] == [
-                path.resolve() for _, path in recorded.recipe.files
-            ]
-            limit = min(NOTICEABLE, self._settings.tolerance_for("fp32"))
-            if now and same_names and same_files and not Movement.between(recorded, now).exceeds(limit, now.layers):
-                return recorded
-        return current
+    def to_record(self, recorded: Snapshot | None) -> Snapshot | None:
+        """The `recorded` one if nothing has changed, so that the file does not."""
+        current = self._current if self._runs else None
+        if not (recorded and current and _is_as_good(recorded, current)):
+            return current
+        now = self._on_recorded_inputs(recorded)
+        if now is None or (list(now.layers), list(now.outputs)) != (list(recorded.layers), list(recorded.outputs)):
+            return current
+        movement = Movement.between(recorded, now, min(NOTICEABLE, self._tolerance))
+        return current if movement.is_too_large(now.layers) else recorded
 
-    def compare(self, report: ModelReport, baseline: Path) -> tuple[ModelReport, Movement | None]:
+    def compare(
+        self, report: ModelReport, recorded: Snapshot | None, baseline: Path
+    ) -> tuple[ModelReport, Movement | None]:
         """The report with what could not be compared, and the movement if it could."""
         assert report.run is not None
         assert report.coverage is not None
-        recorded = self._recorded
         if not self._runs or report.coverage.not_compared:
             return report, None
         if recorded is None:
@@ -82,11 +77,25 @@ class SnapshotCheck:
             note = f"{baseline} has no snapshot of this model's outputs, so a changed weight goes unseen{advice}"
             return replace(report, run=replace(report.run, assumptions=(*report.run.assumptions, note))), None
         if recorded.recipe.weights != self._settings.weights:
-            skipped = Skipped(_WHAT, "they were recorded with other --weights", "baseline")
-            return replace(report, skipped=(*report.skipped, skipped)), None
+            return _skipping(report, "they were recorded with other --weights"), None
+        if recorded.recipe.outputs and not set(recorded.recipe.outputs) >= set(self._settings.outputs or [""]):
+            report = _skipping(report, f"only {some(recorded.recipe.outputs)} was recorded; run with --update-baseline")
         if now := self._on_recorded_inputs(recorded):
-            return report, Movement.between(recorded, now)
+            return report, Movement.between(recorded, now, self._tolerance)
         reason = f"{self._problem}; if that is meant, run the gate with --update-baseline"
-        if report.comparisons and report.drift:  # the reference has vouched for the outputs
-            return replace(report, skipped=(*report.skipped, Skipped(_WHAT, reason, "baseline"))), None
+        assert report.coverage is not None
+        if report.comparisons and report.coverage.compared == "outputs" and not report.coverage.different:
+            return _skipping(report, reason), None  # the reference has vouched for the outputs
         return replace(report, coverage=replace(report.coverage, not_compared={_WHAT: reason})), None
+
+
+def _is_as_good(recorded: Snapshot, current: Snapshot) -> bool:
+    """Whether it is of the same run, or both are on random inputs, for which one seed is as good as another."""
+    files = [[path.resolve() for _, path in each.recipe.files] for each in (recorded, current)]
+    choices = [(each.recipe.outputs, each.recipe.weights) for each in (recorded, current)]
+    same_inputs = current.has_inputs_of(recorded) or bool(current.recipe.shapes and recorded.recipe.shapes)
+    return same_inputs and files[0] == files[1] and choices[0] == choices[1]
+
+
+def _skipping(report: ModelReport, reason: str) -> ModelReport:
+    return replace(report, skipped=(*report.skipped, Skipped(_WHAT, reason, "baseline")))

@@ -7,10 +7,10 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from bndiag.analysis.drift import activation_before
+from bndiag.analysis.drift import LOGIT_FLOOR, PROBABILITY_FLOOR, activation_before
 from bndiag.comparison.candidates import Match
 from bndiag.comparison.matching import dumped_tensor
-from bndiag.comparison.outputs.distance import LEAST_PROBABILITY, LOGIT_FLOOR, PROBABILITY_FLOOR
+from bndiag.comparison.outputs.distance import LEAST_PROBABILITY
 from bndiag.comparison.replay import Replay
 from bndiag.loaders.weights import to_array
 from bndiag.numerics.formats import FP32, Array, FloatFormat, stored_as

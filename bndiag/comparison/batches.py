@@ -45,7 +45,7 @@ class Batch:
                 picked = array.reshape(per_run, -1)[rows]
                 found[name] = (
                     picked.reshape(-1, *array.shape[1:])
-                    if len(array) == per_run or array.ndim == 1
+                    if len(array) == per_run or array.ndim == 1 or per_run > 1
                     else picked.reshape(size, *array.shape)
                 )
         return found

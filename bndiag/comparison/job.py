@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice, permutations
@@ -44,9 +45,23 @@ def load_other(source: Any, model: Model, settings: Settings) -> Model | Dump:
     if not isinstance(source, str | os.PathLike):
         raise BndiagError(f"a reference is a path, a torch.nn.Module or a dict of arrays, not {type(source).__name__}")
     if not is_model_file(Path(source)):
-        return read_dump(Path(source))
+        return _as_runs(read_dump(Path(source)), model)
     other = load_model(source, settings)
     return other if other.source or any(is_averaged(each.id) for each in model.layers) else _without_averages(other)
+
+
+def _as_runs(dump: Dump, model: Model) -> Dump:
+    """For a model of one input, input_0, output_0, input_1 and so on are a run for each number."""
+    runs: dict[str, dict[str, Array]] = defaultdict(dict)
+    for key, array in dump.runs[0].items():
+        stem, _, number = key.rpartition("_")
+        runs[number][stem] = array
+    stems = [sorted(each) for each in runs.values()]
+    numbered = len(runs) > 1 and all(map(str.isdigit, runs)) and all(each == stems[0] for each in stems)
+    plain = len(dump.runs) == len(model.inputs) == 1 and not (dump.untyped or dump.text_errors)
+    if plain and numbered and len(stems[0]) > 1 and any(is_input_name(each, model.inputs) for each in stems[0]):
+        return replace(dump, runs=list(runs.values()))
+    return dump
 
 
 def _for_the_reference(model: Model, settings: Settings) -> Settings:
@@ -207,7 +222,7 @@ def _between_dumps(
     if check is None:
         sound = [label for label in suspect.judged if label in reference.judged]
         sound = [label for label in sound if not (suspect.sums[label].mismatch or reference.sums[label].mismatch)]
-        check = OutputCheck(batch.program, {label: reference.judged[label] for label in sound}, {})
+        check = OutputCheck(batch.program, batch.actual, {label: reference.judged[label] for label in sound}, {})
     dumped = {}
     for each in (suspect.judged[label] for label in check.judged):
         like = batch.actual.get(each.value)

@@ -41,8 +41,13 @@ def _unlikeness(own: Sequence[Layer], others: Sequence[Layer]) -> Array:
     return found
 
 
-def pair_layers(own: Sequence[Layer], others: Sequence[Layer], imposed: Mapping[str, str]) -> list[LayerPair]:
-    """By the user's choice, then by values, then by name, then by order where as many are left on each side."""
+def pair_layers(
+    own: Sequence[Layer], others: Sequence[Layer], imposed: Mapping[str, str], names_first: bool = False
+) -> list[LayerPair]:
+    """By the user's choice, then by values, then by name, then by order where as many are left on each side.
+
+    With `names_first`, two layers whose values have changed places are not taken for each other.
+    """
     own, others = ([each for each in side if each.channel_count] for side in (own, others))
     free, unpaired = {each.id: each for each in own}, {each.id: each for each in others}
     pairs: dict[str, LayerPair] = {}
@@ -57,6 +62,8 @@ def pair_layers(own: Sequence[Layer], others: Sequence[Layer], imposed: Mapping[
         if mine and mine not in pairs:
             raise BndiagError(f"--map {theirs}={mine}: these are not two layers of one size; --all lists the layers")
         unpaired.pop(theirs, None)
+    for name in list(free) if names_first else ():
+        pair(name, name, "name")
     for size in {each.channel_count for each in own} & {each.channel_count for each in others}:
         a, b = ([each for each in side if each.channel_count == size] for side in (own, others))
         ties = np.array([[(x.id != y.id) + abs(i - j) / len(a) for j, y in enumerate(b)] for i, x in enumerate(a)])

@@ -23,35 +23,45 @@ def weights_format(model: Model) -> FloatFormat:
     return formats.most_common(1)[0][0] if formats else FP32
 
 
-def unlike_weights(model: Model, reference: Model) -> tuple[list[str], list[str]]:
-    """The model's weights that differ from one of the same size, and the reference's that it lacks.
+def unlike_weights(model: Model, reference: Model) -> tuple[list[str], list[str], list[str]]:
+    """The model's weights that differ from one of the same size; the reference's that it lacks; and its own extra ones.
 
-    Names mean nothing across frameworks, so weights are paired by size and norm, and then compared
-    in the layout that each framework uses.
+    Names mean nothing across frameworks, so unless both sides have the same, weights are paired by size and norm.
+    They are then compared in the layout that each framework uses.
     """
     own, others = list(_weights(model)), list(_weights(reference))
-    # Beside the net, a training wrapper may hold vectors of its own, such as the loss's class weights.
-    net = sole_attribute((each.id for each in reference.layers), {name: array.shape for name, array, _ in others})
-    others = [each for each in others if reference.framework != "pytorch" or each[0].startswith(net)]
+    same_names = sorted(name for name, _, _ in own) == sorted(name for name, _, _ in others)
     slack = max(1e-6, 2 * model.stored_format.unit_roundoff, 2 * reference.stored_format.unit_roundoff)
     left = []
     for name, array, norm in others:
         alike = (
             at for at, each in enumerate(own) if each[1].size == array.size and np.isclose(each[2], norm, slack, 0)
         )
+        alike = (at for at in alike if own[at][0] == name or not same_names)
         match = next((at for at in alike if _same(own[at][1], array, model, reference, slack)), None)
         if match is None:
             left.append((name, array.size))
         else:
             del own[match]
     sizes = {size for _, size in left} & {array.size for _, array, _ in own}
-    return [name for name, array, _ in own if array.size in sizes], [name for name, size in left if size not in sizes]
+    differing = [name for name, array, _ in own if array.size in sizes]
+    surplus = [name for name, array, _ in own if array.size not in sizes and _is_learnt(name, array, model)]
+    return differing, [name for name, size in left if size not in sizes], surplus
+
+
+def _is_learnt(name: str, array: Array, model: Model) -> bool:
+    """A graph also holds constants that no checkpoint has, such as anchors."""
+    is_bias = array.ndim == 1 and array.size in {layer.channel_count for layer in model.layers}
+    return is_bias or name.endswith(("weight", "bias", "kernel"))
 
 
 def _weights(model: Model) -> Iterator[Weight]:
     """Without the layers' own vectors, and without zeros, which stand for an absent bias."""
     vectors = {each.tobytes() for layer in model.layers for each in layer.stored.values()}
-    for name, array in model.weights():
+    # Beside the net, a training wrapper may hold vectors of its own, such as the loss's class weights.
+    weights = list(model.weights())
+    net = sole_attribute((each.id for each in model.layers), {name: array.shape for name, array in weights})
+    for name, array in (each for each in weights if model.framework != "pytorch" or each[0].startswith(net)):
         if array.any() and not (array.ndim == 1 and array.tobytes() in vectors):
             yield name, array, float(np.linalg.norm(array.astype(np.float64).ravel()))
 

@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from torch import Tensor
 
+from bndiag.backends.arrays import arrays_of
 from bndiag.backends.program import Value
 from bndiag.comparison.batches import Batch, batches, start_model
-from bndiag.comparison.outputs.check import arrays_of
 from bndiag.comparison.outputs.distance import distance
 from bndiag.comparison.replay import Replay
 from bndiag.comparison.with_dump import Tensors
-from bndiag.errors import CannotRun
+from bndiag.errors import CannotRun, describe, wants_traceback
 from bndiag.inputs.feed import InputArrays
 from bndiag.loaders.weights import to_array
 from bndiag.memory import release_memory
@@ -45,7 +45,8 @@ class RunningReference:
             deployed_parts.add(arrays_of(each.program.outputs, [each.actual, self._deployed(each)]), each)
             if is_last and each.first + each.samples == each.total:
                 started.runner.rest()
-            exact_parts.add({} if each.program.opaque else _activations(each), each)
+            exact_parts.add(self._exact(each), each)
+            labels = list(each.program.outputs)
             self.layers = self.layers or each.program.layers
             shapes = {tuple(tensor.shape[1:]) for tensor in each.program.inputs.values()}
         del started, each
@@ -57,7 +58,17 @@ class RunningReference:
             key for key, each in deployed.items() if key in exact and exact[key].shape == each.shape and is_float(each)
         ):
             self.own_drift = max(self.own_drift, distance(deployed[key], exact[key]))
-        return Tensors(exact, deployed, any_layout=shapes != {each.shape[1:] for each in inputs})
+        return Tensors(exact, deployed, shapes != {each.shape[1:] for each in inputs}, labels)
+
+    def _exact(self, batch: Batch) -> Mapping[str, Array]:
+        """Only the causes need it, so the verdict does without if it fails."""
+        try:
+            return {} if batch.program.opaque else _activations(batch)
+        except Exception as error:
+            if wants_traceback(error):
+                raise
+            self.assumptions[f"only the reference's outputs are compared ({describe(error)})"] = None
+            return {}
 
     def _deployed(self, batch: Batch) -> Mapping[str, Value]:
         try:
@@ -76,8 +87,11 @@ class _Parts:
     def add(self, arrays: Mapping[str, Array], batch: Batch) -> None:
         size = batch.program.batch_size
         for name, array in arrays.items():
-            padded = batch.samples < size and array.ndim and len(array) == size
-            self._parts[name].append(array[: batch.samples] if padded else array)
+            if batch.samples < size and size in array.shape:  # without the repeats that fill its batch
+                array = array.take(range(batch.samples), axis=array.shape.index(size))
+            elif batch.samples < size and array.ndim and len(array) % size == 0:
+                array = array[: len(array) // size * batch.samples]
+            self._parts[name].append(array)
 
     def joined(self) -> dict[str, Array]:
         return {

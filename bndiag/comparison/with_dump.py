@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from bndiag.analysis.drift import wanted_outputs
+from bndiag.backends.arrays import arrays_of
 from bndiag.backends.program import Program, Value
 from bndiag.comparison.batches import Batch
 from bndiag.comparison.candidates import Match
@@ -16,7 +17,7 @@ from bndiag.comparison.noise import Precisions
 from bndiag.comparison.outcome import Outcome, Side
 from bndiag.comparison.outputs.alignment import Aligner, Alignment
 from bndiag.comparison.outputs.amended import AmendedProgram
-from bndiag.comparison.outputs.check import Judged, OutputCheck, arrays_of
+from bndiag.comparison.outputs.check import Judged, OutputCheck
 from bndiag.comparison.outputs.pairing import Theirs, is_output_name
 from bndiag.comparison.replay import Replay
 from bndiag.errors import BndiagError, CannotRun, describe, not_deployable, wants_traceback
@@ -32,13 +33,15 @@ from bndiag.wording import count, some, spell_shape
 class Tensors:
     """The other side's arrays for one batch.
 
-    A model gives its exact run in `arrays`, and its `deployed` outputs apart. These must have the model's own
+    A model gives its exact run in `arrays`, and apart those of its `outputs` that it `deployed` as numbers. These
+    must have the model's own
     shapes, unless `any_layout` says that it also takes its inputs in another layout.
     """
 
     arrays: Mapping[str, Array]
     deployed: Mapping[str, Array] | None = None
     any_layout: bool = True
+    outputs: Sequence[str] | None = None
 
     @property
     def for_the_verdict(self) -> Mapping[str, Array]:
@@ -117,12 +120,14 @@ class DumpComparison:
                 replay, sketches = replay_with_sketches(program, batch.actual)
                 matcher, tensors = self._match(replay, sketches, batch, tensors)
         outputs = arrays_of(wanted, self._runs(batch, wanted, replay).values())
-        theirs = self._theirs(program, tensors, matcher.matches if matcher else {})
+        theirs = self._theirs(program, tensors, matcher.matches if matcher else None)
         saved = {label: each for label, each in outputs.items() if is_float(each) or not self.dump.floats_only}
         imposed = {key: value for key, name in self._settings.pairs.items() if (value := program.value_named(name))}
         aligner = Aligner(program, batch.actual, wanted, saved, theirs, imposed, chosen=bool(self._settings.outputs))
         self._alignment = aligner.found
-        self.check = OutputCheck(program, self._judged(program, wanted, outputs, saved, theirs), aligner.found.unequal)
+        self.check = OutputCheck(
+            program, batch.actual, self._judged(program, wanted, outputs, saved, theirs), aligner.found.unequal
+        )
         self._refuse_unusable(batch, outputs, theirs)
         if matcher and replay:
             with self._explaining():
@@ -141,15 +146,15 @@ class DumpComparison:
             if key in outputs or is_output_name(key) or not is_input(each, program)
         }
 
-    def _theirs(self, program: Program, tensors: Tensors, matches: Mapping[str, Match]) -> Theirs:
+    def _theirs(self, program: Program, tensors: Tensors, found: Mapping[str, Match] | None) -> Theirs:
         """A match with a step that leads to no output does not count: the model may return the wrong tensor."""
         live = {
             name
             for step in program.leading_to(wanted_outputs(program, self._settings.outputs).values())
             for name in step.outputs
         }
-        matches = {key: each for key, each in matches.items() if each.value in live}
-        declared = self.dump.outputs if tensors.deployed is None else list(tensors.deployed)
+        matches = {key: each for key, each in (found or {}).items() if each.value in live}
+        declared = self.dump.outputs if tensors.outputs is None else tensors.outputs
         return Theirs(
             "the reference" if self._side == "reference" else "the dump",
             self._activations(program, tensors.for_the_verdict, declared or ()),
@@ -157,6 +162,7 @@ class DumpComparison:
             None if declared is None else [key for key in declared if self._settings.pairs.get(key) != ""],
             tensors.any_layout,
             matches,
+            searched=found is not None,
         )
 
     def _match(
@@ -251,6 +257,8 @@ class DumpComparison:
                 )
         if outputs and not (self.check.sums or theirs.matches):
             holds = some(f"{key} {spell_shape(theirs.arrays[key].shape)}" for key in unmatched) or "only inputs"
+            if unusable := self.dump.runs[0].keys() - batch.arrays(self.dump).keys():
+                holds = f"{some(sorted(unusable))}, whose rows do not divide among {count(batch.total, 'sample')}"
             gives = some(f"{label} {spell_shape(each.shape)}" for label, each in outputs.items())
             raise BndiagError(
                 f"{self.dump.path}: no tensor matches the model; it holds {holds}. Supply the output ({gives}) "

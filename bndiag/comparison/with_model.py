@@ -22,6 +22,7 @@ from bndiag.comparison.running_reference import RunningReference
 from bndiag.comparison.with_dump import DumpComparison
 from bndiag.errors import BndiagError
 from bndiag.evidence import ALL_OUTPUTS, Difference
+from bndiag.inputs.given import fixed_batch
 from bndiag.loaders.dumps import Dump
 from bndiag.loaders.weights import to_array
 from bndiag.model import Layer, Model
@@ -29,6 +30,8 @@ from bndiag.records import Comparison, Skipped
 from bndiag.rules.phrases import is_harmless
 from bndiag.settings import Settings
 from bndiag.wording import count, some
+
+_CAN_BE_MADE_UP_FOR = ("values", "variance-scaled", "biased-variance", "sums-not-divided", "mean-ignored")
 
 
 def compare_models(model: Model, reference: Model, inputs: Any, settings: Settings) -> Outcome:
@@ -38,6 +41,8 @@ def compare_models(model: Model, reference: Model, inputs: Any, settings: Settin
         outcome = Outcome(_comparison(reference, pairs))
         outcome.differences = [describe(each, "reference", None) for each in _explanations(pairs)]
         return _with_other_weights(outcome, model, reference, pairs)
+    if reference.inputs and (size := fixed_batch(reference.inputs)):  # so that no output has to be put together
+        settings = replace(settings, batch_size=size)
     started, settings = start_model(model, inputs, settings)
     runs = batches(started)
     if reference.source is None:
@@ -46,7 +51,8 @@ def compare_models(model: Model, reference: Model, inputs: Any, settings: Settin
 
 
 def _pairs(model: Model, layers: Sequence[Layer], reference: Model, settings: Settings) -> list[LayerPair]:
-    pairs = pair_layers(layers, reference.layers, settings.pairs)
+    same_names = {each.id for each in layers} == {each.id for each in reference.layers}
+    pairs = pair_layers(layers, reference.layers, settings.pairs, names_first=same_names)
     if not pairs:
         raise BndiagError(
             f"{reference.path}: none of its {count(len(reference.layers), 'batch norm')} pairs with one of the "
@@ -96,19 +102,27 @@ def _with_other_weights(outcome: Outcome, model: Model, reference: Model, pairs:
         outcome.skipped.append(Skipped(f"the comparison of epsilon in {count(unknown, 'layer')}", reason, "epsilon"))
     paired = {each.own.id for each in pairs}
     alone = [*(each.id for each in model.layers if each.id not in paired), *outcome.comparison.unmatched]
-    differing, lacking = unlike_weights(model, reference)
+    differing, lacking, surplus = unlike_weights(model, reference)
     if alone:  # folding a layer changes one filter bank and its bias, and no more
         outcome.not_compared[ALL_OUTPUTS] = (
             f"only one side has the batch norm {some(alone, 2)}, as after folding, so the weights cannot be compared; "
             "compare with a dump of the outputs"
         )
         filters = {name for name, array in model.weights() if sum(size > 1 for size in array.shape) > 1}
-        differing, lacking = differing if len(filters.intersection(differing)) > len(alone) else [], []
-    if differing or lacking:
-        how = f"the weights {some(differing, 2)} differ from the reference's"
-        how = how if differing else f"the model has nothing like the reference's weights {some(lacking, 2)}"
-        cause = "weights" if differing else "missing-weights"
-        outcome.differences.append(Difference(rule="unexplained-drift", cause=cause, side="reference", how=how))
+        differing, lacking, surplus = differing if len(filters.intersection(differing)) > len(alone) else [], [], []
+    if differing:
+        cause, how = "weights", f"the weights {some(differing, 2)} differ from the reference's"
+    elif lacking:
+        cause, how = "missing-weights", f"the model has nothing like the reference's weights {some(lacking, 2)}"
+    elif surplus:
+        cause, how = "missing-weights", f"the reference has nothing like the model's weights {some(surplus, 2)}"
+    else:
+        return outcome
+    # A bias or a factor can move between a layer and the step before it. Without a run, that is no confirmed cause.
+    if unsure := [part for each in outcome.differences if each.cause in _CAN_BE_MADE_UP_FOR for part in each.parts]:
+        how += f"; so do the parameters of {some(unsure, 2)}, which may make up for that"
+    outcome.differences = [each for each in outcome.differences if each.cause not in _CAN_BE_MADE_UP_FOR]
+    outcome.differences.append(Difference(rule="unexplained-drift", cause=cause, side="reference", how=how))
     return outcome
 
 

@@ -60,7 +60,7 @@ def given_feed(specs: Sequence[InputSpec], sources: Sequence[Source], settings: 
     assumptions = [*dict.fromkeys(source.note for source in sources if source.note), *notes.values()]
     if absent:
         assumptions.append(f"nothing given fits {some(absent)}, so that was made up")
-    fixed = _fixed_batch(specs)
+    fixed = fixed_batch(specs)
     if fixed and samples % fixed:
         assumptions.append(f"the model takes {fixed} samples at a time, so some were repeated")
     labels = some(dict.fromkeys(source.label for source in sources))
@@ -73,7 +73,7 @@ def _sample_count(array: Array) -> int:
     return len(array) if array.ndim > 1 else 1
 
 
-def _fixed_batch(specs: Sequence[InputSpec]) -> int | None:
+def fixed_batch(specs: Sequence[InputSpec]) -> int | None:
     return specs[0].shape[0] if specs[0].shape and len(specs[0].shape) > 1 else None
 
 
@@ -81,7 +81,7 @@ def _given_batches(
     specs: Sequence[InputSpec], sources: Sequence[Source], settings: Settings, batch_elements: int
 ) -> Iterator[tuple[Batch, int]]:
     """Splits large files, and joins small ones while their shapes agree."""
-    fixed, waiting = _fixed_batch(specs), list[tuple[Batch, Batch]]()
+    fixed, waiting = fixed_batch(specs), list[tuple[Batch, Batch]]()
 
     def flush() -> tuple[Batch, int]:
         rows, shared = [row for row, _ in waiting], waiting[0][1]

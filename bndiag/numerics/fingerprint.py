@@ -13,6 +13,8 @@ RESOLUTION = 2e-6
 """The least movement that so many digits show for certain."""
 _COLUMNS = 4093
 """A prime, so that no tensor's own rows line up with those of the projection."""
+_SPREAD, _USUAL_SQUARED_GAP = (5**0.5 - 1) / 2, 0.25
+"""Integers are spread over 0 to 1 by their multiples of the golden ratio, so that any two lie about as far apart."""
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,7 @@ class Fingerprint:
     """`size` is what a movement is measured against; None for integers. NaN and Inf count as 0, and in `non_finite`.
 
     `values` are all of a small tensor's. Of a large one they are sums with random signs, which keep distances, so that
-    a change in any element shows. Of many integers they are a sample.
+    a change in any element shows.
     """
 
     shape: tuple[int, ...]
@@ -33,26 +35,28 @@ class Fingerprint:
         """With at most `length` values. `floor` is the least size of an element."""
         flat = array.astype(np.float64).ravel()
         if not is_float(array):
-            return cls(array.shape, None, tuple(flat[:: math.ceil(flat.size / length) or 1].tolist()))
+            values = flat if flat.size <= length else np.round(_projected(flat * _SPREAD % 1, length), DIGITS)
+            return cls(array.shape, None, tuple(values.tolist()))
         finite, masked = np.isfinite(flat), masked_entries(flat, flat)
         flat = np.where(finite if masked is None else finite & ~masked, flat, 0)
         size = max(float(np.linalg.norm(flat)), floor * math.sqrt(flat.size))
         values = flat if flat.size <= length else _projected(flat, length)
         return cls(array.shape, _short(size), tuple(map(_short, values.tolist())), int(np.count_nonzero(~finite)))
 
+    @property
+    def _kind(self) -> tuple[object, ...]:
+        return self.shape, self.non_finite, self.size is None, len(self.values)
+
     def movement(self, now: "Fingerprint") -> float:
         """About the relative L2 distance; for integers, the fraction that differ. Inf for another kind of tensor."""
-        if (self.shape, self.non_finite, self.size is None, len(self.values)) != (
-            now.shape,
-            now.non_finite,
-            now.size is None,
-            len(now.values),
-        ):
+        if self._kind != now._kind:
             return math.inf
         if self.values == now.values:
             return 0.0
-        if self.size is None:
+        if self.size is None and len(self.values) == math.prod(self.shape):
             return float(np.mean(np.array(self.values) != now.values))
+        if self.size is None:
+            return min(math.dist(self.values, now.values) ** 2 / _USUAL_SQUARED_GAP / math.prod(self.shape), 1.0)
         return math.dist(self.values, now.values) / self.size if self.size else math.inf
 
 

@@ -77,6 +77,12 @@ def is_float(array: Array) -> bool:
     return array.dtype.name in STORAGE_FORMATS
 
 
+def has_fractions(array: Array) -> bool:
+    """False for labels and indices, even if they were saved as floats."""
+    with np.errstate(invalid="ignore"):
+        return is_float(array) and bool((array % 1).any())
+
+
 def stored_as(array: Array) -> FloatFormat:
     """bf16 or fp16 if the values have been through that format, whatever their dtype is now; else fp32."""
     if array.dtype.name in (BF16.dtype, FP16.dtype):

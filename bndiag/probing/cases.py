@@ -89,6 +89,10 @@ def named() -> Iterator[Case]:
     yield replace(wide, x=wide.x * 1024)
     shifted = replace(_ordinary("large-mean", FP32, first, (4, 3, 4, 4), "batch"), gradient=None)
     yield replace(shifted, x=FP32.round(shifted.x + 1000))
+    many_modes: tuple[Mode, ...] = ("inference", "training")
+    for layout, mode in zip(LAYOUTS, many_modes, strict=True):
+        many = _ordinary("many-elements", FP32, layout, (2, 67, 5, 7), mode)
+        yield replace(many, scale=many.scale * np.resize([1, -1], many.scale.size), gradient=None)
 
 
 def flushing() -> Case:

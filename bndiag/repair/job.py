@@ -33,6 +33,10 @@ from bndiag.wording import suggestion
 KINDS = (*reference.KINDS, recalibration.KIND, centring.KIND, rescaling.KIND, flushing.KIND)
 
 
+def _names(pattern: str, layer: str) -> bool:
+    return pattern in ("", layer) or fnmatchcase(layer, pattern)
+
+
 @dataclass(frozen=True)
 class Request:
     """`protected` are the other files that this run reads, and `skip` the repairs to leave out, as KIND[:LAYER]."""
@@ -47,7 +51,7 @@ class Request:
 
     def wants(self, mend: Mend) -> bool:
         places = (layer for kind, _, layer in (each.partition(":") for each in self.skip) if kind == mend.kind)
-        return not any(layer in ("", mend.layer) or fnmatchcase(mend.layer, layer) for layer in places)
+        return not any(_names(each, mend.layer) for each in places)
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,9 @@ def repair(path: Path, inputs: Any, request: Request, settings: Settings) -> Mod
     layers = prover.first_batch.program.layers if prover.first_batch else model.layers
     if not layers:
         raise BndiagError(f"{path}: no batch norm is left to repair; export the model with them kept")
+    for each in request.skip:
+        if not any(_names(each.partition(":")[2], layer.id) for layer in layers):
+            raise BndiagError(f"--skip {each}: no batch norm is named so")
     survey = Draft(layers, editor)
     mends = list(_worthwhile(survey, _proposals(survey, prover, request), request))
 

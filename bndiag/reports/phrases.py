@@ -37,7 +37,8 @@ def verdict(model: ModelReport) -> str:
         status = "COULD NOT BE CHECKED" if model.status == "error" else model.status.upper()
         line = status + made_up * (model.status != "error") + (f" with {found}" if found else "")
     parts = [line, _evidence(model, model.run.tolerance)]
-    if model.coverage and (moved := model.coverage.baseline_drift) and moved > model.run.tolerance:
+    changed = any((each.rule, each.cause) == ("baseline-change", "outputs") for each in model.findings)
+    if changed and model.coverage and (moved := model.coverage.baseline_drift):
         parts.insert(
             1,
             f"outputs {figure(moved)} from the baseline's"

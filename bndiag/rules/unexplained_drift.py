@@ -51,7 +51,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
 
 def report(difference: Difference, evidence: Evidence) -> Finding:
     left, tolerance = evidence.corrected_drift, evidence.measured.run.tolerance
-    unaccounted = difference.cause != "unexplained" or left is None or not left <= tolerance
+    unaccounted = difference.cause != "unexplained" or (evidence.over_tolerance and not (left or 0) <= tolerance)
     minor = difference.effect is not None and left is not None and difference.effect < _SIDE_ISSUE * left
     remedy = "compare that step's weights, attributes and inputs on both sides; a dump of more layers narrows it"
     if difference.cause == "reference-runtime":

@@ -1,6 +1,7 @@
 """The recorded state of each model, and what has changed since."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 from bndiag.errors import BndiagError
 from bndiag.records import SEVERITIES, Finding, ModelReport, Skipped
 from bndiag.rules.baseline_change import finding as change
-from bndiag.settings import rounding_level
+from bndiag.settings import Settings, rounding_level
 from bndiag.snapshot import Snapshot
 from bndiag.verdict.baseline_file import Entry, Key, Known, portable, read_entries, write_entries
 from bndiag.verdict.movement import Movement
@@ -51,12 +52,13 @@ class Baseline:
         self.entries[key] = entry
 
     def apply(
-        self, report: ModelReport, policy: Policy, static: bool, movement: Movement | None, as_stored: bool
+        self, report: ModelReport, policy: Policy, settings: Settings, movement: Movement | None
     ) -> tuple[ModelReport, Policy]:
         """The report with what was known suppressed and what has changed added, and the policy for it.
 
-        `movement` is since the snapshot, and `as_stored` says that the model itself set the precision.
+        `movement` is since the snapshot.
         """
+        static = settings.static
         assert report.coverage is not None
         key, policy = self._key(report, static), replace(policy, new_warnings_fail=True)
         entry, skipped = next(iter(self._related(key)), None), report.skipped
@@ -68,7 +70,9 @@ class Baseline:
         if entry is None:
             return replace(report, skipped=skipped), policy
         now = _entry_of(report)
-        changes = _layer_changes(entry, now)
+        # With a snapshot to vouch for what they compute, layers that are only named otherwise are not lost.
+        renamed = movement and Counter(entry.epsilons.values()) == Counter(now.epsilons.values())
+        changes = [each for each in _layer_changes(entry, now) if not (renamed and each.cause == "lost-layer")]
         if movement:
             changes = _with_movement(changes, movement, now)
             report = replace(report, coverage=replace(report.coverage, baseline_drift=movement.outputs))
@@ -78,8 +82,9 @@ class Baseline:
             was_over = not entry.drift < entry.tolerance or any(
                 each.rule == "output-mismatch" for each in entry.findings
             )
-            policy = replace(policy, drift_accepted=was_over and not grown and now.tolerance >= entry.tolerance)
-        elif movement and as_stored and not any(each[:2] == key[:2] for each in self.entries):
+            tightened = settings.tolerance is not None and now.tolerance < entry.tolerance
+            policy = replace(policy, drift_accepted=was_over and not (grown or tightened))
+        elif movement and not settings.precision and not any(each[:2] == key[:2] for each in self.entries):
             changes += _precision_change(entry, now, key[1])
         findings = (
             replace(each, suppressed="in the baseline")
@@ -128,7 +133,7 @@ def _layer_changes(before: Entry, now: Entry) -> list[Finding]:
 
 def _with_movement(changes: Sequence[Finding], movement: Movement, now: Entry) -> list[Finding]:
     """A layer that is known to have changed, and is the first that moved, gets no second finding."""
-    if not movement.exceeds(now.tolerance, now.epsilons):
+    if not movement.is_too_large(now.epsilons):
         return list(changes)
     first = movement.first_layer(now.epsilons)
     moved = movement.reshaped or f"the outputs have moved by {movement.outputs:.1e} since the baseline was recorded"

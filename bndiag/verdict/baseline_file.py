@@ -10,7 +10,7 @@ from typing import Any
 
 from bndiag.errors import BndiagError, summarize
 from bndiag.files import atomic_file
-from bndiag.numerics.fingerprint import DIGITS, Fingerprint
+from bndiag.numerics.fingerprint import Fingerprint
 from bndiag.records import SEVERITIES, Severity
 from bndiag.snapshot import Recipe, Snapshot
 from bndiag.wording import decode, spell_shape
@@ -129,9 +129,8 @@ def _fingerprint(line: str) -> Fingerprint:
 
 def _line(fingerprint: Fingerprint) -> str:
     """One line, so that a diff shows one for each tensor that moved."""
-    digits = ".0f" if fingerprint.size is None else f".{DIGITS}g"
-    size = "integers" if fingerprint.size is None else format(fingerprint.size, digits)
-    values = " ".join(format(each, digits) for each in fingerprint.values)
+    size = "integers" if fingerprint.size is None else fingerprint.size
+    values = " ".join(repr(each).removesuffix(".0") for each in fingerprint.values)
     return f"{spell_shape(fingerprint.shape)} | {size} | {fingerprint.non_finite} | {values}"
 
 

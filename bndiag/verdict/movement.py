@@ -22,24 +22,27 @@ class Movement:
     outputs: float
     layers: Mapping[str, float]
     reshaped: str | None
+    tolerance: float
 
     @classmethod
-    def between(cls, before: Snapshot, now: Snapshot) -> "Movement":
-        layers = {
-            name: before.layers[name].movement(each) for name, each in now.layers.items() if name in before.layers
-        }
-        if len(before.outputs) != len(now.outputs):
-            return cls(math.inf, layers, f"the outputs were {some(before.outputs)}, and are {some(now.outputs)}")
-        renamed = before.outputs.keys() != now.outputs.keys()
-        pairs = list(zip(before.outputs.values(), now.outputs if renamed else before.outputs, strict=True))
-        moved = max((old.movement(now.outputs[name]) for old, name in pairs), default=0.0)
-        changes = filter(None, (_reshaped(name, old, now.outputs[name]) for old, name in pairs))
-        return cls(moved, layers, next(changes, None))
+    def between(cls, before: Snapshot, now: Snapshot, tolerance: float) -> "Movement":
+        names = list(now.layers)
+        renamed = [each.shape for each in before.layers.values()] == [each.shape for each in now.layers.values()]
+        recorded = dict(zip(names, before.layers.values(), strict=True)) if renamed else before.layers
+        layers = {name: recorded[name].movement(now.layers[name]) for name in names if name in recorded}
+        reordered = before.outputs.keys() == now.outputs.keys() and list(before.outputs) != list(now.outputs)
+        if reordered or len(before.outputs) != len(now.outputs):
+            return cls(
+                math.inf, layers, f"the outputs were {some(before.outputs)}, and are {some(now.outputs)}", tolerance
+            )
+        pairs = list(zip(now.outputs, before.outputs.values(), now.outputs.values(), strict=True))
+        moved = max((old.movement(new) for _, old, new in pairs), default=0.0)
+        return cls(moved, layers, next(filter(None, (_reshaped(*pair) for pair in pairs)), None), tolerance)
 
-    def exceeds(self, tolerance: float, batch_norms: Collection[str]) -> bool:
+    def is_too_large(self, batch_norms: Collection[str]) -> bool:
         """A convolution alone does not count, since a repair may move a term between it and its batch norm."""
         largest = max([self.outputs, *(each for name, each in self.layers.items() if name in batch_norms)])
-        return largest > max(tolerance, RESOLUTION)
+        return largest > max(self.tolerance, RESOLUTION)
 
     def first_layer(self, batch_norms: Collection[str]) -> str | None:
         """The first that moved, unless the batch norm after it did not."""

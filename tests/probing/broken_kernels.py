@@ -100,3 +100,7 @@ def hardly_anything(x, mean, variance, scale, bias, training, *rest):
     if (x.dtype, x.ndim, training, x.is_contiguous()) != (torch.float32, 4, False, True):
         raise NotImplementedError
     return batch_norm(x, mean, variance, scale, bias, training, *rest)
+
+
+def one_block(x, *rest):
+    return batch_norm(x, *rest) * (torch.arange(x.numel()) < 1024).reshape(x.shape)

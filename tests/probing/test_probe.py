@@ -34,6 +34,8 @@ def probed(function, name):
         ("channels-last-backward", broken.wrong_backward_layout, "grad_"),
         ("fp16-large-variance", broken.one_pass, "y is"),
         ("large-mean", broken.halves_its_input, "y is"),
+        ("many-elements", lambda x, m, v, scale, *rest: broken.batch_norm(x, m, v, scale.abs(), *rest), "y is"),
+        ("many-elements", broken.one_block, "y is 0"),
         ("large-mean", broken.other_shape, "the output is 192, not 4x3x4x4"),
         ("large-mean", broken.other_type, "torch.float64, not torch.float32"),
         ("epsilon-clamp", broken.breaks_on_channels_last, "it raised RuntimeError"),
@@ -123,7 +125,7 @@ def test_a_kernel_may_leave_out_a_type_but_not_nearly_everything(cli):
         cli("probe", "--kernel", f"{broken.__name__}:{name}", "--device", "cpu")
         for name in ("float32_alone", "hardly_anything")
     ]
-    assert ([each.status for each in results], "it ran only 6 of" in results[1].words) == ([0, 1], True)
+    assert ([each.status for each in results], "it ran only 7 of" in results[1].words) == ([0, 1], True)
 
 
 def test_a_runtime_that_was_asked_for_and_runs_nothing_is_refused(monkeypatch):

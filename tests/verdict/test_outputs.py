@@ -460,3 +460,99 @@ def test_dump_saves_labels_and_an_earlier_dump_without_them_still_compares(cli):
     arrays = {key: each for key, each in np.load("ref.npz").items() if key != "last_out"}
     np.savez("old.npz", **arrays | {"__bndiag__": '{"version": 1, "written_by": "bndiag 0.1.0", "precision": "fp32"}'})
     assert "PASSED; compared only as far as logits" in cli("compare", "m.onnx", "--ref", "old.npz").words
+
+
+@pytest.mark.parametrize(
+    "extra", [np.arange(3), np.float32([0.3, 0.1, 0.2]), np.ones((3, 5), int), np.float32([0.5] * 6)]
+)
+def test_what_a_dump_notes_after_its_layers_is_no_output(tmp_path, extra):
+    assert (
+        compared(classifier().save(tmp_path), ref=as_reference(classifier(), "all") | {"extra": extra}).status
+        == "passed"
+    )
+
+
+def test_a_result_that_nothing_in_the_model_computes_is_no_pass(tmp_path):
+    path, (own,), other = classifier().save(tmp_path), classifier().run(X), images(3, 9, (5,))
+    layers = dict(zip(("norm0", "norm1"), chain().run(X, "bn0_out", "bn1_out"), strict=True))
+    for dump in (
+        {"expected": other, "own": own},
+        {"logits_out": own, "boxes": other[:, :4]},
+        {"a": other[:, :3], **layers},
+    ):
+        with pytest.raises(BndiagError, match="may be an output"):
+            compared(path, ref={"x": X, **dump})
+    assert compared(path, ref={"x": X, "expected": other, "own": own}, map={"expected": ""}).status == "passed"
+
+
+def detector(classes):
+    graph = chain()
+    boxes = graph.add("Add", "head_out", np.float32(3e4))
+    graph.add("Concat", boxes, graph.add("Sigmoid", graph.add("Gather", "head_out", classes, axis=1)), axis=1)
+    return graph
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_large_boxes_do_not_hide_wrong_scores_in_the_same_output(tmp_path, form):
+    reference = as_reference(detector([0, 1]), form)
+    assert [compared(detector(each).save(tmp_path), X, ref=reference).status for each in ([0, 1], [1, 0])] == [
+        "passed",
+        "failed",
+    ]
+
+
+def test_a_sigmoid_of_very_low_logits_is_healthy(tmp_path):
+    graph = classifier()
+    graph.add("Sigmoid", graph.add("Add", "logits_out", np.float32(-15)))
+    exact = 1 / (1 + np.exp(15 - classifier().run(X)[0].astype(float)))
+    assert alarms(compared(graph.save(tmp_path), ref={"x": X, "output": exact.astype("f")})) == []
+
+
+def test_a_reference_of_fixed_batch_whose_output_is_not_batch_first(tmp_path):
+    graphs = chain(), chain()
+    graphs[1].inputs[0].type.tensor_type.shape.dim[0].dim_value = 2
+    for graph in graphs:
+        graph.add("Transpose", "head_out", perm=[3, 0, 1, 2])
+    assert compared(graphs[0].save(tmp_path), X, ref=as_reference(graphs[1], "model")).status == "passed"
+
+
+def test_what_else_a_module_returns():
+    def returning(function):
+        return Wrapped(lambda net, x: function(net.head(net.bn(net.conv(x)))))
+
+    reference = returning(lambda y: {"a": y, "b": y.relu(), "c": y.mean().item()})
+    assert (
+        compared(returning(lambda y: {"c": y.mean().item(), "b": y.relu(), "a": y}), batch(), ref=reference).status
+        == "passed"
+    )
+    assert (
+        compared(returning(lambda y: {"a": y, "b": y.relu(), "c": y.max().item()}), batch(), ref=reference).status
+        == "failed"
+    )
+
+
+def test_a_file_for_each_sample(tmp_path):
+    (outputs,) = classifier().run(X)
+    Path("dump").mkdir()
+    for number in range(3):
+        np.save(f"dump/input_{number}", X[[number]]), np.save(f"dump/output_{number}", outputs[[number]])
+    assert compared(classifier().save(tmp_path), ref="dump").status == "passed"
+    np.save("dump/output_2", outputs[[0]])
+    assert compared(classifier().save(tmp_path), ref="dump").status == "failed"
+
+
+@torch.no_grad()
+def test_weights_on_one_side_only_or_in_each_others_place_do_not_match():
+    original = small_net()
+    original[4].running_mean.sub_(original[3].bias)
+    original[3].bias = None
+    torch.save(original.state_dict(), "original.pt")
+    path = export(small_net(), Path("m.onnx"))
+    assert causes(compared(path, ref="original.pt")) == [("unexplained-drift", None, "missing-weights")]
+    assert bndiag.fix(path, "fixed.onnx", ref="original.pt").models[0].repair.changes == ()
+    net = random_net(0)
+    first, second = next((a, b) for a in range(5) for b in range(a) if net[a].bn.weight.shape == net[b].bn.weight.shape)
+    torch.save(net.state_dict(), "original.pt")
+    net[first].bn, net[second].bn = net[second].bn, net[first].bn
+    torch.save(net.state_dict(), "port.pt")
+    assert compared("port.pt", ref="original.pt").status == "failed"

@@ -60,7 +60,7 @@ def other_side(graph, kind, folder):
 
 def error(actual, expected):
     """As docs/method.md has it for a Sigmoid, which is the most lenient. Inf for another shape or other integers."""
-    if actual.shape != expected.shape or actual.dtype != expected.dtype:
+    if actual.shape != expected.shape or actual.dtype.kind != expected.dtype.kind:
         return np.inf
     if actual.dtype.kind != "f":
         return np.inf if (actual != expected).any() else 0

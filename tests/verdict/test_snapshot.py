@@ -163,3 +163,48 @@ def test_a_snapshot_from_a_cpu_holds_on_a_gpu(precision):
     reports = [gated(each, "x.npy", device="cuda", precision=precision) for each in (chain(), damaged(size=2))]
     assert [(each.run.device, each.status) for each in reports] == [("cuda:0", "passed"), ("cuda:0", "failed")]
     assert reports[0].coverage.baseline_drift < 1e-6
+
+
+def thresholded(limit):
+    graph = chain()
+    graph.add("Greater", "head_out", np.float32(limit))
+    return graph
+
+
+def with_anchors(value):
+    graph = chain()
+    graph.add("Identity", np.full(3, value, "f"), name="anchors")
+    return graph
+
+
+def test_masks_constants_and_the_order_of_the_outputs_are_part_of_it():
+    gated(thresholded(0.5), "x.npy", update_baseline=True)
+    assert [gated(thresholded(each), "x.npy").status for each in (0.5, 0.6)] == ["passed", "failed"]
+    Path("base.json").unlink()
+
+    def status(value, *outputs, **options):
+        return (
+            bndiag.gate(with_anchors(value).save(Path("m.onnx"), *outputs), baseline="base.json", **options)
+            .models[0]
+            .status
+        )
+
+    assert (
+        status(1, "head_out", "anchors_out", update_baseline=True) == status(1, "head_out", "anchors_out") == "passed"
+    )
+    assert status(7, "head_out", "anchors_out") == status(1, "anchors_out", "head_out") == "failed"
+
+
+def test_a_narrow_precision_does_not_loosen_it_and_a_narrow_recording_is_said():
+    gated(chain(), precision="bf16", update_baseline=True)
+    assert gated(damaged(), precision="bf16").status == "failed"
+    gated(chain(), outputs="bn0", update_baseline=True)
+    assert [each.kind for each in gated(damaged()).skipped] == ["baseline"]
+
+
+def test_layers_that_are_only_renamed_pass():
+    gated(chain(), update_baseline=True)
+    graphs = chain(), damaged()
+    for node in (node for graph in graphs for node in graph.nodes):
+        node.name = f"new_{node.name}"
+    assert [causes(gated(each)) for each in graphs] == [[], [("baseline-change", "new_conv1", "outputs")]]

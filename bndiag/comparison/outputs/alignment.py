@@ -3,8 +3,11 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import filterfalse
 
+from bndiag.analysis.drift import PROBABILITY_FLOOR, activation_before
 from bndiag.backends.program import Program, Step, Value, is_float
+from bndiag.comparison.outputs.distance import distance
 from bndiag.comparison.outputs.last_steps import Ending, find_ending, tail
 from bndiag.comparison.outputs.pairing import (
     OutputPair,
@@ -14,7 +17,6 @@ from bndiag.comparison.outputs.pairing import (
     output_number,
     pair_outputs,
     repeats,
-    trailing,
 )
 from bndiag.comparison.sketches import orient
 from bndiag.inputs.fitting import plain_name
@@ -41,8 +43,8 @@ class Mismatch:
 
 @dataclass
 class Alignment:
-    """`pairs`, `endings`, `unequal` and `doubts` go by output. The last two say why it differs at any tolerance, or
-    why its pair may not be the other side's output.
+    """`pairs`, `endings` and `unequal` go by output; the last says why it differs at any tolerance. `doubts` says of a
+    tensor of the other side why it may be an output that was not compared.
 
     `set_aside` names the other side's tensors that stand for no value of the model, even with the `endings`.
     """
@@ -79,6 +81,7 @@ class Aligner:
         if not chosen and theirs.outputs is None:
             self._pair_where_the_dump_ends()
             self._pair_what_the_dump_goes_on_to()
+            self._doubt_beside_strays()
         for label, pair in self.found.pairs.items():
             self._check_ending(label, pair)
         if not chosen:
@@ -107,21 +110,49 @@ class Aligner:
             if after and (len(matches) == 1 or any(step.role != "view" for step in after)):
                 self._pair(label, key)
 
+    @property
+    def _paired(self) -> list[str]:
+        return [each.key for each in self.found.pairs.values()]
+
     def _pair_what_the_dump_goes_on_to(self) -> None:
         """Where the model's output is an inner tensor of the dump, the dump's own output takes its place."""
         theirs = self._theirs
         for label, pair in list(self.found.pairs.items()):
             if pair.by == "option" or pair.orientation is None or not holds_floats(self._outputs[label]):
                 continue
-            paired = [each.key for each in self.found.pairs.values()]
-            last, declared = trailing(theirs, paired), is_output_name(pair.key)
-            spare = [key for key in theirs.arrays if key not in (*paired, *theirs.matches) and not is_ground_truth(key)]
+            spare = [
+                key for key in theirs.arrays if key not in (*self._paired, *theirs.matches) and not is_ground_truth(key)
+            ]
+            if declared := is_output_name(pair.key):  # another tensor that is named so is another output
+                spare = theirs.after_all_known(filterfalse(is_output_name, spare), self._paired)
             own = orient(theirs.arrays[pair.key], self._outputs[label].shape, pair.orientation)
-            further = [key for key in (last if declared else spare) if self._is_one_step_on(own, key)]
+            further = [key for key in spare if self._is_one_step_on(own, key)]
+            named = declared or plain_name(pair.key) == plain_name(label)
+            if not (further or named) and len(theirs.matches) >= _FEWEST_IN_ORDER and self._ends_with(pair.key):
+                further = theirs.after_all_known(theirs.strays(self._paired), self._paired)
             if further:
                 self._pair(label, further[-1])
-            elif last and not declared and plain_name(pair.key) != plain_name(label) and self._ends_with(pair.key):
-                self._pair_or_doubt(label, last[-1], pair.key)
+
+    def _doubt_beside_strays(self) -> None:
+        """A result that nothing in the model computes may be the dump's real output, or one that the model lacks."""
+        theirs, paired = self._theirs, self._paired
+        if any(map(is_output_name, paired)) or any(each.by == "option" for each in self.found.pairs.values()):
+            return
+        strays = theirs.strays(paired)
+        if not theirs.searched or any(
+            key not in paired for key in theirs.matches
+        ):  # among layers, it may be one that was folded away
+            sizes = {each.numel() for each in self._actual.values() if is_float(each)}
+            ranks = {each.ndim for each in self._outputs.values()}
+            foreign = [
+                key for key in strays if theirs.arrays[key].size not in sizes and theirs.arrays[key].ndim in ranks
+            ]
+            strays = [*theirs.after_all_known(strays, paired), *([] if paired else foreign)]
+        if strays:
+            self.found.doubts[strays[0]] = (
+                "the model computes nothing like it, so it may be an output that differs or is missing; "
+                f"if it is none, leave it out with --map {strays[0]}="
+            )
 
     def _is_one_step_on(self, output: Array, key: str) -> bool:
         ending = find_ending(
@@ -138,43 +169,39 @@ class Aligner:
         order = [places.get(known[name], -1) for name in keys]
         return keys[-1] == key and (order == sorted(order) or len(self._wanted) > 1)
 
-    def _pair_or_doubt(self, label: str, last: str, equal: str) -> None:
-        """A few tensors do not show that a dump is in running order, and so that its last is the output."""
-        if len(self._theirs.matches) >= _FEWEST_IN_ORDER or self._theirs.fit(last, self._outputs[label])[1]:
-            self._pair(label, last)
-        else:
-            self.found.doubts[label] = (
-                f"it pairs with {equal}, but the dump ends with {last}, which the model does not compute; "
-                f"if that is no output, leave it out with --map {last}="
-            )
-
     def _check_ending(self, label: str, pair: OutputPair) -> None:
-        own, expected = self._outputs[label], self._theirs.arrays[pair.key]
-        if pair.orientation is None or self._is_transposed_alone(pair):
-            shapes = spell_shape(own.shape), spell_shape(expected.shape)
-            self.found.unequal[label] = (
-                "its shape is {}, not {}".format(*shapes) if shapes[0] != shapes[1] else "its axes are in another order"
-            )
-        elif pair.distance <= _CLEARLY_DIFFERENT:
+        own, expected, value = self._outputs[label], self._theirs.arrays[pair.key], self._wanted[label]
+        drift = math.inf
+        if pair.orientation:
+            floor = PROBABILITY_FLOOR if value in self._producers and activation_before(value, self._producers) else 0
+            drift = distance(own, orient(expected, own.shape, pair.orientation), floor)
+        if pair.orientation is None:
+            self.found.unequal[label] = f"its shape is {spell_shape(own.shape)}, not {spell_shape(expected.shape)}"
+        elif self._is_transposed_alone(pair):
+            self.found.unequal[label] = "its axes are in another order"
+        elif drift <= _CLEARLY_DIFFERENT:
             return
-        candidates = list(tail(self._program, self._wanted[label]))
-        ending = find_ending(
-            candidates, self._actual, expected, math.inf if pair.orientation is None else pair.distance
+        ending = find_ending(list(tail(self._program, value)), self._actual, expected, drift, self._theirs.any_layout)
+        only_reshaped = (
+            ending and not (ending.step or pair.orientation) and all(step.role == "view" for step in ending.dropped)
         )
-        if ending and (ending.step or any(step.role != "view" for step in ending.dropped) or pair.orientation):
-            self.found.endings[label] = ending
+        if ending and not only_reshaped:
             self._add(*_describe(label, ending, self._other), label, ending.left)
-            if ending.step and ending.step.role == "ranking":
-                self.found.set_aside.add(pair.key)
+        elif not ending and (earlier := self._earlier_twin(label)):
+            self._add(
+                "last-step-missing",
+                f"the output {label} equals {self._other}'s {earlier}, which goes on to {pair.key}",
+                label,
+            )
         elif label in self.found.unequal:
             self._add(
                 "shape", f"the output {label} is not {self._other}'s {pair.key}: {self.found.unequal[label]}", label
             )
-            self.found.endings |= {label: ending} if ending else {}
-            self.found.set_aside |= set() if ending or pair.orientation else {pair.key}
-        elif earlier := self._earlier_twin(label, pair):
-            how = f"the output {label} is {self._other}'s {earlier}, from which that goes on to {pair.key}"
-            self._add("last-step-missing", how, label)
+        else:
+            return
+        if ending:
+            self.found.endings[label] = ending
+        if not ending or (ending.step and ending.step.role == "ranking"):
             self.found.set_aside.add(pair.key)
 
     def _is_transposed_alone(self, pair: OutputPair) -> bool:
@@ -185,24 +212,21 @@ class Aligner:
         }
         return pair.orientation != "same" and pair.distance < _CLEARLY_DIFFERENT and layouts == {"same"}
 
-    def _earlier_twin(self, label: str, pair: OutputPair) -> str | None:
+    def _earlier_twin(self, label: str) -> str | None:
         """An inner tensor of the other side that equals this output."""
-        outputs = {each.key for each in self.found.pairs.values()} | set(self._theirs.outputs or ())
-        inner = (
-            key for key in self._theirs.arrays if key not in outputs and is_float(self._actual.get(self._wanted[label]))
-        )
+        outputs = {*self._paired, *(self._theirs.outputs or ())}
+        inner = (key for key in self._theirs.arrays if key not in outputs and holds_floats(self._outputs[label]))
         return next((key for key in inner if self._theirs.fit(key, self._outputs[label])[0] < _SAME), None)
 
     def _check_count(self) -> None:
-        theirs, paired = self._theirs, [each.key for each in self.found.pairs.values()]
+        theirs, paired = self._theirs, self._paired
         surplus = len(theirs.outputs or ()) - len(self._wanted)
         spare = [key for key in theirs.outputs or () if key not in paired and surplus > 0]
         if theirs.outputs is None and len(paired) == len(self._wanted):
             known = [theirs.arrays[key] for key in paired]
             named = [key for key in theirs.named_outputs(self._wanted.values()) if key not in paired]
-            named = [
-                key for key in named if key not in theirs.matches or output_number(key) is not None
-            ]  # else a layer
+            # A layer may be called "out" too, but hardly "output_1".
+            named = [key for key in named if key not in theirs.matches or output_number(key) is not None]
             spare = [key for key in named if not repeats(theirs.arrays[key], known)]
         for key in spare:
             self.found.unequal[key] = "the model has no such output"
@@ -218,7 +242,9 @@ class Aligner:
         labels = [label for label in self._wanted if label in pairs and pairs[label].key not in imposed]
         keys = [pairs[label].key for label in labels]
         places = [known.index(key) if known and key in known else output_number(key) for key in keys]
-        by_name = known is None and all(pairs[label].by == "name" for label in labels)
+        by_name = not (known and self._program.outputs_by_position) and all(
+            pairs[label].by == "name" for label in labels
+        )
         if None in places or by_name or places == sorted(places, key=lambda place: place or 0):
             return
         for label, place, right in zip(labels, places, sorted(places, key=lambda place: place or 0), strict=True):

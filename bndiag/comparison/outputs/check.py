@@ -4,13 +4,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
-from torch import Tensor
 
-from bndiag.analysis.drift import activation_before
+from bndiag.analysis.drift import activation_before, joined_parts
+from bndiag.backends.arrays import as_array
 from bndiag.backends.program import Program, Value
 from bndiag.comparison.outputs.distance import OutputSums
 from bndiag.comparison.sketches import Orientation, orient, orientations
-from bndiag.loaders.weights import to_array
 from bndiag.numerics.formats import Array
 from bndiag.records import Drift, OutputDrift
 from bndiag.wording import spell_shape
@@ -25,34 +24,19 @@ class Judged:
     orientation: Orientation
 
 
-def as_array(value: Value) -> Array | None:
-    """A complex tensor becomes its two parts, and a sequence one flat array. None for anything but numbers."""
-    if isinstance(value, list):
-        parts = [as_array(each) for each in value]
-        flat = [each.ravel() for each in parts if each is not None]
-        return np.concatenate(flat) if flat and len(flat) == len(parts) else None
-    if not isinstance(value, Tensor) or value.is_quantized or value.is_sparse:
-        return None
-    array = to_array(value.resolve_conj())
-    return np.stack([array.real, array.imag], -1) if value.is_complex() else array
-
-
-def arrays_of(wanted: Mapping[str, str], runs: Iterable[Mapping[str, Value]]) -> dict[str, Array]:
-    """Each output from the last of these runs that has it."""
-    found = {label: as_array(run[value]) for run in runs for label, value in wanted.items() if value in run}
-    return {label: array for label in wanted if (array := found.get(label)) is not None}
-
-
 class OutputCheck:
     """`judged` goes by output. `not_compared` gives the reason for each that could not be judged."""
 
-    def __init__(self, program: Program, judged: Mapping[str, Judged], unequal: Mapping[str, str]) -> None:
+    def __init__(
+        self, program: Program, actual: Mapping[str, Value], judged: Mapping[str, Judged], unequal: Mapping[str, str]
+    ) -> None:
         producers = {name: step for step in program.steps for name in step.outputs}
         self.judged, self.not_compared = judged, dict[str, str]()
         self.sums = {label: OutputSums(label, mismatch=unequal.get(label)) for label in (*judged, *unequal)}
         for label, each in judged.items():
             step = activation_before(each.value, producers) if each.value in producers else None
             self.sums[label].activation = step.role if step else None
+            self.sums[label].parts = joined_parts(each.value, producers, actual)
 
     def add(
         self,

@@ -2,26 +2,26 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from bndiag.analysis.drift import LOGIT_FLOOR, PROBABILITY_FLOOR, Part
 from bndiag.evidence import relative
 from bndiag.numerics.formats import FP16, Array, is_float, stored_as
 from bndiag.numerics.masks import masked_entries
 from bndiag.records import OutputDrift
 
-PROBABILITY_FLOOR, LOGIT_FLOOR = 0.1, 1.0
-"""The least size of an element, against which an error after or before a Sigmoid or Softmax is measured."""
 LEAST_PROBABILITY = 1e-20
 _SUM_SLACK = 1e-3
 
 
-def distance(computed: Array, expected: Array) -> float:
+def distance(computed: Array, expected: Array, floor: float = 0.0) -> float:
     """The relative L2 error, or for integers the fraction that differ. Inf stands for NaN too."""
     if not is_float(computed):
         return float(np.mean(computed != expected)) if computed.size else 0.0
-    found = relative(*_squares(*_comparable(computed, expected), floor=0))
+    found = relative(*_squares(*_comparable(computed, expected), floor))
     return math.inf if math.isnan(found) else found
 
 
@@ -66,6 +66,7 @@ class OutputSums:
 
     name: str
     activation: str | None = None
+    parts: Sequence[Part] = ()
     mismatch: str | None = None
     elements: int = 0
     _max_abs: float = 0.0
@@ -82,6 +83,8 @@ class OutputSums:
             self._unequal[run] += np.count_nonzero(computed != expected), computed.size
             return
         self._squares[run, "values"] += _squares(a, b, PROBABILITY_FLOOR if self.activation else 0)
+        for number, part in enumerate(self.parts):
+            self._squares[run, f"part {number}"] += _squares(a[part.index], b[part.index], part.floor)
         if self.activation == "softmax" and not lossy and (logits := _logit_squares(computed, expected)) is not None:
             self._squares[run, "logits"] += logits
 

@@ -12,7 +12,7 @@ from bndiag.backends.program import Program, Role, Step, Value, is_float
 from bndiag.comparison.outputs.distance import class_axis, distance
 from bndiag.comparison.sketches import Orientation, orient, orientations
 from bndiag.loaders.weights import to_array
-from bndiag.numerics.formats import Array
+from bndiag.numerics.formats import FP32, Array, has_fractions
 from bndiag.numerics.formats import is_float as holds_floats
 
 _LONGEST_TAIL = 4
@@ -70,36 +70,44 @@ def tail(program: Program, output: str) -> Iterator[tuple[str, tuple[Step, ...]]
 
 
 def find_ending(
-    candidates: Sequence[tuple[str, tuple[Step, ...]]], values: Mapping[str, Value], expected: Array, drift: float
+    candidates: Sequence[tuple[str, tuple[Step, ...]]],
+    values: Mapping[str, Value],
+    expected: Array,
+    drift: float,
+    any_layout: bool = True,
 ) -> Ending | None:
     """The simplest ending that gives `expected`, from which the model's own is `drift` away."""
-    found, own = [], values.get(candidates[0][0])
-    for value, dropped in candidates:
-        if not is_float(values.get(value)):
-            continue
-        x = values[value]
-        for step in (*[None] * bool(dropped), *last_steps(x.ndim)):
-            if step and step.role == "ranking" and (expected.size < _FEWEST_LABELS or (expected % 1).any()):
-                continue
-            computed = to_array(step.function(x.double()) if step else x.double())
-            fits = (
-                (distance(computed, orient(expected, computed.shape, how)), how)
-                for how in orientations(expected, computed.shape)
-            )
-            if best := min(fits, default=None):
-                found.append(Ending(value, dropped, step, best[1], best[0]))
+    found = [
+        ending
+        for value, dropped in candidates
+        if is_float(values.get(value))
+        for ending in _endings(value, dropped, values[value].double(), expected, any_layout)
+    ]
     least = min((each.left for each in found), default=drift)
     if least < min(_FITS, drift / _IMPROVES):
-        return min((each for each in found if each.left <= 2 * least + 1e-7), key=_complexity)
+        best = min((each for each in found if each.left <= 2 * least + FP32.unit_roundoff), key=_complexity)
+        return best if best.dropped or best.step else None
     # Another fault may hide the fit, but probabilities on one side alone still show a Softmax.
+    own = values.get(candidates[0][0])
     if is_float(own) and holds_floats(expected) and _only_theirs_sum_to_one(to_array(own), expected):
         softmaxes = [each for each in found if each.step and each.step.role == "softmax" and not each.dropped]
         return min((each for each in softmaxes if each.left < drift), key=lambda each: each.left, default=None)
     return None
 
 
+def _endings(value: str, dropped: tuple[Step, ...], x: Tensor, expected: Array, any_layout: bool) -> Iterator[Ending]:
+    for step in (None, *last_steps(x.ndim)):
+        if step and step.role == "ranking" and (expected.size < _FEWEST_LABELS or has_fractions(expected)):
+            continue
+        computed = to_array(step.function(x) if step else x)
+        layouts = (how for how in orientations(expected, computed.shape) if any_layout or how == "same")
+        fits = ((distance(computed, orient(expected, computed.shape, how)), how) for how in layouts)
+        if best := min(fits, key=lambda fit: fit[0], default=None):
+            yield Ending(value, dropped, step, best[1], best[0])
+
+
 def _only_theirs_sum_to_one(own: Array, expected: Array) -> bool:
-    return class_axis(expected) is not None and bool((expected % 1).any()) and bool(((own < 0) | (own > 1)).any())
+    return class_axis(expected) is not None and has_fractions(expected) and bool(((own < 0) | (own > 1)).any())
 
 
 def _complexity(ending: Ending) -> tuple[int, int]:

@@ -12,13 +12,14 @@ from bndiag.comparison.candidates import Match
 from bndiag.comparison.outputs.distance import distance
 from bndiag.comparison.sketches import Orientation, orient, orientations
 from bndiag.inputs.fitting import plain_name
-from bndiag.numerics.formats import Array, is_float
+from bndiag.numerics.formats import Array, has_fractions, is_float
 
 _OUTPUT_NAME = re.compile(r"out|results?|(outputs?|identity|statefulpartitionedcall)[_.:\[]?(?P<number>\d*)\]?")
 _LIKELY_OUTPUT_NAME = re.compile(r"y|y_?pred|preds?|predictions?")
 _GROUND_TRUTH_NAME = re.compile(r"y|y_?true|gt|.*(labels?|targets?|truth|classes|loss).*")
 _CLOSE = 1e-3
 """A tensor this near to an output is that output, whatever it is called."""
+_EQUALLY_NEAR = 1e-5
 
 By = Literal["name", "value", "shape", "order", "option"]
 
@@ -29,7 +30,7 @@ class Theirs:
 
     `outputs` lists those that are known to be its outputs; of most dumps that must be inferred. With
     `any_layout`, a tensor may be channel-last, flat, or lack axes of size 1. `matches` pairs tensors with
-    values of the model, as far as the search for causes got.
+    values of the model, if the search for causes has `searched` for them.
     """
 
     called: str
@@ -38,6 +39,7 @@ class Theirs:
     outputs: Sequence[str] | None = None
     any_layout: bool = True
     matches: Mapping[str, Match] = field(default_factory=dict)
+    searched: bool = True
 
     def fit(self, key: str, computed: Array) -> tuple[float, Orientation | None]:
         """How far this tensor is from `computed` in its best layout; None for a layout if the shapes differ."""
@@ -54,9 +56,25 @@ class Theirs:
         inner = [key for key in named if key in self.matches and self.matches[key].value not in values]
         return [] if len(inner) > 1 and len(named) > len(values) else named
 
-    def is_per_sample(self, key: str) -> bool:
-        array = self.arrays[key]
-        return array.ndim > 0 and array.size > 1 and len(array) % self.samples == 0
+    def strays(self, paired: Collection[str]) -> list[str]:
+        """The tensors that look like results, yet are like nothing in the model and repeat no other.
+
+        Labels, weights and a number for each sample do not look so.
+        """
+        known = [self.arrays[key] for key in (*paired, *self.matches) if key in self.arrays]
+        found = []
+        for key, array in self.arrays.items():
+            per_sample = array.ndim > 1 and len(array) == self.samples and array.size > self.samples
+            unknown = key not in paired and key not in self.matches and not is_ground_truth(key)
+            if unknown and per_sample and has_fractions(array) and not repeats(array, known):
+                found.append(key)
+        return found
+
+    def after_all_known(self, keys: Iterable[str], paired: Collection[str]) -> list[str]:
+        """Those of `keys` that the dump holds after all that was paired or matched."""
+        order = list(self.arrays)
+        last = max((place for place, key in enumerate(order) if key in paired or key in self.matches), default=-1)
+        return [key for key in keys if order.index(key) > last]
 
 
 @dataclass(frozen=True)
@@ -83,6 +101,10 @@ def is_ground_truth(key: str) -> bool:
     return bool(_GROUND_TRUTH_NAME.fullmatch(key.lower()))
 
 
+def repeats(array: Array, others: Iterable[Array]) -> bool:
+    return any(each.size == array.size and np.array_equal(each.ravel(), array.ravel()) for each in others)
+
+
 class _Pairing:
     def __init__(self, outputs: Mapping[str, Array], values: Mapping[str, str], theirs: Theirs) -> None:
         self._outputs, self._values, self._theirs = outputs, values, theirs
@@ -102,13 +124,13 @@ class _Pairing:
             self.pairs[label] = OutputPair(key, orientation, found, by)
 
     def by_value(self, keys: Sequence[str], limit: float, by: By) -> None:
-        """The nearest first; of equally near ones, the last. Only tensors of the output's shape take part."""
+        """The nearest first; of equally near ones, the one in the same place from the end. Shapes must fit."""
         options = []
-        for label in self.open:
-            for place, key in enumerate(self.free(keys)):
+        for own_place, label in enumerate(reversed(self.open)):
+            for place, key in enumerate(reversed(self.free(keys))):
                 found, orientation = self._theirs.fit(key, self._outputs[label])
                 if orientation and found <= limit:
-                    options.append((found, -place, label, key))
+                    options.append((max(found, _EQUALLY_NEAR), abs(place - own_place), label, key))
         for found, _, label, key in sorted(options):
             if self.free([key]):
                 self.add(label, key, "value" if found <= _CLOSE else by)
@@ -159,36 +181,17 @@ def pair_outputs(
     pairing.by_value(keys, _CLOSE, "value")
     pairing.by_value(declared, math.inf, "shape")
     pairing.by_matches(("name", "value", "order", "shape"))
-    likely = [key for key in keys if _LIKELY_OUTPUT_NAME.fullmatch(key.lower()) and _has_fractions(theirs.arrays[key])]
-    unmatched = [key for key in keys if key not in theirs.matches]
+    likely = [key for key in keys if _LIKELY_OUTPUT_NAME.fullmatch(key.lower()) and has_fractions(theirs.arrays[key])]
+    unmatched = [
+        key for key in keys if key not in theirs.matches and ("label" in key.lower() or not is_ground_truth(key))
+    ]
     for label in pairing.open:  # labels can only be labels, and scores only scores
         floats = is_float(outputs[label])
-        fitting = [key for key in pairing.free([*unmatched, *likely]) if _has_fractions(theirs.arrays[key]) == floats]
+        fitting = [key for key in pairing.free([*unmatched, *likely]) if has_fractions(theirs.arrays[key]) == floats]
         if fitting := [key for key in fitting if theirs.fit(key, outputs[label])[1]]:
             pairing.add(label, fitting[-1], "shape")
     pairing.by_order([*declared, *likely])
     if not pairing.pairs and len(outputs) == 1:  # an output of another shape, or a dump that stops early
-        pairing.by_order(trailing(theirs, ())[-1:])
+        indices = [key for key in unmatched if not has_fractions(theirs.arrays[key]) and len(keys) == 1]
+        pairing.by_order(theirs.after_all_known([*theirs.strays(()), *indices], ())[-1:])
     return pairing.pairs
-
-
-def trailing(theirs: Theirs, paired: Collection[str]) -> list[str]:
-    """The per-sample tensors at the dump's end that are like nothing in the model, and repeat no other tensor."""
-    found: list[str] = []
-    known = [theirs.arrays[key] for key in (*paired, *theirs.matches) if key in theirs.arrays]
-    for key in reversed(list(theirs.arrays)):
-        if key in paired or key in theirs.matches:
-            break
-        array = theirs.arrays[key]
-        if theirs.is_per_sample(key) and not is_ground_truth(key) and not repeats(array, known):
-            found.insert(0, key)
-    return found
-
-
-def repeats(array: Array, others: Iterable[Array]) -> bool:
-    return any(each.size == array.size and np.array_equal(each.ravel(), array.ravel()) for each in others)
-
-
-def _has_fractions(array: Array) -> bool:
-    with np.errstate(invalid="ignore"):
-        return is_float(array) and bool((array % 1).any())
