@@ -144,7 +144,7 @@ class OutputDrift:
     """One judged output. `relative_error` is the worse of the two runs; of integers, the fraction that differ.
 
     `mismatch` says how it differs at any tolerance: in shape, in integers, or by having no counterpart. In a
-    comparison, `value_error` is the error of a Softmax's own values, without that of its logits.
+    comparison, `value_error` is the error of the whole output, where its logits or its parts are judged too.
     """
 
     name: str

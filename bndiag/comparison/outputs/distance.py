@@ -113,5 +113,5 @@ class OutputSums:
             deployed_error=None if self.mismatch else deployed,
             activation=self.activation,
             mismatch=self.mismatch or self.unequal,
-            value_error=float(np.max(of_values)) if of_values and self.activation == "softmax" else None,
+            value_error=float(np.max(of_values)) if of_values and (self.parts or self.activation == "softmax") else None,
         )
