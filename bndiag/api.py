@@ -14,14 +14,14 @@ from typing import Any, Unpack
 
 from bndiag.commands.compare import run_compare
 from bndiag.commands.gate import run_gate
-from bndiag.configuration import find_configuration
+from bndiag.commands.trend import trend_report
 from bndiag.errors import BndiagError
 from bndiag.inputs.feed import paths_in
-from bndiag.options import Options, settings_from
+from bndiag.options.configuration import find_configuration
+from bndiag.options.keywords import Options, settings_from
+from bndiag.options.settings import Progress
 from bndiag.pipeline import examine, expand, for_each
 from bndiag.records import ModelReport, Report
-from bndiag.settings import Progress
-from bndiag.trend import trend_report
 
 
 def scan(model: Any, inputs: Any = None, *, trend: bool = False, **options: Unpack[Options]) -> Report:
@@ -119,7 +119,7 @@ def fix(
     The report is on the copy, and its status is "failed" if errors remain. `skip` names repairs to leave
     out, each as "KIND" or "KIND:LAYER".
     """
-    from bndiag.repair.job import Request, repair  # imports torch
+    from bndiag.commands.fix import Request, repair  # imports torch
 
     if not isinstance(model, str | os.PathLike):
         raise BndiagError("fix repairs a file; save the module's state dict first")
@@ -140,8 +140,11 @@ def probe(
 
     With `check`, judge the results in a folder from `bndiag probe --export` instead.
     """
-    from bndiag.probing import exchange, job  # imports mpmath
+    from bndiag.probing import (
+        children,  # imports mpmath
+        exchange,
+    )
 
     if check is not None:
         return exchange.check(Path(check))
-    return job.probe_kernels(kernel, settings_from({"device": device, "backend": backend, "progress": progress}))
+    return children.probe_kernels(kernel, settings_from({"device": device, "backend": backend, "progress": progress}))

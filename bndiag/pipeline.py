@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from bndiag.errors import BndiagError, describe, wants_traceback
-from bndiag.evidence import Difference, Evidence, Measurements
-from bndiag.loaders import find_models, load_model
-from bndiag.model import Model
+from bndiag.formats import find_models, load_model
+from bndiag.graph.model import Model
 from bndiag.numerics.formats import FORMATS, format_of
-from bndiag.ranking import find_layer, model_report
+from bndiag.options.settings import DEFAULT_EPSILON, Progress, Settings
 from bndiag.records import Drift, ModelReport, Run, Skipped
 from bndiag.rules import apply_rules
-from bndiag.settings import DEFAULT_EPSILON, Progress, Settings
+from bndiag.rules.evidence import Difference, Evidence, Measurements
+from bndiag.rules.ranking import find_layer, model_report
+from bndiag.support.wording import count
 from bndiag.version import __version__
-from bndiag.wording import count
 
 
 def expand(sources: Iterable[Any]) -> Iterator[Any]:
@@ -47,7 +47,7 @@ def examine(source: Any, inputs: Any, settings: Settings, reference: Any = None,
         return Examination(model_report(model.path, measured, findings, settings.layer), (), inputs)
 
     from bndiag.comparison.conclusion import conclude  # these import torch
-    from bndiag.comparison.job import run_comparison
+    from bndiag.comparison.sides import run_comparison
 
     outcomes, inputs = run_comparison(model, reference, actual, inputs, settings)
     # Where another runtime is the suspect, how this machine's runs the model is beside the point.

@@ -3,9 +3,9 @@
 from typing import Any, Unpack
 
 from bndiag.commands.gate import run_gate
-from bndiag.configuration import Configuration
 from bndiag.errors import BndiagError
-from bndiag.options import Options
+from bndiag.options.configuration import Configuration
+from bndiag.options.keywords import Options
 from bndiag.records import Report
 from bndiag.reports.text import to_text
 

@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 
-from bndiag.configuration import find_configuration
+from bndiag.options.configuration import find_configuration
 from bndiag.verdict.policy import policy_from
 from docs.generate import PAGES
 from tests.docs import ROOT, blocks, python_snippets

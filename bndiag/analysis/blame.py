@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from bndiag.analysis.error_sums import dot
-from bndiag.backends.program import Value
+from bndiag.runtimes.program import Value
 
 # Midpoints of 1, 3, 9 and 27 equal parts. Each set holds the one before, so no pass is wasted.
 _PARTS = (1, 3, 9, 27)

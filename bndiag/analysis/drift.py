@@ -12,12 +12,12 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from bndiag.analysis.error_sums import ErrorSum, difference, peak, worst
-from bndiag.backends.program import Program, Step, Value, is_float
 from bndiag.errors import BndiagError
-from bndiag.evidence import relative
 from bndiag.numerics.masks import masked_entries
 from bndiag.records import OutputDrift
-from bndiag.wording import some, spell_shape
+from bndiag.rules.evidence import relative
+from bndiag.runtimes.program import Program, Step, Value, is_float
+from bndiag.support.wording import some, spell_shape
 
 PROBABILITY_FLOOR, LOGIT_FLOOR = 0.1, 1.0
 """The least size of an element, against which an error after or before a Sigmoid or Softmax is measured."""

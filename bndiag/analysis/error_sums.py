@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from bndiag.analysis import fused
-from bndiag.evidence import relative
+from bndiag.rules.evidence import relative
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from bndiag.backends.program import Site, Step
+from bndiag.runtimes.program import Site, Step
 
 
 def downstream_paths(

@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 
 from bndiag.analysis.recompute import ExactLayer
-from bndiag.backends import batch_norm
-from bndiag.backends.kernels import LAYOUTS, Kernels
-from bndiag.backends.program import Program, Site, Target, Value, is_float, widen
 from bndiag.errors import CannotRun, Unsupported
-from bndiag.evidence import Recomputed
-from bndiag.model import Layer, neutral
+from bndiag.graph.model import Layer, neutral
 from bndiag.numerics.batch_norm import PARAMETER_NAMES, Parameters
 from bndiag.numerics.oracle import Oracle
+from bndiag.options.settings import Settings
 from bndiag.records import Skipped
-from bndiag.settings import Settings
-from bndiag.wording import some
+from bndiag.rules.evidence import Recomputed
+from bndiag.runtimes import batch_norm
+from bndiag.runtimes.kernels import LAYOUTS, Kernels
+from bndiag.runtimes.program import Program, Site, Target, Value, is_float, widen
+from bndiag.support.wording import some
 
 _DRAWN_SHAPES = {2: (128,), 3: (2, 64), 4: (2, 8, 8), 5: (2, 4, 4, 4)}  # without the channel axis
 

@@ -13,19 +13,19 @@ from bndiag.analysis.layer_checks import LayerChecks
 from bndiag.analysis.moments import add_moments, renormalized_moments
 from bndiag.analysis.starting import Started, failure_to_run, start
 from bndiag.analysis.survey import Survey
-from bndiag.analysis.verdict import conclude
-from bndiag.backends.devices import batch_elements, device_name
-from bndiag.backends.program import Target
-from bndiag.backends.targets import candidate_targets
+from bndiag.analysis.suspects import conclude
 from bndiag.errors import BndiagError, CannotLoad, CannotRun, Unsupported
-from bndiag.evidence import ALL_OUTPUTS, Measurements, Moments
+from bndiag.graph.model import Layer, Model
 from bndiag.inputs.candidates import candidate_feeds
 from bndiag.inputs.feed import Feed
-from bndiag.memory import release_memory
-from bndiag.model import Layer, Model
+from bndiag.options.settings import Settings
 from bndiag.records import Run, Skipped
-from bndiag.settings import Settings
-from bndiag.wording import some
+from bndiag.rules.evidence import ALL_OUTPUTS, Measurements, Moments
+from bndiag.runtimes.devices import batch_elements, device_name
+from bndiag.runtimes.program import Target
+from bndiag.runtimes.targets import candidate_targets
+from bndiag.support.memory import release_memory
+from bndiag.support.wording import some
 
 
 def measure(model: Model, inputs: Any, settings: Settings) -> Measurements:

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from bndiag.analysis.exact_run import exact_run
 from bndiag.analysis.trace import Trace
-from bndiag.backends import batch_norm
-from bndiag.backends.program import Program, Site, Step, Value
-from bndiag.evidence import Moments
-from bndiag.model import Layer
+from bndiag.graph.model import Layer
+from bndiag.rules.evidence import Moments
+from bndiag.runtimes import batch_norm
+from bndiag.runtimes.program import Program, Site, Step, Value
 
 _FEWEST_VALUES = 16
 """Below this many values in a channel, a batch's own statistics say too little to normalise with."""

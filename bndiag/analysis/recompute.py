@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from bndiag.analysis import fused
-from bndiag.backends import batch_norm
-from bndiag.evidence import Residuals
 from bndiag.numerics import double_double
 from bndiag.numerics.formats import Array, FloatFormat, format_of
 from bndiag.numerics.oracle import Oracle, all_outputs, nearest_float
+from bndiag.rules.evidence import Residuals
+from bndiag.runtimes import batch_norm
 
 SAMPLED_ELEMENTS = 32
 _AGREEMENT = 1e-11

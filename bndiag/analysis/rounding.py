@@ -13,11 +13,11 @@ from torch import Tensor
 
 from bndiag.analysis.drift import batch_drift, judged_terms, wanted_outputs
 from bndiag.analysis.exact_run import Visitor, exact_run, operands
-from bndiag.backends.devices import round_to_tf32
-from bndiag.backends.program import Program, Step, Value, is_float
 from bndiag.errors import Unsupported
 from bndiag.numerics.formats import FP64, STORAGE_FORMATS, TF32, FloatFormat
-from bndiag.settings import DEFAULT_TOLERANCES
+from bndiag.options.settings import DEFAULT_TOLERANCES
+from bndiag.runtimes.devices import round_to_tf32
+from bndiag.runtimes.program import Program, Step, Value, is_float
 
 WEIGHTED_ROLES = ("convolution", "matrix product", "batch norm")
 _NEARLY_ALL = 0.9

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from bndiag.backends.program import Value, is_float
+from bndiag.runtimes.program import Value, is_float
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from bndiag.backends.devices import batch_elements
-from bndiag.backends.program import Program, Runner, Target, Value
-from bndiag.backends.targets import open_runner
 from bndiag.errors import BndiagError, CannotLoad, CannotRun
+from bndiag.graph.model import Model
 from bndiag.inputs.feed import Feed
-from bndiag.model import Model
-from bndiag.settings import Settings
+from bndiag.options.settings import Settings
+from bndiag.runtimes.devices import batch_elements
+from bndiag.runtimes.program import Program, Runner, Target, Value
+from bndiag.runtimes.targets import open_runner
 
 
 @dataclass

@@ -10,13 +10,13 @@ from bndiag.analysis.exact_run import borrowed
 from bndiag.analysis.rounding import Expectation, expectation
 from bndiag.analysis.substitution import Bench
 from bndiag.analysis.trace import Trace
-from bndiag.backends.program import Program, Value
 from bndiag.errors import CannotRun, Unsupported, not_deployable, summarize
-from bndiag.evidence import NonFinite, Recomputed
 from bndiag.numerics.formats import FORMATS
+from bndiag.options.settings import DEFAULT_TOLERANCES, Settings
 from bndiag.records import SkipKind, Skipped, StepResult
-from bndiag.settings import DEFAULT_TOLERANCES, Settings
-from bndiag.wording import some
+from bndiag.rules.evidence import NonFinite, Recomputed
+from bndiag.runtimes.program import Program, Value
+from bndiag.support.wording import some
 
 FLIPPED = "flipped choice"
 """The kind of a step that read an index, mask or quantised level which rounding had changed."""

@@ -14,9 +14,9 @@ from bndiag.analysis.error_sums import ErrorSum, compact, difference, dot, start
 from bndiag.analysis.exact_run import exact_results, exact_run
 from bndiag.analysis.local_error import check_shapes, local_errors
 from bndiag.analysis.secant import Secant
-from bndiag.backends.program import Program, Step, Value, is_inexact
 from bndiag.errors import Unsupported
-from bndiag.evidence import NonFinite
+from bndiag.rules.evidence import NonFinite
+from bndiag.runtimes.program import Program, Step, Value, is_inexact
 
 
 class Trace:

@@ -8,8 +8,8 @@ from typing import Any
 
 from bndiag.errors import BndiagError
 from bndiag.inputs.feed import ConfiguredInputs
-from bndiag.options import settings_from
-from bndiag.settings import Settings
+from bndiag.options.keywords import settings_from
+from bndiag.options.settings import Settings
 from bndiag.verdict.policy import Policy, policy_from
 
 _OF_THE_REFERENCE = ("map", "ref-factory", "ref-weights")

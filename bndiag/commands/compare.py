@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from bndiag.commands.checks import Check
-from bndiag.configuration import Configuration
-from bndiag.discovery import find_model
+from bndiag.commands.discovery import find_model
 from bndiag.errors import BndiagError
+from bndiag.options.configuration import Configuration
 from bndiag.pipeline import examine
 from bndiag.records import Report
 from bndiag.verdict.decision import decide

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from bndiag.commands.checks import Check
+from bndiag.commands.discovery import find_model
 from bndiag.commands.snapshot_check import SnapshotCheck
-from bndiag.configuration import Configuration
-from bndiag.discovery import find_model
 from bndiag.errors import BndiagError
-from bndiag.loaders import load_model
-from bndiag.model import Model
+from bndiag.formats import load_model
+from bndiag.graph.model import Model
+from bndiag.options.configuration import Configuration
 from bndiag.pipeline import Examination, examine, expand, for_each
 from bndiag.records import ModelReport, Report, Skipped
 from bndiag.verdict.baseline import Baseline

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from bndiag.errors import BndiagError, Unsupported
-from bndiag.model import Model
+from bndiag.graph.model import Model
+from bndiag.options.settings import Settings
 from bndiag.records import ModelReport, Skipped
-from bndiag.settings import Settings
-from bndiag.snapshot import Snapshot
+from bndiag.support.wording import some, spell_shape
 from bndiag.verdict.movement import NOTICEABLE, Movement
-from bndiag.wording import some, spell_shape
+from bndiag.verdict.snapshot import Snapshot
 
 _WHAT = "the baseline's outputs"
 
@@ -27,7 +27,7 @@ class SnapshotCheck:
 
     @cached_property
     def _current(self) -> Snapshot | None:
-        from bndiag.analysis.snapshots import take_snapshot  # imports torch
+        from bndiag.verdict.snapshot_run import take_snapshot  # imports torch
 
         try:
             return take_snapshot(self._model, self._inputs, self._settings)
@@ -36,7 +36,7 @@ class SnapshotCheck:
             return None
 
     def _on_recorded_inputs(self, recorded: Snapshot) -> Snapshot | None:
-        from bndiag.analysis.snapshots import retake_snapshot
+        from bndiag.verdict.snapshot_run import retake_snapshot
 
         if self._current is None or self._current.has_inputs_of(recorded):
             return self._current

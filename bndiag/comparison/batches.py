@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from bndiag.analysis.starting import Started, failure_to_run, start
-from bndiag.backends.program import Program, Value
-from bndiag.backends.targets import candidate_targets
 from bndiag.errors import BndiagError, CannotRun
+from bndiag.formats.dumps.dump import Dump
+from bndiag.graph.model import Model
 from bndiag.inputs.candidates import candidate_feeds
-from bndiag.loaders.dumps import Dump
-from bndiag.model import Model
 from bndiag.numerics.formats import Array
-from bndiag.settings import Settings
-from bndiag.wording import some
+from bndiag.options.settings import Settings
+from bndiag.runtimes.program import Program, Value
+from bndiag.runtimes.targets import candidate_targets
+from bndiag.support.wording import some
 
 _BATCH_ELEMENTS = 2_500_000
 """Input elements in a batch. It is large because a dump made in training mode shows that only whole."""

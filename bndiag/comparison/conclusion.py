@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from bndiag.comparison.outcome import Outcome
 from bndiag.comparison.outputs.check import with_outputs
-from bndiag.evidence import Difference, Evidence, Measurements
-from bndiag.ranking import model_report
 from bndiag.records import SEVERITIES, Drift, Finding, ModelReport, StepResult
 from bndiag.rules import apply_rules, report_differences, unexplained_drift
-from bndiag.wording import count
+from bndiag.rules.evidence import Difference, Evidence, Measurements
+from bndiag.rules.ranking import model_report
+from bndiag.support.wording import count
 
 _ABOUT_THE_DRIFT = ("rounding-noise", "unexplained-drift")
 _MOST_OF_IT = 1 / 2

@@ -8,21 +8,21 @@ from dataclasses import dataclass, replace
 import numpy as np
 from torch import Tensor
 
-from bndiag.backends.program import Program, Value
-from bndiag.comparison.anchors import Anchor
-from bndiag.comparison.candidates import Match
-from bndiag.comparison.diagnosis import Diagnosis
-from bndiag.comparison.fitting import Explanation
-from bndiag.comparison.matching import Matcher, sketch
-from bndiag.comparison.noise import Precisions
+from bndiag.comparison.matching.anchors import Anchor
+from bndiag.comparison.matching.candidates import Match
+from bndiag.comparison.matching.matcher import Matcher, sketch
 from bndiag.comparison.outcome import Outcome, Side, judge, weigh
-from bndiag.comparison.replay import Replay, downstream
-from bndiag.evidence import Difference
-from bndiag.loaders.dumps import Dump
+from bndiag.comparison.search.diagnosis import Diagnosis
+from bndiag.comparison.search.fitting import Explanation
+from bndiag.comparison.search.noise import Precisions
+from bndiag.comparison.search.replay import Replay, downstream
+from bndiag.formats.dumps.dump import Dump
 from bndiag.numerics.formats import Array
+from bndiag.options.settings import DEFAULT_TOLERANCES
 from bndiag.records import Comparison, Pair, Skipped
-from bndiag.settings import DEFAULT_TOLERANCES
-from bndiag.wording import count, some
+from bndiag.rules.evidence import Difference
+from bndiag.runtimes.program import Program, Value
+from bndiag.support.wording import count, some
 
 _TEXT_MARGIN = 8
 

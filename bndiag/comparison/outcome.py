@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 
 from bndiag.analysis.error_sums import dot, worst
-from bndiag.backends.program import Step, Value
-from bndiag.comparison.anchors import Anchor
-from bndiag.comparison.diagnosis import all_edits
-from bndiag.comparison.edits import LayerEdit
-from bndiag.comparison.fitting import Explanation
-from bndiag.comparison.replay import Replay
+from bndiag.comparison.matching.anchors import Anchor
+from bndiag.comparison.search.diagnosis import all_edits
+from bndiag.comparison.search.edits import LayerEdit
+from bndiag.comparison.search.fitting import Explanation
+from bndiag.comparison.search.replay import Replay
 from bndiag.comparison.variants import OTHER_MODE, VARIANCE_SCALED
-from bndiag.evidence import Difference, Measurements
-from bndiag.ranking import size_for_sorting
 from bndiag.records import Compared, Comparison, Drift, Skipped
+from bndiag.rules.evidence import Difference, Measurements
+from bndiag.rules.ranking import size_for_sorting
+from bndiag.runtimes.program import Step, Value
 
 Side = Literal["reference", "actual"]
 _MOST_RUNS = 8

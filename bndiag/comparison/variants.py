@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bndiag.comparison.edits import LayerEdit
-from bndiag.model import Layer
+from bndiag.comparison.search.edits import LayerEdit
+from bndiag.graph.model import Layer
 from bndiag.numerics.batch_norm import PARAMETER_NAMES, Parameters
 from bndiag.numerics.formats import CLAMPS, FP16, Array
 

@@ -4,16 +4,16 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from bndiag.backends.module_calls import Call, named_tensors
 from bndiag.errors import BndiagError
+from bndiag.formats.pytorch.weights import is_tensor
+from bndiag.graph.model import Model
 from bndiag.inputs.feed import Feed
 from bndiag.inputs.given import given_feed
-from bndiag.inputs.made_up import made_up_feeds
+from bndiag.inputs.random_inputs import made_up_feeds
 from bndiag.inputs.sources import array_source, input_sources
-from bndiag.loaders.weights import is_tensor
-from bndiag.model import Model
-from bndiag.settings import Settings
-from bndiag.wording import some, spell_shape
+from bndiag.options.settings import Settings
+from bndiag.runtimes.pytorch.module_calls import Call, named_tensors
+from bndiag.support.wording import some, spell_shape
 
 
 def candidate_feeds(model: Model, inputs: Any, settings: Settings) -> list[Feed]:

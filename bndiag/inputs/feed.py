@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from bndiag.errors import BndiagError
-from bndiag.model import InputSpec
+from bndiag.graph.model import InputSpec
 from bndiag.numerics.formats import Array
-from bndiag.wording import some
+from bndiag.support.wording import some
 
 Batch = dict[str, Array]
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bndiag.model import InputSpec
+from bndiag.graph.model import InputSpec
 from bndiag.numerics.formats import Array
-from bndiag.wording import spell_shape
+from bndiag.support.wording import spell_shape
 
 _INPUT_WORDS = ("input", "image", "img", "data", "pixel", "arr_0")
 

@@ -7,14 +7,14 @@ from functools import partial
 import numpy as np
 
 from bndiag.errors import BndiagError
+from bndiag.graph.model import InputSpec
 from bndiag.inputs.feed import Batch, Feed
 from bndiag.inputs.fitting import Fit, choose, fit, is_input_name, plain_name
-from bndiag.inputs.made_up import SIZE_GUESSES, guess_shape, made_up
+from bndiag.inputs.random_inputs import SIZE_GUESSES, guess_shape, made_up
 from bndiag.inputs.sources import Source
-from bndiag.model import InputSpec
 from bndiag.numerics.formats import Array, numpy_dtype
-from bndiag.settings import Settings
-from bndiag.wording import count, some, spell_shape
+from bndiag.options.settings import Settings
+from bndiag.support.wording import count, some, spell_shape
 
 
 def _files(specs: Sequence[InputSpec], sources: Sequence[Source]) -> Iterator[dict[str, Fit]]:

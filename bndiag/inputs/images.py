@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from bndiag.errors import BndiagError, summarize
-from bndiag.loaders.sniff import damaged
-from bndiag.model import InputSpec
+from bndiag.formats.sniff import damaged
+from bndiag.graph.model import InputSpec
 from bndiag.numerics.formats import Array
-from bndiag.wording import spell_shape, suggestion
+from bndiag.support.wording import spell_shape, suggestion
 
 _IMAGENET = {"mean": "0.485,0.456,0.406", "std": "0.229,0.224,0.225"}
 _KEYS = ("size", "divide", "mean", "std", "order", "imagenet")

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from bndiag.errors import BndiagError
+from bndiag.formats.dumps.dump import MANIFEST_NAME, array_name, dump_files, read_dump
+from bndiag.formats.pytorch.weights import is_tensor, to_array
+from bndiag.formats.sniff import natural_order, sniff
+from bndiag.graph.model import InputSpec, Model
 from bndiag.inputs.feed import InputArrays, InputFiles, check_names
 from bndiag.inputs.fitting import is_input_name
 from bndiag.inputs.images import Preprocessing, image_files
-from bndiag.loaders.dumps import MANIFEST_NAME, array_name, dump_files, read_dump
-from bndiag.loaders.sniff import natural_order, sniff
-from bndiag.loaders.weights import is_tensor, to_array
-from bndiag.model import InputSpec, Model
 from bndiag.numerics.formats import Array
 
 Reader = tuple[str, Callable[[], Mapping[str, Array]]]

@@ -7,18 +7,18 @@ from pathlib import Path
 import numpy as np
 
 from bndiag.errors import BndiagError
-from bndiag.files import atomic_folder
-from bndiag.loaders.array_files import read_shaped
-from bndiag.loaders.sniff import sniff
+from bndiag.formats.dumps.array_files import read_shaped
+from bndiag.formats.sniff import sniff
 from bndiag.numerics.batch_norm import PARAMETER_NAMES
 from bndiag.numerics.formats import Array, numpy_dtype
 from bndiag.probing.answers import answers
 from bndiag.probing.cases import Case, all_cases
-from bndiag.probing.job import probe_report
+from bndiag.probing.children import probe_report
 from bndiag.probing.judging import GRADIENTS, Results, blank, directions, judge
 from bndiag.records import Probe, Report
+from bndiag.support.files import atomic_folder
+from bndiag.support.wording import decode
 from bndiag.version import __version__
-from bndiag.wording import decode
 
 PROBE_VERSION = 1
 INDEX_NAME = "probes.json"

@@ -7,13 +7,13 @@ import onnx
 import torch
 from onnx import helper
 
-from bndiag.backends.ort_session import CPU, Session
 from bndiag.errors import CannotRun
 from bndiag.numerics.batch_norm import PARAMETER_NAMES
 from bndiag.numerics.formats import Array, numpy_dtype
 from bndiag.probing.cases import Case
 from bndiag.probing.judging import Results
-from bndiag.wording import spell_shape
+from bndiag.runtimes.onnxruntime.session import CPU, Session
+from bndiag.support.wording import spell_shape
 
 _OUTPUTS = ("y", "running_mean", "running_variance", "saved_mean", "saved_inverse_std")
 """Training mode as opset 13 has it, since the CUDA provider does not take the later form."""

@@ -13,7 +13,7 @@ from bndiag.errors import summarize
 from bndiag.numerics.formats import Array
 from bndiag.probing.cases import Case, matrix
 from bndiag.probing.judging import GRADIENTS, Results
-from bndiag.wording import spell_shape
+from bndiag.support.wording import spell_shape
 
 _USUAL = ("float32", 4)
 """The type and the rank that every kernel must take."""

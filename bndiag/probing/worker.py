@@ -55,7 +55,7 @@ class Job:
 def _kernel(job: Job) -> "TorchKernel | OrtKernel":
     import torch
 
-    from bndiag.loaders.torch_module import users_code
+    from bndiag.formats.pytorch.module import users_code
     from bndiag.probing.torch_kernel import TorchKernel
 
     device = torch.device(job.device)

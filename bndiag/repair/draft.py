@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bndiag.comparison.edits import LayerEdit
-from bndiag.model import Layer
+from bndiag.comparison.search.edits import LayerEdit
+from bndiag.formats.editor import Editor
+from bndiag.graph.model import Layer
 from bndiag.numerics.formats import Array
 from bndiag.records import Change, Skipped
-from bndiag.repair.editor import Editor
 
 
 class Draft:

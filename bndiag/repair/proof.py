@@ -11,18 +11,18 @@ import numpy as np
 
 from bndiag.analysis.drift import judged_terms, wanted_outputs
 from bndiag.analysis.error_sums import worst
-from bndiag.backends.devices import CPU
 from bndiag.comparison.batches import Batch, batches, start_model
-from bndiag.comparison.edits import LayerEdit
-from bndiag.comparison.replay import Replay
+from bndiag.comparison.search.edits import LayerEdit
+from bndiag.comparison.search.replay import Replay
 from bndiag.errors import BndiagError, CannotRun, summarize
-from bndiag.loaders import load_model
-from bndiag.model import Model
+from bndiag.formats import load_model
+from bndiag.graph.model import Model
 from bndiag.numerics.batch_norm import PARAMETER_NAMES
+from bndiag.options.settings import Settings, rounding_level
 from bndiag.pipeline import Examination, examine
 from bndiag.records import ModelReport
 from bndiag.repair.draft import Draft
-from bndiag.settings import Settings, rounding_level
+from bndiag.runtimes.devices import CPU
 
 
 class Disproved(Exception):
@@ -148,7 +148,7 @@ def _checker_objects(path: Path) -> str | None:
 
 
 def _runtime_objects(path: Path) -> str | None:
-    from bndiag.backends.ort_session import Session
+    from bndiag.runtimes.onnxruntime.session import Session
 
     try:
         Session(path, CPU, optimize=True)

@@ -26,7 +26,7 @@ from bndiag.reports.drawing import (
     variance_height,
 )
 from bndiag.reports.phrases import percent
-from bndiag.wording import count
+from bndiag.support.wording import count
 
 _MOST_LABELS, _MOST_BARS, _MOST_LINES = 4, 10, 6
 Point = tuple[str, float | None, float | None]

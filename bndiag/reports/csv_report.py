@@ -8,7 +8,7 @@ from typing import Any
 
 from bndiag.records import ModelReport, Probe, Report, Trend
 from bndiag.reports.phrases import verdict
-from bndiag.wording import printable
+from bndiag.support.wording import printable
 
 _FINDING_COLUMNS = ("layer", "rule", "severity", "suppressed", "message", "remedy", "cause", "fitted_epsilon")
 _LAYER_COLUMNS = (

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from bndiag.numerics.formats import FP16, FP32, Array
-from bndiag.wording import printable
+from bndiag.support.wording import printable
 
 BLUE, ORANGE, RED, GREY, INK = "#2563a8", "#d9822b", "#c62f2f", "#98a2ad", "#20262d"
 _STYLE = {

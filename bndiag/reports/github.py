@@ -4,7 +4,7 @@ import re
 
 from bndiag.records import Report
 from bndiag.reports.phrases import title, verdict
-from bndiag.wording import printable
+from bndiag.support.wording import printable
 
 
 def without_commands(text: str) -> str:

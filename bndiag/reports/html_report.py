@@ -5,8 +5,8 @@ from typing import Any
 
 from bndiag.records import Report
 from bndiag.reports import phrases
+from bndiag.support.wording import printable
 from bndiag.version import __version__
-from bndiag.wording import printable
 
 
 def to_html(report: Report) -> str:

@@ -5,7 +5,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 from bndiag.records import ModelReport, Report
 from bndiag.reports.phrases import title, verdict
 from bndiag.reports.text import finding_lines, model_text
-from bndiag.wording import printable
+from bndiag.support.wording import printable
 
 
 def to_junit(report: Report) -> str:

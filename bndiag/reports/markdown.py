@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from bndiag.records import ModelReport, Report
 from bndiag.reports.phrases import context, figure, percent, tally, verdict
-from bndiag.wording import printable
+from bndiag.support.wording import printable
 
 _MOST_FINDINGS, _TOP_LAYERS = 50, 5
 

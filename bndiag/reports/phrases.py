@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import PurePath
 
 from bndiag.records import Finding, ModelReport, Repair, Report, Trend
-from bndiag.wording import count, some
+from bndiag.support.wording import count, some
 
 
 def figure(value: float | None) -> str:

@@ -2,7 +2,7 @@
 
 from bndiag.records import Finding, ModelReport, Report
 from bndiag.reports.phrases import context, title, verdict
-from bndiag.wording import printable
+from bndiag.support.wording import printable
 
 
 def finding_lines(finding: Finding) -> list[str]:

@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 from types import ModuleType
 
 from bndiag.errors import BndiagError
-from bndiag.evidence import Difference, Evidence
 from bndiag.records import Finding
-from bndiag.wording import suggestion
+from bndiag.rules.evidence import Difference, Evidence
+from bndiag.support.wording import suggestion
 
 # A rule sees the findings of those before it.
 RULES = (

@@ -12,9 +12,9 @@ needs running statistics estimated on training data first.
 
 from collections.abc import Iterator
 
-from bndiag.evidence import Difference, Evidence
 from bndiag.records import Finding
-from bndiag.rules.phrases import mismatch, other_side, where
+from bndiag.rules.evidence import Difference, Evidence
+from bndiag.rules.wording import mismatch, other_side, where
 
 NAME = "batch-statistics"
 

@@ -14,12 +14,12 @@ it, or add a Sub, and store a mean of 0.
 
 from collections.abc import Iterator
 
-from bndiag.evidence import Difference, Evidence, Recomputed
 from bndiag.numerics.batch_norm import CANCELLATION_LIMIT
 from bndiag.numerics.formats import Array
 from bndiag.records import Finding
-from bndiag.rules.phrases import indices, mismatch, of_channels, other_side
-from bndiag.wording import count
+from bndiag.rules.evidence import Difference, Evidence, Recomputed
+from bndiag.rules.wording import indices, mismatch, of_channels, other_side
+from bndiag.support.wording import count
 
 NAME = "cancellation"
 

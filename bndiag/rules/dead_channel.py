@@ -11,9 +11,9 @@ Remedy: Make sure that every port uses the same epsilon. The channel can also be
 
 from collections.abc import Iterator
 
-from bndiag.evidence import Evidence
 from bndiag.records import Finding
-from bndiag.rules.phrases import epsilon_of, indices, of_channels, smallest
+from bndiag.rules.evidence import Evidence
+from bndiag.rules.wording import epsilon_of, indices, of_channels, smallest
 
 NAME = "dead-channel"
 

@@ -10,9 +10,9 @@ Remedy: Store the variance that gives the same divisor, (sqrt(variance) + e)^2 -
 max(variance, e) - epsilon. Or change the formula in the port.
 """
 
-from bndiag.evidence import Difference, Evidence
 from bndiag.records import Finding
-from bndiag.rules.phrases import mismatch, other_side, where
+from bndiag.rules.evidence import Difference, Evidence
+from bndiag.rules.wording import mismatch, other_side, where
 
 NAME = "epsilon-formula"
 

@@ -13,11 +13,11 @@ Remedy: Look up the epsilon that the layer was trained with, and use that.
 from collections import defaultdict
 from collections.abc import Iterator
 
-from bndiag.evidence import Difference, Evidence
-from bndiag.model import Layer
+from bndiag.graph.model import Layer
 from bndiag.records import Finding
-from bndiag.rules.phrases import epsilon_of, mismatch, other_side, to_change, where
-from bndiag.wording import count, some
+from bndiag.rules.evidence import Difference, Evidence
+from bndiag.rules.wording import epsilon_of, mismatch, other_side, to_change, where
+from bndiag.support.wording import count, some
 
 NAME = "epsilon-mismatch"
 _ODD_FRACTION = 0.1

@@ -10,10 +10,10 @@ Remedy: Fold as weight * gain and (conv_bias - mean) * gain + bias. To find a fa
 itself, export with the batch norms kept and compare again.
 """
 
-from bndiag.evidence import Difference, Evidence
 from bndiag.records import Finding
-from bndiag.rules.phrases import matters, mismatch, other_side
-from bndiag.wording import count
+from bndiag.rules.evidence import Difference, Evidence
+from bndiag.rules.wording import matters, mismatch, other_side
+from bndiag.support.wording import count
 
 NAME = "fold-mismatch"
 

@@ -14,9 +14,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from bndiag.evidence import Evidence
 from bndiag.records import Finding
-from bndiag.rules.phrases import indices, of_channels
+from bndiag.rules.evidence import Evidence
+from bndiag.rules.wording import indices, of_channels
 
 NAME = "folded-weight-range"
 _TOO_WIDE, _OUTLIER, _WIDENING = 64, 16, 4

@@ -10,9 +10,9 @@ Remedy: Clamp the variances at zero, or estimate the running statistics again.
 
 from collections.abc import Iterator
 
-from bndiag.evidence import Evidence
 from bndiag.records import Finding
-from bndiag.rules.phrases import epsilon_of, if_used, indices, of_channels, smallest
+from bndiag.rules.evidence import Evidence
+from bndiag.rules.wording import epsilon_of, if_used, indices, of_channels, smallest
 
 NAME = "negative-variance"
 

@@ -13,8 +13,8 @@ cannot keep them in ONNX. Or scan the checkpoint that the model was exported fro
 
 from collections.abc import Iterator
 
-from bndiag.evidence import Evidence
 from bndiag.records import Finding
+from bndiag.rules.evidence import Evidence
 
 NAME = "no-batch-norm"
 _EXPORT = (

@@ -10,9 +10,9 @@ Remedy: Look at that step's weights and inputs. With made-up inputs, try real on
 import math
 from collections.abc import Iterator
 
-from bndiag.evidence import Evidence
 from bndiag.records import Finding
-from bndiag.wording import count
+from bndiag.rules.evidence import Evidence
+from bndiag.support.wording import count
 
 NAME = "non-finite-output"
 

@@ -15,9 +15,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from bndiag.evidence import Evidence
 from bndiag.records import Finding
-from bndiag.rules.phrases import if_used, indices, of_channels
+from bndiag.rules.evidence import Evidence
+from bndiag.rules.wording import if_used, indices, of_channels
 
 NAME = "non-finite-statistics"
 _REMEDY = "restore an earlier checkpoint, or reset and re-estimate the running statistics"

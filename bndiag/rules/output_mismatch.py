@@ -10,9 +10,9 @@ Remedy: Give both sides the same outputs. If the difference is meant, name the t
 `--outputs`, or leave one of the other side's out with `--map NAME=`.
 """
 
-from bndiag.evidence import Difference, Evidence
 from bndiag.records import Finding
-from bndiag.rules.phrases import mismatch, to_change
+from bndiag.rules.evidence import Difference, Evidence
+from bndiag.rules.wording import mismatch, to_change
 
 NAME = "output-mismatch"
 _REMEDIES = {

@@ -12,10 +12,10 @@ Darknet stores the bias before the scale. MXNet's fix_gamma ignores the stored s
 Remedy: Convert the parameters as the finding says, where the weights are copied.
 """
 
-from bndiag.evidence import Difference, Evidence
 from bndiag.records import Finding
-from bndiag.rules.phrases import matters, mismatch, other_side, to_change, where
-from bndiag.wording import count
+from bndiag.rules.evidence import Difference, Evidence
+from bndiag.rules.wording import matters, mismatch, other_side, to_change, where
+from bndiag.support.wording import count
 
 NAME = "parameter-mismatch"
 

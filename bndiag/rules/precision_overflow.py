@@ -16,12 +16,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from bndiag.evidence import Evidence
-from bndiag.model import Layer
+from bndiag.graph.model import Layer
 from bndiag.numerics.formats import CLAMPS, FORMATS, FP16, FP32, format_of
 from bndiag.records import Finding
-from bndiag.rules.phrases import if_used, indices, largest, of_channels
-from bndiag.wording import count
+from bndiag.rules.evidence import Evidence
+from bndiag.rules.wording import if_used, indices, largest, of_channels
+from bndiag.support.wording import count
 
 NAME = "precision-overflow"
 _RESCALE = "divide variance + epsilon by k and scale by sqrt(k) before converting, or keep this layer in fp32"

@@ -13,10 +13,10 @@ Remedy: Use a wider precision, or accept it with `--tolerance`. Turn TF32 off wi
 
 from collections.abc import Iterator
 
-from bndiag.evidence import Difference, Evidence, shares_are_whole
+from bndiag.options.settings import DEFAULT_TOLERANCES
 from bndiag.records import Finding
-from bndiag.rules.phrases import other_side
-from bndiag.settings import DEFAULT_TOLERANCES
+from bndiag.rules.evidence import Difference, Evidence, shares_are_whole
+from bndiag.rules.wording import other_side
 
 NAME = "rounding-noise"
 _HEADROOM = 2

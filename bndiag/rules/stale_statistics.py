@@ -20,12 +20,12 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from bndiag.evidence import Evidence, Moments
-from bndiag.model import Layer
+from bndiag.graph.model import Layer
 from bndiag.numerics.formats import CLAMPS, Array
 from bndiag.records import Finding
+from bndiag.rules.evidence import Evidence, Moments
 from bndiag.rules.untrained_statistics import is_untrained
-from bndiag.wording import count
+from bndiag.support.wording import count
 
 NAME = "stale-statistics"
 _FEW_SAMPLES_LIMIT, _MANY_SAMPLES_LIMIT = 8, 2.5

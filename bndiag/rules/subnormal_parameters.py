@@ -13,10 +13,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from bndiag.evidence import Evidence
 from bndiag.numerics.formats import FP16, format_of, subnormal_mask
 from bndiag.records import Finding
-from bndiag.rules.phrases import indices, of_channels, smallest
+from bndiag.rules.evidence import Evidence
+from bndiag.rules.wording import indices, of_channels, smallest
 
 NAME = "subnormal-parameters"
 

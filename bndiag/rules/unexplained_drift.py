@@ -13,9 +13,9 @@ whether the error follows the runtime or the model.
 import math
 from collections.abc import Iterator
 
-from bndiag.evidence import Difference, Evidence
 from bndiag.records import OWN_EXACT_RUN, Finding
-from bndiag.rules.phrases import is_harmless
+from bndiag.rules.evidence import Difference, Evidence
+from bndiag.rules.wording import is_harmless
 
 NAME = "unexplained-drift"
 _SIDE_ISSUE = 1 / 10

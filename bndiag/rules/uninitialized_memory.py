@@ -9,9 +9,9 @@ Remedy: Check the call's return status, that every pointer is on the device, and
 copied back after the stream has finished.
 """
 
-from bndiag.evidence import Difference, Evidence
 from bndiag.records import Finding
-from bndiag.rules.phrases import mismatch
+from bndiag.rules.evidence import Difference, Evidence
+from bndiag.rules.wording import mismatch
 
 NAME = "uninitialized-memory"
 

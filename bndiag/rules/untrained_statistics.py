@@ -13,10 +13,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from bndiag.evidence import Evidence
-from bndiag.model import Layer
+from bndiag.graph.model import Layer
 from bndiag.numerics.formats import FP32
 from bndiag.records import Finding
+from bndiag.rules.evidence import Evidence
 
 NAME = "untrained-statistics"
 

@@ -15,10 +15,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from bndiag.evidence import Evidence
 from bndiag.numerics.formats import FP16, FP64
 from bndiag.records import Finding
-from bndiag.rules.phrases import epsilon_of, if_used, indices, of_channels, smallest
+from bndiag.rules.evidence import Evidence
+from bndiag.rules.wording import epsilon_of, if_used, indices, of_channels, smallest
 
 NAME = "zero-denominator"
 

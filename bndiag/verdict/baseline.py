@@ -7,13 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from bndiag.errors import BndiagError
+from bndiag.options.settings import Settings, rounding_level
 from bndiag.records import SEVERITIES, Finding, ModelReport, Skipped
 from bndiag.rules.baseline_change import finding as change
-from bndiag.settings import Settings, rounding_level
-from bndiag.snapshot import Snapshot
 from bndiag.verdict.baseline_file import Entry, Key, Known, portable, read_entries, write_entries
 from bndiag.verdict.movement import Movement
 from bndiag.verdict.policy import Policy
+from bndiag.verdict.snapshot import Snapshot
 
 _GROWTH = 3
 """Another machine's rounding does not make a drift this many times larger."""

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from bndiag.errors import BndiagError, summarize
-from bndiag.files import atomic_file
 from bndiag.numerics.fingerprint import Fingerprint
 from bndiag.records import SEVERITIES, Severity
-from bndiag.snapshot import Recipe, Snapshot
-from bndiag.wording import decode, spell_shape
+from bndiag.support.files import atomic_file
+from bndiag.support.wording import decode, spell_shape
+from bndiag.verdict.snapshot import Recipe, Snapshot
 
 BASELINE_VERSION = 2
 _READABLE_VERSIONS = (1, 2)

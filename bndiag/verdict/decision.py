@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from bndiag.records import Coverage, Finding, ModelReport
+from bndiag.support.wording import some
 from bndiag.verdict.policy import Policy
-from bndiag.wording import some
 
 
 def decide(report: ModelReport, policy: Policy) -> ModelReport:

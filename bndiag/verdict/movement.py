@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from bndiag.numerics.fingerprint import RESOLUTION, Fingerprint
-from bndiag.snapshot import Snapshot
-from bndiag.wording import some, spell_shape
+from bndiag.support.wording import some, spell_shape
+from bndiag.verdict.snapshot import Snapshot
 
 NOTICEABLE = 1e-5
 """Beyond the digits that are stored, and the rounding of the steps that only a runtime can compute."""

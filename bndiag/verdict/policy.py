@@ -8,7 +8,7 @@ from typing import Any
 from bndiag.errors import BndiagError
 from bndiag.records import Finding
 from bndiag.rules import RULES
-from bndiag.wording import suggestion
+from bndiag.support.wording import suggestion
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,10 @@
 
 from rich.console import Console
 
-from bndiag.ranking import size_for_sorting
 from bndiag.records import Comparison
 from bndiag.reports.phrases import figure
-from bndiag.wording import count
+from bndiag.rules.ranking import size_for_sorting
+from bndiag.support.wording import count
 from bndiag_cli.terminal import print_labelled, print_table, shorten, text
 
 _TOP_PAIRS = 4

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from bndiag.errors import BndiagError
-from bndiag.files import check_writable
-from bndiag.wording import count, printable
+from bndiag.support.files import check_writable
+from bndiag.support.wording import count, printable
 from bndiag_cli.options import RUNNING, Given, shares
 
 
@@ -33,9 +33,9 @@ def dump(
       bndiag dump model.onnx -o ref.npz --input photos.npy
       bndiag dump model.onnx -o expected/ --raw --tensors batch-norms
     """
-    from bndiag import dumping
-    from bndiag.loaders import load_model
-    from bndiag.options import settings_from
+    from bndiag.commands.dump import record, write_npz, write_raw
+    from bndiag.formats import load_model
+    from bndiag.options.keywords import settings_from
     from bndiag_cli.progress import progress_bars
 
     given, raw = Given(shared), raw or not output.suffix
@@ -45,8 +45,8 @@ def dump(
         raise BndiagError(f"{output} already exists; name a new or empty folder")
     with progress_bars("dump") as progress, redirect_stdout(sys.stderr):
         settings = settings_from(given.keywords | {"progress": progress})
-        recording = dumping.record(load_model(model, settings), given.inputs, tensors, settings)
-        (dumping.write_raw if raw else dumping.write_npz)(recording, output)
+        recording = record(load_model(model, settings), given.inputs, tensors, settings)
+        (write_raw if raw else write_npz)(recording, output)
     run, activations = recording.run, count(len(recording.arrays) - len(recording.inputs), "activation")
     lines = [
         f"{output}: {count(len(recording.inputs), 'input')} and {activations}",

@@ -7,8 +7,8 @@ import typer
 
 import bndiag
 from bndiag.errors import BndiagError
+from bndiag.options.settings import Progress
 from bndiag.records import Report
-from bndiag.settings import Progress
 from bndiag_cli.options import JUDGING, REFERENCE, REPORTING, RUNNING, Given, shares
 from bndiag_cli.output import deliver
 

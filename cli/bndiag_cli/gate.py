@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 import bndiag
-from bndiag.configuration import configured_files
+from bndiag.options.configuration import configured_files
 from bndiag_cli.options import JUDGING, REFERENCE, REPORTING, RUNNING, Given, shares
 from bndiag_cli.output import deliver
 

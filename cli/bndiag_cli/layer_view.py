@@ -6,7 +6,7 @@ from rich.console import Console
 
 from bndiag.records import ChannelResult, LayerResult
 from bndiag.reports.phrases import figure, percent, ulps
-from bndiag.wording import count
+from bndiag.support.wording import count
 from bndiag_cli.terminal import plain, print_labelled, print_table, text
 
 _TOP_CHANNELS = 12

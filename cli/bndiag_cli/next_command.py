@@ -7,7 +7,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
-from bndiag.configuration import find_configuration
+from bndiag.options.configuration import find_configuration
 from bndiag.records import Finding, ModelReport, Report
 from bndiag_cli.options import JUDGING, REFERENCE, RUNNING, Given, quoted
 from bndiag_cli.terminal import text

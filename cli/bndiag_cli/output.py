@@ -11,12 +11,12 @@ import typer
 from typer.core import TyperCommand
 
 from bndiag.errors import BndiagError, describe, wants_traceback
-from bndiag.files import atomic_file, check_writable
+from bndiag.options.settings import Progress
 from bndiag.records import ModelReport, Report
 from bndiag.reports import FORMATS, format_for
 from bndiag.reports.github import annotations, without_commands
-from bndiag.settings import Progress
-from bndiag.wording import printable
+from bndiag.support.files import atomic_file, check_writable
+from bndiag.support.wording import printable
 from bndiag_cli.options import Given
 
 PASSED, FAILED, CANNOT_DO = 0, 1, 2

@@ -7,7 +7,7 @@ import typer
 
 import bndiag
 from bndiag.errors import BndiagError
-from bndiag.wording import printable
+from bndiag.support.wording import printable
 from bndiag_cli.options import Given, shares
 from bndiag_cli.output import deliver
 

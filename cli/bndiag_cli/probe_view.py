@@ -8,7 +8,7 @@ from rich.console import Console
 
 from bndiag.records import Probe, Report
 from bndiag.reports.phrases import figure
-from bndiag.wording import count, some
+from bndiag.support.wording import count, some
 from bndiag_cli.terminal import print_labelled, print_table, text
 
 _MOST_REASONS = 6

@@ -19,7 +19,7 @@ def tune_process() -> None:
 
 
 def _before_exit() -> None:
-    from bndiag.memory import release_memory
+    from bndiag.support.memory import release_memory
 
     gc.freeze()
     release_memory()  # unloading the CUDA libraries reads another 125 MB in

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
 from rich.progress import Progress as Bars
 
-from bndiag.settings import Progress
+from bndiag.options.settings import Progress
 
 _QUIET_SECONDS = 1.0
 _LOG_SECONDS = 10.0

@@ -6,7 +6,7 @@ from rich.console import Console
 
 from bndiag.records import ModelReport, Repair
 from bndiag.reports.phrases import figure, short_name, unproved
-from bndiag.wording import count
+from bndiag.support.wording import count
 from bndiag_cli.terminal import print_labelled, print_verdict, text
 
 

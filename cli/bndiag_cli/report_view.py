@@ -9,7 +9,7 @@ from rich.console import Console
 
 from bndiag.records import Finding, LayerResult, ModelReport, Report, Run
 from bndiag.reports.phrases import figure, gravity, percent, since_baseline, tally, ulps, verdict
-from bndiag.wording import count, some
+from bndiag.support.wording import count, some
 from bndiag_cli.comparison_view import show_matching, show_pairs
 from bndiag_cli.layer_view import show_layer
 from bndiag_cli.probe_view import show_probes

@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from bndiag.reports.phrases import figure
-from bndiag.wording import printable
+from bndiag.support.wording import printable
 
 SEVERITY_STYLES = {"error": "bold red", "warning": "yellow", "note": "dim"}
 _BARS, _ASCII_BARS = "▁▂▃▄▅▆▇█", "_.-~=+*#"

@@ -6,7 +6,7 @@ from rich.console import Console
 
 from bndiag.records import LayerTrend, Report, Trend
 from bndiag.reports.phrases import figure, trend_verdict
-from bndiag.wording import count, some
+from bndiag.support.wording import count, some
 from bndiag_cli.terminal import print_labelled, print_table, sparkline, text
 
 _TOP_LAYERS = 15

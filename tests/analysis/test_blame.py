@@ -6,7 +6,7 @@ import torch
 from onnx import TensorProto
 
 from bndiag import BndiagError
-from bndiag.backends import batch_norm
+from bndiag.runtimes import batch_norm
 from tests.graphs import Graph, chain, images, make_constant
 from tests.nets import FrozenBatchNorm2d, batch, small_net
 from tests.reading import alarms, layer, only, scanned, skipped_text

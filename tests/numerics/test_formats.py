@@ -5,8 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bndiag.backends.devices import round_to_tf32
 from bndiag.numerics.formats import BF16, FP16, FP32, FP64, TF32, subnormal_mask
+from bndiag.runtimes.devices import round_to_tf32
 
 CASES = [(FP64, np.float64), (FP32, np.float32), (FP16, np.float16), (BF16, ml_dtypes.bfloat16)]
 

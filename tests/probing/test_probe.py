@@ -137,7 +137,7 @@ def test_a_runtime_that_was_asked_for_and_runs_nothing_is_refused(monkeypatch):
         )
         return [Probe(name="matrix", backend=job.label, device=job.device, direction="forward", **ran)]
 
-    monkeypatch.setattr("bndiag.probing.job._run", run)
+    monkeypatch.setattr("bndiag.probing.children._run", run)
     with pytest.raises(bndiag.BndiagError, match=r"onnxruntime on cpu \(no CUDA provider"):
         bndiag.probe(device="cpu")
 
@@ -156,7 +156,7 @@ def test_a_failure_is_shown_with_its_own_runtimes_text(cli, monkeypatch):
             for each in ("matrix", "backward")
         ]
 
-    monkeypatch.setattr("bndiag.probing.job._run", run)
+    monkeypatch.setattr("bndiag.probing.children._run", run)
     assert "FAIL backward onnxruntime, cpu: y is 0" in cli("probe", "--device", "cpu").words
 
 

@@ -14,9 +14,9 @@ import torch
 
 import bndiag
 from bndiag import BndiagError
-from bndiag.dumping import record, write_npz
-from bndiag.loaders import load_model
-from bndiag.settings import Settings
+from bndiag.commands.dump import record, write_npz
+from bndiag.formats import load_model
+from bndiag.options.settings import Settings
 from tests.graphs import run_onnx
 from tests.ports import export, random_net, sample_inputs
 from tests.random_graphs import RandomGraph, change_layer, change_weight, rewritten, with_faults

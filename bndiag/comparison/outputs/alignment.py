@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import filterfalse
 
 from bndiag.analysis.drift import PROBABILITY_FLOOR, activation_before
-from bndiag.backends.program import Program, Step, Value, is_float
+from bndiag.comparison.matching.sketches import orient
 from bndiag.comparison.outputs.distance import distance
 from bndiag.comparison.outputs.last_steps import Ending, find_ending, tail
 from bndiag.comparison.outputs.pairing import (
@@ -18,12 +18,12 @@ from bndiag.comparison.outputs.pairing import (
     pair_outputs,
     repeats,
 )
-from bndiag.comparison.sketches import orient
+from bndiag.formats.pytorch.module import to_tensor
 from bndiag.inputs.fitting import plain_name
-from bndiag.loaders.torch_module import to_tensor
 from bndiag.numerics.formats import Array
 from bndiag.numerics.formats import is_float as holds_floats
-from bndiag.wording import count, some, spell_shape
+from bndiag.runtimes.program import Program, Step, Value, is_float
+from bndiag.support.wording import count, some, spell_shape
 
 _CLEARLY_DIFFERENT = 1e-2
 """A last step changes far more than this, so below it none is looked for."""

@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 
 from torch import Tensor
 
-from bndiag.backends.program import Program, Step, Value
 from bndiag.comparison.outputs.last_steps import Ending, LastStep
+from bndiag.runtimes.program import Program, Step, Value
 
 
 class AmendedProgram(Program):

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bndiag.analysis.drift import activation_before, joined_parts
-from bndiag.backends.arrays import as_array
-from bndiag.backends.program import Program, Value
+from bndiag.comparison.matching.sketches import Orientation, orient, orientations
 from bndiag.comparison.outputs.distance import OutputSums
-from bndiag.comparison.sketches import Orientation, orient, orientations
 from bndiag.numerics.formats import Array
 from bndiag.records import Drift, OutputDrift
-from bndiag.wording import spell_shape
+from bndiag.runtimes.arrays import as_array
+from bndiag.runtimes.program import Program, Value
+from bndiag.support.wording import spell_shape
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from bndiag.analysis.drift import LOGIT_FLOOR, PROBABILITY_FLOOR, Part
-from bndiag.evidence import relative
 from bndiag.numerics.formats import FP16, Array, is_float, stored_as
 from bndiag.numerics.masks import masked_entries
 from bndiag.records import OutputDrift
+from bndiag.rules.evidence import relative
 
 LEAST_PROBABILITY = 1e-20
 _SUM_SLACK = 1e-3
@@ -105,6 +105,7 @@ class OutputSums:
         traced, deployed = self._error("traced"), self._error("deployed")
         errors = [math.inf] if self.mismatch else [each for each in (traced, deployed) if each is not None]
         of_values = [relative(*squares) for (_, kind), squares in self._squares.items() if kind == "values"]
+        judged_apart = self.parts or self.activation == "softmax"
         return OutputDrift(
             name=self.name,
             relative_error=float(np.max(errors)),
@@ -113,5 +114,5 @@ class OutputSums:
             deployed_error=None if self.mismatch else deployed,
             activation=self.activation,
             mismatch=self.mismatch or self.unequal,
-            value_error=float(np.max(of_values)) if of_values and (self.parts or self.activation == "softmax") else None,
+            value_error=float(np.max(of_values)) if of_values and judged_apart else None,
         )

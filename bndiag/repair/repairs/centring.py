@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from bndiag.model import Layer
+from bndiag.graph.model import Layer
 from bndiag.numerics.formats import Array
 from bndiag.repair.draft import Draft, Mend
 

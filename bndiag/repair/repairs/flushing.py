@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from bndiag.model import Layer
+from bndiag.graph.model import Layer
 from bndiag.numerics.formats import FP16, format_of, subnormal_mask
 from bndiag.repair.draft import Draft, Mend
 

@@ -7,17 +7,17 @@ from functools import partial
 import numpy as np
 
 from bndiag.analysis.moments import moments_of, without_repeats
-from bndiag.backends.program import Step, Value
 from bndiag.comparison.batches import Batch
-from bndiag.comparison.edits import LayerEdit
-from bndiag.comparison.replay import Replay
+from bndiag.comparison.search.edits import LayerEdit
+from bndiag.comparison.search.replay import Replay
 from bndiag.errors import BndiagError
-from bndiag.evidence import Moments
-from bndiag.model import Layer
+from bndiag.graph.model import Layer
 from bndiag.numerics.batch_norm import Parameters
 from bndiag.repair.draft import Draft, Mend
+from bndiag.rules.evidence import Moments
 from bndiag.rules.stale_statistics import is_stale
 from bndiag.rules.untrained_statistics import is_untrained
+from bndiag.runtimes.program import Step, Value
 
 KIND = "recalibration"
 _FEWEST_VALUES = 16

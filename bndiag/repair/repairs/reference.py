@@ -6,15 +6,15 @@ from functools import partial
 
 import numpy as np
 
-from bndiag.comparison.edits import AffineEdit, LayerEdit
-from bndiag.evidence import Difference
-from bndiag.model import Layer
+from bndiag.comparison.search.edits import AffineEdit, LayerEdit
+from bndiag.graph.model import Layer
 from bndiag.numerics.batch_norm import PARAMETER_NAMES, Parameters
 from bndiag.numerics.formats import FP16, Array, format_of
 from bndiag.records import Skipped
 from bndiag.repair.draft import Draft, Mend
 from bndiag.repair.repairs.rescaling import within_fp16
-from bndiag.wording import some
+from bndiag.rules.evidence import Difference
+from bndiag.support.wording import some
 
 KINDS = ("epsilon", "mode", "epsilon-formula", "parameter-mismatch")
 _FAULTS_OF_THE_OTHER_SIDE = ("cancellation", "uninitialized-memory", "rounding-noise")

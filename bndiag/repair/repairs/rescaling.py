@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from bndiag.model import Layer
+from bndiag.graph.model import Layer
 from bndiag.numerics.batch_norm import Parameters
 from bndiag.numerics.formats import CLAMPS, FP16, FP32, Array, format_of
 from bndiag.repair.draft import Draft, Mend

@@ -1,0 +1,143 @@
+"""From a survey to the drift, its suspects and their confirmation."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+from bndiag.analysis.error_sums import worst
+from bndiag.analysis.substitution import Bench
+from bndiag.analysis.survey import FLIPPED, Survey
+from bndiag.errors import CannotRun, Unsupported
+from bndiag.graph.model import Layer
+from bndiag.numerics.formats import FP32
+from bndiag.options.settings import rounding_level
+from bndiag.records import Drift, StepResult, Substitution
+from bndiag.rules.evidence import Recomputed, shares_are_whole
+
+_MOST_SUSPECTS = 3
+_LEAST_SHARE, _LEAST_JOINT_SHARE = 0.1, 0.5
+# Local errors in unit roundoffs. A sound batch norm has one or two; long sums have more.
+_UNUSUAL_FOR_A_LAYER, _UNUSUAL_FOR_A_STEP = 16, 128
+_UNUSUAL_ULPS = 32
+_KIND_NAMES = {
+    "batch norm": "batch norms",
+    "convolution": "convolutions",
+    "matrix product": "matrix products",
+    FLIPPED: "flipped indices or levels",
+}
+
+
+def _rounding_level(survey: Survey) -> float:
+    return min(rounding_level(survey.precision), survey.expected.tolerance)
+
+
+def find_suspects(
+    survey: Survey, parts: Mapping[str, StepResult], recomputed: Mapping[str, Recomputed], drift: float
+) -> list[str]:
+    """The parts with a large share, alone or together, and an error beyond ordinary rounding; largest share first."""
+    above_rounding = drift > _rounding_level(survey)
+
+    def unusual(part: StepResult) -> bool:
+        error, roundoff = part.local_error or 0, survey.roundoff(part.name)
+        layer_roundoff = FP32.unit_roundoff if survey.precision == "tf32" else roundoff
+        if part.name not in recomputed:
+            return above_rounding and error >= min(_UNUSUAL_FOR_A_STEP * roundoff, 0.1)
+        in_one_channel = above_rounding and recomputed[part.name].residuals.error_ulps.max() >= _UNUSUAL_ULPS
+        return error >= _UNUSUAL_FOR_A_LAYER * layer_roundoff or in_one_channel
+
+    candidates = [part for part in parts.values() if part.share and unusual(part)]
+    found = [part for part in candidates if abs(part.share or 0) >= _LEAST_SHARE]
+    if not found and above_rounding and sum(part.share or 0 for part in candidates) >= _LEAST_JOINT_SHARE:
+        found = candidates
+    return [part.name for part in sorted(found, key=lambda part: -abs(part.share or 0))[:_MOST_SUSPECTS]]
+
+
+def _substitutions(
+    bench: Bench, suspects: Sequence[str], layers: Sequence[Layer], parts: Mapping[str, StepResult], too_large: bool
+) -> Iterator[Substitution]:
+    confirmed = False
+    for group in [[each] for each in suspects] + ([list(suspects)] if len(suspects) > 1 else []):
+        result = bench.with_exact(group)
+        confirmed |= result.confirmed
+        yield result
+    if confirmed or not too_large:
+        return
+    # A cancelling channel also magnifies the rounding of its input, which is the step before's error.
+    fragile = [layer for layer in layers if not layer.missing and layer.parameters.cancelling.size]
+    ran = [layer for layer in fragile if layer.id in parts and parts[layer.id].share is not None]
+    for layer in sorted(ran, key=lambda layer: -layer.parameters.cancellation.max())[:_MOST_SUSPECTS]:
+        yield bench.with_exact_channels(layer.id, layer.parameters.cancelling.tolist())
+
+
+def conclude(
+    survey: Survey,
+    layers: Sequence[Layer],
+    parts: Mapping[str, StepResult],
+    recomputed: Mapping[str, Recomputed],
+    tolerance: float,
+) -> tuple[Drift | None, list[str]]:
+    """The drift and its suspects. What cannot be confirmed is added to `survey.skipped`."""
+    outputs = survey.drift.outputs()
+    if not outputs or survey.worst_batch is None:
+        return None, []
+    layer_ids = [layer.id for layer in layers if layer.id in parts]
+    if survey.partial and layer_ids and all(parts[each].accumulated_error is None for each in layer_ids):
+        survey.skip("drift and shares", "the exact run stops before the first batch norm", "exact-run")
+        return None, []
+    drift, traced = (worst(*(each.relative_error for each in outputs)), worst(*(each.traced_error for each in outputs)))
+    suspects, substitutions = find_suspects(survey, parts, recomputed, traced), list[Substitution]()
+    try:
+        too_large = math.isfinite(traced) and traced > max(tolerance, _rounding_level(survey))
+        substitutions += _substitutions(survey.worst_batch, suspects, layers, parts, too_large)
+    except (CannotRun, Unsupported) as error:
+        survey.skip("confirmation by substitution", str(error), "explanation")
+    shares: dict[str, float] = defaultdict(float)
+    for part in parts.values():
+        if part.share is not None:
+            shares[_KIND_NAMES.get(survey.kinds[part.name], "other steps")] += part.share
+    sentences = [_cause(survey, suspects, substitutions, shares, survey.precision)]
+    if not drift <= max(3 * traced, _rounding_level(survey)) and math.isfinite(traced):
+        sentences.append(f"That is the traced run, at {traced:.1e}; the runtime's optimisations cause the rest.")
+    found = Drift(
+        relative_error=drift,
+        max_abs_error=worst(*(each.max_abs_error for each in outputs)),
+        explained=sum(shares.values()) if shares else None,
+        outputs=outputs,
+        partial=survey.partial,
+        shares=dict(sorted(shares.items(), key=lambda item: -item[1])),
+        substitutions=tuple(substitutions),
+        first_non_finite=survey.non_finite.part if survey.non_finite else None,
+        summary=" ".join(filter(None, sentences)),
+    )
+    return found, suspects
+
+
+def _cause(
+    survey: Survey,
+    suspects: Sequence[str],
+    substitutions: Sequence[Substitution],
+    shares: Mapping[str, float],
+    precision: str,
+) -> str:
+    if survey.non_finite:
+        return f"The first NaN or Inf came from {survey.non_finite.part} ({survey.non_finite.op})."
+    if confirmed := [each for each in substitutions if each.confirmed]:
+        least = min(each.drift_after for each in confirmed)
+        best = next(each for each in confirmed if each.drift_after <= 2 * least)  # one part, if one will do
+        what = ("its cancelling channels in " if best.channels else "") + " and ".join(best.layers)
+        return f"With {what} exact, drift falls from {best.drift_before:.1e} to {best.drift_after:.1e}."
+    if not shares:
+        return ""
+    ranked = sorted(shares.items(), key=lambda item: -item[1])
+    if not shares_are_whole(total := sum(shares.values())):
+        return f"The shares account for {total:.0%} of it, so no cause is named."
+    if ranked[-1][1] < -1:
+        return f"Larger errors in {ranked[0][0]} and {ranked[-1][0]} happen to cancel, so the shares name no cause."
+    split = ", ".join(f"{kind} {share:.0%}" for kind, share in ranked if abs(share) >= 0.005)
+    if suspects:
+        return f"{' and '.join(suspects)} stood out, but substitution did not confirm it. Shares: {split}."
+    products = [kind for kind, _ in ranked if kind in ("convolutions", "matrix products")]
+    if sum(shares[kind] for kind in products) > max(0.5, 2 * shares.get("batch norms", 0)):
+        cause = f"Rounding{' to TF32' * (precision == 'tf32')} in {products[0]} causes most of it"
+        return f"{cause}, not batch norm: {split}."
+    return f"No step rounds worse than usual: {split}."

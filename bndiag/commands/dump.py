@@ -1,0 +1,105 @@
+"""Saving a model's inputs and activations for a later comparison. docs/formats.md describes the files."""
+
+import json
+import re
+import zipfile
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from bndiag.comparison.batches import followed_batches, start_model
+from bndiag.errors import BndiagError
+from bndiag.formats.dumps.dump import DUMP_VERSION, MANIFEST_NAME, METADATA_KEY
+from bndiag.formats.pytorch.weights import to_array
+from bndiag.graph.model import Model
+from bndiag.numerics.formats import Array
+from bndiag.options.settings import Settings
+from bndiag.runtimes.program import Program, is_float
+from bndiag.support.files import atomic_file, atomic_folder
+from bndiag.support.wording import UniqueNames
+from bndiag.version import __version__
+
+SELECTIONS = ("all", "batch-norms", "outputs")
+
+
+@dataclass(frozen=True)
+class Recording:
+    """Arrays by name, the inputs first, and what made them."""
+
+    arrays: dict[str, Array]
+    inputs: list[str]
+    outputs: list[str]
+    run: dict[str, Any]
+
+
+def record(model: Model, inputs: Any, selection: str, settings: Settings) -> Recording:
+    if selection not in SELECTIONS:
+        raise BndiagError(f"unknown selection {selection!r}; --tensors can be {', '.join(SELECTIONS)}")
+    started, settings = start_model(model, inputs, settings)
+    parts: dict[str, list[Array]] = defaultdict(list)
+    for batch in followed_batches(started):
+        settings.progress("samples", batch.first, batch.total)
+        program = batch.program
+        named = len(model.inputs) == len(program.inputs)
+        given = {
+            model.inputs[n].name if named else f"input_{n}": each for n, each in enumerate(program.inputs.values())
+        }
+        unique = UniqueNames([*given, METADATA_KEY])
+        saved = {value for value in _selected(program, selection) if is_float(batch.actual.get(value))}
+        saved |= {value for value in program.outputs.values() if isinstance(batch.actual.get(value), Tensor)}
+        names = {unique.claim(key): value for key, value in program.tensor_names(saved).items()}
+        tensors = given | {key: batch.actual[value] for key, value in names.items()}
+        keys = {value: key for key, value in names.items()}
+        outputs = [keys.get(value, label) for label, value in program.outputs.items()]
+        size = len(first) if (first := next(iter(given.values()))).ndim > 1 else None
+        for key, tensor in tensors.items():
+            array = to_array(tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor)
+            if array.ndim and len(array) == size:
+                parts[key].append(array[: batch.samples])
+            elif key in given or batch.samples == batch.total:
+                parts[key] = [array]
+    try:
+        arrays = {key: np.concatenate(each) if len(each) > 1 else each[0] for key, each in parts.items()}
+    except ValueError:
+        raise BndiagError("the samples differ in size, so they do not fit one dump; dump each on its own") from None
+    target = started.runner.target
+    run = {"backend": target.backend, "device": str(target.device), "precision": target.precision}
+    return Recording(
+        arrays, list(given), outputs, run | {"inputs": started.feed.description, "assumptions": started.assumptions}
+    )
+
+
+def _selected(program: Program, selection: str) -> list[str]:
+    if selection == "all":
+        return [name for step in program.steps for name in step.outputs]
+    around_layers = [name for site in program.sites for name in (site.input, site.output)]
+    return [*program.outputs.values(), *(around_layers if selection == "batch-norms" else ())]
+
+
+def _header(recording: Recording) -> dict[str, Any]:
+    run = {key: recording.run[key] for key in ("backend", "device", "precision")}
+    names = {"inputs": recording.inputs, "outputs": recording.outputs}
+    return {"version": DUMP_VERSION, "written_by": f"bndiag {__version__}", **run, **names}
+
+
+def write_npz(recording: Recording, path: Path) -> None:
+    # numpy.savez takes the names as keywords, and so cannot write one called "file".
+    with atomic_file(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in {**recording.arrays, METADATA_KEY: np.array(json.dumps(_header(recording)))}.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
+
+
+def write_raw(recording: Recording, path: Path) -> None:
+    """A little-endian file for each array, in C order, and a manifest."""
+    entries = []
+    with atomic_folder(path) as folder:
+        for index, (name, array) in enumerate(recording.arrays.items()):
+            file = f"{index:03d}_{re.sub(r'[^A-Za-z0-9]+', '_', name).strip('_')[-80:]}.bin"
+            np.ascontiguousarray(array, array.dtype.newbyteorder("<")).tofile(folder / file)
+            entries.append({"name": name, "file": file, "dtype": array.dtype.name, "shape": array.shape})
+        (folder / MANIFEST_NAME).write_text(json.dumps(_header(recording) | {"tensors": entries}, indent=1) + "\n")

@@ -1,0 +1,217 @@
+"""One run of fix, from the diagnosis to the file in its place."""
+
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from bndiag.analysis.error_sums import peak
+from bndiag.comparison.batches import Batch, followed_batches, start_model
+from bndiag.errors import BndiagError
+from bndiag.formats import load_model
+from bndiag.formats.editor import Editor
+from bndiag.formats.pytorch.weights import to_array
+from bndiag.graph.model import Model
+from bndiag.numerics.formats import FP16, FP32, Array
+from bndiag.options.settings import DEFAULT_TOLERANCES, Settings
+from bndiag.pipeline import examine
+from bndiag.records import ModelReport, Repair, Run, Skipped
+from bndiag.repair.draft import Draft, Mend, drafted
+from bndiag.repair.proof import Disproved, Proof, Prover
+from bndiag.repair.repairs import centring, flushing, recalibration, reference, rescaling
+from bndiag.rules import apply_rules
+from bndiag.rules.evidence import Evidence, Measurements
+from bndiag.runtimes.program import is_float
+from bndiag.support.files import atomic_file, check_writable
+from bndiag.support.wording import suggestion
+from bndiag.verdict.decision import decide
+from bndiag.verdict.policy import Policy
+
+KINDS = (*reference.KINDS, recalibration.KIND, centring.KIND, rescaling.KIND, flushing.KIND)
+
+
+def _names(pattern: str, layer: str) -> bool:
+    return pattern in ("", layer) or fnmatchcase(layer, pattern)
+
+
+@dataclass(frozen=True)
+class Request:
+    """`protected` are the other files that this run reads, and `skip` the repairs to leave out, as KIND[:LAYER]."""
+
+    output: Path
+    reference: Any = None
+    recalibrate: bool = False
+    force: bool = False
+    dry_run: bool = False
+    protected: Sequence[Path] = ()
+    skip: Sequence[str] = ()
+
+    def wants(self, mend: Mend) -> bool:
+        places = (layer for kind, _, layer in (each.partition(":") for each in self.skip) if kind == mend.kind)
+        return not any(_names(each, mend.layer) for each in places)
+
+
+@dataclass(frozen=True)
+class _Copy:
+    draft: Draft
+    files: list[Path]
+    keep_in_fp32: tuple[str, ...]
+    proof: Proof
+
+
+def repair(path: Path, inputs: Any, request: Request, settings: Settings) -> ModelReport:
+    """The report on the repaired file, under the original's path."""
+    for kind in (kind for each in request.skip if (kind := each.partition(":")[0]) not in KINDS):
+        raise BndiagError(f"--skip: {kind!r} is no kind of repair; {suggestion(kind, KINDS)}")
+    model = load_model(path, settings)
+    protected = [path, *request.protected, *(model.source.data_files() if model.framework == "onnx" else ())]
+    _check_destination(request.output, protected, request)
+    if request.recalibrate and inputs is None:
+        raise BndiagError("--recalibrate needs representative samples; pass them with --input")
+    editor = _editor(model, settings)
+    before = examine(model, inputs, settings, request.reference)
+    prover = Prover(model, before, inputs, request.reference, settings)
+    layers = prover.first_batch.program.layers if prover.first_batch else model.layers
+    if not layers:
+        raise BndiagError(f"{path}: no batch norm is left to repair; export the model with them kept")
+    for each in request.skip:
+        if not any(_names(each.partition(":")[2], layer.id) for layer in layers):
+            raise BndiagError(f"--skip {each}: no batch norm is named so")
+    survey = Draft(layers, editor)
+    mends = list(_worthwhile(survey, _proposals(survey, prover, request), request))
+
+    with tempfile.TemporaryDirectory(prefix="bndiag-") as folder:
+
+        def attempt(chosen: Sequence[Mend]) -> _Copy:
+            draft, file = drafted(layers, _editor(model, settings), chosen), Path(folder, request.output.name)
+            wide = _to_keep_in_fp32(draft, prover.first_batch) if settings.precision == "fp16" else ()
+            keep = tuple(map(draft.editor.step_name, wide))
+            return _Copy(draft, draft.editor.write(file), keep, prover.prove(draft, file))
+
+        copy, dropped = _largest_proved(mends, attempt)
+        if not request.dry_run:
+            for file in copy.files[:-1]:
+                _check_destination(request.output.with_name(file.name), protected, request)
+            for file in copy.files:
+                with file.open("rb") as source, atomic_file(request.output.with_name(file.name)) as target:
+                    shutil.copyfileobj(source, target)
+
+    skipped = [*reference.left_alone(before.differences, survey.layers), *dropped, *copy.draft.skipped]
+    if model.framework == "pytorch" and any(
+        each.kind in (rescaling.KIND, centring.KIND) for each in copy.draft.changes
+    ):
+        skipped.append(Skipped("further training", "the repaired checkpoint is for inference only", "repair"))
+    return _report(copy, before.report, skipped, request)
+
+
+def _proposals(draft: Draft, prover: Prover, request: Request) -> Iterator[Mend]:
+    """Those that alter the function come first. Each is asked for once `draft` holds those before it."""
+    model, before, settings = prover.original, prover.before, prover.settings
+    yield from reference.mends(before.differences, draft.layers)
+    if request.recalibrate:
+        everywhere = any(each.rule == "stale-statistics" and each.layer is None for each in before.report.findings)
+        as_stored = replace(settings, precision=None)
+        estimation = recalibration.Recalibration(draft.layers, draft.intended, everywhere)
+        yield from recalibration.mends(
+            estimation.run(lambda: followed_batches(start_model(model, prover.inputs, as_stored)[0]))
+        )
+    layers = list(draft.layers.values())
+    yield from centring.mends(layers, _input_types(prover.first_batch))
+    if settings.precision == "fp16":
+        yield from rescaling.mends(layers)
+    yield from flushing.mends(layers)
+
+
+def _worthwhile(draft: Draft, proposals: Iterator[Mend], request: Request) -> Iterator[Mend]:
+    """Those that the user wants, and that do or say something."""
+    for each in filter(request.wants, proposals):
+        said = len(draft.changes), len(draft.source_changes), len(draft.skipped)
+        each.apply(draft, draft.layers[each.layer])
+        if said != (len(draft.changes), len(draft.source_changes), len(draft.skipped)):
+            yield each
+
+
+def _largest_proved(mends: Sequence[Mend], attempt: Callable[[Sequence[Mend]], _Copy]) -> tuple[_Copy, list[Skipped]]:
+    """The copy with all repairs; or, if that is disproved, without those that halving shows to be the cause."""
+    accepted, dropped, pending, last = list[Mend](), list[Skipped](), [list(mends)], None
+    while pending:
+        group = pending.pop(0)
+        try:
+            last = attempt([*accepted, *group])
+            accepted += group
+        except Disproved as reason:
+            last = None  # its files have taken the place of the last proved ones
+            if not group:
+                raise _nothing_proved(str(reason)) from reason
+            if len(group) > 1:
+                pending[:0] = [group[: len(group) // 2], group[len(group) // 2 :]]
+            else:
+                dropped.append(
+                    Skipped(f"the {group[0].kind} repair of {group[0].layer}", f"with it, {reason}", "repair")
+                )
+    copy = last or (attempt(accepted) if accepted else None)
+    if copy is None or (dropped and not (copy.draft.changes or copy.draft.source_changes)):
+        raise _nothing_proved(f"{dropped[0].what}: {dropped[0].reason}")
+    return copy, dropped
+
+
+def _nothing_proved(reason: str) -> BndiagError:
+    return BndiagError(f"the repair failed its verification, so nothing was written: {reason}")
+
+
+def _report(copy: _Copy, before: ModelReport, skipped: Sequence[Skipped], request: Request) -> ModelReport:
+    after = copy.proof.report
+    record = Repair(
+        output=str(request.output),
+        written=not request.dry_run,
+        changes=tuple(copy.draft.changes),
+        source_changes=tuple(copy.draft.source_changes),
+        keep_in_fp32=copy.keep_in_fp32,
+        drift_before=before.drift.relative_error if before.drift else None,
+        drift_after=after.drift.relative_error if after.drift else None,
+        function_change=copy.proof.function_change,
+        proved=tuple(copy.proof.proved),
+        not_proved=tuple(copy.proof.not_proved),
+    )
+    report = replace(after, path=before.path, repair=record, skipped=(*after.skipped, *skipped))
+    return decide(report, Policy(drift_accepted=True, needs_outputs=False))
+
+
+def _input_types(batch: Batch | None) -> dict[str, Array]:
+    if batch is None:
+        return {}
+    inputs = {site.layer: batch.actual.get(site.input) for site in batch.program.sites}
+    return {layer: to_array(x.new_empty((0,) * x.ndim)) for layer, x in inputs.items() if x is not None}
+
+
+def _check_destination(path: Path, protected: Sequence[Path], request: Request) -> None:
+    check_writable(path, protected)
+    if path.exists() and not (request.force or request.dry_run):
+        raise BndiagError(f"{path} already exists; pass --force to replace it")
+
+
+def _editor(model: Model, settings: Settings) -> Editor:
+    if model.framework == "keras":
+        raise BndiagError(f"{model.path}: Keras files cannot be repaired; fix an ONNX export or a PyTorch checkpoint")
+    if model.framework == "onnx":
+        from bndiag.formats.onnx.editor import OnnxEditor
+
+        return OnnxEditor(model)
+    from bndiag.formats.pytorch.editor import CheckpointEditor
+
+    return CheckpointEditor(model, settings)
+
+
+def _to_keep_in_fp32(draft: Draft, batch: Batch | None) -> list[str]:
+    """The layers that fp16 still cannot hold, and the steps that make or read an activation beyond its range."""
+    run = Run(precision="fp16", tolerance=DEFAULT_TOLERANCES["fp16"])
+    findings = apply_rules(Evidence("", FP16, Measurements(list(draft.layers.values()), run)))
+    parts = [each.layer for each in findings if each.rule in ("precision-overflow", "zero-denominator") and each.layer]
+    if batch:
+        sizes = {name: peak(value) for name, value in batch.actual.items() if is_float(value)}
+        beyond = {name for name, size in sizes.items() if FP16.largest < size < FP32.largest / 2}
+        parts += [step.name for step in batch.program.steps if not beyond.isdisjoint((*step.inputs, *step.outputs))]
+    return list(dict.fromkeys(parts))

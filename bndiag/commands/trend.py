@@ -1,0 +1,86 @@
+"""The statistics of a training run over time, from its checkpoints."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from bndiag.errors import BndiagError
+from bndiag.formats import load_model
+from bndiag.formats.sniff import natural_order
+from bndiag.graph.model import TRAINING_COUNTERS
+from bndiag.options.settings import Settings
+from bndiag.pipeline import examine, for_each
+from bndiag.records import LayerTrend, ModelReport, Report, Trend
+
+
+def trend_report(sources: Sequence[Any], settings: Settings) -> Report:
+    """Only one checkpoint is in memory at a time: of each, its static report is kept."""
+    static, read = replace(settings, static=True, exact=False), list[tuple[ModelReport, Mapping[str, int]]]()
+
+    def report_on(source: Any) -> ModelReport:
+        model = load_model(source, static)
+        read.append((examine(model, None, static).report, model.counters))
+        return read[-1][0]
+
+    every = for_each([(each, partial(report_on, each)) for each in sources], settings.progress, "checkpoints")
+    failed = [each for each in every if each.error]
+    if len(read) < 2:
+        reason = f" ({failed[0].error})" if failed else ""
+        raise BndiagError(f"--trend needs two or more readable checkpoints of one training run{reason}")
+    read.sort(key=lambda each: natural_order(each[0].path))
+    ordered_by, steps = _steps([report.path for report, _ in read], [counters for _, counters in read])
+    order = sorted(range(len(read)), key=steps.__getitem__)
+    reports = [read[index][0] for index in order]
+    ids = [{layer.id for layer in each.layers} for each in reports]
+    if not set.intersection(*ids):
+        raise BndiagError("these checkpoints have no batch norm in common; pass those of one training run")
+    layers = sorted((_layer(each, reports) for each in sorted(set.union(*ids), key=natural_order)), key=_urgency)
+    paths = tuple(each.path for each in reports)
+    trend = Trend(ordered_by=ordered_by, paths=paths, steps=tuple(sorted(steps)), layers=tuple(layers))
+    return Report(command="scan", models=(*reports, *failed), trend=trend)
+
+
+def _steps(paths: Sequence[str], counters: Sequence[Mapping[str, int]]) -> tuple[str, list[int]]:
+    """The first measure of progress that every checkpoint has, and that is not the same in all."""
+    for key in TRAINING_COUNTERS:
+        if all(key in each for each in counters) and len({each[key] for each in counters}) > 1:
+            return key, [each[key] for each in counters]
+    numbers = [[int(each) for each in re.findall("[0-9]{1,18}", str(Path(path).with_suffix("")))] for path in paths]
+    if len({len(each) for each in numbers}) == 1:
+        for column in zip(*numbers, strict=True):
+            if len(set(column)) == len(paths):
+                return "the number in the file name", list(column)
+    return "file name", list(range(len(paths)))
+
+
+def _layer(layer_id: str, reports: Sequence[ModelReport]) -> LayerTrend:
+    def first(rule: str) -> tuple[int | None, tuple[int, ...]]:
+        found = (
+            (at, f.channels)
+            for at, each in enumerate(reports)
+            for f in each.findings
+            if (f.rule, f.layer) == (rule, layer_id)
+        )
+        return next(found, (None, ()))
+
+    states = [next((layer for layer in each.layers if layer.id == layer_id), None) for each in reports]
+    collapse, channels = first("dead-channel")
+    return LayerTrend(
+        id=layer_id,
+        min_variance=tuple(each.min_variance if each else None for each in states),
+        dead_channels=tuple(each.dead_channels if each else None for each in states),
+        first_collapse=collapse,
+        collapsed_channels=channels,
+        first_non_finite=first("non-finite-statistics")[0],
+    )
+
+
+def _urgency(layer: LayerTrend) -> tuple[float, ...]:
+    firsts = (
+        len(layer.min_variance) if each is None else each for each in (layer.first_non_finite, layer.first_collapse)
+    )
+    return *firsts, min((each for each in layer.min_variance if each is not None and not math.isnan(each)), default=0)

@@ -1,0 +1,1 @@
+"""Pairing the other side's tensors with the model's values."""

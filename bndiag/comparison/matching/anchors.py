@@ -1,0 +1,89 @@
+"""A tensor of the other side, at the value of the model that it stands for."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from bndiag.analysis.drift import LOGIT_FLOOR, PROBABILITY_FLOOR, activation_before
+from bndiag.comparison.matching.candidates import Match
+from bndiag.comparison.matching.matcher import dumped_tensor
+from bndiag.comparison.outputs.distance import LEAST_PROBABILITY
+from bndiag.comparison.search.replay import Replay
+from bndiag.formats.pytorch.weights import to_array
+from bndiag.numerics.formats import FP32, Array, FloatFormat, stored_as
+from bndiag.numerics.masks import masked_entries
+
+
+@dataclass(frozen=True, eq=False)
+class Anchor:
+    """`activation` is "sigmoid" or "softmax" if the value comes from one; errors then count as in the drift."""
+
+    match: Match
+    target: Tensor
+    text_error: float = 0.0
+    activation: str | None = None
+
+    @classmethod
+    def of(cls, replay: Replay, match: Match, array: Array, text_error: float) -> "Anchor":
+        step = activation_before(match.value, replay.producers)
+        return cls(match, dumped_tensor(replay, array, match), text_error, step.role if step else None)
+
+    @property
+    def value(self) -> str:
+        return self.match.value
+
+    @cached_property
+    def storage(self) -> FloatFormat:
+        """The narrowest format that holds every value, whatever dtype they were saved in."""
+        return stored_as(to_array(self.target.flatten()[:: max(1, self.target.numel() // 4096)]))
+
+    @cached_property
+    def _class_axis(self) -> int | None:
+        """The axis of a softmax whose logits can be had back from its logarithm."""
+        if self.activation != "softmax" or self.storage is not FP32 or self.text_error:
+            return None
+        axes = reversed(range(self.target.ndim))
+        return next((axis for axis in axes if ((self.target.sum(axis) - 1).abs() < 1e-3).all()), None)
+
+    @cached_property
+    def _masked(self) -> Tensor | None:
+        return masked_entries(self.target, self.target)
+
+    def _view(self, x: Tensor) -> Tensor:
+        """A saturated softmax hides any error, so it is compared as logits."""
+        if self._class_axis is None:
+            return x.double() if self._masked is None else x.double().masked_fill(self._masked, 0)
+        logs = x.double().clamp(min=LEAST_PROBABILITY).log()
+        return logs - logs.mean(self._class_axis, keepdim=True)
+
+    @cached_property
+    def size(self) -> float:
+        """What errors are relative to."""
+        floor = 0 if self.activation is None else PROBABILITY_FLOOR if self._class_axis is None else LOGIT_FLOOR
+        view = self._view(self.target)
+        if not math.isfinite(norm := view.norm().item()):
+            norm = view.nan_to_num(0, 0, 0).norm().item()
+        return max(norm, floor * math.sqrt(self.target.numel())) or 1.0
+
+    def error(self, computed: Tensor, other: Tensor | None = None) -> Tensor:
+        """Against the target, or `other`, and over `size`. NaN in the same places is no error, so that its
+        cause can be fitted; in other places it counts as a large one.
+        """
+        a, b = self._view(computed), self._view(self.target if other is None else other)
+        error = (a - b).div_(self.size)
+        if error.sum().isfinite():
+            return error
+        unlike = (a.isfinite() != b.isfinite()) * (10 / math.sqrt(error.numel()))
+        return torch.where(error.isfinite(), error, unlike)
+
+    def residual(self, computed: Tensor, other: Tensor | None = None) -> float:
+        return self.error(computed, other).norm().item()
+
+    def drift(self, computed: Tensor, other: Tensor | None = None) -> float:
+        """As `residual`, but NaN where either side is not finite, apart from a mask's -Inf in both."""
+        other = self.target if other is None else other
+        sound = (computed.isfinite() & other.isfinite()) | (computed.isneginf() & other.isneginf())
+        return self.residual(computed, other) if sound.all() else math.nan

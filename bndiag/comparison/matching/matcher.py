@@ -1,0 +1,280 @@
+"""Pairing a dump's tensors with the values of a model.
+
+Values decide, since names coincide by chance. Tensors that are close are paired at once and forced
+into the run, which brings those after them close too. Where a fault is too large for that, the
+likeliest pairs are tried one by one, and a pair is kept if it improves what comes after it.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bndiag.comparison.matching.candidates import Candidates, Match
+from bndiag.comparison.matching.sketches import orient, orientations, sample_index
+from bndiag.comparison.search.replay import Replay
+from bndiag.errors import BndiagError
+from bndiag.formats.pytorch.module import to_tensor
+from bndiag.numerics.fill_patterns import fill_pattern
+from bndiag.numerics.formats import Array, is_float
+from bndiag.runtimes.program import Program
+from bndiag.support.wording import some, spell_shape
+
+_SAME, _CLOSE, _NEAR = 1e-5, 1e-3, 0.05  # relative distances
+_ALIKE, _RELATED = 0.05, 0.75  # dissimilarities
+_BETTER, _DECISIVE = math.log(2), math.log(100)
+_MOST_TRIALS = 5
+
+
+def sketch(value: Tensor) -> Array:
+    index = tuple(torch.from_numpy(each).to(value.device) for each in sample_index(tuple(value.shape)))
+    return torch.atleast_1d(value)[index].double().cpu().numpy()
+
+
+def dumped_tensor(replay: Replay, array: Array, match: Match) -> Tensor:
+    like = replay.actual[match.value]
+    return to_tensor(orient(array, tuple(like.shape), match.orientation), share=True).to(like.device)
+
+
+def is_input(array: Array, program: Program) -> bool:
+    """Whether it is a dump's copy of one of the model's inputs."""
+    for given in program.inputs.values():
+        shape = tuple(given.shape)
+        for orientation in orientations(array, shape):
+            dumped = np.atleast_1d(orient(array, shape, orientation))[sample_index(shape)].astype(float)
+            if np.allclose(dumped, sketch(given), rtol=1e-2, atol=1e-3 * np.abs(dumped).max(initial=0)):
+                return True
+    return False
+
+
+class Matcher:
+    """`arrays` are without the dump's inputs. `unwritten` names those that hold a fill pattern."""
+
+    def __init__(
+        self,
+        replay: Replay,
+        sketches: Mapping[str, Array],
+        arrays: Mapping[str, Array],
+        channels_last: Mapping[str, bool],
+    ) -> None:
+        self._replay = replay
+        self._arrays = {key: each for key, each in arrays.items() if is_float(each) and each.size}
+        self.unwritten = {key: found for key, each in self._arrays.items() if (found := fill_pattern(each))}
+        self._outputs = [value for value in replay.program.outputs.values() if value in replay.shapes]
+        self._shortlist = Candidates(replay, self._arrays, channels_last)
+        self.matches: dict[str, Match] = {}
+        self._in_full: set[str] = set()
+        self._taken: set[str] = set()
+        self._forced: dict[str, Tensor] = {}
+        self._candidates = self._shortlist.compare(sketches)
+
+    def _observe(self, trial: Match | None = None) -> dict[str, list[Match]]:
+        sketches: dict[str, Array] = {}
+        extra = {trial.value: dumped_tensor(self._replay, self._arrays[trial.key], trial)} if trial else {}
+        self._replay.run(
+            forced=self._forced | extra, observe=lambda name, value: sketches.update({name: sketch(value)})
+        )
+        return self._shortlist.compare(sketches, self._in_full)
+
+    def _accept(self, match: Match) -> None:
+        self.matches[match.key] = match
+        self._taken.add(match.value)
+        if match.key not in self.unwritten:
+            self._forced[match.value] = dumped_tensor(self._replay, self._arrays[match.key], match)
+
+    def _free(self, key: str, *, every: bool = False) -> list[Match]:
+        """The likely pairs that are still open, or `every` one."""
+        if key in self.matches:
+            return []
+        pairs = self._every(key) if every else self._candidates.get(key, [])
+        return [each for each in pairs if each.value not in self._taken]
+
+    def _every(self, key: str) -> list[Match]:
+        return self._shortlist.every(key, self._candidates.get(key, []))
+
+    def impose(self, pairs: Mapping[str, str]) -> None:
+        """The user's pairs, from a dump's name to the model's."""
+        for key, name in pairs.items():
+            if key not in self._arrays:
+                raise BndiagError(f"--map: the dump has no activation {key!r}; it has {some(self._arrays)}")
+            value = self._replay.program.value_named(name)
+            if value not in self._replay.shapes:
+                raise BndiagError(f"--map: no tensor, layer or step of the model is named {name!r}")
+            fitting = [each for each in self._every(key) if each.value == value]
+            if not fitting:
+                shapes = spell_shape(self._arrays[key].shape), spell_shape(self._replay.shapes[value])
+                raise BndiagError(f"--map: {key} is {shapes[0]}, which cannot be {name}, {shapes[1]}")
+            self._accept(replace(min(fitting, key=lambda each: each.dissimilarity), by="option"))
+
+    def settle(self, matches: Sequence[Match]) -> None:
+        """Pairs that are already known, as those of the outputs are."""
+        for each in matches:
+            if each.key in self._arrays and each.key not in self.matches:
+                self._accept(each)
+
+    @property
+    def unmatched(self) -> list[str]:
+        return [key for key in self._arrays if key not in self.matches]
+
+    @property
+    def resemblance(self) -> int:
+        """How many tensors are like some value, before any is paired."""
+        return sum(
+            any(m.distance < _NEAR or m.dissimilarity < _ALIKE for m in each) for each in self._candidates.values()
+        )
+
+    def match(self) -> None:
+        outputs = {m.value for each in self._candidates.values() for m in each[:4] if m.distance < _SAME}
+        agrees = bool(self._outputs) and outputs.issuperset(self._outputs)  # then what is left has no counterpart
+        for label, value in self._replay.program.outputs.items():  # or two outputs could be swapped unseen
+            if named := [each for each in self._free(label) if each.value == value]:
+                self._accept(named[0])
+        refused: set[tuple[str, str]] = set()
+        while True:
+            close = self._accept_close()
+            if not close and not self._in_full and self._shortlist.are_shortlisted and self.unmatched:
+                self._in_full = set(self.unmatched)  # after a large fault, the rough measures mislead
+                self._candidates = self._observe()
+                continue
+            if not any(self._free(key, every=not self._in_full) for key in self.unmatched if key not in self.unwritten):
+                break
+            if close:
+                if any(each.distance > _SAME for each in close):
+                    self._candidates = self._observe()
+            elif not (trials := self._trials(refused, named_only=agrees)):
+                break
+            elif not self._try(trials):
+                refused.update((each.key, each.value) for each in trials)
+        for key in self.unwritten:
+            if placed := [each for each in self._free(key) if each.by == "name"] or self._by_order(key):
+                self._accept(placed[0])
+        self._match_outputs()
+        self._match_tail()
+
+    def _accept_close(self) -> list[Match]:
+        accepted = []
+        nearest = {key: each[0].distance for key, each in self._candidates.items() if key not in self.matches}
+        for key in sorted(nearest, key=nearest.__getitem__):
+            free = self._free(key)
+            if not free or key in self.unwritten or free[0].distance > 2 * nearest[key] + 1e-7:
+                continue  # what it resembles is taken
+            tied = [each for each in free if each.distance <= 1.5 * free[0].distance + 1e-7]
+            distinct = len(tied) == len(free) or free[len(tied)].distance > 4 * free[0].distance
+            same_tensor = all(math.isclose(each.distance, free[0].distance, rel_tol=1e-6) for each in tied)
+            limit = _NEAR if distinct and same_tensor else _CLOSE
+            if free[0].distance < (limit if self._arrays[key].size >= 8 else 10 * _SAME):
+                accepted.append(min(tied, key=self._preference))
+                self._accept(accepted[-1])
+        return accepted
+
+    def _preference(self, match: Match) -> tuple[bool, bool, bool, int]:
+        """Among values that fit equally well: the named one, an output, a layer's, the first."""
+        is_layer = self._replay.part(match.value) in self._replay.layers
+        return match.by != "name", match.value not in self._outputs, not is_layer, self._replay.position(match.value)
+
+    def _trials(self, refused: set[tuple[str, str]], named_only: bool) -> list[Match]:
+        """The pairs to try next, which are for the earliest place where the two sides part."""
+        free = [m for key in self._arrays if key not in self.unwritten for m in self._free(key)]
+        free = [each for each in free if (each.key, each.value) not in refused]
+        named = [each for each in free if each.by == "name"]
+        alike = [each for each in free if each.dissimilarity < _ALIKE]
+        related = [each for each in free if each.dissimilarity < _RELATED or each.distance < _RELATED]
+        if named_only:
+            pool = named
+        elif not (pool := alike + named):
+            open_keys = {each.key for each in free}
+            first = [key for key in self.unmatched if key in open_keys][:1]
+            by_order = [m for key in first for m in self._by_order(key)[:3] if (m.key, m.value) not in refused]
+            best = {each.key: each for each in sorted(related, key=lambda each: each.unlikeness, reverse=True)}
+            pool = [*best.values(), *by_order]
+        if not pool:
+            return []
+        first_pair = min(pool, key=lambda each: self._replay.position(each.value))
+        rivals = [
+            each
+            for each in pool + related * (not named_only)
+            if first_pair.key == each.key or first_pair.value == each.value
+        ]
+
+        pooled = set(pool)
+
+        def rank(each: Match) -> tuple[object, ...]:
+            unlikeness = max(each.unlikeness, _ALIKE)
+            return each not in pooled, unlikeness, *self._preference(each)[:3], each.distance
+
+        unique = {(each.key, each.value): each for each in sorted(rivals, key=rank, reverse=True)}
+        return sorted(unique.values(), key=rank)[:_MOST_TRIALS]
+
+    def _misfit(self, candidates: Mapping[str, Sequence[Match]], leave_out: set[str]) -> float:
+        """How badly the dump's other tensors fit a run: a sum of logarithms."""
+        total = 0.0
+        for key, each in candidates.items():
+            if key not in leave_out and key not in self.unwritten:
+                paired = [m.distance for m in each if key in self.matches and m.value == self.matches[key].value]
+                best = min(paired) if paired else math.sqrt(min(m.unlikeness for m in each) * min(each[0].distance, 1))
+                total += math.log(min(max(best, _SAME), 1))
+        return total
+
+    def _try(self, trials: Sequence[Match]) -> bool:
+        keys, outcomes = {each.key for each in trials}, []
+        before = self._misfit(self._candidates, keys)
+        for trial in trials:
+            after = self._observe(trial)
+            outcomes.append((before - self._misfit(after, keys), trial, after))
+            if outcomes[-1][0] > _DECISIVE and trial.unlikeness < _ALIKE:
+                break
+        most = max(gain for gain, _, _ in outcomes)
+        gain, trial, after = next(each for each in outcomes if each[0] > most - _BETTER)
+        if gain > _BETTER or (gain > -_BETTER and (trial.by == "name" or trial.unlikeness < _ALIKE)):
+            self._accept(trial)
+            self._candidates = after
+            return True
+        return False
+
+    def _by_order(self, key: str) -> list[Match]:
+        """The values between those of the dump's neighbouring tensors, the dump's usual kind and layout first."""
+        keys, position = list(self._arrays), self._replay.position
+        before, after = (
+            [position(self.matches[each].value) for each in side if each in self.matches]
+            for side in (keys[: keys.index(key)], keys[keys.index(key) + 1 :])
+        )
+        low, high = before[-1] if before else -1, after[0] if after else math.inf
+        roles = Counter(self._replay.producers[each.value].op for each in self.matches.values())
+        layouts = Counter(each.orientation for each in self.matches.values())
+
+        def rank(each: Match) -> tuple[int, bool, int, int]:
+            step = self._replay.producers[each.value]
+            return -min(roles[step.op], 2), step.role != "batch norm", position(each.value), -layouts[each.orientation]
+
+        between = [each for each in self._free(key, every=True) if low < position(each.value) < high]
+        return [replace(each, by="order") for each in sorted(between, key=rank)]
+
+    def _output_options(self) -> Iterator[Match]:
+        for key in reversed(self.unmatched):
+            explained = any(each.distance < _SAME for each in self._candidates.get(key, ())[:1])  # a duplicate
+            sample = self._arrays[key].reshape(-1)[:1000]
+            labels = sample.any() and np.array_equal(sample, np.round(sample)) and np.abs(sample).max() < 1e5
+            yield from (each for each in self._free(key) if each.value in self._outputs and not (explained or labels))
+
+    def _match_tail(self) -> None:
+        """Without an output, nothing comes after the last tensor to vouch for it. It must not just drop out."""
+        if not self.matches or any(each.value in self._outputs for each in self.matches.values()):
+            return
+        kinds = {self._replay.producers[each.value].op for each in self.matches.values()}
+        last = max(self._replay.position(each.value) for each in self.matches.values())
+        keys = list(self._arrays)
+        for key in keys[max(map(keys.index, self.matches)) + 1 :]:
+            options = [each for each in self._by_order(key) if self._replay.position(each.value) > last]
+            if fitting := [each for each in options if self._replay.producers[each.value].op in kinds]:
+                self._accept(fitting[0])
+                return
+
+    def _match_outputs(self) -> None:
+        """An output is compared with a tensor of its shape, however unlike: that is the drift."""
+        while options := list(self._output_options()):
+            best = min(options, key=lambda each: (each.by != "name", round(min(each.unlikeness, _RELATED), 1)))
+            self._accept(best if best.by == "name" else replace(best, by="shape"))

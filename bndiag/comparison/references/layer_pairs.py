@@ -1,0 +1,155 @@
+"""Pairing the layers of two models, and explaining how a pair's parameters differ."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from bndiag.comparison.search.edits import Edits, LayerEdit
+from bndiag.comparison.search.fitting import Cause, Explanation, Fitter, explain, simplest
+from bndiag.comparison.variants import EPSILON, OTHER_MODE, clamped_channels, variants_for
+from bndiag.errors import BndiagError
+from bndiag.graph.model import Layer
+from bndiag.numerics.batch_norm import PARAMETER_NAMES, Parameters
+from bndiag.numerics.formats import FP32, Array, format_of
+from bndiag.records import Pair
+
+_ALIKE = 0.02
+_SAMPLED_CHANNELS = 16
+
+
+@dataclass(frozen=True)
+class LayerPair:
+    own: Layer
+    other: Layer
+    record: Pair
+
+
+def _unlikeness(own: Sequence[Layer], others: Sequence[Layer]) -> Array:
+    """Over the two vectors that agree best, in whichever role, so that no one fault hides a pair."""
+    a, b = (
+        np.array([[getattr(each.parameters, key)[:_SAMPLED_CHANNELS] for key in PARAMETER_NAMES] for each in side])
+        for side in (own, others)
+    )
+    found = np.empty((len(a), len(b)))
+    with np.errstate(all="ignore"):
+        for row, vectors in enumerate(a):
+            gaps = np.linalg.norm(vectors[:, None, None] - b, axis=-1) / np.linalg.norm(b, axis=-1)
+            nearest = np.sort(np.where(np.isfinite(gaps), gaps, 1).min(-1).clip(max=1), axis=0)
+            found[row] = nearest[:2].mean(0) + 1e-3 * nearest[2:].sum(0)
+    return found
+
+
+def pair_layers(
+    own: Sequence[Layer], others: Sequence[Layer], imposed: Mapping[str, str], names_first: bool = False
+) -> list[LayerPair]:
+    """By the user's choice, then by values, then by name, then by order where as many are left on each side.
+
+    With `names_first`, two layers whose values have changed places are not taken for each other.
+    """
+    own, others = ([each for each in side if each.channel_count] for side in (own, others))
+    free, unpaired = {each.id: each for each in own}, {each.id: each for each in others}
+    pairs: dict[str, LayerPair] = {}
+
+    def pair(mine: str, theirs: str, by: str) -> None:
+        if mine in free and theirs in unpaired and free[mine].channel_count == unpaired[theirs].channel_count:
+            record = Pair(other=theirs, model=mine, matched_by=by)  # type: ignore[arg-type]
+            pairs[mine] = LayerPair(free.pop(mine), unpaired.pop(theirs), record)
+
+    for theirs, mine in imposed.items():
+        pair(mine, theirs, "option")
+        if mine and mine not in pairs:
+            raise BndiagError(f"--map {theirs}={mine}: these are not two layers of one size; --all lists the layers")
+        unpaired.pop(theirs, None)
+    for name in list(free) if names_first else ():
+        pair(name, name, "name")
+    for size in {each.channel_count for each in own} & {each.channel_count for each in others}:
+        a, b = ([each for each in side if each.channel_count == size] for side in (own, others))
+        ties = np.array([[(x.id != y.id) + abs(i - j) / len(a) for j, y in enumerate(b)] for i, x in enumerate(a)])
+        costs = _unlikeness(a, b) + 1e-9 * ties
+        for row, column in sorted(np.argwhere(costs < _ALIKE).tolist(), key=lambda at: costs[at[0], at[1]]):
+            pair(a[row].id, b[column].id, "value")
+    for name in list(free):
+        pair(name, name, "name")
+    if [each.channel_count for each in free.values()] == [each.channel_count for each in unpaired.values()]:
+        for mine, theirs in list(zip(free, unpaired, strict=True)):
+            pair(mine, theirs, "order")
+    return [pairs[each.id] for each in own if each.id in pairs]
+
+
+def differences(pair: LayerPair) -> list[Explanation]:
+    """Edits that make the layer behave as its counterpart. The last holds them all."""
+    own, other = pair.own, pair.other
+    mine, found = LayerEdit(own.parameters, own.mode != "inference"), []
+    if mine.training != (other.mode != "inference"):
+        start = LayerEdit(other.parameters, True) if own.missing else mine
+        found.append(explain(Cause(OTHER_MODE, (own.id,)), {own.id: start}))
+    elif "assumed" not in (own.epsilon_source, other.epsilon_source) and not np.isclose(
+        own.epsilon, other.epsilon, rtol=0.002, atol=0
+    ):
+        found.append(explain(Cause(EPSILON, (own.id,), float(f"{other.epsilon:.6g}")), {own.id: mine}))
+    if own.missing or other.missing or other.mode != "inference":
+        return found
+    theirs = other.parameters if other.epsilon_source != "assumed" else replace(other.parameters, epsilon=own.epsilon)
+    if own.epsilon_source == "assumed":
+        mine = LayerEdit(replace(mine.parameters, epsilon=theirs.epsilon))
+    probe = _Probe(own, other, theirs)
+    if not probe.differing(mine.parameters).any() and not probe.same_vectors(mine.parameters):
+        return []  # other numbers for the same function, as after a rescaling
+    start = LayerEdit(replace(mine.parameters, epsilon=theirs.epsilon))
+    if probe.differing(start.parameters).any():
+        found.append(probe.explain(start))
+    return found
+
+
+class _Probe:
+    """Judges parameters against the reference's, on two inputs a channel: a deviation to each side of its mean."""
+
+    def __init__(self, own: Layer, other: Layer, theirs: Parameters) -> None:
+        self._own, self._theirs = own, theirs
+        roundoffs = (format_of(each.variance.dtype).unit_roundoff for each in (own, other))
+        self._noise = 16 * max(FP32.unit_roundoff, *roundoffs)
+        root = np.sqrt(np.abs(theirs.variance) + theirs.epsilon)
+        self._x = torch.from_numpy(np.stack([theirs.mean - root, theirs.mean + root]))
+        self._target = LayerEdit(theirs).apply(self._x)
+        with np.errstate(all="ignore"):
+            sizes = np.abs(theirs.scale) + np.abs(theirs.bias) + np.abs(theirs.mean * theirs.gain)
+        self._sizes = torch.from_numpy(np.nan_to_num(sizes, nan=1, posinf=1) + 1e-30)
+
+    def _errors(self, parameters: Parameters) -> torch.Tensor:
+        y = LayerEdit(parameters).apply(self._x)
+        errors = ((y - self._target) / self._sizes).nan_to_num(1e3, 1e3, -1e3)
+        return errors.masked_fill(~(y.isfinite() | self._target.isfinite()), 0)
+
+    def differing(self, parameters: Parameters) -> Array:
+        return (self._errors(parameters).abs() > self._noise).any(0).numpy()
+
+    def _changed(self, parameters: Parameters) -> list[str]:
+        pairs = ((key, getattr(parameters, key), getattr(self._theirs, key)) for key in PARAMETER_NAMES)
+        return [key for key, a, b in pairs if not np.allclose(a, b, self._noise, 1e-7, equal_nan=True)]
+
+    def same_vectors(self, parameters: Parameters) -> bool:
+        return not self._changed(parameters)
+
+    def explain(self, start: LayerEdit) -> Explanation:
+        layer, differing = self._own.id, self.differing(start.parameters)
+
+        def error(edits: Edits) -> torch.Tensor:
+            edit = edits[layer]
+            assert isinstance(edit, LayerEdit)
+            return self._errors(edit.parameters)
+
+        fitter = Fitter(error, {layer: start})
+        variants = [each for each in variants_for(self._own, start) if each.rule == "parameter-mismatch"]
+        best = fitter.tidy(simplest([fitter.from_scratch(each, (layer,)) for each in variants]))
+        named = explain(best.causes[0], {layer: start})
+        edit = named.edits[layer]
+        if isinstance(edit, LayerEdit) and not self.differing(edit.parameters).any() and differing.size > 1:
+            return named
+        cause, how = "values", f"has another {' and '.join(self._changed(start.parameters))}"
+        if set(np.flatnonzero(differing)) <= set(clamped_channels(start.parameters)):
+            cause = "clamped"
+            how = f"has variances up to {self._theirs.variance.max():.3g} where an fp16 converter clamped the model's"
+        channels = tuple(np.flatnonzero(differing).tolist())
+        return Explanation("parameter-mismatch", cause, how, {layer: LayerEdit(self._theirs)}, channels=channels)

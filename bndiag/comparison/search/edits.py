@@ -1,0 +1,42 @@
+"""Changes to a model that are tried in its exact run, to see whether they reproduce the other side."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from bndiag.numerics.batch_norm import PARAMETER_NAMES, Parameters
+from bndiag.runtimes import batch_norm
+from bndiag.runtimes.onnx.operators.registry import along
+
+
+@dataclass(frozen=True, eq=False)
+class LayerEdit:
+    """A layer computes with these parameters, or if `training` with its batch's statistics."""
+
+    parameters: Parameters
+    training: bool = False
+
+    def apply(self, x: Tensor) -> Tensor:
+        data = batch_norm.by_channel(x, self.parameters.scale.size)
+        scale, bias, mean, variance = (torch.from_numpy(getattr(self.parameters, key)).to(x) for key in PARAMETER_NAMES)
+        if self.training:
+            mean, variance = batch_norm.batch_moments(data)
+        return batch_norm.centred(data, scale, bias, mean, variance, self.parameters.epsilon).reshape(x.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class AffineEdit:
+    """A layer's or step's output gets a gain and a shift along `axis`."""
+
+    gain: Tensor
+    shift: Tensor
+    axis: int = 1
+
+    def apply(self, y: Tensor) -> Tensor:
+        return torch.addcmul(along(self.shift, self.axis, y.ndim), y, along(self.gain, self.axis, y.ndim))
+
+
+Edits = Mapping[str, LayerEdit | AffineEdit]
+"""By part: a layer's id or a step's name."""

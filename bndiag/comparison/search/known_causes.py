@@ -1,0 +1,120 @@
+"""Searching a segment's layers for the known causes, alone or together."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain, zip_longest
+
+from bndiag.comparison.search.fitting import Cause, Fit, Fitter, cause_edits, simplest
+from bndiag.comparison.search.screening import Screen
+from bndiag.comparison.search.segment import Segment
+from bndiag.comparison.variants import OTHER_MODE, VARIANTS, changes, variants_for
+from bndiag.numerics.formats import FP32
+
+_WORK, _FEWEST_RUNS = 3e9, 60
+"""A round of the search ends after this many elements computed, but not before so many runs."""
+_MOST_RUNS = 600
+_RIVALS = 4
+_CHANCE = 1e-3
+_MOST_CAUSES, _BEAM = 3, 2
+
+
+class CauseSearch:
+    """Looks for causes that leave at most `goal` of the segment's residual."""
+
+    def __init__(self, segment: Segment, fitter: Fitter, goal: float) -> None:
+        self._segment, self._fitter, self._goal = segment, fitter, goal
+        self._runs_per_round = min(max(_FEWEST_RUNS, _WORK / segment.work), _MOST_RUNS)
+
+    def run(self, earlier: Sequence[Cause], thorough: bool) -> Fit | None:
+        """`earlier` are the causes found so far, which are likely here too."""
+        layers = self._segment.layers
+        fits = [self._fitter.check([replace(cause, layers=layers)]) for cause in earlier[-1:] if layers]
+        if not any(fit.leftover <= min(self._goal, self._segment.residual / 30) for fit in fits):
+            if len(layers) == 1:
+                fits += self._from_scratch([layers])
+            elif layers and thorough:
+                fits += self._pursue()
+        if not fits or min(fit.leftover for fit in fits) > self._goal:
+            return None
+        best = self._pruned(self._fitter.tidy(simplest(fits)))
+        return best if best and self._beyond_chance(best) else None
+
+    def _beyond_chance(self, fit: Fit) -> bool:
+        """With so many guesses, some fit a few values by luck, and any fits as many values as it has numbers."""
+        segment = self._segment
+        spare = segment.anchor.target.numel() - sum(bool(cause.variant.starts) for cause in fit.causes)
+        guesses = (len(VARIANTS) * len(segment.layers)) ** len(fit.causes)
+        closeness = max(fit.leftover, FP32.unit_roundoff) / segment.residual
+        return spare > 0 and guesses * closeness ** min(spare, 100) < _CHANCE
+
+    def _from_scratch(self, groups: Sequence[tuple[str, ...]]) -> Iterator[Fit]:
+        for layers in groups:
+            stored, original = self._segment.replay.layers[layers[0]], self._fitter.originals[layers[0]]
+            yield from (self._fitter.from_scratch(variant, layers) for variant in variants_for(stored, original))
+
+    def _round(self, tries: Iterator[Fit], share: float = 1.0) -> list[Fit]:
+        """The fits until a few after the first that reaches the goal, or until the runs are spent."""
+        fits, rivals, end = [], _RIVALS, self._fitter.runs + share * self._runs_per_round
+        for fit in tries:
+            fits.append(fit)
+            rivals -= self._reached(fits)
+            if rivals < 0 or self._fitter.runs > end:
+                break
+        return fits
+
+    def _reached(self, fits: Sequence[Fit]) -> bool:
+        return any(fit.leftover <= self._goal for fit in fits)
+
+    def _pursue(self) -> list[Fit]:
+        """One cause if that will do; else the best so far, with another for what it leaves."""
+        segment = self._segment
+        broken = [site.layer for site in segment.sites if site.layer in segment.layers and segment.makes_nan(site)]
+        if broken or not segment.anchor.target.isfinite().all():  # nothing has a slope
+            groups = [(layer,) for layer in broken[:1] or segment.layers]
+            fits = self._round(self._from_scratch([*groups[:1], segment.layers, *groups[1:]]), share=2)
+        else:
+            fits = self._round(self._screened(()))
+        if not self._reached(fits) and segment.residual > 0.02:  # a large fault in every layer is far from linear
+            variants = sorted(VARIANTS, key=lambda each: (each is not OTHER_MODE, not each.starts))
+            fits += self._round(self._fitter.from_scratch(each, segment.layers) for each in variants)
+        left = segment.residual
+        for size in range(1, _MOST_CAUSES):
+            partial = [fit for fit in fits if len(fit.causes) == size and fit.leftover < 0.9 * left]
+            starts = {fit.causes[-1].layers: fit for fit in sorted(partial, key=lambda fit: -fit.leftover)}
+            for start in sorted(starts.values(), key=lambda fit: fit.leftover)[:_BEAM]:
+                if not self._reached(fits):
+                    fits += self._round(self._screened(start.causes), share=0.5)
+            left = min((fit.leftover for fit in partial), default=0)
+        return fits
+
+    def _screened(self, base: tuple[Cause, ...]) -> Iterator[Fit]:
+        taken = cause_edits(base, self._fitter.originals)
+        others = {layer: each for layer, each in self._fitter.originals.items() if layer not in taken}
+        if not others:
+            return
+        try:
+            screen = Screen(self._segment, others, taken)
+            guesses, blind = screen.guesses(), screen.blind
+        except (RuntimeError, NotImplementedError):  # a step without a derivative
+            guesses, blind = [], list(others)
+        yield from (self._fitter.refine((*base, *causes)) for causes in guesses[:_RIVALS])
+        if blind and not base:  # each cause in every layer before the next cause, since the first are the likeliest
+            rounds = zip_longest(*(self._from_scratch([(layer,)]) for layer in blind))
+            yield from filter(None, chain.from_iterable(rounds))
+        yield from (self._fitter.refine((*base, *causes)) for causes in guesses[_RIVALS:])
+
+    def _pruned(self, fit: Fit) -> Fit | None:
+        """Without the layers that a cause does not change, and the causes that are not needed."""
+        originals = self._fitter.originals
+
+        def changed(cause: Cause) -> Cause:
+            edits = cause_edits([cause], originals)
+            return replace(cause, layers=tuple(each for each in cause.layers if changes(originals[each], edits[each])))
+
+        fit = self._fitter.check([cause for cause in map(changed, fit.causes) if cause.layers])
+        for cause in fit.causes if len(fit.causes) > 1 else ():
+            without = self._fitter.check([each for each in fit.causes if each is not cause])
+            if without.leftover <= self._goal:
+                fit = without
+        return fit if fit.causes and fit.leftover <= self._goal and math.isfinite(fit.leftover) else None

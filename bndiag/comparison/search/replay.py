@@ -1,0 +1,123 @@
+"""The exact run of one batch, with edits made and with the other side's tensors forced in."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from bndiag.analysis.exact_run import Visitor, exact_run
+from bndiag.analysis.layer_checks import site_parameters, uses_batch_statistics
+from bndiag.comparison.search.edits import AffineEdit, Edits, LayerEdit
+from bndiag.errors import Unsupported
+from bndiag.records import Skipped
+from bndiag.runtimes.program import Program, Step, Value, is_float, widen
+
+Observer = Callable[[str, Tensor], None]
+"""Sees each float value as its step computed it, before another is forced in."""
+
+
+class Replay:
+    """`steps` are those that the exact run reaches, and `shapes` the float values that they give."""
+
+    def __init__(self, program: Program, actual: Mapping[str, Value], first_observer: Observer | None = None) -> None:
+        self.program, self.actual = program, actual
+        self.layers = {layer.id: layer for layer in program.layers}
+        self.sites = {site.steps[-1]: site for site in program.sites}
+        self.part_of = {step: site.layer for site in program.sites for step in site.steps}
+        self.skipped: list[Skipped] = []
+        self.steps = self._reachable(first_observer)
+        self.producers = {name: step for step in self.steps for name in step.outputs}
+        self.order = {step.name: index for index, step in enumerate(self.steps)}
+        inner = {step for site in program.sites for step in site.steps[:-1]}
+        self.shapes = {
+            name: tuple(actual[name].shape)
+            for name, step in self.producers.items()
+            if not step.given and step.name not in inner and is_float(actual.get(name)) and actual[name].numel()
+        }
+
+    def _reachable(self, observe: Observer | None) -> list[Step]:
+        steps, done, outputs = list(self.program.steps), set[str](), set(self.program.outputs.values())
+        while True:
+            try:
+                self._plain = self.run(outputs, steps=steps, observe=observe, also=lambda step, *_: done.add(step.name))
+            except Unsupported as reason:
+                stop = next(step for step in steps if step.name not in done and not step.given)
+                self.skipped.append(Skipped(f"the comparison from {stop.name} on", str(reason), "exact-run"))
+                lost = {step.name for step in downstream(steps, [stop.name])}
+                steps = [step for step in steps if step.name not in lost]
+            else:
+                return steps
+
+    def plain(self, keep: Collection[str]) -> dict[str, Value]:
+        """The run without edits."""
+        return self._plain if self._plain.keys() >= set(keep) else self.run(keep)
+
+    def owner(self, step: Step) -> str:
+        """The layer that the step belongs to, or else the step itself."""
+        return self.part_of.get(step.name, step.name)
+
+    def part(self, value: str) -> str:
+        """The layer or step that gives this value."""
+        return self.owner(self.producers[value])
+
+    def position(self, value: str) -> int:
+        return self.order[self.producers[value].name]
+
+    def as_it_is(self, layer: str, values: Mapping[str, Value]) -> LayerEdit:
+        """The edit that changes nothing."""
+        site = next(site for site in self.sites.values() if site.layer == layer)
+        stored = self.layers[layer]
+        parameters = site_parameters(self.program, site, stored, values) if stored.missing else stored.parameters
+        return LayerEdit(parameters, uses_batch_statistics(site))
+
+    def upstream(self, values: Iterable[str], stop_at: Collection[str] = ()) -> list[Step]:
+        """The steps that compute these values from the inputs and from `stop_at`, in running order."""
+        found, pending = dict[str, Step](), list(values)
+        while pending:
+            step = self.producers.get(pending.pop())
+            if step is not None and step.name not in found:
+                found[step.name] = step
+                pending += [] if step.given else [name for name in step.inputs if name not in stop_at]
+        return sorted(found.values(), key=lambda step: self.order[step.name])
+
+    def run(
+        self,
+        keep: Collection[str] = (),
+        *,
+        edits: Edits | None = None,
+        forced: Mapping[str, Tensor] | None = None,
+        steps: Sequence[Step] | None = None,
+        known: Mapping[str, Value] | None = None,
+        observe: Observer | None = None,
+        also: Visitor | None = None,
+        gradients: bool = False,
+    ) -> dict[str, Value]:
+        """`also` visits each step after its edit, and may change its results too."""
+
+        def visit(step: Step, values: Mapping[str, Value], results: dict[str, Value]) -> None:
+            site = self.sites.get(step.name)
+            edit = (edits or {}).get(site.layer if site else step.name)
+            if isinstance(edit, AffineEdit):
+                results[step.outputs[0]] = edit.apply(results[step.outputs[0]])
+            elif edit is not None and site is not None:
+                results[site.output] = edit.apply(values[site.input])
+            if also:
+                also(step, values, results)
+            for name, value in results.items():
+                if observe and is_float(value):
+                    observe(name, value)
+                if forced and name in forced:
+                    results[name] = widen(forced[name])
+
+        with torch.set_grad_enabled(gradients):
+            return exact_run(self.program, self.steps if steps is None else steps, self.actual, keep, visit, known)
+
+
+def downstream(steps: Sequence[Step], starts: Collection[str], stop_at: Collection[str] = ()) -> list[Step]:
+    """The steps named in `starts`, and those that depend on them other than through the values `stop_at`."""
+    found, changed = [], set[str]()
+    for step in steps:
+        if step.name in starts or (not step.given and not changed.isdisjoint(step.inputs)):
+            found.append(step)
+            changed.update(name for name in step.outputs if name not in stop_at)
+    return found

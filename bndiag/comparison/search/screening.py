@@ -1,0 +1,139 @@
+"""Ranking the guesses for a segment with many layers, without running each.
+
+Every guess changes a layer by a gain and a shift per channel. A few backward passes give the
+derivative of the anchor by each of those: along the residual, and along random directions across
+it. So what a guess would leave of the residual is known to first order, at the cost of a dot product.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bndiag.comparison.search.edits import Edits, LayerEdit
+from bndiag.comparison.search.fitting import Cause
+from bndiag.comparison.search.segment import Segment
+from bndiag.comparison.variants import Variant, variants_for
+from bndiag.numerics.formats import Array
+from bndiag.runtimes import batch_norm
+from bndiag.runtimes.program import Step, Value
+
+_DIRECTIONS = 10
+_MOST_ATOMS, _PAIRS = 1500, 4
+
+
+def _directions(error: Tensor) -> list[Tensor]:
+    """The residual's own, then others whose squared components add up to about a vector's remaining length."""
+    size, count = error.numel(), min(_DIRECTIONS, error.numel() - 1)
+    random = torch.from_numpy(np.random.default_rng(0).standard_normal((size, count))).to(error)
+    basis = torch.linalg.qr(torch.column_stack([error.flatten(), random])).Q.T
+    return [error / error.norm(), *(each.reshape(error.shape) * ((size - 1) / count) ** 0.5 for each in basis[1:])]
+
+
+class Screen:
+    """For guesses in the layers of `originals`, on top of the edits in `base`."""
+
+    def __init__(self, segment: Segment, originals: Mapping[str, LayerEdit], base: Edits) -> None:
+        self._segment, self._originals = segment, originals
+        probes: dict[str, Tensor] = {}
+        self._moments: dict[str, tuple[Array, Array]] = {}
+
+        def attach(step: Step, values: Mapping[str, Value], results: dict[str, Value]) -> None:
+            site = segment.replay.sites.get(step.name)
+            if site is None or site.layer not in originals:
+                return
+            x = batch_norm.by_channel(values[site.input].detach(), originals[site.layer].parameters.scale.size)
+            if site.layer not in probes:
+                probes[site.layer] = x.new_zeros(2, x.shape[1], 1, requires_grad=True)
+                mean, variance = batch_norm.batch_moments(x)
+                self._moments[site.layer] = mean.cpu().numpy(), variance.cpu().numpy()
+            (gain, shift), centre = probes[site.layer], torch.from_numpy(self._moments[site.layer][0]).to(x)
+            change = torch.addcmul(shift, x - centre[:, None], gain)
+            results[site.output] = results[site.output] + change.reshape(results[site.output].shape)
+
+        anchor, replay = segment.anchor, segment.replay
+        with torch.enable_grad():
+            found = replay.run(
+                [anchor.value],
+                edits={**segment.accepted, **base},
+                steps=segment.steps,
+                known=segment.known,
+                forced=segment.known,
+                also=attach,
+                gradients=True,
+            )
+            error = anchor.error(found[anchor.value])
+            along = [(error * each).sum() for each in _directions(error.detach())]
+        rows = [
+            torch.autograd.grad(each, list(probes.values()), retain_graph=True, materialize_grads=True)
+            for each in along
+        ]
+        self._slopes = {
+            layer: torch.stack([row[index] for row in rows]).flatten(1).nan_to_num(0, 0, 0).cpu().numpy()
+            for index, layer in enumerate(probes)
+        }
+        self.blind = [layer for layer, slopes in self._slopes.items() if not slopes.any()]
+        """The layers behind a step without a derivative, of which nothing is known."""
+        self._residual = np.eye(len(rows))[0] * error.norm().item()
+
+    def _line(self, layer: str, edit: LayerEdit) -> Array:
+        """The layer's gains, then its outputs at the mean of its inputs."""
+        (mean, variance), parameters = self._moments[layer], edit.parameters
+        if edit.training:
+            parameters = replace(parameters, mean=mean, variance=variance)
+        gain = parameters.gain
+        return np.concatenate([gain, (mean - parameters.mean) * gain + parameters.bias])
+
+    def _effects(self) -> dict[tuple[Variant, float], dict[str, Array]]:
+        found: dict[tuple[Variant, float], dict[str, Array]] = {}
+        for layer, original in self._originals.items():
+            before = self._line(layer, original)
+            for variant in variants_for(self._segment.replay.layers[layer], original):
+                for value in variant.starts or (0.0,):
+                    effect = self._slopes[layer] @ (self._line(layer, variant.edit(original, value)) - before)
+                    found.setdefault((variant, value), {})[layer] = effect
+        return found
+
+    def _score(self, effect: Array) -> float:
+        """What would be left, as a fraction. First order misjudges sizes, so direction counts for most."""
+        left, size = np.linalg.norm(self._residual + effect) / self._residual[0], np.linalg.norm(effect)
+        if not (np.isfinite(size) and size > 0):
+            return np.inf
+        across = np.linalg.norm(effect[1:]) / size if effect[0] < 0 else 1.0
+        return float(min(left, across + 0.05 * abs(np.log(size / self._residual[0]))))
+
+    def guesses(self) -> list[tuple[Cause, ...]]:
+        """Best first: a variant in one layer, in all of them, and two faults at once."""
+        best: dict[tuple[Variant, tuple[str, ...]], tuple[float, tuple[Cause, ...]]] = {}
+        atoms: list[tuple[float, Cause, Array]] = []
+        with np.errstate(all="ignore"):
+            for (variant, value), effects in self._effects().items():
+                options: dict[tuple[str, ...], Array] = {(layer,): effect for layer, effect in effects.items()}
+                options[tuple(effects)] = np.sum(list(effects.values()), axis=0)
+                for layers, effect in options.items():
+                    score, cause = self._score(effect), Cause(variant, layers, value)
+                    if score < best.get((variant, layers), (np.inf,))[0]:
+                        best[variant, layers] = score, (cause,)
+                    if len(layers) == 1 and np.linalg.norm(effect) < 3 * self._residual[0]:
+                        atoms.append((score, cause, effect))
+        atoms = sorted(atoms, key=lambda atom: atom[0])[:_MOST_ATOMS]
+        ranked = [*best.values(), *self._pairs([cause for _, cause, _ in atoms], [each for _, _, each in atoms])]
+        return [causes for _, causes in sorted(ranked, key=lambda each: each[0])]
+
+    def _pairs(self, causes: list[Cause], effects: list[Array]) -> list[tuple[float, tuple[Cause, ...]]]:
+        if len(causes) < 2:
+            return []
+        halves = np.stack(effects) / self._residual[0] + np.eye(len(self._residual))[0] / 2
+        squares = (halves**2).sum(1)
+        left = np.sqrt(np.abs(squares[:, None] + squares + 2 * halves @ halves.T))
+        layers = np.array([cause.layers[0] for cause in causes])
+        left[layers[:, None] >= layers] = np.inf
+        found: dict[object, tuple[float, tuple[Cause, ...]]] = {}
+        for flat in np.argsort(left, axis=None)[:200]:
+            pair = tuple(causes[index] for index in np.unravel_index(flat, left.shape))
+            if np.isfinite(left.flat[flat]) and len(found) < _PAIRS:
+                # Among so many pairs, some fit by chance: they rank behind a single cause that fits as well.
+                found.setdefault(tuple((c.variant, c.layers) for c in pair), (2 * left.flat[flat] + 0.05, pair))
+        return list(found.values())

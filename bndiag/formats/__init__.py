@@ -1,0 +1,78 @@
+"""Files in, `Model` and dumps out. Each format's library is imported only when a file needs it."""
+
+import os
+from pathlib import Path
+
+from bndiag.errors import BndiagError
+from bndiag.formats.pytorch.shards import indexed_names, is_later_shard
+from bndiag.formats.sniff import sniff
+from bndiag.graph.model import Model
+from bndiag.options.settings import Settings
+
+MODEL_SUFFIXES = (".onnx", ".pt", ".pth", ".pt2", ".ckpt", ".safetensors", ".torchscript", ".pth.tar", ".keras", ".h5")
+_ALSO_MODELS = ("pytorch_model.bin",)
+_MAYBE_RAW = (".bin", ".raw", ".dat", ".data", ".pb")
+
+
+def load_model(source: object, settings: Settings) -> Model:
+    """From a path or a live `nn.Module`."""
+    if not isinstance(source, str | os.PathLike):
+        from bndiag.formats.pytorch import weights
+        from bndiag.formats.pytorch.module import load_module
+
+        if not weights.is_module(source):
+            raise BndiagError(f"a model is a path or a torch.nn.Module, not {type(source).__name__}")
+        return load_module(source, settings)  # type: ignore[arg-type]
+    path = Path(source)
+    if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
+        raise BndiagError(f"{path}: the folder holds no model file ({', '.join(MODEL_SUFFIXES)})")
+    kind = sniff(path)
+    if kind == "onnx":
+        from bndiag.formats.onnx.file import load_onnx
+
+        return load_onnx(path)
+    if kind in ("torch", "torchscript", "pt2", "pickle", "safetensors") or (kind == "json" and indexed_names(path)):
+        from bndiag.formats.pytorch.checkpoint import load_checkpoint
+
+        return load_checkpoint(path, kind, settings)
+    if kind in ("keras", "hdf5"):
+        from bndiag.formats.keras import load_keras
+
+        return load_keras(path, kind == "keras", settings)
+    if kind in ("npy", "npz", "tensor"):
+        raise BndiagError(f"{path}: holds arrays, not a model; pass inputs with --input")
+    raise BndiagError(f"{path}: not an ONNX, PyTorch, safetensors or Keras model, or damaged; check the file")
+
+
+def is_model_file(path: Path) -> bool:
+    """Tells a model from a dump, which can share its format: only a model has a module's weights."""
+    if os.path.isdir(path):  # noqa: PTH112
+        return False
+    kind = sniff(path)
+    if path.suffix.lower() in _MAYBE_RAW and kind in ("onnx", "pickle"):  # raw floats can begin with any bytes
+        try:
+            return bool(load_model(path, Settings(static=True)))
+        except BndiagError:
+            return False
+    if kind == "json":
+        return bool(indexed_names(path))
+    if kind == "hdf5":
+        from bndiag.formats.hdf5 import Hdf5File
+        from bndiag.formats.keras import is_keras
+
+        return is_keras(Hdf5File(path))
+    if kind in ("torch", "pickle", "safetensors"):
+        from bndiag.formats.pytorch.checkpoint import holds_weights
+
+        return holds_weights(path, kind)
+    return kind in ("keras", "torchscript", "pt2", "onnx")
+
+
+def find_models(folder: Path) -> list[Path]:
+    """The model files in a folder and below it, apart from hidden and installed ones."""
+    found = []
+    for parent, folders, files in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".") and name != "site-packages"]
+        names = (name for name in files if name.lower().endswith(MODEL_SUFFIXES + _ALSO_MODELS))
+        found += [Path(parent, name) for name in names if not name.startswith(".") and not is_later_shard(name)]
+    return sorted(found)

@@ -1,0 +1,80 @@
+"""Reading one file of named arrays, in any of the formats that carry shapes."""
+
+import math
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from bndiag.errors import BndiagError, summarize
+from bndiag.formats.hdf5 import Hdf5File
+from bndiag.formats.pytorch.inert_pickle import read_pickle
+from bndiag.formats.pytorch.weights import is_tensor, join, to_array
+from bndiag.formats.sniff import Kind, check_size, damaged
+from bndiag.numerics.formats import Array
+
+SHAPED_KINDS = ("npy", "npz", "safetensors", "torch", "pickle", "hdf5")
+
+
+def read_shaped(path: Path, kind: Kind, name: str) -> dict[str, Array]:
+    """`name` is for an array that has none. An .npy file is mapped, not read."""
+    try:
+        if kind == "npy":
+            return {name: np.load(path, mmap_mode="r")}
+        if kind == "npz":
+            return dict(_archive_arrays(path))
+        if kind == "safetensors":
+            from bndiag.formats.pytorch.checkpoint import read_safetensors
+
+            return read_safetensors(path)
+        if kind == "hdf5":
+            return Hdf5File(path).arrays()
+        return {key or name: each for key, each in _tensors(read_pickle(path, zipped=kind == "torch"), "")}
+    except BndiagError:
+        raise
+    except Exception as error:  # NumPy parses a header with several tools, each with its own errors
+        if "pickle" in str(error) or "Python objects" in str(error):
+            raise BndiagError(
+                f"{path}: holds Python objects, which need pickle and could run code; save plain arrays"
+            ) from None
+        raise damaged(path, summarize(error, 120)) from error
+
+
+def _archive_arrays(path: Path) -> Iterator[tuple[str, Array]]:
+    with zipfile.ZipFile(path) as archive:
+        members = [each for each in archive.infolist() if each.filename.endswith(".npy")]
+        check_size(path, sum(each.file_size for each in members))
+        for member in members:
+            with archive.open(member) as file:
+                if _promised_bytes(file) > member.file_size:
+                    raise damaged(path, f"{member.filename} is shorter than its header says")
+                file.seek(0)
+                yield member.filename.removesuffix(".npy"), np.lib.format.read_array(file)
+
+
+def _promised_bytes(file: IO[bytes]) -> int:
+    formats = np.lib.format
+    read = formats.read_array_header_1_0 if formats.read_magic(file) == (1, 0) else formats.read_array_header_2_0
+    shape, _, dtype = read(file)
+    return 0 if dtype.hasobject else math.prod(shape) * dtype.itemsize
+
+
+def _tensors(content: Any, name: str) -> Iterator[tuple[str, Array]]:
+    if is_tensor(content):
+        yield name, to_array(content)
+    elif isinstance(content, Mapping | list | tuple):
+        for key, value in content.items() if isinstance(content, Mapping) else enumerate(content):
+            yield from _tensors(value, join(name, str(key)))
+
+
+def read_tensor_proto(path: Path, name: str) -> dict[str, Array]:
+    """A .pb file of ONNX's test data sets."""
+    import onnx
+
+    try:
+        tensor = onnx.load_tensor(path, format="protobuf")
+        return {tensor.name or name: onnx.numpy_helper.to_array(tensor, str(path.parent))}
+    except Exception as error:  # protobuf, onnx and NumPy each have their own
+        raise damaged(path, f"not an ONNX tensor: {summarize(error, 80)}") from error

@@ -1,0 +1,101 @@
+"""Numbers saved as text: CSV with any separator, or one number a line."""
+
+import csv
+import math
+import re
+from pathlib import Path
+
+import numpy as np
+
+from bndiag.errors import BndiagError
+from bndiag.numerics.formats import Array
+from bndiag.support.wording import decode
+
+_NUMBER = re.compile(
+    r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?|[-+]?(nan|inf|infinity)(\(ind\))?", re.IGNORECASE | re.ASCII
+)
+_DIGITS = re.compile(r"[-+]?(\d*)\.?(\d*)(?:[eE]([-+]?\d+))?")
+_COMMENT = re.compile(r"\s*#(?!N/A|[A-Z/0]+[!?])")  # but not a spreadsheet's error, such as #DIV/0!
+_SAMPLED_FIELDS = 2000
+
+
+def read_text_array(path: Path) -> tuple[Array, float]:
+    """The numbers in reading order, and the typical error that writing them as text made."""
+    lines = [(number, line) for number, line in enumerate(decode(path.read_bytes()).splitlines(), 1)]
+    lines = [(number, line) for number, line in lines if line.strip(' \t,;|"\x1a') and not _COMMENT.match(line)]
+    separator = _separator([line for _, line in lines[-20:]])
+    rows = [(number, _fields(line, separator)) for number, line in lines]
+    rows = _without_labels(rows)
+    start = next((index for index, (_, row) in enumerate(rows) if _is_data(row)), None)
+    if start is None:
+        raise BndiagError(f"{path}: holds no row of numbers alone; save the values without labels")
+    fields = []
+    for number, row in _without_numbering(rows[start:]):
+        if bad := [each for each in row if not _NUMBER.fullmatch(each)]:
+            raise BndiagError(f"{path}, line {number}: {bad[0][:30]!r} is not a number; save the values alone")
+        fields += [each.replace(",", ".").removesuffix("(ind)") for each in row]
+    return np.array(fields, np.float64), _rounding_error(fields)
+
+
+def _separator(lines: list[str]) -> str | None:
+    """None stands for white space. Beside another separator, or alone in each row, a comma is a decimal one."""
+    text = "\n".join(lines)
+    if found := next((each for each in ";|\t" if each in text), None):
+        return found
+    decimal_commas = "." not in text and all(_NUMBER.fullmatch(each) for each in lines[-1].split()) if lines else False
+    return "," if "," in text and not decimal_commas else None
+
+
+def _fields(line: str, separator: str | None) -> list[str]:
+    parts = next(csv.reader([line], delimiter=separator or " ", skipinitialspace=True))
+    fields = [each.strip().strip("[]").replace("\N{MINUS SIGN}", "-") for each in parts]
+    while fields and not fields[-1]:
+        fields.pop()
+    return fields
+
+
+def _is_data(row: list[str]) -> bool:
+    """Also with one bad cell, which must be refused rather than take its row for a header."""
+    numbers = [each for each in row if _NUMBER.fullmatch(each)]
+    return len(numbers) == len(row) or (2 * len(numbers) >= len(row) and not all(map(str.isdigit, numbers)))
+
+
+def _without_labels(rows: list[tuple[int, list[str]]]) -> list[tuple[int, list[str]]]:
+    """Drops a first or last column that holds no number in any row."""
+    for end, kept in ((0, slice(1, None)), (-1, slice(-1))):
+        wide = [row for _, row in rows if len(row) > 1]
+        if len(wide) > 1 and not any(re.match(r"[-+(]?[.,]?\d|nan$|[-+]?inf", row[end], re.IGNORECASE) for row in wide):
+            rows = [(number, row[kept] if len(row) > 1 else row) for number, row in rows]
+    return rows
+
+
+def _without_numbering(rows: list[tuple[int, list[str]]]) -> list[tuple[int, list[str]]]:
+    """Drops the 0, 1, 2, ... that pandas writes above and beside the values."""
+
+    def counts(fields: list[str]) -> bool:
+        return fields == [str(index) for index in range(len(fields))]
+
+    rest_are_floats = any(not each.isdigit() for _, row in rows[1:3] for each in row)
+    if rest_are_floats and len(rows[0][1]) > 1 and counts(rows[0][1]):
+        rows = rows[1:]
+    if len(rows) > 1 and all(len(row) > 1 for _, row in rows) and counts([row[0] for _, row in rows]):
+        rows = [(number, row[1:]) for number, row in rows]
+    return rows
+
+
+def _rounding_error(fields: list[str]) -> float:
+    """The RMS error, whether a fixed number of decimals or of significant digits was written.
+
+    Trailing zeros are often left out, so the longest number shows how many digits there are.
+    """
+    places = []  # of the first and of the last digit
+    for field in fields[:: max(1, len(fields) // _SAMPLED_FIELDS)]:
+        match = _DIGITS.fullmatch(field)
+        if match and (digits := (match[1] + match[2]).lstrip("0")):
+            last = max(-300, min(int(match[3] or 0), 150)) - len(match[2])
+            places.append((last + len(digits), last))
+    if not places:
+        return 0.0
+    significant, finest = max(first - last for first, last in places), min(last for _, last in places)
+    steps = [10.0 ** min(max(first - significant, finest), 150) for first, _ in places]
+    return math.sqrt(float(np.mean(np.square(steps))) / 12)

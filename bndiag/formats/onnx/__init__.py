@@ -1,0 +1,1 @@
+"""ONNX files: reading them, and changing a copy."""

@@ -1,0 +1,157 @@
+"""Changing an ONNX file."""
+
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from bndiag.formats.onnx.constants import Place, Scope, place_of, set_place
+from bndiag.formats.onnx.file import OnnxSource, inline_functions
+from bndiag.formats.onnx.graphs import all_graphs, all_tensors, attributes, is_op
+from bndiag.graph.model import Layer, Model
+from bndiag.numerics.batch_norm import PARAMETER_NAMES
+from bndiag.numerics.formats import Array
+from bndiag.support.wording import UniqueNames
+
+_ALIGNMENT = 4096
+
+
+class OnnxEditor:
+    """Works on the file as it was saved, not on the loader's tidied graph. Nodes correspond by their outputs."""
+
+    def __init__(self, model: Model) -> None:
+        self._source: OnnxSource = model.source
+        proto = onnx.load(model.path, format="protobuf", load_external_data=False)
+        in_functions = any(is_op(node, "BatchNormalization") for each in proto.functions for node in each.node)
+        self._proto = inline_functions(proto) if in_functions else proto
+        self._graphs = list(all_graphs(self._proto.graph))
+        saved: dict[str, list[tuple[onnx.GraphProto, onnx.NodeProto]]] = {}
+        for graph in self._graphs:
+            for node in graph.node:
+                saved.setdefault(node.output[0] if node.output else "", []).append((graph, node))
+        self._nodes = {
+            node.name: saved[node.output[0]].pop(0)
+            for graph in all_graphs(self._source.proto.graph)
+            for node in graph.node
+            if node.output and saved.get(node.output[0])
+        }
+        nodes = [node for graph in self._graphs for node in graph.node]
+        self._uses = Counter(name for node in nodes for name in node.input)
+        self._uses.update(value.name for graph in self._graphs for value in graph.output)
+        self._node_names = Counter(node.name for node in nodes)
+        tensors = [tensor.name for graph in self._graphs for tensor in graph.initializer]
+        self._names = UniqueNames(
+            [*self._uses, *tensors, *self._node_names, *(o for node in nodes for o in node.output)]
+        )
+
+    def _constant(self, name: str, values: Array) -> str:
+        name, graph = self._names.claim(name), self._proto.graph
+        graph.initializer.append(tensor := numpy_helper.from_array(values, name))
+        if self._proto.ir_version < 4:  # which wants every initializer among the inputs
+            graph.input.append(helper.make_tensor_value_info(name, tensor.data_type, values.shape))
+        self._uses[name] = 1
+        return name
+
+    def _set_input(self, node: onnx.NodeProto, index: int, values: Array) -> None:
+        """In place where this node alone reads a stored tensor; else in a copy, so that the others keep theirs."""
+        name = node.input[index] if index < len(node.input) else ""
+        stored = [tensor for graph in self._graphs for tensor in graph.initializer if tensor.name == name]
+        constants = (each for graph in self._graphs for each in graph.node if is_op(each, "Constant"))
+        stored += [a.t for each in constants if each.output[0] == name for a in each.attribute if a.HasField("t")]
+        if stored:
+            values = values.reshape(tuple(stored[0].dims))
+        if len(stored) == 1 and self._uses[name] == 1:
+            replacement = numpy_helper.from_array(values, stored[0].name)
+            if stored[0].doc_string:
+                replacement.doc_string = stored[0].doc_string
+            replacement.metadata_props.extend(stored[0].metadata_props)
+            stored[0].CopyFrom(replacement)
+            return
+        self._uses[name] -= 1
+        copy = self._constant(f"{name or node.output[0] + '.bias'}.fixed", values)
+        node.input[:] = [*node.input[:index], copy, *node.input[index + 1 :]]
+
+    def can_hold(self, layer: Layer, name: str) -> bool:
+        return name not in layer.missing
+
+    def set_parameter(self, layer: Layer, name: str, values: Array) -> None:
+        self._set_input(self._nodes[layer.id][1], 1 + PARAMETER_NAMES.index(name), values)
+
+    def _set_attribute(self, node: onnx.NodeProto, name: str, value: float) -> None:
+        existing = next((each for each in node.attribute if each.name == name), None)
+        (existing or node.attribute.add()).CopyFrom(helper.make_attribute(name, value))
+
+    def set_epsilon(self, layer: Layer, epsilon: float) -> bool:
+        self._set_attribute(self._nodes[layer.id][1], "epsilon", float(epsilon))
+        return True
+
+    def set_inference(self, layer: Layer) -> bool:
+        node = self._nodes[layer.id][1]
+        if layer.missing or any(self._uses[name] for name in node.output[1:] if name):
+            return False
+        del node.output[1:]
+        if "training_mode" in attributes(node):
+            self._set_attribute(node, "training_mode", 0)
+        return True
+
+    def producer_bias(self, layer: Layer) -> Array | None:
+        graph, node = self._nodes[layer.id]
+        if layer.producer is None or layer.producer.name not in self._nodes or graph is not self._graphs[0]:
+            return None
+        producer = self._nodes[layer.producer.name][1]
+        direct = producer.output[0] == node.input[0] and self._uses[node.input[0]] == 1
+        if not direct or is_op(producer, "MatMul") or attributes(producer).get("beta", 1.0) != 1:
+            return None
+        scope = Scope(self._source.proto.graph, self._source.opset, self._source.folder)
+        if len(producer.input) < 3 or not producer.input[2]:
+            weight = scope.value(producer.input[1])
+            return None if weight is None else np.zeros(layer.channel_count, weight.dtype)
+        bias = scope.value(producer.input[2])
+        return bias if bias is not None and bias.shape == (layer.channel_count,) else None
+
+    def set_producer_bias(self, layer: Layer, values: Array) -> None:
+        assert layer.producer is not None
+        self._set_input(self._nodes[layer.producer.name][1], 2, values)
+
+    def subtract_before(self, layer: Layer, values: Array, rank: int) -> bool:
+        graph, node = self._nodes[layer.id]
+        if not attributes(node).get("spatial", 1):
+            return False
+        stem = node.name or node.output[0]
+        mean = self._constant(f"{stem}.centre", values.reshape(-1, *[1] * (rank - 2)))
+        centred = self._names.claim(f"{stem}.centred")
+        subtraction = helper.make_node("Sub", [node.input[0], mean], [centred], self._names.claim(f"{stem}.subtract"))
+        graph.node.insert(next(at for at, each in enumerate(graph.node) if each.output == node.output), subtraction)
+        node.input[0] = centred
+        return True
+
+    def step_name(self, part: str) -> str:
+        """A converter's block list goes by name, so a node without one of its own gets one."""
+        if part not in self._nodes:
+            return part
+        node = self._nodes[part][1]
+        if not node.name or self._node_names[node.name] > 1:
+            node.name = part
+        return node.name
+
+    def write(self, path: Path) -> list[Path]:
+        """External data goes into one file beside the model, a tensor at a time."""
+        tensors = list(all_tensors(self._proto.graph))
+        tensors += [
+            a.t for each in self._proto.functions for node in each.node for a in node.attribute if a.HasField("t")
+        ]
+        external = [(each, place) for each in tensors if (place := place_of(each))]
+        data = path.with_name(f"{path.name}.data")
+        if external:
+            with data.open("wb") as file:
+                for tensor, place in external:
+                    with (self._source.folder / place.location).open("rb") as original:
+                        original.seek(place.offset)
+                        content = original.read(place.length)
+                    offset = file.seek(-file.tell() % _ALIGNMENT if len(content) > _ALIGNMENT else 0, 1)
+                    file.write(content)
+                    set_place(tensor, Place(data.name, offset, len(content)))
+        path.write_bytes(self._proto.SerializeToString())
+        return [data, path] if external else [path]

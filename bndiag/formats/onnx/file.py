@@ -1,0 +1,202 @@
+"""Reading an ONNX file into a graph that the rest of bndiag can rely on."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from bndiag.errors import BndiagError, summarize
+from bndiag.formats.onnx.constants import MAX_TENSOR_ELEMENTS, place_of, tensor_array
+from bndiag.formats.onnx.graphs import (
+    STANDARD_DOMAINS,
+    all_graphs,
+    all_tensors,
+    attributes,
+    declared_shape,
+    is_op,
+    node_name,
+    reads,
+)
+from bndiag.formats.onnx.layers import extract_layers
+from bndiag.formats.onnx.wire import parse_model
+from bndiag.formats.sniff import damaged
+from bndiag.graph.model import InputSpec, Model
+from bndiag.numerics.formats import BF16, FP16, FP32, FP64, Array, FloatFormat
+from bndiag.support.wording import UniqueNames
+
+_FLOAT_TYPES: dict[int, FloatFormat] = {
+    onnx.TensorProto.FLOAT: FP32,
+    onnx.TensorProto.DOUBLE: FP64,
+    onnx.TensorProto.FLOAT16: FP16,
+    onnx.TensorProto.BFLOAT16: BF16,
+}
+
+
+@dataclass(frozen=True, eq=False)
+class OnnxSource:
+    """A graph in running order, with its functions inlined and every node uniquely named.
+
+    Large weights stay on disk as external data: in the model's own file, or in others beside it.
+    `crashes_onnxruntime` says that only this graph may be given to it, and not the file.
+    """
+
+    proto: onnx.ModelProto
+    path: Path
+    opset: int
+    crashes_onnxruntime: bool = False
+
+    @property
+    def folder(self) -> Path:
+        return self.path.parent
+
+    def data_files(self) -> set[Path]:
+        return {self.folder / place.location for each in all_tensors(self.proto.graph) if (place := place_of(each))}
+
+    def floats(self) -> Iterator[tuple[str, Array]]:
+        for tensor in all_tensors(self.proto.graph):
+            if math.prod(tensor.dims) > 1 and tensor.data_type in _FLOAT_TYPES:
+                yield tensor.name, tensor_array(tensor, self.folder)
+
+
+def load_onnx(path: Path) -> Model:
+    try:
+        proto = parse_model(path)
+    except DecodeError:
+        raise damaged(path, "it does not parse as ONNX, or nests graphs over 30 deep") from None
+    opset = next((each.version for each in proto.opset_import if each.domain in STANDARD_DOMAINS), None)
+    if not proto.graph.node or not proto.opset_import:
+        raise damaged(path, "it holds no ONNX graph with nodes and an opset")
+    try:
+        _check_text(proto.graph)
+        if proto.functions:
+            proto = inline_functions(proto)
+        _check_tensors(proto, path)
+        _sort(proto.graph)
+        names = _name_nodes(proto.graph)
+        unsafe = _settle_optional_outputs(proto.graph)
+        source = OnnxSource(proto, path, opset or onnx.defs.onnx_opset_version(), unsafe)
+        layers, skipped = extract_layers(proto.graph, source.opset, source.folder, names)
+        inputs = _inputs(proto.graph)
+    except (ValueError, TypeError, LookupError, RuntimeError, onnx.checker.ValidationError) as error:
+        raise damaged(path, summarize(error)) from error
+    return Model(str(path), "onnx", layers, _stored_format(proto.graph), source, inputs, (), skipped, source.floats)
+
+
+def _check_text(graph: onnx.GraphProto) -> None:
+    """protobuf hands over as bytes what is not UTF-8."""
+    for node in (node for each in all_graphs(graph) for node in each.node):
+        words = (node.op_type, node.domain, *node.input, *node.output, *(each.name for each in node.attribute))
+        if any(isinstance(each, bytes) for each in words):
+            raise ValueError("an operator, attribute or tensor has a name that is not UTF-8")
+
+
+def inline_functions(proto: onnx.ModelProto) -> onnx.ModelProto:
+    import onnx.inliner
+
+    # The inliner drops an attribute that a call leaves to the function's default.
+    functions = {(function.domain, function.name): function for function in proto.functions}
+    nodes = [node for graph in all_graphs(proto.graph) for node in graph.node]
+    for node in nodes + [node for function in proto.functions for node in function.node]:
+        if function := functions.get((node.domain, node.op_type)):
+            given = {attribute.name for attribute in node.attribute}
+            node.attribute.extend(each for each in function.attribute_proto if each.name not in given)
+    return onnx.inliner.inline_local_functions(proto, convert_version=True)
+
+
+def _check_tensors(proto: onnx.ModelProto, path: Path) -> None:
+    ends: dict[str, int] = {}
+    for tensor in all_tensors(proto.graph):
+        if math.prod(tensor.dims) > MAX_TENSOR_ELEMENTS:
+            raise BndiagError(
+                f"{path}: its tensor {tensor.name!r} claims {math.prod(tensor.dims):,} elements, over the limit of "
+                f"{MAX_TENSOR_ELEMENTS:,}; the file is probably damaged, so export it again"
+            )
+        if place := place_of(tensor):
+            ends[place.location] = max(place.offset + (place.length or 0), ends.get(place.location, 0))
+    for location, end in ends.items():
+        file = path.parent / location
+        # A link may lead to where the model itself lies, as in Hugging Face's cache.
+        inside = any(file.resolve().is_relative_to(each) for each in (path.parent.resolve(), path.resolve().parent))
+        if Path(location).is_absolute() or ".." in Path(location).parts or not inside:
+            raise BndiagError(
+                f"{path}: its external data {location} lies outside the model's folder; "
+                "save the model again with the data beside it"
+            )
+        if not file.is_file():
+            raise BndiagError(f"{path}: its external data file {location} is missing; put it beside the model")
+        if file.stat().st_size < end:
+            raise damaged(file, f"the model expects {end:,} bytes of external data")
+
+
+def _sort(graph: onnx.GraphProto) -> None:
+    """Put the nodes in running order, which the standard demands and some converters neglect."""
+    producers = {name: index for index, node in enumerate(graph.node) for name in node.output if name}
+    given = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
+    given.update(tensor.values.name for tensor in graph.sparse_initializer)
+    needs = [[name for name in reads(node) if name not in given] for node in graph.node]
+    wanted = [name for names in needs for name in names] + [value.name for value in graph.output]
+    for name in wanted:
+        if name not in producers and name not in given:
+            raise ValueError(f"nothing in the graph produces {name!r}")
+    if all(producers[name] < index for index, names in enumerate(needs) for name in names):
+        return
+    sorter = TopologicalSorter({index: [producers[n] for n in names] for index, names in enumerate(needs)})
+    try:
+        nodes = [graph.node[index] for index in sorter.static_order()]
+    except CycleError:
+        raise ValueError("the graph has a cycle") from None
+    del graph.node[:]
+    graph.node.extend(nodes)
+
+
+def _name_nodes(graph: onnx.GraphProto) -> dict[str, str]:
+    """Name every node uniquely. Returns the name that each had, by its new name."""
+    unique, names = UniqueNames(), {}
+    nodes = [node for each in all_graphs(graph) for node in each.node]
+    for node in sorted(nodes, key=lambda node: not is_op(node, "BatchNormalization")):
+        name = node_name(node)
+        node.name = unique.claim(name)
+        names[node.name] = name
+    return names
+
+
+def _settle_optional_outputs(graph: onnx.GraphProto) -> bool:
+    """onnxruntime crashes on a batch norm whose optional outputs are empty names: drop or name them.
+
+    Returns whether there were any.
+    """
+    found = False
+    for node in (node for each in all_graphs(graph) for node in each.node):
+        if not is_op(node, "BatchNormalization"):
+            continue
+        found |= not all(node.output)
+        training_mode = attributes(node).get("training_mode")
+        wanted = 3 if training_mode else 5 if any(node.output[1:]) else 1
+        outputs = [*node.output, "", "", "", ""][:wanted]
+        node.output[:] = [name or f"{node.name}:{index}" for index, name in enumerate(outputs)]
+    return found
+
+
+def _inputs(graph: onnx.GraphProto) -> tuple[InputSpec, ...]:
+    defaults = {tensor.name for tensor in graph.initializer}
+    specs = []
+    for value in graph.input:
+        if value.name not in defaults:
+            element = value.type.tensor_type.elem_type
+            dtype = onnx.helper.tensor_dtype_to_np_dtype(element).name if element else "object"
+            specs.append(InputSpec(value.name, dtype, declared_shape(value)))
+    return tuple(specs)
+
+
+def _stored_format(graph: onnx.GraphProto) -> FloatFormat:
+    """The float format that holds most of the weights."""
+    sizes: Counter[FloatFormat] = Counter()
+    for tensor in all_tensors(graph):
+        if tensor.data_type in _FLOAT_TYPES:
+            sizes[_FLOAT_TYPES[tensor.data_type]] += math.prod(tensor.dims)
+    return sizes.most_common(1)[0][0] if sizes else FP32

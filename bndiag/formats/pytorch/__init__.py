@@ -1,0 +1,1 @@
+"""PyTorch checkpoints and modules: reading them, and changing a copy."""

@@ -1,0 +1,176 @@
+"""Reading PyTorch files: state dicts, training checkpoints, safetensors and whole modules."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from bndiag.errors import BndiagError, summarize
+from bndiag.formats.pytorch.exported_program import read_exported
+from bndiag.formats.pytorch.inert_pickle import StandIn, read_pickle
+from bndiag.formats.pytorch.layers import extract_layers
+from bndiag.formats.pytorch.shards import shard_files
+from bndiag.formats.pytorch.weights import (
+    Weights,
+    from_module,
+    from_state_dict,
+    is_module,
+    is_tensor,
+    join,
+    sole_attribute,
+    to_array,
+)
+from bndiag.formats.sniff import Kind, damaged, sniff
+from bndiag.graph.model import TRAINING_COUNTERS, Model
+from bndiag.numerics.formats import Array, numpy_dtype
+from bndiag.options.settings import Settings
+from bndiag.records import Skipped
+from bndiag.support.wording import some
+
+_PREFERRED_KEYS = ("", "state_dict", "model_state_dict", "model", "net", "ema")
+_MAX_WRAPPING = 3
+
+
+def load_checkpoint(path: Path, kind: Kind, settings: Settings) -> Model:
+    content = _read(path, kind, settings)
+    entries = dict(_entries(content, "", ordered=kind not in ("safetensors", "json")))
+    key, holder, weights = _choose(path, entries, settings.weights)
+    assumptions: tuple[str, ...] = (f"the weights are the checkpoint's entry {key!r}",) if key else ()
+    others = [other for other, (_, each) in entries.items() if other != key and _has_statistics(each)]
+    others = [other for other in others if not key.startswith(join(other, ""))] if key not in entries else others
+    skipped: tuple[Skipped, ...] = (
+        (Skipped(f"entries {some(others)}", "choose one with --weights", "other-weights"),) if others else ()
+    )
+
+    if settings.factory or (is_module(holder) and not isinstance(holder, StandIn)):
+        from bndiag.formats.pytorch.module import build, load_module
+
+        module, prefix = holder, ""
+        if settings.factory:
+            module, (prefix, *rivals) = build(settings.factory, weights, path)
+            assumptions += (f"the module's keys are those under {prefix!r}",) if prefix else ()
+            skipped += tuple(
+                Skipped(f"the copy under {each!r}", f"choose it with --weights {each[:-1]}", "other-weights")
+                for each in rivals
+            )
+        model = replace(load_module(module, settings, str(path)), key_prefix=prefix)
+    else:
+        try:
+            layers = extract_layers(weights, settings.assume_epsilon)
+        except (ValueError, TypeError, AttributeError, LookupError, ArithmeticError) as error:
+            raise damaged(path, summarize(error)) from error
+        if isinstance(content, Mapping) and "pytorch-lightning_version" in content:
+            prefix = sole_attribute((each.id for each in layers), {k: v.shape for k, v in weights.tensors.items()})
+            layers = tuple(replace(each, name=each.name.removeprefix(prefix)) for each in layers)  # ids stay the file's
+        model = Model(str(path), "pytorch", layers, weights.stored_format, weights=weights.floats)
+        if not settings.static:
+            reason = "a state dict holds no architecture; pass --factory to run it"
+            if weights.modules:
+                reason = "running this file runs its code; pass --trust if you know where it came from"
+            skipped += (Skipped("drift and shares", reason, "not-run"),)
+    assumptions, counters = model.assumptions + assumptions, _counters(content, weights)
+    return replace(model, assumptions=assumptions, skipped=model.skipped + skipped, counters=counters)
+
+
+def _counters(content: Any, weights: Weights) -> dict[str, int]:
+    """Whatever says how far training had come."""
+    found: dict[str, Any] = {key: content.get(key) for key in TRAINING_COUNTERS} if isinstance(content, Mapping) else {}
+    tracked = (value for key, value in weights.tensors.items() if key.endswith("num_batches_tracked"))
+    found["num_batches_tracked"] = next(tracked, None)
+    scalars = {
+        key: to_array(each).item() if is_tensor(each) and not each.shape else each for key, each in found.items()
+    }
+    return {key: each for key, each in scalars.items() if isinstance(each, int)}
+
+
+def stored_weights(path: Path, kind: Kind, entry: str | None, pickled: bytes | None = None) -> Weights:
+    """The weights that `load_checkpoint` would use, as they lie in the file."""
+    is_safetensors = kind == "safetensors"
+    content = read_safetensors(path) if is_safetensors else read_pickle(path, zipped=kind != "pickle", pickled=pickled)
+    entries = dict(_entries(content, "", ordered=not is_safetensors))
+    return _choose(path, entries, entry)[2]
+
+
+def holds_weights(path: Path, kind: Kind) -> bool:
+    content = read_safetensors(path) if kind == "safetensors" else read_pickle(path, zipped=kind == "torch")
+    found = (weights for _, (_, weights) in _entries(content, "", ordered=True))
+    return any(each.modules or _has_statistics(each) or any(".weight" in key for key in each.tensors) for each in found)
+
+
+def _read(path: Path, kind: Kind, settings: Settings) -> object:
+    if (shards := shard_files(path)) != [path]:
+        parts = (_read_one(each, sniff(each), settings) for each in shards)
+        return {key: value for part in parts if isinstance(part, Mapping) for key, value in part.items()}
+    return _read_one(path, kind, settings)
+
+
+def _read_one(path: Path, kind: Kind, settings: Settings) -> object:
+    if kind == "safetensors":
+        return read_safetensors(path)
+    if settings.trust:
+        from bndiag.formats.pytorch.module import load_trusted
+
+        return load_trusted(path, kind)
+    return read_exported(path) if kind == "pt2" else read_pickle(path, zipped=kind != "pickle")
+
+
+def read_safetensors(path: Path) -> dict[str, Array]:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, framework="np") as file:
+            keys = file.keys()
+            if any(file.get_slice(key).get_dtype() == "BF16" for key in keys):
+                numpy_dtype("bfloat16")  # teaches NumPy the name
+            return {key: file.get_tensor(key) for key in keys}
+    except (SafetensorError, TypeError, AttributeError) as error:
+        raise damaged(path, summarize(error)) from error
+
+
+def _entries(content: Any, key: str, *, ordered: bool, depth: int = 0) -> Iterator[tuple[str, tuple[Any, Weights]]]:
+    """Every module and state dict in a checkpoint, with the keys that lead to it."""
+    if isinstance(content, Weights):
+        yield key, (None, content)
+        return
+    if is_module(content):
+        yield key, (content, from_module(content))
+        return
+    if isinstance(content, StandIn):
+        content = content.fields
+    if isinstance(content, list | tuple):
+        content = dict(enumerate(content))
+    if not isinstance(content, Mapping):
+        return
+    if any(isinstance(name, str) and is_tensor(value) for name, value in content.items()):
+        yield key, (content, from_state_dict(content, ordered=ordered))
+    for name, value in content.items() if depth < _MAX_WRAPPING else ():
+        yield from _entries(value, join(key, str(name)), ordered=ordered, depth=depth + 1)
+
+
+def _has_statistics(weights: Weights) -> bool:
+    return any(key.endswith(("running_var", "_variance", "moving_var")) for key in weights.tensors)
+
+
+def _choose(path: Path, entries: dict[str, tuple[Any, Weights]], wanted: str | None) -> tuple[str, Any, Weights]:
+    """The entry or the prefix of keys that the user named, else the likeliest entry: with statistics, and
+    under a usual key. Gives its name, what holds it, and its weights.
+    """
+    if not entries:
+        raise BndiagError(f"{path}: holds no weights; give a state dict, a checkpoint or a module")
+
+    def rank(key: str) -> tuple[bool, bool, int]:
+        weights = entries[key][1]
+        has_weights = bool(weights.modules) or any(name.endswith("weight") for name in weights.tensors)
+        usual = _PREFERRED_KEYS.index(key) if key in _PREFERRED_KEYS else len(_PREFERRED_KEYS)
+        return not _has_statistics(weights), not has_weights, usual
+
+    keys = sorted(entries, key=rank)
+    if wanted is None or wanted in entries:
+        key = keys[0] if wanted is None else wanted
+        return key, *entries[key]
+    for key in keys:
+        prefix = wanted.removeprefix(f"{key}.").rstrip(".")
+        if not entries[key][1].modules and (part := entries[key][1].under(f"{prefix}.")).tensors:
+            return join(key, prefix), None, part
+    choices = some(repr(key) for key in keys)
+    raise BndiagError(f"{path}: has no weights under {wanted!r}; --weights can be {choices}, or a prefix of the keys")

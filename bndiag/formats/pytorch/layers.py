@@ -1,0 +1,134 @@
+"""Extracting the batch-norm layers of PyTorch weights."""
+
+import re
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from bndiag.formats.filters import filter_peaks
+from bndiag.formats.pytorch.weights import ModuleInfo, Weights, join, to_array
+from bndiag.graph.model import Layer, Producer, neutral
+from bndiag.numerics.formats import is_float
+from bndiag.options.settings import DEFAULT_EPSILON
+from bndiag.records import EpsilonSource, Mode
+
+# PyTorch's names, then those that ports from other frameworks keep.
+_KEYS = {
+    "scale": ("weight", "gamma", "scale", "weight_orig"),
+    "bias": ("bias", "beta", "bias_orig"),
+    "mean": ("running_mean", "moving_mean", "_mean"),
+    "variance": ("running_var", "moving_variance", "moving_var", "running_variance", "_variance"),
+}
+_LOOKALIKES = ("InstanceNorm", "EvoNorm")
+
+
+def fallback_epsilon(assume_epsilon: float | None) -> tuple[float, EpsilonSource]:
+    """The epsilon of a layer whose file stores none."""
+    return (DEFAULT_EPSILON, "assumed") if assume_epsilon is None else (assume_epsilon, "option")
+
+
+def parameter_keys(weights: Weights, path: str) -> dict[str, str]:
+    """The state-dict key of each parameter that the module at `path` has."""
+    return {
+        parameter: key
+        for parameter, names in _KEYS.items()
+        for key in (join(path, name) for name in reversed(names))
+        if key in weights.tensors
+    }
+
+
+def extract_layers(weights: Weights, assume_epsilon: float | None) -> tuple[Layer, ...]:
+    """Raises ValueError where a layer's parameters contradict each other."""
+    paths = list(weights.modules or dict.fromkeys(key.rpartition(".")[0] for key in weights.tensors))
+    layers = {path: _layer(weights, path, assume_epsilon) for path in paths if _is_batch_norm(weights, path)}
+    producers = _producers(weights, paths, layers)
+    return tuple(replace(layer, producer=producers.get(path)) for path, layer in layers.items())
+
+
+def _is_batch_norm(weights: Weights, path: str) -> bool:
+    info = weights.modules.get(path, ModuleInfo((), {}))
+    if any(lookalike in name for name in info.classes for lookalike in _LOOKALIKES):
+        return False
+    if {"mean", "variance"} <= parameter_keys(weights, path).keys():
+        return True
+    untracked = info.attributes.get("track_running_stats") is False
+    return untracked and bool(info.attributes.get("num_features"))
+
+
+def _layer(weights: Weights, path: str, assume_epsilon: float | None) -> Layer:
+    info = weights.modules.get(path, ModuleInfo((), {}))
+    kind = info.classes[0] if info.classes else "state dict"
+    keys = parameter_keys(weights, path)
+    found = {parameter: to_array(weights.tensors[key]).flatten() for parameter, key in keys.items()}
+    for parameter, key in keys.items():  # torch.nn.utils.prune keeps a mask beside the original
+        if key.endswith("_orig") and (mask := weights.tensors.get(key[:-4] + "mask")) is not None:
+            found[parameter] *= to_array(mask).flatten()
+    sizes = {value.size for value in found.values()} or {int(info.attributes["num_features"])}
+    if len(sizes) > 1 or 0 in sizes or not all(map(is_float, found.values())):
+        raise ValueError(f"the parameters of batch norm {path} are not float vectors of one length")
+    size, dtype = sizes.pop(), next((value.dtype for value in found.values()), np.dtype(np.float32))
+    vectors: dict[str, Any] = {name: found.get(name, neutral(name, size, dtype)) for name in _KEYS}
+
+    epsilon, epsilon_source = fallback_epsilon(assume_epsilon)
+    stored = info.attributes.get("eps", info.attributes.get("epsilon"))
+    if isinstance(stored, int | float):
+        epsilon, epsilon_source = float(stored), "model"
+    frozen = any("Frozen" in name for name in info.classes)
+    can_train = not frozen and ("momentum" in info.attributes or "num_batches_tracked" in info.attributes)
+    can_train = can_train and join(path, "zero_point") not in weights.tensors  # not once it is quantised
+    mode: Mode = "training" if can_train and info.attributes.get("training") is True else "inference"
+    rank = re.search(r"([123])d", " ".join(info.classes))
+    return Layer(
+        id=path or kind,
+        name=path or kind,
+        kind=kind,
+        epsilon=epsilon,
+        epsilon_source=epsilon_source,
+        mode=mode if "mean" in found else "batch",
+        missing=() if "mean" in found else ("mean", "variance"),
+        rank=int(rank[1]) + 2 if rank else None,
+        frozen=frozen,
+        **vectors,
+    )
+
+
+def _producers(weights: Weights, paths: list[str], layers: dict[str, Layer]) -> dict[str, Producer]:
+    """Pair each layer with the convolution that probably feeds it; weights hold no graph to ask.
+
+    That is the sibling built just before it or, where the file has lost the order, the sibling
+    of the matching name. A role such as "norm1" counts only if it fits everywhere, which rules
+    out the nets that normalise before they convolve.
+    """
+    owners = [path for path in paths if join(path, "weight") in weights.tensors or path in layers]
+    before = dict(zip(owners[1:], owners, strict=False))
+    roles: dict[str, dict[str, Producer | None]] = defaultdict(dict)
+    for path, layer in layers.items():
+        parent, _, role = path.rpartition(".")
+        if weights.ordered:
+            other = before.get(path, path)
+        else:
+            other = join(parent, str(int(role) - 1) if role.isdecimal() else _convolution_role(role))
+        is_sibling = other != path and other.rpartition(".")[0] == parent
+        roles[role][path] = _producer(weights, other, layer) if is_sibling else None
+    return {
+        path: producer
+        for role, found in roles.items()
+        for path, producer in found.items()
+        if producer and (role.isdecimal() or all(found.values()))
+    }
+
+
+def _convolution_role(role: str) -> str:
+    return re.sub("bn|norm", "conv", role.replace("normalization", "convolution"))
+
+
+def _producer(weights: Weights, path: str, layer: Layer) -> Producer | None:
+    tensor = weights.tensors.get(join(path, "weight"))
+    if tensor is None or len(tensor.shape) < 2 or not is_float(weight := to_array(tensor)):
+        return None
+    info = weights.modules.get(path, ModuleInfo((), {}))
+    transposed = any("Transpose" in name for name in info.classes)
+    peaks = filter_peaks(weight, transposed=transposed, groups=info.attributes.get("groups", 1))
+    return Producer(path, peaks, assumed=True) if peaks.size == layer.channel_count else None

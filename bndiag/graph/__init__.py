@@ -1,0 +1,1 @@
+"""A model and its steps, as plain data."""

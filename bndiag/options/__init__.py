@@ -1,0 +1,1 @@
+"""What the user can choose: by flag, by keyword or in the configuration."""

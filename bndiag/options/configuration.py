@@ -1,0 +1,131 @@
+"""`[tool.bndiag]` in pyproject.toml, or bndiag.toml. docs/gate.md describes the keys."""
+
+import tomllib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from bndiag.errors import BndiagError, summarize
+from bndiag.support.wording import decode, suggestion
+
+_NUMBER = (int, float)
+MODEL_KEYS: dict[str, Any] = {
+    "input": (str, list, dict), "ref": str, "actual": str, "map": dict, "image": dict,
+    "shape": (str, list, dict), "seed": int,
+    "batch-size": int, "outputs": (str, list), "device": str, "backend": str, "precision": str,
+    "tolerance": _NUMBER, "assume-epsilon": _NUMBER, "factory": str, "weights": str, "static": bool,
+    "ref-factory": str, "ref-weights": str,
+    "fail-on": str, "strict": bool, "ignore": list, "allow-no-batch-norm": bool,
+}  # fmt: skip
+_TOP_KEYS = MODEL_KEYS | {"model": str, "models": list, "baseline": str}
+_ALIASES = {"reference": "ref", "inputs": "input"}
+_TYPE_NAMES = {str: "a string", list: "a list", dict: "a table", int: "a number", bool: "true or false"}
+
+
+@dataclass(frozen=True)
+class Configuration:
+    """Paths are resolved against the file's folder, and keys are spelt with "-"."""
+
+    path: Path | None = None
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    models: tuple[tuple[Path, Mapping[str, Any]], ...] = ()
+
+    def options_for(self, model: Any) -> list[dict[str, Any]]:
+        """The options of each entry for this model, or else the defaults alone."""
+        is_path = isinstance(model, str | Path)
+        entries = [own for path, own in self.models if is_path and _holds(path, Path(model))] or [{}]
+        return [self.merged(own) for own in entries]
+
+    def merged(self, own: Mapping[str, Any]) -> dict[str, Any]:
+        """An entry's options over the defaults. What is ignored adds up."""
+        return {**self.defaults, **own, "ignore": [*self.defaults.get("ignore", ()), *own.get("ignore", ())]}
+
+
+def _holds(entry: Path, model: Path) -> bool:
+    return model.resolve().is_relative_to(entry.resolve())
+
+
+def find_configuration(path: Path | None = None) -> Configuration:
+    """From `path`, or else the nearest file that has one: here, or above, up to the repository's root."""
+    if path is not None:
+        return _read(path, required=True) or Configuration()
+    folder = Path()
+    for absolute in (Path.cwd(), *Path.cwd().parents):
+        for name in ("bndiag.toml", "pyproject.toml"):
+            if (absolute / name).is_file() and (found := _read(folder / name, required=False)):
+                return found
+        if (absolute / ".git").exists():
+            break
+        folder /= ".."
+    return Configuration()
+
+
+def configured_files(path: Path | None) -> Iterator[Path]:
+    """Every file that the configuration names, none of which a report may replace."""
+    try:
+        configuration = find_configuration(path)
+    except BndiagError:
+        return  # the job itself reports this, in every format
+    pending: list[Any] = [configuration.defaults, *(each for entry in configuration.models for each in entry)]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, Path):
+            yield value
+        elif isinstance(value, dict | list):
+            pending += value.values() if isinstance(value, dict) else value
+
+
+def _read(path: Path, required: bool) -> Configuration | None:
+    try:
+        text = decode(path.read_bytes())
+        if not required and path.name == "pyproject.toml" and "bndiag" not in text:
+            return None  # another tool's mistakes are not ours to refuse
+        content = tomllib.loads(text)
+    except OSError as error:
+        raise BndiagError(f"{path}: cannot be read ({error.strerror})") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        hint = "; write Windows paths with / or in 'single quotes'" if "\\" in text else ""
+        raise BndiagError(f"{path}: not valid TOML ({summarize(error, 100)}){hint}") from None
+    tools = content.get("tool")
+    table = tools.get("bndiag") if isinstance(tools, dict) else None if path.name == "pyproject.toml" else content
+    if table is None:
+        if required:
+            raise BndiagError(f"{path}: has no [tool.bndiag] table")
+        return None
+    defaults = _checked(path, table, _TOP_KEYS)
+    models: list[tuple[Path, Mapping[str, Any]]] = [(defaults.pop("model"), {})] if "model" in defaults else []
+    for entry in defaults.pop("models", ()):
+        own = _checked(
+            path, {"path": entry} if isinstance(entry, str) else entry, MODEL_KEYS | {"path": str, "model": str}
+        )
+        if not (model := own.pop("path", None) or own.pop("model", None)):
+            raise BndiagError(f"{path}: each entry of models needs a path")
+        models.append((model, own))
+    return Configuration(path, defaults, tuple(models))
+
+
+def _checked(path: Path, table: Any, keys: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(table, dict):
+        raise BndiagError(f"{path}: expected a table, not {table!r}")
+    found = {}
+    for written, value in table.items():
+        key = _ALIASES.get(written, written.replace("_", "-"))
+        if key not in keys:
+            raise BndiagError(f"{path}: unknown key {written!r}; {suggestion(key, keys)}")
+        types = keys[key] if isinstance(keys[key], tuple) else (keys[key],)
+        if type(value) not in types:
+            expected = " or ".join(_TYPE_NAMES[each] for each in types if each in _TYPE_NAMES)
+            raise BndiagError(f"{path}: {written} must be {expected}, not {value!r}")
+        found[key] = _resolved(path, value) if key in ("path", "model", "input", "ref", "actual", "baseline") else value
+    return found
+
+
+def _resolved(path: Path, value: Any) -> Any:
+    if isinstance(value, list):
+        return [_resolved(path, each) for each in value]
+    if isinstance(value, dict):
+        return {name: _resolved(path, each) for name, each in value.items()}
+    if not isinstance(value, str):
+        raise BndiagError(f"{path}: expected a path, not {value!r}")
+    return path.parent / value.replace("\\", "/")

@@ -1,0 +1,119 @@
+"""Running the probes on each backend and device, in child processes."""
+
+import json
+import os
+import subprocess
+import sys
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from bndiag.errors import BndiagError, summarize
+from bndiag.options.settings import Settings
+from bndiag.probing.judging import blank, directions
+from bndiag.probing.worker import Job
+from bndiag.records import Probe, Report
+from bndiag.version import __version__
+
+_MOST_CRASHES = 5
+_SECONDS = 600
+_LEAST_COVERAGE = 1 / 16
+"""One float type at ranks 2 to 5 gives nearly three times as much."""
+
+
+def probe_kernels(kernel: str | None, settings: Settings) -> Report:
+    import torch
+
+    from bndiag.runtimes.devices import choose_device, device_name
+
+    if kernel is not None and ":" not in kernel:
+        raise BndiagError(f"--kernel {kernel}: write it as package.module:function")
+    best = choose_device(settings.device)
+    devices = list(dict.fromkeys(["cpu", str(best)] if settings.device == "auto" and not kernel else [str(best)]))
+    backends = [kernel] if kernel else [each for each in ("torch", "onnxruntime") if settings.backend in ("auto", each)]
+    jobs = [Job(backend, device) for backend in backends for device in devices]
+    jobs += [replace(each, cudnn=False) for each in jobs if each.backend == "torch" and each.device != "cpu"]
+    jobs += [replace(each, flush=True) for each in jobs if each.device == "cpu" and not kernel]
+    probes: list[Probe] = []
+    # One job at a time on a GPU, since one of the probes is timed.
+    with ThreadPoolExecutor(os.cpu_count()) as cpus, ThreadPoolExecutor(1) as gpu:
+        for done, future in enumerate([(cpus if each.device == "cpu" else gpu).submit(_run, each) for each in jobs]):
+            settings.progress("backends", done, len(jobs))
+            probes += future.result()
+    for backend in backends if settings.device != "auto" or kernel else ():
+        probes += _check_coverage([each for each in probes if each.backend == backend], required=bool(kernel))
+    if settings.device == "auto" and best.type == "cpu" and not kernel:
+        absent = (Probe(name="matrix", backend=each, device="cuda", status="skipped") for each in backends)
+        probes += [replace(each, note="there is no working CUDA GPU") for each in absent]
+    versions = {"bndiag": __version__, "torch": str(torch.__version__)}
+    if "onnxruntime" in backends:
+        import onnxruntime
+
+        versions["onnxruntime"] = onnxruntime.__version__
+    if name := device_name(best):
+        versions |= {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version()), "gpu": name}
+    return probe_report(probes, versions)
+
+
+def _check_coverage(probes: list[Probe], required: bool) -> list[Probe]:
+    """A runtime that was asked for must run something, and a user's kernel enough to mean something."""
+    forward = [each for each in probes if each.direction == "forward"]
+    ran, first = sum(each.status in ("pass", "fail") for each in forward), forward[0]
+    if not any(each.error is not None for each in forward):
+        reasons = Counter(each.note for each in forward)
+        raise BndiagError(
+            f"no probe could be run with {first.backend} on {first.device} ({reasons.most_common(1)[0][0]})"
+        )
+    if not required or ran >= _LEAST_COVERAGE * len(forward):
+        return []
+    note = f"it ran only {ran} of {len(forward)} cases, too few to vouch for it; test those with --export and --check"
+    return [Probe(name="coverage", backend=first.backend, device=first.device, status="fail", note=note)]
+
+
+def probe_report(probes: list[Probe], versions: dict[str, str]) -> Report:
+    if not any(each.status in ("pass", "fail") and each.error is not None for each in probes):
+        reason = next((each.note for each in probes if each.note), "no results")
+        raise BndiagError(f"no probe could be run ({reason})")
+    return Report(command="probe", probes=tuple(probes), versions=versions)
+
+
+def _run(job: Job) -> list[Probe]:
+    """After a crash, that case has failed, and a new process goes on with the next."""
+    cases, probes, crashes = job.cases(), list[Probe](), 0
+    while job.first < len(cases):
+        finished, problem = _child(job)
+        probes += [Probe(**each) for line in finished for each in line]
+        if (stopped := job.first + len(finished)) == len(cases):
+            break
+        crashes += 1
+        left = cases[stopped : None if crashes == _MOST_CRASHES else stopped + 1]
+        for index, case in enumerate(left):
+            outcome = {"note": "the kernel crashed too often"} if index else {"status": "fail", "note": problem}
+            probes += [replace(blank(case, job.label, job.device, each), **outcome) for each in directions(case)]  # type: ignore[arg-type]
+        job = replace(job, first=stopped + len(left))
+    return probes
+
+
+def _child(job: Job) -> tuple[list[list[dict]], str]:
+    """The probes of each case that it finished, and how it ended."""
+    paths = [str(Path(__file__).parents[2]), *filter(None, sys.path)]
+    command = [sys.executable, "-P", "-m", "bndiag.probing.worker", json.dumps(asdict(job))]
+    try:
+        child = subprocess.run(
+            command,
+            capture_output=True,
+            stdin=subprocess.DEVNULL,
+            timeout=_SECONDS,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)},
+        )
+    except subprocess.TimeoutExpired as late:
+        output, problem = late.stdout or b"", f"it gave no answer in {_SECONDS} seconds"
+    else:
+        last_words = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        ending = f"signal {-child.returncode}" if child.returncode < 0 else f"status {child.returncode}"
+        output, problem = child.stdout, summarize(Exception(f"it crashed with {ending} {last_words}"), 160)
+    lines = [json.loads(line) for line in output.splitlines()]
+    if lines and isinstance(lines[-1], str):
+        raise BndiagError(lines[-1])
+    return lines, problem

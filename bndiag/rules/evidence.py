@@ -1,0 +1,199 @@
+"""What the analysis measured, in the form that the rules read. No tensors, graphs or modules."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from bndiag.graph.model import Layer
+from bndiag.numerics.batch_norm import Parameters
+from bndiag.numerics.formats import Array, FloatFormat, format_of
+from bndiag.records import Compared, Coverage, Drift, Finding, Run, Skipped, StepResult, Substitution
+
+ALL_OUTPUTS = "the outputs"
+"""Stands for every output in `Measurements.not_compared`, where the model did not run."""
+
+
+def relative(squared_error: float, squared_size: float) -> float:
+    """The relative L2 error; 0 where there is no error, even against a tensor of zeros."""
+    if squared_error == 0 or math.isnan(squared_error):
+        return squared_error
+    return math.sqrt(float(squared_error) / float(squared_size)) if squared_size else math.inf
+
+
+def shares_are_whole(total: float | None) -> bool:
+    """Whether shares that sum to this account for the drift well enough to name its cause."""
+    return total is not None and abs(total - 1) <= 0.2
+
+
+@dataclass(frozen=True, eq=False)
+class Residuals:
+    """A layer's output against exact arithmetic on the same input. Each array has an entry per channel."""
+
+    squared_error: Array
+    squared_size: Array
+    max_abs_error: Array
+    error_ulps: Array
+    term_ulps: Array
+
+    def __add__(self, other: "Residuals") -> "Residuals":
+        return Residuals(
+            self.squared_error + other.squared_error,
+            self.squared_size + other.squared_size,
+            np.maximum(self.max_abs_error, other.max_abs_error),
+            np.maximum(self.error_ulps, other.error_ulps),
+            np.maximum(self.term_ulps, other.term_ulps),
+        )
+
+    @property
+    def relative_error(self) -> float:
+        return relative(float(self.squared_error.sum()), float(self.squared_size.sum()))
+
+    @property
+    def worst_channel(self) -> int:
+        return int(self.squared_error.argmax())
+
+
+@dataclass(frozen=True)
+class Recomputed:
+    """`residuals` are those of the run itself or, on drawn inputs, of the worse layout.
+
+    `layouts` holds the kernel's name and its residuals for each layout.
+    """
+
+    input_source: Literal["run", "statistics"]
+    residuals: Residuals
+    layouts: Mapping[str, tuple[str, Residuals]]
+    elements: int
+    mpmath_checked: int
+
+
+@dataclass(frozen=True, eq=False)
+class Moments:
+    """The mean and the biased variance that a layer saw in each channel, over `count` values."""
+
+    count: int
+    mean: Array
+    variance: Array
+
+    def __add__(self, other: "Moments") -> "Moments":
+        weight, gap = other.count / (self.count + other.count), other.mean - self.mean
+        variance = (1 - weight) * self.variance + weight * other.variance + weight * (1 - weight) * gap**2
+        return Moments(self.count + other.count, self.mean + weight * gap, variance)
+
+
+@dataclass(frozen=True)
+class NonFinite:
+    """The layer or step that made a NaN or Inf. It is an `overflow` if its exact result is finite."""
+
+    part: str
+    op: str
+    count: int
+    overflow: bool
+    exact_peak: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Difference:
+    """One way in which a reference, or another runtime's dump, departs from the model's exact run.
+
+    `rule` is the rule that reports it, and `cause` what was fitted; `how` says that in words, and
+    `value` is the fitted number, which `rival` fits as well. `parts` are the layers or steps, and
+    `everywhere` says that they are all the layers. `residual` is the local departure and `leftover`
+    what the cause leaves of it. `effect` is the drift that it causes alone. `edits` is for the repair,
+    and opaque to the rules.
+    """
+
+    rule: str
+    cause: str
+    side: Literal["reference", "actual"]
+    parts: tuple[str, ...] = ()
+    everywhere: bool = False
+    how: str = ""
+    value: float | None = None
+    rival: float | None = None
+    channels: tuple[int, ...] = ()
+    residual: float | None = None
+    leftover: float | None = None
+    effect: float | None = None
+    share: float | None = None
+    edits: Mapping[str, object] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Measurements:
+    """A part is a layer, by its id, or a step outside all layers, by its name.
+
+    `parts` is in running order. `paths` lists the parts from each layer to the output, `suspects`
+    the parts that round worse than usual and matter to the drift, and `peaks` the largest finite
+    absolute value that each part gave. `seen` is known only on the user's inputs; `seen_renormalized`
+    is the same with every layer using its batch's statistics. `residuals` holds each part's own
+    departure from a reference. `not_compared` gives the reason for each output that could not be judged.
+    """
+
+    layers: Sequence[Layer]
+    run: Run
+    recomputed: Mapping[str, Recomputed] = field(default_factory=dict)
+    parts: Mapping[str, StepResult] = field(default_factory=dict)
+    paths: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    drift: Drift | None = None
+    suspects: Sequence[str] = ()
+    non_finite: NonFinite | None = None
+    peaks: Mapping[str, float] = field(default_factory=dict)
+    seen: Mapping[str, Moments] = field(default_factory=dict)
+    seen_renormalized: Mapping[str, Moments] = field(default_factory=dict)
+    skipped: Sequence[Skipped] = ()
+    residuals: Mapping[str, float] = field(default_factory=dict)
+    compared: Compared = "statistics"
+    not_compared: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def coverage(self) -> Coverage:
+        outputs = self.drift.outputs if self.drift else ()
+        different = tuple(each.name for each in outputs if each.differs(self.run.tolerance))
+        same = tuple(each.name for each in outputs if each.name not in (*different, *self.not_compared))
+        unknown = {name: reason for name, reason in self.not_compared.items() if name not in different}
+        return Coverage(compared=self.compared, same=same, different=different, not_compared=unknown)
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What a rule is given. `earlier` holds the findings of the rules listed before it.
+
+    `converted_to` is the format that the chosen precision puts the weights in, if not their own.
+    In a comparison, `corrected_drift` is what is left once every difference is corrected.
+    """
+
+    framework: str
+    converted_to: FloatFormat | None
+    measured: Measurements
+    earlier: Sequence[Finding] = ()
+    corrected_drift: float | None = None
+
+    @property
+    def layers(self) -> Sequence[Layer]:
+        return self.measured.layers
+
+    def stored(self) -> Iterator[tuple[Layer, Parameters]]:
+        """The layers whose parameters are all in the file."""
+        return ((layer, layer.parameters) for layer in self.layers if not layer.missing)
+
+    def format_of(self, layer: Layer) -> FloatFormat:
+        """The format in which the run holds this layer's parameters."""
+        return self.converted_to or format_of(layer.variance.dtype)
+
+    @property
+    def over_tolerance(self) -> bool:
+        drift = self.measured.drift
+        return drift is not None and drift.differs(self.measured.run.tolerance)
+
+    def confirmation(self, part: str) -> Substitution | None:
+        """The substitution that showed this part to cause the drift, if one did."""
+        drift = self.measured.drift
+        return next((s for s in drift.substitutions if s.confirmed and part in s.layers), None) if drift else None
+
+    def has_error(self, part: str | None = None) -> bool:
+        """Whether an earlier rule found an error, at this part or anywhere."""
+        return any(each.severity == "error" and part in (None, each.layer) for each in self.earlier)

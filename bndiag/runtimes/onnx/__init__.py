@@ -1,0 +1,1 @@
+"""ONNX models as programs, and their operators in torch."""

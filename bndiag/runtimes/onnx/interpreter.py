@@ -1,0 +1,191 @@
+"""Running ONNX nodes with torch."""
+
+from collections import ChainMap
+from collections.abc import Mapping, MutableMapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+
+from bndiag.errors import CannotRun, StepFailed, Unsupported, summarize
+from bndiag.formats.onnx.constants import constant_array, sparse_array, tensor_array
+from bndiag.formats.onnx.file import OnnxSource
+from bndiag.formats.onnx.graphs import STANDARD_DOMAINS, attributes, is_op, reads
+from bndiag.formats.pytorch.module import has_torch_dtype, to_tensor
+from bndiag.numerics.formats import FP16, Array
+from bndiag.runtimes.devices import round_to_tf32
+from bndiag.runtimes.onnx.operators import NEWEST_OPSET, Context, find_operator
+from bndiag.runtimes.onnxruntime.node import NodeRuntime, picks_neighbours
+from bndiag.runtimes.program import Value, cast_floats, is_float
+
+CONVOLUTIONS = ("Conv", "ConvTranspose")
+MATRIX_PRODUCTS = ("Gemm", "MatMul", "Einsum")
+# Their later inputs say how to compute and are no data, so converters leave them in float32.
+_WITH_SETTINGS = ("Resize", "Upsample", "QuantizeLinear", "DequantizeLinear")
+_SMALL_WEIGHT = 10_000
+
+
+def uncovered(node: onnx.NodeProto, opset: int) -> str | None:
+    """Why there is no function for this node, if there is none."""
+    if node.domain not in STANDARD_DOMAINS:
+        return f"{node.domain}.{node.op_type} is not a standard operator"
+    if node.op_type != "Constant" and find_operator(node.op_type, opset) is None:
+        return f"{node.op_type} (opset {opset}) has no differentiable float64 version in bndiag"
+    if opset > NEWEST_OPSET and onnx.defs.get_schema(node.op_type, opset).since_version > NEWEST_OPSET:
+        return f"{node.op_type} changed after opset {NEWEST_OPSET}, the newest that bndiag knows"
+    return None
+
+
+def _as_converted(value: Value, floats: torch.dtype | None) -> Value:
+    """An operand in the run's type. For fp16, converters keep a finite, non-zero constant so by clamping it."""
+    if floats == torch.float16 and is_float(value) and value.itemsize > 2:
+        clamped = value.abs().clamp(FP16.smallest_subnormal, FP16.largest).copysign(value)
+        value = torch.where(value.isfinite() & (value != 0), clamped, value)
+    return cast_floats(value, floats)
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    """`floats` and `exact` are as in `Context`. `simulate_tf32` rounds the operands of products.
+
+    `runtime` takes the nodes that torch cannot run.
+    """
+
+    source: OnnxSource
+    device: torch.device
+    floats: torch.dtype | None = None
+    exact: bool = False
+    simulate_tf32: bool = False
+    runtime: NodeRuntime | None = None
+
+    def tensor(self, array: Array) -> torch.Tensor:
+        """The array on the device, in its own dtype."""
+        if not has_torch_dtype(array):
+            raise Unsupported(f"the type {array.dtype.name} is not covered")
+        return to_tensor(array, share=True).to(self.device)
+
+    def initializers(self, graph: onnx.GraphProto) -> dict[str, Any]:
+        """A function that reads it, for each initializer."""
+        folder = self.source.folder
+        dense = {each.name: partial(tensor_array, each, folder) for each in graph.initializer}
+        return dense | {each.values.name: partial(sparse_array, each, folder) for each in graph.sparse_initializer}
+
+    def node(self, node: onnx.NodeProto, inputs: Sequence[Value]) -> list[Value]:
+        """`inputs` are the values of `reads(node)`. Returns one value per named output that it computes.
+
+        Raises `Unsupported` for what neither the operator's function nor the runtime can do.
+        """
+        values = dict(zip(reads(node), inputs, strict=True))
+        try:
+            return self._in_torch(node, values)
+        except Unsupported as reason:
+            # A kernel that fails in the actual run is a finding about that device, so nothing stands in for it.
+            if self.runtime and (self.exact or not isinstance(reason, StepFailed)):
+                with suppress(CannotRun):
+                    return self._in_runtime(self.runtime, node, values)
+            raise
+
+    def _in_runtime(self, runtime: NodeRuntime, node: onnx.NodeProto, values: Mapping[str, Value]) -> list[Value]:
+        floats = self.floats or next((each.dtype for each in values.values() if is_float(each)), None)
+        return [cast_floats(each.to(self.device), floats) for each in runtime.run(node, values)]
+
+    def _in_torch(self, node: onnx.NodeProto, values: Mapping[str, Value]) -> list[Value]:
+        if reason := uncovered(node, self.source.opset):
+            raise Unsupported(reason)
+        if is_op(node, "Constant"):
+            return [self.tensor(constant_array(node, self.source.folder))]
+        for array in (each for each in values.values() if isinstance(each, np.ndarray)):
+            raise Unsupported(f"the type {array.dtype.name} is not covered")
+        try:
+            results = self._apply(node, values)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, TypeError, ValueError, LookupError, ArithmeticError) as error:
+            raise StepFailed(f"{node.op_type} failed in torch: {summarize(error, 160)}") from error
+        return [cast_floats(result, self.floats) for name, result in zip(node.output, results, strict=False) if name]
+
+    def _apply(self, node: onnx.NodeProto, values: Mapping[str, Value]) -> tuple[Value, ...]:
+        operator = find_operator(node.op_type, self.source.opset)
+        assert operator is not None
+        inputs: list[Value] = [values[name] if name else None for name in node.input]
+        data = 1 if node.op_type in _WITH_SETTINGS and not self.exact else len(inputs)
+        inputs[:data] = [_as_converted(each, self.floats) for each in inputs[:data]]
+        if self.runtime and picks_neighbours(node):
+            with suppress(CannotRun):
+                return (self.runtime.resize(node, {**values, node.input[0]: inputs[0]}),)
+        if self.simulate_tf32 and node.op_type in CONVOLUTIONS + MATRIX_PRODUCTS:
+            inputs[:2] = [round_to_tf32(each) for each in inputs[:2]]
+        options = {name: self._attribute(value, values) for name, value in attributes(node).items()}
+        if operator.needs_context:
+            options["context"] = Context(self.device, self.floats, self.exact, len(node.output))
+        try:
+            results = operator.function(*inputs, **options)
+        except NotImplementedError:
+            narrow = next((each.dtype for each in inputs if is_float(each) and each.itemsize == 2), None)
+            if narrow is None:
+                raise
+            # torch lacks this half-precision kernel; those that it has compute in float32 too.
+            wide = replace(self, floats=torch.float32)._apply(
+                node, {k: cast_floats(v, narrow) for k, v in values.items()}
+            )
+            return tuple(cast_floats(list(wide), narrow))
+        return results if isinstance(results, tuple) else (results,)
+
+    def _attribute(self, value: Any, outer: Mapping[str, Value]) -> Any:
+        if isinstance(value, bytes):
+            return value.decode()
+        if isinstance(value, list):
+            return [self._attribute(each, outer) for each in value]
+        if isinstance(value, onnx.TensorProto):
+            return self.tensor(tensor_array(value, self.source.folder))
+        if isinstance(value, onnx.GraphProto):
+            weights = {name: self.tensor(read()) for name, read in self.initializers(value).items()}
+            return partial(self._subgraph, value, {**outer, **weights})
+        return value
+
+    def _subgraph(self, graph: onnx.GraphProto, outer: dict[str, Value], *inputs: Value) -> tuple[Value, ...]:
+        own = {declared.name: value for declared, value in zip(graph.input, inputs, strict=False)}
+        values: MutableMapping[str, Value] = ChainMap(own, outer)
+        for node in graph.node:
+            results = self.node(node, [values[name] for name in reads(node)])
+            values.update(zip(filter(None, node.output), results, strict=False))
+        return tuple(values[output.name] for output in graph.output)
+
+
+class Constants:
+    """The values of the main graph that do not depend on its inputs, each computed on first use.
+
+    A cast of a constant rounds even in the exact run, since it defines the weight. On a CPU, a large
+    weight is kept from its second use on, so a model that runs once is never in memory whole.
+    """
+
+    def __init__(self, interpreter: Interpreter) -> None:
+        graph = interpreter.source.proto.graph
+        self._interpreter = interpreter
+        self._readers = interpreter.initializers(graph)
+        self._producers = {name: node for node in graph.node for name in node.output}
+        self._values: dict[str, Value] = {}
+        self._used: set[str] = set()
+
+    def __getitem__(self, name: str) -> Value:
+        if name in self._values:
+            return self._values[name]
+        interpreter = self._interpreter
+        if name in self._readers:
+            if not has_torch_dtype(array := self._readers[name]()):
+                return array  # for the runtime
+            found = {name: interpreter.tensor(array)}
+            if name not in self._used and found[name].numel() > _SMALL_WEIGHT and not found[name].is_cuda:
+                self._used.add(name)
+                return cast_floats(found[name], interpreter.floats)
+        else:
+            node = self._producers[name]
+            evaluator = replace(interpreter, floats=None) if is_op(node, "Cast") else interpreter
+            results = evaluator.node(node, [self[each] for each in reads(node)])
+            found = dict(zip(filter(None, node.output), results, strict=False))
+        self._values.update({key: cast_floats(value, interpreter.floats) for key, value in found.items()})
+        return self._values[name]

@@ -1,0 +1,19 @@
+"""The ONNX operators in torch, one function each. Importing a module registers its operators."""
+
+from bndiag.runtimes.onnx.operators import (  # noqa: F401
+    activations,
+    arithmetic,
+    control_flow,
+    convolution,
+    indexing,
+    normalization,
+    quantization,
+    recurrent,
+    reductions,
+    resampling,
+    shapes,
+    spectral,
+)
+from bndiag.runtimes.onnx.operators.registry import NEWEST_OPSET, OPERATORS, Context, find_operator
+
+__all__ = ["NEWEST_OPSET", "OPERATORS", "Context", "find_operator"]

@@ -1,0 +1,188 @@
+"""ONNX models as programs. The exact run is always torch's; the actual run is an `Engine`'s."""
+
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
+from typing import Protocol
+
+import onnx
+import torch
+from torch import Tensor
+
+from bndiag.errors import CannotRun, StepFailed, Unsupported
+from bndiag.formats.onnx.file import OnnxSource
+from bndiag.formats.onnx.graphs import STANDARD_DOMAINS, is_op, reads
+from bndiag.graph.model import Model
+from bndiag.numerics.formats import Array
+from bndiag.runtimes.devices import CPU, tf32, torch_dtype
+from bndiag.runtimes.onnx.interpreter import CONVOLUTIONS, MATRIX_PRODUCTS, Constants, Interpreter
+from bndiag.runtimes.onnxruntime.node import NodeRuntime
+from bndiag.runtimes.program import Program, Role, Runner, Site, Step, Target, Value, cast_floats
+
+_VIEWS = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Cast", "Dropout")
+_ROLES: dict[str, Role] = {
+    "BatchNormalization": "batch norm",
+    "Sigmoid": "sigmoid",
+    "Concat": "join",
+    "Softmax": "softmax",
+    **dict.fromkeys(CONVOLUTIONS, "convolution"),
+    **dict.fromkeys(MATRIX_PRODUCTS, "matrix product"),
+    **dict.fromkeys(_VIEWS, "view"),
+    **dict.fromkeys(("Round", "Floor", "Ceil", "Sign"), "rounding"),
+    **dict.fromkeys(("TopK", "ArgMax", "ArgMin", "NonMaxSuppression"), "ranking"),
+}
+
+
+class Engine(Protocol):
+    """Makes the actual runs of one model."""
+
+    def run(
+        self, inputs: Mapping[str, Tensor], keep: Collection[str], replace: Mapping[str, Tensor], optimize: bool
+    ) -> dict[str, Value]: ...
+
+    def rest(self) -> None: ...
+
+
+def graph_steps(graph: onnx.GraphProto, input_names: Collection[str]) -> list[Step]:
+    """The nodes that depend on the inputs. Those that depend on their shapes alone are `given`."""
+    data, shaped, steps = set(input_names), set[str](), []
+    for node in graph.node:
+        inputs, outputs = tuple(reads(node)), tuple(filter(None, node.output))
+        random = node.op_type.startswith("Random")
+        if data.isdisjoint(inputs) and shaped.isdisjoint(inputs) and not random:
+            continue
+        given = is_op(node, "Shape", "Size") or data.isdisjoint(inputs) or random
+        (shaped if given else data).update(outputs)
+        role = _ROLES.get(node.op_type, "other") if node.domain in STANDARD_DOMAINS else "other"
+        steps.append(Step(node.name, node.op_type, inputs, outputs, role, given))
+    return steps
+
+
+def _site(step: Step) -> Site:
+    x, scale, bias, *statistics = step.inputs
+    training = len(step.outputs) > 1
+    return Site(step.name, (step.name,), x, step.outputs[0], (scale, bias, *(("", "") if training else statistics)))
+
+
+class TorchEngine:
+    """Runs the graph node by node on torch's kernels."""
+
+    def __init__(self, source: OnnxSource, steps: Sequence[Step], target: Target, runtime: NodeRuntime) -> None:
+        self._source, self._steps, self._target = source, steps, target
+        self._onnxruntime: Engine | None = None
+        self._nodes = {node.name: node for node in source.proto.graph.node}
+        floats = torch_dtype(target.precision) if target.converted else None
+        self._as_stored = Interpreter(source, target.device, runtime=runtime)
+        self._converted = Interpreter(source, target.device, floats, simulate_tf32=target.simulated, runtime=runtime)
+        self._constants = Constants(self._as_stored)
+        self._variables = {name for step in steps for name in step.outputs}
+
+    def rest(self) -> None:
+        self._constants, self._onnxruntime = Constants(self._as_stored), None
+
+    def _deployed(self, inputs: Mapping[str, Tensor], keep: Collection[str]) -> dict[str, Value]:
+        """torch optimises nothing. But where it only stands in, onnxruntime must take the file too."""
+        target = self._target
+        if not target.stands_in or (target.precision == "bf16" and not target.converted):
+            return {}
+        from bndiag.runtimes.onnxruntime.engine import OrtEngine
+
+        as_stored = dataclasses.replace(target, backend="onnxruntime", converted=False)
+        self._onnxruntime = self._onnxruntime or OrtEngine(self._source, as_stored)
+        results = self._onnxruntime.run(inputs, keep, {}, optimize=True)
+        return {} if target.converted or target.simulated else results
+
+    def run(
+        self, inputs: Mapping[str, Tensor], keep: Collection[str], replace: Mapping[str, Tensor], optimize: bool
+    ) -> dict[str, Value]:
+        if optimize:
+            return self._deployed(inputs, keep)
+        device = self._target.device
+        values = {name: cast_floats(value.to(device), self._converted.floats) for name, value in inputs.items()}
+        with torch.no_grad(), tf32(self._target.precision == "tf32"):
+            for step in self._steps:
+                if any(name in self._variables and name not in values for name in step.inputs):
+                    continue
+                try:
+                    operands = [values[name] if name in values else self._constants[name] for name in step.inputs]
+                    interpreter = self._as_stored if step.given else self._converted
+                    results = interpreter.node(self._nodes[step.name], operands)
+                except StepFailed as error:
+                    raise CannotRun(f"at {step.name}, {error}") from error
+                except Unsupported:
+                    continue  # the exact run stops here too, and says why
+                values.update(zip(step.outputs, results, strict=False))
+                values.update({name: replace[name].to(device) for name in step.outputs if name in replace})
+        return values
+
+
+class OnnxRunner(Runner):
+    def __init__(self, model: Model, target: Target) -> None:
+        source: OnnxSource = model.source
+        graph = source.proto.graph
+        self.target, self.layers = target, model.layers
+        self.outputs = {value.name: value.name for value in graph.output}
+        self.steps = graph_steps(graph, [spec.name for spec in model.inputs])
+        self.nodes = {node.name: node for node in graph.node}
+        self.sites = [_site(step) for step in self.steps if step.role == "batch norm" and not step.given]
+        self.runtime = NodeRuntime(source, target.device if target.backend == "onnxruntime" else CPU)
+        self.in_runtime: set[str] = set()
+        self.interpreter = Interpreter(source, target.exact_device, torch.float64, exact=True, runtime=self.runtime)
+        self.constants = Constants(self.interpreter)
+        self._inputs: dict[str, Tensor] = {}
+        self._results: dict[tuple[frozenset[str], bool], dict[str, Value]] = {}
+        self.engine: Engine
+        if target.backend == "torch":
+            self.engine = TorchEngine(source, self.steps, target, self.runtime)
+        else:
+            from bndiag.runtimes.onnxruntime.engine import OrtEngine
+
+            self.engine = engine = OrtEngine(source, target)
+            self.target = engine.prepare(self.steps)
+
+    def rest(self) -> None:
+        self.engine.rest()
+
+    def run(self, inputs: Mapping[str, Tensor], keep: Collection[str], optimize: bool) -> dict[str, Value]:
+        """The latest batch's results are kept, since the scan after a comparison asks for them again."""
+        if inputs.keys() != self._inputs.keys() or not all(torch.equal(inputs[k], self._inputs[k]) for k in inputs):
+            self._inputs, self._results = {name: each.clone() for name, each in inputs.items()}, {}
+        if (key := (frozenset(keep), optimize)) not in self._results:
+            self._results[key] = self.engine.run(inputs, keep, {}, optimize)
+        return dict(self._results[key])
+
+    def bind(self, batch: Mapping[str, Array]) -> Program:
+        try:
+            return OnnxProgram(self, {name: self.interpreter.tensor(array) for name, array in batch.items()})
+        except Unsupported as error:
+            raise CannotRun(f"an input cannot be made: {error}") from error
+
+
+class OnnxProgram(Program):
+    def __init__(self, runner: OnnxRunner, inputs: Mapping[str, Tensor]) -> None:
+        self._runner = runner
+        self.steps, self.sites, self.layers, self.inputs = runner.steps, runner.sites, runner.layers, inputs
+        self.outputs, self.in_runtime = runner.outputs, runner.in_runtime
+
+    def run(self, keep: Collection[str] | None = None, replace: Mapping[str, Tensor] | None = None) -> dict[str, Value]:
+        if keep is None:
+            keep = [name for step in self.steps for name in step.outputs]
+            if not replace:
+                return self._runner.run(self.inputs, keep, optimize=False)
+        return self._runner.engine.run(self.inputs, keep, replace or {}, optimize=False)
+
+    def deployed(self, keep: Collection[str]) -> dict[str, Value]:
+        """Asking for an inner tensor changes what is fused, so the outputs come from a run of their own."""
+        outputs = self._runner.run(self.inputs, self.outputs.values(), optimize=True)
+        if not outputs or self.outputs.keys() >= set(keep):
+            return outputs
+        return self._runner.run(self.inputs, keep, optimize=True) | outputs
+
+    def constant(self, name: str) -> Value:
+        return self._runner.constants[name]
+
+    def exact(self, step: Step, inputs: Sequence[Value]) -> Sequence[Value]:
+        runner, runs_before = self._runner, self._runner.runtime.runs
+        results = runner.interpreter.node(runner.nodes[step.name], inputs)
+        if runner.runtime.runs > runs_before:
+            runner.in_runtime.add(step.name)
+        return results

@@ -1,0 +1,1 @@
+"""Running models and single nodes in onnxruntime."""

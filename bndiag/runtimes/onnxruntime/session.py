@@ -1,0 +1,132 @@
+"""onnxruntime sessions that run where they were asked to, or not at all."""
+
+import contextlib
+import io
+import math
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import onnxruntime
+import torch  # loaded first, so that onnxruntime finds the CUDA libraries that came with it
+
+from bndiag.errors import CannotRun, summarize
+from bndiag.formats.pytorch.weights import to_array
+from bndiag.numerics.formats import Array
+from bndiag.runtimes.onnxruntime.installation import onnxruntime_clash
+
+CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
+_TYPESTRS = {
+    "tensor(float)": "<f4", "tensor(float16)": "<f2", "tensor(double)": "<f8", "tensor(int64)": "<i8",
+    "tensor(int32)": "<i4", "tensor(int8)": "|i1", "tensor(uint8)": "|u1", "tensor(bool)": "|b1",
+}  # fmt: skip
+_FATAL_ONLY = 4  # errors reach us as exceptions; logged too, they would clutter the terminal
+
+
+@contextlib.contextmanager
+def _failures() -> Iterator[None]:
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):  # it prints advice when a provider fails
+            yield
+    except CannotRun:
+        raise
+    except Exception as error:  # onnxruntime's errors have no common base
+        if re.search("BFCArena.*Failed to allocate|out of memory|STATUS_ALLOC_FAILED", str(error), re.DOTALL):
+            raise torch.OutOfMemoryError("onnxruntime is out of memory") from error
+        text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(cc|h):\d+ .*?\)( const)? ", "", str(error))
+        text = text.rpartition("Status Message: ")[2].rpartition(" was false. ")[2] or text
+        raise CannotRun(f"onnxruntime: {summarize(Exception(text))}") from error
+
+
+class Session:
+    """`placement` lists the provider, domain and operator of each node as it was assigned.
+
+    With `tf32` None, onnxruntime's default holds. External data is read from `weights`, or else from `folder`.
+    """
+
+    def __init__(
+        self,
+        model: bytes | Path,
+        device: torch.device,
+        *,
+        optimize: bool = False,
+        tf32: bool | None = False,
+        flush_subnormals: bool = False,
+        channels_last: bool = False,
+        folder: Path | None = None,
+        weights: Mapping[str, Array] | None = None,
+    ) -> None:
+        self._device, on_gpu = device, device.type == "cuda"
+        if on_gpu and CUDA not in onnxruntime.get_available_providers():
+            advice = onnxruntime_clash() or "install onnxruntime-gpu in its place"
+            raise CannotRun(f"this onnxruntime has no CUDA provider; {advice}")
+        onnxruntime.set_default_logger_severity(_FATAL_ONLY)
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = _FATAL_ONLY
+        if not optimize:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.enable_cpu_mem_arena = False  # an arena would keep every traced tensor's memory for good
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # torch needs the cores next
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", str(int(on_gpu)))
+        if folder is not None:
+            options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
+        if weights:  # the session copies them as it starts
+            values = [onnxruntime.OrtValue.ortvalue_from_numpy(each) for each in weights.values()]
+            options.add_external_initializers(list(weights), values)
+        cuda: dict[str, object] = {"device_id": device.index, "prefer_nhwc": int(channels_last)}
+        cuda["arena_extend_strategy"] = "kSameAsRequested"  # by default it doubles, and leaves torch no room
+        cuda |= {} if tf32 is None else {"use_tf32": int(tf32)}
+        if flush_subnormals:
+            options.add_session_config_entry("session.set_denormal_as_zero", "1")
+        providers = [(CUDA, cuda), CPU] if on_gpu else [CPU]
+        with _failures():
+            self._session = onnxruntime.InferenceSession(model, options, providers, enable_fallback=0)
+        self.placement: list[tuple[str, str, str]] = []
+        if on_gpu:
+            if CUDA not in self._session.get_providers():
+                raise CannotRun("onnxruntime could not start its CUDA provider; check its CUDA and cuDNN versions")
+            self.placement = [
+                (part.ep_name, node.domain, node.op_type)
+                for part in self._session.get_provider_graph_assignment_info()
+                for node in part.get_nodes()
+            ]
+            if not any(provider == CUDA for provider, _, _ in self.placement):
+                raise CannotRun("onnxruntime has no CUDA kernel for any node, and would run them on the CPU")
+
+    def run(self, feeds: Mapping[str, Array]) -> dict[str, Any]:
+        names = [output.name for output in self._session.get_outputs()]
+        with _failures():
+            return dict(zip(names, self._session.run(names, dict(feeds)), strict=True))
+
+    def run_tensors(self, feeds: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+        """On a GPU, inputs and outputs stay there, if torch has a type for each output. Else arrays come back."""
+        outputs = {each.name: _TYPESTRS.get(each.type) for each in self._session.get_outputs()}
+        if self._device.type != "cuda" or not all(outputs.values()):
+            return self.run({name: to_array(each.contiguous()) for name, each in feeds.items()})
+        feeds = {name: each.to(self._device).contiguous() for name, each in feeds.items()}
+        torch.cuda.synchronize(self._device)  # onnxruntime works on a stream of its own
+        with _failures():
+            binding = self._session.io_binding()
+            for name, each in feeds.items():
+                if each.numel():
+                    dtype = to_array(torch.empty(0, dtype=each.dtype)).dtype.type
+                    binding.bind_input(name, "cuda", self._device.index, dtype, each.shape, each.data_ptr())
+                else:
+                    binding.bind_cpu_input(name, to_array(each))
+            for name in outputs:
+                binding.bind_output(name, "cuda", self._device.index)
+            self._session.run_with_iobinding(binding)
+            binding.synchronize_outputs()
+            # The list belongs to the binding, and keeps every output alive for as long as one is in use.
+            values = dict(zip(outputs, binding.get_outputs(), strict=True))
+        return {name: _tensor(value, outputs[name], (binding, feeds, self)) for name, value in values.items()}
+
+
+def _tensor(value: Any, typestr: str | None, owners: object) -> torch.Tensor:
+    """A view of an OrtValue on a GPU."""
+    if not (value.data_ptr() and math.prod(value.shape()) and value.device_name().lower() == "cuda"):
+        return torch.from_numpy(value.numpy())
+    interface = {"shape": tuple(value.shape()), "typestr": typestr, "data": (value.data_ptr(), False), "version": 2}
+    return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface, owners=(value, owners)))

@@ -1,0 +1,190 @@
+"""What the analysis knows of a running model, whatever its format."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from bndiag.graph.model import Layer
+from bndiag.records import Skipped
+from bndiag.support.wording import UniqueNames
+
+Value = Any
+"""A tensor or, for an ONNX sequence, a list of them."""
+
+Role = Literal[
+    "batch norm", "convolution", "matrix product", "sigmoid", "softmax", "view", "rounding", "ranking", "join", "other"
+]
+
+
+@dataclass(frozen=True)
+class Step:
+    """An ONNX node or a recorded PyTorch operator that depends on the model's inputs.
+
+    `name` is unique. The outputs of a `given` step, such as shape arithmetic, are not judged:
+    the exact run takes them from the actual one. So it does with the indices that a "ranking" step
+    gives, or two near-equal scores changing places would pass for a large error.
+    """
+
+    name: str
+    op: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    role: Role = "other"
+    given: bool = False
+
+
+@dataclass(frozen=True)
+class Site:
+    """One call of a layer: its steps, and the values that go in and come out.
+
+    `operands` names the scale, bias, mean and variance that the call uses. "" is none: no scale,
+    no bias, or the batch's own statistics. A frozen layer, which is plain arithmetic on its stored
+    parameters, has no operands.
+    """
+
+    layer: str
+    steps: tuple[str, ...]
+    input: str
+    output: str
+    operands: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where and how the actual run happens. `exact_device` holds the tensors of the analysis."""
+
+    backend: Literal["onnxruntime", "torch"]
+    device: torch.device
+    exact_device: torch.device
+    precision: str
+    converted: bool = False
+    """The precision differs from the stored one."""
+    assumptions: tuple[str, ...] = ()
+    stands_in: bool = False
+    """torch runs the steps of a model that is deployed on onnxruntime."""
+
+    @property
+    def simulated(self) -> bool:
+        return self.precision == "tf32" and self.device.type != "cuda"
+
+
+class Program(ABC):
+    """A model bound to inputs, a device and a precision.
+
+    Values are named. `inputs` holds the model's inputs before any rounding to the precision, and
+    `outputs` maps what the user calls each output to its value's name.
+    """
+
+    steps: Sequence[Step]
+    sites: Sequence[Site]
+    inputs: Mapping[str, Tensor]
+    outputs: Mapping[str, str]
+    layers: Sequence[Layer]
+    """The model's layers, with what running it has shown about them."""
+    skipped: Sequence[Skipped] = ()
+    in_runtime: Collection[str] = ()
+    """The steps that `exact` has left to the real runtime so far. They have no derivative."""
+    outputs_by_position: bool = True
+    """Whether users can take its outputs by their place, even where they have names."""
+    opaque: str | None = None
+    """Why the steps are not the whole computation, if they are not. Only sites can be judged then."""
+
+    @abstractmethod
+    def run(self, keep: Collection[str] | None = None, replace: Mapping[str, Tensor] | None = None) -> dict[str, Value]:
+        """The actual run, step by step: at least the values in `keep`, or all of them.
+
+        A value in `replace` stands in for the one that its step would give. The values that the
+        backend cannot compute are left out. Raises `CannotRun`.
+        """
+
+    @abstractmethod
+    def deployed(self, keep: Collection[str]) -> dict[str, Value]:
+        """The actual run as the user would make it, optimised: those of `keep` that it can give.
+
+        It is empty where the run step by step is the deployed one. Raises `CannotRun`.
+        """
+
+    @abstractmethod
+    def constant(self, name: str) -> Value:
+        """A value that does not depend on the inputs, in float64 from the weights as stored."""
+
+    @abstractmethod
+    def exact(self, step: Step, inputs: Sequence[Value]) -> Sequence[Value]:
+        """The step in differentiable float64, or else as the runtime computes it. Raises `Unsupported`."""
+
+    @property
+    def batch_size(self) -> int:
+        first = next(iter(self.inputs.values()), None)
+        return len(first) if first is not None and first.ndim > 1 else 1
+
+    def leading_to(self, values: Iterable[str]) -> list[Step]:
+        """The steps on which these values depend, in running order."""
+        needed, found = set(values), list[Step]()
+        for step in reversed(self.steps):
+            if needed.intersection(step.outputs):
+                needed.update(() if step.given else step.inputs)
+                found.append(step)
+        return found[::-1]
+
+    def tensor_names(self, values: Collection[str]) -> dict[str, str]:
+        """A name for each of these values, in running order: its output's, its layer's or its step's.
+
+        Views and the steps inside a frozen layer are left out, unless they are outputs.
+        """
+        outputs = {value: label for label, value in self.outputs.items()}
+        layers = {site.output: site.layer for site in self.sites}
+        inner = {step for site in self.sites for step in site.steps[:-1]}
+        unique = UniqueNames()
+        return {
+            unique.claim(outputs.get(name) or layers.get(name) or step.name): name
+            for step in self.steps
+            for name in step.outputs
+            if name in values and (name in outputs or not (step.given or step.role == "view" or step.name in inner))
+        }
+
+    def value_named(self, name: str) -> str | None:
+        """The value that a user means by the name of an output, a tensor, a layer or a step."""
+        if name in self.outputs:
+            return self.outputs[name]
+        found = [step.outputs[0] for step in self.steps if step.name == name and step.outputs]
+        found += [site.output for site in self.sites if site.layer == name]
+        found += [name for step in self.steps if name in step.outputs]
+        return found[-1] if found else None
+
+
+class Runner(ABC):
+    """A model made ready for a target, once, so that each batch can be bound cheaply."""
+
+    target: Target
+
+    def rest(self) -> None:  # noqa: B027
+        """Frees what only speeds up further batches."""
+
+    @abstractmethod
+    def bind(self, batch: Any) -> Program:
+        """`batch` maps input names to arrays, or is a module's `Call`. Raises `CannotRun`."""
+
+
+def is_float(value: Value) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()
+
+
+def is_inexact(value: Value) -> bool:
+    return is_float(value) or (isinstance(value, Tensor) and value.is_complex())
+
+
+def cast_floats(value: Value, dtype: torch.dtype | None) -> Value:
+    """Floats in `dtype`; all else, and everything when `dtype` is None, as it is."""
+    if isinstance(value, list):
+        return [cast_floats(each, dtype) for each in value]
+    return value.to(dtype) if dtype and is_float(value) else value
+
+
+def widen(value: Value) -> Value:
+    if isinstance(value, Tensor) and value.is_complex():
+        return value.to(torch.complex128)
+    return cast_floats(value, torch.float64)

@@ -1,0 +1,134 @@
+"""Calling a user's module without changing it."""
+
+import copy
+import dataclasses
+import inspect
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only, tree_unflatten
+
+from bndiag.errors import CannotRun, summarize
+from bndiag.formats.pytorch.module import has_torch_dtype, to_tensor, users_code
+from bndiag.graph.model import Model
+from bndiag.numerics.formats import Array
+from bndiag.runtimes.devices import tf32
+from bndiag.runtimes.program import Target
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """The arguments of one forward pass."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def map(self, function: Any) -> "Call":
+        return Call(*tree_map_only(Tensor, function, (self.args, self.kwargs)))
+
+    @classmethod
+    def of_arrays(cls, model: Model, batch: Mapping[str, Array]) -> "Call":
+        """From one array per input of the model, in order."""
+        tensors = [to_tensor(array) for array in batch.values()]
+        structure = getattr(model.source, "_in_spec", None)  # how an exported program nests its inputs
+        if structure is not None and structure.num_leaves == len(tensors):
+            return cls(*tree_unflatten(tensors, structure))
+        return cls(tuple(tensors))
+
+    @classmethod
+    def of_inputs(cls, model: Model, inputs: Any) -> "Call":
+        """A tuple is the arguments, and a dict whose keys name parameters of `forward` is the keywords.
+
+        Anything else is the one argument, and so is a tuple that is too long for `forward`.
+        """
+
+        def convert(array: Array) -> Tensor:
+            tensor = to_tensor(array)
+            return tensor.to(getattr(torch, model.stored_format.dtype)) if tensor.is_floating_point() else tensor
+
+        inputs = tree_map_only(np.ndarray, convert, dict(inputs) if isinstance(inputs, Mapping) else inputs)
+        spread = cls(inputs) if isinstance(inputs, tuple) else cls((), inputs) if isinstance(inputs, dict) else None
+        return spread if spread is not None and spread._fits(model) else cls((inputs,))
+
+    def _fits(self, model: Model) -> bool:
+        try:
+            signature = inspect.signature(model.source.forward)
+        except ValueError:  # TorchScript has none
+            return len(self.args) <= len(model.inputs) and (not self.kwargs or model.inputs[0].name in self.kwargs)
+        try:
+            signature.bind(*self.args, **self.kwargs)
+        except TypeError:
+            return False
+        return True
+
+
+def private_copy(module: torch.nn.Module) -> torch.nn.Module:
+    """A deep copy. Attributes that cannot be copied, such as locks and open files, are shared."""
+    try:
+        return copy.deepcopy(module)
+    except Exception:
+        memo: dict[int, Any] = {}
+        for value in (value for each in module.modules() for name, value in vars(each).items() if name != "_modules"):
+            if isinstance(value, Tensor):
+                memo[id(value)] = value.detach().clone()  # weight_norm keeps one that is part of a graph
+                continue
+            try:
+                copy.deepcopy(value)
+            except Exception:
+                memo[id(value)] = value
+        return copy.deepcopy(module, memo)
+
+
+@contextmanager
+def forward_pass(target: Target, seed: int) -> Iterator[None]:
+    """The conditions for running user code: seeded, without gradients, and with its errors as `CannotRun`."""
+    on_gpu = target.device.type == "cuda"
+    try:
+        with (
+            users_code(),
+            torch.no_grad(),
+            tf32(target.precision == "tf32"),
+            torch.random.fork_rng(devices=[target.device.index] if on_gpu else []),
+        ):
+            torch.default_generator.manual_seed(seed)
+            if on_gpu:
+                torch.cuda.default_generators[target.device.index].manual_seed(seed)
+            yield
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        last_line = str(error).strip().rpartition("\n")[2]  # TorchScript puts a whole traceback first
+        raise CannotRun(f"the module raised {type(error).__name__}: {summarize(Exception(last_line))}") from error
+
+
+def named_outputs(result: Any) -> Iterator[tuple[str, Tensor]]:
+    """As `named_tensors`, with the arrays and floats that a module returns too."""
+    for name, each in _leaves(result, "output"):
+        if isinstance(each, Tensor):
+            yield name, each
+        elif isinstance(each, np.ndarray | np.generic | float) and has_torch_dtype(np.asarray(each)):
+            yield name, to_tensor(np.asarray(each))
+
+
+def named_tensors(result: Any, name: str = "output") -> Iterator[tuple[str, Tensor]]:
+    """The tensors in whatever a module returns, with names such as `output[0]` or `output.logits`."""
+    return ((label, each) for label, each in _leaves(result, name) if isinstance(each, Tensor))
+
+
+def _leaves(result: Any, name: str) -> Iterator[tuple[str, Any]]:
+    if dataclasses.is_dataclass(result) and not isinstance(result, Mapping):
+        result = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
+    elif hasattr(result, "_asdict"):
+        result = result._asdict()
+    if isinstance(result, Mapping):
+        for key, value in result.items():
+            yield from _leaves(value, f"{name}.{key}")
+    elif isinstance(result, list | tuple):
+        for index, value in enumerate(result):
+            yield from _leaves(value, f"{name}[{index}]")
+    else:
+        yield name, result

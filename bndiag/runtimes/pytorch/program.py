@@ -1,0 +1,171 @@
+"""PyTorch modules as programs, made by recording one forward pass."""
+
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bndiag.errors import CannotRun, Unsupported
+from bndiag.formats.pytorch.weights import from_module, plain_key
+from bndiag.graph.model import Model
+from bndiag.numerics.formats import Array
+from bndiag.records import Skipped
+from bndiag.runtimes.devices import torch_dtype
+from bndiag.runtimes.program import Program, Runner, Step, Target, Value, cast_floats, widen
+from bndiag.runtimes.pytorch.module_calls import Call, forward_pass, named_outputs, private_copy
+from bndiag.runtimes.pytorch.operations import Operation, role_of
+from bndiag.runtimes.pytorch.recorder import Recorder
+from bndiag.runtimes.pytorch.sites import SiteFinder
+from bndiag.support.wording import UniqueNames
+
+
+class TorchRunner(Runner):
+    """Holds a private copy of the module on the device and in the precision."""
+
+    def __init__(self, model: Model, target: Target, seed: int) -> None:
+        self.model, self.target, self.seed = model, target, seed
+        self.floats = torch_dtype(target.precision) if target.converted else None
+        self.weights = from_module(model.source)
+        with forward_pass(target, seed):
+            self.module = private_copy(model.source).to(target.device, self.floats)
+        self._wide: dict[str, Tensor] = {}
+        self.peaks: dict[str, Array] = {}
+
+    def stored(self, key: str) -> Tensor:
+        """A tensor of the user's module, in float64."""
+        if key not in self._wide:
+            self._wide[key] = widen(self.weights.tensors[key].detach().to(self.target.device, copy=True))
+        return self._wide[key]
+
+    def converted(self, tensor: Tensor) -> Tensor:
+        """A copy of an input for the module, which may write to it."""
+        return cast_floats(tensor.detach().to(self.target.device, copy=True), self.floats)
+
+    def bind(self, batch: Call | Mapping[str, Array]) -> Program:
+        return TorchProgram(self, batch if isinstance(batch, Call) else Call.of_arrays(self.model, batch))
+
+
+class TorchProgram(Program):
+    outputs_by_position = False  # a place is part of an output's name
+
+    def __init__(self, runner: TorchRunner, call: Call) -> None:
+        self._runner, self._call = runner, call
+        self._recorder = recorder = Recorder(from_module(runner.module).tensors, runner.target.simulated)
+        self.inputs = inputs = {}
+        self.in_runtime: set[str] = set()
+
+        def enter(tensor: Tensor) -> Tensor:
+            given = runner.converted(tensor)
+            inputs[recorder.add_input(given)] = tensor.detach().to(runner.target.device)
+            return given
+
+        with forward_pass(runner.target, runner.seed):
+            given = call.map(enter)
+            with recorder.recording(runner.module, lambda path: plain_key(f"{path}.")[:-1]):
+                result = runner.module(*given.args, **given.kwargs)
+            self.outputs = {name: recorder.name_of(tensor) for name, tensor in named_outputs(result)}
+
+        self._producers = {name: each for each in recorder.operations for name in each.outputs}
+        self._constants: dict[str, Tensor] = {}
+        self._operations = self._name_operations()
+        self.steps = [
+            Step(name, each.op, each.inputs, each.outputs, role_of(each.op)) for name, each in self._operations.items()
+        ]
+        finder = SiteFinder(recorder, runner.weights, runner.model.layers, self.constant, runner.peaks)
+        self.sites = finder.sites({step.outputs[0]: step.name for step in self.steps})
+        self.layers = tuple(finder.layers.values())
+        self.opaque = recorder.escape or self._why_not_repeatable()
+
+    def _name_operations(self) -> dict[str, Operation]:
+        """By the module that ran it: alone where that is a leaf such as "conv1", else as in "block:add"."""
+        modules, unique, named = self._runner.weights.modules, UniqueNames(), {}
+        layers = {layer.id for layer in self._runner.model.layers}
+        parents = {path.rpartition(".")[0] for path in modules if path}
+        for each in self._recorder.operations:
+            if each.outputs[0] not in self._recorder.variables:
+                continue
+            keys = sorted(key for name in each.inputs for key in self._recorder.origins.get(name, ()))
+            scope = each.scope or (keys[0].rpartition(".")[0] if keys else "")  # TorchScript has no scopes
+            role = role_of(each.op)  # a layer's name is for its batch norm alone
+            alone = role == "batch norm" if scope in layers else scope and scope not in parents and role != "view"
+            named[unique.claim(scope if alone else f"{scope}:{each.op}".lstrip(":"))] = each
+        return named
+
+    def _why_not_repeatable(self) -> str | None:
+        """Checks that the recorded operations alone reproduce the outputs."""
+        recorded = self._recorder.values
+        floats = [name for name in self.outputs.values() if recorded[name].is_floating_point()]
+        if self._recorder.variables.isdisjoint(self.outputs.values()):
+            return "it returns no tensor that PyTorch computed from its inputs"
+        try:
+            repeated = self._replay({})
+        except CannotRun as error:
+            return f"its recording cannot be repeated ({error})"
+        for name in floats:
+            first, second = (widen(each[name]).nan_to_num(0, 0, 0) for each in (recorded, repeated))
+            limit = 64 * torch.finfo(recorded[name].dtype).eps * first.norm()
+            if first.shape != second.shape or (first - second).norm() > limit:
+                return "its recording gives other outputs when repeated; if it uses dropout, call eval()"
+        return None
+
+    def _replay(self, replace: Mapping[str, Tensor]) -> dict[str, Value]:
+        values = dict(self._recorder.values)
+        with forward_pass(self._runner.target, self._runner.seed + 1):
+            for each in self._operations.values():
+                results = each.replay(
+                    [values[name] for name in each.inputs], simulate_tf32=self._runner.target.simulated
+                )
+                values.update(zip(each.outputs, results, strict=True))
+                values.update({name: replace[name] for name in each.outputs if name in replace})
+        return values
+
+    def run(self, keep: Collection[str] | None = None, replace: Mapping[str, Tensor] | None = None) -> dict[str, Value]:
+        values = self._replay(replace) if replace else self._recorder.values
+        return {name: values[name] for name in self._recorder.variables}
+
+    def deployed(self, keep: Collection[str]) -> dict[str, Value]:
+        if self._runner.target.simulated:
+            return {}  # only the recorder rounds to TF32
+        first = self._plain_run()
+        if not _identical(first, self._recorder.values) and not _identical(first, self._plain_run()):
+            self.skipped = (
+                Skipped("the drift of a plain run", "the module's outputs change from call to call", "deployed"),
+            )
+            return {}
+        return first
+
+    def _plain_run(self) -> dict[str, Any]:
+        with forward_pass(self._runner.target, self._runner.seed):
+            given = self._call.map(self._runner.converted)
+            result = self._runner.module(*given.args, **given.kwargs)
+        return {self.outputs[name]: each for name, each in named_outputs(result) if name in self.outputs}
+
+    def constant(self, name: str) -> Value:
+        if name not in self._constants:
+            origins, operation = self._recorder.origins[name], self._producers.get(name)
+            if not origins:
+                self._constants[name] = widen(self._recorder.values[name])
+            elif operation is None:
+                self._constants[name] = self._runner.stored(*origins)
+            else:
+                results = operation.exact([self.constant(each) for each in operation.inputs])
+                self._constants.update(zip(operation.outputs, results, strict=True))
+        return self._constants[name]
+
+    def exact(self, step: Step, inputs: Sequence[Value]) -> Sequence[Value]:
+        operation = self._operations[step.name]
+        try:
+            return operation.exact(inputs)
+        except Unsupported:
+            dtypes = [self._recorder.values[name].dtype for name in operation.inputs]
+            with suppress(CannotRun), forward_pass(self._runner.target, self._runner.seed):
+                results = operation.replay([each.to(dtype) for each, dtype in zip(inputs, dtypes, strict=True)])
+                self.in_runtime.add(step.name)
+                return [widen(each) for each in results]
+            raise
+
+
+def _identical(some: Mapping[str, Tensor], others: Mapping[str, Tensor]) -> bool:
+    return all(torch.equal(value.nan_to_num(), others[name].nan_to_num()) for name, value in some.items())

@@ -1,0 +1,200 @@
+"""Recording a real PyTorch forward pass as operations on values that never change.
+
+The module runs as it always does, so in-place operators, custom autograd functions and
+TorchScript all work. A tensor is known by the memory that it covers. Before an operator writes,
+the values that live in that memory are copied away; a view that is read after a write gets a new
+value, made by `overlay`.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from bndiag.runtimes.pytorch.aliasing import Region, overlay, restride
+from bndiag.runtimes.pytorch.operations import (
+    RECURRENT,
+    Operation,
+    Slot,
+    by_name,
+    only_first_result,
+    tensors_in,
+    with_tf32_operands,
+)
+
+_ESCAPES = ("numpy", "tolist", "__array__", "__dlpack__")
+
+
+class Recorder:
+    """`values` holds every tensor as it was made.
+
+    `variables` are the values that depend on the inputs. For each of the others, `origins` holds
+    the state-dict keys that it was computed from.
+    """
+
+    def __init__(self, state: Mapping[str, Tensor], simulate_tf32: bool) -> None:
+        self.operations: list[Operation] = []
+        self.values: dict[str, Tensor] = {}
+        self.variables: set[str] = set()
+        self.origins: dict[str, frozenset[str]] = {}
+        self.escape: str | None = None
+        self._keys = {Region.of(tensor): key for key, tensor in state.items()}
+        self._simulate_tf32 = simulate_tf32
+        self._current: dict[Region, tuple[str, int]] = {}  # the value, and how many writes it has seen
+        self._writes: dict[int, list[tuple[Region, str]]] = defaultdict(list)
+        self._in_place: dict[int, list[str]] = defaultdict(list)
+        self._alive: list[Tensor] = []  # so that no address is used twice
+        self._blank: list[str] = []
+        self._scopes = [""]
+        self._paused = False
+
+    @contextmanager
+    def recording(self, module: torch.nn.Module, paths: Callable[[str], str]) -> Iterator[None]:
+        """`paths` gives the name by which to know each submodule."""
+        with ExitStack() as stack:
+            for path, each in module.named_modules():
+                if not isinstance(each, torch.jit.ScriptModule):  # these refuse hooks
+                    enter = each.register_forward_pre_hook(lambda *_, path=path: self._scopes.append(paths(path)))
+                    stack.callback(enter.remove)
+                    stack.callback(each.register_forward_hook(self._leave_scope).remove)
+            with _Functions(self), _Operators(self):
+                yield
+        if any(self.values[name].any() for name in self._blank):
+            self.escape = "a kernel outside PyTorch's dispatcher writes one of its tensors"
+
+    def _leave_scope(self, *_: object) -> None:
+        self._scopes.pop()
+
+    def add_input(self, tensor: Tensor) -> str:
+        name = self._define(tensor)
+        self.variables.add(name)
+        return name
+
+    def name_of(self, tensor: Tensor) -> str:
+        """The value that the tensor holds now."""
+        region = Region.of(tensor)
+        if region not in self._current:
+            if self.escape and region not in self._keys:
+                return self.add_input(tensor)  # it may be an activation that has come back
+            name = self._define(tensor)
+            self.origins[name] = frozenset([self._keys[region]] if region in self._keys else [])
+            return name
+        name, seen = self._current[region]
+        for written_region, written in self._writes[region.storage][seen:]:
+            regions = (region, written_region)
+            value = overlay(self.values[name], self.values[written], *regions)
+            operation = Operation("overlay", overlay, (Slot(name), Slot(written), *regions), inputs=(name, written))
+            name = self._define(value, region)
+            self._append(operation, [name])
+        return name
+
+    def _define(self, tensor: Tensor, region: Region | None = None) -> str:
+        name, region = f"%{len(self.values)}", region or Region.of(tensor)
+        self.values[name] = tensor.detach()  # its own shape, should an operator reshape the original in place
+        self._alive.append(tensor)
+        self._current[region] = (name, len(self._writes[region.storage]))
+        self._in_place[region.storage].append(name)
+        return name
+
+    def _append(self, operation: Operation, outputs: Sequence[str]) -> None:
+        self.operations.append(replace(operation, outputs=tuple(outputs), scope=self._scopes[-1]))
+        if self.variables.isdisjoint(operation.inputs):
+            origins = frozenset[str]().union(*(self.origins[name] for name in operation.inputs))
+            self.origins.update(dict.fromkeys(outputs, origins))
+        else:
+            self.variables.update(outputs)
+
+    def call(self, op: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Runs an operator for real, and records it."""
+        if self._paused:
+            return function(*args, **kwargs)
+        self._paused = True
+        try:
+            return self._record(op, function, args, kwargs)
+        finally:
+            self._paused = False
+
+    def _record(self, op: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        slots, keyword_slots = tree_map_only(Tensor, lambda x: Slot(self.name_of(x)), (tuple(args), kwargs))
+        inputs = tuple(dict.fromkeys(self.name_of(each) for each in tensors_in((args, kwargs))))
+        tags, written = getattr(function, "tags", ()), _written(op, function, args, kwargs)
+        operation = Operation(op, function, slots, keyword_slots, inputs, written=tuple(map(self.name_of, written)))
+        stored = [] if torch.Tag.inplace_view in tags else written
+        for tensor in stored:
+            for name in self._in_place.pop(Region.of(tensor).storage, ()):
+                self.values[name] = self.values[name].clone()
+        source = Region.of(args[0]) if op.startswith("as_strided") else None
+
+        result = function(*(with_tf32_operands(op, args) if self._simulate_tf32 else args), **kwargs)
+
+        results = tensors_in(result)[: 1 if only_first_result(op) else None]
+        results += [each for each in written if not any(each is other for other in results)]
+        if op.startswith(("empty", "new_empty")):
+            results[0].zero_()  # or its leftover bytes could read as NaN
+        if any(each.is_quantized or each.layout != torch.strided for each in results) and self.variables & set(inputs):
+            self.escape = "it has quantised or sparse activations"
+        outputs = []
+        for tensor in results:
+            if any(tensor is each for each in stored):
+                self._writes[Region.of(tensor).storage].append((Region.of(tensor), f"%{len(self.values)}"))
+            outputs.append(self._define(tensor))
+        random = torch.Tag.nondeterministic_seeded in tags and self.variables.isdisjoint(inputs)
+        if random or op.endswith("_like") or op.startswith(("new_", "empty")):  # no input's values matter
+            self.origins.update(dict.fromkeys(outputs, frozenset()))
+            self._blank += outputs if "empty" in op else []
+        elif source is not None and op in ("as_strided", "as_strided_"):
+            self._append(Operation(op, restride, (slots[0], Region.of(result), source), inputs=inputs), outputs)
+        elif outputs:
+            self._append(operation, outputs)
+        return result
+
+    def note_escape(self, how: str, tensor: Tensor) -> None:
+        name, _ = self._current.get(Region.of(tensor), ("", 0))
+        if tensor.is_floating_point() and name in self.variables:
+            self.escape = f"it takes an activation out of PyTorch with {how}()"
+
+
+def _written(op: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The arguments that the operator changes, apart from running statistics."""
+    if op in RECURRENT or "batch_norm" in op or not function._schema.is_mutable:
+        return []
+    named = by_name(function, args, kwargs)
+    changed = [each.name for each in function._schema.arguments if each.alias_info and each.alias_info.is_write]
+    return tensors_in([named.get(name) for name in changed])
+
+
+class _Operators(TorchDispatchMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or torch imports its compiler, which takes seconds
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        op = func._schema.name.removeprefix("aten::")
+        return self._recorder.call(op, func, args, kwargs or {})
+
+
+class _Functions(TorchFunctionMode):
+    """Sees what the dispatcher cannot: recurrent layers as a whole, and values that leave PyTorch."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in _ESCAPES:
+            self._recorder.note_escape(name, args[0])
+        if RECURRENT.get(name) is func:
+            return self._recorder.call(name, func, args, kwargs or {})
+        return func(*args, **(kwargs or {}))

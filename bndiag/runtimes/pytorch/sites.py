@@ -1,0 +1,192 @@
+"""Finding the batch norms in a recorded PyTorch run, and what the run shows about each."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bndiag.errors import Unsupported
+from bndiag.formats.filters import filter_peaks
+from bndiag.formats.pytorch.layers import parameter_keys
+from bndiag.formats.pytorch.weights import Weights, to_array
+from bndiag.graph.model import Layer, Producer, neutral
+from bndiag.numerics.batch_norm import PARAMETER_NAMES
+from bndiag.numerics.formats import Array, numpy_dtype
+from bndiag.records import Mode
+from bndiag.runtimes import batch_norm
+from bndiag.runtimes.program import Site, widen
+from bndiag.runtimes.pytorch.operations import Operation, Slot, batch_norm_arguments, role_of
+from bndiag.runtimes.pytorch.recorder import Recorder
+from bndiag.support.wording import UniqueNames
+
+Call = tuple[Layer, list[Operation], str, tuple[str, ...]]
+"""A layer as it ran, its operations, the name of its input, and its operands."""
+
+
+class SiteFinder:
+    """`constant` gives the float64 value of anything that does not depend on the inputs.
+
+    `peaks` keeps the filters' sizes by step, from one batch to the next.
+    """
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        weights: Weights,
+        layers: Sequence[Layer],
+        constant: Callable[[str], Tensor],
+        peaks: dict[str, Array],
+    ) -> None:
+        self._recorder, self._weights, self._constant = recorder, weights, constant
+        self._peaks = peaks
+        self.layers = {layer.id: layer for layer in layers}
+        self._keys = {each.id: parameter_keys(weights, each.id) or parameter_keys(weights, "") for each in layers}
+        self._owners = {key: layer for layer, keys in self._keys.items() for key in keys.values()}
+        self._operations = [each for each in recorder.operations if each.outputs[0] in recorder.variables]
+        self._producers = {name: each for each in recorder.operations for name in each.outputs}
+        self._uses = Counter(name for each in self._operations for name in each.inputs)
+
+    def sites(self, step_names: Mapping[str, str]) -> list[Site]:
+        """Updates `layers` too. `step_names` names each operation by its first output."""
+        calls = list(self._kernel_calls())
+        calls += self._frozen_calls(self.layers.keys() - {layer.id for layer, *_ in calls})
+        order = {name: index for index, name in enumerate(step_names)}
+        sites = []
+        for layer, operations, x, operands in sorted(calls, key=lambda call: order[call[1][0].outputs[0]]):
+            rank = self._recorder.values[x].ndim
+            self.layers[layer.id] = replace(layer, rank=rank, producer=self._producer(x, layer, step_names))
+            steps = tuple(step_names[each.outputs[0]] for each in operations)
+            sites.append(Site(layer.id, steps, x, operations[-1].outputs[0], operands))
+        return sites
+
+    def _origins(self, name: str) -> frozenset[str]:
+        return self._recorder.origins.get(name, frozenset())
+
+    def _kernel_calls(self) -> Iterator[Call]:
+        names, unique = dict[str, str](), UniqueNames(self.layers)
+        for operation in self._operations:
+            if role_of(operation.op) != "batch norm":
+                continue
+            arguments = batch_norm_arguments(operation)
+            operands = {key: arguments[key].name if arguments[key] else "" for key in PARAMETER_NAMES}
+            keys = sorted(self._origins(operands["variance"]) or self._origins(operands["scale"]))
+            owner = next((self._owners[key] for key in keys if key in self._owners), operation.scope)
+            if owner in self.layers:
+                layer = self._as_called(self.layers[owner], operands)
+            elif self._is_instance_norm(arguments["x"].name):
+                continue
+            else:
+                identity = keys[0] if keys else "".join(operands.values()) or operation.outputs[0]
+                if identity not in names:
+                    names[identity] = unique.claim(keys[0] if keys else f"{operation.scope}:batch_norm".lstrip(":"))
+                layer = self._functional(names[identity], arguments)
+            mode: Mode = "inference"
+            if arguments["training"] or operands["mean"] in self._recorder.variables:
+                mode = "training" if "mean" not in layer.missing else "batch"
+            layer = replace(layer, epsilon=arguments["epsilon"], epsilon_source="model", mode=mode, frozen=False)
+            if arguments["training"]:
+                operands |= {"mean": "", "variance": ""}
+            yield layer, [operation], arguments["x"].name, tuple(operands.values())
+
+    def _as_called(self, layer: Layer, operands: Mapping[str, str]) -> Layer:
+        """With the scale and bias that the module computes from its weights, as a pruned one does."""
+        computed: dict[str, Any] = {
+            key: to_array(self._constant(name).flatten()).astype(layer.variance.dtype)
+            for key, name in operands.items()
+            if key in ("scale", "bias") and name in self._producers and name not in self._recorder.variables
+        }
+        return replace(layer, **{key: each for key, each in computed.items() if each.size == layer.channel_count})
+
+    def _is_instance_norm(self, x: str) -> bool:
+        """InstanceNorm calls the batch-norm kernel on its input viewed as one sample."""
+        view = self._producers.get(x)
+        if view is None or view.op != "view":
+            return False
+        before, after = (self._recorder.values[name].shape for name in (view.inputs[0], x))
+        return len(before) > 2 and after == (1, before[0] * before[1], *before[2:])
+
+    def _functional(self, name: str, arguments: Mapping[str, Any]) -> Layer:
+        """A layer for a call of `batch_norm` whose tensors belong to no known module."""
+        size, dtype = self._recorder.values[arguments["x"].name].shape[1], self._weights.stored_format.dtype
+        vectors: dict[str, Any] = {key: neutral(key, size, numpy_dtype(dtype)) for key in PARAMETER_NAMES}
+        missing = []
+        for key in PARAMETER_NAMES:
+            slot: Slot | None = arguments[key]
+            if slot is not None and slot.name not in self._recorder.variables:
+                vectors[key] = to_array(self._constant(slot.name).flatten().to(getattr(torch, dtype)))
+            elif slot is not None or key in ("mean", "variance"):
+                missing.append(key)
+        return Layer(id=name, name=name, kind="batch_norm", epsilon=0.0, missing=tuple(missing), **vectors)
+
+    def _frozen_calls(self, candidates: set[str]) -> Iterator[Call]:
+        """Chains of arithmetic on a layer's parameters that amount to the batch-norm formula."""
+        chains: dict[str, list[list[Operation]]] = {layer: [] for layer in candidates}
+        for operation in self._operations:
+            used = {self._owners.get(key) for name in operation.inputs for key in self._origins(name)}
+            for own in (chains[layer] for layer in candidates if layer in used):
+                if own and own[-1][-1].outputs[0] in operation.inputs and not self._repeats(own[-1], operation):
+                    own[-1].append(operation)
+                else:
+                    own.append([operation])
+        for layer_id, own in chains.items():
+            layer = replace(self.layers[layer_id], mode="inference", frozen=True)
+            if own and (epsilon := self._added_epsilon(layer_id)) is not None:
+                layer = replace(layer, epsilon=epsilon, epsilon_source="model")
+            for chain in own:
+                x = next(name for name in chain[0].inputs if name in self._recorder.variables)
+                if self._is_batch_norm(layer, chain, x):
+                    yield layer, chain, x, ()
+
+    def _repeats(self, chain: list[Operation], operation: Operation) -> bool:
+        """Whether the operation starts the same layer again, right after its last call."""
+        first, this = ([self._origins(name) for name in each.inputs] for each in (chain[0], operation))
+        return chain[0].op == operation.op and first == this
+
+    def _added_epsilon(self, layer: str) -> float | None:
+        variance = frozenset([self._keys[layer].get("variance")])
+        for each in self._recorder.operations:
+            if each.op == "add" and isinstance(each.args[1], int | float) and self._origins(each.inputs[0]) == variance:
+                return float(each.args[1])
+        return None
+
+    def _is_batch_norm(self, layer: Layer, chain: list[Operation], x: str) -> bool:
+        data = widen(self._recorder.values[x])
+        if data.ndim < 2 or data.shape[1] != layer.channel_count:
+            return False
+        values = {x: data}
+        try:
+            for each in chain:
+                if not (set(each.inputs) & self._recorder.variables) <= values.keys():
+                    return False
+                inputs = [values[name] if name in values else self._constant(name) for name in each.inputs]
+                values.update(zip(each.outputs, each.exact(inputs), strict=False))
+        except Unsupported:
+            return False
+        scale, bias, mean, variance = (
+            torch.from_numpy(getattr(layer.parameters, key)).to(data) for key in PARAMETER_NAMES
+        )
+        expected, result = (
+            batch_norm.centred(data, scale, bias, mean, variance, layer.epsilon),
+            values[chain[-1].outputs[0]],
+        )
+        if result.shape != expected.shape:
+            return False
+        judged = expected.isfinite() & result.isfinite()
+        return bool((result - expected)[judged].norm() <= 1e-9 * expected[judged].norm())
+
+    def _producer(self, x: str, layer: Layer, step_names: Mapping[str, str]) -> Producer | None:
+        operation = self._producers.get(x)
+        if operation is None or self._uses[x] > 1 or operation.op not in ("convolution", "_convolution", "addmm", "mm"):
+            return None
+        named = operation.named
+        weight = named["weight" if "weight" in named else "mat2"].name
+        if weight in self._recorder.variables or x not in step_names:
+            return None
+        if (peaks := self._peaks.get(step_names[x])) is None:
+            array: Array = to_array(self._constant(weight))
+            peaks = filter_peaks(array, transposed=named.get("transposed", True), groups=named.get("groups", 1))
+            self._peaks[step_names[x]] = peaks
+        return Producer(step_names[x], peaks) if peaks.size == layer.channel_count else None

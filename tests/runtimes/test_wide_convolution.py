@@ -1,0 +1,23 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bndiag.runtimes.wide_convolution import convolve
+
+
+def pair(least, most):
+    return st.tuples(st.integers(least, most), st.integers(least, most))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@given(pair(1, 3), pair(1, 3), pair(0, 2), pair(1, 2), st.booleans())
+def test_values_and_gradients_are_those_of_conv2d(device, kernel, strides, pads, gaps, biased):
+    random = torch.Generator().manual_seed(0)
+    x, weight, bias = (
+        torch.randn(shape, dtype=torch.float64, generator=random).to(device).requires_grad_()
+        for shape in ((2, 3, 7, 6), (4, 3, *kernel), (4,))
+    )
+    results = [each(x, weight, bias if biased else None, strides, pads, gaps) for each in (convolve, torch.conv2d)]
+    torch.testing.assert_close(*results)
+    torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), x) for each in results))
