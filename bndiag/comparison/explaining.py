@@ -13,7 +13,7 @@ from bndiag.comparison.matching.candidates import Match
 from bndiag.comparison.matching.matcher import Matcher, sketch
 from bndiag.comparison.outcome import Outcome, Side, judge, weigh
 from bndiag.comparison.search.diagnosis import Diagnosis
-from bndiag.comparison.search.fitting import Explanation
+from bndiag.comparison.search.explanation import Explanation
 from bndiag.comparison.search.noise import Precisions
 from bndiag.comparison.search.replay import Replay, downstream
 from bndiag.formats.dumps.dump import Dump

@@ -11,11 +11,9 @@ from torch import Tensor
 
 from bndiag.analysis.error_sums import dot, worst
 from bndiag.comparison.matching.anchors import Anchor
-from bndiag.comparison.search.diagnosis import all_edits
 from bndiag.comparison.search.edits import LayerEdit
-from bndiag.comparison.search.fitting import Explanation
+from bndiag.comparison.search.explanation import Explanation, all_edits
 from bndiag.comparison.search.replay import Replay
-from bndiag.comparison.variants import OTHER_MODE, VARIANCE_SCALED
 from bndiag.records import Compared, Comparison, Drift, Skipped
 from bndiag.rules.evidence import Difference, Measurements
 from bndiag.rules.ranking import size_for_sorting
@@ -122,24 +120,15 @@ def _by_likely_effect(replay: Replay, ends: Sequence[Anchor], explanations: Sequ
 
 
 def describe(explanation: Explanation, side: Side, replay: Replay | None) -> Difference:
-    cause, how, source = explanation.cause, explanation.how, explanation.source
-    if source and source.variant is OTHER_MODE:
-        training = any(getattr(each, "training", False) for each in explanation.edits.values())
-        cause = "other-side-training" if training else "model-training"
-    if source and source.variant is VARIANCE_SCALED:
-        # n / (n - 1) or its inverse, for a whole number of values n
-        values = max(source.value, 1) / abs(source.value - 1) if source.value != 1 else math.inf
-        if values > 50 or (values > 1.9 and abs(values - round(values)) < 0.02):
-            kind = "unbiased" if source.value > 1 else "biased"
-            cause, how = "biased-variance", f"{how}, as the {kind} estimate from about {values:,.0f} values would"
+    source = explanation.source
     layers = {site.layer for site in replay.sites.values()} if replay else set()
     return Difference(
         rule=explanation.rule,
-        cause=cause,
+        cause=explanation.cause,
         side=side,
         parts=explanation.parts,
         everywhere=len(layers) > 1 and layers == set(explanation.parts),
-        how=how,
+        how=explanation.how,
         value=explanation.value,
         rival=source.rival if source else None,
         channels=explanation.channels,

@@ -15,7 +15,7 @@ from bndiag.comparison.outputs.alignment import Aligner, Alignment
 from bndiag.comparison.outputs.amended import AmendedProgram
 from bndiag.comparison.outputs.check import Judged, OutputCheck
 from bndiag.comparison.outputs.pairing import Theirs, is_output_name
-from bndiag.comparison.search.fitting import Explanation
+from bndiag.comparison.search.explanation import Explanation
 from bndiag.comparison.search.noise import Precisions
 from bndiag.comparison.search.replay import Replay
 from bndiag.errors import BndiagError, CannotRun, describe, not_deployable, wants_traceback

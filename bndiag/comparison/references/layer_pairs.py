@@ -6,9 +6,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
+from bndiag.comparison.causes.layer import variants_for
+from bndiag.comparison.causes.layer.epsilon import EPSILON
+from bndiag.comparison.causes.layer.mode import OTHER_MODE
+from bndiag.comparison.causes.segment.clamped_model import clamped_channels, unclamped
 from bndiag.comparison.search.edits import Edits, LayerEdit
-from bndiag.comparison.search.fitting import Cause, Explanation, Fitter, explain, simplest
-from bndiag.comparison.variants import EPSILON, OTHER_MODE, clamped_channels, variants_for
+from bndiag.comparison.search.explanation import Explanation, Guess
+from bndiag.comparison.search.fitting import Fitter, simplest
 from bndiag.errors import BndiagError
 from bndiag.graph.model import Layer
 from bndiag.numerics.batch_norm import PARAMETER_NAMES, Parameters
@@ -16,7 +20,17 @@ from bndiag.numerics.formats import FP32, Array, format_of
 from bndiag.records import Pair
 
 _ALIKE = 0.02
+"""Two layers whose vectors are this near are one, even after rounding to bf16."""
 _SAMPLED_CHANNELS = 16
+"""Enough to tell layers apart, when every layer is held against every other."""
+_OTHER_VECTORS, _NAME_AND_PLACE = 1e-3, 1e-9
+"""The weights of what only breaks ties, in that order."""
+_SAME_EPSILON = 0.002
+"""An epsilon that was stored in fewer digits is still the same."""
+_ROUNDINGS = 16
+"""What converting and rescaling the parameters can lose."""
+_NOT_FINITE = 1e3
+"""The error where only one side is finite."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +51,7 @@ def _unlikeness(own: Sequence[Layer], others: Sequence[Layer]) -> Array:
         for row, vectors in enumerate(a):
             gaps = np.linalg.norm(vectors[:, None, None] - b, axis=-1) / np.linalg.norm(b, axis=-1)
             nearest = np.sort(np.where(np.isfinite(gaps), gaps, 1).min(-1).clip(max=1), axis=0)
-            found[row] = nearest[:2].mean(0) + 1e-3 * nearest[2:].sum(0)
+            found[row] = nearest[:2].mean(0) + _OTHER_VECTORS * nearest[2:].sum(0)
     return found
 
 
@@ -67,7 +81,7 @@ def pair_layers(
     for size in {each.channel_count for each in own} & {each.channel_count for each in others}:
         a, b = ([each for each in side if each.channel_count == size] for side in (own, others))
         ties = np.array([[(x.id != y.id) + abs(i - j) / len(a) for j, y in enumerate(b)] for i, x in enumerate(a)])
-        costs = _unlikeness(a, b) + 1e-9 * ties
+        costs = _unlikeness(a, b) + _NAME_AND_PLACE * ties
         for row, column in sorted(np.argwhere(costs < _ALIKE).tolist(), key=lambda at: costs[at[0], at[1]]):
             pair(a[row].id, b[column].id, "value")
     for name in list(free):
@@ -84,11 +98,11 @@ def differences(pair: LayerPair) -> list[Explanation]:
     mine, found = LayerEdit(own.parameters, own.mode != "inference"), []
     if mine.training != (other.mode != "inference"):
         start = LayerEdit(other.parameters, True) if own.missing else mine
-        found.append(explain(Cause(OTHER_MODE, (own.id,)), {own.id: start}))
+        found.append(Guess(OTHER_MODE, (own.id,)).explanation({own.id: start}))
     elif "assumed" not in (own.epsilon_source, other.epsilon_source) and not np.isclose(
-        own.epsilon, other.epsilon, rtol=0.002, atol=0
+        own.epsilon, other.epsilon, rtol=_SAME_EPSILON, atol=0
     ):
-        found.append(explain(Cause(EPSILON, (own.id,), float(f"{other.epsilon:.6g}")), {own.id: mine}))
+        found.append(Guess(EPSILON, (own.id,), float(f"{other.epsilon:.6g}")).explanation({own.id: mine}))
     if own.missing or other.missing or other.mode != "inference":
         return found
     theirs = other.parameters if other.epsilon_source != "assumed" else replace(other.parameters, epsilon=own.epsilon)
@@ -109,7 +123,7 @@ class _Probe:
     def __init__(self, own: Layer, other: Layer, theirs: Parameters) -> None:
         self._own, self._theirs = own, theirs
         roundoffs = (format_of(each.variance.dtype).unit_roundoff for each in (own, other))
-        self._noise = 16 * max(FP32.unit_roundoff, *roundoffs)
+        self._noise = _ROUNDINGS * max(FP32.unit_roundoff, *roundoffs)
         root = np.sqrt(np.abs(theirs.variance) + theirs.epsilon)
         self._x = torch.from_numpy(np.stack([theirs.mean - root, theirs.mean + root]))
         self._target = LayerEdit(theirs).apply(self._x)
@@ -119,7 +133,7 @@ class _Probe:
 
     def _errors(self, parameters: Parameters) -> torch.Tensor:
         y = LayerEdit(parameters).apply(self._x)
-        errors = ((y - self._target) / self._sizes).nan_to_num(1e3, 1e3, -1e3)
+        errors = ((y - self._target) / self._sizes).nan_to_num(_NOT_FINITE, _NOT_FINITE, -_NOT_FINITE)
         return errors.masked_fill(~(y.isfinite() | self._target.isfinite()), 0)
 
     def differing(self, parameters: Parameters) -> Array:
@@ -143,13 +157,12 @@ class _Probe:
         fitter = Fitter(error, {layer: start})
         variants = [each for each in variants_for(self._own, start) if each.rule == "parameter-mismatch"]
         best = fitter.tidy(simplest([fitter.from_scratch(each, (layer,)) for each in variants]))
-        named = explain(best.causes[0], {layer: start})
+        named = best.guesses[0].explanation({layer: start})
         edit = named.edits[layer]
         if isinstance(edit, LayerEdit) and not self.differing(edit.parameters).any() and differing.size > 1:
             return named
-        cause, how = "values", f"has another {' and '.join(self._changed(start.parameters))}"
-        if set(np.flatnonzero(differing)) <= set(clamped_channels(start.parameters)):
-            cause = "clamped"
-            how = f"has variances up to {self._theirs.variance.max():.3g} where an fp16 converter clamped the model's"
-        channels = tuple(np.flatnonzero(differing).tolist())
-        return Explanation("parameter-mismatch", cause, how, {layer: LayerEdit(self._theirs)}, channels=channels)
+        channels, edit = np.flatnonzero(differing), LayerEdit(self._theirs)
+        if set(channels) <= set(clamped_channels(start.parameters)):
+            return unclamped(layer, edit, channels)
+        how = f"has another {' and '.join(self._changed(start.parameters))}"
+        return Explanation("parameter-mismatch", "values", how, {layer: edit}, channels=tuple(channels.tolist()))

@@ -15,9 +15,8 @@ from bndiag.comparison.references.dump import DumpComparison
 from bndiag.comparison.references.layer_pairs import LayerPair, differences, pair_layers
 from bndiag.comparison.references.model_run import RunningReference
 from bndiag.comparison.references.other_weights import unlike_weights, weights_format
-from bndiag.comparison.search.diagnosis import all_edits
 from bndiag.comparison.search.edits import Edits
-from bndiag.comparison.search.fitting import Explanation
+from bndiag.comparison.search.explanation import Explanation, all_edits
 from bndiag.comparison.search.noise import Precisions
 from bndiag.comparison.search.replay import Replay
 from bndiag.errors import BndiagError

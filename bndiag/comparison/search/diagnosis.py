@@ -1,4 +1,4 @@
-"""Going through a dump's tensors in order, and explaining each that departs from the model."""
+"""Going through a dump's tensors in order, and explaining each that differs from the model."""
 
 import math
 import statistics
@@ -7,14 +7,15 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from bndiag.comparison.causes.segment import explain
+from bndiag.comparison.causes.variant import changes
 from bndiag.comparison.matching.anchors import Anchor
-from bndiag.comparison.search.edits import AffineEdit, Edits, LayerEdit
-from bndiag.comparison.search.fitting import Cause, Explanation, explain
+from bndiag.comparison.search.edits import Edits, LayerEdit
+from bndiag.comparison.search.explanation import Explanation, Guess, all_edits
 from bndiag.comparison.search.noise import FP32_NOISE, Noise, Precisions
+from bndiag.comparison.search.problem import Problem
 from bndiag.comparison.search.replay import Replay, downstream
 from bndiag.comparison.search.segment import Segment
-from bndiag.comparison.search.segment_search import Search
-from bndiag.comparison.variants import changes
 from bndiag.numerics.formats import FP32, FloatFormat
 from bndiag.runtimes.program import widen
 from bndiag.support.wording import count, some
@@ -22,10 +23,16 @@ from bndiag.support.wording import count, some
 _LEAST_RESIDUAL = 10 * FP32.unit_roundoff
 """A layer whose input is in the dump too is examined from here, far below `FP32_NOISE`."""
 _MOST_FAILURES = 3
-
-
-def all_edits(explanations: Sequence[Explanation]) -> dict[str, LayerEdit | AffineEdit]:
-    return {part: edit for each in explanations for part, edit in each.edits.items()}
+"""After so many segments that nothing explained, the long searches are given up."""
+_CLEAR_OF_NOISE = 1 / 3
+"""The limit on rounding is generous, so from this part of it on, a fault can be told from rounding by its fit."""
+_UNRELATED = 0.5
+"""A tensor that differs by this much may be of another model or other inputs."""
+_MOST_NAMED = 3
+_SAME_NUMBER = 0.1
+"""Fitted numbers within this of each other may be one."""
+_NO_WORSE = 1.5
+"""One number for all layers may leave this multiple of what a number for each leaves."""
 
 
 class Diagnosis:
@@ -107,13 +114,12 @@ class Diagnosis:
                 continue
             limit = self._noise.limit(anchor, narrow) if segment.residual > FP32_NOISE else FP32_NOISE
             lossless = anchor.storage is FP32 and not anchor.text_error and not self._noise.inherent_format
-            # The limit is generous, so a fault below it can still be told from rounding by its fit.
-            if segment.residual <= (0 if alone and lossless and narrow is FP32 else max(FP32_NOISE, limit / 3)):
+            floor = 0 if alone and lossless and narrow is FP32 else max(FP32_NOISE, _CLEAR_OF_NOISE * limit)
+            if segment.residual <= floor:
                 continue
             earlier = [each.source for each in self.explanations if each.source]
-            found = Search(segment, limit).run(
-                earlier, thorough=len(failed) < _MOST_FAILURES and segment.residual > limit
-            )
+            thorough = len(failed) < _MOST_FAILURES and segment.residual > limit
+            found = explain(Problem(segment, limit, earlier, thorough))
             found = [each for each in found if each.source or segment.residual > limit]
             if found:
                 self.explanations += found
@@ -130,12 +136,12 @@ class Diagnosis:
         parts = list(dict.fromkeys(replay.owner(step) for step in shown))
         part = replay.part(anchor.value)
         others = [each for each in parts if each != part]
-        how = f"{anchor.match.key} is the first tensor that departs, by {residual:.1e}"
+        how = f"{anchor.match.key} is the first tensor that differs, with a relative error of {residual:.1e}"
         if self.unexplained or any(self._comes_before(each, anchor) for each in self.explanations):
-            how = f"{anchor.match.key} departs by {residual:.1e}, beyond what it inherits"
-        if anchor.match.by == "shape" and residual > 0.5:
+            how = f"{anchor.match.key} has a relative error of {residual:.1e} that earlier steps do not account for"
+        if anchor.match.by == "shape" and residual > _UNRELATED:
             how += "; it was paired by its shape alone, so check that the dump is of this model and these inputs"
-        elif len(others) > 3:
+        elif len(others) > _MOST_NAMED:
             how += f"; the cause lies in this step or the {count(len(others), 'step')} before it, from {others[0]} on"
         elif others:
             how += f"; the cause lies in this step or in {some(others)}"
@@ -165,14 +171,13 @@ class Diagnosis:
             originals = {each: self._replay.as_it_is(each, self._replay.actual) for each in free}
             assert clearest.source is not None
             merged = replace(
-                explain(replace(clearest.source, layers=free), originals),
+                replace(clearest.source, layers=free).explanation(originals),
                 residual=clearest.residual,
                 leftover=clearest.leftover,
             )
             before, after = self._residuals(all_edits(self.explanations)), self._residuals(all_edits([*others, merged]))
-            if len(all_edits(group)) > len(free) / 2 and all(
-                after[name] <= 1.5 * before[name] + _LEAST_RESIDUAL for name in before
-            ):
+            fits_as_well = all(after[name] <= _NO_WORSE * before[name] + _LEAST_RESIDUAL for name in before)
+            if len(all_edits(group)) > len(free) / 2 and fits_as_well:
                 self.explanations = [merged, *others]
 
     def _split(self) -> None:
@@ -195,5 +200,5 @@ class Diagnosis:
         self.explanations = found
 
 
-def _same(a: Cause, b: Cause) -> bool:
-    return a.variant is b.variant and math.isclose(a.value, b.value, rel_tol=0.1)
+def _same(a: Guess, b: Guess) -> bool:
+    return a.variant.change is b.variant.change and math.isclose(a.value, b.value, rel_tol=_SAME_NUMBER)

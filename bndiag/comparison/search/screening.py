@@ -12,16 +12,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bndiag.comparison.causes.layer import variants_for
+from bndiag.comparison.causes.variant import Variant
 from bndiag.comparison.search.edits import Edits, LayerEdit
-from bndiag.comparison.search.fitting import Cause
+from bndiag.comparison.search.explanation import Guess
 from bndiag.comparison.search.segment import Segment
-from bndiag.comparison.variants import Variant, variants_for
 from bndiag.numerics.formats import Array
 from bndiag.runtimes import batch_norm
 from bndiag.runtimes.program import Step, Value
 
 _DIRECTIONS = 10
-_MOST_ATOMS, _PAIRS = 1500, 4
+"""Each costs a backward pass. Ten give a length to about a quarter."""
+_MOST_ATOMS, _BEST_PAIRS, _PAIRS = 1500, 200, 4
+"""The single guesses that are paired with each other, the pairs that are looked at, and those that are kept."""
+_LARGEST_ATOM = 3
+"""A guess with more than this multiple of the residual as its effect is no part of a pair."""
+_WRONG_SIZE = 0.05
+"""What a guess is charged for each factor of e between its effect and the residual."""
+_PAIR_FACTOR, _PAIR_HANDICAP = 2, 0.05
+"""Among so many pairs, some fit by chance. So they rank behind a single cause that fits as well."""
 
 
 def _directions(error: Tensor) -> list[Tensor]:
@@ -102,38 +111,38 @@ class Screen:
         if not (np.isfinite(size) and size > 0):
             return np.inf
         across = np.linalg.norm(effect[1:]) / size if effect[0] < 0 else 1.0
-        return float(min(left, across + 0.05 * abs(np.log(size / self._residual[0]))))
+        return float(min(left, across + _WRONG_SIZE * abs(np.log(size / self._residual[0]))))
 
-    def guesses(self) -> list[tuple[Cause, ...]]:
+    def guesses(self) -> list[tuple[Guess, ...]]:
         """Best first: a variant in one layer, in all of them, and two faults at once."""
-        best: dict[tuple[Variant, tuple[str, ...]], tuple[float, tuple[Cause, ...]]] = {}
-        atoms: list[tuple[float, Cause, Array]] = []
+        best: dict[tuple[Variant, tuple[str, ...]], tuple[float, tuple[Guess, ...]]] = {}
+        atoms: list[tuple[float, Guess, Array]] = []
         with np.errstate(all="ignore"):
             for (variant, value), effects in self._effects().items():
                 options: dict[tuple[str, ...], Array] = {(layer,): effect for layer, effect in effects.items()}
                 options[tuple(effects)] = np.sum(list(effects.values()), axis=0)
                 for layers, effect in options.items():
-                    score, cause = self._score(effect), Cause(variant, layers, value)
+                    score, guess = self._score(effect), Guess(variant, layers, value)
                     if score < best.get((variant, layers), (np.inf,))[0]:
-                        best[variant, layers] = score, (cause,)
-                    if len(layers) == 1 and np.linalg.norm(effect) < 3 * self._residual[0]:
-                        atoms.append((score, cause, effect))
+                        best[variant, layers] = score, (guess,)
+                    if len(layers) == 1 and np.linalg.norm(effect) < _LARGEST_ATOM * self._residual[0]:
+                        atoms.append((score, guess, effect))
         atoms = sorted(atoms, key=lambda atom: atom[0])[:_MOST_ATOMS]
-        ranked = [*best.values(), *self._pairs([cause for _, cause, _ in atoms], [each for _, _, each in atoms])]
-        return [causes for _, causes in sorted(ranked, key=lambda each: each[0])]
+        ranked = [*best.values(), *self._pairs([guess for _, guess, _ in atoms], [each for _, _, each in atoms])]
+        return [guesses for _, guesses in sorted(ranked, key=lambda each: each[0])]
 
-    def _pairs(self, causes: list[Cause], effects: list[Array]) -> list[tuple[float, tuple[Cause, ...]]]:
-        if len(causes) < 2:
+    def _pairs(self, guesses: list[Guess], effects: list[Array]) -> list[tuple[float, tuple[Guess, ...]]]:
+        if len(guesses) < 2:
             return []
         halves = np.stack(effects) / self._residual[0] + np.eye(len(self._residual))[0] / 2
         squares = (halves**2).sum(1)
         left = np.sqrt(np.abs(squares[:, None] + squares + 2 * halves @ halves.T))
-        layers = np.array([cause.layers[0] for cause in causes])
+        layers = np.array([guess.layers[0] for guess in guesses])
         left[layers[:, None] >= layers] = np.inf
-        found: dict[object, tuple[float, tuple[Cause, ...]]] = {}
-        for flat in np.argsort(left, axis=None)[:200]:
-            pair = tuple(causes[index] for index in np.unravel_index(flat, left.shape))
+        found: dict[object, tuple[float, tuple[Guess, ...]]] = {}
+        for flat in np.argsort(left, axis=None)[:_BEST_PAIRS]:
+            pair = tuple(guesses[index] for index in np.unravel_index(flat, left.shape))
             if np.isfinite(left.flat[flat]) and len(found) < _PAIRS:
-                # Among so many pairs, some fit by chance: they rank behind a single cause that fits as well.
-                found.setdefault(tuple((c.variant, c.layers) for c in pair), (2 * left.flat[flat] + 0.05, pair))
+                score = _PAIR_FACTOR * left.flat[flat] + _PAIR_HANDICAP
+                found.setdefault(tuple((c.variant, c.layers) for c in pair), (score, pair))
         return list(found.values())

@@ -1,36 +1,48 @@
-"""Searching a segment's layers for the known causes, alone or together."""
+"""Searching a segment's layers for the known variants, alone or together."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, zip_longest
 
-from bndiag.comparison.search.fitting import Cause, Fit, Fitter, cause_edits, simplest
+from bndiag.comparison.causes.layer import VARIANTS, variants_for
+from bndiag.comparison.causes.variant import changes
+from bndiag.comparison.search.explanation import Explanation, Guess, guessed_edits
+from bndiag.comparison.search.fitting import PROGRESS, Fit, simplest
+from bndiag.comparison.search.problem import Problem
 from bndiag.comparison.search.screening import Screen
-from bndiag.comparison.search.segment import Segment
-from bndiag.comparison.variants import OTHER_MODE, VARIANTS, changes, variants_for
 from bndiag.numerics.formats import FP32
 
-_WORK, _FEWEST_RUNS = 3e9, 60
-"""A round of the search ends after this many elements computed, but not before so many runs."""
-_MOST_RUNS = 600
+_WORK, _FEWEST_RUNS, _MOST_RUNS = 3e9, 60, 600
+"""A round of the search ends after this many elements computed, but within these numbers of runs."""
 _RIVALS = 4
+"""So many more are tried after the first that fits, since a simpler one may fit too."""
 _CHANCE = 1e-3
+"""The accepted risk that one of all the guesses fits by luck."""
 _MOST_CAUSES, _BEAM = 3, 2
+"""The causes in one segment, and the partial fits that are followed up. Both bound the time."""
+_CONVINCING = 1 / 30
+"""Where the previous cause leaves only this of the residual, no other is looked for."""
+_LINEAR = 0.02
+"""Up to this residual, a ranking by derivatives can be trusted."""
 
 
-class CauseSearch:
-    """Looks for causes that leave at most `goal` of the segment's residual."""
+def explain(problem: Problem) -> list[Explanation]:
+    fit = _Search(problem).run(problem.earlier, problem.thorough)
+    if fit is None:
+        return []
+    return [replace(each.explanation(problem.originals), leftover=fit.leftover) for each in fit.guesses]
 
-    def __init__(self, segment: Segment, fitter: Fitter, goal: float) -> None:
-        self._segment, self._fitter, self._goal = segment, fitter, goal
-        self._runs_per_round = min(max(_FEWEST_RUNS, _WORK / segment.work), _MOST_RUNS)
 
-    def run(self, earlier: Sequence[Cause], thorough: bool) -> Fit | None:
-        """`earlier` are the causes found so far, which are likely here too."""
+class _Search:
+    def __init__(self, problem: Problem) -> None:
+        self._segment, self._fitter, self._goal = problem.segment, problem.fitter, problem.goal
+        self._runs_per_round = min(max(_FEWEST_RUNS, _WORK / self._segment.work), _MOST_RUNS)
+
+    def run(self, earlier: Sequence[Guess], thorough: bool) -> Fit | None:
         layers = self._segment.layers
-        fits = [self._fitter.check([replace(cause, layers=layers)]) for cause in earlier[-1:] if layers]
-        if not any(fit.leftover <= min(self._goal, self._segment.residual / 30) for fit in fits):
+        fits = [self._fitter.check([replace(guess, layers=layers)]) for guess in earlier[-1:] if layers]
+        if not any(fit.leftover <= min(self._goal, _CONVINCING * self._segment.residual) for fit in fits):
             if len(layers) == 1:
                 fits += self._from_scratch([layers])
             elif layers and thorough:
@@ -43,8 +55,8 @@ class CauseSearch:
     def _beyond_chance(self, fit: Fit) -> bool:
         """With so many guesses, some fit a few values by luck, and any fits as many values as it has numbers."""
         segment = self._segment
-        spare = segment.anchor.target.numel() - sum(bool(cause.variant.starts) for cause in fit.causes)
-        guesses = (len(VARIANTS) * len(segment.layers)) ** len(fit.causes)
+        spare = segment.anchor.target.numel() - sum(guess.variant.has_number for guess in fit.guesses)
+        guesses = (len(VARIANTS) * len(segment.layers)) ** len(fit.guesses)
         closeness = max(fit.leftover, FP32.unit_roundoff) / segment.residual
         return spare > 0 and guesses * closeness ** min(spare, 100) < _CHANCE
 
@@ -75,21 +87,21 @@ class CauseSearch:
             fits = self._round(self._from_scratch([*groups[:1], segment.layers, *groups[1:]]), share=2)
         else:
             fits = self._round(self._screened(()))
-        if not self._reached(fits) and segment.residual > 0.02:  # a large fault in every layer is far from linear
-            variants = sorted(VARIANTS, key=lambda each: (each is not OTHER_MODE, not each.starts))
+        if not self._reached(fits) and segment.residual > _LINEAR:
+            variants = sorted(VARIANTS, key=lambda each: (not each.usually_everywhere, not each.starts))
             fits += self._round(self._fitter.from_scratch(each, segment.layers) for each in variants)
         left = segment.residual
         for size in range(1, _MOST_CAUSES):
-            partial = [fit for fit in fits if len(fit.causes) == size and fit.leftover < 0.9 * left]
-            starts = {fit.causes[-1].layers: fit for fit in sorted(partial, key=lambda fit: -fit.leftover)}
+            partial = [fit for fit in fits if len(fit.guesses) == size and fit.leftover < PROGRESS * left]
+            starts = {fit.guesses[-1].layers: fit for fit in sorted(partial, key=lambda fit: -fit.leftover)}
             for start in sorted(starts.values(), key=lambda fit: fit.leftover)[:_BEAM]:
                 if not self._reached(fits):
-                    fits += self._round(self._screened(start.causes), share=0.5)
+                    fits += self._round(self._screened(start.guesses), share=0.5)
             left = min((fit.leftover for fit in partial), default=0)
         return fits
 
-    def _screened(self, base: tuple[Cause, ...]) -> Iterator[Fit]:
-        taken = cause_edits(base, self._fitter.originals)
+    def _screened(self, base: tuple[Guess, ...]) -> Iterator[Fit]:
+        taken = guessed_edits(base, self._fitter.originals)
         others = {layer: each for layer, each in self._fitter.originals.items() if layer not in taken}
         if not others:
             return
@@ -98,23 +110,23 @@ class CauseSearch:
             guesses, blind = screen.guesses(), screen.blind
         except (RuntimeError, NotImplementedError):  # a step without a derivative
             guesses, blind = [], list(others)
-        yield from (self._fitter.refine((*base, *causes)) for causes in guesses[:_RIVALS])
+        yield from (self._fitter.refine((*base, *chosen)) for chosen in guesses[:_RIVALS])
         if blind and not base:  # each cause in every layer before the next cause, since the first are the likeliest
             rounds = zip_longest(*(self._from_scratch([(layer,)]) for layer in blind))
             yield from filter(None, chain.from_iterable(rounds))
-        yield from (self._fitter.refine((*base, *causes)) for causes in guesses[_RIVALS:])
+        yield from (self._fitter.refine((*base, *chosen)) for chosen in guesses[_RIVALS:])
 
     def _pruned(self, fit: Fit) -> Fit | None:
         """Without the layers that a cause does not change, and the causes that are not needed."""
         originals = self._fitter.originals
 
-        def changed(cause: Cause) -> Cause:
-            edits = cause_edits([cause], originals)
-            return replace(cause, layers=tuple(each for each in cause.layers if changes(originals[each], edits[each])))
+        def changed(guess: Guess) -> Guess:
+            edits = guessed_edits([guess], originals)
+            return replace(guess, layers=tuple(each for each in guess.layers if changes(originals[each], edits[each])))
 
-        fit = self._fitter.check([cause for cause in map(changed, fit.causes) if cause.layers])
-        for cause in fit.causes if len(fit.causes) > 1 else ():
-            without = self._fitter.check([each for each in fit.causes if each is not cause])
+        fit = self._fitter.check([guess for guess in map(changed, fit.guesses) if guess.layers])
+        for guess in fit.guesses if len(fit.guesses) > 1 else ():
+            without = self._fitter.check([each for each in fit.guesses if each is not guess])
             if without.leftover <= self._goal:
                 fit = without
-        return fit if fit.causes and fit.leftover <= self._goal and math.isfinite(fit.leftover) else None
+        return fit if fit.guesses and fit.leftover <= self._goal and math.isfinite(fit.leftover) else None

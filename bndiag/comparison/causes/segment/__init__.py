@@ -1,0 +1,25 @@
+"""The causes that are looked for in a segment as a whole."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from bndiag.comparison.causes.segment import cancellation, clamped_model, gain_and_shift
+from bndiag.comparison.search import variant_search
+from bndiag.comparison.search.explanation import Explanation
+from bndiag.comparison.search.problem import Problem
+
+CAUSES: list[Callable[[Problem], list[Explanation]]] = [
+    cancellation.explain,
+    variant_search.explain,
+    clamped_model.explain,
+    gain_and_shift.explain,
+]
+"""The first that fits is reported, so those that can fit almost anything come last."""
+
+
+def explain(problem: Problem) -> list[Explanation]:
+    """Empty if nothing fits."""
+    for cause in CAUSES:
+        if found := cause(problem):
+            return [replace(each, residual=problem.segment.residual) for each in found]
+    return []

@@ -1,0 +1,92 @@
+"""A layer, convolution or matrix multiplication whose channels are off by a gain and a shift, for no known reason."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from bndiag.comparison.matching.sketches import channel_axis
+from bndiag.comparison.search.affine_fit import fit_affine
+from bndiag.comparison.search.edits import AffineEdit
+from bndiag.comparison.search.explanation import Explanation
+from bndiag.comparison.search.problem import Problem
+from bndiag.comparison.search.segment import Segment
+
+_SCALING_OPS = ("Add", "Sub", "Mul", "Div", "add", "sub", "mul", "div", "add_", "mul_")
+_MOST_PARTS = 3
+"""Each fit takes dozens of runs, and a part further back is seldom told apart."""
+_CLEARLY_BETTER = 16
+"""A channel differs if the fit divides its squared error by this."""
+_ALMOST_AS_GOOD = 2
+"""A gain or a shift alone is named if it leaves at most this multiple of what both leave."""
+
+
+def explain(problem: Problem) -> list[Explanation]:
+    segment, target = problem.segment, problem.segment.anchor.target
+    if target.min() == target.max():  # a gain of 0 would fit, and say nothing
+        return []
+    for part in [each for each in _last_parts(segment) if each not in segment.accepted][:_MOST_PARTS]:
+        step = segment.last_step(part)
+        y = segment.values.get(step.outputs[0])
+        if y is None or y.ndim < 2 or target.ndim < 2 or not y.isfinite().all():
+            continue
+        if part in problem.originals or step.role == "convolution":
+            axis = 1
+        else:
+            axis = -1 if step.role == "matrix product" else channel_axis(tuple(y.shape))
+        if axis >= target.ndim or y.shape[axis] != target.shape[axis]:
+            continue
+        edit, leftover = fit_affine(segment, part, y, axis)
+        if leftover <= problem.goal:
+            return [_describe(problem, part, edit, leftover)]
+    return []
+
+
+def _last_parts(segment: Segment) -> Iterator[str]:
+    """The last layer, convolution, matrix multiplication or Mul + Add on each path to the anchor."""
+    replay, inside = segment.replay, {step.name for step in segment.steps}
+    pending, seen = [segment.anchor.value], set()
+    while pending:
+        value = pending.pop(0)
+        step = replay.producers.get(value)
+        if step is None or step.name not in inside or step.given or value in seen or value in segment.known:
+            continue
+        seen.add(value)
+        variables = [name for name in step.inputs if name in segment.values]
+        has_weights = step.name in replay.part_of or step.role in ("convolution", "matrix product")
+        if has_weights or (step.op in _SCALING_OPS and len(variables) == 1):
+            yield replay.part(value)
+        if not has_weights:
+            pending += variables
+
+
+def _describe(problem: Problem, part: str, edit: AffineEdit, leftover: float) -> Explanation:
+    """Names the channels that differ, and whether by a gain, a shift or both."""
+    segment, layer = problem.segment, problem.originals.get(part)
+    one, zero = torch.ones_like(edit.gain), torch.zeros_like(edit.gain)
+
+    def squares(edit: AffineEdit) -> Tensor:
+        return segment.error({part: edit}).movedim(edit.axis, 0).flatten(1).square().sum(1)
+
+    def left(edit: AffineEdit) -> float:
+        return squares(edit).sum().sqrt().item()
+
+    before, after = squares(AffineEdit(one, zero, edit.axis)), squares(edit)
+    differs = before > _CLEARLY_BETTER * torch.maximum(after, after.mean())
+    edit = AffineEdit(torch.where(differs, edit.gain, 1), torch.where(differs, edit.shift, 0), edit.axis)
+    enough = _ALMOST_AS_GOOD * max(leftover, left(edit))
+    bias = zero if layer is None else torch.from_numpy(layer.parameters.bias).to(one)
+    gain, shift = (edit.gain - 1).abs().max().item(), edit.shift.abs().max().item()
+    if left(replace(edit, gain=one)) <= enough:
+        cause, how = "shift", f"a shift of up to {shift:.2g}"
+    elif left(replace(edit, shift=bias * (1 - edit.gain))) <= enough:
+        cause, how = "gain", f"a gain that is off by up to {gain:.2%}"
+    else:
+        cause, how = "gain-and-shift", f"a gain off by up to {gain:.2%} and a shift of up to {shift:.2g}"
+    input_is_known = any(site.layer == part and site.input in segment.known for site in segment.sites)
+    if layer is not None and not input_is_known:
+        how += "; the bias or scale of the step before it would show in the same way"
+    rule = "fold-mismatch" if layer is None else "parameter-mismatch"
+    channels = tuple(differs.nonzero().flatten().tolist())
+    return Explanation(rule, cause, how, {part: edit}, channels=channels, leftover=leftover)

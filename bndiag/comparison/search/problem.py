@@ -1,0 +1,56 @@
+"""A segment that differs, as the causes see it."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from bndiag.comparison.search.edits import LayerEdit
+from bndiag.comparison.search.explanation import Guess
+from bndiag.comparison.search.fitting import Fitter, gauss_newton
+from bndiag.comparison.search.segment import Segment
+from bndiag.numerics.formats import Array
+
+_MOST_LEFT = 0.25
+"""Whatever the noise allows, a cause must account for most of the residual."""
+_MOST_FREE_CHANNELS = 8
+"""Each costs a run in every iteration, and many numbers fit anything."""
+
+
+class ChannelFit(NamedTuple):
+    edits: dict[str, LayerEdit]
+    numbers: dict[str, Array]
+    leftover: float
+
+
+class Problem:
+    """An explanation counts if it leaves at most `goal`. `originals` holds each layer's edit that changes nothing.
+
+    `earlier` are the causes found so far, which are likely here too. Unless `thorough`, long searches are left out.
+    """
+
+    def __init__(self, segment: Segment, noise: float, earlier: Sequence[Guess], thorough: bool) -> None:
+        self.segment, self.earlier, self.thorough = segment, earlier, thorough
+        self.goal = min(noise, _MOST_LEFT * segment.residual)
+        self.originals = {layer: segment.replay.as_it_is(layer, segment.values) for layer in segment.layers}
+        self.fitter = Fitter(segment.error, self.originals)
+
+    def fit_channels(
+        self, channels: Mapping[str, Array], edit: Callable[[LayerEdit, Array, Array], LayerEdit]
+    ) -> ChannelFit:
+        """Fits one number, from 0, for each of these channels. `edit` takes a layer, its channels and their numbers."""
+        ends = np.cumsum([each.size for each in channels.values()])
+
+        def by_layer(numbers: Array) -> dict[str, Array]:
+            return dict(zip(channels, np.split(numbers, ends[:-1]), strict=True))
+
+        def edits(numbers: Array) -> dict[str, LayerEdit]:
+            return {
+                layer: edit(self.originals[layer], channels[layer], own) for layer, own in by_layer(numbers).items()
+            }
+
+        if not channels or ends[-1] > min(_MOST_FREE_CHANNELS, self.segment.anchor.target.numel() // 2):
+            return ChannelFit({}, {}, math.inf)
+        numbers, leftover = gauss_newton(lambda numbers: self.fitter.error(edits(numbers)), np.zeros(ends[-1]))
+        return ChannelFit(edits(numbers), by_layer(numbers), leftover)
