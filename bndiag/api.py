@@ -1,7 +1,7 @@
 """The functions that `bndiag` offers. docs/python.md shows them in use.
 
 A model is a file or a live `nn.Module`, which is left unchanged. Inputs are an array or tensor, a
-path, or a tuple or dict of them; without them they are made up. The other keywords are the command
+path, or a tuple or dict of them; without them they are random. The other keywords are the command
 line's options, and `progress(task, done, total)` is called as the work goes on. Each function
 raises `BndiagError` if the job cannot be done.
 """
@@ -10,7 +10,7 @@ import os
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any
 
 from bndiag.commands.compare import run_compare
 from bndiag.commands.gate import run_gate
@@ -18,13 +18,13 @@ from bndiag.commands.trend import trend_report
 from bndiag.errors import BndiagError
 from bndiag.inputs.feed import paths_in
 from bndiag.options.configuration import find_configuration
-from bndiag.options.keywords import Options, settings_from
+from bndiag.options.keywords import settings_from
 from bndiag.options.settings import Progress
 from bndiag.pipeline import examine, expand, for_each
 from bndiag.records import ModelReport, Report
 
 
-def scan(model: Any, inputs: Any = None, *, trend: bool = False, **options: Unpack[Options]) -> Report:
+def scan(model: Any, inputs: Any = None, *, trend: bool = False, **options: Any) -> Report:
     """Check a model's batch norms, and rank them by their share of the output's drift.
 
     `model` can also be a folder or a list. One that cannot be scanned then gets the status "error",
@@ -54,9 +54,9 @@ def compare(
     actual: Any = None,
     strict: bool | None = None,
     config: str | os.PathLike[str] | None = None,
-    **options: Unpack[Options],
+    **options: Any,
 ) -> Report:
-    """Say where, why and by how much a model departs from `ref`, or the dump `actual` from the model.
+    """Say where, why and by how much a model differs from `ref`, or the dump `actual` from the model.
 
     `ref` is a dump (a path, or a dict of arrays) or another model. Without `inputs`, they are taken
     from the dump. Without `model`, it is looked for as `bndiag compare` does. The keywords override
@@ -81,7 +81,7 @@ def gate(
     baseline: str | os.PathLike[str] | None = None,
     update_baseline: bool = False,
     config: str | os.PathLike[str] | None = None,
-    **options: Unpack[Options],
+    **options: Any,
 ) -> Report:
     """A verdict for each model: its status is "passed", "failed", or "error" if it could not be checked.
 
@@ -112,7 +112,7 @@ def fix(
     force: bool = False,
     dry_run: bool = False,
     skip: Sequence[str] = (),
-    **options: Unpack[Options],
+    **options: Any,
 ) -> Report:
     """Write a repaired copy of an ONNX file or a PyTorch checkpoint, once it has been loaded again and verified.
 

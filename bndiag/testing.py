@@ -1,11 +1,10 @@
 """A check for test suites."""
 
-from typing import Any, Unpack
+from typing import Any
 
 from bndiag.commands.gate import run_gate
 from bndiag.errors import BndiagError
 from bndiag.options.configuration import Configuration
-from bndiag.options.keywords import Options
 from bndiag.records import Report
 from bndiag.reports.text import to_text
 
@@ -22,7 +21,7 @@ def assert_no_drift(
     ignore: list[str] | tuple[str, ...] = (),
     strict: bool = False,
     allow_no_batch_norm: bool = False,
-    **options: Unpack[Options],
+    **options: Any,
 ) -> Report:
     """Raise `AssertionError`, with the diagnosis as its message, unless the model passes `bndiag.gate`.
 

@@ -17,8 +17,8 @@ from bndiag.options.settings import Settings
 from bndiag.records import Skipped
 from bndiag.rules.evidence import Recomputed
 from bndiag.runtimes import batch_norm
-from bndiag.runtimes.kernels import LAYOUTS, Kernels
 from bndiag.runtimes.program import Program, Site, Target, Value, is_float, widen
+from bndiag.runtimes.runtime import LAYOUTS, runtime_for
 from bndiag.support.wording import some
 
 _DRAWN_SHAPES = {2: (128,), 3: (2, 64), 4: (2, 8, 8), 5: (2, 4, 4, 4)}  # without the channel axis
@@ -48,7 +48,7 @@ class LayerChecks:
 
     def __init__(self, target: Target, settings: Settings) -> None:
         self.recomputed: dict[str, Recomputed] = {}
-        self._target, self._settings, self._kernels = target, settings, Kernels(target)
+        self._target, self._settings, self._runtime = target, settings, runtime_for(target)
         self._random = np.random.default_rng(settings.seed)
         self._oracles: dict[str, Oracle] = {}
         self._failures: dict[tuple[str, str], list[str]] = defaultdict(list)
@@ -89,7 +89,7 @@ class LayerChecks:
             with np.errstate(invalid="ignore"):
                 x = parameters.mean + np.sqrt(np.maximum(parameters.variance, 0)) * noise
             drawn = torch.from_numpy(x).movedim(-1, 1).contiguous()
-            drawn = drawn.to(self._target.exact_device, self._kernels.dtype(layer))
+            drawn = drawn.to(self._target.exact_device, self._target.dtype_of(layer))
             self._check(layer, parameters, drawn, None, layer.mode != "inference")
 
     def _oracle(self, layer: Layer, parameters: Parameters) -> Oracle:
@@ -113,10 +113,10 @@ class LayerChecks:
         runs = {}
         for layout in () if before else LAYOUTS[: 1 if x.ndim == 2 else 2]:
             try:
-                runs[layout] = self._kernels.run(layer, parameters, x, layout, training)
+                runs[layout] = self._runtime.batch_norm(layer, parameters, x, layout, training)
             except CannotRun as error:
                 self._failures[f"the {layout} kernel", str(error)].append(layer.id)
-        outputs = ([] if y is None else [y]) + [run.output for run in runs.values()]
+        outputs = ([] if y is None else [y]) + [run.output.to(x.device) for run in runs.values()]
         if not outputs:
             return
         exact = ExactLayer(self._oracle(layer, parameters), x, training)

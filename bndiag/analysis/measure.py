@@ -1,11 +1,11 @@
 """Running a model on all its batches, and measuring it."""
 
 import gc
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import mpmath
 import torch
 
 from bndiag.analysis.growth import downstream_paths
@@ -23,6 +23,7 @@ from bndiag.records import Run, Skipped
 from bndiag.rules.evidence import ALL_OUTPUTS, Measurements, Moments
 from bndiag.runtimes.devices import batch_elements, device_name
 from bndiag.runtimes.program import Target
+from bndiag.runtimes.runtime import runtime_for
 from bndiag.runtimes.targets import candidate_targets
 from bndiag.support.memory import release_memory
 from bndiag.support.wording import some
@@ -173,8 +174,8 @@ def _follow(started: Started, settings: Settings, notes: tuple[str, ...]) -> Mea
 
 
 def _describe(target: Target, checks: LayerChecks, settings: Settings, assumptions: tuple[str, ...]) -> Run:
-    names = ["torch", "mpmath"] + (["onnxruntime"] if target.backend == "onnxruntime" else [])
-    versions = {name: str(sys.modules[name].__version__) for name in names}
+    versions = {"torch": str(torch.__version__), "mpmath": mpmath.__version__}
+    versions[target.backend] = runtime_for(target).version()
     if target.device.type == "cuda":
         versions |= {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
         if target.precision == "fp32":

@@ -7,18 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from bndiag.errors import BndiagError, summarize
+from bndiag.options.settings import OPTIONS
 from bndiag.support.wording import decode, suggestion
 
-_NUMBER = (int, float)
-MODEL_KEYS: dict[str, Any] = {
-    "input": (str, list, dict), "ref": str, "actual": str, "map": dict, "image": dict,
-    "shape": (str, list, dict), "seed": int,
-    "batch-size": int, "outputs": (str, list), "device": str, "backend": str, "precision": str,
-    "tolerance": _NUMBER, "assume-epsilon": _NUMBER, "factory": str, "weights": str, "static": bool,
-    "ref-factory": str, "ref-weights": str,
-    "fail-on": str, "strict": bool, "ignore": list, "allow-no-batch-norm": bool,
-}  # fmt: skip
-_TOP_KEYS = MODEL_KEYS | {"model": str, "models": list, "baseline": str}
+_KEYS = {name.replace("_", "-"): each for name, each in OPTIONS.items() if each.configured}
+_PATH_KEYS = {"path", "model", *(key for key, each in _KEYS.items() if each.holds_paths)}
+_TYPES = {key: each.toml_types for key, each in _KEYS.items()} | {"model": (str,)}
+_TOP_KEYS = _TYPES | {"models": (list,)}
+_MODEL_KEYS = {key: each for key, each in _TYPES.items() if key != "baseline"} | {"path": (str,)}
 _ALIASES = {"reference": "ref", "inputs": "input"}
 _TYPE_NAMES = {str: "a string", list: "a list", dict: "a table", int: "a number", bool: "true or false"}
 
@@ -96,16 +92,14 @@ def _read(path: Path, required: bool) -> Configuration | None:
     defaults = _checked(path, table, _TOP_KEYS)
     models: list[tuple[Path, Mapping[str, Any]]] = [(defaults.pop("model"), {})] if "model" in defaults else []
     for entry in defaults.pop("models", ()):
-        own = _checked(
-            path, {"path": entry} if isinstance(entry, str) else entry, MODEL_KEYS | {"path": str, "model": str}
-        )
+        own = _checked(path, {"path": entry} if isinstance(entry, str) else entry, _MODEL_KEYS)
         if not (model := own.pop("path", None) or own.pop("model", None)):
             raise BndiagError(f"{path}: each entry of models needs a path")
         models.append((model, own))
     return Configuration(path, defaults, tuple(models))
 
 
-def _checked(path: Path, table: Any, keys: Mapping[str, Any]) -> dict[str, Any]:
+def _checked(path: Path, table: Any, keys: Mapping[str, tuple[type, ...]]) -> dict[str, Any]:
     if not isinstance(table, dict):
         raise BndiagError(f"{path}: expected a table, not {table!r}")
     found = {}
@@ -113,11 +107,10 @@ def _checked(path: Path, table: Any, keys: Mapping[str, Any]) -> dict[str, Any]:
         key = _ALIASES.get(written, written.replace("_", "-"))
         if key not in keys:
             raise BndiagError(f"{path}: unknown key {written!r}; {suggestion(key, keys)}")
-        types = keys[key] if isinstance(keys[key], tuple) else (keys[key],)
-        if type(value) not in types:
-            expected = " or ".join(_TYPE_NAMES[each] for each in types if each in _TYPE_NAMES)
+        if type(value) not in keys[key]:
+            expected = " or ".join(_TYPE_NAMES[each] for each in keys[key] if each in _TYPE_NAMES)
             raise BndiagError(f"{path}: {written} must be {expected}, not {value!r}")
-        found[key] = _resolved(path, value) if key in ("path", "model", "input", "ref", "actual", "baseline") else value
+        found[key] = _resolved(path, value) if key in _PATH_KEYS else value
     return found
 
 

@@ -2,53 +2,27 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
-from typing import Any, TypedDict
+from typing import Any
 
 from bndiag.errors import BndiagError
-from bndiag.options.settings import Progress, Settings
+from bndiag.options.settings import ATTRIBUTES, Settings
 from bndiag.support.wording import suggestion
 
-
-class Options(TypedDict, total=False):
-    """Each is the command-line option of the same name. None means its default."""
-
-    shape: str | Sequence[int] | Mapping[str, str | Sequence[int]] | None
-    image: Mapping[str, object] | None
-    seed: int | None
-    batch_size: int | None
-    outputs: str | Sequence[str] | None
-    device: str | None
-    backend: str | None
-    precision: str | None
-    tolerance: float | None
-    assume_epsilon: float | None
-    factory: str | None
-    weights: str | None
-    ref_factory: str | None
-    ref_weights: str | None
-    trust: bool | None
-    static: bool | None
-    exact: bool | None
-    layer: str | None
-    map: Mapping[str, str] | None
-    progress: Progress | None
+_KEYWORDS = ATTRIBUTES | {"progress": "progress"}
 
 
 def settings_from(options: Mapping[str, Any], configured: Mapping[str, Any] | None = None) -> Settings:
-    """`options` override what is `configured`, of which the keys that are no settings are passed over."""
-    for key in options.keys() - Options.__annotations__.keys():
-        raise TypeError(f"unexpected keyword {key!r}; {suggestion(key, Options.__annotations__)}")
+    """`options` override what is `configured`, unless they are None. Other configured keys are passed over."""
+    for key in options.keys() - _KEYWORDS.keys():
+        raise TypeError(f"unexpected keyword {key!r}; {suggestion(key, _KEYWORDS)}")
     values = {key.replace("-", "_"): value for key, value in (configured or {}).items()}
     values |= {key: value for key, value in options.items() if value is not None}
-    if (shape := values.pop("shape", None)) is not None:
-        values["shapes"] = {
-            name: _sizes(each) for name, each in (shape if isinstance(shape, Mapping) else {"": shape}).items()
-        }
+    if "shape" in values:
+        by_input = values["shape"] if isinstance(values["shape"], Mapping) else {"": values["shape"]}
+        values["shape"] = {name: _sizes(each) for name, each in by_input.items()}
     if isinstance(values.get("outputs"), str):
         values["outputs"] = [values["outputs"]]
-    values["pairs"] = values.pop("map", {})
-    return Settings(**{each.name: values[each.name] for each in fields(Settings) if each.name in values})
+    return Settings(**{_KEYWORDS[key]: value for key, value in values.items() if key in _KEYWORDS})
 
 
 def _sizes(shape: Any) -> tuple[int, ...]:

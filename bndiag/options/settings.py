@@ -1,19 +1,33 @@
-"""The choices that apply to every model of a job."""
+"""Every shared option, once. The flags, the keywords and the configuration's keys all come from this file."""
 
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
 
 from bndiag.errors import BndiagError
+from bndiag.options.option import Option, Valid
 
-BACKENDS = ("auto", "onnxruntime", "torch")
+RUNTIMES = {
+    "onnxruntime": "bndiag.runtimes.onnxruntime.runtime:OnnxRuntime",
+    "torch": "bndiag.runtimes.pytorch.runtime:Torch",
+}
+"""By the name that --backend takes. Each is imported when it is first used."""
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
 DEFAULT_EPSILON = 1e-5
 DEFAULT_TOLERANCES = {"fp64": 1e-10, "fp32": 1e-4, "tf32": 1e-2, "fp16": 5e-2, "bf16": 0.3}
 
 Progress = Callable[[str, int, int], None]
 """Called with what is being done, how much of it is done, and the total."""
+
+_DEVICE = Valid("auto, cpu, cuda or cuda:N", re.compile(r"auto|cpu|cuda(:\d+)?").fullmatch)
+_BACKEND = Valid(f"one of auto, {', '.join(RUNTIMES)}", lambda name: name == "auto" or name in RUNTIMES)
+_PRECISION = Valid(f"one of {', '.join(PRECISIONS)}", lambda name: name in PRECISIONS)
+_SIZE = Valid("a finite number, 0 or more", lambda value: 0 <= value < math.inf)
+_COUNT = Valid("1 or more", lambda value: value >= 1)
+_SEED = Valid("between 0 and 2^63 - 1", lambda value: 0 <= value < 2**63)
 
 
 def rounding_level(precision: str) -> float:
@@ -25,45 +39,68 @@ def no_progress(task: str, done: int, total: int) -> None:
     """The default `Progress`, which shows nothing."""
 
 
+def _row(default: Any, *columns: Any, **more: Any) -> Any:
+    """A field of `Settings` with this default, and the `Option` that sets it."""
+    return field(default_factory=lambda: default, metadata={"option": Option(*columns, **more)})
+
+
 @dataclass(frozen=True)
 class Settings:
-    """Validated options. `bndiag.scan` documents each. The key "" in `shapes` means the first input."""
+    """How one model is loaded, run and judged. The key "" in `shapes` means the first input."""
 
-    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    image: Mapping[str, object] = field(default_factory=dict)
-    seed: int = 0
-    batch_size: int | None = None
-    outputs: Sequence[str] = ()
-    device: str = "auto"
-    backend: str = "auto"
-    precision: str | None = None
-    tolerance: float | None = None
-    assume_epsilon: float | None = None
-    factory: str | None = None
-    weights: str | None = None
-    ref_factory: str | None = None
-    ref_weights: str | None = None
-    trust: bool = False
-    static: bool = False
-    exact: bool = False
-    layer: str | None = None
-    pairs: Mapping[str, str] = field(default_factory=dict)
+    ref_factory: str | None = _row(
+        None, "reference", str, "MODULE:FUNCTION", "Builds the architecture for a state dict given as --ref."
+    )
+    ref_weights: str | None = _row(None, "reference", str, "KEY", "The entry or prefix of a checkpoint given as --ref.")
+    pairs: Mapping[str, str] = _row(
+        {}, "reference", list[str], "DUMP_NAME=MODEL_NAME", "Pair a tensor yourself. DUMP_NAME= leaves it out.",
+        configured=(dict,), name="map",
+    )  # fmt: skip
+    image: Mapping[str, object] = _row(
+        {}, "running", list[str], "KEY=VALUE",
+        "For PNG and JPEG inputs: size=HxW, divide=255, mean=, std=, order=bgr; or imagenet.", configured=(dict,),
+    )  # fmt: skip
+    shapes: Mapping[str, Sequence[int]] = _row(
+        {}, "running", list[str], "[NAME=]1x3x224x224", "The shape of a random input.",
+        configured=(str, list, dict), name="shape",
+    )  # fmt: skip
+    seed: int = _row(0, "running", int, "N", "The seed for random inputs. Default: 0.", _SEED)
+    batch_size: int | None = _row(None, "running", int, "N", "Samples run at a time. Default: by their size.", _COUNT)
+    device: str = _row("auto", "running", str, "auto|cpu|cuda[:N]", "Where the model runs.", _DEVICE)
+    backend: str = _row("auto", "running", str, "|".join(["auto", *RUNTIMES]), "What runs it.", _BACKEND)
+    precision: str | None = _row(
+        None, "running", str, "|".join(PRECISIONS), "Convert it first. Default: as stored; fp32 turns TF32 off.",
+        _PRECISION,
+    )  # fmt: skip
+    factory: str | None = _row(
+        None, "running", str, "MODULE:FUNCTION", "Builds the architecture for a state dict given as MODEL."
+    )
+    weights: str | None = _row(None, "running", str, "KEY", "The entry or prefix of a checkpoint to use, such as ema.")
+    trust: bool = _row(
+        False, "running", bool, None, "Run a file whose loading can run code: pickle, TorchScript, .pt2.",
+        configured=False,
+    )  # fmt: skip
+    outputs: Sequence[str] = _row(
+        (), "judging", list[str], "NAME", "Judge these tensors, layers or steps in place of the outputs.",
+        configured=(str, list),
+    )  # fmt: skip
+    tolerance: float | None = _row(
+        None, "judging", float, "T",
+        "The limit on drift. Default: 1e-4 in fp32, 1e-2 in tf32, 5e-2 in fp16, 0.3 in bf16.", _SIZE,
+    )  # fmt: skip
+    assume_epsilon: float | None = _row(
+        None, "judging", float, "E", "Epsilon for files that store none. Default: 1e-5.", _SIZE
+    )
+    static: bool = _row(False, None, bool, None, "Check the stored statistics alone, and run nothing.")
+    exact: bool = _row(False, None, bool, None, "Check every batch-norm output with mpmath.", configured=False)
+    layer: str | None = _row(None, None, str, "NAME", "Show one layer by channel, and its path.", configured=False)
     progress: Progress = no_progress
 
     def __post_init__(self) -> None:
-        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
-            raise BndiagError(f"unknown device {self.device!r}; use auto, cpu, cuda or cuda:N")
-        if self.backend not in BACKENDS:
-            raise BndiagError(f"unknown backend {self.backend!r}; use {', '.join(BACKENDS)}")
-        if self.precision not in (None, *PRECISIONS):
-            raise BndiagError(f"unknown precision {self.precision!r}; use {', '.join(PRECISIONS)}")
-        for option, value in (("--tolerance", self.tolerance), ("--assume-epsilon", self.assume_epsilon)):
-            if value is not None and not (math.isfinite(value) and value >= 0):
-                raise BndiagError(f"{option} must be a finite number, 0 or more; got {value}")
-        if not 0 <= self.seed < 2**63:
-            raise BndiagError(f"--seed must be between 0 and 2^63 - 1; got {self.seed}")
-        if self.batch_size is not None and self.batch_size < 1:
-            raise BndiagError(f"--batch-size must be 1 or more; got {self.batch_size}")
+        for name, attribute in ATTRIBUTES.items():
+            valid, value = OPTIONS[name].valid, getattr(self, attribute)
+            if valid and value is not None and not valid.accepts(value):
+                raise BndiagError(f"--{name.replace('_', '-')} must be {valid.words}; got {value!r}")
         if any(size < 1 for shape in self.shapes.values() for size in shape):
             raise BndiagError("every size in --shape must be 1 or more")
         if self.static and self.exact:
@@ -71,3 +108,35 @@ class Settings:
 
     def tolerance_for(self, precision: str) -> float:
         return DEFAULT_TOLERANCES[precision] if self.tolerance is None else self.tolerance
+
+
+_FIELDS = {each.metadata["option"].name or each.name: each for each in fields(Settings) if each.metadata}
+ATTRIBUTES = {name: each.name for name, each in _FIELDS.items()}
+"""The field of `Settings` that each option sets."""
+
+OPTIONS: dict[str, Option] = {
+    "ref": Option("reference", Path, "REF", "A trusted dump or model to compare with.", holds_paths=True),
+    "actual": Option(None, Path, "DUMP", "Another runtime's dump, which is the suspect.", holds_paths=True),
+    "input": Option(
+        "running", list[str], "[NAME=]PATH", "Real inputs: arrays, images, or a folder of them. Default: random.",
+        configured=(str, list, dict), holds_paths=True,
+    ),
+    **{name: each.metadata["option"] for name, each in _FIELDS.items()},
+    "fail_on": Option("policy", str, "error|warning", "The least severity that fails."),
+    "ignore": Option("policy", list[str], "RULE[:LAYER]", "Show such findings, but do not fail on them."),
+    "strict": Option("policy", bool, None, "Fail if anything was skipped.", negatable=True),
+    "allow_no_batch_norm": Option("policy", bool, None, "Accept a model whose batch norms were folded away."),
+    "baseline": Option("policy", Path, "FILE", "Fail on what has changed since this.", holds_paths=True),
+    "update_baseline": Option("policy", bool, None, "Record today's state in it.", configured=False),
+    "config": Option("policy", Path, "FILE", "Default: bndiag.toml or pyproject.toml.", configured=False),
+    "all": Option("reporting", bool, None, "List everything, not only what is most urgent.", configured=False),
+    "format": Option(
+        "reporting", str, "table|json|...", "Standard output: table, json, junit, sarif, markdown, html, csv or text.",
+        configured=False,
+    ),
+    "report": Option(
+        "reporting", list[Path], "FILE", "Also write this file: .html, .json, .xml, .sarif, .md, .csv or .txt.",
+        configured=False,
+    ),
+}  # fmt: skip
+"""By keyword. Beside the settings, these say what to compare, what fails, and how to report it."""

@@ -32,6 +32,8 @@ def probe_kernels(kernel: str | None, settings: Settings) -> Report:
     best = choose_device(settings.device)
     devices = list(dict.fromkeys(["cpu", str(best)] if settings.device == "auto" and not kernel else [str(best)]))
     backends = [kernel] if kernel else [each for each in ("torch", "onnxruntime") if settings.backend in ("auto", each)]
+    if not backends:
+        raise BndiagError(f"probe cannot run {settings.backend} itself; use --kernel, or --export and --check")
     jobs = [Job(backend, device) for backend in backends for device in devices]
     jobs += [replace(each, cudnn=False) for each in jobs if each.backend == "torch" and each.device != "cpu"]
     jobs += [replace(each, flush=True) for each in jobs if each.device == "cpu" and not kernel]

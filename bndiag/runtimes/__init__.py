@@ -1,1 +1,1 @@
-"""Running models: `Program`s for the analysis, and single batch-norm kernels."""
+"""Running models: a `Runtime` makes the actual run, and a `Program` shows it to the analysis."""

@@ -3,6 +3,13 @@
 import torch
 from torch import Tensor
 
+from bndiag.numerics.batch_norm import PARAMETER_NAMES, Parameters
+
+
+def vectors_of(parameters: Parameters) -> list[Tensor]:
+    """The scale, bias, mean and variance."""
+    return [torch.from_numpy(getattr(parameters, name)) for name in PARAMETER_NAMES]
+
 
 def per_channel(vector: Tensor, x: Tensor) -> Tensor:
     return vector.reshape(-1, *[1] * (x.ndim - 2))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from bndiag.graph.model import Layer
 from bndiag.records import Skipped
+from bndiag.runtimes.devices import torch_dtype
 from bndiag.support.wording import UniqueNames
 
 Value = Any
@@ -57,7 +58,7 @@ class Site:
 class Target:
     """Where and how the actual run happens. `exact_device` holds the tensors of the analysis."""
 
-    backend: Literal["onnxruntime", "torch"]
+    backend: str
     device: torch.device
     exact_device: torch.device
     precision: str
@@ -65,11 +66,15 @@ class Target:
     """The precision differs from the stored one."""
     assumptions: tuple[str, ...] = ()
     stands_in: bool = False
-    """torch runs the steps of a model that is deployed on onnxruntime."""
+    """torch runs the steps of a model that is deployed on another runtime."""
 
     @property
     def simulated(self) -> bool:
         return self.precision == "tf32" and self.device.type != "cuda"
+
+    def dtype_of(self, layer: Layer) -> torch.dtype:
+        """The type in which it holds this layer's parameters."""
+        return torch_dtype(self.precision) if self.converted else getattr(torch, layer.variance.dtype.name)
 
 
 class Program(ABC):

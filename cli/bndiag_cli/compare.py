@@ -1,27 +1,23 @@
 """bndiag compare"""
 
-from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import bndiag
-from bndiag.options.configuration import configured_files
 from bndiag_cli.options import JUDGING, REFERENCE, REPORTING, RUNNING, Given, shares
 from bndiag_cli.output import deliver
 
 
-@shares(*REFERENCE, "actual", *RUNNING, *JUDGING, "layer", *REPORTING)
+@shares(*REFERENCE, "actual", *RUNNING, *JUDGING, "strict", "config", "layer", *REPORTING)
 def compare(
     model: Annotated[
         Path | None, typer.Argument(help="Default: the configured one, or the only one here or beside REF.")
     ] = None,
-    strict: Annotated[bool | None, typer.Option("--strict/--no-strict", help="Fail if anything was skipped.")] = None,
-    config: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: bndiag.toml or pyproject.toml.")] = None,
     **shared: Any,
 ) -> None:
-    """Say where, why and by how much a model departs from a reference.
+    """Say where, why and by how much a model differs from a reference.
 
     It exits 0 if the outputs are the same, 1 if they differ, and 2 if one cannot be compared.
 
@@ -31,11 +27,11 @@ def compare(
       bndiag compare port.onnx --ref original.keras
       bndiag compare model.onnx --input x.npy --actual cpp_dump/
     """
-    given = Given(shared | {"config": config})
+    given = Given(shared)
     deliver(
         "compare",
-        lambda progress: bndiag.compare(model, given.inputs, strict=strict, progress=progress, **given.keywords),
+        lambda progress: bndiag.compare(model, given.inputs, progress=progress, **given.keywords),
         given,
         [model] if model else [],
-        chain([config] if config else [], configured_files(config)),
+        given.configured_paths(),
     )

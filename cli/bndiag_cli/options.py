@@ -1,16 +1,19 @@
-"""The options that the commands share, and their parsing."""
+"""The shared options as flags, and their parsing."""
 
 import os
 import shlex
 import subprocess
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from typer import Option
 
 from bndiag.errors import BndiagError
+from bndiag.options.configuration import configured_files
+from bndiag.options.option import Group
+from bndiag.options.settings import OPTIONS
 
 if TYPE_CHECKING:
     from bndiag.inputs.feed import InputFiles
@@ -18,64 +21,12 @@ if TYPE_CHECKING:
 Command = TypeVar("Command", bound=Callable[..., None])
 
 
-class Shared(NamedTuple):
-    """`kind` is the type of its value: a list if it can be repeated, and bool for a switch."""
-
-    kind: Any
-    metavar: str | None
-    help: str
+def _in_group(group: Group) -> tuple[str, ...]:
+    return tuple(name for name, each in OPTIONS.items() if each.group == group)
 
 
-# By the name of the flag, with "_" for "-".
-SHARED = {
-    "ref": Shared(Path, "REF", "A trusted dump or model to compare with."),
-    "actual": Shared(Path, "DUMP", "Another runtime's dump, which is the suspect."),
-    "ref_factory": Shared(str, "MODULE:FUNCTION", "Builds the architecture for a state dict given as --ref."),
-    "ref_weights": Shared(str, "KEY", "The entry or prefix to use of a checkpoint given as --ref."),
-    "map": Shared(list[str], "DUMP_NAME=MODEL_NAME", "Pair a tensor yourself. DUMP_NAME= leaves it out."),
-    "input": Shared(
-        list[str], "[NAME=]PATH", "Real inputs: arrays, images, or a folder of them. Default: seeded N(0,1)."
-    ),
-    "image": Shared(
-        list[str], "KEY=VALUE", "For PNG and JPEG inputs: size=HxW, divide=255, mean=, std=, order=bgr; or imagenet."
-    ),
-    "shape": Shared(list[str], "[NAME=]1x3x224x224", "The shape of a made-up input."),
-    "seed": Shared(int, "N", "The seed for made-up inputs. Default: 0."),
-    "batch_size": Shared(int, "N", "Samples to run at a time. Default: by their size."),
-    "device": Shared(str, "auto|cpu|cuda[:N]", "Where the model runs."),
-    "backend": Shared(str, "auto|onnxruntime|torch", "What runs it."),
-    "precision": Shared(str, "fp32|tf32|fp16|bf16", "Deploy it so. Default: as stored. fp32 turns TF32 off."),
-    "factory": Shared(str, "MODULE:FUNCTION", "Builds the architecture for a state dict given as MODEL."),
-    "weights": Shared(str, "KEY", "The entry or prefix of a checkpoint to use, such as ema."),
-    "trust": Shared(bool, None, "Run a file whose loading can run code: pickle, TorchScript, .pt2."),
-    "outputs": Shared(list[str], "NAME", "Judge these tensors, layers or steps in place of the outputs."),
-    "tolerance": Shared(
-        float, "T", "The limit on drift. Default: 1e-4 in fp32, 1e-2 in tf32, 5e-2 in fp16, 0.3 in bf16."
-    ),
-    "assume_epsilon": Shared(float, "E", "Epsilon for files that store none. Default: 1e-5."),
-    "static": Shared(bool, None, "Check the stored statistics alone, and run nothing."),
-    "exact": Shared(bool, None, "Check every batch-norm output with mpmath."),
-    "layer": Shared(str, "NAME", "Show one layer by channel, and its path."),
-    "all": Shared(bool, None, "List everything, not only what is most urgent."),
-    "format": Shared(str, "table|json|...", "Standard output: table, json, junit, sarif, markdown, html, csv or text."),
-    "report": Shared(list[Path], "FILE", "Also write this file: .html, .json, .xml, .sarif, .md, .csv or .txt."),
-}
-RUNNING = (
-    "input",
-    "image",
-    "shape",
-    "seed",
-    "batch_size",
-    "device",
-    "backend",
-    "precision",
-    "factory",
-    "weights",
-    "trust",
-)
-REFERENCE = ("ref", "ref_factory", "ref_weights", "map")
-JUDGING = ("outputs", "tolerance", "assume_epsilon")
-REPORTING = ("all", "format", "report")
+REFERENCE, RUNNING, JUDGING = _in_group("reference"), _in_group("running"), _in_group("judging")
+POLICY, REPORTING = _in_group("policy"), _in_group("reporting")
 
 
 def quoted(word: str) -> str:
@@ -91,11 +42,10 @@ def shares(*names: str) -> Callable[[Command], Command]:
     """Gives a command these options after its own. They arrive in its `**shared`."""
 
     def parameter(name: str) -> Parameter:
-        kind, metavar, text = SHARED[name]
-        annotation: Any = Annotated[
-            kind if kind is bool else kind | None, Option(_flag(name), metavar=metavar, help=text)
-        ]
-        return Parameter(name, Parameter.KEYWORD_ONLY, default=False if kind is bool else None, annotation=annotation)
+        row = OPTIONS[name]
+        flags = f"{_flag(name)}/{_flag(f'no_{name}')}" if row.negatable else _flag(name)
+        annotation: Any = Annotated[row.kind | None, Option(flags, metavar=row.metavar, help=row.help)]
+        return Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
     def decorate(command: Command) -> Command:
         own = [each for each in signature(command).parameters.values() if each.kind is not each.VAR_KEYWORD]
@@ -111,9 +61,7 @@ class Given:
     """The shared options that the user gave."""
 
     def __init__(self, shared: dict[str, Any]) -> None:
-        self._values = {
-            name: each for name, each in shared.items() if each is not None and each is not False and each != []
-        }
+        self._values = {name: each for name, each in shared.items() if each is not None and each != []}
 
     def get(self, name: str, default: Any = None) -> Any:
         return self._values.get(name, default)
@@ -134,6 +82,11 @@ class Given:
         """The files that they name, which a command reads and so must not write."""
         inputs = [path for _, path in self.inputs.paths] if self.inputs else []
         return [*inputs, *filter(None, (self.get("ref"), self.get("actual")))]
+
+    def configured_paths(self) -> Iterator[Path]:
+        """The same for the configuration, the baseline and all that the configuration names."""
+        yield from filter(None, (self.get("baseline"), self.get("config")))
+        yield from configured_files(self.get("config"))
 
     @property
     def keywords(self) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from bndiag.numerics.batch_norm import PARAMETER_NAMES, Parameters
+from bndiag.numerics.batch_norm import Parameters
 from bndiag.runtimes import batch_norm
 from bndiag.runtimes.onnx.operators.registry import along
 
@@ -20,7 +20,7 @@ class LayerEdit:
 
     def apply(self, x: Tensor) -> Tensor:
         data = batch_norm.by_channel(x, self.parameters.scale.size)
-        scale, bias, mean, variance = (torch.from_numpy(getattr(self.parameters, key)).to(x) for key in PARAMETER_NAMES)
+        scale, bias, mean, variance = (each.to(x) for each in batch_norm.vectors_of(self.parameters))
         if self.training:
             mean, variance = batch_norm.batch_moments(data)
         return batch_norm.centred(data, scale, bias, mean, variance, self.parameters.epsilon).reshape(x.shape)

@@ -1,22 +1,21 @@
 """ONNX models as programs. The exact run is always torch's; the actual run is an `Engine`'s."""
 
-import dataclasses
 from collections.abc import Collection, Mapping, Sequence
-from typing import Protocol
 
 import onnx
 import torch
 from torch import Tensor
 
-from bndiag.errors import CannotRun, StepFailed, Unsupported
+from bndiag.errors import CannotRun, Unsupported
 from bndiag.formats.onnx.file import OnnxSource
 from bndiag.formats.onnx.graphs import STANDARD_DOMAINS, is_op, reads
 from bndiag.graph.model import Model
 from bndiag.numerics.formats import Array
-from bndiag.runtimes.devices import CPU, tf32, torch_dtype
+from bndiag.runtimes.devices import CPU
 from bndiag.runtimes.onnx.interpreter import CONVOLUTIONS, MATRIX_PRODUCTS, Constants, Interpreter
 from bndiag.runtimes.onnxruntime.node import NodeRuntime
-from bndiag.runtimes.program import Program, Role, Runner, Site, Step, Target, Value, cast_floats
+from bndiag.runtimes.program import Program, Role, Runner, Site, Step, Target, Value
+from bndiag.runtimes.runtime import runtime_for
 
 _VIEWS = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Cast", "Dropout")
 _ROLES: dict[str, Role] = {
@@ -30,16 +29,6 @@ _ROLES: dict[str, Role] = {
     **dict.fromkeys(("Round", "Floor", "Ceil", "Sign"), "rounding"),
     **dict.fromkeys(("TopK", "ArgMax", "ArgMin", "NonMaxSuppression"), "ranking"),
 }
-
-
-class Engine(Protocol):
-    """Makes the actual runs of one model."""
-
-    def run(
-        self, inputs: Mapping[str, Tensor], keep: Collection[str], replace: Mapping[str, Tensor], optimize: bool
-    ) -> dict[str, Value]: ...
-
-    def rest(self) -> None: ...
 
 
 def graph_steps(graph: onnx.GraphProto, input_names: Collection[str]) -> list[Step]:
@@ -63,63 +52,11 @@ def _site(step: Step) -> Site:
     return Site(step.name, (step.name,), x, step.outputs[0], (scale, bias, *(("", "") if training else statistics)))
 
 
-class TorchEngine:
-    """Runs the graph node by node on torch's kernels."""
-
-    def __init__(self, source: OnnxSource, steps: Sequence[Step], target: Target, runtime: NodeRuntime) -> None:
-        self._source, self._steps, self._target = source, steps, target
-        self._onnxruntime: Engine | None = None
-        self._nodes = {node.name: node for node in source.proto.graph.node}
-        floats = torch_dtype(target.precision) if target.converted else None
-        self._as_stored = Interpreter(source, target.device, runtime=runtime)
-        self._converted = Interpreter(source, target.device, floats, simulate_tf32=target.simulated, runtime=runtime)
-        self._constants = Constants(self._as_stored)
-        self._variables = {name for step in steps for name in step.outputs}
-
-    def rest(self) -> None:
-        self._constants, self._onnxruntime = Constants(self._as_stored), None
-
-    def _deployed(self, inputs: Mapping[str, Tensor], keep: Collection[str]) -> dict[str, Value]:
-        """torch optimises nothing. But where it only stands in, onnxruntime must take the file too."""
-        target = self._target
-        if not target.stands_in or (target.precision == "bf16" and not target.converted):
-            return {}
-        from bndiag.runtimes.onnxruntime.engine import OrtEngine
-
-        as_stored = dataclasses.replace(target, backend="onnxruntime", converted=False)
-        self._onnxruntime = self._onnxruntime or OrtEngine(self._source, as_stored)
-        results = self._onnxruntime.run(inputs, keep, {}, optimize=True)
-        return {} if target.converted or target.simulated else results
-
-    def run(
-        self, inputs: Mapping[str, Tensor], keep: Collection[str], replace: Mapping[str, Tensor], optimize: bool
-    ) -> dict[str, Value]:
-        if optimize:
-            return self._deployed(inputs, keep)
-        device = self._target.device
-        values = {name: cast_floats(value.to(device), self._converted.floats) for name, value in inputs.items()}
-        with torch.no_grad(), tf32(self._target.precision == "tf32"):
-            for step in self._steps:
-                if any(name in self._variables and name not in values for name in step.inputs):
-                    continue
-                try:
-                    operands = [values[name] if name in values else self._constants[name] for name in step.inputs]
-                    interpreter = self._as_stored if step.given else self._converted
-                    results = interpreter.node(self._nodes[step.name], operands)
-                except StepFailed as error:
-                    raise CannotRun(f"at {step.name}, {error}") from error
-                except Unsupported:
-                    continue  # the exact run stops here too, and says why
-                values.update(zip(step.outputs, results, strict=False))
-                values.update({name: replace[name].to(device) for name in step.outputs if name in replace})
-        return values
-
-
 class OnnxRunner(Runner):
     def __init__(self, model: Model, target: Target) -> None:
         source: OnnxSource = model.source
         graph = source.proto.graph
-        self.target, self.layers = target, model.layers
+        self.layers = model.layers
         self.outputs = {value.name: value.name for value in graph.output}
         self.steps = graph_steps(graph, [spec.name for spec in model.inputs])
         self.nodes = {node.name: node for node in graph.node}
@@ -130,14 +67,8 @@ class OnnxRunner(Runner):
         self.constants = Constants(self.interpreter)
         self._inputs: dict[str, Tensor] = {}
         self._results: dict[tuple[frozenset[str], bool], dict[str, Value]] = {}
-        self.engine: Engine
-        if target.backend == "torch":
-            self.engine = TorchEngine(source, self.steps, target, self.runtime)
-        else:
-            from bndiag.runtimes.onnxruntime.engine import OrtEngine
-
-            self.engine = engine = OrtEngine(source, target)
-            self.target = engine.prepare(self.steps)
+        self.engine = runtime_for(target).engine(source, self.steps)
+        self.target = self.engine.target
 
     def rest(self) -> None:
         self.engine.rest()

@@ -24,11 +24,12 @@ from bndiag.numerics.formats import Array
 from bndiag.runtimes.onnxruntime.node import READABLE_IR_VERSION
 from bndiag.runtimes.onnxruntime.session import CPU, Session
 from bndiag.runtimes.program import Step, Target, Value
+from bndiag.runtimes.runtime import Engine
 from bndiag.support.memory import release_memory
 from bndiag.support.wording import count, some
 
 
-class OrtEngine:
+class OrtEngine(Engine):
     """Keeps a session for each way in which the graph is run, since marking outputs changes what runs."""
 
     def __init__(self, source: OnnxSource, target: Target) -> None:
@@ -39,8 +40,8 @@ class OrtEngine:
         self._sessions: dict[tuple[frozenset[str], bool], Session] = {}
         self._file_runs = self._proto is source.proto and not source.crashes_onnxruntime
 
-    def prepare(self, steps: Sequence[Step]) -> Target:
-        """Loads the graph for runs step by step. Gives the target with what that has shown. Raises `CannotRun`."""
+    def prepare(self, steps: Sequence[Step]) -> None:
+        """Loads the graph for runs step by step. The target gains what that has shown. Raises `CannotRun`."""
         everything = [name for step in steps for name in step.outputs]
         try:
             traced = self._session(everything, {}, optimize=False)
@@ -53,10 +54,9 @@ class OrtEngine:
         on_cpu = Counter(op for where, _, op in traced.placement if where == CPU and op not in shape_arithmetic)
         if on_cpu.keys() & {"BatchNormalization", "Conv"}:
             raise CannotRun(f"onnxruntime would run {some(on_cpu)} on the CPU")
-        if not on_cpu:
-            return self.target
-        note = f"onnxruntime ran {count(on_cpu.total(), 'node')} on the CPU: {some(on_cpu)}"
-        return dataclasses.replace(self.target, assumptions=(*self.target.assumptions, note))
+        if on_cpu:
+            note = f"onnxruntime ran {count(on_cpu.total(), 'node')} on the CPU: {some(on_cpu)}"
+            self.target = dataclasses.replace(self.target, assumptions=(*self.target.assumptions, note))
 
     def run(
         self, inputs: Mapping[str, Tensor], keep: Collection[str], replace: Mapping[str, Tensor], optimize: bool

@@ -1,0 +1,66 @@
+"""The actual run of an ONNX model on torch's kernels, node by node."""
+
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from bndiag.errors import CannotRun, StepFailed, Unsupported
+from bndiag.formats.onnx.file import OnnxSource
+from bndiag.runtimes.devices import CPU, tf32, torch_dtype
+from bndiag.runtimes.onnx.interpreter import Constants, Interpreter
+from bndiag.runtimes.onnxruntime.node import NodeRuntime
+from bndiag.runtimes.program import Step, Target, Value, cast_floats
+from bndiag.runtimes.runtime import Engine
+
+
+class TorchEngine(Engine):
+    def __init__(self, source: OnnxSource, steps: Sequence[Step], target: Target) -> None:
+        runtime = NodeRuntime(source, CPU)
+        self._source, self._steps, self.target = source, steps, target
+        self._onnxruntime: Engine | None = None
+        self._nodes = {node.name: node for node in source.proto.graph.node}
+        floats = torch_dtype(target.precision) if target.converted else None
+        self._as_stored = Interpreter(source, target.device, runtime=runtime)
+        self._converted = Interpreter(source, target.device, floats, simulate_tf32=target.simulated, runtime=runtime)
+        self._constants = Constants(self._as_stored)
+        self._variables = {name for step in steps for name in step.outputs}
+
+    def rest(self) -> None:
+        self._constants, self._onnxruntime = Constants(self._as_stored), None
+
+    def _deployed(self, inputs: Mapping[str, Tensor], keep: Collection[str]) -> dict[str, Value]:
+        """torch optimises nothing. But where it only stands in, onnxruntime must take the file too."""
+        target = self.target
+        if not target.stands_in or (target.precision == "bf16" and not target.converted):
+            return {}
+        from bndiag.runtimes.onnxruntime.engine import OrtEngine
+
+        as_stored = dataclasses.replace(target, backend="onnxruntime", converted=False)
+        self._onnxruntime = self._onnxruntime or OrtEngine(self._source, as_stored)
+        results = self._onnxruntime.run(inputs, keep, {}, optimize=True)
+        return {} if target.converted or target.simulated else results
+
+    def run(
+        self, inputs: Mapping[str, Tensor], keep: Collection[str], replace: Mapping[str, Tensor], optimize: bool
+    ) -> dict[str, Value]:
+        if optimize:
+            return self._deployed(inputs, keep)
+        device = self.target.device
+        values = {name: cast_floats(value.to(device), self._converted.floats) for name, value in inputs.items()}
+        with torch.no_grad(), tf32(self.target.precision == "tf32"):
+            for step in self._steps:
+                if any(name in self._variables and name not in values for name in step.inputs):
+                    continue
+                try:
+                    operands = [values[name] if name in values else self._constants[name] for name in step.inputs]
+                    interpreter = self._as_stored if step.given else self._converted
+                    results = interpreter.node(self._nodes[step.name], operands)
+                except StepFailed as error:
+                    raise CannotRun(f"at {step.name}, {error}") from error
+                except Unsupported:
+                    continue  # the exact run stops here too, and says why
+                values.update(zip(step.outputs, results, strict=False))
+                values.update({name: replace[name].to(device) for name in step.outputs if name in replace})
+        return values

@@ -1,0 +1,85 @@
+"""What bndiag needs of a runtime. `RUNTIMES`, in the options' table, lists them."""
+
+import importlib
+import pkgutil
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from torch import Tensor
+
+from bndiag.errors import CannotRun
+from bndiag.graph.model import Layer, Model
+from bndiag.numerics.batch_norm import Parameters
+from bndiag.options.settings import RUNTIMES
+from bndiag.runtimes.program import Step, Target, Value
+
+if TYPE_CHECKING:
+    from bndiag.formats.onnx.file import OnnxSource
+
+Layout = Literal["channels_first", "channels_last"]
+LAYOUTS: tuple[Layout, ...] = ("channels_first", "channels_last")
+
+
+@dataclass(frozen=True)
+class KernelRun:
+    output: Tensor
+    kernel: str
+
+
+class Engine(ABC):
+    """Makes the actual runs of one ONNX model. `target` may add to the assumptions of the one that was asked for."""
+
+    target: Target
+
+    @abstractmethod
+    def run(
+        self, inputs: Mapping[str, Tensor], keep: Collection[str], replace: Mapping[str, Tensor], optimize: bool
+    ) -> dict[str, Value]:
+        """The inputs and at least the values in `keep`, as tensors on the target's `exact_device`.
+
+        A value in `replace` stands in for the one that its node would give. With `optimize`, the model runs as it is
+        deployed, and else node by node. Raises `CannotRun`, also for what the runtime cannot do.
+        """
+
+    def rest(self) -> None:  # noqa: B027
+        """Frees what only speeds up further batches."""
+
+
+class Runtime(ABC):
+    """One is made for each target."""
+
+    package: str
+    """The module whose version is reported."""
+    frameworks: Collection[str] = ("onnx",)
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+
+    def obstacle(self, model: Model) -> str | None:
+        """Why it cannot run the model on this target, as in "it has no bf16". torch then stands in."""
+        return None
+
+    def assumptions(self) -> tuple[str, ...]:
+        """What the user should know about its runs."""
+        return ()
+
+    def version(self) -> str:
+        return str(importlib.import_module(self.package).__version__)
+
+    @abstractmethod
+    def engine(self, source: "OnnxSource", steps: Sequence[Step]) -> Engine:
+        """Raises `CannotRun` if it does not load the model."""
+
+    def batch_norm(self, layer: Layer, parameters: Parameters, x: Tensor, layout: Layout, training: bool) -> KernelRun:
+        """One layer alone, in this memory layout. Raises `CannotRun` where it has no such kernel."""
+        raise CannotRun(f"{self.target.backend} cannot run a layer alone")
+
+
+def runtime_named(name: str) -> type[Runtime]:
+    return pkgutil.resolve_name(RUNTIMES[name])
+
+
+def runtime_for(target: Target) -> Runtime:
+    return runtime_named(target.backend)(target)
