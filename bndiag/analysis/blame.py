@@ -17,9 +17,10 @@ from torch import Tensor
 from bndiag.analysis.error_sums import dot
 from bndiag.runtimes.program import Value
 
-# Midpoints of 1, 3, 9 and 27 equal parts. Each set holds the one before, so no pass is wasted.
 _PARTS = (1, 3, 9, 27)
+"""The midpoints of so many equal parts. Each set holds the one before, so no pass is wasted."""
 _CLOSE, _ACCEPTABLE = 0.015, 0.05
+"""How near to 1 the shares must sum: with one point, which can be right by luck, and with more."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ def integrate(
     """The contributions averaged over t, with more points for as long as their sum misses `total`."""
     estimate: Mapping[str, float] = {}
     for points, estimate in _estimates(at, at_zero):
-        if abs(sum(estimate.values()) / total - 1) <= (_CLOSE if points < 3 else _ACCEPTABLE):
+        if abs(sum(estimate.values()) / total - 1) <= (_CLOSE if points == 1 else _ACCEPTABLE):
             break
     return estimate
 

@@ -13,10 +13,11 @@ from torch import Tensor
 
 from bndiag.analysis.error_sums import ErrorSum, difference, peak, worst
 from bndiag.errors import BndiagError
+from bndiag.graph.steps import Step
 from bndiag.numerics.masks import masked_entries
 from bndiag.records import OutputDrift
 from bndiag.rules.evidence import relative
-from bndiag.runtimes.program import Program, Step, Value, is_float
+from bndiag.runtimes.program import Program, Value, is_float
 from bndiag.support.wording import some, spell_shape
 
 PROBABILITY_FLOOR, LOGIT_FLOOR = 0.1, 1.0

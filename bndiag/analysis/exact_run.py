@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from bndiag.runtimes.program import Program, Step, Value, is_float, widen
+from bndiag.graph.steps import Step
+from bndiag.runtimes.program import Program, Value, is_float, widen
 
 Visitor = Callable[[Step, Mapping[str, Value], dict[str, Value]], None]
 """Called after each step with the values so far and the step's results, which it may replace."""

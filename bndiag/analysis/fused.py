@@ -14,6 +14,7 @@ LEAST_ELEMENTS = 2**20
 """Compiling a kernel takes about a second, which smaller tensors do not repay."""
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
 _BLOCK, _SHORTEST_ROW = 4096, 16
+"""The elements that one program reduces; and the row below which torch's own reductions are used."""
 failures: list[str] = []
 """Why Triton could not be used, as without a C compiler. It is not tried again."""
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from bndiag.runtimes.program import Site, Step
+from bndiag.graph.steps import Site, Step
 
 
 def downstream_paths(

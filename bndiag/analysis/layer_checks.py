@@ -11,13 +11,14 @@ from torch import Tensor
 from bndiag.analysis.recompute import ExactLayer
 from bndiag.errors import CannotRun, Unsupported
 from bndiag.graph.model import Layer, neutral
+from bndiag.graph.steps import Site
 from bndiag.numerics.batch_norm import PARAMETER_NAMES, Parameters
 from bndiag.numerics.oracle import Oracle
 from bndiag.options.settings import Settings
 from bndiag.records import Skipped
 from bndiag.rules.evidence import Recomputed
 from bndiag.runtimes import batch_norm
-from bndiag.runtimes.program import Program, Site, Target, Value, is_float, widen
+from bndiag.runtimes.program import Program, Target, Value, is_float, widen
 from bndiag.runtimes.runtime import LAYOUTS, runtime_for
 from bndiag.support.wording import some
 

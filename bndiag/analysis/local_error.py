@@ -11,8 +11,9 @@ from torch import Tensor
 from bndiag.analysis.error_sums import ErrorSum, compact, difference, peak, start_difference
 from bndiag.analysis.exact_run import exact_results
 from bndiag.errors import Unsupported
+from bndiag.graph.steps import Step
 from bndiag.rules.evidence import NonFinite
-from bndiag.runtimes.program import Program, Step, Value, is_inexact
+from bndiag.runtimes.program import Program, Value, is_inexact
 
 _STEPS_AHEAD = 32
 """How many steps a GPU is given before their figures are waited for."""

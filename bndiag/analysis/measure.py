@@ -28,6 +28,9 @@ from bndiag.runtimes.targets import candidate_targets
 from bndiag.support.memory import release_memory
 from bndiag.support.wording import some
 
+_SHRINK = 4
+"""Each attempt that runs out of memory costs a start, so batches shrink fast."""
+
 
 def measure(model: Model, inputs: Any, settings: Settings) -> Measurements:
     try:
@@ -51,7 +54,7 @@ def _in_batches_that_fit(
             samples = min(feed.samples, elements // feed.sample_elements)
             if settings.batch_size or feed.sample_elements == 1 or samples <= 1:
                 raise
-        samples = max(1, samples // 4)
+        samples = max(1, samples // _SHRINK)
         elements, notes = samples * feed.sample_elements, (f"the GPU ran out of memory, so batches hold {samples}",)
         model.runners.clear()
         gc.collect()
@@ -71,14 +74,14 @@ def _measure(model: Model, inputs: Any, settings: Settings) -> Measurements:
         except CannotRun as error:
             if inputs is not None or settings.shapes:
                 raise failure_to_run(model, error, settings) from error
-            reason = f"the model does not run on made-up inputs; pass --input or --shape ({error})"
+            reason = f"the model does not run on random inputs; pass --input or --shape ({error})"
             reason = f"the model does not load ({error})" if isinstance(error, CannotLoad) else reason
     measured = _drawn_only(model, targets, settings, [Skipped("drift and shares", reason, "not-run")])
     return replace(measured, not_compared={ALL_OUTPUTS: reason})
 
 
 def _takes_statistics(layer: Layer) -> bool:
-    """A made-up variance would be negative half the time."""
+    """A random variance would be negative half the time."""
     return "variance" in layer.missing and layer.mode == "inference"
 
 

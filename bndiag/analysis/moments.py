@@ -8,9 +8,10 @@ from torch import Tensor
 from bndiag.analysis.exact_run import exact_run
 from bndiag.analysis.trace import Trace
 from bndiag.graph.model import Layer
+from bndiag.graph.steps import Site, Step
 from bndiag.rules.evidence import Moments
 from bndiag.runtimes import batch_norm
-from bndiag.runtimes.program import Program, Site, Step, Value
+from bndiag.runtimes.program import Program, Value
 
 _FEWEST_VALUES = 16
 """Below this many values in a channel, a batch's own statistics say too little to normalise with."""

@@ -14,10 +14,11 @@ from torch import Tensor
 from bndiag.analysis.drift import batch_drift, judged_terms, wanted_outputs
 from bndiag.analysis.exact_run import Visitor, exact_run, operands
 from bndiag.errors import Unsupported
+from bndiag.graph.steps import Step
 from bndiag.numerics.formats import FP64, STORAGE_FORMATS, TF32, FloatFormat
 from bndiag.options.settings import DEFAULT_TOLERANCES
 from bndiag.runtimes.devices import round_to_tf32
-from bndiag.runtimes.program import Program, Step, Value, is_float
+from bndiag.runtimes.program import Program, Value, is_float
 
 WEIGHTED_ROLES = ("convolution", "matrix product", "batch norm")
 _NEARLY_ALL = 0.9

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from bndiag.analysis.drift import Term, batch_drift
 from bndiag.analysis.exact_run import exact_results, exact_run
+from bndiag.graph.steps import Step
 from bndiag.records import Substitution
-from bndiag.runtimes.program import Program, Step, Value, is_float
+from bndiag.runtimes.program import Program, Value, is_float
 
 
 @dataclass(frozen=True)

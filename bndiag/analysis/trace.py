@@ -15,8 +15,9 @@ from bndiag.analysis.exact_run import exact_results, exact_run
 from bndiag.analysis.local_error import check_shapes, local_errors
 from bndiag.analysis.secant import Secant
 from bndiag.errors import Unsupported
+from bndiag.graph.steps import Step
 from bndiag.rules.evidence import NonFinite
-from bndiag.runtimes.program import Program, Step, Value, is_inexact
+from bndiag.runtimes.program import Program, Value, is_inexact
 
 
 class Trace:

@@ -9,19 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from bndiag.analysis.error_sums import peak
-from bndiag.comparison.batches import Batch, followed_batches, start_model
+from bndiag.comparison.batches import Batch
 from bndiag.errors import BndiagError
 from bndiag.formats import load_model
 from bndiag.formats.editor import Editor
-from bndiag.formats.pytorch.weights import to_array
 from bndiag.graph.model import Model
-from bndiag.numerics.formats import FP16, FP32, Array
+from bndiag.numerics.formats import FP16, FP32
 from bndiag.options.settings import DEFAULT_TOLERANCES, Settings
 from bndiag.pipeline import examine
 from bndiag.records import ModelReport, Repair, Run, Skipped
-from bndiag.repair.draft import Draft, Mend, drafted
-from bndiag.repair.proof import Disproved, Proof, Prover
-from bndiag.repair.repairs import centring, flushing, recalibration, reference, rescaling
+from bndiag.repair.diagnosed import Diagnosed
+from bndiag.repair.draft import Draft, Patch, drafted
+from bndiag.repair.proof import Disproved, Proof, prove
+from bndiag.repair.repairs import REPAIRS, centring, reference, rescaling
 from bndiag.rules import apply_rules
 from bndiag.rules.evidence import Evidence, Measurements
 from bndiag.runtimes.program import is_float
@@ -30,7 +30,7 @@ from bndiag.support.wording import suggestion
 from bndiag.verdict.decision import decide
 from bndiag.verdict.policy import Policy
 
-KINDS = (*reference.KINDS, recalibration.KIND, centring.KIND, rescaling.KIND, flushing.KIND)
+KINDS = [kind for each in REPAIRS for kind in each.KINDS]
 
 
 def _names(pattern: str, layer: str) -> bool:
@@ -49,9 +49,9 @@ class Request:
     protected: Sequence[Path] = ()
     skip: Sequence[str] = ()
 
-    def wants(self, mend: Mend) -> bool:
-        places = (layer for kind, _, layer in (each.partition(":") for each in self.skip) if kind == mend.kind)
-        return not any(_names(each, mend.layer) for each in places)
+    def wants(self, patch: Patch) -> bool:
+        places = (layer for kind, _, layer in (each.partition(":") for each in self.skip) if kind == patch.kind)
+        return not any(_names(each, patch.layer) for each in places)
 
 
 @dataclass(frozen=True)
@@ -73,25 +73,25 @@ def repair(path: Path, inputs: Any, request: Request, settings: Settings) -> Mod
         raise BndiagError("--recalibrate needs representative samples; pass them with --input")
     editor = _editor(model, settings)
     before = examine(model, inputs, settings, request.reference)
-    prover = Prover(model, before, inputs, request.reference, settings)
-    layers = prover.first_batch.program.layers if prover.first_batch else model.layers
+    diagnosed = Diagnosed(model, before, inputs, request.reference, settings, request.recalibrate)
+    layers = diagnosed.first_batch.program.layers if diagnosed.first_batch else model.layers
     if not layers:
         raise BndiagError(f"{path}: no batch norm is left to repair; export the model with them kept")
     for each in request.skip:
         if not any(_names(each.partition(":")[2], layer.id) for layer in layers):
             raise BndiagError(f"--skip {each}: no batch norm is named so")
-    survey = Draft(layers, editor)
-    mends = list(_worthwhile(survey, _proposals(survey, prover, request), request))
+    trial = Draft(layers, editor)
+    patches = list(_worthwhile(diagnosed, trial, request))
 
     with tempfile.TemporaryDirectory(prefix="bndiag-") as folder:
 
-        def attempt(chosen: Sequence[Mend]) -> _Copy:
+        def attempt(chosen: Sequence[Patch]) -> _Copy:
             draft, file = drafted(layers, _editor(model, settings), chosen), Path(folder, request.output.name)
-            wide = _to_keep_in_fp32(draft, prover.first_batch) if settings.precision == "fp16" else ()
+            wide = _to_keep_in_fp32(draft, diagnosed.first_batch) if settings.precision == "fp16" else ()
             keep = tuple(map(draft.editor.step_name, wide))
-            return _Copy(draft, draft.editor.write(file), keep, prover.prove(draft, file))
+            return _Copy(draft, draft.editor.write(file), keep, prove(diagnosed, draft, file))
 
-        copy, dropped = _largest_proved(mends, attempt)
+        copy, dropped = _largest_proved(patches, attempt)
         if not request.dry_run:
             for file in copy.files[:-1]:
                 _check_destination(request.output.with_name(file.name), protected, request)
@@ -99,44 +99,28 @@ def repair(path: Path, inputs: Any, request: Request, settings: Settings) -> Mod
                 with file.open("rb") as source, atomic_file(request.output.with_name(file.name)) as target:
                     shutil.copyfileobj(source, target)
 
-    skipped = [*reference.left_alone(before.differences, survey.layers), *dropped, *copy.draft.skipped]
-    if model.framework == "pytorch" and any(
-        each.kind in (rescaling.KIND, centring.KIND) for each in copy.draft.changes
-    ):
+    skipped = [*reference.left_alone(before.differences, trial.layers), *dropped, *copy.draft.skipped]
+    statistics_moved = any(each.kind in (rescaling.KIND, centring.KIND) for each in copy.draft.changes)
+    if model.framework == "pytorch" and statistics_moved:
         skipped.append(Skipped("further training", "the repaired checkpoint is for inference only", "repair"))
     return _report(copy, before.report, skipped, request)
 
 
-def _proposals(draft: Draft, prover: Prover, request: Request) -> Iterator[Mend]:
-    """Those that alter the function come first. Each is asked for once `draft` holds those before it."""
-    model, before, settings = prover.original, prover.before, prover.settings
-    yield from reference.mends(before.differences, draft.layers)
-    if request.recalibrate:
-        everywhere = any(each.rule == "stale-statistics" and each.layer is None for each in before.report.findings)
-        as_stored = replace(settings, precision=None)
-        estimation = recalibration.Recalibration(draft.layers, draft.intended, everywhere)
-        yield from recalibration.mends(
-            estimation.run(lambda: followed_batches(start_model(model, prover.inputs, as_stored)[0]))
-        )
-    layers = list(draft.layers.values())
-    yield from centring.mends(layers, _input_types(prover.first_batch))
-    if settings.precision == "fp16":
-        yield from rescaling.mends(layers)
-    yield from flushing.mends(layers)
-
-
-def _worthwhile(draft: Draft, proposals: Iterator[Mend], request: Request) -> Iterator[Mend]:
-    """Those that the user wants, and that do or say something."""
-    for each in filter(request.wants, proposals):
+def _worthwhile(diagnosed: Diagnosed, draft: Draft, request: Request) -> Iterator[Patch]:
+    """The patches that the user wants, and that do or say something when they are tried on `draft`."""
+    proposed = (each for kind in REPAIRS for each in kind.patches(diagnosed, draft))
+    for each in filter(request.wants, proposed):
         said = len(draft.changes), len(draft.source_changes), len(draft.skipped)
         each.apply(draft, draft.layers[each.layer])
         if said != (len(draft.changes), len(draft.source_changes), len(draft.skipped)):
             yield each
 
 
-def _largest_proved(mends: Sequence[Mend], attempt: Callable[[Sequence[Mend]], _Copy]) -> tuple[_Copy, list[Skipped]]:
-    """The copy with all repairs; or, if that is disproved, without those that halving shows to be the cause."""
-    accepted, dropped, pending, last = list[Mend](), list[Skipped](), [list(mends)], None
+def _largest_proved(
+    patches: Sequence[Patch], attempt: Callable[[Sequence[Patch]], _Copy]
+) -> tuple[_Copy, list[Skipped]]:
+    """The copy with all repairs; or, if that is disproved, without those that bisection shows to be the cause."""
+    accepted, dropped, pending, last = list[Patch](), list[Skipped](), [list(patches)], None
     while pending:
         group = pending.pop(0)
         try:
@@ -178,13 +162,6 @@ def _report(copy: _Copy, before: ModelReport, skipped: Sequence[Skipped], reques
     )
     report = replace(after, path=before.path, repair=record, skipped=(*after.skipped, *skipped))
     return decide(report, Policy(drift_accepted=True, needs_outputs=False))
-
-
-def _input_types(batch: Batch | None) -> dict[str, Array]:
-    if batch is None:
-        return {}
-    inputs = {site.layer: batch.actual.get(site.input) for site in batch.program.sites}
-    return {layer: to_array(x.new_empty((0,) * x.ndim)) for layer, x in inputs.items() if x is not None}
 
 
 def _check_destination(path: Path, protected: Sequence[Path], request: Request) -> None:

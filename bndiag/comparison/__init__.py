@@ -1,1 +1,1 @@
-"""Finding where, why and by how much a reference or another runtime departs from a model."""
+"""Finding where, why and by how much a reference or another runtime differs from a model."""

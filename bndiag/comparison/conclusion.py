@@ -75,9 +75,9 @@ def _beside(finding: Finding, causes: Sequence[Finding], outcomes: Sequence[Outc
         return replace(finding, severity="note")
     confirmed = {each.rule for each in causes if each.severity == "error"}
     for outcome in outcomes:
-        mended = outcome.corrected_drift is None or math.isfinite(outcome.corrected_drift)
+        corrected = outcome.corrected_drift is None or math.isfinite(outcome.corrected_drift)
         for each in (each for each in outcome.differences if each.side == "reference" and each.rule in confirmed):
-            if finding.severity == "error" and finding.layer in each.edits and mended:
+            if finding.severity == "error" and finding.layer in each.edits and corrected:
                 return replace(finding, severity="note")
     return finding
 
@@ -137,11 +137,11 @@ def _measurements(own: Measurements, outcomes: Sequence[Outcome], runtime_at_fau
 
 
 def _summary(outcome: Outcome, drift: Drift) -> str:
-    mended = sum(bool(each.edits) or each.leftover is not None for each in outcome.differences)
+    corrected = sum(bool(each.edits) or each.leftover is not None for each in outcome.differences)
     left = outcome.corrected_drift
-    if mended < 2 or left is None or not math.isfinite(left):
+    if corrected < 2 or left is None or not math.isfinite(left):
         return ""
-    start = f"With all {count(mended, 'difference')} corrected, the drift from {drift.against}"
+    start = f"With all {count(corrected, 'difference')} corrected, the drift from {drift.against}"
     if left >= _MOST_OF_IT * drift.relative_error:
         return f"{start} is still {left:.1e}, so they are not its main cause."
     return f"{start} falls from {drift.relative_error:.1e} to {left:.1e}."

@@ -1,4 +1,4 @@
-"""Matching the other side's tensors to the model's, and finding the causes of what departs."""
+"""Matching the other side's tensors to the model's, and finding the causes of what differs."""
 
 import math
 from collections import Counter
@@ -6,17 +6,19 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from bndiag.comparison.matching.anchors import Anchor
 from bndiag.comparison.matching.candidates import Match
 from bndiag.comparison.matching.matcher import Matcher, sketch
-from bndiag.comparison.outcome import Outcome, Side, judge, weigh
+from bndiag.comparison.outcome import Outcome, Side, drift_at, weigh
 from bndiag.comparison.search.diagnosis import Diagnosis
 from bndiag.comparison.search.explanation import Explanation
 from bndiag.comparison.search.noise import Precisions
-from bndiag.comparison.search.replay import Replay, downstream
+from bndiag.comparison.search.replay import Replay
 from bndiag.formats.dumps.dump import Dump
+from bndiag.graph.steps import downstream
 from bndiag.numerics.formats import Array
 from bndiag.options.settings import DEFAULT_TOLERANCES
 from bndiag.records import Comparison, Pair, Skipped
@@ -25,6 +27,7 @@ from bndiag.runtimes.program import Program, Value
 from bndiag.support.wording import count, some
 
 _TEXT_MARGIN = 8
+"""The digits that an input has lost can grow this much on their way to the output."""
 
 
 def replay_with_sketches(program: Program, actual: Mapping[str, Value]) -> tuple[Replay, dict[str, Array]]:
@@ -79,7 +82,7 @@ class Explainer:
         last = dict.fromkeys(value for output in outputs for value in last_before(replay.program, output, anchors))
         paired = Paired(replay, ordered, [anchors[value] for value in last] or ordered[-1:])
         own = replay.plain([each.value for each in paired.ends]) if self._side == "actual" else replay.actual
-        drift = judge(paired.ends, own)
+        drift = drift_at(paired.ends, own)
         if self._worst is None or drift > self._worst[0] or (math.isnan(drift) and not math.isnan(self._worst[0])):
             self._worst = drift, paired
 
@@ -131,7 +134,7 @@ class Explainer:
         """What the dump's own digits allow. Text in any tensor counts, since the inputs may be text too."""
         anchors = self._worst[1].anchors if self._worst else []
         blurs = [each.text_error * math.sqrt(each.target.numel()) / each.size for each in anchors if each.text_error]
-        narrow = any(each.target.itemsize < 8 for each in anchors)
+        narrow = any(each.target.dtype != torch.float64 for each in anchors)
         blur = min(_TEXT_MARGIN * max(blurs, default=0), DEFAULT_TOLERANCES["tf32"])
         return max(blur, DEFAULT_TOLERANCES["fp32"] * narrow)
 

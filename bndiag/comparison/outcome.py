@@ -14,13 +14,15 @@ from bndiag.comparison.matching.anchors import Anchor
 from bndiag.comparison.search.edits import LayerEdit
 from bndiag.comparison.search.explanation import Explanation, all_edits
 from bndiag.comparison.search.replay import Replay
+from bndiag.graph.steps import Step
 from bndiag.records import Compared, Comparison, Drift, Skipped
 from bndiag.rules.evidence import Difference, Measurements
 from bndiag.rules.ranking import size_for_sorting
-from bndiag.runtimes.program import Step, Value
+from bndiag.runtimes.program import Value
 
 Side = Literal["reference", "actual"]
 _MOST_RUNS = 8
+"""The differences whose effect is measured, each by a run of the whole model."""
 
 
 @dataclass
@@ -49,7 +51,7 @@ class Outcome:
     unscanned: Measurements | None = None
 
 
-def judge(ends: Sequence[Anchor], values: Mapping[str, Tensor]) -> float:
+def drift_at(ends: Sequence[Anchor], values: Mapping[str, Tensor]) -> float:
     return worst(*(each.drift(values[each.value]) for each in ends))
 
 
@@ -71,17 +73,17 @@ def weigh(
 
         return replay.run(keep, edits=all_edits(chosen), also=shift) if chosen else replay.plain(keep)
 
-    mending = [each for each in explanations if each.edits]
-    plain, corrected = run([]), run(mending)
+    correcting = [each for each in explanations if each.edits]
+    plain, corrected = run([]), run(correcting)
     errors = [each.error(plain[each.value]) for each in ends]
     total = sum(dot(each, each).item() for each in errors)
     ranked = _by_likely_effect(replay, ends, explanations) if len(explanations) > _MOST_RUNS else explanations
     differences = []
     for each in ranked[:_MOST_RUNS]:
         if each.edits:
-            without, with_it = run([other for other in mending if other is not each]), corrected
+            without, with_it = run([other for other in correcting if other is not each]), corrected
         else:
-            without, with_it = corrected, run([*mending, each])
+            without, with_it = corrected, run([*correcting, each])
         effects = (end.error(without[end.value], with_it[end.value]) for end in ends)
         along = sum(dot(effect, error).item() for effect, error in zip(effects, errors, strict=True))
         effect = worst(*(end.drift(without[end.value], with_it[end.value]) for end in ends))
@@ -89,7 +91,7 @@ def weigh(
         differences.append(replace(describe(each, side, replay), effect=effect, share=share))
     differences.sort(key=lambda each: -size_for_sorting(each.effect))
     differences += [describe(each, side, replay) for each in ranked[_MOST_RUNS:]]
-    return differences, judge(ends, plain), judge(ends, corrected)
+    return differences, drift_at(ends, plain), drift_at(ends, corrected)
 
 
 def _by_likely_effect(replay: Replay, ends: Sequence[Anchor], explanations: Sequence[Explanation]) -> list[Explanation]:

@@ -27,6 +27,10 @@ class Draft:
         self.intended: dict[str, LayerEdit] = {}
         self.epsilons: dict[str, float] = {}
 
+    def stored_layers(self) -> list[Layer]:
+        """Those that have all their parameters in the file."""
+        return [each for each in self.layers.values() if not each.missing]
+
     def note(self, layer: Layer, kind: str, description: str, mask: Array | None = None) -> None:
         channels = () if mask is None else tuple(np.flatnonzero(mask).tolist())
         self.changes.append(Change(layer=layer.id, kind=kind, channels=channels, description=description))
@@ -57,7 +61,7 @@ class Draft:
 
 
 @dataclass(frozen=True, eq=False)
-class Mend:
+class Patch:
     """One repair of one layer. `apply` takes the layer as the repairs before it have left it, so any can be dropped."""
 
     kind: str
@@ -65,8 +69,8 @@ class Mend:
     apply: Callable[[Draft, Layer], None]
 
 
-def drafted(layers: Sequence[Layer], editor: Editor, mends: Sequence[Mend]) -> Draft:
+def drafted(layers: Sequence[Layer], editor: Editor, patches: Sequence[Patch]) -> Draft:
     draft = Draft(layers, editor)
-    for each in mends:
+    for each in patches:
         each.apply(draft, draft.layers[each.layer])
     return draft

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 
 from bndiag.analysis.drift import judged_terms, wanted_outputs
 from bndiag.analysis.error_sums import worst
-from bndiag.comparison.batches import Batch, batches, start_model
+from bndiag.comparison.batches import Batch
 from bndiag.comparison.search.edits import LayerEdit
 from bndiag.comparison.search.replay import Replay
 from bndiag.errors import BndiagError, CannotRun, summarize
@@ -19,8 +18,9 @@ from bndiag.formats import load_model
 from bndiag.graph.model import Model
 from bndiag.numerics.batch_norm import PARAMETER_NAMES
 from bndiag.options.settings import Settings, rounding_level
-from bndiag.pipeline import Examination, examine
+from bndiag.pipeline import examine
 from bndiag.records import ModelReport
+from bndiag.repair.diagnosed import Diagnosed
 from bndiag.repair.draft import Draft
 from bndiag.runtimes.devices import CPU
 
@@ -39,96 +39,79 @@ class Proof:
     not_proved: list[str] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
-class Prover:
-    """`before` is the examination of the `original`, with these `inputs` and this `reference`."""
+def prove(diagnosed: Diagnosed, draft: Draft, path: Path) -> Proof:
+    """Raises `Disproved`."""
+    proof = Proof()
+    if diagnosed.model.framework == "onnx":
+        _check_file(diagnosed, proof, path, "passes the ONNX checker", _checker_objects)
+        _check_file(diagnosed, proof, path, "loads in onnxruntime", _runtime_objects)
+    try:
+        written = load_model(path, diagnosed.settings)
+        _check_layers(draft, written)
+        proof.report = examine(written, diagnosed.inputs, diagnosed.settings, diagnosed.reference).report
+        _check_function(diagnosed, proof, draft, written)
+    except BndiagError as error:
+        raise Disproved(f"the copy cannot be used: {error}") from error
+    if not any(each.kind == "recalibration" for each in draft.changes):  # which means to change the outputs
+        _check_drift(diagnosed, proof)
+    if draft.source_changes:
+        proof.not_proved.append("the changes to the source")
+    return proof
 
-    original: Model
-    before: Examination
-    inputs: Any
-    reference: Any
-    settings: Settings
 
-    @cached_property
-    def first_batch(self) -> Batch | None:
-        """Of the original as it is stored; None if it does not run, or cannot be followed."""
-        run = self.before.report.run
-        if run is None or run.input_source not in ("given", "random"):
-            return None
-        batch = self._first_batch(self.original)
-        return None if batch.program.opaque else batch
+def _check_file(
+    diagnosed: Diagnosed, proof: Proof, path: Path, claim: str, objection: Callable[[Path], str | None]
+) -> None:
+    if diagnosed.model.source.crashes_onnxruntime and objection is _runtime_objects:
+        proof.not_proved.append(f"that it {claim} (the original would crash it)")
+    elif (reason := objection(path)) is None:
+        proof.proved.append(f"it {claim}")
+    elif objection(Path(diagnosed.model.path)) is None:
+        raise Disproved(f"the copy no longer {claim}: {reason}")
+    else:
+        proof.not_proved.append(f"that it {claim} (nor does the original)")
 
-    def _first_batch(self, model: Model) -> Batch:
-        return next(batches(start_model(model, self.before.inputs, replace(self.settings, precision=None))[0]))
 
-    def prove(self, draft: Draft, path: Path) -> Proof:
-        """Raises `Disproved`."""
-        proof = Proof()
-        if self.original.framework == "onnx":
-            self._check_file(proof, path, "passes the ONNX checker", _checker_objects)
-            self._check_file(proof, path, "loads in onnxruntime", _runtime_objects)
-        try:
-            written = load_model(path, self.settings)
-            _check_layers(draft, written)
-            proof.report = examine(written, self.inputs, self.settings, self.reference).report
-            self._check_function(proof, draft, written)
-        except BndiagError as error:
-            raise Disproved(f"the copy cannot be used: {error}") from error
-        if not any(each.kind == "recalibration" for each in draft.changes):  # which means to change the outputs
-            self._check_drift(proof)
-        if draft.source_changes:
-            proof.not_proved.append("the changes to the source")
-        return proof
+def _check_function(diagnosed: Diagnosed, proof: Proof, draft: Draft, written: Model) -> None:
+    """The exact runs of the written file, and of the original with the intended changes, must agree."""
+    if diagnosed.first_batch is None:
+        proof.not_proved.append("its outputs (it was not run)")
+        return
+    old = _exact_outputs(diagnosed.first_batch, draft.intended, diagnosed.settings)
+    new = _exact_outputs(diagnosed.first_batch_of(written), {}, diagnosed.settings)
+    if old.keys() != new.keys():
+        raise Disproved("the copy has other outputs")
+    if not old or not all(value.isfinite().all() for _, value in old.values()):
+        proof.not_proved.append("that nothing else changed (there is no finite float64 output)")
+        return
+    changes = [
+        term.drift(term.difference({term.value: new[key][1]}, {term.value: value})[1])
+        for key, (term, value) in old.items()
+    ]
+    proof.function_change = change = worst(*changes)
+    if not change <= rounding_level(diagnosed.model.stored_format.name):
+        raise Disproved(f"the exact output would change by {change:.1e}")
+    proof.proved.append(f"any unintended change moves the exact output by {change:.1e}")
 
-    def _check_file(self, proof: Proof, path: Path, claim: str, objection: Callable[[Path], str | None]) -> None:
-        if self.original.source.crashes_onnxruntime and objection is _runtime_objects:
-            proof.not_proved.append(f"that it {claim} (the original would crash it)")
-        elif (reason := objection(path)) is None:
-            proof.proved.append(f"it {claim}")
-        elif objection(Path(self.original.path)) is None:
-            raise Disproved(f"the copy no longer {claim}: {reason}")
-        else:
-            proof.not_proved.append(f"that it {claim} (nor does the original)")
 
-    def _check_function(self, proof: Proof, draft: Draft, written: Model) -> None:
-        """The exact runs of the written file, and of the original with the intended changes, must agree."""
-        if self.first_batch is None:
-            proof.not_proved.append("its outputs (it was not run)")
+def _check_drift(diagnosed: Diagnosed, proof: Proof) -> None:
+    before, after = diagnosed.before.report, proof.report
+    assert before.run is not None
+    assert after.coverage is not None
+    if before.drift is None or after.coverage.not_compared or after.coverage.compared != "outputs":
+        if diagnosed.first_batch or diagnosed.reference is not None:
+            proof.not_proved.append(
+                "that the outputs match the reference's"
+                if diagnosed.reference is not None
+                else "the outputs as deployed"
+            )
+        if before.drift is None:
             return
-        old = _exact_outputs(self.first_batch, draft.intended, self.settings)
-        new = _exact_outputs(self._first_batch(written), {}, self.settings)
-        if old.keys() != new.keys():
-            raise Disproved("the copy has other outputs")
-        if not old or not all(value.isfinite().all() for _, value in old.values()):
-            proof.not_proved.append("that nothing else changed (there is no finite float64 output)")
-            return
-        changes = [
-            term.drift(term.difference({term.value: new[key][1]}, {term.value: value})[1])
-            for key, (term, value) in old.items()
-        ]
-        proof.function_change = change = worst(*changes)
-        if not change <= rounding_level(self.original.stored_format.name):
-            raise Disproved(f"the exact output would change by {change:.1e}")
-        proof.proved.append(f"any unintended change moves the exact output by {change:.1e}")
-
-    def _check_drift(self, proof: Proof) -> None:
-        before, after = self.before.report, proof.report
-        assert before.run is not None
-        assert after.coverage is not None
-        if before.drift is None or after.coverage.not_compared or after.coverage.compared != "outputs":
-            if self.first_batch or self.reference is not None:
-                proof.not_proved.append(
-                    "that the outputs match the reference's"
-                    if self.reference is not None
-                    else "the outputs as deployed"
-                )
-            if before.drift is None:
-                return
-        now, slack = _errors(after), rounding_level(before.run.precision)
-        for what, old in _errors(before).items():
-            if math.isfinite(old) and not (new := now.get(what, math.nan)) <= old + slack:
-                raise Disproved(f"{what} would go from {old:.1e} to {new:.1e}")
-        proof.proved.append(f"it is no further from {before.drift.against}")
+    now, slack = _errors(after), rounding_level(before.run.precision)
+    for what, old in _errors(before).items():
+        if math.isfinite(old) and not (new := now.get(what, math.nan)) <= old + slack:
+            raise Disproved(f"{what} would go from {old:.1e} to {new:.1e}")
+    proof.proved.append(f"it is no further from {before.drift.against}")
 
 
 def _errors(report: ModelReport) -> dict[str, float]:

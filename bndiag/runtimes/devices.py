@@ -58,7 +58,7 @@ def torch_dtype(precision: str) -> torch.dtype:
 
 @contextmanager
 def tf32(enabled: bool) -> Iterator[None]:
-    """Turns TF32 on or off for convolutions and matrix products, and restores the user's choice."""
+    """Turns TF32 on or off for convolutions and matrix multiplications, and restores the user's choice."""
     cudnn: Any = torch.backends.cudnn
     switches = (cudnn.conv, cudnn.rnn, torch.backends.cuda.matmul)
     before = [switch.fp32_precision for switch in switches]

@@ -1,57 +1,22 @@
 """What the analysis knows of a running model, whatever its format."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from bndiag.graph.model import Layer
+from bndiag.graph.steps import Graph, Site, Step
 from bndiag.records import Skipped
 from bndiag.runtimes.devices import torch_dtype
 from bndiag.support.wording import UniqueNames
 
 Value = Any
 """A tensor or, for an ONNX sequence, a list of them."""
-
-Role = Literal[
-    "batch norm", "convolution", "matrix product", "sigmoid", "softmax", "view", "rounding", "ranking", "join", "other"
-]
-
-
-@dataclass(frozen=True)
-class Step:
-    """An ONNX node or a recorded PyTorch operator that depends on the model's inputs.
-
-    `name` is unique. The outputs of a `given` step, such as shape arithmetic, are not judged:
-    the exact run takes them from the actual one. So it does with the indices that a "ranking" step
-    gives, or two near-equal scores changing places would pass for a large error.
-    """
-
-    name: str
-    op: str
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
-    role: Role = "other"
-    given: bool = False
-
-
-@dataclass(frozen=True)
-class Site:
-    """One call of a layer: its steps, and the values that go in and come out.
-
-    `operands` names the scale, bias, mean and variance that the call uses. "" is none: no scale,
-    no bias, or the batch's own statistics. A frozen layer, which is plain arithmetic on its stored
-    parameters, has no operands.
-    """
-
-    layer: str
-    steps: tuple[str, ...]
-    input: str
-    output: str
-    operands: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -126,14 +91,9 @@ class Program(ABC):
         first = next(iter(self.inputs.values()), None)
         return len(first) if first is not None and first.ndim > 1 else 1
 
-    def leading_to(self, values: Iterable[str]) -> list[Step]:
-        """The steps on which these values depend, in running order."""
-        needed, found = set(values), list[Step]()
-        for step in reversed(self.steps):
-            if needed.intersection(step.outputs):
-                needed.update(() if step.given else step.inputs)
-                found.append(step)
-        return found[::-1]
+    @cached_property
+    def graph(self) -> Graph:
+        return Graph(self.steps)
 
     def tensor_names(self, values: Collection[str]) -> dict[str, str]:
         """A name for each of these values, in running order: its output's, its layer's or its step's.

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from bndiag.errors import CannotRun
 from bndiag.graph.model import Layer, Model
+from bndiag.graph.steps import Step
 from bndiag.numerics.batch_norm import Parameters
 from bndiag.options.settings import RUNTIMES
-from bndiag.runtimes.program import Step, Target, Value
+from bndiag.runtimes.program import Target, Value
 
 if TYPE_CHECKING:
     from bndiag.formats.onnx.file import OnnxSource

@@ -18,6 +18,7 @@ from bndiag.verdict.snapshot import Snapshot
 _GROWTH = 3
 """Another machine's rounding does not make a drift this many times larger."""
 _SAME_FIT = 0.05
+"""A fitted epsilon varies by less than this between machines."""
 
 
 class Baseline:

@@ -14,18 +14,20 @@ from bndiag.analysis.starting import start
 from bndiag.errors import Unsupported
 from bndiag.formats.pytorch.weights import to_array
 from bndiag.graph.model import Model
+from bndiag.graph.steps import Step
 from bndiag.inputs.candidates import candidate_feeds
 from bndiag.inputs.feed import InputFiles, named_paths
 from bndiag.numerics.fingerprint import Fingerprint
 from bndiag.options.settings import Settings
 from bndiag.runtimes.arrays import as_array
-from bndiag.runtimes.program import Program, Step, Value
+from bndiag.runtimes.program import Program, Value
 from bndiag.runtimes.targets import candidate_targets
 from bndiag.verdict.snapshot import Recipe, Snapshot
 
 _MOST_SAMPLES, _MOST_ELEMENTS = 16, 640_000
 """The first samples alone are run, as many on every device: sixteen small ones, or four photos."""
 _OUTPUT_LENGTH, _LAYER_LENGTH = 64, 8
+"""The numbers kept of each. They give a movement to about a tenth, and to about a quarter."""
 _SUPPRESSIONS = ("NonMaxSuppression", "torchvision::nms")
 """Later shapes depend on what these keep, so the actual run's choice has to stand."""
 _RANDOM_OPERATORS = ("Random", "Bernoulli", "Multinomial")
@@ -66,7 +68,7 @@ def _fingerprints(
     program: Program, actual: Mapping[str, Value], wanted: Mapping[str, str]
 ) -> tuple[dict[str, Fingerprint], dict[str, Fingerprint]]:
     """Those of the outputs, with the scores and logits behind them; and those of the layers."""
-    steps = program.leading_to(wanted.values())
+    steps = program.graph.upstream(wanted.values())
     if lost := [step.name for step in steps if actual.keys().isdisjoint(step.outputs)]:
         raise Unsupported(f"the float64 run stops at {lost[0]}")
     sites, layers = {site.steps[-1]: site.layer for site in program.sites}, dict[str, Fingerprint]()
@@ -81,13 +83,12 @@ def _fingerprints(
     borrowed = {name: value for name, value in actual.items() if name not in own}
     terms = judged_terms(program, wanted, actual.keys(), actual)
     exact = exact_run(program, steps, borrowed, {*wanted.values(), *(term.value for term in terms)}, visit)
-    producers = {name: step for step in steps for name in step.outputs}
     floors, outputs = {term.value: term.floor for term in terms}, {}
     for label, value in wanted.items():
         if (array := as_array(exact[value] if value in exact else program.constant(value))) is None:
             raise Unsupported(f"the output {label} is no tensor of numbers")
         outputs[label] = Fingerprint.of(array, _OUTPUT_LENGTH, floors.get(value, 0))
-        for number, part in enumerate(joined_parts(value, producers, actual), 1):
+        for number, part in enumerate(joined_parts(value, program.graph.producers, actual), 1):
             outputs[f"{label}, part {number}"] = Fingerprint.of(array[part.index], _LAYER_LENGTH, part.floor)
     for term in (each for each in terms if each.value not in wanted.values()):
         label = term.output + f" before its {term.activation}" * term.is_logits

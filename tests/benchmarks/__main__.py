@@ -16,7 +16,7 @@ options = parser.parse_args()
 if unknown := set(options.names) - {*BENCHMARKS, *BENCHMARKS.values()}:
     parser.error(f"no benchmark is named {unknown.pop()}")
 options.folder.mkdir(exist_ok=True)
-print("| Work | bndiag | Beside | Result | Target | Met |\n|---|---|---|---|---|---|")
+print("| Work | bndiag | Beside | Ratio |\n|---|---|---|---|")
 for name, device in BENCHMARKS.items():
     if {name, device} & set(options.names):
         getattr(importlib.import_module(f"tests.benchmarks.{device}"), name)(options.folder, options.repeats)

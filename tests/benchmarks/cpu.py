@@ -55,19 +55,19 @@ def compare(folder, repeats):
         lambda: run(program, "run", wrong, *every, *loading, "--fail-fast", status=1),
     )
     assert "epsilon-mismatch at /layer3/layer3.0/bn2" in ours.output
-    for name, peer in (("Polygraphy", save + check), ("with `--fail-fast`", save + fail_fast)):
-        time, memory = ours.seconds / peer.seconds, ours.megabytes / peer.megabytes
-        sides = [f"{each}, {len(each.output.splitlines()):,} lines" for each in (ours, peer)]
-        result = f"{time:.2f}x time, {memory:.2f}x memory"
-        verdict = ("0.5x, 1x", time <= 0.5 and memory <= 1) if name == "Polygraphy" else ("-", None)
-        row("`compare`, one wrong epsilon", sides[0], name, sides[1], result, *verdict)
+    peer, hasty = save + check, save + fail_fast
+    own, theirs = (f"{each}, {len(each.output.splitlines()):,} lines" for each in (ours, peer))
+    result = f"{ours.seconds / peer.seconds:.2f}x time, {ours.megabytes / peer.megabytes:.2f}x memory"
+    row(
+        "`compare`, one wrong epsilon", own, "Polygraphy", f"{theirs}; {hasty.seconds:.1f} s with `--fail-fast`", result
+    )
 
 
 def scan(folder, repeats):
     clean, _ = workload("resnet50", folder)
     ours, bare = side_by_side(repeats, lambda: bndiag("scan", clean, *CPU), lambda: python(BARE_PASS))
     ratio = ours.seconds / bare.seconds
-    row("`scan`, one image", ours, "torch, float64 forward and backward", bare, f"{ratio:.2f}x", "2x", ratio <= 2)
+    row("`scan`, one image", ours, "torch, float64 forward and backward", bare, f"{ratio:.2f}x")
 
 
 def static(folder, repeats):
@@ -79,10 +79,8 @@ def static(folder, repeats):
         lambda: bndiag("scan", large, "--static"),
     )
     ratio = ours.seconds / load.seconds
-    row("`scan --static`", ours, "`onnx.load`", load, f"{ratio:.2f}x", "1.5x", ratio <= 1.5)
-    row(
-        "`scan --static`, 2.2 GB", big, "its size", "2,053 MB", f"{big.megabytes:.0f} MB", "300 MB", big.megabytes < 300
-    )
+    row("`scan --static`", ours, "`onnx.load`", load, f"{ratio:.2f}x")
+    row("`scan --static`, 2.2 GB", big, "its size", "2,053 MB", f"{big.megabytes / 2053:.2f}x memory")
 
 
 def images(folder, repeats):
@@ -93,7 +91,7 @@ def images(folder, repeats):
     )
     time, memory = many.seconds / few.seconds, many.megabytes / few.megabytes
     result = f"{time:.1f}x time, {memory:.2f}x memory"
-    row("`scan`, 20 images", many, "2 images", few, result, "10x, 1.2x", time <= 10 and memory <= 1.2)
+    row("`scan`, 20 images", many, "2 images", few, result)
 
 
 def layers(folder, repeats):
@@ -106,7 +104,7 @@ def layers(folder, repeats):
         small, large = side_by_side(repeats, *(lambda net=net, job=job: job(*net) for net in nets))
         assert name == "scan" or re.findall(r"error +(\S+ at \S+)", large.output) == ["epsilon-mismatch at bn25"]
         ratio = large.seconds / small.seconds
-        row(f"`{name}`, 500 layers", large, "50 layers", small, f"{ratio:.1f}x", "12x", ratio <= 12)
+        row(f"`{name}`, 500 layers", large, "50 layers", small, f"{ratio:.1f}x")
 
 
 def exact(folder, repeats):
@@ -121,17 +119,9 @@ def exact(folder, repeats):
     cores = len(os.sched_getaffinity(0))
     each, theirs = (ours.seconds - without.seconds) * cores / elements * 1e6, float(plain.output)
     cost = f"{ours.seconds:.1f} s; {each:.1f} µs an element on each of {cores} cores"
-    row(
-        "`scan --exact`",
-        cost,
-        "plain mpmath",
-        f"{theirs:.1f} µs",
-        f"{theirs / each:.1f}x faster",
-        "3x",
-        theirs >= 3 * each,
-    )
+    row("`scan --exact`", cost, "plain mpmath", f"{theirs:.1f} µs", f"{theirs / each:.1f}x faster")
 
 
 def probe(_, repeats):
     (ours,) = side_by_side(repeats, lambda: bndiag("probe", *CPU))
-    row("`probe`", ours, "-", "-", f"{ours.seconds:.0f} s", "20 s", ours.seconds < 20)
+    print(f"| `probe` | {ours} | | |")

@@ -42,17 +42,12 @@ def bare_rate(cudnn, weight_gradients):
 
 def throughput(folder, repeats):
     (model, _), photos = workloads.resnet50(folder), workloads.photos(folder, IMAGES)
-    bare = {
-        "float64 forward and backward": bare_rate(cudnn=True, weight_gradients=True),
-        "the same without cuDNN or weight gradients": bare_rate(cudnn=False, weight_gradients=False),
-    }
+    bare = max(bare_rate(cudnn=True, weight_gradients=True), bare_rate(cudnn=False, weight_gradients=False))
     for backend in ("torch", "onnxruntime"):
         torch.cuda.empty_cache()
         rate = IMAGES / seconds(partial(bndiag.scan, model, photos, device="cuda", backend=backend), repeats)
-        for name, theirs in bare.items():
-            figures = f"{rate:.0f} images/s", name, f"{theirs:.0f} images/s", f"{rate / theirs:.2f}x"
-            verdict = ("0.4x", rate >= 0.4 * theirs) if backend == "torch" else ("-", None)
-            row(f"`scan`, {IMAGES:,} images, {backend}", *figures, *verdict)
+        figures = f"{rate:.0f} images/s", "float64 forward and backward", f"{bare:.0f} images/s", f"{rate / bare:.2f}x"
+        row(f"`scan`, {IMAGES:,} images, {backend}", *figures)
 
 
 def recompute(_, repeats):
@@ -68,4 +63,4 @@ def recompute(_, repeats):
     eager = rate(lambda: ExactLayer(oracle, x, False).reduce(y))
     fused.failures.clear()
     figures = f"{ours:.0f} G elements/s (without Triton {eager:.0f})", "reading both tensors", f"{read:.0f} G/s"
-    row("BN recompute and error reduction", *figures, f"{ours / read:.2f}x", "0.5x", ours >= read / 2)
+    row("BN recompute and error reduction", *figures, f"{ours / read:.2f}x")

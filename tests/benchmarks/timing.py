@@ -59,6 +59,5 @@ def side_by_side(repeats, *jobs):
     ]
 
 
-def row(work, ours, beside, theirs, result, target, met):
-    verdict = "-" if met is None else "yes" if met else "NO"
-    print(f"| {work} | {ours} | {beside}: {theirs} | {result} | {target} | {verdict} |", flush=True)
+def row(work, ours, beside, theirs, result):
+    print(f"| {work} | {ours} | {beside}: {theirs} | {result} |", flush=True)

@@ -1,5 +1,6 @@
 import csv
 import io
+import os
 import weakref
 
 import pytest
@@ -47,8 +48,8 @@ def test_one_checkpoint_is_in_memory_at_a_time(tmp_path, monkeypatch):
 
 
 def test_the_table_json_and_csv(cli, tmp_path):
-    folder = training_run(tmp_path, "global_step")
-    assert "b.pt (step 20), in 4, channel 2" in cli("scan", "--trend", folder).words.replace("b .pt", "b.pt")
+    folder = os.path.relpath(training_run(tmp_path, "global_step"))  # a long path would be wrapped
+    assert "b.pt (step 20), in 4, channel 2" in cli("scan", "--trend", folder).words
     assert cli("scan", "--trend", folder, "--format", "json").json["trend"]["steps"] == STEPS
     rows = list(csv.DictReader(io.StringIO(cli("scan", "--trend", folder, "--format", "csv").out)))
     assert [(row["step"], row["layer"]) for row in rows if row["first_collapse"] == "1"] == [("20", "4")]

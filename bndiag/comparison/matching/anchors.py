@@ -10,11 +10,16 @@ from torch import Tensor
 from bndiag.analysis.drift import LOGIT_FLOOR, PROBABILITY_FLOOR, activation_before
 from bndiag.comparison.matching.candidates import Match
 from bndiag.comparison.matching.matcher import dumped_tensor
-from bndiag.comparison.outputs.distance import LEAST_PROBABILITY
+from bndiag.comparison.outputs.distance import LEAST_PROBABILITY, class_axis
 from bndiag.comparison.search.replay import Replay
 from bndiag.formats.pytorch.weights import to_array
 from bndiag.numerics.formats import FP32, Array, FloatFormat, stored_as
 from bndiag.numerics.masks import masked_entries
+
+_SAMPLED = 4096
+"""So many values do not all fit a narrow format by chance."""
+_NOT_FINITE = 10
+"""The relative error if every element is finite on one side alone."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,15 +43,14 @@ class Anchor:
     @cached_property
     def storage(self) -> FloatFormat:
         """The narrowest format that holds every value, whatever dtype they were saved in."""
-        return stored_as(to_array(self.target.flatten()[:: max(1, self.target.numel() // 4096)]))
+        return stored_as(to_array(self.target.flatten()[:: max(1, self.target.numel() // _SAMPLED)]))
 
     @cached_property
     def _class_axis(self) -> int | None:
         """The axis of a softmax whose logits can be had back from its logarithm."""
         if self.activation != "softmax" or self.storage is not FP32 or self.text_error:
             return None
-        axes = reversed(range(self.target.ndim))
-        return next((axis for axis in axes if ((self.target.sum(axis) - 1).abs() < 1e-3).all()), None)
+        return class_axis(to_array(self.target))
 
     @cached_property
     def _masked(self) -> Tensor | None:
@@ -76,7 +80,7 @@ class Anchor:
         error = (a - b).div_(self.size)
         if error.sum().isfinite():
             return error
-        unlike = (a.isfinite() != b.isfinite()) * (10 / math.sqrt(error.numel()))
+        unlike = (a.isfinite() != b.isfinite()) * (_NOT_FINITE / math.sqrt(error.numel()))
         return torch.where(error.isfinite(), error, unlike)
 
     def residual(self, computed: Tensor, other: Tensor | None = None) -> float:

@@ -25,6 +25,7 @@ from bndiag.numerics.formats import Array
 SHORTLIST = 24
 """Where over twice as many values share a shape, a tensor is compared with this many by each rough measure."""
 _MOST_PAIRS, _ROWS = 250_000, 32
+"""The most pairs that are compared in full, and the tensors compared at a time. They bound time and memory."""
 
 
 @dataclass(frozen=True)

@@ -24,10 +24,24 @@ from bndiag.numerics.formats import Array, is_float
 from bndiag.runtimes.program import Program
 from bndiag.support.wording import some, spell_shape
 
-_SAME, _CLOSE, _NEAR = 1e-5, 1e-3, 0.05  # relative distances
-_ALIKE, _RELATED = 0.05, 0.75  # dissimilarities
+_SAME, _CLOSE, _NEAR = 1e-5, 1e-3, 0.05
+"""Relative distances: float32's rounding, fp16's, and what still shows one tensor if no other is near."""
+_ALIKE, _RELATED = 0.05, 0.75
+"""Dissimilarities: the same but for a gain and a shift in each channel, and more alike than chance."""
 _BETTER, _DECISIVE = math.log(2), math.log(100)
-_MOST_TRIALS = 5
+"""By how much a trial pair must bring the other tensors nearer to count, and to end the trials."""
+_MOST_TRIALS, _BY_ORDER, _NEAREST = 5, 3, 4
+"""The pairs tried in one place, each at the cost of a run; those taken by order; and the twins of an output."""
+_TIED, _SECOND_BEST, _DISTINCT = 1.5, 2, 4
+"""Ratios of distances: a tie; a fallback that is too much worse than the first choice; a clear lead."""
+_ROUNDING, _SAME_DISTANCE = 1e-7, 1e-6
+"""Distances below the first say nothing. Two within the second are to one tensor under two names."""
+_FEWEST_ELEMENTS, _SAME_IF_SMALL = 8, 1e-4
+"""A smaller tensor is near many by chance, so it must be all but equal."""
+_INPUT_RELATIVE, _INPUT_ABSOLUTE = 1e-2, 1e-3
+"""A dump may hold its inputs in bf16, or as text."""
+_LABELS_SAMPLED, _LARGEST_LABEL = 1000, 1e5
+"""Whole numbers are labels, unless they are so large that floats have no fractions left."""
 
 
 def sketch(value: Tensor) -> Array:
@@ -46,7 +60,7 @@ def is_input(array: Array, program: Program) -> bool:
         shape = tuple(given.shape)
         for orientation in orientations(array, shape):
             dumped = np.atleast_1d(orient(array, shape, orientation))[sample_index(shape)].astype(float)
-            if np.allclose(dumped, sketch(given), rtol=1e-2, atol=1e-3 * np.abs(dumped).max(initial=0)):
+            if np.allclose(dumped, sketch(given), _INPUT_RELATIVE, _INPUT_ABSOLUTE * np.abs(dumped).max(initial=0)):
                 return True
     return False
 
@@ -128,7 +142,7 @@ class Matcher:
         )
 
     def match(self) -> None:
-        outputs = {m.value for each in self._candidates.values() for m in each[:4] if m.distance < _SAME}
+        outputs = {m.value for each in self._candidates.values() for m in each[:_NEAREST] if m.distance < _SAME}
         agrees = bool(self._outputs) and outputs.issuperset(self._outputs)  # then what is left has no counterpart
         for label, value in self._replay.program.outputs.items():  # or two outputs could be swapped unseen
             if named := [each for each in self._free(label) if each.value == value]:
@@ -160,13 +174,14 @@ class Matcher:
         nearest = {key: each[0].distance for key, each in self._candidates.items() if key not in self.matches}
         for key in sorted(nearest, key=nearest.__getitem__):
             free = self._free(key)
-            if not free or key in self.unwritten or free[0].distance > 2 * nearest[key] + 1e-7:
+            if not free or key in self.unwritten or free[0].distance > _SECOND_BEST * nearest[key] + _ROUNDING:
                 continue  # what it resembles is taken
-            tied = [each for each in free if each.distance <= 1.5 * free[0].distance + 1e-7]
-            distinct = len(tied) == len(free) or free[len(tied)].distance > 4 * free[0].distance
-            same_tensor = all(math.isclose(each.distance, free[0].distance, rel_tol=1e-6) for each in tied)
+            least = free[0].distance
+            tied = [each for each in free if each.distance <= _TIED * least + _ROUNDING]
+            distinct = len(tied) == len(free) or free[len(tied)].distance > _DISTINCT * least
+            same_tensor = all(math.isclose(each.distance, least, rel_tol=_SAME_DISTANCE) for each in tied)
             limit = _NEAR if distinct and same_tensor else _CLOSE
-            if free[0].distance < (limit if self._arrays[key].size >= 8 else 10 * _SAME):
+            if least < (limit if self._arrays[key].size >= _FEWEST_ELEMENTS else _SAME_IF_SMALL):
                 accepted.append(min(tied, key=self._preference))
                 self._accept(accepted[-1])
         return accepted
@@ -188,7 +203,7 @@ class Matcher:
         elif not (pool := alike + named):
             open_keys = {each.key for each in free}
             first = [key for key in self.unmatched if key in open_keys][:1]
-            by_order = [m for key in first for m in self._by_order(key)[:3] if (m.key, m.value) not in refused]
+            by_order = [m for key in first for m in self._by_order(key)[:_BY_ORDER] if (m.key, m.value) not in refused]
             best = {each.key: each for each in sorted(related, key=lambda each: each.unlikeness, reverse=True)}
             pool = [*best.values(), *by_order]
         if not pool:
@@ -204,7 +219,7 @@ class Matcher:
 
         def rank(each: Match) -> tuple[object, ...]:
             unlikeness = max(each.unlikeness, _ALIKE)
-            return each not in pooled, unlikeness, *self._preference(each)[:3], each.distance
+            return each not in pooled, unlikeness, *self._preference(each)[:-1], each.distance
 
         unique = {(each.key, each.value): each for each in sorted(rivals, key=rank, reverse=True)}
         return sorted(unique.values(), key=rank)[:_MOST_TRIALS]
@@ -256,8 +271,8 @@ class Matcher:
     def _output_options(self) -> Iterator[Match]:
         for key in reversed(self.unmatched):
             explained = any(each.distance < _SAME for each in self._candidates.get(key, ())[:1])  # a duplicate
-            sample = self._arrays[key].reshape(-1)[:1000]
-            labels = sample.any() and np.array_equal(sample, np.round(sample)) and np.abs(sample).max() < 1e5
+            sample = self._arrays[key].reshape(-1)[:_LABELS_SAMPLED]
+            labels = sample.any() and np.array_equal(sample, np.round(sample)) and np.abs(sample).max() < _LARGEST_LABEL
             yield from (each for each in self._free(key) if each.value in self._outputs and not (explained or labels))
 
     def _match_tail(self) -> None:

@@ -14,6 +14,9 @@ Orientation = Literal["same", "channels_last", "channels_first"]
 """How a dump's array is laid out: as the model's value, or with the channels at the other end."""
 
 _CHANNELS, _POSITIONS, _FEWEST_POSITIONS = 32, 48, 4
+"""The size of a sketch, which keeps thousands in a few megabytes; and the least that shows a channel's pattern."""
+_RECTIFIED = 0.05
+"""Only a ReLU leaves this part of a tensor exactly 0."""
 
 
 def _stored_shape(shape: Shape, orientation: Orientation) -> Shape:
@@ -72,7 +75,7 @@ def shortlists(dumped: Array, computed: Array, size: int) -> Array:
 
     def standardized(sketches: Array) -> Array:
         centred = sketches - sketches.mean(-1, keepdims=True)
-        return np.abs(centred) / (centred.std(-1, keepdims=True) + 1e-300)
+        return np.abs(centred) / (centred.std(-1, keepdims=True) + np.finfo(float).tiny)
 
     found = []
     with np.errstate(all="ignore"):
@@ -128,4 +131,4 @@ def dissimilarities(dumped: Array, computed: Array, before_relu: Array, after_re
 def _signs(sketches: Array) -> tuple[Array, Array]:
     """Which sketches have negative values, and which look like a ReLU's output."""
     negative = np.asarray((sketches < 0).any((1, 2)))
-    return negative, ~negative & ((sketches == 0).mean((1, 2)) > 0.05)
+    return negative, ~negative & ((sketches == 0).mean((1, 2)) > _RECTIFIED)

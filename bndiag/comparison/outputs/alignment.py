@@ -19,10 +19,11 @@ from bndiag.comparison.outputs.pairing import (
     repeats,
 )
 from bndiag.formats.pytorch.module import to_tensor
+from bndiag.graph.steps import Step
 from bndiag.inputs.fitting import plain_name
 from bndiag.numerics.formats import Array
 from bndiag.numerics.formats import is_float as holds_floats
-from bndiag.runtimes.program import Program, Step, Value, is_float
+from bndiag.runtimes.program import Program, Value, is_float
 from bndiag.support.wording import count, some, spell_shape
 
 _CLEARLY_DIFFERENT = 1e-2

@@ -5,7 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 from torch import Tensor
 
 from bndiag.comparison.outputs.last_steps import Ending, LastStep
-from bndiag.runtimes.program import Program, Step, Value
+from bndiag.graph.steps import Step
+from bndiag.runtimes.program import Program, Value
 
 
 class AmendedProgram(Program):

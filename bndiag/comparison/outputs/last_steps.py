@@ -11,9 +11,10 @@ from bndiag.analysis.rounding import WEIGHTED_ROLES
 from bndiag.comparison.matching.sketches import Orientation, orient, orientations
 from bndiag.comparison.outputs.distance import class_axis, distance
 from bndiag.formats.pytorch.weights import to_array
+from bndiag.graph.steps import Role, Step
 from bndiag.numerics.formats import FP32, Array, has_fractions
 from bndiag.numerics.formats import is_float as holds_floats
-from bndiag.runtimes.program import Program, Role, Step, Value, is_float
+from bndiag.runtimes.program import Program, Value, is_float
 
 _LONGEST_TAIL = 4
 _FITS, _IMPROVES = 0.05, 20

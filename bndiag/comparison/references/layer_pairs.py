@@ -1,5 +1,6 @@
 """Pairing the layers of two models, and explaining how a pair's parameters differ."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -11,7 +12,7 @@ from bndiag.comparison.causes.layer.epsilon import EPSILON
 from bndiag.comparison.causes.layer.mode import OTHER_MODE
 from bndiag.comparison.causes.segment.clamped_model import clamped_channels, unclamped
 from bndiag.comparison.search.edits import Edits, LayerEdit
-from bndiag.comparison.search.explanation import Explanation, Guess
+from bndiag.comparison.search.explanation import Explanation, Guess, all_edits
 from bndiag.comparison.search.fitting import Fitter, simplest
 from bndiag.errors import BndiagError
 from bndiag.graph.model import Layer
@@ -29,6 +30,8 @@ _SAME_EPSILON = 0.002
 """An epsilon that was stored in fewer digits is still the same."""
 _ROUNDINGS = 16
 """What converting and rescaling the parameters can lose."""
+_NEGLIGIBLE = 1e-7
+"""fp16 converters move smaller values by up to this."""
 _NOT_FINITE = 1e3
 """The error where only one side is finite."""
 
@@ -92,7 +95,24 @@ def pair_layers(
     return [pairs[each.id] for each in own if each.id in pairs]
 
 
-def differences(pair: LayerPair) -> list[Explanation]:
+def explain_pairs(pairs: Sequence[LayerPair]) -> list[Explanation]:
+    """One cause in every layer is one explanation."""
+    groups: dict[object, list[Explanation]] = defaultdict(list)
+    for pair in pairs:
+        for each in _differences(pair):
+            groups[(each.source.variant, f"{each.source.value:.3g}") if each.source else each].append(each)
+    found = []
+    for group in groups.values():
+        first = group[0]
+        if first.source and len(group) == len(pairs) > 1:
+            edits = all_edits(group)
+            found.append(replace(first, edits=edits, source=replace(first.source, layers=tuple(edits))))
+        else:
+            found += group
+    return sorted(found, key=lambda each: each.rule == "parameter-mismatch")  # these edits hold the others
+
+
+def _differences(pair: LayerPair) -> list[Explanation]:
     """Edits that make the layer behave as its counterpart. The last holds them all."""
     own, other = pair.own, pair.other
     mine, found = LayerEdit(own.parameters, own.mode != "inference"), []
@@ -129,7 +149,7 @@ class _Probe:
         self._target = LayerEdit(theirs).apply(self._x)
         with np.errstate(all="ignore"):
             sizes = np.abs(theirs.scale) + np.abs(theirs.bias) + np.abs(theirs.mean * theirs.gain)
-        self._sizes = torch.from_numpy(np.nan_to_num(sizes, nan=1, posinf=1) + 1e-30)
+        self._sizes = torch.from_numpy(np.nan_to_num(sizes, nan=1, posinf=1) + FP32.smallest_normal)
 
     def _errors(self, parameters: Parameters) -> torch.Tensor:
         y = LayerEdit(parameters).apply(self._x)
@@ -141,7 +161,7 @@ class _Probe:
 
     def _changed(self, parameters: Parameters) -> list[str]:
         pairs = ((key, getattr(parameters, key), getattr(self._theirs, key)) for key in PARAMETER_NAMES)
-        return [key for key, a, b in pairs if not np.allclose(a, b, self._noise, 1e-7, equal_nan=True)]
+        return [key for key, a, b in pairs if not np.allclose(a, b, self._noise, _NEGLIGIBLE, equal_nan=True)]
 
     def same_vectors(self, parameters: Parameters) -> bool:
         return not self._changed(parameters)

@@ -1,170 +1,172 @@
-"""Comparing a model with another model."""
+"""Another model as the reference: a file, or a live module."""
 
+import os
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from bndiag.analysis.drift import judged_terms, wanted_outputs
+import numpy as np
+from torch import Tensor
+
 from bndiag.analysis.rounding import narrowest
 from bndiag.comparison.batches import Batch, batches, start_model
-from bndiag.comparison.matching.anchors import Anchor
-from bndiag.comparison.matching.candidates import Match
-from bndiag.comparison.outcome import Outcome, describe, weigh
-from bndiag.comparison.references.dump import DumpComparison
-from bndiag.comparison.references.layer_pairs import LayerPair, differences, pair_layers
-from bndiag.comparison.references.model_run import RunningReference
-from bndiag.comparison.references.other_weights import unlike_weights, weights_format
-from bndiag.comparison.search.edits import Edits
-from bndiag.comparison.search.explanation import Explanation, all_edits
+from bndiag.comparison.outcome import Outcome
+from bndiag.comparison.outputs.distance import distance
+from bndiag.comparison.references.layer_pairs import explain_pairs, pair_layers
+from bndiag.comparison.references.other_weights import weights_format
+from bndiag.comparison.references.reference import Reference, Tensors
+from bndiag.comparison.references.weights import compare_weights
+from bndiag.comparison.search.explanation import Explanation
 from bndiag.comparison.search.noise import Precisions
 from bndiag.comparison.search.replay import Replay
-from bndiag.errors import BndiagError
+from bndiag.errors import CannotRun, describe, wants_traceback
+from bndiag.formats import is_model_file, load_model
 from bndiag.formats.dumps.dump import Dump
-from bndiag.formats.pytorch.weights import to_array
+from bndiag.formats.pytorch.weights import is_averaged, is_module, to_array
 from bndiag.graph.model import Layer, Model
+from bndiag.inputs.feed import InputArrays
 from bndiag.inputs.given import fixed_batch
+from bndiag.numerics.formats import Array, is_float
 from bndiag.options.settings import Settings
-from bndiag.records import Comparison, Skipped
-from bndiag.rules.evidence import ALL_OUTPUTS, Difference
-from bndiag.rules.wording import is_harmless
-from bndiag.support.wording import count, some
-
-_CAN_BE_MADE_UP_FOR = ("values", "variance-scaled", "biased-variance", "sums-not-divided", "mean-ignored")
+from bndiag.records import Skipped
+from bndiag.runtimes.arrays import arrays_of
+from bndiag.runtimes.program import Value
+from bndiag.support.memory import release_memory
 
 
-def compare_models(model: Model, reference: Model, inputs: Any, settings: Settings) -> Outcome:
-    """A reference that runs is compared tensor by tensor too; of any other, the parameters are all there is."""
-    if model.source is None:
-        pairs = _pairs(model, model.layers, reference, settings)
-        outcome = Outcome(_comparison(reference, pairs))
-        outcome.differences = [describe(each, "reference", None) for each in _explanations(pairs)]
-        return _with_other_weights(outcome, model, reference, pairs)
-    if reference.inputs and (size := fixed_batch(reference.inputs)):  # so that no output has to be put together
-        settings = replace(settings, batch_size=size)
-    started, settings = start_model(model, inputs, settings)
-    runs = batches(started)
-    if reference.source is None:
-        return _against_weights(model, reference, next(runs), settings)
-    return _against_runs(model, reference, runs, settings)
+def read(source: object, model: Model, settings: Settings) -> Reference | None:
+    if not (is_module(source) or (isinstance(source, str | os.PathLike) and is_model_file(Path(source)))):
+        return None
+    other = load_model(source, _for_the_reference(model, settings))
+    if other.source is None and not any(is_averaged(each.id) for each in model.layers):
+        other = _without_averages(other)
+    return ModelReference(other, model, settings)
 
 
-def _pairs(model: Model, layers: Sequence[Layer], reference: Model, settings: Settings) -> list[LayerPair]:
-    same_names = {each.id for each in layers} == {each.id for each in reference.layers}
-    pairs = pair_layers(layers, reference.layers, settings.pairs, names_first=same_names)
-    if not pairs:
-        raise BndiagError(
-            f"{reference.path}: none of its {count(len(reference.layers), 'batch norm')} pairs with one of the "
-            f"{len(layers)} in {model.path}, and the two cannot both be run; compare with a dump of its outputs"
-        )
-    return pairs
+def _for_the_reference(model: Model, settings: Settings) -> Settings:
+    """--factory and --weights describe the model if that is a PyTorch file. Else they can only mean the reference."""
+    taken = model.framework == "pytorch" and os.path.isfile(model.path)  # noqa: PTH113
+    factory, weights = (None, None) if taken else (settings.factory, settings.weights)
+    return replace(settings, factory=settings.ref_factory or factory, weights=settings.ref_weights or weights)
 
 
-def _explanations(pairs: Sequence[LayerPair]) -> list[Explanation]:
-    """One cause in every layer is one explanation."""
-    groups: dict[object, list[Explanation]] = defaultdict(list)
-    for pair in pairs:
-        for each in differences(pair):
-            groups[(each.source.variant, f"{each.source.value:.3g}") if each.source else each].append(each)
-    found = []
-    for group in groups.values():
-        first = group[0]
-        if first.source and len(group) == len(pairs) > 1:
-            edits = all_edits(group)
-            found.append(replace(first, edits=edits, source=replace(first.source, layers=tuple(edits))))
-        else:
-            found += group
-    return sorted(found, key=lambda each: each.rule == "parameter-mismatch")  # these edits hold the others
-
-
-def _comparison(reference: Model, pairs: Sequence[LayerPair]) -> Comparison:
-    paired = {each.other.id for each in pairs}
-    unmatched = tuple(each.id for each in reference.layers if each.id not in paired)
-    return Comparison(
-        role="reference",
-        path=reference.path,
-        unit="layer",
-        pairs=tuple(each.record for each in pairs),
-        unmatched=unmatched,
+def _without_averages(other: Model) -> Model:
+    """A checkpoint that holds the net twice stands for the one that was trained."""
+    layers = tuple(each for each in other.layers if not is_averaged(each.id))
+    if len(layers) in (0, len(other.layers)):
+        return other
+    return replace(
+        other,
+        layers=layers,
+        weights=lambda: (each for each in other.weights() if not is_averaged(each[0])),
+        skipped=(*other.skipped, Skipped("the averaged copy", "choose its prefix with --ref-weights", "other-weights")),
     )
 
 
-def _with_other_weights(outcome: Outcome, model: Model, reference: Model, pairs: Sequence[LayerPair]) -> Outcome:
-    """A reference that is not run can show a difference, but never that the outputs agree."""
-    outcome.compared = "weights"
-    unrun = model if model.source is None else reference
-    how = {"keras": "compare with a dump of its outputs"}.get(unrun.framework)
-    how = how or f"pass {'--factory' if unrun is model else '--ref-factory'}, or --trust for a whole module"
-    outcome.skipped.append(Skipped("the outputs", f"{unrun.path} is read and not run; {how}", "outputs"))
-    if unknown := sum(not _epsilons_known(each) for each in pairs):
-        reason = "one side stores none; give it with --assume-epsilon"
-        outcome.skipped.append(Skipped(f"the comparison of epsilon in {count(unknown, 'layer')}", reason, "epsilon"))
-    paired = {each.own.id for each in pairs}
-    alone = [*(each.id for each in model.layers if each.id not in paired), *outcome.comparison.unmatched]
-    differing, lacking, surplus = unlike_weights(model, reference)
-    if alone:  # folding a layer changes one filter bank and its bias, and no more
-        outcome.not_compared[ALL_OUTPUTS] = (
-            f"only one side has the batch norm {some(alone, 2)}, as after folding, so the weights cannot be compared; "
-            "compare with a dump of the outputs"
-        )
-        filters = {name for name, array in model.weights() if sum(size > 1 for size in array.shape) > 1}
-        differing, lacking, surplus = differing if len(filters.intersection(differing)) > len(alone) else [], [], []
-    if differing:
-        cause, how = "weights", f"the weights {some(differing, 2)} differ from the reference's"
-    elif lacking:
-        cause, how = "missing-weights", f"the model has nothing like the reference's weights {some(lacking, 2)}"
-    elif surplus:
-        cause, how = "missing-weights", f"the reference has nothing like the model's weights {some(surplus, 2)}"
-    else:
-        return outcome
-    # A bias or a factor can move between a layer and the step before it. Without a run, that is no confirmed cause.
-    if unsure := [part for each in outcome.differences if each.cause in _CAN_BE_MADE_UP_FOR for part in each.parts]:
-        how += f"; so do the parameters of {some(unsure, 2)}, which may make up for that"
-    outcome.differences = [each for each in outcome.differences if each.cause not in _CAN_BE_MADE_UP_FOR]
-    outcome.differences.append(Difference(rule="unexplained-drift", cause=cause, side="reference", how=how))
-    return outcome
+class ModelReference(Reference):
+    """It runs as it is stored, on the model's device."""
+
+    def __init__(self, reference: Model, model: Model, settings: Settings) -> None:
+        super().__init__(Dump(reference.path, [{}]))
+        self._reference, self._model, self._settings = reference, model, settings
+        self.batch_size = fixed_batch(reference.inputs) if reference.inputs else None
+        names = [spec.name for spec in model.inputs]
+        self._names = names if set(names) == {spec.name for spec in reference.inputs} else []
+        self._layers: Sequence[Layer] = ()
+        self._own_drift = 0.0
+        self._assumptions: dict[str, None] = {}
+
+    def compared_by_weights(self, inputs: Any) -> Outcome | None:
+        if self._model.source is not None and self._reference.source is not None:
+            return None
+        return compare_weights(self._model, self._reference, inputs, self._settings)
+
+    def precisions(self) -> Precisions:
+        formats = {weights_format(self._model), weights_format(self._reference)}
+        return Precisions((), narrowest(*formats) if len(formats) > 1 else None)
+
+    def known_differences(self, layers: Sequence[Layer]) -> list[Explanation]:
+        """One without a known cause may be harmless, such as a bias moved into the mean. There the tensors decide."""
+        certain = [each for each in pair_layers(layers, self._layers, {}) if each.record.matched_by == "value"]
+        return [each for each in explain_pairs(certain) if each.source or each.cause == "clamped"]
+
+    def completed(self, outcome: Outcome) -> Outcome:
+        choices = (each.what for each in self._reference.skipped if each.kind == "other-weights")
+        notes = [f"the reference is read without {each}; see --ref-weights" for each in choices]
+        assumptions = [*outcome.assumptions, *self._assumptions, *notes]
+        return replace(outcome, reference_drift=self._own_drift, assumptions=assumptions)
+
+    def tensors(self, batch: Batch) -> Tensors:
+        """The outputs as deployed; and the exact run, so that its runtime's errors stay out of the causes."""
+        inputs = [to_array(each) for each in batch.program.inputs.values()]
+        names = self._names if len(self._names) == len(inputs) else [f"input_{n}" for n in range(len(inputs))]
+        own = Settings(device=self._settings.device, seed=self._settings.seed, batch_size=batch.program.batch_size)
+        given = InputArrays("the model's inputs", [dict(zip(names, inputs, strict=True))])
+        started, _ = start_model(self._reference, given, own)
+        is_last = batch.first + batch.samples == batch.total
+        exact_parts, deployed_parts = _Parts(), _Parts()
+        for each in batches(started):
+            deployed_parts.add(arrays_of(each.program.outputs, [each.actual, self._deployed(each)]), each)
+            if is_last and each.first + each.samples == each.total:
+                started.runner.rest()
+            exact_parts.add(self._exact(each), each)
+            labels = list(each.program.outputs)
+            self._layers = self._layers or each.program.layers
+            shapes = {tuple(tensor.shape[1:]) for tensor in each.program.inputs.values()}
+        del started, each
+        if is_last:
+            self._reference.runners.clear()
+            release_memory()
+        exact, deployed = exact_parts.joined(), deployed_parts.joined()
+        for key, output in deployed.items():
+            if key in exact and exact[key].shape == output.shape and is_float(output):
+                self._own_drift = max(self._own_drift, distance(output, exact[key]))
+        return Tensors(exact, deployed, shapes != {each.shape[1:] for each in inputs}, labels)
+
+    def _exact(self, batch: Batch) -> Mapping[str, Array]:
+        """Only the causes need it, so the verdict does without if it fails."""
+        try:
+            return {} if batch.program.opaque else _activations(batch)
+        except Exception as error:
+            if wants_traceback(error):
+                raise
+            self._assumptions[f"only the reference's outputs are compared ({describe(error)})"] = None
+            return {}
+
+    def _deployed(self, batch: Batch) -> Mapping[str, Value]:
+        try:
+            return batch.program.deployed(list(batch.program.outputs.values()))
+        except CannotRun as error:
+            self._assumptions[f"the reference ran step by step, since it does not run as deployed ({error})"] = None
+            return {}
 
 
-def _epsilons_known(pair: LayerPair) -> bool:
-    sources = {pair.own.epsilon_source, pair.other.epsilon_source}
-    return "assumed" not in sources and "model" in sources
+class _Parts:
+    """Arrays from a reference that takes fewer samples at a time than the model."""
+
+    def __init__(self) -> None:
+        self._parts: dict[str, list[Array]] = defaultdict(list)
+
+    def add(self, arrays: Mapping[str, Array], batch: Batch) -> None:
+        size = batch.program.batch_size
+        for name, array in arrays.items():
+            if batch.samples < size and size in array.shape:  # without the repeats that fill its batch
+                array = array.take(range(batch.samples), axis=array.shape.index(size))
+            elif batch.samples < size and array.ndim and len(array) % size == 0:
+                array = array[: len(array) // size * batch.samples]
+            self._parts[name].append(array)
+
+    def joined(self) -> dict[str, Array]:
+        return {
+            name: each[0] if len(each) == 1 else np.concatenate([np.atleast_1d(part) for part in each])
+            for name, each in self._parts.items()
+        }
 
 
-def _against_weights(model: Model, reference: Model, batch: Batch, settings: Settings) -> Outcome:
-    """Each difference's effect is measured by giving the model the reference's batch norms."""
-    pairs = _pairs(model, batch.program.layers, reference, settings)
-    explanations, outcome = _explanations(pairs), Outcome(_comparison(reference, pairs))
-    outcome.differences = [describe(each, "reference", None) for each in explanations]
-    if explanations and not batch.program.opaque:
-        replay = Replay(batch.program, batch.actual)
-        if ends := _edited_outputs(replay, all_edits(explanations), settings):
-            weighed = weigh(replay, list(ends.values()), explanations, "reference")[0]
-            # With no outputs to vouch for the model, a difference counts even if these inputs do not show it.
-            outcome.differences = [replace(each, effect=None) if is_harmless(each) else each for each in weighed]
-    return _with_other_weights(outcome, model, reference, pairs)
-
-
-def _edited_outputs(replay: Replay, edits: Edits, settings: Settings) -> dict[str, Anchor]:
-    program = replay.program
-    terms = judged_terms(program, wanted_outputs(program, settings.outputs), replay.producers, replay.actual)
-    labels = {term.output: term.value for term in terms if not term.is_logits}
-    values = replay.run(set(labels.values()), edits=edits)
-    return {
-        label: Anchor.of(replay, Match(label, value, "same"), to_array(values[value]), 0.0)
-        for label, value in labels.items()
-    }
-
-
-def _against_runs(model: Model, reference: Model, runs: Iterable[Batch], settings: Settings) -> Outcome:
-    running = RunningReference(reference, model, settings)
-    comparison = DumpComparison(Dump(reference.path, [{}]), "reference", settings, lambda _, batch: running.on(batch))
-    layers: Sequence[Layer] = ()
-    for batch in runs:
-        comparison.add(batch)
-        layers = layers or batch.program.layers
-    # A difference without a known cause may be harmless, such as a bias moved into the mean: the tensors decide.
-    certain = [each for each in pair_layers(layers, running.layers, {}) if each.record.matched_by == "value"]
-    known = [each for each in _explanations(certain) if each.source or each.cause == "clamped"]
-    formats = {weights_format(model), weights_format(reference)}
-    outcome = comparison.outcome(Precisions((), narrowest(*formats) if len(formats) > 1 else None), known)
-    return replace(outcome, reference_drift=running.own_drift, assumptions=[*outcome.assumptions, *running.assumptions])
+def _activations(batch: Batch) -> dict[str, Array]:
+    """Every step's exact result, in float32, under the name of its layer, step or output."""
+    found: dict[str, Tensor] = {}
+    replay = Replay(batch.program, batch.actual, lambda name, value: found.update({name: value.float()}))
+    return {key: to_array(found[value]) for key, value in batch.program.tensor_names(replay.shapes).items()}

@@ -12,6 +12,11 @@ from bndiag.numerics.formats import FP32, Array, FloatFormat, stored_as
 
 Weight = tuple[str, Array, float]
 _WEIGHTS_SAMPLED = 16
+"""A converter may leave a few weights wide, so the format is that of most of these."""
+_LEAST_SLACK = 1e-6
+"""Summing in another order moves a norm this much."""
+_ELEMENT_SLACK = 4
+"""Rounding errors cancel in a norm, so the values themselves may be this many times further apart."""
 
 
 def weights_format(model: Model) -> FloatFormat:
@@ -31,7 +36,7 @@ def unlike_weights(model: Model, reference: Model) -> tuple[list[str], list[str]
     """
     own, others = list(_weights(model)), list(_weights(reference))
     same_names = sorted(name for name, _, _ in own) == sorted(name for name, _, _ in others)
-    slack = max(1e-6, 2 * model.stored_format.unit_roundoff, 2 * reference.stored_format.unit_roundoff)
+    slack = max(_LEAST_SLACK, 2 * model.stored_format.unit_roundoff, 2 * reference.stored_format.unit_roundoff)
     left = []
     for name, array, norm in others:
         alike = (
@@ -68,7 +73,9 @@ def _weights(model: Model) -> Iterator[Weight]:
 
 def _same(own: Array, other: Array, model: Model, reference: Model, slack: float) -> bool:
     def close(a: Array, b: Array) -> bool:
-        return a.size == b.size and bool(np.linalg.norm(a.ravel() - b.ravel()) <= 4 * slack * np.linalg.norm(b))
+        return a.size == b.size and bool(
+            np.linalg.norm(a.ravel() - b.ravel()) <= _ELEMENT_SLACK * slack * np.linalg.norm(b)
+        )
 
     own, other = own.astype(np.float64), other.astype(np.float64)
     crosses = (model.framework == "keras") != (reference.framework == "keras")

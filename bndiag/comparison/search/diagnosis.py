@@ -14,8 +14,9 @@ from bndiag.comparison.search.edits import Edits, LayerEdit
 from bndiag.comparison.search.explanation import Explanation, Guess, all_edits
 from bndiag.comparison.search.noise import FP32_NOISE, Noise, Precisions
 from bndiag.comparison.search.problem import Problem
-from bndiag.comparison.search.replay import Replay, downstream
+from bndiag.comparison.search.replay import Replay
 from bndiag.comparison.search.segment import Segment
+from bndiag.graph.steps import downstream
 from bndiag.numerics.formats import FP32, FloatFormat
 from bndiag.runtimes.program import widen
 from bndiag.support.wording import count, some
@@ -36,7 +37,7 @@ _NO_WORSE = 1.5
 
 
 class Diagnosis:
-    """`residuals` holds each anchor's own departure, by value, before any explanation.
+    """`residuals` holds each anchor's own error, by value, before any explanation.
 
     `unexplained` lists the segments that nothing explained, and `rounding` the narrow format, or "text",
     that accounts for the other residuals, if one does, and `rounding_size` is their median.
@@ -165,7 +166,7 @@ class Diagnosis:
             group = [each for each in sourced if each.source and _same(each.source, first.source)]
             if len(group) < 2 or first is not group[0]:
                 continue
-            clearest = max(group, key=lambda each: (each.residual or 0) / (each.leftover or 1e-9))
+            clearest = max(group, key=lambda each: (each.residual or 0) / (each.leftover or FP32.unit_roundoff))
             others = [each for each in self.explanations if each not in group]
             free = tuple(layer for layer in layers if layer not in all_edits(others))
             originals = {each: self._replay.as_it_is(each, self._replay.actual) for each in free}

@@ -23,6 +23,8 @@ SINGULAR = 1e-12
 """Below this relative size, a direction of a least-squares problem is rounding."""
 _STEP, _LONGEST_STEP = 1e-3, 2.5
 """In a number's logarithm: the step of the finite differences, and a factor of about 12."""
+_LENGTHS = (1, 0.3)
+"""A step that overshoots is tried once more, shorter."""
 _AS_GOOD, _INDISTINGUISHABLE = 1.3, 1.05
 """Rounding alone makes the leftovers of two right answers differ by the first ratio. The second is a tie."""
 _NOTHING_LEFT = 1e-9
@@ -121,7 +123,7 @@ def gauss_newton(error: Callable[[np.ndarray], Tensor], start: np.ndarray) -> tu
         step = -np.linalg.lstsq(normal, pull, rcond=SINGULAR)[0]
         step *= min(1, _LONGEST_STEP / (np.abs(step).max() or 1))
         before = current.norm()
-        for length in (1, 0.3):
+        for length in _LENGTHS:
             if (trial := error(point + length * step)).norm() < before:
                 point, current = point + length * step, trial
                 break

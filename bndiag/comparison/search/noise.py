@@ -13,13 +13,17 @@ from bndiag.analysis.rounding import WEIGHTED_ROLES, jittered, narrowest, rounde
 from bndiag.comparison.matching.anchors import Anchor
 from bndiag.comparison.search.edits import Edits
 from bndiag.comparison.search.replay import Replay
+from bndiag.graph.steps import Step
 from bndiag.numerics.formats import BF16, FP16, FP32, TF32, FloatFormat
-from bndiag.runtimes.program import Step, Value, is_float
+from bndiag.runtimes.program import Value, is_float
 
 FP32_NOISE = 2e-6
 """What sound float32 kernels stay under between two tensors that are a few steps apart."""
 NARROW_FORMATS = (TF32, FP16, BF16)
 _MARGIN = 4
+"""Two runs that round differently stay within this factor of each other's error."""
+_ENOUGH_TENSORS, _CORRELATED = 3, 0.6
+"""Errors of a format's size are put down to it only if so many tensors show them, or they have its pattern too."""
 _MOST_ROUNDING = 0.2
 """Beyond this, a simulation of rounding is itself noise, and would fit any fault."""
 _WITH_CONSTANTS = ("add", "sub", "mul", "div", "prelu")
@@ -63,7 +67,7 @@ class Noise:
         """The narrow format that one side is known to have, in its weights or in some steps."""
 
     def use_edits(self, edits: Edits) -> None:
-        """Once a NaN is mended, the steps after it can be simulated."""
+        """Once a NaN is gone, the steps after it can be simulated."""
         self._found, self._clean, self._inherent, self._edits = {}, {}, {}, dict(edits)
 
     def _rounding(self, narrow: FloatFormat) -> Visitor:
@@ -169,8 +173,8 @@ class Noise:
                 continue
             cosine = float(np.median([simulated[name].cosine for name in sized]))
             stored = all(self._anchors[name].storage is narrow for name in sized)
-            # TF32 and fp16 round alike, but TF32 leaves all but products alone.
+            # TF32 and fp16 round alike, but TF32 leaves all but multiplications alone.
             strays = sum(residuals[name] > self.limit(self._anchors[name], narrow) for name in residuals)
-            if len(sized) >= 3 or cosine >= 0.6 or stored:
+            if len(sized) >= _ENOUGH_TENSORS or cosine >= _CORRELATED or stored:
                 fitting.append((strays, not stored, -cosine, NARROW_FORMATS.index(narrow)))
         return NARROW_FORMATS[min(fitting)[-1]] if fitting else None

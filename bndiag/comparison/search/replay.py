@@ -1,6 +1,6 @@
 """The exact run of one batch, with edits made and with the other side's tensors forced in."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -9,14 +9,15 @@ from bndiag.analysis.exact_run import Visitor, exact_run
 from bndiag.analysis.layer_checks import site_parameters, uses_batch_statistics
 from bndiag.comparison.search.edits import AffineEdit, Edits, LayerEdit
 from bndiag.errors import Unsupported
+from bndiag.graph.steps import Graph, Step, downstream
 from bndiag.records import Skipped
-from bndiag.runtimes.program import Program, Step, Value, is_float, widen
+from bndiag.runtimes.program import Program, Value, is_float, widen
 
 Observer = Callable[[str, Tensor], None]
 """Sees each float value as its step computed it, before another is forced in."""
 
 
-class Replay:
+class Replay(Graph):
     """`steps` are those that the exact run reaches, and `shapes` the float values that they give."""
 
     def __init__(self, program: Program, actual: Mapping[str, Value], first_observer: Observer | None = None) -> None:
@@ -25,9 +26,7 @@ class Replay:
         self.sites = {site.steps[-1]: site for site in program.sites}
         self.part_of = {step: site.layer for site in program.sites for step in site.steps}
         self.skipped: list[Skipped] = []
-        self.steps = self._reachable(first_observer)
-        self.producers = {name: step for step in self.steps for name in step.outputs}
-        self.order = {step.name: index for index, step in enumerate(self.steps)}
+        super().__init__(self._reachable(first_observer))
         inner = {step for site in program.sites for step in site.steps[:-1]}
         self.shapes = {
             name: tuple(actual[name].shape)
@@ -70,16 +69,6 @@ class Replay:
         parameters = site_parameters(self.program, site, stored, values) if stored.missing else stored.parameters
         return LayerEdit(parameters, uses_batch_statistics(site))
 
-    def upstream(self, values: Iterable[str], stop_at: Collection[str] = ()) -> list[Step]:
-        """The steps that compute these values from the inputs and from `stop_at`, in running order."""
-        found, pending = dict[str, Step](), list(values)
-        while pending:
-            step = self.producers.get(pending.pop())
-            if step is not None and step.name not in found:
-                found[step.name] = step
-                pending += [] if step.given else [name for name in step.inputs if name not in stop_at]
-        return sorted(found.values(), key=lambda step: self.order[step.name])
-
     def run(
         self,
         keep: Collection[str] = (),
@@ -111,13 +100,3 @@ class Replay:
 
         with torch.set_grad_enabled(gradients):
             return exact_run(self.program, self.steps if steps is None else steps, self.actual, keep, visit, known)
-
-
-def downstream(steps: Sequence[Step], starts: Collection[str], stop_at: Collection[str] = ()) -> list[Step]:
-    """The steps named in `starts`, and those that depend on them other than through the values `stop_at`."""
-    found, changed = [], set[str]()
-    for step in steps:
-        if step.name in starts or (not step.given and not changed.isdisjoint(step.inputs)):
-            found.append(step)
-            changed.update(name for name in step.outputs if name not in stop_at)
-    return found

@@ -17,9 +17,10 @@ from bndiag.comparison.causes.variant import Variant
 from bndiag.comparison.search.edits import Edits, LayerEdit
 from bndiag.comparison.search.explanation import Guess
 from bndiag.comparison.search.segment import Segment
+from bndiag.graph.steps import Step
 from bndiag.numerics.formats import Array
 from bndiag.runtimes import batch_norm
-from bndiag.runtimes.program import Step, Value
+from bndiag.runtimes.program import Value
 
 _DIRECTIONS = 10
 """Each costs a backward pass. Ten give a length to about a quarter."""

@@ -6,8 +6,12 @@ from torch import Tensor
 
 from bndiag.comparison.matching.anchors import Anchor
 from bndiag.comparison.search.edits import Edits
-from bndiag.comparison.search.replay import Replay, downstream
-from bndiag.runtimes.program import Site, Step, widen
+from bndiag.comparison.search.replay import Replay
+from bndiag.graph.steps import Site, Step, downstream
+from bndiag.runtimes.program import widen
+
+_STEP_OVERHEAD = 20_000
+"""Calling a step takes about as long as computing so many elements."""
 
 
 class Segment:
@@ -30,7 +34,7 @@ class Segment:
     @property
     def work(self) -> int:
         """About how long one run takes, in elements computed."""
-        return sum(20_000 + (each.numel() if isinstance(each, Tensor) else 0) for each in self.values.values())
+        return sum(_STEP_OVERHEAD + (each.numel() if isinstance(each, Tensor) else 0) for each in self.values.values())
 
     def last_step(self, part: str) -> Step:
         return next(step for step in reversed(self.steps) if self.replay.owner(step) == part)

@@ -19,6 +19,8 @@ _RIVALS = 4
 """So many more are tried after the first that fits, since a simpler one may fit too."""
 _CHANCE = 1e-3
 """The accepted risk that one of all the guesses fits by luck."""
+_MOST_SPARE = 100
+"""More values add no certainty that matters."""
 _MOST_CAUSES, _BEAM = 3, 2
 """The causes in one segment, and the partial fits that are followed up. Both bound the time."""
 _CONVINCING = 1 / 30
@@ -58,7 +60,7 @@ class _Search:
         spare = segment.anchor.target.numel() - sum(guess.variant.has_number for guess in fit.guesses)
         guesses = (len(VARIANTS) * len(segment.layers)) ** len(fit.guesses)
         closeness = max(fit.leftover, FP32.unit_roundoff) / segment.residual
-        return spare > 0 and guesses * closeness ** min(spare, 100) < _CHANCE
+        return spare > 0 and guesses * closeness ** min(spare, _MOST_SPARE) < _CHANCE
 
     def _from_scratch(self, groups: Sequence[tuple[str, ...]]) -> Iterator[Fit]:
         for layers in groups:

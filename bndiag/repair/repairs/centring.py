@@ -1,20 +1,32 @@
 """Taking the mean of each cancelling channel out of the layer, into the step before it or a Sub."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
 
+from bndiag.comparison.batches import Batch
+from bndiag.formats.pytorch.weights import to_array
 from bndiag.graph.model import Layer
 from bndiag.numerics.formats import Array
-from bndiag.repair.draft import Draft, Mend
+from bndiag.repair.diagnosed import Diagnosed
+from bndiag.repair.draft import Draft, Patch
 
 KIND = "cancellation"
+KINDS = (KIND,)
 
 
-def mends(layers: Iterable[Layer], inputs: Mapping[str, Array]) -> Iterator[Mend]:
-    """`inputs` holds, for each layer that has run, an empty array with the type and the rank of its input."""
-    return (Mend(KIND, each.id, partial(_centre, inputs.get(each.id))) for each in layers if not each.missing)
+def patches(diagnosed: Diagnosed, draft: Draft) -> Iterator[Patch]:
+    inputs = _input_types(diagnosed.first_batch)
+    return (Patch(KIND, each.id, partial(_centre, inputs.get(each.id))) for each in draft.stored_layers())
+
+
+def _input_types(batch: Batch | None) -> dict[str, Array]:
+    """For each layer that has run, an empty array with the type and the rank of its input."""
+    if batch is None:
+        return {}
+    inputs = {site.layer: batch.actual.get(site.input) for site in batch.program.sites}
+    return {layer: to_array(x.new_empty((0,) * x.ndim)) for layer, x in inputs.items() if x is not None}
 
 
 def _centre(like: Array | None, draft: Draft, layer: Layer) -> None:

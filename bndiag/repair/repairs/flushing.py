@@ -1,22 +1,25 @@
 """Setting subnormal scales and biases to 0, where that has no effect."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
 from bndiag.graph.model import Layer
 from bndiag.numerics.formats import FP16, format_of, subnormal_mask
-from bndiag.repair.draft import Draft, Mend
+from bndiag.repair.diagnosed import Diagnosed
+from bndiag.repair.draft import Draft, Patch
 
 KIND = "flush"
+KINDS = (KIND,)
 _NO_EFFECT = 1e-30
+"""Far below what any output shows."""
 _FARTHEST_INPUT = 1e3
 """In standard deviations."""
 
 
-def mends(layers: Iterable[Layer]) -> Iterator[Mend]:
-    stored = (each for each in layers if not each.missing)
-    return (Mend(KIND, each.id, _flush) for each in stored if format_of(each.scale.dtype) is not FP16)
+def patches(diagnosed: Diagnosed, draft: Draft) -> Iterator[Patch]:
+    stored = (each for each in draft.stored_layers() if format_of(each.scale.dtype) is not FP16)
+    return (Patch(KIND, each.id, _flush) for each in stored)
 
 
 def _flush(draft: Draft, layer: Layer) -> None:

@@ -12,22 +12,31 @@ from bndiag.comparison.search.edits import LayerEdit
 from bndiag.comparison.search.replay import Replay
 from bndiag.errors import BndiagError
 from bndiag.graph.model import Layer
+from bndiag.graph.steps import Step
 from bndiag.numerics.batch_norm import Parameters
-from bndiag.repair.draft import Draft, Mend
+from bndiag.repair.diagnosed import Diagnosed
+from bndiag.repair.draft import Draft, Patch
 from bndiag.rules.evidence import Moments
 from bndiag.rules.stale_statistics import is_stale
 from bndiag.rules.untrained_statistics import is_untrained
-from bndiag.runtimes.program import Step, Value
+from bndiag.runtimes.program import Value
 
 KIND = "recalibration"
+KINDS = (KIND,)
 _FEWEST_VALUES = 16
+"""Fewer values in a channel give no usable variance."""
 _MOST_PASSES = 8
+"""Each reads all the samples again."""
 _SETTLED = 1e-4
 """Another pass is made while an estimate moves by more than this part of a standard deviation."""
 
 
-def mends(statistics: Mapping[str, Parameters]) -> Iterator[Mend]:
-    return (Mend(KIND, layer, partial(_store, each)) for layer, each in statistics.items())
+def patches(diagnosed: Diagnosed, draft: Draft) -> Iterator[Patch]:
+    if diagnosed.recalibrate:
+        findings = diagnosed.before.report.findings
+        everywhere = any(each.rule == "stale-statistics" and each.layer is None for each in findings)
+        statistics = Recalibration(draft.layers, draft.intended, everywhere).run(diagnosed.given_batches)
+        yield from (Patch(KIND, layer, partial(_store, each)) for layer, each in statistics.items())
 
 
 def _store(new: Parameters, draft: Draft, layer: Layer) -> None:
@@ -38,7 +47,7 @@ def _store(new: Parameters, draft: Draft, layer: Layer) -> None:
 
 
 class Recalibration:
-    """Each layer is judged with those before it already mended, so one that only inherits keeps its statistics.
+    """Each layer is judged with those before it already repaired, so one that only inherits keeps its statistics.
 
     `everywhere` asks for all layers, as when the running averages have not converged.
     """

@@ -11,27 +11,31 @@ from bndiag.graph.model import Layer
 from bndiag.numerics.batch_norm import PARAMETER_NAMES, Parameters
 from bndiag.numerics.formats import FP16, Array, format_of
 from bndiag.records import Skipped
-from bndiag.repair.draft import Draft, Mend
+from bndiag.repair.diagnosed import Diagnosed
+from bndiag.repair.draft import Draft, Patch
 from bndiag.repair.repairs.rescaling import within_fp16
 from bndiag.rules.evidence import Difference
 from bndiag.support.wording import some
 
 KINDS = ("epsilon", "mode", "epsilon-formula", "parameter-mismatch")
+_SAME_EPSILON = 1e-6
+"""An epsilon stored in float32 differs by less."""
 _FAULTS_OF_THE_OTHER_SIDE = ("cancellation", "uninitialized-memory", "rounding-noise")
 
 
-def mends(differences: Sequence[Difference], layers: Collection[str]) -> Iterator[Mend]:
+def patches(diagnosed: Diagnosed, draft: Draft) -> Iterator[Patch]:
     """An edit of the parameters holds the layer's new epsilon too, so those come last."""
-    for difference in sorted(filter(_is_the_models, differences), key=lambda each: each.rule == "parameter-mismatch"):
+    differences = filter(_is_the_models, diagnosed.before.differences)
+    for difference in sorted(differences, key=lambda each: each.rule == "parameter-mismatch"):
         for layer, edit in difference.edits.items():
-            if layer not in layers:
+            if layer not in draft.layers:
                 continue
             if difference.rule == "epsilon-mismatch" and isinstance(edit, LayerEdit):
-                yield Mend("epsilon", layer, partial(_set_epsilon, edit.parameters.epsilon))
+                yield Patch("epsilon", layer, partial(_set_epsilon, edit.parameters.epsilon))
             elif difference.rule == "batch-statistics":
-                yield Mend("mode", layer, _set_inference)
+                yield Patch("mode", layer, _set_inference)
             elif isinstance(edit, LayerEdit | AffineEdit):
-                yield Mend(difference.rule, layer, partial(_set_parameters, difference, edit))
+                yield Patch(difference.rule, layer, partial(_set_parameters, difference, edit))
 
 
 def left_alone(differences: Sequence[Difference], layers: Collection[str]) -> Iterator[Skipped]:
@@ -86,7 +90,7 @@ def _storable(old: Parameters, edit: LayerEdit | AffineEdit) -> dict[str, Array]
         return {"scale": old.scale * gain, "bias": old.bias * gain + shift}
     new = edit.parameters
     vectors = {name: getattr(new, name) for name in PARAMETER_NAMES}
-    if np.isclose(new.epsilon, old.epsilon, rtol=1e-6, atol=0):
+    if np.isclose(new.epsilon, old.epsilon, rtol=_SAME_EPSILON, atol=0):
         return vectors
     variance = new.variance + new.epsilon - old.epsilon
     fits = np.isfinite(variance) & (variance >= 0)  # elsewhere the scale makes up for the old variance

@@ -1,20 +1,23 @@
 """Dividing large variances by a power of four, and the scales by its root, so that fp16 can hold them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
 from bndiag.graph.model import Layer
 from bndiag.numerics.batch_norm import Parameters
 from bndiag.numerics.formats import CLAMPS, FP16, FP32, Array, format_of
-from bndiag.repair.draft import Draft, Mend
+from bndiag.repair.diagnosed import Diagnosed
+from bndiag.repair.draft import Draft, Patch
 
 KIND = "rescaling"
+KINDS = (KIND,)
 FP16_VARIANCE_LIMIT = min(CLAMPS)
 
 
-def mends(layers: Iterable[Layer]) -> Iterator[Mend]:
-    return (Mend(KIND, each.id, _rescale) for each in layers if not each.missing)
+def patches(diagnosed: Diagnosed, draft: Draft) -> Iterator[Patch]:
+    layers = draft.stored_layers() if diagnosed.settings.precision == "fp16" else []
+    return (Patch(KIND, each.id, _rescale) for each in layers)
 
 
 def _rescale(draft: Draft, layer: Layer) -> None:

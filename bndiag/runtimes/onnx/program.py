@@ -10,11 +10,12 @@ from bndiag.errors import CannotRun, Unsupported
 from bndiag.formats.onnx.file import OnnxSource
 from bndiag.formats.onnx.graphs import STANDARD_DOMAINS, is_op, reads
 from bndiag.graph.model import Model
+from bndiag.graph.steps import Role, Site, Step
 from bndiag.numerics.formats import Array
 from bndiag.runtimes.devices import CPU
 from bndiag.runtimes.onnx.interpreter import CONVOLUTIONS, MATRIX_PRODUCTS, Constants, Interpreter
 from bndiag.runtimes.onnxruntime.node import NodeRuntime
-from bndiag.runtimes.program import Program, Role, Runner, Site, Step, Target, Value
+from bndiag.runtimes.program import Program, Runner, Target, Value
 from bndiag.runtimes.runtime import runtime_for
 
 _VIEWS = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Cast", "Dropout")

@@ -20,10 +20,11 @@ from bndiag.formats.onnx.file import OnnxSource
 from bndiag.formats.onnx.graphs import STANDARD_DOMAINS, all_graphs, all_tensors, reads
 from bndiag.formats.pytorch.module import has_torch_dtype
 from bndiag.formats.pytorch.weights import to_array
+from bndiag.graph.steps import Step
 from bndiag.numerics.formats import Array
 from bndiag.runtimes.onnxruntime.node import READABLE_IR_VERSION
 from bndiag.runtimes.onnxruntime.session import CPU, Session
-from bndiag.runtimes.program import Step, Target, Value
+from bndiag.runtimes.program import Target, Value
 from bndiag.runtimes.runtime import Engine
 from bndiag.support.memory import release_memory
 from bndiag.support.wording import count, some

@@ -11,10 +11,11 @@ from bndiag.errors import CannotRun
 from bndiag.formats.onnx.file import OnnxSource
 from bndiag.formats.pytorch.weights import to_array
 from bndiag.graph.model import Layer, Model
+from bndiag.graph.steps import Step
 from bndiag.numerics.batch_norm import PARAMETER_NAMES, Parameters
 from bndiag.runtimes.batch_norm import vectors_of
 from bndiag.runtimes.onnxruntime.installation import onnxruntime_clash
-from bndiag.runtimes.program import Step, Target
+from bndiag.runtimes.program import Target
 from bndiag.runtimes.runtime import Engine, KernelRun, Layout, Runtime
 
 if TYPE_CHECKING:

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from bndiag.errors import CannotRun, StepFailed, Unsupported
 from bndiag.formats.onnx.file import OnnxSource
+from bndiag.graph.steps import Step
 from bndiag.runtimes.devices import CPU, tf32, torch_dtype
 from bndiag.runtimes.onnx.interpreter import Constants, Interpreter
 from bndiag.runtimes.onnxruntime.node import NodeRuntime
-from bndiag.runtimes.program import Step, Target, Value, cast_floats
+from bndiag.runtimes.program import Target, Value, cast_floats
 from bndiag.runtimes.runtime import Engine
 
 

@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from bndiag.errors import StepFailed, summarize
+from bndiag.graph.steps import Role
 from bndiag.runtimes import batch_norm, wide_convolution
 from bndiag.runtimes.devices import round_to_tf32
-from bndiag.runtimes.program import Role, widen
+from bndiag.runtimes.program import widen
 
 _VIEWS = (
     "alias",

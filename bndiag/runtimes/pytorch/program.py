@@ -10,10 +10,11 @@ from torch import Tensor
 from bndiag.errors import CannotRun, Unsupported
 from bndiag.formats.pytorch.weights import from_module, plain_key
 from bndiag.graph.model import Model
+from bndiag.graph.steps import Step
 from bndiag.numerics.formats import Array
 from bndiag.records import Skipped
 from bndiag.runtimes.devices import torch_dtype
-from bndiag.runtimes.program import Program, Runner, Step, Target, Value, cast_floats, widen
+from bndiag.runtimes.program import Program, Runner, Target, Value, cast_floats, widen
 from bndiag.runtimes.pytorch.module_calls import Call, forward_pass, named_outputs, private_copy
 from bndiag.runtimes.pytorch.operations import Operation, role_of
 from bndiag.runtimes.pytorch.recorder import Recorder

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from bndiag.errors import CannotRun, summarize
 from bndiag.graph.model import Layer
+from bndiag.graph.steps import Step
 from bndiag.numerics.batch_norm import Parameters
-from bndiag.runtimes.batch_norm import kernel, per_channel, vectors_of
-from bndiag.runtimes.program import Step
+from bndiag.runtimes import batch_norm
 from bndiag.runtimes.runtime import Engine, KernelRun, Layout, Runtime
 
 if TYPE_CHECKING:
@@ -32,15 +32,15 @@ class Torch(Runtime):
 
     def batch_norm(self, layer: Layer, parameters: Parameters, x: Tensor, layout: Layout, training: bool) -> KernelRun:
         device, dtype, epsilon = self.target.device, self.target.dtype_of(layer), parameters.epsilon
-        scale, bias, mean, variance = (each.to(device, dtype) for each in vectors_of(parameters))
+        scale, bias, mean, variance = (each.to(device, dtype) for each in batch_norm.vectors_of(parameters))
         x = x.to(device)
         x = x.movedim(1, -1).contiguous().movedim(-1, 1) if layout == "channels_last" else x.contiguous()
         if layer.frozen:
             gain = scale * (variance + epsilon).rsqrt()
-            y = x * per_channel(gain, x) + per_channel(bias - mean * gain, x)
+            y = x * batch_norm.per_channel(gain, x) + batch_norm.per_channel(bias - mean * gain, x)
             return KernelRun(y.to(x.dtype), "torch multiply and add")
         try:
-            y = kernel(x, scale, bias, mean, variance, epsilon, training)
+            y = batch_norm.kernel(x, scale, bias, mean, variance, epsilon, training)
         except (RuntimeError, ValueError) as error:
             raise CannotRun(f"torch: {summarize(error, 120)}") from error
         if not x.is_cuda:

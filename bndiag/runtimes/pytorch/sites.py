@@ -13,11 +13,12 @@ from bndiag.formats.filters import filter_peaks
 from bndiag.formats.pytorch.layers import parameter_keys
 from bndiag.formats.pytorch.weights import Weights, to_array
 from bndiag.graph.model import Layer, Producer, neutral
+from bndiag.graph.steps import Site
 from bndiag.numerics.batch_norm import PARAMETER_NAMES
 from bndiag.numerics.formats import Array, numpy_dtype
 from bndiag.records import Mode
 from bndiag.runtimes import batch_norm
-from bndiag.runtimes.program import Site, widen
+from bndiag.runtimes.program import widen
 from bndiag.runtimes.pytorch.operations import Operation, Slot, batch_norm_arguments, role_of
 from bndiag.runtimes.pytorch.recorder import Recorder
 from bndiag.support.wording import UniqueNames

@@ -1,9 +1,9 @@
 """Comparing a model with the tensors of another side: the outputs for the verdict, and all for its causes."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from bndiag.analysis.drift import wanted_outputs
 from bndiag.comparison.batches import Batch
@@ -15,11 +15,11 @@ from bndiag.comparison.outputs.alignment import Aligner, Alignment
 from bndiag.comparison.outputs.amended import AmendedProgram
 from bndiag.comparison.outputs.check import Judged, OutputCheck
 from bndiag.comparison.outputs.pairing import Theirs, is_output_name
-from bndiag.comparison.search.explanation import Explanation
-from bndiag.comparison.search.noise import Precisions
+from bndiag.comparison.references.reference import Reference, Tensors
 from bndiag.comparison.search.replay import Replay
 from bndiag.errors import BndiagError, CannotRun, describe, not_deployable, wants_traceback
 from bndiag.formats.dumps.dump import Dump
+from bndiag.graph.model import Layer
 from bndiag.numerics.formats import Array, is_float
 from bndiag.options.settings import Settings
 from bndiag.records import Comparison, Pair, Skipped
@@ -29,41 +29,24 @@ from bndiag.runtimes.program import Program, Value
 from bndiag.support.wording import count, some, spell_shape
 
 
-@dataclass(frozen=True)
-class Tensors:
-    """The other side's arrays for one batch.
-
-    A model gives its exact run in `arrays`, and apart those of its `outputs` that it `deployed` as numbers. These
-    must have the model's own
-    shapes, unless `any_layout` says that it also takes its inputs in another layout.
-    """
-
-    arrays: Mapping[str, Array]
-    deployed: Mapping[str, Array] | None = None
-    any_layout: bool = True
-    outputs: Sequence[str] | None = None
-
-    @property
-    def for_the_verdict(self) -> Mapping[str, Array]:
-        return {**self.arrays, **(self.deployed or {})}
-
-
-class DumpComparison:
-    """Pairs on the first batch, and compares the outputs of all. `tensors_of` gives the other side's for a batch."""
+class TensorComparison:
+    """Pairs on the first batch, and compares the outputs of all."""
 
     check: OutputCheck
 
-    def __init__(
-        self, dump: Dump, side: Side, settings: Settings, tensors_of: Callable[[Dump, Batch], Tensors] | None = None
-    ) -> None:
-        self.dump, self._side, self._settings = dump, side, settings
-        self._tensors_of = tensors_of or (lambda dump, batch: Tensors(batch.arrays(dump)))
+    def __init__(self, reference: Reference, side: Side, settings: Settings) -> None:
+        self._reference, self._side, self._settings = reference, side, settings
+        self._layers: Sequence[Layer] = ()
         self._alignment: Alignment | None = None
         self._explainer: Explainer | None = None
         self._skipped: list[Skipped] = []
         self._assumptions: list[str] = []
         self._not_compared: dict[str, str] = {}
         self._stopped_before: list[str] = []
+
+    @property
+    def dump(self) -> Dump:
+        return self._reference.dump
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -78,9 +61,10 @@ class DumpComparison:
 
     def add(self, batch: Batch) -> Mapping[str, Array]:
         """Returns the other side's arrays for this batch."""
-        program, tensors, replay = batch.program, self._tensors_of(self.dump, batch), None
+        program, tensors, replay = batch.program, self._reference.tensors(batch), None
         wanted = wanted_outputs(program, self._settings.outputs)
         if self._alignment is None:
+            self._layers = program.layers
             tensors, replay = self._start(batch, wanted, tensors)
         assert self._alignment is not None
         runs = self._runs(batch, {label: each.value for label, each in self.check.judged.items()}, replay)
@@ -150,7 +134,7 @@ class DumpComparison:
         """A match with a step that leads to no output does not count: the model may return the wrong tensor."""
         live = {
             name
-            for step in program.leading_to(wanted_outputs(program, self._settings.outputs).values())
+            for step in program.graph.upstream(wanted_outputs(program, self._settings.outputs).values())
             for name in step.outputs
         }
         matches = {key: each for key, each in (found or {}).items() if each.value in live}
@@ -169,12 +153,12 @@ class DumpComparison:
         self, replay: Replay, sketches: Mapping[str, Array], batch: Batch, as_read: Tensors
     ) -> tuple[Matcher, Tensors]:
         options = []
-        for reading, dtype in self.dump.readings():
-            tensors = as_read if reading is self.dump else self._tensors_of(reading, batch)
+        for reading, dtype in self._reference.readings():
+            tensors = as_read if reading is self._reference else reading.tensors(batch)
             arrays = self._activations(batch.program, tensors.arrays, list(tensors.deployed or ()))
-            matcher = Matcher(replay, sketches, arrays, reading.channels_last)
+            matcher = Matcher(replay, sketches, arrays, reading.dump.channels_last)
             options.append((matcher.resemblance + len(matcher.unwritten) / 2, matcher, reading, dtype, tensors))
-        _, matcher, self.dump, dtype, tensors = max(options, key=lambda option: option[0])
+        _, matcher, self._reference, dtype, tensors = max(options, key=lambda option: option[0])
         self._assumptions += [f"the raw files were read as {dtype}"] if dtype else []
         matcher.impose(self._imposed(tensors))
         matcher.match()
@@ -265,8 +249,7 @@ class DumpComparison:
                 "or a layer's, computed from these same inputs, or pair one with --map"
             )
 
-    def outcome(self, precisions: Precisions, known: Sequence[Explanation] = ()) -> Outcome:
-        """`known` are explanations that were found in another way."""
+    def outcome(self) -> Outcome:
         assert self._alignment is not None
         drift, skipped = self.check.drift(self.dump.path, bool(self._stopped_before)), []
         if self.dump.unread:
@@ -291,10 +274,11 @@ class DumpComparison:
         if explainer := self._explainer:
             with self._explaining():
                 outcome.least_tolerance = explainer.least_tolerance
+                precisions, known = self._reference.precisions(), self._reference.known_differences(self._layers)
                 outcome = explainer.explain(outcome, precisions, known, self._settings.tolerance)
         outcome.differences += self._unaccounted(outcome.differences)
         outcome.skipped += self._skipped
-        return outcome
+        return self._reference.completed(outcome)
 
     def _output_differences(self) -> Iterator[Difference]:
         assert self._alignment is not None

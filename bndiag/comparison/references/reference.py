@@ -1,0 +1,68 @@
+"""What a comparison needs of its other side."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from bndiag.comparison.batches import Batch
+from bndiag.comparison.outcome import Outcome
+from bndiag.comparison.search.explanation import Explanation
+from bndiag.comparison.search.noise import Precisions
+from bndiag.formats.dumps.dump import Dump
+from bndiag.graph.model import Layer
+from bndiag.numerics.formats import Array
+
+
+@dataclass(frozen=True)
+class Tensors:
+    """The other side's arrays for one batch.
+
+    A model gives its exact run in `arrays`, and apart those of its `outputs` that it `deployed` as numbers. These
+    must have the model's own shapes, unless `any_layout` says that it takes its inputs in another layout.
+    """
+
+    arrays: Mapping[str, Array]
+    deployed: Mapping[str, Array] | None = None
+    any_layout: bool = True
+    outputs: Sequence[str] | None = None
+
+    @property
+    def for_the_verdict(self) -> Mapping[str, Array]:
+        return {**self.arrays, **(self.deployed or {})}
+
+
+class Reference(ABC):
+    """Gives outputs, and whatever inner tensors it has. Only `tensors` must be written for a new kind."""
+
+    is_saved = False
+    """Its tensors were computed earlier. It may then hold the inputs too, and can be the suspect."""
+    batch_size: int | None = None
+    """The only one that it can be run with."""
+
+    def __init__(self, dump: Dump) -> None:
+        """`dump` has its path, and its arrays if it `is_saved`."""
+        self.dump = dump
+
+    @abstractmethod
+    def tensors(self, batch: Batch) -> Tensors:
+        """For the inputs of this run of the model."""
+
+    def readings(self) -> Iterator[tuple["Reference", str | None]]:
+        """Itself first, then the other ways to read it; each with the dtype that it assumes for raw files."""
+        yield self, None
+
+    def precisions(self) -> Precisions:
+        return Precisions(())
+
+    def known_differences(self, layers: Sequence[Layer]) -> list[Explanation]:
+        """Those from the model's `layers` that need no search."""
+        return []
+
+    def completed(self, outcome: Outcome) -> Outcome:
+        """With what it has to say of itself."""
+        return outcome
+
+    def compared_by_weights(self, inputs: Any) -> Outcome | None:
+        """The whole comparison, where it or the model cannot be run and so gives no tensors."""
+        return None

@@ -1,0 +1,116 @@
+"""Comparing two models by their weights, where one of them cannot be run."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from bndiag.analysis.drift import judged_terms, wanted_outputs
+from bndiag.comparison.batches import batches, start_model
+from bndiag.comparison.matching.anchors import Anchor
+from bndiag.comparison.matching.candidates import Match
+from bndiag.comparison.outcome import Outcome, describe, weigh
+from bndiag.comparison.references.layer_pairs import LayerPair, explain_pairs, pair_layers
+from bndiag.comparison.references.other_weights import unlike_weights
+from bndiag.comparison.search.edits import Edits
+from bndiag.comparison.search.explanation import all_edits
+from bndiag.comparison.search.replay import Replay
+from bndiag.errors import BndiagError
+from bndiag.formats.pytorch.weights import to_array
+from bndiag.graph.model import Layer, Model
+from bndiag.options.settings import Settings
+from bndiag.records import Comparison, Skipped
+from bndiag.rules.evidence import ALL_OUTPUTS, Difference
+from bndiag.rules.wording import is_harmless
+from bndiag.support.wording import count, some
+
+_CAN_BE_MADE_UP_FOR = ("values", "variance-scaled", "biased-variance", "sums-not-divided", "mean-ignored")
+
+
+def compare_weights(model: Model, reference: Model, inputs: Any, settings: Settings) -> Outcome:
+    """Where the model runs, each difference's effect is measured by giving it the reference's batch norms."""
+    batch = None if model.source is None else next(batches(start_model(model, inputs, settings)[0]))
+    pairs = _pairs(model, batch.program.layers if batch else model.layers, reference, settings)
+    explanations, outcome = explain_pairs(pairs), Outcome(_comparison(reference, pairs))
+    outcome.differences = [describe(each, "reference", None) for each in explanations]
+    if explanations and batch and not batch.program.opaque:
+        replay = Replay(batch.program, batch.actual)
+        if ends := _edited_outputs(replay, all_edits(explanations), settings):
+            weighed = weigh(replay, list(ends.values()), explanations, "reference")[0]
+            # With no outputs to vouch for the model, a difference counts even if these inputs do not show it.
+            outcome.differences = [replace(each, effect=None) if is_harmless(each) else each for each in weighed]
+    return _with_other_weights(outcome, model, reference, pairs)
+
+
+def _pairs(model: Model, layers: Sequence[Layer], reference: Model, settings: Settings) -> list[LayerPair]:
+    same_names = {each.id for each in layers} == {each.id for each in reference.layers}
+    pairs = pair_layers(layers, reference.layers, settings.pairs, names_first=same_names)
+    if not pairs:
+        raise BndiagError(
+            f"{reference.path}: none of its {count(len(reference.layers), 'batch norm')} pairs with one of the "
+            f"{len(layers)} in {model.path}, and the two cannot both be run; compare with a dump of its outputs"
+        )
+    return pairs
+
+
+def _comparison(reference: Model, pairs: Sequence[LayerPair]) -> Comparison:
+    paired = {each.other.id for each in pairs}
+    unmatched = tuple(each.id for each in reference.layers if each.id not in paired)
+    return Comparison(
+        role="reference",
+        path=reference.path,
+        unit="layer",
+        pairs=tuple(each.record for each in pairs),
+        unmatched=unmatched,
+    )
+
+
+def _with_other_weights(outcome: Outcome, model: Model, reference: Model, pairs: Sequence[LayerPair]) -> Outcome:
+    """A reference that is not run can show a difference, but never that the outputs agree."""
+    outcome.compared = "weights"
+    unrun = model if model.source is None else reference
+    how = {"keras": "compare with a dump of its outputs"}.get(unrun.framework)
+    how = how or f"pass {'--factory' if unrun is model else '--ref-factory'}, or --trust for a whole module"
+    outcome.skipped.append(Skipped("the outputs", f"{unrun.path} is read and not run; {how}", "outputs"))
+    if unknown := sum(not _epsilons_known(each) for each in pairs):
+        reason = "one side stores none; give it with --assume-epsilon"
+        outcome.skipped.append(Skipped(f"the comparison of epsilon in {count(unknown, 'layer')}", reason, "epsilon"))
+    paired = {each.own.id for each in pairs}
+    alone = [*(each.id for each in model.layers if each.id not in paired), *outcome.comparison.unmatched]
+    differing, lacking, surplus = unlike_weights(model, reference)
+    if alone:  # folding a layer changes one filter bank and its bias, and no more
+        outcome.not_compared[ALL_OUTPUTS] = (
+            f"only one side has the batch norm {some(alone, 2)}, as after folding, so the weights cannot be compared; "
+            "compare with a dump of the outputs"
+        )
+        filters = {name for name, array in model.weights() if sum(size > 1 for size in array.shape) > 1}
+        differing, lacking, surplus = differing if len(filters.intersection(differing)) > len(alone) else [], [], []
+    if differing:
+        cause, how = "weights", f"the weights {some(differing, 2)} differ from the reference's"
+    elif lacking:
+        cause, how = "missing-weights", f"the model has nothing like the reference's weights {some(lacking, 2)}"
+    elif surplus:
+        cause, how = "missing-weights", f"the reference has nothing like the model's weights {some(surplus, 2)}"
+    else:
+        return outcome
+    # A bias or a factor can move between a layer and the step before it. Without a run, that is no confirmed cause.
+    if unsure := [part for each in outcome.differences if each.cause in _CAN_BE_MADE_UP_FOR for part in each.parts]:
+        how += f"; so do the parameters of {some(unsure, 2)}, which may make up for that"
+    outcome.differences = [each for each in outcome.differences if each.cause not in _CAN_BE_MADE_UP_FOR]
+    outcome.differences.append(Difference(rule="unexplained-drift", cause=cause, side="reference", how=how))
+    return outcome
+
+
+def _epsilons_known(pair: LayerPair) -> bool:
+    sources = {pair.own.epsilon_source, pair.other.epsilon_source}
+    return "assumed" not in sources and "model" in sources
+
+
+def _edited_outputs(replay: Replay, edits: Edits, settings: Settings) -> dict[str, Anchor]:
+    program = replay.program
+    terms = judged_terms(program, wanted_outputs(program, settings.outputs), replay.producers, replay.actual)
+    labels = {term.output: term.value for term in terms if not term.is_logits}
+    values = replay.run(set(labels.values()), edits=edits)
+    return {
+        label: Anchor.of(replay, Match(label, value, "same"), to_array(values[value]), 0.0)
+        for label, value in labels.items()
+    }

@@ -1,0 +1,71 @@
+"""A model as steps between named values, and what leads to what."""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+Role = Literal[
+    "batch norm", "convolution", "matrix product", "sigmoid", "softmax", "view", "rounding", "ranking", "join", "other"
+]
+
+
+@dataclass(frozen=True)
+class Step:
+    """An ONNX node or a recorded PyTorch operator that depends on the model's inputs.
+
+    `name` is unique. The outputs of a `given` step, such as shape arithmetic, are not judged:
+    the exact run takes them from the actual one. So it does with the indices that a "ranking" step
+    gives, or two near-equal scores changing places would pass for a large error.
+    """
+
+    name: str
+    op: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    role: Role = "other"
+    given: bool = False
+
+
+@dataclass(frozen=True)
+class Site:
+    """One call of a layer: its steps, and the values that go in and come out.
+
+    `operands` names the scale, bias, mean and variance that the call uses. "" is none: no scale,
+    no bias, or the batch's own statistics. A frozen layer, which is plain arithmetic on its stored
+    parameters, has no operands.
+    """
+
+    layer: str
+    steps: tuple[str, ...]
+    input: str
+    output: str
+    operands: tuple[str, ...] = ()
+
+
+class Graph:
+    """`steps` are in running order, and `producers` has the step that gives each value."""
+
+    def __init__(self, steps: Sequence[Step]) -> None:
+        self.steps = steps
+        self.producers = {name: step for step in steps for name in step.outputs}
+        self.order = {step.name: index for index, step in enumerate(steps)}
+
+    def upstream(self, values: Iterable[str], stop_at: Collection[str] = ()) -> list[Step]:
+        """The steps that compute these values from the inputs and from `stop_at`, in running order."""
+        found, pending = dict[str, Step](), list(values)
+        while pending:
+            step = self.producers.get(pending.pop())
+            if step is not None and step.name not in found:
+                found[step.name] = step
+                pending += [] if step.given else [name for name in step.inputs if name not in stop_at]
+        return sorted(found.values(), key=lambda step: self.order[step.name])
+
+
+def downstream(steps: Sequence[Step], starts: Collection[str], stop_at: Collection[str] = ()) -> list[Step]:
+    """The steps named in `starts`, and those that depend on them other than through the values `stop_at`."""
+    found, changed = [], set[str]()
+    for step in steps:
+        if step.name in starts or (not step.given and not changed.isdisjoint(step.inputs)):
+            found.append(step)
+            changed.update(name for name in step.outputs if name not in stop_at)
+    return found

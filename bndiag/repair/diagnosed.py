@@ -1,0 +1,39 @@
+"""A model that is to be repaired, and what is known of it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from bndiag.comparison.batches import Batch, batches, followed_batches, start_model
+from bndiag.graph.model import Model
+from bndiag.options.settings import Settings
+from bndiag.pipeline import Examination
+
+
+@dataclass(frozen=True)
+class Diagnosed:
+    """`before` is the examination of the `model`, with these `inputs` and this `reference`."""
+
+    model: Model
+    before: Examination
+    inputs: Any
+    reference: Any
+    settings: Settings
+    recalibrate: bool
+
+    @cached_property
+    def first_batch(self) -> Batch | None:
+        """Of the model as it is stored; None if it does not run, or cannot be followed."""
+        run = self.before.report.run
+        if run is None or run.input_source not in ("given", "random"):
+            return None
+        batch = self.first_batch_of(self.model)
+        return None if batch.program.opaque else batch
+
+    def first_batch_of(self, model: Model) -> Batch:
+        return next(batches(start_model(model, self.before.inputs, replace(self.settings, precision=None))[0]))
+
+    def given_batches(self) -> Iterator[Batch]:
+        """All of the user's samples, through the model as it is stored."""
+        return followed_batches(start_model(self.model, self.inputs, replace(self.settings, precision=None))[0])
