@@ -15,7 +15,7 @@ from bndiag.options.settings import DEFAULT_EPSILON, Progress, Settings
 from bndiag.records import Drift, ModelReport, Run, Skipped
 from bndiag.rules import apply_rules
 from bndiag.rules.evidence import Difference, Evidence, Measurements
-from bndiag.rules.ranking import find_layer, model_report
+from bndiag.rules.ranking import find_part, model_report
 from bndiag.support.wording import count
 from bndiag.version import __version__
 
@@ -39,8 +39,8 @@ class Examination:
 def examine(source: Any, inputs: Any, settings: Settings, reference: Any = None, actual: Any = None) -> Examination:
     """Load, compare if there is another side, measure, apply the rules, and rank. Every command's way to a report."""
     model = source if isinstance(source, Model) else load_model(source, settings)
-    if settings.layer is not None and model.layers and model.framework == "onnx":
-        find_layer(model.layers, settings.layer)  # before the work; a module can show more layers as it runs
+    if settings.layer is not None and model.framework == "onnx":  # before the work; a module shows its steps as it runs
+        find_part(settings.layer, model.layers, model.origin.module_paths, model.origin)
     if reference is None and actual is None:
         measured = _measure(model, inputs, settings)
         findings = apply_rules(_evidence(model, measured, settings))
@@ -126,4 +126,4 @@ def _completed(model: Model, measured: Measurements) -> Measurements:
     libraries = ["numpy", "onnx"] if model.framework == "onnx" else ["numpy"]
     versions = {"bndiag": __version__} | {name: sys.modules[name].__version__ for name in libraries}
     run = replace(measured.run, assumptions=assumptions, versions=versions | measured.run.versions)
-    return replace(measured, run=run, skipped=[*model.skipped, *measured.skipped])
+    return replace(measured, run=run, skipped=[*model.skipped, *measured.skipped], origin=model.origin)

@@ -1,7 +1,8 @@
 """The report: plain frozen data whose field names are the keys of the JSON output.
 
 What was not measured is None, never 0. Errors are relative L2 errors against the exact run
-unless their name says otherwise. docs/report.md describes them.
+unless their name says otherwise. A `module_path` is the name that a step has in the user's
+PyTorch source, where an ONNX file records it. docs/report.md describes them.
 """
 
 from dataclasses import dataclass, field
@@ -52,6 +53,7 @@ class Finding:
     fitted_epsilon: float | None = None
     fails: bool = False
     suppressed: str | None = None
+    module_path: str | None = None
 
 
 @dataclass(frozen=True)
@@ -99,6 +101,7 @@ class StepResult:
     accumulated_error: float | None
     share: float | None
     amplification: float | None = None
+    module_path: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,6 +140,7 @@ class LayerResult:
     path: tuple[StepResult, ...] = ()
     position: int | None = None
     variance_quartiles: tuple[float, ...] = ()
+    module_path: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,6 +149,7 @@ class OutputDrift:
 
     `mismatch` says how it differs at any tolerance: in shape, in integers, or by having no counterpart. In a
     comparison, `value_error` is the error of the whole output, where its logits or its parts are judged too.
+    `top1_agreement` is, for class scores, the fraction of predictions whose best class is the same on both sides.
     """
 
     name: str
@@ -155,6 +160,8 @@ class OutputDrift:
     activation: str | None = None
     mismatch: str | None = None
     value_error: float | None = None
+    cosine_similarity: float | None = None
+    top1_agreement: float | None = None
 
     def differs(self, tolerance: float) -> bool:
         return self.mismatch is not None or not self.relative_error <= tolerance
@@ -310,7 +317,8 @@ class Trend:
 class ModelReport:
     """Layers, steps and findings are ordered most urgent first. `failures` says why the status is "failed".
 
-    `trace` holds every layer and other step, in running order.
+    `trace` holds every layer and other step, in running order. If --layer names a step that is no batch norm,
+    `step_path` leads from that step to the output.
     """
 
     path: str
@@ -328,6 +336,7 @@ class ModelReport:
     skipped: tuple[Skipped, ...] = ()
     trace: tuple[StepResult, ...] = ()
     coverage: Coverage | None = None
+    step_path: tuple[StepResult, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

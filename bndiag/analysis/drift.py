@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from bndiag.analysis.agreement import Agreement
 from bndiag.analysis.error_sums import ErrorSum, difference, peak, worst
 from bndiag.errors import BndiagError
 from bndiag.numerics.masks import masked_entries
@@ -159,6 +160,7 @@ class DriftSums:
     sums: dict[tuple[tuple[str, bool], str], ErrorSum] = field(default_factory=dict)
     max_abs: dict[str, float] = field(default_factory=dict)
     mismatches: dict[str, str] = field(default_factory=dict)
+    agreements: dict[str, Agreement] = field(default_factory=dict)
 
     def add(self, run: str, terms: Sequence[Term], actual: Mapping[str, Value], exact: Mapping[str, Value]) -> None:
         for term in terms:
@@ -174,6 +176,8 @@ class DriftSums:
             self.sums[term.key, run] = self.sums.get((term.key, run), ErrorSum()) + total
             if not term.is_logits:
                 self.max_abs[term.output] = worst(peak(error), self.max_abs.get(term.output, 0))
+                agreement = self.agreements.setdefault(term.output, Agreement(term.output))
+                agreement.add(run, actual[term.value], exact[term.value])
 
     def _drifts(self, output: str, run: str) -> list[float]:
         keys = (key for key in self.terms if key[0] == output and (key, run) in self.sums)
@@ -192,6 +196,8 @@ class DriftSums:
                     deployed_error=worst(*deployed) if deployed else None,
                     activation=self.terms[name, False].activation,
                     mismatch=self.mismatches.get(name),
+                    cosine_similarity=self.agreements[name].cosine_similarity,
+                    top1_agreement=self.agreements[name].top1_agreement,
                 )
             )
         return tuple(found)

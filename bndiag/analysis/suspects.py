@@ -13,6 +13,7 @@ from bndiag.numerics.formats import FP32
 from bndiag.options.settings import rounding_level
 from bndiag.records import Drift, StepResult, Substitution
 from bndiag.rules.evidence import Recomputed, shares_are_whole
+from bndiag.rules.wording import kind_of_step
 
 _MOST_SUSPECTS = 3
 _LEAST_SHARE, _LEAST_JOINT_SHARE = 0.1, 0.5
@@ -97,7 +98,7 @@ def conclude(
             shares[_KIND_NAMES.get(survey.kinds[part.name], "other steps")] += part.share
     sentences = [_cause(survey, suspects, substitutions, shares, survey.precision)]
     if not drift <= max(3 * traced, _rounding_level(survey)) and math.isfinite(traced):
-        sentences.append(f"That is the traced run, at {traced:.1e}; the runtime's optimisations cause the rest.")
+        sentences.append(f"Step by step the drift is only {traced:.1e}; the runtime's optimisations cause the rest.")
     found = Drift(
         relative_error=drift,
         max_abs_error=worst(*(each.max_abs_error for each in outputs)),
@@ -124,20 +125,20 @@ def _cause(
     if confirmed := [each for each in substitutions if each.confirmed]:
         least = min(each.drift_after for each in confirmed)
         best = next(each for each in confirmed if each.drift_after <= 2 * least)  # one part, if one will do
-        what = ("its cancelling channels in " if best.channels else "") + " and ".join(best.layers)
-        return f"With {what} exact, drift falls from {best.drift_before:.1e} to {best.drift_after:.1e}."
+        what = ("the cancelling channels of " if best.channels else "") + " and ".join(best.layers)
+        return f"With {what} computed exactly, the drift falls from {best.drift_before:.1e} to {best.drift_after:.1e}."
     if not shares:
         return ""
     ranked = sorted(shares.items(), key=lambda item: -item[1])
     if not shares_are_whole(total := sum(shares.values())):
-        return f"The shares account for {total:.0%} of it, so no cause is named."
+        return f"The errors of the single steps add up to {total:.0%} of the drift, so no cause is named."
+    largest, smallest = kind_of_step(ranked[0][0]), kind_of_step(ranked[-1][0])
     if ranked[-1][1] < -1:
-        return f"Larger errors in {ranked[0][0]} and {ranked[-1][0]} happen to cancel, so the shares name no cause."
-    split = ", ".join(f"{kind} {share:.0%}" for kind, share in ranked if abs(share) >= 0.005)
+        return f"Larger errors in {largest} and {smallest} happen to cancel, so no cause is named."
     if suspects:
-        return f"{' and '.join(suspects)} stood out, but substitution did not confirm it. Shares: {split}."
-    products = [kind for kind, _ in ranked if kind in ("convolutions", "matrix products")]
-    if sum(shares[kind] for kind in products) > max(0.5, 2 * shares.get("batch norms", 0)):
-        cause = f"Rounding{' to TF32' * (precision == 'tf32')} in {products[0]} causes most of it"
-        return f"{cause}, not batch norm: {split}."
-    return f"No step rounds worse than usual: {split}."
+        return f"{' and '.join(suspects)} stood out, but computing that exactly did not halve the drift."
+    multiplying = [kind for kind, _ in ranked if kind in ("convolutions", "matrix products")]
+    if sum(shares[kind] for kind in multiplying) > max(0.5, 2 * shares.get("batch norms", 0)):
+        rounding = "Rounding to TF32" if precision == "tf32" else "Rounding"
+        return f"{rounding} in {kind_of_step(multiplying[0])} causes most of the drift, not batch norm."
+    return f"No step rounds worse than usual. The largest share of the drift comes from {largest}."

@@ -16,7 +16,7 @@ TRAINING_COUNTERS = ("global_step", "step", "steps", "iteration", "iter", "epoch
 
 @dataclass(frozen=True, eq=False)
 class Producer:
-    """The convolution or matrix product that a layer would be folded into.
+    """The convolution or matrix multiplication that a layer would be folded into.
 
     `peaks` is the largest absolute weight of each filter. `assumed` says that it was paired with
     the layer by name or order, because the file holds no graph.
@@ -84,6 +84,19 @@ class InputSpec:
     guessed: bool = False
 
 
+@dataclass(frozen=True)
+class Origin:
+    """What an ONNX file tells of the model that it was exported from.
+
+    `had_batch_norms` is None where the file does not show it. `module_paths` has every step's name as
+    a key, and as the value its name in the PyTorch source, where the exporter recorded one.
+    """
+
+    exported_from: Literal["pytorch", "tensorflow"] | None = None
+    had_batch_norms: bool | None = None
+    module_paths: Mapping[str, str | None] = field(default_factory=dict)
+
+
 @dataclass(frozen=True, eq=False)
 class Model:
     """`source` is what a backend runs: an `OnnxSource`, an `nn.Module`, or None for weights alone.
@@ -105,4 +118,5 @@ class Model:
     weights: Callable[[], Iterable[tuple[str, Array]]] = tuple
     counters: Mapping[str, int] = field(default_factory=dict)
     key_prefix: str = ""
+    origin: Origin = field(default_factory=Origin)
     runners: dict[Any, Any] = field(default_factory=dict)

@@ -56,10 +56,10 @@ def given_feed(specs: Sequence[InputSpec], sources: Sequence[Source], settings: 
                 notes.setdefault(f"{name}?", f"input {name} is {each.key}; {count(each.rivals, 'other array')} fit too")
         absent |= {spec.name: spec for spec in specs if spec.name not in fits}
     if not samples:
-        raise BndiagError("no inputs were given; pass an array or a path, or None for made-up ones")
+        raise BndiagError("no inputs were given; pass an array or a path, or None for random ones")
     assumptions = [*dict.fromkeys(source.note for source in sources if source.note), *notes.values()]
     if absent:
-        assumptions.append(f"nothing given fits {some(absent)}, so that was made up")
+        assumptions.append(f"nothing given fits {some(absent)}, so random values were used (ones, for integers)")
     fixed = fixed_batch(specs)
     if fixed and samples % fixed:
         assumptions.append(f"the model takes {fixed} samples at a time, so some were repeated")

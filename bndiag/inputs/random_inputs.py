@@ -29,7 +29,7 @@ def made_up_feeds(model: Model, settings: Settings) -> list[Feed]:
         guessed = [spec.name for spec in specs if spec.shape is None or None in spec.shape[1:]]
         feeds[listed] = Feed(
             "random",
-            f"made up, N(0,1) with seed {settings.seed}: {listed}",
+            f"random, N(0,1) with seed {settings.seed}: {listed}",
             next((shape[0] for shape in shapes.values() if len(shape) > 1), 1),
             partial(_random_batches, specs, shapes, settings.seed),
             (f"the shape of {some(guessed)} is a guess; set it with --shape",) if guessed else (),
@@ -53,7 +53,7 @@ def guess_shape(spec: InputSpec, samples: int, size: int) -> tuple[int, ...]:
     shape = tuple(given or default for given, default in zip(declared, defaults, strict=False))
     if math.prod(shape) > MAX_MADE_UP_ELEMENTS:
         raise BndiagError(
-            f"a made-up {spec.name} of {spell_shape(shape)} is over the limit of {MAX_MADE_UP_ELEMENTS:,} "
+            f"a random {spec.name} of {spell_shape(shape)} is over the limit of {MAX_MADE_UP_ELEMENTS:,} "
             "elements; pass a smaller --shape, or use --static"
         )
     return shape

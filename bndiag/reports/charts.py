@@ -37,12 +37,10 @@ def of_model(model: ModelReport) -> Iterator[Chart]:
     layers = sorted((*model.layers, *model.layers_without_statistics), key=lambda each: each.position or 0)
     for each in model.comparisons:
         points = [(pair.model, pair.residual, pair.accumulated_error) for pair in each.pairs]
-        caption = "A local error is made at that step: its inputs are taken from the other side where it has them."
+        caption = "A step's own error is what it adds when its inputs are taken from the other side."
         yield from _errors(f"Error against {label(each.path, 80)}", caption, model, layers, points)
     points = [(each.name, each.local_error, each.accumulated_error) for each in model.trace]
-    caption = (
-        "A local error is the step's own, on the inputs that it really got. The accumulated one holds all it inherits."
-    )
+    caption = "A step's own error is on the inputs that it really got. Its total error includes all that it inherits."
     drawn = [(each.id, each.local_error, None) for each in layers]
     yield from _errors("Error against exact arithmetic", caption, model, layers, points or drawn)
     steps = [each for each in model.trace if each.share is not None and math.isfinite(each.share)]
@@ -114,10 +112,10 @@ def _errors(
         layer_axis(axes, places, ids)
         if shown := [at for at in order if np.isfinite(accumulated[at])]:
             style = ".-" if len(shown) < 30 else "-"
-            axes.plot(xs[shown], accumulated[shown], style, color=BLUE, linewidth=size / 12, label="accumulated")
+            axes.plot(xs[shown], accumulated[shown], style, color=BLUE, linewidth=size / 12, label="total error")
         for mask, colour, name, area in ((~is_layer, GREY, "other step", size / 2), (is_layer, ORANGE, "BN", size)):
             if np.isfinite(local[mask]).any():
-                axes.scatter(xs[mask], local[mask], area, colour, linewidths=0, zorder=3, label=f"local, {name}")
+                axes.scatter(xs[mask], local[mask], area, colour, linewidths=0, zorder=3, label=f"own error, {name}")
         if broken.any():
             top = np.full(broken.sum(), axes.get_ylim()[1])
             axes.scatter(xs[broken], top, size, INK, marker="x", clip_on=False, label="NaN or Inf")

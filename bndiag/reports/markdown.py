@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from bndiag.records import ModelReport, Report
-from bndiag.reports.phrases import context, figure, percent, tally, verdict
+from bndiag.reports.phrases import context, figure, has_culprit, is_large, percent, tally, verdict
 from bndiag.support.wording import printable
 
 _MOST_FINDINGS, _TOP_LAYERS = 50, 5
@@ -30,7 +30,7 @@ def _section(model: ModelReport) -> list[str]:
             (
                 f"ignored {f.severity}" if f.suppressed else f.severity,
                 f.rule,
-                f.layer or "-",
+                f.module_path or f.layer or "-",
                 f.message,
                 f.suppressed or f.remedy,
             )
@@ -40,10 +40,11 @@ def _section(model: ModelReport) -> list[str]:
     if len(shown) > _MOST_FINDINGS:
         lines += [f"{len(shown) - _MOST_FINDINGS} more findings are in the JSON report.", ""]
     lines += _table(
-        ("Layer", "Least variance", "Local error", "Share"),
+        ("Layer", "Smallest variance", "Own relative error", "Share of the drift"),
         (
-            (each.id, figure(each.min_variance), figure(each.local_error), percent(each.share))
+            (each.module_path or each.id, figure(each.min_variance), figure(each.local_error), percent(each.share))
             for each in model.layers[:_TOP_LAYERS]
+            if each.severity in ("error", "warning") or (has_culprit(model) and is_large(each.share))
         ),
     )
     lines += [f"- {label.capitalize()}: {_text(content)}" for label, content in context(model)]

@@ -1,12 +1,18 @@
 """The sentences that the formats share."""
 
 import math
+import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 
-from bndiag.records import Finding, ModelReport, Repair, Report, Trend
+from bndiag.records import Drift, Finding, ModelReport, OutputDrift, Repair, Report, Run, Trend
+from bndiag.rules.ranking import size_for_sorting
 from bndiag.support.wording import count, some
+
+_LARGE_SHARE = 0.05
+"""A step with a smaller share of the drift is not worth a row, unless all are asked for."""
+_MOST_OUTPUTS = 3
 
 
 def figure(value: float | None) -> str:
@@ -27,21 +33,15 @@ def verdict(model: ModelReport) -> str:
     """One line, without the model's name."""
     if model.run is None:
         return f"COULD NOT BE CHECKED: {model.error}"
-    severities = Counter(each.severity for each in model.findings if not each.suppressed)
-    found = ", ".join(count(severities[each], each) for each in ("error", "warning") if severities[each])  # type: ignore[index]
-    layers = len(model.layers) + len(model.layers_without_statistics)
-    if model.status == "reported":
-        line = f"{found or 'no errors'} in {count(layers, 'BN layer')}" if layers else "no BN layers to check"
-    else:
-        made_up = " on made-up inputs" * (model.run.input_source in ("random", "statistics"))
-        status = "COULD NOT BE CHECKED" if model.status == "error" else model.status.upper()
-        line = status + made_up * (model.status != "error") + (f" with {found}" if found else "")
-    parts = [line, _evidence(model, model.run.tolerance)]
+    parts = [_outcome(model, model.run)]
+    drift_is_the_reason = bool(model.failures and model.coverage and model.coverage.different) and not _failing(model)
+    if not drift_is_the_reason or (model.coverage and model.coverage.compared != "outputs"):
+        parts.append(_evidence(model, model.run.tolerance))
     changed = any((each.rule, each.cause) == ("baseline-change", "outputs") for each in model.findings)
     if changed and model.coverage and (moved := model.coverage.baseline_drift):
         parts.insert(
             1,
-            f"outputs {figure(moved)} from the baseline's"
+            f"the outputs differ from the baseline's by {figure(moved)}"
             if math.isfinite(moved)
             else "other outputs than the baseline's",
         )
@@ -50,6 +50,33 @@ def verdict(model: ModelReport) -> str:
     if any(each.kind == "baseline" for each in model.skipped):
         parts.append("not fully compared with the baseline")
     return "; ".join(parts + (unproved(model.repair) if model.repair else []))
+
+
+def _failing(model: ModelReport) -> list[Finding]:
+    return [each for each in model.findings if each.fails]
+
+
+def _counted(findings: Sequence[Finding]) -> str:
+    """For example "1 error, 2 warnings"."""
+    severities = Counter[str](each.severity for each in findings)
+    return ", ".join(count(severities[each], each) for each in ("error", "warning") if severities[each])
+
+
+def _outcome(model: ModelReport, run: Run) -> str:
+    """The status, and for a failure its reason."""
+    found = _counted([each for each in model.findings if not each.suppressed])
+    if model.status == "reported":
+        layers = len(model.layers) + len(model.layers_without_statistics)
+        return f"{found or 'no errors'} in {count(layers, 'BN layer')}" if layers else "no BN layers to check"
+    status = "COULD NOT BE CHECKED" if model.status == "error" else model.status.upper()
+    if model.status != "error" and run.input_source in ("random", "statistics"):
+        status += " on random inputs"
+    if failing := _failing(model):
+        rules = dict.fromkeys(each.rule for each in failing)
+        return f"{status} because of {_counted(failing)} ({some(rules, 2)})"
+    if model.failures:
+        return f"{status}: {'; '.join(model.failures)}"
+    return f"{status} with {found}" if found else status
 
 
 def unproved(repair: Repair) -> list[str]:
@@ -70,7 +97,9 @@ def _evidence(model: ModelReport, tolerance: float) -> str:
         return f"the output {unequal.name} differs from {against}: {unequal.mismatch}"
     side = "over" if drift.differs(tolerance) else "within"
     limit = f"{tolerance:.1e}".replace(".0e", "e") if tolerance else "0"
-    found = f"drift {drift.relative_error:.1e} from {against}, {side} {limit}"
+    found = f"drift {drift.relative_error:.1e} from {against}, {side} the tolerance of {limit}"
+    if side == "over" and model.status == "passed" and not model.repair:
+        found += " but accepted by the baseline"
     if coverage and coverage.compared == "inner-tensors":
         return f"compared only as far as {some((each.name for each in drift.outputs), 2)}: {found}"
     return "partial " * drift.partial + found
@@ -104,12 +133,76 @@ def tally(report: Report) -> str:
 
 
 def title(finding: Finding) -> str:
-    return finding.rule + (f" at {finding.layer}" if finding.layer else "")
+    return finding.rule + (f" at {place(finding.layer, finding.module_path)}" if finding.layer else "")
+
+
+def place(name: str, module_path: str | None) -> str:
+    """The name that the user wrote, and then the one that --ignore and the file know."""
+    return f"{module_path} ({name})" if module_path and module_path != name else name
+
+
+def module_paths(model: ModelReport) -> dict[str, str]:
+    """By the id of a layer or the name of a step, for those that have one."""
+    paths = {each.name: each.module_path for each in model.trace}
+    paths |= {each.id: each.module_path for each in (*model.layers, *model.layers_without_statistics)}
+    return {name: path for name, path in paths.items() if path}
+
+
+def has_culprit(model: ModelReport) -> bool:
+    """Whether the shares of the drift show more than rounding noise."""
+    if not (model.drift and model.run) or any(each.rule == "rounding-noise" for each in model.findings):
+        return False
+    confirmed = any(each.confirmed for each in model.drift.substitutions)
+    return confirmed or model.drift.first_non_finite is not None or model.drift.differs(model.run.tolerance)
+
+
+def is_large(share: float | None) -> bool:
+    return share is not None and abs(share) >= _LARGE_SHARE
+
+
+def cause(model: ModelReport) -> str:
+    """The drift's summary, with the names that the user wrote."""
+    summary, paths = model.drift.summary if model.drift else "", module_paths(model)
+    return re.sub(r"[^\s,]+", lambda word: paths.get(word[0], word[0]), summary)
+
+
+def drift_lines(drift: Drift, everything: bool = False) -> Iterator[tuple[str, str]]:
+    """What the drift is, and the better-known measures of the outputs that drift most."""
+    meaning = "means the relative L2 error of the worst output"
+    has_logits = any(each.activation for each in drift.outputs)
+    yield "drift", meaning + (", or of its logits" if has_logits else ": |error| / |expected|")
+    outputs = sorted(drift.outputs, key=lambda each: (each.mismatch is None, -size_for_sorting(each.relative_error)))
+    shown = outputs if everything else outputs[:_MOST_OUTPUTS]
+    for each in shown:
+        yield "output", f"{each.name}: {', '.join(_measures(each, with_drift=len(outputs) > 1))}"
+    if len(outputs) > len(shown):
+        yield "output", f"{count(len(outputs) - len(shown), 'more output')}, with less drift"
+
+
+def _measures(output: OutputDrift, with_drift: bool) -> Iterator[str]:
+    if output.mismatch:
+        yield output.mismatch
+        return
+    if with_drift:
+        yield f"drift {figure(output.relative_error)}"
+    yield f"largest absolute error {figure(output.max_abs_error)}"
+    if output.cosine_similarity is not None:
+        yield f"cosine similarity {output.cosine_similarity:.6f}"
+    if output.top1_agreement is not None:
+        rounded_down = math.floor(round(output.top1_agreement * 1e4, 6)) / 100  # so that 100% means all
+        yield f"top-1 agreement {rounded_down:g}%"
+
+
+def oracle_check(run: Run) -> str:
+    return (
+        f"{run.mpmath_checked:,} of the {run.elements:,} float64 batch-norm results were checked "
+        "against 200-bit arithmetic (mpmath)"
+    )
 
 
 def since_baseline(drift: float) -> str:
     return (
-        f"the float64 outputs are {figure(drift)} from the baseline's"
+        f"the float64 outputs differ from the baseline's by {figure(drift)} (relative error)"
         if drift
         else "the outputs are as in the baseline"
     )
@@ -117,6 +210,8 @@ def since_baseline(drift: float) -> str:
 
 def context(model: ModelReport) -> Iterator[tuple[str, str]]:
     """Labelled lines on what ran, what was assumed and what was skipped."""
+    if model.drift:
+        yield from drift_lines(model.drift)
     if run := model.run:
         if run.backend:
             yield "ran", f"{run.backend} on {run.device} in {'simulated ' * run.simulated}{run.precision}"
@@ -132,6 +227,6 @@ def context(model: ModelReport) -> Iterator[tuple[str, str]]:
     if model.coverage and model.coverage.baseline_drift is not None:
         yield "baseline", since_baseline(model.coverage.baseline_drift)
     if model.drift and model.drift.summary:
-        yield "drift", model.drift.summary
+        yield "cause", cause(model)
     yield from (("skipped", f"{each.what}: {each.reason}") for each in model.skipped)
     yield from (("fails", each) for each in model.failures)

@@ -6,7 +6,8 @@ only one of the two sides in a comparison does it.
 
 Example: A model is exported, or pickled, without `model.eval()`.
 
-Remedy: Call `eval()` before saving or exporting. A layer built with `track_running_stats=False`
+Remedy: Call `eval()` before saving or exporting; in Keras, pass `training=False`.
+A layer built with `track_running_stats=False`
 needs running statistics estimated on training data first.
 """
 
@@ -17,6 +18,12 @@ from bndiag.rules.evidence import Difference, Evidence
 from bndiag.rules.wording import mismatch, other_side, where
 
 NAME = "batch-statistics"
+
+
+def _to_inference_mode(evidence: Evidence) -> str:
+    if evidence.measured.origin.exported_from == "tensorflow":
+        return "call the model with training=False when you export it"
+    return "call eval() before running, saving or exporting the model"
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
@@ -31,9 +38,9 @@ def check(evidence: Evidence) -> Iterator[Finding]:
             layer=layer.id,
             message=f"it {'is in training mode' if training else 'has no running statistics'}, so {channels} "
             "use each batch's own mean and variance",
-            remedy="call eval() before running, saving or exporting the model"
+            remedy=_to_inference_mode(evidence)
             if training
-            else "if that is not meant, set track_running_stats=True and estimate the statistics",
+            else "if that is not meant, let the layer track running statistics (track_running_stats=True in PyTorch)",
             cause=layer.mode,
         )
 
@@ -43,7 +50,7 @@ def report(difference: Difference, evidence: Evidence) -> Finding:
         message = (
             f"in {where(difference)}, the model uses each batch's statistics and {other_side(difference)} stored ones"
         )
-        remedy = "call eval() before running, saving or exporting the model"
+        remedy = _to_inference_mode(evidence)
     else:
         message = (
             f"in {where(difference)}, {other_side(difference)} used the batch's own statistics, not the stored ones"

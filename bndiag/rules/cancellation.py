@@ -70,7 +70,7 @@ def _spared_by_layout(recomputed: Recomputed) -> str:
 def report(difference: Difference, evidence: Evidence) -> Finding:
     message = (
         f"{other_side(difference)}'s kernel loses digits in {count(len(difference.channels), 'channel')} with a large "
-        f"mean * gain, and departs by {difference.residual:.1e}"
+        f"mean * gain, which gives this layer a relative error of {difference.residual:.1e}"
     )
     remedy = "have that kernel subtract the mean before it scales, or move the mean into the step before this layer"
     return mismatch(difference, evidence, message, remedy, severity="error" if evidence.over_tolerance else "warning")

@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from bndiag.graph.model import Layer
+from bndiag.graph.model import Layer, Origin
 from bndiag.numerics.batch_norm import Parameters
 from bndiag.numerics.formats import Array, FloatFormat, format_of
 from bndiag.records import Compared, Coverage, Drift, Finding, Run, Skipped, StepResult, Substitution
@@ -126,7 +126,7 @@ class Difference:
 class Measurements:
     """A part is a layer, by its id, or a step outside all layers, by its name.
 
-    `parts` is in running order. `paths` lists the parts from each layer to the output, `suspects`
+    `parts` is in running order. `paths` lists the parts from each part to the output, `suspects`
     the parts that round worse than usual and matter to the drift, and `peaks` the largest finite
     absolute value that each part gave. `seen` is known only on the user's inputs; `seen_renormalized`
     is the same with every layer using its batch's statistics. `residuals` holds each part's own
@@ -148,6 +148,7 @@ class Measurements:
     residuals: Mapping[str, float] = field(default_factory=dict)
     compared: Compared = "statistics"
     not_compared: Mapping[str, str] = field(default_factory=dict)
+    origin: Origin = field(default_factory=Origin)
 
     @property
     def coverage(self) -> Coverage:

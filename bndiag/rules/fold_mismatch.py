@@ -1,4 +1,4 @@
-"""A convolution, matrix product or Mul + Add is off by a gain or a shift in each channel.
+"""A convolution, matrix multiplication or Mul + Add is off by a gain or a shift in each channel.
 
 Why: That is all that is left of a batch norm once it is folded in, so a wrong fold or a fault in
 the folded layer shows in this way. Mean, variance and epsilon cannot be told apart any more. It is
@@ -19,11 +19,15 @@ NAME = "fold-mismatch"
 
 
 def report(difference: Difference, evidence: Evidence) -> Finding:
-    message = (
-        f"in {count(len(difference.channels), 'channel')} of this step, {other_side(difference)} differs by "
-        f"{difference.how}, as a wrong fold, another epsilon or a wrong bias would"
-    )
-    remedy = (
-        "fold as weight * gain and (conv_bias - mean) * gain + bias, or export with the batch norms kept and compare"
-    )
+    channels = count(len(difference.channels), "channel")
+    message = f"in {channels} of this step, {other_side(difference)} differs by {difference.how}"
+    remedy = "compare this step's weights and bias on both sides"
+    if evidence.measured.origin.had_batch_norms is False:
+        remedy += "; if the other side has a batch norm here, check how it was folded"
+    else:
+        message += ", as a wrong fold, another epsilon or a wrong bias would"
+        remedy = (
+            "fold as weight * gain and (conv_bias - mean) * gain + bias, "
+            "or export with the batch norms kept and compare"
+        )
     return mismatch(difference, evidence, message, remedy, severity=matters(difference, evidence))

@@ -1,7 +1,7 @@
 """A stored variance is below zero.
 
 Why: Below minus epsilon, the root is NaN: an error. Above it the layer works, and published
-weights have such channels, but a smaller epsilon or a halved model breaks it: a warning.
+weights have such channels, but a smaller epsilon or a conversion to fp16 breaks it: a warning.
 
 Example: The one-pass formula E[x^2] - E[x]^2 rounds below zero for a nearly constant channel.
 

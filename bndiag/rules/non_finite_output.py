@@ -4,7 +4,7 @@ Why: Every figure after that step is meaningless. It is an error.
 
 Example: A convolution's weights hold a NaN, or a Log gets a negative input.
 
-Remedy: Look at that step's weights and inputs. With made-up inputs, try real ones first.
+Remedy: Look at that step's weights and inputs. With random inputs, try real ones first.
 """
 
 import math
@@ -21,7 +21,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     found, drift, run = evidence.measured.non_finite, evidence.measured.drift, evidence.measured.run
     if not found or not drift or math.isfinite(drift.relative_error) or evidence.has_error(found.part):
         return
-    made_up = run.input_source == "random" and not found.overflow
+    on_random = run.input_source == "random" and not found.overflow
     outcome = f"its exact result is finite, so {run.precision} is too narrow for a weight or a sum"
     yield Finding(
         rule=NAME,
@@ -31,5 +31,5 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         + (outcome if found.overflow else "it does so in exact arithmetic too"),
         remedy="keep this step in a wider type"
         if found.overflow
-        else "check this step's weights and inputs" + ("; the inputs were made up, so try --input" if made_up else ""),
+        else "check this step's weights and inputs" + ("; the inputs were random, so try --input" if on_random else ""),
     )

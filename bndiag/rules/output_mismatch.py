@@ -29,5 +29,5 @@ _REMEDIES = {
 def report(difference: Difference, evidence: Evidence) -> Finding:
     message = difference.how
     if (left := difference.leftover) is not None:
-        message += "; with that change the two " + (f"differ by {left:.1e}" if left else "are equal")
+        message += "; with that change the two " + (f"have a drift of {left:.1e}" if left else "are equal")
     return mismatch(difference, evidence, message, _REMEDIES[difference.cause].format(to_change(difference)))

@@ -2,13 +2,13 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from bndiag.errors import BndiagError
-from bndiag.graph.model import Layer
+from bndiag.graph.model import Layer, Origin
 from bndiag.numerics.formats import Array, subnormal_mask
 from bndiag.records import SEVERITIES, ChannelResult, Finding, LayerResult, LayoutResult, ModelReport, StepResult
 from bndiag.rules.evidence import Measurements, Residuals
@@ -18,22 +18,39 @@ _GROWTH_POINTS = 16
 _LEAST_SHARE, _MOST_STEPS = 0.01, 20
 
 
-def find_layer(layers: Sequence[Layer], name: str) -> str:
-    """The id of the layer with this id, or else of the only one whose id holds `name`."""
-    ids = [layer.id for layer in layers]
-    matches = [name] if name in ids else [each for each in ids if name.lower() in each.lower()]
+def find_part(name: str, layers: Sequence[Layer], steps: Iterable[str], origin: Origin) -> str:
+    """The layer or step that --layer means, by its id or its module path.
+
+    A whole name goes before a part of one, and then a layer before another step.
+    """
+    groups = [layer.id for layer in layers], list(steps)
+    if any(name in group for group in groups):
+        return name
+    paths = origin.module_paths
+    whole = ([each for each in group if paths.get(each) == name] for group in groups)
+    partial = (
+        [each for each in group if name.lower() in f"{each} {paths.get(each) or ''}".lower()] for group in groups
+    )
+    matches = next(filter(None, (*whole, *partial)), [])
     if len(matches) == 1:
         return matches[0]
     if matches:
         raise BndiagError(f"--layer {name} fits {some(matches, 3)}; give more of the name")
-    raise BndiagError(f"--layer: no batch-norm layer is named {name!r}; --all lists them")
+    raise BndiagError(
+        f"--layer: no batch norm, and no other step that ran, is named {name!r}; "
+        "--all lists the batch norms, and `trace` in the JSON report every step"
+    )
 
 
 def model_report(
     path: str, measured: Measurements, findings: Sequence[Finding], detailed: str | None, causes: Sequence[Finding] = ()
 ) -> ModelReport:
-    """`detailed` names the layer to report by channel. `causes` are findings that lead, in their order."""
-    detailed = find_layer(measured.layers, detailed) if detailed is not None else None
+    """`detailed` names the layer or step to report in full. `causes` are findings that lead, in their order."""
+    if detailed is not None:
+        detailed = find_part(detailed, measured.layers, {**measured.parts, **measured.residuals}, measured.origin)
+    paths = measured.origin.module_paths
+    parts = {name: replace(each, module_path=paths.get(name)) for name, each in measured.parts.items()}
+    measured = replace(measured, parts=parts)
     by_layer: dict[str | None, list[Finding]] = defaultdict(list)
     for finding in (*causes, *findings):
         by_layer[finding.layer].append(finding)
@@ -43,6 +60,7 @@ def model_report(
     results.sort(key=lambda result: (blamed.get(result.id, len(causes)), _urgency(result, measured)))
     order: dict[str | None, int] = {result.id: index for index, result in enumerate(results)}
     incomplete = {layer.id for layer in measured.layers if {"mean", "variance"} & set(layer.missing)}
+    ranked = sorted(findings, key=lambda each: (SEVERITIES.index(each.severity), order.get(each.layer, -1)))
     return ModelReport(
         path=path,
         status="reported",
@@ -50,12 +68,27 @@ def model_report(
         layers=tuple(result for result in results if result.id not in incomplete),
         layers_without_statistics=tuple(result for result in results if result.id in incomplete),
         steps=_steps_that_matter(measured, {part for part in order if part}),
-        findings=(*causes, *sorted(findings, key=lambda f: (SEVERITIES.index(f.severity), order.get(f.layer, -1)))),
+        findings=tuple(replace(each, module_path=paths.get(each.layer or "")) for each in (*causes, *ranked)),
         drift=measured.drift,
         skipped=tuple(measured.skipped),
         trace=tuple(measured.parts.values()),
         coverage=measured.coverage,
+        step_path=_step_path(measured, detailed) if detailed and detailed not in order else (),
     )
+
+
+def _path(measured: Measurements, part: str) -> list[StepResult]:
+    path = [measured.parts[name] for name in measured.paths.get(part, ())]
+    return [step for step in path if step.accumulated_error is not None]
+
+
+def _step_path(measured: Measurements, step: str) -> tuple[StepResult, ...]:
+    """The step alone, if it was not followed to an output."""
+    unmeasured = StepResult(name=step, op="step", local_error=None, accumulated_error=None, share=None)
+    path = _path(measured, step)
+    if not path or path[0].name != step:
+        path.insert(0, measured.parts.get(step, unmeasured))
+    return tuple(_amplified(path))
 
 
 def size_for_sorting(value: float | None) -> float:
@@ -90,6 +123,7 @@ def _layer_result(layer: Layer, measured: Measurements, findings: Sequence[Findi
     result = LayerResult(
         id=layer.id,
         name=layer.name,
+        module_path=measured.origin.module_paths.get(layer.id),
         kind=layer.kind,
         mode=layer.mode,
         dtype=layer.variance.dtype.name,
@@ -121,8 +155,7 @@ def _layer_result(layer: Layer, measured: Measurements, findings: Sequence[Findi
         )
     if part := measured.parts.get(layer.id):
         result = replace(result, accumulated_error=part.accumulated_error, share=part.share)
-    path = [measured.parts[name] for name in measured.paths.get(layer.id, ())]
-    path = [step for step in path if step.accumulated_error is not None]
+    path = _path(measured, layer.id)
     picks = np.linspace(0, len(path) - 1, min(len(path), _GROWTH_POINTS)).round().astype(int)
     result = replace(result, growth=tuple(path[index].accumulated_error or 0.0 for index in picks))
     if detailed:

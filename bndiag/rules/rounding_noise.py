@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from bndiag.options.settings import DEFAULT_TOLERANCES
 from bndiag.records import Finding
 from bndiag.rules.evidence import Difference, Evidence, shares_are_whole
-from bndiag.rules.wording import other_side
+from bndiag.rules.wording import kind_of_step, other_side
 
 NAME = "rounding-noise"
 _HEADROOM = 2
@@ -43,7 +43,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         # Sound steps can still add up to more than rounding should, where the model magnifies their errors.
         modest = evidence.over_tolerance and drift.relative_error <= _HEADROOM * DEFAULT_TOLERANCES[precision]
         accept = f", or accept it with --tolerance {_HEADROOM * drift.relative_error:.0e}" if modest else ""
-        kind, share = next(iter(drift.shares.items()))
+        kind = next(iter(drift.shares))
         wider = "turn TF32 off" if precision == "tf32" else "use a wider precision"
         if kind.startswith("flipped"):  # values near a boundary fall to either side, in any precision
             wider = "judge the tensors before the quantiser or mask with --outputs"
@@ -51,7 +51,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
             rule=NAME,
             severity="warning" if evidence.over_tolerance else "note",
             message=f"the drift of {drift.relative_error:.1e} from {drift.against} is {precision} rounding, "
-            f"{share:.0%} of it in {kind}; no layer is at fault",
+            f"mainly in {kind_of_step(kind)}; no layer is at fault",
             remedy=wider + accept,
             cause=precision,
         )
@@ -62,11 +62,11 @@ def report(difference: Difference, evidence: Evidence) -> Finding:
     expected = evidence.measured.run.precision != "fp32" and (evidence.has_error() or not evidence.over_tolerance)
     shape = {
         "text": "the digits lost in text",
-        "tf32": "convolutions and matrix products on 10-bit operands, as in TF32 on a GPU or with fp16 weights",
+        "tf32": "convolutions and matrix multiplications on 10-bit operands (TF32 on a GPU, or fp16 weights)",
     }.get(cause, f"{cause} rounding")
     better = {"text": "with more digits", "tf32": "with TF32 off and fp32 weights"}.get(cause, "in fp32")
-    message = f"{other_side(difference)} departs by about {difference.residual:.1e} a tensor, "
-    message += f"with the size and shape of {shape}"
+    message = f"the tensors of {other_side(difference)} each have a relative error of about {difference.residual:.1e}, "
+    message += f"which has the size and the pattern of {shape}"
     remedy = f"run both sides {better}" if cause != "text" else f"write the dump again {better}"
     if (
         drift

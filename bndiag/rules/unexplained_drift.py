@@ -2,9 +2,9 @@
 
 Why: The model's outputs are wrong by more than was allowed, so it is an error. The finding names
 the step that substitution confirmed, if there is one, or in a comparison the first step
-that departs, but claims no cause. A departure that leaves the drift within tolerance is a warning.
+that differs, but claims no cause. A difference that leaves the drift within tolerance is a warning.
 
-Example: A runtime's kernel departs from the standard, or an optimisation changes the result.
+Example: A runtime's kernel does not follow the standard, or an optimisation changes the result.
 
 Remedy: Look at the step with `--layer`, and try another backend, device or precision to see
 whether the error follows the runtime or the model.
@@ -19,7 +19,7 @@ from bndiag.rules.wording import is_harmless
 
 NAME = "unexplained-drift"
 _SIDE_ISSUE = 1 / 10
-"""Beside an error, a departure that moves the outputs by less than this part of what is left is a warning."""
+"""Beside an error, a difference that moves the outputs by less than this part of what is left is a warning."""
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
@@ -34,12 +34,11 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         message = f"the output {unequal.name} differs: {unequal.mismatch}"
     remedy = "try another --backend, --device or --precision, to see whether the runtime or the model causes it"
     if drift.against != OWN_EXACT_RUN and not drift.shares:
-        remedy = "check that both sides had the same inputs; a dump of more layers narrows it"
+        remedy = "check that both sides had the same inputs; a dump of more layers narrows it down"
     culprit = next((measured.parts[each] for each in measured.suspects if evidence.confirmation(each)), None)
     if culprit:
-        message += (
-            f"; {culprit.share:.0%} of it starts at this {culprit.op}, whose own error is {culprit.local_error:.1e}"
-        )
+        message += f"; {culprit.share:.0%} of it starts at this {culprit.op}, "
+        message += f"whose own relative error is {culprit.local_error:.1e}"
     yield Finding(
         rule=NAME,
         severity="error",
@@ -53,11 +52,11 @@ def report(difference: Difference, evidence: Evidence) -> Finding:
     left, tolerance = evidence.corrected_drift, evidence.measured.run.tolerance
     unaccounted = difference.cause != "unexplained" or (evidence.over_tolerance and not (left or 0) <= tolerance)
     minor = difference.effect is not None and left is not None and difference.effect < _SIDE_ISSUE * left
-    remedy = "compare that step's weights, attributes and inputs on both sides; a dump of more layers narrows it"
+    remedy = "compare that step's weights, attributes and inputs on both sides; a dump of more layers narrows it down"
     if difference.cause == "reference-runtime":
         remedy = "scan the reference, to see which of its steps loses the digits"
     effect = (
-        f"; that moves the output by {difference.effect:.1e}"
+        f"; that causes a drift of {difference.effect:.1e}"
         if difference.effect and math.isfinite(difference.effect)
         else ""
     )

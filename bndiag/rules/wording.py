@@ -12,6 +12,16 @@ from bndiag.rules.evidence import Difference, Evidence
 from bndiag.support.wording import some
 
 
+def kind_of_step(key: str) -> str:
+    """The words for a key of `Drift.shares` or `Comparison.coverage`. The keys themselves are part of the JSON."""
+    words = {
+        "matrix products": "matrix multiplications",
+        "products": "convolutions and matrix multiplications",
+        "flipped indices or levels": "indices or quantisation levels that rounding has changed",
+    }
+    return words.get(key, key)
+
+
 def indices(mask: Array) -> tuple[int, ...]:
     return tuple(np.flatnonzero(mask).tolist())
 
@@ -78,7 +88,7 @@ def confirmation(difference: Difference, evidence: Evidence) -> str:
         whole = effect > 4 * left and abs((difference.share or 0) - 1) < 0.01
         if whole or not np.isfinite(effect):
             return f"; with that change the drift falls from {drift.relative_error:.1e} to {left:.1e}"
-    return f"; that alone moves the output by {effect:.1e}" if np.isfinite(effect) else ""
+    return f"; that alone causes a drift of {effect:.1e}" if np.isfinite(effect) else ""
 
 
 def mismatch(difference: Difference, evidence: Evidence, message: str, remedy: str, **changes: Any) -> Finding:

@@ -2,14 +2,14 @@
 
 from rich.console import Console
 
-from bndiag.records import Comparison
-from bndiag.reports.phrases import figure
+from bndiag.records import Comparison, ModelReport, Pair
+from bndiag.reports.phrases import figure, module_paths
 from bndiag.rules.ranking import size_for_sorting
+from bndiag.rules.wording import kind_of_step
 from bndiag.support.wording import count
-from bndiag_cli.terminal import print_labelled, print_table, shorten, text
+from bndiag_cli.terminal import print_hint, print_labelled, print_table, shorten
 
 _TOP_PAIRS = 4
-_KINDS = {"batch norms": "BN layers", "products": "convolutions and matrix products"}
 
 
 def show_matching(console: Console, comparison: Comparison) -> None:
@@ -22,30 +22,39 @@ def show_matching(console: Console, comparison: Comparison) -> None:
         parts.append(f"{guessed} by shape or order alone")
     print_labelled(console, "ref" if comparison.role == "reference" else "actual", ", ".join(parts))
     if comparison.coverage:
-        judged = (f"{alone} of {every} {_KINDS[kind]}" for kind, (alone, every) in comparison.coverage.items())
-        print_labelled(console, "covers", f"{', '.join(judged)} one by one")
+        judged = (f"{alone} of {every} {kind_of_step(kind)}" for kind, (alone, every) in comparison.coverage.items())
+        print_labelled(console, "checked", f"individually: {', '.join(judged)}")
 
 
-def show_pairs(console: Console, comparison: Comparison, everything: bool) -> None:
-    """All pairs in running order, or those that depart most."""
-    measured = [each for each in comparison.pairs if each.residual is not None]
-    pairs = (
-        comparison.pairs
-        if everything
-        else sorted(measured, key=lambda each: -size_for_sorting(each.residual))[:_TOP_PAIRS]
-    )
-    if not pairs:
-        return
-    others = shorten([each.other for each in pairs], console.width // 3 - 2)
-    rows = [
-        (each.model, other, each.matched_by + ", T" * each.transposed, figure(each.residual))
-        for each, other in zip(pairs, others, strict=True)
-    ]
-    console.print()
-    print_table(console, ("step", comparison.unit, "by", "residual"), rows)
-    if everything and any(each.transposed for each in pairs):
-        console.print(text("T: transposed between channel-last and channel-first", "dim"))
-    if everything and comparison.unmatched:
-        print_labelled(console, "no pair", ", ".join(comparison.unmatched))
-    if len(comparison.pairs) > len(pairs):
-        console.print(text(f"{count(len(comparison.pairs) - len(pairs), 'more pair')}: --all lists them", "dim"))
+def show_pairs(console: Console, model: ModelReport, everything: bool, only: str | None = None) -> None:
+    """All pairs in running order, or those of the step `only`, or those that are at fault."""
+    paths = module_paths(model)
+    for comparison in model.comparisons:
+        if only:
+            pairs = [each for each in comparison.pairs if each.model == only]
+        else:
+            pairs = list(comparison.pairs) if everything else _at_fault(model, comparison)
+        if not pairs:
+            continue
+        others = shorten([each.other for each in pairs], console.width // 3)
+        rows = [
+            (paths.get(each.model, each.model), other + "*" * each.transposed, each.matched_by, figure(each.residual))
+            for each, other in zip(pairs, others, strict=True)
+        ]
+        console.print()
+        print_table(console, ("model's step", f"their {comparison.unit}", "matched\nby", "own\ndifference"), rows)
+        print_hint(console, "own difference: relative, with the step's inputs taken from the other side")
+        if any(each.transposed for each in pairs):
+            print_hint(console, "* transposed between channel-last and channel-first")
+        if everything and comparison.unmatched:
+            print_labelled(console, "no pair", ", ".join(comparison.unmatched))
+        if len(comparison.pairs) > len(pairs) and not only:
+            print_hint(console, f"{count(len(comparison.pairs) - len(pairs), 'more pair')}: --all lists them")
+
+
+def _at_fault(model: ModelReport, comparison: Comparison) -> list[Pair]:
+    """The pairs at which an error was found; if it has no single place, those that differ most."""
+    places = {each.layer for each in model.findings if each.severity == "error"}
+    measured = [each for each in comparison.pairs if places and each.residual is not None]
+    pairs = [each for each in measured if each.model in places] or measured
+    return sorted(pairs, key=lambda each: -size_for_sorting(each.residual))[:_TOP_PAIRS]

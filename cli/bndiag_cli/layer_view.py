@@ -1,20 +1,45 @@
-"""One layer in the terminal: its kernels, its channels, and the path of its error to the output."""
+"""One layer or step in the terminal: its kernels, its channels, and the path of its error to the output."""
 
 import math
+from collections.abc import Collection, Sequence
 
 from rich.console import Console
 
-from bndiag.records import ChannelResult, LayerResult
-from bndiag.reports.phrases import figure, percent, ulps
+from bndiag.records import ChannelResult, LayerResult, StepResult
+from bndiag.reports.phrases import figure, percent, place, ulps
 from bndiag.support.wording import count
-from bndiag_cli.terminal import plain, print_labelled, print_table, text
+from bndiag_cli.terminal import plain, print_hint, print_labelled, print_table
 
 _TOP_CHANNELS = 12
+OWN_ERROR, TOTAL_ERROR, SHARE, ULPS = "own\nerror", "total\nerror", "share\nof drift", "max\nulps"
+_TERM_ULPS, _GROWTH = "ulps of\nterms", "error\ngrowth"
+_LEGEND = {
+    OWN_ERROR: "the relative error that the step itself adds",
+    TOTAL_ERROR: "the relative error of its output, with all that it inherits",
+    ULPS: "the largest error, in units in the last place of the result",
+    _TERM_ULPS: "the same, in units of the largest term that was added",
+    _GROWTH: "the total error, divided by that of the step before",
+    SHARE: "what starts here; negative if it offsets other steps' errors",
+}
+_PATH_HEADERS = ("path to the output", "op", OWN_ERROR, TOTAL_ERROR, _GROWTH, SHARE)
+
+
+def show_legend(console: Console, headers: Collection[str]) -> None:
+    for header, meaning in _LEGEND.items():
+        if header in headers:
+            print_hint(console, f"{' '.join(header.split())}: {meaning}")
+
+
+def show_step(console: Console, path: Sequence[StepResult]) -> None:
+    console.print()
+    print_labelled(console, "step", place(path[0].name, path[0].module_path), "bold")
+    _show_path(console, path)
+    show_legend(console, _PATH_HEADERS)
 
 
 def show_layer(console: Console, layer: LayerResult, everything: bool) -> None:
     console.print()
-    print_labelled(console, "layer", layer.id, "bold")
+    print_labelled(console, "layer", place(layer.id, layer.module_path), "bold")
     print_labelled(
         console,
         "",
@@ -23,7 +48,9 @@ def show_layer(console: Console, layer: LayerResult, everything: bool) -> None:
     )
     _show_kernels(console, layer)
     _show_channels(console, layer, everything)
-    _show_path(console, layer)
+    _show_path(console, layer.path)
+    if layer.local_error is not None:
+        show_legend(console, (OWN_ERROR, ULPS, _TERM_ULPS, *(_PATH_HEADERS if layer.path else ())))
 
 
 def _show_kernels(console: Console, layer: LayerResult) -> None:
@@ -43,7 +70,7 @@ def _show_kernels(console: Console, layer: LayerResult) -> None:
         rows.insert(0, ("in the run", "", *errors))
     if rows:
         console.print()
-        print_table(console, ("recomputed", "kernel", "relative", "max abs", "ulps", "of terms"), rows)
+        print_table(console, ("recomputed", "kernel", OWN_ERROR, "max abs\nerror", ULPS, _TERM_ULPS), rows)
 
 
 def _urgency(channel: ChannelResult) -> tuple[float, ...]:
@@ -64,23 +91,23 @@ def _show_channels(console: Console, layer: LayerResult, everything: bool) -> No
     ]
     if rows:
         console.print()
-        print_table(console, ("ch", "scale", "bias", "mean", "variance", "gain", "ulps", "rules"), rows)
+        print_table(console, ("channel", "scale", "bias", "mean", "variance", "gain", ULPS, "rules"), rows)
     if len(layer.channels) > len(rows):
-        console.print(text(f"{count(len(layer.channels) - len(rows), 'more channel')}: --all lists them", "dim"))
+        print_hint(console, f"{count(len(layer.channels) - len(rows), 'more channel')}: --all lists them")
 
 
-def _show_path(console: Console, layer: LayerResult) -> None:
+def _show_path(console: Console, path: Sequence[StepResult]) -> None:
     rows = [
         (
-            step.name,
+            step.module_path or step.name,
             "batch norm" if "batchnorm" in step.op.lower().replace("_", "").replace(" ", "") else step.op[:17],
             figure(step.local_error),
             figure(step.accumulated_error),
             "-" if step.amplification is None else f"x{plain(step.amplification)}",
             percent(step.share),
         )
-        for step in layer.path
+        for step in path
     ]
     if rows:
         console.print()
-        print_table(console, ("path to the output", "op", "local", "accum", "amplif", "share"), rows)
+        print_table(console, _PATH_HEADERS, rows)

@@ -1,4 +1,4 @@
-"""The command to run after a failure."""
+"""The command to run after a failure, or after a finding that `fix` repairs."""
 
 import os
 from itertools import count, zip_longest
@@ -38,18 +38,17 @@ def _next_command(report: Report, given: Given) -> list[str]:
     for model in (each for each in report.models if each.run):
         if report.command in ("gate", "compare"):  # fix and scan read no configuration
             given = flagged.over(find_configuration(flagged.get("config")).options_for(model.path)[0])
-        leading = next((each for each in model.findings if each.fails), None)
+        urgent = [each for each in model.findings if each.fails]
+        worth_fixing = urgent
         if model.status == "reported":
-            leading = next((each for each in model.findings if each.severity == "error"), None)
+            urgent = [each for each in model.findings if each.severity == "error"]
+            worth_fixing = urgent or [each for each in model.findings if each.severity == "warning"]
         path, options = quoted(model.path), given.words((*RUNNING, *JUDGING))
-        if (
-            leading
-            and not (model.repair or report.trend)
-            and (flags := _repair_flags(model, leading, given)) is not None
-        ):
-            return ["fix", path, "-o", quoted(_free_name(Path(model.path))), *flags, *options]
-        if leading:
-            return ["explain", leading.rule]
+        for finding in () if model.repair or report.trend else worth_fixing:
+            if (flags := _repair_flags(model, finding, given)) is not None:
+                return ["fix", path, "-o", quoted(_free_name(Path(model.path))), *flags, *options]
+        if urgent:
+            return ["explain", urgent[0].rule]
         if model.status == "failed":
             sides = [word for each in model.comparisons for word in _side(each.role, each.path)]
             sides += given.words(REFERENCE[1:]) if sides else []
@@ -67,7 +66,7 @@ def _side(role: str, path: str) -> list[str]:
 
 
 def _repair_flags(model: ModelReport, finding: Finding, given: Given) -> list[str] | None:
-    """What `fix` needs to mend this; None if it cannot, as when another runtime is at fault."""
+    """What `fix` needs to repair this; None if it cannot, as when another runtime is at fault."""
     roles = {each.role: each.path for each in model.comparisons}
     if "actual" in roles or model.path.lower().endswith(_NOT_REPAIRED) or not model.run:
         return None
@@ -77,7 +76,11 @@ def _repair_flags(model: ModelReport, finding: Finding, given: Given) -> list[st
         return [*_side("reference", roles["reference"]), *given.words(REFERENCE[1:])] if roles else None
     if finding.rule in _FROM_SAMPLES:
         return ["--recalibrate"] if given.get("input") and model.drift else None
-    if finding.rule == "precision-overflow" and model.run.precision == "fp16" and finding.channels:
+    if finding.rule == "precision-overflow" and finding.channels and finding.cause is None:
         stored_wide = all(each.dtype != "float16" for each in model.layers)
-        return ([] if given.get("precision") else ["--precision", "fp16"]) if stored_wide else None
-    return [] if finding.rule == "cancellation" and finding.cause is None and model.drift else None
+        precision = given.get("precision")
+        if not stored_wide or precision not in (None, "fp16"):
+            return None
+        return [] if precision else ["--precision", "fp16"]
+    can_move_the_mean = model.drift is not None or "onnx" in model.run.versions  # a checkpoint must run for it
+    return [] if finding.rule == "cancellation" and finding.cause is None and can_move_the_mean else None

@@ -54,8 +54,8 @@ def show_probes(console: Console, report: Report, everything: bool) -> None:
         for (where, dtype), probes in _grouped(matrix, lambda each: (_where(each), each.dtype)).items()
     ]
     console.print()
-    print_table(console, ("ranks 2-7, both layouts", "dtype", *_MODES.values(), "backward", "error"), rows)
-    console.print(text("7/11: the rest are unsupported or skipped; -: all are unsupported", "dim"))
+    print_table(console, ("ranks 2-7, both layouts", "dtype", *_MODES.values(), "backward", "max\nerror"), rows)
+    console.print(text("7/11: 7 of 11 cases ran and passed; -: the runtime supports none of them", "dim"))
     for where, probes in _grouped(matrix, _where).items():
         if len(kernels := Counter(each.kernel for each in probes if each.kernel and each.error is not None)) > 1:
             print_labelled(console, "kernels", f"{where}: " + "; ".join(f"{name} ({n})" for name, n in kernels.items()))

@@ -1,11 +1,12 @@
 """A repair in the terminal."""
 
+from collections.abc import Mapping
 from pathlib import PurePath
 
 from rich.console import Console
 
 from bndiag.records import ModelReport, Repair
-from bndiag.reports.phrases import figure, short_name, unproved
+from bndiag.reports.phrases import figure, place, short_name, unproved
 from bndiag.support.wording import count
 from bndiag_cli.terminal import print_labelled, print_verdict, text
 
@@ -18,19 +19,20 @@ def show_repair_verdict(console: Console, model: ModelReport) -> None:
     line += f"{count(len(repair.changes), 'change')}, {count(errors, 'error')} left; "
     if model.drift:
         line += f"drift from {short_name(model.drift.against)}: "
-        line += f"{figure(repair.drift_before)} to {figure(repair.drift_after)}"
+        line += f"{figure(repair.drift_before)} before, {figure(repair.drift_after)} after"
     else:
         line += "drift not measured"
     colour = "red" if errors else "yellow" if repair.not_proved else "green"
     print_verdict(console, "; ".join([line, *unproved(repair)]), f"bold {colour}")
 
 
-def show_repair(console: Console, repair: Repair) -> None:
+def show_repair(console: Console, repair: Repair, module_paths: Mapping[str, str]) -> None:
     if repair.changes or repair.source_changes:
         console.print()
     for each in repair.changes:
         channels = f" ({count(len(each.channels), 'channel')})" if each.channels else ""
-        print_labelled(console, "changed", f"{each.layer}{channels}: {each.description}", "bold")
+        layer = place(each.layer, module_paths.get(each.layer))
+        print_labelled(console, "changed", f"{layer}{channels}: {each.description}", "bold")
     if repair.changes and repair.proved:
         print_labelled(console, "proved", "; ".join(repair.proved))
     # Lines to copy are not wrapped.

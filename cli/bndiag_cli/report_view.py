@@ -2,23 +2,36 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import PurePath
 
 from rich.console import Console
 
 from bndiag.records import Finding, LayerResult, ModelReport, Report, Run
-from bndiag.reports.phrases import figure, gravity, percent, since_baseline, tally, ulps, verdict
-from bndiag.support.wording import count, some
+from bndiag.reports import phrases
+from bndiag.reports.phrases import figure, gravity, has_culprit, is_large, percent, since_baseline, tally, ulps, verdict
+from bndiag.rules.wording import kind_of_step
+from bndiag.support.wording import count
 from bndiag_cli.comparison_view import show_matching, show_pairs
-from bndiag_cli.layer_view import show_layer
+from bndiag_cli.layer_view import OWN_ERROR, SHARE, TOTAL_ERROR, ULPS, show_layer, show_legend, show_step
 from bndiag_cli.probe_view import show_probes
 from bndiag_cli.repair_view import show_repair, show_repair_verdict
-from bndiag_cli.terminal import SEVERITY_STYLES, print_labelled, print_table, print_verdict, shorten, sparkline, text
+from bndiag_cli.terminal import (
+    SEVERITY_STYLES,
+    print_hint,
+    print_labelled,
+    print_table,
+    print_verdict,
+    shorten,
+    sparkline,
+    text,
+)
 from bndiag_cli.trend_view import show_trend
 
 _TOP_LAYERS, _TOP_STEPS, _FINDINGS_PER_RULE = 10, 3, 2
-_WIDE = 110
+_WIDE = 130
+"""Terminal columns from which the layers' table shows every figure."""
+_BARS = 11
 
 
 def show_report(console: Console, report: Report, *, everything: bool) -> None:
@@ -39,42 +52,56 @@ def show_report(console: Console, report: Report, *, everything: bool) -> None:
 def _show_model(console: Console, model: ModelReport, everything: bool, brief: bool) -> None:
     """`brief` leaves out the tables, as a log wants."""
     assert model.run is not None
-    layers = [*model.layers, *model.layers_without_statistics]
-    detailed = next((layer for layer in layers if layer.channels or layer.path), None)
     if model.repair:
         show_repair_verdict(console, model)
     else:
         _show_verdict(console, model)
-    _show_run(console, model.run)
+    for label, content in phrases.drift_lines(model.drift, everything) if model.drift else ():
+        print_labelled(console, label, content)
+    _show_run(console, model.run, everything)
     for comparison in model.comparisons:
         show_matching(console, comparison)
+    layers = [*model.layers, *model.layers_without_statistics]
+    layer = next((each for each in layers if each.channels or each.path), None)
+    detailed = layer.id if layer else model.step_path[0].name if model.step_path else None
     if detailed:
-        _show_findings(console, [each for each in model.findings if each.layer == detailed.id], everything=True)
-        show_layer(console, detailed, everything)
+        _show_findings(console, [each for each in model.findings if each.layer == detailed], everything=True)
+        if layer:
+            show_layer(console, layer, everything)
+        else:
+            show_step(console, model.step_path)
+        show_pairs(console, model, everything=False, only=detailed)
     elif model.repair:
-        show_repair(console, model.repair)
+        show_repair(console, model.repair, phrases.module_paths(model))
         _show_findings(console, model.findings, everything)
-    elif brief:
-        _show_findings(console, model.findings, everything)
-    elif model.comparisons:
-        _show_findings(console, model.findings, everything)
-        for comparison in model.comparisons:
-            show_pairs(console, comparison, everything)
     else:
         _show_findings(console, model.findings, everything)
-        _show_layers(console, layers, everything)
-        _show_steps(console, model, everything)
-    console.print()
-    if model.coverage and model.coverage.baseline_drift is not None:
-        print_labelled(console, "outputs", since_baseline(model.coverage.baseline_drift))
-    if model.drift and model.drift.summary:
-        print_labelled(console, "drift", model.drift.summary)
-    if not (everything or detailed):
-        _show_notes(console, model.findings)
-    for each in model.skipped:
-        print_labelled(console, "skipped", f"{each.what}: {each.reason}")
+        if model.comparisons and not brief:
+            show_pairs(console, model, everything)
+        elif not brief:
+            _show_ranking(console, model, everything)
+    ending = list(_ending(model, everything, with_notes=not (everything or detailed)))
     if model.failures and (brief or everything):
-        print_labelled(console, "fails", "; ".join(model.failures), SEVERITY_STYLES["error"])
+        ending.append(("fails", "; ".join(model.failures)))
+    if ending or gravity(model) != "fine":
+        console.print()
+    for label, content in ending:
+        print_labelled(console, label, content, SEVERITY_STYLES["error"] if label == "fails" else "dim")
+
+
+def _ending(model: ModelReport, everything: bool, with_notes: bool) -> Iterator[tuple[str, str]]:
+    if model.coverage and model.coverage.baseline_drift is not None:
+        yield "outputs", since_baseline(model.coverage.baseline_drift)
+    over_tolerance = bool(model.coverage and model.coverage.different)
+    if model.drift and model.drift.summary and (everything or over_tolerance or has_culprit(model)):
+        yield "cause", phrases.cause(model)
+    if model.drift and model.drift.shares and everything:
+        shares = (f"{kind_of_step(kind)} {percent(share)}" for kind, share in model.drift.shares.items())
+        yield "shares", f"of the drift: {', '.join(shares)}"
+    if with_notes and (notes := _notes(model.findings)):
+        yield "notes", notes
+    for each in model.skipped:
+        yield "skipped", f"{each.what}: {each.reason}"
 
 
 def _show_verdict(console: Console, model: ModelReport) -> None:
@@ -85,7 +112,7 @@ def _show_verdict(console: Console, model: ModelReport) -> None:
     print_verdict(console, f"{name}: {line}", f"bold {colour}")
 
 
-def _show_run(console: Console, run: Run) -> None:
+def _show_run(console: Console, run: Run, everything: bool) -> None:
     if run.backend is None and run.exact_device:
         print_labelled(
             console, "ran", f"the model in float64 on {run.exact_device}, to judge the dump as {run.precision}"
@@ -99,8 +126,8 @@ def _show_run(console: Console, run: Run) -> None:
         precision = f"{'simulated ' * run.simulated}{run.precision}"
         print_labelled(console, "ran", f"{backend} on {device} in {precision}, against float64 on {run.exact_device}")
         print_labelled(console, "inputs", run.inputs or "")
-    if run.elements:
-        print_labelled(console, "mpmath", f"checked {run.mpmath_checked:,} of {run.elements:,} BN outputs")
+    if run.elements and (everything or run.mpmath_checked == run.elements):
+        print_labelled(console, "checked", phrases.oracle_check(run))
     for assumption in run.assumptions:
         print_labelled(console, "assumed", assumption)
 
@@ -110,12 +137,11 @@ def _show_findings(console: Console, findings: Sequence[Finding], everything: bo
     for finding in findings:
         if everything or finding.severity != "note":
             groups["ignored" if finding.suppressed else finding.severity, finding.rule].append(finding)
-    for (severity, rule), group in groups.items():
+    for (severity, _), group in groups.items():
         shown = group if everything else group[:_FINDINGS_PER_RULE]
         console.print()
         for finding in shown:
-            place = f" at {finding.layer}" if finding.layer else ""
-            print_labelled(console, severity, rule + place, SEVERITY_STYLES.get(severity, "dim"))
+            print_labelled(console, severity, phrases.title(finding), SEVERITY_STYLES.get(severity, "dim"))
             print_labelled(console, "", finding.message + (f" [{finding.suppressed}]" if finding.suppressed else ""))
         if len(group) > len(shown):
             print_labelled(console, "", f"and {count(len(group) - len(shown), 'more layer')}; --all lists them")
@@ -123,7 +149,7 @@ def _show_findings(console: Console, findings: Sequence[Finding], everything: bo
             print_labelled(console, "fix", remedy)
 
 
-def _show_notes(console: Console, findings: Sequence[Finding]) -> None:
+def _notes(findings: Sequence[Finding]) -> str:
     groups: dict[str, list[Finding]] = defaultdict(list)
     for finding in findings:
         if finding.severity == "note":
@@ -132,43 +158,64 @@ def _show_notes(console: Console, findings: Sequence[Finding]) -> None:
     for rule, group in groups.items():
         channels = sum(len(each.channels) for each in group)
         parts.append(f"{rule} ({count(channels, 'channel')})" if channels else rule)
-    if parts:
-        print_labelled(console, "notes", some(parts, len(parts)))
+    return ", ".join(parts)
 
 
-def _show_layers(console: Console, layers: Sequence[LayerResult], everything: bool) -> None:
-    shown = layers if everything else layers[:_TOP_LAYERS]
-    if not shown:
-        return
+def _show_ranking(console: Console, model: ModelReport, everything: bool) -> None:
+    """Without `everything`, only the layers and steps that are at fault: the figures of the rest are rounding noise."""
+    layers = [*model.layers, *model.layers_without_statistics]
+    shown, steps = layers, list(model.steps)
+    culprit = has_culprit(model)
+    if not everything:
+        broken = model.drift.first_non_finite if model.drift else None
+        blamed = {each.name for each in model.trace if culprit and (is_large(each.share) or each.name == broken)}
+        shown = [each for each in layers if each.severity == "error" or each.id in blamed][:_TOP_LAYERS]
+        steps = [each for each in steps if each.name in blamed][:_TOP_STEPS]
+    headers = _show_layers(console, shown, with_shares=everything or culprit) if shown else []
+    if steps:
+        step_headers = ("other step", "op", OWN_ERROR, TOTAL_ERROR, SHARE)
+        rows = [
+            (s.module_path or s.name, s.op, figure(s.local_error), figure(s.accumulated_error), percent(s.share))
+            for s in steps
+        ]
+        console.print()
+        print_table(console, step_headers, rows)
+        headers += step_headers
+    show_legend(console, headers)
+    if len(layers) > len(shown):
+        print_hint(
+            console, f"--all lists {count(len(layers), 'BN layer')}; --layer NAME shows one layer or step in full"
+        )
+
+
+def _show_layers(console: Console, shown: Sequence[LayerResult], with_shares: bool) -> list[str]:
+    """Returns the headers of the columns that there was room and data for."""
     wide, measured = console.width >= _WIDE, any(layer.local_error is not None for layer in shown)
     followed = any(layer.growth for layer in shown)
+    ranked = followed and with_shares
     errors = [value for layer in shown for value in layer.growth if 0 < value < math.inf] or [1]
     top, bottom = max(errors), min(*errors, max(errors) / 100)
-    columns = {
-        "layer": [layer.id for layer in shown],
-        "size": [str(layer.channel_count or "-") for layer in shown] if wide or not followed else None,
-        "min var": [figure(layer.min_variance) for layer in shown],
-        "epsilon": [f"{layer.epsilon:.3g}" for layer in shown] if wide or not measured else None,
-        "dead": [_whole(layer.dead_channels) for layer in shown] if wide or not followed else None,
-        "subn": [_whole(layer.subnormal_channels) for layer in shown] if wide or not followed else None,
-        "local": [_local(layer, followed) for layer in shown] if measured else None,
-        "ulps": [ulps(layer.error_ulps) for layer in shown] if measured else None,
-        "ch": [_whole(layer.worst_channel) for layer in shown] if measured else None,
-        "accum": [figure(layer.accumulated_error) for layer in shown] if followed and wide else None,
-        "share": [percent(layer.share) for layer in shown] if followed else None,
-        "growth": [sparkline(console, layer.growth, 16 if wide else 8, top, bottom) for layer in shown]
-        if followed
-        else None,
-    }
-    kept = {header: cells for header, cells in columns.items() if cells}
+    columns: list[tuple[str, bool, Callable[[LayerResult], str]]] = [
+        ("layer", True, lambda layer: layer.module_path or layer.id),
+        ("channels", wide or not measured, lambda layer: _whole(layer.channel_count)),
+        ("smallest\nvariance", True, lambda layer: figure(layer.min_variance)),
+        ("epsilon", wide or not measured, lambda layer: f"{layer.epsilon:.3g}"),
+        ("dead\nchannels", wide or not ranked, lambda layer: _whole(layer.dead_channels)),
+        ("subnormal\nvariances", wide or not ranked, lambda layer: _whole(layer.subnormal_channels)),
+        (OWN_ERROR, measured, lambda layer: _local(layer, followed)),
+        (ULPS, measured, lambda layer: ulps(layer.error_ulps)),
+        ("worst\nchannel", measured, lambda layer: _whole(layer.worst_channel)),
+        (TOTAL_ERROR, ranked and wide, lambda layer: figure(layer.accumulated_error)),
+        (SHARE, ranked, lambda layer: percent(layer.share)),
+        ("error up to\nthe output", ranked, lambda layer: sparkline(console, layer.growth, _BARS, top, bottom)),
+    ]
+    kept = {header: cell for header, wanted, cell in columns if wanted}
     styles = [SEVERITY_STYLES[layer.severity] if layer.severity in ("error", "warning") else "" for layer in shown]
     console.print()
-    print_table(console, list(kept), list(zip(*kept.values(), strict=True)), styles)
+    print_table(console, list(kept), [[cell(layer) for cell in kept.values()] for layer in shown], styles)
     if followed and any(layer.input_source == "statistics" for layer in shown):
-        console.print(text("* on inputs drawn from the layer's statistics", "dim"))
-    if len(layers) > len(shown):
-        more = count(len(layers) - len(shown), "more layer")
-        console.print(text(f"{more}: --all lists them; --layer NAME shows one by channel", "dim"))
+        print_hint(console, "* on random inputs with the layer's stored mean and variance")
+    return list(kept)
 
 
 def _whole(value: int | None) -> str:
@@ -177,11 +224,3 @@ def _whole(value: int | None) -> str:
 
 def _local(layer: LayerResult, others_ran: bool) -> str:
     return ("*" if others_ran and layer.input_source == "statistics" else "") + figure(layer.local_error)
-
-
-def _show_steps(console: Console, model: ModelReport, everything: bool) -> None:
-    steps = model.steps if everything else model.steps[:_TOP_STEPS]
-    if steps:
-        rows = [(s.name, s.op, figure(s.local_error), figure(s.accumulated_error), percent(s.share)) for s in steps]
-        console.print()
-        print_table(console, ("other step", "op", "local", "accum", "share"), rows)

@@ -16,7 +16,7 @@ from bndiag.support.wording import printable
 SEVERITY_STYLES = {"error": "bold red", "warning": "yellow", "note": "dim"}
 _BARS, _ASCII_BARS = "▁▂▃▄▅▆▇█", "_.-~=+*#"
 _OPERATOR_NAME = re.compile(r"/(BatchNormalization|FusedBatchNorm(V3)?|Conv|Gemm)$")  # exporters append it
-_TEXT_COLUMNS = ("growth", "op", "rules", "kernel", "tensor", "layer", "by")
+_TEXT_COLUMNS = ("error up to\nthe output", "op", "rules", "kernel", "their tensor", "their layer", "matched\nby")
 
 
 def new_console() -> Console:
@@ -84,7 +84,8 @@ def print_table(
     console: Console, headers: Sequence[str], rows: Sequence[Sequence[str]], styles: Iterable[str] = ()
 ) -> None:
     """The first column holds names, which give way so that no figure is ever cut."""
-    widths = [max(cell_len(row[column]) for row in (headers, *rows)) for column in range(1, len(headers))]
+    columns = [[*header.splitlines(), *(row[index] for row in rows)] for index, header in enumerate(headers)]
+    widths = [max(map(cell_len, column)) for column in columns[1:]]
     gap = 2 if sum(widths) + 2 * len(widths) + max(cell_len(row[0]) for row in rows) <= console.width else 1
     names = shorten([row[0] for row in rows], max(console.width - sum(widths) - gap * len(widths), 12))
     table = Table(box=None, pad_edge=False, padding=(0, gap, 0, 0), header_style="bold")
@@ -94,6 +95,10 @@ def print_table(
     for name, row, style in zip(names, rows, row_styles, strict=True):
         table.add_row(*(text(cell) for cell in (name, *row[1:])), style=style)
     console.print(table)
+
+
+def print_hint(console: Console, content: str) -> None:
+    console.print(text(content, "dim"))
 
 
 def print_verdict(console: Console, line: str, style: str) -> None:

@@ -10,6 +10,15 @@ from bndiag.support.wording import count, some
 from bndiag_cli.terminal import print_labelled, print_table, sparkline, text
 
 _TOP_LAYERS = 15
+_HEADERS = (
+    "layer",
+    "smallest\nvariance",
+    "at the\nend",
+    "dead\nchannels",
+    "over\ntime",
+    "first\ndead at",
+    "first\nNaN at",
+)
 
 
 def show_trend(console: Console, report: Report, everything: bool) -> None:
@@ -25,15 +34,16 @@ def show_trend(console: Console, report: Report, everything: bool) -> None:
     if collapsed:
         first = min(collapsed, key=lambda each: each.first_collapse or 0)
         where = f"{first.id}, channel {some(first.collapsed_channels)}"
-        print_labelled(console, "first", f"collapse: {_checkpoint(trend, first.first_collapse)}, in {where}", "yellow")
+        print_labelled(
+            console, "first", f"dead channel: {_checkpoint(trend, first.first_collapse)}, in {where}", "yellow"
+        )
     if broken:
         print_labelled(
             console, "first", f"NaN or Inf: {_checkpoint(trend, broken[0].first_non_finite)}, in {broken[0].id}", "red"
         )
     shown = trend.layers if everything else trend.layers[:_TOP_LAYERS]
     console.print()
-    headers = ("layer", "min var", "last", "dead", "over time", "collapse", "NaN")
-    print_table(console, headers, [_row(console, trend, each) for each in shown])
+    print_table(console, _HEADERS, [_row(console, trend, each) for each in shown])
     if len(trend.layers) > len(shown):
         console.print(text(f"{count(len(trend.layers) - len(shown), 'more layer')}: --all lists them", "dim"))
 

@@ -60,7 +60,7 @@ def test_at_rounding_level_no_culprit_is_named(deep):
 def test_a_constant_channel_is_followed_to_the_output(tmp_path, backend):
     report = scanned(make_constant(chain(4), 1).save(tmp_path), images(), backend=backend, layer="bn1")
     assert (report.layers[0].id, only(report, "cancellation").severity) == ("bn1", "error")
-    assert report.drift.summary.startswith("With bn1 exact, drift falls from")
+    assert report.drift.summary.startswith("With bn1 computed exactly, the drift falls from")
     path = report.layers[0].path
     assert [step.name for step in path] == ["bn1", "relu1", "conv2", "bn2", "relu2", "conv3", "bn3", "relu3", "head"]
     assert path[1].local_error == 0

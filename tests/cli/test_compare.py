@@ -19,7 +19,7 @@ def test_the_sample_port_is_explained_in_thirty_lines(cli, folder):
     result = cli("compare", "--ref", "tf_outputs.npz")
     lines = result.out.splitlines()
     assert (result.status, len(lines) <= 30, max(map(len, lines)) <= 80) == (1, True, True)
-    assert lines[0].startswith("port.onnx: FAILED with 1 error")
+    assert lines[0].startswith("port.onnx: FAILED because of 1 error (epsilon-mismatch)")
     for words in ("only one in this folder", "46 of 46 tensors matched, 45 of them transposed", "behaves as 0.001"):
         assert words in result.words
     assert cli("compare", "--ref", "tf_outputs.npz", "--all").out.count("batch_normalization") == 45

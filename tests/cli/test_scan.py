@@ -46,7 +46,7 @@ def test_the_demo_opens_with_the_verdict_and_fits_the_screen(cli, monkeypatch, c
     lines = result.out.splitlines()
     assert (result.status, result.err) == (0, "")
     assert "constant_channel.onnx: 1 error in 45 BN layers;" in lines[0]
-    assert "from its own float64 run, over 1e-04 ran onnxruntime" in result.words
+    assert "from its own float64 run, over the tolerance of 1e-04 drift means the relative L2 error" in result.words
     assert "cancellation at block1.unit2.norm2" in result.words
     assert (len(lines) <= 40, max(map(len, lines)) <= columns, "\x1b" in result.out) == (True, True, False)
 

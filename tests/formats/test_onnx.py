@@ -178,12 +178,26 @@ def test_unnamed_duplicate_and_unordered_nodes(tmp_path):
     assert scanned(path).drift.relative_error < 2e-6
 
 
-def test_a_folded_export_says_how_to_keep_batch_norms(tmp_path):
+@pytest.mark.parametrize(
+    ("producer", "name", "message", "remedy"),
+    [
+        ("pytorch", "onnx::Conv_7", "they were folded", "torch.onnx.export(..., optimize=False)"),
+        ("pytorch", "conv", "no sign that one was folded", "none needed"),
+        ("tf2onnx", "model/batch_normalization/FusedBatchNormV3", "they were folded", "scan the Keras file"),
+        ("tf2onnx", "conv", "if the model had any", "if it had any, scan the Keras file"),
+        ("", "conv", "if the model had any", "if it had any, export again without folding"),
+    ],
+)
+def test_advice_on_missing_batch_norms_fits_the_exporter(tmp_path, producer, name, message, remedy):
     graph = Graph()
-    graph.conv("x")
-    finding = only(scanned(graph.save(tmp_path)), "no-batch-norm")
-    assert "folded" in finding.message
-    assert "optimize=False" in finding.remedy
+    graph.conv("x", name=name)
+    path = graph.save(tmp_path)
+    model = onnx.load(path)
+    model.producer_name = producer
+    onnx.save(model, path)
+    finding = only(scanned(path, static=True), "no-batch-norm")
+    assert (message in finding.message, remedy in finding.remedy) == (True, True)
+    assert ("torch" in finding.remedy) == ("torch" in remedy)
 
 
 def test_large_weights_stay_on_disk_and_are_read_as_protobuf_reads_them(tmp_path):

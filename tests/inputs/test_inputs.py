@@ -85,7 +85,7 @@ def test_several_inputs_by_name_by_shape_or_made_up(masked, tmp_path, cli):
     options = [part for name in arrays for part in ("--input", f"{name}={files / name}.npy")]
     result = cli("scan", masked, *options, "--device", "cpu", "--format", "json")
     assert result.model["drift"]["relative_error"] == expected.relative_error
-    assert "picks, mask, so that was made up" in scanned(masked, {"x": X}).run.assumptions[0]
+    assert "picks, mask, so random values were used" in scanned(masked, {"x": X}).run.assumptions[0]
     assert scanned(masked).drift.relative_error < 1e-6
 
 

@@ -61,7 +61,7 @@ def test_a_scan_of_five_layers(show, tmp_path):
     assert texts(page, ".finding.error b") == ["error: cancellation at bn2"]
     assert texts(page, "h3") == ["Error against exact arithmetic", "Shares of the drift", "Variances", "Layers"]
     errors, shares, variances = (set(texts(page, f"figure:nth-of-type({n}) text")) for n in (1, 2, 3))
-    assert errors >= {"accumulated", "local, BN", "suspect", "bn2"}
+    assert errors >= {"total error", "own error, BN", "suspect", "bn2"}
     assert shares >= {"bn2", "100%"}
     assert variances >= {"epsilon", "fp16 largest", "fp16 least normal", "fp32 largest", "fp32 least normal"}
     assert all(each.size["height"] > 80 for each in page.find_elements(By.TAG_NAME, "svg"))
@@ -90,8 +90,8 @@ def test_a_comparison(show, tmp_path, side):
     page = show("compare", chain().save(tmp_path), side, tmp_path / "dump.npz", status=1)
     assert texts(page, "h3")[0].endswith("dump.npz")
     assert "Shares of the drift" in texts(page, "h3")
-    assert {"accumulated", "suspect"} <= set(texts(page, "figure:nth-of-type(1) text"))
-    assert [sort_by(page, "Residual") for _ in range(2)][1][0] == "bn1"
+    assert {"total error", "suspect"} <= set(texts(page, "figure:nth-of-type(1) text"))
+    assert [sort_by(page, "Own difference") for _ in range(2)][1][0] == "bn1"
 
 
 def test_a_gate_with_a_hostile_name_nan_and_a_file_that_cannot_be_read(show, tmp_path):

@@ -47,7 +47,7 @@ def test_a_precision_is_what_converting_the_module_gives(precision, dtype):
 
 def test_tf32_is_named_as_the_cause():
     report = scanned(small_net(), batch(), precision="tf32", tolerance=1e-6)
-    assert "Rounding to TF32 in matrix products causes most of it, not batch norm" in report.drift.summary
+    assert "Rounding to TF32 in matrix multiplications causes most of the drift, not batch norm" in report.drift.summary
     assert (only(report, "rounding-noise").severity, report.drift.substitutions) == ("warning", ())
 
 

@@ -70,9 +70,9 @@ def test_exit_status(cli, arguments, status):
     assert bool(result.model["failures"]) == (status == 1)
 
 
-def test_a_verdict_on_made_up_inputs_says_so(cli):
-    assert "PASSED on made-up inputs" in cli("gate", "models/healthy.onnx").out.splitlines()[0]
-    assert "made-up" not in cli("gate", "models/healthy.onnx", "--input", "x.npy").out
+def test_a_verdict_on_random_inputs_says_so(cli):
+    assert "PASSED on random inputs" in cli("gate", "models/healthy.onnx").out.splitlines()[0]
+    assert "random" not in cli("gate", "models/healthy.onnx", "--input", "x.npy").out
 
 
 def test_ignoring_a_finding_keeps_it_visible_and_does_not_excuse_the_drift(cli):

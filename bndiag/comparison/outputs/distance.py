@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+import torch
 
+from bndiag.analysis.agreement import Agreement
 from bndiag.analysis.drift import LOGIT_FLOOR, PROBABILITY_FLOOR, Part
 from bndiag.numerics.formats import FP16, Array, is_float, stored_as
 from bndiag.numerics.masks import masked_entries
@@ -43,6 +45,11 @@ def _comparable(computed: Array, expected: Array) -> tuple[Array, Array]:
     return (np.where(masked, 0, a), np.where(masked, 0, b)) if masked.any() else (a, b)
 
 
+def _as_tensor(array: Array) -> torch.Tensor:
+    with np.errstate(invalid="ignore"):
+        return torch.from_numpy(np.array(array, np.float64))
+
+
 def _squares(a: Array, b: Array, floor: float) -> Array:
     with np.errstate(all="ignore"):
         return np.array([np.square(a - b).sum(), max(np.square(b).sum(), floor**2 * b.size)])
@@ -73,6 +80,9 @@ class OutputSums:
     _squares: dict[tuple[str, str], Array] = field(default_factory=lambda: defaultdict(lambda: np.zeros(2)))
     _unequal: dict[str, Array] = field(default_factory=lambda: defaultdict(lambda: np.zeros(2, int)))
 
+    def __post_init__(self) -> None:
+        self._agreement = Agreement(self.name)
+
     def add(self, run: str, computed: Array, expected: Array, lossy: bool = False) -> None:
         """The arrays have one shape. `lossy` says that `expected` has lost digits in text."""
         self.elements += computed.size
@@ -82,6 +92,7 @@ class OutputSums:
         if not is_float(computed):
             self._unequal[run] += np.count_nonzero(computed != expected), computed.size
             return
+        self._agreement.add(run, _as_tensor(computed), _as_tensor(expected))
         self._squares[run, "values"] += _squares(a, b, PROBABILITY_FLOOR if self.activation else 0)
         for number, part in enumerate(self.parts):
             self._squares[run, f"part {number}"] += _squares(a[part.index], b[part.index], part.floor)
@@ -115,4 +126,6 @@ class OutputSums:
             activation=self.activation,
             mismatch=self.mismatch or self.unequal,
             value_error=float(np.max(of_values)) if of_values and judged_apart else None,
+            cosine_similarity=None if self.mismatch else self._agreement.cosine_similarity,
+            top1_agreement=None if self.mismatch else self._agreement.top1_agreement,
         )

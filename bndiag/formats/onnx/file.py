@@ -23,6 +23,7 @@ from bndiag.formats.onnx.graphs import (
     reads,
 )
 from bndiag.formats.onnx.layers import extract_layers
+from bndiag.formats.onnx.origin import read_origin
 from bndiag.formats.onnx.wire import parse_model
 from bndiag.formats.sniff import damaged
 from bndiag.graph.model import InputSpec, Model
@@ -84,7 +85,8 @@ def load_onnx(path: Path) -> Model:
         inputs = _inputs(proto.graph)
     except (ValueError, TypeError, LookupError, RuntimeError, onnx.checker.ValidationError) as error:
         raise damaged(path, summarize(error)) from error
-    return Model(str(path), "onnx", layers, _stored_format(proto.graph), source, inputs, (), skipped, source.floats)
+    stored, origin = _stored_format(proto.graph), read_origin(proto)
+    return Model(str(path), "onnx", layers, stored, source, inputs, (), skipped, source.floats, origin=origin)
 
 
 def _check_text(graph: onnx.GraphProto) -> None:
