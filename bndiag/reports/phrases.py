@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 
 from bndiag.records import Drift, Finding, ModelReport, OutputDrift, Repair, Report, Run, Trend
-from bndiag.rules.ranking import size_for_sorting
 from bndiag.support.wording import count, some
 
 _LARGE_SHARE = 0.05
@@ -171,12 +170,16 @@ def drift_lines(drift: Drift, everything: bool = False) -> Iterator[tuple[str, s
     meaning = "means the relative L2 error of the worst output"
     has_logits = any(each.activation for each in drift.outputs)
     yield "drift", meaning + (", or of its logits" if has_logits else ": |error| / |expected|")
-    outputs = sorted(drift.outputs, key=lambda each: (each.mismatch is None, -size_for_sorting(each.relative_error)))
+    outputs = sorted(drift.outputs, key=_badness, reverse=True)
     shown = outputs if everything else outputs[:_MOST_OUTPUTS]
     for each in shown:
         yield "output", f"{each.name}: {', '.join(_measures(each, with_drift=len(outputs) > 1))}"
     if len(outputs) > len(shown):
         yield "output", f"{count(len(outputs) - len(shown), 'more output')}, with less drift"
+
+
+def _badness(output: OutputDrift) -> float:
+    return math.inf if output.mismatch or math.isnan(output.relative_error) else output.relative_error
 
 
 def _measures(output: OutputDrift, with_drift: bool) -> Iterator[str]:
