@@ -9,7 +9,10 @@ import sys
 import pytest
 import torch
 
-from bndiag.options.configuration import find_configuration
+from bndiag.graph.model import InputSpec
+from bndiag.inputs.images import Preprocessing
+from bndiag.options.configuration import MODEL_KEYS, find_configuration
+from bndiag.options.keywords import settings_from
 from bndiag.verdict.policy import policy_from
 from docs.generate import PAGES
 from tests.docs import ROOT, blocks, python_snippets
@@ -42,6 +45,16 @@ def test_each_command_prints_what_the_page_shows(page, cli, tmp_path, monkeypatc
             assert without_figures(part) in without_figures(result.out)
 
 
+def test_the_readmes_quick_start_runs(cli, monkeypatch):
+    """Its first line installs the package, which test_packaging.py covers."""
+    _, change_folder, *commands = map(shlex.split, blocks(ROOT / "README.md", "sh")[0].splitlines())
+    monkeypatch.chdir(ROOT / change_folder[1])
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    scanned, compared = (cli(*command[1:]) for command in commands)
+    assert (scanned.status, "cancellation at block1.unit2.norm2" in scanned.words) == (0, True)
+    assert (compared.status, "epsilon-mismatch at block2.unit3.norm2" in compared.words) == (1, True)
+
+
 def test_the_python_page_runs():
     names = {}
     for snippet in python_snippets("python.md"):
@@ -54,6 +67,16 @@ def test_the_example_configuration_is_valid(tmp_path):
     (tmp_path / "pyproject.toml").write_text(blocks(ROOT / "docs/gate.md", "toml")[0])
     configuration = find_configuration(tmp_path / "pyproject.toml")
     assert [policy_from(configuration.merged(own), {}).fail_on for _, own in configuration.models] == ["warning"] * 2
+
+
+def test_every_configuration_key_has_a_valid_example(tmp_path):
+    examples = re.findall(r"(?m)^\| `([\w-]+ = [^`]+)` \|", (ROOT / "docs/gate.md").read_text(encoding="utf-8"))
+    (tmp_path / "bndiag.toml").write_text("\n".join(examples))
+    configuration = find_configuration(tmp_path / "bndiag.toml")
+    assert (configuration.defaults.keys(), len(configuration.models)) == ({*MODEL_KEYS, "baseline"}, 3)
+    assert policy_from(configuration.defaults, {}).strict
+    image = settings_from({}, configuration.defaults).image
+    assert Preprocessing.of(image, InputSpec("x", "float32", None)).mean == (0.485, 0.456, 0.406)
 
 
 @pytest.mark.parametrize("name", PAGES)

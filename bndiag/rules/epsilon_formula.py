@@ -1,6 +1,6 @@
 """The other side adds epsilon outside the root, or clamps the variance with it.
 
-Why: The formulas agree for large variances and part for small ones: at variance 0, sqrt(v) + 1e-6
+Why: The formulas agree for large variances and differ for small ones: at variance 0, sqrt(v) + 1e-6
 and sqrt(v + 1e-5) give gains 3,162 times apart. No value of epsilon makes up for it. It is an error.
 
 Example: Darknet's older code divides by sqrt(variance) + 1e-6, and its weights are loaded into a
