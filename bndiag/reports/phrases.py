@@ -97,8 +97,10 @@ def _evidence(model: ModelReport, tolerance: float) -> str:
     side = "over" if drift.differs(tolerance) else "within"
     limit = f"{tolerance:.1e}".replace(".0e", "e") if tolerance else "0"
     found = f"drift {drift.relative_error:.1e} from {against}, {side} the tolerance of {limit}"
+    if math.isnan(drift.relative_error):
+        found = f"NaN or Inf in the outputs, compared with {against}"
     if side == "over" and model.status == "passed" and not model.repair:
-        found += " but accepted by the baseline"
+        found += ", but accepted by the baseline"
     if coverage and coverage.compared == "inner-tensors":
         return f"compared only as far as {some((each.name for each in drift.outputs), 2)}: {found}"
     return "partial " * drift.partial + found

@@ -30,5 +30,6 @@ def check(evidence: Evidence) -> Iterator[Finding]:
                 channels=indices(mask),
                 message=f"{of_channels(mask)} have a negative variance, worst "
                 f"{smallest(parameters.variance, mask)}; {outcome}",
-                remedy="clamp the variances at 0, or re-estimate the running statistics",
+                remedy="clamp the variances at 0, or re-estimate the running statistics "
+                "with bndiag fix --recalibrate --input DATA",
             )

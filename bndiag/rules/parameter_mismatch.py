@@ -31,4 +31,6 @@ def report(difference: Difference, evidence: Evidence) -> Finding:
         remedy = "compare this layer's parameters on both sides, and the bias and scale of the step before it"
         return mismatch(difference, evidence, message, remedy, severity=matters(difference, evidence))
     remedy = f"correct that where the parameters are copied into {to_change(difference)}"
+    if difference.cause in ("clamped", "overflowed"):
+        remedy = "run bndiag fix --precision fp16 on the fp32 model before converting it, or keep this layer in fp32"
     return mismatch(difference, evidence, f"{place} {difference.how}", remedy)

@@ -64,7 +64,7 @@ def report(difference: Difference, evidence: Evidence) -> Finding:
         rule=NAME,
         severity="error" if unaccounted and not (minor and evidence.has_error()) else "warning",
         layer=difference.parts[0] if difference.parts else None,
-        message=f"unexplained: {difference.how}{'' if is_harmless(difference) else effect}",
+        message=f"no known cause fits: {difference.how}{'' if is_harmless(difference) else effect}",
         remedy=remedy,
         cause=difference.cause,
     )

@@ -85,7 +85,7 @@ def _show_channels(console: Console, layer: LayerResult, everything: bool) -> No
             str(each.channel),
             *map(plain, (each.scale, each.bias, each.mean, each.variance, each.gain)),
             ulps(each.error_ulps),
-            each.rules[0] + "+" * (len(each.rules) > 1) if each.rules else "",
+            each.rules[0] + f" +{len(each.rules) - 1}" * (len(each.rules) > 1) if each.rules else "",
         )
         for each in channels
     ]

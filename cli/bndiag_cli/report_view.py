@@ -83,7 +83,7 @@ def _show_model(console: Console, model: ModelReport, everything: bool, brief: b
     ending = list(_ending(model, everything, with_notes=not (everything or detailed)))
     if model.failures and (brief or everything):
         ending.append(("fails", "; ".join(model.failures)))
-    if ending or gravity(model) != "fine":
+    if ending or gravity(model) == "error":
         console.print()
     for label, content in ending:
         print_labelled(console, label, content, SEVERITY_STYLES["error"] if label == "fails" else "dim")

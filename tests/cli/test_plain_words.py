@@ -36,10 +36,16 @@ def test_the_verdict_gives_its_reason(cli, tmp_path):
     assert "FAILED on random inputs: --strict, and skipped" in cli("gate", tmp_path / "net.pt", "--strict").words
 
 
+def test_nan_is_not_called_a_drift(cli, tmp_path):
+    graph = Graph()
+    graph.norm("x", variance={0: -1})
+    assert "(negative-variance); NaN or Inf in the outputs" in cli("gate", graph.save(tmp_path)).words
+
+
 def test_a_pass_over_tolerance_says_why(cli, tmp_path):
     arguments = ("gate", make_constant(chain(), 1).save(tmp_path), "--device", "cpu", "--baseline", tmp_path / "b.json")
     cli(*arguments, "--update-baseline")
-    assert "over the tolerance of 1e-04 but accepted by the baseline" in cli(*arguments).words
+    assert "over the tolerance of 1e-04, but accepted by the baseline" in cli(*arguments).words
 
 
 def test_layer_takes_any_step(cli, tmp_path):

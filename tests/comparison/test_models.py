@@ -40,7 +40,7 @@ def test_each_difference_is_measured_at_the_output(tmp_path, form):
     assert (causes(report), report.findings[0].fitted_epsilon) == ([("epsilon-mismatch", "1.bn", "epsilon")], 1e-3)
     expected = ((NET(X) - other(X)).norm() / other(X).norm()).item()
     if form == "pickled":
-        assert f"moves the output by {expected:.1e}" in report.findings[0].message
+        assert f"causes a drift of {expected:.1e}" in report.findings[0].message
     else:
         assert report.drift.relative_error == pytest.approx(expected, rel=1e-3)
     everywhere = compared(NET, X, ref=reference(form, with_epsilon(*range(5)), tmp_path))

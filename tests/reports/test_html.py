@@ -68,7 +68,7 @@ def test_a_scan_of_five_layers(show, tmp_path):
 
     by_variance = sorted((f"bn{n}" for n in range(5)), key=lambda name: graph.weights[f"{name}.variance"].min())
     assert texts(page, "td.name")[0] == "bn2"
-    assert (sort_by(page, "Min var"), sort_by(page, "Min var")) == (by_variance, by_variance[::-1])
+    assert (sort_by(page, "Min variance"), sort_by(page, "Min variance")) == (by_variance, by_variance[::-1])
 
 
 def test_five_hundred_layers(show, tmp_path):

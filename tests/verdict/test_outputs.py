@@ -421,7 +421,7 @@ def test_a_large_fault_in_a_bf16_dump_is_not_called_rounding(tmp_path):
     report = compared(chain().save(tmp_path), ref=dump)
     (noise,) = findings(report, "rounding-noise")
     assert (report.status, "--tolerance" in noise.remedy) == ("failed", False)
-    assert re.search(r"about \d\.\de-03 a tensor", noise.message)
+    assert re.search(r"a relative error of about \d\.\de-03", noise.message)
     assert (
         findings(compared(chain().save(tmp_path), ref={key: dump[key] for key in ("input", "t9")}), "rounding-noise")
         == []
