@@ -1,9 +1,10 @@
 """In some channel, mean * gain is at least 32 times the larger of scale and bias.
 
-Why: Many kernels compute x * gain + (bias - mean * gain). The two large terms cancel, and their
+Why: The gain is scale / sqrt(variance + epsilon).
+Many kernels compute x * gain + (bias - mean * gain). The two large terms cancel, and their
 rounding error is left in place of the bias's low digits. Kernels that subtract the mean first do
 not lose them, so two runtimes with the same formula and epsilon disagree. It is a warning, and an
-error once the drift is over tolerance and substitution confirms the layer.
+error once the drift is over tolerance and computing this layer exactly at least halves it.
 
 Example: A channel is constant at 5, with variance 1.2e-37. Its gain is 316, the terms are near
 1,580, and float32 gets its output wrong by about 1e-4.
@@ -70,7 +71,7 @@ def _spared_by_layout(recomputed: Recomputed) -> str:
 def report(difference: Difference, evidence: Evidence) -> Finding:
     message = (
         f"{other_side(difference)}'s kernel loses digits in {count(len(difference.channels), 'channel')} with a large "
-        f"mean * gain, and departs by {difference.residual:.1e}"
+        f"mean * gain, which gives this layer a relative error of {difference.residual:.1e}"
     )
     remedy = "have that kernel subtract the mean before it scales, or move the mean into the step before this layer"
     return mismatch(difference, evidence, message, remedy, severity="error" if evidence.over_tolerance else "warning")
