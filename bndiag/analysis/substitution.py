@@ -48,7 +48,7 @@ class Bench:
     @torch.no_grad()
     def with_exact(self, parts: Sequence[str]) -> Substitution:
         """Each part computes exactly from the inputs that it really gets, so only its own error goes."""
-        variables = {name for step in self.program.steps for name in step.outputs}
+        variables = self.program.graph.producers
         replace: dict[str, Tensor] = {}
         for call in self._calls(parts):
             names = {name for step in call for name in (*step.inputs, *step.outputs) if name in variables}

@@ -75,6 +75,8 @@ def repair(path: Path, inputs: Any, request: Request, settings: Settings) -> Mod
     before = examine(model, inputs, settings, request.reference)
     diagnosed = Diagnosed(model, before, inputs, request.reference, settings, request.recalibrate)
     layers = diagnosed.first_batch.program.layers if diagnosed.first_batch else model.layers
+    if not layers and model.origin.had_batch_norms is False:
+        raise BndiagError(f"{path}: there is no batch norm to repair, and fix changes nothing else")
     if not layers:
         raise BndiagError(f"{path}: no batch norm is left to repair; export the model with them kept")
     for each in request.skip:

@@ -72,16 +72,16 @@ def _examine(model: Model, check: Check) -> Examination:
             report, skipped=(*report.skipped, Skipped("the comparison", "--static runs nothing", "static"))
         )
     if not (report.layers or report.layers_without_statistics):
-        report = _without_batch_norm(report, check)
+        report = _without_batch_norm(report, model, check)
     return replace(examined, report=report)
 
 
-def _without_batch_norm(report: ModelReport, check: Check) -> ModelReport:
+def _without_batch_norm(report: ModelReport, model: Model, check: Check) -> ModelReport:
     if not check.allows_no_batch_norm:
-        raise BndiagError(
-            f"{report.path}: no batch norm is left to check, as after folding; export with them kept, "
-            "give a dump with --ref, or pass --allow-no-batch-norm"
-        )
+        problem = "no batch norm is left to check, as after folding; export with them kept,"
+        if model.origin.had_batch_norms is False:
+            problem = "there is no batch norm to check; to judge its outputs alone,"
+        raise BndiagError(f"{report.path}: {problem} give a dump with --ref, or pass --allow-no-batch-norm")
     if report.drift is None and not check.settings.static:
         raise BndiagError(f"{report.path}: nothing was checked, since it has no batch norm and was not run")
     allowed = (

@@ -93,7 +93,7 @@ class Settings:
     )
     static: bool = _row(False, None, bool, None, "Check the stored statistics alone, and run nothing.")
     exact: bool = _row(False, None, bool, None, "Check every batch-norm output with mpmath.", configured=False)
-    layer: str | None = _row(None, None, str, "NAME", "Show one layer by channel, and its path.", configured=False)
+    layer: str | None = _row(None, None, str, "NAME", "Show one layer or step, and its path.", configured=False)
     progress: Progress = no_progress
 
     def __post_init__(self) -> None:

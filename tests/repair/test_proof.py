@@ -31,7 +31,7 @@ def test_a_sub_before_fp16_data_with_fp32_statistics_is_of_the_datas_type(tmp_pa
 
 
 def test_a_repair_that_makes_an_invalid_file_is_dropped_alone(tmp_path, monkeypatch):
-    monkeypatch.setattr("bndiag.commands.fix._input_types", lambda _: {"bn0": np.empty((0,) * 4)})
+    monkeypatch.setattr("bndiag.repair.repairs.centring._input_types", lambda _: {"bn0": np.empty((0,) * 4)})
     graph = make_constant(overflowing(), 0)
     graph.add("Add", "head_out", graph.add("Mul", "conv0_out", np.float32(1e-3)))
     report, output = fixed(typed(graph, tmp_path / "m.onnx"), X, precision="fp16")

@@ -76,7 +76,7 @@ class Aligner:
     ) -> None:
         self._program, self._actual, self._wanted, self._outputs = program, actual, wanted, outputs
         self._theirs, self._other = theirs, theirs.called
-        self._producers = {name: step for step in program.steps for name in step.outputs}
+        self._producers = program.graph.producers
         inner = [label for label in outputs if wanted[label] not in program.outputs.values()]
         self.found = Alignment(pair_outputs(outputs, wanted, inner, theirs, imposed))
         if not chosen and theirs.outputs is None:

@@ -30,7 +30,7 @@ class OutputCheck:
     def __init__(
         self, program: Program, actual: Mapping[str, Value], judged: Mapping[str, Judged], unequal: Mapping[str, str]
     ) -> None:
-        producers = {name: step for step in program.steps for name in step.outputs}
+        producers = program.graph.producers
         self.judged, self.not_compared = judged, dict[str, str]()
         self.sums = {label: OutputSums(label, mismatch=unequal.get(label)) for label in (*judged, *unequal)}
         for label, each in judged.items():

@@ -192,6 +192,7 @@ def pair_outputs(
             pairing.add(label, fitting[-1], "shape")
     pairing.by_order([*declared, *likely])
     if not pairing.pairs and len(outputs) == 1:  # an output of another shape, or a dump that stops early
-        indices = [key for key in unmatched if not has_fractions(theirs.arrays[key]) and len(keys) == 1]
+        alone = [key for key in unmatched if len(keys) == 1 and theirs.arrays[key].shape[:1] == (theirs.samples,)]
+        indices = [key for key in alone if not has_fractions(theirs.arrays[key])]
         pairing.by_order(theirs.after_all_known([*theirs.strays(()), *indices], ())[-1:])
     return pairing.pairs
