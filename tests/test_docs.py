@@ -11,8 +11,9 @@ import torch
 
 from bndiag.graph.model import InputSpec
 from bndiag.inputs.images import Preprocessing
-from bndiag.options.configuration import MODEL_KEYS, find_configuration
+from bndiag.options.configuration import find_configuration
 from bndiag.options.keywords import settings_from
+from bndiag.options.settings import OPTIONS
 from bndiag.verdict.policy import policy_from
 from docs.generate import PAGES
 from tests.docs import ROOT, blocks, python_snippets
@@ -73,7 +74,8 @@ def test_every_configuration_key_has_a_valid_example(tmp_path):
     examples = re.findall(r"(?m)^\| `([\w-]+ = [^`]+)` \|", (ROOT / "docs/gate.md").read_text(encoding="utf-8"))
     (tmp_path / "bndiag.toml").write_text("\n".join(examples))
     configuration = find_configuration(tmp_path / "bndiag.toml")
-    assert (configuration.defaults.keys(), len(configuration.models)) == ({*MODEL_KEYS, "baseline"}, 3)
+    keys = {name.replace("_", "-") for name, each in OPTIONS.items() if each.configured}
+    assert (configuration.defaults.keys(), len(configuration.models)) == (keys, 3)
     assert policy_from(configuration.defaults, {}).strict
     image = settings_from({}, configuration.defaults).image
     assert Preprocessing.of(image, InputSpec("x", "float32", None)).mean == (0.485, 0.456, 0.406)

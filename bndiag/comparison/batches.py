@@ -57,8 +57,8 @@ def start_model(model: Model, inputs: Any, settings: Settings, runs: int = 1) ->
         how = "export it to ONNX" if model.framework == "keras" else "pass --factory, or --trust for a pickled module"
         raise BndiagError(f"{model.path}: cannot be run, so it cannot be compared with a dump; {how}")
     feeds = candidate_feeds(model, inputs, settings)
-    if feeds[0].made_up:
-        raise BndiagError(f"no input is given for {some(feeds[0].made_up)}; add it to the dump, or pass --input")
+    if feeds[0].left_out:
+        raise BndiagError(f"no input is given for {some(feeds[0].left_out)}; add it to the dump, or pass --input")
     if feeds[0].samples % runs:
         raise BndiagError(f"the dump holds {runs} runs, which {feeds[0].samples} input samples do not divide into")
     if settings.batch_size is None and feeds[0].source == "given":

@@ -9,7 +9,7 @@ from bndiag.formats.pytorch.weights import is_tensor
 from bndiag.graph.model import Model
 from bndiag.inputs.feed import Feed
 from bndiag.inputs.given import given_feed
-from bndiag.inputs.random_inputs import made_up_feeds
+from bndiag.inputs.random_inputs import random_feeds
 from bndiag.inputs.sources import array_source, input_sources
 from bndiag.options.settings import Settings
 from bndiag.runtimes.pytorch.module_calls import Call, named_tensors
@@ -19,7 +19,7 @@ from bndiag.support.wording import some, spell_shape
 def candidate_feeds(model: Model, inputs: Any, settings: Settings) -> list[Feed]:
     """Readings of the inputs to try in turn, since only a run tells whether a guessed shape works."""
     if inputs is None:
-        return made_up_feeds(model, settings)
+        return random_feeds(model, settings)
     sources = input_sources(model, inputs, settings.image)
     if sources is None:
         feeds = [_call_feed(Call.of_inputs(model, inputs))]

@@ -18,7 +18,7 @@ Batch = dict[str, Array]
 class Feed:
     """`batches(input elements in a batch)` yields each batch with its number of new samples.
 
-    `made_up` names the inputs that the user left out.
+    `left_out` names the inputs that the user left out.
     """
 
     source: Literal["given", "random"]
@@ -26,7 +26,7 @@ class Feed:
     samples: int
     batches: Callable[[int], Iterator[tuple[Any, int]]]
     assumptions: tuple[str, ...] = ()
-    made_up: tuple[str, ...] = ()
+    left_out: tuple[str, ...] = ()
     sample_elements: int = 1
 
 

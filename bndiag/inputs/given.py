@@ -10,7 +10,7 @@ from bndiag.errors import BndiagError
 from bndiag.graph.model import InputSpec
 from bndiag.inputs.feed import Batch, Feed
 from bndiag.inputs.fitting import Fit, choose, fit, is_input_name, plain_name
-from bndiag.inputs.random_inputs import SIZE_GUESSES, guess_shape, made_up
+from bndiag.inputs.random_inputs import SIZE_GUESSES, guess_shape, random_array
 from bndiag.inputs.sources import Source
 from bndiag.numerics.formats import Array, numpy_dtype
 from bndiag.options.settings import Settings
@@ -114,7 +114,7 @@ def _complete(specs: Sequence[InputSpec], arrays: Batch, samples: int, seed: int
     batch, random = {}, np.random.default_rng(seed)
     for index, spec in enumerate(specs):
         if spec.name not in arrays:
-            batch[spec.name] = made_up(spec, guess_shape(spec, samples, SIZE_GUESSES[0]), random)
+            batch[spec.name] = random_array(spec, guess_shape(spec, samples, SIZE_GUESSES[0]), random)
             continue
         array = arrays[spec.name]
         keeps_its_type = spec.guessed and index > 0 and array.dtype.kind != "f"  # a mask or an index

@@ -19,7 +19,7 @@ SIZE_GUESSES = (224, 48, 32, 28, 64, 256, 299, 128, 96, 16, 8)
 _VOLUME_GUESSES = (32, 16, 64)
 
 
-def made_up_feeds(model: Model, settings: Settings) -> list[Feed]:
+def random_feeds(model: Model, settings: Settings) -> list[Feed]:
     specs, feeds = _with_shapes(model.inputs, settings), {}
     # Batch statistics of one sample can be a single value, whose variance is 0.
     samples = 1 if all(layer.mode == "inference" for layer in model.layers) else 4
@@ -59,7 +59,7 @@ def guess_shape(spec: InputSpec, samples: int, size: int) -> tuple[int, ...]:
     return shape
 
 
-def made_up(spec: InputSpec, shape: tuple[int, ...], random: np.random.Generator) -> Array:
+def random_array(spec: InputSpec, shape: tuple[int, ...], random: np.random.Generator) -> Array:
     """Floats are N(0,1). Ones are the safest value for masks, lengths and indices."""
     values = random.standard_normal(shape) if "float" in spec.dtype else np.ones(shape)
     return np.asarray(values).astype(numpy_dtype(spec.dtype))
@@ -69,4 +69,4 @@ def _random_batches(
     specs: Sequence[InputSpec], shapes: Mapping[str, tuple[int, ...]], seed: int, batch_elements: int
 ) -> Iterator[tuple[Batch, int]]:
     random = np.random.default_rng(seed)
-    yield {spec.name: made_up(spec, shapes[spec.name], random) for spec in specs}, 1
+    yield {spec.name: random_array(spec, shapes[spec.name], random) for spec in specs}, 1

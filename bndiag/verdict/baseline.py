@@ -148,7 +148,7 @@ def _with_movement(changes: Sequence[Finding], movement: Movement, now: Entry) -
         )
         moved += f"; this is the first layer whose result has moved, {size}"
     elif movement.layers:
-        moved += "; no batch norm, convolution or matrix product has, so look at the steps after them"
+        moved += "; no batch norm, convolution or matrix multiplication has, so look at the steps after them"
     return [change("outputs", moved, first), *changes]
 
 

@@ -131,7 +131,7 @@ def test_statistics_computed_in_the_graph(tmp_path):
     assert alarms(report) == [("batch-statistics", "bn")]
 
 
-def test_statistics_that_are_inputs_are_not_made_up(tmp_path):
+def test_statistics_that_are_inputs_are_not_random_array(tmp_path):
     graph = Graph()
     graph.norm("x", variance=graph.add_input("v", [4]))
     with pytest.raises(BndiagError, match="nothing to check"):

@@ -76,7 +76,7 @@ def masked(tmp_path):
     return graph.save(tmp_path)
 
 
-def test_several_inputs_by_name_by_shape_or_made_up(masked, tmp_path, cli):
+def test_several_inputs_by_name_by_shape_or_random_array(masked, tmp_path, cli):
     arrays = {"x": X, "picks": np.array([3, 0]), "mask": X[:, :1] > 0}
     expected = scanned(masked, arrays).drift
     assert scanned(masked, npz(tmp_path / "all", a=arrays["mask"], b=X, c=arrays["picks"])).drift == expected
