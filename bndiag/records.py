@@ -147,8 +147,8 @@ class LayerResult:
 class OutputDrift:
     """One judged output. `relative_error` is the worse of the two runs; of integers, the fraction that differ.
 
-    `mismatch` says how it differs at any tolerance: in shape, in integers, or by having no counterpart. In a
-    comparison, `value_error` is the error of the whole output, where its logits or its parts are judged too.
+    `mismatch` says how it differs at any tolerance: in shape, in integers, or by having no counterpart.
+    `value_error` is the error of the whole output, where its logits or its parts are judged too.
     `top1_agreement` is, for class scores, the fraction of predictions whose best class is the same on both sides.
     """
 
@@ -219,8 +219,8 @@ class Coverage:
 class Pair:
     """A tensor or layer of the other side, and the model's step or layer that it stands for.
 
-    `residual` is the step's own departure: its inputs are taken from the other side where it has them.
-    `accumulated_error` is the departure with all that it inherits.
+    `residual` is the step's own difference: its inputs are taken from the other side where it has them.
+    `accumulated_error` is the difference with all that it inherits.
     """
 
     other: str

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from bndiag.analysis.error_sums import dot
+from bndiag.analysis.metric import class_axis
 from bndiag.numerics.masks import masked_entries
 
 _SUM_SLACK = 1e-2
@@ -16,14 +17,10 @@ _NOT_SCORES = re.compile("embed|feat|hidden|pool|box|coord", re.IGNORECASE)
 
 def _class_axis(name: str, expected: Tensor) -> int | None:
     """Class scores are probabilities along an axis, or the rows of a matrix that is not named as something else."""
-    axes = [axis for axis in reversed(range(expected.ndim)) if expected.shape[axis] > 1]
-    if not axes or not expected.numel():
-        return None
-    if expected.min() >= 0:
-        for axis in axes:
-            if (expected.sum(axis) - 1).abs().max() < _SUM_SLACK:
-                return axis
-    return 1 if expected.ndim == 2 and 1 in axes and not _NOT_SCORES.search(name) else None
+    if (axis := class_axis(expected, _SUM_SLACK)) is not None:
+        return axis
+    is_matrix = expected.ndim == 2 and len(expected) > 0 and expected.shape[1] > 1
+    return 1 if is_matrix and not _NOT_SCORES.search(name) else None
 
 
 @dataclass

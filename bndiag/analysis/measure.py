@@ -24,7 +24,7 @@ from bndiag.rules.evidence import ALL_OUTPUTS, Measurements, Moments
 from bndiag.runtimes.devices import batch_elements, device_name
 from bndiag.runtimes.program import Target
 from bndiag.runtimes.runtime import runtime_for
-from bndiag.runtimes.targets import candidate_targets
+from bndiag.runtimes.targets import candidate_targets, close_runner
 from bndiag.support.memory import release_memory
 from bndiag.support.wording import some
 
@@ -56,7 +56,7 @@ def _in_batches_that_fit(
                 raise
         samples = max(1, samples // _SHRINK)
         elements, notes = samples * feed.sample_elements, (f"the GPU ran out of memory, so batches hold {samples}",)
-        model.runners.clear()
+        close_runner(model)
         gc.collect()
         torch.cuda.empty_cache()
 

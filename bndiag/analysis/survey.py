@@ -4,9 +4,12 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping
 
-from bndiag.analysis.drift import DriftSums, wanted_outputs
+import torch
+
+from bndiag.analysis.drift import wanted_outputs
 from bndiag.analysis.error_sums import ErrorSum
 from bndiag.analysis.exact_run import borrowed
+from bndiag.analysis.output_sums import WHOLE, OutputSums
 from bndiag.analysis.rounding import Expectation, expectation
 from bndiag.analysis.substitution import Bench
 from bndiag.analysis.trace import Trace
@@ -16,7 +19,7 @@ from bndiag.options.settings import DEFAULT_TOLERANCES, Settings
 from bndiag.records import SkipKind, Skipped, StepResult
 from bndiag.rules.evidence import NonFinite, Recomputed
 from bndiag.runtimes.program import Program, Value
-from bndiag.support.wording import some
+from bndiag.support.wording import some, spell_shape
 
 FLIPPED = "flipped choice"
 """The kind of a step that read an index, mask or quantised level which rounding had changed."""
@@ -32,7 +35,7 @@ class Survey:
         self._asked, self._settings = FORMATS[precision], settings
         self.expected = Expectation(self._asked, DEFAULT_TOLERANCES[precision])
         self.not_compared: dict[str, str] = {}
-        self.drift = DriftSums()
+        self.outputs: dict[str, OutputSums] = {}
         self.part_of: dict[str, str] = {}
         self.kinds: dict[str, str] = {}
         self.peaks: dict[str, float] = {}
@@ -71,10 +74,10 @@ class Survey:
             reason = "the exact run reaches no float output; name a tensor with --outputs"
             self.skip("drift and shares", reason, "exact-run")
             return trace
-        self.drift.add("traced", trace.terms, actual, trace.exact)
+        self._add_outputs("traced", trace, actual)
         self._add_blame(trace)  # first, since it frees what the backward pass needed
         try:
-            self.drift.add("deployed", trace.terms, program.deployed([term.value for term in trace.terms]), trace.exact)
+            self._add_outputs("deployed", trace, program.deployed([term.value for term in trace.terms]))
         except CannotRun as error:
             self.skip("the drift as deployed", str(error), "deployed")
             self.not_compared |= dict.fromkeys(wanted, not_deployable(error))
@@ -83,6 +86,16 @@ class Survey:
             given = {name: value for step in trace.steps for name, value in borrowed(step, actual).items()}
             self.worst_batch = Bench(program, trace.steps, trace.terms, trace.exact, given, drift)
         return trace
+
+    def _add_outputs(self, run: str, trace: Trace, actual: Mapping[str, Value]) -> None:
+        for term in (each for each in trace.terms if each.value in actual):
+            sums = self.outputs.setdefault(term.output, OutputSums(term.output, term.activation))
+            computed, exact = actual[term.value], trace.exact[term.value]
+            if computed.shape == exact.shape:
+                sums.add(run, computed, exact, {"logits" if term.metric.is_logits else WHOLE: term.metric})
+            else:
+                shapes = spell_shape(computed.shape), spell_shape(exact.shape)
+                sums.mismatch = "its shape is {} as deployed and {} step by step".format(*shapes)
 
     def _add_steps(self, trace: Trace) -> None:
         program = trace.program
@@ -132,11 +145,11 @@ class Survey:
             if not math.isfinite(trace.drift):
                 raise Unsupported("the outputs hold NaN or Inf")
             for term in trace.terms:  # so that each term counts by its drift
-                self._weights.setdefault(term.key, 1 / (term.squared_size(trace.term_sum(term)) or 1))
+                self._weights.setdefault(term.key, 1 / (term.metric.squared_size(trace.term_sum(term)) or 1))
             contributions, total = trace.blame(self._weights)
+        except torch.OutOfMemoryError:
+            raise
         except (Unsupported, NotImplementedError, RuntimeError) as error:
-            if "out of memory" in str(error):
-                raise
             self.skip("shares", summarize(error), "shares")
             self._contributions = None
             return

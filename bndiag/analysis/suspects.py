@@ -3,8 +3,10 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from bndiag.analysis.error_sums import worst
+from bndiag.analysis.output_sums import NO_OUTPUTS, with_outputs
 from bndiag.analysis.substitution import Bench
 from bndiag.analysis.survey import FLIPPED, Survey
 from bndiag.errors import CannotRun, Unsupported
@@ -12,14 +14,21 @@ from bndiag.graph.model import Layer
 from bndiag.numerics.formats import FP32
 from bndiag.options.settings import rounding_level
 from bndiag.records import Drift, StepResult, Substitution
-from bndiag.rules.evidence import Recomputed, shares_are_whole
+from bndiag.rules.evidence import DEPLOYED_MARGIN, Recomputed, shares_are_whole
 from bndiag.rules.wording import kind_of_step
 
 _MOST_SUSPECTS = 3
+"""Each costs an actual run."""
 _LEAST_SHARE, _LEAST_JOINT_SHARE = 0.1, 0.5
-# Local errors in unit roundoffs. A sound batch norm has one or two; long sums have more.
-_UNUSUAL_FOR_A_LAYER, _UNUSUAL_FOR_A_STEP = 16, 128
-_UNUSUAL_ULPS = 32
+"""Correcting less, alone or together, would not be seen in the drift."""
+_UNUSUAL_FOR_A_LAYER, _UNUSUAL_FOR_A_STEP, _UNUSUAL_ULPS = 16, 128, 32
+"""Local errors in unit roundoffs, and in ulps. A sound batch norm has one or two; long sums have more."""
+_ALWAYS_UNUSUAL = 0.1
+"""In bf16, that many roundoffs would be half the value."""
+_AS_GOOD = 2
+"""One part is named in place of several if it leaves at most this multiple of their drift."""
+_MOST, _CLEAR_LEAD = 0.5, 2
+"""Multiplications are named as the cause if they have most of the drift, and this multiple of the layers' share."""
 _KIND_NAMES = {
     "batch norm": "batch norms",
     "convolution": "convolutions",
@@ -42,7 +51,7 @@ def find_suspects(
         error, roundoff = part.local_error or 0, survey.roundoff(part.name)
         layer_roundoff = FP32.unit_roundoff if survey.precision == "tf32" else roundoff
         if part.name not in recomputed:
-            return above_rounding and error >= min(_UNUSUAL_FOR_A_STEP * roundoff, 0.1)
+            return above_rounding and error >= min(_UNUSUAL_FOR_A_STEP * roundoff, _ALWAYS_UNUSUAL)
         in_one_channel = above_rounding and recomputed[part.name].residuals.error_ulps.max() >= _UNUSUAL_ULPS
         return error >= _UNUSUAL_FOR_A_LAYER * layer_roundoff or in_one_channel
 
@@ -78,7 +87,7 @@ def conclude(
     tolerance: float,
 ) -> tuple[Drift | None, list[str]]:
     """The drift and its suspects. What cannot be confirmed is added to `survey.skipped`."""
-    outputs = survey.drift.outputs()
+    outputs = [each.drift() for each in survey.outputs.values()]
     if not outputs or survey.worst_batch is None:
         return None, []
     layer_ids = [layer.id for layer in layers if layer.id in parts]
@@ -97,13 +106,11 @@ def conclude(
         if part.share is not None:
             shares[_KIND_NAMES.get(survey.kinds[part.name], "other steps")] += part.share
     sentences = [_cause(survey, suspects, substitutions, shares, survey.precision)]
-    if not drift <= max(3 * traced, _rounding_level(survey)) and math.isfinite(traced):
+    if not drift <= max(DEPLOYED_MARGIN * traced, _rounding_level(survey)) and math.isfinite(traced):
         sentences.append(f"Step by step the drift is only {traced:.1e}; the runtime's optimisations cause the rest.")
-    found = Drift(
-        relative_error=drift,
-        max_abs_error=worst(*(each.max_abs_error for each in outputs)),
+    found = replace(
+        with_outputs(NO_OUTPUTS, outputs),
         explained=sum(shares.values()) if shares else None,
-        outputs=outputs,
         partial=survey.partial,
         shares=dict(sorted(shares.items(), key=lambda item: -item[1])),
         substitutions=tuple(substitutions),
@@ -124,7 +131,7 @@ def _cause(
         return f"The first NaN or Inf came from {survey.non_finite.part} ({survey.non_finite.op})."
     if confirmed := [each for each in substitutions if each.confirmed]:
         least = min(each.drift_after for each in confirmed)
-        best = next(each for each in confirmed if each.drift_after <= 2 * least)  # one part, if one will do
+        best = next(each for each in confirmed if each.drift_after <= _AS_GOOD * least)  # one part, if one will do
         what = ("the cancelling channels of " if best.channels else "") + " and ".join(best.layers)
         return f"With {what} computed exactly, the drift falls from {best.drift_before:.1e} to {best.drift_after:.1e}."
     if not shares:
@@ -138,7 +145,7 @@ def _cause(
     if suspects:
         return f"{' and '.join(suspects)} stood out, but computing that exactly did not halve the drift."
     multiplying = [kind for kind, _ in ranked if kind in ("convolutions", "matrix products")]
-    if sum(shares[kind] for kind in multiplying) > max(0.5, 2 * shares.get("batch norms", 0)):
+    if sum(shares[kind] for kind in multiplying) > max(_MOST, _CLEAR_LEAD * shares.get("batch norms", 0)):
         rounding = "Rounding to TF32" if precision == "tf32" else "Rounding"
         return f"{rounding} in {kind_of_step(multiplying[0])} causes most of the drift, not batch norm."
     return f"No step rounds worse than usual. The largest share of the drift comes from {largest}."

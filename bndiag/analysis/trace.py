@@ -39,7 +39,7 @@ class Trace:
         """False if it met a new stop: a shape that depends on the values, and differs between the runs."""
         self.steps, reached = self._reachable()
         self.terms = judged_terms(self.program, wanted, reached, self.actual)
-        variables = {name for step in self.program.steps for name in step.outputs}
+        variables = self.program.graph.producers
         self.unreached = [label for label, value in wanted.items() if value in variables and value not in reached]
         self.accumulated: dict[str, ErrorSum] = defaultdict(ErrorSum)
         self.flipped: set[str] = set()

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from bndiag.analysis.output_sums import with_outputs
 from bndiag.comparison.outcome import Outcome
-from bndiag.comparison.outputs.check import with_outputs
 from bndiag.records import SEVERITIES, Drift, Finding, ModelReport, StepResult
 from bndiag.rules import apply_rules, report_differences, unexplained_drift
 from bndiag.rules.evidence import Difference, Evidence, Measurements

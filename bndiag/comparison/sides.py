@@ -7,12 +7,13 @@ from typing import Any
 
 from torch import Tensor
 
+from bndiag.analysis.output_sums import with_outputs
 from bndiag.analysis.rounding import expectation
 from bndiag.comparison.batches import Batch, batches, start_model
 from bndiag.comparison.dumped_inputs import dumped_inputs, input_fits
 from bndiag.comparison.matching.sketches import orient
 from bndiag.comparison.outcome import Outcome, Side
-from bndiag.comparison.outputs.check import OutputCheck, with_outputs
+from bndiag.comparison.outputs.check import OutputCheck
 from bndiag.comparison.references.readers import read_reference
 from bndiag.comparison.references.reference import Reference
 from bndiag.comparison.tensors import TensorComparison

@@ -102,9 +102,8 @@ class Model:
     """`source` is what a backend runs: an `OnnxSource`, an `nn.Module`, or None for weights alone.
 
     `weights()` yields the name and values of each float tensor that is no scalar. `counters`
-    holds those of `TRAINING_COUNTERS` that a checkpoint has. `runners` is where a backend keeps what
-    it has prepared, so that a comparison and the scan after it load the model once. `key_prefix` is
-    what a checkpoint has before the keys of a module that was built for it.
+    holds those of `TRAINING_COUNTERS` that a checkpoint has. `key_prefix` is what a checkpoint has
+    before the keys of a module that was built for it.
     """
 
     path: str
@@ -119,4 +118,3 @@ class Model:
     counters: Mapping[str, int] = field(default_factory=dict)
     key_prefix: str = ""
     origin: Origin = field(default_factory=Origin)
-    runners: dict[Any, Any] = field(default_factory=dict)

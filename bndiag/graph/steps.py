@@ -43,11 +43,15 @@ class Site:
 
 
 class Graph:
-    """`steps` are in running order, and `producers` has the step that gives each value."""
+    """`steps` are in running order, and `producers` has the step that gives each value.
+
+    `computing` is the same without the `given` steps.
+    """
 
     def __init__(self, steps: Sequence[Step]) -> None:
         self.steps = steps
         self.producers = {name: step for step in steps for name in step.outputs}
+        self.computing = {name: step for name, step in self.producers.items() if not step.given}
         self.order = {step.name: index for index, step in enumerate(steps)}
 
     def upstream(self, values: Iterable[str], stop_at: Collection[str] = ()) -> list[Step]:

@@ -84,10 +84,7 @@ def _check_function(diagnosed: Diagnosed, proof: Proof, draft: Draft, written: M
     if not old or not all(value.isfinite().all() for _, value in old.values()):
         proof.not_proved.append("that nothing else changed (there is no finite float64 output)")
         return
-    changes = [
-        term.drift(term.difference({term.value: new[key][1]}, {term.value: value})[1])
-        for key, (term, value) in old.items()
-    ]
+    changes = [term.metric.between(new[key][1], value) for key, (term, value) in old.items()]
     proof.function_change = change = worst(*changes)
     if not change <= rounding_level(diagnosed.model.stored_format.name):
         raise Disproved(f"the exact output would change by {change:.1e}")

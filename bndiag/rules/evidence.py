@@ -14,6 +14,10 @@ from bndiag.records import Compared, Coverage, Drift, Finding, Run, Skipped, Ste
 
 ALL_OUTPUTS = "the outputs"
 """Stands for every output in `Measurements.not_compared`, where the model did not run."""
+DEPLOYED_MARGIN = 3
+"""Up to this multiple of the traced run's drift, the deployed run's is the same rounding in another order."""
+_SHARES_SLACK = 0.2
+"""The integral behind the shares is right to 5%, so a larger gap means that something was missed."""
 
 
 def relative(squared_error: float, squared_size: float) -> float:
@@ -25,7 +29,7 @@ def relative(squared_error: float, squared_size: float) -> float:
 
 def shares_are_whole(total: float | None) -> bool:
     """Whether shares that sum to this account for the drift well enough to name its cause."""
-    return total is not None and abs(total - 1) <= 0.2
+    return total is not None and abs(total - 1) <= _SHARES_SLACK
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,11 +101,11 @@ class NonFinite:
 
 @dataclass(frozen=True, kw_only=True)
 class Difference:
-    """One way in which a reference, or another runtime's dump, departs from the model's exact run.
+    """One way in which a reference, or another runtime's dump, differs from the model's exact run.
 
     `rule` is the rule that reports it, and `cause` what was fitted; `how` says that in words, and
     `value` is the fitted number, which `rival` fits as well. `parts` are the layers or steps, and
-    `everywhere` says that they are all the layers. `residual` is the local departure and `leftover`
+    `everywhere` says that they are all the layers. `residual` is the relative error there, and `leftover`
     what the cause leaves of it. `effect` is the drift that it causes alone. `edits` is for the repair,
     and opaque to the rules.
     """
@@ -130,7 +134,7 @@ class Measurements:
     the parts that round worse than usual and matter to the drift, and `peaks` the largest finite
     absolute value that each part gave. `seen` is known only on the user's inputs; `seen_renormalized`
     is the same with every layer using its batch's statistics. `residuals` holds each part's own
-    departure from a reference. `not_compared` gives the reason for each output that could not be judged.
+    difference from a reference. `not_compared` gives the reason for each output that could not be judged.
     """
 
     layers: Sequence[Layer]

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 
 from bndiag.options.settings import DEFAULT_TOLERANCES
 from bndiag.records import Finding
-from bndiag.rules.evidence import Difference, Evidence, shares_are_whole
+from bndiag.rules.evidence import DEPLOYED_MARGIN, Difference, Evidence, shares_are_whole
 from bndiag.rules.wording import kind_of_step, other_side
 
 NAME = "rounding-noise"
@@ -37,7 +37,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     if not shares_are_whole(drift.explained) or min(drift.shares.values()) < -1:
         return
     traced = max(output.traced_error for output in drift.outputs)
-    if evidence.over_tolerance and not drift.relative_error <= 3 * traced:
+    if evidence.over_tolerance and not drift.relative_error <= DEPLOYED_MARGIN * traced:
         return  # the shares describe the traced run, and the deployed one is much worse
     if evidence.over_tolerance or precision in ("tf32", "fp16", "bf16"):
         # Sound steps can still add up to more than rounding should, where the model magnifies their errors.

@@ -1,6 +1,7 @@
 """Deciding where the actual run happens."""
 
 from dataclasses import replace
+from weakref import WeakKeyDictionary
 
 from bndiag.errors import BndiagError
 from bndiag.graph.model import Model
@@ -9,6 +10,9 @@ from bndiag.options.settings import Settings
 from bndiag.runtimes.devices import CPU, choose_device
 from bndiag.runtimes.program import Runner, Target
 from bndiag.runtimes.runtime import runtime_for, runtime_named
+
+_opened: WeakKeyDictionary[Model, tuple[Target, Runner]] = WeakKeyDictionary()
+"""So that a comparison and the scan after it load the model once."""
 
 
 def candidate_targets(model: Model, settings: Settings) -> list[Target]:
@@ -39,15 +43,19 @@ def _with_assumptions(target: Target) -> Target:
     return replace(target, assumptions=runtime_for(target).assumptions())
 
 
+def close_runner(model: Model) -> None:
+    _opened.pop(model, None)
+
+
 def open_runner(model: Model, target: Target, seed: int) -> Runner:
     """Raises `CannotRun` if the backend does not load the model."""
     if model.framework == "onnx":
         from bndiag.runtimes.onnx.program import OnnxRunner
 
-        if target not in model.runners:
-            model.runners.clear()
-            model.runners[target] = OnnxRunner(model, target)
-        return model.runners[target]
+        if model not in _opened or _opened[model][0] != target:
+            close_runner(model)
+            _opened[model] = target, OnnxRunner(model, target)
+        return _opened[model][1]
     from bndiag.runtimes.pytorch.program import TorchRunner
 
     return TorchRunner(model, target, seed)

@@ -83,7 +83,7 @@ def _fingerprints(
     borrowed = {name: value for name, value in actual.items() if name not in own}
     terms = judged_terms(program, wanted, actual.keys(), actual)
     exact = exact_run(program, steps, borrowed, {*wanted.values(), *(term.value for term in terms)}, visit)
-    floors, outputs = {term.value: term.floor for term in terms}, {}
+    floors, outputs = {term.value: term.metric.floor for term in terms}, {}
     for label, value in wanted.items():
         if (array := as_array(exact[value] if value in exact else program.constant(value))) is None:
             raise Unsupported(f"the output {label} is no tensor of numbers")
@@ -91,6 +91,6 @@ def _fingerprints(
         for number, part in enumerate(joined_parts(value, program.graph.producers, actual), 1):
             outputs[f"{label}, part {number}"] = Fingerprint.of(array[part.index], _LAYER_LENGTH, part.floor)
     for term in (each for each in terms if each.value not in wanted.values()):
-        label = term.output + f" before its {term.activation}" * term.is_logits
-        outputs[label] = Fingerprint.of(to_array(exact[term.value]), _OUTPUT_LENGTH, term.floor)
+        label = term.output + f" before its {term.activation}" * term.metric.is_logits
+        outputs[label] = Fingerprint.of(to_array(exact[term.value]), _OUTPUT_LENGTH, term.metric.floor)
     return outputs, layers

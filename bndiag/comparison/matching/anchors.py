@@ -7,10 +7,11 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from bndiag.analysis.drift import LOGIT_FLOOR, PROBABILITY_FLOOR, activation_before
+from bndiag.analysis.drift import activation_before
+from bndiag.analysis.error_sums import ErrorSum, dot
+from bndiag.analysis.metric import LOGIT_FLOOR, PROBABILITY_FLOOR, Metric, class_axis
 from bndiag.comparison.matching.candidates import Match
 from bndiag.comparison.matching.matcher import dumped_tensor
-from bndiag.comparison.outputs.distance import LEAST_PROBABILITY, class_axis
 from bndiag.comparison.search.replay import Replay
 from bndiag.formats.pytorch.weights import to_array
 from bndiag.numerics.formats import FP32, Array, FloatFormat, stored_as
@@ -46,31 +47,26 @@ class Anchor:
         return stored_as(to_array(self.target.flatten()[:: max(1, self.target.numel() // _SAMPLED)]))
 
     @cached_property
-    def _class_axis(self) -> int | None:
-        """The axis of a softmax whose logits can be had back from its logarithm."""
-        if self.activation != "softmax" or self.storage is not FP32 or self.text_error:
-            return None
-        return class_axis(to_array(self.target))
+    def _metric(self) -> Metric:
+        """A softmax is compared as logits, unless it has lost the digits for that."""
+        lossless = self.storage is FP32 and not self.text_error
+        if self.activation == "softmax" and lossless and (axis := class_axis(self.target)) is not None:
+            return Metric(LOGIT_FLOOR, class_axis=axis)
+        return Metric(PROBABILITY_FLOOR if self.activation else 0)
 
     @cached_property
     def _masked(self) -> Tensor | None:
         return masked_entries(self.target, self.target)
 
     def _view(self, x: Tensor) -> Tensor:
-        """A saturated softmax hides any error, so it is compared as logits."""
-        if self._class_axis is None:
-            return x.double() if self._masked is None else x.double().masked_fill(self._masked, 0)
-        logs = x.double().clamp(min=LEAST_PROBABILITY).log()
-        return logs - logs.mean(self._class_axis, keepdim=True)
+        return self._metric.view(x.double() if self._masked is None else x.double().masked_fill(self._masked, 0))
 
     @cached_property
     def size(self) -> float:
         """What errors are relative to."""
-        floor = 0 if self.activation is None else PROBABILITY_FLOOR if self._class_axis is None else LOGIT_FLOOR
-        view = self._view(self.target)
-        if not math.isfinite(norm := view.norm().item()):
-            norm = view.nan_to_num(0, 0, 0).norm().item()
-        return max(norm, floor * math.sqrt(self.target.numel())) or 1.0
+        finite = self._view(self.target).nan_to_num(0, 0, 0)
+        total = ErrorSum(0, dot(finite, finite).item(), finite.numel())
+        return math.sqrt(self._metric.squared_size(total)) or 1.0
 
     def error(self, computed: Tensor, other: Tensor | None = None) -> Tensor:
         """Against the target, or `other`, and over `size`. NaN in the same places is no error, so that its

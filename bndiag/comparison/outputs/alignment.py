@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import filterfalse
 
-from bndiag.analysis.drift import PROBABILITY_FLOOR, activation_before
+from bndiag.analysis.drift import activation_before
+from bndiag.analysis.metric import PROBABILITY_FLOOR, distance
 from bndiag.comparison.matching.sketches import orient
-from bndiag.comparison.outputs.distance import distance
 from bndiag.comparison.outputs.last_steps import Ending, find_ending, tail
 from bndiag.comparison.outputs.pairing import (
     OutputPair,
@@ -174,7 +174,7 @@ class Aligner:
         own, expected, value = self._outputs[label], self._theirs.arrays[pair.key], self._wanted[label]
         drift = math.inf
         if pair.orientation:
-            floor = PROBABILITY_FLOOR if value in self._producers and activation_before(value, self._producers) else 0
+            floor = PROBABILITY_FLOOR if activation_before(value, self._producers) else 0
             drift = distance(own, orient(expected, own.shape, pair.orientation), floor)
         if pair.orientation is None:
             self.found.unequal[label] = f"its shape is {spell_shape(own.shape)}, not {spell_shape(expected.shape)}"

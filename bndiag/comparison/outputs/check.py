@@ -1,15 +1,16 @@
 """The outputs against the other side's, over all batches."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from bndiag.analysis.drift import activation_before, joined_parts
+from bndiag.analysis.metric import LEAST_PROBABILITY, LOGIT_FLOOR, PROBABILITY_FLOOR, Metric, class_axis, in_float64
+from bndiag.analysis.output_sums import NO_OUTPUTS, WHOLE, OutputSums, with_outputs
 from bndiag.comparison.matching.sketches import Orientation, orient, orientations
-from bndiag.comparison.outputs.distance import OutputSums
-from bndiag.numerics.formats import Array
-from bndiag.records import Drift, OutputDrift
+from bndiag.numerics.formats import FP16, Array, is_float, stored_as
+from bndiag.records import Drift
 from bndiag.runtimes.arrays import as_array
 from bndiag.runtimes.program import Program, Value
 from bndiag.support.wording import spell_shape
@@ -33,10 +34,13 @@ class OutputCheck:
         producers = program.graph.producers
         self.judged, self.not_compared = judged, dict[str, str]()
         self.sums = {label: OutputSums(label, mismatch=unequal.get(label)) for label in (*judged, *unequal)}
+        self._metrics: dict[str, dict[str, Metric]] = {}
         for label, each in judged.items():
-            step = activation_before(each.value, producers) if each.value in producers else None
+            step = activation_before(each.value, producers)
             self.sums[label].activation = step.role if step else None
-            self.sums[label].parts = joined_parts(each.value, producers, actual)
+            parts = enumerate(joined_parts(each.value, producers, actual))
+            self._metrics[label] = {f"part {number}": metric for number, metric in parts}
+            self._metrics[label][WHOLE] = Metric(PROBABILITY_FLOOR if step else 0)
 
     def add(
         self,
@@ -56,14 +60,21 @@ class OutputCheck:
             for run, array in computed.items():
                 self._add(self.sums[label], run, array, arrays[each.key], each.orientation, bool(lossy.get(each.key)))
 
-    @staticmethod
-    def _add(sums: OutputSums, run: str, computed: Array, expected: Array, how: Orientation, lossy: bool) -> None:
-        if expected.shape == computed.shape and how == "same":
-            sums.add(run, computed, expected, lossy)
-        elif how in orientations(expected, computed.shape):
-            sums.add(run, computed, orient(expected, computed.shape, how), lossy)
-        elif sums.mismatch is None:
-            sums.mismatch = f"its shape is {spell_shape(computed.shape)}, not {spell_shape(expected.shape)}"
+    def _add(self, sums: OutputSums, run: str, computed: Array, expected: Array, how: Orientation, lossy: bool) -> None:
+        if (expected.shape, how) != (computed.shape, "same"):
+            if how not in orientations(expected, computed.shape):
+                shapes = spell_shape(computed.shape), spell_shape(expected.shape)
+                sums.mismatch = sums.mismatch or "its shape is {}, not {}".format(*shapes)
+                return
+            expected = orient(expected, computed.shape, how)
+        own, other, metrics = in_float64(computed), in_float64(expected), dict(self._metrics[sums.name])
+        if not is_float(computed):
+            sums.add_integers(run, own - other, int(np.count_nonzero(computed != expected)))
+            return
+        if sums.activation == "softmax" and not lossy and (axis := class_axis(other)) is not None:
+            least = FP16.smallest_normal if FP16 in (stored_as(computed), stored_as(expected)) else LEAST_PROBABILITY
+            metrics["logits"] = Metric(LOGIT_FLOOR, class_axis=axis, least_probability=least)
+        sums.add(run, own, other, metrics)
 
     def drift(self, against: str, partial: bool) -> Drift | None:
         """None if nothing was compared. Outputs that are empty on both sides are the same, but show nothing."""
@@ -74,15 +85,4 @@ class OutputCheck:
             return None
         empty = [each for label, each in self.sums.items() if each not in shown and label not in self.not_compared]
         outputs = tuple(each.drift() for each in self.sums.values() if each in shown or each in empty)
-        nothing = Drift(relative_error=0, max_abs_error=0, explained=None, outputs=(), partial=partial, against=against)
-        return with_outputs(nothing, outputs)
-
-
-def with_outputs(drift: Drift, more: Iterable[OutputDrift]) -> Drift:
-    outputs = (*drift.outputs, *more)
-    return replace(
-        drift,
-        outputs=outputs,
-        relative_error=float(np.max([each.relative_error for each in outputs])),
-        max_abs_error=float(np.max([each.max_abs_error for each in outputs])),
-    )
+        return with_outputs(replace(NO_OUTPUTS, partial=partial, against=against), outputs)

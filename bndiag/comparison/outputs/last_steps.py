@@ -7,9 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from bndiag.analysis.metric import class_axis, distance, in_float64
 from bndiag.analysis.rounding import WEIGHTED_ROLES
 from bndiag.comparison.matching.sketches import Orientation, orient, orientations
-from bndiag.comparison.outputs.distance import class_axis, distance
 from bndiag.formats.pytorch.weights import to_array
 from bndiag.graph.steps import Role, Step
 from bndiag.numerics.formats import FP32, Array, has_fractions
@@ -57,7 +57,7 @@ def last_steps(rank: int) -> Iterator[LastStep]:
 
 def tail(program: Program, output: str) -> Iterator[tuple[str, tuple[Step, ...]]]:
     """The output and the values just before it, each with the steps after it. None of those has weights."""
-    producers = {name: step for step in program.steps if not step.given for name in step.outputs}
+    producers = program.graph.computing
     in_layers = {step for site in program.sites for step in site.steps}
     value, after = output, tuple[Step, ...]()
     while True:
@@ -108,7 +108,9 @@ def _endings(value: str, dropped: tuple[Step, ...], x: Tensor, expected: Array, 
 
 
 def _only_theirs_sum_to_one(own: Array, expected: Array) -> bool:
-    return class_axis(expected) is not None and has_fractions(expected) and bool(((own < 0) | (own > 1)).any())
+    return (
+        class_axis(in_float64(expected)) is not None and has_fractions(expected) and bool(((own < 0) | (own > 1)).any())
+    )
 
 
 def _complexity(ending: Ending) -> tuple[int, int]:

@@ -8,9 +8,9 @@ from typing import Literal
 
 import numpy as np
 
+from bndiag.analysis.metric import distance
 from bndiag.comparison.matching.candidates import Match
 from bndiag.comparison.matching.sketches import Orientation, orient, orientations
-from bndiag.comparison.outputs.distance import distance
 from bndiag.inputs.fitting import plain_name
 from bndiag.numerics.formats import Array, has_fractions, is_float
 

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from bndiag.analysis.metric import distance
 from bndiag.analysis.rounding import narrowest
 from bndiag.comparison.batches import Batch, batches, start_model
 from bndiag.comparison.outcome import Outcome
-from bndiag.comparison.outputs.distance import distance
 from bndiag.comparison.references.layer_pairs import explain_pairs, pair_layers
 from bndiag.comparison.references.other_weights import weights_format
 from bndiag.comparison.references.reference import Reference, Tensors
@@ -33,6 +33,7 @@ from bndiag.options.settings import Settings
 from bndiag.records import Skipped
 from bndiag.runtimes.arrays import arrays_of
 from bndiag.runtimes.program import Value
+from bndiag.runtimes.targets import close_runner
 from bndiag.support.memory import release_memory
 
 
@@ -117,7 +118,7 @@ class ModelReference(Reference):
             shapes = {tuple(tensor.shape[1:]) for tensor in each.program.inputs.values()}
         del started, each
         if is_last:
-            self._reference.runners.clear()
+            close_runner(self._reference)
             release_memory()
         exact, deployed = exact_parts.joined(), deployed_parts.joined()
         for key, output in deployed.items():

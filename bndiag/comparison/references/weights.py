@@ -108,7 +108,7 @@ def _epsilons_known(pair: LayerPair) -> bool:
 def _edited_outputs(replay: Replay, edits: Edits, settings: Settings) -> dict[str, Anchor]:
     program = replay.program
     terms = judged_terms(program, wanted_outputs(program, settings.outputs), replay.producers, replay.actual)
-    labels = {term.output: term.value for term in terms if not term.is_logits}
+    labels = {term.output: term.value for term in terms if not term.metric.is_logits}
     values = replay.run(set(labels.values()), edits=edits)
     return {
         label: Anchor.of(replay, Match(label, value, "same"), to_array(values[value]), 0.0)
