@@ -33,10 +33,12 @@ class Examination:
 
     report: ModelReport
     differences: Sequence[Difference] = ()
-    inputs: Any = None
+    inputs: object = None
 
 
-def examine(source: Any, inputs: Any, settings: Settings, reference: Any = None, actual: Any = None) -> Examination:
+def examine(
+    source: object, inputs: object, settings: Settings, reference: object = None, actual: object = None
+) -> Examination:
     """Load, compare if there is another side, measure, apply the rules, and rank. Every command's way to a report."""
     model = source if isinstance(source, Model) else load_model(source, settings)
     if settings.layer is not None and model.framework == "onnx":  # before the work; a module shows its steps as it runs
@@ -84,7 +86,7 @@ def _evidence(model: Model, measured: Measurements, settings: Settings) -> Evide
     return Evidence(model.framework, None if chosen is model.stored_format else chosen, measured)
 
 
-def _measure(model: Model, inputs: Any, settings: Settings) -> Measurements:
+def _measure(model: Model, inputs: object, settings: Settings) -> Measurements:
     if settings.static:
         precision = settings.precision or model.stored_format.name
         run = Run(precision=precision, tolerance=settings.tolerance_for(precision))
@@ -97,7 +99,7 @@ def _measure(model: Model, inputs: Any, settings: Settings) -> Measurements:
     return _completed(model, measured)
 
 
-def _measure_beside(model: Model, inputs: Any, settings: Settings, compared: Drift | None) -> Measurements:
+def _measure_beside(model: Model, inputs: object, settings: Settings, compared: Drift | None) -> Measurements:
     """Once the outputs have been `compared`, the model's own scan only explains, and may fail."""
     try:
         return _measure(model, inputs, settings)

@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bndiag.analysis.recompute import ExactLayer
+from bndiag.analysis.recompute import ExactGroups, ExactLayer
 from bndiag.errors import CannotRun, Unsupported
 from bndiag.graph.model import Layer, neutral
 from bndiag.graph.steps import Site
+from bndiag.layers.batch_norm import BatchNorm
 from bndiag.numerics.batch_norm import PARAMETER_NAMES, Parameters
 from bndiag.numerics.oracle import Oracle
 from bndiag.options.settings import Settings
@@ -83,10 +84,8 @@ class LayerChecks:
             if not layer.channel_count or (layer.missing and layer.mode != "batch"):
                 self._failures["the recomputation", "its parameters are not in the file"].append(layer.id)
                 continue
-            parameters, noise = (
-                layer.parameters,
-                self._random.standard_normal((*shapes[layer.id], layer.channel_count)),
-            )
+            parameters = layer.parameters
+            noise = self._random.standard_normal((*shapes[layer.id], layer.channel_count))
             with np.errstate(invalid="ignore"):
                 x = parameters.mean + np.sqrt(np.maximum(parameters.variance, 0)) * noise
             drawn = torch.from_numpy(x).movedim(-1, 1).contiguous()
@@ -109,10 +108,11 @@ class LayerChecks:
     @torch.no_grad()
     def _check(self, layer: Layer, parameters: Parameters, x: Tensor, y: Tensor | None, training: bool) -> None:
         before = self.recomputed.get(layer.id)
-        if x.ndim < 2 or x.shape[1] != parameters.scale.size:
+        is_batch_norm = isinstance(layer.norm, BatchNorm)
+        if is_batch_norm and (x.ndim < 2 or x.shape[1] != parameters.scale.size):
             x = batch_norm.by_channel(x, parameters.scale.size)
         runs = {}
-        for layout in () if before else LAYOUTS[: 1 if x.ndim == 2 else 2]:
+        for layout in () if before or not is_batch_norm else LAYOUTS[: 1 if x.ndim == 2 else 2]:
             try:
                 runs[layout] = self._runtime.batch_norm(layer, parameters, x, layout, training)
             except CannotRun as error:
@@ -120,7 +120,8 @@ class LayerChecks:
         outputs = ([] if y is None else [y]) + [run.output.to(x.device) for run in runs.values()]
         if not outputs:
             return
-        exact = ExactLayer(self._oracle(layer, parameters), x, training)
+        oracle = self._oracle(layer, parameters)
+        exact = ExactLayer(oracle, x, training) if is_batch_norm else ExactGroups(oracle, x, layer.norm)
         residuals = exact.residuals(outputs, None if self._settings.exact else self._random, self._advance)
         alone = zip(runs.items(), residuals[len(outputs) - len(runs) :], strict=True)
         layouts: dict[str, tuple] = {layout: (run.kernel, each) for (layout, run), each in alone}

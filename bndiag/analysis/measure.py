@@ -3,7 +3,6 @@
 import gc
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import mpmath
 import torch
@@ -32,7 +31,7 @@ _SHRINK = 4
 """Each attempt that runs out of memory costs a start, so batches shrink fast."""
 
 
-def measure(model: Model, inputs: Any, settings: Settings) -> Measurements:
+def measure(model: Model, inputs: object, settings: Settings) -> Measurements:
     try:
         with torch.inference_mode(False):
             return _measure(model, inputs, settings)
@@ -61,7 +60,7 @@ def _in_batches_that_fit(
         torch.cuda.empty_cache()
 
 
-def _measure(model: Model, inputs: Any, settings: Settings) -> Measurements:
+def _measure(model: Model, inputs: object, settings: Settings) -> Measurements:
     targets = candidate_targets(model, settings)
     if model.source is None:
         unused = Skipped("the given inputs", "the model cannot be run from this file", "not-run")

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from bndiag.analysis import fused
+from bndiag.layers.norm import Norm
 from bndiag.numerics import double_double
 from bndiag.numerics.formats import Array, FloatFormat, format_of
 from bndiag.numerics.oracle import Oracle, all_outputs, nearest_float
@@ -154,6 +155,43 @@ class ExactLayer:
             same = (each for other, each in zip(outputs, found, strict=False) if _equal(y, other))
             found.append(next(same, None) or self.reduce(y).residuals)
         return found
+
+
+class ExactGroups(ExactLayer):
+    """The same for a norm whose statistics go by groups that are not its channels."""
+
+    def __init__(self, oracle: Oracle, x: Tensor, norm: Norm) -> None:
+        self._oracle, self._norm, self.checked, p = oracle, norm, 0, oracle.parameters
+        self._x, groups = norm.channels(x, p.scale.size), norm.groups(x, p.scale.size).double()
+        numbers = torch.arange(groups.shape[1], device=x.device)[:, None]
+        self._group_of = numbers.expand(groups.shape).reshape(self._x.shape)
+        scale, bias = self._on_device(p.scale, p.bias)
+        self._exact = norm.exact(x.double(), scale, bias, p.epsilon).reshape(self._x.shape), None
+        mean, variance = (each.flatten()[self._group_of] for each in norm.moments(groups))
+        self._mean = mean.abs().amax((0, 2)).cpu().numpy()
+        self._gain = (scale / (variance.amin((0, 2)) + p.epsilon).sqrt()).cpu().numpy()
+
+    def _by_mpmath(self, members: Tensor, picked: Tensor) -> Tensor:
+        """The high and the low parts, stacked. Both arguments are flat indices into one group."""
+        group, values = (self._x.flatten()[each].double().cpu().numpy() for each in (members, picked))
+        channels = torch.unravel_index(picked, self._x.shape)[1].cpu().numpy()
+        return self._on_device(*self._oracle.group_outputs(group, channels, values, self._norm.centred))
+
+    def spot_check(self, reduction: Reduction, random: np.random.Generator) -> bool:
+        members = (self._group_of == self._group_of[reduction.worst]).flatten().nonzero()[:, 0]
+        picked = members[random.permutation(len(members))[:SAMPLED_ELEMENTS]]
+        gaps = self._by_mpmath(members, picked)[0] - reduction.exact.flatten()[picked]
+        self.checked = len(picked)
+        judges_itself = self._x.dtype == torch.float64
+        return not judges_itself and bool(gaps.abs().max() <= _AGREEMENT * reduction.term_size.max())
+
+    def check_all(self, advance: Callable[[int], None]) -> None:
+        parts = self._x.new_empty((2, self._x.numel()), dtype=torch.float64)
+        for members in self._group_of.flatten().argsort().reshape(int(self._group_of.max()) + 1, -1):
+            parts[:, members] = self._by_mpmath(members, members)
+            advance(len(members))
+        high, low = parts.reshape(2, *self._x.shape)
+        self._exact, self.checked = (high, low), self._x.numel()
 
 
 def _equal(a: Tensor, b: Tensor) -> bool:

@@ -15,23 +15,23 @@ from bndiag.verdict.policy import Policy, policy_from
 _OF_THE_REFERENCE = ("map", "ref-factory", "ref-weights")
 
 
-def _same_file(flagged: Any, configured: Path) -> bool:
+def _same_file(flagged: object, configured: Path) -> bool:
     return isinstance(flagged, str | os.PathLike) and Path(flagged).resolve() == configured.resolve()
 
 
 @dataclass(frozen=True)
 class Check:
-    source: Any
-    inputs: Any
-    reference: Any
-    actual: Any
+    source: object
+    inputs: object
+    reference: object
+    actual: object
     settings: Settings
     policy: Policy
     allows_no_batch_norm: bool
 
     @classmethod
     def of(
-        cls, source: Any, configured: Mapping[str, Any], flags: Mapping[str, Any], options: Mapping[str, Any]
+        cls, source: object, configured: Mapping[str, Any], flags: Mapping[str, Any], options: Mapping[str, Any]
     ) -> "Check":
         """A reference outranks a configured `static`. Only the flag --static leaves out a configured reference."""
         flagged, values = "ref" in flags or "actual" in flags, {**configured, **flags}

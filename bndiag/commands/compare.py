@@ -18,7 +18,7 @@ _SIDES = ("ref", "actual")
 
 
 def run_compare(
-    model: Any, configuration: Configuration, flags: Mapping[str, Any], options: Mapping[str, Any]
+    model: object, configuration: Configuration, flags: Mapping[str, Any], options: Mapping[str, Any]
 ) -> Report:
     """`flags` and `options` override the configuration. Raises `BndiagError` if there is no verdict."""
     chosen = None

@@ -36,7 +36,7 @@ class Recording:
     run: dict[str, Any]
 
 
-def record(model: Model, inputs: Any, selection: str, settings: Settings) -> Recording:
+def record(model: Model, inputs: object, selection: str, settings: Settings) -> Recording:
     if selection not in SELECTIONS:
         raise BndiagError(f"unknown selection {selection!r}; --tensors can be {', '.join(SELECTIONS)}")
     started, settings = start_model(model, inputs, settings)

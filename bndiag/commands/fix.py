@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
 
 from bndiag.analysis.error_sums import peak
 from bndiag.comparison.batches import Batch
@@ -42,7 +41,7 @@ class Request:
     """`protected` are the other files that this run reads, and `skip` the repairs to leave out, as KIND[:LAYER]."""
 
     output: Path
-    reference: Any = None
+    reference: object = None
     recalibrate: bool = False
     force: bool = False
     dry_run: bool = False
@@ -62,7 +61,7 @@ class _Copy:
     proof: Proof
 
 
-def repair(path: Path, inputs: Any, request: Request, settings: Settings) -> ModelReport:
+def repair(path: Path, inputs: object, request: Request, settings: Settings) -> ModelReport:
     """The report on the repaired file, under the original's path."""
     for kind in (kind for each in request.skip if (kind := each.partition(":")[0]) not in KINDS):
         raise BndiagError(f"--skip: {kind!r} is no kind of repair; {suggestion(kind, KINDS)}")

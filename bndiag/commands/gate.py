@@ -21,7 +21,7 @@ from bndiag.verdict.decision import decide
 
 
 def run_gate(
-    model: Any, configuration: Configuration, flags: Mapping[str, Any], options: Mapping[str, Any], update: bool
+    model: object, configuration: Configuration, flags: Mapping[str, Any], options: Mapping[str, Any], update: bool
 ) -> Report:
     """`flags` and `options` override the configuration. All is validated before any model runs."""
     checks = [Check.of(source, own, flags, options) for source, own in _entries(model, configuration, flags)]
@@ -51,7 +51,9 @@ def _verdict(check: Check, baseline: Baseline | None, update: bool) -> ModelRepo
     return decide(*baseline.apply(report, check.policy, settings, movement))
 
 
-def _entries(model: Any, configuration: Configuration, flags: Mapping[str, Any]) -> list[tuple[Any, Mapping[str, Any]]]:
+def _entries(
+    model: object, configuration: Configuration, flags: Mapping[str, Any]
+) -> list[tuple[Any, Mapping[str, Any]]]:
     """Each model to check, with its configured options. A model can be listed more than once."""
     models = list(model) if isinstance(model, list | tuple) else [] if model is None else [model]
     if models:

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from bndiag.errors import BndiagError, Unsupported
 from bndiag.graph.model import Model
@@ -19,7 +18,7 @@ _WHAT = "the baseline's outputs"
 class SnapshotCheck:
     """Runs the model only as far as needed: on this run's inputs, and on the recorded ones if they are others."""
 
-    def __init__(self, model: Model, inputs: Any, settings: Settings) -> None:
+    def __init__(self, model: Model, inputs: object, settings: Settings) -> None:
         self._model, self._inputs, self._settings = model, inputs, settings
         self._tolerance = settings.tolerance_for(model.stored_format.name)  # the float64 run knows no --precision
         self._runs = model.source is not None and not settings.static

@@ -21,7 +21,7 @@ def trend_report(sources: Sequence[Any], settings: Settings) -> Report:
     """Only one checkpoint is in memory at a time: of each, its static report is kept."""
     static, read = replace(settings, static=True, exact=False), list[tuple[ModelReport, Mapping[str, int]]]()
 
-    def report_on(source: Any) -> ModelReport:
+    def report_on(source: object) -> ModelReport:
         model = load_model(source, static)
         read.append((examine(model, None, static).report, model.counters))
         return read[-1][0]

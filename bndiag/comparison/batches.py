@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -51,7 +50,7 @@ class Batch:
         return found
 
 
-def start_model(model: Model, inputs: Any, settings: Settings, runs: int = 1) -> tuple[Started, Settings]:
+def start_model(model: Model, inputs: object, settings: Settings, runs: int = 1) -> tuple[Started, Settings]:
     """The model running on its first batch, and the settings that give such batches."""
     if model.source is None:
         how = "export it to ONNX" if model.framework == "keras" else "pass --factory, or --trust for a pickled module"

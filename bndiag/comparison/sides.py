@@ -32,7 +32,7 @@ _RIGHT_INPUTS = 0.1
 
 
 def run_comparison(
-    model: Model, reference: Any, actual: Any, inputs: Any, settings: Settings
+    model: Model, reference: object, actual: object, inputs: object, settings: Settings
 ) -> tuple[list[Outcome], Any]:
     """The outcome for each side, the one that gives the drift first; and the inputs that were used."""
     theirs, suspect = (None if each is None else read_reference(each, model, settings) for each in (reference, actual))
@@ -57,7 +57,7 @@ def run_comparison(
 
 
 def _with_likeliest_inputs(
-    model: Model, sides: Mapping[Side, Reference], inputs: Any, settings: Settings
+    model: Model, sides: Mapping[Side, Reference], inputs: object, settings: Settings
 ) -> tuple[list[Outcome], Any]:
     """With the reading of the inputs for which the first matched tensor differs least."""
     dumps, results, failures = [each.dump for each in sides.values()], [], []
@@ -83,7 +83,7 @@ def _first_error(outcome: Outcome, inputs: int) -> float:
     return max(residuals, default=outcome.drift.relative_error if outcome.drift else math.inf)
 
 
-def _compare(model: Model, sides: Mapping[Side, Reference], inputs: Any, settings: Settings) -> list[Outcome]:
+def _compare(model: Model, sides: Mapping[Side, Reference], inputs: object, settings: Settings) -> list[Outcome]:
     started, settings = start_model(model, inputs, settings, runs=max(len(each.dump.runs) for each in sides.values()))
     comparisons = [TensorComparison(each, side, settings) for side, each in sides.items()]
     between: OutputCheck | None = None

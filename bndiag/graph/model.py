@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from bndiag.layers.batch_norm import BATCH_NORM
+from bndiag.layers.norm import Norm
 from bndiag.numerics.batch_norm import PARAMETER_NAMES, Parameters
 from bndiag.numerics.formats import Array, FloatFormat
 from bndiag.records import EpsilonSource, Mode, Skipped
@@ -29,11 +31,12 @@ class Producer:
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """One batch norm, with a vector per parameter in the stored dtype.
+    """One norm, with a vector per parameter in the stored dtype.
 
     A parameter named in `missing` is not in the file, and its vector is a neutral placeholder.
     `rank` is that of the layer's input, where known. A `frozen` layer computes
-    `x * gain + shift` itself instead of calling a batch-norm kernel.
+    `x * gain + shift` itself instead of calling a batch-norm kernel. A `norm` that stores no
+    statistics has the mode "batch", and lacks a mean and a variance.
     """
 
     id: str
@@ -50,6 +53,7 @@ class Layer:
     rank: int | None = None
     frozen: bool = False
     producer: Producer | None = None
+    norm: Norm = BATCH_NORM
 
     @property
     def channel_count(self) -> int:
@@ -59,6 +63,11 @@ class Layer:
     def stored(self) -> dict[str, Array]:
         """The parameters that are in the file, by name."""
         return {name: getattr(self, name) for name in PARAMETER_NAMES if name not in self.missing}
+
+    @property
+    def is_known(self) -> bool:
+        """Whether the file holds all the parameters that it uses."""
+        return not set(self.missing) - ({"mean", "variance"} if self.mode == "batch" else set())
 
     @cached_property
     def parameters(self) -> Parameters:

@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 from bndiag.errors import BndiagError
 from bndiag.formats.pytorch.weights import is_tensor
@@ -16,7 +15,7 @@ from bndiag.runtimes.pytorch.module_calls import Call, named_tensors
 from bndiag.support.wording import some, spell_shape
 
 
-def candidate_feeds(model: Model, inputs: Any, settings: Settings) -> list[Feed]:
+def candidate_feeds(model: Model, inputs: object, settings: Settings) -> list[Feed]:
     """Readings of the inputs to try in turn, since only a run tells whether a guessed shape works."""
     if inputs is None:
         return random_feeds(model, settings)

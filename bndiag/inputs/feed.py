@@ -49,7 +49,7 @@ class InputArrays:
 class ConfiguredInputs:
     """Inputs from the configuration, which give way to those of a dump that a flag names."""
 
-    given: Any
+    given: object
 
 
 def check_names(names: Any, specs: Sequence[InputSpec], option: str) -> None:
@@ -58,7 +58,7 @@ def check_names(names: Any, specs: Sequence[InputSpec], option: str) -> None:
             raise BndiagError(f"{option}: the model has no input {name!r}; it has {some(spec.name for spec in specs)}")
 
 
-def named_paths(inputs: Any, name: str = "") -> Iterator[tuple[str, Path]]:
+def named_paths(inputs: object, name: str = "") -> Iterator[tuple[str, Path]]:
     """The files and folders among whatever was given as inputs, each with the input that it is for, or ""."""
     if isinstance(inputs, str | os.PathLike):
         yield name, Path(inputs)
@@ -69,5 +69,5 @@ def named_paths(inputs: Any, name: str = "") -> Iterator[tuple[str, Path]]:
             yield from named_paths(each, key)
 
 
-def paths_in(inputs: Any) -> list[Path]:
+def paths_in(inputs: object) -> list[Path]:
     return [path for _, path in named_paths(inputs)]

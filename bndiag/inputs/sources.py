@@ -35,7 +35,7 @@ def array_source(name: str, tensor: Any) -> Source:
     return Source(name, "given", [("the input", partial(dict, array=to_array(tensor)))])
 
 
-def input_sources(model: Model, inputs: Any, image_options: Mapping[str, object]) -> list[Source] | None:
+def input_sources(model: Model, inputs: object, image_options: Mapping[str, object]) -> list[Source] | None:
     """None for objects that are to be passed to a module as they are."""
     if not model.inputs:
         raise BndiagError(f"{model.path}: the model takes no inputs; drop --input")

@@ -56,14 +56,13 @@ def _gain(scale: float, variance: Number, epsilon: float) -> Number:
     return libmp.mpf_div(libmp.from_float(scale), libmp.mpf_sqrt(total, BITS), BITS)
 
 
-def _batch_line(values: Array, scale: float, bias: float, epsilon: float) -> Line:
-    """With the mean and the biased variance of these values."""
+def _moments(values: Array, centred: bool = True) -> tuple[Number, Number]:
+    """The mean and the biased variance; or 0 and the mean square."""
     numbers = [libmp.from_float(value) for value in values.tolist()]
     size = libmp.from_int(len(numbers))
-    mean = libmp.mpf_div(libmp.mpf_sum(numbers), size, BITS)
-    centred = (libmp.mpf_sub(number, mean, BITS) for number in numbers)
-    variance = libmp.mpf_div(libmp.mpf_sum([libmp.mpf_mul(each, each) for each in centred]), size, BITS)
-    return Line(mean, _gain(scale, variance, epsilon), libmp.from_float(bias))
+    mean = libmp.mpf_div(libmp.mpf_sum(numbers), size, BITS) if centred else libmp.fzero
+    gaps = (libmp.mpf_sub(number, mean, BITS) for number in numbers)
+    return mean, libmp.mpf_div(libmp.mpf_sum([libmp.mpf_mul(each, each) for each in gaps]), size, BITS)
 
 
 def _in_fixed_point(line: Line, values: Array) -> tuple[Array, Array] | None:
@@ -106,12 +105,20 @@ class Oracle:
         """From the stored statistics, or from those of `batch`, which holds all the inputs of that channel."""
         if batch is None and channel in self._lines:
             return self._lines[channel]
-        p = self.parameters
-        scale, bias, mean, variance = (float(each[channel]) for each in (p.scale, p.bias, p.mean, p.variance))
         if batch is not None:
-            return _batch_line(batch, scale, bias, p.epsilon)
-        gain = _gain(scale, libmp.from_float(variance), p.epsilon)
-        return self._lines.setdefault(channel, Line(libmp.from_float(mean), gain, libmp.from_float(bias)))
+            return self._line(channel, *_moments(batch))
+        stored = (libmp.from_float(float(each[channel])) for each in (self.parameters.mean, self.parameters.variance))
+        return self._lines.setdefault(channel, self._line(channel, *stored))
+
+    def _line(self, channel: int, mean: Number, variance: Number) -> Line:
+        p = self.parameters
+        return Line(mean, _gain(float(p.scale[channel]), variance, p.epsilon), libmp.from_float(float(p.bias[channel])))
+
+    def group_outputs(self, group: Array, channels: Array, values: Array, centred: bool) -> tuple[Array, Array]:
+        """For some `values` of a `group` that shares its statistics, each in its own channel."""
+        moments = _moments(group, centred)
+        lines = {channel: self._line(channel, *moments) for channel in set(channels.tolist())}
+        return _split([lines[channel].at(x) for channel, x in zip(channels.tolist(), values.tolist(), strict=True)])
 
     def outputs(self, channel: int, values: Array, training: bool = False) -> tuple[Array, Array]:
         """For a float64 vector of one channel's inputs; with `training`, by their own statistics."""

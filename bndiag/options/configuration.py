@@ -27,10 +27,9 @@ class Configuration:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     models: tuple[tuple[Path, Mapping[str, Any]], ...] = ()
 
-    def options_for(self, model: Any) -> list[dict[str, Any]]:
+    def options_for(self, model: object) -> list[dict[str, Any]]:
         """The options of each entry for this model, or else the defaults alone."""
-        is_path = isinstance(model, str | Path)
-        entries = [own for path, own in self.models if is_path and _holds(path, Path(model))] or [{}]
+        entries = [own for path, own in self.models if _holds(path, model)] or [{}]
         return [self.merged(own) for own in entries]
 
     def merged(self, own: Mapping[str, Any]) -> dict[str, Any]:
@@ -38,8 +37,8 @@ class Configuration:
         return {**self.defaults, **own, "ignore": [*self.defaults.get("ignore", ()), *own.get("ignore", ())]}
 
 
-def _holds(entry: Path, model: Path) -> bool:
-    return model.resolve().is_relative_to(entry.resolve())
+def _holds(entry: Path, model: object) -> bool:
+    return isinstance(model, str | Path) and Path(model).resolve().is_relative_to(entry.resolve())
 
 
 def find_configuration(path: Path | None = None) -> Configuration:

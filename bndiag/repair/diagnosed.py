@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 from bndiag.comparison.batches import Batch, batches, followed_batches, start_model
 from bndiag.graph.model import Model
@@ -17,8 +16,8 @@ class Diagnosed:
 
     model: Model
     before: Examination
-    inputs: Any
-    reference: Any
+    inputs: object
+    reference: object
     settings: Settings
     recalibrate: bool
 

@@ -56,8 +56,8 @@ class Draft:
 
     def intend(self, layer_id: str) -> None:
         layer = self.layers[layer_id]
-        if not layer.missing:
-            self.intended[layer_id] = LayerEdit(layer.parameters, layer.mode != "inference")
+        if layer.is_known:
+            self.intended[layer_id] = LayerEdit.of(layer)
 
 
 @dataclass(frozen=True, eq=False)

@@ -28,7 +28,7 @@ def _to_inference_mode(evidence: Evidence) -> str:
 
 def check(evidence: Evidence) -> Iterator[Finding]:
     for layer in evidence.layers:
-        if layer.mode == "inference":
+        if layer.mode == "inference" or not layer.norm.stores_statistics:
             continue
         training = layer.mode == "training"
         channels = f"all {layer.channel_count} channels" if layer.channel_count else "all channels"

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from bndiag.layers.batch_norm import BATCH_NORM
 from bndiag.numerics.batch_norm import PARAMETER_NAMES, Parameters
 
 
@@ -15,9 +16,8 @@ def per_channel(vector: Tensor, x: Tensor) -> Tensor:
     return vector.reshape(-1, *[1] * (x.ndim - 2))
 
 
-def by_channel(x: Tensor, channel_count: int) -> Tensor:
-    """`x` as (samples, channels, positions). Where each position has its own parameters, each is a channel."""
-    return x.reshape(x.shape[0] if x.ndim > 1 else x.numel(), channel_count, -1)
+by_channel = BATCH_NORM.channels
+"""`x` as (samples, channels, positions). Where each position has its own parameters, each is a channel."""
 
 
 def batch_moments(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -33,7 +32,7 @@ _SUPPRESSIONS = ("NonMaxSuppression", "torchvision::nms")
 _RANDOM_OPERATORS = ("Random", "Bernoulli", "Multinomial")
 
 
-def take_snapshot(model: Model, inputs: Any, settings: Settings) -> Snapshot:
+def take_snapshot(model: Model, inputs: object, settings: Settings) -> Snapshot:
     """Raises `CannotRun`, or `Unsupported` if the model has no repeatable float64 run."""
     settings = replace(settings, precision=None, batch_size=None)
     feeds = candidate_feeds(model, inputs, settings)

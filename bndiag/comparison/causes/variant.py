@@ -43,7 +43,7 @@ class Variant:
 
     def edit(self, original: LayerEdit, value: float) -> LayerEdit:
         with np.errstate(all="ignore"):
-            return LayerEdit(self.change(original.parameters, value), original.training)
+            return replace(original, parameters=self.change(original.parameters, value))
 
     def applies_to(self, layer: Layer, original: LayerEdit) -> bool:
         """Whether it can change this layer."""

@@ -115,7 +115,7 @@ def explain_pairs(pairs: Sequence[LayerPair]) -> list[Explanation]:
 def _differences(pair: LayerPair) -> list[Explanation]:
     """Edits that make the layer behave as its counterpart. The last holds them all."""
     own, other = pair.own, pair.other
-    mine, found = LayerEdit(own.parameters, own.mode != "inference"), []
+    mine, found = LayerEdit.of(own), []
     if mine.training != (other.mode != "inference"):
         start = LayerEdit(other.parameters, True) if own.missing else mine
         found.append(Guess(OTHER_MODE, (own.id,)).explanation({own.id: start}))

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -79,7 +78,7 @@ class ModelReference(Reference):
         self._own_drift = 0.0
         self._assumptions: dict[str, None] = {}
 
-    def compared_by_weights(self, inputs: Any) -> Outcome | None:
+    def compared_by_weights(self, inputs: object) -> Outcome | None:
         if self._model.source is not None and self._reference.source is not None:
             return None
         return compare_weights(self._model, self._reference, inputs, self._settings)

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from bndiag.comparison.batches import Batch
 from bndiag.comparison.outcome import Outcome
@@ -63,6 +62,6 @@ class Reference(ABC):
         """With what it has to say of itself."""
         return outcome
 
-    def compared_by_weights(self, inputs: Any) -> Outcome | None:
+    def compared_by_weights(self, inputs: object) -> Outcome | None:
         """The whole comparison, where it or the model cannot be run and so gives no tensors."""
         return None

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from bndiag.analysis.drift import judged_terms, wanted_outputs
 from bndiag.comparison.batches import batches, start_model
@@ -26,7 +25,7 @@ from bndiag.support.wording import count, some
 _CAN_BE_MADE_UP_FOR = ("values", "variance-scaled", "biased-variance", "sums-not-divided", "mean-ignored")
 
 
-def compare_weights(model: Model, reference: Model, inputs: Any, settings: Settings) -> Outcome:
+def compare_weights(model: Model, reference: Model, inputs: object, settings: Settings) -> Outcome:
     """Where the model runs, each difference's effect is measured by giving it the reference's batch norms."""
     batch = None if model.source is None else next(batches(start_model(model, inputs, settings)[0]))
     pairs = _pairs(model, batch.program.layers if batch else model.layers, reference, settings)

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from bndiag.graph.model import Layer
+from bndiag.layers.batch_norm import BATCH_NORM
+from bndiag.layers.norm import Norm
 from bndiag.numerics.batch_norm import Parameters
 from bndiag.runtimes import batch_norm
 from bndiag.runtimes.onnx.operators.registry import along
@@ -17,12 +20,18 @@ class LayerEdit:
 
     parameters: Parameters
     training: bool = False
+    norm: Norm = BATCH_NORM
+
+    @classmethod
+    def of(cls, layer: Layer) -> "LayerEdit":
+        """The edit that changes nothing."""
+        return cls(layer.parameters, layer.mode != "inference", layer.norm)
 
     def apply(self, x: Tensor) -> Tensor:
-        data = batch_norm.by_channel(x, self.parameters.scale.size)
         scale, bias, mean, variance = (each.to(x) for each in batch_norm.vectors_of(self.parameters))
         if self.training:
-            mean, variance = batch_norm.batch_moments(data)
+            return self.norm.exact(x, scale, bias, self.parameters.epsilon)
+        data = batch_norm.by_channel(x, len(scale))
         return batch_norm.centred(data, scale, bias, mean, variance, self.parameters.epsilon).reshape(x.shape)
 
 

@@ -67,7 +67,7 @@ class Replay(Graph):
         site = next(site for site in self.sites.values() if site.layer == layer)
         stored = self.layers[layer]
         parameters = site_parameters(self.program, site, stored, values) if stored.missing else stored.parameters
-        return LayerEdit(parameters, uses_batch_statistics(site))
+        return LayerEdit(parameters, uses_batch_statistics(site), stored.norm)
 
     def run(
         self,

@@ -108,9 +108,10 @@ class _Search:
         if not others:
             return
         try:
-            screen = Screen(self._segment, others, taken)
-            guesses, blind = screen.guesses(), screen.blind
-        except (RuntimeError, NotImplementedError):  # a step without a derivative
+            by_channel = {layer: each for layer, each in others.items() if each.norm.stores_statistics}
+            screen = Screen(self._segment, by_channel, taken)
+            guesses, blind = screen.guesses(), [*screen.blind, *(each for each in others if each not in by_channel)]
+        except (RuntimeError, NotImplementedError):  # a step without a derivative, or no batch norm
             guesses, blind = [], list(others)
         yield from (self._fitter.refine((*base, *chosen)) for chosen in guesses[:_RIVALS])
         if blind and not base:  # each cause in every layer before the next cause, since the first are the likeliest

@@ -11,6 +11,7 @@ from bndiag.formats.onnx.file import OnnxSource
 from bndiag.formats.onnx.graphs import STANDARD_DOMAINS, is_op, reads
 from bndiag.graph.model import Model
 from bndiag.graph.steps import Role, Site, Step
+from bndiag.layers import norm_of_node
 from bndiag.numerics.formats import Array
 from bndiag.runtimes.devices import CPU
 from bndiag.runtimes.onnx.interpreter import CONVOLUTIONS, MATRIX_PRODUCTS, Constants, Interpreter
@@ -20,7 +21,6 @@ from bndiag.runtimes.runtime import runtime_for
 
 _VIEWS = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Cast", "Dropout")
 _ROLES: dict[str, Role] = {
-    "BatchNormalization": "batch norm",
     "Sigmoid": "sigmoid",
     "Concat": "join",
     "Softmax": "softmax",
@@ -42,13 +42,14 @@ def graph_steps(graph: onnx.GraphProto, input_names: Collection[str]) -> list[St
             continue
         given = is_op(node, "Shape", "Size") or data.isdisjoint(inputs) or random
         (shaped if given else data).update(outputs)
-        role = _ROLES.get(node.op_type, "other") if node.domain in STANDARD_DOMAINS else "other"
+        op = node.op_type if node.domain in STANDARD_DOMAINS else ""
+        role = "batch norm" if norm_of_node(op) else _ROLES.get(op, "other")
         steps.append(Step(node.name, node.op_type, inputs, outputs, role, given))
     return steps
 
 
 def _site(step: Step) -> Site:
-    x, scale, bias, *statistics = step.inputs
+    x, scale, bias, *statistics = (*step.inputs, "", "", "")[:5]
     training = len(step.outputs) > 1
     return Site(step.name, (step.name,), x, step.outputs[0], (scale, bias, *(("", "") if training else statistics)))
 

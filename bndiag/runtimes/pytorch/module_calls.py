@@ -40,7 +40,7 @@ class Call:
         return cls(tuple(tensors))
 
     @classmethod
-    def of_inputs(cls, model: Model, inputs: Any) -> "Call":
+    def of_inputs(cls, model: Model, inputs: object) -> "Call":
         """A tuple is the arguments, and a dict whose keys name parameters of `forward` is the keywords.
 
         Anything else is the one argument, and so is a tuple that is too long for `forward`.

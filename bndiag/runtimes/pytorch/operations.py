@@ -11,6 +11,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from bndiag.errors import StepFailed, summarize
 from bndiag.graph.steps import Role
+from bndiag.layers import norm_of_call
+from bndiag.layers.batch_norm import BatchNorm
 from bndiag.runtimes import batch_norm, wide_convolution
 from bndiag.runtimes.devices import round_to_tf32
 from bndiag.runtimes.program import widen
@@ -42,8 +44,7 @@ _PRODUCT_OPERANDS = {"convolution": 0, "_convolution": 0, "mm": 0, "bmm": 0, "ad
 
 
 def role_of(op: str) -> Role:
-    """Operators from outside aten come with their namespace, as in "quantized::batch_norm"."""
-    if "batch_norm" in op and "::" not in op:
+    if norm_of_call(op):
         return "batch norm"
     return "rounding" if "fake_quant" in op else _ROLES.get(op.rstrip("_"), "other")
 
@@ -122,7 +123,7 @@ class Operation:
     def _in_float64(self) -> tuple[Callable[..., Any], Sequence[Any], dict[str, Any]]:
         if "upsample_nearest" in self.op:
             return partial(_exact_nearest, self.function), self.args, self.kwargs
-        if role_of(self.op) == "batch norm":
+        if norm_of_call(self.op) is BatchNorm:
             return _exact_batch_norm, (), batch_norm_arguments(self)
         if self.op == "convolution":
             return _exact_convolution, self.args, self.kwargs
@@ -152,7 +153,7 @@ _LAYOUT_FREE: dict[str, Callable[..., Any]] = {
 
 
 def batch_norm_arguments(operation: Operation) -> dict[str, Any]:
-    """The arguments of any of aten's batch-norm operators, under one set of names."""
+    """The arguments of any of aten's norms, under one set of names."""
     named = operation.named
     return {
         "x": named["input"],

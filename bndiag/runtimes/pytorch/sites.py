@@ -14,14 +14,19 @@ from bndiag.formats.pytorch.layers import parameter_keys
 from bndiag.formats.pytorch.weights import Weights, to_array
 from bndiag.graph.model import Layer, Producer, neutral
 from bndiag.graph.steps import Site
+from bndiag.layers import norm_of_call
+from bndiag.layers.norm import Norm
 from bndiag.numerics.batch_norm import PARAMETER_NAMES
 from bndiag.numerics.formats import Array, numpy_dtype
 from bndiag.records import Mode
 from bndiag.runtimes import batch_norm
 from bndiag.runtimes.program import widen
-from bndiag.runtimes.pytorch.operations import Operation, Slot, batch_norm_arguments, role_of
+from bndiag.runtimes.pytorch.operations import Operation, Slot, batch_norm_arguments
 from bndiag.runtimes.pytorch.recorder import Recorder
 from bndiag.support.wording import UniqueNames
+
+_SAME_FORMULA = 1e-9
+"""Two orders of one formula agree this well in float64, even where they cancel."""
 
 Call = tuple[Layer, list[Operation], str, tuple[str, ...]]
 """A layer as it ran, its operations, the name of its input, and its operands."""
@@ -69,7 +74,7 @@ class SiteFinder:
     def _kernel_calls(self) -> Iterator[Call]:
         names, unique = dict[str, str](), UniqueNames(self.layers)
         for operation in self._operations:
-            if role_of(operation.op) != "batch norm":
+            if (kind := norm_of_call(operation.op)) is None:
                 continue
             arguments = batch_norm_arguments(operation)
             operands = {key: arguments[key].name if arguments[key] else "" for key in PARAMETER_NAMES}
@@ -77,15 +82,15 @@ class SiteFinder:
             owner = next((self._owners[key] for key in keys if key in self._owners), operation.scope)
             if owner in self.layers:
                 layer = self._as_called(self.layers[owner], operands)
-            elif self._is_instance_norm(arguments["x"].name):
+            elif kind.stores_statistics and self._is_instance_norm(arguments["x"].name):
                 continue
             else:
                 identity = keys[0] if keys else "".join(operands.values()) or operation.outputs[0]
                 if identity not in names:
-                    names[identity] = unique.claim(keys[0] if keys else f"{operation.scope}:batch_norm".lstrip(":"))
-                layer = self._functional(names[identity], arguments)
+                    names[identity] = unique.claim(keys[0] if keys else f"{operation.scope}:{kind.name}".lstrip(":"))
+                layer = self._functional(names[identity], kind.of(operation.named), arguments)
             mode: Mode = "inference"
-            if arguments["training"] or operands["mean"] in self._recorder.variables:
+            if arguments["training"] or not kind.stores_statistics or operands["mean"] in self._recorder.variables:
                 mode = "training" if "mean" not in layer.missing else "batch"
             layer = replace(layer, epsilon=arguments["epsilon"], epsilon_source="model", mode=mode, frozen=False)
             if arguments["training"]:
@@ -109,9 +114,10 @@ class SiteFinder:
         before, after = (self._recorder.values[name].shape for name in (view.inputs[0], x))
         return len(before) > 2 and after == (1, before[0] * before[1], *before[2:])
 
-    def _functional(self, name: str, arguments: Mapping[str, Any]) -> Layer:
-        """A layer for a call of `batch_norm` whose tensors belong to no known module."""
-        size, dtype = self._recorder.values[arguments["x"].name].shape[1], self._weights.stored_format.dtype
+    def _functional(self, name: str, norm: Norm, arguments: Mapping[str, Any]) -> Layer:
+        """A layer for a call of a norm whose tensors belong to no known module."""
+        size = norm.channel_count(self._recorder.values[arguments["x"].name].shape)
+        dtype = self._weights.stored_format.dtype
         vectors: dict[str, Any] = {key: neutral(key, size, numpy_dtype(dtype)) for key in PARAMETER_NAMES}
         missing = []
         for key in PARAMETER_NAMES:
@@ -120,7 +126,7 @@ class SiteFinder:
                 vectors[key] = to_array(self._constant(slot.name).flatten().to(getattr(torch, dtype)))
             elif slot is not None or key in ("mean", "variance"):
                 missing.append(key)
-        return Layer(id=name, name=name, kind="batch_norm", epsilon=0.0, missing=tuple(missing), **vectors)
+        return Layer(id=name, name=name, kind=norm.name, epsilon=0.0, norm=norm, missing=tuple(missing), **vectors)
 
     def _frozen_calls(self, candidates: set[str]) -> Iterator[Call]:
         """Chains of arithmetic on a layer's parameters that amount to the batch-norm formula."""
@@ -166,17 +172,13 @@ class SiteFinder:
                 values.update(zip(each.outputs, each.exact(inputs), strict=False))
         except Unsupported:
             return False
-        scale, bias, mean, variance = (
-            torch.from_numpy(getattr(layer.parameters, key)).to(data) for key in PARAMETER_NAMES
-        )
-        expected, result = (
-            batch_norm.centred(data, scale, bias, mean, variance, layer.epsilon),
-            values[chain[-1].outputs[0]],
-        )
+        scale, bias, mean, variance = (each.to(data) for each in batch_norm.vectors_of(layer.parameters))
+        expected = batch_norm.centred(data, scale, bias, mean, variance, layer.epsilon)
+        result = values[chain[-1].outputs[0]]
         if result.shape != expected.shape:
             return False
         judged = expected.isfinite() & result.isfinite()
-        return bool((result - expected)[judged].norm() <= 1e-9 * expected[judged].norm())
+        return bool((result - expected)[judged].norm() <= _SAME_FORMULA * expected[judged].norm())
 
     def _producer(self, x: str, layer: Layer, step_names: Mapping[str, str]) -> Producer | None:
         operation = self._producers.get(x)
