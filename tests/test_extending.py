@@ -38,9 +38,6 @@ class EvaluatorEngine(Engine):
 class Evaluator(Runtime):
     package = "onnx"
 
-    def obstacle(self, model):
-        return "it converts nothing" if self.target.converted else None
-
     def engine(self, source, steps):
         return EvaluatorEngine(source, self.target)
 
@@ -63,7 +60,7 @@ def test_a_new_runtime_is_scanned_and_compared(tmp_path, evaluator):
 def test_torch_stands_in_for_what_a_new_runtime_cannot_do(tmp_path, evaluator):
     (report,) = bndiag.scan(chain().save(tmp_path), X, precision="fp16", **evaluator).models
     assert report.run.backend == "torch"
-    assert "it converts nothing" in report.run.assumptions[0]
+    assert "it does not convert to fp16" in report.run.assumptions[0]
     with pytest.raises(bndiag.BndiagError, match="--kernel"):
         bndiag.probe(**evaluator)
 
@@ -153,3 +150,4 @@ def test_it_is_found_in_pytorch_too():
     (report,) = bndiag.compare(port, X, ref=original, device="cpu").models
     assert [(each.rule, each.fitted_epsilon) for each in report.findings[:1]] == [("epsilon-mismatch", 1e-2)]
     assert 0 < report.layers_without_statistics[0].local_error < 1e-6
+    assert report.findings[0].layer == "1"

@@ -1,6 +1,6 @@
 """Which values count toward the drift of each output."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -14,6 +14,9 @@ from bndiag.support.wording import some
 
 _PART_FLOOR = 0.01
 """The least size of an element in a part of a joined output, unless the whole is smaller."""
+
+Ranges = dict[int, tuple[int, int]]
+"""By axis, the first index and the one after the last."""
 
 
 @dataclass(frozen=True)
@@ -89,21 +92,53 @@ def joined_parts(value: str, producers: Mapping[str, Step], actual: Mapping[str,
 
     Judged as a whole, the larger would hide any error in the smaller.
     """
-    step = producers.get(value)
-    if step is None or step.role != "join" or not all(is_float(actual.get(name)) for name in (value, *step.inputs)):
+    parts = list(_parts(value, producers, actual))
+    if len(parts) < 2:
         return []
-    whole, shapes = actual[value], [actual[name].shape for name in step.inputs]
-    axes = (axis for axis in range(whole.ndim) if all(len(shape) == whole.ndim for shape in shapes))
-    axis = next((axis for axis in axes if sum(shape[axis] for shape in shapes) == whole.shape[axis]), None)
-    if axis is None or not whole.numel():
-        return []
+    whole = actual[value]
     floor = _PART_FLOOR * min(1.0, whole.double().nan_to_num(0, 0, 0).square().mean().sqrt().item())
-    found, start = [], 0
-    for name, shape in zip(step.inputs, shapes, strict=True):
-        index = (*[slice(None)] * axis, slice(start, start + shape[axis]))
+    found = []
+    for name, ranges in parts:
+        index = tuple(slice(*ranges.get(axis, (None,))) for axis in range(whole.ndim))
         found.append(Metric(PROBABILITY_FLOOR if activation_before(name, producers) else floor, index))
-        start += shape[axis]
     return found
+
+
+def _parts(value: str, producers: Mapping[str, Step], actual: Mapping[str, Value]) -> Iterator[tuple[str, Ranges]]:
+    """The tensors that were joined into this value, through views and further joins, each with its place."""
+    step = producers.get(value)
+    inputs = () if step is None else step.inputs[:1] if step.role == "view" else step.inputs
+    if step is None or not all(is_float(actual.get(name)) and actual[name].numel() for name in (value, *inputs)):
+        yield value, {}
+    elif step.role == "view":
+        parts = list(_parts(inputs[0], producers, actual))
+        axes = {axis: _same_axis(actual[inputs[0]], axis, actual[value]) for _, ranges in parts for axis in ranges}
+        moved = {old: new for old, new in axes.items() if new is not None}
+        for name, ranges in parts if moved and moved == axes else [(value, {})]:
+            yield name, {moved[axis]: each for axis, each in ranges.items()}
+    elif step.role == "join" and (axis := _joined_axis(actual[value], [actual[name] for name in inputs])) is not None:
+        start = 0
+        for joined in inputs:
+            for name, ranges in _parts(joined, producers, actual):
+                first, last = ranges.get(axis, (0, actual[joined].shape[axis]))
+                yield name, {**ranges, axis: (start + first, start + last)}
+            start += actual[joined].shape[axis]
+    else:
+        yield value, {}
+
+
+def _joined_axis(whole: Tensor, parts: Sequence[Tensor]) -> int | None:
+    axes = range(whole.ndim) if all(each.ndim == whole.ndim for each in parts) else ()
+    return next((axis for axis in axes if sum(each.shape[axis] for each in parts) == whole.shape[axis]), None)
+
+
+def _same_axis(before: Tensor, axis: int, after: Tensor) -> int | None:
+    """Where a view has put this axis, as told by the largest value at each of its indices."""
+
+    def peaks(x: Tensor, axis: int) -> Tensor:
+        return x.movedim(axis, 0).reshape(x.shape[axis], -1).nan_to_num().amax(1).to(after.dtype)
+
+    return next((each for each in range(after.ndim) if peaks(after, each).equal(peaks(before, axis))), None)
 
 
 def _terms(label: str, value: str, producers: Mapping[str, Step]) -> list[Term]:

@@ -7,11 +7,11 @@ that is wrong. So probabilities have a floor, and their logits are judged too.
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from bndiag.analysis.error_sums import ErrorSum, difference
-from bndiag.formats.pytorch.module import to_tensor
 from bndiag.numerics.formats import Array, is_float
 from bndiag.numerics.masks import masked_entries
 from bndiag.rules.evidence import relative
@@ -66,7 +66,8 @@ def _masked_logits(actual: Tensor, expected: Tensor) -> Tensor:
 
 
 def in_float64(array: Array) -> Tensor:
-    return to_tensor(array, share=True).double()
+    with np.errstate(invalid="ignore"):  # raw bytes in the wrong type can be a signalling NaN
+        return torch.from_numpy(np.array(array, np.float64))
 
 
 def distance(actual: Array, expected: Array, floor: float = 0.0) -> float:

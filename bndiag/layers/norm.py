@@ -15,7 +15,7 @@ class Norm(ABC):
     """
 
     name: ClassVar[str]
-    """As in the names of aten's operators."""
+    """The part that the names of aten's operators for it have in common."""
     onnx_operator: ClassVar[str]
     operands: ClassVar[tuple[str, ...]] = ("scale", "bias")
     """The node's inputs after its data. The last ones may be left out, unless it `stores_statistics`."""
@@ -25,7 +25,7 @@ class Norm(ABC):
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> Self:
-        """From the attributes of an ONNX node, or the arguments of a PyTorch operator."""
+        """From the attributes of an ONNX node, or the arguments of an aten operator by the names in its schema."""
         return cls()
 
     @abstractmethod

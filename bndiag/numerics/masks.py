@@ -6,23 +6,27 @@ from bndiag.numerics.formats import CLAMPS
 
 _HIGHEST_FILL = -9e3
 """Masks are filled with -1e4 or less, to which a score may be added."""
+_SURELY_A_FILL = -1e6
+"""Beside small scores, such an entry is a fill even if it is the only one, or masks have added up in it."""
 _LARGEST_SCORE = 1e3
-_SAME_FILL = 0.01
+_ALIKE, _SAME_FILL = 0.01, 2.0**-8
+"""How far a score moves a fill, and how far bf16 rounds one."""
 
 
 def masked_entries(actual: Any, expected: Any) -> Any | None:
     """Where both arrays, or tensors, hold a mask's fill value; None if nowhere.
 
     A fill of -1e9 would hide every error beside it, and fp16 holds it as -65504 or -Inf, which is no error.
-    To count as a fill, two or more entries must be alike and lie far below all others.
+    To count as a fill, an entry must lie far below all others, and unless it is surely one, be one of several alike.
     """
     low = expected <= _HIGHEST_FILL
-    if int(low.sum()) < 2 or bool(low.all()) or not float(abs(expected[~low]).max()) < _LARGEST_SCORE:
+    if not bool(low.any()) or bool(low.all()) or not float(abs(expected[~low]).max()) < _LARGEST_SCORE:
         return None
-    fill = float(expected[low].max())
-    if not float(expected[low].min()) >= fill * (1 + _SAME_FILL):
+    doubtful = expected[low & (expected > _SURELY_A_FILL)]
+    if len(doubtful) == 1 or (len(doubtful) and float(doubtful.min()) < float(doubtful.max()) * (1 + _ALIKE)):
         return None
-    found = actual == float("-inf")
-    for value in (fill, *(-limit for limit in CLAMPS if fill < -limit)):
-        found = found | ((actual <= value * (1 - _SAME_FILL)) & (actual >= value * (1 + _SAME_FILL)))
+    same = (actual <= expected * (1 - _SAME_FILL)) & (actual >= expected * (1 + _SAME_FILL))
+    found = same | (actual == float("-inf"))
+    for limit in CLAMPS:
+        found = found | ((expected < -limit) & (abs(actual + limit) <= _ALIKE * limit))
     return low & found

@@ -59,8 +59,12 @@ class Runtime(ABC):
         self.target = target
 
     def obstacle(self, model: Model) -> str | None:
-        """Why it cannot run the model on this target, as in "it has no bf16". torch then stands in."""
-        return None
+        """Why it cannot run the model on this target, as in "it has no bf16". torch then stands in.
+
+        An engine that can convert a model to the target's precision overrides this.
+        """
+        as_stored = not self.target.converted and self.target.precision != "tf32"
+        return None if as_stored else f"it does not convert to {self.target.precision}"
 
     def assumptions(self) -> tuple[str, ...]:
         """What the user should know about its runs."""
@@ -71,7 +75,10 @@ class Runtime(ABC):
 
     @abstractmethod
     def engine(self, source: "OnnxSource", steps: Sequence[Step]) -> Engine:
-        """Raises `CannotRun` if it does not load the model."""
+        """`source.proto` has the names that `steps` use; its large weights lie in `source.folder`.
+
+        Raises `CannotRun` if it does not load the model.
+        """
 
     def batch_norm(self, layer: Layer, parameters: Parameters, x: Tensor, layout: Layout, training: bool) -> KernelRun:
         """One layer alone, in this memory layout. Raises `CannotRun` where it has no such kernel."""

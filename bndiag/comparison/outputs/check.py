@@ -9,7 +9,7 @@ from bndiag.analysis.drift import activation_before, joined_parts
 from bndiag.analysis.metric import LEAST_PROBABILITY, LOGIT_FLOOR, PROBABILITY_FLOOR, Metric, class_axis, in_float64
 from bndiag.analysis.output_sums import NO_OUTPUTS, WHOLE, OutputSums, with_outputs
 from bndiag.comparison.matching.sketches import Orientation, orient, orientations
-from bndiag.numerics.formats import FP16, Array, is_float, stored_as
+from bndiag.numerics.formats import FP16, Array, is_float
 from bndiag.records import Drift
 from bndiag.runtimes.arrays import as_array
 from bndiag.runtimes.program import Program, Value
@@ -72,7 +72,8 @@ class OutputCheck:
             sums.add_integers(run, own - other, int(np.count_nonzero(computed != expected)))
             return
         if sums.activation == "softmax" and not lossy and (axis := class_axis(other)) is not None:
-            least = FP16.smallest_normal if FP16 in (stored_as(computed), stored_as(expected)) else LEAST_PROBABILITY
+            has_been_fp16 = any(each.half().double().equal(each) for each in (own, other))
+            least = FP16.smallest_normal if has_been_fp16 else LEAST_PROBABILITY
             metrics["logits"] = Metric(LOGIT_FLOOR, class_axis=axis, least_probability=least)
         sums.add(run, own, other, metrics)
 

@@ -87,7 +87,8 @@ class SiteFinder:
             else:
                 identity = keys[0] if keys else "".join(operands.values()) or operation.outputs[0]
                 if identity not in names:
-                    names[identity] = unique.claim(keys[0] if keys else f"{operation.scope}:{kind.name}".lstrip(":"))
+                    name = keys[0].removesuffix(".weight") if keys else f"{operation.scope}:{kind.name}".lstrip(":")
+                    names[identity] = unique.claim(keys[0] if keys and kind.stores_statistics else name)
                 layer = self._functional(names[identity], kind.of(operation.named), arguments)
             mode: Mode = "inference"
             if arguments["training"] or not kind.stores_statistics or operands["mean"] in self._recorder.variables:
