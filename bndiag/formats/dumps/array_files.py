@@ -4,7 +4,7 @@ import math
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
@@ -22,6 +22,8 @@ def read_shaped(path: Path, kind: Kind, name: str) -> dict[str, Array]:
     """`name` is for an array that has none. An .npy file is mapped, not read."""
     try:
         if kind == "npy":
+            with path.open("rb") as file:
+                _promised_bytes(path, file)
             return {name: np.load(path, mmap_mode="r")}
         if kind == "npz":
             return dict(_archive_arrays(path))
@@ -35,10 +37,6 @@ def read_shaped(path: Path, kind: Kind, name: str) -> dict[str, Array]:
     except BndiagError:
         raise
     except Exception as error:  # NumPy parses a header with several tools, each with its own errors
-        if "pickle" in str(error) or "Python objects" in str(error):
-            raise BndiagError(
-                f"{path}: holds Python objects, which need pickle and could run code; save plain arrays"
-            ) from None
         raise damaged(path, summarize(error, 120)) from error
 
 
@@ -48,20 +46,23 @@ def _archive_arrays(path: Path) -> Iterator[tuple[str, Array]]:
         check_size(path, sum(each.file_size for each in members))
         for member in members:
             with archive.open(member) as file:
-                if _promised_bytes(file) > member.file_size:
+                if _promised_bytes(path, file) > member.file_size:
                     raise damaged(path, f"{member.filename} is shorter than its header says")
                 file.seek(0)
                 yield member.filename.removesuffix(".npy"), np.lib.format.read_array(file)
 
 
-def _promised_bytes(file: IO[bytes]) -> int:
+def _promised_bytes(path: Path, file: IO[bytes]) -> int:
+    """By the header of an .npy file. Refuses one of Python objects."""
     formats = np.lib.format
     read = formats.read_array_header_1_0 if formats.read_magic(file) == (1, 0) else formats.read_array_header_2_0
     shape, _, dtype = read(file)
-    return 0 if dtype.hasobject else math.prod(shape) * dtype.itemsize
+    if dtype.hasobject:
+        raise BndiagError(f"{path}: holds Python objects, which need pickle and could run code; save plain arrays")
+    return math.prod(shape) * dtype.itemsize
 
 
-def _tensors(content: Any, name: str) -> Iterator[tuple[str, Array]]:
+def _tensors(content: object, name: str) -> Iterator[tuple[str, Array]]:
     if is_tensor(content):
         yield name, to_array(content)
     elif isinstance(content, Mapping | list | tuple):

@@ -113,7 +113,7 @@ def read_dump(path: Path) -> Dump:
     files, unread = sorted(read, key=natural_order), [file.name for file in others if file not in read]
     parts = [read[file] for file in files]
     runs = [run for part in parts for run in part.runs]
-    if len(runs) > 1 and all(run.keys() == runs[0].keys() for run in runs):  # a file for each run
+    if len(runs) > 1 and runs[0] and all(run.keys() == runs[0].keys() for run in runs):  # a file for each run
         if len(runs[0]) > 1 or files[0].suffix.lower() == ".json":
             return Dump(str(path), runs, unread=tuple(unread))
         runs = [{array_name(file): next(iter(run.values()))} for file, run in zip(files, runs, strict=False)]
@@ -152,18 +152,22 @@ def _read_file(path: Path) -> Dump:
 
 
 def _numeric(arrays: dict[str, Array]) -> dict[str, Array]:
-    kept = {name: each for name, each in arrays.items() if each.dtype.kind in "fiub" or is_float(each)}
-    return {
-        name: each if each.dtype.isnative else each.astype(each.dtype.newbyteorder()) for name, each in kept.items()
-    }
+    return {name: _native(each) for name, each in arrays.items() if each.dtype.kind in "fiub" or is_float(each)}
+
+
+def _native(array: Array) -> Array:
+    """torch takes no other byte order."""
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
 
 
 def _read_raw(path: Path, dtype: str) -> Array:
     size, wanted = path.stat().st_size, numpy_dtype(dtype)
     check_size(path, size)
+    if not wanted.itemsize:
+        raise ValueError(f"{dtype} is no type of number")
     if size % wanted.itemsize:
         raise damaged(path, f"{size:,} bytes are no whole number of {dtype} values")
-    return np.fromfile(path, np.uint8).view(wanted)
+    return _native(np.fromfile(path, np.uint8).view(wanted))
 
 
 def _parse_json(path: Path, text: str) -> Any:

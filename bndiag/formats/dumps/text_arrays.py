@@ -24,8 +24,10 @@ def read_text_array(path: Path) -> tuple[Array, float]:
     lines = [(number, line) for number, line in enumerate(decode(path.read_bytes()).splitlines(), 1)]
     lines = [(number, line) for number, line in lines if line.strip(' \t,;|"\x1a') and not _COMMENT.match(line)]
     separator = _separator([line for _, line in lines[-20:]])
-    rows = [(number, _fields(line, separator)) for number, line in lines]
-    rows = _without_labels(rows)
+    try:
+        rows = _without_labels([(number, _fields(line, separator)) for number, line in lines])
+    except csv.Error as error:
+        raise BndiagError(f"{path}: cannot be read as a table ({error}); save the values without quotes") from error
     start = next((index for index, (_, row) in enumerate(rows) if _is_data(row)), None)
     if start is None:
         raise BndiagError(f"{path}: holds no row of numbers alone; save the values without labels")
@@ -33,7 +35,7 @@ def read_text_array(path: Path) -> tuple[Array, float]:
     for number, row in _without_numbering(rows[start:]):
         if bad := [each for each in row if not _NUMBER.fullmatch(each)]:
             raise BndiagError(f"{path}, line {number}: {bad[0][:30]!r} is not a number; save the values alone")
-        fields += [each.replace(",", ".").removesuffix("(ind)") for each in row]
+        fields += [each.replace(",", ".").lower().removesuffix("(ind)") for each in row]
     return np.array(fields, np.float64), _rounding_error(fields)
 
 
