@@ -109,9 +109,9 @@ def _numbers(probe: Probe, case: Case, pairs: Mapping[str, tuple[Array, Answer]]
 
 def _forward(probe: Probe, case: Case, results: Results, exact: Mapping[str, Answer]) -> Probe:
     arrays, y = results.arrays, results.arrays["y"]
-    pairs = {"y": (y, exact["y"])} | {
-        name: (arrays[name], exact[key]) for name, key in _SAVED.items() if name in arrays
-    }
+    pairs = {"y": (y, exact["y"])}
+    if case.mode != "inference":  # else nothing is saved, and the buffers may hold anything
+        pairs |= {name: (arrays[name], exact[key]) for name, key in _SAVED.items() if name in arrays}
     probe = _numbers(probe, case, pairs)
     kept = {"x": case.x} | (
         {"running_mean": case.mean, "running_variance": case.variance} if case.mode == "inference" else {}

@@ -7,7 +7,7 @@ import torch
 import bndiag
 from bndiag.probing.answers import answers
 from bndiag.probing.cases import matrix, named
-from bndiag.probing.judging import judge
+from bndiag.probing.judging import Results, judge
 from bndiag.probing.torch_kernel import TorchKernel
 from bndiag.probing.worker import _tf32_default
 from bndiag.records import Probe
@@ -178,6 +178,12 @@ def test_a_kernel_in_another_language_is_judged_through_files(cli, tmp_path):
     assert [each.status for each in bndiag.probe(check=folder).probes].count("pass") == len(cases) == 11
     np.save(path / "actual" / "y.npy", np.zeros(case["shape"]))
     assert cli("probe", "--check", folder).status == 1
+
+
+def test_saved_statistics_are_not_judged_at_inference():
+    case = next(each for each in matrix() if each.mode == "inference")
+    arrays = {"y": answers(case)["y"].value, "saved_mean": np.zeros(3), "saved_inverse_std": np.zeros(3)}
+    assert next(judge(case, Results("files", arrays), "files", "unknown")).status == "pass"
 
 
 @pytest.mark.gpu
