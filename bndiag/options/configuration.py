@@ -83,10 +83,13 @@ def _read(path: Path, required: bool) -> Configuration | None:
         hint = "; write Windows paths with / or in 'single quotes'" if "\\" in text else ""
         raise BndiagError(f"{path}: not valid TOML ({summarize(error, 100)}){hint}") from None
     tools = content.get("tool")
-    table = tools.get("bndiag") if isinstance(tools, dict) else None if path.name == "pyproject.toml" else content
-    if table is None:
-        if required:
-            raise BndiagError(f"{path}: has no [tool.bndiag] table")
+    if isinstance(tools, dict) and "bndiag" in tools:
+        table = tools["bndiag"]
+    elif path.name != "pyproject.toml" and not isinstance(tools, dict):
+        table = content
+    elif required or path.name != "pyproject.toml":
+        raise BndiagError(f"{path}: has no [tool.bndiag] table")
+    else:
         return None
     defaults = _checked(path, table, _TOP_KEYS)
     models: list[tuple[Path, Mapping[str, Any]]] = [(defaults.pop("model"), {})] if "model" in defaults else []

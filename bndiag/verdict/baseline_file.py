@@ -61,7 +61,7 @@ def read_entries(path: Path) -> dict[Key, Entry]:
             (str(each["path"]), str(each["precision"]), str(each["against"])): _entry(each, path)
             for each in content["models"]
         }
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise BndiagError(
             f"{path}: not a bndiag baseline, or damaged ({type(error).__name__}: {summarize(error, 80)}); "
             "restore it, or delete it and run with --update-baseline"

@@ -150,6 +150,7 @@ def test_each_configured_model_has_its_own_options_and_flags_override(cli, monke
         ("ignore = ['cancellation']", "needs a rule and a reason"),
         ("[[models]]\nseed = 1", "needs a path"),
         ("models = [", "not valid TOML"),
+        ("[tool.bndaig]\ntolerance = 1e-9", "has no [tool.bndiag] table"),
     ],
 )
 def test_a_wrong_configuration_is_refused(cli, content, words):
@@ -236,6 +237,12 @@ def test_a_baseline_of_format_1_still_opens_whole_also_from_windows(cli):
     assert cli("gate", "model.onnx", *BASELINE).status == 1
     Path("base.json").write_text('{"bndiag_baseline": 3}')
     cli("gate", "model.onnx", *BASELINE).assert_refused("upgrade bndiag")
+
+
+def test_a_baseline_with_an_infinite_seed_is_refused(cli):
+    content = (ROOT / "tests/fixtures/baseline-v2.json").read_text()
+    Path("base.json").write_text(content.replace('"seed": 0', '"seed": 1e999'))
+    cli("gate", "models/healthy.onnx", *BASELINE).assert_refused("damaged")
 
 
 def test_assert_no_drift_fails_with_the_diagnosis():
