@@ -1,7 +1,10 @@
 """The feeds to try for a model."""
 
+import math
 from contextlib import suppress
 from dataclasses import replace
+
+from torch import Tensor
 
 from bndiag.errors import BndiagError
 from bndiag.formats.pytorch.weights import is_tensor
@@ -40,8 +43,13 @@ def _call_feed(call: Call) -> Feed:
     tensors = [tensor for _, tensor in named_tensors((call.args, call.kwargs))]
     if not tensors:
         raise BndiagError("the inputs hold no tensor; pass a tensor, or a tuple or dict of them")
-    if not all(tensor.isfinite().all() or tensor.isneginf().any() for tensor in tensors):
+    if not all(map(_is_usable, tensors)):
         raise BndiagError("the inputs hold NaN or Inf; pass finite ones")
     samples = len(tensors[0]) if tensors[0].ndim > 1 else 1
     shapes = some(spell_shape(tensor.shape) for tensor in tensors)
     return Feed("given", f"given, {shapes}", samples, lambda _: iter([(call, samples)]))
+
+
+def _is_usable(tensor: Tensor) -> bool:
+    """A mask may hold -Inf."""
+    return bool((tensor.isfinite() | (tensor == -math.inf)).all())

@@ -50,7 +50,7 @@ def fit(key: str, array: Array, spec: InputSpec) -> Fit | None:
     if array.dtype.kind == "c":
         return None
     if spec.shape is None:
-        return Fit(key, array)
+        return Fit(key, array) if array.ndim < 2 or len(array) else None
     sample = [size for size in spec.shape[1:] if size]
     if array.ndim == 1 and len(sample) == len(spec.shape) - 1 > 0 and array.size % math.prod(sample) == 0 < array.size:
         shaped = array.reshape(-1, *sample)  # a raw or text file has no shape

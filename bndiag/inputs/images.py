@@ -50,10 +50,9 @@ class Preprocessing:
         """The size and the channels default to the model's."""
         for key in options.keys() - _KEYS:
             raise BndiagError(f"--image: unknown setting {key!r}; {suggestion(key, _KEYS)}")
-        given = {
-            key: str(value).strip("[]()")
-            for key, value in ((_IMAGENET if "imagenet" in options else {}) | dict(options)).items()
-        }
+        has_preset = str(options.get("imagenet", False)).lower() != "false"
+        preset = _IMAGENET if has_preset else {}
+        given = {key: str(value).strip("[]()") for key, value in {**preset, **options}.items()}
         shape = spec.shape if spec.shape and len(spec.shape) == 4 else (None, 3, None, None)
         last = shape[3] in (1, 3) and shape[1] not in (1, 3)
         channels, sides = (shape[3], shape[1:3]) if last else (shape[1], shape[2:])

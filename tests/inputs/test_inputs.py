@@ -5,6 +5,8 @@ import pytest
 from torch import nn
 
 from bndiag import BndiagError
+from bndiag.graph.model import InputSpec
+from bndiag.inputs.images import Preprocessing
 from tests.graphs import Graph, chain, images
 from tests.nets import Wrapped, batch, randomized, small_net
 from tests.reading import scanned, skipped_text
@@ -136,3 +138,21 @@ def test_files_for_a_module_are_transposed_only_if_it_needs_that(tmp_path):
     assert "transposed" in scanned(small_net(), np.load(tmp_path / "x.npy")).run.assumptions[0]
     channel_last = Wrapped(lambda net, x: net.bn(net.conv(x.permute(0, 3, 1, 2))))
     assert scanned(channel_last, tmp_path / "x.npy").run.assumptions == ()
+
+
+def test_a_masks_minus_inf_does_not_excuse_a_nan_beside_it():
+    x = batch()
+    x[0, 0, 0, 0], x[0, 0, 0, 1] = -np.inf, np.nan
+    with pytest.raises(BndiagError, match="hold NaN or Inf"):
+        scanned(small_net(), x)
+
+
+def test_a_file_of_no_samples_is_refused_for_a_module(tmp_path):
+    np.save(tmp_path / "x.npy", batch().numpy()[:0])
+    with pytest.raises(BndiagError, match="no array has the shape"):
+        scanned(small_net(), tmp_path / "x.npy")
+
+
+@pytest.mark.parametrize(("value", "mean"), [("", 0.485), (True, 0.485), (False, 0), ("false", 0)])
+def test_the_imagenet_preset_can_be_turned_off(value, mean):
+    assert Preprocessing.of({"imagenet": value}, InputSpec("x", "float32", (1, 3, 8, 8))).mean[0] == mean
