@@ -1,5 +1,6 @@
 """Recomputing every layer: as it ran, and alone in both memory layouts."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -79,7 +80,7 @@ class LayerChecks:
     def add_drawn(self, layers: Sequence[Layer]) -> None:
         """For layers that did not run: inputs drawn from the normal distribution that their statistics give."""
         shapes = {layer.id: _DRAWN_SHAPES.get(layer.rank or 4, _DRAWN_SHAPES[4]) for layer in layers}
-        self._done, self._total = (0, sum(layer.channel_count * int(np.prod(shapes[layer.id])) for layer in layers))
+        self._done, self._total = 0, sum(layer.channel_count * math.prod(shapes[layer.id]) for layer in layers)
         for layer in layers:
             if not layer.channel_count or (layer.missing and layer.mode != "batch"):
                 self._failures["the recomputation", "its parameters are not in the file"].append(layer.id)

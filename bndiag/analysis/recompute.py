@@ -17,6 +17,7 @@ from bndiag.rules.evidence import Residuals
 from bndiag.runtimes import batch_norm
 
 SAMPLED_ELEMENTS = 32
+"""mpmath is slow, and a fault in the bulk result would touch most elements."""
 _AGREEMENT = 1e-11
 """How far, against the size of its terms, the bulk result may lie from mpmath's."""
 _EXPONENT_BITS = 0x7FF << 52
@@ -108,11 +109,10 @@ class ExactLayer:
         with np.errstate(all="ignore"):
             terms = np.maximum(peaks, np.abs(self._mean)) * np.abs(self._gain)
             terms = np.maximum(terms, np.abs(self._oracle.parameters.bias))
-            ulps = (
-                scaled_error * 2.0**stored.fraction_bits,
-                max_abs / np.where(terms < np.inf, stored.ulp(terms), np.inf),
-            )
-        return Reduction(Residuals(squared_error, squared_size, max_abs, *ulps), terms, x, exact, worst)
+            term_ulps = max_abs / np.where(terms < np.inf, stored.ulp(terms), np.inf)
+            error_ulps = scaled_error * 2.0**stored.fraction_bits
+        residuals = Residuals(squared_error, squared_size, max_abs, error_ulps, term_ulps)
+        return Reduction(residuals, terms, x, exact, worst)
 
     def spot_check(self, reduction: Reduction, random: np.random.Generator) -> bool:
         """Whether mpmath agrees with the bulk on the worst element and on a sample of others."""
@@ -120,9 +120,8 @@ class ExactLayer:
         batch = None
         if self._training:  # each channel's statistics cost as much as all its elements
             channels[:], batch = reduction.worst[1], self._x[:, reduction.worst[1]].flatten().double().cpu().numpy()
-        picked = np.array(
-            list({reduction.worst, *map(tuple, np.column_stack([samples, channels, positions]).tolist())})
-        ).T
+        sampled = map(tuple, np.column_stack([samples, channels, positions]).tolist())
+        picked = np.array(list({reduction.worst, *sampled})).T
         index = tuple(torch.from_numpy(picked).to(self._x.device))
         x, bulk = torch.stack([reduction.x[index].double(), reduction.exact[index]]).cpu().numpy()
         lines = {channel: self._oracle.line(channel, batch) for channel in set(picked[1].tolist())}

@@ -94,11 +94,10 @@ def expectation(
     with suppress(Unsupported):
         exact = exact_run(program, steps, actual, keep)
         for change in (rounded, partial(jittered, random=random)) if terms else ():
-            visit = _narrowing(program, actual, formats, (wide, asked), change)
+            visit = _narrowing(program, actual, formats, wide, asked, change)
             effects.append(batch_drift(terms, exact_run(program, steps, actual, keep, visit), exact))
-    allowed = DEFAULT_TOLERANCES["tf32" if asked is TF32 else wide.name] + _MARGIN * max(
-        filterfalse(math.isnan, effects)
-    )
+    effect = max(filterfalse(math.isnan, effects))
+    allowed = DEFAULT_TOLERANCES["tf32" if asked is TF32 else wide.name] + _MARGIN * effect
     return Expectation(narrow, min(float(f"{allowed:.1e}"), most), formats)
 
 
@@ -114,11 +113,11 @@ def _narrowing(
     program: Program,
     actual: Mapping[str, Value],
     formats: Mapping[str, FloatFormat],
-    wide_and_stored: tuple[FloatFormat, FloatFormat],
+    wide: FloatFormat,
+    stored: FloatFormat,
     change: Callable[[Value, FloatFormat], Value],
 ) -> Visitor:
     """Applies `change` to the weights and the results that are narrower than the wide format."""
-    wide, stored = wide_and_stored
 
     def visit(step: Step, values: Mapping[str, Value], results: dict[str, Value]) -> None:
         own = formats.get(step.name, wide)

@@ -12,6 +12,9 @@ from bndiag.graph.steps import Step
 from bndiag.records import Substitution
 from bndiag.runtimes.program import Program, Value, is_float
 
+_MOST_LEFT = 0.5
+"""A suspect is confirmed if it causes at least as much of the drift as all else together."""
+
 
 @dataclass(frozen=True)
 class Bench:
@@ -42,7 +45,7 @@ class Bench:
             channels=tuple(channels),
             drift_before=self.drift,
             drift_after=left,
-            confirmed=left <= self.drift / 2,
+            confirmed=left <= _MOST_LEFT * self.drift,
         )
 
     @torch.no_grad()

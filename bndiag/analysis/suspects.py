@@ -29,10 +29,11 @@ _AS_GOOD = 2
 """One part is named in place of several if it leaves at most this multiple of their drift."""
 _MOST, _CLEAR_LEAD = 0.5, 2
 """Multiplications are named as the cause if they have most of the drift, and this multiple of the layers' share."""
+_BATCH_NORMS, _CONVOLUTIONS, _PRODUCTS = "batch norms", "convolutions", "matrix products"
 _KIND_NAMES = {
-    "batch norm": "batch norms",
-    "convolution": "convolutions",
-    "matrix product": "matrix products",
+    "batch norm": _BATCH_NORMS,
+    "convolution": _CONVOLUTIONS,
+    "matrix product": _PRODUCTS,
     FLIPPED: "flipped indices or levels",
 }
 
@@ -105,7 +106,7 @@ def conclude(
     for part in parts.values():
         if part.share is not None:
             shares[_KIND_NAMES.get(survey.kinds[part.name], "other steps")] += part.share
-    sentences = [_cause(survey, suspects, substitutions, shares, survey.precision)]
+    sentences = [_cause(survey, suspects, substitutions, shares)]
     if not drift <= max(DEPLOYED_MARGIN * traced, _rounding_level(survey)) and math.isfinite(traced):
         sentences.append(f"Step by step the drift is only {traced:.1e}; the runtime's optimisations cause the rest.")
     found = replace(
@@ -121,11 +122,7 @@ def conclude(
 
 
 def _cause(
-    survey: Survey,
-    suspects: Sequence[str],
-    substitutions: Sequence[Substitution],
-    shares: Mapping[str, float],
-    precision: str,
+    survey: Survey, suspects: Sequence[str], substitutions: Sequence[Substitution], shares: Mapping[str, float]
 ) -> str:
     if survey.non_finite:
         return f"The first NaN or Inf came from {survey.non_finite.part} ({survey.non_finite.op})."
@@ -144,8 +141,8 @@ def _cause(
         return f"Larger errors in {largest} and {smallest} happen to cancel, so no cause is named."
     if suspects:
         return f"{' and '.join(suspects)} stood out, but computing that exactly did not halve the drift."
-    multiplying = [kind for kind, _ in ranked if kind in ("convolutions", "matrix products")]
-    if sum(shares[kind] for kind in multiplying) > max(_MOST, _CLEAR_LEAD * shares.get("batch norms", 0)):
-        rounding = "Rounding to TF32" if precision == "tf32" else "Rounding"
+    multiplying = [kind for kind, _ in ranked if kind in (_CONVOLUTIONS, _PRODUCTS)]
+    if sum(shares[kind] for kind in multiplying) > max(_MOST, _CLEAR_LEAD * shares.get(_BATCH_NORMS, 0)):
+        rounding = "Rounding to TF32" if survey.precision == "tf32" else "Rounding"
         return f"{rounding} in {kind_of_step(multiplying[0])} causes most of the drift, not batch norm."
     return f"No step rounds worse than usual. The largest share of the drift comes from {largest}."

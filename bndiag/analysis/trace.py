@@ -85,10 +85,7 @@ class Trace:
         """
         check_shapes(results, self.actual)
         jumps = [name for name in step.inputs if name in self._ends]
-        with torch.no_grad():
-            at_end = (
-                exact_results(self.program, step, {**self.actual, **self.program.inputs, **self._ends}) if jumps else {}
-            )
+        at_end = self._from_actual(step, self._ends) if jumps else {}
         for name, exact in results.items():
             if not isinstance(exact, Tensor):
                 continue
@@ -116,6 +113,10 @@ class Trace:
                 results[name] = self._probes.nudge(exact, nudge)
         self._next += 1
 
+    @torch.no_grad()
+    def _from_actual(self, step: Step, instead: Mapping[str, Value]) -> dict[str, Value]:
+        return exact_results(self.program, step, {**self.actual, **self.program.inputs, **instead})
+
     def _bridge(self, step: Step, name: str, values: Mapping[str, Value], exact: Tensor, own: Nudge | None) -> Tensor:
         """The same value, with a secant in place of the derivative that the runtime does not give."""
         operands = {each: values[each] for each in step.inputs if each in values and each not in self.program.inputs}
@@ -135,8 +136,7 @@ class Trace:
         if name in origins:
             self._ends[name] = end
         if at_end is None:
-            with torch.no_grad():
-                at_end = exact_results(self.program, step, {**self.actual, **self.program.inputs})[name]
+            at_end = self._from_actual(step, {})[name]
         if any(each not in origins for each in jumps):
             self.flipped.add(step.name)
         charged = next((origins[each] for each in (*jumps, name) if each in origins), step.name)
@@ -188,7 +188,6 @@ class Trace:
             results.update({name: probes.nudge(value, self._nudges.get(name)) for name, value in results.items()})
 
         with torch.enable_grad():
-            found = probes.contributions(
-                exact_run(self.program, self.steps, self.actual, directions, visit), directions
-            )
+            outputs = exact_run(self.program, self.steps, self.actual, directions, visit)
+            found = probes.contributions(outputs, directions)
         return found if guarded or math.isfinite(sum(found.values())) else self._contributions(directions, t, True)

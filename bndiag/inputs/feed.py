@@ -1,7 +1,7 @@
 """A model's inputs, in batches."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -52,7 +52,7 @@ class ConfiguredInputs:
     given: object
 
 
-def check_names(names: Any, specs: Sequence[InputSpec], option: str) -> None:
+def check_names(names: Iterable[str], specs: Sequence[InputSpec], option: str) -> None:
     for name in names:
         if name and name not in (spec.name for spec in specs):
             raise BndiagError(f"{option}: the model has no input {name!r}; it has {some(spec.name for spec in specs)}")

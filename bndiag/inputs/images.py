@@ -15,6 +15,9 @@ from bndiag.support.wording import spell_shape, suggestion
 _IMAGENET = {"mean": "0.485,0.456,0.406", "std": "0.229,0.224,0.225"}
 _KEYS = ("size", "divide", "mean", "std", "order", "imagenet")
 _MOST_PIXELS = 89_000_000
+"""Just under where Pillow warns of a decompression bomb."""
+_MOST_RESIZED_PIXELS = 2**26
+"""1.5 GiB as RGB in float64."""
 _SUFFIXES = (".png", ".jpg", ".jpeg")
 
 
@@ -58,9 +61,8 @@ class Preprocessing:
         channels, sides = (shape[3], shape[1:3]) if last else (shape[1], shape[2:])
         try:
             size = tuple(int(each) for each in given["size"].lower().split("x")) if "size" in given else None
-            mean, std = (
-                tuple(map(float, given.get(key, default).split(","))) for key, default in (("mean", "0"), ("std", "1"))
-            )
+            mean = tuple(map(float, given.get("mean", "0").split(",")))
+            std = tuple(map(float, given.get("std", "1").split(",")))
             divide = float(given.get("divide", 255 if "float" in spec.dtype else 1))
         except ValueError as error:
             raise BndiagError(
@@ -68,7 +70,7 @@ class Preprocessing:
             ) from None
         size = size or (None if None in sides else tuple(each or 0 for each in sides))
         order, channels = given.get("order", "rgb").lower(), 1 if channels == 1 else 3
-        sized = size is None or (len(size) == 2 and min(size) > 0 and size[0] * size[1] <= 2**26)
+        sized = size is None or (len(size) == 2 and min(size) > 0 and size[0] * size[1] <= _MOST_RESIZED_PIXELS)
         if not (sized and order in ("rgb", "bgr") and {len(mean), len(std)} <= {1, channels} and divide and all(std)):
             raise BndiagError(
                 f"--image needs size=HxW of at most 2^26 pixels, order=rgb or bgr, 1 or {channels} numbers for mean "

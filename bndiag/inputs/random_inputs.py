@@ -14,15 +14,17 @@ from bndiag.numerics.formats import Array, numpy_dtype
 from bndiag.options.settings import Settings
 from bndiag.support.wording import some, spell_shape
 
-MAX_MADE_UP_ELEMENTS = 2**28
+_MOST_ELEMENTS = 2**28
+"""2 GiB as it is drawn, in float64."""
 SIZE_GUESSES = (224, 48, 32, 28, 64, 256, 299, 128, 96, 16, 8)
 _VOLUME_GUESSES = (32, 16, 64)
+_BATCH_SAMPLES = 4
+"""Batch statistics of one sample can be a single value, whose variance is 0."""
 
 
 def random_feeds(model: Model, settings: Settings) -> list[Feed]:
     specs, feeds = _with_shapes(model.inputs, settings), {}
-    # Batch statistics of one sample can be a single value, whose variance is 0.
-    samples = 1 if all(layer.mode == "inference" for layer in model.layers) else 4
+    samples = 1 if all(layer.mode == "inference" for layer in model.layers) else _BATCH_SAMPLES
     for size in _VOLUME_GUESSES if any(len(spec.shape or ()) > 4 for spec in specs) else SIZE_GUESSES:
         shapes = {spec.name: guess_shape(spec, samples, size) for spec in specs}
         listed = some(f"{name} {spell_shape(shape)}" for name, shape in shapes.items())
@@ -51,9 +53,9 @@ def guess_shape(spec: InputSpec, samples: int, size: int) -> tuple[int, ...]:
     declared = (None, 3, None, None) if spec.shape is None else spec.shape
     defaults = [samples, 3 if len(declared) > 3 and declared[-1] not in (1, 3) else size, *[size] * len(declared)]
     shape = tuple(given or default for given, default in zip(declared, defaults, strict=False))
-    if math.prod(shape) > MAX_MADE_UP_ELEMENTS:
+    if math.prod(shape) > _MOST_ELEMENTS:
         raise BndiagError(
-            f"a random {spec.name} of {spell_shape(shape)} is over the limit of {MAX_MADE_UP_ELEMENTS:,} "
+            f"a random {spec.name} of {spell_shape(shape)} is over the limit of {_MOST_ELEMENTS:,} "
             "elements; pass a smaller --shape, or use --static"
         )
     return shape

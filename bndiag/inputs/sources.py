@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from bndiag.errors import BndiagError
 from bndiag.formats.dumps.dump import MANIFEST_NAME, array_name, dump_files, read_dump
@@ -31,7 +30,7 @@ class Source:
     note: str | None = None
 
 
-def array_source(name: str, tensor: Any) -> Source:
+def array_source(name: str, tensor: object) -> Source:
     return Source(name, "given", [("the input", partial(dict, array=to_array(tensor)))])
 
 
@@ -42,7 +41,7 @@ def input_sources(model: Model, inputs: object, image_options: Mapping[str, obje
     if isinstance(inputs, InputArrays):
         return [Source("", inputs.label, [(inputs.label, partial(dict, run)) for run in inputs.runs])]
     if isinstance(inputs, InputFiles):
-        items: list[tuple[str, Any]] = list(inputs.paths)
+        items: list[tuple[str, object]] = list(inputs.paths)
     elif isinstance(inputs, Mapping):
         items = list(inputs.items())
     else:
@@ -77,5 +76,9 @@ def _readers(path: Path, specs: Sequence[InputSpec]) -> list[Reader]:
         if file.is_dir() or sniff(file) == "json":  # these can hold several runs
             readers += [(str(file), partial(dict, run)) for run in read_dump(file).runs]
         else:
-            readers.append((str(file), lambda file=file: read_dump(file).runs[0]))  # type: ignore[misc]
+            readers.append((str(file), partial(_only_run, file)))
     return readers
+
+
+def _only_run(file: Path) -> Mapping[str, Array]:
+    return read_dump(file).runs[0]

@@ -8,6 +8,7 @@ from bndiag.numerics.formats import Array
 
 PARAMETER_NAMES = ("scale", "bias", "mean", "variance")
 CANCELLATION_LIMIT = 32
+"""Terms this many times their sum cost it five bits."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,9 @@ from bndiag.numerics.formats import CLAMPS
 _HIGHEST_FILL = -9e3
 """Masks are filled with -1e4 or less, to which a score may be added."""
 _LARGEST_SCORE = 1e3
+"""Beside larger values, -1e4 could be a result too."""
 _SAME_FILL = 0.01
+"""Rounding to bf16, or an added score, moves a fill by about this much."""
 
 
 def masked_entries(actual: Any, expected: Any) -> Any | None:

@@ -18,9 +18,10 @@ from bndiag.numerics.batch_norm import Parameters
 from bndiag.numerics.formats import Array
 
 BITS = 200
+"""Nearly twice the 106 bits of a result."""
 _NEAREST = libmp.round_nearest
 _FLOAT_BITS = 1000  # an integer of more does not convert to a float
-_TASK_ELEMENTS = 50_000
+_TASK_ELEMENTS = 50_000  # fewer are not worth sending to another process
 
 Number = Any  # libmp's tuple of sign, mantissa, exponent and bit count
 
@@ -38,7 +39,7 @@ class Line(NamedTuple):
 
 
 def _split(numbers: Sequence[Number]) -> tuple[Array, Array]:
-    high = [libmp.to_float(number, rnd=_NEAREST) for number in numbers]
+    high = list(map(nearest_float, numbers))
     low = [
         libmp.to_float(libmp.mpf_sub(number, libmp.from_float(head), 53)) if math.isfinite(head) else 0.0
         for number, head in zip(numbers, high, strict=True)
@@ -103,12 +104,12 @@ class Oracle:
 
     def line(self, channel: int, batch: Array | None = None) -> Line:
         """From the stored statistics, or from those of `batch`, which holds all the inputs of that channel."""
-        if batch is None and channel in self._lines:
-            return self._lines[channel]
         if batch is not None:
             return self._line(channel, *_moments(batch))
-        stored = (libmp.from_float(float(each[channel])) for each in (self.parameters.mean, self.parameters.variance))
-        return self._lines.setdefault(channel, self._line(channel, *stored))
+        if channel not in self._lines:
+            stored = (self.parameters.mean[channel], self.parameters.variance[channel])
+            self._lines[channel] = self._line(channel, *(libmp.from_float(float(each)) for each in stored))
+        return self._lines[channel]
 
     def _line(self, channel: int, mean: Number, variance: Number) -> Line:
         p = self.parameters

@@ -62,7 +62,7 @@ def configured_files(path: Path | None) -> Iterator[Path]:
         configuration = find_configuration(path)
     except BndiagError:
         return  # the job itself reports this, in every format
-    pending: list[Any] = [configuration.defaults, *(each for entry in configuration.models for each in entry)]
+    pending: list[object] = [configuration.defaults, *(each for entry in configuration.models for each in entry)]
     while pending:
         value = pending.pop()
         if isinstance(value, Path):
@@ -101,10 +101,10 @@ def _read(path: Path, required: bool) -> Configuration | None:
     return Configuration(path, defaults, tuple(models))
 
 
-def _checked(path: Path, table: Any, keys: Mapping[str, tuple[type, ...]]) -> dict[str, Any]:
+def _checked(path: Path, table: object, keys: Mapping[str, tuple[type, ...]]) -> dict[str, Any]:
     if not isinstance(table, dict):
         raise BndiagError(f"{path}: expected a table, not {table!r}")
-    found = {}
+    found: dict[str, Any] = {}
     for written, value in table.items():
         key = _ALIASES.get(written, written.replace("_", "-"))
         if key not in keys:
@@ -116,7 +116,7 @@ def _checked(path: Path, table: Any, keys: Mapping[str, tuple[type, ...]]) -> di
     return found
 
 
-def _resolved(path: Path, value: Any) -> Any:
+def _resolved(path: Path, value: object) -> object:
     if isinstance(value, list):
         return [_resolved(path, each) for each in value]
     if isinstance(value, dict):

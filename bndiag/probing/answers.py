@@ -6,9 +6,8 @@ import mpmath
 import numpy as np
 
 from bndiag.numerics.formats import Array
+from bndiag.numerics.oracle import BITS
 from bndiag.probing.cases import Case
-
-_BITS = 160
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,7 +20,7 @@ class Answer:
 
 def answers(case: Case) -> dict[str, Answer]:
     """y; with batch statistics, batch_mean, batch_variance (biased) and inverse_std; with a gradient, the grad_*."""
-    with mpmath.workprec(_BITS):
+    with mpmath.workprec(BITS):
         exact = np.frompyfunc(mpmath.mpf, 1, 1)
 
         def rows(array: Array) -> Array:

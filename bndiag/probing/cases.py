@@ -3,15 +3,14 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Literal
 
 import numpy as np
 
 from bndiag.numerics.formats import FP16, FP32, FP64, STORAGE_FORMATS, Array, FloatFormat, format_of
+from bndiag.records import Mode
 
 LAYOUTS = ("channels_first", "channels_last")
 RANKS = range(2, 8)
-Mode = Literal["inference", "training", "batch"]
 MODES: tuple[Mode, ...] = ("inference", "training", "batch")
 FLUSHING = "denormal-flushing"
 
@@ -89,8 +88,7 @@ def named() -> Iterator[Case]:
     yield replace(wide, x=wide.x * 1024)
     shifted = replace(_ordinary("large-mean", FP32, first, (4, 3, 4, 4), "batch"), gradient=None)
     yield replace(shifted, x=FP32.round(shifted.x + 1000))
-    many_modes: tuple[Mode, ...] = ("inference", "training")
-    for layout, mode in zip(LAYOUTS, many_modes, strict=True):
+    for layout, mode in zip(LAYOUTS, MODES, strict=False):
         many = _ordinary("many-elements", FP32, layout, (2, 67, 5, 7), mode)
         yield replace(many, scale=many.scale * np.resize([1, -1], many.scale.size), gradient=None)
 

@@ -11,13 +11,15 @@ from pathlib import Path
 
 from bndiag.errors import BndiagError, summarize
 from bndiag.options.settings import Settings
-from bndiag.probing.judging import blank, directions
+from bndiag.probing.judging import not_run
 from bndiag.probing.worker import Job
 from bndiag.records import Probe, Report
 from bndiag.version import __version__
 
 _MOST_CRASHES = 5
+"""Each costs a new process, which imports torch again."""
 _SECONDS = 600
+"""For all the cases of a job, with room for a kernel that is compiled for each."""
 _LEAST_COVERAGE = 1 / 16
 """One float type at ranks 2 to 5 gives nearly three times as much."""
 
@@ -85,19 +87,19 @@ def _run(job: Job) -> list[Probe]:
     cases, probes, crashes = job.cases(), list[Probe](), 0
     while job.first < len(cases):
         finished, problem = _child(job)
-        probes += [Probe(**each) for line in finished for each in line]
+        probes += [each for case in finished for each in case]
         if (stopped := job.first + len(finished)) == len(cases):
             break
         crashes += 1
         left = cases[stopped : None if crashes == _MOST_CRASHES else stopped + 1]
-        for index, case in enumerate(left):
-            outcome = {"note": "the kernel crashed too often"} if index else {"status": "fail", "note": problem}
-            probes += [replace(blank(case, job.label, job.device, each), **outcome) for each in directions(case)]  # type: ignore[arg-type]
+        probes += [replace(each, status="fail") for each in not_run(left[0], job.label, job.device, problem)]
+        for case in left[1:]:
+            probes += not_run(case, job.label, job.device, "the kernel crashed too often")
         job = replace(job, first=stopped + len(left))
     return probes
 
 
-def _child(job: Job) -> tuple[list[list[dict]], str]:
+def _child(job: Job) -> tuple[list[list[Probe]], str]:
     """The probes of each case that it finished, and how it ended."""
     paths = [str(Path(__file__).parents[2]), *filter(None, sys.path)]
     command = [sys.executable, "-P", "-m", "bndiag.probing.worker", json.dumps(asdict(job))]
@@ -118,4 +120,4 @@ def _child(job: Job) -> tuple[list[list[dict]], str]:
     lines = [json.loads(line) for line in output.splitlines()]
     if lines and isinstance(lines[-1], str):
         raise BndiagError(lines[-1])
-    return lines, problem
+    return [[Probe(**each) for each in line] for line in lines], problem

@@ -1,7 +1,6 @@
 """The probes as files, for a kernel in another language. docs/probe.md describes the folder."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +13,7 @@ from bndiag.numerics.formats import Array, numpy_dtype
 from bndiag.probing.answers import answers
 from bndiag.probing.cases import Case, all_cases
 from bndiag.probing.children import probe_report
-from bndiag.probing.judging import GRADIENTS, Results, blank, directions, judge
+from bndiag.probing.judging import GRADIENTS, Results, judge, not_run
 from bndiag.records import Probe, Report
 from bndiag.support.files import atomic_folder
 from bndiag.support.wording import decode
@@ -50,15 +49,11 @@ def export(path: Path) -> int:
     index = []
     with atomic_folder(path) as folder:
         for case in all_cases():
-            names = [
-                "x",
-                *PARAMETER_NAMES[: 2 if case.mode == "batch" else 4],
-                *["gradient"] * (case.gradient is not None),
-            ]
-            _write(case, folder / case.key, {name: getattr(case, name) for name in names})
-            _write(
-                case, folder / case.key / "expected", {k: each.value for k, each in answers(case).items()}, "float64"
-            )
+            parameters = ("scale", "bias") if case.mode == "batch" else PARAMETER_NAMES
+            inputs = {name: getattr(case, name) for name in ("x", *parameters, "gradient")}
+            _write(case, folder / case.key, {name: each for name, each in inputs.items() if each is not None})
+            expected = {name: each.value for name, each in answers(case).items()}
+            _write(case, folder / case.key / "expected", expected, "float64")
             (folder / case.key / "actual").mkdir()
             shape = (np.moveaxis(case.x, 1, -1) if _is_last(case, "x") else case.x).shape
             fields = {name: getattr(case, name) for name in ("name", "dtype", "layout", "mode", "epsilon", "momentum")}
@@ -95,6 +90,5 @@ def check(path: Path) -> Report:
         if "y" in arrays:
             probes += judge(case, Results("files", arrays), "files", "unknown")
         else:
-            absent = (blank(case, "files", "unknown", each) for each in directions(case))
-            probes += [replace(each, note="no actual/y.bin or actual/y.npy was written") for each in absent]
+            probes += not_run(case, "files", "unknown", "no actual/y.bin or actual/y.npy was written")
     return probe_report(probes, {"bndiag": __version__})

@@ -16,6 +16,10 @@ from bndiag.records import Probe
 GRADIENTS = ("grad_x", "grad_scale", "grad_bias")
 _ROUNDINGS = {"float64": 32, "float32": 16, "float16": 4, "bfloat16": 4}
 """The error allowed, in unit roundoffs of the largest term. Half-precision kernels sum in float32."""
+_SAME_CLAMP = 1e-2
+"""The epsilons that are fitted to the channels agree this closely if one clamp causes them all."""
+_ONE_PASS_ROUNDINGS = 4
+"""E[x^2] - E[x]^2 rounds terms as large as the squared mean a few times."""
 _SAVED = {"saved_mean": "batch_mean", "saved_inverse_std": "inverse_std"}
 
 
@@ -50,14 +54,18 @@ def blank(case: Case, backend: str, device: str, direction: str = "forward") -> 
     )
 
 
-def directions(case: Case) -> tuple[str, ...]:
+def _directions(case: Case) -> tuple[str, ...]:
     return ("forward",) if case.gradient is None else ("forward", "backward")
+
+
+def not_run(case: Case, backend: str, device: str, note: str) -> list[Probe]:
+    return [replace(blank(case, backend, device, each), note=note) for each in _directions(case)]
 
 
 def judge(case: Case, results: Results, backend: str, device: str, strict: bool = False) -> Iterator[Probe]:
     """With `strict`, refusing to run without running statistics is a failure: the interface offers it."""
     exact = answers(case) if results.arrays else {}
-    for direction in directions(case):
+    for direction in _directions(case):
         probe = replace(blank(case, backend, device, direction), kernel=results.kernel or None)
         if reason := results.refusal or (direction == "backward" and results.no_backward):
             refused = strict and case.name == "no-running-statistics"
@@ -81,11 +89,8 @@ def _error(actual: Array, exact: Answer) -> float:
     if actual.size != exact.value.size:
         return math.inf
     with np.errstate(all="ignore"):
-        return float(
-            np.nan_to_num(
-                np.abs(actual.reshape(exact.value.shape) - exact.value).max() / exact.size, nan=np.inf, posinf=np.inf
-            )
-        )
+        error = float(np.abs(actual.reshape(exact.value.shape) - exact.value).max() / exact.size)
+    return math.inf if math.isnan(error) else error
 
 
 def _numbers(probe: Probe, case: Case, pairs: Mapping[str, tuple[Array, Answer]]) -> Probe:
@@ -94,17 +99,16 @@ def _numbers(probe: Probe, case: Case, pairs: Mapping[str, tuple[Array, Answer]]
     probe = replace(probe, error=errors[name], limit=_limit(case))
     if errors[name] <= _limit(case):
         return replace(probe, status="pass")
-    actual, exact = pairs[name]
+    return replace(probe, status="fail", note=f"{name} {_what_is_wrong(*pairs[name])}")
+
+
+def _what_is_wrong(actual: Array, exact: Answer) -> str:
     if pattern := fill_pattern(actual):
-        return replace(
-            probe, status="fail", note=f"{name} holds {pattern[1]:.6g}, which is unwritten memory ({pattern[0]})"
-        )
+        return f"holds {pattern[1]:.6g}, which is unwritten memory ({pattern[0]})"
     if actual.size != exact.value.size:
-        return replace(probe, status="fail", note=f"{name} has {actual.size} values, not {exact.value.size}")
+        return f"has {actual.size} values, not {exact.value.size}"
     at = np.argmax(np.nan_to_num(np.abs(actual.ravel() - exact.value.ravel()), nan=np.inf))
-    return replace(
-        probe, status="fail", note=f"{name} is {actual.flat[at]:.6g} where it should be {exact.value.flat[at]:.6g}"
-    )
+    return f"is {actual.flat[at]:.6g} where it should be {exact.value.flat[at]:.6g}"
 
 
 def _forward(probe: Probe, case: Case, results: Results, exact: Mapping[str, Answer]) -> Probe:
@@ -113,22 +117,17 @@ def _forward(probe: Probe, case: Case, results: Results, exact: Mapping[str, Ans
     if case.mode != "inference":  # else nothing is saved, and the buffers may hold anything
         pairs |= {name: (arrays[name], exact[key]) for name, key in _SAVED.items() if name in arrays}
     probe = _numbers(probe, case, pairs)
-    kept = {"x": case.x} | (
-        {"running_mean": case.mean, "running_variance": case.variance} if case.mode == "inference" else {}
-    )
-    if changed := [
-        name
-        for name, before in kept.items()
-        if name in arrays and not np.array_equal(arrays[name].ravel(), before.ravel())
-    ]:
+    kept = {"x": case.x}
+    if case.mode == "inference":
+        kept |= {"running_mean": case.mean, "running_variance": case.variance}
+    given = (name for name in kept if name in arrays)
+    if changed := [name for name in given if not np.array_equal(arrays[name].ravel(), kept[name].ravel())]:
         return replace(probe, status="fail", note=f"it overwrote {' and '.join(changed)}")
     if probe.status == "fail":
         return _known_fault(probe, case, y, exact)
     if case.mode == "training" and {"running_mean", "running_variance"} <= arrays.keys():
-        convention = _convention(case, arrays, exact)
-        wrong = "the running statistics follow no known rule of updating"
-        if convention is None:
-            return replace(probe, status="fail", note=wrong)
+        if (convention := _convention(case, arrays, exact)) is None:
+            return replace(probe, status="fail", note="the running statistics follow no known rule of updating")
         return replace(probe, note=convention if case.name == "training-float64" else None)
     lost = float(np.abs(y.ravel() - exact["y"].value.ravel()).max())
     if case.name in ("tiny-variance", "large-mean") and lost > _limit(case) * np.abs(exact["y"].value).max():
@@ -162,24 +161,23 @@ def _known_fault(probe: Probe, case: Case, y: Array, exact: Mapping[str, Answer]
         flushed = answers(replace(case, variance=0 * case.variance))["y"]
         if not np.isfinite(y).any() or _error(y, flushed) <= _limit(case):
             return replace(probe, status="pass", weakness=True, note="subnormal variances are flushed to zero")
-    if case.name in ("subnormal-variance", FLUSHING, "epsilon-clamp"):
-        with np.errstate(all="ignore"):
-            gains = (
-                np.array([np.polyfit(case.x[:, c].ravel(), y[:, c].ravel(), 1)[0] for c in range(len(case.scale))])
-                if np.isfinite(y).all()
-                else np.zeros(len(case.scale))
-            )
-            epsilons = (case.scale / gains) ** 2
-        if (
-            np.isfinite(epsilons).all()
-            and epsilons.min() > case.epsilon
-            and np.allclose(epsilons, epsilons[0], 1e-2, 0)
-        ):
-            return replace(probe, note=f"epsilon {case.epsilon:.0e} is clamped to {epsilons[0]:.4g}")
+    if case.name in ("subnormal-variance", FLUSHING, "epsilon-clamp") and (clamp := _clamp(case, y)):
+        return replace(probe, note=f"epsilon {case.epsilon:.0e} is clamped to {clamp:.4g}")
     if case.name == "large-mean":
         lost = float(np.abs(y - exact["y"].value).max() / np.abs(exact["y"].value).max())
         one_pass = case.format.unit_roundoff * (exact["batch_mean"].value ** 2 / exact["batch_variance"].value).max()
-        if lost <= 4 * one_pass:
+        if lost <= _ONE_PASS_ROUNDINGS * one_pass:
             note = f"the variance loses digits to the mean, as E[x^2] - E[x]^2 does: the output is off by {lost:.1e}"
             return replace(probe, status="pass", weakness=True, note=note)
     return probe
+
+
+def _clamp(case: Case, y: Array) -> float | None:
+    """The larger epsilon that accounts for every channel's gain, if there is one. The variances are all but 0."""
+    if not np.isfinite(y).all():
+        return None
+    with np.errstate(all="ignore"):
+        gains = [np.polyfit(case.x[:, c].ravel(), y[:, c].ravel(), 1)[0] for c in range(len(case.scale))]
+        epsilons = (case.scale / gains) ** 2
+    alike = np.isfinite(epsilons).all() and np.allclose(epsilons, epsilons[0], _SAME_CLAMP, 0)
+    return float(epsilons[0]) if alike and epsilons.min() > case.epsilon else None

@@ -74,12 +74,8 @@ class TorchKernel:
             torch.set_flush_denormal(False)
             if fault := _wrong_kind(y, x):
                 return Results(kernel, fault=fault)
-            arrays = {
-                "y": _array(y),
-                "x": _array(x),
-                "running_mean": _array(mean),
-                "running_variance": _array(variance),
-            }
+            tensors = {"y": y, "x": x, "running_mean": mean, "running_variance": variance}
+            arrays = {name: _array(each) for name, each in tensors.items()}
         except Exception as error:
             reason = self._reason(error)
             return Results(kernel, refusal=reason) if self._is_declared(error, case) else Results(kernel, fault=reason)

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from bndiag.probing.torch_kernel import TorchKernel
 
 TF32_DEFAULT = "tf32-default"
+_FP32_LIMIT, _TF32_LIMIT = 16 * FP32.unit_roundoff, 4 * TF32.unit_roundoff
+"""For a convolution: a float32 kernel may round its sums, and TF32 cuts each input once."""
 
 
 @dataclass(frozen=True)
@@ -86,10 +88,10 @@ def _tf32_default(kernel: "TorchKernel | OrtKernel", probe: Probe) -> Probe:
         error = float(np.abs(kernel.convolve(x, weight) / exact - 1).max())
     except (CannotRun, RuntimeError) as reason:
         return replace(probe, status="unsupported", note=summarize(reason, 160))
-    probe = replace(probe, error=error, limit=4 * TF32.unit_roundoff)
-    if error <= 16 * FP32.unit_roundoff:
+    probe = replace(probe, error=error, limit=_TF32_LIMIT)
+    if error <= _FP32_LIMIT:
         return replace(probe, status="pass")
-    if error <= 4 * TF32.unit_roundoff:
+    if error <= _TF32_LIMIT:
         return replace(probe, status="pass", weakness=True, note=f"convolutions use TF32 by default: error {error:.1e}")
     return replace(probe, status="fail", note=f"a convolution is off by {error:.1e}")
 

@@ -29,6 +29,10 @@ from bndiag.reports.phrases import percent
 from bndiag.support.wording import count
 
 _MOST_LABELS, _MOST_BARS, _MOST_LINES = 4, 10, 6
+_LEAST_BAR = 0.005
+"""A smaller share would be labelled 0%."""
+_CROWDED_LAYERS, _CROWDED_POINTS = 100, 30
+"""From so many on, markers would overlap."""
 Point = tuple[str, float | None, float | None]
 """A step's name, its own error and its accumulated one."""
 
@@ -46,7 +50,7 @@ def of_model(model: ModelReport) -> Iterator[Chart]:
     steps = [each for each in model.trace if each.share is not None and math.isfinite(each.share)]
     if steps := sorted(steps, key=lambda each: -abs(each.share or 0)):
         caption = "The signed part of the output's error that starts at each step."
-        shown = [each for each in steps[:_MOST_BARS] if abs(each.share or 0) >= 0.005]
+        shown = [each for each in steps[:_MOST_BARS] if abs(each.share or 0) >= _LEAST_BAR]
         draw = partial(_draw_shares, shown, steps[len(shown) :], {each.id for each in layers}, _suspects(model))
         yield chart("Shares of the drift", caption, draw, 1.1 + 0.24 * len(shown))
     if model.layers:
@@ -64,9 +68,8 @@ def _suspects(model: ModelReport) -> list[str]:
         for severity in ("error", "warning")
     )
     tried = model.drift.substitutions if model.drift else ()
-    return list(
-        dict.fromkeys([*errors, *(name for each in tried if each.confirmed for name in each.layers), *warnings])
-    )
+    confirmed = [name for each in tried if each.confirmed for name in each.layers]
+    return list(dict.fromkeys([*errors, *confirmed, *warnings]))
 
 
 def _places(names: Sequence[str], layers: Sequence[LayerResult]) -> dict[str, float]:
@@ -102,8 +105,8 @@ def _errors(
     names, ids = [name for name, _, _ in points], [each.id for each in layers]
     whole = [each.name for each in model.trace]
     places = _places(whole if set(whole) >= set(names) else names, layers)
-    xs, is_layer, size = np.array([places[name] for name in names]), np.isin(names, ids), 18 if len(ids) < 100 else 6
-    order = np.argsort(xs, kind="stable")
+    xs, is_layer = np.array([places[name] for name in names]), np.isin(names, ids)
+    order, size = np.argsort(xs, kind="stable"), 18 if len(ids) < _CROWDED_LAYERS else 6
 
     def draw(axes: Axes) -> None:
         tolerance = model.run.tolerance if model.run and model.drift and model.run.tolerance else math.nan
@@ -111,7 +114,7 @@ def _errors(
         error_axis(axes, values if np.isfinite(values).any() else np.ones(1), "relative error")
         layer_axis(axes, places, ids)
         if shown := [at for at in order if np.isfinite(accumulated[at])]:
-            style = ".-" if len(shown) < 30 else "-"
+            style = ".-" if len(shown) < _CROWDED_POINTS else "-"
             axes.plot(xs[shown], accumulated[shown], style, color=BLUE, linewidth=size / 12, label="total error")
         for mask, colour, name, area in ((~is_layer, GREY, "other step", size / 2), (is_layer, ORANGE, "BN", size)):
             if np.isfinite(local[mask]).any():
@@ -189,14 +192,8 @@ def _draw_trend(trend: Trend, variances: bool, axes: Axes) -> None:
         (line,) = axes.plot(trend.steps, heights, marker=".", zorder=3, label=name)
         if (at := layer.first_non_finite) is not None:
             axes.axvline(trend.steps[at], color=line.get_color(), linestyle=":")
-            axes.text(
-                trend.steps[at],
-                0.93,
-                "NaN or Inf\N{NO-BREAK SPACE}",
-                transform=axes.get_xaxis_transform(),
-                ha="right",
-                va="top",
-            )
+            note, transform = "NaN or Inf\N{NO-BREAK SPACE}", axes.get_xaxis_transform()
+            axes.text(trend.steps[at], 0.93, note, transform=transform, ha="right", va="top")
     axes.set_xlabel(trend.ordered_by)
     for axis in (axes.xaxis,) if variances else (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))

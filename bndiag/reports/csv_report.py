@@ -2,9 +2,8 @@
 
 import csv
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import astuple, fields
-from typing import Any
 
 from bndiag.records import ModelReport, Probe, Report, Trend
 from bndiag.reports.phrases import verdict
@@ -18,14 +17,14 @@ _LAYER_COLUMNS = (
 COLUMNS = ("model", "status", "record", "drift", *_FINDING_COLUMNS, "channels", *_LAYER_COLUMNS)
 
 
-def _cell(value: Any) -> Any:
+def _cell(value: object) -> object:
     """A spreadsheet would run text that starts like a formula."""
     if not isinstance(value, str):
         return value
     return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value)
 
 
-def _rows(model: ModelReport) -> Iterator[dict[str, Any]]:
+def _rows(model: ModelReport) -> Iterator[Mapping[str, object]]:
     yield {"record": "model", "message": verdict(model), "drift": model.drift.relative_error if model.drift else None}
     for finding in model.findings:
         values = {name: getattr(finding, name) for name in _FINDING_COLUMNS}
@@ -35,29 +34,30 @@ def _rows(model: ModelReport) -> Iterator[dict[str, Any]]:
     yield from ({"record": "skipped", "message": f"{each.what}: {each.reason}"} for each in model.skipped)
 
 
-def _trend_rows(trend: Trend) -> Iterator[list[Any]]:
+def _trend_rows(trend: Trend) -> Iterator[list[object]]:
     yield ["checkpoint", "step", "layer", "min_variance", "dead_channels", "first_collapse", "first_non_finite"]
     for index, (path, step) in enumerate(zip(trend.paths, trend.steps, strict=True)):
         for each in trend.layers:
             firsts = [int(each.first_collapse == index), int(each.first_non_finite == index)]
-            yield [_cell(path), step, _cell(each.id), each.min_variance[index], each.dead_channels[index], *firsts]
+            yield [path, step, each.id, each.min_variance[index], each.dead_channels[index], *firsts]
 
 
 def to_csv(report: Report) -> str:
     """Probes have a table of their own, and so has a trend, with a row for each checkpoint and layer."""
     text = io.StringIO()
-    if report.probes:
-        rows = [[each.name for each in fields(Probe)], *(map(_cell, astuple(each)) for each in report.probes)]
-        csv.writer(text, lineterminator="\n").writerows(rows)
-        return text.getvalue()
-    if report.trend:
-        csv.writer(text, lineterminator="\n").writerows(_trend_rows(report.trend))
-        return text.getvalue()
-    writer = csv.DictWriter(text, COLUMNS, lineterminator="\n")
-    writer.writeheader()
-    for model in report.models:
-        for row in _rows(model):
-            writer.writerow(
-                {key: _cell(value) for key, value in {"model": model.path, "status": model.status, **row}.items()}
-            )
+    csv.writer(text, lineterminator="\n").writerows(map(_cell, row) for row in _table(report))
     return text.getvalue()
+
+
+def _table(report: Report) -> Iterator[Sequence[object]]:
+    if report.probes:
+        yield [each.name for each in fields(Probe)]
+        yield from map(astuple, report.probes)
+    elif report.trend:
+        yield from _trend_rows(report.trend)
+    else:
+        yield COLUMNS
+        for model in report.models:
+            for row in _rows(model):
+                cells = {"model": model.path, "status": model.status, **row}
+                yield [cells.get(column) for column in COLUMNS]

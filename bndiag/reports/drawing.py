@@ -41,12 +41,10 @@ def chart(title: str, caption: str, draw: Callable[[Axes], None], height: float 
         draw(axes := figure.add_subplot())
         if axes.get_legend_handles_labels()[0]:
             figure.legend(loc="outside upper left", ncols=5)
-        figure.savefig(
-            content := io.StringIO(), format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
-        )
-    return Chart(
-        title, caption, Markup(content.getvalue()[content.getvalue().index("<svg") :])
-    )  # matplotlib escapes text
+        content, no_metadata = io.StringIO(), dict.fromkeys(("Date", "Creator", "Format", "Type"))
+        figure.savefig(content, format="svg", metadata=no_metadata)
+    svg = content.getvalue()
+    return Chart(title, caption, Markup(svg[svg.index("<svg") :]))  # matplotlib escapes text
 
 
 def label(name: str, width: int = 44) -> str:
@@ -64,9 +62,8 @@ def layer_axis(axes: Axes, places: Mapping[str, float], layers: Sequence[str]) -
     axes.set_xlabel("BN layers in running order (# in the table)" if layers else "steps in running order")
     axes.set_xlim(min(0.5, *places.values()) - 0.1, max(len(layers) + 0.5, *places.values()) + 0.1)
     if 0 < len(layers) <= _MOST_NAMES:
-        axes.set_xticks(
-            range(1, len(layers) + 1), [label(each, 130 // len(layers) if len(layers) > 3 else 40) for each in layers]
-        )
+        width = 130 // len(layers) if len(layers) > 3 else 40
+        axes.set_xticks(range(1, len(layers) + 1), [label(each, width) for each in layers])
     else:
         axes.xaxis.set_major_locator(MaxNLocator(12, integer=True, steps=[1, 2, 5, 10]))
 

@@ -1,7 +1,6 @@
 """The report as one HTML file that needs no other, and no network."""
 
 from pathlib import Path
-from typing import Any
 
 from bndiag.records import Report
 from bndiag.reports import phrases
@@ -15,7 +14,7 @@ def to_html(report: Report) -> str:
 
     from bndiag.reports import charts
 
-    def as_text(value: Any) -> Any:
+    def as_text(value: object) -> object:
         return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
     environment = jinja2.Environment(

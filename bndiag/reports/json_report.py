@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import math
-from typing import Any
 
 from bndiag.records import Report
 
@@ -13,7 +12,7 @@ def to_json(report: Report) -> str:
     return json.dumps(_plain(report), indent=2, allow_nan=False) + "\n"
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     if dataclasses.is_dataclass(value):
         return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
     if isinstance(value, dict):

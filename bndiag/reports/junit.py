@@ -7,17 +7,14 @@ from bndiag.reports.phrases import title, verdict
 from bndiag.reports.text import finding_lines, model_text
 from bndiag.support.wording import printable
 
+_COUNTED_TAGS = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
+
 
 def to_junit(report: Report) -> str:
     root = Element("testsuites", name=f"bndiag {report.command}")
     root.extend(_suite(each) for each in report.models)
     for element in (root, *root):
-        for attribute, tag in (
-            ("tests", "testcase"),
-            ("failures", "failure"),
-            ("errors", "error"),
-            ("skipped", "skipped"),
-        ):
+        for attribute, tag in _COUNTED_TAGS.items():
             element.set(attribute, str(len(element.findall(f".//{tag}"))))
     indent(root)
     return '<?xml version="1.0" encoding="UTF-8"?>\n' + tostring(root, "us-ascii").decode() + "\n"

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from bndiag.records import ModelReport, Report
+from bndiag.records import Finding, ModelReport, Report
 from bndiag.reports.phrases import context, figure, has_culprit, is_large, percent, tally, verdict
 from bndiag.support.wording import printable
 
@@ -21,22 +21,16 @@ def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
     return ["| " + " | ".join(headers) + " |", "|" + "---|" * len(headers), *lines, ""] if lines else []
 
 
+def _finding_row(finding: Finding) -> tuple[str, ...]:
+    severity = f"ignored {finding.severity}" if finding.suppressed else finding.severity
+    place = finding.module_path or finding.layer or "-"
+    return severity, finding.rule, place, finding.message, finding.suppressed or finding.remedy
+
+
 def _section(model: ModelReport) -> list[str]:
     shown = [each for each in model.findings if each.severity != "note"]
     lines = [f"### {_text(model.path)}", "", f"**{_text(verdict(model))}**", ""]
-    lines += _table(
-        ("Severity", "Rule", "Layer", "Finding", "Remedy"),
-        (
-            (
-                f"ignored {f.severity}" if f.suppressed else f.severity,
-                f.rule,
-                f.module_path or f.layer or "-",
-                f.message,
-                f.suppressed or f.remedy,
-            )
-            for f in shown[:_MOST_FINDINGS]
-        ),
-    )
+    lines += _table(("Severity", "Rule", "Layer", "Finding", "Remedy"), map(_finding_row, shown[:_MOST_FINDINGS]))
     if len(shown) > _MOST_FINDINGS:
         lines += [f"{len(shown) - _MOST_FINDINGS} more findings are in the JSON report.", ""]
     lines += _table(

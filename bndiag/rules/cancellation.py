@@ -23,6 +23,8 @@ from bndiag.rules.wording import indices, mismatch, of_channels, other_side
 from bndiag.support.wording import count
 
 NAME = "cancellation"
+_CLEAR_GAP = 16
+"""Two kernels that compute in the same order do not differ by four bits."""
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
@@ -63,7 +65,7 @@ def _confirmed(evidence: Evidence, layer: str, mask: Array) -> bool:
 def _spared_by_layout(recomputed: Recomputed) -> str:
     """Says so where one memory layout's kernel cancels and the other's does not, as with cuDNN."""
     errors = sorted((each.max_abs_error.max(), layout) for layout, (_, each) in recomputed.layouts.items())
-    if len(errors) < 2 or not errors[1][0] > 16 * errors[0][0]:
+    if len(errors) < 2 or not errors[1][0] > _CLEAR_GAP * errors[0][0]:
         return ""
     return "; the error is " + " but ".join(f"{error:.1e} in {layout}" for error, layout in errors)
 

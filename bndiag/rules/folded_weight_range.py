@@ -19,7 +19,14 @@ from bndiag.rules.evidence import Evidence
 from bndiag.rules.wording import indices, of_channels
 
 NAME = "folded-weight-range"
-_TOO_WIDE, _OUTLIER, _WIDENING = 64, 16, 4
+_TOO_WIDE = 64
+"""At this multiple of the typical filter, that one keeps two of int8's 127 levels."""
+_OUTLIER = 16
+"""A channel is named if it alone would cost the typical filter four bits."""
+_WIDENING = 4
+"""A range that the fold widens less was the convolution's own."""
+_SWITCHED_OFF = 0.01
+"""Of the largest scale. A filter that training has switched off has nothing to lose."""
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
@@ -28,9 +35,8 @@ def check(evidence: Evidence) -> Iterator[Finding]:
             continue
         with np.errstate(all="ignore"):
             before, folded = layer.producer.peaks, layer.producer.peaks * np.abs(parameters.gain)
-        # A filter that training has switched off has nothing to lose.
         scales = np.abs(parameters.scale)
-        used = ~parameters.dead & (folded > 0) & (scales > 0.01 * scales.max())
+        used = ~parameters.dead & (folded > 0) & (scales > _SWITCHED_OFF * scales.max())
         if not np.isfinite(folded).all() or not used.any():
             continue
         typical = np.median(folded[used])

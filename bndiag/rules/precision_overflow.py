@@ -24,6 +24,8 @@ from bndiag.rules.wording import if_used, indices, largest, of_channels
 from bndiag.support.wording import count
 
 NAME = "precision-overflow"
+_MASK_FILL = FP32.largest / 2
+"""Attention masks are filled with the most negative float, which does no harm as -Inf."""
 _RESCALE = "divide variance + epsilon by k and scale by sqrt(k) before converting, or keep this layer in fp32"
 _KEEP_WIDE = "keep this step and those that read it in fp32, or use bf16"
 
@@ -93,8 +95,7 @@ def _activations(evidence: Evidence) -> Iterator[Finding]:
             f"{precision.largest:.5g}: the largest is {found.exact_peak:.1e}",
             remedy=_KEEP_WIDE,
         )
-    # Attention masks are filled with the most negative float, which does no harm as -Inf.
-    elif beyond := [part for part, peak in measured.peaks.items() if FP16.largest < peak < FP32.largest / 2]:
+    elif beyond := [part for part, peak in measured.peaks.items() if FP16.largest < peak < _MASK_FILL]:
         later = f"; so would {count(len(beyond) - 1, 'later step')}" if len(beyond) > 1 else ""
         yield Finding(
             rule=NAME,

@@ -17,6 +17,7 @@ representative data.
 
 import math
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,29 +29,46 @@ from bndiag.rules.untrained_statistics import is_untrained
 from bndiag.support.wording import count
 
 NAME = "stale-statistics"
+_FEW_SAMPLES, _MANY_SAMPLES = 2, 32
 _FEW_SAMPLES_LIMIT, _MANY_SAMPLES_LIMIT = 8, 2.5
+"""In stored deviations. A few samples can all be unusual, so they are allowed more."""
 _NAMING_SAMPLES = _FEWEST_VALUES = 16
+"""Fewer samples say too little of a spread, and fewer values in a channel too little of its mean."""
 _NARROWEST, _STEEPEST = 1 / 3, 1.5
+"""The limits on the spread and on the slope, both of which should be about 1."""
+_LEAST_SQUARED_MEAN = 1e-6
+"""In stored variances. A slope against smaller means would be noise."""
+_FEWEST_LAYERS = 3
+"""The median of fewer slopes can be set by one odd layer."""
 _RECALIBRATE = "re-estimate the running statistics on representative data"
+_CHECK_INPUTS = f"check the inputs' scale and preprocessing; if they are right, {_RECALIBRATE}"
+
+
+class _Live(NamedTuple):
+    """The stored and the seen statistics of the channels that are not dead. Both variances include epsilon."""
+
+    mean: Array
+    variance: Array
+    seen_mean: Array
+    seen_variance: Array
 
 
 def distance_limit(samples: int) -> float:
-    """Geometric from 8 at two samples to 2.5 at 32."""
-    progress = min(max(math.log2(samples / 2) / 4, 0), 1)
+    """Geometric between the limits for few and for many samples."""
+    progress = min(max(math.log2(samples / _FEW_SAMPLES) / math.log2(_MANY_SAMPLES / _FEW_SAMPLES), 0), 1)
     return _FEW_SAMPLES_LIMIT * (_MANY_SAMPLES_LIMIT / _FEW_SAMPLES_LIMIT) ** progress
 
 
-def _live(layer: Layer, seen: Moments) -> tuple[Array, Array, Array, Array] | None:
-    """The stored mean and variance, then the seen ones. Both variances include epsilon."""
+def _live(layer: Layer, seen: Moments) -> _Live | None:
     stored = layer.parameters
     columns = np.stack([stored.mean, stored.variance + layer.epsilon, seen.mean, seen.variance + layer.epsilon])
-    live = ~stored.dead & np.isfinite(columns).all(0) & (columns[1] > 0)
+    _, variance, _, seen_variance = columns
+    live = ~stored.dead & np.isfinite(columns).all(0) & (variance > 0)
     # Rescaling for fp16 divides a variance by a power of four on purpose, and leaves it just under a converter's limit.
-    rescaled = live & np.logical_or.reduce(
-        [(limit / 4 < stored.variance) & (stored.variance <= limit) for limit in CLAMPS]
-    )
-    columns[1, rescaled] *= 4 ** np.round(np.log2(columns[3, rescaled] / columns[1, rescaled]) / 2).clip(min=0)
-    return tuple(columns[:, live]) if live.any() else None  # type: ignore[return-value]
+    just_under = [(limit / 4 < stored.variance) & (stored.variance <= limit) for limit in CLAMPS]
+    rescaled = live & np.any(just_under, axis=0)
+    variance[rescaled] *= 4 ** np.round(np.log2(seen_variance[rescaled] / variance[rescaled]) / 2).clip(min=0)
+    return _Live(*columns[:, live]) if live.any() else None
 
 
 def distance(layer: Layer, seen: Moments) -> float:
@@ -62,7 +80,7 @@ def distance(layer: Layer, seen: Moments) -> float:
 
 def spread(layer: Layer, seen: Moments) -> float:
     live = _live(layer, seen)
-    return 1.0 if live is None else float(np.median(np.sqrt(live[3] / live[1])))
+    return 1.0 if live is None else float(np.median(np.sqrt(live.seen_variance / live.variance)))
 
 
 def slope(layer: Layer, seen: Moments) -> float | None:
@@ -71,7 +89,7 @@ def slope(layer: Layer, seen: Moments) -> float | None:
         return None
     mean, variance, seen_mean, _ = live
     size = np.sum(mean**2 / variance)
-    return float(np.sum(seen_mean * mean / variance) / size) if size > 1e-6 * mean.size else None
+    return float(np.sum(seen_mean * mean / variance) / size) if size > _LEAST_SQUARED_MEAN * mean.size else None
 
 
 def is_stale(layer: Layer, seen: Moments, samples: int) -> bool:
@@ -112,20 +130,18 @@ def _first_stale(evidence: Evidence, ran: list[Layer], samples: int) -> Finding 
         severity="warning",
         layer=first,
         message=f"on {count(samples, 'sample')}, in the median channel, {reason}{later}",
-        remedy=f"check the inputs' scale and preprocessing; if they are right, {_RECALIBRATE}"
-        if at_input
-        else _RECALIBRATE,
+        remedy=_CHECK_INPUTS if at_input else _RECALIBRATE,
     )
 
 
 def _unconverged(ran: list[Layer], seen: Mapping[str, Moments]) -> Finding | None:
     slopes = [each for layer in ran if layer.id in seen and (each := slope(layer, seen[layer.id])) is not None]
-    if len(slopes) < 3 or (typical := float(np.median(slopes))) <= _STEEPEST:
+    if len(slopes) < _FEWEST_LAYERS or (typical := float(np.median(slopes))) <= _STEEPEST:
         return None
     return Finding(
         rule=NAME,
         severity="warning",
         message=f"in the median of {len(slopes)} layers, the means seen are {typical:.3g} times the stored "
         f"ones (limit {_STEEPEST}), as when the running averages have not converged or the inputs are too large",
-        remedy=f"check the inputs' scale and preprocessing; if they are right, {_RECALIBRATE}",
+        remedy=_CHECK_INPUTS,
     )

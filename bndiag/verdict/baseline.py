@@ -17,6 +17,8 @@ from bndiag.verdict.snapshot import Snapshot
 
 _GROWTH = 3
 """Another machine's rounding does not make a drift this many times larger."""
+_SAME_DRIFT = 2
+"""A drift within this factor of the recorded one leaves it, or every machine would rewrite the file."""
 _SAME_FIT = 0.05
 """A fitted epsilon varies by less than this between machines."""
 
@@ -47,9 +49,10 @@ class Baseline:
     def record(self, report: ModelReport, static: bool, snapshot: Snapshot | None) -> None:
         key, entry = self._key(report, static), replace(_entry_of(report), snapshot=snapshot)
         before = self.entries[key].drift if key in self.entries else None
-        same_side = before and entry.drift and (before > entry.tolerance) == (entry.drift > entry.tolerance)
-        if before and entry.drift and same_side and 1 / 2 <= entry.drift / before <= 2:
-            entry = replace(entry, drift=before)  # or every machine would rewrite the file
+        if before and entry.drift:
+            same_side = (before > entry.tolerance) == (entry.drift > entry.tolerance)
+            if same_side and 1 / _SAME_DRIFT <= entry.drift / before <= _SAME_DRIFT:
+                entry = replace(entry, drift=before)
         self.entries[key] = entry
 
     def apply(
@@ -80,22 +83,14 @@ class Baseline:
         if key in self.entries and entry.drift is not None and (report.drift or not report.comparisons):
             grown = _drift_change(entry.drift, now.drift, key[1])
             changes += grown
-            was_over = not entry.drift < entry.tolerance or any(
-                each.rule == "output-mismatch" for each in entry.findings
-            )
+            mismatched = any(each.rule == "output-mismatch" for each in entry.findings)
+            was_over = mismatched or not entry.drift < entry.tolerance
             tightened = settings.tolerance is not None and now.tolerance < entry.tolerance
             policy = replace(policy, drift_accepted=was_over and not (grown or tightened))
         elif movement and not settings.precision and not any(each[:2] == key[:2] for each in self.entries):
             changes += _precision_change(entry, now, key[1])
-        findings = (
-            replace(each, suppressed="in the baseline")
-            if any(_covers(known, each) for known in entry.findings)
-            else each
-            for each in report.findings
-        )
-        ordered = sorted(
-            (*findings, *changes), key=lambda each: (bool(each.suppressed), SEVERITIES.index(each.severity))
-        )
+        ordered = [*(_suppressed_if_known(each, entry) for each in report.findings), *changes]
+        ordered.sort(key=lambda each: (bool(each.suppressed), SEVERITIES.index(each.severity)))
         return replace(report, findings=tuple(ordered), skipped=skipped), policy
 
 
@@ -110,6 +105,11 @@ def _entry_of(report: ModelReport) -> Entry:
         {each.id: None if each.epsilon_source == "assumed" else float(f"{each.epsilon:.6g}") for each in layers},
         tuple(sorted(known, key=str)),
     )
+
+
+def _suppressed_if_known(finding: Finding, entry: Entry) -> Finding:
+    is_known = any(_covers(known, finding) for known in entry.findings)
+    return replace(finding, suppressed="in the baseline") if is_known else finding
 
 
 def _covers(known: Known, finding: Finding) -> bool:
@@ -143,9 +143,8 @@ def _with_movement(changes: Sequence[Finding], movement: Movement, now: Entry) -
             replace(each, message=f"{each.message}, and {moved}") if each.layer == first else each for each in changes
         ]
     if first:
-        size = (
-            f"by {movement.layers[first]:.1e}" if math.isfinite(movement.layers[first]) else "to another shape or NaN"
-        )
+        distance = movement.layers[first]
+        size = f"by {distance:.1e}" if math.isfinite(distance) else "to another shape or NaN"
         moved += f"; this is the first layer whose result has moved, {size}"
     elif movement.layers:
         moved += "; no batch norm, convolution or matrix multiplication has, so look at the steps after them"

@@ -87,7 +87,7 @@ def _entry(item: Mapping[str, Any], path: Path) -> Entry:
     )
 
 
-def _number(value: Any) -> float | None:
+def _number(value: float | str | None) -> float | None:
     return None if value is None else float(value)
 
 

@@ -32,9 +32,8 @@ class Movement:
         layers = {name: recorded[name].movement(now.layers[name]) for name in names if name in recorded}
         reordered = before.outputs.keys() == now.outputs.keys() and list(before.outputs) != list(now.outputs)
         if reordered or len(before.outputs) != len(now.outputs):
-            return cls(
-                math.inf, layers, f"the outputs were {some(before.outputs)}, and are {some(now.outputs)}", tolerance
-            )
+            reshaped = f"the outputs were {some(before.outputs)}, and are {some(now.outputs)}"
+            return cls(math.inf, layers, reshaped, tolerance)
         pairs = list(zip(now.outputs, before.outputs.values(), now.outputs.values(), strict=True))
         moved = max((old.movement(new) for _, old, new in pairs), default=0.0)
         return cls(moved, layers, next(filter(None, (_reshaped(*pair) for pair in pairs)), None), tolerance)

@@ -50,12 +50,11 @@ def policy_from(configured: Mapping[str, Any], flags: Mapping[str, Any]) -> Poli
     return Policy(fail_on, tuple(ignore), values.get("strict", False))
 
 
-def _configured_ignore(entry: Any) -> Ignore:
-    keys = ("rule", "layer", "reason")
-    for key in entry.keys() - keys if isinstance(entry, dict) else ():
+def _configured_ignore(entry: object) -> Ignore:
+    keys, table = ("rule", "layer", "reason"), entry if isinstance(entry, dict) else {}
+    for key in table.keys() - keys:
         raise BndiagError(f"unknown key {key!r} in the configuration's ignore; {suggestion(key, keys)}")
-    complete = isinstance(entry, dict) and entry.get("rule") and entry.get("reason")
-    if not complete or not all(isinstance(each, str) for each in entry.values()):
+    if not (table.get("rule") and table.get("reason") and all(isinstance(each, str) for each in table.values())):
         example = '{ rule = "cancellation", layer = "bn1", reason = "..." }'
         raise BndiagError(f"each ignore in the configuration needs a rule and a reason, as in {example}")
-    return Ignore(entry["rule"], entry.get("layer"), entry["reason"])
+    return Ignore(table["rule"], table.get("layer"), table["reason"])

@@ -1,6 +1,7 @@
 """One layer or step in the terminal: its kernels, its channels, and the path of its error to the output."""
 
 import math
+import re
 from collections.abc import Collection, Sequence
 
 from rich.console import Console
@@ -10,7 +11,8 @@ from bndiag.reports.phrases import figure, percent, place, ulps
 from bndiag.support.wording import count
 from bndiag_cli.terminal import plain, print_hint, print_labelled, print_table
 
-_TOP_CHANNELS = 12
+_TOP_CHANNELS, _OP_WIDTH = 12, 17
+_BATCH_NORM = re.compile("batch[_ ]?norm", re.IGNORECASE)
 OWN_ERROR, TOTAL_ERROR, SHARE, ULPS = "own\nerror", "total\nerror", "share\nof drift", "max\nulps"
 _TERM_ULPS, _GROWTH = "ulps of\nterms", "error\ngrowth"
 _LEGEND = {
@@ -100,7 +102,7 @@ def _show_path(console: Console, path: Sequence[StepResult]) -> None:
     rows = [
         (
             step.module_path or step.name,
-            "batch norm" if "batchnorm" in step.op.lower().replace("_", "").replace(" ", "") else step.op[:17],
+            "batch norm" if _BATCH_NORM.search(step.op) else step.op[:_OP_WIDTH],
             figure(step.local_error),
             figure(step.accumulated_error),
             "-" if step.amplification is None else f"x{plain(step.amplification)}",

@@ -39,9 +39,8 @@ def probe(
     """
     if sum(each is not None for each in (kernel, export, check)) > 1:
         raise BndiagError("choose one of --kernel, --export and --check")
-    if output_format not in ("table", "json", "csv") or any(
-        f.suffix not in (".json", ".csv") for f in report_files or ()
-    ):
+    suffixes = {each.suffix for each in report_files or ()}
+    if output_format not in ("table", "json", "csv") or not suffixes <= {".json", ".csv"}:
         raise BndiagError("probe reports as a table, as JSON or as CSV")
     if export is not None:
         from bndiag.probing import exchange
@@ -52,10 +51,5 @@ def probe(
     given = Given(
         shared | {"kernel": kernel, "check": check, "all": everything, "format": output_format, "report": report_files}
     )
-    deliver(
-        "probe",
-        lambda progress: bndiag.probe(progress=progress, **given.keywords),
-        given,
-        [],
-        [check / "probes.json"] if check else [],
-    )
+    inputs = [check / "probes.json"] if check else []
+    deliver("probe", lambda progress: bndiag.probe(progress=progress, **given.keywords), given, [], inputs)

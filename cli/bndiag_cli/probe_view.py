@@ -2,20 +2,22 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import TypeVar
 
 from rich.console import Console
 
 from bndiag.records import Probe, Report
 from bndiag.reports.phrases import figure
 from bndiag.support.wording import count, some
-from bndiag_cli.terminal import print_labelled, print_table, text
+from bndiag_cli.terminal import print_hint, print_labelled, print_table, text
 
 _MOST_REASONS = 6
 _MODES = {"inference": "eval", "training": "train", "batch": "no stats"}
+_LABELS = {"fail": "FAIL", "unsupported": "unsupp.", "skipped": "skipped"}
+_Key = TypeVar("_Key")
 
 
-def _grouped(probes: Iterable[Probe], key: Callable[[Probe], Any]) -> dict[Any, list[Probe]]:
+def _grouped(probes: Iterable[Probe], key: Callable[[Probe], _Key]) -> dict[_Key, list[Probe]]:
     groups = defaultdict(list)
     for each in probes:
         groups[key(each)].append(each)
@@ -36,11 +38,10 @@ def _cell(probes: Sequence[Probe]) -> str:
 
 
 def show_probes(console: Console, report: Report, everything: bool) -> None:
-    statuses = Counter(each.status for each in report.probes)
-    line = ", ".join(f"{statuses[each]:,} {each}" for each in ("pass", "fail", "unsupported", "skipped"))  # type: ignore[index]
-    console.print(
-        text(f"{'FAILED' if statuses['fail'] else 'PASSED'}: {line}", f"bold {'red' if statuses['fail'] else 'green'}")
-    )
+    statuses = Counter[str](each.status for each in report.probes)
+    line = ", ".join(f"{statuses[each]:,} {each}" for each in ("pass", "fail", "unsupported", "skipped"))
+    verdict, style = ("FAILED", "bold red") if statuses["fail"] else ("PASSED", "bold green")
+    console.print(text(f"{verdict}: {line}", style))
     print_labelled(console, "with", ", ".join(f"{name} {version}" for name, version in report.versions.items()))
     matrix = [each for each in report.probes if each.name == "matrix" and each.dtype]
     rows = [
@@ -51,48 +52,50 @@ def show_probes(console: Console, report: Report, everything: bool) -> None:
             _cell([each for each in probes if each.direction == "backward"]),
             figure(max((each.error for each in probes if each.error is not None), default=None)),
         )
-        for (where, dtype), probes in _grouped(matrix, lambda each: (_where(each), each.dtype)).items()
+        for (where, dtype), probes in _grouped(matrix, lambda each: (_where(each), str(each.dtype))).items()
     ]
     console.print()
     print_table(console, ("ranks 2-7, both layouts", "dtype", *_MODES.values(), "backward", "max\nerror"), rows)
-    console.print(text("7/11: 7 of 11 cases ran and passed; -: the runtime supports none of them", "dim"))
+    print_hint(console, "7/11: 7 of 11 cases ran and passed; -: the runtime supports none of them")
     for where, probes in _grouped(matrix, _where).items():
         if len(kernels := Counter(each.kernel for each in probes if each.kernel and each.error is not None)) > 1:
             print_labelled(console, "kernels", f"{where}: " + "; ".join(f"{name} ({n})" for name, n in kernels.items()))
     console.print()
-    for name, probes in _grouped(
-        (each for each in report.probes if each.name != "matrix"), lambda each: each.name
-    ).items():
+    named = (each for each in report.probes if each.name != "matrix")
+    for name, probes in _grouped(named, lambda each: each.name).items():
         _show_named(console, name, probes)
-    for status, label in (("fail", "FAIL"), ("unsupported", "unsupp."), ("skipped", "skipped")):
-        _show_reasons(console, label, [each for each in report.probes if each.status == status], everything)
+    for status in _LABELS:
+        _show_reasons(console, status, [each for each in report.probes if each.status == status], everything)
 
 
 def _show_named(console: Console, name: str, probes: Sequence[Probe]) -> None:
     statuses = {each.status for each in probes}
-    label = "FAIL" if "fail" in statuses else "skipped" if "pass" not in statuses else "pass"
-    label = "weak" if label == "pass" and any(each.weakness for each in probes) else label
-    print_labelled(console, label, name, {"FAIL": "bold red", "weak": "yellow"}.get(label, "green"))
-    shown = "fail" if label == "FAIL" else "pass"  # under a failure, a passing runtime's note would pass for its reason
+    if "fail" in statuses:
+        print_labelled(console, "FAIL", name, "bold red")
+    elif "pass" in statuses and any(each.weakness for each in probes):
+        print_labelled(console, "weak", name, "yellow")
+    else:
+        print_labelled(console, "pass" if "pass" in statuses else "skipped", name, "green")
+    # Under a failure, a passing runtime's note would pass for its reason.
+    shown = "fail" if "fail" in statuses else "pass"
     noted = _grouped((each for each in probes if each.note and each.status == shown), lambda each: each.note)
     for note, group in noted.items():
         layouts = {each.layout for each in group}
         layout = f" ({layouts.pop()})" if len(layouts) == 1 < len({each.layout for each in probes}) else ""
-        print_labelled(
-            console, "", f"{some(dict.fromkeys(each.kernel or _where(each) for each in group))}{layout}: {note}"
-        )
+        kernels = some(dict.fromkeys(each.kernel or _where(each) for each in group))
+        print_labelled(console, "", f"{kernels}{layout}: {note}")
 
 
-def _show_reasons(console: Console, label: str, probes: Sequence[Probe], everything: bool) -> None:
-    groups = _grouped(probes, lambda each: (_where(each), each.name if label == "FAIL" else "", each.note))
-    if groups and label == "FAIL":
+def _show_reasons(console: Console, status: str, probes: Sequence[Probe], everything: bool) -> None:
+    failed = status == "fail"
+    groups = _grouped(probes, lambda each: (_where(each), each.name if failed else "", each.note))
+    if groups and failed:
         console.print()
     for (where, name, note), group in list(groups.items())[: None if everything else _MOST_REASONS]:
         first = group[0]
-        case = (
-            f" {name}, {first.dtype}, {first.layout}, rank {first.rank}, {first.mode}" if name and first.dtype else ""
-        )
+        details = f" {name}, {first.dtype}, {first.layout}, rank {first.rank}, {first.mode}"
+        case = details if name and first.dtype else ""
         times = f" ({count(len(group), 'probe')})" if len(group) > 1 else ""
-        print_labelled(console, label, f"{where}{case}: {note}{times}", "bold red" if label == "FAIL" else "dim")
+        print_labelled(console, _LABELS[status], f"{where}{case}: {note}{times}", "bold red" if failed else "dim")
     if len(groups) > _MOST_REASONS and not everything:
         print_labelled(console, "", f"and {len(groups) - _MOST_REASONS} more; --all lists them")

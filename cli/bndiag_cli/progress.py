@@ -12,7 +12,9 @@ from rich.progress import Progress as Bars
 from bndiag.options.settings import Progress
 
 _QUIET_SECONDS = 1.0
+"""For shorter work, a bar would only flicker."""
 _LOG_SECONDS = 10.0
+"""Often enough to show that a job is alive, without filling its log."""
 
 
 @contextmanager

@@ -14,6 +14,8 @@ from bndiag.reports.phrases import figure
 from bndiag.support.wording import printable
 
 SEVERITY_STYLES = {"error": "bold red", "warning": "yellow", "note": "dim"}
+_LEAST_WIDTH, _LEAST_NAME_WIDTH = 72, 12
+"""The columns that the widest table's figures need, with names that can still be told apart."""
 _BARS, _ASCII_BARS = "▁▂▃▄▅▆▇█", "_.-~=+*#"
 _OPERATOR_NAME = re.compile(r"/(BatchNormalization|FusedBatchNorm(V3)?|Conv|Gemm)$")  # exporters append it
 _TEXT_COLUMNS = ("error up to\nthe output", "op", "rules", "kernel", "their tensor", "their layer", "matched\nby")
@@ -21,7 +23,7 @@ _TEXT_COLUMNS = ("error up to\nthe output", "op", "rules", "kernel", "their tens
 
 def new_console() -> Console:
     """A terminal that is too narrow wraps the lines, which is better than cutting a figure short."""
-    return Console(markup=False, highlight=False, emoji=False, width=max(Console().width, 72))
+    return Console(markup=False, highlight=False, emoji=False, width=max(Console().width, _LEAST_WIDTH))
 
 
 def text(content: str, style: str = "") -> Text:
@@ -54,16 +56,13 @@ def shorten(names: Sequence[str], width: int) -> list[str]:
     if len(set(names)) > 1 and any(cell_len(name) > width for name in names):
         ending = _shared_ending(names)
         names = [name.removesuffix(ending) or name for name in names]
-    cuts = [name if cell_len(name) <= width else ".." + _tail(name, width - 2) for name in names]
+    cuts = [_fitted(name, width) for name in names]
     for cut in set(cuts):
         # Names that differ only before what was kept end where they part.
         if len(alike := {name for name, each in zip(names, cuts, strict=True) if each == cut}) > 1:
-            parts = {name: name.removesuffix(_shared_ending(alike)) for name in alike}
-            kept = {
-                name: (part if cell_len(part) <= width - 2 else ".." + _tail(part, width - 4))
-                for name, part in parts.items()
-            }
-            cuts = [kept[name] + ".." if name in alike else each for name, each in zip(names, cuts, strict=True)]
+            ending = _shared_ending(alike)
+            kept = {name: _fitted(name.removesuffix(ending), width - 2) + ".." for name in alike}
+            cuts = [kept.get(name, each) for name, each in zip(names, cuts, strict=True)]
     return cuts
 
 
@@ -73,11 +72,14 @@ def _shared_ending(names: Iterable[str]) -> str:
     return ending[match.start() :] if (match := re.search("[/.]", ending)) else ""
 
 
-def _tail(name: str, width: int) -> str:
-    name = name[-width:]
-    while cell_len(name) > width:
-        name = name[1:]
-    return name
+def _fitted(name: str, width: int) -> str:
+    """With ".." for its start, if it is too long."""
+    if cell_len(name) <= width:
+        return name
+    tail = name[2 - width :]
+    while cell_len(tail) > width - 2:
+        tail = tail[1:]
+    return ".." + tail
 
 
 def print_table(
@@ -87,7 +89,7 @@ def print_table(
     columns = [[*header.splitlines(), *(row[index] for row in rows)] for index, header in enumerate(headers)]
     widths = [max(map(cell_len, column)) for column in columns[1:]]
     gap = 2 if sum(widths) + 2 * len(widths) + max(cell_len(row[0]) for row in rows) <= console.width else 1
-    names = shorten([row[0] for row in rows], max(console.width - sum(widths) - gap * len(widths), 12))
+    names = shorten([row[0] for row in rows], max(console.width - sum(widths) - gap * len(widths), _LEAST_NAME_WIDTH))
     table = Table(box=None, pad_edge=False, padding=(0, gap, 0, 0), header_style="bold")
     for index, header in enumerate(headers):
         table.add_column(header, justify="left" if index == 0 or header in _TEXT_COLUMNS else "right")

@@ -7,9 +7,13 @@ from rich.console import Console
 from bndiag.records import LayerTrend, Report, Trend
 from bndiag.reports.phrases import figure, trend_verdict
 from bndiag.support.wording import count, some
-from bndiag_cli.terminal import print_labelled, print_table, sparkline, text
+from bndiag_cli.terminal import print_hint, print_labelled, print_table, sparkline, text
 
 _TOP_LAYERS = 15
+_WIDE_TERMINAL = 110
+"""From this many columns on, the longer sparklines fit."""
+_LEAST_RANGE = 100
+"""A sparkline spans at least this factor, or a variance that hardly moves would seem to collapse."""
 _HEADERS = (
     "layer",
     "smallest\nvariance",
@@ -33,19 +37,16 @@ def show_trend(console: Console, report: Report, everything: bool) -> None:
         print_labelled(console, "assumed", assumption)
     if collapsed:
         first = min(collapsed, key=lambda each: each.first_collapse or 0)
-        where = f"{first.id}, channel {some(first.collapsed_channels)}"
-        print_labelled(
-            console, "first", f"dead channel: {_checkpoint(trend, first.first_collapse)}, in {where}", "yellow"
-        )
+        when, channels = _checkpoint(trend, first.first_collapse), some(first.collapsed_channels)
+        print_labelled(console, "first", f"dead channel: {when}, in {first.id}, channel {channels}", "yellow")
     if broken:
-        print_labelled(
-            console, "first", f"NaN or Inf: {_checkpoint(trend, broken[0].first_non_finite)}, in {broken[0].id}", "red"
-        )
+        when = _checkpoint(trend, broken[0].first_non_finite)
+        print_labelled(console, "first", f"NaN or Inf: {when}, in {broken[0].id}", "red")
     shown = trend.layers if everything else trend.layers[:_TOP_LAYERS]
     console.print()
     print_table(console, _HEADERS, [_row(console, trend, each) for each in shown])
     if len(trend.layers) > len(shown):
-        console.print(text(f"{count(len(trend.layers) - len(shown), 'more layer')}: --all lists them", "dim"))
+        print_hint(console, f"{count(len(trend.layers) - len(shown), 'more layer')}: --all lists them")
 
 
 def _checkpoint(trend: Trend, index: int | None) -> str:
@@ -56,10 +57,10 @@ def _row(console: Console, trend: Trend, layer: LayerTrend) -> tuple[str, ...]:
     variances = [each for each in layer.min_variance if each is not None]
     dead = [each for each in layer.dead_channels if each is not None]
     positive = [each for each in variances if 0 < each < math.inf] or [1]
-    width = 10 if console.width < 110 else 24
+    width = 10 if console.width < _WIDE_TERMINAL else 24
     return (
         layer.id,
-        sparkline(console, variances, width, max(positive), min(*positive, max(positive) / 100)),
+        sparkline(console, variances, width, max(positive), min(*positive, max(positive) / _LEAST_RANGE)),
         figure(variances[-1]),
         str(dead[-1]),
         sparkline(console, [each + 1 for each in dead], width, max(*dead, 1) + 1, 1),

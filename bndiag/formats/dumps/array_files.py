@@ -1,10 +1,11 @@
 """Reading one file of named arrays, in any of the formats that carry shapes."""
 
+import json
 import math
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
@@ -79,3 +80,10 @@ def read_tensor_proto(path: Path, name: str) -> dict[str, Array]:
         return {tensor.name or name: onnx.numpy_helper.to_array(tensor, str(path.parent))}
     except Exception as error:  # protobuf, onnx and NumPy each have their own
         raise damaged(path, f"not an ONNX tensor: {summarize(error, 80)}") from error
+
+
+def parse_json(path: Path, text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, summarize(error, 120)) from error

@@ -1,6 +1,5 @@
 """Reading dumps: a model's inputs or activations, as one file or a folder."""
 
-import json
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -11,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from bndiag.errors import BndiagError, summarize
-from bndiag.formats.dumps.array_files import SHAPED_KINDS, read_shaped, read_tensor_proto
+from bndiag.formats.dumps.array_files import SHAPED_KINDS, parse_json, read_shaped, read_tensor_proto
 from bndiag.formats.dumps.polygraphy import read_polygraphy
 from bndiag.formats.dumps.text_arrays import read_text_array
 from bndiag.formats.sniff import Kind, check_size, damaged, natural_order, sniff
@@ -75,7 +74,7 @@ def dump_files(folder: Path) -> list[Path]:
     files = sorted((each for each in files if each.name != MANIFEST_NAME), key=natural_order)
     kinds = _unknown_files(folder)
     shaped = {each for each, kind in kinds.items() if kind in ("npy", "npz", "tensor")}
-    for suffixes in (_SHAPED_SUFFIXES[:-1] + _RAW_SUFFIXES + _TEXT_SUFFIXES[:-1], _TEXT_SUFFIXES, _SHAPED_SUFFIXES):
+    for suffixes in (set(_SUFFIXES) - {".txt", ".json"}, _TEXT_SUFFIXES, _SHAPED_SUFFIXES):
         if found := [each for each in files if each.suffix.lower() in suffixes or each in shaped]:
             return found
     if found := [each for each, kind in kinds.items() if kind in (*SHAPED_KINDS, "text")]:
@@ -138,7 +137,7 @@ def _read_file(path: Path) -> Dump:
         kind = "other"
     if kind in SHAPED_KINDS:
         arrays = read_shaped(path, kind, name)
-        header = _parse_json(path, str(arrays.pop(METADATA_KEY))) if METADATA_KEY in arrays else None
+        header = parse_json(path, str(arrays.pop(METADATA_KEY))) if METADATA_KEY in arrays else None
         return _with_header(Dump(str(path), [_numeric(arrays)]), path, header)
     if kind == "text" or suffix in _TEXT_SUFFIXES:
         array, error = read_text_array(path)
@@ -170,14 +169,7 @@ def _read_raw(path: Path, dtype: str) -> Array:
     return _native(np.fromfile(path, np.uint8).view(wanted))
 
 
-def _parse_json(path: Path, text: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise damaged(path, summarize(error, 120)) from error
-
-
-def _with_header(dump: Dump, path: Path, header: Any) -> Dump:
+def _with_header(dump: Dump, path: Path, header: object) -> Dump:
     if not isinstance(header, dict):
         return dump
     if (version := header.get("version", DUMP_VERSION)) != DUMP_VERSION:
@@ -191,7 +183,7 @@ def _with_header(dump: Dump, path: Path, header: Any) -> Dump:
 def _read_manifest(path: Path) -> Dump:
     """The listed tensors, in the manifest's order."""
     sniff(path)
-    manifest = _parse_json(path, decode(path.read_bytes()))
+    manifest = parse_json(path, decode(path.read_bytes()))
     dump = _with_header(Dump(str(path.parent), [{}]), path, manifest)
     try:
         entries = manifest.get("tensors", manifest) if isinstance(manifest, dict) else manifest
@@ -209,15 +201,11 @@ def _read_manifest(path: Path) -> Dump:
 
 def _add_entry(dump: Dump, folder: Path, entry: dict[str, Any]) -> None:
     name = str(entry["name"])
-    candidates = (
-        [entry["file"]] if "file" in entry else [name + each for each in ("", *_RAW_SUFFIXES, *_TEXT_SUFFIXES, ".npy")]
-    )
+    guesses = [name + each for each in ("", *_RAW_SUFFIXES, *_TEXT_SUFFIXES, ".npy")]
+    candidates, usual = ([entry["file"]], entry["file"]) if "file" in entry else (guesses, f"{name}.bin")
     if any(Path(each).is_absolute() or ".." in Path(each).parts for each in candidates):
         raise BndiagError(f"{folder / MANIFEST_NAME}: the file of {name} lies outside the folder; move it there")
-    file = next(
-        (folder / each for each in candidates if (folder / each).is_file()),
-        folder / candidates[-1 if len(candidates) == 1 else 1],
-    )
+    file = folder / next((each for each in candidates if (folder / each).is_file()), usual)
     kind, dtype = sniff(file), entry.get("dtype", RAW_DTYPES[0])
     if kind == "text" and file.stat().st_size == math.prod(entry.get("shape", [0])) * numpy_dtype(dtype).itemsize:
         kind = "other"  # bytes that happen to be letters

@@ -2,24 +2,20 @@
 
 import base64
 import io
-import json
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from bndiag.errors import BndiagError, summarize
-from bndiag.formats.sniff import damaged
+from bndiag.errors import BndiagError
+from bndiag.formats.dumps.array_files import parse_json
 from bndiag.numerics.formats import Array
 from bndiag.support.wording import decode
 
 
 def read_polygraphy(path: Path) -> list[dict[str, Array]]:
     """The arrays of each iteration. Of several runners, the first counts."""
-    try:
-        content = json.loads(decode(path.read_bytes()))
-    except (ValueError, RecursionError) as error:
-        raise damaged(path, summarize(error, 120)) from error
+    content = parse_json(path, decode(path.read_bytes()))
     try:
         if isinstance(content, dict) and content.get("polygraphy_class") == "RunResults":
             iterations = [each["outputs"] for each in content["lst"][0][1]]

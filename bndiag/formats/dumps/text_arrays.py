@@ -17,13 +17,17 @@ _NUMBER = re.compile(
 _DIGITS = re.compile(r"[-+]?(\d*)\.?(\d*)(?:[eE]([-+]?\d+))?")
 _COMMENT = re.compile(r"\s*#(?!N/A|[A-Z/0]+[!?])")  # but not a spreadsheet's error, such as #DIV/0!
 _SAMPLED_FIELDS = 2000
+_SAMPLED_LINES = 20
+"""The separator is judged by the last lines, which are past any header."""
+_LEAST_EXPONENT, _LARGEST_EXPONENT = -300, 150
+"""Within them, a step's power of ten is a float, and its square does not overflow."""
 
 
 def read_text_array(path: Path) -> tuple[Array, float]:
     """The numbers in reading order, and the typical error that writing them as text made."""
-    lines = [(number, line) for number, line in enumerate(decode(path.read_bytes()).splitlines(), 1)]
-    lines = [(number, line) for number, line in lines if line.strip(' \t,;|"\x1a') and not _COMMENT.match(line)]
-    separator = _separator([line for _, line in lines[-20:]])
+    every = enumerate(decode(path.read_bytes()).splitlines(), 1)
+    lines = [(number, line) for number, line in every if line.strip(' \t,;|"\x1a') and not _COMMENT.match(line)]
+    separator = _separator([line for _, line in lines[-_SAMPLED_LINES:]])
     try:
         rows = _without_labels([(number, _fields(line, separator)) for number, line in lines])
     except csv.Error as error:
@@ -94,10 +98,10 @@ def _rounding_error(fields: list[str]) -> float:
     for field in fields[:: max(1, len(fields) // _SAMPLED_FIELDS)]:
         match = _DIGITS.fullmatch(field)
         if match and (digits := (match[1] + match[2]).lstrip("0")):
-            last = max(-300, min(int(match[3] or 0), 150)) - len(match[2])
+            last = max(_LEAST_EXPONENT, min(int(match[3] or 0), _LARGEST_EXPONENT)) - len(match[2])
             places.append((last + len(digits), last))
     if not places:
         return 0.0
     significant, finest = max(first - last for first, last in places), min(last for _, last in places)
-    steps = [10.0 ** min(max(first - significant, finest), 150) for first, _ in places]
-    return math.sqrt(float(np.mean(np.square(steps))) / 12)
+    steps = [10.0 ** min(max(first - significant, finest), _LARGEST_EXPONENT) for first, _ in places]
+    return math.sqrt(float(np.mean(np.square(steps))) / 12)  # the variance of a uniform error is step^2 / 12

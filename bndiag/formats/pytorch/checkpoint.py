@@ -29,6 +29,7 @@ from bndiag.support.wording import some
 
 _PREFERRED_KEYS = ("", "state_dict", "model_state_dict", "model", "net", "ema")
 _MAX_WRAPPING = 3
+"""How deep weights are looked for. A pickle can hold itself, so the search needs an end."""
 
 
 def load_checkpoint(path: Path, kind: Kind, settings: Settings) -> Model:
@@ -72,7 +73,7 @@ def load_checkpoint(path: Path, kind: Kind, settings: Settings) -> Model:
     return replace(model, assumptions=assumptions, skipped=model.skipped + skipped, counters=counters)
 
 
-def _counters(content: Any, weights: Weights) -> dict[str, int]:
+def _counters(content: object, weights: Weights) -> dict[str, int]:
     """Whatever says how far training had come."""
     found: dict[str, Any] = {key: content.get(key) for key in TRAINING_COUNTERS} if isinstance(content, Mapping) else {}
     tracked = (value for key, value in weights.tensors.items() if key.endswith("num_batches_tracked"))
@@ -127,7 +128,7 @@ def read_safetensors(path: Path) -> dict[str, Array]:
         raise damaged(path, summarize(error)) from error
 
 
-def _entries(content: Any, key: str, *, ordered: bool, depth: int = 0) -> Iterator[tuple[str, tuple[Any, Weights]]]:
+def _entries(content: object, key: str, *, ordered: bool, depth: int = 0) -> Iterator[tuple[str, tuple[Any, Weights]]]:
     """Every module and state dict in a checkpoint, with the keys that lead to it."""
     if isinstance(content, Weights):
         yield key, (None, content)

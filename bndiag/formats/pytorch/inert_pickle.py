@@ -24,6 +24,7 @@ from bndiag.numerics.formats import Array, numpy_dtype
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _LARGEST_EXPANSION = 2**28
+"""In bytes. An expanded tensor is larger than its storage, but only damage makes it this large."""
 _STORAGE_DTYPES = {
     "DoubleStorage": "float64", "FloatStorage": "float32", "HalfStorage": "float16",
     "BFloat16Storage": "bfloat16", "LongStorage": "int64", "IntStorage": "int32", "ShortStorage": "int16",
