@@ -9,6 +9,7 @@ _HIGHEST_FILL = -9e3
 _SURELY_A_FILL = -1e6
 """Beside small scores, such an entry is a fill even if it is the only one, or masks have added up in it."""
 _LARGEST_SCORE = 1e3
+"""Beside larger values, -1e4 could be a result too."""
 _ALIKE, _SAME_FILL = 0.01, 2.0**-8
 """How far a score moves a fill, and how far bf16 rounds one."""
 
