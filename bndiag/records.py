@@ -54,6 +54,8 @@ class Finding:
     fails: bool = False
     suppressed: str | None = None
     module_path: str | None = None
+    steps: tuple[str, ...] = ()
+    """In a comparison: all the layers and steps with this mistake or, if it is unexplained, where its cause can lie."""
 
 
 @dataclass(frozen=True)

@@ -18,9 +18,9 @@ from bndiag.options.settings import DEFAULT_TOLERANCES, Settings
 from bndiag.pipeline import examine
 from bndiag.records import ModelReport, Repair, Run, Skipped
 from bndiag.repair.diagnosed import Diagnosed
-from bndiag.repair.draft import Draft, Patch, drafted
+from bndiag.repair.draft import AnyPatch, Draft, drafted
 from bndiag.repair.proof import Disproved, Proof, prove
-from bndiag.repair.repairs import REPAIRS, centring, reference, rescaling
+from bndiag.repair.repairs import REPAIRS, centring, reference, rescaling, steps
 from bndiag.rules import apply_rules
 from bndiag.rules.evidence import Evidence, Measurements
 from bndiag.runtimes.program import is_float
@@ -48,7 +48,7 @@ class Request:
     protected: Sequence[Path] = ()
     skip: Sequence[str] = ()
 
-    def wants(self, patch: Patch) -> bool:
+    def wants(self, patch: AnyPatch) -> bool:
         places = (layer for kind, _, layer in (each.partition(":") for each in self.skip) if kind == patch.kind)
         return not any(_names(each, patch.layer) for each in places)
 
@@ -74,19 +74,18 @@ def repair(path: Path, inputs: object, request: Request, settings: Settings) -> 
     before = examine(model, inputs, settings, request.reference)
     diagnosed = Diagnosed(model, before, inputs, request.reference, settings, request.recalibrate)
     layers = diagnosed.first_batch.program.layers if diagnosed.first_batch else model.layers
-    if not layers and model.origin.had_batch_norms is False:
-        raise BndiagError(f"{path}: there is no batch norm to repair, and fix changes nothing else")
-    if not layers:
-        raise BndiagError(f"{path}: no batch norm is left to repair; export the model with them kept")
+    parts = [*(each.id for each in layers), *(part for each in before.differences for part in each.parts)]
+    if not layers and not any(map(steps.can_repair, before.differences)):
+        raise BndiagError(f"{path}: {_why_nothing_to_repair(model, request)}")
     for each in request.skip:
-        if not any(_names(each.partition(":")[2], layer.id) for layer in layers):
-            raise BndiagError(f"--skip {each}: no batch norm is named so")
+        if not any(_names(each.partition(":")[2], part) for part in parts):
+            raise BndiagError(f"--skip {each}: no batch norm or repaired step is named so")
     trial = Draft(layers, editor)
     patches = list(_worthwhile(diagnosed, trial, request))
 
     with tempfile.TemporaryDirectory(prefix="bndiag-") as folder:
 
-        def attempt(chosen: Sequence[Patch]) -> _Copy:
+        def attempt(chosen: Sequence[AnyPatch]) -> _Copy:
             draft, file = drafted(layers, _editor(model, settings), chosen), Path(folder, request.output.name)
             wide = _to_keep_in_fp32(draft, diagnosed.first_batch) if settings.precision == "fp16" else ()
             keep = tuple(map(draft.editor.step_name, wide))
@@ -107,21 +106,29 @@ def repair(path: Path, inputs: object, request: Request, settings: Settings) -> 
     return _report(copy, before.report, skipped, request)
 
 
-def _worthwhile(diagnosed: Diagnosed, draft: Draft, request: Request) -> Iterator[Patch]:
+def _why_nothing_to_repair(model: Model, request: Request) -> str:
+    if request.reference is not None:
+        return "there is no batch norm to repair, and the comparison confirms no cause that fix can correct"
+    if model.origin.had_batch_norms is False:
+        return "there is no batch norm to repair; other steps are repaired only against a reference, with --ref"
+    return "no batch norm is left to repair; export the model with them kept"
+
+
+def _worthwhile(diagnosed: Diagnosed, draft: Draft, request: Request) -> Iterator[AnyPatch]:
     """The patches that the user wants, and that do or say something when they are tried on `draft`."""
     proposed = (each for kind in REPAIRS for each in kind.patches(diagnosed, draft))
     for each in filter(request.wants, proposed):
         said = len(draft.changes), len(draft.source_changes), len(draft.skipped)
-        each.apply(draft, draft.layers[each.layer])
+        each.apply_to(draft)
         if said != (len(draft.changes), len(draft.source_changes), len(draft.skipped)):
             yield each
 
 
 def _largest_proved(
-    patches: Sequence[Patch], attempt: Callable[[Sequence[Patch]], _Copy]
+    patches: Sequence[AnyPatch], attempt: Callable[[Sequence[AnyPatch]], _Copy]
 ) -> tuple[_Copy, list[Skipped]]:
     """The copy with all repairs; or, if that is disproved, without those that bisection shows to be the cause."""
-    accepted, dropped, pending, last = list[Patch](), list[Skipped](), [list(patches)], None
+    accepted, dropped, pending, last = list[AnyPatch](), list[Skipped](), [list(patches)], None
     while pending:
         group = pending.pop(0)
         try:

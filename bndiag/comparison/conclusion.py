@@ -137,7 +137,7 @@ def _measurements(own: Measurements, outcomes: Sequence[Outcome], runtime_at_fau
 
 
 def _summary(outcome: Outcome, drift: Drift) -> str:
-    corrected = sum(bool(each.edits) or each.leftover is not None for each in outcome.differences)
+    corrected = sum(bool(each.edits or each.rewrites) or each.leftover is not None for each in outcome.differences)
     left = outcome.corrected_drift
     if corrected < 2 or left is None or not math.isfinite(left):
         return ""

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,14 +12,16 @@ from torch import Tensor
 from bndiag.comparison.matching.anchors import Anchor
 from bndiag.comparison.matching.candidates import Match
 from bndiag.comparison.matching.matcher import Matcher, sketch
+from bndiag.comparison.other_inputs import OTHER_INPUT, OtherInputs
 from bndiag.comparison.outcome import Outcome, Side, drift_at, weigh
-from bndiag.comparison.search.diagnosis import Diagnosis
+from bndiag.comparison.pairing_again import Dumped, best_diagnosis
+from bndiag.comparison.search.diagnosis import Diagnosis, LastResort
 from bndiag.comparison.search.explanation import Explanation
 from bndiag.comparison.search.noise import Precisions
 from bndiag.comparison.search.replay import Replay
 from bndiag.formats.dumps.dump import Dump
 from bndiag.graph.steps import downstream
-from bndiag.numerics.formats import Array
+from bndiag.numerics.formats import Array, is_float
 from bndiag.options.settings import DEFAULT_TOLERANCES
 from bndiag.records import Comparison, Pair, Skipped
 from bndiag.rules.evidence import Difference
@@ -53,60 +55,69 @@ class Paired:
     """One batch of the other side, matched to the model. Effects are measured at the anchors `ends`."""
 
     replay: Replay
-    anchors: list[Anchor]
-    ends: list[Anchor]
+    dumped: Dumped
+    anchors: Sequence[Anchor]
+    outputs: Sequence[str]
+    given: Mapping[str, Array]
+    """All the other side's arrays, its inputs too."""
+
+    @property
+    def ends(self) -> list[Anchor]:
+        anchors, program = {each.value: each for each in self.anchors}, self.replay.program
+        last = dict.fromkeys(value for output in self.outputs for value in last_before(program, output, anchors))
+        return [anchors[value] for value in last] or list(self.anchors[-1:])
 
 
 class Explainer:
     """Takes the pairs that `matcher` found on the first batch, and explains the worst batch."""
 
-    def __init__(self, matcher: Matcher, dump: Dump, side: Side, arrays: Mapping[str, Array]) -> None:
+    def __init__(
+        self, matcher: Matcher, dump: Dump, side: Side, arrays: Mapping[str, Array], misshapen: Sequence[str]
+    ) -> None:
+        """`misshapen` names the other side's outputs whose shape the model does not give."""
         self._dump, self._side = dump, side
         self.matches, self.unmatched, self._unwritten = dict(matcher.matches), matcher.unmatched, matcher.unwritten
         self._broken = [
             key for key in self.unmatched if not (np.isfinite(arrays[key]) | np.isneginf(arrays[key])).all()
         ]
+        self._keys = [key for key in arrays if key in (*self.matches, *self.unmatched) and is_float(arrays[key])]
+        self._keys += misshapen
+        self._misshapen = misshapen
         self._worst: tuple[float, Paired] | None = None
 
-    def add(self, replay: Replay, arrays: Mapping[str, Array], outputs: Iterable[str]) -> None:
-        anchors = {
-            each.value: Anchor.of(replay, each, arrays[each.key], self._dump.text_errors.get(each.key, 0.0))
-            for each in self.matches.values()
-            if each.value in replay.shapes
-            and each.key in arrays
-            and arrays[each.key].size == math.prod(replay.shapes[each.value])
-        }
-        if not anchors:
-            return
-        ordered = [anchors[value] for value in sorted(anchors, key=replay.position)]
-        last = dict.fromkeys(value for output in outputs for value in last_before(replay.program, output, anchors))
-        paired = Paired(replay, ordered, [anchors[value] for value in last] or ordered[-1:])
+    def add(self, replay: Replay, arrays: Mapping[str, Array], outputs: Collection[str]) -> None:
+        keys = [key for key in self._keys if key in arrays]
+        fixed = [each for each in self.matches.values() if each.by == "option" or each.value in outputs]
+        dumped = Dumped({key: arrays[key] for key in keys}, self._dump.channels_last, self._dump.text_errors, fixed)
+        paired = Paired(replay, dumped, dumped.anchors(replay, list(self.matches.values())), list(outputs), arrays)
         own = replay.plain([each.value for each in paired.ends]) if self._side == "actual" else replay.actual
-        drift = drift_at(paired.ends, own)
+        drift = drift_at(paired.ends, own) if paired.anchors else 0.0
         if self._worst is None or drift > self._worst[0] or (math.isnan(drift) and not math.isnan(self._worst[0])):
             self._worst = drift, paired
 
     def explain(
-        self, outcome: Outcome, precisions: Precisions, known: Sequence[Explanation], tolerance: float | None
+        self,
+        outcome: Outcome,
+        precisions: Precisions,
+        known: Sequence[Explanation],
+        last_resort: LastResort,
+        tolerance: float | None,
     ) -> Outcome:
         """The outcome with its causes. `known` are explanations that were found in another way."""
-        skipped = list(outcome.skipped)
-        if self.unmatched:
-            what = f"{count(len(self.unmatched), 'tensor')} of {self._dump.path} ({some(self.unmatched, 2)})"
-            skipped.append(Skipped(what, "nothing in the model matches; pair one with --map if it should", "unmatched"))
         if self._worst is None:
+            return replace(outcome, skipped=[*outcome.skipped, *self._skipped()])
+        paired, diagnosis, skipped = self._diagnosed(self._worst[1], precisions, known, last_resort)
+        replay, skipped = paired.replay, [*outcome.skipped, *self._skipped(), *skipped]
+        if not paired.anchors:
             return replace(outcome, skipped=skipped)
-        paired = self._worst[1]
-        replay = paired.replay
-        garbage = [replay.producers[each.value].name for each in paired.anchors if each.match.key in self._unwritten]
-        spoilt = {step.name for step in downstream(replay.steps, garbage)}
-        sound = [each for each in paired.anchors if replay.producers[each.value].name not in spoilt]
-        if later := len(paired.anchors) - len(sound) - len(garbage):
-            what = f"the causes in {count(later, 'later tensor')}"
-            skipped.append(Skipped(what, "they follow unwritten memory", "explanation"))
-        diagnosis = Diagnosis(replay, sound, precisions, known)
         explanations = [*diagnosis.explanations, *diagnosis.unexplained]
         differences, exact_drift, corrected = weigh(replay, paired.ends, explanations, self._side)
+        if (
+            any(each.reshapes for each in explanations) and not diagnosis.failed
+        ):  # then the shape is no cause of its own
+            paired_keys = {each.match.key for each in paired.anchors}
+            if paired_keys.issuperset(self._misshapen):
+                outcome = replace(outcome, differences=[each for each in outcome.differences if each.cause != "shape"])
         tolerance = max(self.least_tolerance, DEFAULT_TOLERANCES["fp32"]) if tolerance is None else tolerance
         if (narrow := diagnosis.rounding) and (narrow != "text" or corrected > tolerance):
             rounding = Difference(
@@ -122,12 +133,46 @@ class Explainer:
         return replace(
             outcome,
             comparison=self._comparison(paired, diagnosis.residuals, outcome.comparison),
-            differences=[*self._garbage(replay), *outcome.differences, *differences],
+            differences=sorted(
+                [*self._garbage(replay), *outcome.differences, *differences], key=lambda each: each.cause != OTHER_INPUT
+            ),
             exact_drift=exact_drift,
             corrected_drift=corrected,
             residuals={replay.part(value): each for value, each in diagnosis.residuals.items()},
             skipped=[*replay.skipped, *skipped],
         )
+
+    def _skipped(self) -> Iterator[Skipped]:
+        if self.unmatched:
+            what = f"{count(len(self.unmatched), 'tensor')} of {self._dump.path} ({some(self.unmatched, 2)})"
+            yield Skipped(what, "nothing in the model matches; pair one with --map if it should", "unmatched")
+
+    def _diagnosed(
+        self, paired: Paired, precisions: Precisions, known: Sequence[Explanation], last_resort: LastResort
+    ) -> tuple[Paired, Diagnosis, list[Skipped]]:
+        """With the pairs as the causes have shown them to be."""
+        replay = paired.replay
+        garbage = [replay.producers[each.value].name for each in paired.anchors if each.match.key in self._unwritten]
+        if garbage:
+            spoilt = {step.name for step in downstream(replay.steps, garbage)}
+            sound = [each for each in paired.anchors if replay.producers[each.value].name not in spoilt]
+            later = len(paired.anchors) - len(sound) - len(garbage)
+            skipped = Skipped(
+                f"the causes in {count(later, 'later tensor')}", "they follow unwritten memory", "explanation"
+            )
+            return paired, Diagnosis(replay, sound, precisions, known), [skipped] if later else []
+        other_inputs = OtherInputs(replay, paired.given, paired.anchors)
+        known = [*other_inputs.explanations, *known]
+
+        def diagnose(anchors: Sequence[Anchor], more: Sequence[Explanation], hopeless: set[Hashable]) -> Diagnosis:
+            return Diagnosis(replay, anchors, precisions, [*known, *more], hopeless, last_resort)
+
+        anchors, diagnosis = best_diagnosis(replay, paired.dumped, paired.anchors, diagnose)
+        if anchors is not paired.anchors:
+            self.matches = {each.match.key: each.match for each in anchors}
+            self.unmatched = [key for key in self._keys if key not in (*self.matches, *self._misshapen)]
+        self.unmatched = [key for key in self.unmatched if key not in other_inputs.keys]
+        return replace(paired, anchors=anchors), diagnosis, []
 
     @property
     def least_tolerance(self) -> float:
@@ -153,7 +198,7 @@ class Explainer:
         anchors, found = {each.value: each for each in paired.anchors}, dict[str, float]()
 
         def observe(name: str, value: Tensor) -> None:
-            if name in anchors:
+            if name in anchors and value.shape == anchors[name].target.shape:
                 found[name] = anchors[name].residual(value)
 
         if self._side == "actual":

@@ -12,8 +12,9 @@ from torch import Tensor
 from bndiag.analysis.error_sums import dot, worst
 from bndiag.comparison.matching.anchors import Anchor
 from bndiag.comparison.search.edits import LayerEdit
-from bndiag.comparison.search.explanation import Explanation, all_edits
+from bndiag.comparison.search.explanation import Explanation, all_edits, all_rewrites
 from bndiag.comparison.search.replay import Replay
+from bndiag.errors import Unsupported
 from bndiag.graph.steps import Step
 from bndiag.records import Compared, Comparison, Drift, Skipped
 from bndiag.rules.evidence import Difference, Measurements
@@ -71,23 +72,30 @@ def weigh(
         def shift(step: Step, values: Mapping[str, Value], results: dict[str, Value]) -> None:
             results.update({name: results[name] + offsets[name] for name in results if name in offsets})
 
-        return replay.run(keep, edits=all_edits(chosen), also=shift) if chosen else replay.plain(keep)
+        try:
+            corrected = replay.changed(all_rewrites(chosen))
+            return corrected.run(keep, edits=all_edits(chosen), also=shift) if chosen else replay.plain(keep)
+        except Unsupported:  # a step cannot take the shape that only some of the corrections give
+            return replay.plain(keep)
 
-    correcting = [each for each in explanations if each.edits]
+    correcting = [each for each in explanations if each.corrects]
     plain, corrected = run([]), run(correcting)
     errors = [each.error(plain[each.value]) for each in ends]
     total = sum(dot(each, each).item() for each in errors)
-    ranked = _by_likely_effect(replay, ends, explanations) if len(explanations) > _MOST_RUNS else explanations
+    ranked = list(explanations)
+    if len(ranked) > _MOST_RUNS:  # a wrong step counts for more than first order can tell
+        of_steps, others = ([each for each in ranked if bool(each.corrections) == kind] for kind in (True, False))
+        ranked = [*of_steps, *_by_likely_effect(replay.changed(all_rewrites(of_steps)), ends, others)]
     differences = []
     for each in ranked[:_MOST_RUNS]:
-        if each.edits:
+        if each.corrects:
             without, with_it = run([other for other in correcting if other is not each]), corrected
         else:
             without, with_it = corrected, run([*correcting, each])
         effects = (end.error(without[end.value], with_it[end.value]) for end in ends)
         along = sum(dot(effect, error).item() for effect, error in zip(effects, errors, strict=True))
         effect = worst(*(end.drift(without[end.value], with_it[end.value]) for end in ends))
-        share = along / total if each.edits and total and math.isfinite(effect) else None
+        share = along / total if each.corrects and total and math.isfinite(effect) else None
         differences.append(replace(describe(each, side, replay), effect=effect, share=share))
     differences.sort(key=lambda each: -size_for_sorting(each.effect))
     differences += [describe(each, side, replay) for each in ranked[_MOST_RUNS:]]
@@ -96,6 +104,8 @@ def weigh(
 
 def _by_likely_effect(replay: Replay, ends: Sequence[Anchor], explanations: Sequence[Explanation]) -> list[Explanation]:
     """By the derivative of the drift along each one's correction. One backward pass gives them all."""
+    if not explanations:
+        return []
     device = ends[0].target.device
     amounts = torch.zeros(len(explanations), dtype=torch.float64, device=device, requires_grad=True)
 
@@ -122,14 +132,14 @@ def _by_likely_effect(replay: Replay, ends: Sequence[Anchor], explanations: Sequ
 
 
 def describe(explanation: Explanation, side: Side, replay: Replay | None) -> Difference:
-    source = explanation.source
+    source, first = explanation.source, next(iter(explanation.corrections), None)
     layers = {site.layer for site in replay.sites.values()} if replay else set()
     return Difference(
         rule=explanation.rule,
         cause=explanation.cause,
         side=side,
         parts=explanation.parts,
-        everywhere=len(layers) > 1 and layers == set(explanation.parts),
+        everywhere=len(layers) > 1 and not first and layers == set(explanation.parts),
         how=explanation.how,
         value=explanation.value,
         rival=source.rival if source else None,
@@ -137,4 +147,9 @@ def describe(explanation: Explanation, side: Side, replay: Replay | None) -> Dif
         residual=explanation.residual,
         leftover=explanation.leftover,
         edits=explanation.edits,
+        own=first.own if first else "",
+        line=first.line if first else "",
+        unseen=explanation.unseen,
+        suspects=explanation.suspects,
+        rewrites=all_rewrites([explanation]),
     )

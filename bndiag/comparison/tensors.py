@@ -192,7 +192,9 @@ class TensorComparison:
             matcher.settle([each for each in settled if each.value in replay.shapes])
             matcher.impose({key: name for key, name in self._imposed(tensors).items() if key in matcher.unmatched})
             matcher.match()
-        self._explainer = Explainer(matcher, self.dump, self._side, arrays)
+        unfit = (each.key for each in found.pairs.values() if each.orientation is None and each.key in found.set_aside)
+        misshapen = [key for key in unfit if key in tensors.arrays and is_float(tensors.arrays[key])]
+        self._explainer = Explainer(matcher, self.dump, self._side, arrays, misshapen)
         return replay
 
     def _judged(
@@ -275,7 +277,9 @@ class TensorComparison:
             with self._explaining():
                 outcome.least_tolerance = explainer.least_tolerance
                 precisions, known = self._reference.precisions(), self._reference.known_differences(self._layers)
-                outcome = explainer.explain(outcome, precisions, known, self._settings.tolerance)
+                outcome = explainer.explain(
+                    outcome, precisions, known, self._reference.plain_differences, self._settings.tolerance
+                )
         outcome.differences += self._unaccounted(outcome.differences)
         outcome.skipped += self._skipped
         return self._reference.completed(outcome)
@@ -286,7 +290,14 @@ class TensorComparison:
             parts = (each.part,) if each.part else ()
             left = each.left if each.left is not None and math.isfinite(each.left) else None
             yield Difference(
-                rule="output-mismatch", cause=each.cause, side=self._side, parts=parts, how=each.how, leftover=left
+                rule="output-mismatch",
+                cause=each.cause,
+                side=self._side,
+                parts=parts,
+                how=each.how,
+                leftover=left,
+                line=each.line,
+                rewrites=each.rewrites,
             )
 
     def _unaccounted(self, differences: Sequence[Difference]) -> list[Difference]:

@@ -1,9 +1,11 @@
 """What a repair can ask of a model file."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
 from bndiag.graph.model import Layer
+from bndiag.graph.nodes import Rewrite
 from bndiag.numerics.formats import Array
 
 
@@ -24,6 +26,9 @@ class Editor(Protocol):
     def set_producer_bias(self, layer: Layer, values: Array) -> None: ...
 
     def subtract_before(self, layer: Layer, values: Array, rank: int) -> bool: ...
+
+    def rewrite(self, rewrites: Sequence[Rewrite]) -> None:
+        """All or none of them. Their constants are arrays in the right types. Raises `Unsupported`."""
 
     def step_name(self, part: str) -> str:
         """The name that this layer or step has in the written file."""

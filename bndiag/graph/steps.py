@@ -1,7 +1,9 @@
 """A model as steps between named values, and what leads to what."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 Role = Literal[
@@ -53,6 +55,15 @@ class Graph:
         self.producers = {name: step for step in steps for name in step.outputs}
         self.computing = {name: step for name, step in self.producers.items() if not step.given}
         self.order = {step.name: index for index, step in enumerate(steps)}
+
+    @cached_property
+    def readers(self) -> Mapping[str, Sequence[Step]]:
+        """The steps that compute with each value."""
+        found = defaultdict(list)
+        for step in (each for each in self.steps if not each.given):
+            for name in dict.fromkeys(step.inputs):
+                found[name].append(step)
+        return found
 
     def upstream(self, values: Iterable[str], stop_at: Collection[str] = ()) -> list[Step]:
         """The steps that compute these values from the inputs and from `stop_at`, in running order."""

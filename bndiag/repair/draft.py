@@ -8,6 +8,7 @@ import numpy as np
 from bndiag.comparison.search.edits import LayerEdit
 from bndiag.formats.editor import Editor
 from bndiag.graph.model import Layer
+from bndiag.graph.nodes import Rewrite
 from bndiag.numerics.formats import Array
 from bndiag.records import Change, Skipped
 
@@ -15,8 +16,8 @@ from bndiag.records import Change, Skipped
 class Draft:
     """`layers` holds each layer as the written file should have it.
 
-    `intended` holds what the changes that alter the function make of a layer; all other changes
-    must leave the function as it is. `epsilons` holds those that only the source can set.
+    `intended` holds what the changes that alter the function make of a layer, and `rewrites` those of other steps; all
+    other changes must leave the function as it is. `epsilons` holds those that only the source can set.
     """
 
     def __init__(self, layers: Sequence[Layer], editor: Editor) -> None:
@@ -25,6 +26,7 @@ class Draft:
         self.source_changes: list[str] = []
         self.skipped: list[Skipped] = []
         self.intended: dict[str, LayerEdit] = {}
+        self.rewrites: list[Rewrite] = []
         self.epsilons: dict[str, float] = {}
 
     def stored_layers(self) -> list[Layer]:
@@ -68,9 +70,24 @@ class Patch:
     layer: str
     apply: Callable[[Draft, Layer], None]
 
+    def apply_to(self, draft: Draft) -> None:
+        self.apply(draft, draft.layers[self.layer])
 
-def drafted(layers: Sequence[Layer], editor: Editor, patches: Sequence[Patch]) -> Draft:
+
+@dataclass(frozen=True, eq=False)
+class StepPatch:
+    """One repair of steps outside the layers. `layer` names the first."""
+
+    kind: str
+    layer: str
+    apply_to: Callable[[Draft], None]
+
+
+AnyPatch = Patch | StepPatch
+
+
+def drafted(layers: Sequence[Layer], editor: Editor, patches: Sequence[AnyPatch]) -> Draft:
     draft = Draft(layers, editor)
     for each in patches:
-        each.apply(draft, draft.layers[each.layer])
+        each.apply_to(draft)
     return draft

@@ -1,7 +1,7 @@
 """Proving a written file, by loading and running it."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from bndiag.comparison.search.replay import Replay
 from bndiag.errors import BndiagError, CannotRun, summarize
 from bndiag.formats import load_model
 from bndiag.graph.model import Model
+from bndiag.graph.nodes import Rewrite
 from bndiag.numerics.batch_norm import PARAMETER_NAMES
 from bndiag.options.settings import Settings, rounding_level
 from bndiag.pipeline import examine
@@ -77,9 +78,11 @@ def _check_function(diagnosed: Diagnosed, proof: Proof, draft: Draft, written: M
     if diagnosed.first_batch is None:
         proof.not_proved.append("its outputs (it was not run)")
         return
-    old = _exact_outputs(diagnosed.first_batch, draft.intended, diagnosed.settings)
-    new = _exact_outputs(diagnosed.first_batch_of(written), {}, diagnosed.settings)
-    if old.keys() != new.keys():
+    old = _exact_outputs(diagnosed.first_batch, draft.intended, draft.rewrites, diagnosed.settings)
+    new = _exact_outputs(diagnosed.first_batch_of(written), {}, (), diagnosed.settings)
+    if draft.rewrites:  # another last step changes which tensors count beside the outputs
+        old, new = ({key: each[key] for key in old.keys() & new.keys()} for each in (old, new))
+    if old.keys() != new.keys() or any(value.shape != new[key][1].shape for key, (_, value) in old.items()):
         raise Disproved("the copy has other outputs")
     if not old or not all(value.isfinite().all() for _, value in old.values()):
         proof.not_proved.append("that nothing else changed (there is no finite float64 output)")
@@ -148,8 +151,10 @@ def _check_layers(draft: Draft, written: Model) -> None:
                 )
 
 
-def _exact_outputs(batch: Batch, edits: Mapping[str, LayerEdit], settings: Settings) -> dict[Any, Any]:
+def _exact_outputs(
+    batch: Batch, edits: Mapping[str, LayerEdit], rewrites: Sequence[Rewrite], settings: Settings
+) -> dict[Any, Any]:
     replay, program = Replay(batch.program, batch.actual), batch.program
     terms = judged_terms(program, wanted_outputs(program, settings.outputs), replay.producers, batch.actual)
-    values = replay.run([term.value for term in terms], edits=edits)
+    values = replay.changed(rewrites).run([term.value for term in terms], edits=edits)
     return {term.key: (term, values[term.value]) for term in terms}

@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 
 from bndiag.graph.model import Layer, Origin
+from bndiag.graph.nodes import Rewrite
 from bndiag.numerics.batch_norm import Parameters
 from bndiag.numerics.formats import Array, FloatFormat, format_of
 from bndiag.records import Compared, Coverage, Drift, Finding, Run, Skipped, StepResult, Substitution
@@ -106,8 +107,8 @@ class Difference:
     `rule` is the rule that reports it, and `cause` what was fitted; `how` says that in words, and
     `value` is the fitted number, which `rival` fits as well. `parts` are the layers or steps, and
     `everywhere` says that they are all the layers. `residual` is the relative error there, and `leftover`
-    what the cause leaves of it. `effect` is the drift that it causes alone. `edits` is for the repair,
-    and opaque to the rules.
+    what the cause leaves of it. `effect` is the drift that it causes alone. `edits` and `rewrites` are for the
+    repair, and opaque to the rules.
     """
 
     rule: str
@@ -124,6 +125,15 @@ class Difference:
     effect: float | None = None
     share: float | None = None
     edits: Mapping[str, object] = field(default_factory=dict)
+    rewrites: Sequence[Rewrite] = ()
+    own: str = ""
+    """Where steps must change: what the model's do, as `how` says of the other side's."""
+    line: str = ""
+    """What to write in PyTorch."""
+    unseen: int = 0
+    """So many of the `parts` show no effect on these inputs, and are only taken to repeat the mistake."""
+    suspects: tuple[str, ...] = ()
+    """Where nothing was fitted: the parts in which the cause can lie."""
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ Remedy: Give both sides the same outputs. If the difference is meant, name the t
 """
 
 from bndiag.records import Finding
+from bndiag.rules import wrong_steps
 from bndiag.rules.evidence import Difference, Evidence
 from bndiag.rules.wording import mismatch, to_change
 
@@ -27,7 +28,11 @@ _REMEDIES = {
 
 
 def report(difference: Difference, evidence: Evidence) -> Finding:
-    message = difference.how
+    if difference.own:
+        return wrong_steps.report(difference, evidence)
+    message, remedy = difference.how, _REMEDIES[difference.cause].format(to_change(difference))
+    if difference.line and difference.side == "reference":
+        remedy = wrong_steps.remedy(difference, evidence)
     if (left := difference.leftover) is not None:
         message += "; with that change the two " + (f"have a drift of {left:.1e}" if left else "are equal")
-    return mismatch(difference, evidence, message, _REMEDIES[difference.cause].format(to_change(difference)))
+    return mismatch(difference, evidence, message, remedy)

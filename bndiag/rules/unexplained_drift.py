@@ -12,8 +12,10 @@ whether the error follows the runtime or the model.
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from bndiag.records import OWN_EXACT_RUN, Finding
+from bndiag.rules import wrong_steps
 from bndiag.rules.evidence import Difference, Evidence
 from bndiag.rules.wording import is_harmless
 
@@ -50,6 +52,10 @@ def check(evidence: Evidence) -> Iterator[Finding]:
 
 def report(difference: Difference, evidence: Evidence) -> Finding:
     left, tolerance = evidence.corrected_drift, evidence.measured.run.tolerance
+    if difference.own:  # a plain difference from the reference's step, which may be a converter's rounding
+        finding = wrong_steps.report(difference, evidence)
+        matters = evidence.over_tolerance and not (difference.effect or math.inf) < _SIDE_ISSUE * tolerance
+        return replace(finding, severity=finding.severity if matters else "warning")
     unaccounted = difference.cause != "unexplained" or (evidence.over_tolerance and not (left or 0) <= tolerance)
     minor = difference.effect is not None and left is not None and difference.effect < _SIDE_ISSUE * left
     remedy = "compare that step's weights, attributes and inputs on both sides; a dump of more layers narrows it down"
@@ -67,4 +73,5 @@ def report(difference: Difference, evidence: Evidence) -> Finding:
         message=f"no known cause fits: {difference.how}{'' if is_harmless(difference) else effect}",
         remedy=remedy,
         cause=difference.cause,
+        steps=difference.suspects,
     )

@@ -101,6 +101,7 @@ def mismatch(difference: Difference, evidence: Evidence, message: str, remedy: s
         message=message + confirmation(difference, evidence),
         remedy=remedy,
         cause=difference.cause,
+        steps=difference.parts,
     )
     finding = replace(finding, **changes)
     return replace(finding, severity="warning") if is_harmless(difference) else finding

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from bndiag.graph.model import Layer
+from bndiag.graph.nodes import Node
 from bndiag.graph.steps import Graph, Site, Step
 from bndiag.records import Skipped
 from bndiag.runtimes.devices import torch_dtype
@@ -85,6 +86,18 @@ class Program(ABC):
     @abstractmethod
     def exact(self, step: Step, inputs: Sequence[Value]) -> Sequence[Value]:
         """The step in differentiable float64, or else as the runtime computes it. Raises `Unsupported`."""
+
+    def node(self, step: Step) -> Node | None:
+        """The step as an ONNX node, if it can be written as one."""
+        return None
+
+    def operand(self, step: Step, name: str, value: Value) -> Value:
+        """What the step makes of a value before its own work. Only a rewritten step makes anything of it."""
+        return value
+
+    def finished(self, step: Step, result: Value) -> Value:
+        """Likewise, what it makes of its own result."""
+        return result
 
     @property
     def batch_size(self) -> int:

@@ -14,6 +14,12 @@ from bndiag_cli.terminal import text
 
 _LABEL = "next    "
 _FROM_A_REFERENCE = ("epsilon-mismatch", "epsilon-formula", "parameter-mismatch")
+_OF_STEPS = (
+    *("input-mismatch", "padding-mismatch", "activation-mismatch", "pooling-mismatch", "resize-mismatch"),
+    *("weight-layout", "output-mismatch", "fold-mismatch"),
+)
+_NOT_IN_THE_MODEL = ("other-input", "shape", "order", "count", "labels")
+"""The causes among those that `fix` cannot correct."""
 _FROM_SAMPLES = ("negative-variance", "non-finite-statistics", "stale-statistics", "untrained-statistics")
 _NOT_REPAIRED = (".keras", ".h5", ".pt2", ".json")
 
@@ -70,9 +76,10 @@ def _repair_flags(model: ModelReport, finding: Finding, given: Given) -> list[st
     roles = {each.role: each.path for each in model.comparisons}
     if "actual" in roles or model.path.lower().endswith(_NOT_REPAIRED) or not model.run:
         return None
-    if finding.rule in _FROM_A_REFERENCE or finding.cause == "model-training":
-        if "onnx" not in model.run.versions and finding.rule in ("epsilon-mismatch", "batch-statistics"):
-            return None  # a checkpoint's epsilon and mode are in the source
+    of_steps = finding.rule in _OF_STEPS and finding.cause not in _NOT_IN_THE_MODEL
+    if finding.rule in _FROM_A_REFERENCE or finding.cause == "model-training" or of_steps:
+        if "onnx" not in model.run.versions and (of_steps or finding.rule in ("epsilon-mismatch", "batch-statistics")):
+            return None  # a checkpoint's steps, epsilon and mode are in the source
         return [*_side("reference", roles["reference"]), *given.words(REFERENCE[1:])] if roles else None
     if finding.rule in _FROM_SAMPLES:
         return ["--recalibrate"] if given.get("input") and model.drift else None

@@ -20,7 +20,7 @@ from bndiag.numerics.masks import masked_entries
 _SAMPLED = 4096
 """So many values do not all fit a narrow format by chance."""
 _NOT_FINITE = 10
-"""The relative error if every element is finite on one side alone."""
+"""The relative error if every element is finite on one side alone, or the shapes differ."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +72,10 @@ class Anchor:
         """Against the target, or `other`, and over `size`. NaN in the same places is no error, so that its
         cause can be fitted; in other places it counts as a large one.
         """
-        a, b = self._view(computed), self._view(self.target if other is None else other)
+        other = self.target if other is None else other
+        if not computed.shape == other.shape == self.target.shape:
+            return torch.full_like(self.target, _NOT_FINITE / math.sqrt(self.target.numel()), dtype=torch.float64)
+        a, b = self._view(computed), self._view(other)
         error = (a - b).div_(self.size)
         if error.sum().isfinite():
             return error
@@ -85,5 +88,7 @@ class Anchor:
     def drift(self, computed: Tensor, other: Tensor | None = None) -> float:
         """As `residual`, but NaN where either side is not finite, apart from a mask's -Inf in both."""
         other = self.target if other is None else other
+        if computed.shape != other.shape:
+            return math.nan
         sound = (computed.isfinite() & other.isfinite()) | (computed.isneginf() & other.isneginf())
         return self.residual(computed, other) if sound.all() else math.nan

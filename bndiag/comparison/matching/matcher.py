@@ -50,8 +50,8 @@ def sketch(value: Tensor) -> Array:
 
 
 def dumped_tensor(replay: Replay, array: Array, match: Match) -> Tensor:
-    like = replay.actual[match.value]
-    return to_tensor(orient(array, tuple(like.shape), match.orientation), share=True).to(like.device)
+    oriented = orient(array, replay.shapes[match.value], match.orientation)
+    return to_tensor(oriented, share=True).to(replay.actual[match.value].device)
 
 
 def is_input(array: Array, program: Program) -> bool:

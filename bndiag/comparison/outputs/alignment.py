@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import filterfalse
 
 from bndiag.analysis.drift import activation_before
@@ -19,6 +19,7 @@ from bndiag.comparison.outputs.pairing import (
     repeats,
 )
 from bndiag.formats.pytorch.module import to_tensor
+from bndiag.graph.nodes import Rewrite
 from bndiag.graph.steps import Step
 from bndiag.inputs.fitting import plain_name
 from bndiag.numerics.formats import Array
@@ -34,12 +35,17 @@ _FEWEST_IN_ORDER = 3
 
 @dataclass(frozen=True)
 class Mismatch:
-    """A difference in what the outputs are. `part` is the model's last step; `left` is the drift without it."""
+    """A difference in what the outputs are. `part` is the model's last step; `left` is the drift without it.
+
+    `rewrites` give the model the other side's last steps, and `line` says how to write that in PyTorch.
+    """
 
     cause: str
     how: str
     part: str | None = None
     left: float | None = None
+    line: str = ""
+    rewrites: tuple[Rewrite, ...] = ()
 
 
 @dataclass
@@ -89,10 +95,14 @@ class Aligner:
             self._check_count()
             self._check_order(imposed)
 
-    def _add(self, cause: str, how: str, label: str | None = None, left: float | None = None) -> None:
+    def _add(self, cause: str, how: str, label: str | None = None, ending: Ending | None = None) -> None:
         step = self._producers.get(self._wanted[label]) if label else None
         layers = {site.steps[-1]: site.layer for site in self._program.sites}
-        self.found.mismatches.append(Mismatch(cause, how, layers.get(step.name, step.name) if step else None, left))
+        mismatch = Mismatch(cause, how, layers.get(step.name, step.name) if step else None)
+        if ending and step:
+            line = f"return {ending.step.code}" if ending.step else "remove it"
+            mismatch = replace(mismatch, left=ending.left, line=line, rewrites=ending.rewrites(step))
+        self.found.mismatches.append(mismatch)
 
     def _pair(self, label: str, key: str) -> None:
         found, orientation = self._theirs.fit(key, self._outputs[label])
@@ -187,7 +197,7 @@ class Aligner:
             ending and not (ending.step or pair.orientation) and all(step.role == "view" for step in ending.dropped)
         )
         if ending and not only_reshaped:
-            self._add(*_describe(label, ending, self._other), label, ending.left)
+            self._add(*_describe(label, ending, self._other), label, ending)
         elif not ending and (earlier := self._earlier_twin(label)):
             self._add(
                 "last-step-missing",

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from torch import Tensor
 
 from bndiag.comparison.outputs.last_steps import Ending, LastStep
+from bndiag.graph.nodes import Node
 from bndiag.graph.steps import Step
 from bndiag.runtimes.program import Program, Value
 
@@ -36,6 +37,9 @@ class AmendedProgram(Program):
 
     def constant(self, name: str) -> Value:
         return self._program.constant(name)
+
+    def node(self, step: Step) -> Node | None:
+        return None if step.name in self._added else self._program.node(step)
 
     def exact(self, step: Step, inputs: Sequence[Value]) -> Sequence[Value]:
         if step.name in self._added:

@@ -1,20 +1,20 @@
 """Recognising an output that is the other side's but for its last step."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 
-import torch
 from torch import Tensor
 
 from bndiag.analysis.metric import class_axis, distance, in_float64
 from bndiag.analysis.rounding import WEIGHTED_ROLES
 from bndiag.comparison.matching.sketches import Orientation, orient, orientations
 from bndiag.formats.pytorch.weights import to_array
+from bndiag.graph.nodes import LAST, Node, Rewrite, link
 from bndiag.graph.steps import Role, Step
 from bndiag.numerics.formats import FP32, Array, has_fractions
 from bndiag.numerics.formats import is_float as holds_floats
 from bndiag.runtimes.program import Program, Value, is_float
+from bndiag.runtimes.rewritten import run_chain
 
 _LONGEST_TAIL = 4
 _FITS, _IMPROVES = 0.05, 20
@@ -24,9 +24,15 @@ _FEWEST_LABELS = 2
 
 @dataclass(frozen=True)
 class LastStep:
+    """`code` is the step in PyTorch, applied to y."""
+
     name: str
-    function: Callable[[Tensor], Tensor]
+    node: Node
+    code: str
     role: Role = "other"
+
+    def function(self, x: Tensor) -> Tensor:
+        return run_chain((self.node,), x)
 
 
 @dataclass(frozen=True)
@@ -42,17 +48,31 @@ class Ending:
     orientation: Orientation
     left: float
 
+    def rewrites(self, last: Step) -> tuple[Rewrite, ...]:
+        """Those that give the model this ending; none if its output would get another type or shape."""
+        added = (self.step.node,) if self.step else ()
+        curves = [each for each in self.dropped if each.role != "view"]
+        if any(each.role == "ranking" for each in curves) or (self.step and self.step.role == "ranking"):
+            return ()
+        if len(curves) < len(self.dropped) and (added or not curves):
+            return ()
+        sources = [self.value, *(each.outputs[0] for each in self.dropped)]
+        passing = [
+            Rewrite(each.name, source=x) for each, x in zip(self.dropped, sources, strict=False) if each in curves
+        ]
+        return *passing, *([Rewrite(last.name, after=added, stage=LAST)] if added else [])
+
 
 def last_steps(rank: int) -> Iterator[LastStep]:
     """Those that a model often has on one side only."""
-    yield LastStep("Sigmoid", torch.sigmoid, "sigmoid")
+    yield LastStep("Sigmoid", link("Sigmoid"), "y.sigmoid()", "sigmoid")
     for axis in reversed(range(rank)):
         along = f" over axis {axis}" if rank > 2 or axis < rank - 1 else ""
-        yield LastStep(f"Softmax{along}", partial(torch.softmax, dim=axis), "softmax")
-        yield LastStep(f"LogSoftmax{along}", partial(torch.log_softmax, dim=axis))
-        yield LastStep(f"ArgMax{along}", partial(torch.argmax, dim=axis, keepdim=True), "ranking")
-    yield LastStep("Tanh", torch.tanh)
-    yield LastStep("Relu", torch.relu)
+        yield LastStep(f"Softmax{along}", link("Softmax", axis=axis), f"y.softmax({axis})", "softmax")
+        yield LastStep(f"LogSoftmax{along}", link("LogSoftmax", axis=axis), f"y.log_softmax({axis})")
+        yield LastStep(f"ArgMax{along}", link("ArgMax", axis=axis), f"y.argmax({axis})", "ranking")
+    yield LastStep("Tanh", link("Tanh"), "y.tanh()")
+    yield LastStep("Relu", link("Relu"), "y.relu()")
 
 
 def tail(program: Program, output: str) -> Iterator[tuple[str, tuple[Step, ...]]]:

@@ -11,14 +11,17 @@ from torch import Tensor
 
 from bndiag.analysis.metric import distance
 from bndiag.analysis.rounding import narrowest
+from bndiag.analysis.starting import Started
 from bndiag.comparison.batches import Batch, batches, start_model
 from bndiag.comparison.outcome import Outcome
 from bndiag.comparison.references.layer_pairs import explain_pairs, pair_layers
+from bndiag.comparison.references.node_differences import NodeDifferences
 from bndiag.comparison.references.other_weights import weights_format
 from bndiag.comparison.references.reference import Reference, Tensors
 from bndiag.comparison.references.weights import compare_weights
 from bndiag.comparison.search.explanation import Explanation
 from bndiag.comparison.search.noise import Precisions
+from bndiag.comparison.search.problem import Problem
 from bndiag.comparison.search.replay import Replay
 from bndiag.errors import CannotRun, describe, wants_traceback
 from bndiag.formats import is_model_file, load_model
@@ -31,7 +34,7 @@ from bndiag.numerics.formats import Array, is_float
 from bndiag.options.settings import Settings
 from bndiag.records import Skipped
 from bndiag.runtimes.arrays import arrays_of
-from bndiag.runtimes.program import Value
+from bndiag.runtimes.program import Program, Value
 from bndiag.runtimes.targets import close_runner
 from bndiag.support.memory import release_memory
 
@@ -76,6 +79,7 @@ class ModelReference(Reference):
         self._names = names if set(names) == {spec.name for spec in reference.inputs} else []
         self._layers: Sequence[Layer] = ()
         self._own_drift = 0.0
+        self._nodes: NodeDifferences | None = None
         self._assumptions: dict[str, None] = {}
 
     def compared_by_weights(self, inputs: object) -> Outcome | None:
@@ -100,11 +104,7 @@ class ModelReference(Reference):
 
     def tensors(self, batch: Batch) -> Tensors:
         """The outputs as deployed; and the exact run, so that its runtime's errors stay out of the causes."""
-        inputs = [to_array(each) for each in batch.program.inputs.values()]
-        names = self._names if len(self._names) == len(inputs) else [f"input_{n}" for n in range(len(inputs))]
-        own = Settings(device=self._settings.device, seed=self._settings.seed, batch_size=batch.program.batch_size)
-        given = InputArrays("the model's inputs", [dict(zip(names, inputs, strict=True))])
-        started, _ = start_model(self._reference, given, own)
+        started = self._started(batch.program)
         is_last = batch.first + batch.samples == batch.total
         exact_parts, deployed_parts = _Parts(), _Parts()
         for each in batches(started):
@@ -123,7 +123,26 @@ class ModelReference(Reference):
         for key, output in deployed.items():
             if key in exact and exact[key].shape == output.shape and is_float(output):
                 self._own_drift = max(self._own_drift, distance(output, exact[key]))
-        return Tensors(exact, deployed, shapes != {each.shape[1:] for each in inputs}, labels)
+        return Tensors(
+            exact, deployed, shapes != {tuple(each.shape[1:]) for each in batch.program.inputs.values()}, labels
+        )
+
+    def _started(self, program: Program) -> Started:
+        """On the inputs of the model's program."""
+        inputs = [to_array(each) for each in program.inputs.values()]
+        names = self._names if len(self._names) == len(inputs) else [f"input_{n}" for n in range(len(inputs))]
+        own = Settings(device=self._settings.device, seed=self._settings.seed, batch_size=program.batch_size)
+        given = InputArrays("the model's inputs", [dict(zip(names, inputs, strict=True))])
+        return start_model(self._reference, given, own)[0]
+
+    def plain_differences(self, problem: Problem) -> list[Explanation]:
+        """It runs once more for these, since it was closed to save memory."""
+        if self._nodes is None:
+            batch = next(batches(self._started(problem.segment.replay.program)))
+            if batch.program.opaque:
+                return []
+            self._nodes = NodeDifferences(batch)
+        return self._nodes.explain(problem)
 
     def _exact(self, batch: Batch) -> Mapping[str, Array]:
         """Only the causes need it, so the verdict does without if it fails."""

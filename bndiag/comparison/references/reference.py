@@ -8,6 +8,7 @@ from bndiag.comparison.batches import Batch
 from bndiag.comparison.outcome import Outcome
 from bndiag.comparison.search.explanation import Explanation
 from bndiag.comparison.search.noise import Precisions
+from bndiag.comparison.search.problem import Problem
 from bndiag.formats.dumps.dump import Dump
 from bndiag.graph.model import Layer
 from bndiag.numerics.formats import Array
@@ -56,6 +57,10 @@ class Reference(ABC):
 
     def known_differences(self, layers: Sequence[Layer]) -> list[Explanation]:
         """Those from the model's `layers` that need no search."""
+        return []
+
+    def plain_differences(self, problem: Problem) -> list[Explanation]:
+        """Those that its own steps show, in a segment that no known cause explains."""
         return []
 
     def completed(self, outcome: Outcome) -> Outcome:

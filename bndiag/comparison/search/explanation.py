@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from bndiag.comparison.causes.correction import Correction, rewrites_of
 from bndiag.comparison.causes.variant import Variant
 from bndiag.comparison.search.edits import AffineEdit, Edits, LayerEdit
+from bndiag.graph.nodes import Rewrite
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +28,7 @@ class Guess:
 
 @dataclass(frozen=True, eq=False)
 class Explanation:
-    """Edits that account for a residual, and how to report them."""
+    """Edits, or corrections of one mistake, that account for a residual; and how to report them."""
 
     rule: str
     cause: str
@@ -40,11 +42,30 @@ class Explanation:
     place: str | None = None
     offsets: Mapping[str, Tensor] = field(default_factory=dict)
     """Where no edit accounts for it: the residual itself, by value, so that its effect can be measured."""
+    corrections: tuple[Correction, ...] = ()
+    unseen: int = 0
+    """So many of the last corrections have no effect on these inputs, and only repeat the others."""
+    suspects: tuple[str, ...] = ()
+    """Where nothing accounts for it: all the parts in which the cause can lie."""
+
+    @classmethod
+    def of(cls, corrections: Sequence[Correction], leftover: float | None) -> "Explanation":
+        first = corrections[0]
+        return cls(first.rule, first.cause, first.theirs, {}, leftover=leftover, corrections=tuple(corrections))
+
+    @property
+    def reshapes(self) -> bool:
+        return any(each.reshapes for each in self.corrections)
+
+    @property
+    def corrects(self) -> bool:
+        return bool(self.edits or self.corrections)
 
     @property
     def parts(self) -> tuple[str, ...]:
-        """Those edited or, for a finding that no edit corrects, its `place`."""
-        return (self.place,) if self.place else tuple(self.edits)
+        """Those changed or, for a finding that nothing corrects, its `place`."""
+        corrected = dict.fromkeys(each.part for each in self.corrections)
+        return (self.place,) if self.place else (*self.edits, *corrected)
 
 
 def guessed_edits(guesses: Sequence[Guess], originals: Mapping[str, LayerEdit]) -> dict[str, LayerEdit]:
@@ -53,3 +74,11 @@ def guessed_edits(guesses: Sequence[Guess], originals: Mapping[str, LayerEdit]) 
 
 def all_edits(explanations: Sequence[Explanation]) -> dict[str, LayerEdit | AffineEdit]:
     return {part: edit for each in explanations for part, edit in each.edits.items()}
+
+
+def all_corrections(explanations: Sequence[Explanation]) -> list[Correction]:
+    return [correction for each in explanations for correction in each.corrections]
+
+
+def all_rewrites(explanations: Sequence[Explanation]) -> list[Rewrite]:
+    return rewrites_of(all_corrections(explanations))

@@ -25,11 +25,15 @@ _STEP, _LONGEST_STEP = 1e-3, 2.5
 """In a number's logarithm: the step of the finite differences, and a factor of about 12."""
 _LENGTHS = (1, 0.3)
 """A step that overshoots is tried once more, shorter."""
-_AS_GOOD, _INDISTINGUISHABLE = 1.3, 1.05
+AS_GOOD, _INDISTINGUISHABLE = 1.3, 1.05
 """Rounding alone makes the leftovers of two right answers differ by the first ratio. The second is a tie."""
 _NOTHING_LEFT = 1e-9
 """Leftovers below this are all alike."""
 _DIGITS = (1, 2, 4)
+_CHANCE = 1e-3
+"""The accepted risk that one of all the guesses fits by luck."""
+_MOST_SPARE = 100
+"""More values add no certainty that matters."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +95,7 @@ class Fitter:
             return self.check([*fit.guesses[:index], changed, *fit.guesses[index + 1 :]])
 
         def as_good(other: Fit) -> bool:
-            return other.leftover <= _AS_GOOD * fit.leftover + FP32.unit_roundoff
+            return other.leftover <= AS_GOOD * fit.leftover + FP32.unit_roundoff
 
         if fitting := [each for each in map(with_value, guess.variant.usual) if as_good(each)]:
             # Beside large variances, epsilons of 1e-5 and 0 do the same. The data must not pass for having chosen.
@@ -107,9 +111,13 @@ class Fitter:
 def simplest(fits: Sequence[Fit]) -> Fit:
     """Of those that fit about as well as the best."""
     least = min(fit.leftover for fit in fits)
-    return min(
-        (fit for fit in fits if fit.leftover <= _AS_GOOD * least + _NOTHING_LEFT), key=lambda fit: fit.complexity
-    )
+    return min((fit for fit in fits if fit.leftover <= AS_GOOD * least + _NOTHING_LEFT), key=lambda fit: fit.complexity)
+
+
+def beyond_chance(guesses: int, spare: int, leftover: float, residual: float) -> bool:
+    """Of many guesses, some fit a few values by luck. `spare` counts the values less the numbers fitted to them."""
+    closeness = max(leftover, FP32.unit_roundoff) / residual
+    return spare > 0 and guesses * closeness ** min(spare, _MOST_SPARE) < _CHANCE
 
 
 def gauss_newton(error: Callable[[np.ndarray], Tensor], start: np.ndarray) -> tuple[np.ndarray, float]:

@@ -54,21 +54,17 @@ class Precisions:
 class Noise:
     """Simulates each format when it is first asked about."""
 
-    def __init__(self, replay: Replay, anchors: Sequence[Anchor], precisions: Precisions) -> None:
+    def __init__(self, replay: Replay, anchors: Sequence[Anchor], precisions: Precisions, edits: Edits) -> None:
         self._replay, self._anchors, self._precisions = replay, {each.value: each for each in anchors}, precisions
         self._found: dict[FloatFormat, dict[str, Simulated]] = {}
         self._clean: dict[str, Tensor] = {}
-        self._edits: Edits = {}
+        self._edits = edits
         self._inherent: dict[str, float] = {}
         formats = step_formats(replay.program, replay.actual) if precisions.casts else {}
         self._narrow_steps = {step: each for step, each in formats.items() if each.fraction_bits < FP32.fraction_bits}
         narrow = [*self._narrow_steps.values(), *filter(None, [precisions.weights])]
         self.inherent_format = narrowest(*narrow) if narrow else None
         """The narrow format that one side is known to have, in its weights or in some steps."""
-
-    def use_edits(self, edits: Edits) -> None:
-        """Once a NaN is gone, the steps after it can be simulated."""
-        self._found, self._clean, self._inherent, self._edits = {}, {}, {}, dict(edits)
 
     def _rounding(self, narrow: FloatFormat) -> Visitor:
         replay = self._replay

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bndiag.comparison.causes.correction import Correction, rewrites_of
 from bndiag.comparison.search.edits import LayerEdit
-from bndiag.comparison.search.explanation import Guess
+from bndiag.comparison.search.explanation import Explanation, all_corrections
 from bndiag.comparison.search.fitting import Fitter, gauss_newton
 from bndiag.comparison.search.segment import Segment
 from bndiag.numerics.formats import Array
@@ -27,14 +28,20 @@ class ChannelFit(NamedTuple):
 class Problem:
     """An explanation counts if it leaves at most `goal`. `originals` holds each layer's edit that changes nothing.
 
-    `earlier` are the causes found so far, which are likely here too. Unless `thorough`, long searches are left out.
+    The causes `found` so far are likely here too: `earlier` has those in norms, and `corrected` the others. Unless
+    `thorough`, long searches are left out.
     """
 
-    def __init__(self, segment: Segment, noise: float, earlier: Sequence[Guess], thorough: bool) -> None:
-        self.segment, self.earlier, self.thorough = segment, earlier, thorough
+    def __init__(self, segment: Segment, noise: float, found: Sequence[Explanation], thorough: bool) -> None:
+        self.segment, self.thorough, self._found = segment, thorough, found
+        self.earlier = [each.source for each in found if each.source]
+        self.corrected = all_corrections(found)
         self.goal = min(noise, _MOST_LEFT * segment.residual)
         self.originals = {layer: segment.replay.as_it_is(layer, segment.values) for layer in segment.layers}
         self.fitter = Fitter(segment.error, self.originals)
+
+    def with_corrections(self, corrections: Sequence[Correction]) -> "Problem":
+        return Problem(self.segment.rewritten(rewrites_of(corrections)), self.goal, self._found, thorough=True)
 
     def fit_channels(
         self, channels: Mapping[str, Array], edit: Callable[[LayerEdit, Array, Array], LayerEdit]

@@ -1,5 +1,6 @@
 """The exact run of one batch, with edits made and with the other side's tensors forced in."""
 
+import copy
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 import torch
@@ -9,9 +10,11 @@ from bndiag.analysis.exact_run import Visitor, exact_run
 from bndiag.analysis.layer_checks import site_parameters, uses_batch_statistics
 from bndiag.comparison.search.edits import AffineEdit, Edits, LayerEdit
 from bndiag.errors import Unsupported
+from bndiag.graph.nodes import Rewrite
 from bndiag.graph.steps import Graph, Step, downstream
 from bndiag.records import Skipped
 from bndiag.runtimes.program import Program, Value, is_float, widen
+from bndiag.runtimes.rewritten import RewrittenProgram
 
 Observer = Callable[[str, Tensor], None]
 """Sees each float value as its step computed it, before another is forced in."""
@@ -26,6 +29,8 @@ class Replay(Graph):
         self.sites = {site.steps[-1]: site for site in program.sites}
         self.part_of = {step: site.layer for site in program.sites for step in site.steps}
         self.skipped: list[Skipped] = []
+        self._standing: Edits = {}
+        self._origin: Replay | None = None
         super().__init__(self._reachable(first_observer))
         inner = {step for site in program.sites for step in site.steps[:-1]}
         self.shapes = {
@@ -46,6 +51,27 @@ class Replay(Graph):
                 steps = [step for step in steps if step.name not in lost]
             else:
                 return steps
+
+    def changed(self, rewrites: Sequence[Rewrite], edits: Edits | None = None) -> "Replay":
+        """That of the model with these rewrites, and with these edits in every run."""
+        if not (rewrites or edits):
+            return self
+        other = copy.copy(self)
+        other.program, other._plain = RewrittenProgram(self.program, rewrites), {}
+        other._origin = self.as_stored
+        other._standing = {**self._standing, **(edits or {})}
+        return other
+
+    def with_shapes(self, shapes: dict[str, tuple[int, ...]]) -> "Replay":
+        """For a model whose rewrites give its values these."""
+        other = copy.copy(self)
+        other.shapes, other._origin = shapes, self.as_stored
+        return other
+
+    @property
+    def as_stored(self) -> "Replay":
+        """Without all that was `changed`."""
+        return self._origin or self
 
     def plain(self, keep: Collection[str]) -> dict[str, Value]:
         """The run without edits."""
@@ -82,14 +108,16 @@ class Replay(Graph):
         gradients: bool = False,
     ) -> dict[str, Value]:
         """`also` visits each step after its edit, and may change its results too."""
+        edits = {**self._standing, **(edits or {})}
 
         def visit(step: Step, values: Mapping[str, Value], results: dict[str, Value]) -> None:
             site = self.sites.get(step.name)
-            edit = (edits or {}).get(site.layer if site else step.name)
+            edit = edits.get(site.layer if site else step.name)
             if isinstance(edit, AffineEdit):
                 results[step.outputs[0]] = edit.apply(results[step.outputs[0]])
             elif edit is not None and site is not None:
-                results[site.output] = edit.apply(values[site.input])
+                x = self.program.operand(self.steps[self.order[site.steps[0]]], site.input, values[site.input])
+                results[site.output] = self.program.finished(step, edit.apply(x))
             if also:
                 also(step, values, results)
             for name, value in results.items():

@@ -1,12 +1,14 @@
 """The steps between one of the other side's tensors and those before it."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
 from bndiag.comparison.matching.anchors import Anchor
 from bndiag.comparison.search.edits import Edits
 from bndiag.comparison.search.replay import Replay
+from bndiag.graph.nodes import Rewrite
 from bndiag.graph.steps import Site, Step, downstream
 from bndiag.runtimes.program import widen
 
@@ -22,6 +24,7 @@ class Segment:
 
     def __init__(self, replay: Replay, anchor: Anchor, forced: Mapping[str, Tensor], accepted: Edits) -> None:
         self.replay, self.anchor, self.accepted = replay, anchor, accepted
+        self._forced = forced
         self.steps = replay.upstream([anchor.value], forced)
         names = {name for step in self.steps for name in step.inputs}
         self.known = {name: widen(forced[name]) for name in names if name in forced and name != anchor.value}
@@ -34,7 +37,13 @@ class Segment:
     @property
     def work(self) -> int:
         """About how long one run takes, in elements computed."""
-        return sum(_STEP_OVERHEAD + (each.numel() if isinstance(each, Tensor) else 0) for each in self.values.values())
+        return self.work_of(self.steps)
+
+    def work_of(self, steps: Sequence[Step]) -> int:
+        return sum(_STEP_OVERHEAD + math.prod(self.replay.shapes.get(step.outputs[0], ())) for step in steps)
+
+    def rewritten(self, rewrites: Sequence[Rewrite]) -> "Segment":
+        return Segment(self.replay.changed(rewrites), self.anchor, self._forced, self.accepted)
 
     def last_step(self, part: str) -> Step:
         return next(step for step in reversed(self.steps) if self.replay.owner(step) == part)

@@ -8,19 +8,14 @@ from itertools import chain, zip_longest
 from bndiag.comparison.causes.layer import VARIANTS, variants_for
 from bndiag.comparison.causes.variant import changes
 from bndiag.comparison.search.explanation import Explanation, Guess, guessed_edits
-from bndiag.comparison.search.fitting import PROGRESS, Fit, simplest
+from bndiag.comparison.search.fitting import PROGRESS, Fit, beyond_chance, simplest
 from bndiag.comparison.search.problem import Problem
 from bndiag.comparison.search.screening import Screen
-from bndiag.numerics.formats import FP32
 
 _WORK, _FEWEST_RUNS, _MOST_RUNS = 3e9, 60, 600
 """A round of the search ends after this many elements computed, but within these numbers of runs."""
 _RIVALS = 4
 """So many more are tried after the first that fits, since a simpler one may fit too."""
-_CHANCE = 1e-3
-"""The accepted risk that one of all the guesses fits by luck."""
-_MOST_SPARE = 100
-"""More values add no certainty that matters."""
 _MOST_CAUSES, _BEAM = 3, 2
 """The causes in one segment, and the partial fits that are followed up. Both bound the time."""
 _CONVINCING = 1 / 30
@@ -55,12 +50,10 @@ class _Search:
         return best if best and self._beyond_chance(best) else None
 
     def _beyond_chance(self, fit: Fit) -> bool:
-        """With so many guesses, some fit a few values by luck, and any fits as many values as it has numbers."""
         segment = self._segment
         spare = segment.anchor.target.numel() - sum(guess.variant.has_number for guess in fit.guesses)
         guesses = (len(VARIANTS) * len(segment.layers)) ** len(fit.guesses)
-        closeness = max(fit.leftover, FP32.unit_roundoff) / segment.residual
-        return spare > 0 and guesses * closeness ** min(spare, _MOST_SPARE) < _CHANCE
+        return beyond_chance(guesses, spare, fit.leftover, segment.residual)
 
     def _from_scratch(self, groups: Sequence[tuple[str, ...]]) -> Iterator[Fit]:
         for layers in groups:

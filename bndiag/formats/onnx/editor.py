@@ -1,16 +1,20 @@
 """Changing an ONNX file."""
 
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from bndiag.errors import Unsupported
+from bndiag.formats.onnx import rewriting
 from bndiag.formats.onnx.constants import Place, Scope, place_of, set_place
 from bndiag.formats.onnx.file import OnnxSource, inline_functions
 from bndiag.formats.onnx.graphs import all_graphs, all_tensors, attributes, is_op
 from bndiag.graph.model import Layer, Model
+from bndiag.graph.nodes import Rewrite, by_step
 from bndiag.numerics.batch_norm import PARAMETER_NAMES
 from bndiag.numerics.formats import Array
 from bndiag.support.wording import UniqueNames
@@ -40,6 +44,7 @@ class OnnxEditor:
         nodes = [node for graph in self._graphs for node in graph.node]
         self._uses = Counter(name for node in nodes for name in node.input)
         self._uses.update(value.name for graph in self._graphs for value in graph.output)
+        self._rewrites: list[Rewrite] = []
         self._node_names = Counter(node.name for node in nodes)
         tensors = [tensor.name for graph in self._graphs for tensor in graph.initializer]
         self._names = UniqueNames(
@@ -127,6 +132,14 @@ class OnnxEditor:
         node.input[0] = centred
         return True
 
+    def rewrite(self, rewrites: Sequence[Rewrite]) -> None:
+        for each in rewrites:
+            graph, node = self._nodes.get(each.step, (None, None))
+            if node is None or graph is not self._graphs[0]:
+                raise Unsupported("the step lies within a function")
+            rewriting.check(each, node, self._source.opset)
+        self._rewrites += rewrites
+
     def step_name(self, part: str) -> str:
         """A converter's block list goes by name, so a node without one of its own gets one."""
         if part not in self._nodes:
@@ -138,6 +151,9 @@ class OnnxEditor:
 
     def write(self, path: Path) -> list[Path]:
         """External data goes into one file beside the model, a tensor at a time."""
+        if self._rewrites:  # only now, since those of one step are made together
+            by_output = {self._nodes[step][1].output[0]: each for step, each in by_step(self._rewrites).items()}
+            rewriting.Rewriter(self._proto.graph, self._source.opset, self._names, self._constant).apply(by_output)
         tensors = list(all_tensors(self._proto.graph))
         tensors += [
             a.t for each in self._proto.functions for node in each.node for a in node.attribute if a.HasField("t")

@@ -9,12 +9,13 @@ import shutil
 import struct
 import zipfile
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
-from bndiag.errors import BndiagError
+from bndiag.errors import BndiagError, Unsupported
 from bndiag.formats.pytorch.checkpoint import stored_weights
 from bndiag.formats.pytorch.inert_pickle import StoredTensor, pickle_member
 from bndiag.formats.pytorch.layers import parameter_keys
@@ -22,6 +23,7 @@ from bndiag.formats.pytorch.shards import shard_files
 from bndiag.formats.pytorch.weights import join, plain_key, to_array
 from bndiag.formats.sniff import sniff
 from bndiag.graph.model import Layer, Model
+from bndiag.graph.nodes import Rewrite
 from bndiag.numerics.formats import Array
 from bndiag.options.settings import Settings
 
@@ -90,6 +92,9 @@ class CheckpointEditor:
 
     def subtract_before(self, layer: Layer, values: Array, rank: int) -> bool:
         return False
+
+    def rewrite(self, rewrites: Sequence[Rewrite]) -> None:
+        raise Unsupported("a checkpoint holds no steps")
 
     def step_name(self, part: str) -> str:
         return part

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from bndiag.repair.diagnosed import Diagnosed
-from bndiag.repair.draft import Draft, Patch
-from bndiag.repair.repairs import centring, flushing, recalibration, reference, rescaling
+from bndiag.repair.draft import AnyPatch, Draft
+from bndiag.repair.repairs import centring, flushing, recalibration, reference, rescaling, steps
 
 
 class RepairFile(Protocol):
@@ -13,9 +13,9 @@ class RepairFile(Protocol):
     def KINDS(self) -> tuple[str, ...]:
         """The names that --skip and the report have for its patches."""
 
-    def patches(self, diagnosed: Diagnosed, draft: Draft) -> Iterator[Patch]:
+    def patches(self, diagnosed: Diagnosed, draft: Draft) -> Iterator[AnyPatch]:
         """`draft` already holds the patches of the repairs before it."""
 
 
-REPAIRS: list[RepairFile] = [reference, recalibration, centring, rescaling, flushing]
+REPAIRS: list[RepairFile] = [steps, reference, recalibration, centring, rescaling, flushing]
 """Those that alter the function come first."""

@@ -14,6 +14,7 @@ from bndiag.records import Skipped
 from bndiag.repair.diagnosed import Diagnosed
 from bndiag.repair.draft import Draft, Patch
 from bndiag.repair.repairs.rescaling import within_fp16
+from bndiag.repair.repairs.steps import can_repair
 from bndiag.rules.evidence import Difference
 from bndiag.support.wording import some
 
@@ -39,11 +40,11 @@ def patches(diagnosed: Diagnosed, draft: Draft) -> Iterator[Patch]:
 
 
 def left_alone(differences: Sequence[Difference], layers: Collection[str]) -> Iterator[Skipped]:
-    """The differences that lie outside the batch norms."""
+    """The differences that no repair covers."""
     for each in filter(_is_the_models, differences):
-        if not each.edits or any(part not in layers for part in each.edits):
+        if not can_repair(each) and (not each.edits or any(part not in layers for part in each.edits)):
             place = f" at {some(each.parts, 2)}" if each.parts else ""
-            yield Skipped(f"the repair of {each.rule}{place}", "fix changes only batch norms", "repair")
+            yield Skipped(f"the repair of {each.rule}{place}", "fix knows no change that corrects it", "repair")
 
 
 def _is_the_models(difference: Difference) -> bool:

@@ -9,7 +9,9 @@ from torch import Tensor
 from bndiag.errors import CannotRun, Unsupported
 from bndiag.formats.onnx.file import OnnxSource
 from bndiag.formats.onnx.graphs import STANDARD_DOMAINS, is_op, reads
+from bndiag.formats.onnx.nodes import described
 from bndiag.graph.model import Model
+from bndiag.graph.nodes import Node
 from bndiag.graph.steps import Role, Site, Step
 from bndiag.layers import norm_of_node
 from bndiag.numerics.formats import Array
@@ -112,6 +114,9 @@ class OnnxProgram(Program):
 
     def constant(self, name: str) -> Value:
         return self._runner.constants[name]
+
+    def node(self, step: Step) -> Node | None:
+        return described(self._runner.nodes[step.name], self._runner.interpreter.source.opset)
 
     def exact(self, step: Step, inputs: Sequence[Value]) -> Sequence[Value]:
         runner, runs_before = self._runner, self._runner.runtime.runs

@@ -10,12 +10,14 @@ from torch import Tensor
 from bndiag.errors import CannotRun, Unsupported
 from bndiag.formats.pytorch.weights import from_module, plain_key
 from bndiag.graph.model import Model
+from bndiag.graph.nodes import Node
 from bndiag.graph.steps import Step
 from bndiag.numerics.formats import Array
 from bndiag.records import Skipped
 from bndiag.runtimes.devices import torch_dtype
 from bndiag.runtimes.program import Program, Runner, Target, Value, cast_floats, widen
 from bndiag.runtimes.pytorch.module_calls import Call, forward_pass, named_outputs, private_copy
+from bndiag.runtimes.pytorch.nodes import described
 from bndiag.runtimes.pytorch.operations import Operation, role_of
 from bndiag.runtimes.pytorch.recorder import Recorder
 from bndiag.runtimes.pytorch.sites import SiteFinder
@@ -154,6 +156,9 @@ class TorchProgram(Program):
                 results = operation.exact([self.constant(each) for each in operation.inputs])
                 self._constants.update(zip(operation.outputs, results, strict=True))
         return self._constants[name]
+
+    def node(self, step: Step) -> Node | None:
+        return described(self._operations[step.name], self._recorder.values)
 
     def exact(self, step: Step, inputs: Sequence[Value]) -> Sequence[Value]:
         operation = self._operations[step.name]

@@ -4,14 +4,16 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from bndiag.comparison.causes.segment import cancellation, clamped_model, gain_and_shift
-from bndiag.comparison.search import variant_search
+from bndiag.comparison.search import correction_search, variant_search
 from bndiag.comparison.search.explanation import Explanation
 from bndiag.comparison.search.problem import Problem
 
 CAUSES: list[Callable[[Problem], list[Explanation]]] = [
     cancellation.explain,
+    correction_search.explain_quickly,
     variant_search.explain,
     clamped_model.explain,
+    correction_search.explain,
     gain_and_shift.explain,
 ]
 """The first that fits is reported, so those that can fit almost anything come last."""

@@ -6,6 +6,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from bndiag.comparison.causes.correction import Place
+from bndiag.comparison.causes.step.weight_layout import dropped_bias, has_bias
 from bndiag.comparison.matching.sketches import channel_axis
 from bndiag.comparison.search.affine_fit import fit_affine
 from bndiag.comparison.search.edits import AffineEdit
@@ -72,6 +74,7 @@ def _describe(problem: Problem, part: str, edit: AffineEdit, leftover: float) ->
     def left(edit: AffineEdit) -> float:
         return squares(edit).sum().sqrt().item()
 
+    shifts = edit.shift
     before, after = squares(AffineEdit(one, zero, edit.axis)), squares(edit)
     differs = before > _CLEARLY_BETTER * torch.maximum(after, after.mean())
     edit = AffineEdit(torch.where(differs, edit.gain, 1), torch.where(differs, edit.shift, 0), edit.axis)
@@ -87,6 +90,10 @@ def _describe(problem: Problem, part: str, edit: AffineEdit, leftover: float) ->
     input_is_known = any(site.layer == part and site.input in segment.known for site in segment.sites)
     if layer is not None and not input_is_known:
         how += "; the bias or scale of the step before it would show in the same way"
+    place = Place(segment.replay, step := segment.last_step(part), segment.values)
+    if cause == "shift" and layer is None and step.role in ("convolution", "matrix product") and not has_bias(place):
+        later_axes = len(place.shape(step.outputs[0])) - 2 if step.role == "convolution" else 0
+        return Explanation.of([dropped_bias(place, later_axes, shifts.tolist())], leftover)
     rule = "fold-mismatch" if layer is None else "parameter-mismatch"
     channels = tuple(differs.nonzero().flatten().tolist())
     return Explanation(rule, cause, how, {part: edit}, channels=channels, leftover=leftover)

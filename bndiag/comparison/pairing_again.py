@@ -1,0 +1,166 @@
+"""Pairing the tensors again once faults are known. A large fault misleads the first pairing, or stops it."""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from bndiag.comparison.causes.correction import Correction, Place, rewrites_of
+from bndiag.comparison.causes.step import corrections_at
+from bndiag.comparison.matching.anchors import Anchor
+from bndiag.comparison.matching.candidates import Match
+from bndiag.comparison.matching.matcher import Matcher, sketch
+from bndiag.comparison.matching.sketches import distances, orient, orientations, sample_index
+from bndiag.comparison.search.diagnosis import Diagnosis
+from bndiag.comparison.search.explanation import Explanation, all_corrections, all_edits
+from bndiag.comparison.search.replay import Replay
+from bndiag.errors import Unsupported
+from bndiag.graph.steps import Step, downstream
+from bndiag.numerics.formats import Array
+from bndiag.runtimes.program import widen
+
+_MOST_ROUNDS = 5
+_FIRST_STEPS, _STEPS_AHEAD = 6, 6
+"""A correction is tried in the first steps after the last sound tensors, and followed for a few more."""
+_NEAR, _NEARER = 0.02, 30
+"""It counts if a value comes so near to a tensor, and so many times nearer to it than any was."""
+_FEWEST_ELEMENTS = 8
+
+Diagnose = Callable[[Sequence[Anchor], Sequence[Explanation], set[Hashable]], Diagnosis]
+
+
+@dataclass(frozen=True)
+class Dumped:
+    """The other side's tensors for one batch. The `fixed` pairs are the user's, and those of the outputs."""
+
+    arrays: Mapping[str, Array]
+    channels_last: Mapping[str, bool]
+    text_errors: Mapping[str, float]
+    fixed: Sequence[Match]
+
+    def anchors(self, replay: Replay, matches: Sequence[Match]) -> list[Anchor]:
+        fitting = (each for each in matches if each.key in self.arrays and each.value in replay.shapes)
+        fitting = (each for each in fitting if self.arrays[each.key].size == np.prod(replay.shapes[each.value]))
+        anchors = (
+            Anchor.of(replay, each, self.arrays[each.key], self.text_errors.get(each.key, 0.0)) for each in fitting
+        )
+        return sorted(anchors, key=lambda each: replay.position(each.value))
+
+
+def best_diagnosis(
+    replay: Replay, dumped: Dumped, anchors: Sequence[Anchor], diagnose: Diagnose
+) -> tuple[Sequence[Anchor], Diagnosis]:
+    """What the corrected model pairs with is used only as anchors: each diagnosis finds its causes anew."""
+    hopeless, hints = set[Hashable](), dict[Hashable, Correction]()
+    diagnosis = diagnose(anchors, (), hopeless)
+    best = anchors, diagnosis
+    for _ in range(_MOST_ROUNDS):
+        found = all_corrections(diagnosis.explanations)
+        unpaired = {*replay.program.outputs.values()} & replay.shapes.keys() - {each.value for each in anchors}
+        open_keys = dumped.arrays.keys() - {each.match.key for each in anchors}
+        in_doubt = diagnosis.failed or any(each.may_be_mispaired for each in found) or (unpaired and open_keys)
+        if not in_doubt or len(dumped.arrays) == len(dumped.fixed):
+            break
+        before = dict(hints)
+        hints |= {each.slot: each for each in found if not each.may_be_mispaired and each.slot not in hints}
+        edits = all_edits(diagnosis.explanations)
+        corrected = replay.changed(rewrites_of([*{**{each.slot: each for each in found}, **hints}.values()]), edits)
+        hints |= {each.slot: each for each in _next_correction(corrected, dumped, anchors, diagnosis)}
+        if hints == before and (before or not edits):
+            break
+        try:
+            again = _paired(replay.changed(rewrites_of(list(hints.values())), edits), dumped)
+            if not again or _pairs(again) == _pairs(anchors):
+                break
+            reshaping = [Explanation.of([each], None) for each in hints.values() if each.reshapes]
+            anchors, diagnosis = again, diagnose(again, reshaping, hopeless)
+        except Unsupported:  # a later step cannot take the new shape
+            break
+        if _badness(anchors, diagnosis) <= _badness(*best):
+            best = anchors, diagnosis
+    return best
+
+
+def _pairs(anchors: Sequence[Anchor]) -> set[tuple[str, str, str]]:
+    return {(each.match.key, each.value, each.match.orientation) for each in anchors}
+
+
+def _badness(anchors: Sequence[Anchor], diagnosis: Diagnosis) -> tuple[bool, int]:
+    return bool(diagnosis.failed), 2 * len(diagnosis.failed) - len(anchors) if diagnosis.failed else 0
+
+
+def _paired(replay: Replay, dumped: Dumped) -> list[Anchor]:
+    sketches: dict[str, Array] = {}
+    shapes: dict[str, tuple[int, ...]] = {}
+
+    def observe(name: str, value: Tensor) -> None:
+        if name in replay.shapes:
+            sketches[name], shapes[name] = sketch(value), tuple(value.shape)
+
+    replay.run(observe=observe)
+    replay = replay.with_shapes(shapes)
+    matcher = Matcher(replay, sketches, dumped.arrays, dumped.channels_last)
+    matcher.settle([each.match for each in dumped.anchors(replay, dumped.fixed)])
+    matcher.match()
+    return dumped.anchors(replay, list(matcher.matches.values()))
+
+
+def _next_correction(
+    replay: Replay, dumped: Dumped, anchors: Sequence[Anchor], diagnosis: Diagnosis
+) -> list[Correction]:
+    """One in the first steps that go wrong, with which a value equals a tensor that has no sound pair yet."""
+    ends = [each.value for each in diagnosis.failed[:1]] or list(replay.program.outputs.values())
+    last = replay.position(ends[0]) if diagnosis.failed else len(replay.steps)
+    sound = {each.value: each for each in anchors if replay.position(each.value) < last}
+    keys = dumped.arrays.keys() - {each.match.key for each in sound.values()}
+    arrays = {key: each for key, each in dumped.arrays.items() if key in keys and each.size >= _FEWEST_ELEMENTS}
+    segment = [step for step in replay.upstream(ends, sound) if not step.given]
+    if not arrays or not segment or (len(arrays) == 1 and diagnosis.failed):  # that one has been searched for
+        return []
+    forced = {name: each.target for name, each in sound.items()}
+    onward = downstream(replay.steps, [step.name for step in segment], sound)
+    first = [step for step in segment if step.role != "view"][:_FIRST_STEPS]
+    needed = replay.upstream((name for step in onward for name in step.outputs), sound)
+    known = {name: widen(forced[name]) for step in needed for name in step.inputs if name in forced}
+    values = replay.run({name for step in needed for name in (*step.inputs, *step.outputs)}, steps=needed, known=known)
+    nearest = _nearest(
+        arrays, {name: values[name] for step in onward for name in step.outputs if name in replay.shapes}
+    )
+    best: tuple[float, list[Correction]] = _NEAR, []
+    for correction, steps in _candidates(replay, segment, first, onward, values):
+        results: dict[str, Tensor] = {}
+        try:
+            replay.changed(correction.rewrites).run(steps=steps, known=values, observe=results.__setitem__)
+        except Unsupported:
+            continue
+        found = _nearest(arrays, results)
+        gains = [far for key, far in found.items() if _NEARER * far < nearest.get(key, np.inf)]
+        if 2 * min(gains, default=np.inf) < best[0]:
+            best = min(gains), [correction]
+    return best[1]
+
+
+def _candidates(
+    replay: Replay, segment: Sequence[Step], first: Sequence[Step], onward: Sequence[Step], values: Mapping[str, Tensor]
+) -> Iterator[tuple[Correction, list[Step]]]:
+    """Each with the steps to run for it. One that changes a shape may show anywhere."""
+    limit = replay.order[first[-1].name] if first else 0
+    for each in corrections_at(Place(replay, step, values) for step in segment):
+        starts = [rewrite.step for rewrite in each.rewrites]
+        if not each.must_fit and (each.reshapes or replay.order[starts[0]] <= limit):
+            steps = downstream(onward, starts)
+            yield each, steps if each.reshapes and each.common else steps[: len(starts) + _STEPS_AHEAD]
+
+
+def _nearest(arrays: Mapping[str, Array], values: Mapping[str, Tensor]) -> dict[str, float]:
+    """For each array that has the shape of some value, its distance from the nearest."""
+    found: dict[str, float] = {}
+    for value in (each for each in values.values() if each.numel() >= _FEWEST_ELEMENTS):
+        shape, own = tuple(value.shape), None
+        for key, array in arrays.items():
+            for how in orientations(array, shape):
+                own = sketch(value) if own is None else own
+                theirs = orient(array, shape, how)[sample_index(shape)].astype(float)
+                found[key] = min(found.get(key, np.inf), distances(theirs[None], own[None]).item())
+    return found

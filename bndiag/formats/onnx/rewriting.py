@@ -1,0 +1,127 @@
+"""Putting rewrites into an ONNX graph."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from bndiag.errors import Unsupported
+from bndiag.formats.onnx.graphs import reads, subgraphs
+from bndiag.formats.onnx.nodes import described, in_opset
+from bndiag.graph.nodes import Chain, Link, Node, Operand, Rewrite
+from bndiag.numerics.formats import Array
+from bndiag.support.wording import UniqueNames
+
+
+def check(rewrite: Rewrite, node: onnx.NodeProto, opset: int) -> None:
+    """Raises `Unsupported` if this opset cannot hold the change."""
+    chains = rewrite.instead, rewrite.after, *rewrite.before.values(), _changed(rewrite, node, opset)
+    for each in (each for chain in chains for each in chain):
+        in_opset(each, opset)
+
+
+def _changed(rewrite: Rewrite, node: onnx.NodeProto, opset: int) -> Chain:
+    if rewrite.source or not rewrite.changes_node:
+        return ()
+    if (plain := described(node, opset)) is None or len(node.output) > 1:
+        raise Unsupported(f"this {node.op_type} cannot be written again")
+    return (rewrite.applied_to(plain),)
+
+
+class Rewriter:
+    """`store` adds a constant under a name like the given one, and returns that name. Operands must be arrays."""
+
+    def __init__(
+        self, graph: onnx.GraphProto, opset: int, names: UniqueNames, store: Callable[[str, Array], str]
+    ) -> None:
+        self._graph, self._opset, self._names, self._store = graph, opset, names, store
+        self._made: dict[tuple[object, ...], str] = {}
+
+    def apply(self, rewrites: Mapping[str, Rewrite]) -> None:
+        """`rewrites` go by the first output of their node. Every output and every other node keeps its name."""
+        graph, used_before = self._graph, _used(self._graph)
+        nodes: list[onnx.NodeProto] = []
+        for node in map(copy.deepcopy, graph.node):
+            rewrite = rewrites.get(node.output[0]) if node.output else None
+            nodes += self._in_place_of(node, rewrite) if rewrite else [node]
+        passing = {output for output, each in rewrites.items() if each.source and not (each.instead or each.after)}
+        nodes = _bypassed(nodes, passing - {each.name for each in graph.output})
+        del graph.node[:]
+        graph.node.extend(nodes)
+        _drop_unused(graph, used_before)
+        if any(each.reshapes for each in rewrites.values()):
+            del graph.value_info[:]
+            for size in (size for each in graph.output for size in each.type.tensor_type.shape.dim[1:]):
+                size.Clear()
+
+    def _in_place_of(self, node: onnx.NodeProto, rewrite: Rewrite) -> Iterator[onnx.NodeProto]:
+        stem, output = node.name or node.output[0], node.output[0]
+        renamed = {}
+        for value, chain in rewrite.before.items():
+            if chain and (key := (value, *chain)) not in self._made:  # several readers share one chain
+                self._made[key] = self._names.claim(f"{value}.fixed")
+                yield from self._chain(chain, value, self._made[key], f"{stem}.before", {})
+            renamed[value] = self._made[key] if chain else value
+        result = self._names.claim(f"{output}.unfixed") if rewrite.after else output
+        if rewrite.source or rewrite.changes_node:
+            chain = _changed(rewrite, node, self._opset) or rewrite.instead or (Node("Identity"),)
+            source = rewrite.source or node.input[0]
+            *first, last = self._chain(chain, renamed.get(source, source), result, stem, renamed)
+            last.name = node.name
+            last.metadata_props.extend(node.metadata_props)
+            yield from (*first, last)
+        else:
+            node.input[:] = [renamed.get(name, name) for name in node.input]
+            node.output[0] = result
+            yield node
+        yield from self._chain(rewrite.after, result, output, f"{stem}.after", {})
+
+    def _chain(
+        self, chain: Chain, start: str, result: str, stem: str, renamed: Mapping[str, str]
+    ) -> Iterator[onnx.NodeProto]:
+        previous = start
+        for node in chain:
+            parts = in_opset(node, self._opset)
+            own_start = previous if len(parts) > 1 else start  # a node that is written out starts a chain of its own
+            for part in parts:
+                name = self._names.claim(f"{stem}.{part.op}")
+                links = {Link.START: own_start, Link.PREVIOUS: previous}
+                inputs = [self._input(each, links, name, renamed) for each in part.operands]
+                previous = result if node is chain[-1] and part is parts[-1] else self._names.claim(f"{name}.out")
+                yield helper.make_node(part.op, inputs, [previous], name, **part.attributes)
+
+    def _input(self, operand: Operand, links: Mapping[Link, str], stem: str, renamed: Mapping[str, str]) -> str:
+        if isinstance(operand, np.ndarray):
+            return self._store(f"{stem}.constant", operand)
+        if isinstance(operand, Link):
+            return links[operand]
+        return "" if operand is None else renamed.get(str(operand), str(operand))
+
+
+def _used(graph: onnx.GraphProto) -> set[str]:
+    return {name for node in graph.node for name in reads(node)} | {each.name for each in graph.output}
+
+
+def _bypassed(nodes: Sequence[onnx.NodeProto], outputs: set[str]) -> list[onnx.NodeProto]:
+    """Without the Identity nodes that give these, unless a subgraph may read them."""
+    outputs = outputs - {name for node in nodes if any(subgraphs(node)) for name in reads(node)}
+    sources = {node.output[0]: node.input[0] for node in nodes if node.output and node.output[0] in outputs}
+    for node in nodes:
+        for place in range(len(node.input)):
+            while node.input[place] in sources:
+                node.input[place] = sources[node.input[place]]
+    return [node for node in nodes if not (node.output and node.output[0] in sources)]
+
+
+def _drop_unused(graph: onnx.GraphProto, used_before: set[str]) -> None:
+    """Only what the rewrites have left unused. An initializer that is also an input stays."""
+    while orphans := used_before - _used(graph):
+        used_before, used = used_before - orphans, _used(graph)
+        inputs = {each.name for each in graph.input}
+        for node in [each for each in graph.node if orphans.intersection(each.output) and used.isdisjoint(each.output)]:
+            graph.node.remove(node)
+        for field in (graph.initializer, graph.value_info):
+            for place in reversed([at for at, each in enumerate(field) if each.name in orphans - inputs]):
+                del field[place]

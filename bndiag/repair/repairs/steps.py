@@ -1,0 +1,99 @@
+"""Making the steps outside the norms behave as the reference's do, where a comparison has confirmed how."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+
+from bndiag.comparison.batches import Batch
+from bndiag.comparison.other_inputs import OTHER_INPUT
+from bndiag.comparison.search.edits import AffineEdit
+from bndiag.errors import Unsupported
+from bndiag.formats.pytorch.weights import to_array
+from bndiag.graph.nodes import Chain, Derived, Operand, Rewrite, link
+from bndiag.records import Change
+from bndiag.repair.diagnosed import Diagnosed
+from bndiag.repair.draft import Draft, StepPatch
+from bndiag.rules.evidence import Difference
+from bndiag.runtimes.onnx.operators.registry import along
+from bndiag.support.wording import count, some
+
+KINDS = (
+    *("input-mismatch", "padding-mismatch", "activation-mismatch", "pooling-mismatch", "resize-mismatch"),
+    *("weight-layout", "output-mismatch", "fold-mismatch", "unexplained-drift"),
+)
+
+
+def patches(diagnosed: Diagnosed, draft: Draft) -> Iterator[StepPatch]:
+    for each in filter(can_repair, diagnosed.before.differences):
+        if diagnosed.model.framework != "onnx":
+            yield StepPatch(each.rule, each.parts[0], partial(_in_source, each))
+        elif batch := diagnosed.first_batch:
+            yield StepPatch(each.rule, each.parts[0], partial(_in_file, each, batch))
+
+
+def can_repair(difference: Difference) -> bool:
+    return (bool(difference.rewrites) and difference.cause != OTHER_INPUT) or difference.rule == "fold-mismatch"
+
+
+def _in_source(difference: Difference, draft: Draft) -> None:
+    if difference.line:
+        draft.source_changes.append(f"# {some(difference.parts, len(difference.parts))}: {difference.line}")
+    else:
+        draft.skip(f"the repair of {difference.rule} at {difference.parts[0]}", "fix does not change such weights")
+
+
+def _in_file(difference: Difference, batch: Batch, draft: Draft) -> None:
+    (part, *others), rewrites = difference.parts, difference.rewrites or list(_scalings(difference, batch))
+    try:
+        draft.editor.rewrite([_stored(each, batch) for each in rewrites])
+    except Unsupported as reason:
+        draft.skip(f"the repair of {difference.rule} at {part}", str(reason))
+        return
+    draft.rewrites += rewrites
+    what = (
+        f"now does as the reference, which {difference.how}" if difference.own else f"corrected this: {difference.how}"
+    )
+    what += f"; likewise {count(len(others), 'more step')}" if others else ""
+    draft.changes.append(Change(layer=part, kind=difference.rule, channels=difference.channels, description=what))
+
+
+def _scalings(difference: Difference, batch: Batch) -> Iterator[Rewrite]:
+    for step in batch.program.steps:
+        if isinstance(edit := difference.edits.get(step.name), AffineEdit):
+            rank = batch.actual[step.outputs[0]].ndim
+            gain, shift = (to_array(along(each, edit.axis, rank)) for each in (edit.gain, edit.shift))
+            yield Rewrite(step.name, after=(link("Mul", gain), link("Add", shift)))
+
+
+def _stored(rewrite: Rewrite, batch: Batch) -> Rewrite:
+    """With its constants as arrays, in the type of the value that they meet."""
+    program = batch.program
+    values, result = {**program.inputs, **batch.actual}, program.steps[program.graph.order[rewrite.step]].outputs[0]
+
+    def operand(each: Operand, beside: str) -> Operand:
+        if isinstance(each, Derived):
+            each = to_array(each.function(program.constant(each.name)))
+        if not isinstance(each, np.ndarray) or each.dtype.kind != "f":
+            return each
+        if beside not in values or not values[beside].is_floating_point():
+            raise Unsupported("the type of its result is not known")
+        return to_array(torch.tensor(each).to(values[beside].dtype))
+
+    def chain(nodes: Chain, beside: str) -> Chain:
+        return tuple(
+            replace(node, operands=tuple(operand(each, beside) for each in node.operands))
+            if any(isinstance(each, np.ndarray) for each in node.operands)
+            else node
+            for node in nodes
+        )
+
+    return replace(
+        rewrite,
+        operands={place: operand(each, result) for place, each in rewrite.operands.items()},
+        instead=chain(rewrite.instead, result),
+        before={value: chain(nodes, value) for value, nodes in rewrite.before.items()},
+        after=chain(rewrite.after, result),
+    )

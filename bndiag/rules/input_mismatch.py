@@ -1,0 +1,23 @@
+"""The two sides prepare the input differently: another scale, channel order or layout.
+
+Why: Every later layer is then wrong, and looks guilty. It is an error once a run with the other side's
+preprocessing confirms it. The finding's `cause` is scale, channel-order or layout. It is other-input,
+and comes first, if `--input` is not the input that the dump holds; the search then goes on with the dump's.
+
+Example: A Keras model has a Rescaling layer that maps 0..255 to -1..1, and its port takes the pixels as they are.
+
+Remedy: Apply the preprocessing that the finding gives, in the model or before it.
+"""
+
+from bndiag.records import Finding
+from bndiag.rules import wrong_steps
+from bndiag.rules.evidence import Difference, Evidence
+from bndiag.rules.wording import mismatch
+
+NAME = "input-mismatch"
+
+
+def report(difference: Difference, evidence: Evidence) -> Finding:
+    if difference.cause == "other-input":
+        return mismatch(difference, evidence, f"--input is not the dump's own input: {difference.how}", difference.line)
+    return wrong_steps.report(difference, evidence, "the model")

@@ -1,0 +1,31 @@
+"""The finding for steps that differ from the other side's in a known way. Several rules share it."""
+
+from bndiag.records import Finding
+from bndiag.rules.evidence import Difference, Evidence
+from bndiag.rules.wording import mismatch, other_side
+from bndiag.support.wording import count, some
+
+
+def report(difference: Difference, evidence: Evidence, subject: str | None = None) -> Finding:
+    """It gives both settings, and the line to write."""
+    paths = evidence.measured.origin.module_paths
+    first, *others = (paths.get(each) or each for each in difference.parts)
+    message = f"{subject or first} {difference.own}; {other_side(difference)} {difference.how}"
+    if others:
+        message += f"; likewise in {count(len(others), 'more step')} ({some(others, 2)})"
+    if difference.unseen:
+        message += f", of which {difference.unseen} show no effect on these inputs"
+    return mismatch(difference, evidence, message, remedy(difference, evidence), layer=difference.parts[0])
+
+
+def remedy(difference: Difference, evidence: Evidence) -> str:
+    if difference.side == "actual":
+        return "make the port do as the model does there"
+    if evidence.framework == "pytorch":
+        return difference.line
+    by_hand = (
+        "change the source"
+        if evidence.measured.origin.exported_from == "tensorflow"
+        else f"in PyTorch, {difference.line}"
+    )
+    return f"{by_hand}; or let bndiag fix change this file" if difference.rewrites else by_hand
