@@ -11,7 +11,8 @@ from torch import Tensor
 
 from bndiag.comparison.matching.anchors import Anchor
 from bndiag.comparison.matching.candidates import Match
-from bndiag.comparison.matching.matcher import Matcher, sketch
+from bndiag.comparison.matching.matcher import Matcher
+from bndiag.comparison.matching.observation import sketch
 from bndiag.comparison.other_inputs import OTHER_INPUT, OtherInputs
 from bndiag.comparison.outcome import Outcome, Side, drift_at, weigh
 from bndiag.comparison.pairing_again import Dumped, best_diagnosis

@@ -10,7 +10,8 @@ from bndiag.comparison.causes.correction import Correction, Place, rewrites_of
 from bndiag.comparison.causes.step import corrections_at
 from bndiag.comparison.matching.anchors import Anchor
 from bndiag.comparison.matching.candidates import Match
-from bndiag.comparison.matching.matcher import Matcher, sketch
+from bndiag.comparison.matching.matcher import Matcher
+from bndiag.comparison.matching.observation import sketch
 from bndiag.comparison.matching.sketches import distances, orient, orientations, sample_index
 from bndiag.comparison.search.diagnosis import Diagnosis
 from bndiag.comparison.search.explanation import Explanation, all_corrections, all_edits
@@ -52,29 +53,28 @@ def best_diagnosis(
     replay: Replay, dumped: Dumped, anchors: Sequence[Anchor], diagnose: Diagnose
 ) -> tuple[Sequence[Anchor], Diagnosis]:
     """What the corrected model pairs with is used only as anchors: each diagnosis finds its causes anew."""
-    hopeless, hints = set[Hashable](), dict[Hashable, Correction]()
+    hopeless, hints, seen = set[Hashable](), dict[Hashable, Correction](), [_pairs(anchors)]
     diagnosis = diagnose(anchors, (), hopeless)
     best = anchors, diagnosis
     for _ in range(_MOST_ROUNDS):
-        found = all_corrections(diagnosis.explanations)
-        unpaired = {*replay.program.outputs.values()} & replay.shapes.keys() - {each.value for each in anchors}
-        open_keys = dumped.arrays.keys() - {each.match.key for each in anchors}
-        in_doubt = diagnosis.failed or any(each.may_be_mispaired for each in found) or (unpaired and open_keys)
-        if not in_doubt or len(dumped.arrays) == len(dumped.fixed):
+        if not _is_in_doubt(replay, dumped, anchors, diagnosis):
             break
-        before = dict(hints)
-        hints |= {each.slot: each for each in found if not each.may_be_mispaired and each.slot not in hints}
-        edits = all_edits(diagnosis.explanations)
-        corrected = replay.changed(rewrites_of([*{**{each.slot: each for each in found}, **hints}.values()]), edits)
-        hints |= {each.slot: each for each in _next_correction(corrected, dumped, anchors, diagnosis)}
-        if hints == before and (before or not edits):
-            break
+        found, edits = (
+            {each.slot: each for each in all_corrections(diagnosis.explanations)},
+            all_edits(diagnosis.explanations),
+        )
+        hints = {slot: each for slot, each in found.items() if not each.may_be_mispaired} | hints
         try:
-            again = _paired(replay.changed(rewrites_of(list(hints.values())), edits), dumped)
-            if not again or _pairs(again) == _pairs(anchors):
+            corrected = replay.changed(rewrites_of([*(found | hints).values()]), edits)
+            hints |= {each.slot: each for each in _next_correction(corrected, dumped, anchors, diagnosis)}
+            choices = dict.fromkeys([tuple(hints.values()), tuple((found | hints).values())])
+            pairings = (_paired(replay.changed(rewrites_of(each), edits), dumped) for each in choices if each or edits)
+            if not (anchors := next((each for each in pairings if _pairs(each) not in seen), [])):
                 break
-            reshaping = [Explanation.of([each], None) for each in hints.values() if each.reshapes]
-            anchors, diagnosis = again, diagnose(again, reshaping, hopeless)
+            seen.append(_pairs(anchors))
+            diagnosis = diagnose(
+                anchors, [Explanation.of([each], None) for each in hints.values() if each.reshapes], hopeless
+            )
         except Unsupported:  # a later step cannot take the new shape
             break
         if _badness(anchors, diagnosis) <= _badness(*best):
@@ -82,12 +82,25 @@ def best_diagnosis(
     return best
 
 
+def _is_in_doubt(replay: Replay, dumped: Dumped, anchors: Sequence[Anchor], diagnosis: Diagnosis) -> bool:
+    if len(dumped.arrays) == len(dumped.fixed):
+        return False
+    has_unpaired = len(anchors) < len(dumped.arrays)
+    outputs = replay.shapes.keys() & replay.program.outputs.values()
+    ends_early = has_unpaired and outputs.isdisjoint(each.value for each in anchors)
+    mispaired = any(each.may_be_mispaired for each in all_corrections(diagnosis.explanations))
+    return bool(diagnosis.failed) or mispaired or ends_early
+
+
 def _pairs(anchors: Sequence[Anchor]) -> set[tuple[str, str, str]]:
     return {(each.match.key, each.value, each.match.orientation) for each in anchors}
 
 
 def _badness(anchors: Sequence[Anchor], diagnosis: Diagnosis) -> tuple[bool, int]:
-    return bool(diagnosis.failed), 2 * len(diagnosis.failed) - len(anchors) if diagnosis.failed else 0
+    """Of two that explain all, the one with fewer causes is the better."""
+    if diagnosis.failed:
+        return True, 2 * len(diagnosis.failed) - len(anchors)
+    return False, sum(each.may_be_mispaired for each in all_corrections(diagnosis.explanations)) - len(anchors)
 
 
 def _paired(replay: Replay, dumped: Dumped) -> list[Anchor]:

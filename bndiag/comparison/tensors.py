@@ -188,9 +188,11 @@ class TensorComparison:
         arrays = {key: each for key, each in arrays.items() if key not in found.set_aside}
         if found.endings or found.set_aside or not agreed:
             replay, sketches = replay_with_sketches(program, actual)
-            matcher = Matcher(replay, sketches, arrays, self.dump.channels_last)
+            earlier, matcher = matcher.matches, Matcher(replay, sketches, arrays, self.dump.channels_last)
             matcher.settle([each for each in settled if each.value in replay.shapes])
             matcher.impose({key: name for key, name in self._imposed(tensors).items() if key in matcher.unmatched})
+            live = {name for step in replay.upstream(wanted.values()) for name in step.outputs}
+            matcher.settle([each for each in earlier.values() if each.value in live and each.by in ("name", "value")])
             matcher.match()
         unfit = (each.key for each in found.pairs.values() if each.orientation is None and each.key in found.set_aside)
         misshapen = [key for key in unfit if key in tensors.arrays and is_float(tensors.arrays[key])]

@@ -43,6 +43,8 @@ class Correction:
     """The same kind of correction with other `numbers`, by which the search fits them."""
     must_fit: bool = False
     """Its `numbers` are only a start."""
+    credible: bool = True
+    """False where its numbers are so near the model's that something else is the likelier cause."""
     may_be_mispaired: bool = False
     """A tensor that was paired with the value one step away would look the same."""
     edits: Edits = field(default_factory=dict)

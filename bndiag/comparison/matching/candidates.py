@@ -1,6 +1,7 @@
 """The values of a model that each tensor of a dump could be, judged by their sketches."""
 
 import math
+import operator
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
@@ -24,6 +25,7 @@ from bndiag.numerics.formats import Array
 
 SHORTLIST = 24
 """Where over twice as many values share a shape, a tensor is compared with this many by each rough measure."""
+_RELUS, _CLIPS = ("Relu", "relu", "relu_"), ("Clip", "hardtanh", "hardtanh_")
 _MOST_PAIRS, _ROWS = 250_000, 32
 """The most pairs that are compared in full, and the tensors compared at a time. They bound time and memory."""
 
@@ -50,6 +52,14 @@ class _Group(NamedTuple):
     dumped: Array
 
 
+class _Compared(NamedTuple):
+    """A group's latest comparison, which holds until one of its `sketches` changes."""
+
+    sketches: list[Array]
+    in_full: int
+    matches: dict[str, list[Match]]
+
+
 def _plain(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.removesuffix(":0").lower())
 
@@ -66,9 +76,12 @@ class Candidates:
                 self._names[_plain(name)].add(value)
         for label, value in replay.program.outputs.items():
             self._names[_plain(label)].add(value)
-        relus = [step for step in replay.steps if step.op in ("Relu", "relu", "relu_")]
+        relus = [step for step in replay.steps if step.op in _RELUS]
+        self._before_clips = {step.inputs[0] for step in replay.steps if step.op in (*_RELUS, *_CLIPS)}
+        self._rectified = {key for key, array in arrays.items() if array.min() == 0}
         self._around_relus = {step.inputs[0] for step in relus}, {step.outputs[0] for step in relus}
         self._groups = []
+        self._last: dict[int, _Compared] = {}
         for shape, values in by_shape.items():
             readings = [
                 (key, orientation)
@@ -89,21 +102,29 @@ class Candidates:
     def compare(self, sketches: Mapping[str, Array], in_full: Collection[str] = ()) -> dict[str, list[Match]]:
         """Each tensor's likely pairs, nearest first. Those `in_full` get no shortlist, unless they are too many."""
         found: dict[str, list[Match]] = defaultdict(list)
-        for group in self._groups:
-            computed = np.stack([sketches[value] for value in group.values])
-            sides = [np.array([value in side for value in group.values]) for side in self._around_relus]
-            for rows, columns in self._blocks(group, computed, in_full):
-                far = distances(group.dumped[rows], computed[columns]).tolist()
-                unlike = dissimilarities(group.dumped[rows], computed[columns], *(each[columns] for each in sides))
-                for (key, orientation), *figures in zip(
-                    [group.readings[row] for row in rows], far, unlike.tolist(), strict=True
-                ):
-                    named, values = self._names.get(_plain(key), ()), (group.values[at] for at in columns)
-                    found[key] += [
-                        Match(key, value, orientation, distance, dissimilarity, "name" if value in named else "value")
-                        for value, distance, dissimilarity in zip(values, *figures, strict=True)
-                    ]
+        for number, group in enumerate(self._groups):
+            own, last = [sketches[value] for value in group.values], self._last.get(number)
+            if not (last and last.in_full == len(in_full) and all(map(operator.is_, own, last.sketches))):
+                last = self._last[number] = _Compared(own, len(in_full), self._compare(group, np.stack(own), in_full))
+            for key, matches in last.matches.items():
+                found[key] += matches
         return {key: sorted(found[key], key=lambda match: match.distance) for key in self._keys if key in found}
+
+    def _compare(self, group: _Group, computed: Array, in_full: Collection[str]) -> dict[str, list[Match]]:
+        found: dict[str, list[Match]] = defaultdict(list)
+        sides = [np.array([value in side for value in group.values]) for side in self._around_relus]
+        for rows, columns in self._blocks(group, computed, in_full):
+            far = distances(group.dumped[rows], computed[columns]).tolist()
+            unlike = dissimilarities(group.dumped[rows], computed[columns], *(each[columns] for each in sides))
+            for (key, orientation), *figures in zip(
+                [group.readings[row] for row in rows], far, unlike.tolist(), strict=True
+            ):
+                named, values = self._names.get(_plain(key), ()), (group.values[at] for at in columns)
+                found[key] += [
+                    Match(key, value, orientation, distance, dissimilarity, "name" if value in named else "value")
+                    for value, distance, dissimilarity in zip(values, *figures, strict=True)
+                ]
+        return found
 
     def _blocks(
         self, group: _Group, computed: Array, in_full: Collection[str]
@@ -120,6 +141,10 @@ class Candidates:
         for row, likely in zip(rows, shortlists(group.dumped[rows], computed, SHORTLIST) if rows else (), strict=True):
             always = self._outputs | self._names.get(_plain(group.readings[row][0]), set())
             yield [row], sorted({*likely.tolist(), *(places[each] for each in always if each in places)})
+
+    def is_a_step_early(self, match: Match) -> bool:
+        """A ReLU's output fits in before a ReLU as well as after it, so a trial cannot tell."""
+        return match.key in self._rectified and match.value in self._before_clips
 
     def every(self, key: str, compared: list[Match]) -> list[Match]:
         """The pairs that were `compared`, and after them all others that have the tensor's shape."""

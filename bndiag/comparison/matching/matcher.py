@@ -11,10 +11,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from bndiag.comparison.matching.candidates import Candidates, Match
+from bndiag.comparison.matching.observation import Observation, sketch
 from bndiag.comparison.matching.sketches import orient, orientations, sample_index
 from bndiag.comparison.search.replay import Replay
 from bndiag.errors import BndiagError
@@ -40,13 +40,10 @@ _FEWEST_ELEMENTS, _SAME_IF_SMALL = 8, 1e-4
 """A smaller tensor is near many by chance, so it must be all but equal."""
 _INPUT_RELATIVE, _INPUT_ABSOLUTE = 1e-2, 1e-3
 """A dump may hold its inputs in bf16, or as text."""
+_MANY_STEPS, _LEAST_REACH, _TENSORS_AHEAD = 60, 12, 6
+"""In a long model, only the steps just after a new pair run again: as many as hold a few of the dump's tensors."""
 _LABELS_SAMPLED, _LARGEST_LABEL = 1000, 1e5
 """Whole numbers are labels, unless they are so large that floats have no fractions left."""
-
-
-def sketch(value: Tensor) -> Array:
-    index = tuple(torch.from_numpy(each).to(value.device) for each in sample_index(tuple(value.shape)))
-    return torch.atleast_1d(value)[index].double().cpu().numpy()
 
 
 def dumped_tensor(replay: Replay, array: Array, match: Match) -> Tensor:
@@ -84,28 +81,34 @@ class Matcher:
         self._in_full: set[str] = set()
         self._taken: set[str] = set()
         self._forced: dict[str, Tensor] = {}
-        self._candidates = self._shortlist.compare(sketches)
+        self._unseen: list[str] = []
+        self._adopt(Observation(replay, sketches))
+        self._reach: int | None = max(_LEAST_REACH, _TENSORS_AHEAD * len(replay.steps) // max(len(self._arrays), 1))
+        if len(replay.steps) < _MANY_STEPS:
+            self._reach = None
 
-    def _observe(self, trial: Match | None = None) -> dict[str, list[Match]]:
-        sketches: dict[str, Array] = {}
-        extra = {trial.value: dumped_tensor(self._replay, self._arrays[trial.key], trial)} if trial else {}
-        self._replay.run(
-            forced=self._forced | extra, observe=lambda name, value: sketches.update({name: sketch(value)})
-        )
-        return self._shortlist.compare(sketches, self._in_full)
+    def _adopt(self, seen: Observation) -> None:
+        self._seen, self._candidates = seen, self._shortlist.compare(seen.sketches, self._in_full)
+
+    def _refresh(self, start: int = 0, most: int | None = None) -> None:
+        self._adopt(self._seen.forcing(self._unseen, self._forced).refreshed(self._forced, start, most))
+        self._unseen = []
 
     def _accept(self, match: Match) -> None:
         self.matches[match.key] = match
         self._taken.add(match.value)
         if match.key not in self.unwritten:
             self._forced[match.value] = dumped_tensor(self._replay, self._arrays[match.key], match)
+            self._unseen += [match.value] if match.distance > _SAME else []
 
     def _free(self, key: str, *, every: bool = False) -> list[Match]:
         """The likely pairs that are still open, or `every` one."""
         if key in self.matches:
             return []
         pairs = self._every(key) if every else self._candidates.get(key, [])
-        return [each for each in pairs if each.value not in self._taken]
+        free = (each for each in pairs if each.value not in self._taken)
+        early = self._shortlist.is_a_step_early
+        return [each for each in free if each.distance < _SAME or each.value in self._outputs or not early(each)]
 
     def _every(self, key: str) -> list[Match]:
         return self._shortlist.every(key, self._candidates.get(key, []))
@@ -127,7 +130,7 @@ class Matcher:
     def settle(self, matches: Sequence[Match]) -> None:
         """Pairs that are already known, as those of the outputs are."""
         for each in matches:
-            if each.key in self._arrays and each.key not in self.matches:
+            if each.key in self._arrays and each.key not in self.matches and each.value not in self._taken:
                 self._accept(each)
 
     @property
@@ -148,26 +151,35 @@ class Matcher:
             if named := [each for each in self._free(label) if each.value == value]:
                 self._accept(named[0])
         refused: set[tuple[str, str]] = set()
-        while True:
-            close = self._accept_close()
-            if not close and not self._in_full and self._shortlist.are_shortlisted and self.unmatched:
-                self._in_full = set(self.unmatched)  # after a large fault, the rough measures mislead
-                self._candidates = self._observe()
-                continue
-            if not any(self._free(key, every=not self._in_full) for key in self.unmatched if key not in self.unwritten):
-                break
-            if close:
-                if any(each.distance > _SAME for each in close):
-                    self._candidates = self._observe()
-            elif not (trials := self._trials(refused, named_only=agrees)):
-                break
-            elif not self._try(trials):
-                refused.update((each.key, each.value) for each in trials)
+        while self._advance(refused, named_only=agrees):
+            pass
         for key in self.unwritten:
             if placed := [each for each in self._free(key) if each.by == "name"] or self._by_order(key):
                 self._accept(placed[0])
         self._match_outputs()
         self._match_tail()
+
+    def _advance(self, refused: set[tuple[str, str]], named_only: bool) -> bool:
+        """Finds some more pairs, or rules some out. False when there is nothing left to do."""
+        close = self._accept_close()
+        if not close and not self._in_full and self._shortlist.are_shortlisted and self.unmatched:
+            self._in_full = set(self.unmatched)  # after a large fault, the rough measures mislead
+            self._refresh()
+            return True
+        if not any(self._free(key, every=not self._in_full) for key in self.unmatched if key not in self.unwritten):
+            return False
+        if close:
+            if self._unseen or self._seen.stale:
+                self._refresh(min(self._replay.position(each.value) for each in close), self._reach)
+            return True
+        trials = self._trials(refused, named_only)
+        if trials and self._try(trials):
+            return True
+        if not trials and (self._seen.stale or self._unseen):
+            self._refresh()
+            return True
+        refused.update((each.key, each.value) for each in trials)
+        return bool(trials)
 
     def _accept_close(self) -> list[Match]:
         accepted = []
@@ -215,11 +227,11 @@ class Matcher:
             if first_pair.key == each.key or first_pair.value == each.value
         ]
 
-        pooled = set(pool)
+        pooled, places = set(pool), {key: place for place, key in enumerate(self._arrays)}
 
         def rank(each: Match) -> tuple[object, ...]:
             unlikeness = max(each.unlikeness, _ALIKE)
-            return each not in pooled, unlikeness, *self._preference(each)[:-1], each.distance
+            return each not in pooled, unlikeness, *self._preference(each)[:-1], places[each.key], each.distance
 
         unique = {(each.key, each.value): each for each in sorted(rivals, key=rank, reverse=True)}
         return sorted(unique.values(), key=rank)[:_MOST_TRIALS]
@@ -236,17 +248,23 @@ class Matcher:
 
     def _try(self, trials: Sequence[Match]) -> bool:
         keys, outcomes = {each.key for each in trials}, []
+        start, reach = min(self._replay.position(each.value) for each in trials), self._reach
+        if self._seen.stale or self._unseen:
+            self._refresh(start, reach)
         before = self._misfit(self._candidates, keys)
         for trial in trials:
-            after = self._observe(trial)
-            outcomes.append((before - self._misfit(after, keys), trial, after))
+            forced = self._forced | {trial.value: dumped_tensor(self._replay, self._arrays[trial.key], trial)}
+            seen = self._seen.forcing([trial.value], forced).refreshed(forced, start, reach)
+            after = self._shortlist.compare(seen.sketches, self._in_full)
+            outcomes.append((before - self._misfit(after, keys), trial, seen))
             if outcomes[-1][0] > _DECISIVE and trial.unlikeness < _ALIKE:
                 break
         most = max(gain for gain, _, _ in outcomes)
-        gain, trial, after = next(each for each in outcomes if each[0] > most - _BETTER)
+        gain, trial, seen = next(each for each in outcomes if each[0] > most - _BETTER)
         if gain > _BETTER or (gain > -_BETTER and (trial.by == "name" or trial.unlikeness < _ALIKE)):
             self._accept(trial)
-            self._candidates = after
+            self._unseen = []
+            self._adopt(seen)
             return True
         return False
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from bndiag.comparison.batches import Batch
 from bndiag.comparison.causes.correction import Correction, Place, spell
+from bndiag.comparison.causes.step.weight_layout import has_bias
 from bndiag.comparison.causes.step.written import activations
 from bndiag.comparison.search.explanation import Explanation
 from bndiag.comparison.search.options import Option
@@ -25,7 +26,10 @@ _RULES = {
     "Resize": "resize-mismatch",
     **dict.fromkeys(("MaxPool", "AveragePool"), "pooling-mismatch"),
 }
-_PADDING = ("pads", "auto_pad", "dilations", "output_padding")
+_BY_NAME = {
+    "bias": "weight-layout",
+    **dict.fromkeys(("pads", "auto_pad", "dilations", "output_padding"), "padding-mismatch"),
+}
 _SPELT_OUT = 8
 """A constant of more elements is called a weight."""
 _MOST_DIFFERENCES, _FEW = 12, 2
@@ -77,7 +81,7 @@ def _corrections(own: Place, theirs: Place) -> Iterator[Correction]:
         return
     is_activation = own.step.name in activations(own.replay)
     for each in _differences(own, theirs):
-        rule = "padding-mismatch" if each.name in _PADDING else _RULES.get(own.node.op, _UNNAMED)
+        rule = _BY_NAME.get(each.name) or _RULES.get(own.node.op, _UNNAMED)
         rule = _UNNAMED if each.cause == "operator" else "activation-mismatch" if is_activation else rule
         line = (
             f"copy the original's {each.name} again"
@@ -103,6 +107,9 @@ def _differences(own: Place, theirs: Place) -> Iterator[_Difference]:
                 for each in (node.attributes.get(name), value)
             )
             yield _Difference("attribute", name, next(words), next(words), replace(unchanged, attributes={name: value}))
+    if node.op in ("Conv", "ConvTranspose", "Gemm") and not has_bias(own) and theirs.is_constant(other.operand(2)):
+        rewrite = replace(unchanged, operands={2: to_array(theirs.value(other.operand(2)))})
+        yield _Difference("bias-dropped", "bias", "has no bias", "adds one", rewrite)
     for place, (operand, other_operand) in enumerate(zip(node.operands, other.operands, strict=False)):
         if own.is_constant(operand) and theirs.is_constant(other_operand):
             a, b = to_array(own.value(operand)), to_array(theirs.value(other_operand))

@@ -7,10 +7,13 @@ followed up. A fault in a norm is left to the search for variants, once the step
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
+from bndiag.comparison.causes.correction import Correction
 from bndiag.comparison.search import variant_search
-from bndiag.comparison.search.explanation import Explanation
+from bndiag.comparison.search.explanation import Explanation, all_edits
 from bndiag.comparison.search.fitting import AS_GOOD, beyond_chance
+from bndiag.comparison.search.noise import FP32_NOISE
 from bndiag.comparison.search.options import Option, Options
 from bndiag.comparison.search.problem import Problem
 from bndiag.comparison.search.trials import Trial, Trials, with_option
@@ -20,43 +23,56 @@ _WORK, _FEWEST_RUNS, _QUICK_SHARE = 8e8, 40, 0.5
 """The search ends after this many elements computed, or this many runs if that is more. A quick one gets a part."""
 _LARGE = 0.02
 """Over this residual, a wrong step is likelier than a wrong norm."""
-_HELPS, _CLEAR = 0.97, 0.3
+_HELPS, _CLEAR = 0.97, 0.4
 """What an option must leave at most to be followed up, and to put off the rare options."""
+_CHARGE, _FITTING_CHARGE = 1.3, 3
+"""A choice is as promising as one that leaves so many times more with an option less, or with no number fitted."""
 _BEAM, _FITTED, _MOST_OPTIONS = 3, 3, 6
 """For each choice, the options that are followed up and those whose numbers are fitted; and the largest choice."""
 _PARTIAL = 0.01
 """Where something unknown remains, each correction must shrink the difference to this part to be named."""
+_USUAL_LEAVES, _FITTED_LEAVES = 0.1, 0.01
+"""What each correction may leave of the difference without it: with a usual setting, and with a fitted number."""
+_VALUES_PER_NUMBER = 5
 _DIGITS = (1, 2, 3, 4)
 
 
-def explain_quickly(problem: Problem) -> list[Explanation]:
-    """By the mistakes already found and, for a large difference, by the common ones."""
-    is_large = problem.segment.residual > _LARGE
-    return _Search(problem, with_common=is_large, with_rare=False).run() if is_large or problem.corrected else []
+def explain_before_layers(problem: Problem) -> list[Explanation]:
+    """A large difference in full; a small one only by the mistakes that were already found."""
+    segment = problem.segment
+    if _is_for_steps_first(problem):
+        return _Search(problem, "all" if problem.thorough else "common").run()
+    is_a_layer = all(step.name in segment.replay.part_of for step in segment.steps)
+    return _Search(problem, "again").run() if problem.corrected and not is_a_layer else []
 
 
-def explain(problem: Problem) -> list[Explanation]:
-    return _Search(problem, with_common=True, with_rare=True).run() if problem.thorough else []
+def explain_after_layers(problem: Problem) -> list[Explanation]:
+    return _Search(problem, "all").run() if problem.thorough and not _is_for_steps_first(problem) else []
+
+
+def _is_for_steps_first(problem: Problem) -> bool:
+    segment = problem.segment
+    return segment.residual > _LARGE and not all(step.name in segment.replay.part_of for step in segment.steps)
 
 
 @dataclass(order=True)
 class _Open:
-    """A choice to follow up, with the tiers of options that were not yet tried on it."""
+    """A choice to follow up, with the tiers of options that were not yet tried on it. The lowest `rank` goes first."""
 
-    leftover: float
+    rank: float
     trial: Trial = field(compare=False)
     tiers: Sequence[Sequence[Option]] = field(compare=False)
 
 
 class _Search:
-    def __init__(self, problem: Problem, with_common: bool, with_rare: bool) -> None:
+    def __init__(self, problem: Problem, scope: Literal["again", "common", "all"]) -> None:
         self._problem, self._segment, self._goal = problem, problem.segment, problem.goal
-        self._options, self._trials = Options.of(problem), Trials(problem.segment)
-        options = self._options
-        self._tiers = [options.again, *[options.common] * with_common, *[options.rare, options.to_fit] * with_rare]
-        self._budget = max(_WORK, _FEWEST_RUNS * self._segment.work) * (1 if with_rare else _QUICK_SHARE)
-        self._asked_variants = False
-        self._is_final = with_rare
+        self._options = options = Options.of(problem)
+        self._trials, self._usual = Trials(problem.segment), {member for each in options for member in each.members}
+        tiers = [options.again, options.common, options.rare, options.to_fit]
+        self._tiers = tiers[: {"again": 1, "common": 2, "all": len(tiers)}[scope]]
+        self._budget = max(_WORK, _FEWEST_RUNS * self._segment.work) * (1 if scope == "all" else _QUICK_SHARE)
+        self._names_a_part, self._asked_variants = scope == "all", False
 
     def run(self) -> list[Explanation]:
         target = self._segment.anchor.target
@@ -68,38 +84,44 @@ class _Search:
             pending.sort()
             current = pending.pop(0)
             helpful, later_tiers = self._expand(current)
-            best = min([best, *helpful], key=lambda each: each.leftover)
-            if best.leftover <= self._goal:
-                break
-            if (
-                best in helpful
-                and best.leftover < _LARGE * min(1, start.leftover)
-                and (found := self._with_variants(best))
-            ):
-                return found
             pending += [replace(current, tiers=later_tiers)] if later_tiers else []
+            if helpful and helpful[0].leftover <= self._goal:
+                simplest = self._simplified(helpful.pop(0), self._goal)
+                if not simplest.corrections:  # the layers alone are at fault
+                    return []
+                if found := self._confirmed(simplest):
+                    return found
+            if helpful and self._rank(helpful[0]) < self._rank(best):
+                best = helpful[0]
+                if best.leftover < _LARGE * min(1, start.leftover) and (found := self._with_variants(best)):
+                    return found
             for each in helpful:
                 key = frozenset((member.slot, member.family) for option in each.chosen for member in option.members)
                 if key not in seen and len(each.chosen) < _MOST_OPTIONS:
                     seen.add(key)
-                    pending.append(_Open(each.leftover, each, self._tiers))
-        return self._concluded(best)
+                    pending.append(_Open(self._rank(each), each, self._tiers))
+        return self._with_variants(best) or self._in_part(best)
+
+    def _rank(self, trial: Trial) -> float:
+        """The leftover, with a charge for each option, and another for its fitted numbers."""
+        fitted = sum(not (each.is_of_layers or self._is_usual(each)) for each in trial.chosen)
+        return trial.leftover * _CHARGE ** len(trial.chosen) * _FITTING_CHARGE**fitted
 
     def _expand(self, current: _Open) -> tuple[list[Trial], Sequence[Sequence[Option]]]:
         """The best few choices with one option more or another, and the tiers that could be put off."""
         base, tried, tiers = current.trial, list[Trial](), list(current.tiers)
         self._trials.based_on(base.chosen)
-        while tiers and not any(each.leftover < _CLEAR * base.leftover for each in tried):
+        while tiers and not any(self._rank(each) < _CLEAR * current.rank for each in tried):
             trials = sorted(self._each(base, tiers.pop(0)), key=lambda each: each.leftover)
-            if trials and trials[0].leftover <= self._goal:
-                return trials[:1], ()
             numbered = _best_by_place([each for each in trials if each.chosen[-1].first.numbers])[:_FITTED]
             for each in dict.fromkeys([*trials[:1], *numbered]):
-                if self._trials.work < self._budget and not each.chosen[-1].first.must_fit:
-                    trials.append(self._trials.fitted(each))
-            tried += trials
-        helpful = [each for each in tried if each.leftover < _HELPS * base.leftover or each.leftover <= self._goal]
-        return _best_by_place(sorted(helpful, key=lambda each: each.leftover))[:_BEAM], tiers
+                if trials[0].leftover > self._goal and not each.chosen[-1].first.must_fit:
+                    trials.append(self._trials.fitted(each) if self._trials.work < self._budget else each)
+            tried += [each for each in trials if all(correction.credible for correction in each.corrections)]
+            if reached := [each for each in tried if each.leftover <= self._goal]:
+                return [min(reached, key=self._rank)], tiers
+        helpful = [each for each in tried if each.leftover < _HELPS * base.leftover]
+        return _best_by_place(sorted(helpful, key=self._rank))[:_BEAM], tiers
 
     def _each(self, base: Trial, options: Sequence[Option]) -> Iterator[Trial]:
         for option in (each for each in options if each not in base.chosen):
@@ -111,21 +133,39 @@ class _Search:
             if trial.leftover <= self._goal:
                 return
 
-    def _concluded(self, best: Trial) -> list[Explanation]:
-        if not best.corrections:
+    def _confirmed(self, trial: Trial) -> list[Explanation]:
+        """For a choice that leaves only rounding. What it has guessed of the layers is found again by their search."""
+        if not any(each.is_of_layers for each in trial.chosen):
+            return self._explanations(trial)
+        self._asked_variants = False
+        return self._with_variants(trial) or self._in_part(trial)
+
+    def _in_part(self, trial: Trial) -> list[Explanation]:
+        """Usual corrections that remove nearly all of the difference, though something else remains."""
+        most = _PARTIAL * self._segment.residual
+        if not (self._names_a_part and trial.corrections and trial.leftover < most):
             return []
-        if best.leftover <= self._goal:
-            best = self._simplified(best, self._goal)
-            if len(best.corrections) == sum(len(each.members) for each in best.chosen):
-                return self._explanations(best)
-            self._asked_variants = False
-        if found := self._with_variants(best):
-            return found
-        best = self._simplified(best, best.leftover / _PARTIAL / AS_GOOD)
-        if not (self._is_final and best.leftover < _PARTIAL * self._segment.residual):
-            return []
-        usual = set(self._options)
-        return self._explanations(best) if all(_is_among(each, usual) for each in best.corrections) else []
+        trial = self._simplified(trial, min(most, trial.leftover / _PARTIAL))
+        is_plain = all(self._is_usual(each) for each in trial.chosen if not each.is_of_layers)
+        return self._explanations(trial) if is_plain else []
+
+    def _is_convincing(self, trial: Trial) -> bool:
+        """With few values, or much room for rounding, wrong corrections can add up to something near the right one."""
+        options = [each for each in trial.chosen if not each.is_of_layers]
+        fitted = [each for each in options if not self._is_usual(each)]
+        values, numbers = self._segment.anchor.target.numel(), sum(len(each.first.numbers) for each in fitted)
+        if numbers * _VALUES_PER_NUMBER > values or not all(each.credible for each in trial.corrections):
+            return False
+        for option in options:
+            without = self._trials.check(tuple(each for each in trial.chosen if each is not option)).leftover
+            if trial.leftover > (_FITTED_LEAVES if option in fitted else _USUAL_LEAVES) * without:
+                return False
+            if not beyond_chance(len(self._usual), values - numbers, trial.leftover, min(without, 1)):
+                return False
+        return True
+
+    def _is_usual(self, option: Option) -> bool:
+        return self._usual.issuperset(option.members)
 
     def _with_variants(self, trial: Trial) -> list[Explanation]:
         """The corrections that clearly help, if faults in the norms account for all that they leave."""
@@ -133,11 +173,18 @@ class _Search:
             return []
         self._asked_variants = True
         trial = self._simplified(trial, max(self._goal, trial.leftover / _CLEAR))
-        if not trial.corrections:
+        if not trial.corrections or not all(each.credible for each in trial.corrections):
             return []
         variants = variant_search.explain(self._problem.with_corrections(trial.corrections))
-        leftover = variants[0].leftover if variants else None
-        found = [] if leftover is None else self._explanations(replace(trial, leftover=leftover))
+        if not variants:
+            return []
+        of_layers = Option((Correction("", "", "", "", "", "", (), edits=all_edits(variants)),))
+        whole = self._trials.fitted(
+            self._trials.check((*(each for each in trial.chosen if not each.is_of_layers), of_layers))
+        )
+        for index in range(len(whole.chosen)):
+            whole = self._plainest(whole, index)
+        found = self._explanations(whole)
         return found and [*found, *variants]
 
     def _simplified(self, trial: Trial, limit: float) -> Trial:
@@ -164,7 +211,7 @@ class _Search:
         if option.is_of_layers:
             return trial
         rivals = [each for each in self._options if each.slots == option.slots]
-        if self._trials.work > self._budget or (option in rivals and trial.leftover < _PARTIAL * self._goal):
+        if self._trials.work > self._budget or (option in rivals and trial.leftover < FP32_NOISE):
             rivals = [] if option in rivals else sorted(rivals, key=lambda each: _distance(each, option))[:_BEAM]
         shorter = ([float(f"{each:.{digits}g}") for each in option.first.numbers] for digits in _DIGITS)
         rivals += [option.with_numbers(each) for each in shorter if each and option not in rivals]
@@ -182,19 +229,13 @@ class _Search:
         return trial
 
     def _explanations(self, trial: Trial) -> list[Explanation]:
-        guesses = (len(self._options.common) + len(self._options.rare) + 1) ** len(trial.chosen)
-        spare = self._segment.anchor.target.numel() - len(trial.numbers)
-        if not beyond_chance(guesses, spare, trial.leftover, self._segment.residual):
-            return []
-        return [Explanation.of([each], trial.leftover) for each in trial.corrections]
+        return (
+            [Explanation.of([each], trial.leftover) for each in trial.corrections] if self._is_convincing(trial) else []
+        )
 
 
 def _as_good(leftover: float, least: float) -> bool:
     return leftover <= AS_GOOD * least + FP32.unit_roundoff
-
-
-def _is_among(correction: object, options: set[Option]) -> bool:
-    return any(correction in each.members for each in options)
 
 
 def _distance(a: Option, b: Option) -> float:

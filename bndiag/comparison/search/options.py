@@ -63,10 +63,14 @@ class Options:
         taken = {each.slot for each in problem.corrected}
         singles = [each for each in corrections_at(places) if each.slot not in taken]
         options = [*_groups(singles), *(Option((each,)) for each in singles), *_of_layers(problem)]
+        guesses = [replace(each, layers=segment.layers) for each in problem.earlier[-1:] if segment.layers]
         fixed = [each for each in options if not each.first.must_fit]
         families = {each.family for each in problem.corrected}
         return cls(
-            [each for each in fixed if each.first.family in families],
+            [
+                *(Option((_of_guess(problem, each),)) for each in guesses),
+                *(each for each in fixed if each.first.family in families),
+            ],
             [each for each in fixed if each.first.common],
             sorted((each for each in fixed if not each.first.common), key=lambda each: each.first.may_be_mispaired),
             [each for each in options if each.first.must_fit],
@@ -83,8 +87,6 @@ def _groups(singles: Sequence[Correction]) -> Iterator[Option]:
 
 def _of_layers(problem: Problem) -> Iterator[Option]:
     layers = problem.segment.layers
-    for guess in problem.earlier[-1:] if layers else ():
-        yield Option((_of_guess(problem, replace(guess, layers=layers), common=True),))
     groups = dict.fromkeys([layers, *((each,) for each in layers if len(layers) <= _SOME_LAYERS)]) if layers else {}
     for group in groups:
         guesses = [Guess(EPSILON, group, value) for value in _EPSILON_STARTS]

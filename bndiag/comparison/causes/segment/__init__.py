@@ -10,10 +10,10 @@ from bndiag.comparison.search.problem import Problem
 
 CAUSES: list[Callable[[Problem], list[Explanation]]] = [
     cancellation.explain,
-    correction_search.explain_quickly,
+    correction_search.explain_before_layers,
     variant_search.explain,
     clamped_model.explain,
-    correction_search.explain,
+    correction_search.explain_after_layers,
     gain_and_shift.explain,
 ]
 """The first that fits is reported, so those that can fit almost anything come last."""

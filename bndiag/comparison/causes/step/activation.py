@@ -56,6 +56,7 @@ def _replaced(written: Written, kind: Kind, numbers: Sequence[float], must_fit: 
         numbers=other.numbers,
         with_numbers=partial(_replaced, written, kind),
         must_fit=must_fit,
+        credible=other.credible,
     )
 
 
@@ -103,5 +104,6 @@ def _inserted(place: Place, value: str, kind: Kind, numbers: Sequence[float]) ->
         groups=((value, other), *([(source.op, other)] if follows and precedes else [])),
         numbers=other.numbers,
         with_numbers=partial(_inserted, place, value, kind),
+        credible=other.credible,
         may_be_mispaired=True,
     )

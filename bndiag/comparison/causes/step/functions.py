@@ -28,6 +28,8 @@ class Kind:
     spell: Callable[..., tuple[str, str]]
     usual: tuple[tuple[float, ...], ...] = ((),)
     read: Callable[[Sampled], tuple[float, ...]] = lambda _: ()
+    credible: Callable[..., bool] = lambda *_: True
+    """Whether anyone would use these numbers."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,10 @@ class Activation:
     @property
     def chain(self) -> Chain:
         return self.kind.chain(*self.numbers)
+
+    @property
+    def credible(self) -> bool:
+        return self.kind.credible(*self.numbers)
 
     @property
     def name(self) -> str:
@@ -93,19 +99,28 @@ LEAKY = Kind(
     lambda slope: (f"LeakyReLU with slope {slope:.4g}", f"nn.LeakyReLU({slope:.6g})"),
     ((0.1,), (0.2,), (0.3,), (0.01,)),  # Darknet's, TensorFlow's, Keras's and PyTorch's
     lambda at: (-at(-1),),
+    lambda slope: 0 <= slope < 1,
 )
-HARD_SIGMOID = Kind(_hard_sigmoid, _spell_hard("HardSigmoid", ""), ((1 / 6,), (0.2,)), lambda at: (2 * at(0.5) - 1,))
+HARD_SIGMOID = Kind(
+    _hard_sigmoid,
+    _spell_hard("HardSigmoid", ""),
+    ((1 / 6,), (0.2,)),
+    lambda at: (2 * at(0.5) - 1,),
+    lambda slope: 0 < slope <= 1,
+)
 HARD_SWISH = Kind(
     lambda slope: (*_hard_sigmoid(slope), link("Mul", Link.START)),
     _spell_hard("HardSwish", "x * "),
     ((1 / 6,), (0.2,)),
     lambda at: (4 * at(0.5) - 1,),
+    lambda slope: 0 < slope <= 1,
 )
 SWISH = Kind(
     _swish,
     _spell_swish,
     ((1,), (1.702,)),  # the second is CLIP's "quick GELU"
     lambda at: (math.log(at(1) / (1 - at(1))) if 0 < at(1) < 1 else 1,),
+    lambda factor: 0.5 <= factor <= 10,
 )
 GELU = _plain("Gelu", "the exact GELU", "nn.GELU()", approximate="none")
 GELU_BY_TANH = _plain("Gelu", "GELU's tanh approximation", 'nn.GELU(approximate="tanh")', approximate="tanh")
@@ -115,6 +130,7 @@ ELU = Kind(
     lambda alpha: (f"ELU with alpha {alpha:.4g}", f"nn.ELU({alpha:.6g})"),
     ((1,),),
     lambda at: (-at(-_FAR),),
+    lambda alpha: 0 < alpha <= 2,
 )
 KINDS = (
     RELU,

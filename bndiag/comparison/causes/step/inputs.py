@@ -21,6 +21,8 @@ from bndiag.graph.nodes import ARRANGING, REORDERING, SCALING, Chain, Rewrite, l
 from bndiag.runtimes.program import is_float
 
 RULE = "input-mismatch"
+_LEAST_FITTED_CHANGE = 0.1
+"""A smaller one that is no known convention is rather a fault in the first layer's weights."""
 _USUAL = list(CONVENTIONS)[:5]
 
 
@@ -93,7 +95,9 @@ class _Input:
         """The numbers are each gain's logarithm, and each shift as a part of the size of the scaled input."""
         logarithms, shifts = np.reshape(numbers, (2, -1))
         gain = np.exp(logarithms)
-        return self._scaled(Scale(gain, shifts * gain * self._size))
+        scale = Scale(gain, shifts * gain * self._size)
+        change = np.abs([gain - self._own.gain, (scale.shift - self._own.shift) / self._size]) / gain
+        return replace(self._scaled(scale), credible=change.max() > _LEAST_FITTED_CHANGE)
 
     def _scaled(self, scale: Scale, known_as: str = "") -> Correction:
         later_axes = self._end.ndim - 1 - self._axis if self._axis and scale.gain.size > 1 else 0
