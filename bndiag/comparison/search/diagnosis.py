@@ -1,7 +1,7 @@
 """Going through a dump's tensors in order, and explaining each that differs from the model."""
 
 import statistics
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from bndiag.comparison.causes.segment import explain
 from bndiag.comparison.causes.step import preprocessing, written
@@ -13,6 +13,7 @@ from bndiag.comparison.search.problem import Problem
 from bndiag.comparison.search.replay import Replay
 from bndiag.comparison.search.residuals import Residuals
 from bndiag.comparison.search.segment import Segment
+from bndiag.graph.steps import downstream
 from bndiag.numerics.formats import FP32, FloatFormat
 from bndiag.support.wording import count, some
 
@@ -132,7 +133,9 @@ class Diagnosis:
         if segment.residual <= floor:
             return []
         is_fault = segment.residual > limit
-        found = self._search(Problem(segment, limit, self.explanations, thorough and is_fault), narrow)
+        found = self._search(
+            Problem(segment, limit, self.explanations, thorough and is_fault, self._cleared(segment, left)), narrow
+        )
         found = [each for each in found if each.source or is_fault]
         if not found:
             return None if is_fault else []
@@ -144,6 +147,11 @@ class Diagnosis:
         if not segment.values[anchor.value].isfinite().all() or segment.residual > 1 or rescaled:
             self._renew_noise()
         return found
+
+    def _cleared(self, segment: Segment, left: Mapping[str, float]) -> set[str]:
+        reached = downstream(self._replay.steps, {step.name for step in segment.steps}, self._forced)
+        right = (name for step in reached for name in step.outputs if left.get(name, 1) <= FP32_NOISE)
+        return {step.name for step in self._replay.upstream(right, self._forced)}
 
     def _search(self, problem: Problem, narrow: FloatFormat) -> list[Explanation]:
         segment = problem.segment

@@ -59,7 +59,8 @@ class Options:
     @classmethod
     def of(cls, problem: Problem) -> "Options":
         segment, last = problem.segment, problem.segment.steps[-1]
-        places = (Place(segment.replay, step, segment.values, step is last) for step in segment.steps if not step.given)
+        steps = (step for step in segment.steps if not step.given and step.name not in problem.cleared)
+        places = (Place(segment.replay, step, segment.values, step is last) for step in steps)
         taken = {each.slot for each in problem.corrected}
         singles = [each for each in corrections_at(places) if each.slot not in taken]
         options = [*_groups(singles), *(Option((each,)) for each in singles), *_of_layers(problem)]

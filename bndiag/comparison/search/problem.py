@@ -1,7 +1,7 @@
 """A segment that differs, as the causes see it."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -29,12 +29,20 @@ class Problem:
     """An explanation counts if it leaves at most `goal`. `originals` holds each layer's edit that changes nothing.
 
     The causes `found` so far are likely here too: `earlier` has those in norms, and `corrected` the others. Unless
-    `thorough`, long searches are left out.
+    `thorough`, long searches are left out. The `cleared` steps also lead to a tensor that is right.
     """
 
-    def __init__(self, segment: Segment, noise: float, found: Sequence[Explanation], thorough: bool) -> None:
+    def __init__(
+        self,
+        segment: Segment,
+        noise: float,
+        found: Sequence[Explanation],
+        thorough: bool,
+        cleared: Collection[str] = (),
+    ) -> None:
         self.segment, self.thorough, self._found = segment, thorough, found
         self.earlier = [each.source for each in found if each.source]
+        self.cleared = cleared
         self.corrected = all_corrections(found)
         self.goal = min(noise, _MOST_LEFT * segment.residual)
         self.originals = {layer: segment.replay.as_it_is(layer, segment.values) for layer in segment.layers}
