@@ -15,6 +15,7 @@ from bndiag.comparison.matching.matcher import Matcher
 from bndiag.comparison.matching.observation import sketch
 from bndiag.comparison.other_inputs import OTHER_INPUT, OtherInputs
 from bndiag.comparison.outcome import Outcome, Side, drift_at, weigh
+from bndiag.comparison.outputs.pairing import repeats
 from bndiag.comparison.pairing_again import Dumped, best_diagnosis
 from bndiag.comparison.search.diagnosis import Diagnosis, LastResort
 from bndiag.comparison.search.explanation import Explanation
@@ -116,8 +117,8 @@ class Explainer:
         if (
             any(each.reshapes for each in explanations) and not diagnosis.failed
         ):  # then the shape is no cause of its own
-            paired_keys = {each.match.key for each in paired.anchors}
-            if paired_keys.issuperset(self._misshapen):
+            reached = [paired.given[each.match.key] for each in paired.ends]
+            if all(repeats(paired.given[key], reached) for key in self._misshapen):
                 outcome = replace(outcome, differences=[each for each in outcome.differences if each.cause != "shape"])
         tolerance = max(self.least_tolerance, DEFAULT_TOLERANCES["fp32"]) if tolerance is None else tolerance
         if (narrow := diagnosis.rounding) and (narrow != "text" or corrected > tolerance):
@@ -163,10 +164,10 @@ class Explainer:
             )
             return paired, Diagnosis(replay, sound, precisions, known), [skipped] if later else []
         other_inputs = OtherInputs(replay, paired.given, paired.anchors)
-        known = [*other_inputs.explanations, *known]
+        known, hopeless = [*other_inputs.explanations, *known], set[Hashable]()
 
-        def diagnose(anchors: Sequence[Anchor], more: Sequence[Explanation], hopeless: set[Hashable]) -> Diagnosis:
-            return Diagnosis(replay, anchors, precisions, [*known, *more], hopeless, last_resort)
+        def diagnose(anchors: Sequence[Anchor], more: Sequence[Explanation], hasty: bool) -> Diagnosis:
+            return Diagnosis(replay, anchors, precisions, [*known, *more], hopeless, last_resort, hasty)
 
         anchors, diagnosis = best_diagnosis(replay, paired.dumped, paired.anchors, diagnose)
         if anchors is not paired.anchors:

@@ -1,7 +1,9 @@
 """Pairing the tensors again once faults are known. A large fault misleads the first pairing, or stops it."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 from torch import Tensor
@@ -28,7 +30,8 @@ _NEAR, _NEARER = 0.02, 30
 """It counts if a value comes so near to a tensor, and so many times nearer to it than any was."""
 _FEWEST_ELEMENTS = 8
 
-Diagnose = Callable[[Sequence[Anchor], Sequence[Explanation], set[Hashable]], Diagnosis]
+Diagnose = Callable[[Sequence[Anchor], Sequence[Explanation], bool], Diagnosis]
+"""Takes the anchors, further known explanations, and whether to be hasty."""
 
 
 @dataclass(frozen=True)
@@ -53,43 +56,61 @@ def best_diagnosis(
     replay: Replay, dumped: Dumped, anchors: Sequence[Anchor], diagnose: Diagnose
 ) -> tuple[Sequence[Anchor], Diagnosis]:
     """What the corrected model pairs with is used only as anchors: each diagnosis finds its causes anew."""
-    hopeless, hints, seen = set[Hashable](), dict[Hashable, Correction](), [_pairs(anchors)]
-    diagnosis = diagnose(anchors, (), hopeless)
-    best = anchors, diagnosis
-    for _ in range(_MOST_ROUNDS):
-        if not _is_in_doubt(replay, dumped, anchors, diagnosis):
-            break
-        found, edits = (
-            {each.slot: each for each in all_corrections(diagnosis.explanations)},
-            all_edits(diagnosis.explanations),
-        )
-        hints = {slot: each for slot, each in found.items() if not each.may_be_mispaired} | hints
-        try:
-            corrected = replay.changed(rewrites_of([*(found | hints).values()]), edits)
-            hints |= {each.slot: each for each in _next_correction(corrected, dumped, anchors, diagnosis)}
-            choices = dict.fromkeys([tuple(hints.values()), tuple((found | hints).values())])
-            pairings = (_paired(replay.changed(rewrites_of(each), edits), dumped) for each in choices if each or edits)
-            if not (anchors := next((each for each in pairings if _pairs(each) not in seen), [])):
-                break
-            seen.append(_pairs(anchors))
-            diagnosis = diagnose(
-                anchors, [Explanation.of([each], None) for each in hints.values() if each.reshapes], hopeless
-            )
-        except Unsupported:  # a later step cannot take the new shape
-            break
-        if _badness(anchors, diagnosis) <= _badness(*best):
-            best = anchors, diagnosis
-    return best
+    if len(dumped.arrays) == len(dumped.fixed):
+        return anchors, diagnose(anchors, (), False)
+    rounds = _Rounds(replay, dumped, diagnose, anchors)
+    anchors, diagnosis = rounds.improved(anchors, diagnose(anchors, (), True), hasty=True)
+    if not diagnosis.has_large_failure:
+        return anchors, diagnosis
+    thorough = diagnose(anchors, [each for each in diagnosis.explanations if each.reshapes], False)
+    if len(thorough.explanations) == len(diagnosis.explanations):
+        return anchors, thorough
+    return rounds.improved(anchors, thorough, hasty=False)
+
+
+class _Rounds:
+    def __init__(self, replay: Replay, dumped: Dumped, diagnose: Diagnose, anchors: Sequence[Anchor]) -> None:
+        self._replay, self._dumped, self._diagnose = replay, dumped, diagnose
+        self._hints: dict[Hashable, Correction] = {}
+        self._seen = [_pairs(anchors)]
+
+    def improved(
+        self, anchors: Sequence[Anchor], diagnosis: Diagnosis, hasty: bool
+    ) -> tuple[Sequence[Anchor], Diagnosis]:
+        best = anchors, diagnosis
+        with suppress(Unsupported):  # a later step cannot take a new shape
+            for _ in range(_MOST_ROUNDS if hasty else 1):
+                if not _is_in_doubt(self._replay, self._dumped, anchors, diagnosis):
+                    break
+                pairings = (_paired(each, self._dumped) for each in self._corrected(anchors, diagnosis))
+                if not (anchors := next((each for each in pairings if each and _pairs(each) not in self._seen), [])):
+                    break
+                self._seen.append(_pairs(anchors))
+                reshaping = [Explanation.of([each], None) for each in self._hints.values() if each.reshapes]
+                diagnosis = self._diagnose(anchors, reshaping, hasty)
+                best = min((anchors, diagnosis), best, key=lambda each: _badness(*each))
+        return best
+
+    def _corrected(self, anchors: Sequence[Anchor], diagnosis: Diagnosis) -> Iterator[Replay]:
+        """The model with its known faults corrected; and with those left out that a wrong pair can feign."""
+        found = {each.slot: each for each in all_corrections(diagnosis.explanations)}
+        self._hints = {slot: each for slot, each in found.items() if not each.may_be_mispaired} | self._hints
+        edits = all_edits(diagnosis.explanations)
+        with_all = self._replay.changed(rewrites_of([*(found | self._hints).values()]), edits)
+        self._hints |= {each.slot: each for each in _next_correction(with_all, self._dumped, anchors, diagnosis)}
+        firm, every = tuple(self._hints.values()), tuple((found | self._hints).values())
+        for corrections, with_edits in dict.fromkeys(product((firm, every), (bool(edits), False))):
+            if corrections or with_edits:
+                yield self._replay.changed(rewrites_of(corrections), edits if with_edits else None)
 
 
 def _is_in_doubt(replay: Replay, dumped: Dumped, anchors: Sequence[Anchor], diagnosis: Diagnosis) -> bool:
-    if len(dumped.arrays) == len(dumped.fixed):
-        return False
     has_unpaired = len(anchors) < len(dumped.arrays)
     outputs = replay.shapes.keys() & replay.program.outputs.values()
     ends_early = has_unpaired and outputs.isdisjoint(each.value for each in anchors)
-    mispaired = any(each.may_be_mispaired for each in all_corrections(diagnosis.explanations))
-    return bool(diagnosis.failed) or mispaired or ends_early
+    corrections = all_corrections(diagnosis.explanations)
+    may_change = any(each.may_be_mispaired or has_unpaired for each in corrections)
+    return diagnosis.has_large_failure or may_change or ends_early
 
 
 def _pairs(anchors: Sequence[Anchor]) -> set[tuple[str, str, str]]:

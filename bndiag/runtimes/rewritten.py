@@ -50,13 +50,16 @@ class RewrittenProgram(Program):
         if rewrite is None:
             return self.original.exact(step, inputs)
         inputs = [self.operand(step, name, value) for name, value in zip(step.inputs, inputs, strict=True)]
-        values, others = dict(zip(step.inputs, inputs, strict=True)), list[Value]()
+        values: dict[str | Link, Value] = dict(zip(step.inputs, inputs, strict=True))
+        others: list[Value] = []
         if rewrite.source:
             result = run_chain(rewrite.instead, values[rewrite.source])
         elif rewrite.changes_node and (node := self.node(step)):
-            result = _evaluate(rewrite.applied_to(node), dict(values.items()), inputs[0].device)
+            result = _evaluate(rewrite.applied_to(node), values, inputs[0].device)
         else:
             result, *others = self.original.exact(step, inputs)
+        if len(step.outputs) > 1 and not others:  # such as a pool's indices
+            _, *others = self.original.exact(step, inputs)
         return [self.finished(step, result), *others]
 
 

@@ -228,6 +228,7 @@ def test_one_mistake_in_every_layer_is_one_finding(every_layer):
 @pytest.mark.parametrize("pooled", [True, False])
 def test_ceil_mode_is_named_though_it_changes_shapes(every_layer, pooled, tmp_path):
     def build(ceil_mode):
+        torch.manual_seed(1)
         return stack(
             nn.Tanh, [nn.MaxPool2d(3, 2, ceil_mode=ceil_mode), nn.Conv2d(3, 8, 1), *[nn.AdaptiveAvgPool2d(1)] * pooled]
         )

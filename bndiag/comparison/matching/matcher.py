@@ -30,6 +30,8 @@ _ALIKE, _RELATED = 0.05, 0.75
 """Dissimilarities: the same but for a gain and a shift in each channel, and more alike than chance."""
 _BETTER, _DECISIVE = math.log(2), math.log(100)
 """By how much a trial pair must bring the other tensors nearer to count, and to end the trials."""
+_BEYOND_CHANCE = math.log(20)
+"""The same for a pair that has nothing in common: forcing any tensor in moves the later ones a little."""
 _MOST_TRIALS, _BY_ORDER, _NEAREST = 5, 3, 4
 """The pairs tried in one place, each at the cost of a run; those taken by order; and the twins of an output."""
 _TIED, _SECOND_BEST, _DISTINCT = 1.5, 2, 4
@@ -60,6 +62,12 @@ def is_input(array: Array, program: Program) -> bool:
             if np.allclose(dumped, sketch(given), _INPUT_RELATIVE, _INPUT_ABSOLUTE * np.abs(dumped).max(initial=0)):
                 return True
     return False
+
+
+def _of_first_values(matches: Sequence[Match]) -> list[Match]:
+    """In all their layouts."""
+    values = list(dict.fromkeys(each.value for each in matches))[:_BY_ORDER]
+    return [each for each in matches if each.value in values]
 
 
 class Matcher:
@@ -215,7 +223,9 @@ class Matcher:
         elif not (pool := alike + named):
             open_keys = {each.key for each in free}
             first = [key for key in self.unmatched if key in open_keys][:1]
-            by_order = [m for key in first for m in self._by_order(key)[:_BY_ORDER] if (m.key, m.value) not in refused]
+            by_order = [
+                m for key in first for m in _of_first_values(self._by_order(key)) if (m.key, m.value) not in refused
+            ]
             best = {each.key: each for each in sorted(related, key=lambda each: each.unlikeness, reverse=True)}
             pool = [*best.values(), *by_order]
         if not pool:
@@ -231,37 +241,44 @@ class Matcher:
 
         def rank(each: Match) -> tuple[object, ...]:
             unlikeness = max(each.unlikeness, _ALIKE)
-            return each not in pooled, unlikeness, *self._preference(each)[:-1], places[each.key], each.distance
+            return (
+                each not in pooled,
+                each.by != "name",
+                unlikeness,
+                *self._preference(each)[:-1],
+                places[each.key],
+                each.distance,
+            )
 
         unique = {(each.key, each.value): each for each in sorted(rivals, key=rank, reverse=True)}
-        return sorted(unique.values(), key=rank)[:_MOST_TRIALS]
+        return sorted(unique.values(), key=rank)[: _MOST_TRIALS if self._reach else 2 * _MOST_TRIALS]
 
-    def _misfit(self, candidates: Mapping[str, Sequence[Match]], leave_out: set[str]) -> float:
+    def _misfit(self, candidates: Mapping[str, Sequence[Match]], leave_out: str) -> float:
         """How badly the dump's other tensors fit a run: a sum of logarithms."""
         total = 0.0
         for key, each in candidates.items():
-            if key not in leave_out and key not in self.unwritten:
+            if key != leave_out and key not in self.unwritten:
                 paired = [m.distance for m in each if key in self.matches and m.value == self.matches[key].value]
                 best = min(paired) if paired else math.sqrt(min(m.unlikeness for m in each) * min(each[0].distance, 1))
                 total += math.log(min(max(best, _SAME), 1))
         return total
 
     def _try(self, trials: Sequence[Match]) -> bool:
-        keys, outcomes = {each.key for each in trials}, []
+        outcomes = []
         start, reach = min(self._replay.position(each.value) for each in trials), self._reach
         if self._seen.stale or self._unseen:
             self._refresh(start, reach)
-        before = self._misfit(self._candidates, keys)
         for trial in trials:
             forced = self._forced | {trial.value: dumped_tensor(self._replay, self._arrays[trial.key], trial)}
             seen = self._seen.forcing([trial.value], forced).refreshed(forced, start, reach)
             after = self._shortlist.compare(seen.sketches, self._in_full)
-            outcomes.append((before - self._misfit(after, keys), trial, seen))
-            if outcomes[-1][0] > _DECISIVE and trial.unlikeness < _ALIKE:
+            outcomes.append((self._misfit(self._candidates, trial.key) - self._misfit(after, trial.key), trial, seen))
+            if outcomes[-1][0] > _DECISIVE and (trial.by == "name" or trial.unlikeness < _ALIKE):
                 break
         most = max(gain for gain, _, _ in outcomes)
         gain, trial, seen = next(each for each in outcomes if each[0] > most - _BETTER)
-        if gain > _BETTER or (gain > -_BETTER and (trial.by == "name" or trial.unlikeness < _ALIKE)):
+        is_likely = trial.by == "name" or trial.unlikeness < _ALIKE
+        if gain > (-_BETTER if is_likely else _BETTER if trial.unlikeness < _RELATED else _BEYOND_CHANCE):
             self._accept(trial)
             self._unseen = []
             self._adopt(seen)

@@ -6,8 +6,7 @@ followed up. A fault in a norm is left to the search for variants, once the step
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Literal
+from dataclasses import dataclass, replace
 
 from bndiag.comparison.causes.correction import Correction
 from bndiag.comparison.search import variant_search
@@ -15,14 +14,13 @@ from bndiag.comparison.search.explanation import Explanation, all_edits
 from bndiag.comparison.search.fitting import AS_GOOD, beyond_chance
 from bndiag.comparison.search.noise import FP32_NOISE
 from bndiag.comparison.search.options import Option, Options
-from bndiag.comparison.search.problem import Problem
+from bndiag.comparison.search.problem import LARGE_RESIDUAL, Problem
 from bndiag.comparison.search.trials import Trial, Trials, with_option
 from bndiag.numerics.formats import FP32
 
-_WORK, _FEWEST_RUNS, _QUICK_SHARE = 8e8, 40, 0.5
-"""The search ends after this many elements computed, or this many runs if that is more. A quick one gets a part."""
-_LARGE = 0.02
-"""Over this residual, a wrong step is likelier than a wrong norm."""
+_WORK, _QUICK_WORK, _FEWEST_RUNS = 6e8, 5e7, 40
+"""A thorough search ends after the first number of elements computed, and a quick one after the second; or after so
+many runs, if that is more."""
 _HELPS, _CLEAR = 0.97, 0.4
 """What an option must leave at most to be followed up, and to put off the rare options."""
 _CHARGE, _FITTING_CHARGE = 1.3, 3
@@ -41,38 +39,39 @@ def explain_before_layers(problem: Problem) -> list[Explanation]:
     """A large difference in full; a small one only by the mistakes that were already found."""
     segment = problem.segment
     if _is_for_steps_first(problem):
-        return _Search(problem, "all" if problem.thorough else "common").run()
+        return _Search(problem).run()
     is_a_layer = all(step.name in segment.replay.part_of for step in segment.steps)
-    return _Search(problem, "again").run() if problem.corrected and not is_a_layer else []
+    return _Search(problem, only_again=True).run() if problem.corrected and not is_a_layer else []
 
 
 def explain_after_layers(problem: Problem) -> list[Explanation]:
-    return _Search(problem, "all").run() if problem.thorough and not _is_for_steps_first(problem) else []
+    return _Search(problem).run() if problem.thorough and not _is_for_steps_first(problem) else []
 
 
 def _is_for_steps_first(problem: Problem) -> bool:
     segment = problem.segment
-    return segment.residual > _LARGE and not all(step.name in segment.replay.part_of for step in segment.steps)
+    return segment.residual > LARGE_RESIDUAL and not all(step.name in segment.replay.part_of for step in segment.steps)
 
 
-@dataclass(order=True)
+@dataclass(frozen=True)
 class _Open:
     """A choice to follow up, with the tiers of options that were not yet tried on it. The lowest `rank` goes first."""
 
     rank: float
-    trial: Trial = field(compare=False)
-    tiers: Sequence[Sequence[Option]] = field(compare=False)
+    trial: Trial
+    tiers: Sequence[Sequence[Option]]
 
 
 class _Search:
-    def __init__(self, problem: Problem, scope: Literal["again", "common", "all"]) -> None:
+    def __init__(self, problem: Problem, only_again: bool = False) -> None:
         self._problem, self._segment, self._goal = problem, problem.segment, problem.goal
         self._options = options = Options.of(problem)
         self._trials, self._usual = Trials(problem.segment), {member for each in options for member in each.members}
-        tiers = [options.again, options.common, options.rare, options.to_fit]
-        self._tiers = tiers[: {"again": 1, "common": 2, "all": len(tiers)}[scope]]
-        self._budget = max(_WORK, _FEWEST_RUNS * self._segment.work) * (1 if scope == "all" else _QUICK_SHARE)
-        self._names_a_part, self._asked_variants = scope == "all", False
+        self._tiers = [options.again] if only_again else [options.again, options.common, options.rare, options.to_fit]
+        self._names_a_part, self._asked_variants = problem.thorough and not only_again, False
+        self._budget = max(_WORK, _FEWEST_RUNS * self._segment.work)
+        if not self._names_a_part:
+            self._budget = min(max(_QUICK_WORK, _FEWEST_RUNS * self._segment.work), _WORK / 2)
 
     def run(self) -> list[Explanation]:
         target = self._segment.anchor.target
@@ -80,8 +79,10 @@ class _Search:
             return []
         best = start = Trial((), self._segment.residual)
         pending, seen = [_Open(start.leftover, start, self._tiers)], set[frozenset[object]]()
+        blind = self._blind_starts()
         while pending and self._trials.work < self._budget:
-            pending.sort()
+            is_late = self._trials.work > self._budget / 2  # then a single rare fault gets its turn
+            pending.sort(key=lambda each: (is_late and bool(each.trial.chosen), each.rank))
             current = pending.pop(0)
             helpful, later_tiers = self._expand(current)
             pending += [replace(current, tiers=later_tiers)] if later_tiers else []
@@ -93,14 +94,24 @@ class _Search:
                     return found
             if helpful and self._rank(helpful[0]) < self._rank(best):
                 best = helpful[0]
-                if best.leftover < _LARGE * min(1, start.leftover) and (found := self._with_variants(best)):
+                if best.leftover < LARGE_RESIDUAL * min(1, start.leftover) and (found := self._with_variants(best)):
                     return found
             for each in helpful:
                 key = frozenset((member.slot, member.family) for option in each.chosen for member in option.members)
                 if key not in seen and len(each.chosen) < _MOST_OPTIONS:
                     seen.add(key)
                     pending.append(_Open(self._rank(each), each, self._tiers))
+            if not pending and best.leftover > LARGE_RESIDUAL:
+                pending, blind = blind, []
         return self._with_variants(best) or self._in_part(best)
+
+    def _blind_starts(self) -> list[_Open]:
+        """Of two large faults, correcting one alone may bring the tensor no nearer. So common ones go in pairs."""
+        common = [each for each in self._options.common if not each.is_of_layers and self._names_a_part]
+        rank = self._segment.residual * _CHARGE
+        return [
+            _Open(rank, Trial((each,), self._segment.residual), [common[at + 1 :]]) for at, each in enumerate(common)
+        ]
 
     def _rank(self, trial: Trial) -> float:
         """The leftover, with a charge for each option, and another for its fitted numbers."""
@@ -110,7 +121,8 @@ class _Search:
     def _expand(self, current: _Open) -> tuple[list[Trial], Sequence[Sequence[Option]]]:
         """The best few choices with one option more or another, and the tiers that could be put off."""
         base, tried, tiers = current.trial, list[Trial](), list(current.tiers)
-        self._trials.based_on(base.chosen)
+        if not self._trials.based_on(base.chosen):
+            return [], ()
         while tiers and not any(self._rank(each) < _CLEAR * current.rank for each in tried):
             trials = sorted(self._each(base, tiers.pop(0)), key=lambda each: each.leftover)
             numbered = _best_by_place([each for each in trials if each.chosen[-1].first.numbers])[:_FITTED]

@@ -9,7 +9,7 @@ from bndiag.comparison.matching.anchors import Anchor
 from bndiag.comparison.search.explanation import Explanation, all_edits, all_rewrites
 from bndiag.comparison.search.merging import LEAST_RESIDUAL, merged
 from bndiag.comparison.search.noise import FP32_NOISE, Noise, Precisions
-from bndiag.comparison.search.problem import Problem
+from bndiag.comparison.search.problem import LARGE_RESIDUAL, Problem
 from bndiag.comparison.search.replay import Replay
 from bndiag.comparison.search.residuals import Residuals
 from bndiag.comparison.search.segment import Segment
@@ -35,7 +35,8 @@ class Diagnosis:
 
     `unexplained` lists the segments that nothing explained, whose anchors are among the `failed`. `rounding` is the
     narrow format, or "text", that accounts for the other residuals, if one does, and `rounding_size` is their median.
-    `hopeless` remembers the searches that failed, for a later diagnosis of the same tensors.
+    `hopeless` remembers the searches that failed, for a later diagnosis of the same tensors. One that is `hasty`
+    makes no long search for a large difference, since the pairs may yet change.
     """
 
     def __init__(
@@ -46,9 +47,11 @@ class Diagnosis:
         known: Sequence[Explanation] = (),
         hopeless: set[Hashable] | None = None,
         last_resort: LastResort | None = None,
+        hasty: bool = False,
     ) -> None:
         self._replay, self._precisions, self._last_resort = replay, precisions, last_resort
         self._hopeless = set() if hopeless is None else hopeless
+        self._hasty, self.has_large_failure = hasty, False
         self.explanations = list(known)
         self.unexplained: list[Explanation] = []
         self.failed: list[Anchor] = []
@@ -92,6 +95,7 @@ class Diagnosis:
         elif self._noise.inherent_format:
             self.rounding = self._noise.inherent_format.name
         self.failed, unexplained = failed, {each.value for each in failed}
+        self.has_large_failure = any(left[value] > LARGE_RESIDUAL for value in unexplained)
         noise = [size for value, size in left.items() if size > FP32_NOISE and value not in unexplained]
         self.rounding_size = statistics.median(noise or [0.0])
         if len(noise) <= len(failed):
@@ -133,6 +137,7 @@ class Diagnosis:
         if segment.residual <= floor:
             return []
         is_fault = segment.residual > limit
+        thorough = thorough and not (self._hasty and segment.residual > LARGE_RESIDUAL)
         found = self._search(
             Problem(segment, limit, self.explanations, thorough and is_fault, self._cleared(segment, left)), narrow
         )

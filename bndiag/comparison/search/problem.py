@@ -13,6 +13,8 @@ from bndiag.comparison.search.fitting import Fitter, gauss_newton
 from bndiag.comparison.search.segment import Segment
 from bndiag.numerics.formats import Array
 
+LARGE_RESIDUAL = 0.02
+"""Over this, a wrong step is likelier than a wrong norm, and the tensor may be paired wrongly."""
 _MOST_LEFT = 0.25
 """Whatever the noise allows, a cause must account for most of the residual."""
 _MOST_FREE_CHANNELS = 8
@@ -49,7 +51,7 @@ class Problem:
         self.fitter = Fitter(segment.error, self.originals)
 
     def with_corrections(self, corrections: Sequence[Correction]) -> "Problem":
-        return Problem(self.segment.rewritten(rewrites_of(corrections)), self.goal, self._found, thorough=True)
+        return Problem(self.segment.rewritten(rewrites_of(corrections)), self.goal, self._found, self.thorough)
 
     def fit_channels(
         self, channels: Mapping[str, Array], edit: Callable[[LayerEdit, Array, Array], LayerEdit]

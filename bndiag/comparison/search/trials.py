@@ -56,11 +56,12 @@ class Trials:
         self._base: set[Correction] = set()
         self._values: Mapping[str, Value] = segment.values
 
-    def based_on(self, chosen: Chosen) -> None:
+    def based_on(self, chosen: Chosen) -> bool:
+        """False if the steps do not run with these."""
         members = {each for option in chosen for each in option.members}
-        if members != self._base:
-            self._values = self._run(chosen, self._segment.values.keys())
-            self._base = members
+        if members != self._base and (values := self._run(chosen, self._segment.values.keys())) is not None:
+            self._values, self._base = values, members
+        return members == self._base
 
     def _steps(self, members: Sequence[Correction]) -> list[Step]:
         segment, changed = self._segment, self._base.symmetric_difference(members)
@@ -69,23 +70,25 @@ class Trials:
         starts.update(step.name for step in segment.steps if layers and segment.replay.owner(step) in layers)
         return downstream(segment.steps, starts)
 
-    def _run(self, chosen: Chosen, keep: Collection[str]) -> dict[str, Value]:
+    def _run(self, chosen: Chosen, keep: Collection[str]) -> dict[str, Value] | None:
         segment, members = self._segment, [each for option in chosen for each in option.members]
         steps, edits = self._steps(members), {layer: edit for each in members for layer, edit in each.edits.items()}
         self.work += segment.work_of(steps)
         replay = segment.replay.changed(rewrites_of(members))
-        return replay.run(
-            keep, edits={**segment.accepted, **edits}, steps=steps, known=self._values, forced=segment.known
-        )
+        try:
+            return replay.run(
+                keep, edits={**segment.accepted, **edits}, steps=steps, known=self._values, forced=segment.known
+            )
+        except torch.OutOfMemoryError:
+            raise
+        except (Unsupported, LookupError, RuntimeError):  # a later step cannot take what has changed
+            return None
 
     def error(self, chosen: Chosen) -> Tensor:
         anchor = self._segment.anchor
-        try:
-            return anchor.error(self._run(chosen, [anchor.value])[anchor.value]).flatten()
-        except (Unsupported, LookupError, RuntimeError) as error:  # a later step cannot take what has changed
-            if isinstance(error, torch.OutOfMemoryError):
-                raise
+        if (values := self._run(chosen, [anchor.value])) is None:
             return torch.full_like(anchor.target, _FAILED, dtype=torch.float64).flatten()
+        return anchor.error(values[anchor.value]).flatten()
 
     def check(self, chosen: Chosen) -> Trial:
         leftover = self.error(chosen).norm().item()

@@ -82,14 +82,14 @@ class Rewriter:
         self, chain: Chain, start: str, result: str, stem: str, renamed: Mapping[str, str]
     ) -> Iterator[onnx.NodeProto]:
         previous = start
-        for node in chain:
+        for nodes_left, node in zip(range(len(chain), 0, -1), chain, strict=True):
             parts = in_opset(node, self._opset)
             own_start = previous if len(parts) > 1 else start  # a node that is written out starts a chain of its own
-            for part in parts:
+            for number, part in enumerate(parts, 1):
                 name = self._names.claim(f"{stem}.{part.op}")
                 links = {Link.START: own_start, Link.PREVIOUS: previous}
                 inputs = [self._input(each, links, name, renamed) for each in part.operands]
-                previous = result if node is chain[-1] and part is parts[-1] else self._names.claim(f"{name}.out")
+                previous = result if nodes_left == 1 and number == len(parts) else self._names.claim(f"{name}.out")
                 yield helper.make_node(part.op, inputs, [previous], name, **part.attributes)
 
     def _input(self, operand: Operand, links: Mapping[Link, str], stem: str, renamed: Mapping[str, str]) -> str:
