@@ -16,6 +16,8 @@ from bndiag.commands.compare import run_compare
 from bndiag.commands.gate import run_gate
 from bndiag.commands.trend import trend_report
 from bndiag.errors import BndiagError
+from bndiag.formats.originals.children import shared_children
+from bndiag.formats.originals.files import preparing
 from bndiag.inputs.feed import paths_in
 from bndiag.options.configuration import find_configuration
 from bndiag.options.keywords import settings_from
@@ -58,7 +60,8 @@ def compare(
 ) -> Report:
     """Say where, why and by how much a model differs from `ref`, or the dump `actual` from the model.
 
-    `ref` is a dump (a path, or a dict of arrays) or another model. Without `inputs`, they are taken
+    `ref` is a dump (a path, or a dict of arrays) or another model. Both it and `actual` can be a live
+    Keras model, or a Keras, SavedModel or TFLite file. Without `inputs`, they are taken
     from the dump. Without `model`, it is looked for as `bndiag compare` does. The keywords override
     the configuration, which is read from `config` or else looked for.
     """
@@ -99,7 +102,9 @@ def gate(
         "baseline": baseline and Path(baseline),
     }
     configuration = find_configuration(Path(config) if config else None)
-    return run_gate(model, configuration, {k: v for k, v in flags.items() if v is not None}, options, update_baseline)
+    given = {key: each for key, each in flags.items() if each is not None}
+    with shared_children():
+        return run_gate(model, configuration, given, options, update_baseline)
 
 
 def fix(
@@ -119,13 +124,14 @@ def fix(
     The report is on the copy, and its status is "failed" if errors remain. `skip` names repairs to leave
     out, each as "KIND" or "KIND:LAYER".
     """
-    from bndiag.commands.fix import Request, repair  # imports torch
-
     if not isinstance(model, str | os.PathLike):
         raise BndiagError("fix repairs a file; save the module's state dict first")
     protected, skipped = [*paths_in(inputs), *paths_in(ref)], [skip] if isinstance(skip, str) else skip
-    request = Request(Path(output), ref, recalibrate, force, dry_run, protected, skipped)
-    return Report(command="fix", models=(repair(Path(model), inputs, request, settings_from(options)),))
+    with preparing(ref):
+        from bndiag.commands.fix import Request, repair  # imports torch
+
+        request = Request(Path(output), ref, recalibrate, force, dry_run, protected, skipped)
+        return Report(command="fix", models=(repair(Path(model), inputs, request, settings_from(options)),))
 
 
 def probe(

@@ -9,6 +9,7 @@ from typing import Any
 
 from bndiag.errors import BndiagError, describe, wants_traceback
 from bndiag.formats import find_models, load_model
+from bndiag.formats.originals.files import preparing
 from bndiag.graph.model import Model
 from bndiag.numerics.formats import FORMATS, format_of
 from bndiag.options.settings import DEFAULT_EPSILON, Progress, Settings
@@ -40,6 +41,11 @@ def examine(
     source: object, inputs: object, settings: Settings, reference: object = None, actual: object = None
 ) -> Examination:
     """Load, compare if there is another side, measure, apply the rules, and rank. Every command's way to a report."""
+    with preparing(reference, actual):
+        return _examine(source, inputs, settings, reference, actual)
+
+
+def _examine(source: object, inputs: object, settings: Settings, reference: object, actual: object) -> Examination:
     model = source if isinstance(source, Model) else load_model(source, settings)
     if settings.layer is not None and model.framework == "onnx":  # before the work; a module shows its steps as it runs
         find_part(settings.layer, model.layers, model.origin.module_paths, model.origin)
@@ -51,7 +57,7 @@ def examine(
     from bndiag.comparison.conclusion import conclude  # these import torch
     from bndiag.comparison.sides import run_comparison
 
-    outcomes, inputs = run_comparison(model, reference, actual, inputs, settings)
+    outcomes, inputs, model = run_comparison(model, reference, actual, inputs, settings)
     # Where another runtime is the suspect, how this machine's runs the model is beside the point.
     main = outcomes[0]
     own = _completed(model, main.unscanned) if main.unscanned else _measure_beside(model, inputs, settings, main.drift)

@@ -4,6 +4,7 @@ import json
 import re
 import zipfile
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -34,11 +35,23 @@ class Recording:
     inputs: list[str]
     outputs: list[str]
     run: dict[str, Any]
+    ordered_outputs: bool = True
+
+
+def check_selection(selection: str) -> None:
+    if selection not in SELECTIONS:
+        raise BndiagError(f"unknown selection {selection!r}; --tensors can be {', '.join(SELECTIONS)}")
+
+
+def joined_batches(parts: Mapping[str, list[Array]]) -> dict[str, Array]:
+    try:
+        return {key: np.concatenate(each) if len(each) > 1 else each[0] for key, each in parts.items()}
+    except ValueError:
+        raise BndiagError("the samples differ in size, so they do not fit one dump; dump each on its own") from None
 
 
 def record(model: Model, inputs: object, selection: str, settings: Settings) -> Recording:
-    if selection not in SELECTIONS:
-        raise BndiagError(f"unknown selection {selection!r}; --tensors can be {', '.join(SELECTIONS)}")
+    check_selection(selection)
     started, settings = start_model(model, inputs, settings)
     parts: dict[str, list[Array]] = defaultdict(list)
     for batch in followed_batches(started):
@@ -62,10 +75,7 @@ def record(model: Model, inputs: object, selection: str, settings: Settings) -> 
                 parts[key].append(array[: batch.samples])
             elif key in given or batch.samples == batch.total:
                 parts[key] = [array]
-    try:
-        arrays = {key: np.concatenate(each) if len(each) > 1 else each[0] for key, each in parts.items()}
-    except ValueError:
-        raise BndiagError("the samples differ in size, so they do not fit one dump; dump each on its own") from None
+    arrays = joined_batches(parts)
     target = started.runner.target
     run = {"backend": target.backend, "device": str(target.device), "precision": target.precision}
     return Recording(
@@ -82,7 +92,7 @@ def _selected(program: Program, selection: str) -> list[str]:
 
 def _header(recording: Recording) -> dict[str, Any]:
     run = {key: recording.run[key] for key in ("backend", "device", "precision")}
-    names = {"inputs": recording.inputs, "outputs": recording.outputs}
+    names = {"inputs": recording.inputs, "outputs": recording.outputs, "ordered_outputs": recording.ordered_outputs}
     return {"version": DUMP_VERSION, "written_by": f"bndiag {__version__}", **run, **names}
 
 

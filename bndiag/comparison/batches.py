@@ -16,7 +16,7 @@ from bndiag.runtimes.program import Program, Value
 from bndiag.runtimes.targets import candidate_targets
 from bndiag.support.wording import some
 
-_BATCH_ELEMENTS = 2_500_000
+BATCH_ELEMENTS = 2_500_000
 """Input elements in a batch. It is large because a dump made in training mode shows that only whole."""
 
 
@@ -53,7 +53,9 @@ class Batch:
 def start_model(model: Model, inputs: object, settings: Settings, runs: int = 1) -> tuple[Started, Settings]:
     """The model running on its first batch, and the settings that give such batches."""
     if model.source is None:
-        how = "export it to ONNX" if model.framework == "keras" else "pass --factory, or --trust for a pickled module"
+        how = "pass --factory, or --trust for a pickled module"
+        if model.framework == "keras":
+            how = "export it to ONNX, or pass it as --ref or --actual"
         raise BndiagError(f"{model.path}: cannot be run, so it cannot be compared with a dump; {how}")
     feeds = candidate_feeds(model, inputs, settings)
     if feeds[0].left_out:
@@ -61,7 +63,7 @@ def start_model(model: Model, inputs: object, settings: Settings, runs: int = 1)
     if feeds[0].samples % runs:
         raise BndiagError(f"the dump holds {runs} runs, which {feeds[0].samples} input samples do not divide into")
     if settings.batch_size is None and feeds[0].source == "given":
-        most = max(1, _BATCH_ELEMENTS // max(feeds[0].sample_elements, 1))
+        most = max(1, BATCH_ELEMENTS // max(feeds[0].sample_elements, 1))
         settings = replace(settings, batch_size=feeds[0].samples // runs if runs > 1 else most)
         feeds = candidate_feeds(model, inputs, settings)
     try:

@@ -33,34 +33,61 @@ _RIGHT_INPUTS = 0.1
 
 def run_comparison(
     model: Model, reference: object, actual: object, inputs: object, settings: Settings
-) -> tuple[list[Outcome], Any]:
-    """The outcome for each side, the one that gives the drift first; and the inputs that were used."""
-    theirs, suspect = (None if each is None else read_reference(each, model, settings) for each in (reference, actual))
-    if suspect and not suspect.is_saved:
-        path = suspect.dump.path
-        raise BndiagError(f"--actual {path} is a model, not a dump; pass it as MODEL, and the other as --ref")
+) -> tuple[list[Outcome], Any, Model]:
+    """The outcome for each side, the one that gives the drift first; and the inputs and the model as they were used."""
+    suspect = None if actual is None else _read_suspect(actual, model, settings)
+    theirs = None if reference is None else read_reference(reference, model, settings)
     sides: dict[Side, Reference | None] = {"actual": suspect, "reference": theirs}
-    saved = {side: each for side, each in sides.items() if each and each.is_saved}
-    to_run = theirs if theirs and not theirs.is_saved else None
-    names = {key for each in saved.values() for key in each.dump.runs[0]}
-    if not to_run and (unknown := [key for key in settings.pairs if key not in names]):
+    together = {side: each for side, each in sides.items() if each and (each.is_saved or each.is_original)}
+    apart = theirs if "reference" not in together else None
+    dumps = [each.dump for each in together.values() if each.is_saved]
+    names = {key for each in dumps for key in each.runs[0]}
+    all_saved = all(each.is_saved for each in sides.values() if each)
+    if all_saved and (unknown := [key for key in settings.pairs if key not in names]):
         raise BndiagError(f"--map: the dump has no tensor {unknown[0]!r}; it has {some(sorted(names))}")
     if isinstance(inputs, ConfiguredInputs):
-        inputs = None if any(input_fits(model, each.dump) for each in saved.values()) else inputs.given
-    outcomes, inputs = _with_likeliest_inputs(model, saved, inputs, settings) if saved else ([], inputs)
-    if to_run and (by_weights := to_run.compared_by_weights(inputs)):
-        outcomes.append(to_run.completed(by_weights))
-    elif to_run:
-        settings = replace(settings, batch_size=to_run.batch_size or settings.batch_size)
-        outcomes += _compare(model, {"reference": to_run}, inputs, settings)
-    return outcomes, inputs
+        inputs = None if any(input_fits(model, each) for each in dumps) else inputs.given
+    outcomes: list[Outcome] = []
+    if dumps or (together and inputs is not None):
+        outcomes, inputs = _with_likeliest_inputs(model, together, inputs, settings)
+    elif together:
+        outcomes, model = _with_random_inputs(model, together, settings)
+    if apart and (by_weights := apart.compared_by_weights(inputs)):
+        outcomes.append(apart.completed(by_weights))
+    elif apart:
+        settings = replace(settings, batch_size=apart.batch_size or settings.batch_size)
+        outcomes += _compare(model, {"reference": apart}, inputs, settings)
+    return outcomes, inputs, model
+
+
+def _read_suspect(source: object, model: Model, settings: Settings) -> Reference:
+    suspect = read_reference(source, model, replace(settings, ref_factory=None))
+    if suspect.is_saved or suspect.is_original:
+        return suspect
+    refusal = f"--actual {suspect.dump.path} is a model, not a dump; pass it as MODEL, and the other as --ref"
+    raise suspect.not_runnable or BndiagError(refusal)
+
+
+def _with_random_inputs(
+    model: Model, sides: Mapping[Side, Reference], settings: Settings
+) -> tuple[list[Outcome], Model]:
+    """In the sizes that an original fixes, and in the first layout with which the model runs."""
+    choices = [] if settings.shapes else [specs for each in sides.values() for specs in each.narrowed_inputs()]
+    failures = []
+    for specs in dict.fromkeys(choices or [model.inputs]):
+        narrowed = model if specs == model.inputs else replace(model, inputs=specs)
+        try:
+            return _compare(narrowed, sides, None, settings), narrowed
+        except BndiagError as error:
+            failures.append(error)
+    raise failures[0]
 
 
 def _with_likeliest_inputs(
     model: Model, sides: Mapping[Side, Reference], inputs: object, settings: Settings
 ) -> tuple[list[Outcome], Any]:
     """With the reading of the inputs for which the first matched tensor differs least."""
-    dumps, results, failures = [each.dump for each in sides.values()], [], []
+    dumps, results, failures = [each.dump for each in sides.values() if each.is_saved], [], []
     for choice in [inputs] if inputs is not None else dumped_inputs(model, dumps):
         try:
             outcomes = _compare(model, sides, choice, settings)

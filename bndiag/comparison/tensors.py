@@ -147,6 +147,7 @@ class TensorComparison:
             tensors.any_layout,
             matches,
             searched=found is not None,
+            ordered=self.dump.ordered_outputs,
         )
 
     def _match(

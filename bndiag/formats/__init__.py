@@ -5,13 +5,14 @@ from pathlib import Path
 
 from bndiag.errors import BndiagError
 from bndiag.formats.pytorch.shards import indexed_names, is_later_shard
-from bndiag.formats.sniff import sniff
+from bndiag.formats.sniff import saved_model_folder, sniff
 from bndiag.graph.model import Model
 from bndiag.options.settings import Settings
 
 MODEL_SUFFIXES = (".onnx", ".pt", ".pth", ".pt2", ".ckpt", ".safetensors", ".torchscript", ".pth.tar", ".keras", ".h5")
 _ALSO_MODELS = ("pytorch_model.bin",)
 _MAYBE_RAW = (".bin", ".raw", ".dat", ".data", ".pb")
+_ONLY_RUN = "can be run, but not analysed; pass it as --ref or --actual, with an ONNX or PyTorch model as MODEL"
 
 
 def load_model(source: object, settings: Settings) -> Model:
@@ -24,6 +25,8 @@ def load_model(source: object, settings: Settings) -> Model:
             raise BndiagError(f"a model is a path or a torch.nn.Module, not {type(source).__name__}")
         return load_module(source, settings)  # type: ignore[arg-type]
     path = Path(source)
+    if saved_model_folder(path):
+        raise BndiagError(f"{path}: a SavedModel {_ONLY_RUN}")
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
         raise BndiagError(f"{path}: the folder holds no model file ({', '.join(MODEL_SUFFIXES)})")
     kind = sniff(path)
@@ -39,6 +42,8 @@ def load_model(source: object, settings: Settings) -> Model:
         from bndiag.formats.keras import load_keras
 
         return load_keras(path, kind == "keras", settings)
+    if kind == "tflite":
+        raise BndiagError(f"{path}: a TFLite file {_ONLY_RUN}")
     if kind in ("npy", "npz", "tensor"):
         raise BndiagError(f"{path}: holds arrays, not a model; pass inputs with --input")
     raise BndiagError(f"{path}: not an ONNX, PyTorch, safetensors or Keras model, or damaged; check the file")

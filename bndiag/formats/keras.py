@@ -12,7 +12,7 @@ from bndiag.errors import BndiagError, summarize
 from bndiag.formats.hdf5 import Hdf5File
 from bndiag.formats.pytorch.layers import fallback_epsilon
 from bndiag.formats.pytorch.weights import Weights
-from bndiag.formats.sniff import check_size, damaged, natural_order
+from bndiag.formats.sniff import check_size, damaged, natural_order, sniff
 from bndiag.graph.model import Layer, Model, neutral
 from bndiag.numerics.batch_norm import PARAMETER_NAMES
 from bndiag.numerics.formats import Array, is_float
@@ -50,7 +50,9 @@ def load_keras(path: Path, zipped: bool, settings: Settings) -> Model:
         assumptions.append(f"{some(reader.guessed, 2)} store three vectors, and are assumed to have no scale")
     if any(layer.epsilon_source == "assumed" for layer in layers):
         assumptions.append("Keras's own default epsilon is 0.001")
-    skipped = (Skipped("drift and shares", "Keras models are read, not run; export to ONNX for that", "not-run"),)
+    skipped = (
+        Skipped("drift and shares", "a Keras model is run only as --ref or --actual; export it to ONNX", "not-run"),
+    )
     weights = Weights(arrays)
     return Model(
         str(path),
@@ -65,6 +67,15 @@ def load_keras(path: Path, zipped: bool, settings: Settings) -> Model:
 
 def is_keras(file: Hdf5File) -> bool:
     return bool(file.objects[""].keys() & {"model_config", "layer_names"} or file.objects.keys() & _CONTAINERS)
+
+
+def read_architecture(path: Path) -> Any:
+    """The model's configuration, which is empty in a file of weights alone."""
+    text = _zipped_config(path) if sniff(path) == "keras" else Hdf5File(path).objects[""].get("model_config")
+    try:
+        return json.loads(text or "{}")
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, summarize(error, 120)) from error
 
 
 def _zipped_config(path: Path) -> str:

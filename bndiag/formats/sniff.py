@@ -1,5 +1,6 @@
 """Telling what a file is from its content."""
 
+import os
 import re
 import zipfile
 from pathlib import Path
@@ -10,10 +11,11 @@ from bndiag.support.wording import decode
 
 Kind = Literal[
     "onnx", "torch", "torchscript", "pt2", "pickle", "safetensors", "npy", "npz", "keras", "hdf5", "tensor", "json",
-    "text", "other",
+    "tflite", "text", "other",
 ]  # fmt: skip
 
 MAX_UNPACKED_BYTES = 16 * 2**30
+_SAVED_MODEL_GRAPH = "saved_model.pb"
 
 # The tags that a serialised ModelProto can open with: IR version, producer, graph, opset.
 _ONNX_TAGS = (0x08, 0x12, 0x3A, 0x42)
@@ -39,6 +41,8 @@ def sniff(path: Path) -> Kind:
         return "npy"
     if head.startswith(b"\x89HDF\r\n"):
         return "hdf5"
+    if head[4:8] == b"TFL3":
+        return "tflite"
     if head[4:9] == b"\0\0\0\0{":
         return "safetensors"
     if head[0] == 0x80 and head[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05"):
@@ -58,6 +62,12 @@ def sniff(path: Path) -> Kind:
         return "json"
     mostly_ascii = len(text.encode("ascii", "ignore")) > max(0.9 * len(text), 6)  # which short raw files are not
     return "text" if is_text and mostly_ascii and _TWO_NUMBERS.search(text) else "other"
+
+
+def saved_model_folder(path: Path) -> Path | None:
+    """The folder of the SavedModel that this path names, by itself or by its graph's file."""
+    graph = path if path.name == _SAVED_MODEL_GRAPH else path / _SAVED_MODEL_GRAPH
+    return graph.parent if os.path.isfile(graph) else None  # noqa: PTH113 (Path.is_file raises for a name too long)
 
 
 def _archive_kind(path: Path) -> Kind:

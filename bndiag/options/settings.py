@@ -49,7 +49,7 @@ class Settings:
     """How one model is loaded, run and judged. The key "" in `shapes` means the first input."""
 
     ref_factory: str | None = _row(
-        None, "reference", str, "MODULE:FUNCTION", "Builds the architecture for a state dict given as --ref."
+        None, "reference", str, "MODULE:FUNCTION", "Builds the architecture for weights given as --ref."
     )
     ref_weights: str | None = _row(None, "reference", str, "KEY", "The entry or prefix of a checkpoint given as --ref.")
     pairs: Mapping[str, str] = _row(
@@ -77,7 +77,7 @@ class Settings:
     )
     weights: str | None = _row(None, "running", str, "KEY", "The entry or prefix of a checkpoint to use, such as ema.")
     trust: bool = _row(
-        False, "running", bool, None, "Run a file whose loading can run code: pickle, TorchScript, .pt2.",
+        False, "running", bool, None, "Run a file that can hold code: pickle, TorchScript, .pt2, SavedModel, Lambda.",
         configured=False,
     )  # fmt: skip
     outputs: Sequence[str] = _row(
@@ -116,7 +116,7 @@ ATTRIBUTES = {name: each.name for name, each in _FIELDS.items()}
 
 OPTIONS: dict[str, Option] = {
     "ref": Option("reference", Path, "REF", "A trusted dump or model to compare with.", holds_paths=True),
-    "actual": Option(None, Path, "DUMP", "Another runtime's dump, which is the suspect.", holds_paths=True),
+    "actual": Option(None, Path, "DUMP", "The suspect: a dump, or a Keras or TensorFlow model.", holds_paths=True),
     "input": Option(
         "running", list[str], "[NAME=]PATH", "Real inputs: arrays, images, or a folder of them. Default: random.",
         configured=(str, list, dict), holds_paths=True,

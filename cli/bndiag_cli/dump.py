@@ -2,28 +2,32 @@
 
 import sys
 from contextlib import redirect_stdout
+from importlib.resources import files
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from bndiag.errors import BndiagError
-from bndiag.support.files import check_writable
+from bndiag.support.files import atomic_file, check_writable
 from bndiag.support.wording import count, printable
 from bndiag_cli.options import RUNNING, Given, shares
 
 
 @shares(*RUNNING)
 def dump(
-    model: Annotated[Path, typer.Argument(help="An ONNX or PyTorch model.")],
+    model: Annotated[Path | None, typer.Argument(help="An ONNX, PyTorch, Keras, SavedModel or TFLite model.")] = None,
     output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="REF.npz", help="The file, or the folder, to write.")
-    ],
+        Path | None, typer.Option("--output", "-o", metavar="REF.npz", help="The file, or the folder, to write.")
+    ] = None,
     raw: Annotated[
         bool,
         typer.Option("--raw", help="Write a folder of raw files with a manifest. Implied if OUTPUT has no extension."),
     ] = False,
     tensors: Annotated[str, typer.Option(metavar="all|batch-norms|outputs", help="Which activations to save.")] = "all",
+    script: Annotated[
+        bool, typer.Option("--script", help="Give a Python file that dumps a Keras or PyTorch model without bndiag.")
+    ] = False,
     **shared: Any,
 ) -> None:
     """Save a model's inputs and activations for a later compare.
@@ -32,20 +36,52 @@ def dump(
     Examples:
       bndiag dump model.onnx -o ref.npz --input photos.npy
       bndiag dump model.onnx -o expected/ --raw --tensors batch-norms
+      bndiag dump --script -o bndiag_dump.py
     """
-    from bndiag.commands.dump import record, write_npz, write_raw
+    if script and model:
+        raise BndiagError("--script takes no model; the file that it gives is for any")
+    if script:
+        _give_script(output)
+    elif model and output:
+        _dump_model(model, output, raw or not output.suffix, tensors, Given(shared))
+    else:
+        raise BndiagError("name a model and a file to write: bndiag dump MODEL -o ref.npz")
+
+
+def _give_script(output: Path | None) -> None:
+    source = files("bndiag").joinpath("formats/originals/dump_script.py").read_bytes()
+    if output is None:
+        typer.echo(source.decode(), nl=False)
+        return
+    check_writable(output, [])
+    if output.exists() and output.read_bytes() != source:
+        raise BndiagError(f"{output} already exists; name a new file")
+    with atomic_file(output) as file:
+        file.write(source)
+    typer.echo(printable(f'{output}: written; use it as `from {output.stem} import dump; dump(model, x, "ref.npz")`'))
+
+
+def _dump_model(model: Path, output: Path, raw: bool, tensors: str, given: Given) -> None:
     from bndiag.formats import load_model
+    from bndiag.formats.originals.files import library_for, preparing
+    from bndiag.formats.sniff import saved_model_folder
     from bndiag.options.keywords import settings_from
     from bndiag_cli.progress import progress_bars
 
-    given, raw = Given(shared), raw or not output.suffix
     if not raw:
-        check_writable(output, [model, *given.paths])
+        folder = saved_model_folder(model)
+        check_writable(output, [model, *given.paths, *(folder.rglob("*") if folder else ())])
     elif output.exists() and not (output.is_dir() and not any(output.iterdir())):
         raise BndiagError(f"{output} already exists; name a new or empty folder")
-    with progress_bars("dump") as progress, redirect_stdout(sys.stderr):
+    with progress_bars("dump") as progress, redirect_stdout(sys.stderr), preparing(model):
+        from bndiag.commands.dump import record, write_npz, write_raw  # these import torch
+        from bndiag.commands.dump_original import record_original
+
         settings = settings_from(given.keywords | {"progress": progress})
-        recording = record(load_model(model, settings), given.inputs, tensors, settings)
+        if library := library_for(model):
+            recording = record_original(model, library, given.inputs, tensors, settings)
+        else:
+            recording = record(load_model(model, settings), given.inputs, tensors, settings)
         (write_raw if raw else write_npz)(recording, output)
     run, activations = recording.run, count(len(recording.arrays) - len(recording.inputs), "activation")
     lines = [

@@ -246,7 +246,8 @@ class Aligner:
         by_name = not (known and self._program.outputs_by_position) and all(
             pairs[label].by == "name" for label in labels
         )
-        if None in places or by_name or places == sorted(places, key=lambda place: place or 0):
+        in_order = places == sorted(places, key=lambda place: place or 0)
+        if None in places or by_name or in_order or not self._theirs.ordered:
             return
         for label, place, right in zip(labels, places, sorted(places, key=lambda place: place or 0), strict=True):
             if place != right:

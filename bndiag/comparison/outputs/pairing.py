@@ -40,6 +40,8 @@ class Theirs:
     any_layout: bool = True
     matches: Mapping[str, Match] = field(default_factory=dict)
     searched: bool = True
+    ordered: bool = True
+    """Whether the order of its outputs means anything, which in a dict it does not."""
 
     def fit(self, key: str, computed: Array) -> tuple[float, Orientation | None]:
         """How far this tensor is from `computed` in its best layout; None for a layout if the shapes differ."""

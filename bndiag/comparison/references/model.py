@@ -23,6 +23,7 @@ from bndiag.comparison.search.replay import Replay
 from bndiag.errors import CannotRun, describe, wants_traceback
 from bndiag.formats import is_model_file, load_model
 from bndiag.formats.dumps.dump import Dump
+from bndiag.formats.originals.original import NotRunnable
 from bndiag.formats.pytorch.weights import is_averaged, is_module, to_array
 from bndiag.graph.model import Layer, Model
 from bndiag.inputs.feed import InputArrays
@@ -65,11 +66,22 @@ def _without_averages(other: Model) -> Model:
     )
 
 
+def differences_in_parameters(layers: Sequence[Layer], others: Sequence[Layer]) -> list[Explanation]:
+    """One without a known cause may be harmless, such as a bias moved into the mean. There the tensors decide."""
+    certain = [each for each in pair_layers(layers, others, {}) if each.record.matched_by == "value"]
+    return [each for each in explain_pairs(certain) if each.source or each.cause == "clamped"]
+
+
 class ModelReference(Reference):
     """It runs as it is stored, on the model's device."""
 
-    def __init__(self, reference: Model, model: Model, settings: Settings) -> None:
+    not_runnable: NotRunnable | None
+
+    def __init__(
+        self, reference: Model, model: Model, settings: Settings, not_runnable: NotRunnable | None = None
+    ) -> None:
         super().__init__(Dump(reference.path, [{}]))
+        self.not_runnable = not_runnable
         self._reference, self._model, self._settings = reference, model, settings
         self.batch_size = fixed_batch(reference.inputs) if reference.inputs else None
         names = [spec.name for spec in model.inputs]
@@ -81,16 +93,15 @@ class ModelReference(Reference):
     def compared_by_weights(self, inputs: object) -> Outcome | None:
         if self._model.source is not None and self._reference.source is not None:
             return None
-        return compare_weights(self._model, self._reference, inputs, self._settings)
+        reason = self.not_runnable.reason if self.not_runnable else None
+        return compare_weights(self._model, self._reference, inputs, self._settings, reason)
 
     def precisions(self) -> Precisions:
         formats = {weights_format(self._model), weights_format(self._reference)}
         return Precisions((), narrowest(*formats) if len(formats) > 1 else None)
 
     def known_differences(self, layers: Sequence[Layer]) -> list[Explanation]:
-        """One without a known cause may be harmless, such as a bias moved into the mean. There the tensors decide."""
-        certain = [each for each in pair_layers(layers, self._layers, {}) if each.record.matched_by == "value"]
-        return [each for each in explain_pairs(certain) if each.source or each.cause == "clamped"]
+        return differences_in_parameters(layers, self._layers)
 
     def completed(self, outcome: Outcome) -> Outcome:
         choices = (each.what for each in self._reference.skipped if each.kind == "other-weights")

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 
-from bndiag.comparison.references import model, saved
+from bndiag.comparison.references import model, original, saved
 from bndiag.comparison.references.reference import Reference
 from bndiag.errors import BndiagError
 from bndiag.graph.model import Model
 from bndiag.options.settings import Settings
 
-READERS: list[Callable[[object, Model, Settings], Reference | None]] = [model.read, saved.read]
+READERS: list[Callable[[object, Model, Settings], Reference | None]] = [original.read, model.read, saved.read]
 """Each gives None for what is not of its kind. The last takes any path."""
 
 
@@ -16,4 +16,6 @@ def read_reference(source: object, under_test: Model, settings: Settings) -> Ref
     for read in READERS:
         if reference := read(source, under_test, settings):
             return reference
-    raise BndiagError(f"a reference is a path, a torch.nn.Module or a dict of arrays, not {type(source).__name__}")
+    raise BndiagError(
+        f"a reference is a path, a PyTorch or Keras model, or a dict of arrays, not {type(source).__name__}"
+    )

@@ -8,8 +8,9 @@ from bndiag.comparison.batches import Batch
 from bndiag.comparison.outcome import Outcome
 from bndiag.comparison.search.explanation import Explanation
 from bndiag.comparison.search.noise import Precisions
+from bndiag.errors import BndiagError
 from bndiag.formats.dumps.dump import Dump
-from bndiag.graph.model import Layer
+from bndiag.graph.model import InputSpec, Layer
 from bndiag.numerics.formats import Array
 
 
@@ -36,6 +37,10 @@ class Reference(ABC):
 
     is_saved = False
     """Its tensors were computed earlier. It may then hold the inputs too, and can be the suspect."""
+    is_original = False
+    """Another framework runs it. It gives no more than a dump does, and so can be the suspect too."""
+    not_runnable: BndiagError | None = None
+    """Why only its weights are read, if it is an original."""
     batch_size: int | None = None
     """The only one that it can be run with."""
 
@@ -50,6 +55,10 @@ class Reference(ABC):
     def readings(self) -> Iterator[tuple["Reference", str | None]]:
         """Itself first, then the other ways to read it; each with the dtype that it assumes for raw files."""
         yield self, None
+
+    def narrowed_inputs(self) -> list[tuple[InputSpec, ...]]:
+        """The ways to fix the open sizes of the model's inputs so that it can take them too, likeliest first."""
+        return []
 
     def precisions(self) -> Precisions:
         return Precisions(())

@@ -25,10 +25,15 @@ from bndiag.support.wording import count, some
 _CAN_BE_MADE_UP_FOR = ("values", "variance-scaled", "biased-variance", "sums-not-divided", "mean-ignored")
 
 
-def compare_weights(model: Model, reference: Model, inputs: object, settings: Settings) -> Outcome:
-    """Where the model runs, each difference's effect is measured by giving it the reference's batch norms."""
+def compare_weights(
+    model: Model, reference: Model, inputs: object, settings: Settings, why_unrun: str | None
+) -> Outcome:
+    """Where the model runs, each difference's effect is measured by giving it the reference's batch norms.
+
+    `why_unrun` is the reason that an original is not run, with the next step.
+    """
     batch = None if model.source is None else next(batches(start_model(model, inputs, settings)[0]))
-    pairs = _pairs(model, batch.program.layers if batch else model.layers, reference, settings)
+    pairs = _pairs(model, batch.program.layers if batch else model.layers, reference, settings, why_unrun)
     explanations, outcome = explain_pairs(pairs), Outcome(_comparison(reference, pairs))
     outcome.differences = [describe(each, "reference", None) for each in explanations]
     if explanations and batch and not batch.program.opaque:
@@ -37,16 +42,19 @@ def compare_weights(model: Model, reference: Model, inputs: object, settings: Se
             weighed = weigh(replay, list(ends.values()), explanations, "reference")[0]
             # With no outputs to vouch for the model, a difference counts even if these inputs do not show it.
             outcome.differences = [replace(each, effect=None) if is_harmless(each) else each for each in weighed]
-    return _with_other_weights(outcome, model, reference, pairs)
+    return _with_other_weights(outcome, model, reference, pairs, why_unrun)
 
 
-def _pairs(model: Model, layers: Sequence[Layer], reference: Model, settings: Settings) -> list[LayerPair]:
+def _pairs(
+    model: Model, layers: Sequence[Layer], reference: Model, settings: Settings, why_unrun: str | None
+) -> list[LayerPair]:
     same_names = {each.id for each in layers} == {each.id for each in reference.layers}
     pairs = pair_layers(layers, reference.layers, settings.pairs, names_first=same_names)
     if not pairs:
         raise BndiagError(
             f"{reference.path}: none of its {count(len(reference.layers), 'batch norm')} pairs with one of the "
-            f"{len(layers)} in {model.path}, and the two cannot both be run; compare with a dump of its outputs"
+            f"{len(layers)} in {model.path}, and the two cannot both be run; "
+            + (why_unrun or "compare with a dump of its outputs")
         )
     return pairs
 
@@ -63,11 +71,13 @@ def _comparison(reference: Model, pairs: Sequence[LayerPair]) -> Comparison:
     )
 
 
-def _with_other_weights(outcome: Outcome, model: Model, reference: Model, pairs: Sequence[LayerPair]) -> Outcome:
+def _with_other_weights(
+    outcome: Outcome, model: Model, reference: Model, pairs: Sequence[LayerPair], why_unrun: str | None
+) -> Outcome:
     """A reference that is not run can show a difference, but never that the outputs agree."""
     outcome.compared = "weights"
     unrun = model if model.source is None else reference
-    how = {"keras": "compare with a dump of its outputs"}.get(unrun.framework)
+    how = why_unrun or {"keras": "export it to ONNX, or pass it as --ref"}.get(unrun.framework)
     how = how or f"pass {'--factory' if unrun is model else '--ref-factory'}, or --trust for a whole module"
     outcome.skipped.append(Skipped("the outputs", f"{unrun.path} is read and not run; {how}", "outputs"))
     if unknown := sum(not _epsilons_known(each) for each in pairs):
@@ -79,7 +89,7 @@ def _with_other_weights(outcome: Outcome, model: Model, reference: Model, pairs:
     if alone:  # folding a layer changes one filter bank and its bias, and no more
         outcome.not_compared[ALL_OUTPUTS] = (
             f"only one side has the batch norm {some(alone, 2)}, as after folding, so the weights cannot be compared; "
-            "compare with a dump of the outputs"
+            + (f"{reference.path} is not run, since {why_unrun}" if why_unrun else "compare with a dump of the outputs")
         )
         filters = {name for name, array in model.weights() if sum(size > 1 for size in array.shape) > 1}
         differing, lacking, surplus = differing if len(filters.intersection(differing)) > len(alone) else [], [], []

@@ -39,7 +39,7 @@ class Dump:
     dtype is a guess. `unread` names a folder's files that may hold tensors, in no known format.
 
     A dump that bndiag wrote states its `precision` and lists its `outputs`, unless it is from a release
-    that saved `floats_only`.
+    that saved `floats_only`. Those that came in a dict are not `ordered_outputs`.
     """
 
     path: str
@@ -51,6 +51,7 @@ class Dump:
     precision: str | None = None
     outputs: tuple[str, ...] | None = None
     floats_only: bool = False
+    ordered_outputs: bool = True
 
     def readings(self) -> Iterator[tuple["Dump", str | None]]:
         """The dump with its raw files read as each float type in turn, and that type."""
@@ -177,6 +178,7 @@ def _with_header(dump: Dump, path: Path, header: object) -> Dump:
     if not str(header.get("written_by")).startswith("bndiag"):
         return dump
     outputs = tuple(map(str, header["outputs"])) if isinstance(header.get("outputs"), list) else None
+    dump = replace(dump, ordered_outputs=header.get("ordered_outputs") is not False)
     return replace(dump, precision=str(header.get("precision")), outputs=outputs, floats_only=outputs is None)
 
 

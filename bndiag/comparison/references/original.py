@@ -1,0 +1,110 @@
+"""A Keras model, a SavedModel or a TFLite file as the other side. Its own library runs it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from bndiag.comparison.batches import Batch
+from bndiag.comparison.outcome import Outcome
+from bndiag.comparison.references.model import ModelReference, differences_in_parameters
+from bndiag.comparison.references.original_inputs import Routing, narrowed_inputs, route_inputs
+from bndiag.comparison.references.reference import Reference, Tensors
+from bndiag.comparison.search.explanation import Explanation
+from bndiag.comparison.search.noise import Precisions
+from bndiag.formats import load_model
+from bndiag.formats.dumps.dump import Dump
+from bndiag.formats.originals.dump_script import Activations, is_keras_model
+from bndiag.formats.originals.files import OriginalFile, library_for
+from bndiag.formats.originals.live import LiveKeras
+from bndiag.formats.originals.original import NotRunnable, Original
+from bndiag.formats.pytorch.weights import to_array
+from bndiag.graph.model import InputSpec, Layer, Model
+from bndiag.inputs.given import fixed_batch
+from bndiag.numerics.formats import FORMATS, FP32, Array
+from bndiag.options.settings import Settings
+
+
+def read(source: object, model: Model, settings: Settings) -> Reference | None:
+    if is_keras_model(source):
+        live = LiveKeras(source)
+        return OriginalReference(live.label, live, live.batch_norms(), model, settings)
+    if not (library := library_for(source)):
+        return None
+    path = Path(source)  # type: ignore[arg-type]
+    if library != "keras":
+        return OriginalReference(str(path), OriginalFile(path, library, settings.trust), (), model, settings)
+    weights = load_model(path, settings)  # also refuses a damaged file before Keras sees it
+    if model.source is None:
+        return ModelReference(weights, model, settings)
+    try:
+        original = OriginalFile(path, library, settings.trust, settings.ref_factory)
+    except NotRunnable as error:
+        return ModelReference(weights, model, settings, error)
+    return OriginalReference(str(path), original, weights.layers, model, settings)
+
+
+class OriginalReference(Reference):
+    """`layers` are its batch norms, where their parameters are known."""
+
+    is_original = True
+
+    def __init__(
+        self, path: str, original: Original, layers: Sequence[Layer], model: Model, settings: Settings
+    ) -> None:
+        super().__init__(Dump(path, [{}]))
+        self._original, self._layers, self._model, self._settings = original, layers, model, settings
+        self._description = original.description
+        self._routing: Routing | None = None
+
+    def narrowed_inputs(self) -> list[tuple[InputSpec, ...]]:
+        return narrowed_inputs(self._model.inputs, self._description.inputs)
+
+    def precisions(self) -> Precisions:
+        computed = FORMATS.get(self._description.precision, FP32)
+        stored = FORMATS.get(self._description.weights or "", self._model.stored_format)
+        formats = (computed,) if computed.fraction_bits < FP32.fraction_bits else ()
+        weights = stored if stored.fraction_bits < FP32.fraction_bits else None
+        return Precisions(formats, weights, casts=self._settings.precision is None)
+
+    def known_differences(self, layers: Sequence[Layer]) -> list[Explanation]:
+        return differences_in_parameters(layers, self._layers)
+
+    def tensors(self, batch: Batch) -> Tensors:
+        program = batch.program
+        names = [each.name for each in self._model.inputs]
+        if len(names) != len(program.inputs):
+            names = [f"input_{place}" for place in range(len(program.inputs))]
+        self._routing = route_inputs(program, names, self._description.inputs, self._settings.pairs, self.dump.path)
+        inputs = self._routing.apply([to_array(each) for each in program.inputs.values()])
+        found = self._run(inputs, program.batch_size)
+        self.dump = replace(self.dump, ordered_outputs=found.ordered)
+        shows_its_layout = any(each.ndim > 2 for each in inputs)
+        any_layout = any(each.is_transposed for each in self._routing.routes) or not shows_its_layout
+        return Tensors(found.inner | found.outputs, None, any_layout, list(found.outputs))
+
+    def _run(self, inputs: Sequence[Array], samples: int) -> Activations:
+        """In several runs, if it takes a fixed number of samples."""
+        size = fixed_batch(self._description.inputs) if self._description.inputs else None
+        if size in (None, samples):
+            return self._original.run(inputs)
+        runs = []
+        for first in range(0, samples, size):
+            rows = np.arange(first, first + size) % samples
+            runs.append(self._original.run([each[rows] if each.shape[:1] == (samples,) else each for each in inputs]))
+
+        def joined(parts: Sequence[Array]) -> Array:
+            whole = np.concatenate([np.atleast_1d(each) for each in parts])
+            return whole[: len(whole) * samples // (size * len(runs))]
+
+        inner = {name: joined([each.inner[name] for each in runs]) for name in runs[0].inner}
+        outputs = {name: joined([each.outputs[name] for each in runs]) for name in runs[0].outputs}
+        return replace(runs[0], inner=inner, outputs=outputs)
+
+    def completed(self, outcome: Outcome) -> Outcome:
+        """It gives every layer unasked, so one that the model has folded away or lacks is no gap in the check."""
+        notes = [f"{self.dump.path} ran on {self._description.runtime}", *self._description.assumptions]
+        notes += self._routing.assumptions if self._routing else ()
+        skipped = [each for each in outcome.skipped if each.kind != "unmatched"]
+        return replace(outcome, assumptions=[*outcome.assumptions, *notes], skipped=skipped)

@@ -1,0 +1,88 @@
+"""From a path to an original that a child process runs."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+from bndiag.errors import BndiagError
+from bndiag.formats import is_model_file
+from bndiag.formats.originals.children import child_for, shared_children
+from bndiag.formats.originals.dump_script import Activations
+from bndiag.formats.originals.keras_code import code_in
+from bndiag.formats.originals.original import Description, NotRunnable
+from bndiag.formats.originals.worker import Failure, Request, Source
+from bndiag.formats.sniff import saved_model_folder, sniff
+from bndiag.numerics.formats import Array
+
+PACKAGES = {"keras": "keras", "tensorflow": "tensorflow", "litert": "ai_edge_litert"}
+"""What each extra installs."""
+_TRUST = "pass --trust if you know where it came from"
+
+
+def library_for(source: object) -> str | None:
+    """The extra that runs this, if it is the path of an original."""
+    if not isinstance(source, str | os.PathLike):
+        return None
+    path = Path(source)
+    if saved_model_folder(path):
+        return "tensorflow"
+    kind = None if os.path.isdir(path) else sniff(path)  # noqa: PTH112 (Path.is_dir raises for a name too long)
+    if kind == "keras" or (kind == "hdf5" and is_model_file(path)):
+        return "keras"
+    return "litert" if kind == "tflite" else None
+
+
+@contextmanager
+def preparing(*sources: object) -> Iterator[None]:
+    """The block in which these can be run. Their libraries take seconds to import, so that begins now."""
+    with shared_children():
+        for source in sources:
+            with suppress(BndiagError):  # it is refused in its turn
+                if (library := library_for(source)) and find_spec(PACKAGES[library]):
+                    child_for(library)
+        yield
+
+
+class OriginalFile:
+    """Raises `NotRunnable` if its library is missing, may not load it, or does not."""
+
+    def __init__(self, path: Path, library: str, trust: bool, factory: str | None = None) -> None:
+        self._label, self._library = str(path), library
+        if not find_spec(PACKAGES[library]):
+            raise NotRunnable(self._label, f"its library is missing; pip install 'bndiag[{library}]'")
+        if library == "tensorflow" and not trust:
+            raise NotRunnable(self._label, f"a SavedModel is a program, which can read and write files; {_TRUST}")
+        if library == "keras" and not factory:
+            self._check_architecture(path, trust)
+        file = (saved_model_folder(path) or path).resolve()
+        self._source = Source(file, file.stat().st_mtime_ns, trust, factory)
+        answer = child_for(library).ask(Request(self._source), self._label)
+        if isinstance(answer, Failure) and factory:
+            raise BndiagError(f"{path}: {answer.reason}")
+        if isinstance(answer, Failure):
+            raise NotRunnable(self._label, answer.reason)
+        self.description: Description = answer
+
+    def _check_architecture(self, path: Path, trust: bool) -> None:
+        from bndiag.formats.keras import read_architecture
+
+        architecture = read_architecture(path)
+        if not architecture:
+            raise NotRunnable(self._label, "it holds weights alone; save the whole model, or pass --ref-factory")
+        if not trust and (code := code_in(architecture)):
+            raise NotRunnable(self._label, f"it holds {code}, which can run code; {_TRUST}")
+
+    def run(self, inputs: Sequence[Array]) -> Activations:
+        answer = child_for(self._library).ask(Request(self._source, inputs), self._label)
+        if isinstance(answer, Failure):
+            raise does_not_run(self._label, answer.reason)
+        return answer
+
+
+def does_not_run(label: str, reason: str) -> BndiagError:
+    return BndiagError(
+        f"{label} does not run on these inputs ({reason}); check their shape and type, "
+        "or dump the model where it runs (bndiag dump --script)"
+    )

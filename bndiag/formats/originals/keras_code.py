@@ -1,0 +1,49 @@
+"""Finding what in a Keras file's configuration could run code, before Keras sees it.
+
+Keras's own `safe_mode` stays on as well, but it has had gaps, and Keras 2 ignores it for .h5 files.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+_HOLD_CODE = ("Lambda", "__lambda__", "TFSMLayer", "TorchModuleWrapper", "JaxLayer", "FlaxLayer", "TensorFlowOpLayer")
+_BUILDING_BLOCKS = re.compile(
+    r"(tf_)?keras(\.src)?"
+    r"(\.(layers|models|engine|ops|activations|initializers|regularizers|constraints|dtype_policies|mixed_precision"
+    r"|legacy\.layers|applications)(\.\w+)*)?"
+)
+_ARITHMETIC = re.compile(r"(math|nn|linalg|__operators__)\.\w+|concat|reshape|expand_dims|cast|split|stack|identity")
+"""What Keras 2 may call in TensorFlow, which also has functions that read and write files."""
+
+
+def code_in(config: Any) -> str | None:
+    """The first such thing, in words."""
+    return next(filter(None, map(_code_of, _objects(config))), None)
+
+
+def _objects(config: Any) -> Iterator[dict[str, Any]]:
+    waiting = [{**config, "compile_config": None} if isinstance(config, dict) else config]  # it is not compiled
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, dict):
+            yield node
+            waiting.extend(node.values())
+        elif isinstance(node, list):
+            waiting.extend(node)
+
+
+def _code_of(node: dict[str, Any]) -> str | None:
+    kind, module, settings = str(node.get("class_name")), node.get("module"), node.get("config")
+    names = (kind, str(node.get("registered_name")), str(settings) if kind == "function" else "")
+    if held := next((each for each in names if each.rpartition(">")[2] in _HOLD_CODE), None):
+        return f"a {held.strip('_')} layer"
+    if isinstance(node.get("vocabulary"), str):
+        return "a layer that reads another file"
+    function = settings.get("function") if isinstance(settings, dict) else None
+    if function is not None and not _ARITHMETIC.fullmatch(str(function)):
+        return f"a call of {function}"
+    is_activation = kind == "function" and module == "builtins"
+    if module and "class_name" in node and not (is_activation or _BUILDING_BLOCKS.fullmatch(str(module))):
+        return f"{settings if kind == 'function' else kind} from {module}"
+    return None

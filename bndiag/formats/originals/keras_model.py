@@ -1,0 +1,131 @@
+"""Running a Keras model. Only the child process loads one from a file."""
+
+import os
+import shutil
+import sys
+import tempfile
+import zipfile
+from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+import numpy as np
+
+from bndiag.errors import BndiagError, summarize
+from bndiag.formats.originals.dump_script import Activations, is_keras_model, record
+from bndiag.formats.originals.original import Description
+from bndiag.graph.model import InputSpec
+from bndiag.numerics.formats import Array, numpy_dtype
+
+_SAFE_FROM = (3, 12)
+"""In older releases, a file could run code in spite of `safe_mode`."""
+_PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float64": "fp64"}
+"""The narrowest first."""
+
+
+def import_library() -> Any:
+    """On TensorFlow where that is installed, since most models were made on it."""
+    os.environ.setdefault("KERAS_BACKEND", "tensorflow" if find_spec("tensorflow") else "torch")
+    import keras
+
+    return keras
+
+
+def load(path: Path, trust: bool, factory: str | None) -> "KerasModel":
+    keras = import_library()
+    if not (trust or factory) and tuple(map(int, keras.__version__.split(".")[:2])) < _SAFE_FROM:
+        raise BndiagError(f"Keras {keras.__version__} lets a file run code; upgrade it, or pass --trust")
+    with tempfile.TemporaryDirectory() as folder:
+        file = _with_its_suffix(path, Path(folder))
+        return KerasModel(_built(factory, file) if factory else _loaded(keras, file, trust))
+
+
+def _with_its_suffix(path: Path, folder: Path) -> Path:
+    """Keras tells the formats apart by their names."""
+    suffix = ".keras" if zipfile.is_zipfile(path) else ".h5"
+    return path if path.suffix == suffix else Path(shutil.copy(path, folder / f"model{suffix}"))
+
+
+def _built(factory: str, file: Path) -> Any:
+    sys.path.insert(0, str(Path.cwd()))
+    try:
+        model = resolve_name(factory)()
+        if not is_keras_model(model):
+            raise TypeError(f"it returned {type(model).__name__}, not a Keras model")
+        model.load_weights(str(file))
+    except (Exception, SystemExit) as error:
+        raise BndiagError(f"the factory {factory} failed: {type(error).__name__}: {summarize(error)}") from error
+    finally:
+        sys.path.pop(0)
+    return model
+
+
+def _loaded(keras: Any, file: Path, trust: bool) -> Any:
+    try:
+        return keras.models.load_model(str(file), compile=False, safe_mode=not trust)
+    except Exception as error:
+        failure = error
+    if find_spec("tf_keras") and find_spec("tensorflow"):  # Keras 3 reads only some of Keras 2's files
+        import tf_keras
+
+        try:
+            return tf_keras.models.load_model(str(file), compile=False, safe_mode=not trust)
+        except Exception:
+            pass
+    while failure.__context__:  # the outer errors only repeat the configuration
+        failure = failure.__context__  # type: ignore[assignment]
+    raise BndiagError(
+        f"Keras {keras.__version__} does not load it ({summarize(failure, 120)}); build it with --ref-factory, "
+        "install bndiag[tensorflow] if it is from Keras 2, or dump it where it runs (bndiag dump --script)"
+    )
+
+
+class KerasModel:
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._inputs = list(getattr(model, "inputs", None) or ())
+        specs = tuple(_spec(each) for each in self._inputs)
+        dtypes = {layer.compute_dtype for layer in layers_of(model) if layer.weights}
+        precision = next((name for dtype, name in _PRECISIONS.items() if dtype in dtypes), "fp32")
+        self.description = Description(specs, _runtime(model), precision)
+
+    def run(self, inputs: Sequence[Array]) -> Activations:
+        if self._inputs:
+            dtypes = (numpy_dtype(spec.dtype) for spec in self.description.inputs)
+            inputs = [np.asarray(each, dtype) for each, dtype in zip(inputs, dtypes, strict=True)]
+        return record(self._model, self._nested(inputs))
+
+    def _nested(self, arrays: Sequence[Array]) -> Any:
+        """In the lists and dicts that the model was built with."""
+        by_tensor = {id(tensor): array for tensor, array in zip(self._inputs, arrays, strict=False)}
+
+        def filled(part: Any) -> Any:
+            if isinstance(part, Mapping):
+                return {key: filled(each) for key, each in part.items()}
+            if isinstance(part, list | tuple):
+                items = [filled(each) for each in part]
+                return tuple(items) if isinstance(part, tuple) else items
+            return by_tensor[id(part)]
+
+        try:
+            return filled(self._model.input)
+        except (AttributeError, ValueError, KeyError):  # a Sequential or a subclass
+            return arrays[0] if len(arrays) == 1 else list(arrays)
+
+
+def layers_of(model: Any) -> list[Any]:
+    """With the nested ones, and each only once."""
+    return list(model._flatten_layers(include_self=False))
+
+
+def _spec(tensor: Any) -> InputSpec:
+    return InputSpec(tensor.name, getattr(tensor.dtype, "name", tensor.dtype), tuple(tensor.shape))
+
+
+def _runtime(model: Any) -> str:
+    if any(each.__module__.startswith("tf_keras.") for each in type(model).__mro__):
+        return "Keras 2 (tensorflow)"
+    keras = sys.modules["keras"]
+    return f"Keras {keras.__version__} ({keras.backend.backend()})"
