@@ -3,13 +3,17 @@ TENSORFLOW_PYTHON ?= $(PYTHON)
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test test-gpu test-models test-install benchmark lint samples docs pictures
+.PHONY: demo test test-tensorflow test-gpu test-models test-install benchmark lint samples docs pictures
 
 demo: $(INSTALLED)
 	$(BIN)/bndiag scan sample_models/constant_channel.onnx --input sample_models/inputs.npy
 
 test: $(INSTALLED)
 	$(BIN)/pytest -q
+
+test-tensorflow: $(INSTALLED)
+	$(BIN)/pip install -q -e '.[tensorflow,litert]' tf2onnx
+	$(BIN)/pytest -q tests/comparison/test_tensorflow_originals.py
 
 test-gpu: $(INSTALLED)
 	$(BIN)/pytest -q -m gpu

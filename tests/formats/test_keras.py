@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from bndiag.formats import load_model
+from bndiag.formats.originals.files import PACKAGES
 from bndiag.options.settings import Settings
-from tests.docs import python_snippets
 from tests.reading import causes, compared, scanned
 
 os.environ["KERAS_BACKEND"] = "torch"
@@ -71,7 +71,8 @@ def original_and_port():
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_a_keras_file_as_the_reference(tmp_path, original_and_port, name):
+def test_a_keras_file_as_the_reference_where_keras_is_missing(tmp_path, original_and_port, monkeypatch, name):
+    monkeypatch.setitem(PACKAGES, "keras", "not_installed")
     original, port = original_and_port
     report = compared(port, ref=saved(original, tmp_path / name), shape=(1, 3, 6, 6), assume_epsilon=1e-3)
     assert causes(report) == [("epsilon-mismatch", "4", "epsilon")]
@@ -83,15 +84,3 @@ def test_a_keras_file_as_the_reference(tmp_path, original_and_port, name):
         assert [each[0] for each in causes(compared(wrong, ref=report.comparisons[0].path, assume_epsilon=1e-3))] == [
             "unexplained-drift"
         ]
-
-
-def test_the_manuals_snippets_make_dumps_that_compare(tmp_path, original_and_port, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (original, port), (from_keras, from_torch) = original_and_port, python_snippets("tensorflow-port.md")
-    x = np.random.default_rng(1).standard_normal((2, 6, 6, 3)).astype("f")
-    exec(from_keras, {"keras": keras, "np": np, "model": original, "x": x})
-    assert causes(compared(port, ref="keras_outputs.npz")) == [("epsilon-mismatch", "4", "epsilon")]
-    port[4].eps, wrong = 1e-3, copy.deepcopy(port)
-    wrong[4].eps = 1e-5
-    exec(from_torch, {"torch": torch, "np": np, "model": port, "x": torch.tensor(x).permute(0, 3, 1, 2)})
-    assert causes(compared(wrong, ref="torch_outputs.npz")) == [("epsilon-mismatch", "4", "epsilon")]

@@ -9,6 +9,7 @@ import numpy as np
 from bndiag.comparison.batches import Batch
 from bndiag.comparison.outcome import Outcome
 from bndiag.comparison.references.model import ModelReference, differences_in_parameters
+from bndiag.comparison.references.narrow_files import without_their_rounding
 from bndiag.comparison.references.original_inputs import Routing, narrowed_inputs, route_inputs
 from bndiag.comparison.references.reference import Reference, Tensors
 from bndiag.comparison.search.explanation import Explanation
@@ -107,4 +108,5 @@ class OriginalReference(Reference):
         notes = [f"{self.dump.path} ran on {self._description.runtime}", *self._description.assumptions]
         notes += self._routing.assumptions if self._routing else ()
         skipped = [each for each in outcome.skipped if each.kind != "unmatched"]
-        return replace(outcome, assumptions=[*outcome.assumptions, *notes], skipped=skipped)
+        outcome = replace(outcome, assumptions=[*outcome.assumptions, *notes], skipped=skipped)
+        return without_their_rounding(outcome, self._description)
