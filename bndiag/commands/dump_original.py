@@ -25,7 +25,7 @@ def record_original(path: Path, library: str, inputs: object, selection: str, se
     with preparing(path):
         if library == "keras":
             load_model(path, settings)  # refuses a damaged file before Keras sees it
-        original = OriginalFile(path, library, settings.trust, settings.factory)
+        original = OriginalFile(path, library, settings.trust, settings.factory, "--factory")
         description = original.description
         model = Model(str(path), "keras", (), FP32, inputs=description.inputs or _UNDECLARED)
         feed = candidate_feeds(model, inputs, settings)[0]

@@ -50,13 +50,17 @@ class Batch:
         return found
 
 
-def start_model(model: Model, inputs: object, settings: Settings, runs: int = 1) -> tuple[Started, Settings]:
-    """The model running on its first batch, and the settings that give such batches."""
+def check_runnable(model: Model) -> None:
     if model.source is None:
         how = "pass --factory, or --trust for a pickled module"
         if model.framework == "keras":
             how = "export it to ONNX, or pass it as --ref or --actual"
         raise BndiagError(f"{model.path}: cannot be run, so it cannot be compared with a dump; {how}")
+
+
+def start_model(model: Model, inputs: object, settings: Settings, runs: int = 1) -> tuple[Started, Settings]:
+    """The model running on its first batch, and the settings that give such batches."""
+    check_runnable(model)
     feeds = candidate_feeds(model, inputs, settings)
     if feeds[0].left_out:
         raise BndiagError(f"no input is given for {some(feeds[0].left_out)}; add it to the dump, or pass --input")

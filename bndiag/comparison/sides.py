@@ -9,7 +9,7 @@ from torch import Tensor
 
 from bndiag.analysis.output_sums import with_outputs
 from bndiag.analysis.rounding import expectation
-from bndiag.comparison.batches import Batch, batches, start_model
+from bndiag.comparison.batches import Batch, batches, check_runnable, start_model
 from bndiag.comparison.dumped_inputs import dumped_inputs, input_fits
 from bndiag.comparison.matching.sketches import orient
 from bndiag.comparison.outcome import Outcome, Side
@@ -41,10 +41,8 @@ def run_comparison(
     together = {side: each for side, each in sides.items() if each and (each.is_saved or each.is_original)}
     apart = theirs if "reference" not in together else None
     dumps = [each.dump for each in together.values() if each.is_saved]
-    names = {key for each in dumps for key in each.runs[0]}
-    all_saved = all(each.is_saved for each in sides.values() if each)
-    if all_saved and (unknown := [key for key in settings.pairs if key not in names]):
-        raise BndiagError(f"--map: the dump has no tensor {unknown[0]!r}; it has {some(sorted(names))}")
+    if not apart and len(dumps) == len(together):
+        _check_mapped_names(together, settings)
     if isinstance(inputs, ConfiguredInputs):
         inputs = None if any(input_fits(model, each) for each in dumps) else inputs.given
     outcomes: list[Outcome] = []
@@ -52,18 +50,28 @@ def run_comparison(
         outcomes, inputs = _with_likeliest_inputs(model, together, inputs, settings)
     elif together:
         outcomes, model = _with_random_inputs(model, together, settings)
-    if apart and (by_weights := apart.compared_by_weights(inputs)):
+    if not apart:  # an original has told its names only now
+        _check_mapped_names(together, settings)
+    elif by_weights := apart.compared_by_weights(inputs):
         outcomes.append(apart.completed(by_weights))
-    elif apart:
+    else:
         settings = replace(settings, batch_size=apart.batch_size or settings.batch_size)
         outcomes += _compare(model, {"reference": apart}, inputs, settings)
     return outcomes, inputs, model
+
+
+def _check_mapped_names(sides: Mapping[Side, Reference], settings: Settings) -> None:
+    names = {name for each in sides.values() for name in each.names()}
+    if unknown := [key for key in settings.pairs if key not in names]:
+        what = "the dump" if all(each.is_saved for each in sides.values()) else "the other side"
+        raise BndiagError(f"--map: {what} has no tensor {unknown[0]!r}; it has {some(sorted(names))}")
 
 
 def _read_suspect(source: object, model: Model, settings: Settings) -> Reference:
     suspect = read_reference(source, model, replace(settings, ref_factory=None))
     if suspect.is_saved or suspect.is_original:
         return suspect
+    check_runnable(model)
     refusal = f"--actual {suspect.dump.path} is a model, not a dump; pass it as MODEL, and the other as --ref"
     raise suspect.not_runnable or BndiagError(refusal)
 

@@ -1,5 +1,6 @@
 """Keras models that are run as the other side, here on Keras's torch backend."""
 
+import contextvars
 import json
 import subprocess
 import zipfile
@@ -67,28 +68,25 @@ class ChannelLast(torch.nn.Module):
         return self.net(x.permute(0, 3, 1, 2))
 
 
-class TestCrashes:
-    """These come first, since they start children of their own."""
-
-    @pytest.mark.parametrize(
-        ("program", "words"),
-        [
-            ("import os; os.abort()", "crashed with signal"),
-            ("import sys; sys.exit('no such library')", "no such library"),
-            ("import time; time.sleep(60)", "gave no answer in 2 s"),
-        ],
-    )
-    def test_a_child_that_dies_or_hangs_gives_no_verdict(self, tmp_path, cli, monkeypatch, program, words):
-        classifier().save(tmp_path / "model.keras")
-        model = exported(port(), tmp_path / "port.onnx", channel_first(pixels()))
-        started, popen = [], subprocess.Popen
-        monkeypatch.setattr(subprocess, "Popen", lambda *a, **k: started.append(popen(*a, **k)) or started[-1])
-        monkeypatch.setattr(children, "PROGRAM", program)
-        monkeypatch.setattr(children, "ANSWER_SECONDS", 2)
-        token = children._children.set(None)
-        cli("compare", model, "--ref", tmp_path / "model.keras").assert_refused("model.keras", words)
-        children._children.reset(token)
-        assert all(each.poll() is not None for each in started)
+@pytest.mark.parametrize(
+    ("program", "words"),
+    [
+        ("import os; os.abort()", "crashed with signal"),
+        ("import sys; sys.exit('no such library')", "no such library"),
+        ("import time; time.sleep(60)", "gave no answer in 2 s"),
+    ],
+)
+def test_a_child_that_dies_or_hangs_gives_no_verdict(tmp_path, cli, monkeypatch, program, words):
+    classifier().save(tmp_path / "model.keras")
+    model = exported(port(), tmp_path / "port.onnx", channel_first(pixels()))
+    started, popen = [], subprocess.Popen
+    monkeypatch.setattr(subprocess, "Popen", lambda *a, **k: started.append(popen(*a, **k)) or started[-1])
+    monkeypatch.setattr(children, "PROGRAM", program)
+    monkeypatch.setattr(children, "ANSWER_SECONDS", 2)
+    without_the_shared_child = contextvars.Context()
+    result = without_the_shared_child.run(cli, "compare", model, "--ref", tmp_path / "model.keras")
+    result.assert_refused("model.keras", words)
+    assert all(each.poll() is not None for each in started)
 
 
 @pytest.mark.parametrize("name", ["model.keras", "model.h5"])
@@ -167,6 +165,14 @@ def test_token_inputs_are_made_up_as_integers(saved):
     assert passes(compared(net, ref=saved(model)))
 
 
+def test_inputs_are_never_rounded_to_fit(saved):
+    start = keras.Input((10, 12, 3), dtype="uint8")
+    path = saved(keras.Model(start, classifier()(keras.ops.cast(start, "float32"))))
+    with pytest.raises(bndiag.BndiagError, match="as uint8"):
+        compared(port(), ref=path)
+    assert passes(compared(port(), np.round(50 * np.abs(pixels())), ref=path))
+
+
 def test_as_the_suspect_alone_or_beside_a_reference(saved):
     path = saved(classifier())
     assert passes(compared(port(), actual=path))
@@ -192,6 +198,8 @@ def test_dicts_have_no_order(saved):
     assert any("paired by order (aside=a, left=b)" in each for each in report.run.assumptions)
     for swapped in (False, True):
         assert passes(compared(TwoWays(swapped), ref=path, map={"left": "a"}))
+    with pytest.raises(bndiag.BndiagError, match="no tensor 'lefty'"):
+        compared(TwoWays(), ref=path, map={"lefty": "a"})
 
 
 def test_fix_takes_the_file(saved, tmp_path):
@@ -225,7 +233,14 @@ def test_a_configuration_that_names_other_functions_is_not_loaded(saved, tmp_pat
     assert "normalize from keras.utils" in skipped_text(compared(port(), ref=tmp_path / "odd.keras"))
 
 
-@pytest.mark.parametrize("name", ["model.keras", "model.weights.h5"])
+def test_the_users_layers_are_imported_with_trust(saved, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    path = saved(with_custom_layer())
+    assert "Doubled from tests.originals" in skipped_text(compared(port(), ref=path))
+    assert passes(compared(port(), ref=path, trust=True))
+
+
+@pytest.mark.parametrize("name", ["model.h5", "model.weights.h5"])
 def test_a_factory_builds_what_the_file_cannot(saved, monkeypatch, name):
     monkeypatch.chdir(ROOT)
     path = saved(with_custom_layer(), name)

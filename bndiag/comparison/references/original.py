@@ -1,6 +1,6 @@
 """A Keras model, a SavedModel or a TFLite file as the other side. Its own library runs it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from bndiag.comparison.batches import Batch
 from bndiag.comparison.outcome import Outcome
 from bndiag.comparison.references.model import ModelReference, differences_in_parameters
 from bndiag.comparison.references.narrow_files import without_their_rounding
-from bndiag.comparison.references.original_inputs import Routing, narrowed_inputs, route_inputs
+from bndiag.comparison.references.original_inputs import Routing, check_types, narrowed_inputs, route_inputs
 from bndiag.comparison.references.reference import Reference, Tensors
 from bndiag.comparison.search.explanation import Explanation
 from bndiag.comparison.search.noise import Precisions
@@ -58,6 +58,10 @@ class OriginalReference(Reference):
         self._original, self._layers, self._model, self._settings = original, layers, model, settings
         self._description = original.description
         self._routing: Routing | None = None
+        self._names = {each.name for each in self._description.inputs}
+
+    def names(self) -> Collection[str]:
+        return self._names
 
     def narrowed_inputs(self) -> list[tuple[InputSpec, ...]]:
         return narrowed_inputs(self._model.inputs, self._description.inputs)
@@ -79,7 +83,9 @@ class OriginalReference(Reference):
             names = [f"input_{place}" for place in range(len(program.inputs))]
         self._routing = route_inputs(program, names, self._description.inputs, self._settings.pairs, self.dump.path)
         inputs = self._routing.apply([to_array(each) for each in program.inputs.values()])
+        check_types(inputs, self._description.inputs, self.dump.path)
         found = self._run(inputs, program.batch_size)
+        self._names.update(found.inner, found.outputs)
         self.dump = replace(self.dump, ordered_outputs=found.ordered)
         shows_its_layout = any(each.ndim > 2 for each in inputs)
         any_layout = any(each.is_transposed for each in self._routing.routes) or not shows_its_layout

@@ -74,6 +74,14 @@ def route_inputs(
     return Routing(options[0], assumptions)
 
 
+def check_types(arrays: Sequence[Array], theirs: Sequence[InputSpec], path: str) -> None:
+    """A cast that changes the values would give the two sides different inputs."""
+    for array, spec in zip(arrays, theirs, strict=False):
+        with np.errstate(invalid="ignore"):
+            if "float" not in spec.dtype and not np.array_equal(array.astype(spec.dtype), array):
+                raise BndiagError(f"{path} takes {spec.name} as {spec.dtype}; pass an --input whose values fit that")
+
+
 def narrowed_inputs(own: Sequence[InputSpec], theirs: Sequence[InputSpec]) -> list[tuple[InputSpec, ...]]:
     """The model's inputs with the sizes that the original fixes, for random values. The likeliest layout is first."""
     found = []

@@ -1,7 +1,7 @@
 """What a comparison needs of its other side."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from bndiag.comparison.batches import Batch
@@ -55,6 +55,10 @@ class Reference(ABC):
     def readings(self) -> Iterator[tuple["Reference", str | None]]:
         """Itself first, then the other ways to read it; each with the dtype that it assumes for raw files."""
         yield self, None
+
+    def names(self) -> Collection[str]:
+        """Those of its tensors, as far as they are known yet."""
+        return self.dump.runs[0].keys()
 
     def narrowed_inputs(self) -> list[tuple[InputSpec, ...]]:
         """The ways to fix the open sizes of the model's inputs so that it can take them too, likeliest first."""

@@ -19,6 +19,7 @@ from bndiag.numerics.formats import Array
 PACKAGES = {"keras": "keras", "tensorflow": "tensorflow", "litert": "ai_edge_litert"}
 """What each extra installs."""
 _TRUST = "pass --trust if you know where it came from"
+_ELSEWHERE = "dump it where it runs (bndiag dump --script)"
 
 
 def library_for(source: object) -> str | None:
@@ -46,10 +47,16 @@ def preparing(*sources: object) -> Iterator[None]:
 
 
 class OriginalFile:
-    """Raises `NotRunnable` if its library is missing, may not load it, or does not."""
+    """Raises `NotRunnable` if its library is missing, may not load it, or does not.
 
-    def __init__(self, path: Path, library: str, trust: bool, factory: str | None = None) -> None:
+    `factory` builds a Keras model for the file's weights, and `factory_flag` is how the user can give one.
+    """
+
+    def __init__(
+        self, path: Path, library: str, trust: bool, factory: str | None = None, factory_flag: str = "--ref-factory"
+    ) -> None:
         self._label, self._library = str(path), library
+        self._other_ways = f"build it with {factory_flag}, or {_ELSEWHERE}"
         if not find_spec(PACKAGES[library]):
             raise NotRunnable(self._label, f"its library is missing; pip install 'bndiag[{library}]'")
         if library == "tensorflow" and not trust:
@@ -62,7 +69,8 @@ class OriginalFile:
         if isinstance(answer, Failure) and factory:
             raise BndiagError(f"{path}: {answer.reason}")
         if isinstance(answer, Failure):
-            raise NotRunnable(self._label, answer.reason)
+            reason = f"{answer.reason}; {self._other_ways}" if library == "keras" else answer.reason
+            raise NotRunnable(self._label, reason)
         self.description: Description = answer
 
     def _check_architecture(self, path: Path, trust: bool) -> None:
@@ -70,7 +78,7 @@ class OriginalFile:
 
         architecture = read_architecture(path)
         if not architecture:
-            raise NotRunnable(self._label, "it holds weights alone; save the whole model, or pass --ref-factory")
+            raise NotRunnable(self._label, f"it holds weights alone; {self._other_ways}")
         if not trust and (code := code_in(architecture)):
             raise NotRunnable(self._label, f"it holds {code}, which can run code; {_TRUST}")
 
@@ -82,7 +90,4 @@ class OriginalFile:
 
 
 def does_not_run(label: str, reason: str) -> BndiagError:
-    return BndiagError(
-        f"{label} does not run on these inputs ({reason}); check their shape and type, "
-        "or dump the model where it runs (bndiag dump --script)"
-    )
+    return BndiagError(f"{label} does not run on these inputs ({reason}); check their shape and type, or {_ELSEWHERE}")

@@ -7,7 +7,11 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-_HOLD_CODE = ("Lambda", "__lambda__", "TFSMLayer", "TorchModuleWrapper", "JaxLayer", "FlaxLayer", "TensorFlowOpLayer")
+_HOLD_CODE = (
+    "Lambda", "__lambda__", "TFSMLayer", "TorchModuleWrapper", "JaxLayer", "FlaxLayer", "TensorFlowOpLayer",
+    "ClassMethod", "InstanceMethod",
+)  # fmt: skip
+_ACTIVATIONS = re.compile(r"builtins|(tf_)?keras(\.src)?\.(activations|ops)(\.\w+)*")
 _BUILDING_BLOCKS = re.compile(
     r"(tf_)?keras(\.src)?"
     r"(\.(layers|models|engine|ops|activations|initializers|regularizers|constraints|dtype_policies|mixed_precision"
@@ -22,6 +26,11 @@ def code_in(config: Any) -> str | None:
     return next(filter(None, map(_code_of, _objects(config))), None)
 
 
+def foreign_names(config: Any) -> set[tuple[str, str]]:
+    """The module and the name of each class or function that is not one of Keras's building blocks."""
+    return set(filter(None, map(_foreign_name, _objects(config))))
+
+
 def _objects(config: Any) -> Iterator[dict[str, Any]]:
     waiting = [{**config, "compile_config": None} if isinstance(config, dict) else config]  # it is not compiled
     while waiting:
@@ -34,7 +43,7 @@ def _objects(config: Any) -> Iterator[dict[str, Any]]:
 
 
 def _code_of(node: dict[str, Any]) -> str | None:
-    kind, module, settings = str(node.get("class_name")), node.get("module"), node.get("config")
+    kind, settings = str(node.get("class_name")), node.get("config")
     names = (kind, str(node.get("registered_name")), str(settings) if kind == "function" else "")
     if held := next((each for each in names if each.rpartition(">")[2] in _HOLD_CODE), None):
         return f"a {held.strip('_')} layer"
@@ -43,7 +52,13 @@ def _code_of(node: dict[str, Any]) -> str | None:
     function = settings.get("function") if isinstance(settings, dict) else None
     if function is not None and not _ARITHMETIC.fullmatch(str(function)):
         return f"a call of {function}"
-    is_activation = kind == "function" and module == "builtins"
-    if module and "class_name" in node and not (is_activation or _BUILDING_BLOCKS.fullmatch(str(module))):
-        return f"{settings if kind == 'function' else kind} from {module}"
-    return None
+    foreign = _foreign_name(node)
+    return f"{foreign[1]} from {foreign[0]}" if foreign else None
+
+
+def _foreign_name(node: dict[str, Any]) -> tuple[str, str] | None:
+    kind, module = node.get("class_name"), node.get("module")
+    name, allowed = (str(node.get("config")), _ACTIVATIONS) if kind == "function" else (str(kind), _BUILDING_BLOCKS)
+    if not (kind and module) or (name.isidentifier() and allowed.fullmatch(str(module))):
+        return None
+    return str(module), name

@@ -1,11 +1,14 @@
 """Running a Keras model. Only the child process loads one from a file."""
 
+import json
 import os
 import shutil
 import sys
 import tempfile
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from pkgutil import resolve_name
@@ -15,6 +18,7 @@ import numpy as np
 
 from bndiag.errors import BndiagError, summarize
 from bndiag.formats.originals.dump_script import Activations, is_keras_model, record
+from bndiag.formats.originals.keras_code import foreign_names
 from bndiag.formats.originals.original import Description
 from bndiag.graph.model import InputSpec
 from bndiag.numerics.formats import Array, numpy_dtype
@@ -49,37 +53,68 @@ def _with_its_suffix(path: Path, folder: Path) -> Path:
 
 
 def _built(factory: str, file: Path) -> Any:
-    sys.path.insert(0, str(Path.cwd()))
     try:
-        model = resolve_name(factory)()
+        with _importing_from_here():
+            model = resolve_name(factory)()
         if not is_keras_model(model):
             raise TypeError(f"it returned {type(model).__name__}, not a Keras model")
         model.load_weights(str(file))
     except (Exception, SystemExit) as error:
         raise BndiagError(f"the factory {factory} failed: {type(error).__name__}: {summarize(error)}") from error
-    finally:
-        sys.path.pop(0)
     return model
 
 
 def _loaded(keras: Any, file: Path, trust: bool) -> Any:
+    version, architecture = _header(file)
+    is_old, library = version.startswith(("1.", "2.")), keras
+    if is_old and find_spec("tf_keras") and find_spec("tensorflow"):  # Keras 3 reads only some of these
+        library = import_module("tf_keras")
+    own = _own_objects(architecture) if trust else {}
     try:
-        return keras.models.load_model(str(file), compile=False, safe_mode=not trust)
+        return library.models.load_model(str(file), own, compile=False, safe_mode=not trust)
     except Exception as error:
-        failure = error
-    if find_spec("tf_keras") and find_spec("tensorflow"):  # Keras 3 reads only some of Keras 2's files
-        import tf_keras
+        remedy = "; it is from Keras 2, so pip install 'bndiag[tensorflow]'" if is_old and library is keras else ""
+        raise BndiagError(f"Keras does not load it ({_first_cause(error)}){remedy}") from error
 
-        try:
-            return tf_keras.models.load_model(str(file), compile=False, safe_mode=not trust)
-        except Exception:
-            pass
-    while failure.__context__:  # the outer errors only repeat the configuration
-        failure = failure.__context__  # type: ignore[assignment]
-    raise BndiagError(
-        f"Keras {keras.__version__} does not load it ({summarize(failure, 120)}); build it with --ref-factory, "
-        "install bndiag[tensorflow] if it is from Keras 2, or dump it where it runs (bndiag dump --script)"
-    )
+
+def _header(file: Path) -> tuple[str, Any]:
+    """The version of Keras that wrote it, and the model's configuration."""
+    if file.suffix == ".keras":
+        with zipfile.ZipFile(file) as archive:
+            metadata = json.loads(archive.read("metadata.json")) if "metadata.json" in archive.namelist() else {}
+            return str(metadata.get("keras_version")), json.loads(archive.read("config.json"))
+    import h5py
+
+    with h5py.File(file, "r") as opened:
+        version = opened.attrs.get("keras_version", "")
+        return version.decode() if isinstance(version, bytes) else version, json.loads(opened.attrs["model_config"])
+
+
+def _own_objects(architecture: Any) -> dict[str, Any]:
+    """The user's layers and functions that the file names, as far as they can be imported."""
+    found = {}
+    with _importing_from_here():
+        for module, name in foreign_names(architecture):
+            with suppress(ImportError, AttributeError, ValueError):  # Keras will say what it lacks
+                found[name] = resolve_name(f"{module}:{name}")
+    return found
+
+
+@contextmanager
+def _importing_from_here() -> Iterator[None]:
+    folder = str(Path.cwd())
+    sys.path.insert(0, folder)
+    try:
+        yield
+    finally:
+        sys.path.remove(folder)
+
+
+def _first_cause(error: BaseException) -> str:
+    """The outer errors, and all but the first sentence, only repeat the configuration."""
+    while error.__context__ and "deserializ" in str(error):
+        error = error.__context__
+    return summarize(error, 120).partition(". ")[0]
 
 
 class KerasModel:

@@ -88,7 +88,7 @@ def _layer_results(frozen: Any) -> list[Any]:
     """The float tensors that depend on the inputs, without copies, outputs, and products that still lack their bias."""
     varying = {each.name for each in frozen.inputs}
     outputs = {_copied(each).name for each in frozen.outputs}
-    found = []
+    found: list[Any] = []
     for operation in frozen.graph.get_operations():
         if operation.type != "Shape" and any(each.name in varying for each in operation.inputs):
             varying.update(each.name for each in operation.outputs)
