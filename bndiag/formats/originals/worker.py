@@ -75,8 +75,10 @@ def main(library: str) -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # what the libraries print must not get into the answers
     module = import_module(f"bndiag.formats.originals.{MODULES[library]}")
     gc.disable()  # the import makes a million objects and no garbage
+    sys.modules["matplotlib"] = None  # type: ignore[assignment]  # Keras would spend most of a second on it
     with suppress(Exception):  # the first request will tell
         module.import_library()
+    del sys.modules["matplotlib"]
     gc.freeze()
     gc.enable()
     while True:
