@@ -1,7 +1,7 @@
 """What a comparison needs of its other side."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from bndiag.comparison.batches import Batch
@@ -9,8 +9,9 @@ from bndiag.comparison.outcome import Outcome
 from bndiag.comparison.search.explanation import Explanation
 from bndiag.comparison.search.noise import Precisions
 from bndiag.comparison.search.problem import Problem
+from bndiag.errors import BndiagError
 from bndiag.formats.dumps.dump import Dump
-from bndiag.graph.model import Layer
+from bndiag.graph.model import InputSpec, Layer
 from bndiag.numerics.formats import Array
 
 
@@ -37,6 +38,10 @@ class Reference(ABC):
 
     is_saved = False
     """Its tensors were computed earlier. It may then hold the inputs too, and can be the suspect."""
+    is_original = False
+    """Another framework runs it. It gives no more than a dump does, and so can be the suspect too."""
+    not_runnable: BndiagError | None = None
+    """Why only its weights are read, if it is an original."""
     batch_size: int | None = None
     """The only one that it can be run with."""
 
@@ -51,6 +56,14 @@ class Reference(ABC):
     def readings(self) -> Iterator[tuple["Reference", str | None]]:
         """Itself first, then the other ways to read it; each with the dtype that it assumes for raw files."""
         yield self, None
+
+    def names(self) -> Collection[str]:
+        """Those of its tensors, as far as they are known yet."""
+        return self.dump.runs[0].keys()
+
+    def narrowed_inputs(self) -> list[tuple[InputSpec, ...]]:
+        """The ways to fix the open sizes of the model's inputs so that it can take them too, likeliest first."""
+        return []
 
     def precisions(self) -> Precisions:
         return Precisions(())
