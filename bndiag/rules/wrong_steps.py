@@ -5,6 +5,8 @@ from bndiag.rules.evidence import Difference, Evidence
 from bndiag.rules.wording import mismatch, other_side
 from bndiag.support.wording import count, some
 
+_MOST_NAMED = 4
+
 
 def report(difference: Difference, evidence: Evidence, subject: str | None = None) -> Finding:
     """It gives both settings, and the line to write."""
@@ -12,7 +14,7 @@ def report(difference: Difference, evidence: Evidence, subject: str | None = Non
     first, *others = (paths.get(each) or each for each in difference.parts)
     message = f"{subject or first} {difference.own}; {other_side(difference)} {difference.how}"
     if others:
-        message += f"; likewise in {count(len(others), 'more step')} ({some(others, 2)})"
+        message += f"; likewise in {some(others) if len(others) <= _MOST_NAMED else count(len(others), 'more step')}"
     if difference.unseen:
         message += f", of which {difference.unseen} show no effect on these inputs"
     return mismatch(difference, evidence, message, remedy(difference, evidence), layer=difference.parts[0])

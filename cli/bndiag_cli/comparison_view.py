@@ -10,6 +10,8 @@ from bndiag.support.wording import count
 from bndiag_cli.terminal import print_hint, print_labelled, print_table, shorten
 
 _TOP_PAIRS = 4
+_MANY_CAUSES = 3
+"""So many fill the screen, and say more than the table would."""
 
 
 def show_matching(console: Console, comparison: Comparison) -> None:
@@ -54,7 +56,10 @@ def show_pairs(console: Console, model: ModelReport, everything: bool, only: str
 
 def _at_fault(model: ModelReport, comparison: Comparison) -> list[Pair]:
     """The pairs at which an error was found; if it has no single place, those that differ most."""
-    places = {each.layer for each in model.findings if each.severity == "error"}
+    errors = [each for each in model.findings if each.severity == "error"]
+    if len(errors) >= _MANY_CAUSES and all(each.rule != "unexplained-drift" for each in errors):
+        return []
+    places = {each.layer for each in errors}
     measured = [each for each in comparison.pairs if places and each.residual is not None]
     pairs = [each for each in measured if each.model in places] or measured
     return sorted(pairs, key=lambda each: -size_for_sorting(each.residual))[:_TOP_PAIRS]

@@ -1,14 +1,18 @@
 """A repair in the terminal."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import PurePath
 
 from rich.console import Console
 
-from bndiag.records import ModelReport, Repair
+from bndiag.records import Change, ModelReport, Repair
 from bndiag.reports.phrases import figure, place, short_name, unproved
 from bndiag.support.wording import count
 from bndiag_cli.terminal import print_labelled, print_verdict, text
+
+_MOST_LISTED = 3
+"""More layers with the same change share a line."""
 
 
 def show_repair_verdict(console: Console, model: ModelReport) -> None:
@@ -29,10 +33,16 @@ def show_repair_verdict(console: Console, model: ModelReport) -> None:
 def show_repair(console: Console, repair: Repair, module_paths: Mapping[str, str]) -> None:
     if repair.changes or repair.source_changes:
         console.print()
+    alike: dict[tuple[str, tuple[int, ...]], list[Change]] = defaultdict(list)
     for each in repair.changes:
-        channels = f" ({count(len(each.channels), 'channel')})" if each.channels else ""
-        layer = place(each.layer, module_paths.get(each.layer))
-        print_labelled(console, "changed", f"{layer}{channels}: {each.description}", "bold")
+        alike[each.description, each.channels].append(each)
+    for group in alike.values():
+        is_many = len(group) > _MOST_LISTED
+        for each in group[:1] if is_many else group:
+            layer = place(each.layer, module_paths.get(each.layer))
+            layer += f" and {count(len(group) - 1, 'more layer')}" if is_many else ""
+            channels = f" ({count(len(each.channels), 'channel')})" if each.channels else ""
+            print_labelled(console, "changed", f"{layer}{channels}: {each.description}", "bold")
     if repair.changes and repair.proved:
         print_labelled(console, "proved", "; ".join(repair.proved))
     # Lines to copy are not wrapped.

@@ -29,6 +29,7 @@ from bndiag_cli.terminal import (
 from bndiag_cli.trend_view import show_trend
 
 _TOP_LAYERS, _TOP_STEPS, _FINDINGS_PER_RULE = 10, 3, 2
+_MOST_DISTINCT = 6
 _WIDE = 130
 """Terminal columns from which the layers' table shows every figure."""
 _BARS = 11
@@ -138,15 +139,25 @@ def _show_findings(console: Console, findings: Sequence[Finding], everything: bo
         if everything or finding.severity != "note":
             groups["ignored" if finding.suppressed else finding.severity, finding.rule].append(finding)
     for (severity, _), group in groups.items():
-        shown = group if everything else group[:_FINDINGS_PER_RULE]
+        apart = _are_distinct(group)
+        shown = group if everything or apart else group[:_FINDINGS_PER_RULE]
         console.print()
         for finding in shown:
             print_labelled(console, severity, phrases.title(finding), SEVERITY_STYLES.get(severity, "dim"))
             print_labelled(console, "", finding.message + (f" [{finding.suppressed}]" if finding.suppressed else ""))
+            if everything and len(finding.steps) > 1:
+                print_labelled(console, "steps", ", ".join(finding.steps))
+            if apart and not finding.suppressed:
+                print_labelled(console, "fix", finding.remedy)
         if len(group) > len(shown):
             print_labelled(console, "", f"and {count(len(group) - len(shown), 'more layer')}; --all lists them")
-        for remedy in dict.fromkeys(finding.remedy for finding in shown if not finding.suppressed):
+        for remedy in dict.fromkeys(finding.remedy for finding in shown if not (finding.suppressed or apart)):
             print_labelled(console, "fix", remedy)
+
+
+def _are_distinct(group: Sequence[Finding]) -> bool:
+    """Whether each is a mistake of its own, with its own remedy."""
+    return len({each.remedy for each in group}) == len(group) <= _MOST_DISTINCT and all(each.steps for each in group)
 
 
 def _notes(findings: Sequence[Finding]) -> str:

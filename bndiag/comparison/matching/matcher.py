@@ -28,7 +28,9 @@ _SAME, _CLOSE, _NEAR = 1e-5, 1e-3, 0.05
 """Relative distances: float32's rounding, fp16's, and what still shows one tensor if no other is near."""
 _ALIKE, _RELATED = 0.05, 0.75
 """Dissimilarities: the same but for a gain and a shift in each channel, and more alike than chance."""
-_BETTER, _DECISIVE = math.log(2), math.log(100)
+_LEAST_DISSIMILARITY = 0.01
+"""Any tensor that is forced in before a norm makes its neighbours alike, so that counts for less than being equal."""
+_BETTER, _DECISIVE = math.log(2), math.log(1000)
 """By how much a trial pair must bring the other tensors nearer to count, and to end the trials."""
 _BEYOND_CHANCE = math.log(20)
 """The same for a pair that has nothing in common: forcing any tensor in moves the later ones a little."""
@@ -259,7 +261,9 @@ class Matcher:
         for key, each in candidates.items():
             if key != leave_out and key not in self.unwritten:
                 paired = [m.distance for m in each if key in self.matches and m.value == self.matches[key].value]
-                best = min(paired) if paired else math.sqrt(min(m.unlikeness for m in each) * min(each[0].distance, 1))
+                nearest = min(each[0].distance, 1)
+                unlikeness = min(nearest, max(min(m.dissimilarity for m in each), _LEAST_DISSIMILARITY))
+                best = min(paired) if paired else math.sqrt(unlikeness * nearest)
                 total += math.log(min(max(best, _SAME), 1))
         return total
 

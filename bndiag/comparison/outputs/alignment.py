@@ -267,12 +267,12 @@ class Aligner:
 
 def _describe(label: str, ending: Ending, other: str) -> tuple[str, str]:
     """The cause, and both sides' last steps in words."""
-    own = _operators(ending.dropped)
+    own, output = _operators(ending.dropped), "the output" if label == "output" else f"the output {label}"
     if ending.step is None:
-        return "last-step-added", f"the output {label} ends in {own}, which {other} does not apply"
+        return "last-step-added", f"{output} ends in {own}, which {other} does not apply"
     if not ending.dropped:
-        return "last-step-missing", f"{other} applies {ending.step.name} to the output {label}, and the model does not"
-    return "last-step-other", f"the output {label} ends in {own}, and {other}'s in {ending.step.name}"
+        return "last-step-missing", f"{other} applies {ending.step.name} to {output}, and the model does not"
+    return "last-step-other", f"{output} ends in {own}, and {other}'s in {ending.step.name}"
 
 
 def _operators(steps: tuple[Step, ...]) -> str:

@@ -35,22 +35,22 @@ _VALUES_PER_NUMBER = 5
 _DIGITS = (1, 2, 3, 4)
 
 
-def explain_before_layers(problem: Problem) -> list[Explanation]:
-    """A large difference in full; a small one only by the mistakes that were already found."""
+def explain_briefly(problem: Problem) -> list[Explanation]:
+    """A small difference only by the mistakes that were already found."""
     segment = problem.segment
-    if _is_for_steps_first(problem):
-        return _Search(problem).run()
-    is_a_layer = all(step.name in segment.replay.part_of for step in segment.steps)
-    return _Search(problem, only_again=True).run() if problem.corrected and not is_a_layer else []
+    if all(step.name in segment.replay.part_of for step in segment.steps):
+        return []
+    if problem.is_large:
+        return _Search(problem, is_brief=True).run()
+    return _Search(problem, is_brief=True, only_again=True).run() if problem.corrected else []
 
 
-def explain_after_layers(problem: Problem) -> list[Explanation]:
-    return _Search(problem).run() if problem.thorough and not _is_for_steps_first(problem) else []
+def explain_large(problem: Problem) -> list[Explanation]:
+    return _Search(problem).run() if problem.thorough and problem.is_large else []
 
 
-def _is_for_steps_first(problem: Problem) -> bool:
-    segment = problem.segment
-    return segment.residual > LARGE_RESIDUAL and not all(step.name in segment.replay.part_of for step in segment.steps)
+def explain_small(problem: Problem) -> list[Explanation]:
+    return _Search(problem).run() if problem.thorough and not problem.is_large else []
 
 
 @dataclass(frozen=True)
@@ -63,14 +63,14 @@ class _Open:
 
 
 class _Search:
-    def __init__(self, problem: Problem, only_again: bool = False) -> None:
+    def __init__(self, problem: Problem, is_brief: bool = False, only_again: bool = False) -> None:
         self._problem, self._segment, self._goal = problem, problem.segment, problem.goal
         self._options = options = Options.of(problem)
         self._trials, self._usual = Trials(problem.segment), {member for each in options for member in each.members}
         self._tiers = [options.again] if only_again else [options.again, options.common, options.rare, options.to_fit]
-        self._names_a_part, self._asked_variants = problem.thorough and not only_again, False
+        self._names_a_part, self._asked_variants = not is_brief, False
         self._budget = max(_WORK, _FEWEST_RUNS * self._segment.work)
-        if not self._names_a_part:
+        if is_brief:
             self._budget = min(max(_QUICK_WORK, _FEWEST_RUNS * self._segment.work), _WORK / 2)
 
     def run(self) -> list[Explanation]:

@@ -44,7 +44,7 @@ class Problem:
     ) -> None:
         self.segment, self.thorough, self._found = segment, thorough, found
         self.earlier = [each.source for each in found if each.source]
-        self.cleared = cleared
+        self.cleared, self.is_large = cleared, segment.residual > LARGE_RESIDUAL
         self.corrected = all_corrections(found)
         self.goal = min(noise, _MOST_LEFT * segment.residual)
         self.originals = {layer: segment.replay.as_it_is(layer, segment.values) for layer in segment.layers}

@@ -14,6 +14,7 @@ from bndiag.comparison.search.screening import Screen
 
 _WORK, _FEWEST_RUNS, _MOST_RUNS = 3e9, 60, 600
 """A round of the search ends after this many elements computed, but within these numbers of runs."""
+_BRIEF_SHARE = 0.25
 _RIVALS = 4
 """So many more are tried after the first that fits, since a simpler one may fit too."""
 _MOST_CAUSES, _BEAM = 3, 2
@@ -25,16 +26,27 @@ _LINEAR = 0.02
 
 
 def explain(problem: Problem) -> list[Explanation]:
-    fit = _Search(problem).run(problem.earlier, problem.thorough)
+    return _explanations(problem, _Search(problem).run(problem.earlier, problem.thorough))
+
+
+def explain_briefly(problem: Problem) -> list[Explanation]:
+    """One cause of a large difference, before the long search among the other steps."""
+    if not (problem.thorough and problem.is_large):
+        return []
+    return _explanations(problem, _Search(problem, _BRIEF_SHARE, most_causes=1).run(problem.earlier, thorough=True))
+
+
+def _explanations(problem: Problem, fit: Fit | None) -> list[Explanation]:
     if fit is None:
         return []
     return [replace(each.explanation(problem.originals), leftover=fit.leftover) for each in fit.guesses]
 
 
 class _Search:
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, share: float = 1, most_causes: int = _MOST_CAUSES) -> None:
         self._segment, self._fitter, self._goal = problem.segment, problem.fitter, problem.goal
-        self._runs_per_round = min(max(_FEWEST_RUNS, _WORK / self._segment.work), _MOST_RUNS)
+        self._most_causes = most_causes
+        self._runs_per_round = share * min(max(_FEWEST_RUNS, _WORK / self._segment.work), _MOST_RUNS)
 
     def run(self, earlier: Sequence[Guess], thorough: bool) -> Fit | None:
         layers = self._segment.layers
@@ -86,7 +98,7 @@ class _Search:
             variants = sorted(VARIANTS, key=lambda each: (not each.usually_everywhere, not each.starts))
             fits += self._round(self._fitter.from_scratch(each, segment.layers) for each in variants)
         left = segment.residual
-        for size in range(1, _MOST_CAUSES):
+        for size in range(1, self._most_causes):
             partial = [fit for fit in fits if len(fit.guesses) == size and fit.leftover < PROGRESS * left]
             starts = {fit.guesses[-1].layers: fit for fit in sorted(partial, key=lambda fit: -fit.leftover)}
             for start in sorted(starts.values(), key=lambda fit: fit.leftover)[:_BEAM]:

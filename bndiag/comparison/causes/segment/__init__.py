@@ -10,13 +10,15 @@ from bndiag.comparison.search.problem import Problem
 
 CAUSES: list[Callable[[Problem], list[Explanation]]] = [
     cancellation.explain,
-    correction_search.explain_before_layers,
+    correction_search.explain_briefly,
+    variant_search.explain_briefly,
+    correction_search.explain_large,
     variant_search.explain,
     clamped_model.explain,
-    correction_search.explain_after_layers,
+    correction_search.explain_small,
     gain_and_shift.explain,
 ]
-"""The first that fits is reported, so those that can fit almost anything come last."""
+"""The first that fits is reported, so those that can fit almost anything come last. Brief searches go before long ones."""
 
 
 def explain(problem: Problem) -> list[Explanation]:

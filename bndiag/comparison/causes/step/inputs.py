@@ -109,7 +109,9 @@ class _Input:
             rewrites = tuple(Rewrite(each.name, source=names[0]) for each, names in zip(scalings, sources, strict=True))
             rewrites = (*rewrites[:-1], replace(rewrites[-1], instead=chain))
         line = f"give the first layer {scale}" + (", with a number for each channel" if "[" in str(scale) else "")
-        correction = self._correction("scale", _takes(self._own), _takes(scale) + known_as, line, rewrites)
+        correction = self._correction(
+            "scale", _takes(self._own), _takes(scale).replace("the input x", "it") + known_as, line, rewrites
+        )
         with np.errstate(all="ignore"):
             numbers = np.nan_to_num(
                 [np.log(np.abs(scale.gain)), scale.shift / scale.gain / self._size], posinf=0, neginf=0
