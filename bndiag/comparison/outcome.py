@@ -1,6 +1,7 @@
 """From explanations to what the rules report: each one's effect on the drift, by running with it corrected."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from bndiag.analysis.error_sums import dot, worst
+from bndiag.comparison.causes.correction import Correction
 from bndiag.comparison.matching.anchors import Anchor
 from bndiag.comparison.search.edits import LayerEdit
 from bndiag.comparison.search.explanation import Explanation, all_edits, all_rewrites
@@ -20,6 +22,7 @@ from bndiag.records import Compared, Comparison, Drift, Skipped
 from bndiag.rules.evidence import Difference, Measurements
 from bndiag.rules.ranking import size_for_sorting
 from bndiag.runtimes.program import Value
+from bndiag.support.wording import some
 
 Side = Literal["reference", "actual"]
 _MOST_RUNS = 8
@@ -148,8 +151,16 @@ def describe(explanation: Explanation, side: Side, replay: Replay | None) -> Dif
         leftover=explanation.leftover,
         edits=explanation.edits,
         own=first.own if first else "",
-        line=first.line if first else "",
+        line=_lines(explanation.corrections),
         unseen=explanation.unseen,
         suspects=explanation.suspects,
         rewrites=all_rewrites([explanation]),
     )
+
+
+def _lines(corrections: Sequence[Correction]) -> str:
+    """One mistake can need other numbers in other steps."""
+    parts: dict[str, dict[str, None]] = defaultdict(dict)
+    for each in corrections:
+        parts[each.line][each.part] = None
+    return "; ".join(f"in {some(places)}, {line}" if len(parts) > 1 else line for line, places in parts.items())

@@ -1,5 +1,6 @@
 """Pairing the tensors again once faults are known. A large fault misleads the first pairing, or stops it."""
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -105,11 +106,13 @@ class _Rounds:
 
 
 def _is_in_doubt(replay: Replay, dumped: Dumped, anchors: Sequence[Anchor], diagnosis: Diagnosis) -> bool:
-    has_unpaired = len(anchors) < len(dumped.arrays)
+    keys, values = {each.match.key for each in anchors}, {each.value for each in anchors}
+    unpaired = {each.size for key, each in dumped.arrays.items() if key not in keys}
+    could_pair = any(math.prod(shape) in unpaired for value, shape in replay.shapes.items() if value not in values)
     outputs = replay.shapes.keys() & replay.program.outputs.values()
-    ends_early = has_unpaired and outputs.isdisjoint(each.value for each in anchors)
+    ends_early = bool(unpaired) and outputs.isdisjoint(values)
     corrections = all_corrections(diagnosis.explanations)
-    may_change = any(each.may_be_mispaired or has_unpaired for each in corrections)
+    may_change = any(each.may_be_mispaired or could_pair for each in corrections)
     return diagnosis.has_large_failure or may_change or ends_early
 
 

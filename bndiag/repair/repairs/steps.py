@@ -53,9 +53,13 @@ def _in_file(difference: Difference, batch: Batch, draft: Draft) -> None:
         draft.skip(f"the repair of {difference.rule} at {part}", str(reason))
         return
     draft.rewrites += rewrites
-    what = (
-        f"now does as the reference, which {difference.how}" if difference.own else f"corrected this: {difference.how}"
-    )
+    what = f"corrected a difference of {difference.how}"
+    if difference.rule == "output-mismatch":
+        what = "the output now has the reference's last step"
+    elif difference.rule == "unexplained-drift":
+        what = f"now has the reference's {difference.cause}"
+    elif difference.own:
+        what = f"now does as the reference, which {difference.how}"
     what += f"; likewise {count(len(others), 'more step')}" if others else ""
     draft.changes.append(Change(layer=part, kind=difference.rule, channels=difference.channels, description=what))
 

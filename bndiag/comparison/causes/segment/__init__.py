@@ -18,7 +18,7 @@ CAUSES: list[Callable[[Problem], list[Explanation]]] = [
     correction_search.explain_small,
     gain_and_shift.explain,
 ]
-"""The first that fits is reported, so those that can fit almost anything come last. Brief searches go before long ones."""
+"""The first that fits is reported, so those that can fit almost anything come last. Brief searches go first."""
 
 
 def explain(problem: Problem) -> list[Explanation]:
