@@ -23,7 +23,7 @@ MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 def without_figures(text):
     """Rounding differs between machines, and with it the digits and the sparklines."""
-    return " ".join(re.sub(r"\d\.\de-\d+|\d{4,}|[▁-█]+", "#", text).split())
+    return " ".join(re.sub(r"\d\.\de[-+]\d+|\d{4,}|[▁-█]+", "#", text).split())
 
 
 @pytest.mark.parametrize("page", [each for each in MANUAL if blocks(each, "console")], ids=lambda each: each.name)
@@ -39,6 +39,9 @@ def test_each_command_prints_what_the_page_shows(page, cli, tmp_path, monkeypatc
         program, *arguments = shlex.split(command)
         if program == "python":
             subprocess.run([sys.executable, *arguments], check=True)
+            continue
+        if program == "cd":
+            monkeypatch.chdir(*arguments)
             continue
         result = cli(*arguments)
         assert (program, result.status) == ("bndiag", "FAILED" in shown), result.err

@@ -103,7 +103,9 @@ class _Search:
                     pending.append(_Open(self._rank(each), each, self._tiers))
             if not pending and best.leftover > LARGE_RESIDUAL:
                 pending, blind = blind, []
-        return self._with_variants(best) or self._in_part(best)
+        if self._names_a_part and best.leftover < _CLEAR * start.leftover:
+            return self._with_variants(best) or self._in_part(best)
+        return []
 
     def _blind_starts(self) -> list[_Open]:
         """Of two large faults, correcting one alone may bring the tensor no nearer. So common ones go in pairs."""

@@ -1,6 +1,6 @@
 """Keras's MobileNetV2 as transfer learning uses it, and a PyTorch port with a switch for each usual mistake.
 
-`python -m tests.mobilenets FOLDER` writes the files of both.
+`python -m sample_models.mobilenet FOLDER` writes the files of both.
 """
 
 import inspect
@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,24 +24,33 @@ CALIBRATION_SAMPLES = 8
 
 
 class ConvBN(nn.Module):
-    def __init__(self, mistakes, inputs, outputs, kernel=1, stride=1, groups=1, activation=True):
+    def __init__(
+        self,
+        mistakes: Collection[str],
+        inputs: int,
+        outputs: int,
+        kernel: int = 1,
+        stride: int = 1,
+        groups: int = 1,
+        activation: bool = True,
+    ) -> None:
         super().__init__()
         self.pads_as_tensorflow = stride == 2 and "padding" not in mistakes
         padding = 0 if self.pads_as_tensorflow else kernel // 2
         self.conv = nn.Conv2d(inputs, outputs, kernel, stride, padding, groups=groups, bias=False)
         self.bn = nn.BatchNorm2d(outputs, eps=1e-5 if "epsilon" in mistakes else 1e-3)
-        self.act = nn.Identity()
+        self.act: nn.Module = nn.Identity()
         if activation:
             self.act = nn.ReLU(inplace=True) if "relu6" in mistakes else nn.ReLU6(inplace=True)
 
-    def forward(self, x):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
         if self.pads_as_tensorflow:
             x = F.pad(x, (x.shape[3] % 2, 1, x.shape[2] % 2, 1))
         return self.act(self.bn(self.conv(x)))
 
 
 class InvertedResidual(nn.Module):
-    def __init__(self, mistakes, inputs, outputs, stride, expansion):
+    def __init__(self, mistakes: Collection[str], inputs: int, outputs: int, stride: int, expansion: int) -> None:
         super().__init__()
         hidden = inputs * expansion
         self.expand = ConvBN(mistakes, inputs, hidden) if expansion > 1 else nn.Identity()
@@ -48,7 +58,7 @@ class InvertedResidual(nn.Module):
         self.project = ConvBN(mistakes, hidden, outputs, activation=False)
         self.adds_input = stride == 1 and inputs == outputs
 
-    def forward(self, x):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
         y = self.project(self.depthwise(self.expand(x)))
         return x + y if self.adds_input else y
 
@@ -59,7 +69,7 @@ class MobileNetV2(nn.Module):
     # Expansion, channels, blocks, and the stride of the first block.
     STAGES = ((1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2), (6, 96, 3, 1), (6, 160, 3, 2), (6, 320, 1, 1))
 
-    def __init__(self, mistakes=(), alpha=1.0, classes=10):
+    def __init__(self, mistakes: Collection[str] = (), alpha: float = 1.0, classes: int = 10) -> None:
         super().__init__()
         self.mistakes = tuple(mistakes)
         width = self.rounded(32 * alpha)
@@ -76,11 +86,11 @@ class MobileNetV2(nn.Module):
         self.classifier = nn.Linear(features, classes)
 
     @staticmethod
-    def rounded(channels):
+    def rounded(channels: float) -> int:
         multiple = max(8, int(channels + 4) // 8 * 8)
         return multiple + 8 if multiple < 0.9 * channels else multiple
 
-    def forward(self, x):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
         x = x / 255 if "scaling" in self.mistakes else x / 127.5 - 1
         x = self.top(self.blocks(self.stem(x)))
         logits = self.classifier(torch.flatten(self.pool(x), 1))
@@ -91,7 +101,7 @@ def images(count: int, size: int = 224, seed: int = 0) -> np.ndarray:
     """Channel-last pixels in 0..255, with structure at several scales, as photographs have."""
     generator = torch.Generator().manual_seed(seed)
     coarse = [torch.randn(count, 3, cells, cells, generator=generator) for cells in (2, 7, 28, size)]
-    summed = sum(F.interpolate(noise, (size, size), mode="bilinear") for noise in coarse)
+    summed = torch.stack([F.interpolate(noise, (size, size), mode="bilinear") for noise in coarse]).sum(0)
     return (127.5 + 40 * summed).clamp(0, 255).round().permute(0, 2, 3, 1).contiguous().numpy()
 
 
@@ -154,26 +164,10 @@ def port(model: keras.Model, mistakes: Collection[str] = (), alpha: float = 1.0)
     return net.eval()
 
 
-def _copy(arrays: list[np.ndarray], tensors: list[torch.Tensor]) -> None:
+def _copy(arrays: list[np.ndarray], tensors: list[Any]) -> None:
     with torch.no_grad():
         for array, tensor in zip(arrays, tensors, strict=True):
             tensor.copy_(torch.from_numpy(array))
-
-
-def layer_outputs(model: keras.Model, pixels: np.ndarray) -> dict[str, np.ndarray]:
-    """The input, and the output of every layer in running order."""
-    tensors = {"input": pixels}
-    values = pixels
-    with torch.no_grad():
-        for layer in model.layers[1:]:
-            if isinstance(layer, keras.Model):
-                inner = list(_leaves(layer))
-                results = keras.Model(layer.input, [each.output for each in inner])(values, training=False)
-            else:
-                inner, results = [layer], [layer(values)]
-            tensors |= {each.name: result.cpu().numpy() for each, result in zip(inner, results, strict=True)}
-            values = results[-1]
-    return tensors
 
 
 def channel_first(pixels: np.ndarray) -> torch.Tensor:
@@ -197,6 +191,7 @@ def export(net: nn.Module, pixels: np.ndarray, path: Path) -> None:
 def net_source(alpha: float = 1.0) -> str:
     """The port as a file of the user's: `build` makes every mistake, and `build_right` none."""
     parts = [
+        "from collections.abc import Collection",
         "import torch\nfrom torch import nn\nfrom torch.nn import functional as F\n",
         *(inspect.getsource(kind) for kind in (ConvBN, InvertedResidual, MobileNetV2)),
         f"def build():\n    return MobileNetV2({MISTAKES}, {alpha}, {CLASSES})\n",
@@ -206,12 +201,11 @@ def net_source(alpha: float = 1.0) -> str:
 
 
 def write(folder: Path, alpha: float = 1.0, size: int = 224) -> None:
-    """Write model.keras, layers.npz and x.npy, and the port with every mistake: port.pt, net.py and port.onnx."""
+    """Write model.keras and x.npy, and the port with every mistake: port.pt, net.py and port.onnx."""
     folder.mkdir(parents=True, exist_ok=True)
     model, pixels = original(alpha, size), images(2, size)
     model.save(folder / "model.keras")
     np.save(folder / "x.npy", pixels)
-    np.savez(folder / "layers.npz", **layer_outputs(model, pixels))
     net = port(model, MISTAKES, alpha)
     torch.save(net.state_dict(), folder / "port.pt")
     (folder / "net.py").write_text(net_source(alpha))
