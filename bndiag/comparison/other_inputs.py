@@ -68,6 +68,7 @@ def _substitution(replay: Replay, name: str, key: str, readings: Sequence[Array]
 
 def _relation(given: Array, theirs: Array, axis: int | None) -> tuple[float, str]:
     """What is left of `theirs` by the best function of `given`, and that function in words."""
+    given, theirs = np.atleast_1d(given, theirs)
     forms = {"": given, " with the samples in reverse order": given[::-1]}
     if axis:
         forms[" with the channels reversed, as from RGB to BGR"] = np.flip(given, axis)

@@ -169,7 +169,7 @@ def _next_correction(
         results: dict[str, Tensor] = {}
         try:
             replay.changed(correction.rewrites).run(steps=steps, known=values, observe=results.__setitem__)
-        except Unsupported:
+        except (Unsupported, LookupError, RuntimeError):  # a later step cannot take what has changed
             continue
         found = _nearest(arrays, results)
         gains = [far for key, far in found.items() if _NEARER * far < nearest.get(key, np.inf)]

@@ -49,6 +49,11 @@ class Correction:
     """A tensor that was paired with the value one step away would look the same."""
     edits: Edits = field(default_factory=dict)
 
+    @classmethod
+    def of_layers(cls, edits: Edits, common: bool = False) -> "Correction":
+        """One that stands in for a fault in these layers during a search. It has no words, and is never reported."""
+        return cls("", "", "", own="", theirs="", line="", rewrites=(), aspect=tuple(edits), common=common, edits=edits)
+
     @property
     def slot(self) -> Hashable:
         return self.rule, self.part, self.aspect

@@ -68,8 +68,9 @@ def last_steps(rank: int) -> Iterator[LastStep]:
     yield LastStep("Sigmoid", link("Sigmoid"), "y.sigmoid()", "sigmoid")
     for axis in reversed(range(rank)):
         along = f" over axis {axis}" if rank > 2 or axis < rank - 1 else ""
-        yield LastStep(f"Softmax{along}", link("Softmax", axis=axis), f"y.softmax({axis})", "softmax")
-        yield LastStep(f"LogSoftmax{along}", link("LogSoftmax", axis=axis), f"y.log_softmax({axis})")
+        from_end = axis - rank
+        yield LastStep(f"Softmax{along}", link("Softmax", axis=from_end), f"y.softmax({axis})", "softmax")
+        yield LastStep(f"LogSoftmax{along}", link("LogSoftmax", axis=from_end), f"y.log_softmax({axis})")
         yield LastStep(f"ArgMax{along}", link("ArgMax", axis=axis), f"y.argmax({axis})", "ranking")
     yield LastStep("Tanh", link("Tanh"), "y.tanh()")
     yield LastStep("Relu", link("Relu"), "y.relu()")

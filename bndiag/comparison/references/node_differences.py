@@ -128,6 +128,6 @@ def _of_constants(name: str, own: Array, theirs: Array) -> tuple[str, str, str, 
         return "constant", name, f"reads {name} = {own_text}", f"has {text}"
     how = f"has one of the shape {list(theirs.shape)}, not {list(own.shape)}"
     if own.shape == theirs.shape:
-        differing, largest = np.count_nonzero(own != theirs), np.abs(own - theirs).max()
+        differing, largest = np.count_nonzero(own != theirs), np.abs(own.astype(float) - theirs).max()
         how = f"differs in {differing:,} of its {own.size:,} values, by up to {largest:.2g}"
     return "weight", name, f"reads the weight {name}", how

@@ -192,7 +192,7 @@ class _Search:
         variants = variant_search.explain(self._problem.with_corrections(trial.corrections))
         if not variants:
             return []
-        of_layers = Option((Correction("", "", "", "", "", "", (), edits=all_edits(variants)),))
+        of_layers = Option((Correction.of_layers(all_edits(variants)),))
         whole = self._trials.fitted(
             self._trials.check((*(each for each in trial.chosen if not each.is_of_layers), of_layers))
         )

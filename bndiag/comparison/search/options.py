@@ -105,7 +105,7 @@ def _of_layers(problem: Problem) -> Iterator[Option]:
 
 def _of_guess(problem: Problem, guess: Guess, common: bool = False) -> Correction:
     variant, edits = guess.variant, guessed_edits([guess], problem.originals)
-    correction = Correction(variant.rule, variant.cause, "", "", "", "", (), guess.layers, common, edits=edits)
+    correction = replace(Correction.of_layers(edits, common), mistake=variant)
     if not (variant.starts and guess.value > 0):
         return correction
     return replace(

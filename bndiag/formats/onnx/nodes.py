@@ -12,7 +12,8 @@ from bndiag.graph.nodes import Chain, Link, Node, link
 
 _SETTINGS_AS_INPUTS = 11
 """From this opset on, Pad and Clip take their numbers as inputs, and Resize has its conventions as attributes."""
-_WRAPS_SINCE = 19
+_WRAPS_SINCE, _ONE_AXIS_SINCE = 19, 13
+"""Before the second, a Softmax takes all the axes from its own on as one."""
 
 
 def described(node: onnx.NodeProto, opset: int) -> Node | None:
@@ -46,11 +47,12 @@ def in_opset(node: Node, opset: int) -> Chain:
         return written
     if node.opset is None and opset < _SETTINGS_AS_INPUTS:
         node = _with_attributes(node)
-    wraps = node.attributes.get("mode") == "wrap"
+    wraps = node.attributes.get("mode") == "wrap" and opset < _WRAPS_SINCE
+    flattens = node.op.endswith("Softmax") and node.attributes.get("axis") != -1 and opset < _ONE_AXIS_SINCE
     lacking = [
         name for name in node.attributes if known and name not in onnx.defs.get_schema(node.op, opset).attributes
     ]
-    if not known or lacking or (wraps and onnx.defs.get_schema("Pad", opset).since_version < _WRAPS_SINCE):
+    if not known or lacking or wraps or (flattens and node.opset is None):
         raise Unsupported(f"opset {opset} has no such {node.op}; export the model with a newer one")
     return (node,)
 

@@ -37,7 +37,6 @@ class Rewriter:
         self, graph: onnx.GraphProto, opset: int, names: UniqueNames, store: Callable[[str, Array], str]
     ) -> None:
         self._graph, self._opset, self._names, self._store = graph, opset, names, store
-        self._made: dict[tuple[object, ...], str] = {}
 
     def apply(self, rewrites: Mapping[str, Rewrite]) -> None:
         """`rewrites` go by the first output of their node. Every output and every other node keeps its name."""
@@ -53,17 +52,16 @@ class Rewriter:
         _drop_unused(graph, used_before)
         if any(each.reshapes for each in rewrites.values()):
             del graph.value_info[:]
-            for size in (size for each in graph.output for size in each.type.tensor_type.shape.dim[1:]):
+            shapes = (each.type.tensor_type.shape.dim for each in graph.output)
+            for size in (size for shape in shapes if len(shape) > 2 for size in shape[1:]):  # those with positions
                 size.Clear()
 
     def _in_place_of(self, node: onnx.NodeProto, rewrite: Rewrite) -> Iterator[onnx.NodeProto]:
         stem, output = node.name or node.output[0], node.output[0]
         renamed = {}
         for value, chain in rewrite.before.items():
-            if chain and (key := (value, *chain)) not in self._made:  # several readers share one chain
-                self._made[key] = self._names.claim(f"{value}.fixed")
-                yield from self._chain(chain, value, self._made[key], f"{stem}.before", {})
-            renamed[value] = self._made[key] if chain else value
+            renamed[value] = self._names.claim(f"{value}.fixed") if chain else value
+            yield from self._chain(chain, value, renamed[value], f"{stem}.before", {})
         result = self._names.claim(f"{output}.unfixed") if rewrite.after else output
         if rewrite.source or rewrite.changes_node:
             chain = _changed(rewrite, node, self._opset) or rewrite.instead or (Node("Identity"),)

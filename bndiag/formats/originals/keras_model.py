@@ -18,8 +18,9 @@ import numpy as np
 
 from bndiag.errors import BndiagError, summarize
 from bndiag.formats.originals.dump_script import Activations, is_keras_model, record
-from bndiag.formats.originals.keras_code import foreign_names
+from bndiag.formats.originals.keras_code import code_in, foreign_names
 from bndiag.formats.originals.original import Description
+from bndiag.formats.sniff import sniff
 from bndiag.graph.model import InputSpec
 from bndiag.numerics.formats import Array, numpy_dtype
 
@@ -48,7 +49,7 @@ def load(path: Path, trust: bool, factory: str | None) -> "KerasModel":
 
 def _with_its_suffix(path: Path, folder: Path) -> Path:
     """Keras tells the formats apart by their names."""
-    suffix = ".keras" if zipfile.is_zipfile(path) else ".h5"
+    suffix = ".keras" if sniff(path) == "keras" else ".h5"
     return path if path.suffix == suffix else Path(shutil.copy(path, folder / f"model{suffix}"))
 
 
@@ -66,6 +67,8 @@ def _built(factory: str, file: Path) -> Any:
 
 def _loaded(keras: Any, file: Path, trust: bool) -> Any:
     version, architecture = _header(file)
+    if not trust and (code := code_in(architecture)):  # judged again, on just what Keras will read
+        raise BndiagError(f"it holds code ({code}); pass --trust if you trust it")
     is_old, library = version.startswith(("1.", "2.")), keras
     if is_old and find_spec("tf_keras") and find_spec("tensorflow"):  # Keras 3 reads only some of these
         library = import_module("tf_keras")

@@ -88,6 +88,8 @@ def _resize(call: _Call) -> Node:
         options = {"mode": "nearest", "nearest_mode": "round_prefer_ceil"}
     elif "nearest" in call.op:
         options, coordinates = {"mode": "nearest", "nearest_mode": "floor"}, "asymmetric"
+    elif options["mode"] == "cubic" and options["antialias"]:
+        options |= {"cubic_coeff_a": -0.5, "exclude_outside": 1}
     sizes = np.array(call.result_shape)
     return Node("Resize", (call.x, None, None, sizes), {**options, "coordinate_transformation_mode": coordinates})
 

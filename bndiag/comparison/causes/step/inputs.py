@@ -125,7 +125,7 @@ class _Input:
         if np.ptp(own.gain) or np.ptp(own.shift):
             places.append((preprocessing.end, self._end, ARRANGING, ", after scaling them"))
         for value, x, stage, when in places:
-            if (axis := channel_axis(x)) and x.shape[axis] == len("RGB"):
+            if (axis := channel_axis(x)) and x.shape[axis] == len("RGB") and x.ndim > 2:
                 rewrites = on_reading(self.place, value, (link("Gather", np.array([2, 1, 0]), axis=axis),), stage)
                 words = "takes the input's channels as they are", f"reverses them{when}, as from RGB to BGR"
                 yield replace(

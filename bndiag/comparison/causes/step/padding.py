@@ -50,6 +50,18 @@ def _argument(numbers: Sequence[int]) -> str:
     return str(numbers[0] if len(set(numbers)) == 1 else tuple(numbers))
 
 
+def _padding_line(place: Place, window: Window) -> str:
+    node = place.node
+    fits_a_pool = all(2 * amount <= size for amount, size in zip(window.before, window.kernel, strict=True))
+    if window.before == window.after and (node.op == "Conv" or fits_a_pool):
+        return f"padding={_argument(window.before)}"
+    fill = ", value=-math.inf" if node.op == "MaxPool" else ""
+    line = f"F.pad(x, {_for_torch(window.before, window.after)}{fill}) and padding=0"
+    if node.op == "AveragePool" and not node.attributes.get("count_include_pad"):
+        line += "; then divide by the same pool of torch.ones_like(x), so that the padding does not count"
+    return line
+
+
 def _other_amounts(own: Window) -> Iterator[tuple[Window, str]]:
     """Each with the name of its convention, which is also the finding's cause."""
     none, whole = tuple(0 for _ in own.sizes), tuple(span - 1 for span in own.spans)
@@ -70,20 +82,18 @@ def _amounts(place: Place, own: Window) -> Iterator[Correction]:
         if (other.before, other.output) in seen or min(other.pads) < 0 or min(other.output) < 1:
             continue
         seen.add((other.before, other.output))
-        line = f"padding={_argument(other.before)}"
-        if other.before != other.after:
-            fill = ", value=-math.inf" if place.node.op == "MaxPool" else ""
-            line = f"F.pad(x, {_for_torch(other.before, other.after)}{fill}) and padding=0"
         if other.before == other.after and cause == "tensorflow-same" and other.before == own.symmetric().before:
             cause = "symmetric"
-        attributes = {"pads": other.pads, "auto_pad": None}
+        attributes: dict[str, object] = {"pads": other.pads, "auto_pad": None}
+        if cause == "tensorflow-same" and other.suits_auto_pad:  # which holds for inputs of any size
+            attributes = {"pads": None, "auto_pad": "SAME_UPPER"}
         yield Correction(
             RULE,
             cause,
             place.part,
             f"pads {_spell(own.before, own.after)}",
             f"pads {_spell(other.before, other.after)}{_AS_TENSORFLOW if cause == 'tensorflow-same' else ''}",
-            f"use {line}",
+            f"use {_padding_line(place, other)}",
             (Rewrite(place.step.name, attributes=attributes, reshapes=other.output != own.output),),
             common=cause != "amount",
             mistake=None if cause == "amount" else cause,
@@ -132,7 +142,7 @@ def _dilations(place: Place, own: Window) -> Iterator[Correction]:
                 place.part,
                 f"has dilation {max(own.dilations)}",
                 f"has dilation {dilation}",
-                f"use dilation={_argument(other.dilations)} and padding={_argument(before)}",
+                f"use dilation={_argument(other.dilations)} and {_padding_line(place, other.padded(before, after))}",
                 (Rewrite(place.step.name, attributes=attributes),),
             )
 
@@ -146,20 +156,22 @@ def _explicit(place: Place) -> Iterator[Correction]:
     if not padded.size:
         return
     mode, (before, after) = node.attributes.get("mode", "constant"), own[:, padded].tolist()
-    for other in (each for each in _FILLS if each != mode):
-        rewrite = Rewrite(place.step.name, attributes={"mode": other}, operands={2: None})
-        words = f"pads with {_FILLS[mode][0]}", f"pads with {_FILLS[other][0]}", f'use mode="{_FILLS[other][1]}"'
+    value = place.value(node.operand(2))
+    number = float(value.flatten()[0]) if mode == "constant" and value is not None and value.flatten().shape[0] else 0
+    fill, options = _FILLS[mode][0], "" if mode == "constant" else f', mode="{_FILLS[mode][1]}"'
+    if number:
+        fill, options = f"{number:.4g}", f", value={number:.6g}"
+    for other in (each for each in _FILLS if each != mode or number):
+        rewrite, name = Rewrite(place.step.name, attributes={"mode": other}, operands={2: None}), _FILLS[other][1]
+        line = f'use mode="{name}" in F.pad, or padding_mode="{name.replace("constant", "zeros")}" in a convolution'
+        words = f"pads with {fill}", f"pads with {_FILLS[other][0]}", line
         yield correction("mode", place.part, *words, (rewrite,), aspect="mode", common=True)
     for shift in (1, -1, 2, -2, 3, -3):
         moved = own.copy()
         moved[:, padded] += [[shift], [-shift]]
         if moved.min() >= 0:
-            first, last = moved[:, padded].tolist()
-            words = (
-                f"pads {_spell(before, after)}",
-                f"pads {_spell(first, last)}",
-                f"use F.pad(x, {_for_torch(first, last)})",
-            )
+            line = f"use F.pad(x, {_for_torch(*moved[:, padded[0] :].tolist())}{options})"
+            words = f"pads {_spell(before, after)}", f"pads {_spell(*moved[:, padded].tolist())}", line
             rewrite = Rewrite(place.step.name, operands={1: moved.flatten()})
             yield correction("amount", place.part, *words, (rewrite,), common=abs(shift) == 1)
 

@@ -37,11 +37,14 @@ def _switched(place: Place, name: str, words: tuple[str, str], reshapes: bool = 
 def _other_kind(place: Place) -> Iterator[Correction]:
     op = _OTHER_KIND[place.node.op]
     own, theirs = ("mean", "maximum") if "Max" in op else ("maximum", "mean")
-    rank = len(place.shape(place.step.inputs[0])) - 2
-    name = f"{'Max' if 'Max' in op else 'Avg'}Pool{rank}d"
+    name = f"{'Max' if 'Max' in op else 'Avg'}Pool"
     for counted in (0, 1) if op == "AveragePool" else (None,):
         attributes = {"count_include_pad": counted, "storage_order": None, "dilations": None} if op in POOLS else {}
-        line = f"nn.{name}" if op in POOLS else f"nn.Adaptive{name}(1)"
+        line = (
+            f"the {name} of the same window"
+            if op in POOLS
+            else f"x.{'amax' if 'Max' in op else 'mean'} over the same axes"
+        )
         line += "" if counted is None else f" with count_include_pad={bool(counted)}"
         yield Correction(
             RULE,

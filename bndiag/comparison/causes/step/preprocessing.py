@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import dropwhile
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,7 +13,7 @@ from bndiag.comparison.causes.correction import spell
 from bndiag.comparison.causes.step.written import ARITHMETIC, plain_op
 from bndiag.graph.steps import Step
 from bndiag.numerics.formats import Array
-from bndiag.runtimes.program import is_float
+from bndiag.runtimes.program import Value, is_float
 
 if TYPE_CHECKING:
     from bndiag.comparison.search.replay import Replay
@@ -80,7 +81,7 @@ RANGES = {"0..1": (0, 1), "-1..1": (-1, 1), "0..255": (0, 255)}
 
 
 def channel_axis(x: Tensor) -> int | None:
-    return next((axis for axis in (1, x.ndim - 1) if x.ndim > 2 and 1 < x.shape[axis] <= MOST_CHANNELS), None)
+    return next((axis for axis in (1, x.ndim - 1) if x.ndim > 1 and 1 < x.shape[axis] <= MOST_CHANNELS), None)
 
 
 def conversions(channels: int) -> Iterator[tuple[str, str, Scale]]:
@@ -136,7 +137,13 @@ def _scales(replay: "Replay", step: Step, value: str) -> bool:
     if any(name in replay.producers or name in replay.program.inputs for name in others):
         return False
     is_divisor = plain_op(step) == "div" and step.inputs[0] != value
-    return not is_divisor and all(replay.program.constant(name).numel() <= MOST_CHANNELS for name in others)
+    result: Value = replay.actual.get(step.outputs[0])
+    if is_divisor or not is_float(result):
+        return False
+    axis = channel_axis(result)
+    by_channel = () if axis is None else (result.shape[axis], *[1] * (result.ndim - 1 - axis))
+    shapes = (tuple(dropwhile(lambda size: size == 1, replay.program.constant(name).shape)) for name in others)
+    return all(each in ((), by_channel) for each in shapes)
 
 
 def inner_values(replay: "Replay") -> set[str]:

@@ -52,6 +52,12 @@ class Window:
             found.append(moves + 1 - starts_in_padding)
         return tuple(found)
 
+    @property
+    def suits_auto_pad(self) -> bool:
+        """onnxruntime refuses it with a dilation, and pads by less than nothing where the window skips inputs."""
+        covers = all(size >= stride for size, stride in zip(self.kernel, self.strides, strict=True))
+        return covers and max(self.dilations) == 1 and not self.ceil_mode
+
     def padded(self, before: Sizes, after: Sizes) -> "Window":
         return replace(self, before=before, after=after)
 
