@@ -18,7 +18,7 @@ from bndiag.comparison.outcome import Outcome, Side, drift_at, weigh
 from bndiag.comparison.outputs.pairing import repeats
 from bndiag.comparison.pairing_again import Dumped, best_diagnosis
 from bndiag.comparison.search.diagnosis import Diagnosis, LastResort
-from bndiag.comparison.search.explanation import Explanation
+from bndiag.comparison.search.explanation import Explanation, all_edits, all_rewrites
 from bndiag.comparison.search.noise import Precisions
 from bndiag.comparison.search.replay import Replay
 from bndiag.formats.dumps.dump import Dump
@@ -28,6 +28,7 @@ from bndiag.options.settings import DEFAULT_TOLERANCES
 from bndiag.records import Comparison, Pair, Skipped
 from bndiag.rules.evidence import Difference
 from bndiag.runtimes.program import Program, Value
+from bndiag.runtimes.rewritten import run_chain
 from bndiag.support.wording import count, some
 
 _TEXT_MARGIN = 8
@@ -114,12 +115,8 @@ class Explainer:
             return replace(outcome, skipped=skipped)
         explanations = [*diagnosis.explanations, *diagnosis.unexplained]
         differences, exact_drift, corrected = weigh(replay, paired.ends, explanations, self._side)
-        if (
-            any(each.reshapes for each in explanations) and not diagnosis.failed
-        ):  # then the shape is no cause of its own
-            reached = [paired.given[each.match.key] for each in paired.ends]
-            if all(repeats(paired.given[key], reached) for key in self._misshapen):
-                outcome = replace(outcome, differences=[each for each in outcome.differences if each.cause != "shape"])
+        kept = [each for each in outcome.differences if not self._is_a_consequence(each, paired, diagnosis)]
+        outcome = replace(outcome, differences=kept)
         tolerance = max(self.least_tolerance, DEFAULT_TOLERANCES["fp32"]) if tolerance is None else tolerance
         if (narrow := diagnosis.rounding) and (narrow != "text" or corrected > tolerance):
             rounding = Difference(
@@ -143,6 +140,25 @@ class Explainer:
             residuals={replay.part(value): each for value, each in diagnosis.residuals.items()},
             skipped=[*replay.skipped, *skipped],
         )
+
+    def first_errors(self, number: int) -> list[float]:
+        paired = self._worst[1] if self._worst else None
+        return [each.residual(paired.replay.actual[each.value]) for each in paired.anchors[:number]] if paired else []
+
+    def _is_a_consequence(self, difference: Difference, paired: Paired, diagnosis: Diagnosis) -> bool:
+        """Whether a difference in the kind of the outputs is gone once the earlier steps are corrected."""
+        rewrites = all_rewrites(diagnosis.explanations)
+        if diagnosis.failed or not rewrites:
+            return False
+        if difference.cause == "shape" and any(each.reshapes for each in rewrites):
+            reached = [paired.given[each.match.key] for each in paired.ends]
+            return all(repeats(paired.given[key], reached) for key in self._misshapen)
+        if difference.cause != "last-step-missing" or not difference.rewrites:
+            return False
+        replay, added = paired.replay.changed(rewrites, all_edits(diagnosis.explanations)), difference.rewrites[-1]
+        value = replay.steps[replay.order[added.step]].outputs[0]
+        result = replay.run([value])[value]
+        return torch.allclose(run_chain(added.after, result), result)
 
     def _skipped(self) -> Iterator[Skipped]:
         if self.unmatched:

@@ -61,10 +61,10 @@ def best_diagnosis(
         return anchors, diagnose(anchors, (), False)
     rounds = _Rounds(replay, dumped, diagnose, anchors)
     anchors, diagnosis = rounds.improved(anchors, diagnose(anchors, (), True), hasty=True)
-    if not diagnosis.has_large_failure:
+    if not diagnosis.large_doubts:
         return anchors, diagnosis
     thorough = diagnose(anchors, [each for each in diagnosis.explanations if each.reshapes], False)
-    if len(thorough.explanations) == len(diagnosis.explanations):
+    if [each.cause for each in thorough.explanations] == [each.cause for each in diagnosis.explanations]:
         return anchors, thorough
     return rounds.improved(anchors, thorough, hasty=False)
 
@@ -113,7 +113,7 @@ def _is_in_doubt(replay: Replay, dumped: Dumped, anchors: Sequence[Anchor], diag
     ends_early = bool(unpaired) and outputs.isdisjoint(values)
     corrections = all_corrections(diagnosis.explanations)
     may_change = any(each.may_be_mispaired or could_pair for each in corrections)
-    return diagnosis.has_large_failure or may_change or ends_early
+    return diagnosis.large_doubts > 0 or may_change or ends_early
 
 
 def _pairs(anchors: Sequence[Anchor]) -> set[tuple[str, str, str]]:
@@ -121,9 +121,9 @@ def _pairs(anchors: Sequence[Anchor]) -> set[tuple[str, str, str]]:
 
 
 def _badness(anchors: Sequence[Anchor], diagnosis: Diagnosis) -> tuple[bool, int]:
-    """Of two that explain all, the one with fewer causes is the better."""
-    if diagnosis.failed:
-        return True, 2 * len(diagnosis.failed) - len(anchors)
+    """Of two that explain all, the one with fewer doubtful causes is the better."""
+    if diagnosis.failed or diagnosis.large_doubts:
+        return True, 2 * max(len(diagnosis.failed), diagnosis.large_doubts) - len(anchors)
     return False, sum(each.may_be_mispaired for each in all_corrections(diagnosis.explanations)) - len(anchors)
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
@@ -56,7 +57,7 @@ def run_comparison(
         outcomes.append(apart.completed(by_weights))
     else:
         settings = replace(settings, batch_size=apart.batch_size or settings.batch_size)
-        outcomes += _compare(model, {"reference": apart}, inputs, settings)
+        outcomes += _Run(model, {"reference": apart}, inputs, settings).outcomes()
     return outcomes, inputs, model
 
 
@@ -85,7 +86,7 @@ def _with_random_inputs(
     for specs in dict.fromkeys(choices or [model.inputs]):
         narrowed = model if specs == model.inputs else replace(model, inputs=specs)
         try:
-            return _compare(narrowed, sides, None, settings), narrowed
+            return _Run(narrowed, sides, None, settings).outcomes(), narrowed
         except BndiagError as error:
             failures.append(error)
     raise failures[0]
@@ -95,44 +96,66 @@ def _with_likeliest_inputs(
     model: Model, sides: Mapping[Side, Reference], inputs: object, settings: Settings
 ) -> tuple[list[Outcome], Any]:
     """With the reading of the inputs for which the first matched tensor differs least."""
-    dumps, results, failures = [each.dump for each in sides.values() if each.is_saved], [], []
+    dumps, failures = [each.dump for each in sides.values() if each.is_saved], []
+    best: tuple[_Run, Any] | None = None
     for choice in [inputs] if inputs is not None else dumped_inputs(model, dumps):
         try:
-            outcomes = _compare(model, sides, choice, settings)
+            run = _Run(model, sides, choice, settings)
         except BndiagError as error:
             failures.append(error)
             continue
-        results.append((_first_error(outcomes[0], len(model.inputs)), outcomes, choice))
-        if results[-1][0] < _RIGHT_INPUTS:
+        if best is None or run.first_error < best[0].first_error:
+            best = run, choice
+        if run.first_error < _RIGHT_INPUTS:
             break
-    if results:
-        return min(results, key=lambda result: result[0])[1:]
+    if best:
+        return best[0].outcomes(), best[1]
     takes = some(f"{spec.name} {spell_shape(spec.shape or ())}" for spec in model.inputs)
     paths = " and ".join(each.path for each in dumps)
     missing = BndiagError(f"{paths}: holds no input for the model ({takes}); add it to the dump, or pass --input")
     raise failures[0] if failures else missing
 
 
-def _first_error(outcome: Outcome, inputs: int) -> float:
-    residuals = [each.residual for each in outcome.comparison.pairs[:inputs] if each.residual is not None]
-    return max(residuals, default=outcome.drift.relative_error if outcome.drift else math.inf)
+class _Run:
+    """All batches through the model and its other sides. The search for causes waits for `outcomes`."""
 
+    def __init__(self, model: Model, sides: Mapping[Side, Reference], inputs: object, settings: Settings) -> None:
+        self._model, self._has_suspect = model, "actual" in sides
+        runs = max(len(each.dump.runs) for each in sides.values())
+        self._started, self._settings = start_model(model, inputs, settings, runs=runs)
+        self._comparisons = [TensorComparison(each, side, self._settings) for side, each in sides.items()]
+        self._between: OutputCheck | None = None
+        for batch in batches(self._started):
+            settings.progress("samples", batch.first, batch.total)
+            arrays = [each.add(batch) for each in self._comparisons]
+            if len(self._comparisons) == 2:
+                self._between = _between_dumps(self._between, batch, self._comparisons, arrays)
+        self._last_batch = batch
 
-def _compare(model: Model, sides: Mapping[Side, Reference], inputs: object, settings: Settings) -> list[Outcome]:
-    started, settings = start_model(model, inputs, settings, runs=max(len(each.dump.runs) for each in sides.values()))
-    comparisons = [TensorComparison(each, side, settings) for side, each in sides.items()]
-    between: OutputCheck | None = None
-    for batch in batches(started):
-        settings.progress("samples", batch.first, batch.total)
-        arrays = [each.add(batch) for each in comparisons]
-        if len(comparisons) == 2:
-            between = _between_dumps(between, batch, comparisons, arrays)
-    outcomes = [each.outcome() for each in comparisons]
-    if "actual" in sides:
-        asked, feed = FORMATS[settings.precision or model.stored_format.name], started.feed
+    @cached_property
+    def first_error(self) -> float:
+        error = self._comparisons[0].first_error(len(self._model.inputs))
+        return math.inf if math.isnan(error) else error
+
+    def outcomes(self) -> list[Outcome]:
+        outcomes, between = [each.outcome() for each in self._comparisons], self._between
+        main = outcomes[0]
+        if self._has_suspect:
+            main.unscanned = self._unscanned()
+        if between and main.drift and (drift := between.drift(self._comparisons[1].dump.path, main.drift.partial)):
+            others = [each for each in main.drift.outputs if each.name not in between.judged]
+            main.drift, outcomes[1].drift = with_outputs(drift, others), None
+        elif between:
+            reason = "the two dumps share no output, so each is judged against the model"
+            main.skipped.append(Skipped("the drift between the dumps", reason, "outputs"))
+        return outcomes
+
+    def _unscanned(self) -> Measurements:
+        settings, batch, feed = self._settings, self._last_batch, self._started.feed
+        asked = FORMATS[settings.precision or self._model.stored_format.name]
         expected = expectation(batch.program, batch.actual, asked, settings.outputs)
         run = Run(
-            exact_device=str(started.runner.target.exact_device),
+            exact_device=str(self._started.runner.target.exact_device),
             precision=expected.precision.name,
             tolerance=expected.tolerance if settings.tolerance is None else settings.tolerance,
             input_source=feed.source,
@@ -140,14 +163,7 @@ def _compare(model: Model, sides: Mapping[Side, Reference], inputs: object, sett
             samples=feed.samples,
             assumptions=(*feed.assumptions, *expected.assumptions),
         )
-        outcomes[0].unscanned = Measurements(batch.program.layers, run)
-    if between and outcomes[0].drift and (drift := between.drift(comparisons[1].dump.path, outcomes[0].drift.partial)):
-        others = [each for each in outcomes[0].drift.outputs if each.name not in between.judged]
-        outcomes[0].drift, outcomes[1].drift = with_outputs(drift, others), None
-    elif between:
-        reason = "the two dumps share no output, so each is judged against the model"
-        outcomes[0].skipped.append(Skipped("the drift between the dumps", reason, "outputs"))
-    return outcomes
+        return Measurements(batch.program.layers, run)
 
 
 def _between_dumps(

@@ -254,6 +254,13 @@ class TensorComparison:
                 "or a layer's, computed from these same inputs, or pair one with --map"
             )
 
+    def first_error(self, inputs: int) -> float:
+        """Of the first tensors that were paired, one for each of so many inputs."""
+        if self._explainer and (errors := self._explainer.first_errors(inputs)):
+            return max(errors)
+        drift = self.check.drift(self.dump.path, bool(self._stopped_before))
+        return drift.relative_error if drift else math.inf
+
     def outcome(self) -> Outcome:
         assert self._alignment is not None
         drift, skipped = self.check.drift(self.dump.path, bool(self._stopped_before)), []

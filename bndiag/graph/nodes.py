@@ -32,12 +32,13 @@ Operand = str | Array | Derived | Link | None
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """`opset` is None for the operator's newest form."""
+    """`opset` is None for the operator's newest form. `floats` is the type of the constants that a file adds."""
 
     op: str
     operands: tuple[Operand, ...] = (Link.PREVIOUS,)
     attributes: Mapping[str, Any] = field(default_factory=dict)
     opset: int | None = None
+    floats: Any = None
 
     def operand(self, place: int) -> Operand:
         return self.operands[place] if place < len(self.operands) else None

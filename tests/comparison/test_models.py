@@ -110,3 +110,8 @@ def test_on_a_gpu(tmp_path, kept, as_onnx):
     assert causes(compared(model, X, ref=with_epsilon(1), device="cuda"))[0][0] == "epsilon-mismatch"
     folded = export(with_epsilon(2), tmp_path / "folded.onnx", fold=True)
     assert causes(compared(folded, X, ref=NET, device="cuda"))[0][0] == "fold-mismatch"
+
+
+def test_a_module_that_takes_token_numbers_can_be_the_reference():
+    net = torch.nn.Sequential(torch.nn.Embedding(20, 8), torch.nn.Linear(8, 4)).eval()
+    assert compared(net, torch.arange(12).reshape(2, 6), ref=net).status == "passed"

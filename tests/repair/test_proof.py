@@ -10,7 +10,7 @@ from onnx import TensorProto
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
 from bndiag import BndiagError
-from tests.graphs import Graph, chain, images, make_constant
+from tests.graphs import Graph, chain, images, make_constant, run_onnx
 from tests.nets import Wrapped, batch, small_net
 from tests.repair.test_fix import X, batch_file, error, fixed, output_of, overflowing, overflowing_net
 
@@ -83,14 +83,12 @@ def test_the_copy_that_was_examined_is_the_one_that_is_patched(tmp_path):
     assert changed == ["network.4.weight", "network.4.running_var"]
 
 
-def test_a_wrong_fold_is_said_to_be_left_alone(tmp_path):
+def test_a_wrong_fold_is_corrected(tmp_path):
     port = chain()
     port.weights["head.bias"] += 0.1
-    report, _ = fixed(port.save(tmp_path), X, ref=chain().save(tmp_path / "original.onnx"))
-    assert (report.status, [(each.kind, each.what) for each in report.skipped]) == (
-        "failed",
-        [("repair", "the repair of fold-mismatch at head")],
-    )
+    report, output = fixed(port.save(tmp_path), X, ref=chain().save(tmp_path / "original.onnx"))
+    assert [(each.kind, each.layer) for each in report.repair.changes] == [("fold-mismatch", "head")]
+    np.testing.assert_allclose(run_onnx(output, {"x": X})[0], chain().run(X)[0], atol=1e-5)
 
 
 def one_convolution_for_two_layers():
@@ -141,7 +139,7 @@ def test_a_clamped_variance_in_an_fp16_model_is_put_back_rescaled(tmp_path):
 def test_a_correction_that_takes_the_outputs_further_away_is_not_written(tmp_path):
     port = chain()
     port.weights["bn2.variance"] *= 4
-    port.weights["head.weight"] *= 1.9
+    port.weights["head.weight"] *= np.float32([1.7, 1.9, 2.0, 2.1])[:, None, None]  # by input channel: no known cause
     path, reference = port.save(tmp_path), {"x": X, "a": chain().run(X, "bn2_out")[0], "output": chain().run(X)[0]}
     with pytest.raises(BndiagError, match=r"verification.*would go from"):
         fixed(path, ref=reference)

@@ -386,7 +386,8 @@ def test_only_one_tensor_is_the_first_to_depart_and_the_largest_effect_leads(tmp
     port = chain(6)
     for index, size in enumerate([1e-3, 1e-3, 1e-3, 0.3, 1e-3]):
         port.weights[f"conv{index}.weight"][:, 0, 0, 0] += size
-    report = compared(port.save(tmp_path), X, ref=as_reference(chain(6), "model"))
+    names = [node.output[0] for node in port.nodes]
+    report = compared(port.save(tmp_path), X, ref=dict(zip(names, chain(6).run(X, *names), strict=True)))
     assert causes(report) == [("unexplained-drift", "conv3", "unexplained")]
     assert [each.layer for each in report.findings if "first tensor" in each.message] == ["conv0"]
 

@@ -78,7 +78,7 @@ class Candidates:
             self._names[_plain(label)].add(value)
         relus = [step for step in replay.steps if step.op in _RELUS]
         self._before_clips = {step.inputs[0] for step in replay.steps if step.op in (*_RELUS, *_CLIPS)}
-        self._rectified = {key for key, array in arrays.items() if array.min() == 0}
+        self._rectified = {key for key, array in arrays.items() if array.min() == 0 < array.max()}
         self._around_relus = {step.inputs[0] for step in relus}, {step.outputs[0] for step in relus}
         self._groups = []
         self._last: dict[int, _Compared] = {}

@@ -19,7 +19,8 @@ _LIKELY_OUTPUT_NAME = re.compile(r"y|y_?pred|preds?|predictions?")
 _GROUND_TRUTH_NAME = re.compile(r"y|y_?true|gt|.*(labels?|targets?|truth|classes|loss).*")
 _CLOSE = 1e-3
 """A tensor this near to an output is that output, whatever it is called."""
-_EQUALLY_NEAR = 1e-5
+_EQUALLY_NEAR, _EQUALLY_FAR = 1e-5, 0.1
+"""Beyond these, distances do not tell which output a tensor is, and its place does."""
 
 By = Literal["name", "value", "shape", "order", "option"]
 
@@ -132,7 +133,7 @@ class _Pairing:
             for place, key in enumerate(reversed(self.free(keys))):
                 found, orientation = self._theirs.fit(key, self._outputs[label])
                 if orientation and found <= limit:
-                    options.append((max(found, _EQUALLY_NEAR), abs(place - own_place), label, key))
+                    options.append((min(max(found, _EQUALLY_NEAR), _EQUALLY_FAR), abs(place - own_place), label, key))
         for found, _, label, key in sorted(options):
             if self.free([key]):
                 self.add(label, key, "value" if found <= _CLOSE else by)

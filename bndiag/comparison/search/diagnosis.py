@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from bndiag.comparison.causes.segment import explain
 from bndiag.comparison.causes.step import preprocessing, written
 from bndiag.comparison.matching.anchors import Anchor
+from bndiag.comparison.search.edits import AffineEdit
 from bndiag.comparison.search.explanation import Explanation, all_edits, all_rewrites
 from bndiag.comparison.search.merging import LEAST_RESIDUAL, merged
 from bndiag.comparison.search.noise import FP32_NOISE, Noise, Precisions
@@ -36,7 +37,8 @@ class Diagnosis:
     `unexplained` lists the segments that nothing explained, whose anchors are among the `failed`. `rounding` is the
     narrow format, or "text", that accounts for the other residuals, if one does, and `rounding_size` is their median.
     `hopeless` remembers the searches that failed, for a later diagnosis of the same tensors. One that is `hasty`
-    makes no long search for a large difference, since the pairs may yet change.
+    makes no long search for a large difference, since the pairs may yet change. `large_doubts` counts those that it
+    has put down to nothing, or only to a gain and a shift.
     """
 
     def __init__(
@@ -51,7 +53,7 @@ class Diagnosis:
     ) -> None:
         self._replay, self._precisions, self._last_resort = replay, precisions, last_resort
         self._hopeless = set() if hopeless is None else hopeless
-        self._hasty, self.has_large_failure = hasty, False
+        self._hasty, self.large_doubts = hasty, 0
         self.explanations = list(known)
         self.unexplained: list[Explanation] = []
         self.failed: list[Anchor] = []
@@ -95,7 +97,11 @@ class Diagnosis:
         elif self._noise.inherent_format:
             self.rounding = self._noise.inherent_format.name
         self.failed, unexplained = failed, {each.value for each in failed}
-        self.has_large_failure = any(left[value] > LARGE_RESIDUAL for value in unexplained)
+        vague = (
+            each for each in self.explanations if any(isinstance(edit, AffineEdit) for edit in each.edits.values())
+        )
+        sizes = [*(left[value] for value in unexplained), *(each.residual or 0 for each in vague)]
+        self.large_doubts = sum(each > LARGE_RESIDUAL for each in sizes)
         noise = [size for value, size in left.items() if size > FP32_NOISE and value not in unexplained]
         self.rounding_size = statistics.median(noise or [0.0])
         if len(noise) <= len(failed):

@@ -71,7 +71,7 @@ def _written_out(node: Node) -> Chain:
     """Each is its input times a gate."""
 
     def by(op: str, number: float) -> Node:
-        return link(op, np.array(number))
+        return link(op, np.array(number, node.floats))
 
     times_input = link("Mul", Link.START)
     gate: Chain

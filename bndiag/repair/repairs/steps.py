@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
-import torch
 
 from bndiag.comparison.batches import Batch
 from bndiag.comparison.other_inputs import OTHER_INPUT
@@ -18,6 +18,7 @@ from bndiag.repair.diagnosed import Diagnosed
 from bndiag.repair.draft import Draft, StepPatch
 from bndiag.rules.evidence import Difference
 from bndiag.runtimes.onnx.operators.registry import along
+from bndiag.runtimes.program import is_float
 from bndiag.support.wording import count, some
 
 KINDS = (
@@ -77,20 +78,20 @@ def _stored(rewrite: Rewrite, batch: Batch) -> Rewrite:
     program = batch.program
     values, result = {**program.inputs, **batch.actual}, program.steps[program.graph.order[rewrite.step]].outputs[0]
 
+    def floats(beside: str) -> np.dtype[Any]:
+        if not is_float(values.get(beside)):
+            raise Unsupported("the type of its result is not known")
+        return to_array(values[beside].flatten()[:1]).dtype
+
     def operand(each: Operand, beside: str) -> Operand:
         if isinstance(each, Derived):
             each = to_array(each.function(program.constant(each.name)))
-        if not isinstance(each, np.ndarray) or each.dtype.kind != "f":
-            return each
-        if beside not in values or not values[beside].is_floating_point():
-            raise Unsupported("the type of its result is not known")
-        return to_array(torch.tensor(each).to(values[beside].dtype))
+        return each.astype(floats(beside)) if isinstance(each, np.ndarray) and each.dtype.kind == "f" else each
 
     def chain(nodes: Chain, beside: str) -> Chain:
+        dtype = floats(beside) if is_float(values.get(beside)) else None
         return tuple(
-            replace(node, operands=tuple(operand(each, beside) for each in node.operands))
-            if any(isinstance(each, np.ndarray) for each in node.operands)
-            else node
+            replace(node, operands=tuple(operand(each, beside) for each in node.operands), floats=dtype)
             for node in nodes
         )
 
