@@ -151,10 +151,11 @@ def flatten_order(original, port):
 
 
 def bias(original, port):
-    """Before a norm or another shift, it cannot be told from a fault there."""
+    """Before another shift, it cannot be told from a fault there; nor confirmed in a dense layer by one sample."""
     shifts = ("BatchNormalization", "Mul", "Add", "Sub")
     shifted = {name for each in port.nodes if each.op_type in shifts for name in each.input}
-    theirs, own = both(original, port, "Conv", "Gemm", where=lambda node: node.output[0] not in shifted)
+    ops = ("Conv", "Gemm") if len(port.x) > 1 else ("Conv",)
+    theirs, own = both(original, port, *ops, where=lambda node: node.output[0] not in shifted)
     del port.pick([theirs, own]).input[2]
     return "weight-layout", {own.name}
 

@@ -10,6 +10,7 @@ import onnx
 import pytest
 
 import bndiag
+from tests.graphs import run_onnx
 from tests.porting_mistakes import with_mistakes
 from tests.random_graphs import RandomGraph
 from tests.references import other_side, worst_error
@@ -21,14 +22,17 @@ TARGETS = {"all": 0.95, "model": 0.95, "some": 0.8, "outputs": 0.8}
 MOST_WRONG = 0.005
 
 
+def visible(graph):
+    return VISIBLE_BESIDE_A_CAST if graph.has_cast else VISIBLE
+
+
 def planted_pair(seed):
     """Labels alone say too little, so they are left out."""
     graph = RandomGraph(seed)
     last = {each.output[0]: each for each in graph.nodes}
     graph.outputs = [last[each].input[0] if last[each].op_type == "ArgMax" else each for each in graph.outputs]
     graph.nodes = [each for each in graph.nodes if each.op_type != "ArgMax"]
-    least = VISIBLE_BESIDE_A_CAST if graph.has_cast else VISIBLE
-    return with_mistakes(graph, 1 + seed % 3, lambda new, old: worst_error(new, old) > least)
+    return with_mistakes(graph, 1 + seed % 3, lambda new, old: worst_error(new, old) > visible(graph))
 
 
 def is_named(mistake, finding):
@@ -37,10 +41,11 @@ def is_named(mistake, finding):
 
 
 def outcome(seed, kind, folder):
-    """ "wrong" if any error names a cause that was not planted."""
+    """It is wrong if any error names a cause that was not planted."""
     original, port, planted = planted_pair(seed)
     onnx.save(port.model(), folder / "port.onnx")
-    (report,) = bndiag.compare(folder / "port.onnx", device="cpu", **other_side(original, kind, folder)).models
+    keywords = {"device": "cpu", **other_side(original, kind, folder)}
+    (report,) = bndiag.compare(folder / "port.onnx", **keywords).models
     assert [each for each in report.skipped if each.what == "the search for causes"] == []
     causes = [
         each for each in report.findings if each.cause and each.rule not in ("unexplained-drift", "rounding-noise")
@@ -49,6 +54,9 @@ def outcome(seed, kind, folder):
     if not all(any(is_named(mistake, each) for mistake in planted) for each in errors):
         return "wrong", planted, report
     named = all(any(is_named(mistake, each) for each in causes) for mistake in planted)
+    if not named and errors and all(each.rule != "unexplained-drift" for each in report.findings):
+        bndiag.fix(folder / "port.onnx", folder / "fixed.onnx", force=True, **keywords)  # one mistake can undo another
+        named = worst_error(run_onnx(folder / "fixed.onnx", {"x": port.x}), original.deployed()) < visible(port)
     return "right" if named else "not all named", planted, report
 
 

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import bndiag
-from tests.graphs import run_onnx
+from tests.graphs import Graph, images, run_onnx
 
 
 class Do(nn.Module):
@@ -310,3 +310,31 @@ def test_for_a_checkpoint_fix_gives_the_lines(tmp_path):
 
 def image_net():
     return net(2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rank", "key"), cases(2))
+def test_a_mistake_is_named_on_a_gpu(rank, key):
+    dump = dump_of(net(rank, **originals(rank)[key]), samples(rank))
+    assert [each[:2] for each in causes(bndiag.compare(net(rank), ref=dump, device="cuda"))] == [key[:2]]
+
+
+@pytest.mark.gpu
+def test_many_mistakes_are_fixed_on_a_gpu(tmp_path):
+    x, original, fixed = samples(2), many_mistakes(), tmp_path / "fixed.onnx"
+    bndiag.fix(exported(net(2), x, tmp_path / "port.onnx"), fixed, inputs=x, ref=original, device="cuda")
+    np.testing.assert_allclose(run_onnx(fixed, {"x": x.numpy()})[0], original(x).detach(), atol=1e-6)
+
+
+def test_tensorflows_padding_is_fixed_for_every_size(tmp_path):
+    def graph(**padding):
+        built = Graph(("n", 4, "h", "w"))
+        built.add("Conv", "x", images(4, shape=(4, 3, 3)), strides=[2, 2], **padding)
+        return built
+
+    original, odd = graph(auto_pad="SAME_UPPER"), images(shape=(4, 9, 9))
+    port = graph(pads=[1] * 4).save(tmp_path)
+    bndiag.fix(
+        port, tmp_path / "fixed.onnx", inputs=images(), ref=original.save(tmp_path / "original.onnx"), device="cpu"
+    )
+    np.testing.assert_allclose(run_onnx(tmp_path / "fixed.onnx", {"x": odd})[0], original.run(odd)[0], atol=1e-6)

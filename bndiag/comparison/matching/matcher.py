@@ -277,7 +277,11 @@ class Matcher:
             seen = self._seen.forcing([trial.value], forced).refreshed(forced, start, reach)
             after = self._shortlist.compare(seen.sketches, self._in_full)
             outcomes.append((self._misfit(self._candidates, trial.key) - self._misfit(after, trial.key), trial, seen))
-            if outcomes[-1][0] > _DECISIVE and (trial.by == "name" or trial.unlikeness < _ALIKE):
+            open_pairs = (
+                each[0] for key, each in after.items() if each and key != trial.key and key not in self.matches
+            )
+            is_confirmed = any(each.distance < _CLOSE for each in open_pairs)
+            if outcomes[-1][0] > _DECISIVE and is_confirmed and (trial.by == "name" or trial.unlikeness < _ALIKE):
                 break
         most = max(gain for gain, _, _ in outcomes)
         gain, trial, seen = next(each for each in outcomes if each[0] > most - _BETTER)

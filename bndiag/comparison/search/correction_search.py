@@ -75,7 +75,8 @@ class _Search:
 
     def run(self) -> list[Explanation]:
         target = self._segment.anchor.target
-        if not any(self._tiers) or target.min() == target.max():  # too much fits a constant
+        says_little = target.min() == target.max() and (len(self._segment.steps) > 1 or not target.any())
+        if not any(self._tiers) or says_little:  # too much fits a constant
             return []
         best = start = Trial((), self._segment.residual)
         pending, seen = [_Open(start.leftover, start, self._tiers)], set[frozenset[object]]()
