@@ -13,6 +13,7 @@ from bndiag.graph.model import Model
 from bndiag.inputs.feed import InputArrays
 from bndiag.inputs.fitting import Fit, choose, is_input_name, looks_like_input
 from bndiag.numerics.formats import Array
+from bndiag.support.wording import count
 
 _MOST_ORDERS = 24
 """All orders of four inputs. Each costs a comparison."""
@@ -43,6 +44,18 @@ def _check_agreement(model: Model, dumps: Sequence[Dump]) -> None:
         first, second = (np.sort(np.concatenate([each.array.ravel() for each in fits])) for fits in held)
         if first.shape != second.shape or not np.allclose(first, second, _SAME_RELATIVE, _SAME_ABSOLUTE):
             raise BndiagError(f"{dumps[0].path} and {dumps[1].path} hold different inputs; make both from the same")
+
+
+def check_samples(model: Model, dump: Dump, samples: int) -> None:
+    """Refuses another number of them than the dump's own input has."""
+    first = next(iter(input_fits(model, dump).values()), None)
+    if first and is_input_name(first.key, model.inputs) and dump.runs[0][first.key].ndim > 1:
+        held = len(first.array) * len(dump.runs)
+        if held != samples:
+            raise BndiagError(
+                f"--input is not the dump's own input: it has {count(samples, 'sample')}, and {first.key} in "
+                f"{dump.path} has {held}; leave out --input, so that the dump's own is used"
+            )
 
 
 def _orders(fits: Mapping[str, Fit], arrays: Mapping[str, Array]) -> Iterator[dict[str, str]]:

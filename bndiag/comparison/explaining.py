@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bndiag.comparison.causes.step import activation, written
 from bndiag.comparison.matching.anchors import Anchor
 from bndiag.comparison.matching.candidates import Match
 from bndiag.comparison.matching.matcher import Matcher
@@ -17,9 +18,9 @@ from bndiag.comparison.other_inputs import OTHER_INPUT, OtherInputs
 from bndiag.comparison.outcome import Outcome, Side, drift_at, weigh
 from bndiag.comparison.outputs.pairing import repeats
 from bndiag.comparison.pairing_again import Dumped, best_diagnosis
-from bndiag.comparison.search.diagnosis import Diagnosis, LastResort
+from bndiag.comparison.references.reference import Reference
+from bndiag.comparison.search.diagnosis import Diagnosis
 from bndiag.comparison.search.explanation import Explanation, all_edits, all_rewrites
-from bndiag.comparison.search.noise import Precisions
 from bndiag.comparison.search.replay import Replay
 from bndiag.formats.dumps.dump import Dump
 from bndiag.graph.steps import downstream
@@ -98,18 +99,11 @@ class Explainer:
         if self._worst is None or drift > self._worst[0] or (math.isnan(drift) and not math.isnan(self._worst[0])):
             self._worst = drift, paired
 
-    def explain(
-        self,
-        outcome: Outcome,
-        precisions: Precisions,
-        known: Sequence[Explanation],
-        last_resort: LastResort,
-        tolerance: float | None,
-    ) -> Outcome:
-        """The outcome with its causes. `known` are explanations that were found in another way."""
+    def explain(self, outcome: Outcome, reference: Reference, tolerance: float | None) -> Outcome:
+        """The outcome with its causes."""
         if self._worst is None:
             return replace(outcome, skipped=[*outcome.skipped, *self._skipped()])
-        paired, diagnosis, skipped = self._diagnosed(self._worst[1], precisions, known, last_resort)
+        paired, diagnosis, skipped = self._diagnosed(self._worst[1], reference)
         replay, skipped = paired.replay, [*outcome.skipped, *self._skipped(), *skipped]
         if not paired.anchors:
             return replace(outcome, skipped=skipped)
@@ -165,11 +159,10 @@ class Explainer:
             what = f"{count(len(self.unmatched), 'tensor')} of {self._dump.path} ({some(self.unmatched, 2)})"
             yield Skipped(what, "nothing in the model matches; pair one with --map if it should", "unmatched")
 
-    def _diagnosed(
-        self, paired: Paired, precisions: Precisions, known: Sequence[Explanation], last_resort: LastResort
-    ) -> tuple[Paired, Diagnosis, list[Skipped]]:
+    def _diagnosed(self, paired: Paired, reference: Reference) -> tuple[Paired, Diagnosis, list[Skipped]]:
         """With the pairs as the causes have shown them to be."""
-        replay = paired.replay
+        replay, precisions = paired.replay, reference.precisions()
+        known = reference.known_differences(replay.program.layers)
         garbage = [replay.producers[each.value].name for each in paired.anchors if each.match.key in self._unwritten]
         if garbage:
             spoilt = {step.name for step in downstream(replay.steps, garbage)}
@@ -183,13 +176,17 @@ class Explainer:
         known, hopeless = [*other_inputs.explanations, *known], set[Hashable]()
 
         def diagnose(anchors: Sequence[Anchor], more: Sequence[Explanation], hasty: bool) -> Diagnosis:
-            return Diagnosis(replay, anchors, precisions, [*known, *more], hopeless, last_resort, hasty)
+            return Diagnosis(replay, anchors, precisions, [*known, *more], hopeless, reference.plain_differences, hasty)
 
         anchors, diagnosis = best_diagnosis(replay, paired.dumped, paired.anchors, diagnose)
         if anchors is not paired.anchors:
             self.matches = {each.match.key: each.match for each in anchors}
             self.unmatched = [key for key in self._keys if key not in (*self.matches, *self._misshapen)]
-        self.unmatched = [key for key in self.unmatched if key not in other_inputs.keys]
+        arrays = [paired.given[each.match.key] for each in anchors]
+        unmatched = (key for key in self.unmatched if key in paired.given and key not in other_inputs.keys)
+        self.unmatched = [key for key in unmatched if not repeats(paired.given[key], arrays)]
+        theirs = {each.value: found for each in anchors if (found := reference.activations.get(each.match.key))}
+        diagnosis.add_unseen(activation.unlike(written.by_result(replay), theirs) if theirs else ())
         return replace(paired, anchors=anchors), diagnosis, []
 
     @property

@@ -25,6 +25,8 @@ from bndiag.runtimes.program import Value
 from bndiag.support.wording import some
 
 Side = Literal["reference", "actual"]
+_MINOR = 0.01
+"""Beside one difference, others of this part of its effect do not count."""
 _MOST_RUNS = 8
 """The differences whose effect is measured, each by a run of the whole model."""
 
@@ -101,6 +103,10 @@ def weigh(
         share = along / total if each.corrects and total and math.isfinite(effect) else None
         differences.append(replace(describe(each, side, replay), effect=effect, share=share))
     differences.sort(key=lambda each: -size_for_sorting(each.effect))
+    if len(differences) > 1 and not size_for_sorting(differences[1].effect) < _MINOR * size_for_sorting(
+        differences[0].effect
+    ):
+        differences = [replace(each, alone=False) for each in differences]
     differences += [describe(each, side, replay) for each in ranked[_MOST_RUNS:]]
     return differences, drift_at(ends, plain), drift_at(ends, corrected)
 

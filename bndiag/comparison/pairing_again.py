@@ -61,7 +61,7 @@ def best_diagnosis(
         return anchors, diagnose(anchors, (), False)
     rounds = _Rounds(replay, dumped, diagnose, anchors)
     anchors, diagnosis = rounds.improved(anchors, diagnose(anchors, (), True), hasty=True)
-    if not diagnosis.large_doubts:
+    if not diagnosis.doubted:
         return anchors, diagnosis
     thorough = diagnose(anchors, [each for each in diagnosis.explanations if each.reshapes], False)
     if [each.cause for each in thorough.explanations] == [each.cause for each in diagnosis.explanations]:
@@ -83,7 +83,7 @@ class _Rounds:
             for _ in range(_MOST_ROUNDS if hasty else 1):
                 if not _is_in_doubt(self._replay, self._dumped, anchors, diagnosis):
                     break
-                pairings = (_paired(each, self._dumped) for each in self._corrected(anchors, diagnosis))
+                pairings = self._pairings(anchors, diagnosis)
                 if not (anchors := next((each for each in pairings if each and _pairs(each) not in self._seen), [])):
                     break
                 self._seen.append(_pairs(anchors))
@@ -91,6 +91,12 @@ class _Rounds:
                 diagnosis = self._diagnose(anchors, reshaping, hasty)
                 best = min((anchors, diagnosis), best, key=lambda each: _badness(*each))
         return best
+
+    def _pairings(self, anchors: Sequence[Anchor], diagnosis: Diagnosis) -> Iterator[Sequence[Anchor]]:
+        """A tensor that the model lacks, as one before a norm that was folded, fails and makes the next one fail."""
+        yield from (_paired(each, self._dumped) for each in self._corrected(anchors, diagnosis))
+        if len(diagnosis.doubted) > 1 and (first := diagnosis.doubted[0]).match not in self._dumped.fixed:
+            yield [each for each in anchors if each is not first]
 
     def _corrected(self, anchors: Sequence[Anchor], diagnosis: Diagnosis) -> Iterator[Replay]:
         """The model with its known faults corrected; and with those left out that a wrong pair can feign."""
@@ -113,7 +119,7 @@ def _is_in_doubt(replay: Replay, dumped: Dumped, anchors: Sequence[Anchor], diag
     ends_early = bool(unpaired) and outputs.isdisjoint(values)
     corrections = all_corrections(diagnosis.explanations)
     may_change = any(each.may_be_mispaired or could_pair for each in corrections)
-    return diagnosis.large_doubts > 0 or may_change or ends_early
+    return bool(diagnosis.doubted) or may_change or ends_early
 
 
 def _pairs(anchors: Sequence[Anchor]) -> set[tuple[str, str, str]]:
@@ -122,8 +128,8 @@ def _pairs(anchors: Sequence[Anchor]) -> set[tuple[str, str, str]]:
 
 def _badness(anchors: Sequence[Anchor], diagnosis: Diagnosis) -> tuple[bool, int]:
     """Of two that explain all, the one with fewer doubtful causes is the better."""
-    if diagnosis.failed or diagnosis.large_doubts:
-        return True, 2 * max(len(diagnosis.failed), diagnosis.large_doubts) - len(anchors)
+    if diagnosis.failed or diagnosis.doubted:
+        return True, 2 * max(len(diagnosis.failed), len(diagnosis.doubted)) - len(anchors)
     return False, sum(each.may_be_mispaired for each in all_corrections(diagnosis.explanations)) - len(anchors)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from bndiag.analysis.output_sums import with_outputs
 from bndiag.analysis.rounding import expectation
 from bndiag.comparison.batches import Batch, batches, check_runnable, start_model
-from bndiag.comparison.dumped_inputs import dumped_inputs, input_fits
+from bndiag.comparison.dumped_inputs import check_samples, dumped_inputs, input_fits
 from bndiag.comparison.matching.sketches import orient
 from bndiag.comparison.outcome import Outcome, Side
 from bndiag.comparison.outputs.check import OutputCheck
@@ -123,6 +123,8 @@ class _Run:
         self._model, self._has_suspect = model, "actual" in sides
         runs = max(len(each.dump.runs) for each in sides.values())
         self._started, self._settings = start_model(model, inputs, settings, runs=runs)
+        for each in (each for each in sides.values() if each.is_saved and self._started.feed.source == "given"):
+            check_samples(model, each.dump, self._started.feed.samples)
         self._comparisons = [TensorComparison(each, side, self._settings) for side, each in sides.items()]
         self._between: OutputCheck | None = None
         for batch in batches(self._started):

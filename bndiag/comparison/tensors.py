@@ -19,7 +19,6 @@ from bndiag.comparison.references.reference import Reference, Tensors
 from bndiag.comparison.search.replay import Replay
 from bndiag.errors import BndiagError, CannotRun, describe, not_deployable, wants_traceback
 from bndiag.formats.dumps.dump import Dump
-from bndiag.graph.model import Layer
 from bndiag.numerics.formats import Array, is_float
 from bndiag.options.settings import Settings
 from bndiag.records import Comparison, Pair, Skipped
@@ -36,7 +35,6 @@ class TensorComparison:
 
     def __init__(self, reference: Reference, side: Side, settings: Settings) -> None:
         self._reference, self._side, self._settings = reference, side, settings
-        self._layers: Sequence[Layer] = ()
         self._alignment: Alignment | None = None
         self._explainer: Explainer | None = None
         self._skipped: list[Skipped] = []
@@ -64,7 +62,6 @@ class TensorComparison:
         program, tensors, replay = batch.program, self._reference.tensors(batch), None
         wanted = wanted_outputs(program, self._settings.outputs)
         if self._alignment is None:
-            self._layers = program.layers
             tensors, replay = self._start(batch, wanted, tensors)
         assert self._alignment is not None
         runs = self._runs(batch, {label: each.value for label, each in self.check.judged.items()}, replay)
@@ -286,10 +283,7 @@ class TensorComparison:
         if explainer := self._explainer:
             with self._explaining():
                 outcome.least_tolerance = explainer.least_tolerance
-                precisions, known = self._reference.precisions(), self._reference.known_differences(self._layers)
-                outcome = explainer.explain(
-                    outcome, precisions, known, self._reference.plain_differences, self._settings.tolerance
-                )
+                outcome = explainer.explain(outcome, self._reference, self._settings.tolerance)
         outcome.differences += self._unaccounted(outcome.differences)
         outcome.skipped += self._skipped
         return self._reference.completed(outcome)

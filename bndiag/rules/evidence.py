@@ -125,6 +125,8 @@ class Difference:
     effect: float | None = None
     share: float | None = None
     edits: Mapping[str, object] = field(default_factory=dict)
+    alone: bool = True
+    """False if another difference has an effect of a like size."""
     rewrites: Sequence[Rewrite] = ()
     own: str = ""
     """Where steps must change: what the model's do, as `how` says of the other side's."""

@@ -31,7 +31,7 @@ def report(difference: Difference, evidence: Evidence) -> Finding:
     if difference.own:
         return wrong_steps.report(difference, evidence)
     message, remedy = difference.how, _REMEDIES[difference.cause].format(to_change(difference))
-    if difference.line and difference.side == "reference":
+    if difference.line:
         remedy = wrong_steps.remedy(difference, evidence)
     if (left := difference.leftover) is not None:
         message += "; with that change the two " + (f"have a drift of {left:.1e}" if left else "are equal")

@@ -86,7 +86,9 @@ def confirmation(difference: Difference, evidence: Evidence) -> str:
         return "; on these inputs that does not reach the outputs"
     if drift is not None and left is not None and np.isfinite(left) and not left >= drift.relative_error / 4:
         whole = effect > 4 * left and abs((difference.share or 0) - 1) < 0.01
-        if whole or not np.isfinite(effect):
+        if difference.alone and (whole or not np.isfinite(effect)):
+            if np.isinf(drift.relative_error):
+                return f"; with that change the drift is {left:.1e}"
             return f"; with that change the drift falls from {drift.relative_error:.1e} to {left:.1e}"
     return f"; that alone causes a drift of {effect:.1e}" if np.isfinite(effect) else ""
 

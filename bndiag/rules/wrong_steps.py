@@ -12,10 +12,11 @@ def report(difference: Difference, evidence: Evidence, subject: str | None = Non
     """It gives both settings, and the line to write."""
     paths = evidence.measured.origin.module_paths
     first, *others = (paths.get(each) or each for each in difference.parts)
-    message = f"{subject or first} {difference.own}; {other_side(difference)} {difference.how}"
+    subject = subject or (f"step {first}" if first[0].isdigit() else first)
+    message = f"{subject} {difference.own}; {other_side(difference)} {difference.how}"
     if others:
         message += f"; likewise in {some(others) if len(others) <= _MOST_NAMED else count(len(others), 'more step')}"
-    if difference.unseen:
+    if 0 < difference.unseen < len(difference.parts):
         message += f", of which {difference.unseen} show no effect on these inputs"
     return mismatch(difference, evidence, message, remedy(difference, evidence), layer=difference.parts[0])
 

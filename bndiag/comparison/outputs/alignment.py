@@ -201,7 +201,7 @@ class Aligner:
         elif not ending and (earlier := self._earlier_twin(label)):
             self._add(
                 "last-step-missing",
-                f"the output {label} equals {self._other}'s {earlier}, which goes on to {pair.key}",
+                f"{_called(label)} equals {self._other}'s {earlier}, which goes on to {pair.key}",
                 label,
             )
         elif label in self.found.unequal:
@@ -267,12 +267,16 @@ class Aligner:
 
 def _describe(label: str, ending: Ending, other: str) -> tuple[str, str]:
     """The cause, and both sides' last steps in words."""
-    own, output = _operators(ending.dropped), "the output" if label == "output" else f"the output {label}"
+    own, output = _operators(ending.dropped), _called(label)
     if ending.step is None:
         return "last-step-added", f"{output} ends in {own}, which {other} does not apply"
     if not ending.dropped:
         return "last-step-missing", f"{other} applies {ending.step.name} to {output}, and the model does not"
     return "last-step-other", f"{output} ends in {own}, and {other}'s in {ending.step.name}"
+
+
+def _called(label: str) -> str:
+    return "the output" if label == "output" else f"the output {label}"
 
 
 def _operators(steps: tuple[Step, ...]) -> str:

@@ -13,6 +13,7 @@ from bndiag.analysis.metric import distance
 from bndiag.analysis.rounding import narrowest
 from bndiag.analysis.starting import Started
 from bndiag.comparison.batches import Batch, batches, start_model
+from bndiag.comparison.causes.step import written
 from bndiag.comparison.outcome import Outcome
 from bndiag.comparison.references.layer_pairs import explain_pairs, pair_layers
 from bndiag.comparison.references.node_differences import NodeDifferences
@@ -158,12 +159,20 @@ class ModelReference(Reference):
     def _exact(self, batch: Batch) -> Mapping[str, Array]:
         """Only the causes need it, so the verdict does without if it fails."""
         try:
-            return {} if batch.program.opaque else _activations(batch)
+            return {} if batch.program.opaque else self._inner_tensors(batch)
         except Exception as error:
             if wants_traceback(error):
                 raise
             self._assumptions[f"only the reference's outputs are compared ({describe(error)})"] = None
             return {}
+
+    def _inner_tensors(self, batch: Batch) -> dict[str, Array]:
+        """Every step's exact result, in float32, under the name of its layer, step or output."""
+        found: dict[str, Tensor] = {}
+        replay = Replay(batch.program, batch.actual, lambda name, value: found.update({name: value.float()}))
+        names, functions = batch.program.tensor_names(replay.shapes), written.by_result(replay)
+        self.activations = {key: functions[value].activation for key, value in names.items() if value in functions}
+        return {key: to_array(found[value]) for key, value in names.items()}
 
     def _deployed(self, batch: Batch) -> Mapping[str, Value]:
         try:
@@ -193,10 +202,3 @@ class _Parts:
             name: each[0] if len(each) == 1 else np.concatenate([np.atleast_1d(part) for part in each])
             for name, each in self._parts.items()
         }
-
-
-def _activations(batch: Batch) -> dict[str, Array]:
-    """Every step's exact result, in float32, under the name of its layer, step or output."""
-    found: dict[str, Tensor] = {}
-    replay = Replay(batch.program, batch.actual, lambda name, value: found.update({name: value.float()}))
-    return {key: to_array(found[value]) for key, value in batch.program.tensor_names(replay.shapes).items()}

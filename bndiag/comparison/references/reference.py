@@ -3,8 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 
 from bndiag.comparison.batches import Batch
+from bndiag.comparison.causes.step.functions import Activation
 from bndiag.comparison.outcome import Outcome
 from bndiag.comparison.search.explanation import Explanation
 from bndiag.comparison.search.noise import Precisions
@@ -44,6 +46,8 @@ class Reference(ABC):
     """Why only its weights are read, if it is an original."""
     batch_size: int | None = None
     """The only one that it can be run with."""
+    activations: Mapping[str, Activation] = MappingProxyType({})
+    """The functions that gave its tensors, where it knows them."""
 
     def __init__(self, dump: Dump) -> None:
         """`dump` has its path, and its arrays if it `is_saved`."""

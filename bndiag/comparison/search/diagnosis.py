@@ -1,13 +1,15 @@
 """Going through a dump's tensors in order, and explaining each that differs from the model."""
 
 import statistics
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
 
+from bndiag.comparison.causes.correction import Correction
 from bndiag.comparison.causes.segment import explain
 from bndiag.comparison.causes.step import preprocessing, written
 from bndiag.comparison.matching.anchors import Anchor
 from bndiag.comparison.search.edits import AffineEdit
-from bndiag.comparison.search.explanation import Explanation, all_edits, all_rewrites
+from bndiag.comparison.search.explanation import Explanation, all_corrections, all_edits, all_rewrites
 from bndiag.comparison.search.merging import LEAST_RESIDUAL, merged
 from bndiag.comparison.search.noise import FP32_NOISE, Noise, Precisions
 from bndiag.comparison.search.problem import LARGE_RESIDUAL, Problem
@@ -37,8 +39,8 @@ class Diagnosis:
     `unexplained` lists the segments that nothing explained, whose anchors are among the `failed`. `rounding` is the
     narrow format, or "text", that accounts for the other residuals, if one does, and `rounding_size` is their median.
     `hopeless` remembers the searches that failed, for a later diagnosis of the same tensors. One that is `hasty`
-    makes no long search for a large difference, since the pairs may yet change. `large_doubts` counts those that it
-    has put down to nothing, or only to a gain and a shift.
+    makes no long search for a large difference, since the pairs may yet change. The `doubted` anchors have one that
+    is put down to nothing, or only to a gain and a shift.
     """
 
     def __init__(
@@ -53,7 +55,8 @@ class Diagnosis:
     ) -> None:
         self._replay, self._precisions, self._last_resort = replay, precisions, last_resort
         self._hopeless = set() if hopeless is None else hopeless
-        self._hasty, self.large_doubts = hasty, 0
+        self._hasty, self._vague = hasty, set[str]()
+        self.doubted: list[Anchor] = []
         self.explanations = list(known)
         self.unexplained: list[Explanation] = []
         self.failed: list[Anchor] = []
@@ -68,6 +71,16 @@ class Diagnosis:
                 self.residuals = self._residuals.own
         self._explain_all()
         self.explanations = merged(self.explanations, self._residuals)
+
+    def add_unseen(self, corrections: Iterable[Correction]) -> None:
+        """Differences that are known from the other side's steps, where the tensors agree with and without them."""
+        taken = {each.slot for each in all_corrections(self.explanations)}
+        unseen = [Explanation.of([each], None) for each in corrections if each.slot not in taken]
+        left = self._residuals.changed_by(unseen, [*self.explanations, *unseen]) if unseen else {}
+        if unseen and max(left.values(), default=0) <= FP32_NOISE:
+            self.explanations = merged(
+                [*self.explanations, *(replace(each, unseen=1) for each in unseen)], self._residuals
+            )
 
     def _use(self, anchors: Sequence[Anchor]) -> None:
         """A step that a known correction gives another shape must have it in every run."""
@@ -97,11 +110,8 @@ class Diagnosis:
         elif self._noise.inherent_format:
             self.rounding = self._noise.inherent_format.name
         self.failed, unexplained = failed, {each.value for each in failed}
-        vague = (
-            each for each in self.explanations if any(isinstance(edit, AffineEdit) for edit in each.edits.values())
-        )
-        sizes = [*(left[value] for value in unexplained), *(each.residual or 0 for each in vague)]
-        self.large_doubts = sum(each > LARGE_RESIDUAL for each in sizes)
+        doubted = self._vague | {value for value in unexplained if left[value] > LARGE_RESIDUAL}
+        self.doubted = [each for each in self._anchors if each.value in doubted]
         noise = [size for value, size in left.items() if size > FP32_NOISE and value not in unexplained]
         self.rounding_size = statistics.median(noise or [0.0])
         if len(noise) <= len(failed):
@@ -151,6 +161,10 @@ class Diagnosis:
         if not found:
             return None if is_fault else []
         self.explanations += found
+        if segment.residual > LARGE_RESIDUAL and any(
+            isinstance(each, AffineEdit) for each in all_edits(found).values()
+        ):
+            self._vague.add(anchor.value)
         left[anchor.value] = found[0].leftover or 0.0
         if all_rewrites(found):
             left.update(self._residuals.changed_by(found, self.explanations))
@@ -169,7 +183,10 @@ class Diagnosis:
         key = segment.anchor.match.key, segment.residual, narrow, problem.thorough
         if key in self._hopeless:
             return []
-        found = explain(problem) or (self._last_resort(problem) if self._last_resort and problem.thorough else [])
+        found = explain(problem)
+        is_doubtful = any(each.may_be_weights for each in all_corrections(found))
+        if self._last_resort and (is_doubtful or (problem.thorough and not found)):
+            found = self._last_resort(problem) or found
         if not found:
             self._hopeless.add(key)
         return found

@@ -44,7 +44,7 @@ class Explanation:
     """Where no edit accounts for it: the residual itself, by value, so that its effect can be measured."""
     corrections: tuple[Correction, ...] = ()
     unseen: int = 0
-    """So many of the last corrections have no effect on these inputs, and only repeat the others."""
+    """So many of the corrections have no effect on these inputs."""
     suspects: tuple[str, ...] = ()
     """Where nothing accounts for it: all the parts in which the cause can lie."""
 

@@ -85,7 +85,7 @@ def _merged_corrections(explanations: Sequence[Explanation], residuals: Residual
     found = [_joined(group, residuals.replay) if group[0].corrections else group[0] for group in families.values()]
     for index, each in enumerate(found):
         if len(each.corrections) >= _A_HABIT and (unseen := _elsewhere(each.corrections[0], found, residuals.replay)):
-            wider = replace(each, corrections=(*each.corrections, *unseen), unseen=len(unseen))
+            wider = replace(each, corrections=(*each.corrections, *unseen), unseen=each.unseen + len(unseen))
             trial = [*found[:index], wider, *found[index + 1 :]]
             if _is_unrefuted(wider, trial, found, residuals):
                 found[index] = wider
@@ -103,7 +103,12 @@ def _is_unrefuted(
 
 def _joined(group: Sequence[Explanation], replay: Replay) -> Explanation:
     corrections = sorted(all_corrections(group), key=lambda each: replay.order[each.rewrites[0].step])
-    return replace(_clearest(group), how=corrections[0].theirs, corrections=tuple(corrections))
+    return replace(
+        _clearest(group),
+        how=corrections[0].theirs,
+        corrections=tuple(corrections),
+        unseen=sum(each.unseen for each in group),
+    )
 
 
 def _elsewhere(correction: Correction, found: Sequence[Explanation], replay: Replay) -> list[Correction]:

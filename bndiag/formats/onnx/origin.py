@@ -41,4 +41,7 @@ def _metadata(node: onnx.NodeProto, key: str) -> str:
 def _module_path(node: onnx.NodeProto) -> str | None:
     """The scopes read "['', 'stem', 'stem.1', 'batch_norm']": the modules from the outside in, then the operator."""
     modules = re.findall("'([^']*)'", _metadata(node, "name_scopes"))[:-1]
+    weight = node.input[1] if is_op(node, "Conv", "ConvTranspose", "Gemm") and len(node.input) > 1 else ""
+    if weight.endswith(".weight") and "batch_norm" in _metadata(node, "class_hierarchy"):
+        return weight.removesuffix(".weight")  # with a batch norm folded in, it has that one's scopes
     return modules[-1] if modules and modules[-1] else None

@@ -12,6 +12,7 @@ from bndiag.comparison.matching.sketches import channel_axis
 from bndiag.comparison.search.affine_fit import fit_affine
 from bndiag.comparison.search.edits import AffineEdit
 from bndiag.comparison.search.explanation import Explanation
+from bndiag.comparison.search.noise import FP32_NOISE
 from bndiag.comparison.search.problem import Problem
 from bndiag.comparison.search.segment import Segment
 
@@ -78,7 +79,7 @@ def _describe(problem: Problem, part: str, edit: AffineEdit, leftover: float) ->
     before, after = squares(AffineEdit(one, zero, edit.axis)), squares(edit)
     differs = before > _CLEARLY_BETTER * torch.maximum(after, after.mean())
     edit = AffineEdit(torch.where(differs, edit.gain, 1), torch.where(differs, edit.shift, 0), edit.axis)
-    enough = _ALMOST_AS_GOOD * max(leftover, left(edit))
+    enough = max(_ALMOST_AS_GOOD * max(leftover, left(edit)), min(problem.goal, FP32_NOISE))
     bias = zero if layer is None else torch.from_numpy(layer.parameters.bias).to(one)
     gain, shift = (edit.gain - 1).abs().max().item(), edit.shift.abs().max().item()
     if left(replace(edit, gain=one)) <= enough:

@@ -1,7 +1,9 @@
 """Another activation function, one too many or too few, and dropout that is still on."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+
+import numpy as np
 
 from bndiag.comparison.causes.correction import Correction, Place
 from bndiag.comparison.causes.step.functions import CLIP, CONFUSED, RELU, Activation, Kind, usual_activations
@@ -9,6 +11,8 @@ from bndiag.comparison.causes.step.written import Written, activations, inner_va
 from bndiag.graph.nodes import SCALING, Chain, Rewrite
 
 RULE = "activation-mismatch"
+_SAME_NUMBER = 1e-3
+"""A slope may have been written with few digits, or rounded to fp16."""
 _RELU6 = Activation(CLIP, (0, 6))
 
 
@@ -26,6 +30,14 @@ def corrections(place: Place) -> Iterator[Correction]:
         words = "applies dropout", "does not", "call model.eval(), and pass training=self.training to F.dropout"
         rewrite = Rewrite(place.step.name, source=place.variables[0])
         yield Correction(RULE, "dropout", place.part, *words, (rewrite,), common=True)
+
+
+def unlike(own: Mapping[str, Written], theirs: Mapping[str, Activation]) -> Iterator[Correction]:
+    """For the activations that are not those of the other side. Both go by the model's values."""
+    for value in (each for each in own if each in theirs):
+        activation, other = own[value].activation, theirs[value]
+        if activation.kind is not other.kind or not np.allclose(activation.numbers, other.numbers, _SAME_NUMBER, 0):
+            yield _replaced(own[value], other.kind, other.numbers)
 
 
 def _in_place_of(written: Written, chain: Chain) -> tuple[Rewrite, ...]:

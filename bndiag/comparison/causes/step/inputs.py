@@ -75,6 +75,9 @@ class _Input:
     def _correction(self, cause: str, own: str, theirs: str, line: str, rewrites: tuple[Rewrite, ...]) -> Correction:
         scalings = self.preprocessing.scalings if cause == "scale" else ()
         part = scalings[0].name if scalings else self.place.part
+        inputs = list(self.place.replay.program.inputs)
+        if len(inputs) > 1:
+            own += f" (that is its input number {inputs.index(self.preprocessing.input) + 1})"
         return Correction(RULE, cause, part, own, theirs, line, rewrites, (self.preprocessing.input, cause), groups=())
 
     def scales(self) -> Iterator[Correction]:
@@ -97,7 +100,11 @@ class _Input:
         gain = np.exp(logarithms)
         scale = Scale(gain, shifts * gain * self._size)
         change = np.abs([gain - self._own.gain, (scale.shift - self._own.shift) / self._size]) / gain
-        return replace(self._scaled(scale), credible=change.max() > _LEAST_FITTED_CHANGE)
+        return replace(
+            self._scaled(scale, " (as fitted on these inputs)"),
+            credible=change.max() > _LEAST_FITTED_CHANGE,
+            may_be_weights=True,
+        )
 
     def _scaled(self, scale: Scale, known_as: str = "") -> Correction:
         later_axes = self._end.ndim - 1 - self._axis if self._axis and scale.gain.size > 1 else 0

@@ -31,7 +31,8 @@ def corrections(place: Place) -> Iterator[Correction]:
         window, source = Window.of(place), place.replay.producers.get(place.step.inputs[0])
         if source is None or Place(place.replay, source, place.values).node.op != "Pad" or any(window.pads):
             yield from _amounts(place, window)
-            yield from _fills(place, window)
+            for other in dict.fromkeys([window, window.same()]):
+                yield from _fills(place, other, window) if other.output == window.output else ()
         if place.node.op == "Conv":
             yield from _dilations(place, window)
 
@@ -100,7 +101,7 @@ def _amounts(place: Place, own: Window) -> Iterator[Correction]:
         )
 
 
-def _fills(place: Place, window: Window) -> Iterator[Correction]:
+def _fills(place: Place, window: Window, own: Window) -> Iterator[Correction]:
     """A MaxPool ignores its padding, but not that of a ZeroPadding layer before it."""
     if not any(window.pads) or place.node.op == "AveragePool":
         return
@@ -108,7 +109,8 @@ def _fills(place: Place, window: Window) -> Iterator[Correction]:
     pads = np.array([0, 0, *window.before, 0, 0, *window.after])
     for mode in ["constant"] if is_pool else [each for each in _FILLS if each != "constant"]:
         fill, torch_name = _FILLS[mode]
-        line = f"F.pad(x, {_for_torch(window.before, window.after)}) and padding=0"
+        line = f'F.pad(x, {_for_torch(window.before, window.after)}, mode="{torch_name}") and padding=0'
+        where, own_where = (f" {_spell(each.before, each.after)}" * (window != own) for each in (window, own))
         rewrite = Rewrite(
             place.step.name,
             attributes={"pads": [0] * len(window.pads), "auto_pad": None},
@@ -119,9 +121,9 @@ def _fills(place: Place, window: Window) -> Iterator[Correction]:
             RULE,
             "mode",
             place.part,
-            "leaves its padding out of the maximum" if is_pool else "pads with zeros",
-            f"pads with {fill}",
-            f"use {line}" if is_pool else f'use padding_mode="{torch_name}"',
+            f"leaves its padding{own_where} out of the maximum" if is_pool else f"pads{own_where} with zeros",
+            f"pads{where} with {fill}",
+            f"use {line}" if is_pool or window != own else f'use padding_mode="{torch_name}"',
             (rewrite,),
             common=is_pool,
         )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import permutations
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,8 @@ from bndiag.graph.nodes import ARRANGING, Derived, Rewrite, link
 from bndiag.runtimes.program import is_float
 
 RULE = "weight-layout"
+_MOST_PERMUTED = 4
+"""More joined tensors are only tried in reverse."""
 _MOST_FITTED_BIASES = 16
 """Each costs a run in every iteration. A longer bias is found only where a tensor of the other side follows it."""
 
@@ -35,13 +38,7 @@ def corrections(place: Place) -> Iterator[Correction]:
     elif node.op == "DepthToSpace":
         yield _pixel_shuffle(place)
     elif node.op == "Concat" and len(set(node.operands)) > 1 and len(place.variables) == len(node.operands):
-        rewrite = Rewrite(place.step.name, operands=dict(enumerate(reversed(node.operands))))
-        words = (
-            "joins its inputs in one order",
-            "joins them in the reverse order",
-            "reverse the list given to torch.cat",
-        )
-        yield Correction(RULE, "concat-order", place.part, *words, (rewrite,))
+        yield from _concat_orders(place)
     elif place.step.role == "view":
         yield from _flatten_orders(place)
 
@@ -153,6 +150,16 @@ def dropped_bias(place: Place, later_axes: int, numbers: Sequence[float]) -> Cor
         with_numbers=partial(dropped_bias, place, later_axes),
         must_fit=True,
     )
+
+
+def _concat_orders(place: Place) -> Iterator[Correction]:
+    operands = place.node.operands
+    own = tuple(range(len(operands)))
+    for order in list(permutations(own))[1:] if len(own) <= _MOST_PERMUTED else [own[::-1]]:
+        rewrite = Rewrite(place.step.name, operands={at: operands[each] for at, each in enumerate(order)})
+        spelt = ", ".join(str(each + 1) for each in order)
+        words = "joins its inputs as they come", f"joins them in the order {spelt}", f"give torch.cat the order {spelt}"
+        yield Correction(RULE, "concat-order", place.part, *words, (rewrite,))
 
 
 def _pixel_shuffle(place: Place) -> Correction:

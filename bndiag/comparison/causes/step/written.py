@@ -104,3 +104,10 @@ def _is_closed(replay: "Replay", steps: Sequence[Step]) -> bool:
     inner = [step.outputs[0] for step in steps[:-1]]
     kept_inside = all(reader in steps for name in inner for reader in replay.readers[name])
     return kept_inside and set(inner).isdisjoint(replay.program.outputs.values())
+
+
+def by_result(replay: "Replay") -> dict[str, Written]:
+    """The whole activations, by the value that each gives."""
+    inner = inner_values(replay)
+    longest = (max(found, key=lambda each: len(each.steps)) for found in activations(replay).values())
+    return {value: each for each in longest if (value := each.steps[-1].outputs[0]) not in inner}
