@@ -240,8 +240,10 @@ def test_ceil_mode_is_named_though_it_changes_shapes(every_layer, pooled, tmp_pa
     np.testing.assert_allclose(run_onnx(fixed, {"x": x.numpy()})[0], dump["output"], atol=1e-6)
 
 
-def test_dropout_that_is_still_on():
+@pytest.mark.parametrize("as_file", [False, True])
+def test_dropout_that_is_still_on(as_file, tmp_path):
     port = net(2, act2=lambda m: nn.Sequential(m, Do(lambda x: F.dropout(x, 0.2))))
+    port = exported(port, samples(2), tmp_path / "port.onnx") if as_file else port
     report = bndiag.compare(port, ref=dump_of(net(2), samples(2)), device="cpu")
     assert [each[:2] for each in causes(report)] == [("activation-mismatch", "dropout")]
 
@@ -338,3 +340,22 @@ def test_tensorflows_padding_is_fixed_for_every_size(tmp_path):
         port, tmp_path / "fixed.onnx", inputs=images(), ref=original.save(tmp_path / "original.onnx"), device="cpu"
     )
     np.testing.assert_allclose(run_onnx(tmp_path / "fixed.onnx", {"x": odd})[0], original.run(odd)[0], atol=1e-6)
+
+
+def test_a_reference_model_shows_an_activation_that_these_inputs_do_not():
+    report = bndiag.compare(stack(nn.ReLU), inputs=samples(2) / 4, ref=stack(nn.ReLU6), device="cpu").models[0]
+    (finding,) = (each for each in report.findings if each.severity != "note")
+    assert (report.status, finding.severity, finding.steps) == ("passed", "warning", ("1", "3", "5", "7"))
+
+
+def test_other_samples_than_the_dumps_are_refused():
+    with pytest.raises(bndiag.BndiagError, match="not the dump's own input: it has 2 samples"):
+        bndiag.compare(net(2), inputs=samples(2)[:2], ref=dump_of(net(2), samples(2)), device="cpu")
+
+
+def test_two_mistakes_in_a_folded_convolution(tmp_path):
+    """The dump's tensor before the batch norm has no counterpart, though it has the shape of one."""
+    x, original = samples(2), net(2, scale=instead(Do(lambda x: 2 * x - 1)), stem=padded((0, 1)))
+    torch.onnx.export(net(2), (x,), tmp_path / "port.onnx", dynamo=False)
+    report = bndiag.compare(tmp_path / "port.onnx", ref=dump_of(original, x), device="cpu")
+    assert [each[1] for each in causes(report)] == ["scale", "tensorflow-same"]

@@ -41,13 +41,22 @@ class NodeRuntime:
         self._source, self._devices = source, list(dict.fromkeys([device, CPU]))
         self._sessions: dict[tuple[object, ...], tuple[Session, torch.dtype]] = {}
         self._neighbours: dict[tuple[object, ...], list[Tensor]] = {}
+        self._masks: dict[tuple[object, ...], list[Tensor]] = {}
         self.runs = 0
 
     def run(self, node: onnx.NodeProto, values: Mapping[str, Value]) -> list[Tensor]:
         """`values` holds all that the node reads; an array is a constant whose type torch lacks. Raises `CannotRun`."""
-        results = self._run(node, values)
+        results = self._dropout(node, values) if is_op(node, "Dropout") else self._run(node, values)
         self.runs += 1
         return results
+
+    def _dropout(self, node: onnx.NodeProto, values: Mapping[str, Value]) -> list[Tensor]:
+        """With one mask for all runs, or their differences would pass for rounding."""
+        x = values[node.input[0]]
+        if (key := (node.name, x.shape)) not in self._masks:
+            self._masks[key] = self._run(node, {**values, node.input[0]: torch.ones_like(x)})
+        factors, *others = self._masks[key]
+        return [x * factors.to(x), *others]
 
     def resize(self, node: onnx.NodeProto, values: Mapping[str, Value]) -> Tensor:
         """A nearest-neighbour Resize, differentiable in its data.

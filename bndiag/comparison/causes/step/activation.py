@@ -13,6 +13,8 @@ from bndiag.graph.nodes import SCALING, Chain, Rewrite
 RULE = "activation-mismatch"
 _SAME_NUMBER = 1e-3
 """A slope may have been written with few digits, or rounded to fp16."""
+_LAST_STEPS = ("Sigmoid", "Tanh")
+"""After an output, these are another rule's."""
 _RELU6 = Activation(CLIP, (0, 6))
 
 
@@ -91,7 +93,9 @@ def missing(place: Place) -> Iterator[Correction]:
     values = [name for name in place.variables if name in replay.computing and step.name not in site_steps]
     for value in [*values, *(step.outputs[:1] if place.is_last else ())]:
         if value not in hidden and step.outputs[0] not in hidden:
-            yield from (_inserted(place, value, each.kind, each.numbers) for each in usual_activations())
+            is_output = value in replay.program.outputs.values()
+            others = (each for each in usual_activations() if not (is_output and each.name in _LAST_STEPS))
+            yield from (_inserted(place, value, each.kind, each.numbers) for each in others)
 
 
 def _inserted(place: Place, value: str, kind: Kind, numbers: Sequence[float]) -> Correction:
