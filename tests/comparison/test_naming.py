@@ -15,7 +15,7 @@ from tests.porting_mistakes import with_mistakes
 from tests.random_graphs import RandomGraph
 from tests.references import other_side, worst_error
 
-SEEDS = range(int(os.environ.get("BNDIAG_GRAPHS", "12")))
+SEEDS = range(1000, 1000 + int(os.environ.get("BNDIAG_GRAPHS", "12")))
 VISIBLE, VISIBLE_BESIDE_A_CAST = 3e-4, 3e-2
 TARGETS = {"all": 0.95, "model": 0.95, "some": 0.8, "outputs": 0.8}
 """The share of graphs in which every mistake must be named; from the outputs alone, of those with one mistake."""
