@@ -94,7 +94,7 @@ def cropped_as_tensorflow(module):
 
 
 def imagenet(x):
-    mean, deviation = (torch.tensor(each) for each in ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]))
+    mean, deviation = (x.new_tensor(each) for each in ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]))
     return ((x.movedim(1, -1) - mean) / deviation).movedim(-1, 1)
 
 
