@@ -95,8 +95,9 @@ class _Rounds:
     def _pairings(self, anchors: Sequence[Anchor], diagnosis: Diagnosis) -> Iterator[Sequence[Anchor]]:
         """A tensor that the model lacks, as one before a norm that was folded, fails and makes the next one fail."""
         yield from (_paired(each, self._dumped) for each in self._corrected(anchors, diagnosis))
-        if len(diagnosis.doubted) > 1 and (first := diagnosis.doubted[0]).match not in self._dumped.fixed:
-            yield [each for each in anchors if each is not first]
+        for doubtful in [*diagnosis.doubted[:-1][:1], *diagnosis.bent[:1]]:
+            if doubtful.match not in self._dumped.fixed:
+                yield [each for each in anchors if each is not doubtful]
 
     def _corrected(self, anchors: Sequence[Anchor], diagnosis: Diagnosis) -> Iterator[Replay]:
         """The model with its known faults corrected; and with those left out that a wrong pair can feign."""

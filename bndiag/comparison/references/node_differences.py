@@ -94,7 +94,7 @@ def _corrections(own: Place, theirs: Place) -> Iterator[Correction]:
 def _differences(own: Place, theirs: Place) -> Iterator[_Difference]:
     node, other, unchanged = own.node, theirs.node, Rewrite(own.step.name)
     if node.op != other.op:
-        if other.op and len(node.operands) == len(other.operands):
+        if other.op and len(node.operands) == len(other.operands) and "view" not in (own.step.role, theirs.step.role):
             rewrite = replace(
                 unchanged, op=other.op, attributes=dict.fromkeys(node.attributes) | dict(other.attributes)
             )

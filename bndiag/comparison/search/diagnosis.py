@@ -57,6 +57,8 @@ class Diagnosis:
         self._hopeless = set() if hopeless is None else hopeless
         self._hasty, self._vague = hasty, set[str]()
         self.doubted: list[Anchor] = []
+        self.bent: list[Anchor] = []
+        """Those that fit only with something added at the very end, as a neighbouring step's tensor would."""
         self.explanations = list(known)
         self.unexplained: list[Explanation] = []
         self.failed: list[Anchor] = []
@@ -165,6 +167,9 @@ class Diagnosis:
             isinstance(each, AffineEdit) for each in all_edits(found).values()
         ):
             self._vague.add(anchor.value)
+        ends_anew = any(each.may_be_mispaired and each.rewrites[0].after for each in all_corrections(found))
+        if ends_anew or anchor.value in self._vague:
+            self.bent.append(anchor)
         left[anchor.value] = found[0].leftover or 0.0
         if all_rewrites(found):
             left.update(self._residuals.changed_by(found, self.explanations))

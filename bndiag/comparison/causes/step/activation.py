@@ -91,7 +91,9 @@ def missing(place: Place) -> Iterator[Correction]:
     replay, step = place.replay, place.step
     hidden, site_steps = inner_values(replay), {name for site in replay.sites.values() for name in site.steps[1:]}
     values = [name for name in place.variables if name in replay.computing and step.name not in site_steps]
-    for value in [*values, *(step.outputs[:1] if place.is_last else ())]:
+    follows = [each.name in activations(replay) for each in replay.readers.get(step.outputs[0], ())]
+    may_end = place.is_last and not (follows and all(follows))  # else the tensor is rather that of the next step
+    for value in [*values, *(step.outputs[:1] if may_end else ())]:
         if value not in hidden and step.outputs[0] not in hidden:
             is_output = value in replay.program.outputs.values()
             others = (each for each in usual_activations() if not (is_output and each.name in _LAST_STEPS))
