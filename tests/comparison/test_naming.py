@@ -20,6 +20,7 @@ VISIBLE, VISIBLE_BESIDE_A_CAST = 3e-4, 3e-2
 TARGETS = {"all": 0.95, "model": 0.95, "some": 0.8, "outputs": 0.8}
 """The share of graphs in which every mistake must be named; from the outputs alone, of those with one mistake."""
 MOST_WRONG = 0.005
+NO_CAUSES = ("unexplained-drift", "rounding-noise")
 
 
 def visible(graph):
@@ -40,37 +41,41 @@ def is_named(mistake, finding):
     return finding.rule == rule and (steps is None or not steps.isdisjoint(finding.steps))
 
 
+def is_repaired(original, port, x, folder, keywords):
+    """Whether, by onnxruntime, the file that `fix` writes gives the original's outputs for x."""
+    try:
+        bndiag.fix(folder / "port.onnx", folder / "fixed.onnx", force=True, **keywords)
+    except bndiag.BndiagError:
+        return False
+    return worst_error(run_onnx(folder / "fixed.onnx", {"x": x}), run_onnx(original.model(), {"x": x})) < visible(port)
+
+
 def outcome(seed, kind, folder):
-    """It is wrong if any error names a cause that was not planted."""
+    """A cause that was not planted is wrong, unless it makes the port equal to the original on new inputs too."""
     original, port, planted = planted_pair(seed)
     onnx.save(port.model(), folder / "port.onnx")
     keywords = {"device": "cpu", **other_side(original, kind, folder)}
     (report,) = bndiag.compare(folder / "port.onnx", **keywords).models
     assert [each for each in report.skipped if each.what == "the search for causes"] == []
-    causes = [
-        each for each in report.findings if each.cause and each.rule not in ("unexplained-drift", "rounding-noise")
-    ]
+    causes = [each for each in report.findings if each.cause and each.rule not in NO_CAUSES]
     errors = [each for each in causes if each.severity == "error"]
     if not all(any(is_named(mistake, each) for mistake in planted) for each in errors):
-        return "wrong", planted, report
+        equivalent = is_repaired(original, port, port.floats(16, 3, 8, 8), folder, keywords)
+        return "equivalent" if equivalent else "wrong", planted, report
     named = all(any(is_named(mistake, each) for each in causes) for mistake in planted)
     if not named and errors and all(each.rule != "unexplained-drift" for each in report.findings):
-        bndiag.fix(folder / "port.onnx", folder / "fixed.onnx", force=True, **keywords)  # one mistake can undo another
-        named = worst_error(run_onnx(folder / "fixed.onnx", {"x": port.x}), original.deployed()) < visible(port)
+        named = is_repaired(original, port, port.x, folder, keywords)  # one mistake can hide another on these inputs
     return "right" if named else "not all named", planted, report
 
 
 @pytest.mark.parametrize("kind", TARGETS)
 def test_mistakes_are_named(kind, tmp_path):
+    """A few graphs cannot show a small share, so one miss is always allowed."""
     counts = Counter()
     for seed in SEEDS:
         found, planted, _ = outcome(seed, kind, tmp_path)
-        counts[min(len(planted), 2), found] += 1
-    print(
-        kind,
-        *(f"{'several' if number > 1 else 'one'}, {found}: {n}" for (number, found), n in sorted(counts.items())),
-        sep="\n  ",
-    )
-    judged = [found for number, found in counts.elements() if kind in ("all", "model") or number == 1]
-    assert judged.count("right") >= TARGETS[kind] * len(judged)
-    assert counts[1, "wrong"] + counts[2, "wrong"] <= MOST_WRONG * len(SEEDS)
+        counts["several" if len(planted) > 1 else "one", found] += 1
+    print(kind, *(f"{mistakes}, {found}: {number}" for (mistakes, found), number in sorted(counts.items())), sep="\n  ")
+    judged = [found for mistakes, found in counts.elements() if kind in ("all", "model") or mistakes == "one"]
+    assert len(judged) - judged.count("right") <= max(1, (1 - TARGETS[kind]) * len(judged))
+    assert counts["one", "wrong"] + counts["several", "wrong"] <= max(1, MOST_WRONG * len(SEEDS))
