@@ -30,6 +30,8 @@ AS_GOOD, _INDISTINGUISHABLE = 1.3, 1.05
 _NOTHING_LEFT = 1e-9
 """Leftovers below this are all alike."""
 _DIGITS = (1, 2, 4)
+_USUAL_ROUNDINGS = 2
+"""A fitted number takes up some of a few values' rounding, so a usual one may leave so many roundoffs more."""
 _CHANCE = 1e-3
 """The accepted risk that one of all the guesses fits by luck."""
 _MOST_SPARE = 100
@@ -94,10 +96,10 @@ class Fitter:
             changed = replace(guess, value=value, rival=rival)
             return self.check([*fit.guesses[:index], changed, *fit.guesses[index + 1 :]])
 
-        def as_good(other: Fit) -> bool:
-            return other.leftover <= AS_GOOD * fit.leftover + FP32.unit_roundoff
+        def as_good(other: Fit, roundings: int = 1) -> bool:
+            return other.leftover <= AS_GOOD * fit.leftover + roundings * FP32.unit_roundoff
 
-        if fitting := [each for each in map(with_value, guess.variant.usual) if as_good(each)]:
+        if fitting := [each for each in map(with_value, guess.variant.usual) if as_good(each, _USUAL_ROUNDINGS)]:
             # Beside large variances, epsilons of 1e-5 and 0 do the same. The data must not pass for having chosen.
             least = min(each.leftover for each in fitting)
             value, *rivals = (
