@@ -126,7 +126,8 @@ def fix(
     """
     if not isinstance(model, str | os.PathLike):
         raise BndiagError("fix repairs a file; save the module's state dict first")
-    protected, skipped = [*paths_in(inputs), *paths_in(ref)], [skip] if isinstance(skip, str) else skip
+    protected = [*paths_in(inputs), *paths_in(ref), *paths_in(options.get("source"))]
+    skipped = [skip] if isinstance(skip, str) else skip
     with preparing(ref):
         from bndiag.commands.fix import Request, repair  # imports torch
 

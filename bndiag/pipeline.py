@@ -28,11 +28,27 @@ def expand(sources: Iterable[Any]) -> Iterator[Any]:
         yield from (find_models(Path(source)) if is_folder else None) or [source]
 
 
+def load(source: object, settings: Settings) -> Model:
+    """The model, with the batch norms that --source shows to be folded into it."""
+    model = load_model(source, settings)
+    if settings.source is None:
+        return model
+    if model.framework != "onnx":
+        raise BndiagError(f"{model.path}: --source is for an ONNX file whose batch norms are folded; drop it")
+    from bndiag.unfolding.source import with_source  # imports onnx
+
+    return with_source(model, load_model(settings.source, replace(settings, static=True, exact=False)))
+
+
 @dataclass(frozen=True)
 class Examination:
-    """A model's report, how it differs from its reference, and the inputs that were used, as from a dump."""
+    """A model's report, and how it differs from its reference.
+
+    The `model` has the folded layers that the reference shows, and the `inputs` may be those of a dump.
+    """
 
     report: ModelReport
+    model: Model
     differences: Sequence[Difference] = ()
     inputs: object = None
 
@@ -46,13 +62,14 @@ def examine(
 
 
 def _examine(source: object, inputs: object, settings: Settings, reference: object, actual: object) -> Examination:
-    model = source if isinstance(source, Model) else load_model(source, settings)
-    if settings.layer is not None and model.framework == "onnx":  # before the work; a module shows its steps as it runs
+    model = source if isinstance(source, Model) else load(source, settings)
+    # Before the work. A module shows its steps only as it runs, and a reference the layers that are folded.
+    if settings.layer is not None and model.framework == "onnx" and (reference is None or model.layers):
         find_part(settings.layer, model.layers, model.origin.module_paths, model.origin)
     if reference is None and actual is None:
         measured = _measure(model, inputs, settings)
         findings = apply_rules(_evidence(model, measured, settings))
-        return Examination(model_report(model.path, measured, findings, settings.layer), (), inputs)
+        return Examination(model_report(model.path, measured, findings, settings.layer), model, (), inputs)
 
     from bndiag.comparison.conclusion import conclude  # these import torch
     from bndiag.comparison.sides import run_comparison
@@ -66,7 +83,7 @@ def _examine(source: object, inputs: object, settings: Settings, reference: obje
         note = f"the tolerance is raised to {least:.0e}, to allow for the digits that the dump has lost"
         own = replace(own, run=replace(own.run, tolerance=least, assumptions=(*own.run.assumptions, note)))
     report = conclude(model.path, _evidence(model, own, settings), outcomes, settings.layer)
-    return Examination(report, outcomes[0].differences, inputs)
+    return Examination(report, model, outcomes[0].differences, inputs)
 
 
 def for_each(
@@ -131,7 +148,14 @@ def _completed(model: Model, measured: Measurements) -> Measurements:
             f"epsilon {DEFAULT_EPSILON:g} is assumed for {count(assumed, 'layer')}, since the file stores none; "
             "set it with --assume-epsilon",
         )
+    if hidden := sum(layer.epsilon_source == "unknown" for layer in measured.layers):
+        assumptions += (f"the weights do not show the epsilon of {count(hidden, 'folded layer')}",)
     libraries = ["numpy", "onnx"] if model.framework == "onnx" else ["numpy"]
     versions = {"bndiag": __version__} | {name: sys.modules[name].__version__ for name in libraries}
     run = replace(measured.run, assumptions=assumptions, versions=versions | measured.run.versions)
-    return replace(measured, run=run, skipped=[*model.skipped, *measured.skipped], origin=model.origin)
+    measured = replace(measured, run=run, skipped=[*model.skipped, *measured.skipped], origin=model.origin)
+    if model.framework != "onnx" or model.origin.had_batch_norms is False:
+        return measured
+    from bndiag.formats.onnx.products import folded_weights
+
+    return replace(measured, folded_weights=list(folded_weights(model)))

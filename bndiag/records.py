@@ -13,7 +13,8 @@ SCHEMA_VERSION = 1
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 Status = Literal["reported", "passed", "failed", "error"]
-EpsilonSource = Literal["model", "option", "assumed"]
+EpsilonSource = Literal["model", "option", "assumed", "fitted", "unknown"]
+"""The last two are of a folded layer: its weights show the epsilon, or rounding hides it."""
 Mode = Literal["inference", "training", "batch"]
 """Stored statistics are used; they are updated while the batch's are used; or there are none."""
 Compared = Literal["outputs", "inner-tensors", "weights", "statistics"]
@@ -109,7 +110,7 @@ class StepResult:
 @dataclass(frozen=True, kw_only=True)
 class LayerResult:
     """`position` counts the layers in running order, from 1. The quartiles run from the least to the largest of
-    the positive, finite variances.
+    the positive, finite variances. `folded_into` names the steps that hold a folded layer.
     """
 
     id: str
@@ -120,7 +121,7 @@ class LayerResult:
     channel_count: int | None
     min_variance: float | None
     max_variance: float | None
-    epsilon: float
+    epsilon: float | None
     epsilon_source: EpsilonSource
     subnormal_channels: int | None
     dead_channels: int | None
@@ -143,6 +144,7 @@ class LayerResult:
     position: int | None = None
     variance_quartiles: tuple[float, ...] = ()
     module_path: str | None = None
+    folded_into: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -66,7 +66,8 @@ class LayerChecks:
 
     def add_run(self, program: Program, actual: Mapping[str, Value]) -> None:
         layers, values = {layer.id: layer for layer in program.layers}, {**actual, **program.inputs}
-        sites = [site for site in program.sites if is_float(actual.get(site.output)) and actual[site.output].numel()]
+        sites = [site for site in program.sites if not site.folded and is_float(actual.get(site.output))]
+        sites = [site for site in sites if actual[site.output].numel()]
         self._done, self._total = 0, sum(actual[site.output].numel() for site in sites)
         for site in sites:
             try:
@@ -74,7 +75,7 @@ class LayerChecks:
             except Unsupported as reason:
                 self._failures["the recomputation", str(reason)].append(site.layer)
                 continue
-            x, y = actual[site.input], actual[site.output]
+            x, y = (batch_norm.channel_first(actual[name], layers[site.layer]) for name in (site.input, site.output))
             self._check(layers[site.layer], parameters, x, y, uses_batch_statistics(site))
 
     def add_drawn(self, layers: Sequence[Layer]) -> None:

@@ -89,14 +89,14 @@ def _drawn_only(model: Model, targets: Sequence[Target], settings: Settings, ski
     failures: list[Skipped] = []
     for target in targets:
         checks = LayerChecks(target, settings)
-        checks.add_drawn(model.layers)
+        checks.add_drawn([each for each in model.layers if not each.fold])
         if checks.recomputed:
             notes = [f"{targets[0].backend} on {targets[0].device} failed: {each.reason}" for each in failures[:1]]
             run = _describe(target, checks, settings, (*notes, *target.assumptions))
             run = replace(run, input_source="statistics", inputs="drawn from each layer's stored statistics")
             return Measurements(model.layers, run, checks.recomputed, skipped=skipped + checks.skipped)
         failures = failures or checks.skipped
-    if model.layers and settings.device.startswith("cuda") and failures:
+    if settings.device.startswith("cuda") and failures:
         raise BndiagError(f"{model.path} cannot run on --device {settings.device}: {failures[0].reason}")
     precision = targets[0].precision
     run = Run(precision=precision, tolerance=settings.tolerance_for(precision))
@@ -150,7 +150,7 @@ def _follow(started: Started, settings: Settings, notes: tuple[str, ...]) -> Mea
     if bench := survey.worst_batch:
         paths = downstream_paths(bench.steps, bench.program.sites, bench.exact, survey.part_of)
     skipped = list(survey.skipped)
-    if idle := [layer for layer in layers.values() if layer.id not in checks.recomputed]:
+    if idle := [layer for layer in layers.values() if layer.id not in checks.recomputed and not layer.fold]:
         checks.add_drawn(idle)
         reason = "no step of the run is this batch norm alone, so its inputs were drawn from its statistics"
         skipped.append(

@@ -8,8 +8,10 @@ from torch import Tensor
 
 from bndiag.analysis.drift import Term, batch_drift
 from bndiag.analysis.exact_run import exact_results, exact_run
+from bndiag.graph.model import Layer
 from bndiag.graph.steps import Step
 from bndiag.records import Substitution
+from bndiag.runtimes.batch_norm import channel_first
 from bndiag.runtimes.program import Program, Value, is_float
 
 _MOST_LEFT = 0.5
@@ -64,14 +66,14 @@ class Bench:
         return self._judge(parts, replace)
 
     @torch.no_grad()
-    def with_exact_channels(self, layer: str, channels: Sequence[int]) -> Substitution:
+    def with_exact_channels(self, layer: Layer, channels: Sequence[int]) -> Substitution:
         """A few channels take their values from the exact run, so the error that they amplify goes too."""
-        names = [call[-1].outputs[0] for call in self._calls([layer])]
+        names = [call[-1].outputs[0] for call in self._calls([layer.id])]
         exact, replace = exact_run(self.program, self.steps, self.given, names), dict[str, Tensor]()
         for name in names:
             replace[name] = mixed = self.program.run([name], replace)[name].clone()
-            mixed[:, channels] = exact[name][:, channels].to(mixed.dtype)
-        return self._judge([layer], replace, channels)
+            channel_first(mixed, layer)[:, channels] = channel_first(exact[name], layer)[:, channels].to(mixed.dtype)
+        return self._judge([layer.id], replace, channels)
 
 
 def _like(actual: Tensor, exact: Tensor) -> Tensor:

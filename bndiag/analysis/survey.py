@@ -102,11 +102,14 @@ class Survey:
         self.part_of |= {step: site.layer for site in program.sites for step in site.steps}
         self._last_steps |= {site.layer: site.steps[-1] for site in program.sites}
         inner = {step for site in program.sites for step in site.steps[:-1]}
+        recomputed = {step for site in program.sites if not site.folded for step in site.steps}
+        arithmetic = {site.layer: "folded" if site.folded else "frozen" for site in program.sites}
         for step in program.steps:
             if step.given:
                 continue
-            part, in_layer = self.part_of.get(step.name, step.name), step.name in self.part_of
-            self._ops[part] = step.op if step.role == "batch norm" or not in_layer else "frozen batch norm"
+            part, in_layer = self.part_of.get(step.name, step.name), step.name in recomputed
+            is_arithmetic = part in arithmetic and step.role != "batch norm"
+            self._ops[part] = f"{arithmetic[part]} batch norm" if is_arithmetic else step.op
             if step.name in trace.flipped and not in_layer:
                 self.kinds[part] = FLIPPED
             self.kinds.setdefault(part, "batch norm" if in_layer else step.role)

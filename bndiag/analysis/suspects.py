@@ -74,10 +74,10 @@ def _substitutions(
     if confirmed or not too_large:
         return
     # A cancelling channel also magnifies the rounding of its input, which is the step before's error.
-    fragile = [layer for layer in layers if not layer.missing and layer.parameters.cancelling.size]
+    fragile = [layer for layer in layers if not layer.missing and layer.cancelling.size]
     ran = [layer for layer in fragile if layer.id in parts and parts[layer.id].share is not None]
-    for layer in sorted(ran, key=lambda layer: -layer.parameters.cancellation.max())[:_MOST_SUSPECTS]:
-        yield bench.with_exact_channels(layer.id, layer.parameters.cancelling.tolist())
+    for layer in sorted(ran, key=lambda layer: -layer.cancellation.max())[:_MOST_SUSPECTS]:
+        yield bench.with_exact_channels(layer, layer.cancelling.tolist())
 
 
 def conclude(

@@ -10,12 +10,11 @@ from pathlib import Path
 from bndiag.analysis.error_sums import peak
 from bndiag.comparison.batches import Batch
 from bndiag.errors import BndiagError
-from bndiag.formats import load_model
 from bndiag.formats.editor import Editor
 from bndiag.graph.model import Model
 from bndiag.numerics.formats import FP16, FP32
 from bndiag.options.settings import DEFAULT_TOLERANCES, Settings
-from bndiag.pipeline import examine
+from bndiag.pipeline import examine, load
 from bndiag.records import ModelReport, Repair, Run, Skipped
 from bndiag.repair.diagnosed import Diagnosed
 from bndiag.repair.draft import AnyPatch, Draft, drafted
@@ -65,13 +64,14 @@ def repair(path: Path, inputs: object, request: Request, settings: Settings) -> 
     """The report on the repaired file, under the original's path."""
     for kind in (kind for each in request.skip if (kind := each.partition(":")[0]) not in KINDS):
         raise BndiagError(f"--skip: {kind!r} is no kind of repair; {suggestion(kind, KINDS)}")
-    model = load_model(path, settings)
+    model = load(path, settings)
     protected = [path, *request.protected, *(model.source.data_files() if model.framework == "onnx" else ())]
     _check_destination(request.output, protected, request)
     if request.recalibrate and inputs is None:
         raise BndiagError("--recalibrate needs representative samples; pass them with --input")
     editor = _editor(model, settings)
     before = examine(model, inputs, settings, request.reference)
+    model = before.model
     diagnosed = Diagnosed(model, before, inputs, request.reference, settings, request.recalibrate)
     layers = diagnosed.first_batch.program.layers if diagnosed.first_batch else model.layers
     parts = [*(each.id for each in layers), *(part for each in before.differences for part in each.parts)]
@@ -111,7 +111,7 @@ def _why_nothing_to_repair(model: Model, request: Request) -> str:
         return "there is no batch norm to repair, and the comparison confirms no cause that fix can correct"
     if model.origin.had_batch_norms is False:
         return "there is no batch norm to repair; other steps are repaired only against a reference, with --ref"
-    return "no batch norm is left to repair; export the model with them kept"
+    return "no batch norm is left to repair; give the checkpoint that it was exported from with --source"
 
 
 def _worthwhile(diagnosed: Diagnosed, draft: Draft, request: Request) -> Iterator[AnyPatch]:

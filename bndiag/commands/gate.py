@@ -11,10 +11,9 @@ from bndiag.commands.checks import Check
 from bndiag.commands.discovery import find_model
 from bndiag.commands.snapshot_check import SnapshotCheck
 from bndiag.errors import BndiagError
-from bndiag.formats import load_model
 from bndiag.graph.model import Model
 from bndiag.options.configuration import Configuration
-from bndiag.pipeline import Examination, examine, expand, for_each
+from bndiag.pipeline import Examination, examine, expand, for_each, load
 from bndiag.records import ModelReport, Report, Skipped
 from bndiag.verdict.baseline import Baseline
 from bndiag.verdict.decision import decide
@@ -37,9 +36,11 @@ def run_gate(
 
 
 def _verdict(check: Check, baseline: Baseline | None, update: bool) -> ModelReport:
-    model, settings = load_model(check.source, check.settings), check.settings
+    model, settings = load(check.source, check.settings), check.settings
     examined = _examine(model, check)
     report = examined.report
+    if not (report.layers or report.layers_without_statistics or report.comparisons):
+        report = _without_batch_norm(report, model, check, _has_snapshot(report, check, baseline, update))
     assert report.coverage is not None
     if baseline is None:
         return decide(report, check.policy)
@@ -48,6 +49,8 @@ def _verdict(check: Check, baseline: Baseline | None, update: bool) -> ModelRepo
         recorded = snapshots.to_record(recorded)
         baseline.record(report, settings.static, recorded)
     report, movement = snapshots.compare(report, recorded, baseline.path)
+    if movement is None and not (report.layers or report.layers_without_statistics or report.comparisons):
+        _without_batch_norm(report, model, check, has_snapshot=False)  # refuses it, since nothing was compared
     return decide(*baseline.apply(report, check.policy, settings, movement))
 
 
@@ -73,20 +76,22 @@ def _examine(model: Model, check: Check) -> Examination:
         report = replace(
             report, skipped=(*report.skipped, Skipped("the comparison", "--static runs nothing", "static"))
         )
-    if not (report.layers or report.layers_without_statistics):
-        report = _without_batch_norm(report, model, check)
     return replace(examined, report=report)
 
 
-def _without_batch_norm(report: ModelReport, model: Model, check: Check) -> ModelReport:
-    if not check.allows_no_batch_norm:
-        problem = "no batch norm is left to check, as after folding; export with them kept,"
+def _has_snapshot(report: ModelReport, check: Check, baseline: Baseline | None, update: bool) -> bool:
+    """Whether the outputs will be recorded, or compared with recorded ones."""
+    return bool(baseline and report.drift and not check.settings.static and (update or baseline.snapshot_for(report)))
+
+
+def _without_batch_norm(report: ModelReport, model: Model, check: Check, has_snapshot: bool) -> ModelReport:
+    if not (check.allows_no_batch_norm or has_snapshot):
+        problem = "no batch norm is left to check, as after folding; give its checkpoint with --source,"
         if model.origin.had_batch_norms is False:
-            problem = "there is no batch norm to check; to judge its outputs alone,"
-        raise BndiagError(f"{report.path}: {problem} give a dump with --ref, or pass --allow-no-batch-norm")
+            problem = "there is no batch norm to check; to judge its outputs alone, give"
+        raise BndiagError(f"{report.path}: {problem} a dump with --ref or a --baseline, or pass --allow-no-batch-norm")
     if report.drift is None and not check.settings.static:
         raise BndiagError(f"{report.path}: nothing was checked, since it has no batch norm and was not run")
-    allowed = (
-        replace(f, suppressed="by --allow-no-batch-norm") if f.rule == "no-batch-norm" else f for f in report.findings
-    )
+    reason = "by --allow-no-batch-norm" if check.allows_no_batch_norm else "the baseline holds its outputs"
+    allowed = (replace(each, suppressed=reason) if each.rule == "no-batch-norm" else each for each in report.findings)
     return replace(report, findings=tuple(allowed))

@@ -64,9 +64,8 @@ def _runtime_is_at_fault(main: Outcome, scanned: Evidence) -> bool:
 
 
 def _is_stated(finding: Finding, outcomes: Sequence[Outcome]) -> bool:
-    return any(
-        finding.rule == each.rule and finding.layer in each.parts for one in outcomes for each in one.differences
-    )
+    stated = {part for one in outcomes for each in one.differences if each.rule == finding.rule for part in each.parts}
+    return stated.issuperset(finding.steps or [finding.layer])
 
 
 def _beside(finding: Finding, causes: Sequence[Finding], outcomes: Sequence[Outcome]) -> Finding:

@@ -9,9 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bndiag.comparison import departures
 from bndiag.comparison.causes.step import activation, written
 from bndiag.comparison.matching.anchors import Anchor
 from bndiag.comparison.matching.candidates import Match
+from bndiag.comparison.matching.folded_away import without_the_folded_away
 from bndiag.comparison.matching.matcher import Matcher
 from bndiag.comparison.matching.observation import sketch
 from bndiag.comparison.other_inputs import OTHER_INPUT, OtherInputs
@@ -174,6 +176,7 @@ class Explainer:
             return paired, Diagnosis(replay, sound, precisions, known), [skipped] if later else []
         other_inputs = OtherInputs(replay, paired.given, paired.anchors)
         known, hopeless = [*other_inputs.explanations, *known], set[Hashable]()
+        known += departures.confirmed(replay, paired.anchors, known)
 
         def diagnose(anchors: Sequence[Anchor], more: Sequence[Explanation], hasty: bool) -> Diagnosis:
             return Diagnosis(replay, anchors, precisions, [*known, *more], hopeless, reference.plain_differences, hasty)
@@ -185,6 +188,7 @@ class Explainer:
         arrays = [paired.given[each.match.key] for each in anchors]
         unmatched = (key for key in self.unmatched if key in paired.given and key not in other_inputs.keys)
         self.unmatched = [key for key in unmatched if not repeats(paired.given[key], arrays)]
+        self.unmatched = without_the_folded_away(self.unmatched, paired.given, replay, anchors)
         theirs = {each.value: found for each in anchors if (found := reference.activations.get(each.match.key))}
         diagnosis.add_unseen(activation.unlike(written.by_result(replay), theirs) if theirs else ())
         return replace(paired, anchors=anchors), diagnosis, []

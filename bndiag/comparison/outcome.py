@@ -123,10 +123,9 @@ def _by_likely_effect(replay: Replay, ends: Sequence[Anchor], explanations: Sequ
         for amount, each in zip(amounts, explanations, strict=True):
             edit, change = each.edits.get(site.layer if site else step.name), each.offsets.get(name)
             if edit is not None:
-                change = (
-                    edit.apply(values[site.input] if site and isinstance(edit, LayerEdit) else results[name])
-                    - results[name]
-                )
+                is_of_layer = site and isinstance(edit, LayerEdit)
+                x = replay.layer_input(site, values, results) if site and is_of_layer else results[name]
+                change = edit.apply(x) - results[name]
             if change is not None:
                 results[name] = results[name] + amount * change.detach()
 
@@ -160,6 +159,7 @@ def describe(explanation: Explanation, side: Side, replay: Replay | None) -> Dif
         line=_lines(explanation.corrections),
         unseen=explanation.unseen,
         suspects=explanation.suspects,
+        is_departure=explanation.is_departure,
         rewrites=all_rewrites([explanation]),
     )
 

@@ -96,7 +96,8 @@ class _Rounds:
         """A tensor that the model lacks, as one before a norm that was folded, fails and makes the next one fail."""
         yield from (_paired(each, self._dumped) for each in self._corrected(anchors, diagnosis))
         for doubtful in [*diagnosis.doubted[:-1][:1], *diagnosis.bent[:1]]:
-            fits_a_layer = doubtful not in diagnosis.failed and self._replay.part(doubtful.value) in self._replay.layers
+            is_of_norm = self._replay.producers[doubtful.value].name in self._replay.in_norms
+            fits_a_layer = is_of_norm and doubtful not in diagnosis.failed
             if not (doubtful.match in self._dumped.fixed or doubtful is anchors[-1] or fits_a_layer):
                 yield [each for each in anchors if each is not doubtful]
 

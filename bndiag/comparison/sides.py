@@ -38,6 +38,7 @@ def run_comparison(
     """The outcome for each side, the one that gives the drift first; and the inputs and the model as they were used."""
     suspect = None if actual is None else _read_suspect(actual, model, settings)
     theirs = None if reference is None else read_reference(reference, model, settings)
+    model = theirs.unfolded(model) if theirs else model
     sides: dict[Side, Reference | None] = {"actual": suspect, "reference": theirs}
     together = {side: each for side, each in sides.items() if each and (each.is_saved or each.is_original)}
     apart = theirs if "reference" not in together else None

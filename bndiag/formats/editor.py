@@ -27,6 +27,9 @@ class Editor(Protocol):
 
     def subtract_before(self, layer: Layer, values: Array, rank: int) -> bool: ...
 
+    def refold(self, step: str, gain: Array, shift: Array, later_axes: int) -> bool:
+        """Changes constants so that the step's own result gets this gain and shift in each channel."""
+
     def rewrite(self, rewrites: Sequence[Rewrite]) -> None:
         """All or none of them. Their constants are arrays in the right types. Raises `Unsupported`."""
 

@@ -1,15 +1,17 @@
 """What the loaders make of a model file: its batch-norm layers, and what is needed to run it."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from bndiag.graph.folds import Departure, Fold
+from bndiag.graph.steps import Site
 from bndiag.layers.batch_norm import BATCH_NORM
 from bndiag.layers.norm import Norm
-from bndiag.numerics.batch_norm import PARAMETER_NAMES, Parameters
+from bndiag.numerics.batch_norm import CANCELLATION_LIMIT, PARAMETER_NAMES, Parameters
 from bndiag.numerics.formats import Array, FloatFormat
 from bndiag.records import EpsilonSource, Mode, Skipped
 
@@ -29,6 +31,16 @@ class Producer:
     assumed: bool = False
 
 
+class Slot(NamedTuple):
+    """The operand of a node through which a written-out layer reads a parameter."""
+
+    node: str
+    place: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    negated: bool = False
+
+
 @dataclass(frozen=True, eq=False)
 class Layer:
     """One norm, with a vector per parameter in the stored dtype.
@@ -37,6 +49,9 @@ class Layer:
     `rank` is that of the layer's input, where known. A `frozen` layer computes
     `x * gain + shift` itself instead of calling a batch-norm kernel. A `norm` that stores no
     statistics has the mode "batch", and lacks a mean and a variance.
+
+    A layer that is no single node of its file has its steps in `site`. If it is written out, `slots` says where it
+    reads each parameter, and it may be one that `subtracts_first`. If it has a `fold`, its vectors are its source's.
     """
 
     id: str
@@ -54,6 +69,11 @@ class Layer:
     frozen: bool = False
     producer: Producer | None = None
     norm: Norm = BATCH_NORM
+    site: Site | None = None
+    slots: Mapping[str, Sequence[Slot]] = field(default_factory=dict)
+    subtracts_first: bool = False
+    fold: Fold | None = None
+    departure: Departure | None = None
 
     @property
     def channel_count(self) -> int:
@@ -73,6 +93,33 @@ class Layer:
     def parameters(self) -> Parameters:
         scale, bias, mean, variance = (getattr(self, name).astype(np.float64) for name in PARAMETER_NAMES)
         return Parameters(scale, bias, mean, variance, self.epsilon)
+
+    @cached_property
+    def computed(self) -> Parameters:
+        """Parameters with which the usual formula does as the model does, even where its fold is wrong."""
+        own = self.parameters
+        if self.fold is None or self.departure is None:
+            return own
+        with np.errstate(invalid="ignore"):
+            scale = self.fold.gain * np.sqrt(own.variance + own.epsilon)
+            return replace(own, scale=scale, bias=self.fold.shift + own.mean * self.fold.gain)
+
+    @cached_property
+    def cancellation(self) -> Array:
+        """As `Parameters.cancellation`, without the part of the mean that is gone before the gain is applied."""
+        own = self.parameters
+        gone = self.fold.bias_before if self.fold else own.mean * self.subtracts_first
+        with np.errstate(invalid="ignore"):
+            return replace(own, mean=own.mean - gone).cancellation
+
+    @property
+    def cancelling(self) -> Array:
+        return np.flatnonzero(self.cancellation >= CANCELLATION_LIMIT)
+
+    @property
+    def has_epsilon(self) -> bool:
+        """False if `epsilon` only stands in for one that is not known."""
+        return self.epsilon_source not in ("assumed", "unknown")
 
 
 def neutral(parameter: str, size: int, dtype: np.dtype[Any]) -> Array:
@@ -99,11 +146,15 @@ class Origin:
 
     `had_batch_norms` is None where the file does not show it. `module_paths` has every step's name as
     a key, and as the value its name in the PyTorch source, where the exporter recorded one.
+
+    `source` is the file that --source gave, and `absent` names its batch norms that the model has lost.
     """
 
     exported_from: Literal["pytorch", "tensorflow"] | None = None
     had_batch_norms: bool | None = None
     module_paths: Mapping[str, str | None] = field(default_factory=dict)
+    source: str | None = None
+    absent: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)

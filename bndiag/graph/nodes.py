@@ -45,7 +45,7 @@ class Node:
 
 
 Chain = tuple[Node, ...]
-SUBSTITUTING, REORDERING, SCALING, ARRANGING, LAST = range(5)
+REFOLDING, SUBSTITUTING, REORDERING, SCALING, ARRANGING, LAST = range(-1, 5)
 """The stages of the chains on one value."""
 
 

@@ -34,7 +34,7 @@ class Site:
 
     `operands` names the scale, bias, mean and variance that the call uses. "" is none: no scale,
     no bias, or the batch's own statistics. A frozen layer, which is plain arithmetic on its stored
-    parameters, has no operands.
+    parameters, has no operands. Nor has a `folded` one, whose `input` is that of the step that it is folded into.
     """
 
     layer: str
@@ -42,6 +42,7 @@ class Site:
     input: str
     output: str
     operands: tuple[str, ...] = ()
+    folded: bool = False
 
 
 class Graph:

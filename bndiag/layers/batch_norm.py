@@ -1,5 +1,7 @@
 """Batch norm: each channel has its own statistics, over all samples and positions."""
 
+import math
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from bndiag.layers.norm import Norm
@@ -9,11 +11,24 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
+@dataclass(frozen=True)
 class BatchNorm(Norm):
+    """Its channels are axis 1, unless `later_axes` counts the axes after theirs."""
+
     name = "batch_norm"
     onnx_operator = "BatchNormalization"
     operands = PARAMETER_NAMES
     stores_statistics = True
+
+    later_axes: int | None = None
+
+    def channel_axis(self, rank: int) -> int:
+        return 1 if self.later_axes is None else rank - 1 - self.later_axes
+
+    def channels(self, x: "Tensor", channel_count: int) -> "Tensor":
+        if self.later_axes is None:
+            return super().channels(x, channel_count)
+        return x.reshape(-1, channel_count, math.prod(x.shape[x.ndim - self.later_axes :]))
 
     def groups(self, x: "Tensor", channel_count: int) -> "Tensor":
         return self.channels(x, channel_count)

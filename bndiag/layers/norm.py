@@ -32,6 +32,10 @@ class Norm(ABC):
     def groups(self, x: "Tensor", channel_count: int) -> "Tensor":
         """`x` reshaped to three axes, with a mean and a variance for each index of the middle one."""
 
+    def channel_axis(self, rank: int) -> int:
+        """The axis along which its scale runs."""
+        return 1
+
     def channel_count(self, shape: Sequence[int]) -> int:
         """The length of its scale, for an input of this shape."""
         return shape[1]

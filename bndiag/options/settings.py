@@ -80,6 +80,9 @@ class Settings:
         False, "running", bool, None, "Run a file that can hold code: pickle, TorchScript, .pt2, SavedModel, Lambda.",
         configured=False,
     )  # fmt: skip
+    source: Path | str | None = _row(
+        None, "judging", Path, "CHECKPOINT", "The weights that a folded MODEL was exported from.", holds_paths=True
+    )
     outputs: Sequence[str] = _row(
         (), "judging", list[str], "NAME", "Judge these tensors, layers or steps in place of the outputs.",
         configured=(str, list),

@@ -31,7 +31,7 @@ class Draft:
 
     def stored_layers(self) -> list[Layer]:
         """Those that have all their parameters in the file."""
-        return [each for each in self.layers.values() if not each.missing]
+        return [each for each in self.layers.values() if not (each.missing or each.fold)]
 
     def note(self, layer: Layer, kind: str, description: str, mask: Array | None = None) -> None:
         channels = () if mask is None else tuple(np.flatnonzero(mask).tolist())

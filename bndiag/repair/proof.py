@@ -14,12 +14,11 @@ from bndiag.comparison.batches import Batch
 from bndiag.comparison.search.edits import LayerEdit
 from bndiag.comparison.search.replay import Replay
 from bndiag.errors import BndiagError, CannotRun, summarize
-from bndiag.formats import load_model
 from bndiag.graph.model import Model
 from bndiag.graph.nodes import Rewrite
 from bndiag.numerics.batch_norm import PARAMETER_NAMES
 from bndiag.options.settings import Settings, rounding_level
-from bndiag.pipeline import examine
+from bndiag.pipeline import examine, load
 from bndiag.records import ModelReport
 from bndiag.repair.diagnosed import Diagnosed
 from bndiag.repair.draft import Draft
@@ -47,7 +46,7 @@ def prove(diagnosed: Diagnosed, draft: Draft, path: Path) -> Proof:
         _check_file(diagnosed, proof, path, "passes the ONNX checker", _checker_objects)
         _check_file(diagnosed, proof, path, "loads in onnxruntime", _runtime_objects)
     try:
-        written = load_model(path, diagnosed.settings)
+        written = load(path, diagnosed.settings)
         _check_layers(draft, written)
         proof.report = examine(written, diagnosed.inputs, diagnosed.settings, diagnosed.reference).report
         _check_function(diagnosed, proof, draft, written)
@@ -142,7 +141,7 @@ def _runtime_objects(path: Path) -> str | None:
 
 def _check_layers(draft: Draft, written: Model) -> None:
     """Each layer must be as planned, which a tensor that two layers share in a checkpoint could prevent."""
-    for layer in (each for each in written.layers if each.id in draft.layers):
+    for layer in (each for each in written.layers if each.id in draft.layers and not each.fold):
         planned = draft.layers[layer.id].parameters
         for name in PARAMETER_NAMES:
             if not np.array_equal(getattr(layer.parameters, name), getattr(planned, name), equal_nan=True):

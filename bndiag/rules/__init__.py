@@ -12,6 +12,7 @@ from types import ModuleType
 
 from bndiag.errors import BndiagError
 from bndiag.records import Finding
+from bndiag.rules import departures
 from bndiag.rules.evidence import Difference, Evidence
 from bndiag.support.wording import suggestion
 
@@ -67,13 +68,15 @@ def apply_rules(evidence: Evidence) -> list[Finding]:
     for name in RULES:
         if check := getattr(_module(name), "check", None):
             findings += check(replace(evidence, earlier=(*evidence.earlier, *findings)))
+        findings += departures.check(name, evidence)
     return findings
 
 
 def report_differences(differences: Iterable[Difference], evidence: Evidence) -> list[Finding]:
     findings: list[Finding] = []
     for each in differences:
-        findings.append(_module(each.rule).report(each, replace(evidence, earlier=tuple(findings))))
+        report = departures.report if each.is_departure else _module(each.rule).report
+        findings.append(report(each, replace(evidence, earlier=tuple(findings))))
     return findings
 
 

@@ -15,21 +15,26 @@ it, or add a Sub, and store a mean of 0.
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from bndiag.numerics.batch_norm import CANCELLATION_LIMIT
 from bndiag.numerics.formats import Array
 from bndiag.records import Finding
 from bndiag.rules.evidence import Difference, Evidence, Recomputed
-from bndiag.rules.wording import indices, mismatch, of_channels, other_side
+from bndiag.rules.wording import GIVE_THE_SOURCE, indices, mismatch, of_channels, other_side
 from bndiag.support.wording import count
 
 NAME = "cancellation"
+_FOLDED_REMEDY = "keep these steps in fp32, or prune the channels; folded, the mean cannot be subtracted first"
+_USUAL = 0.75
+"""The quantile of a step's channels that stands for its usual size."""
 _CLEAR_GAP = 16
 """Two kernels that compute in the same order do not differ by four bits."""
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
     for layer, parameters in evidence.stored():
-        ratios = parameters.cancellation
+        ratios = layer.cancellation
         mask = ratios >= CANCELLATION_LIMIT
         if not mask.any():
             continue
@@ -49,7 +54,31 @@ def check(evidence: Evidence) -> Iterator[Finding]:
             layer=layer.id,
             channels=indices(mask),
             message=message,
-            remedy="subtract the mean before this layer (in the bias of the step that feeds it) and store mean 0",
+            remedy="subtract the mean before this layer (in the bias of the step that feeds it) and store mean 0"
+            if not layer.fold
+            else _FOLDED_REMEDY,
+        )
+    yield from _large_biases(evidence)
+
+
+def _large_biases(evidence: Evidence) -> Iterator[Finding]:
+    """Without a source, only a run can show that a bias cancels and does not switch its channel off."""
+    for each in evidence.measured.folded_weights:
+        with np.errstate(all="ignore"):
+            ratios = np.abs(each.bias) / np.quantile(np.maximum(np.abs(each.bias), each.lengths), _USUAL)
+        mask = np.isfinite(ratios) & (ratios >= CANCELLATION_LIMIT) & (each.lengths > np.median(each.lengths))
+        if not mask.any():
+            continue
+        worst = np.where(mask, ratios, 0).argmax()
+        yield Finding(
+            rule=NAME,
+            severity="note",
+            layer=each.step,
+            channels=indices(mask),
+            message=f"{of_channels(mask)} have a bias far above the others', up to {each.bias[worst]:.3g} at channel "
+            f"{worst}; if it cancels the rest of the sum, as a folded mean does, that costs digits",
+            remedy=GIVE_THE_SOURCE,
+            cause="folded",
         )
 
 
@@ -58,6 +87,8 @@ def _confirmed(evidence: Evidence, layer: str, mask: Array) -> bool:
     confirmation = evidence.confirmation(layer)
     if confirmation is None or confirmation.channels:
         return confirmation is not None
+    if layer not in evidence.measured.recomputed:  # a folded one, whose error is not known by channel
+        return False
     errors = evidence.measured.recomputed[layer].residuals.squared_error
     return bool(errors[mask].sum() > errors.sum() / 2)
 

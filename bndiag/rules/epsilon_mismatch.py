@@ -10,17 +10,20 @@ Example: A port passes eps=1e-3 to 44 layers and forgets one.
 Remedy: Look up the epsilon that the layer was trained with, and use that.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 
 from bndiag.graph.model import Layer
 from bndiag.records import Finding
+from bndiag.rules.departures import folded_epsilon, subject
 from bndiag.rules.evidence import Difference, Evidence
-from bndiag.rules.wording import epsilon_of, mismatch, other_side, to_change, where
+from bndiag.rules.wording import mismatch, other_side, to_change, where
 from bndiag.support.wording import count, some
 
 NAME = "epsilon-mismatch"
 _ODD_FRACTION = 0.1
+_CLEARLY_OTHER = 1.5
 _DEFAULTS = {
     "1.000e-03": "the default of Keras and TensorFlow",
     "1.000e-05": "the default of PyTorch and ONNX",
@@ -33,18 +36,26 @@ _DEFAULTS = {
 def check(evidence: Evidence) -> Iterator[Finding]:
     groups: dict[str, list[Layer]] = defaultdict(list)
     for layer in evidence.layers:
-        if layer.epsilon_source == "model":
+        if layer.epsilon_source in ("model", "fitted") and not layer.departure:
             groups[f"{layer.epsilon:.1e}"].append(layer)  # Keras's 1.001e-5 stands for 1e-5
     usual, *others = sorted(groups.values(), key=len, reverse=True) or [[]]
+    for layer in evidence.layers if usual else ():  # rounding can hide an epsilon, and still show that it is another
+        low, high = layer.fold.epsilon_range if layer.fold and not layer.departure else (0, math.inf)
+        if not (layer.has_epsilon or low / _CLEARLY_OTHER <= usual[0].epsilon <= high * _CLEARLY_OTHER):
+            similar = next((each for each in others if low <= each[0].epsilon <= high), None)
+            if similar is None:
+                others.append([layer])
+            else:
+                similar.append(layer)
     for group in others:
         odd = len(usual) >= 2 * len(group) and len(group) <= max(2, _ODD_FRACTION * len(usual))
         for layer in group if odd else group[:1]:
-            subject = "it uses" if odd else f"{count(len(group), 'layer')}, from this one on, use"
+            uses = "it uses" if odd else f"{count(len(group), 'layer')}, from this one on, use"
             yield Finding(
                 rule=NAME,
                 severity="warning" if odd else "note",
                 layer=layer.id,
-                message=f"{subject} {epsilon_of(layer)}, where {count(len(usual), 'other layer')} "
+                message=f"{uses} {folded_epsilon(layer)}, where {count(len(usual), 'other layer')} "
                 f"use {usual[0].epsilon:.4g}",
                 remedy="check which epsilon this layer was trained with",
             )
@@ -52,13 +63,14 @@ def check(evidence: Evidence) -> Iterator[Finding]:
 
 def report(difference: Difference, evidence: Evidence) -> Finding:
     fitted = difference.value or 0.0
-    own = sorted({layer.epsilon for layer in evidence.layers if layer.id in difference.parts})
+    layers = [each for each in evidence.layers if each.id in difference.parts]
+    own = sorted({each.epsilon for each in layers if each.has_epsilon} or {layers[0].epsilon})
     uses = "uses" if len(difference.parts) == 1 else "use"
     default = _DEFAULTS.get(f"{fitted:.3e}")
-    message = (
-        f"{where(difference)} {uses} epsilon {some(f'{each:.4g}' for each in own)}, but {other_side(difference)} "
-        f"behaves as {fitted:.4g}" + (f" ({default})" if default else "")
-    )
+    message = f"{where(difference)} {uses} epsilon {some(f'{each:.4g}' for each in own)}"
+    if len(layers) == 1 and layers[0].fold:
+        message = f"{subject(layers)} uses {folded_epsilon(layers[0])}"
+    message += f", but {other_side(difference)} behaves as {fitted:.4g}" + (f" ({default})" if default else "")
     if difference.rival is not None:
         message += f", or as {difference.rival:.4g}, which these variances cannot tell apart"
     right = fitted if difference.side == "reference" else own[0]

@@ -7,10 +7,11 @@ from typing import Literal
 
 import numpy as np
 
+from bndiag.graph.folds import FoldedWeights
 from bndiag.graph.model import Layer, Origin
 from bndiag.graph.nodes import Rewrite
 from bndiag.numerics.batch_norm import Parameters
-from bndiag.numerics.formats import Array, FloatFormat, format_of
+from bndiag.numerics.formats import FP64, Array, FloatFormat, format_of
 from bndiag.records import Compared, Coverage, Drift, Finding, Run, Skipped, StepResult, Substitution
 
 ALL_OUTPUTS = "the outputs"
@@ -136,6 +137,8 @@ class Difference:
     """So many of the `parts` show no effect on these inputs, and are only taken to repeat the mistake."""
     suspects: tuple[str, ...] = ()
     """Where nothing was fitted: the parts in which the cause can lie."""
+    is_departure: bool = False
+    """Whether it is the `departure` of each of these layers."""
 
 
 @dataclass(frozen=True)
@@ -165,6 +168,8 @@ class Measurements:
     compared: Compared = "statistics"
     not_compared: Mapping[str, str] = field(default_factory=dict)
     origin: Origin = field(default_factory=Origin)
+    folded_weights: Sequence[FoldedWeights] = ()
+    """Of the steps that may hold a batch norm for which there is no source."""
 
     @property
     def coverage(self) -> Coverage:
@@ -198,8 +203,8 @@ class Evidence:
         return ((layer, layer.parameters) for layer in self.layers if not layer.missing)
 
     def format_of(self, layer: Layer) -> FloatFormat:
-        """The format in which the run holds this layer's parameters."""
-        return self.converted_to or format_of(layer.variance.dtype)
+        """The format in which the run holds this layer's parameters. It holds none of a folded layer's."""
+        return FP64 if layer.fold else self.converted_to or format_of(layer.variance.dtype)
 
     @property
     def over_tolerance(self) -> bool:

@@ -2,7 +2,7 @@
 
 Why: Per-tensor int8 has 127 levels for the largest weight. When that is 64 times the typical
 filter's largest, the typical filter keeps two levels at most. It is a warning, given only where
-the fold itself widens the range at least fourfold.
+the fold itself widens the range at least fourfold. Where no source shows the fold, it is a note.
 
 Example: A depthwise channel sees only zeros, so its variance is 0 and folding multiplies its
 filter by 316.
@@ -14,6 +14,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from bndiag.numerics.formats import Array
 from bndiag.records import Finding
 from bndiag.rules.evidence import Evidence
 from bndiag.rules.wording import indices, of_channels
@@ -27,9 +28,35 @@ _WIDENING = 4
 """A range that the fold widens less was the convolution's own."""
 _SWITCHED_OFF = 0.01
 """Of the largest scale. A filter that training has switched off has nothing to lose."""
+_LARGER = 0.75
+"""Without the scales, this quantile of the filters stands in for the largest, which may be an outlier."""
+
+
+def typical_size(sizes: Array) -> float:
+    """Of a folded step's filters, without those that training has switched off. Infinite if it has none."""
+    sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
+    return float(np.median(sizes[sizes > _SWITCHED_OFF * np.quantile(sizes, _LARGER)])) if sizes.size else np.inf
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
+    yield from _of_layers(evidence)
+    for each in (each for each in evidence.measured.folded_weights if each.has_filters):
+        typical = typical_size(each.peaks)
+        if np.isfinite(each.peaks).all() and each.peaks.max() >= _TOO_WIDE * typical:
+            mask = each.peaks >= _OUTLIER * typical
+            yield Finding(
+                rule=NAME,
+                severity="note",
+                layer=each.step,
+                channels=indices(mask),
+                message=f"{of_channels(mask)} have filters up to {each.peaks.max() / typical:,.0f} times the typical "
+                f"one (channel {each.peaks.argmax()}); per-tensor int8 would lose the rest",
+                remedy="quantise weights per channel",
+                cause="folded",
+            )
+
+
+def _of_layers(evidence: Evidence) -> Iterator[Finding]:
     for layer, parameters in evidence.stored():
         if layer.producer is None:
             continue

@@ -1,28 +1,29 @@
 """The model holds no batch-norm layer.
 
 Why: Exporters fold batch norms into convolutions, or into a Mul and an Add, by default. Only a
-gain and a shift are left, from which mean, variance and epsilon cannot be recovered, so no rule on
+gain and a shift are left, which alone do not tell mean, variance and epsilon apart, so no rule on
 the statistics has checked anything. It is a warning. The drift of the other steps is still measured.
 
 Example: `torch.onnx.export(model, x, "model.onnx")` turns all 53 batch norms of ResNet-50 into
 convolution weights.
 
-Remedy: From PyTorch, export with `optimize=False`, or with `dynamo=False, do_constant_folding=False`.
-Keras 3 cannot keep batch norms in ONNX, so scan the Keras file. A model that never had any needs no
-change; `gate` accepts it with `--allow-no-batch-norm`.
+Remedy: Pass the checkpoint or Keras file that it was exported from as `--source`. A model that never
+had any needs no change; `gate` accepts it with `--allow-no-batch-norm`.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 
 from bndiag.records import Finding
 from bndiag.rules.evidence import Evidence
+from bndiag.support.wording import count
 
 NAME = "no-batch-norm"
-_HOW_TO_KEEP = {
-    "pytorch": "export again with torch.onnx.export(..., optimize=False) or (..., dynamo=False, "
-    "do_constant_folding=False), or scan the original checkpoint",
-    "tensorflow": "scan the Keras file that this model was converted from, or compare with its outputs (--ref)",
-    None: "export again without folding or optimisation, or scan the original checkpoint",
+_SOURCES = {"pytorch": "checkpoint", "tensorflow": "Keras file", None: "checkpoint or Keras file"}
+_SIGNS = {
+    "dead-channel": "gains far above their neighbours'",
+    "cancellation": "large biases that may cancel",
+    "folded-weight-range": "a range too wide for per-tensor int8",
 }
 
 
@@ -30,6 +31,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     if evidence.layers:
         return
     origin = evidence.measured.origin
+    remedy = f"pass the {_SOURCES[origin.exported_from]} that it was exported from as --source"
     if evidence.framework != "onnx":
         message = (
             "no batch-norm layer was found; if the model had any, they were folded away before it was saved, "
@@ -38,11 +40,15 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         remedy = "if it had any, scan a checkpoint from before the layers were fused, or let the model run"
     elif origin.had_batch_norms:
         message = "no batch-norm layer is left to check: they were folded into other steps on export"
-        remedy = _HOW_TO_KEEP[origin.exported_from]
     elif origin.had_batch_norms is None:
         message = "no batch-norm layer was found; if the model had any, they were folded away on export"
-        remedy = f"if it had any, {_HOW_TO_KEEP[origin.exported_from]}"
+        remedy = f"if it had any, {remedy}"
     else:
         message = "the model has no batch-norm layer, and shows no sign that one was folded away"
         remedy = "none needed; gate accepts such a model with --allow-no-batch-norm"
+    signs = Counter(each.rule for each in evidence.earlier if each.cause == "folded" and each.rule in _SIGNS)
+    if signs:
+        message += "; the weights show " + ", ".join(
+            f"{_SIGNS[rule]} in {count(n, 'step')}" for rule, n in signs.items()
+        )
     yield Finding(rule=NAME, severity="warning", message=message, remedy=remedy)

@@ -4,13 +4,16 @@ Why: Formats store the four vectors in different orders and forms, and a loader 
 wrong one still runs. It is an error. The finding's `cause` is swapped, scale-ignored, bias-ignored,
 mean-ignored, statistics-ignored, std-as-variance, inverse-std-as-variance, biased-variance,
 variance-scaled, sums-not-divided, clamped or overflowed. Where none of these fits, it is values,
-gain, shift or gain-and-shift, and names the channels.
+gain, shift or gain-and-shift, and names the channels. Against the source of a folded model it can also
+be filters, or absent for a layer that the model has lost.
 
 Example: Caffe stores sums of means and variances with a factor of about 1,000 to divide them by.
 Darknet stores the bias before the scale. MXNet's fix_gamma ignores the stored scale.
 
 Remedy: Convert the parameters as the finding says, where the weights are copied.
 """
+
+from collections.abc import Iterator
 
 from bndiag.records import Finding
 from bndiag.rules.evidence import Difference, Evidence
@@ -21,6 +24,19 @@ NAME = "parameter-mismatch"
 
 
 _FREE_FORM = ("gain", "shift", "gain-and-shift")
+
+
+def check(evidence: Evidence) -> Iterator[Finding]:
+    origin = evidence.measured.origin
+    for name in origin.absent:
+        yield Finding(
+            rule=NAME,
+            severity="error",
+            layer=name,
+            message=f"{origin.source} has this batch norm, and the model has all its filters but no trace of it",
+            remedy="check that the port applies this layer; if it is meant to be left out, ignore this finding",
+            cause="absent",
+        )
 
 
 def report(difference: Difference, evidence: Evidence) -> Finding:

@@ -16,6 +16,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from bndiag.graph.folds import FoldedWeights
 from bndiag.graph.model import Layer
 from bndiag.numerics.formats import CLAMPS, FORMATS, FP16, FP32, format_of
 from bndiag.records import Finding
@@ -32,9 +33,35 @@ _KEEP_WIDE = "keep this step and those that read it in fp32, or use bf16"
 
 def check(evidence: Evidence) -> Iterator[Finding]:
     for layer in evidence.layers:
-        yield from _parameters(evidence, layer)
+        yield from _folded(evidence, _weights_of(layer)) if layer.fold else _parameters(evidence, layer)
+    for each in evidence.measured.folded_weights:
+        yield from _folded(evidence, each)
     yield from _clamped(evidence)
     yield from _activations(evidence)
+
+
+def _weights_of(layer: Layer) -> FoldedWeights:
+    assert layer.fold is not None
+    with np.errstate(invalid="ignore"):
+        peaks = np.abs(layer.fold.gain) * (layer.producer.peaks if layer.producer else 1)
+        return FoldedWeights(layer.id, peaks, peaks, layer.fold.shift + layer.fold.bias_before * layer.fold.gain)
+
+
+def _folded(evidence: Evidence, weights: FoldedWeights) -> Iterator[Finding]:
+    sizes = np.maximum(weights.peaks, np.abs(weights.bias))
+    mask = np.isfinite(sizes) & (sizes > FP16.largest)
+    if mask.any():
+        is_chosen = evidence.converted_to is FP16
+        yield Finding(
+            rule=NAME,
+            severity="error" if is_chosen else "warning",
+            layer=weights.step,
+            channels=indices(mask),
+            message=f"the weights or the bias of {of_channels(mask)} {'' if is_chosen else 'would '}overflow fp16, "
+            f"which ends at {FP16.largest:.5g}: {largest(sizes, mask)}",
+            remedy="keep this step in fp32, or use bf16",
+            cause="folded",
+        )
 
 
 def _parameters(evidence: Evidence, layer: Layer) -> Iterator[Finding]:
@@ -61,7 +88,7 @@ def _parameters(evidence: Evidence, layer: Layer) -> Iterator[Finding]:
 
 def _clamped(evidence: Evidence) -> Iterator[Finding]:
     """A converter's limit is the model's largest variance. One channel could be there by chance."""
-    variances = [(layer, parameters.variance) for layer, parameters in evidence.stored()]
+    variances = [(layer, parameters.variance) for layer, parameters in evidence.stored() if not layer.fold]
     half = [(layer, each) for layer, each in variances if format_of(layer.variance.dtype) is FP16]
     candidates = half or variances
     top = max((float(each[np.isfinite(each)].max(initial=0)) for _, each in candidates), default=0)

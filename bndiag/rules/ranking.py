@@ -131,7 +131,8 @@ def _layer_result(layer: Layer, measured: Measurements, findings: Sequence[Findi
         min_variance=None if variances is None else float(variances.min()),
         max_variance=None if variances is None else float(variances.max()),
         variance_quartiles=() if variances is None else _quartiles(variances),
-        epsilon=layer.epsilon,
+        epsilon=None if layer.epsilon_source == "unknown" else layer.epsilon,
+        folded_into=layer.fold.steps if layer.fold else (),
         epsilon_source=layer.epsilon_source,
         subnormal_channels=None if variances is None else int(subnormal_mask(layer.variance).sum()),
         dead_channels=None if variances is None else int(layer.parameters.dead.sum()),
@@ -155,6 +156,8 @@ def _layer_result(layer: Layer, measured: Measurements, findings: Sequence[Findi
         )
     if part := measured.parts.get(layer.id):
         result = replace(result, accumulated_error=part.accumulated_error, share=part.share)
+        if layer.fold:  # it has no arithmetic but that of its steps
+            result = replace(result, input_source="run", local_error=part.local_error)
     path = _path(measured, layer.id)
     picks = np.linspace(0, len(path) - 1, min(len(path), _GROWTH_POINTS)).round().astype(int)
     result = replace(result, growth=tuple(path[index].accumulated_error or 0.0 for index in picks))

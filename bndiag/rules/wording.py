@@ -11,6 +11,8 @@ from bndiag.records import Finding, Severity
 from bndiag.rules.evidence import Difference, Evidence
 from bndiag.support.wording import some
 
+GIVE_THE_SOURCE = "pass the checkpoint that it was exported from as --source, to check the batch norm itself"
+
 
 def kind_of_step(key: str) -> str:
     """The words for a key of `Drift.shares` or `Comparison.coverage`. The keys themselves are part of the JSON."""
@@ -44,7 +46,7 @@ def largest(values: Array, mask: Array) -> str:
 
 def epsilon_of(layer: Layer) -> str:
     """For example "epsilon 1e-05 (assumed)"."""
-    return f"epsilon {layer.epsilon:.4g}" + (" (assumed)" if layer.epsilon_source == "assumed" else "")
+    return f"epsilon {layer.epsilon:.4g}" + (" (assumed)" if not layer.has_epsilon else "")
 
 
 def if_used(layer: Layer) -> Severity:

@@ -26,7 +26,7 @@ NAME = "zero-denominator"
 def check(evidence: Evidence) -> Iterator[Finding]:
     for layer, parameters in evidence.stored():
         chosen = evidence.format_of(layer)
-        for each in (FP64, chosen, FP16):
+        for each in (FP64,) if layer.fold else (FP64, chosen, FP16):
             with np.errstate(invalid="ignore"):
                 mask = each.round(parameters.variance) + each.round(np.array(layer.epsilon)) == 0
             if mask.any():

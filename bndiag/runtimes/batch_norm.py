@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from bndiag.graph.model import Layer
 from bndiag.layers.batch_norm import BATCH_NORM
 from bndiag.numerics.batch_norm import PARAMETER_NAMES, Parameters
 
@@ -42,3 +43,17 @@ def kernel(
         scale, bias, mean, variance = (each.to(wide) for each in (scale, bias, mean, variance))
     stored = (None, None) if training else (mean, variance)
     return torch.batch_norm(x, scale, bias, stored[0], stored[1], training, 0.0, epsilon, torch.backends.cudnn.enabled)
+
+
+def channel_first(x: Tensor, layer: Layer) -> Tensor:
+    axis = layer.norm.channel_axis(x.ndim)
+    return x if axis == 1 else x[None] if axis == 0 else x.movedim(axis, 1)
+
+
+def unfolded(layer: Layer, y: Tensor) -> Tensor:
+    """The input that a folded layer would have had, from its output. A channel without a gain gets its mean."""
+    assert layer.fold is not None
+    vectors = layer.fold.gain, layer.fold.shift, layer.parameters.mean
+    gain, shift, mean = (torch.from_numpy(each).to(y.device)[:, None] for each in vectors)
+    x = (layer.norm.channels(y.double(), layer.channel_count) - shift) / torch.where(gain == 0, 1, gain)
+    return torch.where(gain == 0, mean, x).reshape(y.shape)

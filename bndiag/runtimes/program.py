@@ -1,7 +1,7 @@
 """What the analysis knows of a running model, whatever its format."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -97,6 +97,10 @@ class Program(ABC):
 
     def finished(self, step: Step, result: Value) -> Value:
         """Likewise, what it makes of its own result."""
+        return result
+
+    def unfinished(self, step: Step, inputs: Callable[[], Sequence[Value]], result: Value) -> Value:
+        """The step's own result, given its finished `result`."""
         return result
 
     @property

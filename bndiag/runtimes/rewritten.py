@@ -1,6 +1,6 @@
 """A program with some of its steps rewritten, for the exact run alone."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -45,10 +45,18 @@ class RewrittenProgram(Program):
         rewrite = self._by_step.get(step.name)
         return run_chain(rewrite.after, result) if rewrite else result
 
+    def unfinished(self, step: Step, inputs: Callable[[], Sequence[Value]], result: Value) -> Value:
+        rewrite = self._by_step.get(step.name)
+        return self._own_results(step, rewrite, inputs())[0] if rewrite and rewrite.after else result
+
     def exact(self, step: Step, inputs: Sequence[Value]) -> Sequence[Value]:
         rewrite = self._by_step.get(step.name)
         if rewrite is None:
             return self.original.exact(step, inputs)
+        result, *others = self._own_results(step, rewrite, inputs)
+        return [self.finished(step, result), *others]
+
+    def _own_results(self, step: Step, rewrite: Rewrite, inputs: Sequence[Value]) -> Sequence[Value]:
         inputs = [self.operand(step, name, value) for name, value in zip(step.inputs, inputs, strict=True)]
         values: dict[str | Link, Value] = dict(zip(step.inputs, inputs, strict=True))
         others: list[Value] = []
@@ -60,7 +68,7 @@ class RewrittenProgram(Program):
             result, *others = self.original.exact(step, inputs)
         if len(step.outputs) > 1 and not others:  # such as a pool's indices
             _, *others = self.original.exact(step, inputs)
-        return [self.finished(step, result), *others]
+        return [result, *others]
 
 
 def run_chain(chain: Chain, start: Tensor) -> Tensor:

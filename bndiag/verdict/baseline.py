@@ -8,7 +8,7 @@ from pathlib import Path
 
 from bndiag.errors import BndiagError
 from bndiag.options.settings import Settings, rounding_level
-from bndiag.records import SEVERITIES, Finding, ModelReport, Skipped
+from bndiag.records import SEVERITIES, Finding, LayerResult, ModelReport, Skipped
 from bndiag.rules.baseline_change import finding as change
 from bndiag.verdict.baseline_file import Entry, Key, Known, portable, read_entries, write_entries
 from bndiag.verdict.movement import Movement
@@ -102,9 +102,13 @@ def _entry_of(report: ModelReport) -> Entry:
     return Entry(
         float(f"{report.drift.relative_error:.2g}") if report.drift else None,
         report.run.tolerance,
-        {each.id: None if each.epsilon_source == "assumed" else float(f"{each.epsilon:.6g}") for each in layers},
+        {each.id: _recorded_epsilon(each) for each in layers},
         tuple(sorted(known, key=str)),
     )
+
+
+def _recorded_epsilon(layer: LayerResult) -> float | None:
+    return None if layer.epsilon is None or layer.epsilon_source == "assumed" else float(f"{layer.epsilon:.6g}")
 
 
 def _suppressed_if_known(finding: Finding, entry: Entry) -> Finding:

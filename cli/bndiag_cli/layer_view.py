@@ -45,8 +45,10 @@ def show_layer(console: Console, layer: LayerResult, everything: bool) -> None:
     print_labelled(
         console,
         "",
-        f"{layer.kind}, {count(layer.channel_count or 0, 'channel')}, {layer.dtype}, {layer.mode} mode, "
-        f"epsilon {layer.epsilon:.4g} ({layer.epsilon_source})",
+        f"{layer.kind}, {count(layer.channel_count or 0, 'channel')}, {layer.dtype}, {layer.mode} mode, epsilon unknown"
+        if layer.epsilon is None
+        else f"epsilon {layer.epsilon:.4g} ({layer.epsilon_source})",
+        *([f"folded into {' and '.join(layer.folded_into)}"] if layer.folded_into else []),
     )
     _show_kernels(console, layer)
     _show_channels(console, layer, everything)

@@ -210,7 +210,7 @@ def _show_layers(console: Console, shown: Sequence[LayerResult], with_shares: bo
         ("layer", True, lambda layer: layer.module_path or layer.id),
         ("channels", wide or not measured, lambda layer: _whole(layer.channel_count)),
         ("smallest\nvariance", True, lambda layer: figure(layer.min_variance)),
-        ("epsilon", wide or not measured, lambda layer: f"{layer.epsilon:.3g}"),
+        ("epsilon", wide or not measured, lambda layer: "-" if layer.epsilon is None else f"{layer.epsilon:.3g}"),
         ("dead\nchannels", wide or not ranked, lambda layer: _whole(layer.dead_channels)),
         ("subnormal\nvariances", wide or not ranked, lambda layer: _whole(layer.subnormal_channels)),
         (OWN_ERROR, measured, lambda layer: _local(layer, followed)),

@@ -84,7 +84,7 @@ class Place:
 
     @property
     def part(self) -> str:
-        return self.replay.owner(self.step)
+        return self.replay.owner(self.step) if self.step.name in self.replay.in_norms else self.step.name
 
     @cached_property
     def node(self) -> Node:

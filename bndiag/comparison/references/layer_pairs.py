@@ -119,19 +119,17 @@ def _differences(pair: LayerPair) -> list[Explanation]:
     if mine.training != (other.mode != "inference"):
         start = LayerEdit(other.parameters, True) if own.missing else mine
         found.append(Guess(OTHER_MODE, (own.id,)).explanation({own.id: start}))
-    elif "assumed" not in (own.epsilon_source, other.epsilon_source) and not np.isclose(
-        own.epsilon, other.epsilon, rtol=_SAME_EPSILON, atol=0
-    ):
+    elif own.has_epsilon and other.has_epsilon and not np.isclose(own.epsilon, other.epsilon, _SAME_EPSILON, 0):
         found.append(Guess(EPSILON, (own.id,), float(f"{other.epsilon:.6g}")).explanation({own.id: mine}))
     if own.missing or other.missing or other.mode != "inference":
         return found
-    theirs = other.parameters if other.epsilon_source != "assumed" else replace(other.parameters, epsilon=own.epsilon)
-    if own.epsilon_source == "assumed":
-        mine = LayerEdit(replace(mine.parameters, epsilon=theirs.epsilon))
+    theirs = other.parameters if other.has_epsilon else replace(other.parameters, epsilon=own.epsilon)
+    if not own.has_epsilon:
+        mine = LayerEdit(replace(mine.parameters, epsilon=theirs.epsilon), norm=own.norm)
     probe = _Probe(own, other, theirs)
     if not probe.differing(mine.parameters).any() and not probe.same_vectors(mine.parameters):
         return []  # other numbers for the same function, as after a rescaling
-    start = LayerEdit(replace(mine.parameters, epsilon=theirs.epsilon))
+    start = LayerEdit(replace(mine.parameters, epsilon=theirs.epsilon), norm=own.norm)
     if probe.differing(start.parameters).any():
         found.append(probe.explain(start))
     return found
@@ -181,7 +179,7 @@ class _Probe:
         edit = named.edits[layer]
         if isinstance(edit, LayerEdit) and not self.differing(edit.parameters).any() and differing.size > 1:
             return named
-        channels, edit = np.flatnonzero(differing), LayerEdit(self._theirs)
+        channels, edit = np.flatnonzero(differing), LayerEdit(self._theirs, norm=self._own.norm)
         if set(channels) <= set(clamped_channels(start.parameters)):
             return unclamped(layer, edit, channels)
         how = f"has another {' and '.join(self._changed(start.parameters))}"

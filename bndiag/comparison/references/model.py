@@ -12,6 +12,7 @@ from torch import Tensor
 from bndiag.analysis.metric import distance
 from bndiag.analysis.rounding import narrowest
 from bndiag.analysis.starting import Started
+from bndiag.comparison import departures
 from bndiag.comparison.batches import Batch, batches, start_model
 from bndiag.comparison.causes.step import written
 from bndiag.comparison.outcome import Outcome
@@ -39,6 +40,7 @@ from bndiag.runtimes.arrays import arrays_of
 from bndiag.runtimes.program import Program, Value
 from bndiag.runtimes.targets import close_runner
 from bndiag.support.memory import release_memory
+from bndiag.unfolding.source import with_original
 
 
 def read(source: object, model: Model, settings: Settings) -> Reference | None:
@@ -70,10 +72,16 @@ def _without_averages(other: Model) -> Model:
     )
 
 
-def differences_in_parameters(layers: Sequence[Layer], others: Sequence[Layer]) -> list[Explanation]:
-    """One without a known cause may be harmless, such as a bias moved into the mean. There the tensors decide."""
-    certain = [each for each in pair_layers(layers, others, {}) if each.record.matched_by == "value"]
-    return [each for each in explain_pairs(certain) if each.source or each.cause == "clamped"]
+def differences_in_parameters(layers: Sequence[Layer], others: Sequence[Layer], model: Model) -> list[Explanation]:
+    """One without a known cause may be harmless, such as a bias moved into the mean. There the tensors decide.
+
+    Unless --source has shown the model's folded layers, these `others` have.
+    """
+    pairs = pair_layers([each for each in layers if each.site or not each.fold], others, {})
+    certain = [each for each in pairs if each.record.matched_by == "value"]
+    own = [each for each in certain if not each.own.fold or (model.origin.source and not each.own.departure)]
+    found = [each for each in explain_pairs(own) if each.source or each.cause == "clamped"]
+    return found if model.origin.source else [*found, *departures.explanations_of(layers, named=True)]
 
 
 class ModelReference(Reference):
@@ -95,6 +103,10 @@ class ModelReference(Reference):
         self._nodes: NodeDifferences | None = None
         self._assumptions: dict[str, None] = {}
 
+    def unfolded(self, model: Model) -> Model:
+        self._model = with_original(model, self._reference)
+        return self._model
+
     def compared_by_weights(self, inputs: object) -> Outcome | None:
         if self._model.source is not None and self._reference.source is not None:
             return None
@@ -106,7 +118,7 @@ class ModelReference(Reference):
         return Precisions((), narrowest(*formats) if len(formats) > 1 else None)
 
     def known_differences(self, layers: Sequence[Layer]) -> list[Explanation]:
-        return differences_in_parameters(layers, self._layers)
+        return differences_in_parameters(layers, self._layers, self._model)
 
     def completed(self, outcome: Outcome) -> Outcome:
         choices = (each.what for each in self._reference.skipped if each.kind == "other-weights")

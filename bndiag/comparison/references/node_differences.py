@@ -77,7 +77,7 @@ class NodeDifferences:
 
 
 def _corrections(own: Place, theirs: Place) -> Iterator[Correction]:
-    if own.step.name in own.replay.part_of:  # the layers are compared by what they compute
+    if own.step.name in own.replay.in_norms:  # the layers are compared by what they compute
         return
     is_activation = own.step.name in activations(own.replay)
     for each in _differences(own, theirs):

@@ -25,17 +25,18 @@ from bndiag.graph.model import InputSpec, Layer, Model
 from bndiag.inputs.given import fixed_batch
 from bndiag.numerics.formats import FORMATS, FP32, Array
 from bndiag.options.settings import Settings
+from bndiag.unfolding.source import with_original
 
 
 def read(source: object, model: Model, settings: Settings) -> Reference | None:
     if is_keras_model(source):
         live = LiveKeras(source)
-        return OriginalReference(live.label, live, live.batch_norms(), model, settings)
+        return OriginalReference(live.label, live, live.weights(), model, settings)
     if not (library := library_for(source)):
         return None
     path = Path(source)  # type: ignore[arg-type]
     if library != "keras":
-        return OriginalReference(str(path), OriginalFile(path, library, settings.trust), (), model, settings)
+        return OriginalReference(str(path), OriginalFile(path, library, settings.trust), None, model, settings)
     weights = load_model(path, settings)  # also refuses a damaged file before Keras sees it
     if model.source is None:
         return ModelReference(weights, model, settings)
@@ -43,19 +44,17 @@ def read(source: object, model: Model, settings: Settings) -> Reference | None:
         original = OriginalFile(path, library, settings.trust, settings.ref_factory)
     except NotRunnable as error:
         return ModelReference(weights, model, settings, error)
-    return OriginalReference(str(path), original, weights.layers, model, settings)
+    return OriginalReference(str(path), original, weights, model, settings)
 
 
 class OriginalReference(Reference):
-    """`layers` are its batch norms, where their parameters are known."""
+    """`weights` has its batch norms and filters, where they can be read."""
 
     is_original = True
 
-    def __init__(
-        self, path: str, original: Original, layers: Sequence[Layer], model: Model, settings: Settings
-    ) -> None:
+    def __init__(self, path: str, original: Original, weights: Model | None, model: Model, settings: Settings) -> None:
         super().__init__(Dump(path, [{}]))
-        self._original, self._layers, self._model, self._settings = original, layers, model, settings
+        self._original, self._weights, self._model, self._settings = original, weights, model, settings
         self._description = original.description
         self._routing: Routing | None = None
         self._names = {each.name for each in self._description.inputs}
@@ -73,8 +72,11 @@ class OriginalReference(Reference):
         weights = stored if stored.fraction_bits < FP32.fraction_bits else None
         return Precisions(formats, weights, casts=self._settings.precision is None)
 
+    def unfolded(self, model: Model) -> Model:
+        return with_original(model, self._weights) if self._weights else model
+
     def known_differences(self, layers: Sequence[Layer]) -> list[Explanation]:
-        return differences_in_parameters(layers, self._layers)
+        return differences_in_parameters(layers, self._weights.layers, self._model) if self._weights else []
 
     def tensors(self, batch: Batch) -> Tensors:
         program = batch.program

@@ -13,7 +13,7 @@ from bndiag.comparison.search.noise import Precisions
 from bndiag.comparison.search.problem import Problem
 from bndiag.errors import BndiagError
 from bndiag.formats.dumps.dump import Dump
-from bndiag.graph.model import InputSpec, Layer
+from bndiag.graph.model import InputSpec, Layer, Model
 from bndiag.numerics.formats import Array
 
 
@@ -71,6 +71,10 @@ class Reference(ABC):
 
     def precisions(self) -> Precisions:
         return Precisions(())
+
+    def unfolded(self, model: Model) -> Model:
+        """The model with the folded layers that this side's weights show."""
+        return model
 
     def known_differences(self, layers: Sequence[Layer]) -> list[Explanation]:
         """Those from the model's `layers` that need no search."""

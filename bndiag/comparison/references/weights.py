@@ -1,9 +1,10 @@
 """Comparing two models by their weights, where one of them cannot be run."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from bndiag.analysis.drift import judged_terms, wanted_outputs
+from bndiag.comparison import departures
 from bndiag.comparison.batches import batches, start_model
 from bndiag.comparison.matching.anchors import Anchor
 from bndiag.comparison.matching.candidates import Match
@@ -15,9 +16,10 @@ from bndiag.comparison.search.explanation import all_edits
 from bndiag.comparison.search.replay import Replay
 from bndiag.errors import BndiagError
 from bndiag.formats.pytorch.weights import to_array
+from bndiag.graph.folds import weight_key
 from bndiag.graph.model import Layer, Model
 from bndiag.options.settings import Settings
-from bndiag.records import Comparison, Skipped
+from bndiag.records import Comparison, Pair, Skipped
 from bndiag.rules.evidence import ALL_OUTPUTS, Difference
 from bndiag.rules.wording import is_harmless
 from bndiag.support.wording import count, some
@@ -33,8 +35,12 @@ def compare_weights(
     `why_unrun` is the reason that an original is not run, with the next step.
     """
     batch = None if model.source is None else next(batches(start_model(model, inputs, settings)[0]))
-    pairs = _pairs(model, batch.program.layers if batch else model.layers, reference, settings, why_unrun)
-    explanations, outcome = explain_pairs(pairs), Outcome(_comparison(reference, pairs))
+    layers = batch.program.layers if batch else model.layers
+    pairs = _pairs(model, layers, reference, settings, why_unrun)
+    shown_by_it = [each for each in layers if each.fold and not model.origin.source]
+    explanations = explain_pairs([each for each in pairs if each.own not in shown_by_it])
+    explanations += (each for named in (True, False) for each in departures.explanations_of(shown_by_it, named))
+    outcome = Outcome(_comparison(reference, pairs))
     outcome.differences = [describe(each, "reference", None) for each in explanations]
     if explanations and batch and not batch.program.opaque:
         replay = Replay(batch.program, batch.actual)
@@ -49,7 +55,11 @@ def _pairs(
     model: Model, layers: Sequence[Layer], reference: Model, settings: Settings, why_unrun: str | None
 ) -> list[LayerPair]:
     same_names = {each.id for each in layers} == {each.id for each in reference.layers}
-    pairs = pair_layers(layers, reference.layers, settings.pairs, names_first=same_names)
+    by_name = {each.name: each for each in reference.layers if not model.origin.source}
+    folded = {each: by_name[each.name] for each in layers if each.fold and each.name in by_name}
+    others = [each for each in reference.layers if each not in folded.values()]
+    pairs = pair_layers([each for each in layers if each not in folded], others, settings.pairs, names_first=same_names)
+    pairs += [LayerPair(a, b, Pair(other=b.id, model=a.id, matched_by="value")) for a, b in folded.items()]
     if not pairs:
         raise BndiagError(
             f"{reference.path}: none of its {count(len(reference.layers), 'batch norm')} pairs with one of the "
@@ -82,10 +92,13 @@ def _with_other_weights(
     outcome.skipped.append(Skipped("the outputs", f"{unrun.path} is read and not run; {how}", "outputs"))
     if unknown := sum(not _epsilons_known(each) for each in pairs):
         reason = "one side stores none; give it with --assume-epsilon"
+        if all(each.other.has_epsilon and each.own.fold for each in pairs if not _epsilons_known(each)):
+            reason = "rounding hides it in the folded weights"
         outcome.skipped.append(Skipped(f"the comparison of epsilon in {count(unknown, 'layer')}", reason, "epsilon"))
     paired = {each.own.id for each in pairs}
     alone = [*(each.id for each in model.layers if each.id not in paired), *outcome.comparison.unmatched]
-    differing, lacking, surplus = unlike_weights(model, reference)
+    compared = {key for each in model.layers if each.fold for key in each.fold.tensors}
+    differing, lacking, surplus = unlike_weights(_without(model, compared), _without(reference, compared))
     if alone:  # folding a layer changes one filter bank and its bias, and no more
         outcome.not_compared[ALL_OUTPUTS] = (
             f"only one side has the batch norm {some(alone, 2)}, as after folding, so the weights cannot be compared; "
@@ -109,9 +122,15 @@ def _with_other_weights(
     return outcome
 
 
+def _without(model: Model, keys: Collection[tuple[int, float]]) -> Model:
+    if not keys:
+        return model
+    return replace(model, weights=lambda: (each for each in model.weights() if weight_key(each[1]) not in keys))
+
+
 def _epsilons_known(pair: LayerPair) -> bool:
     sources = {pair.own.epsilon_source, pair.other.epsilon_source}
-    return "assumed" not in sources and "model" in sources
+    return pair.own.has_epsilon and pair.other.has_epsilon and sources != {"option"}
 
 
 def _edited_outputs(replay: Replay, edits: Edits, settings: Settings) -> dict[str, Anchor]:

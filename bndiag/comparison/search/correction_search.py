@@ -38,7 +38,7 @@ _DIGITS = (1, 2, 3, 4)
 def explain_briefly(problem: Problem) -> list[Explanation]:
     """A small difference only by the mistakes that were already found."""
     segment = problem.segment
-    if all(step.name in segment.replay.part_of for step in segment.steps):
+    if all(step.name in segment.replay.in_norms for step in segment.steps):
         return []
     if problem.is_large:
         return _Search(problem, is_brief=True).run()

@@ -142,7 +142,8 @@ class Diagnosis:
     ) -> list[Explanation] | None:
         """What explains the anchor; nothing if that is rounding, and None if nothing does."""
         site = self._replay.sites.get(self._replay.producers[anchor.value].name)
-        alone = site is not None and (site.input in self._forced or site.input in self._replay.program.inputs)
+        given = (*self._forced, *self._replay.program.inputs)
+        alone = site is not None and not site.folded and site.input in given
         if left[anchor.value] <= (LEAST_RESIDUAL if alone and narrow is FP32 else FP32_NOISE):
             return []
         segment = self._segment(anchor)

@@ -25,13 +25,13 @@ class LayerEdit:
     @classmethod
     def of(cls, layer: Layer) -> "LayerEdit":
         """The edit that changes nothing."""
-        return cls(layer.parameters, layer.mode != "inference", layer.norm)
+        return cls(layer.computed, layer.mode != "inference", layer.norm)
 
     def apply(self, x: Tensor) -> Tensor:
         scale, bias, mean, variance = (each.to(x) for each in batch_norm.vectors_of(self.parameters))
         if self.training:
             return self.norm.exact(x, scale, bias, self.parameters.epsilon)
-        data = batch_norm.by_channel(x, len(scale))
+        data = self.norm.channels(x, len(scale))
         return batch_norm.centred(data, scale, bias, mean, variance, self.parameters.epsilon).reshape(x.shape)
 
 

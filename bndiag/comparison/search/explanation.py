@@ -47,6 +47,8 @@ class Explanation:
     """So many of the corrections have no effect on these inputs."""
     suspects: tuple[str, ...] = ()
     """Where nothing accounts for it: all the parts in which the cause can lie."""
+    is_departure: bool = False
+    """Whether it is how these layers depart from their source."""
 
     @classmethod
     def of(cls, corrections: Sequence[Correction], leftover: float | None) -> "Explanation":

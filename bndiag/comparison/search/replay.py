@@ -6,13 +6,14 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from bndiag.analysis.exact_run import Visitor, exact_run
+from bndiag.analysis.exact_run import Visitor, exact_run, operands
 from bndiag.analysis.layer_checks import site_parameters, uses_batch_statistics
 from bndiag.comparison.search.edits import AffineEdit, Edits, LayerEdit
 from bndiag.errors import Unsupported
 from bndiag.graph.nodes import Rewrite
-from bndiag.graph.steps import Graph, Step, downstream
+from bndiag.graph.steps import Graph, Site, Step, downstream
 from bndiag.records import Skipped
+from bndiag.runtimes.batch_norm import unfolded
 from bndiag.runtimes.program import Program, Value, is_float, widen
 from bndiag.runtimes.rewritten import RewrittenProgram
 
@@ -21,13 +22,18 @@ Observer = Callable[[str, Tensor], None]
 
 
 class Replay(Graph):
-    """`steps` are those that the exact run reaches, and `shapes` the float values that they give."""
+    """`steps` are those that the exact run reaches, and `shapes` the float values that they give.
+
+    `part_of` has the layer of each step that belongs to one. The steps `in_norms` do nothing else, as a folded
+    layer's do.
+    """
 
     def __init__(self, program: Program, actual: Mapping[str, Value], first_observer: Observer | None = None) -> None:
         self.program, self.actual = program, actual
         self.layers = {layer.id: layer for layer in program.layers}
         self.sites = {site.steps[-1]: site for site in program.sites}
         self.part_of = {step: site.layer for site in program.sites for step in site.steps}
+        self.in_norms = {step for site in program.sites if not site.folded for step in site.steps}
         self.skipped: list[Skipped] = []
         self._standing: Edits = {}
         self._origin: Replay | None = None
@@ -92,8 +98,16 @@ class Replay(Graph):
         """The edit that changes nothing."""
         site = next(site for site in self.sites.values() if site.layer == layer)
         stored = self.layers[layer]
-        parameters = site_parameters(self.program, site, stored, values) if stored.missing else stored.parameters
+        parameters = site_parameters(self.program, site, stored, values) if stored.missing else stored.computed
         return LayerEdit(parameters, uses_batch_statistics(site), stored.norm)
+
+    def layer_input(self, site: Site, values: Mapping[str, Value], results: Mapping[str, Value]) -> Tensor:
+        """While the site's last step is visited."""
+        first, last = (self.steps[self.order[site.steps[place]]] for place in (0, -1))
+        if not site.folded:
+            return self.program.operand(first, site.input, values[site.input])
+        y = self.program.unfinished(last, lambda: operands(self.program, last, values), results[site.output])
+        return unfolded(self.layers[site.layer], y)
 
     def run(
         self,
@@ -116,7 +130,7 @@ class Replay(Graph):
             if isinstance(edit, AffineEdit):
                 results[step.outputs[0]] = edit.apply(results[step.outputs[0]])
             elif edit is not None and site is not None:
-                x = self.program.operand(self.steps[self.order[site.steps[0]]], site.input, values[site.input])
+                x = self.layer_input(site, values, results)
                 results[site.output] = self.program.finished(step, edit.apply(x))
             if also:
                 also(step, values, results)

@@ -54,7 +54,8 @@ class Screen:
             site = segment.replay.sites.get(step.name)
             if site is None or site.layer not in originals:
                 return
-            x = batch_norm.by_channel(values[site.input].detach(), originals[site.layer].parameters.scale.size)
+            original, x = originals[site.layer], segment.replay.layer_input(site, values, results).detach()
+            x = original.norm.channels(x, original.parameters.scale.size)
             if site.layer not in probes:
                 probes[site.layer] = x.new_zeros(2, x.shape[1], 1, requires_grad=True)
                 mean, variance = batch_norm.batch_moments(x)

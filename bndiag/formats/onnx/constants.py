@@ -109,6 +109,9 @@ class Scope:
     def declared(self, name: str) -> onnx.ValueInfoProto | None:
         return self._declared.get(name) or (self._outer.declared(name) if self._outer else None)
 
+    def is_constant(self, name: str) -> bool:
+        return name not in self._variable
+
     def is_stored(self, name: str) -> bool:
         """Whether the file holds this value as it is."""
         node = self.producer(name)
@@ -193,7 +196,8 @@ class Scope:
         from onnx.reference import ReferenceEvaluator  # slow to import, and seldom needed
 
         graph = onnx.helper.make_graph([node], "constant", [], [])
-        return np.asarray(ReferenceEvaluator(graph, opsets={"": self.opset}).run([name], inputs)[0])  # type: ignore[index]
+        with np.errstate(all="ignore"):
+            return np.asarray(ReferenceEvaluator(graph, opsets={"": self.opset}).run([name], inputs)[0])  # type: ignore[index]
 
     def _cast(self, node: onnx.NodeProto, value: Array) -> Array:
         element: Any = attributes(node).get("to")

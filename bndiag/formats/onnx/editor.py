@@ -1,8 +1,11 @@
 """Changing an ONNX file."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import onnx
@@ -13,6 +16,8 @@ from bndiag.formats.onnx import rewriting
 from bndiag.formats.onnx.constants import Place, Scope, place_of, set_place
 from bndiag.formats.onnx.file import OnnxSource, inline_functions
 from bndiag.formats.onnx.graphs import all_graphs, all_tensors, attributes, is_op
+from bndiag.formats.onnx.products import Arithmetic
+from bndiag.formats.onnx.refolding import refolded
 from bndiag.graph.model import Layer, Model
 from bndiag.graph.nodes import Rewrite, by_step
 from bndiag.numerics.batch_norm import PARAMETER_NAMES
@@ -26,9 +31,11 @@ class OnnxEditor:
     """Works on the file as it was saved, not on the loader's tidied graph. Nodes correspond by their outputs."""
 
     def __init__(self, model: Model) -> None:
-        self._source: OnnxSource = model.source
+        self._model, self._source = model, cast(OnnxSource, model.source)
+        self._refolded: set[str] = set()
         proto = onnx.load(model.path, format="protobuf", load_external_data=False)
-        in_functions = any(is_op(node, "BatchNormalization") for each in proto.functions for node in each.node)
+        of_norms = ("BatchNormalization", *(("Sqrt", "Pow") if any(each.slots for each in model.layers) else ()))
+        in_functions = any(is_op(node, *of_norms) for each in proto.functions for node in each.node)
         self._proto = inline_functions(proto) if in_functions else proto
         self._graphs = list(all_graphs(self._proto.graph))
         saved: dict[str, list[tuple[onnx.GraphProto, onnx.NodeProto]]] = {}
@@ -65,9 +72,10 @@ class OnnxEditor:
         stored = [tensor for graph in self._graphs for tensor in graph.initializer if tensor.name == name]
         constants = (each for graph in self._graphs for each in graph.node if is_op(each, "Constant"))
         stored += [a.t for each in constants if each.output[0] == name for a in each.attribute if a.HasField("t")]
-        if stored:
+        fits = bool(stored) and math.prod(stored[0].dims) == values.size
+        if fits:
             values = values.reshape(tuple(stored[0].dims))
-        if len(stored) == 1 and self._uses[name] == 1:
+        if fits and len(stored) == 1 and self._uses[name] == 1:
             replacement = numpy_helper.from_array(values, stored[0].name)
             if stored[0].doc_string:
                 replacement.doc_string = stored[0].doc_string
@@ -79,17 +87,38 @@ class OnnxEditor:
         node.input[:] = [*node.input[:index], copy, *node.input[index + 1 :]]
 
     def can_hold(self, layer: Layer, name: str) -> bool:
-        return name not in layer.missing
+        return self._has_slots(layer, name) if layer.site else name not in layer.missing
+
+    def _has_slots(self, layer: Layer, name: str) -> bool:
+        return name in layer.slots and all(each.node in self._nodes for each in layer.slots[name])
+
+    def _set_slots(self, layer: Layer, name: str, values: Array) -> None:
+        for slot in layer.slots[name]:
+            signed = -values if slot.negated else values
+            self._set_input(self._nodes[slot.node][1], slot.place, signed.astype(slot.dtype).reshape(slot.shape))
+
+    def _first_node(self, layer: Layer) -> tuple[onnx.GraphProto, onnx.NodeProto, int]:
+        """With its graph, and the place of its data among its inputs."""
+        graph, node = self._nodes[layer.site.steps[0] if layer.site else layer.id]
+        return graph, node, list(node.input).index(layer.site.input) if layer.site else 0
 
     def set_parameter(self, layer: Layer, name: str, values: Array) -> None:
-        self._set_input(self._nodes[layer.id][1], 1 + PARAMETER_NAMES.index(name), values)
+        if layer.site:
+            self._set_slots(layer, name, values)
+        else:
+            self._set_input(self._nodes[layer.id][1], 1 + PARAMETER_NAMES.index(name), values)
 
     def _set_attribute(self, node: onnx.NodeProto, name: str, value: float) -> None:
         existing = next((each for each in node.attribute if each.name == name), None)
         (existing or node.attribute.add()).CopyFrom(helper.make_attribute(name, value))
 
     def set_epsilon(self, layer: Layer, epsilon: float) -> bool:
-        self._set_attribute(self._nodes[layer.id][1], "epsilon", float(epsilon))
+        if not layer.site:
+            self._set_attribute(self._nodes[layer.id][1], "epsilon", float(epsilon))
+        elif self._has_slots(layer, "epsilon"):
+            self._set_slots(layer, "epsilon", np.array(epsilon))
+        else:
+            return False
         return True
 
     def set_inference(self, layer: Layer) -> bool:
@@ -102,11 +131,11 @@ class OnnxEditor:
         return True
 
     def producer_bias(self, layer: Layer) -> Array | None:
-        graph, node = self._nodes[layer.id]
+        graph, node, place = self._first_node(layer)
         if layer.producer is None or layer.producer.name not in self._nodes or graph is not self._graphs[0]:
             return None
         producer = self._nodes[layer.producer.name][1]
-        direct = producer.output[0] == node.input[0] and self._uses[node.input[0]] == 1
+        direct = producer.output[0] == node.input[place] and self._uses[node.input[place]] == 1
         if not direct or is_op(producer, "MatMul") or attributes(producer).get("beta", 1.0) != 1:
             return None
         scope = Scope(self._source.proto.graph, self._source.opset, self._source.folder)
@@ -121,15 +150,34 @@ class OnnxEditor:
         self._set_input(self._nodes[layer.producer.name][1], 2, values)
 
     def subtract_before(self, layer: Layer, values: Array, rank: int) -> bool:
-        graph, node = self._nodes[layer.id]
+        graph, node, place = self._first_node(layer)
         if not attributes(node).get("spatial", 1):
             return False
         stem = node.name or node.output[0]
-        mean = self._constant(f"{stem}.centre", values.reshape(-1, *[1] * (rank - 2)))
+        mean = self._constant(f"{stem}.centre", values.reshape(-1, *[1] * (rank - 1 - layer.norm.channel_axis(rank))))
         centred = self._names.claim(f"{stem}.centred")
-        subtraction = helper.make_node("Sub", [node.input[0], mean], [centred], self._names.claim(f"{stem}.subtract"))
+        subtraction = helper.make_node(
+            "Sub", [node.input[place], mean], [centred], self._names.claim(f"{stem}.subtract")
+        )
         graph.node.insert(next(at for at, each in enumerate(graph.node) if each.output == node.output), subtraction)
-        node.input[0] = centred
+        node.input[place] = centred
+        return True
+
+    @cached_property
+    def _arithmetic(self) -> Arithmetic:
+        return Arithmetic(self._model)
+
+    def refold(self, step: str, gain: Array, shift: Array, later_axes: int) -> bool:
+        """It starts from the file's own constants, so no other change may have touched them."""
+        with np.errstate(all="ignore"):
+            operands = refolded(self._arithmetic, step, gain, shift, later_axes) or []
+        nodes = {each.node for each in operands}
+        changed = self._refolded | {each.step for each in self._rewrites if each.operands or each.source}
+        if not (nodes and nodes.isdisjoint(changed) and nodes <= self._nodes.keys()):
+            return False
+        for each in operands:
+            self._set_input(self._nodes[each.node][1], each.place, each.values)
+        self._refolded |= nodes
         return True
 
     def rewrite(self, rewrites: Sequence[Rewrite]) -> None:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import onnx
 from bndiag.formats.filters import filter_peaks
 from bndiag.formats.onnx.constants import Scope
 from bndiag.formats.onnx.graphs import STANDARD_DOMAINS, attributes, declared_shape, is_op, reads, subgraphs
+from bndiag.formats.onnx.written_out import written_out_layers
 from bndiag.graph.model import Layer, Producer, neutral
 from bndiag.layers import norm_of_node
 from bndiag.layers.norm import Norm
@@ -38,7 +40,11 @@ def extract_layers(
 
 def _layers(graph: onnx.GraphProto, scope: Scope, names: Mapping[str, str]) -> Iterator[Layer]:
     uses = Counter(name for node in graph.node for name in reads(node))
+    written_out = written_out_layers(graph, scope)
     for node in graph.node:
+        if (layer := written_out.get(node.name)) and layer.site:
+            source = scope.producer(layer.site.input) if uses[layer.site.input] == 1 else None
+            yield replace(layer, producer=_producer(source, scope, layer.channel_count))
         if node.domain in STANDARD_DOMAINS and (kind := norm_of_node(node.op_type)):
             yield _layer(kind, node, scope, names[node.name], foldable=uses[node.input[0]] == 1)
         if is_op(node, "ConstantOfShape") and scope.is_stored(node.input[0]):

@@ -1,17 +1,18 @@
 """A Keras model that the library's caller hands over. It runs in this process, on the backend that it has."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from bndiag.formats.originals.dump_script import Activations, to_array
 from bndiag.formats.originals.files import does_not_run
 from bndiag.formats.originals.keras_model import KerasModel, layers_of
 from bndiag.formats.originals.worker import in_words
-from bndiag.graph.model import Layer, neutral
-from bndiag.numerics.formats import Array
+from bndiag.graph.model import Layer, Model, neutral
+from bndiag.numerics.formats import FP32, Array
 from bndiag.support.wording import UniqueNames
 
 _ATTRIBUTES = {"scale": "gamma", "bias": "beta", "mean": "moving_mean", "variance": "moving_variance"}
+_OF_FILTERS = ("kernel", "depthwise_kernel", "pointwise_kernel", "bias")
 
 
 class LiveKeras(KerasModel):
@@ -25,10 +26,18 @@ class LiveKeras(KerasModel):
         except Exception as error:
             raise does_not_run(self.label, in_words(error)) from error
 
-    def batch_norms(self) -> list[Layer]:
-        ids = UniqueNames()
-        built = (each for each in layers_of(self._model) if type(each).__name__ == "BatchNormalization" and each.built)
-        return [_batch_norm(ids.claim(each.name), each) for each in built]
+    def weights(self) -> Model:
+        ids, built = UniqueNames(), [each for each in layers_of(self._model) if each.built]
+        norms = [
+            _batch_norm(ids.claim(each.name), each) for each in built if type(each).__name__ == "BatchNormalization"
+        ]
+
+        def filters() -> Iterator[tuple[str, Array]]:
+            for place, layer in enumerate(built):
+                variables = ((name, getattr(layer, name, None)) for name in _OF_FILTERS)
+                yield from ((f"{place}/{name}", to_array(each.numpy())) for name, each in variables if each is not None)
+
+        return Model(self.label, "keras", tuple(norms), FP32, weights=filters)
 
 
 def _batch_norm(unique_name: str, norm: Any) -> Layer:

@@ -93,6 +93,9 @@ class CheckpointEditor:
     def subtract_before(self, layer: Layer, values: Array, rank: int) -> bool:
         return False
 
+    def refold(self, step: str, gain: Array, shift: Array, later_axes: int) -> bool:
+        return False
+
     def rewrite(self, rewrites: Sequence[Rewrite]) -> None:
         raise Unsupported("a checkpoint holds no steps")
 

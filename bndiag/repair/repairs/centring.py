@@ -30,7 +30,7 @@ def _input_types(batch: Batch | None) -> dict[str, Array]:
 
 
 def _centre(like: Array | None, draft: Draft, layer: Layer) -> None:
-    channels, mean = layer.parameters.cancelling, layer.parameters.mean
+    channels, mean = layer.cancelling, layer.parameters.mean
     if not channels.size or layer.mode != "inference":
         return
     mask = np.isin(np.arange(layer.channel_count), channels)

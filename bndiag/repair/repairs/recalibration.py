@@ -53,7 +53,8 @@ class Recalibration:
     """
 
     def __init__(self, layers: Mapping[str, Layer], edits: Mapping[str, LayerEdit], everywhere: bool) -> None:
-        self._layers = {key: each for key, each in layers.items() if not each.missing and each.mode == "inference"}
+        stored = (each for each in layers.values() if not (each.missing or each.fold))
+        self._layers = {each.id: each for each in stored if each.mode == "inference"}
         self._edits, self._everywhere = edits, everywhere
 
     def run(self, batches: Callable[[], Iterable[Batch]]) -> dict[str, Parameters]:
@@ -90,14 +91,14 @@ class Recalibration:
             site = replay.sites.get(step.name)
             if site is None or (layer := self._layers.get(site.layer)) is None:
                 return
-            moments = moments_of(without_repeats(values[site.input], batch.program, batch.samples), layer.channel_count)
+            moments = moments_of(without_repeats(values[site.input], batch.program, batch.samples), layer)
             seen[layer.id] = seen[layer.id] + moments if layer.id in seen else moments
             if statistics is None:
                 estimate = self._estimate(layer.id, seen[layer.id], batch.first + batch.samples)
             else:
                 estimate = statistics.get(layer.id)
             if estimate:
-                results[site.output] = LayerEdit(estimate).apply(values[site.input])
+                results[site.output] = LayerEdit(estimate, norm=layer.norm).apply(values[site.input])
 
         replay.run(edits=self._edits, also=visit)
 

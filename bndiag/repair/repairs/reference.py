@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,24 +20,47 @@ from bndiag.rules.evidence import Difference
 from bndiag.support.wording import some
 
 KINDS = ("epsilon", "mode", "epsilon-formula", "parameter-mismatch")
+_KINDS = {"epsilon-mismatch": "epsilon", "batch-statistics": "mode"}
+"""By rule, where they are named otherwise."""
 _SAME_EPSILON = 1e-6
 """An epsilon stored in float32 differs by less."""
 _FAULTS_OF_THE_OTHER_SIDE = ("cancellation", "uninitialized-memory", "rounding-noise")
 
 
+class Correction(NamedTuple):
+    kind: str
+    cause: str
+    layer: str
+    edit: LayerEdit | AffineEdit
+
+
+def corrections(diagnosed: Diagnosed, draft: Draft) -> list[Correction]:
+    """Those that a comparison has confirmed and, in the other layers, those towards --source.
+
+    An edit of the parameters holds the layer's new epsilon too, so those come last.
+    """
+    found = [
+        Correction(_KINDS.get(each.rule, each.rule), each.cause, layer, edit)
+        for each in filter(_is_the_models, diagnosed.before.differences)
+        for layer, edit in each.edits.items()
+        if layer in draft.layers and isinstance(edit, LayerEdit | AffineEdit)
+    ]
+    compared = {each.layer for each in found}
+    for layer in draft.layers.values() if diagnosed.model.origin.source else ():
+        if (own := layer.departure) and own.cause != "filters" and layer.id not in compared:
+            edit = LayerEdit(own.wanted, norm=layer.norm)
+            found.append(Correction(_KINDS.get(own.rule, own.rule), own.cause, layer.id, edit))
+    return sorted(found, key=lambda each: each.kind == "parameter-mismatch")
+
+
 def patches(diagnosed: Diagnosed, draft: Draft) -> Iterator[Patch]:
-    """An edit of the parameters holds the layer's new epsilon too, so those come last."""
-    differences = filter(_is_the_models, diagnosed.before.differences)
-    for difference in sorted(differences, key=lambda each: each.rule == "parameter-mismatch"):
-        for layer, edit in difference.edits.items():
-            if layer not in draft.layers:
-                continue
-            if difference.rule == "epsilon-mismatch" and isinstance(edit, LayerEdit):
-                yield Patch("epsilon", layer, partial(_set_epsilon, edit.parameters.epsilon))
-            elif difference.rule == "batch-statistics":
-                yield Patch("mode", layer, _set_inference)
-            elif isinstance(edit, LayerEdit | AffineEdit):
-                yield Patch(difference.rule, layer, partial(_set_parameters, difference, edit))
+    for each in (each for each in corrections(diagnosed, draft) if not draft.layers[each.layer].fold):
+        if each.kind == "epsilon" and isinstance(each.edit, LayerEdit):
+            yield Patch(each.kind, each.layer, partial(_set_epsilon, each.edit.parameters.epsilon))
+        else:
+            yield Patch(
+                each.kind, each.layer, _set_inference if each.kind == "mode" else partial(_set_parameters, each)
+            )
 
 
 def left_alone(differences: Sequence[Difference], layers: Collection[str]) -> Iterator[Skipped]:
@@ -56,6 +80,11 @@ def _set_epsilon(epsilon: float, draft: Draft, layer: Layer) -> None:
         draft.layers[layer.id] = replace(layer, epsilon=epsilon)
         draft.note(layer, "epsilon", f"epsilon {layer.epsilon:.4g} is now {epsilon:.4g}")
         draft.intend(layer.id)
+    elif layer.site:  # written out without one
+        own = layer.parameters
+        if draft.store(layer, variance=own.variance + epsilon) is not None:
+            draft.note(layer, "epsilon", f"added epsilon {epsilon:.4g} to the variances")
+            draft.intend(layer.id)
     else:
         draft.epsilons[layer.id] = epsilon
         draft.in_source(layer, f".eps = {epsilon:.6g}")
@@ -70,17 +99,17 @@ def _set_inference(draft: Draft, layer: Layer) -> None:
         draft.in_source(layer, ".eval()")
 
 
-def _set_parameters(difference: Difference, edit: LayerEdit | AffineEdit, draft: Draft, layer: Layer) -> None:
+def _set_parameters(correction: Correction, draft: Draft, layer: Layer) -> None:
     """For the epsilon that the layer will have, also where a line of source is to set it."""
     old = replace(layer.parameters, epsilon=draft.epsilons.get(layer.id, layer.epsilon))
-    vectors = _storable(old, edit)
+    vectors = _storable(old, correction.edit)
     if format_of(layer.variance.dtype) is FP16:
         vectors |= within_fp16(replace(old, **vectors))  # type: ignore[arg-type]
     changed = None if layer.missing else draft.store(layer, **vectors)
     if changed is None:
         draft.skip(f"the repair of {layer.id}", "the layer lacks a parameter that it needs")
         return
-    draft.note(layer, difference.rule, f"corrected the parameters ({difference.cause})", changed)
+    draft.note(layer, correction.kind, f"corrected the parameters ({correction.cause})", changed)
     draft.intend(layer.id)
 
 

@@ -28,7 +28,7 @@ KINDS = (
 
 
 def patches(diagnosed: Diagnosed, draft: Draft) -> Iterator[StepPatch]:
-    for each in filter(can_repair, diagnosed.before.differences):
+    for each in sorted(filter(can_repair, diagnosed.before.differences), key=lambda each: not each.rewrites):
         if diagnosed.model.framework != "onnx":
             yield StepPatch(each.rule, each.parts[0], partial(_in_source, each))
         elif batch := diagnosed.first_batch:
@@ -36,7 +36,8 @@ def patches(diagnosed: Diagnosed, draft: Draft) -> Iterator[StepPatch]:
 
 
 def can_repair(difference: Difference) -> bool:
-    return (bool(difference.rewrites) and difference.cause != OTHER_INPUT) or difference.rule == "fold-mismatch"
+    is_of_a_step = difference.rule == "fold-mismatch" and not difference.is_departure
+    return is_of_a_step or (bool(difference.rewrites) and difference.cause != OTHER_INPUT)
 
 
 def _in_source(difference: Difference, draft: Draft) -> None:
@@ -49,7 +50,8 @@ def _in_source(difference: Difference, draft: Draft) -> None:
 def _in_file(difference: Difference, batch: Batch, draft: Draft) -> None:
     (part, *others), rewrites = difference.parts, difference.rewrites or list(_scalings(difference, batch))
     try:
-        draft.editor.rewrite([_stored(each, batch) for each in rewrites])
+        left = [each for each in rewrites if difference.rewrites or not _refolded(each, difference, batch, draft)]
+        draft.editor.rewrite([_stored(each, batch) for each in left])
     except Unsupported as reason:
         draft.skip(f"the repair of {difference.rule} at {part}", str(reason))
         return
@@ -63,6 +65,15 @@ def _in_file(difference: Difference, batch: Batch, draft: Draft) -> None:
         what = f"now does as the reference, which {difference.how}"
     what += f"; likewise {count(len(others), 'more step')}" if others else ""
     draft.changes.append(Change(layer=part, kind=difference.rule, channels=difference.channels, description=what))
+
+
+def _refolded(scaling: Rewrite, difference: Difference, batch: Batch, draft: Draft) -> bool:
+    """Whether the step's own constants could take it up."""
+    edit, step = difference.edits[scaling.step], batch.program.steps[batch.program.graph.order[scaling.step]]
+    if not isinstance(edit, AffineEdit) or any(each.step == step.name and each.after for each in draft.rewrites):
+        return False
+    rank = batch.actual[step.outputs[0]].ndim
+    return draft.editor.refold(step.name, to_array(edit.gain), to_array(edit.shift), rank - 1 - edit.axis % rank)
 
 
 def _scalings(difference: Difference, batch: Batch) -> Iterator[Rewrite]:

@@ -65,6 +65,9 @@ class OnnxRunner(Runner):
         self.steps = graph_steps(graph, [spec.name for spec in model.inputs])
         self.nodes = {node.name: node for node in graph.node}
         self.sites = [_site(step) for step in self.steps if step.role == "batch norm" and not step.given]
+        order = {step.name: place for place, step in enumerate(self.steps) if not step.given}
+        self.sites += [each.site for each in model.layers if each.site and each.site.steps[0] in order]
+        self.sites.sort(key=lambda site: order[site.steps[0]])
         self.runtime = NodeRuntime(source, target.device if target.backend == "onnxruntime" else CPU)
         self.in_runtime: set[str] = set()
         self.interpreter = Interpreter(source, target.exact_device, torch.float64, exact=True, runtime=self.runtime)

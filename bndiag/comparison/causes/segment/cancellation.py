@@ -53,7 +53,8 @@ def _shifted(layer: LayerEdit, channels: Array, ulps: Array) -> LayerEdit:
 
 def _left_beside(problem: Problem, layer: str, channels: Array) -> float:
     """The error of the other channels; Inf if these are off by more than cancellation explains."""
-    error = problem.segment.error({}).movedim(1, 0).flatten(1).cpu().numpy()
+    whole = problem.segment.error({})
+    error = whole.movedim(problem.originals[layer].norm.channel_axis(whole.ndim), 0).flatten(1).cpu().numpy()
     bound = _MOST_ULPS * _ulp(problem.originals[layer]) / problem.segment.anchor.size
     if len(error) != len(bound) or (np.abs(error).max(1) > bound)[channels].any():
         return math.inf

@@ -34,7 +34,9 @@ def explain(problem: Problem) -> list[Explanation]:
         y = segment.values.get(step.outputs[0])
         if y is None or y.ndim < 2 or target.ndim < 2 or not y.isfinite().all():
             continue
-        if part in problem.originals or step.role == "convolution":
+        if part in problem.originals:
+            axis = problem.originals[part].norm.channel_axis(y.ndim)
+        elif step.role == "convolution":
             axis = 1
         else:
             axis = -1 if step.role == "matrix product" else channel_axis(tuple(y.shape))

@@ -1,0 +1,157 @@
+"""The convolutions and matrix multiplications with stored weights, into which a batch norm can be folded."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+
+from bndiag.formats.onnx.affine import Run, affine_runs, count_uses, layout_of
+from bndiag.formats.onnx.constants import Scope
+from bndiag.formats.onnx.file import OnnxSource
+from bndiag.formats.onnx.graphs import attributes, is_op
+from bndiag.graph.folds import FoldedWeights
+from bndiag.graph.model import Model
+from bndiag.numerics.formats import Array, is_float
+
+_FUSED = {"FusedConv": "Conv", "FusedGemm": "Gemm", "FusedMatMul": "MatMul"}
+"""Those of onnxruntime's optimiser."""
+
+
+@dataclass(frozen=True, eq=False)
+class Product:
+    """`following` scales and shifts its channels. Its weights are read when they are asked for."""
+
+    node: onnx.NodeProto
+    scope: Scope
+    following: Run = ()
+
+    @property
+    def op(self) -> str:
+        return _FUSED.get(self.node.op_type, self.node.op_type)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return attributes(self.node)
+
+    @property
+    def is_convolution(self) -> bool:
+        return self.op.startswith("Conv")
+
+    @property
+    def does_more(self) -> bool:
+        """Whether an activation or a sum is fused into it, so that its result is not the layer's."""
+        return "activation" in self.options or len(self.node.input) > 3
+
+    def weight(self) -> Array | None:
+        weight = self.scope.value(self.node.input[1])
+        if weight is None or not (is_float(weight) and weight.size):
+            return None
+        return weight if (weight.ndim > 2 if self.is_convolution else weight.ndim == 2) else None
+
+    def filters(self, weight: Array) -> Array:
+        """An array in the layout of its weight, with the output channels first."""
+        if self.op == "ConvTranspose":
+            grouped = weight.reshape(self.options.get("group", 1), -1, *weight.shape[1:]).swapaxes(1, 2)
+            return grouped.reshape(-1, *grouped.shape[2:])
+        return weight if self.op == "Conv" or self.options.get("transB") else weight.T
+
+    def scaled(self, weight: Array, factors: Array) -> Array:
+        """The weight with each filter multiplied by its factor."""
+        if self.op == "ConvTranspose":
+            groups = self.options.get("group", 1)
+            grouped = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
+            return (grouped * factors.reshape(groups, 1, -1, 1)).reshape(weight.shape)
+        if self.op == "Conv" or self.options.get("transB"):
+            return weight * factors.reshape(-1, *[1] * (weight.ndim - 1))
+        return weight * factors
+
+    @property
+    def has_bias(self) -> bool:
+        return len(self.node.input) > 2 and bool(self.node.input[2])
+
+    def bias(self, size: int) -> Array | None:
+        """In float64, and zeros if it has none. None if it is no constant of each channel."""
+        if not self.has_bias:
+            return np.zeros(size)
+        bias = self.scope.value(self.node.input[2])
+        if bias is None or (bias.size > 1 and (bias.size, bias.shape[-1]) != (size, size)):
+            return None
+        return np.broadcast_to(bias.astype(np.float64).ravel(), size) * self.options.get("beta", 1.0)
+
+    def level(self, place: int) -> float:
+        """The widest gap between the levels of a quantised operand; 0 for any other."""
+        source = self.scope.producer(self.node.input[place]) if place < len(self.node.input) else None
+        scale = (
+            self.scope.value(source.input[1]) if source is not None and source.op_type == "DequantizeLinear" else None
+        )
+        return 0.0 if scale is None else float(np.abs(scale).max())
+
+    def steps_after(self, weight: Array) -> Run:
+        """Those of the `following` steps that go by its own channels."""
+        own = len(self.filters(weight)), weight.ndim - 2
+        ends = [at for at, each in enumerate(self.following) if each.layout not in (None, own)]
+        return self.following[: min(ends, default=None)]
+
+
+class Arithmetic:
+    """The `products` and the `runs` of a file's main graph, without the steps of its written-out layers."""
+
+    def __init__(self, model: Model) -> None:
+        source: OnnxSource = model.source
+        self.graph = graph = source.proto.graph
+        scope, uses = Scope(graph, source.opset, source.folder), count_uses(graph)
+        taken = {step for layer in model.layers if layer.site and not layer.fold for step in layer.site.steps}
+        self.runs = [part for run in affine_runs(graph, scope) for part in _without(run, taken)]
+        after = {run[0].input: run for run in self.runs if uses[run[0].input] == 1}
+        nodes = (node for node in graph.node if _is_product(node) and scope.is_constant(node.input[1]))
+        self.products = [
+            Product(node, scope, () if "activation" in attributes(node) else after.get(node.output[0], ()))
+            for node in nodes
+            if not scope.is_constant(node.input[0])
+        ]
+
+
+def _is_product(node: onnx.NodeProto) -> bool:
+    is_fused = node.domain == "com.microsoft" and node.op_type in _FUSED
+    return (is_fused or is_op(node, "Conv", "ConvTranspose", "Gemm", "MatMul")) and len(node.input) > 1
+
+
+def _without(run: Run, taken: set[str]) -> Iterator[Run]:
+    ends = [at for at, each in enumerate(run) if each.node.name in taken]
+    for start, end in zip([-1, *ends], [*ends, len(run)], strict=True):
+        if end > start + 1:
+            yield run[start + 1 : end]
+
+
+def line_of(span: Run, size: int) -> tuple[Array, Array, Array]:
+    """The gain and the shift of these steps together, and the size of the terms that make up that shift."""
+    gain, shift, terms = np.ones(size), np.zeros(size), np.zeros(size)
+    with np.errstate(all="ignore"):
+        for factor, added in (each.line() for each in span):
+            gain, shift, terms = gain * factor, shift * factor + added, terms * np.abs(factor) + np.abs(added)
+    return gain, shift, terms
+
+
+def folded_weights(model: Model) -> Iterator[FoldedWeights]:
+    """Of the steps that may hold a batch norm of which nothing else is known: those that scale and shift."""
+    arithmetic = Arithmetic(model)
+    known = {layer.producer.name for layer in model.layers if layer.producer}
+    known.update(step for layer in model.layers if layer.fold for step in layer.fold.steps)
+    for product in (each for each in arithmetic.products if each.node.name not in known):
+        adds_one = product.is_convolution and [each.node.op_type for each in product.following] == ["Add"]
+        if not (product.has_bias or adds_one) or (weight := product.weight()) is None:
+            continue
+        filters = product.filters(weight)
+        if (bias := product.bias(len(filters))) is not None:
+            rows = filters.reshape(len(filters), -1).astype(np.float32, copy=False)
+            lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64))
+            bias = bias + line_of(product.steps_after(weight) if adds_one else (), len(rows))[1]
+            yield FoldedWeights(product.node.name, np.maximum(rows.max(1), -rows.min(1)).astype(float), lengths, bias)
+    for run in (each for each in arithmetic.runs if known.isdisjoint(step.node.name for step in each)):
+        per_channel = [each for each in run if each.layout]
+        if (layout := layout_of(run)) and {each.scales for each in per_channel} == {True, False}:
+            gain, shift, _ = line_of(run, layout[0])
+            name = next(each.node.name for each in per_channel if each.scales)
+            yield FoldedWeights(name, np.abs(gain), np.abs(gain), shift, has_filters=False)

@@ -1,0 +1,55 @@
+"""What is left of a batch norm once it is folded, and how that departs from its source."""
+
+from dataclasses import dataclass
+
+from bndiag.numerics.batch_norm import Parameters
+from bndiag.numerics.formats import Array
+
+
+@dataclass(frozen=True, eq=False)
+class Fold:
+    """Where the source's layer gets x, the model computes x * gain + shift, in `steps`.
+
+    `bias_before` is the bias of the step that the layer is folded into, and 0 for a lone Mul and Add. The weights fit
+    every epsilon in `epsilon_range`. `tensors` has the `weight_key` of each weight that was compared, on both sides.
+    """
+
+    steps: tuple[str, ...]
+    gain: Array
+    shift: Array
+    bias_before: Array
+    epsilon_range: tuple[float, float]
+    tensors: frozenset[tuple[int, float]] = frozenset()
+
+
+@dataclass(frozen=True, eq=False)
+class Departure:
+    """How a layer differs from its source's, which has the parameters `wanted`.
+
+    `rule` and `cause` are those of the finding, and `how` completes "the model ...". Unless it `is_named`, all that
+    is known is that the numbers differ.
+    """
+
+    rule: str
+    cause: str
+    how: str
+    wanted: Parameters
+    channels: tuple[int, ...] = ()
+    is_named: bool = True
+
+
+@dataclass(frozen=True, eq=False)
+class FoldedWeights:
+    """A step into which a batch norm may have been folded: each filter's largest weight and length, and its bias."""
+
+    step: str
+    peaks: Array
+    lengths: Array
+    bias: Array
+    has_filters: bool = True
+    """False for a Mul and an Add, whose gains stand in for filters."""
+
+
+def weight_key(array: Array) -> tuple[int, float]:
+    """Tells a tensor from the others of its model, in whatever layout."""
+    return array.size, float(max(array.max(), -array.min()))

@@ -1,0 +1,61 @@
+"""Folding a batch norm again, as its source or the reference has it."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from bndiag.comparison.search.edits import AffineEdit, LayerEdit
+from bndiag.errors import Unsupported
+from bndiag.graph.model import Layer
+from bndiag.graph.nodes import REFOLDING, Rewrite, link
+from bndiag.numerics.formats import Array, numpy_dtype
+from bndiag.repair.diagnosed import Diagnosed
+from bndiag.repair.draft import Draft, Patch
+from bndiag.repair.repairs.reference import corrections
+
+KINDS = ()
+"""Its patches go by the kind of fault, as those of kept layers do."""
+
+
+def patches(diagnosed: Diagnosed, draft: Draft) -> Iterator[Patch]:
+    """A layer's last correction holds those before it."""
+    latest = {each.layer: each for each in corrections(diagnosed, draft) if draft.layers[each.layer].fold}
+    dtype = numpy_dtype(diagnosed.model.stored_format.dtype)
+    for layer, each in latest.items():
+        yield Patch(each.kind, layer, partial(_refold, each.kind, each.cause, each.edit, dtype))
+
+
+def _gain_and_shift(layer: Layer, edit: LayerEdit | AffineEdit) -> tuple[Array, Array]:
+    """What the folded layer's output needs."""
+    if isinstance(edit, AffineEdit):
+        return edit.gain.cpu().numpy(), edit.shift.cpu().numpy()
+    assert layer.fold is not None
+    wanted = edit.parameters
+    with np.errstate(all="ignore"):
+        gain = np.where(layer.fold.gain == 0, 1, wanted.gain / layer.fold.gain)
+        usual_output = layer.fold.shift + layer.fold.gain * layer.mean.astype(float)
+        return gain, wanted.bias + (layer.mean.astype(float) - wanted.mean) * wanted.gain - gain * usual_output
+
+
+def _refold(kind: str, cause: str, edit: LayerEdit | AffineEdit, dtype: np.dtype, draft: Draft, layer: Layer) -> None:
+    gain, shift = _gain_and_shift(layer, edit)
+    if layer.site is None or not np.isfinite([gain, shift]).all():
+        reason = "its weights hold NaN or Inf" if layer.site else "an activation is fused into its step"
+        draft.skip(f"the repair of {layer.id}", f"{reason}; export the model again")
+        return
+    step, later_axes = layer.site.steps[-1], getattr(layer.norm, "later_axes", 0)
+    gains, shifts = (each.reshape(-1, *[1] * later_axes) for each in (gain, shift))
+    if not draft.editor.refold(step, gain, shift, later_axes):
+        try:
+            draft.editor.rewrite([_after(step, gains.astype(dtype), shifts.astype(dtype))])
+        except Unsupported as reason:
+            draft.skip(f"the repair of {layer.id}", str(reason))
+            return
+    draft.rewrites.append(_after(step, gains, shifts))
+    how = f"with epsilon {edit.parameters.epsilon:.4g}" if cause == "epsilon" and isinstance(edit, LayerEdit) else ""
+    draft.note(layer, kind, f"folded {layer.name} again, {how or f'correctly ({cause})'}")
+
+
+def _after(step: str, gain: Array, shift: Array) -> Rewrite:
+    return Rewrite(step, after=(link("Mul", gain), link("Add", shift)), stage=REFOLDING)

@@ -1,0 +1,171 @@
+"""The places in a model that may hold a batch norm of the source, each with the gain and the shift that it applies."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from bndiag.formats.onnx.affine import Run, layout_of, spans
+from bndiag.formats.onnx.products import Arithmetic, Product, line_of
+from bndiag.graph.folds import weight_key
+from bndiag.graph.model import Layer, Model
+from bndiag.numerics.formats import Array
+from bndiag.unfolding.filters import Bank, Pairing, arrangements, dots, pairings
+from bndiag.unfolding.rounding import Rounding
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Candidate:
+    """Where the source computes x + bias_before, the model computes x * gain + offset.
+
+    That is in a `product`, whose filters pair with the `bank`, and the `span` after it; in either alone; or in a `kept`
+    layer. The errors bound what rounding can have done. In the `bent` channels, the filter is no multiple of the
+    source's. `peaks` has the largest weight of each of the source's filters.
+    """
+
+    gain: Array
+    offset: Array
+    gain_error: Array
+    offset_error: Array
+    rounding: Rounding
+    bias_before: Array
+    bent: Array
+    tensors: frozenset[tuple[int, float]] = frozenset()
+    later_axes: int = 0
+    product: Product | None = None
+    bank: Bank | None = None
+    peaks: Array | None = None
+    span: Run = ()
+    kept: Layer | None = None
+    reordered: bool = False
+
+    @property
+    def size(self) -> int:
+        return len(self.gain)
+
+    @cached_property
+    def steps(self) -> tuple[str, ...]:
+        first = (self.product.node.name,) if self.product else ()
+        return (*first, *(each.node.name for each in self.span), *((self.kept.id,) if self.kept else ()))
+
+    @cached_property
+    def is_unchanged(self) -> bool:
+        """Whether it does only what the source does before any batch norm."""
+        same_gain = np.abs(self.gain - 1) <= self.gain_error
+        same_bias = np.abs(self.offset - self.bias_before) <= self.offset_error
+        return not (self.kept or self.bent.any()) and bool((same_gain & same_bias).all())
+
+    def then(self, other: "Candidate") -> "Candidate":
+        factor = np.abs(other.gain)
+        with np.errstate(invalid="ignore"):
+            gain_error = self.gain_error * factor + np.abs(self.gain) * other.gain_error
+        return replace(
+            self,
+            gain=self.gain * other.gain,
+            offset=self.offset * other.gain + other.offset,
+            gain_error=np.where(np.isnan(gain_error), np.inf, gain_error),
+            offset_error=self.offset_error * factor + np.abs(self.offset) * other.gain_error + other.offset_error,
+            rounding=self.rounding | other.rounding,
+            tensors=self.tensors | other.tensors,
+            span=other.span,
+            kept=other.kept,
+        )
+
+
+def _alone(gain: Array, offset: Array, terms: Array, rounding: Rounding) -> Candidate:
+    return Candidate(
+        gain=gain,
+        offset=offset,
+        gain_error=rounding.relative * np.abs(gain) + rounding.floor,
+        offset_error=rounding.relative * terms + rounding.floor,
+        rounding=rounding,
+        bias_before=np.zeros(len(gain)),
+        bent=np.zeros(len(gain), bool),
+    )
+
+
+def _of_span(span: Run, size: int, later_axes: int, rounding: Rounding) -> Candidate:
+    constants = [each.constant for each in span if each.constant is not None]
+    found = _alone(*line_of(span, size), rounding | Rounding.of(*constants))
+    return replace(found, span=span, later_axes=later_axes, tensors=frozenset(map(weight_key, constants)))
+
+
+def _of_layer(layer: Layer, rounding: Rounding) -> Candidate:
+    own = layer.parameters
+    moved = own.mean * own.gain
+    rounding |= Rounding.of(layer.variance, layer.scale)
+    return replace(_alone(own.gain, own.bias - moved, np.abs(own.bias) + np.abs(moved), rounding), kept=layer)
+
+
+def _of_product(product: Product, weight: Array, bias: Array, pairing: Pairing, rounding: Rounding) -> Candidate:
+    rounding |= Rounding.of(weight)
+    ours, theirs = pairing.rows(product.filters(weight))
+    squares = dots(theirs, theirs)
+    gain = np.where(squares > 0, dots(ours, theirs) / squares, 0)
+    each_weight = rounding.floor * (1 + np.abs(gain)) + product.level(1) / 2  # the source's may have been rounded too
+    gain_error = np.where(squares > 0, each_weight * np.abs(theirs).sum(1) / squares, np.inf)
+    allowed = rounding.relative * np.sqrt(dots(ours, ours)) + each_weight * np.sqrt(ours.shape[1])
+    peaks = np.abs(theirs).max(1)
+    ours -= theirs * gain[:, None]
+    alpha, theirs_bias = product.options.get("alpha", 1.0), pairing.bank.bias
+    return Candidate(
+        gain=gain * alpha,
+        offset=bias,
+        gain_error=(gain_error + rounding.relative * np.abs(gain)) * abs(alpha),
+        offset_error=rounding.relative * np.abs(bias) + rounding.floor + product.level(2),
+        rounding=rounding,
+        bias_before=theirs_bias if theirs_bias is not None and theirs_bias.size == bias.size else np.zeros(bias.size),
+        bent=np.sqrt(dots(ours, ours)) > allowed,
+        tensors=pairing.bank.tensors | {weight_key(weight), weight_key(bias)},
+        later_axes=weight.ndim - 2,
+        product=product,
+        bank=pairing.bank,
+        peaks=peaks,
+        reordered=pairing.reordered,
+    )
+
+
+class Candidates:
+    """`all` are in running order, and may overlap. The `strangers` are the products that pair with no bank."""
+
+    def __init__(self, model: Model, banks: Sequence[Bank], rounding: Rounding) -> None:
+        self.arithmetic, self._rounding = Arithmetic(model), rounding
+        self.strangers: list[Product] = []
+        kept = [_of_layer(each, rounding) for each in model.layers if each.channel_count and not each.missing]
+        self._fed = {each.kept.producer.name: each for each in kept if each.kept and each.kept.producer}
+        found = list(kept)
+        for product in self.arithmetic.products:
+            if (weight := product.weight()) is not None:
+                paired = pairings(product, weight, banks)
+                self.strangers += [] if paired else [product]
+                found += (each for pairing in paired for each in self._from(product, weight, pairing))
+        for span in (span for run in self.arithmetic.runs for span in spans(run)):
+            if (layout := layout_of(span)) and any(each.scales and each.layout for each in span):
+                found.append(_of_span(span, *layout, rounding))
+        self.paired_banks = {each.bank for each in found if each.bank}
+        self._order = {node.name: place for place, node in enumerate(self.arithmetic.graph.node)}
+        self._order |= {each.id: self._order.get(each.site.steps[0], 0) for each in model.layers if each.site}
+        self.all = sorted(found, key=self.position)
+
+    def position(self, candidate: Candidate) -> int:
+        return self._order.get(candidate.steps[-1], len(self._order))
+
+    def _from(self, product: Product, weight: Array, pairing: Pairing) -> Iterator[Candidate]:
+        if (bias := product.bias(len(pairing.filters))) is None:
+            return
+        yield (alone := _of_product(product, weight, bias, pairing, self._rounding))
+        after = product.steps_after(weight)
+        for end in (at for at, each in enumerate(after, 1) if each.constant is not None):
+            yield alone.then(_of_span(after[:end], alone.size, alone.later_axes, self._rounding))
+        if (layer := self._fed.get(product.node.name)) and not after:
+            yield alone.then(layer)
+
+    def with_other_filters(self, banks: Sequence[Bank]) -> Iterator[Candidate]:
+        """Each stranger with the unpaired banks of its shape."""
+        for product in self.strangers:
+            weight = product.weight()
+            assert weight is not None
+            for bank in (each for each in banks if each not in self.paired_banks):
+                for arranged in list(arrangements(bank, weight.shape))[:1]:
+                    yield from self._from(product, weight, Pairing(bank, product.filters(arranged)))

@@ -1,0 +1,77 @@
+"""The epsilon that a fold used, from the gain of each channel."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from bndiag.numerics.batch_norm import Parameters
+from bndiag.numerics.formats import Array
+from bndiag.unfolding.candidates import Candidate
+
+_MOST_UNSURE = 0.25
+"""A gain that is less sure than this says nothing."""
+_TRIED_CHANNELS = 32
+_KNOWN = 0.05
+"""An epsilon is reported if its range, of several standard errors, lies within this part of it."""
+_AS_GOOD_AS_ZERO = 1e-9
+_STANDARD_ERRORS = {16: 4.5, 6: 8.0, 0: math.inf}
+"""By the least number of channels, whose scatter gives the standard error."""
+
+
+@dataclass(frozen=True)
+class EpsilonFit:
+    """The gains fit every epsilon from `low` to `high`."""
+
+    low: float = 0.0
+    high: float = math.inf
+
+    @property
+    def is_known(self) -> bool:
+        return self.high <= _AS_GOOD_AS_ZERO or self.high * (1 - _KNOWN) <= self.low * (1 + _KNOWN)
+
+    def allows(self, epsilon: float) -> bool:
+        return self.low <= epsilon <= self.high
+
+    def plainest(self, likely: float) -> float:
+        """`likely` if the range holds it, else the number of fewest digits near its middle."""
+        if self.allows(likely) or math.isinf(self.high):
+            return likely
+        if self.high <= _AS_GOOD_AS_ZERO and not self.low:
+            return 0.0
+        middle = (self.low + self.high) / 2
+        return next(filter(self.allows, (float(f"{middle:.{digits}g}") for digits in range(1, 9))), middle)
+
+
+def divisors(candidate: Candidate, source: Parameters) -> tuple[Array, Array]:
+    """What each channel's scale was divided by, and the relative error of that: infinite where it cannot be told."""
+    divisor = source.scale / candidate.gain
+    error = candidate.gain_error / np.abs(candidate.gain) + candidate.rounding.floor / np.abs(source.scale)
+    usable = (divisor > 0) & (error < _MOST_UNSURE) & np.isfinite(divisor * source.variance) & ~candidate.bent
+    return divisor, np.where(usable, error, np.inf)
+
+
+def fit_epsilon(candidate: Candidate, source: Parameters) -> EpsilonFit:
+    divisor, error = divisors(candidate, source)
+    squares, rounding = divisor**2, candidate.rounding
+    # The sum of a variance and epsilon rounds alike in all channels of one size, so averaging does not remove that.
+    shared = rounding.unit * squares + rounding.floor
+    return fit_constant(squares - source.variance, 2 * error * squares + rounding.floor, shared)
+
+
+def fit_constant(estimates: Array, bounds: Array, shared: Array) -> EpsilonFit:
+    """The number that most channels agree on. Each gives an estimate, a bound on its error, and a `shared` error."""
+    usable = np.flatnonzero(np.isfinite(bounds))
+    usable = usable[np.argsort(bounds[usable])]
+    if not usable.size:
+        return EpsilonFit()
+    tried = usable[:_TRIED_CHANNELS]
+    agree = np.abs(estimates[usable] - estimates[tried, None]) <= bounds[usable] + bounds[tried, None]
+    chosen = usable[agree[agree.sum(1).argmax()]]
+    estimates, least = estimates[chosen], bounds[chosen[0]]
+    weights = (least / bounds[chosen]) ** 2
+    mean = np.average(estimates, weights=weights)
+    variance = np.sum(weights * (estimates - mean) ** 2) / max(len(chosen) - 1, 1) / weights.sum()
+    factor = next(each for fewest, each in _STANDARD_ERRORS.items() if len(chosen) >= fewest)
+    width = np.fmin(least, factor * np.sqrt(variance) + shared[chosen[0]])
+    return EpsilonFit(max(float(mean - width), 0.0), max(float(mean + width), 0.0))

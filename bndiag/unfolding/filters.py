@@ -1,0 +1,132 @@
+"""Pairing a model's filters with its source's by direction, whatever their names and layout."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from bndiag.formats.onnx.products import Arithmetic, Product, line_of
+from bndiag.graph.folds import weight_key
+from bndiag.graph.model import Model
+from bndiag.numerics.formats import Array
+
+_SAMPLED_FILTERS = 24
+_PARALLEL = 0.05
+"""The most by which the cosine of a typical pair of filters falls short of 1. Coarse int8 levels cost this much."""
+_TIED, _MOST_TIED = 4, 16
+"""Filters of one or two weights are parallel to any, so several sets can fit about as well."""
+_ORDER_SLACK = 1e-4
+"""Sorted random weights are all rather alike, so filters in another order must agree this well."""
+_FEWEST_TO_SORT = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Bank:
+    """The filters of one layer of the source. `bias` is None if it has none."""
+
+    name: str
+    weight: Array
+    bias: Array | None
+    tensors: frozenset[tuple[int, float]]
+
+
+def banks_of(source: Model) -> list[Bank]:
+    return list(_of_graph(source) if source.framework == "onnx" else _of_checkpoint(source))
+
+
+def _of_graph(source: Model) -> Iterator[Bank]:
+    for product in Arithmetic(source).products:
+        if (weight := product.weight()) is None or (bias := product.bias(len(product.filters(weight)))) is None:
+            continue
+        if not product.has_bias and [each.node.op_type for each in product.steps_after(weight)[:1]] == ["Add"]:
+            bias = line_of(product.following[:1], len(bias))[1]
+        yield Bank(product.node.name, weight, bias if bias.any() else None, frozenset(map(weight_key, (weight, bias))))
+
+
+def _of_checkpoint(source: Model) -> Iterator[Bank]:
+    modules: dict[str, dict[str, Array]] = defaultdict(dict)
+    for key, array in source.weights():
+        module, _, name = re.sub(r"parametrizations\.weight\.", "", key).replace("/", ".").rpartition(".")
+        modules[module][name.removesuffix(":0")] = array
+    for module, tensors in modules.items():
+        keys = frozenset(map(weight_key, tensors.values()))
+        weights = _effective_weights(tensors)
+        biases = [each for name, each in tensors.items() if each.ndim == 1 and (name == "bias" or name.isdecimal())]
+        for name, weight in weights.items():  # of a separable convolution's two, the pointwise one has the bias
+            bias = biases[0].astype(np.float64) if biases and name == max(weights) else None
+            yield Bank(module, weight, bias, keys)
+
+
+def _effective_weights(tensors: dict[str, Array]) -> dict[str, Array]:
+    """As the module uses them, where pruning or weight normalisation has stored them in two parts."""
+    if {"weight_orig", "weight_mask"} <= tensors.keys():
+        tensors = {"weight": tensors["weight_orig"] * tensors["weight_mask"]}
+    for length, direction in (("weight_g", "weight_v"), ("original0", "original1")):
+        if {length, direction} <= tensors.keys() and tensors[length].ndim == tensors[direction].ndim:
+            wide = tensors[direction].astype(np.float64)
+            axes = tuple(axis for axis, size in enumerate(tensors[length].shape) if size == 1)
+            tensors = {"weight": wide * tensors[length] / np.sqrt(np.square(wide).sum(axes, keepdims=True))}
+    return {name: each for name, each in tensors.items() if each.ndim > 1}
+
+
+def arrangements(bank: Bank, shape: tuple[int, ...]) -> Iterator[Array]:
+    """Its weight in this shape, read as channel-first, as channel-last, and as a channel-last depthwise one."""
+    weight = bank.weight
+    if weight.size != np.prod(shape):
+        return
+    depthwise = weight.reshape(*weight.shape[:-2], 1, -1)
+    readings = [weight, np.moveaxis(weight, (-1, -2), (0, 1))]
+    readings += [np.moveaxis(depthwise, (-1, -2), (0, 1))] if weight.ndim > 2 else []
+    for each in readings:
+        if each.squeeze().shape == tuple(size for size in shape if size != 1):
+            yield each.reshape(shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Pairing:
+    """`filters` are the bank's, as the product has its own. If `reordered`, each holds its weights in another order."""
+
+    bank: Bank
+    filters: Array
+    reordered: bool = False
+
+    def rows(self, own: Array, channels: Array | slice = slice(None)) -> tuple[Array, Array]:
+        """These of the product's `own` filters and of the source's, with their weights in one order, in float64."""
+        ours, theirs = (each[channels].astype(np.float64, order="C") for each in (own, self.filters))
+        ours, theirs = ours.reshape(len(ours), -1), theirs.reshape(len(theirs), -1)
+        if not self.reordered:
+            return ours, theirs
+        ours, theirs = np.sort(ours), np.sort(theirs)
+        is_negative = dots(ours, theirs) < -dots(ours, theirs[:, ::-1])
+        return ours, np.where(is_negative[:, None], theirs[:, ::-1], theirs)
+
+
+def dots(a: Array, b: Array) -> Array:
+    return np.einsum("ij,ij->i", a, b)
+
+
+def pairings(product: Product, weight: Array, banks: Sequence[Bank]) -> list[Pairing]:
+    """The banks whose filters point as the product's do."""
+    own = product.filters(weight)
+    sizes = np.nan_to_num(np.abs(own.reshape(len(own), -1)[:, :_SAMPLED_FILTERS].astype(np.float64)).sum(1), posinf=0)
+    larger = np.flatnonzero(sizes >= np.median(sizes))  # rounding leaves little of the smallest
+    channels = larger[:: max(1, len(larger) // _SAMPLED_FILTERS)]
+    options = [(bank, product.filters(each)) for bank in banks for each in arrangements(bank, weight.shape)]
+    for reordered, limit in ((False, _PARALLEL), (True, _ORDER_SLACK / own[0].size ** 0.5)):
+        found = [Pairing(bank, filters, reordered) for bank, filters in options]
+        misses = [_misalignment(*each.rows(own, channels)) for each in found]
+        if (least := min(misses, default=1.0)) <= limit:
+            tied = [each for each, miss in zip(found, misses, strict=True) if miss <= _TIED * least + 1e-12]
+            return list({each.bank: each for each in tied}.values())[:_MOST_TIED]
+        if own[0].size < _FEWEST_TO_SORT:
+            break
+    return []
+
+
+def _misalignment(ours: Array, theirs: Array) -> float:
+    with np.errstate(all="ignore"):
+        misses = 1 - np.abs(dots(ours, theirs)) / np.sqrt(dots(ours, ours) * dots(theirs, theirs))
+    misses = misses[np.isfinite(misses)]
+    return max(float(np.median(misses)), 0.0) if misses.size else 1.0
