@@ -18,12 +18,12 @@ from bndiag.formats.onnx.graphs import STANDARD_DOMAINS, attributes, is_op, read
 from bndiag.formats.pytorch.module import has_torch_dtype, to_tensor
 from bndiag.numerics.formats import FP16, Array
 from bndiag.runtimes.devices import round_to_tf32
-from bndiag.runtimes.onnx.operators import NEWEST_OPSET, Context, find_operator
+from bndiag.runtimes.onnx.operators import NEWEST_OPSET, Context, find_operator, full_name
 from bndiag.runtimes.onnxruntime.node import NodeRuntime, picks_neighbours
 from bndiag.runtimes.program import Value, cast_floats, is_float
 
-CONVOLUTIONS = ("Conv", "ConvTranspose")
-MATRIX_PRODUCTS = ("Gemm", "MatMul", "Einsum")
+CONVOLUTIONS = ("Conv", "ConvTranspose", "com.microsoft.FusedConv")
+MATRIX_PRODUCTS = ("Gemm", "MatMul", "Einsum", "com.microsoft.FusedGemm", "com.microsoft.FusedMatMul")
 # Their later inputs say how to compute and are no data, so converters leave them in float32.
 _WITH_SETTINGS = ("Resize", "Upsample", "QuantizeLinear", "DequantizeLinear")
 _SMALL_WEIGHT = 10_000
@@ -32,10 +32,12 @@ _SMALL_WEIGHT = 10_000
 def uncovered(node: onnx.NodeProto, opset: int) -> str | None:
     """Why there is no function for this node, if there is none."""
     if node.domain not in STANDARD_DOMAINS:
-        return f"{node.domain}.{node.op_type} is not a standard operator"
+        known = find_operator(node.op_type, opset, node.domain)
+        return None if known else f"{node.domain}.{node.op_type} is not a standard operator"
     if node.op_type != "Constant" and find_operator(node.op_type, opset) is None:
         return f"{node.op_type} (opset {opset}) has no differentiable float64 version in bndiag"
-    if opset > NEWEST_OPSET and onnx.defs.get_schema(node.op_type, opset).since_version > NEWEST_OPSET:
+    may_have_changed = opset > NEWEST_OPSET and onnx.defs.has(node.op_type)
+    if may_have_changed and onnx.defs.get_schema(node.op_type, opset).since_version > NEWEST_OPSET:
         return f"{node.op_type} changed after opset {NEWEST_OPSET}, the newest that bndiag knows"
     return None
 
@@ -109,7 +111,7 @@ class Interpreter:
         return [cast_floats(result, self.floats) for name, result in zip(node.output, results, strict=False) if name]
 
     def _apply(self, node: onnx.NodeProto, values: Mapping[str, Value]) -> tuple[Value, ...]:
-        operator = find_operator(node.op_type, self.source.opset)
+        operator = find_operator(node.op_type, self.source.opset, node.domain)
         assert operator is not None
         inputs: list[Value] = [values[name] if name else None for name in node.input]
         data = 1 if node.op_type in _WITH_SETTINGS and not self.exact else len(inputs)
@@ -117,7 +119,7 @@ class Interpreter:
         if self.runtime and picks_neighbours(node):
             with suppress(CannotRun):
                 return (self.runtime.resize(node, {**values, node.input[0]: inputs[0]}),)
-        if self.simulate_tf32 and node.op_type in CONVOLUTIONS + MATRIX_PRODUCTS:
+        if self.simulate_tf32 and full_name(node.op_type, node.domain) in CONVOLUTIONS + MATRIX_PRODUCTS:
             inputs[:2] = [round_to_tf32(each) for each in inputs[:2]]
         options = {name: self._attribute(value, values) for name, value in attributes(node).items()}
         if operator.needs_context:

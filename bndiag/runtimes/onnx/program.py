@@ -8,7 +8,7 @@ from torch import Tensor
 
 from bndiag.errors import CannotRun, Unsupported
 from bndiag.formats.onnx.file import OnnxSource
-from bndiag.formats.onnx.graphs import STANDARD_DOMAINS, is_op, reads
+from bndiag.formats.onnx.graphs import is_op, reads
 from bndiag.formats.onnx.nodes import described
 from bndiag.graph.model import Model
 from bndiag.graph.nodes import Node
@@ -17,6 +17,7 @@ from bndiag.layers import norm_of_node
 from bndiag.numerics.formats import Array
 from bndiag.runtimes.devices import CPU
 from bndiag.runtimes.onnx.interpreter import CONVOLUTIONS, MATRIX_PRODUCTS, Constants, Interpreter
+from bndiag.runtimes.onnx.operators import full_name
 from bndiag.runtimes.onnxruntime.node import NodeRuntime
 from bndiag.runtimes.program import Program, Runner, Target, Value
 from bndiag.runtimes.runtime import runtime_for
@@ -44,7 +45,7 @@ def graph_steps(graph: onnx.GraphProto, input_names: Collection[str]) -> list[St
             continue
         given = is_op(node, "Shape", "Size") or data.isdisjoint(inputs) or random
         (shaped if given else data).update(outputs)
-        op = node.op_type if node.domain in STANDARD_DOMAINS else ""
+        op = full_name(node.op_type, node.domain)
         role = "batch norm" if norm_of_node(op) else _ROLES.get(op, "other")
         steps.append(Step(node.name, node.op_type, inputs, outputs, role, given))
     return steps

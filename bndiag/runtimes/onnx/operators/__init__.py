@@ -14,6 +14,6 @@ from bndiag.runtimes.onnx.operators import (  # noqa: F401
     shapes,
     spectral,
 )
-from bndiag.runtimes.onnx.operators.registry import NEWEST_OPSET, OPERATORS, Context, find_operator
+from bndiag.runtimes.onnx.operators.registry import NEWEST_OPSET, OPERATORS, Context, find_operator, full_name
 
-__all__ = ["NEWEST_OPSET", "OPERATORS", "Context", "find_operator"]
+__all__ = ["NEWEST_OPSET", "OPERATORS", "Context", "find_operator", "full_name"]

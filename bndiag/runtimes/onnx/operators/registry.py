@@ -16,9 +16,13 @@ from onnx import TensorProto
 from torch import Tensor
 
 from bndiag.errors import Unsupported
+from bndiag.formats.onnx.graphs import STANDARD_DOMAINS
 
 NEWEST_OPSET = 29
 """The operators have been checked against the standard up to this version."""
+
+MICROSOFT = "com.microsoft"
+"""The domain of onnxruntime's own operators. It has a single version."""
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Ints = Sequence[int]
@@ -66,23 +70,30 @@ class Operator:
 
 
 OPERATORS: dict[str, dict[int, Operator]] = defaultdict(dict)
+"""By `full_name`, then by the first opset."""
 
 
-def operator(*op_types: str, since: int = 1) -> Callable[[Function], Function]:
+def full_name(op_type: str, domain: str) -> str:
+    """A standard operator goes by its type alone, any other as in "com.microsoft.Gelu"."""
+    return op_type if domain in STANDARD_DOMAINS else f"{domain}.{op_type}"
+
+
+def operator(*op_types: str, since: int = 1, domain: str = "") -> Callable[[Function], Function]:
     """Registers a function for these operators, from opset `since` until a later one takes over."""
 
     def register(function: Function) -> Function:
         needs_context = inspect.isfunction(function) and "context" in inspect.signature(function).parameters
         for op_type in op_types:
-            OPERATORS[op_type][since] = Operator(function, needs_context)
+            OPERATORS[full_name(op_type, domain)][since] = Operator(function, needs_context)
         return function
 
     return register
 
 
-def find_operator(op_type: str, opset: int) -> Operator | None:
-    versions = [since for since in OPERATORS.get(op_type, ()) if since <= opset]
-    return OPERATORS[op_type][max(versions)] if versions else None
+def find_operator(op_type: str, opset: int, domain: str = "") -> Operator | None:
+    name = full_name(op_type, domain)
+    versions = [since for since in OPERATORS.get(name, ()) if since <= opset]
+    return OPERATORS[name][max(versions)] if versions else None
 
 
 def as_list(values: Tensor | Sequence[Any] | None) -> list[Any]:
@@ -90,6 +101,11 @@ def as_list(values: Tensor | Sequence[Any] | None) -> list[Any]:
     if values is None:
         return []
     return values.flatten().tolist() if isinstance(values, Tensor) else list(values)
+
+
+def at_least_float32(x: Tensor) -> Tensor:
+    """For an operator of several steps, whose half-precision kernels round only the result."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def along(vector: Tensor, axis: int, rank: int) -> Tensor:
