@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from bndiag.errors import Unsupported
 from bndiag.runtimes import wide_convolution
-from bndiag.runtimes.onnx.operators.registry import Ints, along, operator
+from bndiag.runtimes.onnx.operators.registry import Ints, along, at_least_float32, operator
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,14 @@ class _Window:
         x = _pad(x, self.before, self.after, value)
         return _pad(x, [0] * len(self.kernel), self.overhang, value if overhang_value is None else overhang_value)
 
-    def sums(self, padded: Tensor) -> Tensor:
-        rank = len(self.kernel)
+    def contents(self, padded: Tensor) -> Tensor:
+        """The spatial axes count the windows, and as many new axes at the end run through each."""
         for axis, (span, stride, gap) in enumerate(zip(self.spans, self.strides, self.dilations, strict=True)):
             padded = padded.unfold(axis + 2, span, stride)[..., ::gap]
-        return padded.sum(list(range(-rank, 0)))
+        return padded
+
+    def sums(self, padded: Tensor) -> Tensor:
+        return self.contents(padded).sum(list(range(-len(self.kernel), 0)))
 
 
 def _pad(x: Tensor, before: Ints, after: Ints, value: float = 0.0) -> Tensor:
@@ -131,6 +134,27 @@ def convolve_transposed(
     return y if bias is None else y + along(bias, 1, y.ndim)
 
 
+@operator("Col2Im")
+def columns_to_image(
+    columns: Tensor,
+    image_shape: Tensor,
+    block_shape: Tensor,
+    *,
+    dilations: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Tensor:
+    """Each element of a block is added to the pixel from which a sliding window would have taken it."""
+    sizes, block = image_shape.tolist(), block_shape.tolist()
+    pixels = math.prod(sizes)
+    numbered = torch.arange(1, pixels + 1, device=columns.device).reshape(1, 1, *sizes)  # number 0 is the padding
+    window = _window(numbered, block, "NOTSET", pads, strides, dilations)
+    targets = window.contents(window.pad(numbered)).reshape(-1, math.prod(block)).T.flatten()
+    by_channel = at_least_float32(columns).unflatten(1, (-1, math.prod(block))).flatten(2)
+    image = by_channel.new_zeros(*by_channel.shape[:2], pixels + 1).index_add(2, targets, by_channel)
+    return image[..., 1:].unflatten(2, sizes).to(columns.dtype)
+
+
 @operator("MaxPool")
 def max_pool(
     x: Tensor,
@@ -211,6 +235,11 @@ def lp_pool(
 @operator("GlobalAveragePool")
 def global_average_pool(x: Tensor) -> Tensor:
     return x.mean(list(range(2, x.ndim)), keepdim=True)
+
+
+@operator("GlobalLpPool", since=2)
+def global_lp_pool(x: Tensor, *, p: int = 2) -> Tensor:
+    return torch.linalg.vector_norm(x, p, list(range(2, x.ndim)), keepdim=True)
 
 
 @operator("GlobalMaxPool")

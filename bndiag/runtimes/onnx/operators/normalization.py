@@ -5,9 +5,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from bndiag.runtimes import batch_norm
-from bndiag.runtimes.onnx.operators.registry import Context, Ints, along, operator
+from bndiag.runtimes.onnx.operators.registry import MICROSOFT, Context, Ints, along, at_least_float32, operator
 
 _EPSILON = 9.999999747378752e-06  # 1e-5 as a float32 attribute
+_SKIP_EPSILON = 9.999999960041972e-13  # 1e-12 likewise
+_DEVIATION_EPSILON = 9.999999717180685e-10  # 1e-9, which the standard adds to the deviation and not to the variance
 
 
 @operator("BatchNormalization", since=7)
@@ -80,6 +82,53 @@ def rms_normalization(
     x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = _EPSILON, stash_type: int = 1
 ) -> Tensor:
     return functional.rms_norm(x, list(x.shape[axis:]), eps=epsilon) * scale
+
+
+@operator("SimplifiedLayerNormalization")  # onnxruntime's own, though it writes it in the standard domain
+def simplified_layer_normalization(
+    x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = _EPSILON, stash_type: int = 1
+) -> tuple[Tensor, Tensor]:
+    wide = at_least_float32(x)
+    mean_square = wide.square().mean(list(range(axis % x.ndim, x.ndim)), keepdim=True)
+    inverse = 1 / torch.sqrt(mean_square + epsilon)
+    return (wide * inverse * scale).to(scale.dtype), inverse
+
+
+def _with_skip(x: Tensor, skip: Tensor, bias: Tensor | None) -> Tensor:
+    total = at_least_float32(x) + skip
+    return total if bias is None else total + bias
+
+
+@operator("SkipLayerNormalization", domain=MICROSOFT)
+def skip_layer_normalization(
+    x: Tensor,
+    skip: Tensor,
+    scale: Tensor,
+    shift: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    epsilon: float = _SKIP_EPSILON,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """`bias` is added before the norm and `shift` after it. The last result is the sum that was normalised."""
+    total = _with_skip(x, skip, bias)
+    y, mean, inverse = layer_normalization(total, scale, shift, epsilon=epsilon)
+    return y.to(x.dtype), mean, inverse, total.to(x.dtype)
+
+
+@operator("SkipSimplifiedLayerNormalization", domain=MICROSOFT)
+def skip_simplified_layer_normalization(
+    x: Tensor, skip: Tensor, scale: Tensor, bias: Tensor | None = None, *, epsilon: float = _SKIP_EPSILON
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    total = _with_skip(x, skip, bias)
+    y, inverse = simplified_layer_normalization(total, scale, epsilon=epsilon)
+    return y.to(x.dtype), torch.zeros_like(inverse), inverse, total.to(x.dtype)
+
+
+@operator("MeanVarianceNormalization", since=9)
+def mean_variance_normalization(x: Tensor, *, axes: Ints = (0, 2, 3), epsilon: float = _DEVIATION_EPSILON) -> Tensor:
+    wide = at_least_float32(x)
+    deviation, mean = torch.std_mean(wide, list(axes), correction=0, keepdim=True)
+    return ((wide - mean) / (deviation + epsilon)).to(x.dtype)
 
 
 @operator("LpNormalization")

@@ -1,4 +1,4 @@
-"""Resize and GridSample."""
+"""Resize, GridSample and the grids that it reads."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from bndiag.errors import Unsupported
-from bndiag.runtimes.onnx.operators.registry import Ints, along, as_list, operator
+from bndiag.runtimes.onnx.operators.registry import Ints, along, as_list, at_least_float32, operator
 
 
 @dataclass(frozen=True)
@@ -143,6 +143,19 @@ def upsample(
         mode=mode.replace("bilinear", "linear"),
         nearest_mode="simple",
     )
+
+
+@operator("AffineGrid")
+def affine_grid(theta: Tensor, size: Tensor, *, align_corners: int = 0) -> Tensor:
+    sizes, lines = size.tolist()[2:], []
+    if align_corners and 1 in sizes:
+        raise Unsupported("runtimes differ on where a single pixel lies between aligned corners")
+    for pixels in sizes:
+        index = torch.arange(pixels, dtype=at_least_float32(theta).dtype, device=theta.device)
+        lines.append(2 * index / (pixels - 1) - 1 if align_corners else (2 * index + 1) / pixels - 1)
+    coordinates = torch.meshgrid(*lines, indexing="ij")[::-1]  # x comes first
+    points = torch.stack([*coordinates, torch.ones_like(coordinates[0])], -1)
+    return torch.einsum("...j,nij->n...i", points, at_least_float32(theta)).to(theta.dtype)
 
 
 @operator("GridSample")
