@@ -180,10 +180,9 @@ def test_a_module_that_cannot_be_followed_is_still_compared_by_its_outputs():
 
 
 OPAQUE = {
-    "FusedConv": lambda g, x: g.add("FusedConv", x, images(4, 2, (4, 1, 1)), activation="Relu", domain="com.microsoft"),
-    "DeformConv": lambda g, x: g.add("DeformConv", x, images(4, 2, (4, 1, 1)), images(3, 3, (2, 6, 6)) / 3),
-    "RoiAlign": lambda g, x: g.add(
-        "RoiAlign", x, np.float32([[0.2, 0.3, 5, 5]] * 3), [0, 1, 2], output_height=6, output_width=6
+    "GridSample": lambda g, x: g.add("GridSample", x, images(3, 3, (6, 6, 2)) / 2, domain="com.microsoft"),
+    "MaxRoiPool": lambda g, x: g.add(
+        "MaxRoiPool", x, np.float32([[each, 0, 1, 5, 5] for each in range(3)]), pooled_shape=[6, 6]
     ),
 }
 
@@ -210,7 +209,7 @@ def test_a_fault_is_named_on_either_side_of_an_operator_without_an_exact_form(tm
 @pytest.mark.parametrize("backend", ["onnxruntime", "torch"])
 @pytest.mark.parametrize("index", [0, 1])
 def test_blame_passes_through_such_an_operator(tmp_path, index, backend):
-    report = scanned(make_constant(around("FusedConv"), index).save(tmp_path), X, backend=backend)
+    report = scanned(make_constant(around("GridSample"), index).save(tmp_path), X, backend=backend)
     assert (report.drift.partial, report.drift.explained) == (False, pytest.approx(1, abs=0.02))
     assert (layer(report, f"bn{index}").share > 0.9, report.drift.substitutions[0].confirmed) == (True, True)
 
