@@ -3,9 +3,11 @@
 from bndiag.runtimes.onnx.operators import (  # noqa: F401
     activations,
     arithmetic,
+    attention,
     control_flow,
     convolution,
     deformable,
+    fused,
     indexing,
     normalization,
     quantization,
