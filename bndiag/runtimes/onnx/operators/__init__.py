@@ -3,17 +3,21 @@
 from bndiag.runtimes.onnx.operators import (  # noqa: F401
     activations,
     arithmetic,
+    attention,
     control_flow,
     convolution,
+    deformable,
+    fused,
     indexing,
     normalization,
     quantization,
     recurrent,
     reductions,
+    regions,
     resampling,
     shapes,
     spectral,
 )
-from bndiag.runtimes.onnx.operators.registry import NEWEST_OPSET, OPERATORS, Context, find_operator
+from bndiag.runtimes.onnx.operators.registry import NEWEST_OPSET, OPERATORS, Context, find_operator, full_name
 
-__all__ = ["NEWEST_OPSET", "OPERATORS", "Context", "find_operator"]
+__all__ = ["NEWEST_OPSET", "OPERATORS", "Context", "find_operator", "full_name"]
