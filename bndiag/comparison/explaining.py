@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from bndiag.comparison import departures
+from bndiag.comparison.causes import folded_training
 from bndiag.comparison.causes.step import activation, written
 from bndiag.comparison.matching.anchors import Anchor
 from bndiag.comparison.matching.candidates import Match
@@ -109,7 +110,7 @@ class Explainer:
         replay, skipped = paired.replay, [*outcome.skipped, *self._skipped(), *skipped]
         if not paired.anchors:
             return replace(outcome, skipped=skipped)
-        explanations = [*diagnosis.explanations, *diagnosis.unexplained]
+        explanations = [*folded_training.joined(diagnosis.explanations, replay), *diagnosis.unexplained]
         differences, exact_drift, corrected = weigh(replay, paired.ends, explanations, self._side)
         kept = [each for each in outcome.differences if not self._is_a_consequence(each, paired, diagnosis)]
         outcome = replace(outcome, differences=kept)

@@ -147,7 +147,7 @@ def describe(explanation: Explanation, side: Side, replay: Replay | None) -> Dif
         cause=explanation.cause,
         side=side,
         parts=explanation.parts,
-        everywhere=len(layers) > 1 and not first and layers == set(explanation.parts),
+        everywhere=len(layers) > 1 and not first and layers <= set(explanation.parts),
         how=explanation.how,
         value=explanation.value,
         rival=source.rival if source else None,

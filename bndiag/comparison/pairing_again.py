@@ -129,11 +129,14 @@ def _pairs(anchors: Sequence[Anchor]) -> set[tuple[str, str, str]]:
     return {(each.match.key, each.value, each.match.orientation) for each in anchors}
 
 
-def _badness(anchors: Sequence[Anchor], diagnosis: Diagnosis) -> tuple[bool, int]:
-    """Of two that explain all, the one with fewer doubtful causes is the better."""
-    if diagnosis.failed or diagnosis.doubted:
-        return True, 2 * max(len(diagnosis.failed), len(diagnosis.doubted)) - len(anchors)
-    return False, sum(each.may_be_mispaired for each in all_corrections(diagnosis.explanations)) - len(anchors)
+def _badness(anchors: Sequence[Anchor], diagnosis: Diagnosis) -> tuple[int, float]:
+    """To explain all by gains and shifts is better than to fail, and by known causes best, if few are doubtful."""
+    vague = sum(each not in diagnosis.failed for each in diagnosis.doubted)
+    if diagnosis.failed:
+        return 2, 2 * len(diagnosis.failed) + vague / 2 - len(anchors)
+    if vague:
+        return 1, 2 * vague - len(anchors)
+    return 0, sum(each.may_be_mispaired for each in all_corrections(diagnosis.explanations)) - len(anchors)
 
 
 def _paired(replay: Replay, dumped: Dumped) -> list[Anchor]:

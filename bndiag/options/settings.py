@@ -80,7 +80,7 @@ class Settings:
         False, "running", bool, None, "Run a file that can hold code: pickle, TorchScript, .pt2, SavedModel, Lambda.",
         configured=False,
     )  # fmt: skip
-    source: Path | str | None = _row(
+    source: Path | str | None = _row(  # noqa: RUF009 (it gives a field)
         None, "judging", Path, "CHECKPOINT", "The weights that a folded MODEL was exported from.", holds_paths=True
     )
     outputs: Sequence[str] = _row(

@@ -55,5 +55,10 @@ def report(difference: Difference, evidence: Evidence) -> Finding:
         message = (
             f"in {where(difference)}, {other_side(difference)} used the batch's own statistics, not the stored ones"
         )
+        if difference.how:
+            message = (
+                f"in {len(difference.parts)} folded layers, {other_side(difference)} normalises with other means and "
+                f"variances than the model, as in training mode ({difference.how})"
+            )
         remedy = "make the dump again in inference mode: training=False in Keras, eval() in PyTorch"
     return mismatch(difference, evidence, message, remedy)

@@ -50,7 +50,11 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     for group in others:
         odd = len(usual) >= 2 * len(group) and len(group) <= max(2, _ODD_FRACTION * len(usual))
         for layer in group if odd else group[:1]:
-            uses = "it uses" if odd else f"{count(len(group), 'layer')}, from this one on, use"
+            uses = (
+                f"{subject([layer]) if layer.fold else 'it'} uses"
+                if odd
+                else f"{count(len(group), 'layer')}, from this one on, use"
+            )
             yield Finding(
                 rule=NAME,
                 severity="warning" if odd else "note",

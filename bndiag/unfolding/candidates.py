@@ -14,6 +14,9 @@ from bndiag.numerics.formats import Array
 from bndiag.unfolding.filters import Bank, Pairing, arrangements, dots, pairings
 from bndiag.unfolding.rounding import Rounding
 
+_MOST_LOST = 1 / 4
+"""Of a source's filter that loses more than this to underflow, the model's says nothing."""
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Candidate:
@@ -103,8 +106,10 @@ def _of_product(product: Product, weight: Array, bias: Array, pairing: Pairing, 
     ours, theirs = pairing.rows(product.filters(weight))
     squares = dots(theirs, theirs)
     gain = np.where(squares > 0, dots(ours, theirs) / squares, 0)
-    each_weight = rounding.floor * (1 + np.abs(gain)) + product.level(1) / 2  # the source's may have been rounded too
-    gain_error = np.where(squares > 0, each_weight * np.abs(theirs).sum(1) / squares, np.inf)
+    each_weight = rounding.floor * (1 + 2 * np.abs(gain)) + product.level(1) / 2  # the source's may be rounded too
+    magnified = np.abs(theirs).sum(1) / squares
+    survives = rounding.floor * magnified < _MOST_LOST
+    gain_error = np.where(survives, each_weight * magnified, np.inf)
     allowed = rounding.relative * np.sqrt(dots(ours, ours)) + each_weight * np.sqrt(ours.shape[1])
     peaks = np.abs(theirs).max(1)
     ours -= theirs * gain[:, None]
@@ -116,7 +121,7 @@ def _of_product(product: Product, weight: Array, bias: Array, pairing: Pairing, 
         offset_error=rounding.relative * np.abs(bias) + rounding.floor + product.level(2),
         rounding=rounding,
         bias_before=theirs_bias if theirs_bias is not None and theirs_bias.size == bias.size else np.zeros(bias.size),
-        bent=np.sqrt(dots(ours, ours)) > allowed,
+        bent=(np.sqrt(dots(ours, ours)) > allowed) & (survives | (squares == 0)),
         tensors=pairing.bank.tensors | {weight_key(weight), weight_key(bias)},
         later_axes=weight.ndim - 2,
         product=product,

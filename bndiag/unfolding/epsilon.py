@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bndiag.numerics.batch_norm import Parameters
-from bndiag.numerics.formats import Array
+from bndiag.numerics.formats import FP32, Array
 from bndiag.unfolding.candidates import Candidate
 
 _MOST_UNSURE = 0.25
@@ -15,6 +15,10 @@ _TRIED_CHANNELS = 32
 _KNOWN = 0.05
 """An epsilon is reported if its range, of several standard errors, lies within this part of it."""
 _AS_GOOD_AS_ZERO = 1e-9
+_SHARED_ROUNDINGS = 1.5
+"""That of the sum, and the bias of a fast reciprocal root."""
+_RIVALS, _CLEAR_LEAD = (0, 1 / 2, 2), 9
+"""Multiples of a likely epsilon, and by how many channels' squared errors it must fit better: three standard errors."""
 _STANDARD_ERRORS = {16: 4.5, 6: 8.0, 0: math.inf}
 """By the least number of channels, whose scatter gives the standard error."""
 
@@ -55,8 +59,27 @@ def fit_epsilon(candidate: Candidate, source: Parameters) -> EpsilonFit:
     divisor, error = divisors(candidate, source)
     squares, rounding = divisor**2, candidate.rounding
     # The sum of a variance and epsilon rounds alike in all channels of one size, so averaging does not remove that.
-    shared = rounding.unit * squares + rounding.floor
+    shared = _SHARED_ROUNDINGS * rounding.unit * squares + rounding.floor
     return fit_constant(squares - source.variance, 2 * error * squares + rounding.floor, shared)
+
+
+def singles_out(candidate: Candidate, source: Parameters) -> bool:
+    """Whether the gains clearly prefer this epsilon to none, to its half and to its double.
+
+    Beside variances of 100, float32 keeps one or two bits of an epsilon of 1e-5, and no fit can give more.
+    """
+    divisor, error = divisors(candidate, source)
+    usable = np.isfinite(error)
+    if candidate.rounding.stored is not FP32 or usable.sum() < max(_STANDARD_ERRORS):
+        return False
+    squares, bounds = divisor[usable] ** 2, (error * divisor**2)[usable]
+
+    def misfit(epsilon: float) -> float:
+        exact = source.variance[usable] + epsilon
+        return min(float(np.square((squares - each) / bounds).sum()) for each in (exact, FP32.round(exact)))
+
+    own = misfit(source.epsilon)
+    return all(misfit(each * source.epsilon) > own * (1 + _CLEAR_LEAD / usable.sum()) for each in _RIVALS)
 
 
 def fit_constant(estimates: Array, bounds: Array, shared: Array) -> EpsilonFit:
@@ -73,5 +96,5 @@ def fit_constant(estimates: Array, bounds: Array, shared: Array) -> EpsilonFit:
     mean = np.average(estimates, weights=weights)
     variance = np.sum(weights * (estimates - mean) ** 2) / max(len(chosen) - 1, 1) / weights.sum()
     factor = next(each for fewest, each in _STANDARD_ERRORS.items() if len(chosen) >= fewest)
-    width = np.fmin(least, factor * np.sqrt(variance) + shared[chosen[0]])
+    width = np.fmin(least, factor * np.sqrt(variance) + np.average(shared[chosen], weights=weights))
     return EpsilonFit(max(float(mean - width), 0.0), max(float(mean + width), 0.0))

@@ -156,7 +156,7 @@ class _Unfolding:
             kind=FOLDED,
             mode="inference",
             epsilon=check.own.epsilon,
-            epsilon_source="fitted" if check.fit.is_known else "unknown",
+            epsilon_source="fitted" if check.shows_epsilon else "unknown",
             norm=BatchNorm(candidate.later_axes),
             producer=Producer(candidate.steps[0], np.asarray(candidate.peaks)) if has_filters else None,
             site=_site(candidate, name),

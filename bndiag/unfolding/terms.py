@@ -10,7 +10,7 @@ from bndiag.graph.folds import Departure, Fold
 from bndiag.numerics.batch_norm import PARAMETER_NAMES, Parameters
 from bndiag.numerics.formats import Array
 from bndiag.unfolding.candidates import Candidate
-from bndiag.unfolding.epsilon import EpsilonFit, divisors, fit_constant, fit_epsilon
+from bndiag.unfolding.epsilon import EpsilonFit, divisors, fit_constant, fit_epsilon, singles_out
 
 _FEWEST_TO_NAME = 2
 """One channel fits some wrong formula by chance too easily."""
@@ -61,6 +61,11 @@ class Check:
             self.fit, self.own = EpsilonFit(), source
             self._gains_differ = self._other_gain(source)
         self._biases_differ = self._other_bias(self.own)
+
+    @property
+    def shows_epsilon(self) -> bool:
+        is_likely = self.own.epsilon == self._source.epsilon and np.isfinite(self.fit.high)
+        return self.fit.is_known or bool(is_likely and singles_out(self._candidate, self.own))
 
     def _slack(self, parameters: Parameters) -> Array:
         """How far the gain of these parameters moves within the range of epsilon, and by their own rounding."""

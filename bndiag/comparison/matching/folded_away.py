@@ -37,7 +37,7 @@ def _results(replay: Replay, anchors: Sequence[Anchor]) -> Iterator[tuple[Tensor
         site = replay.sites.get(step.name)
         layer = replay.layers[site.layer] if site and site.folded else None
         if layer or step.role in ("convolution", "matrix product"):
-            y = targets.get(value, replay.actual[value])
+            y: Tensor = targets[value] if value in targets else replay.actual[value]
             axis = layer.norm.channel_axis(y.ndim) if layer else 1 if step.role == "convolution" else y.ndim - 1
             yield from [(y, axis, layer)] if y.ndim > 1 else ()
 

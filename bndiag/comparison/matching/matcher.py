@@ -72,6 +72,12 @@ def _of_first_values(matches: Sequence[Match]) -> list[Match]:
     return [each for each in matches if each.value in values]
 
 
+def _follows_a_norm(match: Match, rival: Match) -> bool:
+    """A folded step has the name of the tensor before its batch norm, and values nearer to the one after."""
+    both_alike = max(match.dissimilarity, rival.dissimilarity) < _ALIKE
+    return match.value == rival.value and both_alike and _SECOND_BEST * match.distance < rival.distance
+
+
 class Matcher:
     """`arrays` are without the dump's inputs. `unwritten` names those that hold a fill pattern."""
 
@@ -284,7 +290,8 @@ class Matcher:
             if outcomes[-1][0] > _DECISIVE and is_confirmed and (trial.by == "name" or trial.unlikeness < _ALIKE):
                 break
         most = max(gain for gain, _, _ in outcomes)
-        gain, trial, seen = next(each for each in outcomes if each[0] > most - _BETTER)
+        tied = [each for each in outcomes if each[0] > most - _BETTER]
+        gain, trial, seen = next((each for each in tied if _follows_a_norm(each[1], tied[0][1])), tied[0])
         is_likely = trial.by == "name" or trial.unlikeness < _ALIKE
         if gain > (-_BETTER if is_likely else _BETTER if trial.unlikeness < _RELATED else _BEYOND_CHANCE):
             self._accept(trial)

@@ -94,6 +94,8 @@ def missing(place: Place) -> Iterator[Correction]:
     follows = [each.name in activations(replay) for each in replay.readers.get(step.outputs[0], ())]
     may_end = place.is_last and not (follows and all(follows))  # else the tensor is rather that of the next step
     for value in [*values, *(step.outputs[:1] if may_end else ())]:
+        if replay.producers[value].op in ("FusedConv", "FusedGemm"):  # it has an activation of its own
+            continue
         if value not in hidden and step.outputs[0] not in hidden:
             is_output = value in replay.program.outputs.values()
             others = (each for each in usual_activations() if not (is_output and each.name in _LAST_STEPS))

@@ -127,6 +127,8 @@ def _bias(place: Place) -> Iterator[Correction]:
 
 def has_bias(place: Place) -> bool:
     """In the step itself, or in an Add after it."""
+    if place.step.op in ("FusedConv", "FusedGemm"):  # which have no `node` to ask
+        return True
     bias = place.value(place.node.operand(2))
     readers = place.replay.readers.get(place.step.outputs[0], ())
     adds = (each for each in readers if each.op.lower().rstrip("_") == "add")
