@@ -11,7 +11,8 @@ from bndiag.comparison.search.residuals import Residuals
 from bndiag.graph.model import Layer
 from bndiag.rules.departures import grouped
 
-_MOST_LEFT = 1 / 2
+_MOST_LEFT = {True: 1.5, False: 0.5}
+"""Of the difference, by whether the departure is named. One that is may only seem useless beside another fault."""
 _MOST_TRIED = 8
 """Each costs a run."""
 
@@ -38,15 +39,18 @@ def explanations_of(layers: Sequence[Layer], named: bool) -> Iterator[Explanatio
 
 
 def confirmed(replay: Replay, anchors: Sequence[Anchor], known: Sequence[Explanation]) -> list[Explanation]:
-    """The further ones that bring the tensors nearer. The other side may share a departure, or make up for it."""
-    layers = [each for each in replay.program.layers if each.id not in all_edits(known)]
-    doubtful = [each for named in (True, False) for each in explanations_of(layers, named) if each.edits]
-    if not (doubtful and anchors):
+    """The further ones that the tensors bear out. The other side may share a departure, or make up for it."""
+    layers = [each for each in replay.program.layers if each.departure and each.id not in all_edits(known)]
+    if not (layers and anchors):
         return []
-    residuals = Residuals(replay, anchors, [])
+    residuals, found = Residuals(replay, anchors, []), list[Explanation]()
 
-    def helps(chosen: Sequence[Explanation]) -> bool:
-        before, after = (residuals.changed_by(chosen, each) for each in (known, [*known, *chosen]))
-        return sum(after.values()) < _MOST_LEFT * sum(before.values())
+    def helps(chosen: Sequence[Explanation], named: bool) -> bool:
+        before, after = (residuals.changed_by(chosen, [*known, *found, *more]) for more in ((), chosen))
+        return sum(after.values()) < _MOST_LEFT[named] * sum(before.values())
 
-    return doubtful if helps(doubtful) else [each for each in doubtful[:_MOST_TRIED] if helps([each])]
+    for named in (True, False):
+        if doubtful := [each for each in explanations_of(layers, named) if each.edits]:
+            singly = (each for each in doubtful[:_MOST_TRIED] if len(doubtful) > 1 and helps([each], named))
+            found += doubtful if helps(doubtful, named) else list(singly)
+    return found

@@ -37,6 +37,8 @@ from bndiag.support.wording import count, some
 
 _TEXT_MARGIN = 8
 """The digits that an input has lost can grow this much on their way to the output."""
+_SAID_FIRST = (OTHER_INPUT, folded_training.CAUSE)
+"""They put all other differences in doubt."""
 
 
 def replay_with_sketches(program: Program, actual: Mapping[str, Value]) -> tuple[Replay, dict[str, Array]]:
@@ -130,7 +132,8 @@ class Explainer:
             outcome,
             comparison=self._comparison(paired, diagnosis.residuals, outcome.comparison),
             differences=sorted(
-                [*self._garbage(replay), *outcome.differences, *differences], key=lambda each: each.cause != OTHER_INPUT
+                [*self._garbage(replay), *outcome.differences, *differences],
+                key=lambda each: each.cause not in _SAID_FIRST,
             ),
             exact_drift=exact_drift,
             corrected_drift=corrected,

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 import numpy as np
 from torch import Tensor
 
 from bndiag.comparison.causes.correction import Correction, Place, rewrites_of
+from bndiag.comparison.causes.segment.gain_and_shift import SCALING_OPS
 from bndiag.comparison.causes.step import corrections_at
 from bndiag.comparison.matching.anchors import Anchor
 from bndiag.comparison.matching.candidates import Match
@@ -83,6 +84,8 @@ class _Rounds:
             for _ in range(_MOST_ROUNDS if hasty else 1):
                 if not _is_in_doubt(self._replay, self._dumped, anchors, diagnosis):
                     break
+                anchors, diagnosis = self._with_one_moved(anchors, diagnosis, hasty)
+                best = min((anchors, diagnosis), best, key=lambda each: _badness(*each))
                 pairings = self._pairings(anchors, diagnosis)
                 if not (anchors := next((each for each in pairings if each and _pairs(each) not in self._seen), [])):
                     break
@@ -90,6 +93,21 @@ class _Rounds:
                 reshaping = [Explanation.of([each], None) for each in self._hints.values() if each.reshapes]
                 diagnosis = self._diagnose(anchors, reshaping, hasty)
                 best = min((anchors, diagnosis), best, key=lambda each: _badness(*each))
+        return best
+
+    def _with_one_moved(
+        self, anchors: Sequence[Anchor], diagnosis: Diagnosis, hasty: bool
+    ) -> tuple[Sequence[Anchor], Diagnosis]:
+        """A gain and a shift make a tensor fit on either side of a step that only scales and shifts."""
+        best, reshaping = (anchors, diagnosis), [each for each in diagnosis.explanations if each.reshapes]
+        for vague in diagnosis.scaled[:1] if diagnosis.failed else ():
+            matches = [each.match for each in anchors if each is not vague]
+            for value in _across_scalings(self._replay, vague.value):
+                moved = self._dumped.anchors(self._replay, [*matches, replace(vague.match, value=value)])
+                is_free = vague.match not in self._dumped.fixed and all(each.value != value for each in matches)
+                if is_free and not reshaping and _pairs(moved) not in self._seen:
+                    self._seen.append(_pairs(moved))
+                    best = min(best, (moved, self._diagnose(moved, (), hasty)), key=lambda each: _badness(*each))
         return best
 
     def _pairings(self, anchors: Sequence[Anchor], diagnosis: Diagnosis) -> Iterator[Sequence[Anchor]]:
@@ -114,6 +132,16 @@ class _Rounds:
                 yield self._replay.changed(rewrites_of(corrections), edits if with_edits else None)
 
 
+def _across_scalings(replay: Replay, value: str) -> Iterator[str]:
+    """The values of the same shape just after and before it, beyond a layer or a step with a constant."""
+    for step in (*replay.readers.get(value, ()), replay.producers[value]):
+        site = next((each for each in replay.sites.values() if step.name in each.steps and not each.folded), None)
+        data = [name for name in step.inputs if name in replay.shapes]
+        if site or (step.op in SCALING_OPS and len(data) == 1):
+            ends = (site.input, site.output) if site else (data[0], step.outputs[0])
+            yield from (each for each in ends if each != value and replay.shapes.get(each) == replay.shapes[value])
+
+
 def _is_in_doubt(replay: Replay, dumped: Dumped, anchors: Sequence[Anchor], diagnosis: Diagnosis) -> bool:
     keys, values = {each.match.key for each in anchors}, {each.value for each in anchors}
     unpaired = {each.size for key, each in dumped.arrays.items() if key not in keys}
@@ -122,7 +150,7 @@ def _is_in_doubt(replay: Replay, dumped: Dumped, anchors: Sequence[Anchor], diag
     ends_early = bool(unpaired) and outputs.isdisjoint(values)
     corrections = all_corrections(diagnosis.explanations)
     may_change = any(each.may_be_mispaired or could_pair for each in corrections)
-    return bool(diagnosis.doubted) or may_change or ends_early
+    return bool(diagnosis.doubted or (diagnosis.failed and diagnosis.scaled)) or may_change or ends_early
 
 
 def _pairs(anchors: Sequence[Anchor]) -> set[tuple[str, str, str]]:

@@ -9,6 +9,8 @@ from bndiag.numerics.batch_norm import Parameters
 from bndiag.numerics.formats import FP32, Array
 from bndiag.unfolding.candidates import Candidate
 
+DEFAULTS = (1e-5, 1e-3)
+"""Those of PyTorch and of Keras."""
 _MOST_UNSURE = 0.25
 """A gain that is less sure than this says nothing."""
 _TRIED_CHANNELS = 32
@@ -38,9 +40,9 @@ class EpsilonFit:
         return self.low <= epsilon <= self.high
 
     def plainest(self, likely: float) -> float:
-        """`likely` if the range holds it, else the number of fewest digits near its middle."""
-        if self.allows(likely) or math.isinf(self.high):
-            return likely
+        """`likely` or a default if the range holds one, else the number of fewest digits near its middle."""
+        if (usual := next(filter(self.allows, (likely, *DEFAULTS)), None)) is not None:
+            return usual
         if self.high <= _AS_GOOD_AS_ZERO and not self.low:
             return 0.0
         middle = (self.low + self.high) / 2
@@ -63,14 +65,15 @@ def fit_epsilon(candidate: Candidate, source: Parameters) -> EpsilonFit:
     return fit_constant(squares - source.variance, 2 * error * squares + rounding.floor, shared)
 
 
-def singles_out(candidate: Candidate, source: Parameters) -> bool:
+def singles_out(candidate: Candidate, source: Parameters, fit: EpsilonFit) -> bool:
     """Whether the gains clearly prefer this epsilon to none, to its half and to its double.
 
     Beside variances of 100, float32 keeps one or two bits of an epsilon of 1e-5, and no fit can give more.
     """
     divisor, error = divisors(candidate, source)
     usable = np.isfinite(error)
-    if candidate.rounding.stored is not FP32 or usable.sum() < max(_STANDARD_ERRORS):
+    rivals = [each * source.epsilon for each in _RIVALS if fit.allows(each * source.epsilon)]
+    if candidate.rounding.stored is not FP32 or (rivals and usable.sum() < max(_STANDARD_ERRORS)):
         return False
     squares, bounds = divisor[usable] ** 2, (error * divisor**2)[usable]
 
@@ -79,7 +82,7 @@ def singles_out(candidate: Candidate, source: Parameters) -> bool:
         return min(float(np.square((squares - each) / bounds).sum()) for each in (exact, FP32.round(exact)))
 
     own = misfit(source.epsilon)
-    return all(misfit(each * source.epsilon) > own * (1 + _CLEAR_LEAD / usable.sum()) for each in _RIVALS)
+    return all(misfit(each) > own * (1 + _CLEAR_LEAD / usable.sum()) for each in rivals)
 
 
 def fit_constant(estimates: Array, bounds: Array, shared: Array) -> EpsilonFit:

@@ -10,6 +10,7 @@ from bndiag.graph.model import Layer
 from bndiag.numerics.batch_norm import PARAMETER_NAMES
 from bndiag.numerics.formats import Array
 from bndiag.unfolding.candidates import Candidate, Candidates
+from bndiag.unfolding.epsilon import DEFAULTS
 from bndiag.unfolding.filters import Bank
 from bndiag.unfolding.terms import Check
 
@@ -39,7 +40,7 @@ def _misses(candidate: Candidate, vectors: Array) -> tuple[Array, Array]:
     scale, bias, mean, variance = vectors[:, :, channels].swapaxes(0, 1)
     gain, before, error = candidate.gain[channels], candidate.bias_before[channels], candidate.gain_error[channels]
     fitted = np.nan_to_num(np.median((scale / gain) ** 2 - variance, axis=1, keepdims=True)).clip(0, _LARGEST_EPSILON)
-    gaps = np.array([np.abs(scale / np.sqrt(variance + each) - gain) for each in (fitted, 1e-5, 1e-3)])
+    gaps = np.array([np.abs(scale / np.sqrt(variance + each) - gain) for each in (fitted, *DEFAULTS)])
     gain_miss = _typical(gaps, error, np.abs(gain)).min(0)
     terms = (np.abs(before) + np.abs(mean)) * np.abs(gain) + np.abs(bias)
     gaps = np.abs((before - mean) * gain + bias - candidate.offset[channels])

@@ -10,7 +10,7 @@ from bndiag.graph.folds import Departure, Fold
 from bndiag.numerics.batch_norm import PARAMETER_NAMES, Parameters
 from bndiag.numerics.formats import Array
 from bndiag.unfolding.candidates import Candidate
-from bndiag.unfolding.epsilon import EpsilonFit, divisors, fit_constant, fit_epsilon, singles_out
+from bndiag.unfolding.epsilon import DEFAULTS, EpsilonFit, divisors, fit_constant, fit_epsilon, singles_out
 
 _FEWEST_TO_NAME = 2
 """One channel fits some wrong formula by chance too easily."""
@@ -64,8 +64,8 @@ class Check:
 
     @property
     def shows_epsilon(self) -> bool:
-        is_likely = self.own.epsilon == self._source.epsilon and np.isfinite(self.fit.high)
-        return self.fit.is_known or bool(is_likely and singles_out(self._candidate, self.own))
+        is_likely = self.own.epsilon in (self._source.epsilon, *DEFAULTS) and np.isfinite(self.fit.high)
+        return self.fit.is_known or bool(is_likely and singles_out(self._candidate, self.own, self.fit))
 
     def _slack(self, parameters: Parameters) -> Array:
         """How far the gain of these parameters moves within the range of epsilon, and by their own rounding."""
@@ -153,7 +153,7 @@ class Check:
 
     def _wrong_gains(self) -> Iterator[tuple[str, str, str, Parameters, Array]]:
         source = self._source
-        for epsilon in dict.fromkeys((self.own.epsilon, source.epsilon, *(() if self._has_epsilon else (1e-5, 1e-3)))):
+        for epsilon in dict.fromkeys((self.own.epsilon, source.epsilon, *(() if self._has_epsilon else DEFAULTS))):
             parameters = replace(source, epsilon=epsilon)
             for cause, (how, formula) in _WRONG_GAINS.items():
                 yield "fold-mismatch", cause, how, parameters, formula(parameters)

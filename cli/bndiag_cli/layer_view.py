@@ -42,14 +42,10 @@ def show_step(console: Console, path: Sequence[StepResult]) -> None:
 def show_layer(console: Console, layer: LayerResult, everything: bool) -> None:
     console.print()
     print_labelled(console, "layer", place(layer.id, layer.module_path), "bold")
-    print_labelled(
-        console,
-        "",
-        f"{layer.kind}, {count(layer.channel_count or 0, 'channel')}, {layer.dtype}, {layer.mode} mode, epsilon unknown"
-        if layer.epsilon is None
-        else f"epsilon {layer.epsilon:.4g} ({layer.epsilon_source})",
-        *([f"folded into {' and '.join(layer.folded_into)}"] if layer.folded_into else []),
-    )
+    kind = f"folded into {' and '.join(layer.folded_into)}" if layer.folded_into else layer.kind
+    epsilon = "unknown" if layer.epsilon is None else f"{layer.epsilon:.4g} ({layer.epsilon_source})"
+    channels = count(layer.channel_count or 0, "channel")
+    print_labelled(console, "", f"{kind}, {channels}, {layer.dtype}, {layer.mode} mode, epsilon {epsilon}")
     _show_kernels(console, layer)
     _show_channels(console, layer, everything)
     _show_path(console, layer.path)

@@ -37,7 +37,9 @@ def _results(replay: Replay, anchors: Sequence[Anchor]) -> Iterator[tuple[Tensor
         site = replay.sites.get(step.name)
         layer = replay.layers[site.layer] if site and site.folded else None
         if layer or step.role in ("convolution", "matrix product"):
-            y: Tensor = targets[value] if value in targets else replay.actual[value]
+            biased = (each.outputs[0] for each in replay.readers.get(value, ()) if each.op == "Add" and not layer)
+            theirs = (targets[each] for each in (value, *biased) if each in targets)
+            y: Tensor = next(theirs, replay.actual[value])
             axis = layer.norm.channel_axis(y.ndim) if layer else 1 if step.role == "convolution" else y.ndim - 1
             yield from [(y, axis, layer)] if y.ndim > 1 else ()
 

@@ -59,6 +59,8 @@ class Diagnosis:
         self.doubted: list[Anchor] = []
         self.bent: list[Anchor] = []
         """Those that fit only with something added at the very end, as a neighbouring step's tensor would."""
+        self.scaled: list[Anchor] = []
+        """Those that a gain and a shift explain."""
         self.explanations = list(known)
         self.unexplained: list[Explanation] = []
         self.failed: list[Anchor] = []
@@ -164,10 +166,9 @@ class Diagnosis:
         if not found:
             return None if is_fault else []
         self.explanations += found
-        if segment.residual > LARGE_RESIDUAL and any(
-            isinstance(each, AffineEdit) for each in all_edits(found).values()
-        ):
-            self._vague.add(anchor.value)
+        if any(isinstance(each, AffineEdit) for each in all_edits(found).values()):
+            self.scaled.append(anchor)
+            self._vague.update([anchor.value] if segment.residual > LARGE_RESIDUAL else ())
         ends_anew = any(each.may_be_mispaired and each.rewrites[0].after for each in all_corrections(found))
         if ends_anew or anchor.value in self._vague:
             self.bent.append(anchor)

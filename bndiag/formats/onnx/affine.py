@@ -105,9 +105,9 @@ def layout_of(span: Run) -> tuple[int, int] | None:
 
 
 def spans(run: Run) -> Iterator[Run]:
-    """The parts of a run that could be one layer, longest first."""
+    """The parts of a run that could be one layer, longest first, then last first."""
     for length in range(min(len(run), _LONGEST_SPAN), 0, -1):
-        for start in range(len(run) - length + 1):
+        for start in reversed(range(len(run) - length + 1)):
             span = run[start : start + length]
             if span[0].constant is not None and span[-1].constant is not None and layout_of(span):
                 yield span

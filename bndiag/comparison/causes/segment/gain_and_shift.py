@@ -15,8 +15,9 @@ from bndiag.comparison.search.explanation import Explanation
 from bndiag.comparison.search.noise import FP32_NOISE
 from bndiag.comparison.search.problem import Problem
 from bndiag.comparison.search.segment import Segment
+from bndiag.graph.steps import Step
 
-_SCALING_OPS = ("Add", "Sub", "Mul", "Div", "add", "sub", "mul", "div", "add_", "mul_")
+SCALING_OPS = ("Add", "Sub", "Mul", "Div", "add", "sub", "mul", "div", "add_", "mul_")
 _MOST_PARTS = 3
 """Each fit takes dozens of runs, and a part further back is seldom told apart."""
 _CLEARLY_BETTER = 16
@@ -39,13 +40,22 @@ def explain(problem: Problem) -> list[Explanation]:
         elif step.role == "convolution":
             axis = 1
         else:
-            axis = -1 if step.role == "matrix product" else channel_axis(tuple(y.shape))
+            axis = -1 if step.role == "matrix product" else _scaled_axis(segment, step, y)
         if axis >= target.ndim or y.shape[axis] != target.shape[axis]:
             continue
         edit, leftover = fit_affine(segment, part, y, axis)
         if leftover <= problem.goal:
             return [_describe(problem, part, edit, leftover)]
     return []
+
+
+def _scaled_axis(segment: Segment, step: Step, y: Tensor) -> int:
+    """That along which its constant runs."""
+    place = Place(segment.replay, step, segment.values)
+    for shape in (place.shape(name) for name in step.inputs if place.is_constant(name)):
+        if len(axes := [axis for axis, size in enumerate(shape) if size > 1]) == 1:
+            return y.ndim - len(shape) + axes[0]
+    return channel_axis(tuple(y.shape))
 
 
 def _last_parts(segment: Segment) -> Iterator[str]:
@@ -60,7 +70,7 @@ def _last_parts(segment: Segment) -> Iterator[str]:
         seen.add(value)
         variables = [name for name in step.inputs if name in segment.values]
         has_weights = step.name in replay.part_of or step.role in ("convolution", "matrix product")
-        if has_weights or (step.op in _SCALING_OPS and len(variables) == 1):
+        if has_weights or (step.op in SCALING_OPS and len(variables) == 1):
             yield replay.part(value)
         if not has_weights:
             pending += variables
