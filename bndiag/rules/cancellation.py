@@ -4,7 +4,9 @@ Why: The gain is scale / sqrt(variance + epsilon).
 Many kernels compute x * gain + (bias - mean * gain). The two large terms cancel, and their
 rounding error is left in place of the bias's low digits. Kernels that subtract the mean first do
 not lose them, so two runtimes with the same formula and epsilon disagree. It is a warning, and an
-error once the drift is over tolerance and computing this layer exactly at least halves it.
+error once the drift is over tolerance and computing this layer exactly at least halves it. A layer
+that is written out with the subtraction first is spared. So is a fold, as far as the convolution's own
+bias takes the mean out. In a folded model with no source, a bias far above the others is a note.
 
 Example: A channel is constant at 5, with variance 1.2e-37. Its gain is 316, the terms are near
 1,580, and float32 gets its output wrong by about 1e-4.

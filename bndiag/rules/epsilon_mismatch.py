@@ -1,7 +1,8 @@
 """The other side used another epsilon, or a layer's differs from that of nearly all the others.
 
 Why: One layer was probably built with another framework's default: Keras uses 1e-3, PyTorch and
-ONNX 1e-5. Against a reference it is an error once fitted and confirmed, also within tolerance.
+ONNX 1e-5. Against a reference it is an error once fitted and confirmed, also within tolerance,
+and so it is against a `--source` that stores its epsilons.
 Within one model it is a warning for an odd one out, and a note where a whole section differs, as a
 pretrained backbone and its head often do.
 

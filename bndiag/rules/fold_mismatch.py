@@ -1,13 +1,16 @@
-"""A convolution, matrix multiplication or Mul + Add is off by a gain or a shift in each channel.
+"""A batch norm is folded wrongly into a convolution, a matrix multiplication or a Mul and an Add.
 
-Why: That is all that is left of a batch norm once it is folded in, so a wrong fold or a fault in
-the folded layer shows in this way. Mean, variance and epsilon cannot be told apart any more. It is
-an error, or a warning if the outputs do not show it.
+Why: With the original's weights, the finding's `cause` names the wrong term: gain-not-applied,
+root-not-taken, root-multiplied, scale-ignored, variance-ignored, sign-lost, gain-twice,
+conv-bias-dropped, conv-bias-not-scaled, mean-ignored, mean-not-scaled, mean-added, bias-ignored,
+bias-scaled, bias-not-scaled, bias-not-folded, bias-dropped or not-folded. With a dump alone it is
+gain, shift or gain-and-shift, since a fault in the layer itself looks the same. It is an error, or a
+warning if the outputs do not show it.
 
 Example: A fold scales the filters by the gain and forgets to scale the convolution's own bias.
 
-Remedy: Fold as weight * gain and (conv_bias - mean) * gain + bias. To find a fault in the layer
-itself, export with the batch norms kept and compare again.
+Remedy: Fold as weight * gain and (conv_bias - mean) * gain + bias. To learn which term is
+wrong, pass the checkpoint as `--source`.
 """
 
 from bndiag.records import Finding
@@ -27,7 +30,7 @@ def report(difference: Difference, evidence: Evidence) -> Finding:
     else:
         message += ", as a wrong fold, another epsilon or a wrong bias would"
         remedy = (
-            "fold as weight * gain and (conv_bias - mean) * gain + bias, "
-            "or export with the batch norms kept and compare"
+            "fold as weight * gain and (conv_bias - mean) * gain + bias; "
+            "with the checkpoint as --source, bndiag tells which term is wrong"
         )
     return mismatch(difference, evidence, message, remedy, severity=matters(difference, evidence))

@@ -3,7 +3,8 @@
 Why: fp16 ends at 65504. A larger variance becomes Inf, which makes its channel a constant, or is
 clamped, which makes its gain too large; neither gives a NaN to warn of it. It is an error in the
 chosen precision, and a warning if only fp16 would overflow. An activation that overflows without
-taking the drift over tolerance is a warning, and one that would on random inputs a note.
+taking the drift over tolerance is a warning, and one that would on random inputs a note. A folded
+layer is judged by the weights and the bias that it leaves.
 
 Example: A variance of 1e6, clamped to 1e4 by onnxconverter-common, makes the gain ten times too
 large.

@@ -76,6 +76,12 @@ def _repair_flags(model: ModelReport, finding: Finding, given: Given) -> list[st
     roles = {each.role: each.path for each in model.comparisons}
     if "actual" in roles or model.path.lower().endswith(_NOT_REPAIRED) or not model.run:
         return None
+    is_folded = any(each.id == finding.layer and each.folded_into for each in model.layers)
+    departs = finding.rule in (*_FROM_A_REFERENCE, "fold-mismatch") and finding.severity == "error"
+    if finding.cause in ("filters", "absent") or (is_folded and not departs and finding.rule not in _OF_STEPS):
+        return None
+    if departs and given.get("source") and not roles:
+        return []
     of_steps = finding.rule in _OF_STEPS and finding.cause not in _NOT_IN_THE_MODEL
     if finding.rule in _FROM_A_REFERENCE or finding.cause == "model-training" or of_steps:
         if "onnx" not in model.run.versions and (of_steps or finding.rule in ("epsilon-mismatch", "batch-statistics")):

@@ -45,14 +45,14 @@ def test_faults_are_found_and_repaired_in_place(form, name, tmp_path):
     )
 
 
-@pytest.mark.parametrize("name", ["stem", "alone"])
+@pytest.mark.parametrize("name", ["dense", "alone"])
 def test_only_a_form_that_cancels_is_blamed_and_centred(name, tmp_path):
-    net, step = Net(), "stem" if name == "stem" else "depthwise"
-    net.filters[step][1], net.biases[step][1] = 0, 3000.7
-    net.norms[step]["mean"][1], net.norms[step]["variance"][1] = 3000.7, 0
+    net, step = Net(), "dense" if name == "dense" else "depthwise"
+    net.filters[step][1], net.biases[step][1] = 0, 30000.7
+    net.norms[step]["mean"][1], net.norms[step]["variance"][1] = 30000.7, 0
     net.norms[name]["bias"][1] = 0.3
     if name == "alone":
-        net.norms[step]["bias"][1] = net.norms[name]["mean"][1] = 3000.7
+        net.norms[step]["bias"][1] = net.norms[name]["mean"][1] = 30000.7
         net.norms[step]["mean"][1] = net.biases[step][1] = net.norms[name]["variance"][1] = 0
     assert findings(scanned(net.written_out("divide").save(tmp_path), X), "cancellation") == []
     path = net.written_out("shift").save(tmp_path)

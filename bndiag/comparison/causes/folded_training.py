@@ -4,6 +4,7 @@ Each folded step is then off by a gain and a shift. So it is after a wrong fold,
 mean in proportion to its own error, and a wrong bias leaves the gain alone. Other statistics move the two apart.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -18,8 +19,8 @@ from bndiag.runtimes.program import Value
 
 RULE, CAUSE = "batch-statistics", "other-side-training"
 _FEWEST_STEPS, _FEWEST_CHANNELS = 2, 12
-_MOST = 0.6
-"""Of the model's convolutions, and of the channels, this part must differ."""
+_MOST = 0.75
+"""Of the model's convolutions, and of the channels of as many steps, this part must differ."""
 _NOTICEABLE = 1e-3
 _INDEPENDENT = 0.4
 """Where the gain is least off, the mean must move by this part of what it does where the gain is most off."""
@@ -29,7 +30,8 @@ def joined(explanations: Sequence[Explanation], replay: Replay) -> list[Explanat
     """With the gains and shifts of the folded steps as one cause, if they are those of training mode."""
     folds = [each for each in explanations if each.rule == "fold-mismatch" and not each.is_departure]
     kept = [each for each in explanations if (each.rule, each.cause) == (RULE, CAUSE)]
-    convolutions = sum(step.role == "convolution" for step in replay.steps)
+    shapes = (replay.shapes.get(step.outputs[0], ()) for step in replay.steps if step.role == "convolution")
+    convolutions = sum(math.prod(each[2:]) > 1 for each in shapes)  # those of a squeeze-excite block have no norm
     if not folds or not (kept or len(folds) >= max(_FEWEST_STEPS, _MOST * convolutions)):
         return list(explanations)
     moves = _moves(replay, explanations, all_edits(folds))
@@ -57,7 +59,7 @@ def _moves(replay: Replay, explanations: Sequence[Explanation], edits: Edits) ->
 
 def _are_of_other_statistics(moves: Sequence[Array], is_likely: bool) -> bool:
     """It `is_likely` where the layers that the model has kept have shown it."""
-    if not moves or (np.hstack(moves) > _NOTICEABLE).mean(1).min() < _MOST:
+    if not moves or np.mean([(each > _NOTICEABLE).mean(1).min() >= _MOST for each in moves]) < _MOST:
         return False
     if is_likely:
         return True

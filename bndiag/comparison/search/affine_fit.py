@@ -17,12 +17,12 @@ _NUDGE = 1e-6
 """The relative step of the finite differences."""
 
 
-def fit_affine(segment: Segment, part: str, y: Tensor, axis: int) -> tuple[AffineEdit, float]:
+def fit_affine(segment: Segment, part: str, y: Tensor, axis: int, target_axis: int) -> tuple[AffineEdit, float]:
     """The edit of `part`, whose output is `y`, and what it leaves. A channel's error must depend on it alone."""
     target = segment.anchor.target
 
     def rows(x: Tensor) -> Tensor:
-        return x.movedim(axis, 0).flatten(1) if x.ndim > 1 else x[:, None]
+        return x.movedim(axis if x is y else target_axis, 0).flatten(1) if x.ndim > 1 else x[:, None]
 
     def error(gain: Tensor, shift: Tensor) -> Tensor:
         return rows(segment.error({part: AffineEdit(gain, shift, axis)}))
@@ -40,7 +40,7 @@ def fit_affine(segment: Segment, part: str, y: Tensor, axis: int) -> tuple[Affin
         gain, shift = torch.where(better, new_gain, gain), torch.where(better, new_shift, shift)
         current = torch.where(better[:, None], trial, current)
 
-    if y.shape == target.shape:  # a start from which a ReLU lets errors through
+    if y.shape == target.shape and axis == target_axis:  # a start from which a ReLU lets errors through
         weights = (rows(target) != 0).double()
         slope, offset = _solve(
             weights * (rows(y) - centre[:, None]), weights, rows(target).double(), varies & with_gain

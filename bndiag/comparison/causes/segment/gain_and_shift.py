@@ -15,7 +15,7 @@ from bndiag.comparison.search.explanation import Explanation
 from bndiag.comparison.search.noise import FP32_NOISE
 from bndiag.comparison.search.problem import Problem
 from bndiag.comparison.search.segment import Segment
-from bndiag.graph.steps import Step
+from bndiag.graph.steps import Step, downstream
 
 SCALING_OPS = ("Add", "Sub", "Mul", "Div", "add", "sub", "mul", "div", "add_", "mul_")
 _MOST_PARTS = 3
@@ -41,11 +41,12 @@ def explain(problem: Problem) -> list[Explanation]:
             axis = 1
         else:
             axis = -1 if step.role == "matrix product" else _scaled_axis(segment, step, y)
-        if axis >= target.ndim or y.shape[axis] != target.shape[axis]:
+        target_axis = _axis_at_the_end(segment, step, axis, y.ndim)
+        if target_axis >= target.ndim or y.shape[axis] != target.shape[target_axis]:
             continue
-        edit, leftover = fit_affine(segment, part, y, axis)
+        edit, leftover = fit_affine(segment, part, y, axis, target_axis)
         if leftover <= problem.goal:
-            return [_describe(problem, part, edit, leftover)]
+            return [_describe(problem, part, edit, leftover, target_axis)]
     return []
 
 
@@ -56,6 +57,15 @@ def _scaled_axis(segment: Segment, step: Step, y: Tensor) -> int:
         if len(axes := [axis for axis, size in enumerate(shape) if size > 1]) == 1:
             return y.ndim - len(shape) + axes[0]
     return channel_axis(tuple(y.shape))
+
+
+def _axis_at_the_end(segment: Segment, step: Step, axis: int, rank: int) -> int:
+    """Where the Transposes after this step take an axis of its result."""
+    for later in downstream(segment.steps, [step.name]):
+        node = segment.replay.program.node(later) if later.role == "view" else None
+        if node and node.op == "Transpose" and len(order := list(node.attributes.get("perm", ()))) == rank:
+            axis = order.index(axis % rank)
+    return axis
 
 
 def _last_parts(segment: Segment) -> Iterator[str]:
@@ -76,13 +86,13 @@ def _last_parts(segment: Segment) -> Iterator[str]:
             pending += variables
 
 
-def _describe(problem: Problem, part: str, edit: AffineEdit, leftover: float) -> Explanation:
+def _describe(problem: Problem, part: str, edit: AffineEdit, leftover: float, target_axis: int) -> Explanation:
     """Names the channels that differ, and whether by a gain, a shift or both."""
     segment, layer = problem.segment, problem.originals.get(part)
     one, zero = torch.ones_like(edit.gain), torch.zeros_like(edit.gain)
 
     def squares(edit: AffineEdit) -> Tensor:
-        return segment.error({part: edit}).movedim(edit.axis, 0).flatten(1).square().sum(1)
+        return segment.error({part: edit}).movedim(target_axis, 0).flatten(1).square().sum(1)
 
     def left(edit: AffineEdit) -> float:
         return squares(edit).sum().sqrt().item()
