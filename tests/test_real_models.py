@@ -1,5 +1,6 @@
 """Published models, downloaded by name. Expected counts come from the weights, read with torch."""
 
+import copy
 import subprocess
 import sys
 import zipfile
@@ -106,6 +107,39 @@ def test_detrs_frozen_layers():
     assert totals(stored)[::2] == totals(live)[::2] == (53, 284)
     assert {(each.input_source, each.epsilon_source) for each in live.layers} == {("run", "model")}
     assert live.drift.explained == pytest.approx(1, abs=0.02)
+
+
+def test_resnet50_as_torch_exports_it_is_unfolded_by_its_safetensors_file(resnets, tmp_path):
+    from huggingface_hub import hf_hub_download
+
+    net, source = copy.deepcopy(resnets["resnet50"][0]), hf_hub_download("timm/resnet50.a1_in1k", "model.safetensors")
+    net.layer2[1].bn2.eps = 1e-3
+    torch.onnx.export(net, (torch.zeros(1, 3, 224, 224),), tmp_path / "folded.onnx")
+    report = scanned(tmp_path / "folded.onnx", source=source, static=True)
+    assert (totals(report), alarms(report)) == ((53, 146, 166), [("epsilon-mismatch", "layer2.1.bn2")])
+    assert [each.epsilon for each in report.layers] == pytest.approx(
+        [net.get_submodule(e.id).eps for e in report.layers]
+    )
+    torch.onnx.export(
+        copy.deepcopy(resnets["resnet50"][0]).half(), (torch.zeros(1, 3, 224, 224).half(),), tmp_path / "half.onnx"
+    )
+    report = scanned(tmp_path / "half.onnx", source=source, static=True)
+    assert (totals(report)[0], alarms(report), {each.epsilon for each in report.layers}) == (53, [], {1e-5, None})
+
+
+@pytest.mark.parametrize("optimize", [True, False])
+def test_detrs_exported_backbone(optimize, tmp_path):
+    """Unoptimised, its layers are written out, and need no source."""
+    from huggingface_hub import hf_hub_download
+    from transformers import DetrForObjectDetection
+
+    modules = dict(DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50").eval().named_modules())
+    backbone = next(each for name, each in modules.items() if name.endswith(("backbone.model", "conv_encoder.model")))
+    torch.onnx.export(backbone, (torch.zeros(1, 3, 128, 128),), tmp_path / "backbone.onnx", optimize=optimize)
+    source = hf_hub_download("facebook/detr-resnet-50", "model.safetensors") if optimize else None
+    report = scanned(tmp_path / "backbone.onnx", source=source)
+    assert (totals(report)[::2], alarms(report)) == ((53, 284), [])
+    assert [each.epsilon for each in report.layers] == pytest.approx([1e-5] * 53)
 
 
 @pytest.mark.parametrize("seed", range(10))

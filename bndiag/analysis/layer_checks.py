@@ -75,8 +75,9 @@ class LayerChecks:
             except Unsupported as reason:
                 self._failures["the recomputation", str(reason)].append(site.layer)
                 continue
-            x, y = (batch_norm.channel_first(actual[name], layers[site.layer]) for name in (site.input, site.output))
-            self._check(layers[site.layer], parameters, x, y, uses_batch_statistics(site))
+            layer, y = layers[site.layer], actual[site.output]
+            x, y = (batch_norm.channel_first(each, layer) for each in (batch_norm.input_of(layer, site, actual, y), y))
+            self._check(layer, parameters, x, y, uses_batch_statistics(site))
 
     def add_drawn(self, layers: Sequence[Layer]) -> None:
         """For layers that did not run: inputs drawn from the normal distribution that their statistics give."""

@@ -50,9 +50,11 @@ def _add(seen: dict[str, Moments], layer: Layer, x: Tensor, roundoff: float) -> 
 
 def add_moments(seen: dict[str, Moments], program: Program, actual: Mapping[str, Value], samples: int) -> None:
     for site, layer in _comparable(program):
-        if (x := actual.get(site.output if site.folded else site.input)) is not None:
-            roundoff = format_of(x.dtype).unit_roundoff
-            x = batch_norm.unfolded(layer, x) if site.folded else x
+        if site.input in actual and (y := actual.get(site.output)) is not None:
+            x, roundoff = (
+                batch_norm.input_of(layer, site, actual, y),
+                format_of(y.dtype).unit_roundoff if layer.fold else 0,
+            )
             _add(seen, layer, without_repeats(x, program, samples), roundoff)
 
 
@@ -66,7 +68,7 @@ def renormalized_moments(trace: Trace, samples: int) -> dict[str, Moments]:
         if step.name not in ends:
             return
         site, layer = ends[step.name]
-        x = batch_norm.unfolded(layer, results[site.output]) if site.folded else values[site.input]
+        x = batch_norm.input_of(layer, site, values, results[site.output])
         _add(seen, layer, without_repeats(x, trace.program, samples), FP32.unit_roundoff)
         has_channels = layer.site or (x.ndim > 1 and x.shape[1] == layer.channel_count)
         if has_channels and x.numel() >= _FEWEST_VALUES * layer.channel_count:

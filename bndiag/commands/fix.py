@@ -99,7 +99,8 @@ def repair(path: Path, inputs: object, request: Request, settings: Settings) -> 
                 with file.open("rb") as source, atomic_file(request.output.with_name(file.name)) as target:
                     shutil.copyfileobj(source, target)
 
-    skipped = [*reference.left_alone(before.differences, trial.layers), *dropped, *copy.draft.skipped]
+    skipped = [*reference.left_alone(before.differences, trial.layers), *reference.unconfirmed(diagnosed)]
+    skipped += [*dropped, *copy.draft.skipped]
     statistics_moved = any(each.kind in (rescaling.KIND, centring.KIND) for each in copy.draft.changes)
     if model.framework == "pytorch" and statistics_moved:
         skipped.append(Skipped("further training", "the repaired checkpoint is for inference only", "repair"))

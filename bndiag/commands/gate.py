@@ -39,7 +39,8 @@ def _verdict(check: Check, baseline: Baseline | None, update: bool) -> ModelRepo
     model, settings = load(check.source, check.settings), check.settings
     examined = _examine(model, check)
     report = examined.report
-    if not (report.layers or report.layers_without_statistics or report.comparisons):
+    has_no_layer = not (report.layers or report.layers_without_statistics or report.comparisons)
+    if has_no_layer:
         report = _without_batch_norm(report, model, check, _has_snapshot(report, check, baseline, update))
     assert report.coverage is not None
     if baseline is None:
@@ -47,10 +48,11 @@ def _verdict(check: Check, baseline: Baseline | None, update: bool) -> ModelRepo
     snapshots, recorded = SnapshotCheck(model, examined.inputs, settings), baseline.snapshot_for(report)
     if update and not report.coverage.not_compared:
         recorded = snapshots.to_record(recorded)
-        baseline.record(report, settings.static, recorded)
+        baseline.record(report, settings, recorded)
     report, movement = snapshots.compare(report, recorded, baseline.path)
-    if movement is None and not (report.layers or report.layers_without_statistics or report.comparisons):
-        _without_batch_norm(report, model, check, has_snapshot=False)  # refuses it, since nothing was compared
+    assert report.coverage is not None
+    if has_no_layer and movement is None and not (check.allows_no_batch_norm or report.coverage.not_compared):
+        raise _nothing_to_check(report, model)
     return decide(*baseline.apply(report, check.policy, settings, movement))
 
 
@@ -84,12 +86,16 @@ def _has_snapshot(report: ModelReport, check: Check, baseline: Baseline | None, 
     return bool(baseline and report.drift and not check.settings.static and (update or baseline.snapshot_for(report)))
 
 
+def _nothing_to_check(report: ModelReport, model: Model) -> BndiagError:
+    problem = "no batch norm is left to check, as after folding; give its checkpoint with --source,"
+    if model.origin.had_batch_norms is False:
+        problem = "there is no batch norm to check; to judge its outputs alone, give"
+    return BndiagError(f"{report.path}: {problem} a dump with --ref or a --baseline, or pass --allow-no-batch-norm")
+
+
 def _without_batch_norm(report: ModelReport, model: Model, check: Check, has_snapshot: bool) -> ModelReport:
     if not (check.allows_no_batch_norm or has_snapshot):
-        problem = "no batch norm is left to check, as after folding; give its checkpoint with --source,"
-        if model.origin.had_batch_norms is False:
-            problem = "there is no batch norm to check; to judge its outputs alone, give"
-        raise BndiagError(f"{report.path}: {problem} a dump with --ref or a --baseline, or pass --allow-no-batch-norm")
+        raise _nothing_to_check(report, model)
     if report.drift is None and not check.settings.static:
         raise BndiagError(f"{report.path}: nothing was checked, since it has no batch norm and was not run")
     reason = "by --allow-no-batch-norm" if check.allows_no_batch_norm else "the baseline holds its outputs"

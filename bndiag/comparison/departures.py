@@ -11,8 +11,8 @@ from bndiag.comparison.search.residuals import Residuals
 from bndiag.graph.model import Layer
 from bndiag.rules.departures import grouped
 
-_MOST_LEFT = {True: 1.5, False: 0.5}
-"""Of the difference, by whether the departure is named. One that is may only seem useless beside another fault."""
+_LEFT_BY_A_NAMED_ONE, _LEFT_BY_ANOTHER = 1.5, 0.5
+"""The most of the difference. A known fault must only do no harm, since a larger one can hide its effect."""
 _MOST_TRIED = 8
 """Each costs a run."""
 
@@ -23,7 +23,7 @@ def explanations_of(layers: Sequence[Layer], named: bool) -> Iterator[Explanatio
         found = group[0].departure
         if found is None or found.is_named != named:
             continue
-        editable = [each for each in group if (each.site or not each.fold) and found.cause != "filters"]
+        editable = [each for each in group if (each.site or not each.fold) and found.corrects]
         if editable and found.cause == "epsilon":
             guess = Guess(EPSILON, tuple(each.id for each in editable), float(f"{found.wanted.epsilon:.6g}"))
             yield guess.explanation({each.id: LayerEdit.of(each) for each in editable})
@@ -38,19 +38,18 @@ def explanations_of(layers: Sequence[Layer], named: bool) -> Iterator[Explanatio
             )
 
 
-def confirmed(replay: Replay, anchors: Sequence[Anchor], known: Sequence[Explanation]) -> list[Explanation]:
+def confirmed(
+    replay: Replay, anchors: Sequence[Anchor], known: Sequence[Explanation], named: bool
+) -> list[Explanation]:
     """The further ones that the tensors bear out. The other side may share a departure, or make up for it."""
-    layers = [each for each in replay.program.layers if each.departure and each.id not in all_edits(known)]
-    if not (layers and anchors):
+    layers = [each for each in replay.program.layers if each.id not in all_edits(known)]
+    doubtful = [each for each in explanations_of(layers, named) if each.edits]
+    if not (doubtful and anchors):
         return []
-    residuals, found = Residuals(replay, anchors, []), list[Explanation]()
+    residuals, most_left = Residuals(replay, anchors, []), _LEFT_BY_A_NAMED_ONE if named else _LEFT_BY_ANOTHER
 
-    def helps(chosen: Sequence[Explanation], named: bool) -> bool:
-        before, after = (residuals.changed_by(chosen, [*known, *found, *more]) for more in ((), chosen))
-        return sum(after.values()) < _MOST_LEFT[named] * sum(before.values())
+    def helps(chosen: Sequence[Explanation]) -> bool:
+        before, after = (residuals.changed_by(chosen, [*known, *more]) for more in ((), chosen))
+        return sum(after.values()) < most_left * sum(before.values())
 
-    for named in (True, False):
-        if doubtful := [each for each in explanations_of(layers, named) if each.edits]:
-            singly = (each for each in doubtful[:_MOST_TRIED] if len(doubtful) > 1 and helps([each], named))
-            found += doubtful if helps(doubtful, named) else list(singly)
-    return found
+    return doubtful if helps(doubtful) else [each for each in doubtful[:_MOST_TRIED] if helps([each])]

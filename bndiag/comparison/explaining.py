@@ -112,7 +112,8 @@ class Explainer:
         replay, skipped = paired.replay, [*outcome.skipped, *self._skipped(), *skipped]
         if not paired.anchors:
             return replace(outcome, skipped=skipped)
-        explanations = [*folded_training.joined(diagnosis.explanations, replay), *diagnosis.unexplained]
+        found = folded_training.joined(diagnosis.explanations, replay) if reference.is_saved else diagnosis.explanations
+        explanations = [*found, *diagnosis.unexplained]
         differences, exact_drift, corrected = weigh(replay, paired.ends, explanations, self._side)
         kept = [each for each in outcome.differences if not self._is_a_consequence(each, paired, diagnosis)]
         outcome = replace(outcome, differences=kept)
@@ -180,7 +181,9 @@ class Explainer:
             return paired, Diagnosis(replay, sound, precisions, known), [skipped] if later else []
         other_inputs = OtherInputs(replay, paired.given, paired.anchors)
         known, hopeless = [*other_inputs.explanations, *known], set[Hashable]()
-        known += departures.confirmed(replay, paired.anchors, known)
+        known += departures.confirmed(replay, paired.anchors, known, named=True)
+        for judges in (paired.anchors, paired.ends):  # a wrong fold can mislead the pairing of the inner tensors
+            known += departures.confirmed(replay, judges, known, named=False)
 
         def diagnose(anchors: Sequence[Anchor], more: Sequence[Explanation], hasty: bool) -> Diagnosis:
             return Diagnosis(replay, anchors, precisions, [*known, *more], hopeless, reference.plain_differences, hasty)

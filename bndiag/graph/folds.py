@@ -20,6 +20,8 @@ class Fold:
     bias_before: Array
     epsilon_range: tuple[float, float]
     tensors: frozenset[tuple[int, float]] = frozenset()
+    unchecked: str = ""
+    """What else these steps hold, of which the source shows nothing."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +38,13 @@ class Departure:
     wanted: Parameters
     channels: tuple[int, ...] = ()
     is_named: bool = True
+    corrects: bool = True
+    """Whether the `wanted` parameters would put it right."""
+
+    @property
+    def is_certain(self) -> bool:
+        """Whether the weights alone justify a repair. They do not show all that an exporter may have done."""
+        return self.corrects and self.is_named and self.cause != "not-folded"
 
 
 @dataclass(frozen=True, eq=False)

@@ -78,7 +78,7 @@ def _message(layers: Sequence[Layer], source: str) -> str:
 def _remedy(layer: Layer) -> str:
     found = layer.departure
     assert found is not None
-    by_fix = "; or let bndiag fix fold it again" if layer.site and layer.fold and found.cause != "filters" else ""
+    by_fix = "; or let bndiag fix fold it again" if layer.site and layer.fold and found.is_certain else ""
     if found.cause == "epsilon":
         return f"set epsilon to {found.wanted.epsilon:.4g} and export again{by_fix}"
     if found.rule == "parameter-mismatch":

@@ -22,6 +22,7 @@ NAME = "no-batch-norm"
 _SOURCES = {"pytorch": "checkpoint", "tensorflow": "Keras file", None: "checkpoint or Keras file"}
 _SIGNS = {
     "dead-channel": "gains far above their neighbours'",
+    "precision-overflow": "values beyond fp16",
     "cancellation": "large biases that may cancel",
     "folded-weight-range": "a range too wide for per-tensor int8",
 }

@@ -5,7 +5,7 @@ wrong one still runs. It is an error. The finding's `cause` is swapped, scale-ig
 mean-ignored, statistics-ignored, std-as-variance, inverse-std-as-variance, biased-variance,
 variance-scaled, sums-not-divided, clamped or overflowed. Where none of these fits, it is values,
 gain, shift or gain-and-shift, and names the channels. Against the source of a folded model it can also
-be filters, or absent for a layer that the model has lost.
+be filters, misplaced for a layer that follows another one's filters, twice, or absent for one that is lost.
 
 Example: Caffe stores sums of means and variances with a factor of about 1,000 to divide them by.
 Darknet stores the bias before the scale. MXNet's fix_gamma ignores the stored scale.
@@ -33,7 +33,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
             rule=NAME,
             severity="error",
             layer=name,
-            message=f"{origin.source} has this batch norm, and the model has all its filters but no trace of it",
+            message=f"{origin.source} has this batch norm, and the model has the filters around it but no trace of it",
             remedy="check that the port applies this layer; if it is meant to be left out, ignore this finding",
             cause="absent",
         )

@@ -20,7 +20,7 @@ import numpy as np
 from bndiag.graph.folds import FoldedWeights
 from bndiag.graph.model import Layer
 from bndiag.numerics.formats import CLAMPS, FORMATS, FP16, FP32, format_of
-from bndiag.records import Finding
+from bndiag.records import Finding, Severity
 from bndiag.rules.evidence import Evidence
 from bndiag.rules.wording import if_used, indices, largest, of_channels
 from bndiag.support.wording import count
@@ -34,9 +34,9 @@ _KEEP_WIDE = "keep this step and those that read it in fp32, or use bf16"
 
 def check(evidence: Evidence) -> Iterator[Finding]:
     for layer in evidence.layers:
-        yield from _folded(evidence, _weights_of(layer)) if layer.fold else _parameters(evidence, layer)
+        yield from _folded(evidence, _weights_of(layer), is_layer=True) if layer.fold else _parameters(evidence, layer)
     for each in evidence.measured.folded_weights:
-        yield from _folded(evidence, each)
+        yield from _folded(evidence, each, is_layer=False)
     yield from _clamped(evidence)
     yield from _activations(evidence)
 
@@ -48,14 +48,16 @@ def _weights_of(layer: Layer) -> FoldedWeights:
         return FoldedWeights(layer.id, peaks, peaks, layer.fold.shift + layer.fold.bias_before * layer.fold.gain)
 
 
-def _folded(evidence: Evidence, weights: FoldedWeights) -> Iterator[Finding]:
+def _folded(evidence: Evidence, weights: FoldedWeights, is_layer: bool) -> Iterator[Finding]:
     sizes = np.maximum(weights.peaks, np.abs(weights.bias))
     mask = np.isfinite(sizes) & (sizes > FP16.largest)
     if mask.any():
         is_chosen = evidence.converted_to is FP16
+        shows = evidence.measured.drift is None or evidence.over_tolerance
+        otherwise: Severity = "warning" if is_layer else "note"  # with no source, it may be no more than a mask
         yield Finding(
             rule=NAME,
-            severity="error" if is_chosen else "warning",
+            severity="error" if is_chosen and shows else otherwise,
             layer=weights.step,
             channels=indices(mask),
             message=f"the weights or the bias of {of_channels(mask)} {'' if is_chosen else 'would '}overflow fp16, "

@@ -28,7 +28,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         if not mask.any():
             continue
         arithmetic = FP64 if evidence.format_of(layer) is FP64 else FP32  # half-precision kernels widen
-        flushable = mask & (np.abs(parameters.variance) < arithmetic.smallest_normal)  # none once it is folded
+        flushable = mask & (np.abs(parameters.variance) < arithmetic.smallest_normal)
         exposed = flushable & (np.abs(parameters.variance) >= layer.epsilon * arithmetic.unit_roundoff)
         shown, verb = (exposed, "does not cover") if exposed.any() else (mask, "covers")
         outcome = f"; {epsilon_of(layer)} {verb} it" if flushable.any() else ""

@@ -1,9 +1,12 @@
 """Batch norm in torch: the centred formula for exact runs, and the real kernel for actual ones."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
 from bndiag.graph.model import Layer
+from bndiag.graph.steps import Site
 from bndiag.layers.batch_norm import BATCH_NORM
 from bndiag.numerics.batch_norm import PARAMETER_NAMES, Parameters
 
@@ -57,3 +60,10 @@ def unfolded(layer: Layer, y: Tensor) -> Tensor:
     gain, shift, mean = (torch.from_numpy(each).to(y.device)[:, None] for each in vectors)
     x = (layer.norm.channels(y.double(), layer.channel_count) - shift) / torch.where(gain == 0, 1, gain)
     return torch.where(gain == 0, mean, x).reshape(y.shape)
+
+
+def input_of(layer: Layer, site: Site, values: Mapping[str, Tensor], y: Tensor) -> Tensor:
+    """What the layer's formula is applied to, where it gives `y`. Written out, it may broadcast its input."""
+    if site.folded:
+        return unfolded(layer, y)
+    return values[site.input].expand_as(y) if layer.site else values[site.input]

@@ -1,5 +1,6 @@
 """The places in a model that may hold a batch norm of the source, each with the gain and the shift that it applies."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,9 +12,11 @@ from bndiag.formats.onnx.products import Arithmetic, Product, line_of
 from bndiag.graph.folds import weight_key
 from bndiag.graph.model import Layer, Model
 from bndiag.numerics.formats import Array
-from bndiag.unfolding.filters import Bank, Pairing, arrangements, dots, pairings
+from bndiag.unfolding.filters import Bank, FilterIndex, Pairing, arrangements, dots
 from bndiag.unfolding.rounding import Rounding
 
+_BLOCK_ELEMENTS = 2**20
+"""So many weights are in float64 at a time."""
 _MOST_LOST = 1 / 4
 """Of a source's filter that loses more than this to underflow, the model's says nothing."""
 
@@ -42,6 +45,8 @@ class Candidate:
     span: Run = ()
     kept: Layer | None = None
     reordered: bool = False
+    holds_more: bool = False
+    """Something else is folded into its steps too, and has been taken out of its figures."""
 
     @property
     def size(self) -> int:
@@ -101,18 +106,26 @@ def _of_layer(layer: Layer, rounding: Rounding) -> Candidate:
     return replace(_alone(own.gain, own.bias - moved, np.abs(own.bias) + np.abs(moved), rounding), kept=layer)
 
 
-def _of_product(product: Product, weight: Array, bias: Array, pairing: Pairing, rounding: Rounding) -> Candidate:
-    rounding |= Rounding.of(weight)
-    ours, theirs = pairing.rows(product.filters(weight))
-    squares = dots(theirs, theirs)
+def _projected(ours: Array, theirs: Array, rounding: Rounding, level: float) -> tuple[Array, Array, Array, Array]:
+    """For these filters: the gain, its error, which are bent, and the largest weight of each of the source's."""
+    squares, lengths = dots(theirs, theirs), np.sqrt(dots(ours, ours))
     gain = np.where(squares > 0, dots(ours, theirs) / squares, 0)
-    each_weight = rounding.floor * (1 + 2 * np.abs(gain)) + product.level(1) / 2  # the source's may be rounded too
+    each_weight = rounding.floor * (1 + 2 * np.abs(gain)) + level / 2  # the source's may be rounded too
     magnified = np.abs(theirs).sum(1) / squares
     survives = rounding.floor * magnified < _MOST_LOST
-    gain_error = np.where(survives, each_weight * magnified, np.inf)
-    allowed = rounding.relative * np.sqrt(dots(ours, ours)) + each_weight * np.sqrt(ours.shape[1])
-    peaks = np.abs(theirs).max(1)
-    ours -= theirs * gain[:, None]
+    allowed = rounding.relative * lengths + each_weight * np.sqrt(ours.shape[1])
+    bent = (np.linalg.norm(ours - theirs * gain[:, None], axis=1) > allowed) & (survives | (squares == 0))
+    bent |= np.isfinite(squares) & ~np.isfinite(lengths)
+    return gain, np.where(survives, each_weight * magnified, np.inf), bent, np.abs(theirs).max(1)
+
+
+def _of_product(product: Product, weight: Array, bias: Array, pairing: Pairing, rounding: Rounding) -> Candidate:
+    rounding |= Rounding.of(weight, pairing.bank.weight)
+    own = product.filters(weight)
+    count = max(1, _BLOCK_ELEMENTS // own[0].size)
+    blocks = (pairing.rows(own, slice(first, first + count)) for first in range(0, len(own), count))
+    parts = [_projected(*each, rounding, product.level(1)) for each in blocks]
+    gain, gain_error, bent, peaks = map(np.concatenate, zip(*parts, strict=True))
     alpha, theirs_bias = product.options.get("alpha", 1.0), pairing.bank.bias
     return Candidate(
         gain=gain * alpha,
@@ -121,7 +134,7 @@ def _of_product(product: Product, weight: Array, bias: Array, pairing: Pairing, 
         offset_error=rounding.relative * np.abs(bias) + rounding.floor + product.level(2),
         rounding=rounding,
         bias_before=theirs_bias if theirs_bias is not None and theirs_bias.size == bias.size else np.zeros(bias.size),
-        bent=(np.sqrt(dots(ours, ours)) > allowed) & (survives | (squares == 0)),
+        bent=bent,
         tensors=pairing.bank.tensors | {weight_key(weight), weight_key(bias)},
         later_axes=weight.ndim - 2,
         product=product,
@@ -139,19 +152,47 @@ class Candidates:
         self.strangers: list[Product] = []
         kept = [_of_layer(each, rounding) for each in model.layers if each.channel_count and not each.missing]
         self._fed = {each.kept.producer.name: each for each in kept if each.kept and each.kept.producer}
-        found = list(kept)
+        found, index = list(kept), FilterIndex(banks)
         for product in self.arithmetic.products:
             if (weight := product.weight()) is not None:
-                paired = pairings(product, weight, banks)
+                paired = index.pairings(product, weight)
                 self.strangers += [] if paired else [product]
                 found += (each for pairing in paired for each in self._from(product, weight, pairing))
         for span in (span for run in self.arithmetic.runs for span in spans(run)):
             if (layout := layout_of(span)) and any(each.scales and each.layout for each in span):
                 found.append(_of_span(span, *layout, rounding))
         self.paired_banks = {each.bank for each in found if each.bank}
+        self._banks_of: dict[str, set[Bank]] = defaultdict(set)
+        for each in found:
+            self._banks_of[each.steps[0]].update([each.bank] if each.bank else ())
+        self._before_steps = {
+            step.node.name: each.node.name for each in self.arithmetic.products for step in each.following
+        }
         self._order = {node.name: place for place, node in enumerate(self.arithmetic.graph.node)}
         self._order |= {each.id: self._order.get(each.site.steps[0], 0) for each in model.layers if each.site}
         self.all = sorted(found, key=self.position)
+
+    def adds_its_bias_later(self, candidate: Candidate) -> bool:
+        """Whether it has the source's filters and no bias, and some Add has that. A Transpose may come between."""
+        if candidate.offset.any() or not replace(candidate, offset=candidate.bias_before).is_unchanged:
+            return False
+        added = (step.line()[1] for run in self.arithmetic.runs for step in run)
+        rounding = candidate.rounding
+        return any(
+            each.size == candidate.size and np.allclose(each, candidate.bias_before, rounding.relative, rounding.floor)
+            for each in added
+        )
+
+    def product_before(self, candidate: Candidate) -> str | None:
+        """The name of the product that it starts with, or directly follows."""
+        if candidate.kept and candidate.kept.producer:
+            return candidate.kept.producer.name
+        return candidate.product.node.name if candidate.product else self._before_steps.get(candidate.steps[0])
+
+    def bank_before(self, candidate: Candidate) -> Bank | None:
+        """That product's, where only one fits."""
+        banks = self._banks_of.get(self.product_before(candidate) or "", set())
+        return next(iter(banks)) if len(banks) == 1 else None
 
     def position(self, candidate: Candidate) -> int:
         return self._order.get(candidate.steps[-1], len(self._order))

@@ -2,8 +2,9 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,14 +13,16 @@ from bndiag.graph.folds import weight_key
 from bndiag.graph.model import Model
 from bndiag.numerics.formats import Array
 
-_SAMPLED_FILTERS = 24
+_SAMPLED_FILTERS, _SAMPLED_WEIGHTS = 24, 32
 _PARALLEL = 0.05
 """The most by which the cosine of a typical pair of filters falls short of 1. Coarse int8 levels cost this much."""
 _TIED, _MOST_TIED = 4, 16
 """Filters of one or two weights are parallel to any, so several sets can fit about as well."""
 _ORDER_SLACK = 1e-4
 """Sorted random weights are all rather alike, so filters in another order must agree this well."""
-_FEWEST_TO_SORT = 8
+_FEWEST_TO_SORT, _MOST_SORTED = 8, 4
+_EXACT = 1e-12
+"""Misses below this are all alike."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,8 +35,13 @@ class Bank:
     tensors: frozenset[tuple[int, float]]
 
 
-def banks_of(source: Model) -> list[Bank]:
-    return list(_of_graph(source) if source.framework == "onnx" else _of_checkpoint(source))
+def banks_of(source: Model) -> tuple[list[Bank], list[Array]]:
+    """With them, the source's vectors that are no part of a batch norm."""
+    weights = list(source.weights())
+    of_norms = {each.tobytes() for layer in source.layers for each in layer.stored.values()}
+    vectors = [each.ravel() for _, each in weights if each.size in each.shape and each.tobytes() not in of_norms]
+    banks = _of_graph(source) if source.framework == "onnx" else _of_checkpoint(weights)
+    return list(banks), [each.astype(np.float64) for each in vectors]
 
 
 def _of_graph(source: Model) -> Iterator[Bank]:
@@ -45,9 +53,9 @@ def _of_graph(source: Model) -> Iterator[Bank]:
         yield Bank(product.node.name, weight, bias if bias.any() else None, frozenset(map(weight_key, (weight, bias))))
 
 
-def _of_checkpoint(source: Model) -> Iterator[Bank]:
+def _of_checkpoint(stored: Sequence[tuple[str, Array]]) -> Iterator[Bank]:
     modules: dict[str, dict[str, Array]] = defaultdict(dict)
-    for key, array in source.weights():
+    for key, array in stored:
         module, _, name = re.sub(r"parametrizations\.weight\.", "", key).replace("/", ".").rpartition(".")
         modules[module][name.removesuffix(":0")] = array
     for module, tensors in modules.items():
@@ -107,22 +115,62 @@ def dots(a: Array, b: Array) -> Array:
     return np.einsum("ij,ij->i", a, b)
 
 
-def pairings(product: Product, weight: Array, banks: Sequence[Bank]) -> list[Pairing]:
-    """The banks whose filters point as the product's do."""
-    own = product.filters(weight)
-    sizes = np.nan_to_num(np.abs(own.reshape(len(own), -1)[:, :_SAMPLED_FILTERS].astype(np.float64)).sum(1), posinf=0)
+class _Options(NamedTuple):
+    """The ways to read the banks as one shape of weight, with the `_sketch` of each."""
+
+    pairings: list[Pairing]
+    directions: Array
+    peaks: Array
+
+
+def _sketch(filters: Array) -> tuple[Array, Array]:
+    """Of a few filters: the direction of their first weights, and their largest beside their length."""
+    rows = filters[:: max(1, len(filters) // _SAMPLED_FILTERS)].astype(np.float64)
+    rows = rows.reshape(len(rows), -1)
+    start = rows[:, :_SAMPLED_WEIGHTS]
+    directions = start / np.linalg.norm(start, axis=1, keepdims=True)
+    return np.nan_to_num(directions), np.nan_to_num(np.abs(rows).max(1) / np.linalg.norm(rows, axis=1))
+
+
+class FilterIndex:
+    """A deep net has hundreds of banks of one shape, so only those with the nearest sketches are tried in full."""
+
+    def __init__(self, banks: Sequence[Bank]) -> None:
+        self._banks, self._options = banks, dict[Hashable, _Options]()
+
+    def _options_for(self, product: Product, shape: tuple[int, ...]) -> _Options:
+        key = product.op, shape, product.options.get("group"), product.options.get("transB")
+        if key not in self._options:
+            found = [Pairing(bank, product.filters(each)) for bank in self._banks for each in arrangements(bank, shape)]
+            sketches = [_sketch(each.filters) for each in found]
+            self._options[key] = _Options(found, *(np.array([each[part] for each in sketches]) for part in (0, 1)))
+        return self._options[key]
+
+    def pairings(self, product: Product, weight: Array) -> list[Pairing]:
+        """The banks whose filters point as the product's do."""
+        options, own = self._options_for(product, weight.shape), product.filters(weight)
+        if not options.pairings:
+            return []
+        directions, peaks = _sketch(own)
+        likeness = np.abs(np.einsum("bij,ij->bi", options.directions, directions)).sum(1)
+        nearest = [options.pairings[at] for at in np.argsort(-likeness, kind="stable")[:_MOST_TIED]]
+        if (found := _parallel(own, nearest, _PARALLEL)) or own[0].size < _FEWEST_TO_SORT:
+            return found
+        order = np.argsort(np.abs(options.peaks - peaks).sum(1), kind="stable")[:_MOST_SORTED]
+        reordered = [replace(options.pairings[at], reordered=True) for at in order]
+        return _parallel(own, reordered, _ORDER_SLACK / own[0].size ** 0.5)
+
+
+def _parallel(own: Array, options: Sequence[Pairing], limit: float) -> list[Pairing]:
+    first_weights = own.reshape(len(own), -1)[:, :_SAMPLED_WEIGHTS].astype(np.float64)
+    sizes = np.nan_to_num(np.abs(first_weights).sum(1), posinf=0)
     larger = np.flatnonzero(sizes >= np.median(sizes))  # rounding leaves little of the smallest
     channels = larger[:: max(1, len(larger) // _SAMPLED_FILTERS)]
-    options = [(bank, product.filters(each)) for bank in banks for each in arrangements(bank, weight.shape)]
-    for reordered, limit in ((False, _PARALLEL), (True, _ORDER_SLACK / own[0].size ** 0.5)):
-        found = [Pairing(bank, filters, reordered) for bank, filters in options]
-        misses = [_misalignment(*each.rows(own, channels)) for each in found]
-        if (least := min(misses, default=1.0)) <= limit:
-            tied = [each for each, miss in zip(found, misses, strict=True) if miss <= _TIED * least + 1e-12]
-            return list({each.bank: each for each in tied}.values())[:_MOST_TIED]
-        if own[0].size < _FEWEST_TO_SORT:
-            break
-    return []
+    misses = [_misalignment(*each.rows(own, channels)) for each in options]
+    tied = (
+        each for each, miss in zip(options, misses, strict=True) if miss <= min(limit, _TIED * min(misses) + _EXACT)
+    )
+    return list({each.bank: each for each in tied}.values())
 
 
 def _misalignment(ours: Array, theirs: Array) -> float:

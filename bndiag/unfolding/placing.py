@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -9,8 +10,10 @@ import numpy as np
 from bndiag.graph.model import Layer
 from bndiag.numerics.batch_norm import PARAMETER_NAMES
 from bndiag.numerics.formats import Array
+from bndiag.rules.untrained_statistics import is_untrained
 from bndiag.unfolding.candidates import Candidate, Candidates
 from bndiag.unfolding.epsilon import DEFAULTS
+from bndiag.unfolding.extras import find_extra
 from bndiag.unfolding.filters import Bank
 from bndiag.unfolding.terms import Check
 
@@ -19,6 +22,8 @@ _ALIKE = 0.02
 _SAMPLED_CHANNELS = 64
 _LARGEST_EPSILON = 0.1
 """A larger one would fit any constant factor on a layer that was never trained."""
+_MOST_TRIED = 4
+"""For a fold whose values fit no layer: those that the structure and the order suggest."""
 _SURE = 0.1
 """A gain with a larger relative error is left out of the pairing."""
 
@@ -52,15 +57,27 @@ def _typical(gaps: Array, errors: Array, sizes: Array) -> Array:
     return np.median(np.nan_to_num((gaps - errors).clip(min=0) / sizes, nan=1, posinf=1), axis=-1)
 
 
+def _varies(gain: Array) -> bool:
+    """One factor for all channels is rather a scaling of the inputs that was folded in."""
+    return not np.allclose(gain, gain[0], _ALIKE)
+
+
 def _is_linked(candidate: Candidate, layer: Layer) -> bool:
     """Whether the source itself shows that the layer follows these filters."""
     return bool(candidate.bank and layer.producer and layer.producer.name == candidate.bank.name)
 
 
 class Placing:
-    """`placed` is in the model's running order. The source's other layers are `unplaced`."""
+    """`placed` is in the model's running order. The source's other layers are `unplaced`.
 
-    def __init__(self, candidates: Candidates, layers: Sequence[Layer], banks: Sequence[Bank]) -> None:
+    `unchecked` says, by step, what else is folded into it that the source's `vectors` and layers do not show.
+    """
+
+    def __init__(
+        self, candidates: Candidates, layers: Sequence[Layer], banks: Sequence[Bank], vectors: Sequence[Array]
+    ) -> None:
+        self.unchecked: dict[str, str] = {}
+        self._vectors = vectors
         self.placed: list[Placed] = []
         self._taken: set[str] = set()
         self._free = dict.fromkeys(layers)
@@ -75,15 +92,55 @@ class Placing:
                 self._place(each)
         if self._free:
             self._place_the_rest([*candidates.all, *candidates.with_other_filters(banks)])
+        self.placed = [self._without_extra(each) for each in self.placed]
         self.placed.sort(key=lambda each: candidates.position(each.candidate))
         self.unplaced = list(self._free)
+
+    def _without_extra(self, pair: Placed) -> Placed:
+        candidate, layer = pair
+        departure = Check(candidate, layer.parameters, layer.has_epsilon).departure()
+        if departure is None or departure.is_named:
+            return pair
+        if (extra := find_extra(candidate, layer, self._vectors, list(self._free))) is None:
+            return pair
+        if extra.layer:
+            del self._free[extra.layer]
+        if unchecked := extra.unchecked or (extra.layer and f"the epsilon and the rules of {extra.layer.name}"):
+            self.unchecked[candidate.steps[0]] = unchecked
+        return Placed(extra.without, layer)
+
+    def repeated(self) -> Iterator[Placed]:
+        """Those that apply a layer again to its own result."""
+        seen = set()
+        for each in self.placed:
+            key = each.layer, self._candidates.product_before(each.candidate)
+            if key[1] and key in seen and not is_untrained(each.layer):
+                yield each
+            seen.add(key)
+
+    def misplaced(self) -> Iterator[tuple[Placed, Bank]]:
+        """The layers that follow other filters than in the source, with those.
+
+        Where a checkpoint's names only suggest what each follows, two must have changed places.
+        """
+        banks = {each: self._candidates.bank_before(each.candidate) for each in self.placed}
+        links = {
+            each: (each.layer.producer.name, bank.name) for each, bank in banks.items() if bank and each.layer.producer
+        }
+        pairs = set(links.values())
+        for each, (wanted, found) in links.items():
+            assert each.layer.producer is not None
+            is_sure = (found, wanted) in pairs or not each.layer.producer.assumed
+            if wanted != found and is_sure and not is_untrained(each.layer) and (bank := banks[each]):
+                yield each, bank
 
     def _is_free(self, candidate: Candidate) -> bool:
         return self._taken.isdisjoint(candidate.steps)
 
     def _place(self, pair: Placed) -> None:
         if pair.layer in self._free and self._is_free(pair.candidate):
-            del self._free[pair.layer]
+            for reading in [each for each in self._free if each.id == pair.layer.id]:
+                del self._free[reading]
             self._taken.update(pair.candidate.steps)
             self.placed.append(pair)
 
@@ -122,19 +179,23 @@ class Placing:
         free = [each for each in candidates if self._is_free(each)]
         changed = [each for each in free if not each.is_unchanged]
         first_steps: dict[int, set[str]] = defaultdict(set)
-        for each in changed:
-            if not any(each.steps[0] in other.steps[1:] for other in changed):
-                first_steps[each.size].add(each.steps[0])
+        later_steps = {step for each in changed for step in each.steps[1:]}
+        for each in (each for each in changed if each.steps[0] not in later_steps):
+            first_steps[each.size].add(each.steps[0])
         left = Counter(each.channel_count for each in self._free)
         ranked = []
         for candidate in free:
-            for layer in (each for each in self._free if each.channel_count == candidate.size):
+            layers = [each for each in self._free if each.channel_count == candidate.size]
+            is_surely_folded = candidate.bank in self._candidates.paired_banks and not candidate.kept
+            for layer in sorted(layers, key=partial(self._ties, candidate))[:_MOST_TRIED]:
                 is_linked = _is_linked(candidate, layer)
                 if candidate.is_unchanged and not is_linked:
                     continue
                 departure = Check(candidate, layer.parameters, layer.has_epsilon).departure()
                 is_named = departure is None or (departure.is_named and not candidate.is_unchanged)
-                if is_named or is_linked or len(first_steps[candidate.size]) == left[candidate.size]:
+                is_named = is_named or find_extra(candidate, layer, self._vectors, layers[:_MOST_TRIED]) is not None
+                as_many = len(first_steps[candidate.size]) == left[candidate.size]
+                if is_named or is_linked or as_many or (is_surely_folded and _varies(candidate.gain)):
                     rank = (not is_named, candidate.is_unchanged, *self._ties(candidate, layer))
                     ranked.append((rank, Placed(candidate, layer)))
         for _, pair in sorted(ranked, key=lambda each: each[0]):

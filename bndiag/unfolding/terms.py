@@ -76,7 +76,7 @@ class Check:
     def _other_gain(self, parameters: Parameters, gain: Array | None = None) -> Array:
         candidate, gain = self._candidate, parameters.gain if gain is None else gain
         differs = _differs(candidate.gain, gain, candidate.gain_error + self._slack(parameters))
-        return differs & np.isfinite(candidate.gain_error)
+        return differs & (np.isfinite(candidate.gain_error) | ~np.isfinite(candidate.gain))
 
     def _other_bias(self, parameters: Parameters, gain: Array | None = None, offset: Array | None = None) -> Array:
         candidate, gain = self._candidate, parameters.gain if gain is None else gain
@@ -97,14 +97,17 @@ class Check:
             candidate.steps, gain, shift, candidate.bias_before, (self.fit.low, self.fit.high), candidate.tensors
         )
 
-    def departure(self) -> Departure | None:
-        """With several faults in one layer, the words name all that they can, and `wanted` corrects all."""
+    def departure(self, same_order: bool = False) -> Departure | None:
+        """With several faults in one layer, the words name all that they can, and `wanted` corrects all.
+
+        A dense layer's inputs must have the `same_order` unless the source flattens its channels last.
+        """
         candidate, wanted = self._candidate, self._source if self._has_epsilon else self.own
-        bent = candidate.bent if not candidate.kept else np.zeros(candidate.size, bool)
-        if bent.any() or (candidate.reordered and candidate.later_axes and not candidate.kept):
+        bent = candidate.bent & np.isfinite(self.own.gain)
+        if not candidate.kept and (bent.any() or (candidate.reordered and (candidate.later_axes or same_order))):
             how = "has filters that are no multiples of the source's"
             how = how if bent.any() else "has the weights of each filter in another order"
-            return Departure("parameter-mismatch", "filters", how, wanted, _indices(bent), is_named=False)
+            return Departure("parameter-mismatch", "filters", how, wanted, _indices(bent), False, corrects=False)
         differing = self._gains_differ | self._biases_differ
         if not differing.any():
             return Departure("epsilon-mismatch", "epsilon", "", wanted) if self._has_other_epsilon() else None
@@ -136,6 +139,12 @@ class Check:
             swapped = replace(own, **{first: getattr(own, second), second: getattr(own, first)})
             if not (self._other_gain(swapped).any() or self._other_bias(swapped).any()):
                 yield "parameter-mismatch", "swapped", f"has the {first} and the {second} swapped"
+        for epsilon in (self._source.epsilon, *DEFAULTS):
+            untrained = replace(own, mean=np.zeros(candidate.size), variance=np.ones(candidate.size), epsilon=epsilon)
+            if self._gains_differ.any() and not (
+                self._other_gain(untrained).any() or self._other_bias(untrained).any()
+            ):
+                yield "parameter-mismatch", "statistics-ignored", "has mean 0 and variance 1, as a new layer does"
         if not self._gains_differ.any():
             yield from (("fold-mismatch", *each) for each in self._wrong_biases(own.gain))
             return

@@ -46,8 +46,8 @@ class Baseline:
     def snapshot_for(self, report: ModelReport) -> Snapshot | None:
         return next((each.snapshot for each in self._related(self._key(report, False)) if each.snapshot), None)
 
-    def record(self, report: ModelReport, static: bool, snapshot: Snapshot | None) -> None:
-        key, entry = self._key(report, static), replace(_entry_of(report), snapshot=snapshot)
+    def record(self, report: ModelReport, settings: Settings, snapshot: Snapshot | None) -> None:
+        key, entry = self._key(report, settings.static), replace(_entry_of(report, settings), snapshot=snapshot)
         before = self.entries[key].drift if key in self.entries else None
         if before and entry.drift:
             same_side = (before > entry.tolerance) == (entry.drift > entry.tolerance)
@@ -73,7 +73,7 @@ class Baseline:
             )
         if entry is None:
             return replace(report, skipped=skipped), policy
-        now = _entry_of(report)
+        now = _entry_of(report, settings)
         # With a snapshot to vouch for what they compute, layers that are only named otherwise are not lost.
         renamed = movement and Counter(entry.epsilons.values()) == Counter(now.epsilons.values())
         changes = [each for each in _layer_changes(entry, now) if not (renamed and each.cause == "lost-layer")]
@@ -94,9 +94,11 @@ class Baseline:
         return replace(report, findings=tuple(ordered), skipped=skipped), policy
 
 
-def _entry_of(report: ModelReport) -> Entry:
+def _entry_of(report: ModelReport, settings: Settings) -> Entry:
+    """Without the folded layers that only a reference has shown, which a run without it would seem to have lost."""
     assert report.run is not None
     layers = sorted((*report.layers, *report.layers_without_statistics), key=lambda each: each.id)
+    layers = [each for each in layers if settings.source or not each.folded_into]
     findings = (each for each in report.findings if each.severity != "note")
     known = (Known(f.rule, f.layer, f.severity, f.channels, f.cause, f.fitted_epsilon) for f in findings)
     return Entry(

@@ -78,10 +78,12 @@ def _repair_flags(model: ModelReport, finding: Finding, given: Given) -> list[st
         return None
     is_folded = any(each.id == finding.layer and each.folded_into for each in model.layers)
     departs = finding.rule in (*_FROM_A_REFERENCE, "fold-mismatch") and finding.severity == "error"
-    if finding.cause in ("filters", "absent") or (is_folded and not departs and finding.rule not in _OF_STEPS):
+    if finding.cause in ("filters", "misplaced", "twice", "absent") or (
+        is_folded and not departs and finding.rule not in _OF_STEPS
+    ):
         return None
     if departs and given.get("source") and not roles:
-        return []
+        return None if finding.cause in ("values", "not-folded") else []
     of_steps = finding.rule in _OF_STEPS and finding.cause not in _NOT_IN_THE_MODEL
     if finding.rule in _FROM_A_REFERENCE or finding.cause == "model-training" or of_steps:
         if "onnx" not in model.run.versions and (of_steps or finding.rule in ("epsilon-mismatch", "batch-statistics")):

@@ -25,7 +25,7 @@ def test_what_fp16_cannot_hold_is_an_error_in_fp16(tmp_path):
     net = Net(epsilon=1e-5)
     net.norms["alone"]["variance"][2], net.norms["alone"]["mean"][2] = 0, 900
     path = net.folded().save(tmp_path)
-    assert only(scanned(path, static=True), "precision-overflow").severity == "warning"
+    assert only(scanned(path, static=True), "precision-overflow").severity == "note"
     assert causes(scanned(path, static=True, precision="fp16")) == [("precision-overflow", "alone/mul", "folded")]
     with_source = scanned(path, static=True, precision="fp16", source=net.checkpoint(tmp_path))
     assert causes(with_source) == [("precision-overflow", "alone_bn", "folded")]

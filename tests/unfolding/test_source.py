@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import bndiag
-from tests.folds import KEYS, LAYERS, Net, X, halved
+from tests.folds import KEYS, LAYERS, Net, X, halved, right_fold
 from tests.nets import FrozenBatchNorm2d, batch, randomized, small_net
 from tests.reading import alarms, causes, findings, layer, only, scanned, skipped_text
 
@@ -214,3 +214,85 @@ def test_every_format_shows_a_null_epsilon(cli, tmp_path):
     result = cli("scan", *arguments, *reports)
     assert (result.status, "folded into up," in result.words, "epsilon unknown" in result.words) == (0, True, True)
     cli("scan", *arguments, "--report", arguments[2]).assert_refused()
+
+
+@pytest.mark.parametrize("form", ["folded", "kept"])
+def test_two_layers_that_have_changed_places(net, form, tmp_path):
+    source = net.original(tmp_path)
+    net.norms["stem"], net.norms["depthwise"] = net.norms["depthwise"], net.norms["stem"]
+    report = gated(getattr(net, form)().save(tmp_path), source=source, static=True)
+    assert [each[::2] for each in causes(report)] == [("parameter-mismatch", "misplaced")] * 2
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize("where", [(1, 0, 0, 0), ...])
+def test_weights_that_are_not_finite_fail(net, value, where, tmp_path):
+    graph = net.folded()
+    graph.weights["stem.weight"][where] = value
+    report = gated(graph.save(tmp_path), source=net.checkpoint(tmp_path), static=True)
+    assert causes(report) == [("parameter-mismatch", "stem_bn", "filters")]
+
+
+@pytest.mark.parametrize("fault", [Net(1).norms["stem"], lambda p, own: (np.ones_like(own), own)])
+def test_an_unused_head_hides_no_fault(net, fault, tmp_path):
+    head = {f"aux_{key}": each for key, each in Net(2).tensors().items() if key.startswith("stem")}
+    report = gated(
+        net.folded(stem=fault).save(tmp_path), source=net.checkpoint(tmp_path, net.tensors() | head), static=True
+    )
+    assert (report.status, len(causes(report))) == ("failed", 1)
+
+
+def test_other_changes_to_the_weights_do_not_go_unsaid(net, cli, tmp_path):
+    graph, source = net.folded(), net.checkpoint(tmp_path)
+    graph.weights["dense.weight"] = np.ascontiguousarray(graph.weights["dense.weight"][:, ::-1])
+    assert causes(gated(graph.save(tmp_path), source=source, static=True)) == [
+        ("parameter-mismatch", "dense_bn", "filters")
+    ]
+    graph = net.kept()
+    graph.weights["up.weight"] = graph.weights["up.weight"] * 2
+    assert "1 step (up)" in skipped_text(gated(graph.save(tmp_path), source=source, static=True))
+    statistics = net.checkpoint(tmp_path, {key: each for key, each in net.tensors().items() if "_bn" in key})
+    cli("gate", net.folded().save(tmp_path), "--source", statistics).assert_refused("holds no filters")
+
+
+def test_a_baseline_with_a_reference_serves_a_run_without(net, tmp_path):
+    path, baseline = net.folded().save(tmp_path), tmp_path / "baseline.json"
+    assert gated(path, X, ref=net.original(tmp_path), baseline=baseline, update_baseline=True).status == "passed"
+    assert gated(path, X, baseline=baseline).status == "passed"
+
+
+@pytest.mark.parametrize("extra", ["layer scale", "factor", "spectral norm", "second norm"])
+def test_what_else_is_folded_in_is_no_fault(net, extra, tmp_path):
+    second = Net(1).norms["stem"]
+    gain, shift = {"layer scale": (second["scale"], 0), "second norm": right_fold(second, 0)}.get(extra, (0.1, 0))
+
+    def fold(p, own):
+        filters, bias = right_fold(p, own)
+        return filters * gain, bias if extra == "spectral norm" else bias * gain + shift
+
+    more = {"layer scale": {"gamma": gain}, "second norm": {f"more.{key}": second[role] for role, key in KEYS.items()}}
+    source = net.checkpoint(tmp_path, net.tensors() | more.get(extra, {}))
+    report = gated(net.folded(stem=fold).save(tmp_path), X, source=source)
+    assert (alarms(report), layer(report, "stem_bn").epsilon) == ([], 1e-3)
+    assert ("in stem" in skipped_text(report)) == (extra != "layer scale")
+
+
+def test_fix_leaves_other_values_alone_without_a_reference(net, tmp_path):
+    path = net.folded(stem={"variance": Net(1).norms["stem"]["variance"]}).save(tmp_path)
+    report = bndiag.fix(path, tmp_path / "fixed.onnx", source=net.original(tmp_path), device="cpu").models[0]
+    assert (report.status, report.repair.changes, "--ref" in skipped_text(report)) == ("failed", (), True)
+
+
+def test_a_layer_that_is_folded_and_also_kept(net, tmp_path):
+    graph, folded = net.kept(), net.folded()
+    graph.weights |= {key: folded.weights[key] for key in ("stem.weight", "stem.bias")}
+    report = gated(graph.save(tmp_path), source=net.checkpoint(tmp_path), static=True)
+    assert causes(report) == [("parameter-mismatch", "stem_bn", "twice")]
+
+
+def test_a_single_channel_with_a_bias(tmp_path):
+    net = randomized(nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4), nn.Conv2d(4, 1, 1), nn.BatchNorm2d(1)))
+    torch.save(net.state_dict(), tmp_path / "net.pth")
+    torch.onnx.export(net, (batch(),), tmp_path / "net.onnx", dynamo=False)
+    report = gated(tmp_path / "net.onnx", source=tmp_path / "net.pth", strict=True)
+    assert (report.status, len(report.layers)) == ("passed", 2)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import bndiag
-from tests.folds import FORMS, LAYERS, Net, X
+from tests.folds import FORMS, LAYERS, Net, X, write_out
 from tests.graphs import Graph, run_onnx
 from tests.nets import FrozenBatchNorm2d, batch, small_net
 from tests.reading import alarms, causes, compared, findings, layer, only, scanned
@@ -96,6 +96,19 @@ def test_other_arithmetic_is_no_batch_norm(tmp_path):
         vector,
     )
     assert scanned(graph.save(tmp_path)).layers == ()
+
+
+def test_a_layer_that_broadcasts_its_input(tmp_path):
+    graph = Graph(("n", 1, 6, 6))
+    write_out(
+        graph,
+        "x",
+        "bn",
+        {key: np.reshape(each, (-1, 1, 1)) for key, each in NET.norms["stem"].items()} | {"epsilon": 1e-3},
+        "divide",
+    )
+    (found,) = scanned(graph.save(tmp_path), X[:, :1]).layers
+    assert (found.channel_count, found.local_error < 1e-6) == (8, True)
 
 
 @pytest.mark.gpu

@@ -69,7 +69,7 @@ def test_compare_confirms_it_and_fix_folds_again(name, rule, cause, tmp_path):
     assert causes(report) == [(rule, name, cause)]
     assert f"{name}_bn" in report.findings[0].message
     assert "the drift falls from" in report.findings[0].message
-    for options in ({"ref": original}, {"source": original}):
+    for options in ({"ref": original}, {"source": original})[: 1 if cause == "values" else 2]:
         fixed = bndiag.fix(path, tmp_path / "fixed.onnx", X, force=True, device="cpu", **options).models[0]
         assert (fixed.status, error_of(tmp_path / "fixed.onnx") < 1e-5) == ("passed", True)
         assert operators(tmp_path / "fixed.onnx") in (
@@ -181,3 +181,13 @@ def test_a_folded_model_is_compared_and_fixed_on_a_gpu(tmp_path):
     assert sorted(each[1] for each in causes(report)) == ["alone_bn", "up_bn"]
     bndiag.fix(path, tmp_path / "fixed.onnx", X, ref=NET.original(tmp_path), device="cuda")
     assert error_of(tmp_path / "fixed.onnx") < 1e-5
+
+
+def test_a_filter_that_is_lost_is_not_said_to_be_repaired(tmp_path):
+    path = NET.folded(stem=with_gain(lambda s, v, e: s / np.sqrt(v + e) * (np.arange(8) > 0))).save(tmp_path)
+    report = bndiag.fix(path, tmp_path / "fixed.onnx", X, ref=NET.original(tmp_path), device="cpu").models[0]
+    assert (report.status, report.repair.changes, "stem" in skipped_text(report)) == (
+        "failed",
+        (),
+        True,
+    )

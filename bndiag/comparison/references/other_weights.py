@@ -67,7 +67,7 @@ def _weights(model: Model) -> Iterator[Weight]:
     weights = list(model.weights())
     net = sole_attribute((each.id for each in model.layers), {name: array.shape for name, array in weights})
     for name, array in (each for each in weights if model.framework != "pytorch" or each[0].startswith(net)):
-        if array.any() and not (array.size in array.shape and array.tobytes() in vectors):
+        if array.size > 1 and array.any() and not (array.size in array.shape and array.tobytes() in vectors):
             yield name, array, float(np.linalg.norm(array.astype(np.float64).ravel()))
 
 

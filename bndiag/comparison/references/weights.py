@@ -99,6 +99,11 @@ def _with_other_weights(
     alone = [*(each.id for each in model.layers if each.id not in paired), *outcome.comparison.unmatched]
     compared = {key for each in model.layers if each.fold for key in each.fold.tensors}
     differing, lacking, surplus = unlike_weights(_without(model, compared), _without(reference, compared))
+    for each in (each for each in model.layers if each.fold and each.fold.unchecked):
+        assert each.fold is not None
+        outcome.not_compared[ALL_OUTPUTS] = (
+            f"{each.fold.steps[0]} holds {each.fold.unchecked}, which weights alone cannot confirm; {how}"
+        )
     if alone:  # folding a layer changes one filter bank and its bias, and no more
         outcome.not_compared[ALL_OUTPUTS] = (
             f"only one side has the batch norm {some(alone, 2)}, as after folding, so the weights cannot be compared; "

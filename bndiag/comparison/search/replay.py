@@ -13,7 +13,7 @@ from bndiag.errors import Unsupported
 from bndiag.graph.nodes import Rewrite
 from bndiag.graph.steps import Graph, Site, Step, downstream
 from bndiag.records import Skipped
-from bndiag.runtimes.batch_norm import unfolded
+from bndiag.runtimes.batch_norm import input_of, unfolded
 from bndiag.runtimes.program import Program, Value, is_float, widen
 from bndiag.runtimes.rewritten import RewrittenProgram
 
@@ -105,7 +105,8 @@ class Replay(Graph):
         """While the site's last step is visited."""
         first, last = (self.steps[self.order[site.steps[place]]] for place in (0, -1))
         if not site.folded:
-            return self.program.operand(first, site.input, values[site.input])
+            x = self.program.operand(first, site.input, values[site.input])
+            return input_of(self.layers[site.layer], site, {site.input: x}, results[site.output])
         y = self.program.unfinished(last, lambda: operands(self.program, last, values), results[site.output])
         return unfolded(self.layers[site.layer], y)
 

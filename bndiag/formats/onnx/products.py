@@ -46,9 +46,13 @@ class Product:
 
     def weight(self) -> Array | None:
         weight = self.scope.value(self.node.input[1])
-        if weight is None or not (is_float(weight) and weight.size):
-            return None
-        return weight if (weight.ndim > 2 if self.is_convolution else weight.ndim == 2) else None
+        return weight if weight is not None and self._fits(weight) else None
+
+    def _fits(self, weight: Array) -> bool:
+        has_its_rank = weight.ndim > 2 if self.is_convolution else weight.ndim == 2
+        groups = self.options.get("group", 1)
+        divides = self.op != "ConvTranspose" or (groups > 0 and len(weight) % groups == 0)
+        return has_its_rank and is_float(weight) and bool(weight.size) and divides
 
     def filters(self, weight: Array) -> Array:
         """An array in the layout of its weight, with the output channels first."""
@@ -56,6 +60,21 @@ class Product:
             grouped = weight.reshape(self.options.get("group", 1), -1, *weight.shape[1:]).swapaxes(1, 2)
             return grouped.reshape(-1, *grouped.shape[2:])
         return weight if self.op == "Conv" or self.options.get("transB") else weight.T
+
+    def filter_sizes(self) -> tuple[Array, Array] | None:
+        """Each filter's largest weight and its length. A large weight is never in memory whole."""
+        name, peaks, squares = self.node.input[1], [], []
+        for part in [self.scope.value(name)] if self.op == "ConvTranspose" else self.scope.slabs(name):
+            if part is None or not self._fits(part):
+                return None
+            rows = (filters := self.filters(part)).reshape(len(filters), -1).astype(np.float32, copy=False)
+            peaks.append(np.maximum(rows.max(1), -rows.min(1)).astype(float))
+            squares.append(np.einsum("ij,ij->i", rows, rows, dtype=np.float64))
+        if not peaks:
+            return None
+        if self.op == "Conv" or self.options.get("transB"):
+            return np.concatenate(peaks), np.sqrt(np.concatenate(squares))
+        return np.max(peaks, axis=0), np.sqrt(np.sum(squares, axis=0))
 
     def scaled(self, weight: Array, factors: Array) -> Array:
         """The weight with each filter multiplied by its factor."""
@@ -141,14 +160,12 @@ def folded_weights(model: Model) -> Iterator[FoldedWeights]:
     known.update(step for layer in model.layers if layer.fold for step in layer.fold.steps)
     for product in (each for each in arithmetic.products if each.node.name not in known):
         adds_one = product.is_convolution and [each.node.op_type for each in product.following] == ["Add"]
-        if not (product.has_bias or adds_one) or (weight := product.weight()) is None:
+        if not (product.has_bias or adds_one) or (sizes := product.filter_sizes()) is None:
             continue
-        filters = product.filters(weight)
-        if (bias := product.bias(len(filters))) is not None:
-            rows = filters.reshape(len(filters), -1).astype(np.float32, copy=False)
-            lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64))
-            bias = bias + line_of(product.steps_after(weight) if adds_one else (), len(rows))[1]
-            yield FoldedWeights(product.node.name, np.maximum(rows.max(1), -rows.min(1)).astype(float), lengths, bias)
+        count = len(sizes[0])
+        if (bias := product.bias(count)) is not None:
+            added = [each for each in product.following if adds_one and each.layout and each.layout[0] == count]
+            yield FoldedWeights(product.node.name, *sizes, bias + line_of(added, count)[1])
     for run in (each for each in arithmetic.runs if known.isdisjoint(step.node.name for step in each)):
         per_channel = [each for each in run if each.layout]
         if (layout := layout_of(run)) and {each.scales for each in per_channel} == {True, False}:

@@ -50,7 +50,11 @@ class Weights:
 
     def floats(self) -> Iterator[tuple[str, Array]]:
         for key, tensor in self.tensors.items():
-            if math.prod(tensor.shape) > 1 and str(tensor.dtype).removeprefix("torch.") in STORAGE_FORMATS:
+            if (
+                len(tensor.shape)
+                and math.prod(tensor.shape)
+                and str(tensor.dtype).removeprefix("torch.") in STORAGE_FORMATS
+            ):
                 yield key, to_array(tensor)
 
 

@@ -91,14 +91,15 @@ class Recalibration:
             site = replay.sites.get(step.name)
             if site is None or (layer := self._layers.get(site.layer)) is None:
                 return
-            moments = moments_of(without_repeats(values[site.input], batch.program, batch.samples), layer)
+            x = replay.layer_input(site, values, results)
+            moments = moments_of(without_repeats(x, batch.program, batch.samples), layer)
             seen[layer.id] = seen[layer.id] + moments if layer.id in seen else moments
             if statistics is None:
                 estimate = self._estimate(layer.id, seen[layer.id], batch.first + batch.samples)
             else:
                 estimate = statistics.get(layer.id)
             if estimate:
-                results[site.output] = LayerEdit(estimate, norm=layer.norm).apply(values[site.input])
+                results[site.output] = LayerEdit(estimate, norm=layer.norm).apply(x)
 
         replay.run(edits=self._edits, also=visit)
 

@@ -47,7 +47,7 @@ def corrections(diagnosed: Diagnosed, draft: Draft) -> list[Correction]:
     ]
     compared = {each.layer for each in found}
     for layer in draft.layers.values() if diagnosed.model.origin.source else ():
-        if (own := layer.departure) and own.cause != "filters" and layer.id not in compared:
+        if (own := layer.departure) and own.is_certain and layer.id not in compared:
             edit = LayerEdit(own.wanted, norm=layer.norm)
             found.append(Correction(_KINDS.get(own.rule, own.rule), own.cause, layer.id, edit))
     return sorted(found, key=lambda each: each.kind == "parameter-mismatch")
@@ -69,6 +69,17 @@ def left_alone(differences: Sequence[Difference], layers: Collection[str]) -> It
         if not can_repair(each) and (not each.edits or any(part not in layers for part in each.edits)):
             place = f" at {some(each.parts, 2)}" if each.parts else ""
             yield Skipped(f"the repair of {each.rule}{place}", "fix knows no change that corrects it", "repair")
+
+
+def unconfirmed(diagnosed: Diagnosed) -> Iterator[Skipped]:
+    """The departures from --source that only a reference's tensors could show to be faults."""
+    compared = {part for each in diagnosed.before.differences for part in each.parts}
+    layers = diagnosed.model.layers if diagnosed.model.origin.source else ()
+    if names := [
+        each.id for each in layers if each.departure and not (each.departure.is_certain or each.id in compared)
+    ]:
+        reason = "no known fault accounts for the difference from the source; a run against --ref can confirm it"
+        yield Skipped(f"the repair of {some(names, 2)}", reason, "repair")
 
 
 def _is_the_models(difference: Difference) -> bool:

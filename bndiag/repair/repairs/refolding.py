@@ -9,6 +9,7 @@ from bndiag.comparison.search.edits import AffineEdit, LayerEdit
 from bndiag.errors import Unsupported
 from bndiag.graph.model import Layer
 from bndiag.graph.nodes import REFOLDING, Rewrite, link
+from bndiag.layers.batch_norm import BatchNorm
 from bndiag.numerics.formats import Array, numpy_dtype
 from bndiag.repair.diagnosed import Diagnosed
 from bndiag.repair.draft import Draft, Patch
@@ -23,7 +24,15 @@ def patches(diagnosed: Diagnosed, draft: Draft) -> Iterator[Patch]:
     latest = {each.layer: each for each in corrections(diagnosed, draft) if draft.layers[each.layer].fold}
     dtype = numpy_dtype(diagnosed.model.stored_format.dtype)
     for layer, each in latest.items():
-        yield Patch(each.kind, layer, partial(_refold, each.kind, each.cause, each.edit, dtype))
+        is_quantised = any(node.op_type == "QuantizeLinear" for node in diagnosed.model.source.proto.graph.node)
+        yield Patch(
+            each.kind, layer, _refuse if is_quantised else partial(_refold, each.kind, each.cause, each.edit, dtype)
+        )
+
+
+def _refuse(draft: Draft, layer: Layer) -> None:
+    reason = "the activations' ranges were calibrated with the fault; repair the float model, and quantise it again"
+    draft.skip(f"the repair of {layer.id}", reason)
 
 
 def _gain_and_shift(layer: Layer, edit: LayerEdit | AffineEdit) -> tuple[Array, Array]:
@@ -33,7 +42,7 @@ def _gain_and_shift(layer: Layer, edit: LayerEdit | AffineEdit) -> tuple[Array, 
     assert layer.fold is not None
     wanted = edit.parameters
     with np.errstate(all="ignore"):
-        gain = np.where(layer.fold.gain == 0, 1, wanted.gain / layer.fold.gain)
+        gain = np.where(wanted.gain == layer.fold.gain, 1, wanted.gain / layer.fold.gain)
         usual_output = layer.fold.shift + layer.fold.gain * layer.mean.astype(float)
         return gain, wanted.bias + (layer.mean.astype(float) - wanted.mean) * wanted.gain - gain * usual_output
 
@@ -41,10 +50,11 @@ def _gain_and_shift(layer: Layer, edit: LayerEdit | AffineEdit) -> tuple[Array, 
 def _refold(kind: str, cause: str, edit: LayerEdit | AffineEdit, dtype: np.dtype, draft: Draft, layer: Layer) -> None:
     gain, shift = _gain_and_shift(layer, edit)
     if layer.site is None or not np.isfinite([gain, shift]).all():
-        reason = "its weights hold NaN or Inf" if layer.site else "an activation is fused into its step"
+        reason = "some of its weights are 0, NaN or Inf" if layer.site else "something else is fused into its step"
         draft.skip(f"the repair of {layer.id}", f"{reason}; export the model again")
         return
-    step, later_axes = layer.site.steps[-1], getattr(layer.norm, "later_axes", 0)
+    assert isinstance(layer.norm, BatchNorm)
+    step, later_axes = layer.site.steps[-1], layer.norm.later_axes or 0
     gains, shifts = (each.reshape(-1, *[1] * later_axes) for each in (gain, shift))
     if not draft.editor.refold(step, gain, shift, later_axes):
         try:
