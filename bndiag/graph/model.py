@@ -108,7 +108,7 @@ class Layer:
     def cancellation(self) -> Array:
         """As `Parameters.cancellation`, without the part of the mean that is gone before the gain is applied."""
         own = self.parameters
-        gone = self.fold.bias_before if self.fold else own.mean * self.subtracts_first
+        gone = self.fold.bias_before if self.fold else own.mean if self.subtracts_first else 0
         with np.errstate(invalid="ignore"):
             return replace(own, mean=own.mean - gone).cancellation
 

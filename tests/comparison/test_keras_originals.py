@@ -110,7 +110,7 @@ def test_a_folded_channel_last_export(saved, tmp_path):
 
     path = saved(classifier())
     report = compared(folded(port()), ref=path, strict=True)
-    assert (passes(report), report.layers) == (True, ())
+    assert (passes(report), {(each.kind, each.epsilon) for each in report.layers}) == (True, {("folded", 1e-3)})
     assert compared(folded(port(0.1)), ref=path).status == "failed"
 
 
@@ -257,7 +257,8 @@ def test_without_keras_the_weights_are_compared(saved, tmp_path, cli, monkeypatc
     report = compared(port(1e-5), ref=path)
     assert (causes(report), report.coverage.compared, line in skipped_text(report)) == (WRONG_EPSILON, "weights", True)
     folded = exported(port(), tmp_path / "port.onnx", channel_first(pixels()), folded=True)
-    cli("compare", folded, "--ref", path).assert_refused(line)
+    report = compared(folded, ref=path)
+    assert (report.status, report.coverage.compared, line in skipped_text(report)) == ("passed", "weights", True)
     cli("compare", folded, "--actual", path).assert_refused(line)
     cli("dump", path, "-o", tmp_path / "ref.npz").assert_refused(line)
 

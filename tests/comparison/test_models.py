@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from bndiag import BndiagError
 from tests.ports import DAMAGE, FORMULAS, damaged, export, other_side, random_net, sample_inputs
 from tests.reading import alarms, causes, compared, skipped_text
 
@@ -78,9 +77,8 @@ def test_the_same_function_in_other_numbers_passes(tmp_path):
 
 def test_a_folded_model_against_its_original(tmp_path):
     report = compared(export(with_epsilon(2), tmp_path / "folded.onnx", fold=True), X, ref=NET)
-    assert [each[:2] for each in causes(report)] == [("fold-mismatch", "/2/conv/Conv")]
-    with pytest.raises(BndiagError, match="compare with a dump"):
-        compared(tmp_path / "folded.onnx", X, ref=reference("pickled", NET, tmp_path))
+    assert [each[:2] for each in causes(report)] == [("epsilon-mismatch", "/2/conv/Conv")]
+    assert causes(compared(tmp_path / "folded.onnx", X, ref=reference("pickled", NET, tmp_path))) == causes(report)
 
 
 def test_an_epsilon_that_the_reference_does_not_store_is_not_guessed(tmp_path):

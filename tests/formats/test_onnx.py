@@ -181,11 +181,11 @@ def test_unnamed_duplicate_and_unordered_nodes(tmp_path):
 @pytest.mark.parametrize(
     ("producer", "name", "message", "remedy"),
     [
-        ("pytorch", "onnx::Conv_7", "they were folded", "torch.onnx.export(..., optimize=False)"),
+        ("pytorch", "onnx::Conv_7", "they were folded", "pass the checkpoint that"),
         ("pytorch", "conv", "no sign that one was folded", "none needed"),
-        ("tf2onnx", "model/batch_normalization/FusedBatchNormV3", "they were folded", "scan the Keras file"),
-        ("tf2onnx", "conv", "if the model had any", "if it had any, scan the Keras file"),
-        ("", "conv", "if the model had any", "if it had any, export again without folding"),
+        ("tf2onnx", "model/batch_normalization/FusedBatchNormV3", "they were folded", "pass the Keras file"),
+        ("tf2onnx", "conv", "if the model had any", "if it had any, pass the Keras file"),
+        ("", "conv", "if the model had any", "if it had any, pass the checkpoint or Keras file"),
     ],
 )
 def test_advice_on_missing_batch_norms_fits_the_exporter(tmp_path, producer, name, message, remedy):
@@ -197,7 +197,7 @@ def test_advice_on_missing_batch_norms_fits_the_exporter(tmp_path, producer, nam
     onnx.save(model, path)
     finding = only(scanned(path, static=True), "no-batch-norm")
     assert (message in finding.message, remedy in finding.remedy) == (True, True)
-    assert ("torch" in finding.remedy) == ("torch" in remedy)
+    assert ("--source" in finding.remedy) == ("pass" in remedy)
 
 
 def test_large_weights_stay_on_disk_and_are_read_as_protobuf_reads_them(tmp_path):

@@ -14,7 +14,7 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 import bndiag
 from bndiag import BndiagError
 from tests.graphs import Graph, chain, images, make_constant, run_onnx
-from tests.nets import Wrapped, batch, small_net
+from tests.nets import Wrapped, batch, randomized, small_net
 from tests.ports import export, other_side, random_net, sample_inputs
 from tests.reading import alarms, causes, compared, findings, layer, scanned
 
@@ -275,7 +275,7 @@ def test_matching_weights_are_not_called_matching_outputs(cli):
 @pytest.mark.parametrize(("changed", "status"), [([3], 2), ([0, 3], 1)])
 @torch.no_grad()
 def test_an_extra_layer_does_not_excuse_other_weights(cli, changed, status):
-    original = small_net().append(torch.nn.BatchNorm1d(5))
+    original = small_net().append(randomized(torch.nn.BatchNorm1d(5)))
     for index in changed:
         original[index].weight.neg_()
     torch.save(original.state_dict(), "original.pt")
