@@ -296,3 +296,17 @@ def test_a_single_channel_with_a_bias(tmp_path):
     torch.onnx.export(net, (batch(),), tmp_path / "net.onnx", dynamo=False)
     report = gated(tmp_path / "net.onnx", source=tmp_path / "net.pth", strict=True)
     assert (report.status, len(report.layers)) == ("passed", 2)
+
+
+@pytest.mark.parametrize("opset", [13, 21])
+def test_quantised_filters_are_read(net, opset, tmp_path):
+    graph = net.folded(stem={"epsilon": 0.1})
+    graph.opset, weight = opset, graph.weights["stem.weight"]
+    step = np.abs(weight).max() / np.float32(127)
+    graph.add("DequantizeLinear", np.round(weight / step).astype(np.int8), step, outputs=["stem.weight"])
+    del graph.weights["stem.weight"]
+    path = graph.save(tmp_path, "last_bias_out")
+    assert alarms(scanned(path, static=True)) == [("no-batch-norm", None)]
+    assert [each[:2] for each in causes(gated(path, source=net.original(tmp_path), static=True))] == [
+        ("epsilon-mismatch", "stem_bn")
+    ]

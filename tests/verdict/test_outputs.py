@@ -272,14 +272,15 @@ def test_matching_weights_are_not_called_matching_outputs(cli):
     assert cli(*arguments, "--strict").status == cli("compare", *arguments[1:], "--strict").status == 1
 
 
-@pytest.mark.parametrize(("changed", "status"), [([3], 2), ([0, 3], 1)])
+@pytest.mark.parametrize("changed", [[3], [0, 3]])
 @torch.no_grad()
-def test_an_extra_layer_does_not_excuse_other_weights(cli, changed, status):
+def test_an_extra_layer_does_not_excuse_other_weights(cli, changed):
     original = small_net().append(randomized(torch.nn.BatchNorm1d(5)))
     for index in changed:
         original[index].weight.neg_()
     torch.save(original.state_dict(), "original.pt")
-    assert cli("compare", export(small_net(), Path("m.onnx")), "--ref", "original.pt").status == status
+    result = cli("compare", export(small_net(), Path("m.onnx")), "--ref", "original.pt")
+    assert (result.status, "leaves this batch norm out" in result.words, "3.weight" in result.words) == (1, True, True)
 
 
 def test_a_reference_outranks_a_configured_static_and_compare_reads_the_configuration(cli):

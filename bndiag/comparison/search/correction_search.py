@@ -25,6 +25,8 @@ _HELPS, _CLEAR = 0.97, 0.4
 """What an option must leave at most to be followed up, and to put off the rare options."""
 _CHARGE, _FITTING_CHARGE = 1.3, 3
 """A choice is as promising as one that leaves so many times more with an option less, or with no number fitted."""
+_UNRELATED = 0.6
+"""Any change that weakens the signal leaves about 1, so down to this a leftover shows no way."""
 _BEAM, _FITTED, _MOST_OPTIONS = 3, 3, 6
 """For each choice, the options that are followed up and those whose numbers are fitted; and the largest choice."""
 _PARTIAL = 0.01
@@ -80,7 +82,7 @@ class _Search:
             return []
         best = start = Trial((), self._segment.residual)
         pending, seen = [_Open(start.leftover, start, self._tiers)], set[frozenset[object]]()
-        blind = self._blind_starts()
+        blind, epsilons = self._blind_starts(), self._epsilon_starts()
         while pending and self._trials.work < self._budget:
             is_late = self._trials.work > self._budget / 2  # then a single rare fault gets its turn
             pending.sort(key=lambda each: (is_late and bool(each.trial.chosen), each.rank))
@@ -102,6 +104,8 @@ class _Search:
                 if key not in seen and len(each.chosen) < _MOST_OPTIONS:
                     seen.add(key)
                     pending.append(_Open(self._rank(each), each, self._tiers))
+            if best.leftover > _UNRELATED:
+                pending, epsilons = [*epsilons, *pending], []
             if not pending and best.leftover > LARGE_RESIDUAL:
                 pending, blind = blind, []
         if self._names_a_part and best.leftover < _CLEAR * start.leftover:
@@ -115,6 +119,12 @@ class _Search:
         return [
             _Open(rank, Trial((each,), self._segment.residual), [common[at + 1 :]]) for at, each in enumerate(common)
         ]
+
+    def _epsilon_starts(self) -> list[_Open]:
+        """Another epsilon in all layers is so usual that it is tried beside each common mistake, whatever it leaves."""
+        others = [each for each in self._options.common if not each.is_of_layers]
+        epsilons = (each for each in self._options.common if each.is_of_layers and self._names_a_part)
+        return [_Open(_UNRELATED, Trial((each,), self._segment.residual), [others]) for each in epsilons]
 
     def _rank(self, trial: Trial) -> float:
         """The leftover, with a charge for each option, and another for its fitted numbers."""

@@ -14,6 +14,8 @@ from bndiag.numerics.formats import Array
 
 MAX_TENSOR_ELEMENTS = 2**31
 _SLAB_ELEMENTS = 2**22
+_OLDEST_EVALUATED = {"QuantizeLinear": 19, "DequantizeLinear": 19}
+"""onnx's evaluator has no earlier version of these, and this one computes the same."""
 
 
 class Place(NamedTuple):
@@ -196,8 +198,13 @@ class Scope:
         from onnx.reference import ReferenceEvaluator  # slow to import, and seldom needed
 
         graph = onnx.helper.make_graph([node], "constant", [], [])
+        opset = max(self.opset, _OLDEST_EVALUATED.get(node.op_type, 1))
+        try:
+            evaluator = ReferenceEvaluator(graph, opsets={"": opset})
+        except (NotImplementedError, RuntimeError):  # it lacks this version of the operator
+            return None
         with np.errstate(all="ignore"):
-            return np.asarray(ReferenceEvaluator(graph, opsets={"": self.opset}).run([name], inputs)[0])  # type: ignore[index]
+            return np.asarray(evaluator.run([name], inputs)[0])  # type: ignore[index]
 
     def _cast(self, node: onnx.NodeProto, value: Array) -> Array:
         element: Any = attributes(node).get("to")
