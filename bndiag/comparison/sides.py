@@ -18,7 +18,7 @@ from bndiag.comparison.outputs.check import OutputCheck
 from bndiag.comparison.references.readers import read_reference
 from bndiag.comparison.references.reference import Reference
 from bndiag.comparison.tensors import TensorComparison
-from bndiag.errors import BndiagError
+from bndiag.errors import BndiagError, describe, wants_traceback
 from bndiag.formats.pytorch.module import to_tensor
 from bndiag.graph.model import Model
 from bndiag.inputs.feed import ConfiguredInputs
@@ -38,7 +38,7 @@ def run_comparison(
     """The outcome for each side, the one that gives the drift first; and the inputs and the model as they were used."""
     suspect = None if actual is None else _read_suspect(actual, model, settings)
     theirs = None if reference is None else read_reference(reference, model, settings)
-    model = theirs.unfolded(model) if theirs else model
+    model = _unfolded(model, theirs) if theirs else model
     sides: dict[Side, Reference | None] = {"actual": suspect, "reference": theirs}
     together = {side: each for side, each in sides.items() if each and (each.is_saved or each.is_original)}
     apart = theirs if "reference" not in together else None
@@ -60,6 +60,17 @@ def run_comparison(
         settings = replace(settings, batch_size=apart.batch_size or settings.batch_size)
         outcomes += _Run(model, {"reference": apart}, inputs, settings).outcomes()
     return outcomes, inputs, model
+
+
+def _unfolded(model: Model, reference: Reference) -> Model:
+    """The folded layers only explain, so the verdict does without them if they cannot be found."""
+    try:
+        return reference.unfolded(model)
+    except Exception as error:
+        if wants_traceback(error):
+            raise
+        skipped = Skipped("the search for folded layers", describe(error), "explanation")
+        return replace(model, skipped=(*model.skipped, skipped))
 
 
 def _check_mapped_names(sides: Mapping[Side, Reference], settings: Settings) -> None:

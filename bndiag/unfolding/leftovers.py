@@ -1,0 +1,109 @@
+"""What is left on either side once the source's layers are placed, and what that means."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from os.path import commonprefix
+
+from bndiag.formats.pytorch.weights import is_averaged
+from bndiag.graph.model import Layer, Model
+from bndiag.records import Skipped
+from bndiag.rules.untrained_statistics import is_untrained
+from bndiag.support.wording import count, some
+from bndiag.unfolding.candidates import Candidates
+from bndiag.unfolding.filters import Bank
+from bndiag.unfolding.placing import Placing
+
+_UNREADABLE = {("ConvInteger", ""), ("QLinearConv", ""), ("Conv", "com.microsoft.nchwc")}
+"""The operators, with their domains, whose filters are not paired."""
+
+
+@dataclass(frozen=True)
+class Leftovers:
+    model: Model
+    source: Model
+    banks: Sequence[Bank]
+    candidates: Candidates
+    placing: Placing
+
+    def objection(self, fitting: int | None) -> str | None:
+        """Why the source cannot be used. Unless it is None, too few `fitting` layers are a reason."""
+        nodes = self.candidates.arithmetic.graph.node
+        unreadable = {node.op_type for node in nodes if (node.op_type, node.domain) in _UNREADABLE}
+        if unreadable and all(each.candidate.kept for each in self.placing.placed):
+            return (
+                f"{self.model.path}: --source cannot read the filters of its {some(sorted(unreadable))} steps; "
+                "check the file from before it was quantised or optimised for one processor"
+            )
+        if (why := self._why_of_another_model(fitting)) is None:
+            return None
+        remedy = "give --source the very checkpoint that was exported"
+        if other := next(self._unread(), None):
+            remedy = f"if {other.what} were exported, choose them with --weights"
+        return f"{self.source.path} is not the source of {self.model.path}: {why}; {remedy}"
+
+    def _why_of_another_model(self, fitting: int | None) -> str | None:
+        placed, unplaced = len(self.placing.placed), len(self._unplaced)
+        convolutions = sum(each.is_convolution for each in self.candidates.arithmetic.products)
+        strangers = sum(each.is_convolution for each in self.candidates.strangers)
+        if self.banks and strangers > convolutions / 2:
+            return f"it lacks the filters of {strangers} of the model's {count(convolutions, 'convolution')}"
+        if not self.banks and unplaced > placed:
+            return "it holds no filters, without which a fold cannot be read"
+        if not placed or (fitting is not None and fitting < placed / 2):
+            return f"{fitting or 'none'} of its {count(placed + unplaced, 'batch norm')} fit the model's weights"
+        return None
+
+    @property
+    def _unplaced(self) -> list[Layer]:
+        """Each once, however many readings it has."""
+        return list({each.id: each for each in self.placing.unplaced}.values())
+
+    @cached_property
+    def absent(self) -> tuple[str, ...]:
+        """The trained layers that the model lacks, beyond those that can belong to the filters that it lacks too."""
+        placed = {each.layer.variance.tobytes() for each in self.placing.placed}
+        lost = [each for each in self._unplaced if each.variance.tobytes() not in placed]
+        lost = [each for each in lost if not (is_untrained(each) or is_averaged(each.id))]
+        unused = [each for each in self.banks if each not in self.candidates.paired_banks]
+        unused = [each for each in unused if not is_averaged(f"{each.name}.") and each.weight.squeeze().ndim > 1]
+        room = Counter(size for each in unused for size in each.weight.shape)
+
+        def nearness(layer: Layer) -> int:
+            return max((len(commonprefix([layer.id, each.name])) for each in unused), default=0)  # noqa: RUF071
+
+        absent = []
+        for layer in sorted(lost, key=nearness, reverse=True) if self.banks else ():
+            room[layer.channel_count] -= 1
+            if room[layer.channel_count] < 0:
+                absent.append(layer.name)
+        return tuple(absent)
+
+    def skipped(self) -> Iterator[Skipped]:
+        of_the_copy = is_averaged(self.placing.placed[0].layer.id)
+        unplaced = (each.name for each in self._unplaced if is_averaged(each.id) == of_the_copy)
+        if names := [each for each in unplaced if each not in self.absent]:
+            what = f"{count(len(names), 'batch norm')} of {self.source.path} ({some(names, 2)})"
+            yield Skipped(what, "nothing in the model holds them, as with a head that only training uses", "unmatched")
+        for step, what in self.placing.unchecked.items():
+            yield Skipped(f"{what} in {step}", "it is folded in beside the batch norm", "unmatched")
+        if self.banks and (names := self._steps_with_other_weights()):
+            what = f"the weights of {count(len(names), 'step')} ({some(names, 2)})"
+            yield Skipped(what, f"{self.source.path} has others, or none", "unmatched")
+        yield from self._unread()
+
+    def _unread(self) -> Iterator[Skipped]:
+        choices = (each for each in self.source.skipped if each.kind == "other-weights")
+        return (replace(each, what=f"the source's {each.what}") for each in choices)
+
+    def _steps_with_other_weights(self) -> list[str]:
+        placed = (each.candidate for each in self.placing.placed)
+        known = {step for each in placed for step in (each.steps[-1:] if each.kept and each.bent.any() else each.steps)}
+        for each in (each for each in self.candidates.all if each.product):
+            in_order = self.source.framework == "keras" or not each.reordered  # Keras flattens its channels last
+            if in_order and (each.is_unchanged or self.candidates.adds_its_bias_later(each)):
+                known.add(each.steps[0])
+        steps = [*(each.node.name for each in self.candidates.strangers)]
+        steps += [each.steps[0] for each in self.candidates.all if each.product or each.kept]
+        return [each for each in dict.fromkeys(steps) if each not in known]
