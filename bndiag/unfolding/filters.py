@@ -16,8 +16,9 @@ from bndiag.numerics.formats import Array
 _SAMPLED_FILTERS, _SAMPLED_WEIGHTS = 24, 32
 _PARALLEL = 0.05
 """The most by which the cosine of a typical pair of filters falls short of 1. Coarse int8 levels cost this much."""
-_TIED, _MOST_TIED = 4, 16
-"""Filters of one or two weights are parallel to any, so several sets can fit about as well."""
+_TIED = 4
+"""A filter of one weight is parallel to any, so several banks can fit about as well."""
+_MOST_TRIED = 16
 _ORDER_SLACK = 1e-4
 """Sorted random weights are all rather alike, so filters in another order must agree this well."""
 _FEWEST_TO_SORT, _MOST_SORTED = 8, 4
@@ -153,7 +154,8 @@ class FilterIndex:
             return []
         directions, peaks = _sketch(own)
         likeness = np.abs(np.einsum("bij,ij->bi", options.directions, directions)).sum(1)
-        nearest = [options.pairings[at] for at in np.argsort(-likeness, kind="stable")[:_MOST_TIED]]
+        most = None if own[0].size == 1 else _MOST_TRIED
+        nearest = [options.pairings[at] for at in np.argsort(-likeness, kind="stable")[:most]]
         if (found := _parallel(own, nearest, _PARALLEL)) or own[0].size < _FEWEST_TO_SORT:
             return found
         order = np.argsort(np.abs(options.peaks - peaks).sum(1), kind="stable")[:_MOST_SORTED]

@@ -310,3 +310,13 @@ def test_quantised_filters_are_read(net, opset, tmp_path):
     assert [each[:2] for each in causes(gated(path, source=net.original(tmp_path), static=True))] == [
         ("epsilon-mismatch", "stem_bn")
     ]
+
+
+def test_many_layers_whose_filters_are_single_weights(tmp_path):
+    """As in MobileOne. Their direction tells nothing."""
+    blocks = ((nn.Conv2d(3, 3, 1, groups=3), nn.BatchNorm2d(3), nn.Tanh()) for _ in range(20))
+    net = randomized(nn.Sequential(*(each for block in blocks for each in block)))
+    torch.onnx.export(net, (batch(),), tmp_path / "net.onnx", dynamo=False)
+    report = gated(tmp_path / "net.onnx", source=net, static=True, strict=True)
+    assert report.status == "passed"
+    assert all(each.folded_into == (f"/{int(each.id) - 1}/Conv",) for each in report.layers)
