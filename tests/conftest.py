@@ -1,4 +1,5 @@
 import json
+import os
 from dataclasses import dataclass
 
 import pytest
@@ -8,6 +9,8 @@ from bndiag_cli.main import main
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
+# On a busy machine, a line of progress would come between the lines that tests count.
+os.environ["BNDIAG_NO_PROGRESS"] = "1"
 
 
 @dataclass

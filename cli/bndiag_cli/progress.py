@@ -1,5 +1,6 @@
 """Progress on standard error, for work that takes a while."""
 
+import os
 import threading
 import time
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
 from rich.progress import Progress as Bars
 
-from bndiag.options.settings import Progress
+from bndiag.options.settings import Progress, no_progress
 
 _QUIET_SECONDS = 1.0
 """For shorter work, a bar would only flicker."""
@@ -20,6 +21,9 @@ _LOG_SECONDS = 10.0
 @contextmanager
 def progress_bars(command: str) -> Iterator[Progress]:
     """On a terminal, a clock and a bar for each task, which vanish at the end. Elsewhere, a line now and then."""
+    if os.environ.get("BNDIAG_NO_PROGRESS"):
+        yield no_progress
+        return
     console = Console(stderr=True)
     columns = (
         SpinnerColumn("line"), TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[count]}"),

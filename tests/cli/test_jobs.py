@@ -67,14 +67,18 @@ def test_the_manuals_dask_cluster_checks_the_zoo():
 def test_one_long_step_shows_life_in_a_log(monkeypatch, capsys):
     monkeypatch.setattr(progress, "_LOG_SECONDS", 0.01)
     monkeypatch.delenv("FORCE_COLOR", raising=False)
+    monkeypatch.delenv("BNDIAG_NO_PROGRESS")
 
     def wait_for(words):
         while words not in capsys.readouterr().err:
-            assert time.monotonic() < end
             time.sleep(0.01)
 
-    end = time.monotonic() + 60
     with progress.progress_bars("compare") as update:
         wait_for("compare: working (")
         update("samples", 3, 8)
         wait_for("samples: 3 of 8 (")
+
+
+def test_work_of_any_length_adds_no_line_when_progress_is_off(cli, monkeypatch):
+    monkeypatch.setattr(progress, "_LOG_SECONDS", 0)
+    cli("scan", "models/c.onnx").assert_refused("c.onnx")

@@ -34,8 +34,9 @@ def test_slow_work_shows_progress_on_a_terminals_stderr():
     waiting = "import sys, bndiag; bndiag.scan = lambda *_, **__: sys.stdin.read() or bndiag.Report(command='scan')"
     ours, theirs = os.openpty()
     command = [sys.executable, "-c", f"{waiting}\n{COMMAND}", "scan", "any.onnx"]
+    environment = ENVIRONMENT | {"TERM": "xterm", "BNDIAG_NO_PROGRESS": ""}
     with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=theirs, env=ENVIRONMENT | {"TERM": "xterm"}
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=theirs, env=environment
     ) as child:
         os.close(theirs)
         shown = b""

@@ -73,7 +73,7 @@ class ChannelLast(torch.nn.Module):
     [
         ("import os; os.abort()", "crashed with signal"),
         ("import sys; sys.exit('no such library')", "no such library"),
-        ("import time; time.sleep(60)", "gave no answer in 2 s"),
+        ("import time; time.sleep(10**6)", "gave no answer in 2 s"),
     ],
 )
 def test_a_child_that_dies_or_hangs_gives_no_verdict(tmp_path, cli, monkeypatch, program, words):
@@ -82,7 +82,8 @@ def test_a_child_that_dies_or_hangs_gives_no_verdict(tmp_path, cli, monkeypatch,
     started, popen = [], subprocess.Popen
     monkeypatch.setattr(subprocess, "Popen", lambda *a, **k: started.append(popen(*a, **k)) or started[-1])
     monkeypatch.setattr(children, "PROGRAM", program)
-    monkeypatch.setattr(children, "ANSWER_SECONDS", 2)
+    if "sleep" in program:
+        monkeypatch.setattr(children, "ANSWER_SECONDS", 2)
     without_the_shared_child = contextvars.Context()
     result = without_the_shared_child.run(cli, "compare", model, "--ref", tmp_path / "model.keras")
     result.assert_refused("model.keras", words)

@@ -42,7 +42,13 @@ class Child:
 
     def ask(self, request: Request, label: str) -> Any:
         """Raises `BndiagError`, which calls the model `label`, if the process crashes or hangs."""
-        watchdog = threading.Timer(ANSWER_SECONDS, self._process.kill)
+        late = threading.Event()
+
+        def give_up() -> None:
+            late.set()
+            self._process.kill()
+
+        watchdog = threading.Timer(ANSWER_SECONDS, give_up)
         watchdog.start()
         try:
             pickle.dump(request, self._process.stdin, pickle.HIGHEST_PROTOCOL)
@@ -50,8 +56,7 @@ class Child:
             return pickle.load(self._process.stdout)
         except (OSError, EOFError, pickle.UnpicklingError):
             status = self._process.wait()
-            watchdog.join(0.1)
-            what = self._crash(status) if watchdog.is_alive() else f"gave no answer in {ANSWER_SECONDS:.0f} s"
+            what = f"gave no answer in {ANSWER_SECONDS:.0f} s" if late.is_set() else self._crash(status)
             raise BndiagError(
                 f"{label}: the process that runs it {what}; check the file, "
                 "or dump the model where it runs (bndiag dump --script)"
