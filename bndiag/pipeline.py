@@ -44,7 +44,7 @@ def load(source: object, settings: Settings) -> Model:
         raise BndiagError(f"{model.path}: --source is for an ONNX file whose batch norms are folded; drop it")
     from bndiag.unfolding.source import with_source  # imports onnx
 
-    return with_source(model, load_model(settings.source, replace(settings, static=True, exact=False)))
+    return with_source(model, load_model(settings.source, settings))
 
 
 @dataclass(frozen=True)

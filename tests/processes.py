@@ -11,5 +11,5 @@ ENVIRONMENT = os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'cli'}"}
 
 
 def process(*arguments, before="", **environment):
-    command = [sys.executable, "-c", f"{before}\n{COMMAND}", *map(str, arguments)]
+    command = [sys.executable, "-P", "-c", f"{before}\n{COMMAND}", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, env=ENVIRONMENT | environment)

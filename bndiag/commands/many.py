@@ -11,6 +11,7 @@ from typing import TypeVar
 from bndiag.errors import describe, wants_traceback
 from bndiag.options.settings import Progress
 from bndiag.records import ModelReport
+from bndiag.support.imports import safe_child_paths
 
 Result = TypeVar("Result")
 Job = tuple[object, Callable[[], Result]]
@@ -66,7 +67,8 @@ def _side_by_side(jobs: Sequence[Job[Result]], workers: int) -> Iterator[Result 
 
     def run(some: Sequence[Job[Result]]) -> Iterator[Result | ModelReport]:
         parallel = joblib.Parallel(workers, return_as="generator", batch_size=1, max_nbytes=None)
-        return parallel(joblib.delayed(_in_worker)(Path.cwd(), *each) for each in some)
+        with safe_child_paths():
+            yield from parallel(joblib.delayed(_in_worker)(Path.cwd(), *each) for each in some)
 
     done = 0
     try:

@@ -23,7 +23,7 @@ def trend_report(sources: Sequence[Any], settings: Settings) -> Report:
     static, read = replace(settings, static=True, exact=False), list[tuple[ModelReport, Mapping[str, int]]]()
 
     def report_on(source: object) -> ModelReport:
-        model = load_model(source, static)
+        model = load_model(source, settings if settings.factory else static)
         read.append((examine(model, None, static).report, model.counters))
         return read[-1][0]
 

@@ -16,6 +16,7 @@ from mpmath import libmp
 from bndiag.numerics import double_double
 from bndiag.numerics.batch_norm import Formula, Parameters
 from bndiag.numerics.formats import Array
+from bndiag.support.imports import safe_child_paths
 
 BITS = 200
 """Nearly twice the 106 bits of a result."""
@@ -167,15 +168,20 @@ def _rows(oracle: Oracle, first: int, rows: Array, training: bool) -> Array:
     return np.stack([oracle.outputs(first + index, row, training) for index, row in enumerate(rows)], axis=1)
 
 
+def _on_all_cores(tasks: list[tuple[Oracle, int, Array, bool]]) -> Iterator[Array]:
+    import joblib
+
+    with safe_child_paths():
+        yield from joblib.Parallel(-1, return_as="generator", max_nbytes=None)(joblib.delayed(_rows)(*t) for t in tasks)
+
+
 def all_outputs(oracle: Oracle, rows: Array, training: bool, advance: Callable[[int], None]) -> Array:
     """`high` and `low`, stacked, for a row of inputs per channel. A large layer is shared among all cores."""
     step = max(1, _TASK_ELEMENTS // rows.shape[1])
     tasks = [(oracle, first, rows[first : first + step], training) for first in range(0, len(rows), step)]
     parts: Iterator[Array] = (_rows(*each) for each in tasks)
     if len(tasks) > 1 and not multiprocessing.parent_process():  # a child would wait for the idle workers at its end
-        import joblib
-
-        parts = joblib.Parallel(-1, return_as="generator", max_nbytes=None)(joblib.delayed(_rows)(*t) for t in tasks)
+        parts = _on_all_cores(tasks)
     found = []
     for part in parts:
         found.append(part)

@@ -66,17 +66,18 @@ def _holds(entry: Path, model: object) -> bool:
 
 
 def find_configuration(path: Path | None = None) -> Configuration:
-    """From `path`, or else the nearest file that has one: here, or above, up to the repository's root."""
+    """From `path`, or else the nearest file that has one: here or, in a repository, up to its root.
+
+    A configuration can name code, and the folders above a repository may be anybody's.
+    """
     if path is not None:
         return _read(path, required=True) or Configuration()
-    folder = Path()
-    for absolute in (Path.cwd(), *Path.cwd().parents):
-        for name in ("bndiag.toml", "pyproject.toml"):
-            if (absolute / name).is_file() and (found := _read(folder / name, required=False)):
+    folders = (Path.cwd(), *Path.cwd().parents)
+    depth = next((depth for depth, folder in enumerate(folders) if (folder / ".git").exists()), 0)
+    for level in range(depth + 1):
+        for file in (Path(*[".."] * level, name) for name in ("bndiag.toml", "pyproject.toml")):
+            if file.is_file() and (found := _read(file, required=False)):
                 return found
-        if (absolute / ".git").exists():
-            break
-        folder /= ".."
     return Configuration()
 
 

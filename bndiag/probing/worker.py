@@ -20,6 +20,7 @@ from bndiag.probing.cases import Case, all_cases, flushing
 from bndiag.probing.judging import blank, judge
 from bndiag.probing.other_norms import judge_norm, norm_cases
 from bndiag.records import Probe
+from bndiag.support.imports import importable
 
 if TYPE_CHECKING:
     from bndiag.probing.onnx_kernel import OnnxKernel
@@ -100,7 +101,7 @@ def _kernel(job: Job) -> "TorchKernel | OnnxKernel":
     if not job.is_custom:
         return TorchKernel(device)
     try:
-        with users_code():
+        with users_code(), importable(job.backend):
             function = pkgutil.resolve_name(job.backend)
     except (Exception, SystemExit) as error:
         raise BndiagError(f"--kernel {job.backend} failed: {type(error).__name__}: {summarize(error)}") from error

@@ -173,7 +173,7 @@ class Facts:
             return original.layer
         if self._settings.source is None or weight is None or not weight.is_constant:
             return None
-        source = load_model(self._settings.source, replace(self._settings, static=True, exact=False))
+        source = load_model(self._settings.source, self._settings)
         for other in (each for each in subject.others[:1] if each.framework == "onnx"):
             with suppress(BndiagError):  # coarse levels can hide a fold that the float model shows
                 return _layer_of(with_source(other, source), subject.step(tensor))

@@ -122,7 +122,7 @@ def follow(model: Model, inputs: object, reference: Reference, settings: Setting
     """The verdict against a reference in float, and all that the ranking needs."""
     others = [reference.model] if reference.model else []
     if not others and settings.source:
-        others = [load_model(settings.source, replace(settings, static=True, exact=False))]
+        others = [load_model(settings.source, settings)]
     if not (settings.outputs or settings.pairs):
         reference.spare_inner_tensors()
     survey = Survey(Subject(model, others), settings)

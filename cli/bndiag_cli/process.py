@@ -63,6 +63,7 @@ def take_over() -> None:
         warnings.simplefilter("ignore", RuntimeWarning)
     atexit.register(_before_exit)
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # which also leaves a file in the temporary folder
+    os.environ["PYTHONSAFEPATH"] = "1"  # no Python that a library starts may import from the current folder
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for torch's large tensors
 
 

@@ -11,7 +11,15 @@ _HOLD_CODE = (
     "Lambda", "__lambda__", "TFSMLayer", "TorchModuleWrapper", "JaxLayer", "FlaxLayer", "TensorFlowOpLayer",
     "ClassMethod", "InstanceMethod",
 )  # fmt: skip
-_ACTIVATIONS = re.compile(r"builtins|(tf_)?keras(\.src)?\.(activations|ops)(\.\w+)*")
+_ACTIVATION_MODULES = re.compile(r"builtins|(tf_)?keras(\.src)?\.(activations|ops)(\.\w+)*")
+"""Keras files give "builtins" as the module of a built-in activation."""
+_ACTIVATIONS = frozenset((
+    "celu", "elu", "exponential", "gelu", "glu", "hard_shrink", "hard_sigmoid", "hard_silu", "hard_swish", "hard_tanh",
+    "leaky_relu", "linear", "log_sigmoid", "log_softmax", "mish", "relu", "relu6", "selu", "sigmoid", "silu",
+    "soft_shrink", "softmax", "softplus", "softsign", "sparse_plus", "sparse_sigmoid", "sparsemax", "squareplus",
+    "swish", "tanh", "tanh_shrink", "threshold", "abs", "cos", "exp", "log", "sin", "sqrt", "square",
+))  # fmt: skip
+"""The only functions that a file may name. Keras 2 would fetch any other from its module, Python's `eval` included."""
 _BUILDING_BLOCKS = re.compile(
     r"(tf_)?keras(\.src)?"
     r"(\.(layers|models|engine|ops|activations|initializers|regularizers|constraints|dtype_policies|mixed_precision"
@@ -58,7 +66,13 @@ def _code_of(node: dict[str, Any]) -> str | None:
 
 def _foreign_name(node: dict[str, Any]) -> tuple[str, str] | None:
     kind, module = node.get("class_name"), node.get("module")
-    name, allowed = (str(node.get("config")), _ACTIVATIONS) if kind == "function" else (str(kind), _BUILDING_BLOCKS)
-    if not (kind and module) or (name.isidentifier() and allowed.fullmatch(str(module))):
+    if not (kind and module):
         return None
-    return str(module), name
+    if kind != "function":
+        return (
+            None if str(kind).isidentifier() and _BUILDING_BLOCKS.fullmatch(str(module)) else (str(module), str(kind))
+        )
+    # Where the module lacks the name, Keras looks the registered name up in it.
+    names = [str(node.get("config")), *({str(node.get("registered_name"))} - {"None", "function"})]
+    known = _ACTIVATIONS if _ACTIVATION_MODULES.fullmatch(str(module)) else ()
+    return next(((str(module), name) for name in names if name not in known), None)

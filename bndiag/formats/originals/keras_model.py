@@ -6,8 +6,8 @@ import shutil
 import sys
 import tempfile
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -24,6 +24,7 @@ from bndiag.formats.originals.original import Description
 from bndiag.formats.sniff import sniff
 from bndiag.graph.model import InputSpec
 from bndiag.numerics.formats import Array, numpy_dtype
+from bndiag.support.imports import current_folder_importable, importable
 
 _SAFE_FROM = (3, 12)
 """In older releases, a file could run code in spite of `safe_mode`."""
@@ -60,7 +61,7 @@ def _with_its_suffix(path: Path, folder: Path) -> Path:
 
 def _built(factory: str, file: Path) -> Any:
     try:
-        with _importing_from_here():
+        with importable(factory):
             model = resolve_name(factory)()
         if not is_keras_model(model):
             raise TypeError(f"it returned {type(model).__name__}, not a Keras model")
@@ -104,21 +105,11 @@ def _header(file: Path) -> tuple[str, Any]:
 def _own_objects(architecture: Any) -> dict[str, Any]:
     """The user's layers and functions that the file names, as far as they can be imported."""
     found = {}
-    with _importing_from_here():
+    with current_folder_importable():
         for module, name in foreign_names(architecture):
             with suppress(ImportError, AttributeError, ValueError):  # Keras will say what it lacks
                 found[name] = resolve_name(f"{module}:{name}")
     return found
-
-
-@contextmanager
-def _importing_from_here() -> Iterator[None]:
-    folder = str(Path.cwd())
-    sys.path.insert(0, folder)
-    try:
-        yield
-    finally:
-        sys.path.remove(folder)
 
 
 def _first_cause(error: BaseException) -> str:

@@ -43,12 +43,15 @@ def load_checkpoint(path: Path, kind: Kind, settings: Settings) -> Model:
         (Skipped(f"entries {some(others)}", "choose one with --weights", "other-weights"),) if others else ()
     )
 
-    if settings.factory or (is_module(holder) and not isinstance(holder, StandIn)):
+    factory = None if settings.static else settings.factory
+    if settings.factory and not factory:
+        assumptions += (f"--static builds nothing, so the factory {settings.factory} is not called",)
+    if factory or (is_module(holder) and not isinstance(holder, StandIn)):
         from bndiag.formats.pytorch.module import build, load_module
 
         module, prefix = holder, ""
-        if settings.factory:
-            module, (prefix, *rivals) = build(settings.factory, weights, path)
+        if factory:
+            module, (prefix, *rivals) = build(factory, weights, path)
             assumptions += (f"the module's keys are those under {prefix!r}",) if prefix else ()
             skipped += tuple(
                 Skipped(f"the copy under {each!r}", f"choose it with --weights {each[:-1]}", "other-weights")

@@ -20,6 +20,7 @@ from bndiag.formats.sniff import Kind
 from bndiag.graph.model import InputSpec, Layer, Model
 from bndiag.numerics.formats import Array
 from bndiag.options.settings import Settings
+from bndiag.support.imports import current_folder_importable, importable
 from bndiag.support.wording import count, some
 
 
@@ -38,21 +39,16 @@ def to_tensor(array: Array, *, share: bool = False) -> torch.Tensor:
 
 @contextmanager
 def users_code() -> Iterator[None]:
-    """Lets the user's code import from the current folder, and keeps its prints out of the report."""
-    folder = str(Path.cwd())
-    sys.path.insert(0, folder)
-    try:
-        with redirect_stdout(sys.stderr), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        sys.path.remove(folder)
+    """Keeps the prints and warnings of the user's code out of the report."""
+    with redirect_stdout(sys.stderr), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
 
 
 def load_trusted(path: Path, kind: Kind) -> object:
     """Load a file with torch's own loaders, which may run code from it."""
     try:
-        with users_code(), path.open("rb") as file:
+        with users_code(), current_folder_importable(), path.open("rb") as file:
             if kind == "torchscript":
                 return torch.jit.load(file, map_location="cpu")
             if kind == "pt2":
@@ -75,7 +71,7 @@ def build(factory: str, weights: Weights, path: Path) -> tuple[torch.nn.Module, 
     if ":" not in factory:
         raise BndiagError(f"--factory {factory}: write it as package.module:function")
     try:
-        with users_code():
+        with users_code(), importable(factory):
             module = pkgutil.resolve_name(factory)()
     except (Exception, SystemExit) as error:
         raise BndiagError(f"--factory {factory} failed: {type(error).__name__}: {summarize(error)}") from error

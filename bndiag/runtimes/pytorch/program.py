@@ -1,7 +1,7 @@
 """PyTorch modules as programs, made by recording one forward pass."""
 
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -24,6 +24,7 @@ from bndiag.runtimes.pytorch.nodes import described
 from bndiag.runtimes.pytorch.operations import Operation, is_fake_quantizer, role_of
 from bndiag.runtimes.pytorch.recorder import Recorder
 from bndiag.runtimes.pytorch.sites import SiteFinder
+from bndiag.support.imports import importable
 from bndiag.support.wording import UniqueNames
 
 
@@ -40,6 +41,7 @@ class TorchRunner(Runner):
             if target.channels_last:
                 for each in (*self.module.parameters(), *self.module.buffers()):
                     each.data = in_channels_last(each.data)
+        self._packages = {type(each).__module__.partition(".")[0] for each in self.module.modules()}
         self._wide: dict[str, Tensor] = {}
         self.peaks: dict[str, Array] = {}
 
@@ -60,9 +62,17 @@ class TorchRunner(Runner):
             self.target = replace(self.target, assumptions=(*self.target.assumptions, *notes))
         return TorchProgram(self, call)
 
+    @contextmanager
+    def running_module(self) -> Iterator[None]:
+        """A module from the current folder may import more from there as it runs."""
+        with forward_pass(self.target, self.seed), ExitStack() as stack:
+            for package in self._packages:
+                stack.enter_context(importable(package))
+            yield
+
     def call(self, call: Call) -> Any:
         """As the user would, unrecorded."""
-        with forward_pass(self.target, self.seed), without_falling_back():
+        with self.running_module(), without_falling_back():
             given = call.map(self.converted)
             return self.module(*given.args, **given.kwargs)
 
@@ -85,7 +95,7 @@ class TorchProgram(Program):
                 input_names[value] = name
             return given
 
-        with forward_pass(runner.target, runner.seed):
+        with runner.running_module():
             given = call.map(enter)
             with recorder.recording(runner.module, lambda path: plain_key(f"{path}.")[:-1]):
                 result = runner.module(*given.args, **given.kwargs)
