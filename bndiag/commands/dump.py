@@ -30,13 +30,14 @@ SELECTIONS = ("all", "batch-norms", "outputs")
 
 @dataclass(frozen=True)
 class Recording:
-    """Arrays by name, the inputs first, and what made them."""
+    """Arrays by name, the inputs first, and what made them. `model` is the digest of its files."""
 
     arrays: dict[str, Array]
     inputs: list[str]
     outputs: list[str]
     run: dict[str, Any]
     ordered_outputs: bool = True
+    model: str | None = None
 
 
 def check_selection(selection: str) -> None:
@@ -107,7 +108,7 @@ def _selected(program: Program, selection: str) -> list[str]:
 def _header(recording: Recording) -> dict[str, Any]:
     run = {key: recording.run[key] for key in ("backend", "device", "precision")}
     names = {"inputs": recording.inputs, "outputs": recording.outputs, "ordered_outputs": recording.ordered_outputs}
-    return {"version": DUMP_VERSION, "written_by": f"bndiag {__version__}", **run, **names}
+    return {"version": DUMP_VERSION, "written_by": f"bndiag {__version__}", "model": recording.model, **run, **names}
 
 
 def write_npz(recording: Recording, file: BinaryIO) -> None:

@@ -2,6 +2,8 @@
 
 import shutil
 import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -30,14 +32,25 @@ def repair(path: Path, inputs: object, request: Request, settings: Settings) -> 
     with tempfile.TemporaryDirectory(prefix="bndiag-") as folder:
         copy = _copy(model, inputs, request, settings, Path(folder, request.output.name))
         if not request.dry_run:
-            for file in copy.files[:-1]:
-                files.claim(request.output.with_name(file.name))
-            for file in copy.files:
-                with file.open("rb") as source, files.open(request.output.with_name(file.name)) as target:
-                    shutil.copyfileobj(source, target)
+            _install(copy.files, request.output, files)
     is_mixed = copy.record.mixed_precision is not None  # then the tolerance is what it was made for
     report = replace(copy.report, path=model.path, repair=copy.record)
     return decide(report, Policy(drift_accepted=not is_mixed, needs_outputs=False))
+
+
+def _install(copies: Sequence[Path], output: Path, files: JobFiles) -> None:
+    """The model is the last of the `copies`. If it cannot take its place, no new file is left beside it."""
+    targets = [output.with_name(copy.name) for copy in copies]
+    for target in targets:
+        files.claim(target)
+    with ExitStack() as undo:
+        for copy, target in zip(copies, targets, strict=True):
+            is_new = not target.exists()
+            with copy.open("rb") as source, files.open(target) as file:
+                shutil.copyfileobj(source, file)
+            if is_new:
+                undo.callback(target.unlink)
+        undo.pop_all()
 
 
 def _check_request(request: Request, inputs: object, settings: Settings) -> None:

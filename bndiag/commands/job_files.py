@@ -1,9 +1,12 @@
 """The one place that knows which files a job reads and writes, and so what it may replace."""
 
+import hashlib
+import json
 import os
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, suppress
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -19,15 +22,33 @@ class Kind(NamedTuple):
     is_one: Callable[[Path], bool]
 
 
-def _is_dump(path: Path) -> bool:
+REPORT = Kind("a report of bndiag's", is_report)
+
+
+def dump_of(digest: str) -> Kind:
+    """A dump of the model that has this `model_digest`."""
     from bndiag.formats.dumps.dump import METADATA_KEY  # imports NumPy
 
-    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
-        return f"{METADATA_KEY}.npy" in archive.namelist()
-    return False
+    def is_one(path: Path) -> bool:
+        import numpy as np
+
+        with suppress(zipfile.BadZipFile, KeyError, ValueError), zipfile.ZipFile(path) as archive:
+            header = json.loads(str(np.lib.format.read_array(archive.open(f"{METADATA_KEY}.npy"))))
+            return isinstance(header, dict) and header.get("model") == digest
+        return False
+
+    return Kind("known to be a dump of this model", is_one)
 
 
-REPORT, DUMP = Kind("a report of bndiag's", is_report), Kind("a dump that bndiag wrote", _is_dump)
+def model_digest(model: Path, *choices: str | None) -> str:
+    """The SHA-256 of a model's files, and of the `choices` that say what is built from them."""
+    digest, files = hashlib.sha256(repr(choices).encode()), list[Path]()
+    for part in _parts(model):
+        files += part.rglob("*") if part.is_dir() else [part]
+    for path in sorted(set(filter(Path.is_file, files))):
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
 
 
 def _real(path: Path) -> Path:
@@ -61,7 +82,7 @@ class JobFiles:
     """`used` are the files and folders that the job reads, or writes by other means. None of them is replaced."""
 
     def __init__(self, used: Iterable[Path], force: bool) -> None:
-        self._used, self._force, self._claimed = list(used), force, list[Path]()
+        self._used, self._force, self._claimed = list(used), force, dict[Path, Kind | None]()
 
     def claim(self, path: Path, kind: Kind | None = None) -> None:
         """Call it before the work. It refuses to replace all but an earlier file of this `kind`, unless forced."""
@@ -69,11 +90,12 @@ class JobFiles:
         if any(_is_same(path, each) for each in (*self._used, *(each for each in self._claimed if each != path))):
             what = "an input or another output" if path.exists() else "another output"
             raise BndiagError(f"{path} is {what} of this run; write to another file")
-        if path.exists() and path.stat().st_size:
-            self._check_replacing(path, kind)
-        self._claimed.append(path)
+        self._check_replacing(path, kind)
+        self._claimed[path] = kind
 
     def _check_replacing(self, path: Path, kind: Kind | None) -> None:
+        if not (path.exists() and path.stat().st_size):
+            return
         try:
             is_earlier = kind is not None and kind.is_one(path)
         except OSError as error:
@@ -87,8 +109,8 @@ class JobFiles:
             raise BndiagError(f"{path} already exists{what}; pass --force to replace it")
 
     def open(self, path: Path) -> AbstractContextManager[BinaryIO]:
-        assert path in self._claimed
-        return atomic_file(path)
+        """The claim is checked again as the file takes its place, since another may have appeared meanwhile."""
+        return atomic_file(path, partial(self._check_replacing, path, self._claimed[path]))
 
 
 def _holds(source: Path, path: Path) -> bool:

@@ -15,6 +15,7 @@ from bndiag.inputs.feed import InputArrays, InputFiles, check_names, paths_in
 from bndiag.inputs.fitting import is_input_name
 from bndiag.inputs.image_files import image_files, left_out
 from bndiag.inputs.images import Preprocessing
+from bndiag.inputs.tables import input_runs
 from bndiag.numerics.formats import Array
 from bndiag.support.wording import some
 
@@ -53,13 +54,14 @@ def input_sources(model: Model, inputs: object, image_options: Mapping[str, obje
     check_names((name for name, _ in items), model.inputs, "--input")
     sources = []
     for name, item in items:
+        wanted = [spec for spec in model.inputs if name in ("", spec.name)]
         if isinstance(item, str | os.PathLike) and (pictures := image_files(Path(item), _is_limited(inputs))):
-            how = Preprocessing.of(image_options, next(spec for spec in model.inputs if name in ("", spec.name)))
+            how = Preprocessing.of(image_options, wanted[0])
             readers: list[Reader] = [(str(each), partial(how.read, each)) for each in pictures]
             sources.append(Source(name, str(item), readers, (str(how), *_unused(Path(item), pictures))))
         elif isinstance(item, str | os.PathLike):
             files = _array_files(Path(item), () if name else model.inputs)
-            sources.append(Source(name, str(item), _readers(files), _unused(Path(item), files)))
+            sources.append(Source(name, str(item), _readers(files, wanted), _unused(Path(item), files)))
         elif is_tensor(item):
             sources.append(array_source(name, item))
         else:
@@ -93,15 +95,15 @@ def _array_files(path: Path, specs: Sequence[InputSpec]) -> list[Path]:
     return files
 
 
-def _readers(files: Sequence[Path]) -> list[Reader]:
+def _readers(files: Sequence[Path], specs: Sequence[InputSpec]) -> list[Reader]:
     readers: list[Reader] = []
     for file in files:
         if file.is_dir() or sniff(file) == "json":  # these can hold several runs
-            readers += [(str(file), partial(dict, run)) for run in read_dump(file).runs]
+            readers += [(str(file), partial(dict, run)) for run in input_runs(read_dump(file), specs)]
         else:
-            readers.append((str(file), partial(_only_run, file)))
+            readers.append((str(file), partial(_only_run, file, specs)))
     return readers
 
 
-def _only_run(file: Path) -> Mapping[str, Array]:
-    return read_dump(file).runs[0]
+def _only_run(file: Path, specs: Sequence[InputSpec]) -> Mapping[str, Array]:
+    return input_runs(read_dump(file), specs)[0]

@@ -3,7 +3,7 @@
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -45,10 +45,11 @@ def _nameless_file(folder: Path) -> BinaryIO | None:
 
 
 @contextmanager
-def atomic_file(path: Path) -> Iterator[BinaryIO]:
+def atomic_file(path: Path, check_replacing: Callable[[], None] = lambda: None) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only once the block has ended without an error.
 
-    A link stays a link, and a file keeps its permissions.
+    A link stays a link, and a file keeps its permissions. If a file is there by then, `check_replacing` is called
+    first, and may raise to keep it.
     """
     real = Path(os.path.realpath(path))
     draft = real.with_name(f".{uuid.uuid4().hex}.tmp")
@@ -60,7 +61,11 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
             os.fsync(file.fileno())
             if nameless:  # with a descriptor given, Python calls linkat, which follows the link in /proc
                 os.link(f"/proc/self/fd/{file.fileno()}", draft, src_dir_fd=file.fileno())
+        with suppress(OSError):  # Unlike a rename, a link fails if another process has just made the file.
+            os.link(draft, real)
+            return
         if real.exists():
+            check_replacing()
             shutil.copymode(real, draft)
         draft.replace(real)
     except OSError as error:

@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import redirect_stdout
+from dataclasses import replace
 from importlib import resources
 from pathlib import Path
 from typing import Annotated, Any
@@ -63,17 +64,18 @@ def _give_script(output: Path | None, given: Given) -> None:
 
 
 def _dump_model(model: Path, output: Path, raw: bool, tensors: str, given: Given) -> None:
-    from bndiag.commands.job_files import DUMP, JobFiles
+    from bndiag.commands.job_files import JobFiles, dump_of, model_digest
     from bndiag.formats import load_model
     from bndiag.formats.originals.files import library_for, preparing
     from bndiag.options.keywords import settings_from
     from bndiag_cli.progress import progress_bars
 
     files = JobFiles([model, *given.paths], force=given.get("force", False))
+    digest = model_digest(model, given.get("factory"), given.get("weights"))
     if raw:
         check_free_folder(output)
     else:
-        files.claim(output, DUMP)
+        files.claim(output, dump_of(digest))
     with progress_bars("dump") as progress, redirect_stdout(sys.stderr), preparing(model):
         from bndiag.commands.dump import record, write_npz, write_raw  # these import torch
         from bndiag.commands.dump_original import record_original
@@ -83,6 +85,7 @@ def _dump_model(model: Path, output: Path, raw: bool, tensors: str, given: Given
             recording = record_original(model, library, given.inputs, tensors, settings)
         else:
             recording = record(load_model(model, settings), given.inputs, tensors, settings)
+        recording = replace(recording, model=digest)
         if raw:
             write_raw(recording, output)
         else:

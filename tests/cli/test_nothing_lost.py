@@ -3,6 +3,8 @@
 import errno
 import json
 import os
+import pkgutil
+import shutil
 import signal
 import stat
 import subprocess
@@ -14,6 +16,7 @@ import numpy as np
 import pytest
 
 import bndiag
+import bndiag.commands.fix
 from bndiag.reports import FORMATS, is_report
 from tests.graphs import chain, images, make_constant
 from tests.processes import COMMAND
@@ -242,3 +245,41 @@ def test_a_bad_flag_is_not_blamed_on_the_file(cli):
     Path("bndiag.toml").write_text("tolerance = 1")
     result = cli("gate", "m.onnx", "--tolerance", "-1")
     assert (result.status, "bndiag.toml" in result.err) == (2, False)
+
+
+def test_a_dump_replaces_only_one_of_the_same_model(cli):
+    assert [cli("dump", "m.onnx", "-o", "golden.npz").status for _ in range(2)] == [0, 0]
+    golden = Path("golden.npz").read_bytes()
+    for path in ("other.onnx", "m.onnx"):
+        chain(seed=1).save(Path(path))
+        cli("dump", path, "-o", "golden.npz").assert_refused("golden.npz", "--force")
+    assert Path("golden.npz").read_bytes() == golden
+    assert cli("dump", "other.onnx", "-o", "golden.npz", "--force").status == 0
+
+
+@pytest.mark.parametrize("external", [False, True])
+@pytest.mark.parametrize("moment", ["_copy", "copyfileobj"])
+def test_a_file_that_appears_during_a_fix_is_kept(monkeypatch, moment, external):
+    """It may be the copy of another run with the same OUT."""
+    owner = bndiag.commands.fix if moment == "_copy" else shutil
+    real = getattr(owner, moment)
+    monkeypatch.setattr(owner, moment, lambda *args: (real(*args), Path("out.onnx").write_text("theirs"))[0])
+    options = {"save_as_external_data": True, "location": "weights.bin", "size_threshold": 0} if external else {}
+    make_constant(chain(channels=16), 1).save(Path("faulty.onnx"), **options)
+    before = contents()
+    with pytest.raises(bndiag.BndiagError, match="already exists"):
+        bndiag.fix("faulty.onnx", "out.onnx", device="cpu")
+    assert contents() == before | {Path("out.onnx"): b"theirs"}
+
+
+@pytest.mark.parametrize(
+    ("command", "work"),
+    [("scan m.onnx --report notes.md", "bndiag.scan"), ("dump m.onnx -o notes.md", "bndiag.commands.dump.record")],
+)
+def test_a_file_that_appears_in_the_place_of_a_report_or_a_dump_is_kept(cli, monkeypatch, command, work):
+    real = pkgutil.resolve_name(work)
+    monkeypatch.setattr(
+        work, lambda *args, **keywords: (Path("notes.md").write_text("mine"), real(*args, **keywords))[1]
+    )
+    cli(*command.split()).assert_refused("notes.md", "--force")
+    assert Path("notes.md").read_text() == "mine"

@@ -35,8 +35,8 @@ _LAYOUTS = {"channels_first": False, "channels_last": True, "nchw": False, "nhwc
 class Dump:
     """`runs` holds the arrays of each run of the model, in the order in which they were written.
 
-    An array without a known shape is flat. `text_errors` is the RMS error that text made in each,
-    `channels_last` the layout where a manifest gives it, and `untyped` names the raw files, whose
+    An array without a known shape is flat. `text_errors` is the RMS error that text made in each, and
+    `row_lengths` has its rows there. `channels_last` is the layout where a manifest gives it, and `untyped` names the raw files, whose
     dtype is a guess. `unread` names a folder's files that may hold tensors, in no known format.
 
     A dump that bndiag wrote states its `precision` and lists its `outputs`, unless it is from a release
@@ -53,6 +53,7 @@ class Dump:
     outputs: tuple[str, ...] | None = None
     floats_only: bool = False
     ordered_outputs: bool = True
+    row_lengths: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
     def readings(self) -> Iterator[tuple["Dump", str | None]]:
         """The dump with its raw files read as each float type in turn, and that type."""
@@ -124,6 +125,7 @@ def read_dump(path: Path) -> Dump:
         {name: error for part in parts for name, error in part.text_errors.items()},
         untyped=frozenset().union(*(part.untyped for part in parts)),
         unread=tuple(unread),
+        row_lengths={name: rows for part in parts for name, rows in part.row_lengths.items()},
     )
 
 
@@ -142,8 +144,8 @@ def _read_file(path: Path) -> Dump:
         header = parse_json(path, str(arrays.pop(METADATA_KEY))) if METADATA_KEY in arrays else None
         return _with_header(Dump(str(path), [_numeric(arrays)]), path, header)
     if kind == "text" or suffix in _TEXT_SUFFIXES:
-        array, error = read_text_array(path)
-        return Dump(str(path), [{name: array}], {name: error})
+        text = read_text_array(path)
+        return Dump(str(path), [{name: text.values}], {name: text.error}, row_lengths={name: text.row_lengths})
     if suffix in _RAW_SUFFIXES:
         dtype = RAW_DTYPES[0] if path.stat().st_size % 4 == 0 else "float16"
         return Dump(str(path), [{name: _read_raw(path, dtype)}], untyped=frozenset([name]))

@@ -4,6 +4,7 @@ import csv
 import math
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,8 +24,15 @@ _LEAST_EXPONENT, _LARGEST_EXPONENT = -300, 150
 """Within them, a step's power of ten is a float, and its square does not overflow."""
 
 
-def read_text_array(path: Path) -> tuple[Array, float]:
-    """The numbers in reading order, and the typical error that writing them as text made."""
+class TextArray(NamedTuple):
+    """The `values` are in reading order. `error` is the typical one that writing them as text made."""
+
+    values: Array
+    error: float
+    row_lengths: tuple[int, ...]
+
+
+def read_text_array(path: Path) -> TextArray:
     every = enumerate(decode(path.read_bytes()).splitlines(), 1)
     lines = [(number, line) for number, line in every if line.strip(' \t,;|"\x1a') and not _COMMENT.match(line)]
     separator = _separator([line for _, line in lines[-_SAMPLED_LINES:]])
@@ -35,12 +43,12 @@ def read_text_array(path: Path) -> tuple[Array, float]:
     start = next((index for index, (_, row) in enumerate(rows) if _is_data(row)), None)
     if start is None:
         raise BndiagError(f"{path}: holds no row of numbers alone; save the values without labels")
-    fields = []
-    for number, row in _without_numbering(rows[start:]):
+    fields, rows = [], _without_numbering(rows[start:])
+    for number, row in rows:
         if bad := [each for each in row if not _NUMBER.fullmatch(each)]:
             raise BndiagError(f"{path}, line {number}: {bad[0][:30]!r} is not a number; save the values alone")
         fields += [each.replace(",", ".").lower().removesuffix("(ind)") for each in row]
-    return np.array(fields, np.float64), _rounding_error(fields)
+    return TextArray(np.array(fields, np.float64), _rounding_error(fields), tuple(len(row) for _, row in rows))
 
 
 def _separator(lines: list[str]) -> str | None:
