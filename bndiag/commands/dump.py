@@ -60,10 +60,7 @@ def record(model: Model, inputs: object, selection: str, settings: Settings) -> 
     for batch in followed_batches(started):
         settings.progress("samples", batch.first, batch.total)
         program = batch.program
-        named = len(model.inputs) == len(program.inputs)
-        given = {
-            model.inputs[n].name if named else f"input_{n}": each for n, each in enumerate(program.inputs.values())
-        }
+        given = program.named_inputs
         unique = UniqueNames([*given, METADATA_KEY])
         saved = {value for value in _selected(program, selection) if is_float(batch.actual.get(value))}
         saved |= {value for value in program.outputs.values() if isinstance(batch.actual.get(value), Tensor)}

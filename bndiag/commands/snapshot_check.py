@@ -46,7 +46,7 @@ class SnapshotCheck:
         if not (recorded.recipe.files or recorded.recipe.shapes):
             return None
         try:
-            again = retake_snapshot(self._model, recorded.recipe, self._settings)
+            again = retake_snapshot(self._model, recorded, self._settings)
         except (BndiagError, Unsupported) as error:
             self._problem = BndiagError(f"the recorded inputs cannot be used ({error})")
             return None

@@ -27,13 +27,17 @@ _FEWEST_BATCHES = 4
 
 @dataclass(frozen=True)
 class Batch:
-    """One run of the model: on `samples` of all `total` samples, from `first` on."""
+    """One run of the model: on `samples` of all `total` samples, from `first` on.
+
+    `unused` names the user's arrays that the model does not take.
+    """
 
     program: Program
     actual: Mapping[str, Value]
     first: int
     samples: int
     total: int
+    unused: tuple[str, ...] = ()
 
     def arrays(self, dump: Dump) -> dict[str, Array]:
         """The dump's arrays for these samples, repeated as the inputs were to fill a fixed batch."""
@@ -96,7 +100,7 @@ def batches(started: Started) -> Iterator[Batch]:
     first = 0
     for program, actual, samples in started.runs():
         samples = samples if started.feed.source == "given" else started.feed.samples
-        yield Batch(program, actual, first, samples, started.feed.samples)
+        yield Batch(program, actual, first, samples, started.feed.samples, started.feed.unused)
         first += samples
 
 

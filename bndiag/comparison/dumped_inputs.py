@@ -1,7 +1,7 @@
 """The model's inputs, as a dump holds them."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice, permutations
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from bndiag.errors import BndiagError
 from bndiag.formats.dumps.dump import Dump
-from bndiag.graph.model import Model
+from bndiag.graph.model import InputSpec, Model
 from bndiag.inputs.feed import InputArrays
 from bndiag.inputs.fitting import Fit, choose, is_input_name, looks_like_input
 from bndiag.numerics.formats import Array
@@ -67,13 +67,29 @@ def _orders(fits: Mapping[str, Fit], arrays: Mapping[str, Array]) -> Iterator[di
             yield dict(zip(fits, order, strict=True))
 
 
+def _specs_for(model: Model, dump: Dump) -> tuple[InputSpec, ...]:
+    return model.inputs_for(dump.runs[0]) if dump.inputs is None else model.inputs_for(dump.inputs, by_position=True)
+
+
+def check_all_given(model: Model, dump: Dump, given: Collection[str], imposed: Mapping[str, str]) -> None:
+    """Refuses a dump that was made with an input which the model, whose inputs are `given`, does not get."""
+    optional = (spec.name for spec in model.optional_inputs if spec.name in dump.runs[0])
+    held = [name for name in dump.inputs or optional if imposed.get(name) != ""]
+    if (lacking := [name for name in held if name not in given]) and (dump.inputs is None or len(held) > len(given)):
+        raise BndiagError(
+            f"{dump.path} was made with the input {lacking[-1]}, which the model does not get; give both sides the "
+            f"same inputs, or pass --map {lacking[-1]}= if it has no effect"
+        )
+
+
 def input_fits(model: Model, dump: Dump) -> dict[str, Fit]:
     """Empty unless every input is there. Any flat array has the size of something, so that needs a name too."""
-    arrays, specs = dump.runs[0], model.inputs
+    arrays, specs = dump.runs[0], _specs_for(model, dump)
     named = {key: each for key, each in arrays.items() if looks_like_input(key) or is_input_name(key, specs)}
     shaped = {key: each for key, each in arrays.items() if each.ndim != 1 or key in named}
-    fits = choose(shaped, specs) or choose(named, [replace(spec, shape=None) for spec in specs if spec.guessed])
-    return fits if len(fits) == len(specs) else {}
+    named |= {key: arrays[key] for key in dump.inputs or () if key in arrays}
+    unshaped = [replace(spec, shape=None) for spec in specs if spec.guessed]
+    return next((fits for fits in (choose(shaped, specs), choose(named, unshaped)) if len(fits) == len(specs)), {})
 
 
 def _channel_last(array: Array, shape: tuple[int, ...]) -> Array:

@@ -12,7 +12,7 @@ from bndiag.analysis.output_sums import with_outputs
 from bndiag.analysis.padding import Padding
 from bndiag.analysis.rounding import expectation
 from bndiag.comparison.batches import Batch, batches, check_runnable, start_model
-from bndiag.comparison.dumped_inputs import check_samples, dumped_inputs, input_fits
+from bndiag.comparison.dumped_inputs import check_all_given, check_samples, dumped_inputs, input_fits
 from bndiag.comparison.matching.sketches import orient
 from bndiag.comparison.outcome import Outcome, Side
 from bndiag.comparison.outputs.check import OutputCheck
@@ -161,6 +161,8 @@ class _Run:
         self._between: OutputCheck | None = None
         for batch in batches(self._started):
             settings.progress("samples", batch.first, batch.total)
+            for each in (each for each in sides.values() if each.is_saved and not batch.first):
+                check_all_given(model, each.dump, batch.program.named_inputs, settings.pairs)
             if batch.samples == batch.total:
                 self._started.runner.rest()
             arrays = [each.add(batch) for each in self._comparisons]

@@ -1,6 +1,6 @@
 """What the loaders make of a model file: its batch-norm layers, and what is needed to run it."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -195,6 +195,9 @@ class Model:
     holds those of `TRAINING_COUNTERS` that a checkpoint has. `key_prefix` is what a checkpoint has
     before the keys of a module that was built for it. Only an ONNX file `is_quantized`, and its
     `stored_format` is that of the floats around its integers.
+
+    `optional_inputs` are the parameters of a module's `forward` that have a default. If all have one, the first is
+    among the `inputs` too.
     """
 
     path: str
@@ -203,6 +206,7 @@ class Model:
     stored_format: FloatFormat
     source: Any = None
     inputs: tuple[InputSpec, ...] = ()
+    optional_inputs: tuple[InputSpec, ...] = ()
     assumptions: tuple[str, ...] = ()
     skipped: tuple[Skipped, ...] = ()
     weights: Callable[[], Iterable[tuple[str, Array]]] = tuple
@@ -210,3 +214,16 @@ class Model:
     key_prefix: str = ""
     origin: Origin = field(default_factory=Origin)
     is_quantized: bool = False
+
+    def inputs_for(self, names: Collection[str], by_position: bool = False) -> tuple[InputSpec, ...]:
+        """The inputs that take arrays of these names: the required ones, and the optional ones that are named.
+
+        With `by_position`, every array is known to be an input, and further optional ones take those that are left.
+        """
+        chosen = dict.fromkeys(each for each in self.inputs if each not in self.optional_inputs)
+        chosen |= dict.fromkeys(each for each in self.optional_inputs if each.name in names)
+        if not chosen or len(chosen) < len(names):
+            chosen = dict.fromkeys(self.inputs) | chosen
+        free = [each for each in self.optional_inputs if by_position and each not in chosen]
+        chosen |= dict.fromkeys(free[: max(0, len(names) - len(chosen))])
+        return tuple(each for each in dict.fromkeys((*self.inputs, *self.optional_inputs)) if each in chosen)

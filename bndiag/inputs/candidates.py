@@ -12,7 +12,7 @@ from bndiag.graph.model import Model
 from bndiag.inputs.feed import Feed
 from bndiag.inputs.given import given_feed
 from bndiag.inputs.random_inputs import random_feeds
-from bndiag.inputs.sources import array_source, input_sources
+from bndiag.inputs.sources import array_names, array_source, input_sources
 from bndiag.options.settings import Settings
 from bndiag.runtimes.pytorch.module_calls import Call, named_tensors
 from bndiag.support.wording import some, spell_shape
@@ -29,14 +29,15 @@ def candidate_feeds(model: Model, inputs: object, settings: Settings) -> list[Fe
             with suppress(BndiagError):
                 feeds.append(given_feed(model.inputs, [array_source("", inputs)], settings))
         return feeds
-    if not model.inputs[0].guessed:
-        return [given_feed(model.inputs, sources, settings)]
-    as_they_are = given_feed([replace(spec, shape=None) for spec in model.inputs], sources, settings)
+    specs = model.inputs_for(array_names(sources)) if model.optional_inputs else model.inputs
+    if not specs[0].guessed:
+        return [given_feed(specs, sources, settings)]
+    as_they_are = given_feed([replace(spec, shape=None) for spec in specs], sources, settings)
     try:
-        fitted = given_feed(model.inputs, sources, settings)
+        fitted = given_feed(specs, sources, settings)
     except BndiagError:
         return [as_they_are]
-    return [fitted, as_they_are]
+    return [fitted, as_they_are] if fitted.left_out == as_they_are.left_out else [as_they_are]
 
 
 def _call_feed(call: Call) -> Feed:

@@ -18,7 +18,7 @@ Batch = dict[str, Array]
 class Feed:
     """`batches(input elements in a batch)` yields each batch with its number of new samples.
 
-    `left_out` names the inputs that the user left out.
+    `left_out` names the inputs that the user left out, and `unused` the arrays that no input took.
     """
 
     source: Literal["given", "random"]
@@ -28,6 +28,7 @@ class Feed:
     assumptions: tuple[str, ...] = ()
     left_out: tuple[str, ...] = ()
     sample_elements: int = 1
+    unused: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

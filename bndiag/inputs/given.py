@@ -17,8 +17,8 @@ from bndiag.options.settings import Settings
 from bndiag.support.wording import count, some, spell_shape
 
 
-def _files(specs: Sequence[InputSpec], sources: Sequence[Source]) -> Iterator[dict[str, Fit]]:
-    """The arrays that belong together, one file (or one file per input) at a time."""
+def _files(specs: Sequence[InputSpec], sources: Sequence[Source], unused: set[str]) -> Iterator[dict[str, Fit]]:
+    """The arrays that belong together, one file (or one file per input) at a time. Others go into `unused`."""
     if len(specs) == 1:
         sources = [Source("", "", [reader for source in sources for reader in source.readers])]
     lengths = {len(source.readers) for source in sources}
@@ -34,6 +34,7 @@ def _files(specs: Sequence[InputSpec], sources: Sequence[Source]) -> Iterator[di
                 takes = some(f"{spec.name} {spell_shape(spec.shape or ())}" for spec in wanted or specs)
                 raise BndiagError(f"{label}: no array has the shape of the model's input {takes}; it holds {holds}")
             fits |= found
+            unused.update(arrays.keys() - {each.key for each in found.values()})
         if len(specs) == 1 and (rivals := [each for key in arrays if (each := fit(key, arrays[key], specs[0]))])[1:]:
             if len(rivals) == len(arrays) and not any(is_input_name(key, specs) for key in arrays):
                 yield from ({specs[0].name: each} for each in rivals)  # as from numpy.savez(file, *samples)
@@ -43,9 +44,9 @@ def _files(specs: Sequence[InputSpec], sources: Sequence[Source]) -> Iterator[di
 
 
 def given_feed(specs: Sequence[InputSpec], sources: Sequence[Source], settings: Settings) -> Feed:
-    samples, largest = 0, 1
+    samples, largest, unused = 0, 1, set[str]()
     notes, shapes, absent = dict[str, str](), dict[str, str](), dict[str, InputSpec]()
-    for fits in _files(specs, sources):
+    for fits in _files(specs, sources, unused):
         first = next(iter(fits.values())).array
         samples, largest = samples + _sample_count(first), max(largest, first.size // _sample_count(first))
         for name, each in fits.items():
@@ -66,7 +67,9 @@ def given_feed(specs: Sequence[InputSpec], sources: Sequence[Source], settings: 
     labels = some(dict.fromkeys(source.label for source in sources))
     description = f"{labels}, {count(samples, 'sample')}: {some(shapes.values())}"
     batches = partial(_given_batches, specs, sources, settings)
-    return Feed("given", description, samples, batches, tuple(assumptions), tuple(absent), largest)
+    return Feed(
+        "given", description, samples, batches, tuple(assumptions), tuple(absent), largest, tuple(sorted(unused))
+    )
 
 
 def _sample_count(array: Array) -> int:
@@ -90,7 +93,7 @@ def _given_batches(
         waiting.clear()
         return _complete(specs, arrays, len(filled), settings.seed), len(rows)
 
-    for fits in _files(specs, sources):
+    for fits in _files(specs, sources, set()):
         samples = _sample_count(next(iter(fits.values())).array)
         split = {name: each.array for name, each in fits.items() if each.array.ndim and len(each.array) == samples}
         shared = {name: each.array for name, each in fits.items() if name not in split}

@@ -33,6 +33,11 @@ class Source:
     notes: tuple[str, ...] = ()
 
 
+def array_names(sources: Sequence[Source]) -> list[str]:
+    """What the user calls the arrays of the first sample."""
+    return [name for each in sources for name in ([each.name] if each.name else each.readers[0][1]())]
+
+
 def array_source(name: str, tensor: object) -> Source:
     return Source(name, "given", [("the input", partial(dict, array=to_array(tensor)))])
 
@@ -51,16 +56,17 @@ def input_sources(model: Model, inputs: object, image_options: Mapping[str, obje
         items = [("", each) for each in (inputs if isinstance(inputs, list | tuple) else [inputs])]
     if model.framework != "onnx" and not (items and all(isinstance(each, str | os.PathLike) for _, each in items)):
         return None
-    check_names((name for name, _ in items), model.inputs, "--input")
+    specs = tuple(dict.fromkeys((*model.inputs, *model.optional_inputs)))
+    check_names((name for name, _ in items), specs, "--input")
     sources = []
     for name, item in items:
-        wanted = [spec for spec in model.inputs if name in ("", spec.name)]
+        wanted = [spec for spec in specs if name in ("", spec.name)]
         if isinstance(item, str | os.PathLike) and (pictures := image_files(Path(item), _is_limited(inputs))):
             how = Preprocessing.of(image_options, wanted[0])
             readers: list[Reader] = [(str(each), partial(how.read, each)) for each in pictures]
             sources.append(Source(name, str(item), readers, (str(how), *_unused(Path(item), pictures))))
         elif isinstance(item, str | os.PathLike):
-            files = _array_files(Path(item), () if name else model.inputs)
+            files = _array_files(Path(item), None if name else model)
             sources.append(Source(name, str(item), _readers(files, wanted), _unused(Path(item), files)))
         elif is_tensor(item):
             sources.append(array_source(name, item))
@@ -85,9 +91,10 @@ def _unused(path: Path, files: Sequence[Path]) -> tuple[str, ...]:
     return (f"in {path}, these were left out: {some(others)}",) if others else ()
 
 
-def _array_files(path: Path, specs: Sequence[InputSpec]) -> list[Path]:
-    """A folder holds a file per sample or batch, unless it is one dump, with a file per tensor."""
+def _array_files(path: Path, model: Model | None) -> list[Path]:
+    """A folder holds a file per sample or batch, unless it is one dump, with a file per input of the `model`."""
     files = dump_files(path) if path.is_dir() and not (path / MANIFEST_NAME).is_file() else [path]
+    specs = model.inputs_for([array_name(file) for file in files]) if model else ()
     named = sum(is_input_name(array_name(file), specs) for file in files)
     one_array_each = all(file.suffix.lower() not in (".npz", ".json") for file in files)
     if len(files) > 1 and one_array_each and (len(specs) > 1 or (specs and named == 1)):

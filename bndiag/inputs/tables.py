@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from bndiag.errors import BndiagError
 from bndiag.formats.dumps.dump import Dump
 from bndiag.graph.model import InputSpec
+from bndiag.inputs.fitting import is_input_name
 from bndiag.numerics.formats import Array
 from bndiag.support.wording import count, some, spell_shape
 
@@ -16,8 +17,9 @@ def input_runs(dump: Dump, specs: Sequence[InputSpec]) -> list[Mapping[str, Arra
     runs: list[Mapping[str, Array]] = []
     for run in dump.runs:
         shaped = {name: _as_samples(run[name], tables[name], specs) for name in tables}
-        if len(run) == 1 and any(array is None for array in shaped.values()):
-            raise _misfit(dump.path, *tables.values(), specs=specs)
+        for name, array in shaped.items():
+            if array is None and (len(run) == 1 or is_input_name(name, specs)):
+                raise _misfit(dump.path, tables[name], specs)
         runs.append({name: array for name, array in (run | shaped).items() if array is not None})
     return runs
 

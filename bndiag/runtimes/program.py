@@ -66,6 +66,8 @@ class Program(ABC):
     skipped: Sequence[Skipped] = ()
     input_names: Mapping[str, str] = MappingProxyType({})
     """What the user calls the `inputs`, where that is known."""
+    call: Any = None
+    """The `Call` that a module got, with the arguments that are no tensors."""
     in_runtime: Collection[str] = ()
     """The steps that `exact` has left to the real runtime so far. They have no derivative."""
     outputs_by_position: bool = True
@@ -124,6 +126,12 @@ class Program(ABC):
     def batch_size(self) -> int:
         first = next(iter(self.inputs.values()), None)
         return len(first) if first is not None and first.ndim > 1 else 1
+
+    @property
+    def named_inputs(self) -> dict[str, Tensor]:
+        """The `inputs` under the user's names, or else as input_0, input_1 and so on."""
+        unique, names = UniqueNames(), self.input_names
+        return {unique.claim(names.get(value, f"input_{at}")): x for at, (value, x) in enumerate(self.inputs.items())}
 
     @cached_property
     def graph(self) -> Graph:

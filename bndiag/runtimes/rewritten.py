@@ -24,7 +24,7 @@ class RewrittenProgram(Program):
         self._by_step = by_step(self.rewrites)
         self.steps, self.sites, self.layers = program.steps, program.sites, program.layers
         self.inputs, self.outputs, self.in_runtime = program.inputs, program.outputs, program.in_runtime
-        self.input_names = program.input_names
+        self.input_names, self.call = program.input_names, program.call
 
     def run(self, keep: Collection[str] | None = None, replace: Mapping[str, Tensor] | None = None) -> dict[str, Value]:
         raise CannotRun("a rewritten model has no actual run")

@@ -11,6 +11,7 @@ from bndiag.formats.onnx.affine import Run, layout_of, spans
 from bndiag.formats.onnx.products import Arithmetic, Product, line_of
 from bndiag.graph.folds import weight_key
 from bndiag.graph.model import Layer, Model
+from bndiag.numerics.batch_norm import PARAMETER_NAMES, Parameters
 from bndiag.numerics.formats import Array
 from bndiag.unfolding.filters import Bank, FilterIndex, Pairing, arrangements, dots
 from bndiag.unfolding.rounding import Rounding
@@ -99,8 +100,17 @@ def _of_span(span: Run, size: int, later_axes: int, rounding: Rounding) -> Candi
     return replace(found, span=span, later_axes=later_axes, tensors=frozenset(map(weight_key, constants)))
 
 
+def _without_repeats(own: Parameters) -> Parameters:
+    """An exported InstanceNorm with running statistics has its vectors once for each sample of the batch."""
+    table = np.stack([getattr(own, name) for name in PARAMETER_NAMES], axis=1)
+    period = next((int(at) for at in np.flatnonzero((table == table[0]).all(1))[1:]), 1)
+    if period == 1 or len(table) % period or not (table.reshape(-1, period, table.shape[1]) == table[:period]).all():
+        return own
+    return replace(own, **dict(zip(PARAMETER_NAMES, table[:period].T, strict=True)))
+
+
 def _of_layer(layer: Layer, rounding: Rounding) -> Candidate:
-    own = layer.parameters
+    own = _without_repeats(layer.parameters)
     moved = own.mean * own.gain
     rounding |= Rounding.of(layer.variance, layer.scale)
     return replace(_alone(own.gain, own.bias - moved, np.abs(own.bias) + np.abs(moved), rounding), kept=layer)
@@ -204,7 +214,7 @@ class Candidates:
         after = product.steps_after(weight)
         for end in (at for at, each in enumerate(after, 1) if each.constant is not None):
             yield alone.then(_of_span(after[:end], alone.size, alone.later_axes, self._rounding))
-        if (layer := self._fed.get(product.node.name)) and not after:
+        if (layer := self._fed.get(product.node.name)) and layer.size == alone.size and not after:
             yield alone.then(layer)
 
     def with_other_filters(self, banks: Sequence[Bank]) -> Iterator[Candidate]:

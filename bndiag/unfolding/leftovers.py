@@ -51,7 +51,7 @@ class Leftovers:
             return f"it lacks the filters of {strangers} of the model's {count(convolutions, 'convolution')}"
         if not self.banks and unplaced > placed:
             return "it holds no filters, without which a fold cannot be read"
-        if not placed or (fitting is not None and fitting < placed / 2):
+        if not (placed or self.placing.elsewhere) or (fitting is not None and fitting < placed / 2):
             return f"{fitting or 'none'} of its {count(placed + unplaced, 'batch norm')} fit the model's weights"
         return None
 
@@ -81,11 +81,15 @@ class Leftovers:
         return tuple(absent)
 
     def skipped(self) -> Iterator[Skipped]:
-        of_the_copy = is_averaged(self.placing.placed[0].layer.id)
+        of_the_copy = any(is_averaged(each.layer.id) for each in self.placing.placed[:1])
         unplaced = (each.name for each in self._unplaced if is_averaged(each.id) == of_the_copy)
         if names := [each for each in unplaced if each not in self.absent]:
             what = f"{count(len(names), 'batch norm')} of {self.source.path} ({some(names, 2)})"
             yield Skipped(what, "nothing in the model holds them, as with a head that only training uses", "unmatched")
+        for layer, step in self.placing.elsewhere.items():
+            what = "the epsilon" if self.placing.traces.has_all_parameters(step, layer) else "the parameters"
+            if layer.has_epsilon or what != "the epsilon":
+                yield Skipped(f"{what} of {layer.name}", f"{step} applies it in a form that is not read", "unmatched")
         for step, what in self.placing.unchecked.items():
             yield Skipped(f"{what} in {step}", "it is folded in beside the batch norm", "unmatched")
         if self.banks and (names := self._steps_with_other_weights()):
@@ -106,4 +110,5 @@ class Leftovers:
                 known.add(each.steps[0])
         steps = [*(each.node.name for each in self.candidates.strangers)]
         steps += [each.steps[0] for each in self.candidates.all if each.product or each.kept]
+        known.update(self.placing.elsewhere.values())
         return [each for each in dict.fromkeys(steps) if each not in known]

@@ -16,6 +16,7 @@ from bndiag.unfolding.epsilon import DEFAULTS
 from bndiag.unfolding.extras import find_extra
 from bndiag.unfolding.filters import Bank
 from bndiag.unfolding.terms import Check
+from bndiag.unfolding.traces import Traces
 
 _ALIKE = 0.02
 """A gain or a shift that is typically this near to a layer's is that layer's."""
@@ -68,16 +69,22 @@ def _is_linked(candidate: Candidate, layer: Layer) -> bool:
 
 
 class Placing:
-    """`placed` is in the model's running order. The source's other layers are `unplaced`.
+    """`placed` is in the model's running order. The source's other layers are `unplaced`, unless the model applies
+    them `elsewhere`, in a step that is no candidate.
 
     `unchecked` says, by step, what else is folded into it that the source's `vectors` and layers do not show.
     """
 
     def __init__(
-        self, candidates: Candidates, layers: Sequence[Layer], banks: Sequence[Bank], vectors: Sequence[Array]
+        self,
+        candidates: Candidates,
+        layers: Sequence[Layer],
+        banks: Sequence[Bank],
+        vectors: Sequence[Array],
+        traces: Traces,
     ) -> None:
         self.unchecked: dict[str, str] = {}
-        self._vectors = vectors
+        self._vectors, self.traces = vectors, traces
         self.placed: list[Placed] = []
         self._taken: set[str] = set()
         self._free = dict.fromkeys(layers)
@@ -90,6 +97,10 @@ class Placing:
             if rank[0] == 0 and not each.candidate.is_unchanged and self._is_free(each.candidate):
                 self._free[each.layer] = None
                 self._place(each)
+        known = {(step, each.size) for each in candidates.all for step in each.steps}
+        holders = ((layer, step) for layer in self._free for step in traces.steps_with(layer))
+        self.elsewhere = {layer: step for layer, step in holders if (step, layer.channel_count) not in known}
+        self._free = {layer: None for layer in self._free if layer not in self.elsewhere}
         if self._free:
             self._place_the_rest([*candidates.all, *candidates.with_other_filters(banks)])
         self.placed = [self._without_extra(each) for each in self.placed]
@@ -117,6 +128,14 @@ class Placing:
             if key[1] and key in seen and not is_untrained(each.layer):
                 yield each
             seen.add(key)
+
+    def applied_again(self) -> Iterator[tuple[Placed, str]]:
+        """The folded layers whose result goes into a step that has their numbers too, with that step."""
+        placed = {each.candidate.steps[0] for each in self.placed if self._candidates.product_before(each.candidate)}
+        for each in (each for each in self.placed if each.candidate.product and not each.candidate.is_unchanged):
+            if others := [step for step in self.traces.steps_with(each.layer) if step not in placed]:
+                following = self.traces.next_steps(each.candidate.steps)
+                yield from ((each, step) for step in others if step in following)
 
     def misplaced(self) -> Iterator[tuple[Placed, Bank]]:
         """The layers that follow other filters than in the source, with those.

@@ -20,6 +20,7 @@ from bndiag.unfolding.leftovers import Leftovers
 from bndiag.unfolding.placing import Placed, Placing
 from bndiag.unfolding.rounding import Rounding
 from bndiag.unfolding.terms import Check
+from bndiag.unfolding.traces import Traces
 
 FOLDED = "folded"
 
@@ -77,7 +78,7 @@ class _Unfolding:
             raise BndiagError(f"{source.path}: holds no batch norm; give --source the weights from before the export")
         banks, vectors = banks_of(source)
         candidates = Candidates(model, banks, Rounding.of(*(each.variance for each in layers[:1])))
-        self._placing = Placing(candidates, layers, banks, vectors)
+        self._placing = Placing(candidates, layers, banks, vectors, Traces(model, candidates.arithmetic))
         self.leftovers = Leftovers(model, source, banks, candidates, self._placing)
         self.arithmetic = candidates.arithmetic
         self.folds = [each for each in self._placing.placed if not each.candidate.kept]
@@ -92,10 +93,15 @@ class _Unfolding:
         }
         same_order = source.framework != "keras"
         self._departures = {candidate: each.departure(same_order) for candidate, each in self._checks.items()}
+        for candidate, found in self._departures.items():
+            if found and candidate.kept and candidate.size != candidate.kept.channel_count:  # It repeats its vectors.
+                self._departures[candidate] = replace(found, corrects=False)
         self.fitting = sum(each is None or each.is_named for each in self._departures.values())
         for candidate, layer in self._placing.repeated():
             how = "has been applied once already, by the step before"
             self._departures[candidate] = _out_of_place("twice", how, layer)
+        for (candidate, layer), step in self._placing.applied_again():
+            self._departures[candidate] = _out_of_place("twice", f"is applied a second time, by {step}", layer)
         for (candidate, layer), bank in self._placing.misplaced():
             how = f"follows the filters of {bank.name}, and in the source other ones"
             self._departures[candidate] = _out_of_place("misplaced", how, layer)

@@ -58,8 +58,13 @@ def take_snapshot(model: Model, inputs: object, settings: Settings) -> Snapshot:
     return Snapshot(recipe, given, *_fingerprints(program, actual, wanted_outputs(program, settings.outputs)))
 
 
-def retake_snapshot(model: Model, recipe: Recipe, settings: Settings) -> Snapshot:
+def retake_snapshot(model: Model, recorded: Snapshot, settings: Settings) -> Snapshot:
     """On the inputs of an earlier one."""
+    recipe = recorded.recipe
+    if len(recorded.inputs) == len(model.inputs):
+        model = replace(model, optional_inputs=())
+    if len(recipe.shapes) == 1:  # The name of a lone input does not matter.
+        recipe = replace(recipe, shapes={"": next(iter(recipe.shapes.values()))})
     files = [(name, Path(path)) for name, path in recipe.files]
     inputs = InputFiles(files, png_and_jpeg_only=not recipe.all_images) if files else None
     settings = replace(settings, image=recipe.image, seed=recipe.seed, shapes=recipe.shapes, outputs=recipe.outputs)

@@ -51,6 +51,7 @@ def test_workers_import_nothing_from_the_current_folder(mark, script):
 
 @pytest.mark.parametrize("line", ['factory = "planted:build"', 'factory = "planted:build"\nsource = "net.pt"'])
 def test_static_builds_nothing(cli, mark, line):
+    sys.modules.pop("planted", None)
     torch.save(small_net().state_dict(), "net.pt")
     model = export(small_net(), Path("net.onnx"), fold=True) if "source" in line else "net.pt"
     plant("planted.py", mark, "from tests.nets import small_net as build")

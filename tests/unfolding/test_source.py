@@ -320,3 +320,27 @@ def test_many_layers_whose_filters_are_single_weights(tmp_path):
     report = gated(tmp_path / "net.onnx", source=net, static=True, strict=True)
     assert report.status == "passed"
     assert all(each.folded_into == (f"/{int(each.id) - 1}/Conv",) for each in report.layers)
+
+
+def with_instance_norm():
+    tracking = nn.InstanceNorm2d(6, affine=True, track_running_stats=True)
+    first = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU()
+    return randomized(nn.Sequential(*first, nn.Conv2d(8, 6, 3), tracking, nn.ReLU(), nn.Conv2d(6, 4, 1)))
+
+
+@pytest.mark.parametrize("options", [{"dynamo": False}, {}, {"dynamic_shapes": ({0: "n"},)}], ids=str)
+def test_an_instance_norm_with_running_statistics_is_applied_exactly_once(tmp_path, options):
+    net, x, source = with_instance_norm(), batch(), tmp_path / "net.pth"
+    torch.save(net.state_dict(), source)
+
+    def exported(name):
+        torch.onnx.export(net, (x,), tmp_path / name, verbose=False, **options)
+        return tmp_path / name
+
+    assert alarms(gated(sound := exported("sound.onnx"), x, source=source)) == []
+    for keywords in ({"ref": source}, {"source": source}):
+        (report,) = bndiag.fix(sound, tmp_path / "copy.onnx", x, device="cpu", dry_run=True, **keywords).models
+        assert report.repair.changes == ()
+    norm = net[4]
+    net[3] = nn.utils.fuse_conv_bn_eval(net[3], norm)
+    assert [cause for *_, cause in causes(gated(exported("twice.onnx"), x, source=source))] == ["twice"]

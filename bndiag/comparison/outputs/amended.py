@@ -16,7 +16,7 @@ class AmendedProgram(Program):
     def __init__(self, program: Program, endings: Mapping[str, Ending]) -> None:
         self._program, self._added = program, dict[str, LastStep]()
         self.sites, self.inputs, self.layers = program.sites, program.inputs, program.layers
-        self.input_names = program.input_names
+        self.input_names, self.call = program.input_names, program.call
         self.in_runtime, self.steps, self.outputs = program.in_runtime, list(program.steps), dict(program.outputs)
         for label, ending in endings.items():
             self.outputs[label] = ending.value

@@ -19,6 +19,7 @@ from bndiag.comparison.causes.step import written
 from bndiag.comparison.outcome import Outcome
 from bndiag.comparison.references.identical import IdenticalReference
 from bndiag.comparison.references.layer_pairs import explain_pairs, pair_layers
+from bndiag.comparison.references.model_inputs import Binding, bind_inputs
 from bndiag.comparison.references.narrow_files import without_quantization
 from bndiag.comparison.references.node_differences import NodeDifferences
 from bndiag.comparison.references.other_weights import weights_format
@@ -34,13 +35,12 @@ from bndiag.formats.dumps.dump import Dump
 from bndiag.formats.originals.original import NotRunnable
 from bndiag.formats.pytorch.weights import is_averaged, is_module, to_array
 from bndiag.graph.model import Layer, Model
-from bndiag.inputs.feed import InputArrays
 from bndiag.inputs.given import fixed_batch
 from bndiag.numerics.formats import Array, is_float
 from bndiag.options.settings import Settings
 from bndiag.records import Skipped
 from bndiag.runtimes.arrays import arrays_of
-from bndiag.runtimes.program import Program, Value
+from bndiag.runtimes.program import Value
 from bndiag.runtimes.targets import close_runner
 from bndiag.support.memory import release_memory
 from bndiag.unfolding.source import with_original
@@ -132,8 +132,6 @@ class ModelReference(Reference):
         self.gives_outputs = reference.source is not None
         self._reference, self._model, self._settings = reference, model, settings
         self.batch_size = fixed_batch(reference.inputs) if reference.inputs else None
-        names = [spec.name for spec in model.inputs]
-        self._names = names if set(names) == {spec.name for spec in reference.inputs} else []
         self._layers: Sequence[Layer] = ()
         self._own_drift, self._is_fake_quantized = 0.0, False
         self._alike, self._values = alike, dict[str, str]()
@@ -173,10 +171,11 @@ class ModelReference(Reference):
 
     def tensors(self, batch: Batch) -> Tensors:
         """The outputs as deployed; and the exact run, so that its runtime's errors stay out of the causes."""
-        started = self._started(batch.program)
+        started, binding = self._started(batch)
         is_last = batch.first + batch.samples == batch.total
         exact_parts, deployed_parts = _Parts(), _Parts()
         for each in batches(started):
+            binding.check_read(each.program)
             if batch.samples == batch.total and each.samples == each.total:
                 started.runner.rest()
             deployed_parts.add(arrays_of(each.program.outputs, [each.actual, self._deployed(each)]), each)
@@ -209,18 +208,18 @@ class ModelReference(Reference):
         agree = all(distance(own[key], exact[key]) <= _SAME_OUTPUTS for key in own)
         return None if agree and (alike.weights or alike.details) else found
 
-    def _started(self, program: Program) -> Started:
-        """On the inputs of the model's program."""
-        inputs = [to_array(each) for each in program.inputs.values()]
-        names = self._names if len(self._names) == len(inputs) else [f"input_{n}" for n in range(len(inputs))]
-        own = Settings(device=self._settings.device, seed=self._settings.seed, batch_size=program.batch_size)
-        given = InputArrays("the model's inputs", [dict(zip(names, inputs, strict=True))])
-        return start_model(self._reference, given, own)[0]
+    def _started(self, batch: Batch) -> tuple[Started, Binding]:
+        """On the inputs of this run of the model."""
+        binding, size = bind_inputs(batch, self._reference, self._settings.pairs), batch.program.batch_size
+        self._assumptions |= dict.fromkeys(binding.assumptions)
+        own = Settings(device=self._settings.device, seed=self._settings.seed, batch_size=size)
+        return start_model(binding.reference, binding.inputs, own)[0], binding
 
     def plain_differences(self, problem: Problem) -> list[Explanation]:
         """It runs once more for these, since it was closed to save memory."""
         if self._nodes is None:
-            batch = next(batches(self._started(problem.segment.replay.program)))
+            replay = problem.segment.replay
+            batch = next(batches(self._started(Batch(replay.program, replay.actual, 0, 1, 1))[0]))
             if batch.program.opaque:
                 return []
             self._nodes = NodeDifferences(batch)

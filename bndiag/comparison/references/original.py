@@ -83,9 +83,7 @@ class OriginalReference(Reference):
 
     def tensors(self, batch: Batch) -> Tensors:
         program = batch.program
-        names = [each.name for each in self._model.inputs]
-        if len(names) != len(program.inputs):
-            names = [f"input_{place}" for place in range(len(program.inputs))]
+        names = list(program.named_inputs)
         self._routing = route_inputs(program, names, self._description.inputs, self._settings.pairs, self.dump.path)
         inputs = self._routing.apply([to_array(each) for each in program.inputs.values()])
         check_types(inputs, self._description.inputs, self.dump.path)

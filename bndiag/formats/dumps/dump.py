@@ -36,11 +36,11 @@ class Dump:
     """`runs` holds the arrays of each run of the model, in the order in which they were written.
 
     An array without a known shape is flat. `text_errors` is the RMS error that text made in each, and
-    `row_lengths` has its rows there. `channels_last` is the layout where a manifest gives it, and `untyped` names the raw files, whose
-    dtype is a guess. `unread` names a folder's files that may hold tensors, in no known format.
+    `row_lengths` has its rows there. `channels_last` is the layout where a manifest gives it, and `untyped` names the
+    raw files, whose dtype is a guess. `unread` names a folder's files that may hold tensors, in no known format.
 
-    A dump that bndiag wrote states its `precision` and lists its `outputs`, unless it is from a release
-    that saved `floats_only`. Those that came in a dict are not `ordered_outputs`.
+    A dump that bndiag wrote states its `precision` and lists its `inputs` and `outputs`, unless it is from a
+    release that saved `floats_only`. Those that came in a dict are not `ordered_outputs`.
     """
 
     path: str
@@ -50,6 +50,7 @@ class Dump:
     untyped: frozenset[str] = frozenset()
     unread: tuple[str, ...] = ()
     precision: str | None = None
+    inputs: tuple[str, ...] | None = None
     outputs: tuple[str, ...] | None = None
     floats_only: bool = False
     ordered_outputs: bool = True
@@ -180,8 +181,9 @@ def _with_header(dump: Dump, path: Path, header: object) -> Dump:
         raise BndiagError(f"{path}: dump format {version} is newer than this bndiag reads; upgrade bndiag")
     if not str(header.get("written_by")).startswith("bndiag"):
         return dump
-    outputs = tuple(map(str, header["outputs"])) if isinstance(header.get("outputs"), list) else None
-    dump = replace(dump, ordered_outputs=header.get("ordered_outputs") is not False)
+    lists = (header.get(key) for key in ("inputs", "outputs"))
+    inputs, outputs = (tuple(map(str, names)) if isinstance(names, list) else None for names in lists)
+    dump = replace(dump, inputs=inputs, ordered_outputs=header.get("ordered_outputs") is not False)
     return replace(dump, precision=str(header.get("precision")), outputs=outputs, floats_only=outputs is None)
 
 

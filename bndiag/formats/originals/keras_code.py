@@ -69,9 +69,8 @@ def _foreign_name(node: dict[str, Any]) -> tuple[str, str] | None:
     if not (kind and module):
         return None
     if kind != "function":
-        return (
-            None if str(kind).isidentifier() and _BUILDING_BLOCKS.fullmatch(str(module)) else (str(module), str(kind))
-        )
+        is_known = str(kind).isidentifier() and _BUILDING_BLOCKS.fullmatch(str(module))
+        return None if is_known else (str(module), str(kind))
     # Where the module lacks the name, Keras looks the registered name up in it.
     names = [str(node.get("config")), *({str(node.get("registered_name"))} - {"None", "function"})]
     known = _ACTIVATIONS if _ACTIVATION_MODULES.fullmatch(str(module)) else ()

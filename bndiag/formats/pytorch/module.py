@@ -1,6 +1,5 @@
 """Live PyTorch modules: handed over, built by a factory, or loaded from a trusted file."""
 
-import inspect
 import pkgutil
 import sys
 import warnings
@@ -15,6 +14,7 @@ import torch
 
 from bndiag.errors import BndiagError, summarize
 from bndiag.formats.pytorch.layers import extract_layers, unknown_parameters
+from bndiag.formats.pytorch.signature import VARIADIC, forward_signature
 from bndiag.formats.pytorch.weights import Weights, from_module, is_averaged, plain_key, to_array
 from bndiag.formats.sniff import Kind
 from bndiag.graph.model import InputSpec, Layer, Model
@@ -119,10 +119,11 @@ def load_module(module: torch.nn.Module, settings: Settings, path: str | None = 
         layers = extract_layers(weights, settings.assume_epsilon)
     except ValueError as error:
         raise BndiagError(f"{path}: {error}") from error
-    inputs = _declared_inputs(module) or _guessed_inputs(module, weights, layers)
+    declared = _declared_inputs(module)
+    inputs, optional = (declared, ()) if declared else _guessed_inputs(module, weights, layers)
     skipped = unknown_parameters(path, layers) if settings.static else ()
     stored = weights.stored_format
-    return Model(path, "pytorch", layers, stored, module, inputs, skipped=skipped, weights=weights.floats)
+    return Model(path, "pytorch", layers, stored, module, inputs, optional, skipped=skipped, weights=weights.floats)
 
 
 def _declared_inputs(module: torch.nn.Module) -> tuple[InputSpec, ...]:
@@ -140,26 +141,23 @@ def _declared_inputs(module: torch.nn.Module) -> tuple[InputSpec, ...]:
     )
 
 
-def _guessed_inputs(module: torch.nn.Module, weights: Weights, layers: tuple[Layer, ...]) -> tuple[InputSpec, ...]:
-    """One input per required argument of `forward`; the first takes its shape from the first layer."""
-    if isinstance(module, torch.jit.ScriptModule):
-        arguments = module.forward.schema.arguments[1:]  # type: ignore[attr-defined]
-        names = [each.name for each in arguments if not each.has_default_value()]
-    else:
-        names = [
-            each.name
-            for each in inspect.signature(module.forward).parameters.values()
-            if each.default is each.empty and each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
-        ]
-    first, *others = names or ["input"]
+def _guessed_inputs(
+    module: torch.nn.Module, weights: Weights, layers: tuple[Layer, ...]
+) -> tuple[tuple[InputSpec, ...], tuple[InputSpec, ...]]:
+    """As `Model.inputs` and `Model.optional_inputs`. The first takes its shape from the first layer."""
+    parameters = [each for each in forward_signature(module).parameters.values() if each.kind not in VARIADIC]
+    required = [each.name for each in parameters if each.default is each.empty]
+    optional = [each.name for each in parameters if each.default is not each.empty]
+    first = next(iter(required or optional), "input")
     dtype = weights.stored_format.dtype
-    specs = [InputSpec(first, dtype, _first_shape(weights, layers), guessed=True)]
+    specs = {name: InputSpec(name, dtype, None, guessed=True) for name in (*required, *optional)}
+    specs[first] = InputSpec(first, dtype, _first_shape(weights, layers), guessed=True)
     table = next((each for each in module.modules() if list(each.parameters(False))), None)
     if isinstance(table, torch.nn.Embedding):
         # Any of the tables may be the tokens', and on a GPU a row out of range ends the process.
         rows = min(each.num_embeddings for each in module.modules() if isinstance(each, torch.nn.Embedding))
-        specs = [InputSpec(first, "int64", (None, None), guessed=True, tokens=rows)]
-    return tuple(specs + [InputSpec(name, dtype, None, guessed=True) for name in others])
+        specs[first] = InputSpec(first, "int64", (None, None), guessed=True, tokens=rows)
+    return tuple(specs[name] for name in required or [first]), tuple(specs[name] for name in optional)
 
 
 def _first_shape(weights: Weights, layers: tuple[Layer, ...]) -> tuple[int | None, ...] | None:

@@ -2,18 +2,19 @@
 
 import copy
 import dataclasses
-import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only, tree_unflatten
+from torch.utils._pytree import tree_flatten_with_path, tree_map_only, tree_unflatten
 
 from bndiag.errors import CannotRun, last_line
 from bndiag.formats.pytorch.module import has_torch_dtype, to_tensor, users_code
+from bndiag.formats.pytorch.signature import POSITIONAL, VARIADIC, forward_signature
 from bndiag.graph.model import Model
 from bndiag.numerics.formats import Array
 from bndiag.runtimes.devices import tf32
@@ -32,12 +33,19 @@ class Call:
 
     @classmethod
     def of_arrays(cls, model: Model, batch: Mapping[str, Array]) -> "Call":
-        """From one array per input of the model, in order."""
-        tensors = [to_tensor(array) for array in batch.values()]
+        """From arrays by input name. They go by position up to the first parameter that gets none."""
+        tensors = {name: to_tensor(array) for name, array in batch.items()}
         structure = getattr(model.source, "_in_spec", None)  # how an exported program nests its inputs
         if structure is not None and structure.num_leaves == len(tensors):
-            return cls(*tree_unflatten(tensors, structure))
-        return cls(tuple(tensors))
+            return cls(*tree_unflatten(list(tensors.values()), structure))
+        parameters, args = forward_signature(model.source).parameters, []
+        for name, parameter in parameters.items():
+            if parameter.kind is parameter.VAR_POSITIONAL:
+                args += [tensors.pop(key) for key in list(tensors) if key not in parameters]
+            if parameter.kind not in POSITIONAL or name not in tensors:
+                break
+            args.append(tensors.pop(name))
+        return cls(tuple(args), tensors)
 
     @classmethod
     def of_inputs(cls, model: Model, inputs: object) -> "Call":
@@ -46,29 +54,36 @@ class Call:
         Anything else is the one argument, and so is a tuple that is too long for `forward`.
         """
 
+        if isinstance(inputs, Call):
+            return inputs
+
         def convert(array: Array) -> Tensor:
             tensor = to_tensor(array)
             return tensor.to(getattr(torch, model.stored_format.dtype)) if tensor.is_floating_point() else tensor
 
         inputs = tree_map_only(np.ndarray, convert, dict(inputs) if isinstance(inputs, Mapping) else inputs)
         spread = cls(inputs) if isinstance(inputs, tuple) else cls((), inputs) if isinstance(inputs, dict) else None
-        return spread if spread is not None and spread._fits(model) else cls((inputs,))
+        return spread if spread is not None and spread.fits(model) else cls((inputs,))
 
-    def by_name(self, model: Model) -> dict[str, Any]:
-        """As far as `forward` names them."""
-        try:
-            names = list(inspect.signature(model.source.forward).parameters)
-        except ValueError:
-            names = [each.name for each in model.inputs]
-        return dict(zip(names, self.args, strict=False)) | self.kwargs
+    @property
+    def is_flat(self) -> bool:
+        """Whether its tensors are all that it holds, each as an argument of its own."""
+        return all(each is None or isinstance(each, Tensor) for each in (*self.args, *self.kwargs.values()))
 
-    def _fits(self, model: Model) -> bool:
+    def tensor_names(self, model: Model) -> list[str | None]:
+        """For each tensor, in the order in which `map` visits them: its parameter, or its key in a dict."""
+        parameters = forward_signature(model.source).parameters.values()
+        names = [each.name for each in takewhile(lambda each: each.kind not in VARIADIC, parameters)]
+        found = []
+        for path, leaf in tree_flatten_with_path((self.args, self.kwargs))[0]:
+            if isinstance(leaf, Tensor):
+                place = getattr(path[1], "idx", len(names)) if len(path) == 2 else len(names)
+                found.append(names[place] if place < len(names) else getattr(path[-1], "key", None))
+        return found
+
+    def fits(self, model: Model) -> bool:
         try:
-            signature = inspect.signature(model.source.forward)
-        except ValueError:  # TorchScript has none
-            return len(self.args) <= len(model.inputs) and (not self.kwargs or model.inputs[0].name in self.kwargs)
-        try:
-            signature.bind(*self.args, **self.kwargs)
+            forward_signature(model.source).bind(*self.args, **self.kwargs)
         except TypeError:
             return False
         return True

@@ -81,18 +81,18 @@ class TorchProgram(Program):
     outputs_by_position = False  # a place is part of an output's name
 
     def __init__(self, runner: TorchRunner, call: Call) -> None:
-        self._runner, self._call = runner, call
+        self._runner, self.call = runner, call
         self._recorder = recorder = Recorder(from_module(runner.module).tensors, runner.target.simulated)
         self.inputs = inputs = {}
         self.input_names = input_names = {}
         self.in_runtime: set[str] = set()
-        arguments = call.by_name(runner.model)
+        names = iter(call.tensor_names(runner.model))
 
         def enter(tensor: Tensor) -> Tensor:
             given = runner.converted(tensor)
             inputs[value := recorder.add_input(given)] = tensor.detach().to(runner.target.device)
-            if name := next((key for key, each in arguments.items() if each is tensor), None):
-                input_names[value] = name
+            if name := next(names):
+                input_names[value] = str(name)
             return given
 
         with runner.running_module():
@@ -183,7 +183,7 @@ class TorchProgram(Program):
             return not _identical(self._plain_run(), self._recorder.values)
 
     def _plain_run(self) -> dict[str, Any]:
-        result = self._runner.call(self._call)
+        result = self._runner.call(self.call)
         return {self.outputs[name]: each for name, each in named_outputs(result) if name in self.outputs}
 
     def constant(self, name: str) -> Value:
