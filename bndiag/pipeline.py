@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from bndiag.errors import BndiagError, describe, wants_traceback
 from bndiag.formats import find_models, load_model
@@ -19,6 +19,9 @@ from bndiag.rules.evidence import Difference, Evidence, Measurements
 from bndiag.rules.ranking import find_part, model_report
 from bndiag.support.wording import count
 from bndiag.version import __version__
+
+if TYPE_CHECKING:
+    from bndiag.comparison.correspondence import Correspondence
 
 
 def expand(sources: Iterable[Any]) -> Iterator[Any]:
@@ -59,6 +62,7 @@ class Examination:
     model: Model
     differences: Sequence[Difference] = ()
     inputs: object = None
+    correspondence: "Correspondence | None" = None
     inner_steps: Mapping[str, str] = field(default_factory=dict)
 
 
@@ -81,7 +85,7 @@ def _examine(source: object, inputs: object, settings: Settings, reference: obje
         measured = _measure(model, inputs, settings)
         findings = apply_rules(_evidence(model, measured, settings))
         report = model_report(model.path, measured, findings, settings.layer)
-        return Examination(report, model, (), inputs, measured.inner_steps)
+        return Examination(report, model, (), inputs, None, measured.inner_steps)
 
     if is_quantized:
         from bndiag.quantization.examination import compare  # imports torch
@@ -100,7 +104,7 @@ def _examine(source: object, inputs: object, settings: Settings, reference: obje
         note = f"the tolerance is raised to {least:.0e}, to allow for the digits that the dump has lost"
         own = replace(own, run=replace(own.run, tolerance=least, assumptions=(*own.run.assumptions, note)))
     report = conclude(model.path, _evidence(model, own, settings), outcomes, settings.layer)
-    return Examination(report, model, outcomes[0].differences, inputs, own.inner_steps)
+    return Examination(report, model, outcomes[0].differences, inputs, main.correspondence, own.inner_steps)
 
 
 def runs_quantized(model: Model, settings: Settings) -> bool:

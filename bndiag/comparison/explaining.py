@@ -134,8 +134,11 @@ class Explainer:
             differences.append(Difference(rule="unexplained-drift", cause="non-finite", side=self._side, how=how))
         if outcome.differences:  # the shares are of the drift with the last steps corrected
             differences = [replace(each, share=None) for each in differences]
+        assert outcome.correspondence is not None
+        matches = [anchor.match for anchor in paired.anchors if anchor.value in diagnosis.residuals]
         return replace(
             outcome,
+            correspondence=replace(outcome.correspondence, matches=matches, rounding=diagnosis.rounding),
             comparison=self._comparison(paired, diagnosis.residuals, outcome.comparison),
             differences=sorted(
                 [*self._garbage(replay), *outcome.differences, *differences],

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import torch
 from torch import Tensor
@@ -23,6 +23,9 @@ from bndiag.rules.evidence import Difference, Measurements
 from bndiag.rules.ranking import size_for_sorting
 from bndiag.runtimes.program import Value
 from bndiag.support.wording import some
+
+if TYPE_CHECKING:
+    from bndiag.comparison.correspondence import Correspondence
 
 Side = Literal["reference", "actual"]
 _MINOR = 0.01
@@ -55,6 +58,7 @@ class Outcome:
     assumptions: list[str] = field(default_factory=list)
     least_tolerance: float = 0.0
     unscanned: Measurements | None = None
+    correspondence: "Correspondence | None" = None
 
 
 def drift_at(ends: Sequence[Anchor], values: Mapping[str, Tensor]) -> float:

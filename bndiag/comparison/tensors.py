@@ -13,6 +13,7 @@ from bndiag.analysis.metric import Metric
 from bndiag.analysis.padding import Padding
 from bndiag.analysis.starting import Started
 from bndiag.comparison.batches import Batch
+from bndiag.comparison.correspondence import Correspondence
 from bndiag.comparison.explaining import Explainer, last_before, replay_with_sketches
 from bndiag.comparison.matching.candidates import Match
 from bndiag.comparison.matching.matcher import Matcher, is_input
@@ -302,6 +303,9 @@ class TensorComparison:
             self.check.not_compared | self._alignment.doubts | self._not_compared,
             skipped=skipped,
             assumptions=[*self._assumptions, *self.check.assumptions],
+            correspondence=Correspondence(
+                self._reference, self.check.judged, self._alignment.unequal, self._alignment.endings
+            ),
         )
         if explainer := self._explainer:
             with self._explaining():

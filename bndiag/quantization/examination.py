@@ -9,6 +9,7 @@ import torch
 from bndiag.analysis.measure import measure
 from bndiag.comparison.batches import batches, in_small_batches, start_model
 from bndiag.comparison.conclusion import conclude
+from bndiag.comparison.correspondence import Correspondence
 from bndiag.comparison.outcome import Outcome
 from bndiag.comparison.references.narrow_files import without_quantization
 from bndiag.comparison.references.readers import read_reference
@@ -93,13 +94,13 @@ def _as_int8(measured: Measurements, settings: Settings) -> Measurements:
 
 def compare(
     model: Model, reference: object, actual: object, inputs: object, settings: Settings, complete: Complete
-) -> tuple[ModelReport, Model, Sequence[Difference], object]:
-    """The report, the model as it was used, its differences other than quantisation, and the inputs."""
+) -> tuple[ModelReport, Model, Sequence[Difference], object, Correspondence | None]:
+    """The report, the model as it was used, its differences other than quantisation, the inputs and the pairs."""
     theirs = None if reference is None else read_reference(reference, model, settings)
     if theirs and actual is None and theirs.gives_outputs and not theirs.is_quantized(model):
         compared = follow(model, inputs, theirs, settings)
         report, differences = _report_on(compared, reference, complete)
-        return report, compared.survey.subject.model, differences, compared.inputs
+        return report, compared.survey.subject.model, differences, compared.inputs, compared.outcome.correspondence
     # Both sides round to levels, or one is not run. Quantisation is then no cause, and only blurs the others.
     outcomes, inputs, model = run_comparison(model, theirs, actual, inputs, settings)
     outcomes = [without_quantization(each, model.path) for each in outcomes]
@@ -110,7 +111,7 @@ def compare(
     report = conclude(model.path, evidence, outcomes, settings.layer)
     if theirs and theirs.model and theirs.model.is_quantized:
         report = replace(report, findings=(*report.findings, *other_scales(model, theirs.model)))
-    return _in_order(report), model, outcomes[0].differences, inputs
+    return _in_order(report), model, outcomes[0].differences, inputs, outcomes[0].correspondence
 
 
 def _in_order(report: ModelReport) -> ModelReport:

@@ -8,26 +8,31 @@ from itertools import islice
 from bndiag.comparison.batches import Batch, batches, followed_batches, in_small_batches, start_model
 from bndiag.graph.model import Model
 from bndiag.inputs.candidates import candidate_feeds
+from bndiag.inputs.given import fixed_batch
 from bndiag.numerics.formats import Array
 from bndiag.options.settings import Settings
 from bndiag.pipeline import Examination
+from bndiag.repair.cases import Case, unseen_cases
+from bndiag.repair.request import Request
+from bndiag.repair.size_dependence import may_depend_on_size
+from bndiag.rules.evidence import Difference
 
 _CALIBRATION_BATCHES = 16
 
 
 @dataclass(frozen=True)
 class Diagnosed:
-    """`before` is the examination of the `model`, with these `inputs` and this `reference`.
+    """`before` is the examination of the `model`, with these `inputs` and the `request`'s reference.
 
-    A float model can be prepared `for_int8`.
+    Causes were fitted to one batch, of `search_batch_size` if that is set. A float model can be prepared `for_int8`.
     """
 
     model: Model
     before: Examination
     inputs: object
-    reference: object
+    request: Request
     settings: Settings
-    recalibrate: bool
+    search_batch_size: int | None = None
     for_int8: bool = False
 
     @cached_property
@@ -43,12 +48,56 @@ class Diagnosed:
         return next(batches(start_model(model, self.before.inputs, replace(self.settings, precision=None))[0]))
 
     @cached_property
+    def cases(self) -> list[Case]:
+        if self.first_batch is None:
+            return []
+        # A quantiser's ranges hold only for real samples, so derived ones say nothing of its drift.
+        paired = None if self.model.is_quantized else self.before.correspondence
+        return list(unseen_cases(self.model, self.first_batch, paired, self.settings))
+
+    @property
+    def has_unseen_samples(self) -> bool:
+        """Whether the given samples are more than the one batch to which causes were fitted."""
+        batch = self.first_batch
+        if batch is None or batch.samples < batch.total:
+            return batch is not None
+        return (self.search_batch_size or batch.total) < batch.total and not fixed_batch(self.model.inputs)
+
+    @cached_property
+    def is_blind_to_sizes(self) -> bool:
+        """Whether the model takes other sizes, at none of which its steps can be held against the reference's."""
+        resized = [case for case in self.cases if case.is_resized]
+        return bool(resized) and not any(case.drift for case in resized)
+
+    @cached_property
+    def doubts(self) -> list[tuple[Difference, str]]:
+        """The differences whose repair no proof could vouch for, each with the reason."""
+        reasons = ((difference, self._doubt(difference)) for difference in self.before.differences)
+        return [(difference, reason) for difference, reason in reasons if reason]
+
+    def _doubt(self, difference: Difference) -> str | None:
+        if self.before.correspondence is None:
+            layers = (layer for layer in self.model.layers if layer.id in difference.edits)
+            if difference.is_departure and not all(layer.departure and layer.departure.is_certain for layer in layers):
+                return "weights alone do not show that it is a fault; a reference that runs can confirm it"
+        elif self.first_batch and may_depend_on_size(difference, self.first_batch.program) and self.is_blind_to_sizes:
+            return "the number may depend on the input's size, and the reference shows only one size"
+        return None
+
+    @cached_property
+    def differences(self) -> list[Difference]:
+        """Those that may be repaired."""
+        return [each for each in self.before.differences if not any(each is doubted for doubted, _ in self.doubts)]
+
+    @cached_property
     def calibration(self) -> list[dict[str, Array]]:
         """The first of the user's samples, in batches."""
         settings = in_small_batches(self.model, self.inputs, self.settings)
         batches = candidate_feeds(self.model, self.inputs, settings)[0].batches(1)
         return [batch for batch, _ in islice(batches, _CALIBRATION_BATCHES)]
 
-    def given_batches(self) -> Iterator[Batch]:
-        """All of the user's samples, through the model as it is stored."""
-        return followed_batches(start_model(self.model, self.inputs, replace(self.settings, precision=None))[0])
+    def given_batches(self, model: Model | None = None) -> Iterator[Batch]:
+        """All of the user's samples, through the model or its copy as that is stored."""
+        return followed_batches(
+            start_model(model or self.model, self.inputs, replace(self.settings, precision=None))[0]
+        )

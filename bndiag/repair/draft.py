@@ -17,7 +17,9 @@ class Draft:
     """`layers` holds each layer as the written file should have it.
 
     `intended` holds what the changes that alter the function make of a layer, and `rewrites` those of other steps; all
-    other changes must leave the function as it is. `epsilons` holds those that only the source can set.
+    other changes must leave the function as it is. `epsilons` holds those that only the source can set, and
+    `source_rewrites` the steps that only it can change. `recalibrated` has each layer with new statistics, as it was
+    just then, with the channels that got them.
     """
 
     def __init__(self, layers: Sequence[Layer], editor: Editor) -> None:
@@ -28,10 +30,18 @@ class Draft:
         self.intended: dict[str, LayerEdit] = {}
         self.rewrites: list[Rewrite] = []
         self.epsilons: dict[str, float] = {}
+        self.source_rewrites: list[Rewrite] = []
+        self.recalibrated: dict[str, tuple[Layer, Array]] = {}
 
     def stored_layers(self) -> list[Layer]:
         """Those that have all their parameters in the file."""
         return [each for each in self.layers.values() if not (each.missing or each.fold)]
+
+    @property
+    def corrected(self) -> set[str]:
+        """The layers and steps that were changed to compute as the reference or the source does."""
+        layers = {change.layer for change in self.changes if change.kind != "recalibration"}.intersection(self.intended)
+        return layers | {rewrite.step for rewrite in self.rewrites}
 
     def note(self, layer: Layer, kind: str, description: str, mask: Array | None = None) -> None:
         channels = () if mask is None else tuple(np.flatnonzero(mask).tolist())
@@ -76,7 +86,7 @@ class Patch:
 
 @dataclass(frozen=True, eq=False)
 class StepPatch:
-    """One repair of steps outside the layers. `layer` names the first."""
+    """One repair of steps outside the layers, or of many layers at once. `layer` names the first, or is empty."""
 
     kind: str
     layer: str

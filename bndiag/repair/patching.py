@@ -13,14 +13,17 @@ from bndiag.numerics.formats import FP16, FP32
 from bndiag.options.settings import DEFAULT_TOLERANCES, Settings
 from bndiag.pipeline import examine
 from bndiag.records import ModelReport, Repair, Run, Skipped
+from bndiag.repair.cases import holding_samples_back
+from bndiag.repair.claims import Disproved, Proof
 from bndiag.repair.diagnosed import Diagnosed
 from bndiag.repair.draft import AnyPatch, Draft, drafted
-from bndiag.repair.proof import Disproved, Proof, prove
+from bndiag.repair.proof import prove
 from bndiag.repair.repairs import REPAIRS, centring, reference, rescaling, steps
 from bndiag.repair.request import Copy, Request, names
 from bndiag.rules import apply_rules
 from bndiag.rules.evidence import Evidence, Measurements
 from bndiag.runtimes.program import is_float
+from bndiag.support.wording import some
 
 
 @dataclass(frozen=True)
@@ -40,9 +43,10 @@ def patched(
 ) -> Copy:
     """Writes the copy as `file`."""
     editor = _editor(model, settings)
-    before = examine(model, inputs, settings, request.reference)
+    for_the_search = holding_samples_back(model, inputs, request.reference, settings)
+    before = examine(model, inputs, for_the_search, request.reference)
     model = before.model
-    diagnosed = Diagnosed(model, before, inputs, request.reference, settings, request.recalibrate, for_int8)
+    diagnosed = Diagnosed(model, before, inputs, request, settings, for_the_search.batch_size, for_int8)
     layers = diagnosed.first_batch.program.layers if diagnosed.first_batch else model.layers
     parts = [*(each.id for each in layers), *(part for each in before.differences for part in each.parts)]
     parts += model.origin.module_paths if for_int8 else ()
@@ -64,6 +68,9 @@ def patched(
 
     copy, dropped = _largest_proved(patches, attempt)
     skipped = [*reference.left_alone(before.differences, trial.layers), *reference.unconfirmed(diagnosed)]
+    skipped += [
+        Skipped(f"the repair of {each.rule} at {some(each.parts, 2)}", why, "repair") for each, why in diagnosed.doubts
+    ]
     skipped += [*dropped, *copy.draft.skipped]
     statistics_moved = any(each.kind in (rescaling.KIND, centring.KIND) for each in copy.draft.changes)
     if model.framework == "pytorch" and statistics_moved:
@@ -82,7 +89,7 @@ def _why_nothing_to_repair(model: Model, request: Request) -> str:
 def _worthwhile(diagnosed: Diagnosed, draft: Draft, request: Request) -> Iterator[AnyPatch]:
     """The patches that the user wants, and that do or say something when they are tried on `draft`."""
     proposed = (each for kind in REPAIRS for each in kind.patches(diagnosed, draft))
-    for each in filter(request.wants, proposed):
+    for each in (patch for patch in proposed if request.wants(patch.kind, patch.layer)):
         said = len(draft.changes), len(draft.source_changes), len(draft.skipped)
         each.apply_to(draft)
         if said != (len(draft.changes), len(draft.source_changes), len(draft.skipped)):
@@ -92,7 +99,7 @@ def _worthwhile(diagnosed: Diagnosed, draft: Draft, request: Request) -> Iterato
 def _largest_proved(
     patches: Sequence[AnyPatch], attempt: Callable[[Sequence[AnyPatch]], _Attempt]
 ) -> tuple[_Attempt, list[Skipped]]:
-    """The copy with all repairs; or, if that is disproved, without those that bisection shows to be the cause."""
+    """The copy with all repairs; or, if that is disproved, without those that the proof or bisection shows at fault."""
     accepted, dropped, pending, last = list[AnyPatch](), list[Skipped](), [list(patches)], None
     while pending:
         group = pending.pop(0)
@@ -103,12 +110,15 @@ def _largest_proved(
             last = None  # its files have taken the place of the last proved ones
             if not group:
                 raise nothing_proved(str(reason)) from reason
-            if len(group) > 1:
+            at_fault = [patch for patch in group if patch.layer in reason.parts]
+            if len(group) > 1 and not at_fault:
                 pending[:0] = [group[: len(group) // 2], group[len(group) // 2 :]]
-            else:
-                dropped.append(
-                    Skipped(f"the {group[0].kind} repair of {group[0].layer}", f"with it, {reason}", "repair")
-                )
+                continue
+            for patch in at_fault or group:
+                what = f"the {patch.kind} repair" + f" of {patch.layer}" * bool(patch.layer)
+                dropped.append(Skipped(what, f"with it, {reason}", "repair"))
+            if others := [patch for patch in group if at_fault and patch not in at_fault]:
+                pending.insert(0, others)
     copy = last or (attempt(accepted) if accepted else None)
     if copy is None or (dropped and not (copy.draft.changes or copy.draft.source_changes)):
         raise nothing_proved(f"{dropped[0].what}: {dropped[0].reason}")

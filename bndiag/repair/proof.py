@@ -1,8 +1,7 @@
 """Proving a written file, by loading and running it."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,33 +12,23 @@ from bndiag.analysis.error_sums import worst
 from bndiag.comparison.batches import Batch
 from bndiag.comparison.search.edits import LayerEdit
 from bndiag.comparison.search.replay import Replay
-from bndiag.errors import BndiagError, CannotRun, summarize
+from bndiag.errors import BndiagError, CannotRun
 from bndiag.graph.model import Model
 from bndiag.graph.nodes import Rewrite
 from bndiag.numerics.batch_norm import PARAMETER_NAMES
 from bndiag.options.settings import Settings, rounding_level
 from bndiag.pipeline import examine, load
-from bndiag.records import ModelReport
+from bndiag.repair.claims import RANGE_ON_REAL_INPUTS, Disproved, Proof, check_no_worse
 from bndiag.repair.diagnosed import Diagnosed
 from bndiag.repair.draft import Draft
-from bndiag.runtimes.devices import CPU
+from bndiag.repair.file_check import check_file
+from bndiag.repair.generalization import check_beyond_the_fit
+from bndiag.repair.repairs import recalibration
+from bndiag.support.wording import some
 
 _WORSE_IN_INT8 = 1.25
 """Any change draws the rounding errors anew, so only this many times the drift in every batch counts as worse."""
-
-
-class Disproved(Exception):
-    """The written file is not what it should be. The message completes "with this repair, ..."."""
-
-
-@dataclass
-class Proof:
-    """`report` is on the written file."""
-
-    report: ModelReport = field(init=False)
-    function_change: float | None = None
-    proved: list[str] = field(default_factory=list)
-    not_proved: list[str] = field(default_factory=list)
+_MISCOUNTS = ("not-folded", "twice")
 
 
 def prove(diagnosed: Diagnosed, draft: Draft, path: Path) -> Proof:
@@ -52,26 +41,44 @@ def prove(diagnosed: Diagnosed, draft: Draft, path: Path) -> Proof:
     try:
         written = load(path, settings)
         _check_layers(draft, written)
-        proof.report = examine(written, diagnosed.inputs, settings, diagnosed.reference).report
+        after = examine(written, diagnosed.inputs, settings, diagnosed.request.reference)
+        proof.report = after.report
+        _check_norms(diagnosed, proof, after.model)
         _check_function(diagnosed, proof, draft, written)
+        if draft.recalibrated:
+            if reason := recalibration.objection(draft, diagnosed.given_batches(written)):
+                raise Disproved(reason)
+            proof.proved.append("in a fresh run, each re-estimated layer sees the statistics that it stores")
+        if not draft.recalibrated or after.correspondence:  # Recalibration means to change the outputs.
+            _check_drift(diagnosed, proof)
+        if draft.changes:
+            check_beyond_the_fit(diagnosed, proof, draft, after)
     except BndiagError as error:
         raise Disproved(f"the copy cannot be used: {error}") from error
-    if not any(each.kind == "recalibration" for each in draft.changes):  # which means to change the outputs
-        _check_drift(diagnosed, proof)
     if diagnosed.for_int8 and draft.changes:
         _check_in_int8(diagnosed, proof, path)
     if any(each.kind == "dead-channel" for each in draft.changes):
         proof.not_proved.append("that the dead channels are constant on other inputs too")
     if draft.source_changes:
         proof.not_proved.append("the changes to the source")
+    if diagnosed.settings.precision == "fp16" and diagnosed.before.inputs is None and diagnosed.first_batch:
+        proof.not_proved.append(RANGE_ON_REAL_INPUTS)
     return proof
 
 
-def check_file(original: Model, proof: Proof, path: Path, must_load: bool = True) -> None:
-    """Raises `Disproved`."""
-    _check_claim(original, proof, path, "passes the ONNX checker", _checker_objects)
-    if must_load:
-        _check_claim(original, proof, path, "loads in onnxruntime", _runtime_objects)
+def _check_norms(diagnosed: Diagnosed, proof: Proof, copy: Model) -> None:
+    """Where a source or a reference shows which norms there are, the copy must apply each exactly once."""
+
+    def miscounted(model: Model) -> set[str]:
+        departing = (layer for layer in model.layers if layer.departure and layer.departure.cause in _MISCOUNTS)
+        return {*model.origin.absent, *(layer.name for layer in departing)}
+
+    if diagnosed.for_int8 or not (copy.origin.source or any(layer.fold for layer in copy.layers)):
+        return
+    if new := miscounted(copy) - miscounted(diagnosed.model):
+        raise Disproved(f"{some(sorted(new), 2)} would not be applied exactly once")
+    if not miscounted(copy):
+        proof.proved.append("each norm is applied exactly once")
 
 
 def _check_in_int8(diagnosed: Diagnosed, proof: Proof, path: Path) -> None:
@@ -93,19 +100,6 @@ def _check_in_int8(diagnosed: Diagnosed, proof: Proof, path: Path) -> None:
         proof.proved.append(effect)
     else:
         proof.not_proved.append(f"that it quantises better ({effect})")
-
-
-def _check_claim(
-    original: Model, proof: Proof, path: Path, claim: str, objection: Callable[[Path], str | None]
-) -> None:
-    if original.source.crashes_onnxruntime and objection is _runtime_objects:
-        proof.not_proved.append(f"that it {claim} (the original would crash it)")
-    elif (reason := objection(path)) is None:
-        proof.proved.append(f"it {claim}")
-    elif objection(Path(original.path)) is None:
-        raise Disproved(f"the copy no longer {claim}: {reason}")
-    else:
-        proof.not_proved.append(f"that it {claim} (nor does the original)")
 
 
 def _check_function(diagnosed: Diagnosed, proof: Proof, draft: Draft, written: Model) -> None:
@@ -134,45 +128,16 @@ def _check_drift(diagnosed: Diagnosed, proof: Proof) -> None:
     assert before.run is not None
     assert after.coverage is not None
     if before.drift is None or after.coverage.not_compared or after.coverage.compared != "outputs":
-        if diagnosed.first_batch or diagnosed.reference is not None:
+        if diagnosed.first_batch or diagnosed.request.reference is not None:
             proof.not_proved.append(
                 "that the outputs match the reference's"
-                if diagnosed.reference is not None
+                if diagnosed.request.reference is not None
                 else "the outputs as deployed"
             )
         if before.drift is None:
             return
-    now, slack = _errors(after), rounding_level(before.run.precision)
-    for what, old in _errors(before).items():
-        if math.isfinite(old) and not (new := now.get(what, math.nan)) <= old + slack:
-            raise Disproved(f"{what} would go from {old:.1e} to {new:.1e}")
+    check_no_worse(before.drift, after.drift, rounding_level(before.run.precision))
     proof.proved.append(f"it is no further from {before.drift.against}")
-
-
-def _errors(report: ModelReport) -> dict[str, float]:
-    outputs = report.drift.outputs if report.drift else ()
-    drifts = {f"the drift of {each.name}": each.relative_error for each in outputs}
-    return drifts | {f"the error in {each.name}": each.value_error for each in outputs if each.value_error is not None}
-
-
-def _checker_objects(path: Path) -> str | None:
-    import onnx
-
-    try:
-        onnx.checker.check_model(path, full_check=True)
-    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
-        return summarize(error, 160)
-    return None
-
-
-def _runtime_objects(path: Path) -> str | None:
-    from bndiag.runtimes.onnxruntime.session import Session
-
-    try:
-        Session(path, CPU, optimize=True)
-    except CannotRun as error:
-        return str(error)
-    return None
 
 
 def _check_layers(draft: Draft, written: Model) -> None:

@@ -6,7 +6,6 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from bndiag.records import ModelReport, Repair
-from bndiag.repair.draft import AnyPatch
 
 
 def names(pattern: str, layer: str) -> bool:
@@ -27,9 +26,9 @@ class Request:
     keep_float: int | None = None
     convert: bool = False
 
-    def wants(self, patch: AnyPatch) -> bool:
-        places = (layer for kind, _, layer in (each.partition(":") for each in self.skip) if kind == patch.kind)
-        return not any(names(each, patch.layer) for each in places)
+    def wants(self, kind: str, layer: str) -> bool:
+        patterns = (pattern for own, _, pattern in (each.partition(":") for each in self.skip) if own == kind)
+        return not any(names(pattern, layer) for pattern in patterns)
 
 
 @dataclass(frozen=True)

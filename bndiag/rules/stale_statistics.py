@@ -59,15 +59,24 @@ def distance_limit(samples: int) -> float:
     return _FEW_SAMPLES_LIMIT * (_MANY_SAMPLES_LIMIT / _FEW_SAMPLES_LIMIT) ** progress
 
 
+@np.errstate(all="ignore")
+def rescaling_factors(layer: Layer, seen: Moments) -> Array:
+    """For each channel, the power of four by which its stored variance was divided for fp16, and else 1.
+
+    Rescaling leaves a variance just under a converter's limit. If most other channels are off too, the layer is stale.
+    """
+    stored = layer.parameters.variance
+    powers = np.nan_to_num(np.round(np.log2(seen.variance / stored) / 2), posinf=0, neginf=0).clip(min=0)
+    just_under = np.any([(limit / 4 < stored) & (stored <= limit) for limit in CLAMPS], axis=0)
+    is_stale_anyway = 2 * np.count_nonzero(powers[~just_under]) > np.count_nonzero(~just_under)
+    return np.where(just_under & (not is_stale_anyway), 4**powers, 1)
+
+
 def _live(layer: Layer, seen: Moments) -> _Live | None:
     stored = layer.parameters
     columns = np.stack([stored.mean, stored.variance + layer.epsilon, seen.mean, seen.variance + layer.epsilon])
-    _, variance, _, seen_variance = columns
-    live = ~stored.dead & np.isfinite(columns).all(0) & (variance > 0)
-    # Rescaling for fp16 divides a variance by a power of four on purpose, and leaves it just under a converter's limit.
-    just_under = [(limit / 4 < stored.variance) & (stored.variance <= limit) for limit in CLAMPS]
-    rescaled = live & np.any(just_under, axis=0)
-    variance[rescaled] *= 4 ** np.round(np.log2(seen_variance[rescaled] / variance[rescaled]) / 2).clip(min=0)
+    columns[1] *= rescaling_factors(layer, seen)
+    live = ~stored.dead & np.isfinite(columns).all(0) & (columns[1] > 0)
     return _Live(*columns[:, live]) if live.any() else None
 
 

@@ -106,6 +106,9 @@ class Program(ABC):
     def exact(self, step: Step, inputs: Sequence[Value]) -> Sequence[Value]:
         """The step in differentiable float64, or else as the runtime computes it. Raises `Unsupported`."""
 
+    def forget_run(self) -> None:  # noqa: B027
+        """Frees the tensors of the actual run. Only the exact run works afterwards."""
+
     def node(self, step: Step) -> Node | None:
         """The step as an ONNX node, if it can be written as one."""
         return None

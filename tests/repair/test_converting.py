@@ -1,18 +1,26 @@
 """fix --convert, and nodes of an fp16 model back in float32."""
 
+import copy
+
 import numpy as np
 import onnx
 import pytest
 import torch
-from onnx import TensorProto
+from onnx import TensorProto, helper
 from onnx.reference import ReferenceEvaluator
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import bndiag
 from bndiag.errors import BndiagError
+from bndiag.formats import load_model
+from bndiag.options.settings import Settings
+from bndiag.repair.claims import Disproved, Proof
+from bndiag.repair.file_check import check_file
 from tests.graphs import Graph, chain, images, run_onnx
 from tests.normed import FORMS, Net, Written, exported, rows, unbiased
+from tests.random_graphs import RandomGraph
 from tests.reading import alarms, compared
+from tests.repair.test_proof import typed
 
 X = images(16)
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -116,7 +124,7 @@ def test_the_best_so_many_nodes(tmp_path):
 def test_without_inputs_no_sample_is_unseen(tmp_path):
     _, report = converted(saved(cancelling(), tmp_path), None)
     assert (report.status, report.repair.mixed_precision.unseen_drift) == ("passed", None)
-    assert "on other samples" in report.repair.not_proved[0]
+    assert "on other samples" in report.repair.not_proved[-1]
 
 
 @pytest.mark.parametrize("keep_io_types", [False, True])
@@ -181,3 +189,99 @@ def test_a_norm_written_with_var_is_still_one_in_the_copy(tmp_path, size):
     torch.onnx.export(Net(Written(unbiased)), (torch.tensor(rows()),), path := tmp_path / "model.onnx", **options)
     report = converted(path, rows(size=size))[1]
     assert (len(report.layers_without_statistics), alarms(report)) == (1, [])
+
+
+def test_group_normalization_gets_a_scale_for_each_channel_in_bf16(tmp_path):
+    graph = Graph(opset=18)
+    graph.conv(
+        graph.add("GroupNormalization", graph.conv("x"), np.float32([1.2, 0.7]), np.float32([0.1, -3]), num_groups=2)
+    )
+    output, _ = converted(path := typed(graph, tmp_path / "model.onnx"), precision="bf16")
+    onnx.checker.check_model(output, full_check=True)
+    assert drift(output, path) < 2e-2
+
+
+def test_a_new_fault_is_not_excused_by_another_in_the_original(tmp_path):
+    """The checker refuses the original too, since GroupNormalization is deprecated in its opset."""
+    graph = Graph(opset=18)
+    graph.conv(graph.add("GroupNormalization", graph.conv("x"), np.float32([1, 2]), np.float32([0, 1]), num_groups=2))
+    model = onnx.load(path := saved(graph, tmp_path))
+    model.graph.node[-1].attribute.append(helper.make_attribute("no_such_attribute", 1))
+    onnx.save(model, tmp_path / "copy.onnx")
+    with pytest.raises(Disproved, match="no_such_attribute"):
+        check_file(load_model(path, Settings()), Proof(), tmp_path / "copy.onnx", must_load=False)
+
+
+def test_an_opset_that_the_converter_raises_wrongly_is_refused(tmp_path, monkeypatch):
+    real = onnx.version_converter.convert_version
+
+    def careless(model, opset):
+        next(node for node in model.graph.node if node.op_type == "LeakyRelu").attribute[0].f = 0.15
+        return real(model, opset)
+
+    graph = chain(1)
+    graph.add("LeakyRelu", "head_out", alpha=0.1)
+    monkeypatch.setattr(
+        onnx.version_converter, "convert_version", lambda model, opset: careless(copy.deepcopy(model), opset)
+    )
+    with pytest.raises(BndiagError, match="converter changes"):
+        converted(saved(graph, tmp_path), precision="bf16")
+
+
+def in_a_branch(model, first):
+    """Its nodes from `first` on become the taken branch of an If, with their own weights. The other is a copy."""
+    graph, outer = model.graph, list(model.graph.node)[:first]
+    read_outside = {name for node in outer for name in node.input}
+    own = [each for each in graph.initializer if each.name not in read_outside]
+    body = helper.make_graph(list(graph.node)[first:], "branch", [], graph.output, own)
+    results = [copy.deepcopy(each) for each in graph.output]
+    for each in results:
+        each.name += "_of_if"
+    outer += [
+        helper.make_node("ReduceMax", ["x"], ["peak"], keepdims=0),
+        helper.make_node("Greater", ["peak", "least"], ["taken"]),
+        helper.make_node("If", ["taken"], [each.name for each in results], then_branch=body, else_branch=body),
+    ]
+    weights = [each for each in graph.initializer if each.name in read_outside]
+    weights.append(onnx.numpy_helper.from_array(np.float32(-9), "least"))
+    whole = helper.make_graph(outer, "test", graph.input, results, weights)
+    return helper.make_model(whole, opset_imports=model.opset_import, ir_version=10)
+
+
+@pytest.mark.parametrize(("precision", "element"), [("fp16", TensorProto.FLOAT16), ("bf16", TensorProto.BFLOAT16)])
+def test_the_branch_that_the_samples_take_is_converted(tmp_path, precision, element):
+    onnx.save(in_a_branch(onnx.shape_inference.infer_shapes(overflowing().model()), 0), path := tmp_path / "model.onnx")
+    output, report = converted(path, precision=precision)
+    onnx.checker.check_model(output, full_check=True)
+    assert (report.status, element in weight_types(output)) == ("passed", True)
+    assert report.repair.mixed_precision.narrow_weights == pytest.approx(0.5, abs=0.02)
+    assert 1e-5 < drift(output, path) < (5e-3 if precision == "fp16" else 3e-2)
+
+
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed > 3)) for seed in range(40)])
+def test_any_graph_with_an_if_is_converted(tmp_path, seed):
+    graph = RandomGraph(seed)
+    graph.outputs = [next(each for each in graph.nodes if each.output[0] == name) for name in graph.outputs[-1:]]
+    graph.outputs = [each.input[0] if each.op_type == "ArgMax" else each.output[0] for each in graph.outputs]
+    last = next(at for at, each in enumerate(graph.nodes) if each.output[0] == graph.outputs[0])
+    onnx.save(in_a_branch(graph.model(), graph.random.integers(last + 1)), path := tmp_path / "model.onnx")
+    output, report = converted(path, graph.floats(8, 3, 8, 8), precision=["fp16", "bf16"][seed % 2])
+    onnx.checker.check_model(output, full_check=True)
+    assert report.coverage.different == ()
+
+
+def test_without_real_inputs_nothing_is_proved_of_the_range(tmp_path):
+    _, report = converted(path := saved(chain(), tmp_path), None)
+    assert any("fp16's range" in each for each in report.repair.not_proved)
+    assert not converted(path)[1].repair.not_proved
+
+
+def test_a_model_of_raw_pixels_asks_for_them(tmp_path):
+    graph, pixels = chain(1), np.random.default_rng(0).uniform(0, 255, X.shape).astype(np.float32)
+    graph.weights["conv0.weight"] *= 600
+    path = saved(graph.calibrate(pixels), tmp_path)
+    with pytest.raises(BndiagError, match=r"N\(0,1\) is not its input.*--input"):
+        converted(path, None)
+    for inputs, keywords in ((pixels, {}), (None, {"ref": {"x": pixels, "output": graph.run(pixels)[0]}})):
+        (found,) = ReferenceEvaluator(str(converted(path, inputs, **keywords)[0])).run(None, {"x": pixels})
+        np.testing.assert_allclose(found, graph.run(pixels)[0], atol=0.02)

@@ -337,7 +337,8 @@ def test_an_instance_norm_with_running_statistics_is_applied_exactly_once(tmp_pa
         torch.onnx.export(net, (x,), tmp_path / name, verbose=False, **options)
         return tmp_path / name
 
-    assert alarms(gated(sound := exported("sound.onnx"), x, source=source)) == []
+    sound = exported("sound.onnx")
+    assert alarms(gated(sound, x, source=source)) == []
     for keywords in ({"ref": source}, {"source": source}):
         (report,) = bndiag.fix(sound, tmp_path / "copy.onnx", x, device="cpu", dry_run=True, **keywords).models
         assert report.repair.changes == ()

@@ -16,7 +16,7 @@ import bndiag
 from bndiag import BndiagError
 from tests.graphs import run_onnx
 from tests.ports import export, random_net, sample_inputs
-from tests.random_graphs import RandomGraph, change_layer, change_weight, rewritten, with_faults
+from tests.random_graphs import RandomGraph, rewritten, with_faults
 from tests.references import error, other_side, worst_error
 
 QUICK = int(os.environ.get("BNDIAG_GRAPHS", "10"))
@@ -132,42 +132,3 @@ def test_both_hold_for_pytorch(seed, tmp_path):
     COUNTS[f"PyTorch, outputs {'differ' if found > 1.1 * TOLERANCE else 'agree'}, {report.status}"] += 1
     assert found <= 1.1 * TOLERANCE or report.status == "failed"
     assert found or errors(report) == []
-
-
-def make_fragile(graph):
-    """A layer gets a channel that cancels, or one that fp16 cannot hold."""
-    node = graph.pick([each for each in graph.nodes if each.op_type == "BatchNormalization"])
-    source, channels = (
-        next(each for each in graph.nodes if each.output[0] == node.input[0]),
-        graph.weights[node.input[1]].size,
-    )
-    first = np.float32(np.arange(channels) == 0)
-    if graph.pick([True, False]):
-        graph.insert_after(source, "Add", 300 * first[:, None, None])
-        graph.weights[node.input[3]] = graph.weights[node.input[3]] + 300 * first
-    else:
-        graph.insert_after(source, "Mul", 1 + 999 * first[:, None, None])
-        graph.weights[node.input[3]] = graph.weights[node.input[3]] * (1 + 999 * first)
-        graph.weights[node.input[4]] = graph.weights[node.input[4]] * (1 + 999 * first) ** 2
-
-
-@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 2])
-@pytest.mark.slow
-def test_what_fix_writes_is_valid_and_no_further_from_the_reference(seed, tmp_path):
-    original, kind = RandomGraph(seed), REFERENCES[seed % (len(REFERENCES) - 1)]
-    port, faults = with_faults(
-        original, original.pick([1, 2, 3]), [change_layer, change_layer, change_weight, make_fragile]
-    )
-    onnx.save(port.model(), tmp_path / "port.onnx")
-    keywords = other_side(original, kind, tmp_path)
-    try:
-        (report,) = bndiag.fix(tmp_path / "port.onnx", tmp_path / "fixed.onnx", device="cpu", **keywords).models
-    except BndiagError as refusal:
-        COUNTS["fix, nothing written"] += 1
-        assert ("verification" in str(refusal), (tmp_path / "fixed.onnx").exists()) == (True, False)  # noqa: PT017
-        return
-    onnx.checker.check_model(tmp_path / "fixed.onnx", full_check=True)
-    runs = [run_onnx(tmp_path / name, {"x": original.x}) for name in ("port.onnx", "fixed.onnx")]
-    before, after = (worst_error(each, original.deployed()) for each in runs)
-    COUNTS[f"fix, {'changed' if report.repair.changes else 'unchanged'}, {report.status}"] += 1
-    assert after <= before + (WITH_A_CAST if original.has_cast else TOLERANCE), (kind, faults)

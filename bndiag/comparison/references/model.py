@@ -165,6 +165,7 @@ class ModelReference(Reference):
         choices = (each.what for each in self._reference.skipped if each.kind == "other-weights")
         notes = [f"the reference is read without {each}; see --ref-weights" for each in choices]
         assumptions = [*outcome.assumptions, *self._assumptions, *notes]
+        self._nodes = None  # It holds a whole run.
         if self._reference.is_quantized or self._is_fake_quantized:
             return without_quantization(replace(outcome, assumptions=assumptions), self.dump.path)
         return replace(outcome, reference_drift=self._own_drift, assumptions=assumptions)

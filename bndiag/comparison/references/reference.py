@@ -64,6 +64,15 @@ class Reference(ABC):
     def tensors(self, batch: Batch) -> Tensors:
         """For the inputs of this run of the model."""
 
+    def outputs(self, batch: Batch) -> Mapping[str, Array]:
+        """At least those, without the cost of the inner tensors."""
+        had_inner_tensors = self.has_inner_tensors
+        self.spare_inner_tensors()
+        try:
+            return self.tensors(batch).for_the_verdict
+        finally:
+            self.has_inner_tensors = had_inner_tensors
+
     def readings(self) -> Iterator[tuple["Reference", str | None]]:
         """Itself first, then the other ways to read it; each with the dtype that it assumes for raw files."""
         yield self, None

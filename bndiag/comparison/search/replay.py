@@ -79,6 +79,11 @@ class Replay(Graph):
         """Without all that was `changed`."""
         return self._origin or self
 
+    def forget_run(self, borrowed: Mapping[str, Value]) -> None:
+        """Frees the actual run, but for the values that an exact run has `borrowed` from it."""
+        self.as_stored.actual = self.actual = borrowed
+        self.as_stored.program.forget_run()
+
     def plain(self, keep: Collection[str]) -> dict[str, Value]:
         """The run without edits."""
         return self._plain if self._plain.keys() >= set(keep) else self.run(keep)

@@ -215,3 +215,11 @@ class Scope:
                 element = declared.type.tensor_type.elem_type
         with np.errstate(over="ignore"):
             return value.astype(onnx.helper.tensor_dtype_to_np_dtype(element)) if element else value
+
+
+def scoped_nodes(graph: onnx.GraphProto, scope: Scope) -> Iterator[tuple[onnx.NodeProto, Scope]]:
+    """Every node with its graph's scope, those in branches and loop bodies too."""
+    for node in graph.node:
+        yield node, scope
+        for inner in subgraphs(node):
+            yield from scoped_nodes(inner, Scope(inner, scope.opset, scope.folder, scope))

@@ -92,7 +92,7 @@ def load_onnx(path: Path) -> Model:
         if proto.functions:
             proto = inline_functions(proto)
         sort_nodes(proto.graph)
-        names = _name_nodes(proto.graph)
+        names = name_nodes(proto.graph)
         unsafe = _settle_optional_outputs(proto.graph)
         opset = opset or onnx.defs.onnx_opset_version()
         return model_of(OnnxSource(proto, path, opset, unsafe, saved_locations=locations), names)
@@ -160,7 +160,7 @@ def sort_nodes(graph: onnx.GraphProto) -> None:
     graph.node.extend(nodes)
 
 
-def _name_nodes(graph: onnx.GraphProto) -> dict[str, str]:
+def name_nodes(graph: onnx.GraphProto) -> dict[str, str]:
     """Name every node uniquely. Returns the name that each had, by its new name."""
     unique, names = UniqueNames(), {}
     nodes = [node for each in all_graphs(graph) for node in each.node]

@@ -7,22 +7,24 @@ from copy import deepcopy
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
 
 from bndiag.analysis.drift import wanted_outputs
-from bndiag.analysis.error_sums import peak
+from bndiag.analysis.metric import distance
 from bndiag.analysis.padding import Padding
 from bndiag.analysis.trace import Trace
 from bndiag.comparison.batches import batches, in_small_batches, start_model
 from bndiag.comparison.outputs.check import Judged, OutputCheck
 from bndiag.errors import BndiagError, CannotRun, Unsupported
+from bndiag.formats.onnx.constants import Scope
 from bndiag.formats.onnx.file import model_of
-from bndiag.formats.onnx.narrowing import Narrowing, in_opset_for
+from bndiag.formats.onnx.narrowing import BF16_SINCE, Narrowing
+from bndiag.formats.onnx.opsets import cannot_raise, raised
 from bndiag.graph.model import Model
-from bndiag.numerics.formats import Array, FloatFormat
-from bndiag.options.settings import Settings
+from bndiag.numerics.formats import BF16, Array, FloatFormat
+from bndiag.options.settings import DEFAULT_TOLERANCES, Settings
 from bndiag.quantization.bench import engine_for
 from bndiag.records import Change, MixedPrecision
+from bndiag.repair.precision.activations import Activations
 from bndiag.repair.precision.plan import Plan
 from bndiag.repair.precision.selection import choose, split
 from bndiag.repair.precision.work import fraction, multiply_adds
@@ -52,38 +54,33 @@ class _Nodes:
         self, model: Model, inputs: object, settings: Settings, narrow: FloatFormat, ends: Collection[str]
     ) -> None:
         self.samples: list[_Sample] = []
-        self._types, beyond = dict.fromkeys(ends, torch_dtype(narrow.name)), set[str]()
+        self._types, self._seen = dict.fromkeys(ends, torch_dtype(narrow.name)), Activations(model)
         for batch in batches(start_model(model, inputs, in_small_batches(model, inputs, settings))[0]):
             settings.progress("samples", batch.first, batch.total)
-            floats = {name: x for name, x in batch.actual.items() if isinstance(x, Tensor) and x.dtype == torch.float32}
-            beyond |= {name for name, x in floats.items() if peak(x.nan_to_num(0, 0, 0)) > narrow.largest / _HEADROOM}
+            self._seen.add(batch)
             if not self.samples:
                 self._wanted = wanted_outputs(batch.program, settings.outputs)
                 self._check = OutputCheck(batch.program, batch.actual, self._judged, {})
-                self._shapes = {name: x.shape for name, x in floats.items()}
             if len(self.samples) < _MOST_BATCHES:
                 self.samples.append(_Sample(batch.program, arrays_of(self._wanted, [batch.actual]), batch.samples))
-        steps, self._graph = self.samples[0].program.steps, model.source.proto.graph
-        computing = {step.name for step in steps if not step.given or step.op in ("Shape", "Size")}
-        self.narrowing = Narrowing(model.source, narrow, self._shapes, computing, ends)
-        self.forced = [
+        self.narrowing = narrowing = Narrowing(model.source, narrow, self._seen.shapes, self._seen.nodes, ends)
+        beyond = {name for name, size in self._seen.peaks.items() if size > narrow.largest / _HEADROOM}
+        forced = [
             node.name
-            for node in self._graph.node
-            if node.name in self.narrowing.places
-            and (self.narrowing.beyond_range(node) or not beyond.isdisjoint((*node.input, *node.output)))
+            for node, _ in narrowing.nodes
+            if node.name in narrowing.places
+            and (narrowing.beyond_range(node) or not beyond.isdisjoint((*node.input, *node.output)))
         ]
-        self.forced = [
-            each for each in self.samples[0].program.with_whole_layers(self.forced) if each in self.narrowing.places
-        ]
-        self._target = self._target_for(model, inputs, settings)
+        self.forced = [each for each in self.samples[0].program.with_whole_layers(forced) if each in narrowing.places]
+        self._target = self._target_for(model, inputs, settings, narrow)
         self._outputs: dict[frozenset[str], list[dict[str, Value]]] = {}
 
     @property
     def _judged(self) -> dict[str, Judged]:
         return {label: Judged(value, label, "same") for label, value in self._wanted.items()}
 
-    def _target_for(self, model: Model, inputs: object, settings: Settings) -> Target:
-        converted = model_of(self.narrowing.converted(()).source)
+    def _target_for(self, model: Model, inputs: object, settings: Settings, narrow: FloatFormat) -> Target:
+        converted = replace(model_of(self.narrowing.converted(()).source), stored_format=narrow)
         return start_model(converted, inputs, in_small_batches(model, inputs, settings))[0].runner.target
 
     def _runs(
@@ -123,7 +120,7 @@ class _Nodes:
 
     def shares(self, chosen: Collection[str]) -> Mapping[str, float]:
         """The float32 model's exact run, against the converted model's values."""
-        shares = dict.fromkeys((each for each in self.narrowing.places if each not in self.forced), 0.0)
+        shares = dict.fromkeys((each for each in self.narrowing.choices if each not in self.forced), 0.0)
         ranked, sums, whole = split(self.samples)[0], defaultdict[str, float](float), 0.0
         keep = [name for step in ranked[0].program.steps for name in step.outputs]
         for sample, actual in zip(ranked, self._runs([*self.forced, *chosen], ranked, keep), strict=True):
@@ -145,18 +142,34 @@ class _Nodes:
 
     def narrow_fractions(self, wide: Collection[str]) -> tuple[float | None, float | None]:
         """Of the weights, and of the multiply-adds."""
-        scope, narrow = self.narrowing.scope, self.narrowing.places.keys() - set(wide)
+        narrow, sizes, work = self.narrowing.narrow_nodes(wide), {}, dict[str, int]()
+        given = {step.name for step in self.samples[0].program.steps if step.given}
+        for node, scope in self.narrowing.nodes:
 
-        def shape_of(name: str) -> Sequence[int] | None:
-            return self._shapes[name] if name in self._shapes else getattr(scope.value(name), "shape", None)
+            def shape_of(name: str, scope: Scope = scope) -> Sequence[int] | None:
+                return self._seen.shapes.get(name) or getattr(scope.value(name), "shape", None)
 
-        steps = {step.name for step in self.samples[0].program.steps if not step.given}
-        sizes = {
-            node.name: sum(math.prod(shape_of(name) or ()) for name in node.input if name and scope.is_constant(name))
-            for node in self._graph.node
-            if node.name in steps
-        }
-        return fraction(sizes, narrow), fraction(multiply_adds(self._graph.node, shape_of), narrow)
+            constants = [name for name in node.input if name and scope.is_constant(name)]
+            if node.name not in given and len(constants) < len(list(filter(None, node.input))):
+                sizes[node.name] = sum(math.prod(shape_of(name) or ()) for name in constants)
+                work |= multiply_adds([node], shape_of)
+        return fraction(sizes, narrow), fraction(work, narrow)
+
+
+def _in_opset_for(model: Model, narrow: FloatFormat, inputs: object, settings: Settings) -> Model:
+    if narrow is not BF16 or model.source.opset >= BF16_SINCE:
+        return model
+    newer = replace(model_of(raised(model.source, BF16_SINCE)), inputs=model.inputs)
+    old, new = (
+        next(batches(start_model(each, inputs, in_small_batches(model, inputs, settings))[0]))
+        for each in (model, newer)
+    )
+    expected, found = (arrays_of(each.program.outputs, [each.actual]) for each in (old, new))
+    for name, array in expected.items():
+        is_same = name in found and found[name].shape == array.shape
+        if not (is_same and distance(found[name], array) <= DEFAULT_TOLERANCES["fp32"]):
+            raise cannot_raise(model.source, BF16_SINCE, f"bf16 needs it, and onnx's converter changes {name}")
+    return newer
 
 
 @torch.inference_mode(False)
@@ -164,7 +177,7 @@ def plan(
     model: Model, inputs: object, settings: Settings, narrow: FloatFormat, most: int | None, ends: Collection[str] = ()
 ) -> Plan:
     """`most` does not count the nodes that would overflow. The inputs and outputs in `ends` become narrow too."""
-    model = replace(model, source=in_opset_for(model.source, narrow))
+    model = _in_opset_for(model, narrow, inputs, replace(settings, precision=None))
     tolerance = settings.tolerance_for(narrow.name)
     try:
         nodes = _Nodes(model, inputs, replace(settings, precision=None), narrow, ends)

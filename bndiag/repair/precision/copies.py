@@ -1,5 +1,6 @@
 """Writing a model in mixed precision, and proving it against the float one."""
 
+import math
 import tempfile
 from collections import defaultdict
 from dataclasses import replace
@@ -18,11 +19,14 @@ from bndiag.numerics.formats import BF16, FORMATS, FP16, FP32
 from bndiag.options.settings import DEFAULT_TOLERANCES, INT8, Settings
 from bndiag.pipeline import examine
 from bndiag.quantization.examination import follow
-from bndiag.records import Change, Repair
+from bndiag.records import Change, ModelReport, Repair
+from bndiag.repair.cases import real_inputs
+from bndiag.repair.claims import RANGE_ON_REAL_INPUTS, Disproved, Proof
+from bndiag.repair.file_check import check_file
 from bndiag.repair.patching import NothingToRepair, nothing_proved, patched
 from bndiag.repair.precision import converting, dequantizing
+from bndiag.repair.precision.activations import check_random_inputs_suit
 from bndiag.repair.precision.plan import Plan
-from bndiag.repair.proof import Disproved, Proof, check_file
 from bndiag.repair.repairs import centring, flushing, rescaling
 from bndiag.repair.request import Copy, Request
 
@@ -30,6 +34,8 @@ _SAME_NODES = 0.9
 """A converter keeps at least this part of the nodes, under their names."""
 _SAME_WEIGHTS = 0.01
 """Rounding changes the length of a weight by less than this."""
+_REDRAWN_ROUNDING = 1.05
+"""Any change draws the rounding errors anew, so a drift may grow by this factor without being worse."""
 _KEEP_THE_FUNCTION = (centring.KIND, rescaling.KIND, *flushing.KINDS)
 _REPAIRED = "the repaired float32 model"
 
@@ -72,10 +78,13 @@ def converted(
     assert settings.precision is not None
     if model.is_quantized or model.stored_format is not FP32:
         raise BndiagError(f"{model.path}: --convert takes a float32 model; pass the one that this was made from")
+    samples = real_inputs(model, inputs, request.reference, settings)
+    if samples is None and settings.precision == FP16.name:
+        check_random_inputs_suit(model, settings)
     has_repairs = batch_norms(model.layers) or request.reference is not None
     repaired = _repaired(model, inputs, request, settings, file) if has_repairs else None
     base = load_model(repaired.files[-1], settings) if repaired else model
-    plan = converting.plan(base, inputs, settings, FORMATS[settings.precision], request.keep_float, ends)
+    plan = converting.plan(base, samples, settings, FORMATS[settings.precision], request.keep_float, ends)
     if repaired and repaired.record.changes:
         plan = replace(plan, drift_before=repaired.record.drift_before)
     if request.reference is not None:
@@ -139,7 +148,15 @@ def repaired_or_converted_again(
     description = f"converted {original.path} again, with the same types of inputs and outputs"
     change = Change(layer="all steps", kind="conversion", channels=(), description=description)
     changes, drift = (change, *copy.record.changes), before.relative_error if before else None
+    _check_no_worse(drift, copy.report)
     return replace(copy, record=replace(copy.record, changes=changes, drift_before=drift))
+
+
+def _check_no_worse(before: float | None, report: ModelReport) -> None:
+    """For a model that is narrow already. A first conversion is meant to cost some digits."""
+    after = report.drift.relative_error if report.drift else math.nan
+    if before is not None and math.isfinite(before) and not after <= before * _REDRAWN_ROUNDING:
+        raise nothing_proved(f"the drift would go from {before:.1e} to {after:.1e}")
 
 
 def _proved(
@@ -150,12 +167,21 @@ def _proved(
     settings = replace(settings, precision=None, tolerance=plan.tolerance, source=None, ranking="on-failure")
     try:
         check_file(model, proof, file, must_load=mixed.precision != BF16.name)
-        report = examine(file, inputs, settings, request.reference).report
+        copy = load_model(file, settings)
+        if mixed.precision != INT8:  # It needs that format's kernels, even if most of its weights stay in float32.
+            copy = replace(copy, stored_format=FORMATS[mixed.precision])
+        report = examine(copy, inputs, settings, request.reference).report
     except (Disproved, BndiagError) as reason:
         raise nothing_proved(str(reason)) from reason
     assert report.coverage is not None
     if report.drift is None or report.coverage.not_compared:
         raise nothing_proved(next(iter(report.coverage.not_compared.values()), "its outputs were not compared"))
+    if mixed.precision == INT8:
+        _check_no_worse(plan.drift_before, report)
+    elif not math.isfinite(report.drift.relative_error):
+        raise nothing_proved(f"in {mixed.precision}, its outputs would not be finite; bndiag scan --precision says why")
+    if mixed.precision == FP16.name and report.run and report.run.input_source != "given":
+        proof.not_proved.append(RANGE_ON_REAL_INPUTS)
     if not report.coverage.different:
         proof.proved.append(f"it is within {plan.tolerance:.2g} of {report.drift.against}")
     if mixed.precision == BF16.name:

@@ -1,113 +1,146 @@
 """Estimating running statistics again from the user's samples."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from bndiag.analysis.moments import moments_of, without_repeats
+from bndiag.analysis.moments import add_moments, moments_of
 from bndiag.comparison.batches import Batch
 from bndiag.comparison.search.edits import LayerEdit
-from bndiag.comparison.search.replay import Replay
 from bndiag.errors import BndiagError
 from bndiag.graph.model import Layer
-from bndiag.graph.steps import Step
 from bndiag.numerics.batch_norm import Parameters
+from bndiag.numerics.formats import Array, format_of
 from bndiag.repair.diagnosed import Diagnosed
-from bndiag.repair.draft import Draft, Patch
+from bndiag.repair.draft import Draft, StepPatch
+from bndiag.repair.statistics_run import run_layer_by_layer
 from bndiag.rules.evidence import Moments
-from bndiag.rules.stale_statistics import is_stale
+from bndiag.rules.stale_statistics import is_stale, rescaling_factors
 from bndiag.rules.untrained_statistics import is_untrained
-from bndiag.runtimes.program import Value
+from bndiag.support.wording import count, some
 
 KIND = "recalibration"
 KINDS = (KIND,)
 _FEWEST_VALUES = 16
 """Fewer values in a channel give no usable variance."""
-_MOST_PASSES = 8
-"""Each reads all the samples again."""
-_SETTLED = 1e-4
-"""Another pass is made while an estimate moves by more than this part of a standard deviation."""
+_FEWEST_SAMPLES = 16
+"""Fewer do not show how much the statistics vary between samples."""
+_MOST_ERRORS, _CAPPED_ERRORS = 3, 10
+"""A layer keeps its statistics if they lie within the first number of standard errors of the new ones, as a root mean
+square over its channels. A channel counts for at most the second, since one that is rarely active has heavy tails."""
+_RESOLUTION = 1e-3
+"""In deviations: a smaller difference does not count, however many samples show it."""
+_MOST_GAP = 0.02
+"""In deviations, as a root mean square over channels: how far a fresh run may be from the stored statistics."""
+_ROUNDINGS = 8
+"""So many of the stored format come on top of that."""
 
 
-def patches(diagnosed: Diagnosed, draft: Draft) -> Iterator[Patch]:
-    if diagnosed.recalibrate:
-        findings = diagnosed.before.report.findings
-        everywhere = any(each.rule == "stale-statistics" and each.layer is None for each in findings)
-        statistics = Recalibration(draft.layers, draft.intended, everywhere).run(diagnosed.given_batches)
-        yield from (Patch(KIND, layer, partial(_store, each)) for layer, each in statistics.items())
+@dataclass(frozen=True)
+class _Seen:
+    """The moments of a layer's input: over all `values`, and between samples, of their own means and spreads."""
 
+    values: Moments
+    means: Moments
+    spreads: Moments
 
-def _store(new: Parameters, draft: Draft, layer: Layer) -> None:
-    changed = draft.store(layer, mean=new.mean, variance=new.variance)
-    if changed is not None and changed.any():
-        draft.note(layer, KIND, "re-estimated mean and variance, which changes the function", changed)
-        draft.intend(layer.id)
-
-
-class Recalibration:
-    """Each layer is judged with those before it already repaired, so one that only inherits keeps its statistics.
-
-    `everywhere` asks for all layers, as when the running averages have not converged.
-    """
-
-    def __init__(self, layers: Mapping[str, Layer], edits: Mapping[str, LayerEdit], everywhere: bool) -> None:
-        stored = (each for each in layers.values() if not (each.missing or each.fold))
-        self._layers = {each.id: each for each in stored if each.mode == "inference"}
-        self._edits, self._everywhere = edits, everywhere
-
-    def run(self, batches: Callable[[], Iterable[Batch]]) -> dict[str, Parameters]:
-        """The first pass goes by what each layer has seen so far, and each later one by all samples of the last."""
-        statistics: dict[str, Parameters] | None = None
-        for _ in range(_MOST_PASSES):
-            seen: dict[str, Moments] = {}
-            for batch in batches():
-                self._observe(batch, seen, statistics)
-            estimates = {key: self._estimate(key, each, batch.total) for key, each in seen.items()}
-            before, statistics = statistics, {key: each for key, each in estimates.items() if each}
-            if batch.samples == batch.total or (before is not None and _agree(before, statistics)):
-                break
-        assert statistics is not None
-        for key in (key for key in statistics if seen[key].count < _FEWEST_VALUES):
-            raise BndiagError(f"--recalibrate: {key} sees only {seen[key].count} values a channel; pass more samples")
-        return statistics
-
-    def _estimate(self, key: str, seen: Moments, samples: int) -> Parameters | None:
-        """None if the layer is to keep its statistics."""
-        layer = self._layers[key]
-        old = layer.parameters
-        whole = self._everywhere or is_untrained(layer) or is_stale(layer, seen, samples)
-        mask = whole | ~(np.isfinite(old.mean) & np.isfinite(old.variance) & (old.variance >= 0))
-        new = replace(
-            old, mean=np.where(mask, seen.mean, old.mean), variance=np.where(mask, seen.variance, old.variance)
+    @classmethod
+    def of(cls, x: Tensor, layer: Layer) -> "_Seen":
+        """A sample's spread is its mean square distance from the stored mean."""
+        rows = layer.norm.channels(x, layer.channel_count)
+        centre = torch.from_numpy(np.nan_to_num(layer.parameters.mean, nan=0, posinf=0, neginf=0)).to(x)[:, None]
+        by_sample = rows.mean(2), (rows - centre).square().mean(2)
+        between = (
+            Moments(len(each), each.mean(0).numpy(force=True), each.var(0, correction=0).numpy(force=True))
+            for each in by_sample
         )
-        return new if mask.any() else None
+        return cls(moments_of(x, layer), *between)
 
-    def _observe(self, batch: Batch, seen: dict[str, Moments], statistics: Mapping[str, Parameters] | None) -> None:
-        replay = Replay(batch.program, batch.actual)
+    def __add__(self, other: "_Seen") -> "_Seen":
+        return _Seen(self.values + other.values, self.means + other.means, self.spreads + other.spreads)
 
-        def visit(step: Step, values: Mapping[str, Value], results: dict[str, Value]) -> None:
-            site = replay.sites.get(step.name)
-            if site is None or (layer := self._layers.get(site.layer)) is None:
-                return
-            x = replay.layer_input(site, values, results)
-            moments = moments_of(without_repeats(x, batch.program, batch.samples), layer)
-            seen[layer.id] = seen[layer.id] + moments if layer.id in seen else moments
-            if statistics is None:
-                estimate = self._estimate(layer.id, seen[layer.id], batch.first + batch.samples)
-            else:
-                estimate = statistics.get(layer.id)
-            if estimate:
-                results[site.output] = LayerEdit(estimate, norm=layer.norm).apply(x)
-
-        replay.run(edits=self._edits, also=visit)
+    def standard_errors(self, stored: Parameters) -> Array:
+        """By how many each channel's mean or variance is off, whichever is more."""
+        samples, unit = self.means.count, np.abs(stored.variance + stored.epsilon)
+        of_mean = np.abs(self.means.mean - stored.mean) / np.sqrt(self.means.variance / samples + _RESOLUTION**2 * unit)
+        noise = np.sqrt(self.spreads.variance / samples + (_RESOLUTION * unit) ** 2)
+        return np.nan_to_num(np.maximum(of_mean, np.abs(self.spreads.mean - stored.variance) / noise))
 
 
-def _agree(before: Mapping[str, Parameters], now: Mapping[str, Parameters]) -> bool:
-    def close(a: Parameters, b: Parameters) -> bool:
-        deviations = np.sqrt(a.variance + a.epsilon), np.sqrt(b.variance + b.epsilon)
-        moved = np.abs(a.mean - b.mean) + np.abs(deviations[0] - deviations[1])
-        return bool((moved <= _SETTLED * deviations[1]).all())
+def patches(diagnosed: Diagnosed, draft: Draft) -> Iterator[StepPatch]:
+    """One for all layers, since the statistics of each hold only with those of the layers before it."""
+    if not diagnosed.request.recalibrate:
+        return
+    stored = (layer for layer in draft.stored_layers() if layer.mode == "inference")
+    layers = {layer.id: layer for layer in stored if diagnosed.request.wants(KIND, layer.id)}
+    statistics: dict[str, Parameters] = {}
 
-    return before.keys() == now.keys() and all(close(before[key], now[key]) for key in now)
+    def estimate(name: str, inputs: Iterator[Tensor]) -> LayerEdit:
+        diagnosed.settings.progress("layers", len(statistics), len(layers))
+        first, *others = (_Seen.of(x, layers[name]) for x in inputs)
+        statistics[name] = _estimate(layers[name], sum(others, first))
+        return LayerEdit(statistics[name], norm=layers[name].norm)
+
+    run_layer_by_layer(diagnosed.given_batches(), layers, draft.intended, draft.rewrites, estimate)
+    batch_norms = (layer for layer in draft.layers.values() if layer.norm.stores_statistics)
+    left_out = [layer.id for layer in batch_norms if layer.id not in statistics]
+    left_out = [name for name in left_out if diagnosed.request.wants(KIND, name)]
+    yield StepPatch(KIND, "", partial(_store, statistics, left_out))
+
+
+@np.errstate(all="ignore")
+def _estimate(layer: Layer, seen: _Seen) -> Parameters:
+    """Rounded as the file will hold them. Statistics that these samples cannot tell from their own are kept."""
+    old, samples = layer.parameters, seen.means.count
+    factors = rescaling_factors(layer, seen.values)
+    is_valid = np.isfinite(old.mean) & np.isfinite(old.variance) & (old.variance >= 0)
+    errors = seen.standard_errors(replace(old, variance=old.variance * factors))[is_valid].clip(max=_CAPPED_ERRORS)
+    differs = samples >= _FEWEST_SAMPLES and np.square(errors).sum() > _MOST_ERRORS**2 * errors.size
+    mask = ~is_valid | (differs or is_untrained(layer) or is_stale(layer, seen.values, samples))
+    if mask.any() and seen.values.count < _FEWEST_VALUES:
+        raise BndiagError(
+            f"--recalibrate: {layer.id} sees only {count(seen.values.count, 'value')} a channel; pass more samples"
+        )
+    mean = np.where(mask, seen.values.mean.astype(layer.mean.dtype), layer.mean)
+    variance = np.where(mask, (seen.values.variance / factors).astype(layer.variance.dtype), layer.variance)
+    return replace(old, mean=mean.astype(float), variance=variance.astype(float))
+
+
+def _store(statistics: Mapping[str, Parameters], left_out: Collection[str], draft: Draft) -> None:
+    for name, new in statistics.items():
+        layer = draft.layers[name]
+        if (changed := draft.store(layer, mean=new.mean, variance=new.variance)) is None:
+            draft.skip(f"the recalibration of {name}", "the file cannot hold other statistics for it")
+        elif changed.any():
+            draft.note(layer, KIND, "re-estimated mean and variance, which changes the function", changed)
+            draft.intend(name)
+            draft.recalibrated[name] = draft.layers[name], changed
+    if left_out:
+        reason = "it is folded, uses its batch's statistics, or is no step of its own in the run"
+        draft.skip(f"the recalibration of {some(left_out, 2)}", reason)
+
+
+@np.errstate(all="ignore")
+def objection(draft: Draft, fresh_run: Iterable[Batch]) -> str | None:
+    """Why not every re-estimated layer of the copy sees the statistics that it stores, if that is so."""
+    seen: dict[str, Moments] = {}
+    for batch in fresh_run:
+        add_moments(seen, batch.program, batch.actual, batch.samples)
+    for name, (planned, channels) in draft.recalibrated.items():
+        # A later repair may have moved the mean, or rescaled the variance.
+        layer, moments = draft.layers[name], seen[name]
+        deviation = np.sqrt((planned.parameters.variance + layer.epsilon) * rescaling_factors(planned, moments))
+        shift = np.abs(moments.mean - layer.parameters.mean) / deviation
+        gaps = np.maximum(shift, np.abs(np.sqrt(moments.variance + layer.epsilon) / deviation - 1))
+        rounding = (
+            _ROUNDINGS
+            * format_of(layer.variance.dtype).unit_roundoff
+            * (1 + np.abs(planned.parameters.mean) / deviation)
+        )
+        if not (gap := np.sqrt(np.square((gaps - rounding).clip(min=0)[channels]).mean())) <= _MOST_GAP:
+            return f"{name} would see statistics that are {gap:.2g} deviations from those that it stores"
+    return None

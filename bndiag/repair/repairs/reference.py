@@ -41,7 +41,7 @@ def corrections(diagnosed: Diagnosed, draft: Draft) -> list[Correction]:
     """
     found = [
         Correction(_KINDS.get(each.rule, each.rule), each.cause, layer, edit)
-        for each in filter(_is_the_models, diagnosed.before.differences)
+        for each in filter(_is_the_models, diagnosed.differences)
         for layer, edit in each.edits.items()
         if layer in draft.layers and isinstance(edit, LayerEdit | AffineEdit)
     ]
@@ -114,6 +114,10 @@ def _set_inference(draft: Draft, layer: Layer) -> None:
 
 def _set_parameters(correction: Correction, draft: Draft, layer: Layer) -> None:
     """For the epsilon that the layer will have, also where a line of source is to set it."""
+    lacking = "the layer lacks a parameter that it needs, or computes it"
+    if layer.missing and layer.norm.stores_statistics:
+        draft.skip(f"the repair of {layer.id}", lacking)
+        return
     old = replace(layer.parameters, epsilon=draft.epsilons.get(layer.id, layer.epsilon))
     vectors = _storable(old, correction.edit)
     if format_of(layer.variance.dtype) is FP16 and not layer.missing:
@@ -124,10 +128,8 @@ def _set_parameters(correction: Correction, draft: Draft, layer: Layer) -> None:
     if not layer.norm.stores_statistics:
         vectors = {name: vectors[name] for name in ("scale", "bias")}
     fits = all(each.size == layer.channel_count for each in vectors.values())
-    is_stored = not (layer.missing and layer.norm.stores_statistics)
-    changed = None if not (is_stored and fits) else draft.store(layer, **vectors)
-    if changed is None:
-        draft.skip(f"the repair of {layer.id}", "the layer lacks a parameter that it needs, or computes it")
+    if (changed := draft.store(layer, **vectors) if fits else None) is None:
+        draft.skip(f"the repair of {layer.id}", lacking)
         return
     draft.note(layer, correction.kind, f"corrected the parameters ({correction.cause})", changed)
     draft.intend(layer.id)

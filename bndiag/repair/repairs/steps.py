@@ -28,7 +28,7 @@ KINDS = (
 
 
 def patches(diagnosed: Diagnosed, draft: Draft) -> Iterator[StepPatch]:
-    for each in sorted(filter(can_repair, diagnosed.before.differences), key=lambda each: not each.rewrites):
+    for each in sorted(filter(can_repair, diagnosed.differences), key=lambda each: not each.rewrites):
         if diagnosed.model.framework != "onnx":
             yield StepPatch(each.rule, each.parts[0], partial(_in_source, each))
         elif batch := diagnosed.first_batch:
@@ -41,6 +41,7 @@ def can_repair(difference: Difference) -> bool:
 
 
 def _in_source(difference: Difference, draft: Draft) -> None:
+    draft.source_rewrites += difference.rewrites
     if difference.line:
         draft.source_changes.append(f"# {some(difference.parts, len(difference.parts))}: {difference.line}")
     else:

@@ -1,7 +1,7 @@
 """Running ONNX nodes with torch."""
 
 from collections import ChainMap
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -54,7 +54,8 @@ def _as_converted(value: Value, floats: torch.dtype | None) -> Value:
 class Interpreter:
     """`floats` and `exact` are as in `Context`. `simulate_tf32` rounds the operands of products.
 
-    `runtime` takes the nodes that torch cannot run.
+    `runtime` takes the nodes that torch cannot run. `observe` sees each node that runs in a branch or a loop's body,
+    with the values that it has read and made.
     """
 
     source: OnnxSource
@@ -63,6 +64,7 @@ class Interpreter:
     exact: bool = False
     simulate_tf32: bool = False
     runtime: NodeRuntime | None = None
+    observe: Callable[[onnx.NodeProto, Mapping[str, Value]], None] | None = None
 
     def tensor(self, array: Array) -> torch.Tensor:
         """The array on the device, in its own dtype."""
@@ -155,6 +157,8 @@ class Interpreter:
         for node in graph.node:
             results = self.node(node, [values[name] for name in reads(node)])
             values.update(zip(filter(None, node.output), results, strict=False))
+            if self.observe:
+                self.observe(node, values)
         return tuple(values[output.name] for output in graph.output)
 
 

@@ -198,6 +198,10 @@ class TorchProgram(Program):
                 self._constants.update(zip(operation.outputs, results, strict=True))
         return self._constants[name]
 
+    def forget_run(self) -> None:
+        values = self._recorder.values
+        values.update({name: values[name].to("meta") for name in self._recorder.variables})
+
     def node(self, step: Step) -> Node | None:
         return described(self._operations[step.name], self._recorder.values)
 

@@ -1,0 +1,90 @@
+"""Proving a copy beyond the inputs that its repairs were fitted to.
+
+Nearer outputs are no proof: a wrong change can bring them nearer too, and a number that fits one size can ruin another.
+So each corrected step must give the reference's own tensor, to rounding, also on other values and at other sizes.
+"""
+
+from dataclasses import replace
+
+from bndiag.comparison.batches import Batch, batches, start_model
+from bndiag.comparison.correspondence import Correspondence
+from bndiag.comparison.search.edits import LayerEdit
+from bndiag.errors import BndiagError
+from bndiag.options.settings import rounding_level
+from bndiag.pipeline import Examination
+from bndiag.records import Drift
+from bndiag.repair.cases import FEWEST_TO_HOLD_BACK
+from bndiag.repair.claims import Disproved, Proof, check_no_worse
+from bndiag.repair.diagnosed import Diagnosed
+from bndiag.repair.draft import Draft
+from bndiag.support.wording import some
+
+
+def check_beyond_the_fit(diagnosed: Diagnosed, proof: Proof, draft: Draft, after: Examination) -> None:
+    """`after` is the copy's examination on the given inputs. Raises `Disproved`."""
+    paired, settings = after.correspondence, diagnosed.settings
+    if paired is None or not draft.corrected:
+        return
+    assert after.report.run is not None
+    slack, regions = rounding_level(after.report.run.precision), _Regions(diagnosed, draft, after, paired)
+    if not _is_rounding(after.report.drift, slack):
+        for batch in batches(start_model(after.model, after.inputs, settings)[0]):
+            regions.check(batch, "")
+    for case in diagnosed.cases:
+        where = f" on other inputs ({case.label})"
+        try:
+            batch = case.run(after.model, settings)
+        except BndiagError as error:
+            raise Disproved(f"the copy would not run{where}, as the original does") from error
+        if case.drift and not _is_rounding(drift := paired.drift(batch), slack):
+            regions.check(batch, where)
+            check_no_worse(case.drift, drift, slack, where)
+    _state_coverage(diagnosed, proof, paired)
+
+
+def _is_rounding(drift: Drift | None, level: float) -> bool:
+    """Of real numbers. Equal labels say too little of the steps before them."""
+    return drift is not None and not drift.differs(level) and all(each.cosine_similarity for each in drift.outputs)
+
+
+class _Regions:
+    """The steps of the copy that were changed or added, each up to the next tensor of the reference."""
+
+    def __init__(self, diagnosed: Diagnosed, draft: Draft, after: Examination, paired: Correspondence) -> None:
+        self._draft, self._paired, self._is_quantized = draft, paired, after.model.is_quantized
+        self._old_steps = diagnosed.first_batch.program.graph.order if diagnosed.first_batch else None
+
+    def check(self, batch: Batch, where: str) -> None:
+        draft, program = self._draft, batch.program
+        if self._is_quantized or self._old_steps is None:  # Quantisation blurs every tensor.
+            return
+        added = {step.name for step in program.steps if draft.rewrites and step.name not in self._old_steps}
+        edits = {
+            layer.id: LayerEdit(
+                replace(layer.parameters, epsilon=draft.epsilons[layer.id]), layer.mode != "inference", layer.norm
+            )
+            for layer in program.layers
+            if layer.id in draft.epsilons
+        }
+        if unsettled := self._paired.unsettled(batch, draft.corrected | added, edits, draft.source_rewrites):
+            part, error = next(iter(unsettled.items()))
+            left = f"still differ from the reference's by {error:.1e}" if error < float("inf") else "not be confirmed"
+            raise Disproved(f"the result of {part} would {left}{where}", unsettled)
+
+
+def _state_coverage(diagnosed: Diagnosed, proof: Proof, paired: Correspondence) -> None:
+    if compared := [case.label for case in diagnosed.cases if case.drift]:
+        proof.proved.append(f"it holds on other inputs ({some(compared)})")
+    elif diagnosed.has_unseen_samples:
+        proof.proved.append("it holds on samples that it was not fitted to")
+    elif paired.reference.is_saved:
+        proof.not_proved.append(
+            f"that it holds on other inputs (the dump has too few samples to hold any back; that takes "
+            f"{FEWEST_TO_HOLD_BACK} or more, in separate batches)"
+        )
+    else:
+        proof.not_proved.append("that it holds on other inputs (none could be derived for both sides)")
+    if any(case.is_resized for case in diagnosed.cases) and not any(
+        case.is_resized and case.drift for case in diagnosed.cases
+    ):
+        proof.not_proved.append("that it holds at other sizes (the reference shows only one)")

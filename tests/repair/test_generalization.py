@@ -1,0 +1,86 @@
+"""A repair must hold beyond the inputs that it was fitted to."""
+
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import pytest
+
+from bndiag import BndiagError
+from bndiag.comparison.causes.segment import gain_and_shift
+from tests.graphs import Graph, chain, images, run_onnx
+from tests.porting_mistakes import change
+from tests.repair.test_fix import error, fixed
+
+OPEN = ("n", 4, "height", "width")
+
+
+def mean_over_area(area=None):
+    """With an `area`, as a trace at that size has frozen it."""
+    graph = Graph(OPEN)
+    y = graph.add("Relu", graph.norm(graph.conv("x")))
+    sizes = graph.add("Cast", graph.add("ReduceProd", graph.add("Shape", "x", start=2)), to=1) if area is None else None
+    mean = graph.add(
+        "Div", graph.add("ReduceSum", y, np.array([2, 3]), name="sum"), sizes or np.float32(area), name="mean"
+    )
+    graph.conv(mean, size=1, name="head")
+    return graph
+
+
+@pytest.mark.parametrize("reference", ["model", "dump"])
+def test_a_frozen_size_is_not_replaced_by_another(tmp_path, reference):
+    x, original = images(16, shape=(4, 10, 10)), mean_over_area()
+    path, traced = mean_over_area(36).save(tmp_path), images(2)
+    references = {"model": original.save(tmp_path / "original.onnx"), "dump": {"x": x, "output": original.run(x)[0]}}
+    try:
+        report, output = fixed(path, x, ref=references[reference])
+    except BndiagError as refusal:
+        assert "on other inputs" in str(refusal)  # noqa: PT017
+        return
+    assert (report.status, any("input's size" in each.reason for each in report.skipped)) == ("failed", True)
+    assert error(run_onnx(output, {"x": traced})[0], original.run(traced)[0]) < 1e-6
+
+
+def wrong_epsilon():
+    port = chain(shape=OPEN)
+    change(port.nodes[1], epsilon=0.1)
+    return port
+
+
+def test_a_model_as_the_reference_proves_it_at_other_sizes(tmp_path):
+    report, _ = fixed(wrong_epsilon().save(tmp_path), images(2), ref=chain(shape=OPEN).save(tmp_path / "original.onnx"))
+    assert "it holds on other inputs (3x4x6x6, 3x4x7x7, 3x4x12x12)" in report.repair.proved
+
+
+@pytest.mark.parametrize("samples", [1, 3, 4])
+def test_the_verdict_line_says_when_a_dump_has_too_few_samples(cli, tmp_path, samples):
+    np.savez(tmp_path / "dump.npz", x=images(samples), output=chain().run(images(samples))[0])
+    result = cli("fix", wrong_epsilon().save(tmp_path), "--ref", tmp_path / "dump.npz", "--dry-run")
+    verdict = result.words.partition(" drift means")[0]
+    assert (result.status, "too few samples" in verdict, "at other sizes" in verdict) == (0, samples < 4, True)
+    assert ("samples that it was not fitted to" in result.words) == (samples == 4)
+
+
+def test_a_change_that_only_brings_the_outputs_nearer_is_not_written(tmp_path, monkeypatch):
+    """The diagnosis is made to overshoot."""
+    real = gain_and_shift._describe
+
+    def overshooting(*args):
+        found = real(*args)
+        return replace(found, edits={part: replace(edit, shift=1.2 * edit.shift) for part, edit in found.edits.items()})
+
+    monkeypatch.setattr(gain_and_shift, "_describe", overshooting)
+    port = chain()
+    port.weights["head.bias"] += 0.1
+    with pytest.raises(BndiagError, match="would still differ from the reference's"):
+        fixed(port.save(tmp_path), images(4), ref=chain().save(tmp_path / "original.onnx"))
+
+
+def test_a_right_repair_is_kept_beside_a_fault_that_has_none(tmp_path):
+    port, x = wrong_epsilon(), images(4)
+    port.weights["head.weight"] *= np.float32([1.001, 0.999, 1.002, 1])[:, None, None]
+    report, output = fixed(
+        port.save(tmp_path), ref={"x": x, "a": chain().run(x, "relu2_out")[0], "output": chain().run(x)[0]}
+    )
+    assert (report.status, [each.kind for each in report.repair.changes]) == ("failed", ["epsilon"])
+    assert onnx.load(output).graph.node[1].attribute[0].f == pytest.approx(1e-5)
