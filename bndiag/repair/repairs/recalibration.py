@@ -32,6 +32,8 @@ _FEWEST_SAMPLES = 16
 _MOST_ERRORS, _CAPPED_ERRORS = 3, 10
 """A layer keeps its statistics if they lie within the first number of standard errors of the new ones, as a root mean
 square over its channels. A channel counts for at most the second, since one that is rarely active has heavy tails."""
+_FEWEST_STALE = 3
+"""Once so many layers are stale, and they are most of those so far, no later one is trusted."""
 _RESOLUTION = 1e-3
 """In deviations: a smaller difference does not count, however many samples show it."""
 _MOST_GAP = 0.02
@@ -78,11 +80,14 @@ def patches(diagnosed: Diagnosed, draft: Draft) -> Iterator[StepPatch]:
     stored = (layer for layer in draft.stored_layers() if layer.mode == "inference")
     layers = {layer.id: layer for layer in stored if diagnosed.request.wants(KIND, layer.id)}
     statistics: dict[str, Parameters] = {}
+    stale: list[str] = []
 
     def estimate(name: str, inputs: Iterator[Tensor]) -> LayerEdit:
         diagnosed.settings.progress("layers", len(statistics), len(layers))
         first, *others = (_Seen.of(x, layers[name]) for x in inputs)
-        statistics[name] = _estimate(layers[name], sum(others, first))
+        is_widespread = len(stale) >= _FEWEST_STALE and 2 * len(stale) > len(statistics)
+        statistics[name], is_whole = _estimate(layers[name], sum(others, first), is_widespread)
+        stale.extend([name] * is_whole)
         return LayerEdit(statistics[name], norm=layers[name].norm)
 
     run_layer_by_layer(diagnosed.given_batches(), layers, draft.intended, draft.rewrites, estimate)
@@ -93,21 +98,25 @@ def patches(diagnosed: Diagnosed, draft: Draft) -> Iterator[StepPatch]:
 
 
 @np.errstate(all="ignore")
-def _estimate(layer: Layer, seen: _Seen) -> Parameters:
-    """Rounded as the file will hold them. Statistics that these samples cannot tell from their own are kept."""
+def _estimate(layer: Layer, seen: _Seen, is_widespread: bool) -> tuple[Parameters, bool]:
+    """Rounded as the file will hold them, and whether all channels are new.
+
+    Statistics that these samples cannot tell from their own are kept, unless most earlier layers were stale.
+    """
     old, samples = layer.parameters, seen.means.count
     factors = rescaling_factors(layer, seen.values)
     is_valid = np.isfinite(old.mean) & np.isfinite(old.variance) & (old.variance >= 0)
     errors = seen.standard_errors(replace(old, variance=old.variance * factors))[is_valid].clip(max=_CAPPED_ERRORS)
     differs = samples >= _FEWEST_SAMPLES and np.square(errors).sum() > _MOST_ERRORS**2 * errors.size
-    mask = ~is_valid | (differs or is_untrained(layer) or is_stale(layer, seen.values, samples))
+    is_whole = bool(is_widespread or differs or is_untrained(layer) or is_stale(layer, seen.values, samples))
+    mask = ~is_valid | is_whole
     if mask.any() and seen.values.count < _FEWEST_VALUES:
         raise BndiagError(
             f"--recalibrate: {layer.id} sees only {count(seen.values.count, 'value')} a channel; pass more samples"
         )
     mean = np.where(mask, seen.values.mean.astype(layer.mean.dtype), layer.mean)
     variance = np.where(mask, (seen.values.variance / factors).astype(layer.variance.dtype), layer.variance)
-    return replace(old, mean=mean.astype(float), variance=variance.astype(float))
+    return replace(old, mean=mean.astype(float), variance=variance.astype(float)), is_whole
 
 
 def _store(statistics: Mapping[str, Parameters], left_out: Collection[str], draft: Draft) -> None:
