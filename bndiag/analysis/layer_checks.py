@@ -13,38 +13,19 @@ from torch import Tensor
 from bndiag.analysis.recompute import SAMPLED_ELEMENTS, SAMPLED_LATER, ExactGroups, ExactLayer
 from bndiag.analysis.spilling import evict
 from bndiag.errors import CannotRun, Unsupported
-from bndiag.graph.model import Layer, neutral
-from bndiag.graph.steps import Site
+from bndiag.graph.model import Layer
 from bndiag.numerics.batch_norm import PARAMETER_NAMES, Parameters
 from bndiag.numerics.oracle import Oracle
 from bndiag.options.settings import Settings
 from bndiag.records import Skipped
 from bndiag.rules.evidence import Recomputed
 from bndiag.runtimes import batch_norm, norm_kernels
-from bndiag.runtimes.program import Program, Target, Value, is_float, widen
+from bndiag.runtimes.batch_norm import site_parameters, uses_batch_statistics
+from bndiag.runtimes.program import Program, Target, Value, is_float
 from bndiag.runtimes.runtime import LAYOUTS, runtime_for
 from bndiag.support.wording import some
 
 _DRAWN_SHAPES = {2: (128,), 3: (2, 64), 4: (2, 8, 8), 5: (2, 4, 4, 4)}  # without the channel axis
-
-
-def uses_batch_statistics(site: Site, layer: Layer) -> bool:
-    return not layer.norm.stores_statistics or (bool(site.operands) and not site.operands[2])
-
-
-def site_parameters(program: Program, site: Site, layer: Layer, values: Mapping[str, Value]) -> Parameters:
-    """The parameters of one call. Those that the graph computes are taken from `values`."""
-    if not site.operands:
-        return layer.parameters
-    tensors = {
-        key: (widen(values[name]) if name in values else program.constant(name)).detach().flatten()
-        for key, name in zip(PARAMETER_NAMES, site.operands, strict=True)
-        if name
-    }
-    vectors = dict(zip(tensors, torch.stack([*tensors.values()]).cpu().numpy() if tensors else (), strict=True))
-    size = next((vector.size for vector in vectors.values()), layer.channel_count)
-    scale, bias, mean, variance = (vectors.get(key, neutral(key, size, np.dtype(float))) for key in PARAMETER_NAMES)
-    return Parameters(scale, bias, mean, variance, layer.epsilon)
 
 
 class LayerChecks:

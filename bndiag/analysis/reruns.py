@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from bndiag.analysis.fusion import FusionSearch
-from bndiag.analysis.layer_checks import site_parameters, uses_batch_statistics
 from bndiag.analysis.substitution import Bench
 from bndiag.analysis.survey import Survey
 from bndiag.errors import CannotRun, Unsupported
@@ -18,6 +17,7 @@ from bndiag.options.settings import Progress
 from bndiag.records import Drift, Rerun
 from bndiag.rules.evidence import DEPLOYED_MARGIN, FAR_WORSE, Recomputed
 from bndiag.runtimes import batch_norm
+from bndiag.runtimes.batch_norm import site_parameters, uses_batch_statistics
 from bndiag.runtimes.program import Target
 from bndiag.runtimes.runtime import LAYOUTS, Layout, runtime_for
 

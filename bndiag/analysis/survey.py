@@ -10,9 +10,10 @@ import torch
 from bndiag.analysis.drift import wanted_outputs
 from bndiag.analysis.error_sums import ErrorSum
 from bndiag.analysis.exact_run import borrowed
+from bndiag.analysis.labels import wrong_labels
 from bndiag.analysis.output_sums import WHOLE, OutputSums
 from bndiag.analysis.padding import dropped
-from bndiag.analysis.rounding import Expectation, expectation, wrong_labels
+from bndiag.analysis.rounding import Expectation, expectation
 from bndiag.analysis.substitution import Bench
 from bndiag.analysis.trace import Trace
 from bndiag.errors import CannotRun, Unsupported, not_deployable, summarize

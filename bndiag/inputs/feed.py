@@ -33,13 +33,9 @@ class Feed:
 
 @dataclass(frozen=True)
 class InputFiles:
-    """`--input` options: each path with the input that it is for, or "" for whichever it fits.
-
-    `png_and_jpeg_only` reads folders as the releases did that knew no other images, for their baselines.
-    """
+    """`--input` options: each path with the input that it is for, or "" for whichever it fits."""
 
     paths: Sequence[tuple[str, Path]]
-    png_and_jpeg_only: bool = False
 
 
 @dataclass(frozen=True)

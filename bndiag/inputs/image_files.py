@@ -32,7 +32,7 @@ def _image_suffixes() -> frozenset[str]:
     return frozenset(suffix for suffix, name in Image.registered_extensions().items() if name in readable_formats())
 
 
-def image_files(path: Path, png_and_jpeg_only: bool = False) -> list[Path]:
+def image_files(path: Path) -> list[Path]:
     """The file if it is an image; or a folder's images; or if it has none, those of the folders within it."""
     if not path.is_dir():
         return [path] if path.is_file() and _is_image(path) else []
@@ -40,8 +40,6 @@ def image_files(path: Path, png_and_jpeg_only: bool = False) -> list[Path]:
     suffixes = {each.suffix.lower() for each in files}
     if suffixes & {".npy", ".npz"}:
         return []  # the pictures only show what the arrays hold
-    if png_and_jpeg_only:
-        return list(filter(_is_png_or_jpeg, files))
     if own := list(filter(_is_image, files)):
         return own
     if suffixes.intersection(BINARY_SUFFIXES) or (path / MANIFEST_NAME).is_file():

@@ -11,7 +11,7 @@ from bndiag.formats.dumps.dump import MANIFEST_NAME, array_name, dump_files, rea
 from bndiag.formats.pytorch.weights import is_tensor, to_array
 from bndiag.formats.sniff import sniff
 from bndiag.graph.model import InputSpec, Model
-from bndiag.inputs.feed import InputArrays, InputFiles, check_names, paths_in
+from bndiag.inputs.feed import InputArrays, InputFiles, check_names
 from bndiag.inputs.fitting import is_input_name
 from bndiag.inputs.image_files import image_files, left_out
 from bndiag.inputs.images import Preprocessing
@@ -61,7 +61,7 @@ def input_sources(model: Model, inputs: object, image_options: Mapping[str, obje
     sources = []
     for name, item in items:
         wanted = [spec for spec in specs if name in ("", spec.name)]
-        if isinstance(item, str | os.PathLike) and (pictures := image_files(Path(item), _is_limited(inputs))):
+        if isinstance(item, str | os.PathLike) and (pictures := image_files(Path(item))):
             how = Preprocessing.of(image_options, wanted[0])
             readers: list[Reader] = [(str(each), partial(how.read, each)) for each in pictures]
             sources.append(Source(name, str(item), readers, (str(how), *_unused(Path(item), pictures))))
@@ -73,16 +73,6 @@ def input_sources(model: Model, inputs: object, image_options: Mapping[str, obje
         else:
             raise BndiagError(f"an input is a path, an array or a tensor, not {type(item).__name__}")
     return sources
-
-
-def _is_limited(inputs: object) -> bool:
-    return isinstance(inputs, InputFiles) and inputs.png_and_jpeg_only
-
-
-def has_more_images(inputs: object) -> bool:
-    """Whether a folder among them gives other images than its own PNG and JPEG files."""
-    folders = filter(Path.is_dir, paths_in(inputs))
-    return any(image_files(each, _is_limited(inputs)) != image_files(each, png_and_jpeg_only=True) for each in folders)
 
 
 def _unused(path: Path, files: Sequence[Path]) -> tuple[str, ...]:

@@ -3,14 +3,15 @@
 from collections.abc import Mapping
 from functools import reduce
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from bndiag.graph.model import Layer
+from bndiag.graph.model import Layer, neutral
 from bndiag.graph.steps import POSITIONS, Site
 from bndiag.layers.batch_norm import BATCH_NORM
 from bndiag.numerics.batch_norm import PARAMETER_NAMES, Parameters
-from bndiag.runtimes.program import Program, widen
+from bndiag.runtimes.program import Program, Value, widen
 
 
 def vectors_of(parameters: Parameters) -> list[Tensor]:
@@ -91,3 +92,22 @@ def input_of(layer: Layer, site: Site, values: Mapping[str, Tensor], y: Tensor) 
     if site.folded:
         return unfolded(layer, y)
     return values[site.input].expand_as(y) if layer.site else values[site.input]
+
+
+def uses_batch_statistics(site: Site, layer: Layer) -> bool:
+    return not layer.norm.stores_statistics or (bool(site.operands) and not site.operands[2])
+
+
+def site_parameters(program: Program, site: Site, layer: Layer, values: Mapping[str, Value]) -> Parameters:
+    """The parameters of one call. Those that the graph computes are taken from `values`."""
+    if not site.operands:
+        return layer.parameters
+    tensors = {
+        key: (widen(values[name]) if name in values else program.constant(name)).detach().flatten()
+        for key, name in zip(PARAMETER_NAMES, site.operands, strict=True)
+        if name
+    }
+    vectors = dict(zip(tensors, torch.stack([*tensors.values()]).cpu().numpy() if tensors else (), strict=True))
+    size = next((vector.size for vector in vectors.values()), layer.channel_count)
+    scale, bias, mean, variance = (vectors.get(key, neutral(key, size, np.dtype(float))) for key in PARAMETER_NAMES)
+    return Parameters(scale, bias, mean, variance, layer.epsilon)

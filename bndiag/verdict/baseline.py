@@ -85,8 +85,6 @@ class Baseline:
         if entry is None:
             return replace(report, skipped=skipped), policy
         now = _entry_of(report, settings)
-        if not entry.has_all_norms:
-            report, now = _of_batch_norms(report, now)
         assert report.coverage is not None
         # With a snapshot to vouch for what they compute, layers that are only named otherwise are not lost.
         renamed = movement and Counter(entry.epsilons.values()) == Counter(now.epsilons.values())
@@ -121,19 +119,6 @@ def _entry_of(report: ModelReport, settings: Settings) -> Entry:
         {each.id: _recorded_epsilon(each) for each in layers},
         tuple(sorted(known, key=str)),
     )
-
-
-def _of_batch_norms(report: ModelReport, now: Entry) -> tuple[ModelReport, Entry]:
-    """For a baseline that could not record the other kinds of norm: what is found in those is nothing new."""
-    others = {each.id for each in report.layers_without_statistics if each.kind != "batch_norm"}
-    findings = (
-        replace(each, suppressed="the baseline has batch norms alone; run with --update-baseline")
-        if others.issuperset(each.steps or [each.layer])
-        else each
-        for each in report.findings
-    )
-    epsilons = {name: each for name, each in now.epsilons.items() if name not in others}
-    return replace(report, findings=tuple(findings)), replace(now, epsilons=epsilons)
 
 
 def _recorded_epsilon(layer: LayerResult) -> float | None:

@@ -42,8 +42,6 @@ class Entry:
     epsilons: dict[str, float | None]
     findings: tuple[Known, ...]
     snapshot: Snapshot | None = None
-    has_all_norms: bool = True
-    """False if it was recorded of the batch norms alone."""
 
 
 def portable(path: str | Path, baseline: Path) -> str:
@@ -86,7 +84,6 @@ def _entry(item: Mapping[str, Any], path: Path) -> Entry:
         {layer: _number(value) for layer, value in item["epsilons"].items()},
         tuple(map(_known, item["findings"])),
         _snapshot(item["snapshot"], path) if item.get("snapshot") else None,
-        item.get("norms") == "all",
     )
 
 
@@ -112,8 +109,6 @@ def _snapshot(item: Mapping[str, Any], path: Path) -> Snapshot:
         shapes={name: _shape(each) for name, each in run.get("shapes", {}).items()},
         outputs=tuple(map(str, run.get("outputs", ()))),
         weights=run.get("weights"),
-        varied_tokens=bool(run.get("varied_tokens")),
-        all_images=bool(run.get("all_images")),
     )
     outputs, layers = ({name: _fingerprint(each) for name, each in item[key].items()} for key in ("outputs", "layers"))
     return Snapshot(recipe, tuple(map(_fingerprint, item["inputs"])), outputs, layers)
@@ -149,7 +144,6 @@ def _plain(key: Key, entry: Entry, path: Path) -> dict[str, Any]:
         "tolerance": entry.tolerance,
         "drift": _json_number(entry.drift),
         "findings": [{**vars(each), "channels": " ".join(map(str, each.channels))} for each in entry.findings],
-        "norms": "all" if entry.has_all_norms else "batch",
         "epsilons": {layer: _json_number(each) for layer, each in entry.epsilons.items()},
         "snapshot": entry.snapshot and _plain_snapshot(entry.snapshot, path),
     }
@@ -163,8 +157,6 @@ def _plain_snapshot(snapshot: Snapshot, path: Path) -> dict[str, Any]:
         "shapes": {name: spell_shape(shape) for name, shape in recipe.shapes.items()},
         "outputs": recipe.outputs,
         "weights": recipe.weights,
-        "varied_tokens": recipe.varied_tokens,
-        "all_images": recipe.all_images,
     }
     return {
         "run": {key: each for key, each in run.items() if each} | {"seed": recipe.seed},

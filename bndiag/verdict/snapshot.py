@@ -17,10 +17,6 @@ class Recipe:
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     outputs: tuple[str, ...] = ()
     weights: str | None = None
-    varied_tokens: bool = False
-    """Else random tokens are all ones."""
-    all_images: bool = False
-    """Else a folder gives only its own PNG and JPEG files."""
 
 
 @dataclass(frozen=True)

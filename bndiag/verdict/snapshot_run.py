@@ -16,7 +16,6 @@ from bndiag.graph.model import Model
 from bndiag.graph.steps import Step
 from bndiag.inputs.candidates import candidate_feeds
 from bndiag.inputs.feed import InputFiles, named_paths
-from bndiag.inputs.sources import has_more_images
 from bndiag.numerics.fingerprint import Fingerprint
 from bndiag.options.settings import Settings
 from bndiag.runtimes.arrays import as_array
@@ -51,8 +50,6 @@ def take_snapshot(model: Model, inputs: object, settings: Settings) -> Snapshot:
         shapes=shapes if inputs is None else {},
         outputs=tuple(settings.outputs),
         weights=settings.weights,
-        varied_tokens=any(each.tokens for each in model.inputs),
-        all_images=has_more_images(inputs),
     )
     given = tuple(Fingerprint.of(to_array(each), _LAYER_LENGTH) for each in program.inputs.values())
     return Snapshot(recipe, given, *_fingerprints(program, actual, wanted_outputs(program, settings.outputs)))
@@ -66,10 +63,8 @@ def retake_snapshot(model: Model, recorded: Snapshot, settings: Settings) -> Sna
     if len(recipe.shapes) == 1:  # The name of a lone input does not matter.
         recipe = replace(recipe, shapes={"": next(iter(recipe.shapes.values()))})
     files = [(name, Path(path)) for name, path in recipe.files]
-    inputs = InputFiles(files, png_and_jpeg_only=not recipe.all_images) if files else None
+    inputs = InputFiles(files) if files else None
     settings = replace(settings, image=recipe.image, seed=recipe.seed, shapes=recipe.shapes, outputs=recipe.outputs)
-    if not recipe.varied_tokens and any(each.tokens for each in model.inputs):
-        model = replace(model, inputs=tuple(replace(each, tokens=None) for each in model.inputs))
     return take_snapshot(model, inputs, settings)
 
 

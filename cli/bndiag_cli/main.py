@@ -39,11 +39,3 @@ def _run(arguments: list[str] | None) -> None:
             traceback.print_exc()
         complain(describe(error))
         sys.exit(CANNOT_DO)
-
-
-def __getattr__(name: str) -> object:
-    if name != "app":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from bndiag_cli.app import app
-
-    return app

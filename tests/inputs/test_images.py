@@ -85,15 +85,11 @@ def test_pixels_without_a_known_range_are_refused(model, tmp_path, pixels):
         read(model, tmp_path / "deep.tif")
 
 
-@pytest.mark.parametrize("is_older", [False, True])
-def test_a_snapshot_is_retaken_on_the_images_that_it_was_taken_on(cli, model, tmp_path, is_older):
+def test_a_snapshot_is_retaken_on_the_images_that_it_was_taken_on(cli, model, tmp_path):
     picture(tmp_path / "photos/b.png", 9)
-    if not is_older:
-        picture(tmp_path / "photos/a.bmp", 200)
+    picture(tmp_path / "photos/a.bmp", 200)
     baseline = ["--baseline", tmp_path / "baseline.json", "--device", "cpu"]
     assert cli("gate", model, "--input", tmp_path / "photos", *baseline, "--update-baseline").status == 0
-    picture(tmp_path / "photos/a.bmp", 200)  # which an older release passed over
-    assert ("all_images" in (tmp_path / "baseline.json").read_text()) != is_older
     for inputs in ([], ["--input", tmp_path / "photos"]):
         result = cli("gate", model, *inputs, *baseline, "--format", "json")
         assert result.status == 0, result.err or json.dumps(result.model["skipped"])

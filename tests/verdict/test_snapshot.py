@@ -136,7 +136,6 @@ def test_each_format_still_opens_and_an_update_adds_the_snapshot(cli, version):
     assert (result.status, "--update-baseline adds it" in result.words) == (0, version == 1)
     assert cli(*arguments, "--update-baseline").status == 0
     expected = json.loads((ROOT / "tests/fixtures/baseline-v2.json").read_text())
-    expected["models"][0]["norms"] = "all"
     assert json.loads(Path("base.json").read_text()) == expected
 
 

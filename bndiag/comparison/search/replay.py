@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 
 from bndiag.analysis.exact_run import Visitor, exact_run, operands
-from bndiag.analysis.layer_checks import site_parameters, uses_batch_statistics
 from bndiag.comparison.search.edits import AffineEdit, Edits, LayerEdit
 from bndiag.errors import Unsupported
 from bndiag.graph.nodes import Rewrite
 from bndiag.graph.steps import Graph, Site, Step, downstream
 from bndiag.records import Skipped
-from bndiag.runtimes.batch_norm import input_of, sum_before, unfolded
+from bndiag.runtimes.batch_norm import input_of, site_parameters, sum_before, unfolded, uses_batch_statistics
 from bndiag.runtimes.program import Program, Value, is_float, widen
 from bndiag.runtimes.rewritten import RewrittenProgram
 
