@@ -13,18 +13,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from bndiag.cases.feed import paths_in
 from bndiag.commands.compare import run_compare
 from bndiag.commands.gate import run_gate
 from bndiag.commands.many import for_each, is_parallel
 from bndiag.commands.trend import trend_report
+from bndiag.engine import examine, expand
 from bndiag.errors import BndiagError
 from bndiag.formats.originals.children import shared_children
 from bndiag.formats.originals.files import preparing
-from bndiag.inputs.feed import paths_in
 from bndiag.options.configuration import find_configuration
 from bndiag.options.keywords import settings_from
 from bndiag.options.settings import Progress, Settings, no_progress
-from bndiag.pipeline import examine, expand
 from bndiag.records import ModelReport, Report
 from bndiag.runtimes.backends.backend import Backend as Backend
 

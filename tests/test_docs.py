@@ -9,12 +9,12 @@ import sys
 import pytest
 import torch
 
+from bndiag.cases.images import Preprocessing
 from bndiag.graph.model import InputSpec
-from bndiag.inputs.images import Preprocessing
+from bndiag.judge.policy import policy_from
 from bndiag.options.configuration import find_configuration
 from bndiag.options.keywords import settings_from
 from bndiag.options.settings import OPTIONS
-from bndiag.verdict.policy import policy_from
 from docs.generate import PAGES
 from tests.docs import ROOT, blocks, python_snippets
 

@@ -7,9 +7,9 @@ import torch
 from onnx.reference import ReferenceEvaluator
 
 import bndiag
-from bndiag.comparison.causes import layer
-from bndiag.comparison.causes.variant import Variant, dividing_by
 from bndiag.errors import CannotRun
+from bndiag.explain.causes import layer
+from bndiag.explain.causes.variant import Variant, dividing_by
 from bndiag.options.backends import RUNTIMES
 from bndiag.runtimes.runtime import Engine, Runtime
 from tests.graphs import chain, images, run_onnx

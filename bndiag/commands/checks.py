@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from bndiag.cases.feed import ConfiguredInputs
 from bndiag.errors import BndiagError
-from bndiag.inputs.feed import ConfiguredInputs
+from bndiag.judge.policy import Policy, policy_from
 from bndiag.options.configuration import ConfiguredKeys
 from bndiag.options.keywords import settings_from
 from bndiag.options.settings import Settings
-from bndiag.verdict.policy import Policy, policy_from
 
 _OF_THE_REFERENCE = ("map", "ref-factory", "ref-weights")
 

@@ -8,11 +8,11 @@ from typing import Any
 
 from bndiag.commands.checks import Check
 from bndiag.commands.discovery import find_model
+from bndiag.engine import examine
 from bndiag.errors import BndiagError
+from bndiag.judge.decision import decide
 from bndiag.options.configuration import Configuration
-from bndiag.pipeline import examine
 from bndiag.records import Report
-from bndiag.verdict.decision import decide
 
 _SIDES = ("ref", "actual")
 

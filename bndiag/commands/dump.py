@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from torch import Tensor
 
-from bndiag.comparison.batches import followed_batches, start_model
+from bndiag.cases.batches import followed_batches, start_model
 from bndiag.errors import BndiagError, CannotRun
 from bndiag.formats.dumps.dump import DUMP_VERSION, MANIFEST_NAME, METADATA_KEY
 from bndiag.formats.pytorch.weights import to_array

@@ -3,14 +3,14 @@
 from collections import defaultdict
 from pathlib import Path
 
+from bndiag.cases.batches import BATCH_ELEMENTS
+from bndiag.cases.candidates import candidate_feeds
 from bndiag.commands.dump import Recording, check_selection, joined_batches
-from bndiag.comparison.batches import BATCH_ELEMENTS
 from bndiag.errors import BndiagError
 from bndiag.formats import load_model
 from bndiag.formats.dumps.dump import METADATA_KEY
 from bndiag.formats.originals.files import OriginalFile, preparing
 from bndiag.graph.model import InputSpec, Model
-from bndiag.inputs.candidates import candidate_feeds
 from bndiag.numerics.formats import FP32, Array
 from bndiag.options.settings import Settings
 from bndiag.support.wording import UniqueNames, some

@@ -8,17 +8,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from bndiag.commands.job_files import JobFiles
+from bndiag.engine import load, runs_quantized
 from bndiag.errors import BndiagError
 from bndiag.graph.model import Model
+from bndiag.judge.decision import decide
+from bndiag.judge.policy import Policy
 from bndiag.options.settings import INT8, Settings
-from bndiag.pipeline import load, runs_quantized
 from bndiag.records import ModelReport
 from bndiag.repair.patching import patched
 from bndiag.repair.repairs import REPAIRS
 from bndiag.repair.request import Copy, Request
 from bndiag.support.wording import suggestion
-from bndiag.verdict.decision import decide
-from bndiag.verdict.policy import Policy
 
 KINDS = [kind for each in REPAIRS for kind in each.KINDS]
 

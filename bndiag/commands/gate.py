@@ -12,15 +12,15 @@ from bndiag.commands.discovery import find_model
 from bndiag.commands.job_files import check_place
 from bndiag.commands.many import for_each, is_parallel
 from bndiag.commands.snapshot_check import SnapshotCheck
+from bndiag.engine import Examination, examine, expand, load
 from bndiag.errors import BndiagError
 from bndiag.graph.model import Model
+from bndiag.judge.baseline import Baseline
+from bndiag.judge.baseline_file import Entry, Key
+from bndiag.judge.decision import decide
 from bndiag.options.configuration import Configuration
 from bndiag.options.settings import no_progress
-from bndiag.pipeline import Examination, examine, expand, load
 from bndiag.records import ModelReport, Report, Skipped
-from bndiag.verdict.baseline import Baseline
-from bndiag.verdict.baseline_file import Entry, Key
-from bndiag.verdict.decision import decide
 
 
 def run_gate(

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from bndiag.errors import BndiagError, Unsupported
 from bndiag.graph.model import Model
+from bndiag.judge.movement import NOTICEABLE, Movement
+from bndiag.judge.snapshot import Snapshot
 from bndiag.options.settings import Settings
 from bndiag.records import ModelReport, Skipped
 from bndiag.support.wording import some, spell_shape
-from bndiag.verdict.movement import NOTICEABLE, Movement
-from bndiag.verdict.snapshot import Snapshot
 
 _WHAT = "the baseline's outputs"
 
@@ -26,7 +26,7 @@ class SnapshotCheck:
 
     @cached_property
     def _current(self) -> Snapshot | None:
-        from bndiag.verdict.snapshot_run import take_snapshot  # imports torch
+        from bndiag.judge.snapshot_run import take_snapshot  # imports torch
 
         try:
             return take_snapshot(self._model, self._inputs, self._settings)
@@ -35,7 +35,7 @@ class SnapshotCheck:
             return None
 
     def _on_recorded_inputs(self, recorded: Snapshot) -> Snapshot | None:
-        from bndiag.verdict.snapshot_run import retake_snapshot
+        from bndiag.judge.snapshot_run import retake_snapshot
 
         if self._current is None or self._current.has_inputs_of(recorded):
             return self._current

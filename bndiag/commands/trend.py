@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from bndiag.commands.many import for_each
+from bndiag.engine import examine
 from bndiag.errors import BndiagError
 from bndiag.formats import load_model
 from bndiag.formats.sniff import natural_order
 from bndiag.graph.model import TRAINING_COUNTERS
 from bndiag.options.settings import Settings
-from bndiag.pipeline import examine
 from bndiag.records import LayerTrend, ModelReport, Report, Trend
 
 

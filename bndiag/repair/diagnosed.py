@@ -5,16 +5,16 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 
-from bndiag.comparison.batches import Batch, batches, followed_batches, in_small_batches, start_model
+from bndiag.cases.batches import Batch, batches, followed_batches, in_small_batches, start_model
+from bndiag.cases.candidates import candidate_feeds
+from bndiag.cases.given import fixed_batch
+from bndiag.engine import Examination
 from bndiag.graph.model import Model
-from bndiag.inputs.candidates import candidate_feeds
-from bndiag.inputs.given import fixed_batch
 from bndiag.numerics.formats import Array
 from bndiag.options.settings import Settings
-from bndiag.pipeline import Examination
-from bndiag.repair.cases import Case, unseen_cases
 from bndiag.repair.request import Request
 from bndiag.repair.size_dependence import may_depend_on_size
+from bndiag.repair.unseen import Case, unseen_cases
 from bndiag.rules.evidence import Difference
 
 _CALIBRATION_BATCHES = 16

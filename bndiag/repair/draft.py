@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bndiag.comparison.search.edits import LayerEdit
+from bndiag.exact.edits import LayerEdit
 from bndiag.formats.editor import Editor
 from bndiag.graph.model import Layer
 from bndiag.graph.nodes import Rewrite

@@ -6,17 +6,17 @@ So each corrected step must give the reference's own tensor, to rounding, also o
 
 from dataclasses import replace
 
-from bndiag.comparison.batches import Batch, batches, start_model
-from bndiag.comparison.correspondence import Correspondence
-from bndiag.comparison.search.edits import LayerEdit
+from bndiag.cases.batches import Batch, batches, start_model
+from bndiag.engine import Examination
 from bndiag.errors import BndiagError
+from bndiag.exact.edits import LayerEdit
+from bndiag.explain.correspondence import Correspondence
 from bndiag.options.settings import rounding_level
-from bndiag.pipeline import Examination
 from bndiag.records import Drift
-from bndiag.repair.cases import FEWEST_TO_HOLD_BACK
 from bndiag.repair.claims import Disproved, Proof, check_no_worse
 from bndiag.repair.diagnosed import Diagnosed
 from bndiag.repair.draft import Draft
+from bndiag.repair.unseen import FEWEST_TO_HOLD_BACK
 from bndiag.support.wording import some
 
 

@@ -12,9 +12,9 @@ import numpy as np
 import onnxruntime
 from onnxruntime import quantization
 
-from bndiag.analysis.metric import distance
+from bndiag.cases.feed import Batch
 from bndiag.errors import CannotRun, summarize
-from bndiag.inputs.feed import Batch
+from bndiag.measures.metric import distance
 from bndiag.numerics.formats import is_float
 from bndiag.runtimes.devices import CPU
 from bndiag.runtimes.onnxruntime.session import CPU as CPU_PROVIDER

@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from bndiag.analysis.drift import judged_terms, wanted_outputs
-from bndiag.analysis.error_sums import worst
-from bndiag.comparison.batches import Batch
-from bndiag.comparison.search.edits import LayerEdit
-from bndiag.comparison.search.replay import Replay
+from bndiag.cases.batches import Batch
+from bndiag.engine import examine, load
 from bndiag.errors import BndiagError, CannotRun
+from bndiag.exact.edits import LayerEdit
+from bndiag.exact.replay import Replay
 from bndiag.graph.model import Model
 from bndiag.graph.nodes import Rewrite
+from bndiag.measures.drift import judged_terms, wanted_outputs
+from bndiag.measures.error_sums import worst
 from bndiag.numerics.batch_norm import PARAMETER_NAMES
 from bndiag.options.settings import Settings, rounding_level
-from bndiag.pipeline import examine, load
 from bndiag.repair.claims import RANGE_ON_REAL_INPUTS, Disproved, Proof, check_no_worse
 from bndiag.repair.diagnosed import Diagnosed
 from bndiag.repair.draft import Draft

@@ -6,7 +6,7 @@ the other one would break the file at the size where it was right.
 
 import torch
 
-from bndiag.comparison.search.edits import AffineEdit
+from bndiag.exact.edits import AffineEdit
 from bndiag.graph.nodes import Rewrite
 from bndiag.graph.steps import Step
 from bndiag.rules.evidence import Difference

@@ -10,12 +10,12 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 
 from torch import Tensor
 
-from bndiag.analysis.exact_run import borrowed
-from bndiag.analysis.moments import without_repeats
-from bndiag.analysis.spilling import evict, spilled, spilling
-from bndiag.comparison.batches import Batch
-from bndiag.comparison.search.edits import Edits, LayerEdit
-from bndiag.comparison.search.replay import Replay
+from bndiag.cases.batches import Batch
+from bndiag.exact.edits import Edits, LayerEdit
+from bndiag.exact.exact_run import borrowed
+from bndiag.exact.replay import Replay
+from bndiag.exact.spilling import evict, spilled, spilling
+from bndiag.explain.rounding.moments import without_repeats
 from bndiag.graph.nodes import Rewrite
 from bndiag.graph.steps import Step, downstream
 from bndiag.runtimes.program import Value

@@ -11,7 +11,7 @@ from bndiag.numerics.batch_norm import Parameters
 from bndiag.numerics.formats import Array
 from bndiag.unfolding.candidates import Candidate
 from bndiag.unfolding.epsilon import DEFAULTS
-from bndiag.unfolding.terms import Check
+from bndiag.unfolding.fold_check import Check
 
 _MOST_TRIED = 64
 

@@ -15,7 +15,7 @@ from bndiag.unfolding.candidates import Candidate, Candidates
 from bndiag.unfolding.epsilon import DEFAULTS
 from bndiag.unfolding.extras import find_extra
 from bndiag.unfolding.filters import Bank
-from bndiag.unfolding.terms import Check
+from bndiag.unfolding.fold_check import Check
 from bndiag.unfolding.traces import Traces
 
 _ALIKE = 0.02

@@ -16,11 +16,11 @@ from bndiag.support.wording import UniqueNames
 from bndiag.unfolding.candidates import Candidate, Candidates
 from bndiag.unfolding.epsilon import fit_epsilon
 from bndiag.unfolding.filters import banks_of
-from bndiag.unfolding.leftovers import Leftovers
+from bndiag.unfolding.fold_check import Check
 from bndiag.unfolding.placing import Placed, Placing
 from bndiag.unfolding.rounding import Rounding
-from bndiag.unfolding.terms import Check
 from bndiag.unfolding.traces import Traces
+from bndiag.unfolding.unplaced import Leftovers
 
 FOLDED = "folded"
 

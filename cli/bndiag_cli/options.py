@@ -16,7 +16,7 @@ from bndiag.options.option import Group
 from bndiag.options.settings import OPTIONS
 
 if TYPE_CHECKING:
-    from bndiag.inputs.feed import InputFiles
+    from bndiag.cases.feed import InputFiles
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
@@ -69,7 +69,7 @@ class Given:
     @property
     def inputs(self) -> "InputFiles | None":
         """A value is a plain path if that exists, since paths may hold "=" too."""
-        from bndiag.inputs.feed import InputFiles
+        from bndiag.cases.feed import InputFiles
 
         paths = []
         for value in self.get("input", ()):

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from bndiag.analysis import error_sums, fused
-from bndiag.analysis.recompute import ExactLayer
+from bndiag.explain.rounding.recompute import ExactLayer
+from bndiag.measures import error_sums, fused
 from bndiag.numerics.batch_norm import Parameters
 from bndiag.numerics.oracle import Oracle
 from tests.graphs import chain, images, make_constant, random_parameters
@@ -67,7 +67,7 @@ def test_a_scan_is_the_same_without_triton(tmp_path, backend, monkeypatch):
     path = make_constant(chain(), 1).save(tmp_path)
     with_triton = scanned(path, images(7), device="cuda", backend=backend, batch_size=2)
     assert not fused.failures
-    monkeypatch.setattr("bndiag.analysis.triton_kernels.batch_norm_rows", None)
+    monkeypatch.setattr("bndiag.measures.triton_kernels.batch_norm_rows", None)
     without = scanned(path, images(7), device="cuda", backend=backend, batch_size=2)
     assert (len(fused.failures), alarms(with_triton)) == (1, alarms(without))
     for a, b in zip(with_triton.layers, without.layers, strict=True):

@@ -7,7 +7,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bndiag.analysis import footprint, spilling
+from bndiag.cases import footprint
+from bndiag.exact import spilling
 from bndiag.runtimes import banded_convolution
 from bndiag.support import memory
 from tests.graphs import chain, images, make_constant

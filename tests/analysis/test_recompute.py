@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import torch
 
-from bndiag.analysis.recompute import ExactLayer
+from bndiag.explain.rounding.recompute import ExactLayer
 from bndiag.numerics.batch_norm import Parameters
 from bndiag.numerics.oracle import Oracle
 from tests.graphs import Graph, chain, images, make_constant, random_parameters

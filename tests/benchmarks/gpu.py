@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 import bndiag
-from bndiag.analysis import fused
-from bndiag.analysis.recompute import ExactLayer
+from bndiag.explain.rounding.recompute import ExactLayer
+from bndiag.measures import fused
 from bndiag.numerics.batch_norm import Parameters
 from bndiag.numerics.oracle import Oracle
 from tests.benchmarks import bare_resnet, workloads

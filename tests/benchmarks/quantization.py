@@ -17,10 +17,10 @@ from onnxruntime.quantization import QuantFormat, QuantType
 from onnxruntime.quantization import qdq_loss_debug as debug
 
 import bndiag
+from bndiag.explain.quantization.quantized_model import Subject
 from bndiag.formats import load_model
 from bndiag.formats.onnx.saving import save_source
 from bndiag.options.settings import Settings
-from bndiag.quantization.subject import Subject
 from tests.published import MODELS, prepared
 from tests.quantizers import Samples, quantized
 

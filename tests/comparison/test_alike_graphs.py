@@ -5,8 +5,8 @@ import onnx
 import pytest
 from onnx import helper
 
-from bndiag.comparison.matching.matcher import Matcher
-from bndiag.comparison.references import model
+from bndiag.sides import model
+from bndiag.sides.matching.matcher import Matcher
 from tests.graphs import chain, images, make_constant
 from tests.reading import alarms, causes, compared
 

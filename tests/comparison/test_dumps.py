@@ -281,7 +281,7 @@ def test_a_shortlist_finds_the_same_pairs_and_cause(tmp_path, monkeypatch, fault
     net = random_net(3, depth=12)
     path, dump = export(net, tmp_path / "deep.onnx"), other_side(net, X, {4: FORMULAS[fault][0]})
     whole = compared(path, ref=dump)
-    monkeypatch.setattr("bndiag.comparison.matching.candidates.SHORTLIST", 3)
+    monkeypatch.setattr("bndiag.sides.matching.candidates.SHORTLIST", 3)
     short = compared(path, ref=dump)
     assert causes(short) == [(FORMULAS[fault][1], "/4/bn/BatchNormalization", FORMULAS[fault][2])]
     assert short.comparisons == whole.comparisons
@@ -333,6 +333,6 @@ def test_large_faults_among_many_tensors_of_one_shape(tmp_path, monkeypatch):
     port = export(damaged(damaged(net, DAMAGE["sums"][0], 1, 3, 5), DAMAGE["swapped"][0], 9), tmp_path / "port.onnx")
     dump = other_side(net, X, kept="relus")
     whole = compared(port, ref=dump)
-    monkeypatch.setattr("bndiag.comparison.matching.candidates.SHORTLIST", 1)
+    monkeypatch.setattr("bndiag.sides.matching.candidates.SHORTLIST", 1)
     assert ("parameter-mismatch", "/9/bn/BatchNormalization", "swapped") in causes(whole)
     assert causes(compared(port, ref=dump)) == causes(whole)

@@ -11,7 +11,7 @@ import pytest
 import torch
 from PIL import Image
 
-import bndiag.analysis.starting
+import bndiag.cases.starting
 import bndiag.commands.dump
 from tests.graphs import Graph, chain
 from tests.processes import COMMAND, ENVIRONMENT
@@ -97,7 +97,7 @@ def test_out_of_gpu_memory_says_what_to_do(cli, tmp_path, monkeypatch, command):
     def exhausted(*_):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    monkeypatch.setattr(bndiag.analysis.starting, "open_runner", exhausted)
+    monkeypatch.setattr(bndiag.cases.starting, "open_runner", exhausted)
     output = ["-o", tmp_path / "d.npz"] * (command == "dump")
     cli(command, chain().save(tmp_path), *output).assert_refused("--batch-size")
 

@@ -6,8 +6,8 @@ import pytest
 from PIL import Image
 
 from bndiag import BndiagError
+from bndiag.cases.candidates import candidate_feeds
 from bndiag.formats import load_model
-from bndiag.inputs.candidates import candidate_feeds
 from bndiag.options.settings import Settings
 from tests.graphs import Graph, chain, images
 from tests.reading import scanned

@@ -5,8 +5,8 @@ import pytest
 from torch import nn
 
 from bndiag import BndiagError
+from bndiag.cases.images import Preprocessing
 from bndiag.graph.model import InputSpec
-from bndiag.inputs.images import Preprocessing
 from tests.graphs import Graph, chain, images
 from tests.nets import Wrapped, batch, randomized, small_net
 from tests.reading import scanned, skipped_text

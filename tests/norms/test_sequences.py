@@ -10,11 +10,11 @@ from onnxruntime.quantization import quantize_dynamic
 from torch import nn
 
 import bndiag
-from bndiag.analysis.padding import Padding
-from bndiag.comparison.batches import start_model
-from bndiag.comparison.outputs.amended import AmendedProgram
+from bndiag.cases.batches import start_model
+from bndiag.engine import load
+from bndiag.explain.search.amended import AmendedProgram
+from bndiag.measures.padding import Padding
 from bndiag.options.settings import Settings
-from bndiag.pipeline import load
 from tests.graphs import Graph, chain, images, run_onnx
 from tests.reading import alarms, causes, compared, scanned
 

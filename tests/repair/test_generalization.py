@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from bndiag import BndiagError
-from bndiag.comparison.causes.segment import gain_and_shift
+from bndiag.explain.causes.segment import gain_and_shift
 from tests.graphs import Graph, chain, images, run_onnx
 from tests.porting_mistakes import change
 from tests.repair.test_fix import error, fixed

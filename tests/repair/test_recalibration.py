@@ -71,7 +71,7 @@ def test_each_layer_sees_what_it_stores_at_any_batch_size(tmp_path, build, devic
 @pytest.mark.parametrize("device", DEVICES)
 def test_samples_that_wait_in_temporary_files(tmp_path, monkeypatch, device):
     monkeypatch.setattr(statistics_run, "_MOST_BYTES", 0)
-    monkeypatch.setattr("bndiag.analysis.spilling._LEAST_BYTES", 1)
+    monkeypatch.setattr("bndiag.exact.spilling._LEAST_BYTES", 1)
     assert worst_gap(recalibrated(Siamese, tmp_path, batch_size=16, device=device)[1]) < 1e-3
 
 

@@ -5,7 +5,7 @@ from torch import nn
 
 import bndiag
 from bndiag import BndiagError
-from bndiag.analysis import measure
+from bndiag.explain.rounding import measure
 from tests.docs import ROOT
 from tests.graphs import Graph, chain, images, make_constant
 from tests.nets import batch, small_net

@@ -162,7 +162,7 @@ def test_a_mask_in_the_output_hides_no_error(tmp_path):
 
 def test_the_verdict_stands_when_the_search_for_causes_breaks(tmp_path, monkeypatch):
     monkeypatch.delenv("BNDIAG_DEBUG", raising=False)
-    monkeypatch.setattr("bndiag.comparison.matching.matcher.Matcher.match", lambda _: 1 / 0)
+    monkeypatch.setattr("bndiag.sides.matching.matcher.Matcher.match", lambda _: 1 / 0)
     for epsilon, status in ((1e-5, "passed"), (1e-2, "failed")):
         report = compared(classifier(epsilon=epsilon).save(tmp_path), X, ref=as_reference(classifier(), "all"))
         assert (report.status, [each.kind for each in report.skipped]) == (status, ["explanation"])

@@ -9,12 +9,12 @@ import onnx
 import torch
 from torch import Tensor
 
-from bndiag.analysis.error_sums import peak
-from bndiag.analysis.moments import add_moments
-from bndiag.comparison.batches import Batch, batches, start_model
+from bndiag.cases.batches import Batch, batches, start_model
 from bndiag.errors import BndiagError, Unsupported
+from bndiag.explain.rounding.moments import add_moments
 from bndiag.formats.onnx.graphs import is_op, reads, subgraphs
 from bndiag.graph.model import Model
+from bndiag.measures.error_sums import peak
 from bndiag.options.settings import Settings
 from bndiag.rules.evidence import Moments
 from bndiag.rules.stale_statistics import distance, distance_limit, spread

@@ -8,21 +8,21 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from bndiag.analysis.drift import wanted_outputs
-from bndiag.analysis.metric import distance
-from bndiag.analysis.padding import Padding
-from bndiag.analysis.trace import Trace
-from bndiag.comparison.batches import batches, in_small_batches, start_model
-from bndiag.comparison.outputs.check import Judged, OutputCheck
+from bndiag.cases.batches import batches, in_small_batches, start_model
 from bndiag.errors import BndiagError, CannotRun, Unsupported
+from bndiag.explain.quantization.runs import engine_for
+from bndiag.explain.rounding.trace import Trace
 from bndiag.formats.onnx.constants import Scope
 from bndiag.formats.onnx.file import model_of
 from bndiag.formats.onnx.narrowing import BF16_SINCE, Narrowing
 from bndiag.formats.onnx.opsets import cannot_raise, raised
 from bndiag.graph.model import Model
+from bndiag.judge.output_check import Judged, OutputCheck
+from bndiag.measures.drift import wanted_outputs
+from bndiag.measures.metric import distance
+from bndiag.measures.padding import Padding
 from bndiag.numerics.formats import BF16, Array, FloatFormat
 from bndiag.options.settings import DEFAULT_TOLERANCES, Settings
-from bndiag.quantization.bench import engine_for
 from bndiag.records import Change, MixedPrecision
 from bndiag.repair.precision.activations import Activations
 from bndiag.repair.precision.plan import Plan

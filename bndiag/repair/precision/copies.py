@@ -9,18 +9,16 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from bndiag.comparison.references.readers import read_reference
+from bndiag.engine import examine
 from bndiag.errors import BndiagError
+from bndiag.explain.quantization.examination import follow
 from bndiag.formats import is_model_file, load_model
 from bndiag.formats.onnx.graphs import is_op
 from bndiag.formats.onnx.saving import save_source
 from bndiag.graph.model import Model, batch_norms
 from bndiag.numerics.formats import BF16, FORMATS, FP16, FP32
 from bndiag.options.settings import DEFAULT_TOLERANCES, INT8, Settings
-from bndiag.pipeline import examine
-from bndiag.quantization.examination import follow
 from bndiag.records import Change, ModelReport, Repair
-from bndiag.repair.cases import real_inputs
 from bndiag.repair.claims import RANGE_ON_REAL_INPUTS, Disproved, Proof
 from bndiag.repair.file_check import check_file
 from bndiag.repair.patching import NothingToRepair, nothing_proved, patched
@@ -29,6 +27,8 @@ from bndiag.repair.precision.activations import check_random_inputs_suit
 from bndiag.repair.precision.plan import Plan
 from bndiag.repair.repairs import centring, flushing, rescaling
 from bndiag.repair.request import Copy, Request
+from bndiag.repair.unseen import real_inputs
+from bndiag.sides.readers import read_reference
 
 _SAME_NODES = 0.9
 """A converter keeps at least this part of the nodes, under their names."""

@@ -5,15 +5,15 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 import torch
 
 from bndiag.errors import BndiagError, Unsupported
+from bndiag.explain.quantization.examination import Compared
+from bndiag.explain.quantization.quantized_model import Subject
+from bndiag.explain.quantization.runs import Bench
+from bndiag.explain.quantization.shares import Blame
+from bndiag.explain.quantization.survey import Survey
+from bndiag.explain.quantization.trials import Trials
 from bndiag.formats.onnx.graphs import is_op
 from bndiag.formats.onnx.quantized.inventory import Quantized
 from bndiag.options.settings import INT8
-from bndiag.quantization.bench import Bench
-from bndiag.quantization.examination import Compared
-from bndiag.quantization.shares import Blame
-from bndiag.quantization.subject import Subject
-from bndiag.quantization.survey import Survey
-from bndiag.quantization.trials import Trials
 from bndiag.records import Change, MixedPrecision
 from bndiag.repair.precision.plan import Plan
 from bndiag.repair.precision.selection import choose, split

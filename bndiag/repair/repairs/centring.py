@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from bndiag.comparison.batches import Batch
+from bndiag.cases.batches import Batch
 from bndiag.formats.pytorch.weights import to_array
 from bndiag.graph.model import Layer
 from bndiag.numerics.formats import Array

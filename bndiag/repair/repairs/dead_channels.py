@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from bndiag.analysis.moments import without_repeats
+from bndiag.explain.rounding.moments import without_repeats
 from bndiag.formats.onnx.editor import OnnxEditor
 from bndiag.formats.onnx.products import Arithmetic, Product
 from bndiag.graph.model import Layer

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bndiag.analysis.moments import add_moments, moments_of
-from bndiag.comparison.batches import Batch
-from bndiag.comparison.search.edits import LayerEdit
+from bndiag.cases.batches import Batch
 from bndiag.errors import BndiagError
+from bndiag.exact.edits import LayerEdit
+from bndiag.explain.rounding.moments import add_moments, moments_of
 from bndiag.graph.model import Layer
 from bndiag.numerics.batch_norm import Parameters
 from bndiag.numerics.formats import Array, format_of

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bndiag.comparison.search.edits import AffineEdit, LayerEdit
+from bndiag.exact.edits import AffineEdit, LayerEdit
 from bndiag.graph.model import Layer
 from bndiag.numerics.batch_norm import PARAMETER_NAMES, Parameters
 from bndiag.numerics.formats import FP16, Array, format_of

@@ -5,8 +5,8 @@ from functools import partial
 
 import numpy as np
 
-from bndiag.comparison.search.edits import AffineEdit, LayerEdit
 from bndiag.errors import Unsupported
+from bndiag.exact.edits import AffineEdit, LayerEdit
 from bndiag.graph.model import Layer
 from bndiag.graph.nodes import REFOLDING, Rewrite, link
 from bndiag.layers.batch_norm import BatchNorm

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from bndiag.comparison.batches import Batch
-from bndiag.comparison.other_inputs import OTHER_INPUT
-from bndiag.comparison.search.edits import AffineEdit
+from bndiag.cases.batches import Batch
 from bndiag.errors import Unsupported
+from bndiag.exact.edits import AffineEdit
+from bndiag.explain.search.other_inputs import OTHER_INPUT
 from bndiag.formats.pytorch.weights import to_array
 from bndiag.graph.nodes import Chain, Derived, Operand, Rewrite, link
 from bndiag.records import Change

@@ -1,0 +1,87 @@
+"""Seeded random inputs, with a guess for each open dimension."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from bndiag.cases.feed import Batch, Feed, check_names
+from bndiag.errors import BndiagError
+from bndiag.graph.model import InputSpec, Model, batch_norms
+from bndiag.numerics.formats import Array, numpy_dtype
+from bndiag.options.settings import Settings
+from bndiag.support.wording import some, spell_shape
+
+_MOST_ELEMENTS = 2**28
+"""2 GiB as it is drawn, in float64."""
+SIZE_GUESSES = (224, 48, 32, 28, 64, 256, 299, 128, 96, 16, 8)
+_VOLUME_GUESSES = (32, 16, 64)
+_BATCH_SAMPLES = 4
+"""Batch statistics of one sample can be a single value, whose variance is 0."""
+
+
+def random_feeds(model: Model, settings: Settings) -> list[Feed]:
+    """Tokens are all ones at last, since a model may add to them, or read another table with them."""
+    specs = _with_shapes(model.inputs, settings)
+    feeds = _feeds_of(specs, model, settings)
+    if any(spec.tokens for spec in specs):
+        note = "the tokens are all ones, since the model does not run on others; pass real ones with --input"
+        plain = _feeds_of([replace(spec, tokens=None) for spec in specs], model, settings)
+        feeds += [replace(each, assumptions=(*each.assumptions, note)) for each in plain]
+    return feeds
+
+
+def _feeds_of(specs: Sequence[InputSpec], model: Model, settings: Settings) -> list[Feed]:
+    feeds = {}
+    samples = 1 if all(layer.mode == "inference" for layer in batch_norms(model.layers)) else _BATCH_SAMPLES
+    for size in _VOLUME_GUESSES if any(len(spec.shape or ()) > 4 for spec in specs) else SIZE_GUESSES:
+        shapes = {spec.name: guess_shape(spec, samples, size) for spec in specs}
+        listed = some(f"{name} {spell_shape(shape)}" for name, shape in shapes.items())
+        guessed = [spec.name for spec in specs if spec.shape is None or None in spec.shape[1:]]
+        feeds[listed] = Feed(
+            "random",
+            f"random, N(0,1) with seed {settings.seed}: {listed}",
+            next((shape[0] for shape in shapes.values() if len(shape) > 1), 1),
+            partial(_random_batches, specs, shapes, settings.seed),
+            (f"the shape of {some(guessed)} is a guess; set it with --shape",) if guessed else (),
+        )
+    return list(feeds.values())
+
+
+def _with_shapes(specs: Sequence[InputSpec], settings: Settings) -> list[InputSpec]:
+    shapes = {name or specs[0].name: tuple(shape) for name, shape in settings.shapes.items()}
+    check_names(shapes, specs, "--shape")
+    for spec in (spec for spec in specs if spec.name in shapes and spec.shape is not None and not spec.guessed):
+        wanted, given = spec.shape or (), shapes[spec.name]
+        if len(wanted) != len(given) or any(a not in (None, b) for a, b in zip(wanted, given, strict=True)):
+            raise BndiagError(f"--shape {spell_shape(given)} does not fit {spec.name}, which is {spell_shape(wanted)}")
+    return [replace(spec, shape=shapes.get(spec.name, spec.shape)) for spec in specs]
+
+
+def guess_shape(spec: InputSpec, samples: int, size: int) -> tuple[int, ...]:
+    declared = (None, 3, None, None) if spec.shape is None else spec.shape
+    defaults = [samples, 3 if len(declared) > 3 and declared[-1] not in (1, 3) else size, *[size] * len(declared)]
+    shape = tuple(given or default for given, default in zip(declared, defaults, strict=False))
+    if math.prod(shape) > _MOST_ELEMENTS:
+        raise BndiagError(
+            f"a random {spec.name} of {spell_shape(shape)} is over the limit of {_MOST_ELEMENTS:,} "
+            "elements; pass a smaller --shape, or use --static"
+        )
+    return shape
+
+
+def random_array(spec: InputSpec, shape: tuple[int, ...], random: np.random.Generator) -> Array:
+    """Floats are N(0,1), and tokens any rows of their table. Ones are the safest for masks, lengths and indices."""
+    if spec.tokens and "int" in spec.dtype:
+        return random.integers(min(spec.tokens, np.iinfo(spec.dtype).max), size=shape).astype(spec.dtype)
+    values = random.standard_normal(shape) if "float" in spec.dtype else np.ones(shape)
+    return np.asarray(values).astype(numpy_dtype(spec.dtype))
+
+
+def _random_batches(
+    specs: Sequence[InputSpec], shapes: Mapping[str, tuple[int, ...]], seed: int, batch_elements: int
+) -> Iterator[tuple[Batch, int]]:
+    random = np.random.default_rng(seed)
+    yield {spec.name: random_array(spec, shapes[spec.name], random) for spec in specs}, 1

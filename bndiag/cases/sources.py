@@ -1,0 +1,106 @@
+"""What the user gave as inputs, as files to be read one at a time."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from bndiag.cases.feed import InputArrays, InputFiles, check_names
+from bndiag.cases.fitting import is_input_name
+from bndiag.cases.image_files import image_files, left_out
+from bndiag.cases.images import Preprocessing
+from bndiag.cases.tables import input_runs
+from bndiag.errors import BndiagError
+from bndiag.formats.dumps.dump import MANIFEST_NAME, array_name, dump_files, read_dump
+from bndiag.formats.pytorch.weights import is_tensor, to_array
+from bndiag.formats.sniff import sniff
+from bndiag.graph.model import InputSpec, Model
+from bndiag.numerics.formats import Array
+from bndiag.support.wording import some
+
+Reader = tuple[str, Callable[[], Mapping[str, Array]]]
+"""A file's name, and the function that gives its arrays."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """One `--input`. `name` is the model's input that it is for, or "" for whichever it fits."""
+
+    name: str
+    label: str
+    readers: Sequence[Reader]
+    notes: tuple[str, ...] = ()
+
+
+def array_names(sources: Sequence[Source]) -> list[str]:
+    """What the user calls the arrays of the first sample."""
+    return [name for each in sources for name in ([each.name] if each.name else each.readers[0][1]())]
+
+
+def array_source(name: str, tensor: object) -> Source:
+    return Source(name, "given", [("the input", partial(dict, array=to_array(tensor)))])
+
+
+def input_sources(model: Model, inputs: object, image_options: Mapping[str, object]) -> list[Source] | None:
+    """None for objects that are to be passed to a module as they are."""
+    if not model.inputs:
+        raise BndiagError(f"{model.path}: the model takes no inputs; drop --input")
+    if isinstance(inputs, InputArrays):
+        return [Source("", inputs.label, [(inputs.label, partial(dict, run)) for run in inputs.runs])]
+    if isinstance(inputs, InputFiles):
+        items: list[tuple[str, object]] = list(inputs.paths)
+    elif isinstance(inputs, Mapping):
+        items = list(inputs.items())
+    else:
+        items = [("", each) for each in (inputs if isinstance(inputs, list | tuple) else [inputs])]
+    if model.framework != "onnx" and not (items and all(isinstance(each, str | os.PathLike) for _, each in items)):
+        return None
+    specs = tuple(dict.fromkeys((*model.inputs, *model.optional_inputs)))
+    check_names((name for name, _ in items), specs, "--input")
+    sources = []
+    for name, item in items:
+        wanted = [spec for spec in specs if name in ("", spec.name)]
+        if isinstance(item, str | os.PathLike) and (pictures := image_files(Path(item))):
+            how = Preprocessing.of(image_options, wanted[0])
+            readers: list[Reader] = [(str(each), partial(how.read, each)) for each in pictures]
+            sources.append(Source(name, str(item), readers, (str(how), *_unused(Path(item), pictures))))
+        elif isinstance(item, str | os.PathLike):
+            files = _array_files(Path(item), None if name else model)
+            sources.append(Source(name, str(item), _readers(files, wanted), _unused(Path(item), files)))
+        elif is_tensor(item):
+            sources.append(array_source(name, item))
+        else:
+            raise BndiagError(f"an input is a path, an array or a tensor, not {type(item).__name__}")
+    return sources
+
+
+def _unused(path: Path, files: Sequence[Path]) -> tuple[str, ...]:
+    """What the report must say of a folder's other files."""
+    others = left_out(path, files) if path not in files else []
+    return (f"in {path}, these were left out: {some(others)}",) if others else ()
+
+
+def _array_files(path: Path, model: Model | None) -> list[Path]:
+    """A folder holds a file per sample or batch, unless it is one dump, with a file per input of the `model`."""
+    files = dump_files(path) if path.is_dir() and not (path / MANIFEST_NAME).is_file() else [path]
+    specs = model.inputs_for([array_name(file) for file in files]) if model else ()
+    named = sum(is_input_name(array_name(file), specs) for file in files)
+    one_array_each = all(file.suffix.lower() not in (".npz", ".json") for file in files)
+    if len(files) > 1 and one_array_each and (len(specs) > 1 or (specs and named == 1)):
+        return [path]
+    return files
+
+
+def _readers(files: Sequence[Path], specs: Sequence[InputSpec]) -> list[Reader]:
+    readers: list[Reader] = []
+    for file in files:
+        if file.is_dir() or sniff(file) == "json":  # these can hold several runs
+            readers += [(str(file), partial(dict, run)) for run in input_runs(read_dump(file), specs)]
+        else:
+            readers.append((str(file), partial(_only_run, file, specs)))
+    return readers
+
+
+def _only_run(file: Path, specs: Sequence[InputSpec]) -> Mapping[str, Array]:
+    return input_runs(read_dump(file), specs)[0]

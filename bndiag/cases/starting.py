@@ -1,0 +1,118 @@
+"""Finding the backend, device and reading of the inputs with which a model runs."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+from bndiag.cases.candidates import candidate_feeds
+from bndiag.cases.feed import Feed, InputFiles
+from bndiag.cases.footprint import check_fits
+from bndiag.cases.image_sizes import one_of_each_size, sizes_near
+from bndiag.errors import BndiagError, CannotLoad, CannotRun
+from bndiag.graph.model import Model
+from bndiag.options.settings import Settings
+from bndiag.runtimes.devices import batch_elements
+from bndiag.runtimes.program import Program, Runner, Target, Value
+from bndiag.runtimes.targets import candidate_targets, open_runner
+from bndiag.support.wording import spell_shape
+
+_MOST_SIZES = 32
+"""Of images, that are run in search of the one at fault."""
+
+
+@dataclass
+class Started:
+    """A runner and a feed that work together, with the first batch already run.
+
+    `find_cause` is asked for a better error when a later batch does not run.
+    """
+
+    runner: Runner
+    feed: Feed
+    assumptions: tuple[str, ...]
+    _batches: Iterator[tuple[Any, int]]
+    _first: list[tuple[Program, Mapping[str, Value], int]]
+    find_cause: Callable[[], BndiagError | None] = lambda: None
+
+    def runs(self) -> Iterator[tuple[Program, Mapping[str, Value], int]]:
+        """Each batch's program, its actual run and its number of samples."""
+        with ThreadPoolExecutor(1) as reader:  # the next batch is read while this one is analysed
+            coming = reader.submit(next, self._batches, None)
+            yield self._first.pop()
+            while following := coming.result():
+                coming = reader.submit(next, self._batches, None)
+                yield *self._run(following[0]), following[1]
+
+    def _run(self, batch: Any) -> tuple[Program, Mapping[str, Value]]:
+        try:
+            program = self.runner.bind(batch)
+            return program, program.run()
+        except CannotRun as error:
+            if cause := self.find_cause():
+                raise cause from error
+            raise
+
+
+def start(
+    model: Model, targets: Sequence[Target], feeds: Sequence[Feed], seed: int, elements: int | None = None
+) -> Started:
+    """The first target and feed with which the model runs. Raises the first `CannotRun` if none does."""
+    failures: list[tuple[Target, CannotRun]] = []
+    for target in targets:
+        try:
+            runner = open_runner(model, target, seed)
+        except CannotRun as error:
+            failures.append((target, CannotLoad(error)))
+            continue
+        errors = []
+        for feed in feeds:
+            batches = feed.batches(elements or batch_elements(target.exact_device))
+            batch, samples = next(batches)
+            check_fits(model.path, runner, batch, samples)
+            try:
+                program = runner.bind(batch)
+                first = (program, program.run(), samples)
+            except CannotRun as error:
+                errors.append(error.with_traceback(None))
+                continue
+            notes = [
+                f"{each.backend} on {each.device} was tried first, and failed: {why}" for each, why in failures[:1]
+            ]
+            return Started(runner, feed, (*notes, *runner.target.assumptions, *feed.assumptions), batches, [first])
+        failures.append((target, errors[0]))
+    raise failures[0][1]
+
+
+def failure_to_run(model: Model, error: CannotRun, settings: Settings, inputs: object = None) -> BndiagError:
+    if isinstance(error, CannotLoad):
+        return BndiagError(f"{model.path} does not load ({error}); try another --backend or --device, or scan --static")
+    where = f"in {settings.precision} " if settings.precision else ""
+    general = BndiagError(f"{model.path} does not run {where}on these inputs; check their shape and type ({error})")
+    return unsuited_image(model, inputs, settings) or general
+
+
+def unsuited_image(model: Model, inputs: object, settings: Settings) -> BndiagError | None:
+    """The error for an image on which the model does not run, if it does once that is resized."""
+    images = islice(one_of_each_size(model, inputs, settings), _MOST_SIZES)
+    image = next((each for each in images if not _runs_on(model, each.inputs, settings)), None)
+    if image is None:
+        return None
+    for size in map(spell_shape, sizes_near(image.resized or image.size)):
+        if _runs_on(model, image.inputs, replace(settings, image={**settings.image, "size": size})):
+            resized = f", resized to {spell_shape(image.resized)}" if image.resized else ""
+            return BndiagError(
+                f"{image.path} is {spell_shape(image.size)} (height x width){resized}, on which {model.path} does not "
+                f"run; pass --image size={size}, the nearest size that was found to run"
+            )
+    return None
+
+
+def _runs_on(model: Model, inputs: InputFiles, settings: Settings) -> bool:
+    try:
+        feeds = candidate_feeds(model, inputs, replace(settings, batch_size=1))
+        start(model, candidate_targets(model, settings), feeds, settings.seed)
+    except BndiagError:
+        return False
+    return True

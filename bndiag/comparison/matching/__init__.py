@@ -1,1 +1,0 @@
-"""Pairing the other side's tensors with the model's values."""

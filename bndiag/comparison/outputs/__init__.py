@@ -1,1 +1,0 @@
-"""Comparing the outputs, in NumPy. The verdict rests on this alone; the rest of the comparison explains."""

@@ -1,1 +1,0 @@
-"""What a model can be compared with."""

@@ -1,0 +1,1 @@
+"""A model's run in float64, as it is or with changes."""

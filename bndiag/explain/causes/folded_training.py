@@ -1,0 +1,70 @@
+"""The other side ran in training mode, and the model's layers are folded with no source to show their statistics.
+
+Each folded step is then off by a gain and a shift. So it is after a wrong fold, but a wrong gain moves a channel's
+mean in proportion to its own error, and a wrong bias leaves the gain alone. Other statistics move the two apart.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from bndiag.exact.edits import AffineEdit, Edits
+from bndiag.exact.replay import Replay
+from bndiag.explain.search.explanation import Explanation, all_edits, all_rewrites
+from bndiag.graph.steps import Step
+from bndiag.numerics.formats import Array
+from bndiag.runtimes.program import Value
+
+RULE, CAUSE = "batch-statistics", "other-side-training"
+_FEWEST_STEPS, _FEWEST_CHANNELS = 2, 12
+_MOST = 0.75
+"""Of the model's convolutions, and of the channels of as many steps, this part must differ."""
+_NOTICEABLE = 1e-3
+_INDEPENDENT = 0.4
+"""Where the gain is least off, the mean must move by this part of what it does where the gain is most off."""
+
+
+def joined(explanations: Sequence[Explanation], replay: Replay) -> list[Explanation]:
+    """With the gains and shifts of the folded steps as one cause, if they are those of training mode."""
+    folds = [each for each in explanations if each.rule == "fold-mismatch" and not each.is_departure]
+    kept = [each for each in explanations if (each.rule, each.cause) == (RULE, CAUSE)]
+    shapes = (replay.shapes.get(step.outputs[0], ()) for step in replay.steps if step.role == "convolution")
+    convolutions = sum(math.prod(each[2:]) > 1 for each in shapes)  # those of a squeeze-excite block have no norm
+    if not folds or not (kept or len(folds) >= max(_FEWEST_STEPS, _MOST * convolutions)):
+        return list(explanations)
+    moves = _moves(replay, explanations, all_edits(folds))
+    if not _are_of_other_statistics(moves, is_likely=bool(kept)):
+        return list(explanations)
+    how = "" if kept else "other stored statistics would look the same, which --source can tell"
+    whole = replace(folds[0], rule=RULE, cause=CAUSE, how=how, edits=all_edits([*kept, *folds]), channels=())
+    return [whole, *(each for each in explanations if each not in (*kept, *folds))]
+
+
+def _moves(replay: Replay, explanations: Sequence[Explanation], edits: Edits) -> list[Array]:
+    """For each step, two rows: the logarithm of each channel's gain, and how many deviations its mean moves."""
+    found = []
+
+    def measure(step: Step, values: Mapping[str, Value], results: dict[str, Value]) -> None:
+        if isinstance(edit := edits.get(step.name), AffineEdit):
+            y = results[step.outputs[0]].movedim(edit.axis, 0).flatten(1)
+            moved = (y.mean(1) - (y.mean(1) - edit.shift) / edit.gain) / y.std(1, correction=0)
+            rows = np.abs([edit.gain.log().cpu().numpy(), moved.cpu().numpy()])
+            found.append(rows[:, np.isfinite(rows).all(0)])
+
+    replay.changed(all_rewrites(explanations)).run(edits=all_edits(explanations), also=measure)
+    return [each for each in found if each.size]
+
+
+def _are_of_other_statistics(moves: Sequence[Array], is_likely: bool) -> bool:
+    """It `is_likely` where the layers that the model has kept have shown it."""
+    if not moves or np.mean([(each > _NOTICEABLE).mean(1).min() >= _MOST for each in moves]) < _MOST:
+        return False
+    if is_likely:
+        return True
+    gains, means = np.hstack([each / np.maximum(np.median(each, axis=1, keepdims=True), _NOTICEABLE) for each in moves])
+    if gains.size < _FEWEST_CHANNELS:
+        return False
+    least_off, _, most_off = np.array_split(means[np.argsort(gains)], 3)
+    return bool(np.median(least_off) >= _INDEPENDENT * np.median(most_off))

@@ -1,0 +1,123 @@
+"""A layer, convolution or matrix multiplication whose channels are off by a gain and a shift, for no known reason."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from bndiag.exact.edits import AffineEdit
+from bndiag.explain.causes.correction import Place
+from bndiag.explain.causes.step.weight_layout import dropped_bias, has_bias
+from bndiag.explain.search.affine_fit import fit_affine
+from bndiag.explain.search.explanation import Explanation
+from bndiag.explain.search.noise import FP32_NOISE
+from bndiag.explain.search.problem import Problem
+from bndiag.explain.search.segment import Segment
+from bndiag.graph.steps import Step, downstream
+from bndiag.sides.matching.sketches import channel_axis
+
+SCALING_OPS = ("Add", "Sub", "Mul", "Div", "add", "sub", "mul", "div", "add_", "mul_")
+_MOST_PARTS = 3
+"""Each fit takes dozens of runs, and a part further back is seldom told apart."""
+_CLEARLY_BETTER = 16
+"""A channel differs if the fit divides its squared error by this."""
+_ALMOST_AS_GOOD = 2
+"""A gain or a shift alone is named if it leaves at most this multiple of what both leave."""
+
+
+def explain(problem: Problem) -> list[Explanation]:
+    segment, target = problem.segment, problem.segment.anchor.target
+    if target.min() == target.max():  # a gain of 0 would fit, and say nothing
+        return []
+    for part in [each for each in _last_parts(segment) if each not in segment.accepted][:_MOST_PARTS]:
+        step = segment.last_step(part)
+        y = segment.values.get(step.outputs[0])
+        if y is None or y.ndim < 2 or target.ndim < 2 or not y.isfinite().all():
+            continue
+        if part in problem.originals:
+            axis = problem.originals[part].norm.channel_axis(y.ndim)
+        elif step.role == "convolution":
+            axis = 1
+        else:
+            axis = -1 if step.role == "matrix product" else _scaled_axis(segment, step, y)
+        target_axis = _axis_at_the_end(segment, step, axis, y.ndim)
+        if target_axis >= target.ndim or y.shape[axis] != target.shape[target_axis]:
+            continue
+        edit, leftover = fit_affine(segment, part, y, axis, target_axis)
+        if leftover <= problem.goal:
+            return [_describe(problem, part, edit, leftover, target_axis)]
+    return []
+
+
+def _scaled_axis(segment: Segment, step: Step, y: Tensor) -> int:
+    """That along which its constant runs."""
+    place = Place(segment.replay, step, segment.values)
+    for shape in (place.shape(name) for name in step.inputs if place.is_constant(name)):
+        if len(axes := [axis for axis, size in enumerate(shape) if size > 1]) == 1:
+            return y.ndim - len(shape) + axes[0]
+    return channel_axis(tuple(y.shape))
+
+
+def _axis_at_the_end(segment: Segment, step: Step, axis: int, rank: int) -> int:
+    """Where the Transposes after this step take an axis of its result."""
+    for later in downstream(segment.steps, [step.name]):
+        node = segment.replay.program.node(later) if later.role == "view" else None
+        if node and node.op == "Transpose" and len(order := list(node.attributes.get("perm", ()))) == rank:
+            axis = order.index(axis % rank)
+    return axis
+
+
+def _last_parts(segment: Segment) -> Iterator[str]:
+    """The last layer, convolution, matrix multiplication or Mul + Add on each path to the anchor."""
+    replay, inside = segment.replay, {step.name for step in segment.steps}
+    pending, seen = [segment.anchor.value], set()
+    while pending:
+        value = pending.pop(0)
+        step = replay.producers.get(value)
+        if step is None or step.name not in inside or step.given or value in seen or value in segment.known:
+            continue
+        seen.add(value)
+        variables = [name for name in step.inputs if name in segment.values]
+        has_weights = step.name in replay.part_of or step.role in ("convolution", "matrix product")
+        if has_weights or (step.op in SCALING_OPS and len(variables) == 1):
+            yield replay.part(value)
+        if not has_weights:
+            pending += variables
+
+
+def _describe(problem: Problem, part: str, edit: AffineEdit, leftover: float, target_axis: int) -> Explanation:
+    """Names the channels that differ, and whether by a gain, a shift or both."""
+    segment, layer = problem.segment, problem.originals.get(part)
+    one, zero = torch.ones_like(edit.gain), torch.zeros_like(edit.gain)
+
+    def squares(edit: AffineEdit) -> Tensor:
+        return segment.error({part: edit}).movedim(target_axis, 0).flatten(1).square().sum(1)
+
+    def left(edit: AffineEdit) -> float:
+        return squares(edit).sum().sqrt().item()
+
+    shifts = edit.shift
+    before, after = squares(AffineEdit(one, zero, edit.axis)), squares(edit)
+    differs = before > _CLEARLY_BETTER * torch.maximum(after, after.mean())
+    edit = AffineEdit(torch.where(differs, edit.gain, 1), torch.where(differs, edit.shift, 0), edit.axis)
+    enough = max(_ALMOST_AS_GOOD * max(leftover, left(edit)), min(problem.goal, FP32_NOISE))
+    has_channels = layer is not None and layer.parameters.bias.size == len(one)
+    bias = torch.from_numpy(layer.parameters.bias).to(one) if layer and has_channels else zero
+    gain, shift = (edit.gain - 1).abs().max().item(), edit.shift.abs().max().item()
+    if left(replace(edit, gain=one)) <= enough:
+        cause, how = "shift", f"a shift of up to {shift:.2g}"
+    elif left(replace(edit, shift=bias * (1 - edit.gain))) <= enough:
+        cause, how = "gain", f"a gain that is off by up to {gain:.2%}"
+    else:
+        cause, how = "gain-and-shift", f"a gain off by up to {gain:.2%} and a shift of up to {shift:.2g}"
+    input_is_known = any(site.layer == part and site.input in segment.known for site in segment.sites)
+    if layer is not None and not input_is_known:
+        how += "; the bias or scale of the step before it would show in the same way"
+    place = Place(segment.replay, step := segment.last_step(part), segment.values)
+    if cause == "shift" and layer is None and step.role in ("convolution", "matrix product") and not has_bias(place):
+        later_axes = len(place.shape(step.outputs[0])) - 2 if step.role == "convolution" else 0
+        return Explanation.of([dropped_bias(place, later_axes, shifts.tolist())], leftover)
+    rule = "fold-mismatch" if layer is None else "parameter-mismatch"
+    channels = tuple(differs.nonzero().flatten().tolist())
+    return Explanation(rule, cause, how, {part: edit}, channels=channels, leftover=leftover)

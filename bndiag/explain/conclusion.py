@@ -1,0 +1,148 @@
+"""Joining a comparison's outcomes with the model's own scan, as one report."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from bndiag.explain.outcome import Outcome
+from bndiag.measures.output_sums import with_outputs
+from bndiag.records import SEVERITIES, Drift, Finding, ModelReport, StepResult
+from bndiag.rules import apply_rules, report_differences, unexplained_drift
+from bndiag.rules.evidence import Difference, Evidence, Measurements
+from bndiag.rules.ranking import model_report
+from bndiag.support.wording import count
+
+_ABOUT_THE_DRIFT = ("rounding-noise", "unexplained-drift")
+_OF_THE_SCAN = ("explained", "shares", "substitutions", "first_non_finite", "reruns")
+_MOST_OF_IT = 1 / 2
+"""A runtime is blamed where its own drift is at least this part of the drift against the other side."""
+
+
+def conclude(path: str, scanned: Evidence, outcomes: Sequence[Outcome], detailed: str | None) -> ModelReport:
+    """The first outcome gives the drift. `scanned` is the model against its own exact run."""
+    main, own = outcomes[0], scanned.measured
+    runtime_at_fault = _runtime_is_at_fault(main, scanned)
+    measured = _measurements(own, outcomes, runtime_at_fault)
+    evidence = replace(scanned, measured=measured)
+    causes = [
+        finding
+        for each in outcomes
+        for finding in report_differences(each.differences, replace(evidence, corrected_drift=each.corrected_drift))
+    ]
+    causes.sort(key=lambda each: SEVERITIES.index(each.severity))
+    findings = [
+        _beside(each, causes, outcomes)
+        for each in apply_rules(replace(evidence if runtime_at_fault else scanned, earlier=causes))
+        if not _is_stated(each, outcomes) and (runtime_at_fault or each.rule not in _ABOUT_THE_DRIFT)
+    ]
+    if runtime_at_fault and evidence.over_tolerance:
+        leading = [each for each in findings if each.severity == "error" or each.rule in _ABOUT_THE_DRIFT]
+        leading.sort(key=lambda each: (SEVERITIES.index(each.severity), each.layer not in own.suspects))
+        causes, findings = leading + causes, [each for each in findings if each not in leading]
+    elif evidence.over_tolerance and not any(each.severity == "error" for each in (*causes, *findings)):
+        causes = [*_last_resort(main, replace(evidence, earlier=causes)), *causes]
+    report = model_report(path, measured, findings, detailed, causes)
+    return replace(report, comparisons=tuple(each.comparison for each in outcomes))
+
+
+def _runtime_is_at_fault(main: Outcome, scanned: Evidence) -> bool:
+    """Whether the exact run agrees with the reference, so that the scan says why the actual one does not."""
+    own = scanned.measured.drift
+    if main.compared == "weights":
+        return scanned.over_tolerance
+    if main.comparison.role != "reference" or not (main.drift and own) or main.exact_drift is None:
+        return False
+    drift = main.drift.relative_error
+    if any(each.mismatch for each in main.drift.outputs) or any(
+        each.rule == "output-mismatch" for each in main.differences
+    ):
+        return False
+    return (
+        math.isfinite(main.exact_drift)
+        and not drift < 2 * main.exact_drift
+        and not own.relative_error < _MOST_OF_IT * drift
+    )
+
+
+def _is_stated(finding: Finding, outcomes: Sequence[Outcome]) -> bool:
+    stated = {part for one in outcomes for each in one.differences if each.rule == finding.rule for part in each.parts}
+    return stated.issuperset(finding.steps or [finding.layer])
+
+
+def _beside(finding: Finding, causes: Sequence[Finding], outcomes: Sequence[Outcome]) -> Finding:
+    """A finding of the scan. An error in a layer whose cause the comparison has confirmed is the same fault."""
+    if finding.rule == "no-batch-norm":  # with another side to check it against, a folded model is no surprise
+        return replace(finding, severity="note")
+    confirmed = {each.rule for each in causes if each.severity == "error"}
+    for outcome in outcomes:
+        corrected = outcome.corrected_drift is None or math.isfinite(outcome.corrected_drift)
+        for each in (each for each in outcome.differences if each.side == "reference" and each.rule in confirmed):
+            if finding.severity == "error" and finding.layer in each.edits and corrected:
+                return replace(finding, severity="note")
+    return finding
+
+
+def _last_resort(main: Outcome, evidence: Evidence) -> list[Finding]:
+    """For a drift over tolerance that no error accounts for."""
+    drift = evidence.measured.drift
+    if drift is None or main.reference_drift < _MOST_OF_IT * drift.relative_error:
+        return list(unexplained_drift.check(evidence))
+    how = f"the reference's own run is {main.reference_drift:.1e} from its float64 run"
+    if main.exact_drift is not None:
+        how += f", and the two models' float64 runs are {main.exact_drift:.1e} apart"
+    difference = Difference(rule="unexplained-drift", cause="reference-runtime", side="reference", how=how)
+    return report_differences([difference], evidence)
+
+
+def _measurements(own: Measurements, outcomes: Sequence[Outcome], runtime_at_fault: bool) -> Measurements:
+    """The scan's, with the drift against the other side, and the shares of that drift."""
+    main, drift = outcomes[0], outcomes[0].drift
+    not_compared = {name: reason for each in outcomes for name, reason in each.not_compared.items()}
+    for other in (each.drift for each in outcomes[1:] if each.drift):
+        differing = [replace(each, name=f"{each.name} against {other.against}") for each in other.outputs]
+        drift = with_outputs(drift, [each for each in differing if each.differs(own.run.tolerance)]) if drift else other
+    if main.compared == "weights":  # the model's own drift says nothing of the reference, unless it fails anyway
+        drift, not_compared = own.drift if runtime_at_fault else None, {**own.not_compared, **not_compared}
+    elif drift and own.drift and runtime_at_fault:
+        same = {name: getattr(own.drift, name) for name in _OF_THE_SCAN}
+        summary = f"The model's exact run is within {main.exact_drift:.1e} of the reference."
+        summary += f" Against that run: {own.drift.summary}" if own.drift.summary else ""
+        drift = replace(drift, summary=summary, **same)
+    if not runtime_at_fault:
+        differences = [each for each in main.differences if each.share is not None]
+        shares = {each.parts[0]: each.share for each in differences if len(each.parts) == 1}
+        parts = own.parts or {  # the model's own run is not followed when another runtime is the suspect
+            each.id: StepResult(name=each.id, op=each.kind, local_error=None, accumulated_error=None, share=None)
+            for each in (own.layers if drift else ())
+        }
+        own = replace(
+            own, parts={name: replace(each, share=shares.get(name)) for name, each in parts.items()}, suspects=()
+        )
+        drift = drift and replace(drift, reruns=own.drift.reruns if own.drift else ())
+        explained = sum(each.share or 0 for each in differences) if differences else None
+        drift = drift and replace(drift, explained=explained, summary=_summary(main, drift))
+    notes = (note for each in outcomes for note in each.assumptions)
+    run = replace(own.run, assumptions=tuple(dict.fromkeys((*own.run.assumptions, *notes))))
+    # That the exact run does not reach an output no longer matters once the other side has it.
+    kept = [each for each in own.skipped if each.kind != "outputs" or main.compared == "weights"]
+    skipped = list(dict.fromkeys([*kept, *(item for each in outcomes for item in each.skipped)]))
+    return replace(
+        own,
+        run=run,
+        drift=drift,
+        residuals=main.residuals,
+        skipped=skipped,
+        compared=main.compared,
+        not_compared=not_compared,
+    )
+
+
+def _summary(outcome: Outcome, drift: Drift) -> str:
+    corrected = sum(bool(each.edits or each.rewrites) or each.leftover is not None for each in outcome.differences)
+    left = outcome.corrected_drift
+    if corrected < 2 or left is None or not math.isfinite(left):
+        return ""
+    start = f"With all {count(corrected, 'difference')} corrected, the drift from {drift.against}"
+    if left >= _MOST_OF_IT * drift.relative_error:
+        return f"{start} is still {left:.1e}, so they are not its main cause."
+    return f"{start} falls from {drift.relative_error:.1e} to {left:.1e}."

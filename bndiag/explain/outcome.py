@@ -1,0 +1,176 @@
+"""From explanations to what the rules report: each one's effect on the drift, by running with it corrected."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Literal
+
+import torch
+from torch import Tensor
+
+from bndiag.errors import Unsupported
+from bndiag.exact.edits import LayerEdit
+from bndiag.exact.replay import Replay
+from bndiag.explain.causes.correction import Correction
+from bndiag.explain.search.anchors import Anchor
+from bndiag.explain.search.explanation import Explanation, all_edits, all_rewrites
+from bndiag.graph.steps import Step
+from bndiag.measures.error_sums import dot, worst
+from bndiag.records import Compared, Comparison, Drift, Skipped
+from bndiag.rules.evidence import Difference, Measurements
+from bndiag.rules.ranking import size_for_sorting
+from bndiag.runtimes.program import Value
+from bndiag.support.wording import some
+
+if TYPE_CHECKING:
+    from bndiag.explain.correspondence import Correspondence
+
+Side = Literal["reference", "actual"]
+_MINOR = 0.01
+"""Beside one difference, others of this part of its effect do not count."""
+_MOST_RUNS = 8
+"""The differences whose effect is measured, each by a run of the whole model."""
+
+
+@dataclass
+class Outcome:
+    """The comparison of a model with one other side.
+
+    `drift`, `compared` and `not_compared` are what the verdict rests on; the rest explains. `exact_drift` is that of
+    the model's exact run against the other side, and `corrected_drift` what is left of it with every difference
+    corrected. `residuals` goes by part. `unscanned` stands in for the model's own scan where another runtime is the
+    suspect. The default tolerance rises to `least_tolerance`, which the dump's digits allow. `reference_drift` is
+    that of a reference model against its own exact run.
+    """
+
+    comparison: Comparison
+    differences: list[Difference] = field(default_factory=list)
+    drift: Drift | None = None
+    compared: Compared = "outputs"
+    not_compared: dict[str, str] = field(default_factory=dict)
+    exact_drift: float | None = None
+    corrected_drift: float | None = None
+    reference_drift: float = 0.0
+    residuals: dict[str, float] = field(default_factory=dict)
+    skipped: list[Skipped] = field(default_factory=list)
+    assumptions: list[str] = field(default_factory=list)
+    least_tolerance: float = 0.0
+    unscanned: Measurements | None = None
+    correspondence: "Correspondence | None" = None
+
+
+def drift_at(ends: Sequence[Anchor], values: Mapping[str, Tensor]) -> float:
+    return worst(*(each.drift(values[each.value]) for each in ends))
+
+
+def weigh(
+    replay: Replay, ends: Sequence[Anchor], explanations: Sequence[Explanation], side: Side
+) -> tuple[list[Difference], float, float]:
+    """The differences, largest effect first; then the exact run's drift as it is, and with all corrected.
+
+    Of several differences, each is measured by the drift that it leaves when the others are corrected. Of many,
+    only those are run that count most to first order.
+    """
+    keep = [each.value for each in ends]
+
+    def run(chosen: Sequence[Explanation]) -> dict[str, Tensor]:
+        offsets = {name: offset for each in chosen for name, offset in each.offsets.items()}
+
+        def shift(step: Step, values: Mapping[str, Value], results: dict[str, Value]) -> None:
+            results.update({name: results[name] + offsets[name] for name in results if name in offsets})
+
+        try:
+            corrected = replay.changed(all_rewrites(chosen))
+            return corrected.run(keep, edits=all_edits(chosen), also=shift) if chosen else replay.plain(keep)
+        except Unsupported:  # a step cannot take the shape that only some of the corrections give
+            return replay.plain(keep)
+
+    correcting = [each for each in explanations if each.corrects]
+    plain, corrected = run([]), run(correcting)
+    errors = [each.error(plain[each.value]) for each in ends]
+    total = sum(dot(each, each).item() for each in errors)
+    ranked = list(explanations)
+    if len(ranked) > _MOST_RUNS:  # a wrong step counts for more than first order can tell
+        of_steps, others = ([each for each in ranked if bool(each.corrections) == kind] for kind in (True, False))
+        ranked = [*of_steps, *_by_likely_effect(replay.changed(all_rewrites(of_steps)), ends, others)]
+    differences = []
+    for each in ranked[:_MOST_RUNS]:
+        if each.corrects:
+            without, with_it = run([other for other in correcting if other is not each]), corrected
+        else:
+            without, with_it = corrected, run([*correcting, each])
+        effects = (end.error(without[end.value], with_it[end.value]) for end in ends)
+        along = sum(dot(effect, error).item() for effect, error in zip(effects, errors, strict=True))
+        effect = worst(*(end.drift(without[end.value], with_it[end.value]) for end in ends))
+        share = along / total if each.corrects and total and math.isfinite(effect) else None
+        differences.append(replace(describe(each, side, replay), effect=effect, share=share))
+    differences.sort(key=lambda each: -size_for_sorting(each.effect))
+    if len(differences) > 1 and not size_for_sorting(differences[1].effect) < _MINOR * size_for_sorting(
+        differences[0].effect
+    ):
+        differences = [replace(each, alone=False) for each in differences]
+    differences += [describe(each, side, replay) for each in ranked[_MOST_RUNS:]]
+    return differences, drift_at(ends, plain), drift_at(ends, corrected)
+
+
+def _by_likely_effect(replay: Replay, ends: Sequence[Anchor], explanations: Sequence[Explanation]) -> list[Explanation]:
+    """By the derivative of the drift along each one's correction. One backward pass gives them all."""
+    if not explanations:
+        return []
+    device = ends[0].target.device
+    amounts = torch.zeros(len(explanations), dtype=torch.float64, device=device, requires_grad=True)
+
+    def blend(step: Step, values: Mapping[str, Value], results: dict[str, Value]) -> None:
+        site, name = replay.sites.get(step.name), step.outputs[0]
+        for amount, each in zip(amounts, explanations, strict=True):
+            edit, change = each.edits.get(site.layer if site else step.name), each.offsets.get(name)
+            if edit is not None:
+                is_of_layer = site and isinstance(edit, LayerEdit)
+                x = replay.layer_input(site, values, results) if site and is_of_layer else results[name]
+                change = edit.apply(x) - results[name]
+            if change is not None:
+                results[name] = results[name] + amount * change.detach()
+
+    with torch.enable_grad():
+        found = replay.run([each.value for each in ends], also=blend, gradients=True)
+        squared = torch.stack([each.error(found[each.value]).square().sum() for each in ends]).sum()
+    slopes = [0.0] * len(explanations)
+    with suppress(RuntimeError, NotImplementedError):  # a step without a derivative
+        slopes = torch.autograd.grad(squared, amounts)[0].nan_to_num(0).abs().tolist()
+    order = sorted(zip(slopes, explanations, strict=True), key=lambda pair: (-pair[0], -(pair[1].residual or 0)))
+    return [each for _, each in order]
+
+
+def describe(explanation: Explanation, side: Side, replay: Replay | None) -> Difference:
+    source, first = explanation.source, next(iter(explanation.corrections), None)
+    layers = {site.layer for site in replay.sites.values()} if replay else set()
+    return Difference(
+        rule=explanation.rule,
+        cause=explanation.cause,
+        side=side,
+        parts=explanation.parts,
+        everywhere=len(layers) > 1 and not first and layers <= set(explanation.parts),
+        how=explanation.how,
+        value=explanation.value,
+        rival=source.rival if source else None,
+        channels=explanation.channels,
+        residual=explanation.residual,
+        leftover=explanation.leftover,
+        edits=explanation.edits,
+        own=first.own if first else "",
+        line=_lines(explanation.corrections),
+        unseen=explanation.unseen,
+        suspects=explanation.suspects,
+        is_departure=explanation.is_departure,
+        rewrites=all_rewrites([explanation]),
+    )
+
+
+def _lines(corrections: Sequence[Correction]) -> str:
+    """One mistake can need other numbers in other steps."""
+    parts: dict[str, dict[str, None]] = defaultdict(dict)
+    for each in corrections:
+        parts[each.line][each.part] = None
+    return "; ".join(f"in {some(places)}, {line}" if len(parts) > 1 else line for line, places in parts.items())

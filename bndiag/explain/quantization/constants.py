@@ -1,0 +1,222 @@
+"""Finding the float values of quantised weights and biases in another model.
+
+They are paired by value, so that names do not matter, and a weight that is no rounding of the other's is not taken for
+one.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx
+import torch
+
+from bndiag.explain.quantization.grids import Grid, in_torch
+from bndiag.formats.onnx.affine import affine_runs, count_uses
+from bndiag.formats.onnx.constants import Scope
+from bndiag.formats.onnx.graphs import is_op, reads
+from bndiag.formats.onnx.products import Product
+from bndiag.formats.onnx.quantized.inventory import PRODUCTS, Inventory, Quantized
+from bndiag.graph.model import Layer, Model
+from bndiag.numerics.formats import Array, is_float
+from bndiag.runtimes.devices import CPU
+from bndiag.unfolding.filters import Bank, arrangements, banks_of
+
+_MOST_STEPS = 1.0
+"""Rounding to nearest moves a value by half a step, and rounding that is tuned on data by up to one."""
+_FOLDING_ERROR = 1e-5
+"""Of a tensor's largest value. A bias has finer steps than the float32 in which it was folded."""
+_MOST_CLIPPED = 1 / 4
+_SAMPLED = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    """A quantised constant: the real numbers that it stands for, and its grid."""
+
+    values: Array
+    levels: Array
+    grid: Grid
+
+    @classmethod
+    def of(cls, tensor: Quantized, node: onnx.NodeProto, scope: Scope) -> "Stored":
+        """As the dequantiser `node` reads it."""
+        saved = scope.value(tensor.real)
+        assert saved is not None
+        levels, dtype = in_torch(saved, CPU), saved.dtype
+        if tensor.quantizer:
+            own = Grid.of(tensor.quantizer, scope, None, CPU)
+            levels, dtype = own.unclipped(levels).clamp(*own.limits), own.dtype
+        grid = Grid.of(node, scope, dtype, CPU)
+        return cls(grid.real(levels).numpy(), levels.numpy(), grid)
+
+    @property
+    def steps(self) -> Array:
+        return np.broadcast_to(self.grid.step(torch.from_numpy(self.values)).abs().numpy(), self.values.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class _Line:
+    """What follows a product and can be folded into it: x * gain + shift, with this batch norm among its steps."""
+
+    gain: Array = field(default_factory=lambda: np.ones(1))
+    shift: Array = field(default_factory=lambda: np.zeros(1))
+    layer: Layer | None = None
+
+    def then(self, gain: Array, shift: Array, layer: Layer | None = None) -> "_Line":
+        return _Line(self.gain * gain, self.shift * gain + shift, layer or self.layer)
+
+    def then_layer(self, layer: Layer) -> "_Line":
+        own = layer.parameters
+        return self.then(own.gain, own.bias - own.mean * own.gain, layer)
+
+
+@dataclass(frozen=True, eq=False)
+class Original:
+    """The float values of a constant, or a candidate for them: `unscaled` times `gains`.
+
+    `owner` is the other model's step or module that has them, and `layer` the batch norm that is folded into them.
+    `biases` are those that can go with such a weight.
+    """
+
+    name: str
+    unscaled: Array
+    gains: Array | float = 1.0
+    owner: str | None = None
+    layer: Layer | None = None
+    biases: Sequence[Array] = ()
+
+    def values(self, places: tuple[Array, ...] = ()) -> Array:
+        return self.unscaled[places] * np.broadcast_to(self.gains, self.unscaled.shape)[places]
+
+
+class Originals:
+    """The constants of a float model, as they are and with what can be folded into them."""
+
+    @np.errstate(all="ignore")
+    def __init__(self, other: Model) -> None:
+        self._banks, self._plain = defaultdict[int, list[Bank]](list), defaultdict[int, list[tuple[str, Array]]](list)
+        for bank in banks_of(other)[0]:
+            self._banks[bank.weight.size].append(bank)
+        for name, array in _graph_constants(other) if other.framework == "onnx" else other.weights():
+            self._plain[array.size].append((name, array))
+        self._layers = [each for each in other.layers if not (each.missing or each.fold)]
+        self._chains = _chains(other, self._layers) if other.framework == "onnx" else None
+
+    @np.errstate(all="ignore")
+    def paired(self, inventory: Inventory, stored: dict[Quantized, Stored]) -> dict[Quantized, Original]:
+        found: dict[Quantized, Original] = {}
+        for tensor in sorted(stored, key=lambda each: each.kind == "bias"):
+            own, node = stored[tensor], tensor.node
+            groups: list[Iterable[Original]] = [self._as_they_are(own.values.shape)]
+            if tensor.kind == "bias" and node and (weight := inventory.by_value.get(node.input[1])) in found:
+                biases = (each for each in found[weight].biases if each.size == own.values.size)
+                groups.insert(0, (Original(tensor.name, each.reshape(own.values.shape)) for each in biases))
+            elif product := product_of(tensor, inventory):
+                groups = [[*self._folded(product, own.values.shape), *groups[0]]]
+            if best := next(filter(None, (_best(own, each, tensor.name) for each in groups)), None):
+                found[tensor] = best
+        return found
+
+    def _as_they_are(self, shape: tuple[int, ...]) -> Iterator[Original]:
+        for name, array in self._plain[math.prod(shape)]:
+            if array.squeeze().shape == tuple(size for size in shape if size != 1):
+                yield Original(name, array.reshape(shape))
+            if array.ndim == 2 and array.T.shape == shape:
+                yield Original(name, array.T)
+
+    def _folded(self, product: Product, shape: tuple[int, ...]) -> Iterator[Original]:
+        for bank in self._banks[math.prod(shape)]:
+            for weight in arrangements(bank, shape):
+                count = len(product.filters(weight))
+                lines = [each for each in self._lines(bank) if {each.gain.size, each.shift.size} <= {1, count}]
+                for line in lines:
+                    alike = (each for each in lines if (each.gain == line.gain).all())
+                    own = [0, *([bank.bias] if bank.bias is not None and bank.bias.size == count else ())]
+                    biases = [np.broadcast_to(b * each.gain + each.shift, count) for each in alike for b in own]
+                    ones = np.ones(shape if product.op == "ConvTranspose" else [1] * len(shape))
+                    gains = product.scaled(ones, np.broadcast_to(line.gain, count))
+                    yield Original("", weight, gains, bank.name, line.layer, biases)
+
+    def _lines(self, bank: Bank) -> list[_Line]:
+        """Without a graph, any batch norm may follow it."""
+        if self._chains is not None:
+            return self._chains[bank.name]
+        return [
+            _Line(),
+            *(_Line().then_layer(each) for each in self._layers if each.channel_count in bank.weight.shape),
+        ]
+
+
+def product_of(tensor: Quantized, inventory: Inventory) -> Product | None:
+    """The convolution or matrix multiplication whose weight it is."""
+    node = tensor.node
+    if node is None or not is_op(node, *PRODUCTS) or inventory.by_value.get(node.input[1]) is not tensor:
+        return None
+    saved = inventory.scope.value(tensor.real)
+    fits = saved is not None and (saved.ndim > 2 if node.op_type.startswith("Conv") else saved.ndim == 2)
+    return Product(node, inventory.scope) if fits and tensor.is_constant else None
+
+
+def _graph_constants(model: Model) -> Iterator[tuple[str, Array]]:
+    """Those that its steps read, and those from which they are computed."""
+    source = model.source
+    scope = Scope(source.proto.graph, source.opset, source.folder)
+    for name in dict.fromkeys(name for node in source.proto.graph.node for name in reads(node)):
+        if (value := scope.value(name)) is not None and is_float(value):
+            yield name, value
+
+
+def _chains(model: Model, layers: Sequence[Layer]) -> dict[str, list[_Line]]:
+    """For each product, the lines that end after each of the batch norms and constant factors and terms behind it."""
+    source = model.source
+    graph, of_node = source.proto.graph, {each.id: each for each in layers}
+    uses, scope = count_uses(graph), Scope(graph, source.opset, source.folder)
+    of_last_step = {each.site.steps[-1]: each for each in layers if each.site}
+    affine = {step.input: step for run in affine_runs(graph, scope) for step in run}
+    norms = {node.input[0]: node for node in graph.node if node.name in of_node and is_op(node, "BatchNormalization")}
+    chains: dict[str, list[_Line]] = defaultdict(lambda: [_Line()])
+    for node in (each for each in graph.node if is_op(each, *PRODUCTS)):
+        lines, value = chains[node.name], node.output[0]
+        while uses[value] == 1 and (value in affine or value in norms):
+            step = affine[value].node if value in affine else norms[value]
+            try:
+                if value in affine:
+                    lines.append(lines[-1].then(*affine[value].line(), of_last_step.get(step.name)))
+                else:
+                    lines.append(lines[-1].then_layer(of_node[step.name]))
+            except ValueError:  # it goes by another axis
+                break
+            value = step.output[0]
+    return chains
+
+
+def _best(stored: Stored, candidates: Iterable[Original], name: str) -> Original | None:
+    """Of those that round to the stored values, the one of that name, or else the nearest."""
+    values, steps = stored.values, stored.steps
+    if not values.size:
+        return None
+    at_an_end = np.isin(stored.levels, (stored.levels.min(), stored.levels.max())) & (values != 0)
+    slack = _FOLDING_ERROR * np.abs(values).max()
+
+    def miss(candidate: Original, places: tuple[Array, ...]) -> float:
+        """In squared steps. Infinite if it is no rounding or clipping of the candidate."""
+        original = candidate.values(places)
+        gaps = original - values[places]
+        beyond = ~(np.abs(gaps) <= _MOST_STEPS * steps[places] + slack)
+        clipped = at_an_end[places] & (gaps * values[places] > 0)
+        if (beyond & ~clipped).any() or np.mean(beyond) > _MOST_CLIPPED:
+            return math.inf
+        return float(np.square(gaps / np.maximum(steps[places], slack or 1)).mean())
+
+    picks = np.random.default_rng(0).integers(values.size, size=_SAMPLED)
+    sampled = np.unravel_index(picks, values.shape) if values.size > _SAMPLED else ()
+    misses = [(miss(each, ()), each) for each in candidates if miss(each, sampled) < math.inf]
+    fitting = [(found, each) for found, each in misses if found < math.inf]
+    if not fitting:
+        return None
+    nearest = min(fitting, key=lambda pair: pair[0])[1]
+    named = next((each for _, each in fitting if each.name == name), nearest)
+    return nearest if np.array_equal(named.values(), nearest.values()) else named

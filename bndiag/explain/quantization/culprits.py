@@ -1,0 +1,209 @@
+"""From the shares to the tensors that a run confirms, with the facts that say why."""
+
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bndiag.errors import BndiagError
+from bndiag.explain.quantization.constants import Originals, product_of
+from bndiag.explain.quantization.grids import Grid
+from bndiag.explain.quantization.shares import CLIPPING, KERNEL, Blame, Shares
+from bndiag.explain.quantization.survey import Survey
+from bndiag.explain.quantization.trials import Trials
+from bndiag.formats import load_model
+from bndiag.formats.onnx.graphs import is_op
+from bndiag.formats.onnx.products import Product
+from bndiag.formats.onnx.quantized.inventory import Quantized
+from bndiag.graph.model import Layer, Model
+from bndiag.graph.quantized import Culprit, Effect
+from bndiag.numerics.formats import Array
+from bndiag.numerics.masks import masked_entries
+from bndiag.records import TensorResult
+from bndiag.runtimes.devices import CPU
+from bndiag.unfolding.source import with_source
+
+_LARGE_SHARE = 0.1
+_MOST_ROUNDS, _MOST_IN_A_ROUND = 4, 4
+"""A large fault hides the others, so the tensors are ranked again once it is out of the way."""
+_MATTERS = 0.9
+"""With a culprit in float, at most this much of the drift is left."""
+_SPREAD_OVER = (5, 10, 25, 50)
+
+
+def masks(survey: Survey) -> set[Quantized]:
+    """The activations that hold a mask's fill values."""
+    assert survey.twin is not None
+    found = set[Quantized]()
+
+    def observe(tensor: Quantized, value: str, x: Tensor) -> Tensor:
+        if not tensor.is_constant and tensor not in found and masked_entries(x, x) is not None:
+            found.add(tensor)
+        return x
+
+    with torch.no_grad():
+        for sample in survey.samples:
+            survey.twin.run(sample.inputs, observe)
+    return found
+
+
+def with_invalid_scales(survey: Survey) -> set[Quantized]:
+    """The activations with a scale of 0, Inf or NaN."""
+    static = (each for each in survey.subject.tensors if not (each.is_constant or each.is_dynamic))
+    scales = {each: survey.subject.grids(each, CPU)[0].scale for each in static}
+    return {each for each, scale in scales.items() if not (scale.isfinite() & (scale != 0)).all()}
+
+
+def together(trials: Trials, suspects: Collection[Quantized], goal: float) -> tuple[list[Quantized], Effect] | None:
+    """If a run with all of them in float drifts less. Each may do the whole harm, so one alone changes nothing."""
+    found = [each for each in trials.candidates if each in suspects and each not in trials.settled]
+    if not found or trials.drift(()) <= goal:
+        return None
+    effect = Effect(trials.drift(()), trials.drift(found))
+    return (found, effect) if effect.after < _MATTERS * effect.before or effect.after <= goal else None
+
+
+def confirmed(
+    trials: Trials, blame: Blame, first: Shares, goal: float
+) -> tuple[dict[Quantized, tuple[Effect, Shares]], Shares]:
+    """The tensors with large shares that keep the drift over `goal`, each with the shares that have shown it.
+
+    Then the latest shares.
+    """
+    found: dict[Quantized, Shares] = {}
+    shares = first
+    for _ in range(_MOST_ROUNDS):
+        ranked = _ranked(trials, shares, found)[:_MOST_IN_A_ROUND]
+        large = [each for each in ranked if trials.share(shares, each) >= _LARGE_SHARE]
+        for each in large:
+            if trials.drift(found) > goal:
+                found[each] = shares
+        if not large or trials.drift(found) <= goal:
+            break
+        shares = blame.simulated(trials.with_copies([*trials.settled, *found]))
+    for each in reversed(list(found)):
+        without = trials.drift(found.keys() - {each})
+        if without <= goal or not trials.drift(found) < _MATTERS * without:
+            del found[each]
+    effects = {each: Effect(trials.drift(found.keys() - {each}), trials.drift(found)) for each in found}
+    return {each: (effects[each], own) for each, own in found.items()}, shares
+
+
+def _ranked(trials: Trials, shares: Shares, left_out: Collection[Quantized]) -> list[Quantized]:
+    left = (each for each in trials.candidates if each not in left_out and each not in trials.settled)
+    return sorted(left, key=lambda each: -trials.share(shares, each))
+
+
+def spread(
+    trials: Trials, shares: Shares, culprits: Collection[Quantized], goal: float
+) -> tuple[list[Quantized], Effect] | None:
+    """So many of the other tensors with the largest shares as bring the drift to `goal`, or as help most."""
+    ranked, before, tried = _ranked(trials, shares, culprits), trials.drift(culprits), []
+    for number in _SPREAD_OVER if before > goal else ():
+        tried.append((ranked[:number], Effect(before, trials.drift([*culprits, *ranked[:number]]))))
+        if tried[-1][1].after <= goal or number >= len(ranked):
+            break
+    best = min(tried, key=lambda each: each[1].after, default=None)
+    return best if best and best[0] and (best[1].after < _MATTERS * before or best[1].after <= goal) else None
+
+
+class Facts:
+    """What the float values and the batch norms say of some `tensors`."""
+
+    def __init__(self, survey: Survey, tensors: Sequence[Quantized]) -> None:
+        assert survey.twin is not None
+        self._subject, self._settings = survey.subject, survey.settings
+        self._ends: dict[Quantized, list[Tensor]] = {each: [] for each in tensors if not each.is_constant}
+        self._has_convolutions = any(is_op(node, "Conv") for node in survey.subject.inventory.graph.node)
+        with torch.no_grad():
+            for sample in survey.samples if self._ends else ():
+                survey.twin.run(sample.inputs, self._observe)
+
+    def _observe(self, tensor: Quantized, value: str, x: Tensor) -> Tensor:
+        if tensor in self._ends and x.numel():
+            axis = 1 if x.ndim > 3 or (x.ndim == 3 and self._has_convolutions) else -1
+            rows = x.movedim(axis, 0).flatten(1) if x.ndim > 1 else x.reshape(1, -1)
+            self._ends[tensor].append(torch.stack(torch.aminmax(rows, dim=1)).cpu())
+        return x
+
+    def culprit(self, tensor: Quantized, result: TensorResult, effect: Effect, shares: Shares) -> Culprit:
+        """The `shares` are those in which it stood out."""
+        subject, scale_ratio = self._subject, None
+        if tensor.is_constant:
+            values, grid, product = subject.floats.constants[tensor], subject.stored[tensor].grid, self._product(tensor)
+            seen = float(values.min()), float(values.max())
+            peaks = (
+                np.abs(product.filters(values)).reshape(len(product.filters(values)), -1).max(1) if product else None
+            )
+        else:
+            seen, peaks = _extent(self._ends[tensor])
+            grid, *readings = [Grid.dynamic(torch.tensor(seen))] if tensor.is_dynamic else subject.grids(tensor, CPU)
+            if other := next((each for each in readings if not each.equals(grid)), None):
+                scale_ratio = (other.scale.abs().max() / grid.scale.abs().max()).item()
+        whole = shares.of(tensor) or 1
+        return Culprit(
+            tensor=result,
+            effect=effect,
+            levels=grid.limits[1] - grid.limits[0] + 1,
+            covered=grid.covered,
+            seen=seen,
+            peaks=np.zeros(0) if peaks is None else peaks,
+            layer=self._layer(tensor),
+            scale_ratio=scale_ratio,
+            by_clipping=shares.of(tensor, CLIPPING) / whole,
+            by_kernel=shares.of(tensor, KERNEL) / whole,
+            is_dynamic=tensor.is_dynamic,
+        )
+
+    def _product(self, tensor: Quantized) -> Product | None:
+        return product_of(tensor, self._subject.inventory)
+
+    def _layer(self, tensor: Quantized) -> Layer | None:
+        """The batch norm that is its node, or that is folded into that."""
+        subject, node = self._subject, tensor.node
+        if node is None:
+            return None
+        weight = subject.inventory.by_value.get(node.input[1]) if len(node.input) > 1 else None
+        if found := _layer_of(subject.model, node.name):
+            return found
+        if (original := subject.originals.get(weight) if weight else None) and original.layer:
+            return original.layer
+        if self._settings.source is None or weight is None or not weight.is_constant:
+            return None
+        source = load_model(self._settings.source, self._settings)
+        for other in (each for each in subject.others[:1] if each.framework == "onnx"):
+            with suppress(BndiagError):  # coarse levels can hide a fold that the float model shows
+                return _layer_of(with_source(other, source), subject.step(tensor))
+        original = Originals(source).paired(subject.inventory, {weight: subject.stored[weight]}).get(weight)
+        return original.layer if original else None
+
+
+def _layer_of(model: Model, node: str) -> Layer | None:
+    held = (each for each in model.layers if node in (each.fold.steps if each.fold else (each.id,)))
+    return next((each for each in held if not each.missing), None)
+
+
+def _extent(ends: Sequence[Tensor]) -> tuple[tuple[float, float], Array | None]:
+    """From each batch's least and largest values by channel: those of all, and each channel's peak."""
+    seen = min(each.min().item() for each in ends), max(each.max().item() for each in ends)
+    has_channels = len({each.shape for each in ends}) == 1
+    return seen, torch.stack(list(ends)).abs().amax((0, 1)).numpy() if has_channels else None
+
+
+def results(survey: Survey, shares: Shares | None) -> Mapping[Quantized, TensorResult]:
+    """Largest share first. The shares are of the drift from the reference, if there is one."""
+    found, factor = {}, survey.explained
+    for each in survey.subject.tensors:
+        found[each] = survey.subject.described(each)
+        if shares and survey.subject.floats.has(each) and (local := shares.local.get(each)):
+            found[each] = replace(
+                found[each],
+                local_error=local.relative_error,
+                share=factor * shares.of(each),
+                clipping_share=factor * shares.of(each, CLIPPING),
+                clipped=shares.clipped[each] / max(local.count, 1),
+            )
+    return dict(sorted(found.items(), key=lambda pair: (pair[1].share is None, -(pair[1].share or 0))))

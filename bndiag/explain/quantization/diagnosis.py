@@ -1,0 +1,119 @@
+"""From a survey to the ranked tensors, and the culprits among them."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+import torch
+
+from bndiag.errors import Unsupported, describe, wants_traceback
+from bndiag.explain.quantization import culprits
+from bndiag.explain.quantization.runs import Bench, Sample, engine_for
+from bndiag.explain.quantization.shares import KERNEL, Blame, Shares
+from bndiag.explain.quantization.survey import Survey
+from bndiag.explain.quantization.trials import Trials
+from bndiag.graph.quantized import Quantization
+from bndiag.records import Skipped, StepResult, TensorResult
+from bndiag.rules.evidence import Measurements
+from bndiag.runtimes.program import Value
+
+_SUSPECT_KERNELS = 1.25
+"""A deployed run that drifts this many times more than the traced one does more than round otherwise."""
+_KERNELS_SHARE = 0.1
+
+
+def diagnosed(survey: Survey, measured: Measurements) -> Measurements:
+    """With the shares and their causes. Whatever goes wrong here leaves the verdict as it is."""
+    shares, found = None, Quantization(tensors=(), elsewhere=survey.elsewhere)
+    ranking = survey.settings.ranking
+    is_wanted = ranking == "always" or (ranking == "on-failure" and measured.coverage.different)
+    try:
+        if survey.twin and measured.drift and is_wanted:
+            blame = Blame(survey.twin, survey.judged, survey.samples)
+            shares = _shares_as_run(survey, blame)
+            found = _with_causes(found, survey, blame, shares, measured)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        if wants_traceback(error) and not isinstance(error, Unsupported):
+            raise
+        reason = str(error) if isinstance(error, Unsupported) else describe(error)
+        skipped = Skipped("the causes", reason, "explanation") if shares else Skipped("the shares", reason, "shares")
+        measured = replace(measured, skipped=[*measured.skipped, skipped])
+    tensors = list(culprits.results(survey, shares).values())
+    measured = replace(measured, quantization=replace(found, tensors=tensors), parts=_parts(survey, tensors, measured))
+    if not (shares and shares.total and measured.drift):
+        return measured
+    by_kind = _summed(("activations" if each.kind == "activation" else "weights", each) for each in tensors)
+    drift = replace(measured.drift, explained=sum(by_kind.values()), shares=by_kind)
+    return replace(measured, drift=drift)
+
+
+def _shares_as_run(survey: Survey, blame: Blame) -> Shares:
+    subject, engine = survey.subject, engine_for(survey.subject.model.source, survey.target)
+    made = {name for node in subject.model.source.proto.graph.node for name in node.output}
+    quantizers = (each.quantizer for each in subject.tensors if each.quantizer and not each.is_constant)
+    levels = [name for node in quantizers for name in node.output if name in made]
+
+    def seen(sample: Sample) -> Mapping[str, Value]:
+        return engine.run(sample.inputs, [*levels, *survey.judged], {}, optimize=False)
+
+    return blame.as_run(seen, survey.sums, survey.settings.progress)
+
+
+def _with_causes(
+    found: Quantization, survey: Survey, blame: Blame, shares: Shares, measured: Measurements
+) -> Quantization:
+    assert measured.drift is not None
+    trials = Trials(survey.subject, Bench(survey.target, survey.samples, survey.judged))
+    tolerance, elsewhere = measured.run.tolerance, found.elsewhere or 0.0
+    results = culprits.results(survey, shares)
+    traced = max(each.traced_error for each in measured.drift.outputs)
+    by_kernels = sum(shares.of(each, KERNEL) for each in survey.subject.tensors)
+    if measured.drift.relative_error > _SUSPECT_KERNELS * traced or by_kernels > _KERNELS_SHARE:
+        found = replace(found, unsigned=trials.try_unsigned())
+        shares = blame.simulated(()) if found.unsigned and by_kernels > _KERNELS_SHARE else shares
+    # Beside a difference that is over tolerance itself, quantisation is judged as if that had been put right.
+    goal = tolerance if elsewhere > tolerance else math.sqrt(tolerance**2 - elsewhere**2)
+    if not measured.drift.relative_error > tolerance or survey.own_drift <= goal:
+        return found
+    survey.settings.progress("confirming", 0, 1)
+    groups = {}
+    for cause, suspects in (("mask", culprits.masks(survey)), ("invalid-scale", culprits.with_invalid_scales(survey))):
+        if group := culprits.together(trials, suspects, goal):
+            trials.settled = [*trials.settled, *group[0]]
+            groups[cause] = [results[each] for each in group[0]], group[1]
+    if groups:
+        shares = blame.simulated(trials.with_copies(trials.settled))
+    guilty, latest = culprits.confirmed(trials, blame, shares, goal)
+    facts, rest = culprits.Facts(survey, list(guilty)), culprits.spread(trials, latest, guilty, goal)
+    return replace(
+        found,
+        groups=groups,
+        culprits=[facts.culprit(each, results[each], *evidence) for each, evidence in guilty.items()],
+        spread=([results[each] for each in rest[0]], rest[1]) if rest else None,
+    )
+
+
+def _summed(tensors: Iterable[tuple[str, TensorResult]]) -> dict[str, float]:
+    """Largest first."""
+    sums: dict[str, float] = defaultdict(float)
+    for key, each in tensors:
+        if each.share is not None:
+            sums[key] += each.share
+    return dict(sorted(sums.items(), key=lambda pair: -pair[1]))
+
+
+def _parts(survey: Survey, tensors: list[TensorResult], measured: Measurements) -> dict[str, StepResult]:
+    """Each step with the shares of its tensors. A folded layer has those of its steps."""
+    subject = survey.subject
+    layers = {step: each.id for each in measured.layers if each.fold for step in each.fold.steps}
+    places = {node.name: place for place, node in enumerate(subject.inventory.graph.node)}
+    in_order = sorted(subject.tensors, key=lambda each: places[each.node.name] if each.node else -1)
+    ops = {subject.step(each): each.node.op_type if each.node else "input" for each in in_order}
+    shares = _summed((layers.get(each.step, each.step), each) for each in tensors)
+    return {
+        name: StepResult(name=name, op=op, local_error=None, accumulated_error=None, share=shares.get(name))
+        for name, op in ((layers.get(step, step), op) for step, op in ops.items())
+    }

@@ -1,0 +1,180 @@
+"""Scanning a quantised model, and comparing it with a float one."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from bndiag.cases.batches import batches, in_small_batches, start_model
+from bndiag.errors import BndiagError
+from bndiag.explain.conclusion import conclude
+from bndiag.explain.correspondence import Correspondence
+from bndiag.explain.narrow_files import without_quantization
+from bndiag.explain.outcome import Outcome
+from bndiag.explain.quantization.diagnosis import diagnosed
+from bndiag.explain.quantization.other_faults import other_faults
+from bndiag.explain.quantization.other_scales import other_scales
+from bndiag.explain.quantization.quantized_model import Subject
+from bndiag.explain.quantization.survey import Survey
+from bndiag.explain.rounding.measure import measure
+from bndiag.formats import load_model
+from bndiag.formats.onnx.quantized.inventory import PRODUCTS
+from bndiag.graph.model import Model
+from bndiag.judge.comparison import run_comparison
+from bndiag.options.settings import INT8, Settings
+from bndiag.records import SEVERITIES, Finding, ModelReport, Run
+from bndiag.rules import apply_rules, quantization_error, report_differences
+from bndiag.rules.evidence import Difference, Evidence, Measurements
+from bndiag.rules.ranking import model_report
+from bndiag.sides.readers import read_reference
+from bndiag.sides.side import Reference
+
+_AT_ANY_TOLERANCE = ("labels", "shape", "order", "count")
+"""The causes of `output-mismatch` that rest on no fit, which a large error of quantisation could mislead."""
+_FOR_LABELS = "quantisation changes a label wherever two scores are close; judge the scores before it with --outputs"
+_MAKE_NAN = ("precision-overflow", "non-finite-output")
+
+Complete = Callable[[Model, Measurements], Measurements]
+"""Adds what the loader has assumed and skipped."""
+
+
+@dataclass(frozen=True)
+class Compared:
+    """The `inputs` may be those of a dump."""
+
+    survey: Survey
+    outcome: Outcome
+    inputs: object
+
+
+@torch.inference_mode(False)
+def scan(model: Model, inputs: object, settings: Settings) -> Measurements:
+    """Against the same model with its activations in float.
+
+    If none is quantised, or the outputs hold NaN, the scan of a float model says more.
+    """
+    subject = Subject(model, ())
+    if all(each.is_constant for each in subject.tensors):
+        return _as_float(subject, inputs, settings)
+    try:
+        survey = _surveyed(subject, inputs, settings)
+    except BndiagError:
+        if inputs is not None or settings.shapes:
+            raise
+        return _as_int8(measure(model, None, settings), settings)  # which says why, and checks the layers alone
+    measured = survey.measurements()
+    if measured.drift and math.isnan(measured.drift.relative_error):
+        return _as_float(subject, inputs, settings)
+    return diagnosed(survey, measured)
+
+
+def _as_float(subject: Subject, inputs: object, settings: Settings) -> Measurements:
+    """Deployed, onnxruntime may round the activations of a product with quantised weights. Then it is int8."""
+    measured = measure(subject.model, inputs, settings)
+    measured = replace(measured, skipped=[*subject.skipped(), *measured.skipped])
+    outputs, tolerance = measured.drift.outputs if measured.drift else (), measured.run.tolerance
+    only_as_deployed = measured.coverage.different and all(each.traced_error <= tolerance for each in outputs)
+    return _as_int8(measured, settings) if only_as_deployed else measured
+
+
+@torch.inference_mode(False)
+def _surveyed(subject: Subject, inputs: object, settings: Settings) -> Survey:
+    survey, model = Survey(subject, settings), subject.model
+    survey.begin(started := start_model(model, inputs, in_small_batches(model, inputs, settings))[0])
+    for batch in batches(started):
+        settings.progress("samples", batch.first, batch.total)
+        survey.scan(batch)
+    return survey
+
+
+def _as_int8(measured: Measurements, settings: Settings) -> Measurements:
+    return replace(measured, run=replace(measured.run, precision=INT8, tolerance=settings.tolerance_for(INT8)))
+
+
+def compare(
+    model: Model, reference: object, actual: object, inputs: object, settings: Settings, complete: Complete
+) -> tuple[ModelReport, Model, Sequence[Difference], object, Correspondence | None]:
+    """The report, the model as it was used, its differences other than quantisation, the inputs and the pairs."""
+    theirs = None if reference is None else read_reference(reference, model, settings)
+    if theirs and actual is None and theirs.gives_outputs and not theirs.is_quantized(model):
+        compared = follow(model, inputs, theirs, settings)
+        report, differences = _report_on(compared, reference, complete)
+        return report, compared.survey.subject.model, differences, compared.inputs, compared.outcome.correspondence
+    # Both sides round to levels, or one is not run. Quantisation is then no cause, and only blurs the others.
+    outcomes, inputs, model = run_comparison(model, theirs, actual, inputs, settings)
+    outcomes = [without_quantization(each, model.path) for each in outcomes]
+    own = outcomes[0].unscanned or Measurements(model.layers, Run(precision=INT8, tolerance=0))
+    if theirs and theirs.gives_outputs and actual is None:
+        own = replace(_surveyed(Subject(model, ()), inputs, settings).measurements(), drift=None, skipped=())
+    evidence = Evidence("onnx", None, complete(model, _as_int8(own, settings)))
+    report = conclude(model.path, evidence, outcomes, settings.layer)
+    if theirs and theirs.model and theirs.model.is_quantized:
+        report = replace(report, findings=(*report.findings, *other_scales(model, theirs.model)))
+    return _in_order(report), model, outcomes[0].differences, inputs, outcomes[0].correspondence
+
+
+def _in_order(report: ModelReport) -> ModelReport:
+    return replace(report, findings=tuple(sorted(report.findings, key=lambda each: SEVERITIES.index(each.severity))))
+
+
+@torch.inference_mode(False)
+def follow(model: Model, inputs: object, reference: Reference, settings: Settings) -> Compared:
+    """The verdict against a reference in float, and all that the ranking needs."""
+    others = [reference.model] if reference.model else []
+    if not others and settings.source:
+        others = [load_model(settings.source, settings)]
+    if not (settings.outputs or settings.pairs):
+        reference.spare_inner_tensors()
+    survey = Survey(Subject(model, others), settings)
+    own = settings if reference.is_saved else in_small_batches(model, inputs, settings)
+    (outcome,), inputs, survey.subject.model = run_comparison(model, reference, None, inputs, own, survey)
+    return Compared(survey, outcome, inputs)
+
+
+@torch.inference_mode(False)
+def _report_on(compared: Compared, reference: object, complete: Complete) -> tuple[ModelReport, Sequence[Difference]]:
+    """`reference` is as the user gave it."""
+    survey, outcome, model = compared.survey, compared.outcome, compared.survey.subject.model
+    own = survey.measurements()
+    measured = replace(
+        own,
+        run=replace(own.run, assumptions=tuple(dict.fromkeys((*own.run.assumptions, *outcome.assumptions)))),
+        drift=outcome.drift,
+        compared=outcome.compared,
+        not_compared=outcome.not_compared,
+        skipped=[*own.skipped, *(each for each in outcome.skipped if each.kind != "unmatched")],
+    )
+    measured = complete(model, diagnosed(survey, measured))
+    causes, skipped, differences = other_faults(survey, measured, reference, compared.inputs)
+    if measured.drift and math.isnan(measured.drift.relative_error):
+        in_float = Evidence("onnx", None, measure(model, compared.inputs, survey.settings))
+        causes += [each for each in apply_rules(in_float) if each.rule in _MAKE_NAN and each.severity == "error"]
+    if not any(each.rule == "output-mismatch" for each in causes):
+        certain = (each for each in outcome.differences if each.cause in _AT_ANY_TOLERANCE)
+        found = report_differences(certain, Evidence("onnx", None, measured))
+        causes += [replace(each, remedy=_FOR_LABELS) if each.cause == "labels" else each for each in found]
+    report = _report(model, replace(measured, skipped=[*measured.skipped, *skipped]), causes, survey.settings)
+    findings = (replace(each, severity="note") if each.rule == "no-batch-norm" else each for each in report.findings)
+    comparison = replace(outcome.comparison, coverage=_coverage(survey.subject, report))
+    return _in_order(replace(report, findings=tuple(findings), comparisons=(comparison,))), differences
+
+
+def _coverage(subject: Subject, report: ModelReport) -> dict[str, tuple[int, int]]:
+    """A product is checked alone if each quantised tensor that it reads has a share."""
+    inventory, unranked = subject.inventory, {each.name for each in report.tensors if each.share is None}
+    products = [node for node in inventory.graph.node if node.op_type in PRODUCTS]
+    tensors = ([inventory.by_value.get(name) for name in node.input] for node in products)
+    ranked = sum(all(subject.name(each) not in unranked for each in own if each) for own in tensors)
+    return {"products": (ranked, len(products) + len(inventory.lowered.unread))} if products else {}
+
+
+def _report(model: Model, measured: Measurements, causes: list[Finding], settings: Settings) -> ModelReport:
+    """The larger part of the drift is explained first."""
+    stated = {(each.rule, each.cause) for each in causes}
+    findings = apply_rules(Evidence("onnx", None, measured, earlier=causes))
+    findings = [each for each in findings if (each.rule, each.cause) not in stated]
+    own = [each for each in findings if each.rule == quantization_error.NAME and each.severity == "error"]
+    leads = not measured.drift or (measured.drift.explained or 0) > 1 / 2
+    causes = sorted([*own, *causes] if leads else [*causes, *own], key=lambda each: SEVERITIES.index(each.severity))
+    return model_report(model.path, measured, [each for each in findings if each not in own], settings.layer, causes)

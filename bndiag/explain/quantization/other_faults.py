@@ -1,0 +1,99 @@
+"""What is wrong with a quantised model besides its quantisation: the search for causes, on the model in float."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from bndiag.errors import describe, wants_traceback
+from bndiag.explain.conclusion import conclude
+from bndiag.explain.outcome import Outcome
+from bndiag.explain.quantization.survey import Survey
+from bndiag.formats.onnx.file import model_of
+from bndiag.judge.comparison import run_comparison
+from bndiag.options.settings import DEFAULT_TOLERANCES
+from bndiag.records import Finding, Run, Skipped
+from bndiag.rules.evidence import Difference, Evidence, Measurements
+from bndiag.support.wording import count, some
+
+_UNNAMED = ("unexplained-drift", "rounding-noise")
+_OF_THE_TOLERANCE = 1 / 2
+"""A smaller difference without a known cause is not what takes the drift over tolerance."""
+_CONFIRMED = 0.7
+"""The most of the difference that the causes may leave, where the rounding of some weights is part of it."""
+
+
+def other_faults(
+    survey: Survey, measured: Measurements, reference: object, inputs: object
+) -> tuple[list[Finding], list[Skipped], Sequence[Difference]]:
+    """With the differences that were named. Nothing is searched if the model in float is as near as it can be."""
+    if measured.drift is None:
+        return [], [], []
+    subject, elsewhere, tolerance = survey.subject, survey.elsewhere or 0.0, measured.run.tolerance
+    is_blurred = bool(subject.unknown or subject.inventory.lowered.unread)
+    is_over = measured.drift.differs(tolerance)
+    matters = is_over and elsewhere > _OF_THE_TOLERANCE * tolerance
+    departs = any(each.departure and each.departure.is_certain for each in measured.layers)
+    unequal = any(each.mismatch for each in measured.drift.outputs)
+    float_tolerance = DEFAULT_TOLERANCES[subject.model.stored_format.name]
+    if not (matters or departs or unequal or (elsewhere > float_tolerance and not is_blurred)):
+        return [], [], []
+    try:
+        outcome, found = _searched(survey, reference, inputs, float_tolerance)
+    except Exception as error:
+        if wants_traceback(error):
+            raise
+        return [], [Skipped("the search for other causes", describe(error), "explanation")], []
+    assumed = {each.node.name for each in subject.assumed if each.node}
+    assumed |= {f"{each.name}_activated_{op}" for each in subject.assumed for op in ("Relu", "Clip")}
+    named = [each for each in found if each.rule not in _UNNAMED]
+    named = [each for each in named if each.rule != "activation-mismatch" or assumed.isdisjoint(each.steps)]
+    left = outcome.corrected_drift
+    if is_blurred and left is not None and not left < _CONFIRMED * (outcome.exact_drift or elsewhere):
+        named = [each for each in named if each.rule == "output-mismatch"]
+    if not matters:  # quantisers move gains and biases on purpose
+        named = [replace(each, severity="warning") if each.rule == "fold-mismatch" else each for each in named]
+    findings = [replace(each, message=f"apart from quantisation, {each.message}") for each in named]
+    if named and left is not None:
+        elsewhere, matters = left, is_over and left > _OF_THE_TOLERANCE * tolerance
+    if matters or (elsewhere > float_tolerance and not is_blurred):
+        first = next((each for each in found if each.rule == "unexplained-drift" and each.layer), None)
+        findings.append(_unexplained(survey, measured, elsewhere, None if is_blurred else first, matters))
+    confirmed = {(each.rule, each.cause) for each in named if each.severity == "error"}
+    return findings, [], [each for each in outcome.differences if (each.rule, each.cause) in confirmed]
+
+
+def _searched(survey: Survey, reference: object, inputs: object, tolerance: float) -> tuple[Outcome, list[Finding]]:
+    subject = survey.subject
+    model = replace(model_of(subject.in_float(set(subject.known))), inputs=subject.model.inputs)
+    settings = replace(survey.settings, precision=None, tolerance=None)
+    outcomes, _, model = run_comparison(model, reference, None, inputs, settings)
+    run = Run(precision=model.stored_format.name, tolerance=tolerance)
+    evidence = Evidence("onnx", None, Measurements(model.layers, run, origin=model.origin))
+    rules = {each.rule for each in outcomes[0].differences}
+    findings = conclude(model.path, evidence, outcomes, None).findings
+    return outcomes[0], [each for each in findings if each.rule in rules and each.severity != "note"]
+
+
+def _unexplained(survey: Survey, measured: Measurements, drift: float, first: Finding | None, matters: bool) -> Finding:
+    assert measured.drift is not None
+    subject = survey.subject
+    what = "activation" if subject.unknown and not subject.originals else "tensor"
+    unread = some((each.name for each in subject.inventory.lowered.unread), 2)
+    but = f" but those within {unread}" if subject.inventory.lowered.unread else ""
+    message = f"with every {what} in float{but}, a drift of {drift:.1e} from {measured.drift.against} is left"
+    remedy = "check that the reference is the model that was quantised"
+    if subject.unknown:
+        message += f"; it may be the rounding of the {count(len(subject.unknown), 'weight')} without float values"
+        remedy = "pass the very model that was quantised as --ref, so that the weights are ranked too"
+    elif but:
+        message += "; it may be their rounding"
+        remedy = f"quantise again without {unread}, and compare that"
+    elif first:
+        message, remedy = f"{message}; {first.message}", first.remedy
+    return Finding(
+        rule="unexplained-drift",
+        severity="error" if matters else "warning",
+        layer=first.layer if first else None,
+        message=message,
+        remedy=remedy,
+        cause="unexplained",
+    )

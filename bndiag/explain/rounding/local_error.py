@@ -1,0 +1,122 @@
+"""Each step's own error: its actual output against the exact step on its actual inputs."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from bndiag.errors import Unsupported
+from bndiag.exact.exact_run import exact_results
+from bndiag.exact.spilling import evict, spilled
+from bndiag.graph.steps import Step
+from bndiag.measures.error_sums import ErrorSum, compact, difference, peak, start_difference
+from bndiag.rules.evidence import NonFinite
+from bndiag.runtimes.program import Program, Value, is_inexact
+
+_STEPS_AHEAD = 32
+"""How many steps a GPU is given before their figures are waited for."""
+
+
+@dataclass
+class LocalErrors:
+    """`sums`, `peaks`, `stops` and `non_finite` go by step; `tensors`, `finite` and `origins` by value.
+
+    `stops` says why the exact run cannot pass a step. `origins` names the step that first made the
+    NaN or Inf that a value holds, and `non_finite` describes those steps.
+    """
+
+    sums: dict[str, ErrorSum] = field(default_factory=dict)
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    finite: set[str] = field(default_factory=set)
+    peaks: dict[str, float] = field(default_factory=dict)
+    stops: dict[str, str] = field(default_factory=dict)
+    origins: dict[str, str] = field(default_factory=dict)
+    non_finite: dict[str, NonFinite] = field(default_factory=dict)
+
+
+class _Started(NamedTuple):
+    """One output's `start_difference`."""
+
+    step: Step
+    name: str
+    error: Tensor | None
+    figures: Tensor
+
+
+@torch.no_grad()
+def local_errors(program: Program, actual: Mapping[str, Value], keep: bool = True) -> LocalErrors:
+    """Rounding a weight or an input is charged to the step that uses it."""
+    found, values, started = LocalErrors(), {**actual, **program.inputs}, list[_Started]()
+
+    def collect() -> None:
+        rows = torch.stack([each.figures for each in started]).tolist() if started else []
+        for (step, name, error, _), (squared_error, squared_size, largest) in zip(started, rows, strict=True):
+            total = ErrorSum(squared_error, squared_size, actual[name].numel())
+            if math.isfinite(squared_error):
+                found.finite.add(name)
+                _add(found, step, name, error if keep else None, total, largest)
+            else:
+                exact = _with_masks(step, actual, actual[name], exact_results(program, step, values)[name])
+                _add_non_finite(found, step, name, actual[name], exact)
+        started.clear()
+
+    absent = {name for step in program.steps for name in step.outputs} - actual.keys()
+    for step in program.steps:
+        evict()
+        if not absent.isdisjoint(step.inputs) or (step.given and absent.isdisjoint(step.outputs)):
+            continue
+        try:
+            results = exact_results(program, step, values)
+            check_shapes(results, actual)
+        except Unsupported as reason:
+            found.stops[step.name] = str(reason)
+            continue
+        for name, exact in results.items():
+            if is_inexact(exact):
+                started.append(_Started(step, name, *start_difference(actual[name], exact, keep=True)))
+        if started and len(started) >= (_STEPS_AHEAD if started[0].figures.is_cuda else 1):
+            collect()
+    collect()
+    return found
+
+
+def check_shapes(results: Mapping[str, Value], actual: Mapping[str, Value]) -> None:
+    for name, exact in results.items():
+        if name not in actual:
+            raise Unsupported("the backend did not compute it")
+        if isinstance(exact, Tensor) and exact.shape != actual[name].shape:
+            raise Unsupported("its exact result has another shape than the backend's")
+
+
+def _add(found: LocalErrors, step: Step, name: str, error: Tensor | None, total: ErrorSum, largest: float) -> None:
+    found.sums[step.name] = found.sums.get(step.name, ErrorSum()) + total
+    if error is not None and total.squared_error != 0:
+        found.tensors[name] = spilled(error)
+    if math.isfinite(largest):
+        found.peaks[step.name] = max(largest, found.peaks.get(step.name, 0))
+
+
+def _with_masks(step: Step, values: Mapping[str, Value], actual: Tensor, exact: Tensor) -> Tensor:
+    """A mask filled with the lowest float becomes -Inf once a score is added. That does harm only to a whole row."""
+    if step.op.lower().rstrip("_") != "add" or not actual.ndim:
+        return exact
+    harmless = actual.isneginf() & actual.isfinite().any(-1, keepdim=True)
+    for operand in (values[each] for each in step.inputs if is_inexact(values.get(each))):
+        exact = exact.masked_fill(harmless & (operand == torch.finfo(actual.dtype).min), -math.inf)
+    return exact
+
+
+def _add_non_finite(found: LocalErrors, step: Step, name: str, actual: Tensor, exact: Tensor) -> None:
+    (error, total), largest = difference(actual, exact), peak(actual)
+    _add(found, step, name, compact(error, actual), total, largest)
+    if not math.isfinite(largest) and total.squared_error != 0:  # not only a mask's -Inf
+        inherited = next((found.origins[each] for each in step.inputs if each in found.origins), None)
+        found.origins[name] = inherited or step.name
+        if inherited is None:
+            broken = ~actual.isfinite()
+            exact_peak = peak(exact[broken])
+            overflow = math.isfinite(exact_peak)
+            found.non_finite[step.name] = NonFinite(step.name, step.op, int(broken.sum()), overflow, exact_peak)

@@ -1,0 +1,206 @@
+"""A layer's outputs against exact arithmetic: float64 in bulk, and mpmath as the oracle."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bndiag.layers.norm import Norm
+from bndiag.measures import fused
+from bndiag.numerics import double_double
+from bndiag.numerics.formats import Array, FloatFormat, format_of
+from bndiag.numerics.oracle import Oracle, all_outputs, nearest_float
+from bndiag.rules.evidence import Residuals, Spread
+from bndiag.runtimes import batch_norm
+
+SAMPLED_ELEMENTS, SAMPLED_LATER = 32, 2
+"""In a layer's first batch, and in the others. mpmath is slow, and a fault in the bulk would touch most elements."""
+_AGREEMENT = 1e-11
+"""How far, against the size of its terms, the bulk result may lie from mpmath's."""
+_EXPONENT_BITS = 0x7FF << 52
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """An output's residuals, and the size of each channel's terms.
+
+    `x` and `exact` are (samples, channels, positions), with every element or each part's worst, and `worst` is
+    an index into them.
+    """
+
+    residuals: Residuals
+    term_size: Array
+    x: Tensor
+    exact: Tensor
+    worst: tuple[int, ...]
+
+
+class ExactLayer:
+    """The exact output of a layer for one input, shaped (samples, channels, positions)."""
+
+    def __init__(self, oracle: Oracle, x: Tensor, training: bool, sampled: int = SAMPLED_ELEMENTS) -> None:
+        self._sampled = sampled
+        self._oracle, self._training, p = oracle, training, oracle.parameters
+        self._x = batch_norm.by_channel(x, p.scale.size)
+        self._mean, self._gain, self._gain_low = p.mean, oracle.gain_high, oracle.gain_low
+        if training:
+            self._mean, variance = (each.cpu().numpy() for each in batch_norm.batch_moments(self._x.double()))
+            with np.errstate(all="ignore"):
+                self._gain, self._gain_low = p.scale / np.sqrt(variance + p.epsilon), np.zeros_like(p.scale)
+        self.checked = 0
+
+    def _on_device(self, *vectors: Array) -> Tensor:
+        return torch.from_numpy(np.stack(vectors)).to(self._x.device)
+
+    @cached_property
+    def _exact(self) -> tuple[Tensor, Tensor | None]:
+        """As a high part and, since float64 cannot judge itself, for that type a low one."""
+        vectors = self._on_device(self._mean, self._gain, self._gain_low, self._oracle.parameters.bias)
+        mean, gain, gain_low, bias = vectors[..., None]
+        plain = self._x.to(torch.float64, copy=True).sub_(mean)
+        torch.addcmul(bias, plain, gain, out=plain)
+        if self._x.dtype != torch.float64:
+            return plain, None
+        high, low = double_double.normalize(self._x, mean, gain, gain_low, bias)
+        return torch.where(low.isfinite(), high, plain), low.nan_to_num(0, 0, 0)
+
+    def reduce(self, y: Tensor) -> Reduction:
+        """`error_ulps` is in ulps of the exact result, or of the channel's scale or bias if larger, since
+        a result near 0 says little. `term_ulps` is in ulps of the channel's largest of x * gain,
+        mean * gain and bias: about 1 for a sound kernel, however much it cancels.
+        """
+        p, stored, y = self._oracle.parameters, format_of(y.dtype), y.reshape(self._x.shape)
+        floor = np.maximum(np.maximum(np.abs(p.scale), np.abs(p.bias)), stored.smallest_normal)
+        in_one_pass = None if "_exact" in vars(self) else self._reduce_fused(y, floor, stored)
+        return in_one_pass or self._reduce_eager(y, floor, stored)
+
+    def _reduce_fused(self, y: Tensor, floor: Array, stored: FloatFormat) -> Reduction | None:
+        constants = self._on_device(self._mean, self._gain, self._oracle.parameters.bias, floor)
+        if (parts := fused.batch_norm_parts(self._x, y, constants)) is None:
+            return None
+        figures = parts.sums.sum((1, 3)).flatten(), parts.maxima.amax((1, 3)).flatten(), parts.maxima[0].argmax()[None]
+        fetched = torch.cat(figures).cpu().numpy()  # in one wait for the GPU
+        if not np.isfinite(fetched).all():
+            return None
+        worst = tuple(map(int, np.unravel_index(int(fetched[-1]), parts.x_at_worst.shape)))
+        return self._reduction(
+            fetched[:-1].reshape(-1, floor.size), stored, parts.x_at_worst, parts.exact_at_worst, worst
+        )
+
+    def _reduce_eager(self, y: Tensor, floor: Array, stored: FloatFormat) -> Reduction:
+        high, low = self._exact
+        error = y.to(torch.float64, copy=True).sub_(high)
+        error = (error if low is None else error.sub_(low)).abs_()
+        max_abs = error.amax((0, 2))
+        channel = int(max_abs.argmax())
+        sample, position = divmod(int(error[:, channel].argmax()), error.shape[2])
+        squares = [torch.linalg.vector_norm(each, dim=(0, 2)) ** 2 for each in (error, high)]
+        powers = high.abs().clamp_(min=self._on_device(floor).T)
+        powers.view(torch.int64).bitwise_and_(_EXPONENT_BITS)
+        peaks = torch.maximum(self._x.amax((0, 2)), -self._x.amin((0, 2))).double()
+        columns = torch.stack([*squares, max_abs, error.div_(powers).amax((0, 2)), peaks]).cpu().numpy()
+        return self._reduction(columns, stored, self._x, high, (sample, channel, position))
+
+    def _reduction(
+        self, columns: Array, stored: FloatFormat, x: Tensor, exact: Tensor, worst: tuple[int, ...]
+    ) -> Reduction:
+        """`columns` are the sums and the maxima of `fused.PartFigures`, by channel."""
+        squared_error, squared_size, max_abs, scaled_error, peaks = columns
+        with np.errstate(all="ignore"):
+            terms = np.maximum(peaks, np.abs(self._mean)) * np.abs(self._gain)
+            terms = np.maximum(terms, np.abs(self._oracle.parameters.bias))
+            term_ulps = max_abs / np.where(terms < np.inf, stored.ulp(terms), np.inf)
+            error_ulps = scaled_error * 2.0**stored.fraction_bits
+        residuals = Residuals(squared_error, squared_size, max_abs, error_ulps, term_ulps)
+        return Reduction(residuals, terms, x, exact, worst)
+
+    def spot_check(self, reduction: Reduction, random: np.random.Generator) -> bool:
+        """Whether mpmath agrees with the bulk on the worst element and on a sample of others."""
+        samples, channels, positions = (random.integers(size, size=self._sampled) for size in reduction.x.shape)
+        batch = None
+        if self._training:  # each channel's statistics cost as much as all its elements
+            channels[:], batch = reduction.worst[1], self._x[:, reduction.worst[1]].flatten().double().cpu().numpy()
+        sampled = map(tuple, np.column_stack([samples, channels, positions]).tolist())
+        picked = np.array(list({reduction.worst, *sampled})).T
+        index = tuple(torch.from_numpy(picked).to(self._x.device))
+        x, bulk = torch.stack([reduction.x[index].double(), reduction.exact[index]]).cpu().numpy()
+        lines = {channel: self._oracle.line(channel, batch) for channel in set(picked[1].tolist())}
+        exact = np.array([nearest_float(lines[at].at(each)) for at, each in zip(picked[1], x.tolist(), strict=True)])
+        self.checked = x.size
+        with np.errstate(invalid="ignore"):
+            close = np.abs(bulk - exact) <= _AGREEMENT * reduction.term_size[picked[1]]
+        return bool(np.all(close | ~(np.isfinite(bulk) | np.isfinite(exact))))
+
+    def check_all(self, advance: Callable[[int], None]) -> None:
+        """Replaces the bulk result with mpmath's, for every element."""
+        samples, channels, _ = self._x.shape
+        rows = self._x.transpose(0, 1).flatten(1).double().cpu().numpy()
+        parts = torch.from_numpy(all_outputs(self._oracle, rows, self._training, advance))
+        high, low = parts.reshape(2, channels, samples, -1).transpose(1, 2).to(self._x.device)
+        self._exact, self.checked = (high, low), rows.size
+
+    def residuals(
+        self, outputs: Sequence[Tensor], random: np.random.Generator | None, advance: Callable[[int], None]
+    ) -> list[Residuals]:
+        """Checked by mpmath: on a sample, or without `random` or if that disagrees, on every element.
+
+        Outputs that are equal, as two layouts often give, are reduced once.
+        """
+        if random is None or not self.spot_check(first := self.reduce(outputs[0]), random):
+            self.check_all(advance)
+            first = self.reduce(outputs[0])
+        found = [first.residuals]
+        for y in outputs[1:]:
+            same = (each for other, each in zip(outputs, found, strict=False) if _equal(y, other))
+            found.append(next(same, None) or self.reduce(y).residuals)
+        return found
+
+
+class ExactGroups(ExactLayer):
+    """The same for a norm whose statistics go by groups that are not its channels."""
+
+    def __init__(self, oracle: Oracle, x: Tensor, norm: Norm, judges_itself: bool, one_pass: bool) -> None:
+        """With `judges_itself`, the run is in float64 too. With `one_pass`, it squares `x` itself."""
+        self._oracle, self._norm, self.checked, p = oracle, norm, 0, oracle.parameters
+        self._x, (groups, axes) = norm.channels(x, p.scale.size), norm.groups(x.double(), p.scale.size)
+        self._judges_itself, (mean, variance) = judges_itself, norm.moments(groups, axes)
+        numbers = torch.arange(mean.numel(), dtype=torch.int32, device=x.device).reshape(mean.shape)
+        self._group_of = numbers.expand(groups.shape).reshape(self._x.shape)
+        scale, bias = self._on_device(p.scale, p.bias)
+        self._exact = norm.exact(x.double(), scale, bias, p.epsilon).reshape(self._x.shape), None
+        divisor, subtracted = norm.divisor(variance, p.epsilon), mean.abs() * norm.formula.subtracts_mean
+        squared = groups - mean if norm.formula.centred and not one_pass else groups
+        ratio = (subtracted / divisor).nan_to_num(0, 0).max()
+        figures = torch.stack([variance.min(), variance.max(), squared.abs().max() ** 2, ratio, divisor.min()]).tolist()
+        self.spread = Spread(*figures[:4])
+        with np.errstate(all="ignore"):
+            self._mean, self._gain = np.full_like(p.scale, subtracted.max().item()), p.scale / np.float64(figures[4])
+
+    def _by_mpmath(self, members: Tensor, picked: Tensor) -> Tensor:
+        """The high and the low parts, stacked. Both arguments are flat indices into one group."""
+        group, values = (self._x.flatten()[each].double().cpu().numpy() for each in (members, picked))
+        channels = (picked // self._x.shape[2] % self._x.shape[1]).cpu().numpy()
+        return self._on_device(*self._oracle.group_outputs(group, channels, values, self._norm.formula))
+
+    def spot_check(self, reduction: Reduction, random: np.random.Generator) -> bool:
+        members = (self._group_of == self._group_of[reduction.worst]).flatten().nonzero()[:, 0]
+        picked = members[random.permutation(len(members))[:SAMPLED_ELEMENTS]]
+        gaps = self._by_mpmath(members, picked)[0] - reduction.exact.flatten()[picked]
+        self.checked = len(picked)
+        is_close = not gaps.nan_to_num(0, 0, 0).abs().max() > _AGREEMENT * reduction.term_size.max()
+        return is_close and not self._judges_itself
+
+    def check_all(self, advance: Callable[[int], None]) -> None:
+        parts = self._x.new_empty((2, self._x.numel()), dtype=torch.float64)
+        for members in self._group_of.flatten().argsort().reshape(int(self._group_of.max()) + 1, -1):
+            parts[:, members] = self._by_mpmath(members, members)
+            advance(len(members))
+        high, low = parts.reshape(2, *self._x.shape)
+        self._exact, self.checked = (high, low), self._x.numel()
+
+
+def _equal(a: Tensor, b: Tensor) -> bool:
+    return a.dtype == b.dtype and torch.equal(a, b.reshape(a.shape))

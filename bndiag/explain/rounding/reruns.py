@@ -1,0 +1,114 @@
+"""Running the worst batch again with one thing changed in how it is deployed."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from bndiag.errors import CannotRun, Unsupported
+from bndiag.explain.rounding.fusion import FusionSearch
+from bndiag.explain.rounding.substitution import Bench
+from bndiag.explain.rounding.survey import Survey
+from bndiag.graph.model import Layer, batch_norms
+from bndiag.numerics.formats import FORMATS
+from bndiag.options.settings import Progress
+from bndiag.records import Drift, Rerun
+from bndiag.rules.evidence import DEPLOYED_MARGIN, FAR_WORSE, Recomputed
+from bndiag.runtimes import batch_norm
+from bndiag.runtimes.batch_norm import site_parameters, uses_batch_statistics
+from bndiag.runtimes.program import Target
+from bndiag.runtimes.runtime import LAYOUTS, Layout, runtime_for
+
+_MOST_LAYERS = 3
+"""Each costs two actual runs."""
+_RUNS_BESIDE_BISECTION = 8
+"""A guess, for the progress that is shown."""
+
+
+def with_reruns(
+    drift: Drift,
+    survey: Survey,
+    target: Target,
+    layers: Sequence[Layer],
+    recomputed: Mapping[str, Recomputed],
+    progress: Progress,
+) -> Drift:
+    """They only explain, so one that fails is added to `survey.skipped`."""
+    assert survey.worst_batch is not None
+    reruns, sentence = list[Rerun](), ""
+    try:
+        reruns += _in_other_layouts(survey.worst_batch, target, layers, recomputed)
+    except (CannotRun, Unsupported) as error:
+        survey.skip("the drift in the other layout", str(error), "explanation")
+    try:
+        if target.narrowed_from:
+            reruns.append(_in_precision_asked(survey.worst_deployed or survey.worst_batch, target))
+        if survey.worst_deployed and survey.worst_deployed.program.has_optimizer:
+            groups, sentence = _search(survey.worst_deployed, survey.rounding_level, progress)
+            reruns += groups
+    except (CannotRun, Unsupported) as error:
+        survey.skip("the cause of the deployed run's drift", str(error), "explanation")
+    return replace(drift, reruns=tuple(reruns), summary=f"{drift.summary} {sentence}".strip())
+
+
+def _search(bench: Bench, rounding_level: float, progress: Progress) -> tuple[list[Rerun], str]:
+    task, expected = "optimised runs", math.ceil(math.log2(len(bench.steps))) + _RUNS_BESIDE_BISECTION
+    limit = max(DEPLOYED_MARGIN * bench.drift, rounding_level)
+    found = FusionSearch(bench, limit, lambda done: progress(task, min(done, expected - 1), expected)).explain()
+    progress(task, expected, expected)
+    return found
+
+
+def _in_precision_asked(bench: Bench, target: Target) -> Rerun:
+    """For a runtime that has chosen a narrower one by itself."""
+    assert target.narrowed_from is not None
+    wide = replace(target, precision=target.narrowed_from, converted=False, narrowed_from=None)
+    judged = [term.value for term in bench.terms]
+    before = max(bench.drift_of(bench.program.deployed(judged)), bench.drift_of(bench.program.run(judged)))
+    after = bench.drift_of(bench.program.optimized(judged, wide))
+    confirmed = DEPLOYED_MARGIN * after < before
+    return Rerun(
+        change="precision", setting=wide.precision, drift_before=before, drift_after=after, confirmed=confirmed
+    )
+
+
+def _in_other_layouts(
+    bench: Bench, target: Target, layers: Sequence[Layer], recomputed: Mapping[str, Recomputed]
+) -> Iterator[Rerun]:
+    """For the layers whose kernel for the other layout errs far more than the one that ran."""
+    other, roundoff = LAYOUTS[0 if target.channels_last else 1], FORMATS[target.precision].unit_roundoff
+    fragile = []
+    for layer in (each for each in batch_norms(layers) if not (each.site or each.fold)):
+        found = recomputed.get(layer.id)
+        if found and found.input_source == "run" and other in found.layouts:
+            error, own = found.layouts[other][1].relative_error, found.residuals.relative_error
+            if math.isfinite(own) and not error <= FAR_WORSE * max(own, roundoff):
+                fragile.append((math.inf if math.isnan(error) else error, layer))
+    for _, layer in sorted(fragile, key=lambda each: -each[0])[:_MOST_LAYERS]:
+        after = _drift_in_layout(bench, target, layer, other)
+        yield Rerun(
+            change="layout",
+            setting=other,
+            steps=(layer.id,),
+            drift_before=bench.drift,
+            drift_after=after,
+            confirmed=after > DEPLOYED_MARGIN * bench.drift,
+        )
+
+
+@torch.no_grad()
+def _drift_in_layout(bench: Bench, target: Target, layer: Layer, layout: Layout) -> float:
+    program, runtime, changed = bench.program, runtime_for(target), dict[str, Tensor]()
+    for site in (each for each in program.sites if each.layer == layer.id):
+        actual = program.run([site.input, site.output, *filter(None, site.operands)], changed)
+        y = actual[site.output].clone()
+        x = batch_norm.channel_first(batch_norm.input_of(layer, site, actual, y), layer)
+        parameters = site_parameters(program, site, layer, {**actual, **program.inputs})
+        if x.shape[1] != parameters.scale.size:
+            raise Unsupported(f"{layer.id} runs on a reshaped input")
+        result = runtime.batch_norm(layer, parameters, x, layout, uses_batch_statistics(site, layer)).output
+        batch_norm.channel_first(y, layer).copy_(result)
+        changed[site.output] = y
+    return bench.drift_of(program.run([term.value for term in bench.terms], changed))

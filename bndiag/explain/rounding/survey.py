@@ -1,0 +1,232 @@
+"""The traces of all batches, added up."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+import torch
+
+from bndiag.errors import CannotRun, Unsupported, not_deployable, summarize
+from bndiag.exact.exact_run import borrowed
+from bndiag.exact.rounding import Expectation, expectation
+from bndiag.explain.rounding.labels import wrong_labels
+from bndiag.explain.rounding.substitution import Bench
+from bndiag.explain.rounding.trace import Trace
+from bndiag.measures.drift import wanted_outputs
+from bndiag.measures.error_sums import ErrorSum
+from bndiag.measures.output_sums import WHOLE, OutputSums
+from bndiag.measures.padding import dropped
+from bndiag.numerics.formats import FORMATS
+from bndiag.options.settings import DEFAULT_TOLERANCES, Settings, rounding_level
+from bndiag.records import SkipKind, Skipped, StepResult
+from bndiag.rules.evidence import DEPLOYED_MARGIN, NonFinite, Recomputed
+from bndiag.runtimes.program import Program, Value, is_inexact
+from bndiag.support.wording import some, spell_shape
+
+FLIPPED = "flipped choice"
+"""The kind of a step that read an index, mask or quantised level which rounding had changed."""
+FAKE_QUANTIZED = "fake quantizer"
+
+
+class Survey:
+    """Its figures go by part: a layer's id, or the name of a step outside all layers.
+
+    The first batch settles what is `expected` of the model's precision. `worst_deployed` is the batch that drifts
+    most as deployed, of those that drift far less step by step.
+    """
+
+    def __init__(self, precision: str, settings: Settings) -> None:
+        self._asked, self._settings = FORMATS[precision], settings
+        self.expected = Expectation(self._asked, DEFAULT_TOLERANCES[precision])
+        self.not_compared: dict[str, str] = {}
+        self.outputs: dict[str, OutputSums] = {}
+        self.part_of: dict[str, str] = {}
+        self.kinds: dict[str, str] = {}
+        self.peaks: dict[str, float] = {}
+        self.non_finite: NonFinite | None = None
+        self.overflowed: set[str] = set()
+        self.assumptions: dict[str, None] = {}
+        self.partial = False
+        self.skipped: dict[Skipped, None] = {}
+        self.worst_batch: Bench | None = None
+        self.worst_deployed: Bench | None = None
+        self._deployed_drift, self._spares_blame = 0.0, not settings.blames_rounding
+        self._ops: dict[str, str] = {}
+        self._last_steps: dict[str, str] = {}
+        self._local: dict[str, ErrorSum] = defaultdict(ErrorSum)
+        self._accumulated: dict[str, ErrorSum] = defaultdict(ErrorSum)
+        self._weights: dict[tuple[str, bool], float] = {}
+        self._contributions: dict[str, float] | None = defaultdict(float)
+        self._reached: set[str] = set()
+        self._total = 0.0
+
+    @property
+    def precision(self) -> str:
+        return self.expected.precision.name
+
+    @property
+    def rounding_level(self) -> float:
+        return min(rounding_level(self.precision), self.expected.tolerance)
+
+    def roundoff(self, part: str) -> float:
+        """Of the format in which this part computes."""
+        return self.expected.formats.get(self._last_steps.get(part, part), self.expected.precision).unit_roundoff
+
+    def skip(self, what: str, reason: str, kind: SkipKind) -> None:
+        self.skipped[Skipped(what, reason, kind)] = None
+
+    def add(self, program: Program, actual: Mapping[str, Value]) -> Trace:
+        wanted = wanted_outputs(program, self._settings.outputs)
+        if not self._ops:
+            self.expected = expectation(program, actual, self._asked, self._settings.outputs)
+        trace, blames = self._traced(program, actual, wanted)
+        self._add_steps(trace)
+        self._add_stops(trace)
+        if not trace.terms:
+            reason = "the exact run reaches no float output; name a tensor with --outputs"
+            self.skip("drift and shares", reason, "exact-run")
+            return trace
+        self.assumptions |= {term.padding.note: None for term in trace.terms if term.padding}
+        self._add_outputs("traced", trace, actual)
+        if blames:
+            self._add_blame(trace)  # first, since it frees what the backward pass needed
+        try:
+            deployed = program.deployed([term.value for term in trace.terms])
+        except CannotRun as error:
+            deployed = {}
+            self.skip("the drift as deployed", str(error), "deployed")
+            self.not_compared |= dict.fromkeys(wanted, not_deployable(error))
+        self._add_outputs("deployed", trace, deployed)
+        given = {name: value for step in trace.steps for name, value in borrowed(step, actual).items()}
+        bench = Bench(program, trace.steps, trace.terms, trace.exact, given, trace.drift)
+        self._add_labels(bench, wanted, [actual, deployed] if deployed else [actual])
+        if self.worst_batch is None or bench.drift > self.worst_batch.drift:
+            self.worst_batch = bench
+        drift = bench.drift_of(deployed)
+        if drift > max(DEPLOYED_MARGIN * bench.drift, self.rounding_level, self._deployed_drift):
+            self.worst_deployed, self._deployed_drift = bench, drift
+        return trace
+
+    def _traced(self, program: Program, actual: Mapping[str, Value], wanted: Mapping[str, str]) -> tuple[Trace, bool]:
+        """And whether it is ready for blame. That is spared for a drift that no one will ask about."""
+        is_fp32 = self.precision == "fp32"
+        if is_fp32 and self._spares_blame:
+            trace, tolerance = Trace(program, actual, wanted, linear=False, blames=False), self._settings.tolerance
+            if trace.drift <= min(self.rounding_level, math.inf if tolerance is None else tolerance / DEPLOYED_MARGIN):
+                return trace, False
+            self._spares_blame = False
+        return Trace(program, actual, wanted, is_fp32), True
+
+    def _add_labels(self, bench: Bench, wanted: Mapping[str, str], runs: Sequence[Mapping[str, Value]]) -> None:
+        """The scores that stand in for an integer output can be sound where the deployed output is not."""
+        for name, value in wanted.items():
+            labels = runs[-1].get(value)
+            if not isinstance(labels, torch.Tensor) or is_inexact(labels):
+                continue
+            with suppress(Unsupported):
+                if wrong := wrong_labels(bench, value, runs, self.expected.tolerance):
+                    mismatch = f"in one batch, {wrong:,} of its {labels.numel():,} values do not follow from its scores"
+                    self.outputs.setdefault(name, OutputSums(name, mismatch=mismatch))
+
+    def _add_outputs(self, run: str, trace: Trace, actual: Mapping[str, Value]) -> None:
+        for term in (each for each in trace.terms if each.value in actual):
+            sums = self.outputs.setdefault(term.output, OutputSums(term.output, term.activation))
+            computed, exact = actual[term.value], trace.exact[term.value]
+            if computed.shape == exact.shape:
+                computed, exact = (dropped(each, term.padding) for each in (computed, exact))
+                sums.add(run, computed, exact, {"logits" if term.metric.is_logits else WHOLE: term.metric})
+            else:
+                shapes = spell_shape(computed.shape), spell_shape(exact.shape)
+                sums.mismatch = "its shape is {} as deployed and {} step by step".format(*shapes)
+
+    def _add_steps(self, trace: Trace) -> None:
+        program = trace.program
+        self.part_of |= {step: site.layer for site in program.sites for step in site.steps}
+        self._last_steps |= {site.layer: site.steps[-1] for site in program.sites}
+        inner = {step for site in program.sites for step in site.steps[:-1]}
+        recomputed = {step for site in program.sites if not site.folded for step in site.steps}
+        arithmetic = {site.layer: "folded batch norm" if site.folded else "frozen batch norm" for site in program.sites}
+        others = {
+            each.id: each.norm.kind.replace("_", " ") for each in program.layers if not each.norm.stores_statistics
+        }
+        for step in program.steps:
+            if step.given:
+                continue
+            part, in_layer = self.part_of.get(step.name, step.name), step.name in recomputed
+            is_arithmetic = part in arithmetic and step.role != "batch norm"
+            self._ops[part] = others.get(part) or (arithmetic[part] if is_arithmetic else step.op)
+            if step.name in program.fake_quantized:
+                self.kinds[part] = FAKE_QUANTIZED
+            elif step.name in trace.flipped and not in_layer:
+                self.kinds[part] = FLIPPED
+            self.kinds.setdefault(part, "norm" if part in others else "batch norm" if in_layer else step.role)
+            is_within = part in others and step.name in inner
+            # A cast of integer sums is no activation.
+            if step.name in trace.local.peaks and step.role != "view" and not is_within:
+                self.peaks[part] = max(trace.local.peaks[step.name], self.peaks.get(part, 0))
+            if step.name in trace.local.sums and not in_layer:
+                self._local[part] += trace.local.sums[step.name]
+            if step.name in trace.accumulated and step.name not in inner:
+                self._accumulated[part] += trace.accumulated[step.name]
+                self._reached.add(part)
+        self.overflowed |= {
+            self.part_of.get(step, step) for step, each in trace.local.non_finite.items() if each.overflow
+        }
+        if self.non_finite is None and (found := trace.first_non_finite()):
+            part = self.part_of.get(found.part, found.part)
+            self.non_finite = NonFinite(part, self._ops[part], found.count, found.overflow, found.exact_peak)
+
+    def _add_stops(self, trace: Trace) -> None:
+        by_reason = defaultdict(list)
+        for step, reason in trace.local.stops.items():
+            by_reason[reason].append(step)
+        for reason, steps in by_reason.items():
+            self.skip(f"the exact run from {some(steps, 2)} on", reason, "exact-run")
+        if trace.unreached:
+            self.partial = True
+            instead = some(dict.fromkeys(term.output for term in trace.terms)) or "nothing"
+            reason = f"the exact run stops earlier; judged instead: {instead}"
+            self.skip(f"the drift of {some(trace.unreached)}", reason, "outputs")
+            stops = [f"at {step}, since {why}" for step, why in trace.local.stops.items()] or ["earlier"]
+            reason = f"the float64 run stops {stops[0]}; name the tensors to judge with --outputs"
+            self.not_compared |= dict.fromkeys(trace.unreached, reason)
+
+    def _add_blame(self, trace: Trace) -> None:
+        if self._contributions is None:
+            return
+        try:
+            if self.precision == "fp64":
+                raise Unsupported("the exact run is float64 too, so only mpmath's local errors are finer")
+            if not math.isfinite(trace.drift):
+                raise Unsupported("the outputs hold NaN or Inf")
+            for term in trace.terms:  # so that each term counts by its drift
+                self._weights.setdefault(term.key, 1 / (term.metric.squared_size(trace.term_sum(term)) or 1))
+            contributions, total = trace.blame(self._weights)
+        except torch.OutOfMemoryError:
+            raise
+        except (Unsupported, NotImplementedError, RuntimeError) as error:
+            self.skip("shares", summarize(error), "shares")
+            self._contributions = None
+            return
+        self._total += total
+        for step, contribution in contributions.items():
+            self._contributions[self.part_of.get(step, step)] += contribution
+
+    def parts(self, recomputed: Mapping[str, Recomputed]) -> dict[str, StepResult]:
+        """In running order. A layer's local error is the recomputation's, which mpmath has checked."""
+        local = {part: total.relative_error for part, total in self._local.items()}
+        local |= {part: each.residuals.relative_error for part, each in recomputed.items()}
+        shares = {}
+        if self._contributions is not None and self._total:
+            shares = {part: self._contributions.get(part, 0) / self._total for part in self._reached}
+        return {
+            part: StepResult(
+                name=part,
+                op=op,
+                local_error=local.get(part),
+                accumulated_error=self._accumulated[part].relative_error if part in self._accumulated else None,
+                share=shares.get(part),
+            )
+            for part, op in self._ops.items()
+        }

@@ -1,0 +1,149 @@
+"""From a survey to the drift, its suspects and their confirmation."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from bndiag.errors import CannotRun, Unsupported
+from bndiag.explain.rounding.substitution import Bench
+from bndiag.explain.rounding.survey import FAKE_QUANTIZED, FLIPPED, Survey
+from bndiag.graph.model import Layer, batch_norms
+from bndiag.measures.error_sums import worst
+from bndiag.measures.output_sums import NO_OUTPUTS, with_outputs
+from bndiag.numerics.formats import FP32
+from bndiag.records import Drift, StepResult, Substitution
+from bndiag.rules.evidence import DEPLOYED_MARGIN, Recomputed, shares_are_whole
+from bndiag.rules.wording import kind_of_step
+
+_MOST_SUSPECTS = 3
+"""Each costs an actual run."""
+_LEAST_SHARE, _LEAST_JOINT_SHARE = 0.1, 0.5
+"""Correcting less, alone or together, would not be seen in the drift."""
+_UNUSUAL_FOR_A_LAYER, _UNUSUAL_FOR_A_STEP, _UNUSUAL_ULPS = 16, 128, 32
+"""Local errors in unit roundoffs, and in ulps. A sound batch norm has one or two; long sums have more."""
+_ALWAYS_UNUSUAL = 0.1
+"""In bf16, that many roundoffs would be half the value."""
+_AS_GOOD = 2
+"""One part is named in place of several if it leaves at most this multiple of their drift."""
+_MOST, _CLEAR_LEAD = 0.5, 2
+"""Multiplications are named as the cause if they have most of the drift, and this multiple of the layers' share."""
+_BATCH_NORMS, _CONVOLUTIONS, _PRODUCTS = "batch norms", "convolutions", "matrix products"
+_KIND_NAMES = {
+    "batch norm": _BATCH_NORMS,
+    "norm": "other norms",
+    "convolution": _CONVOLUTIONS,
+    "matrix product": _PRODUCTS,
+    FAKE_QUANTIZED: "fake quantisers",
+    FLIPPED: "flipped indices or levels",
+}
+
+
+def find_suspects(
+    survey: Survey, parts: Mapping[str, StepResult], recomputed: Mapping[str, Recomputed], drift: float
+) -> list[str]:
+    """The parts with a large share, alone or together, and an error beyond ordinary rounding; largest share first."""
+    above_rounding = drift > survey.rounding_level
+
+    def unusual(part: StepResult) -> bool:
+        error, roundoff = part.local_error or 0, survey.roundoff(part.name)
+        layer_roundoff = FP32.unit_roundoff if survey.precision == "tf32" else roundoff
+        if part.name not in recomputed:
+            return above_rounding and error >= min(_UNUSUAL_FOR_A_STEP * roundoff, _ALWAYS_UNUSUAL)
+        in_one_channel = above_rounding and recomputed[part.name].residuals.error_ulps.max() >= _UNUSUAL_ULPS
+        return error >= _UNUSUAL_FOR_A_LAYER * layer_roundoff or in_one_channel
+
+    candidates = [part for part in parts.values() if part.share and unusual(part)]
+    found = [part for part in candidates if abs(part.share or 0) >= _LEAST_SHARE]
+    if not found and above_rounding and sum(part.share or 0 for part in candidates) >= _LEAST_JOINT_SHARE:
+        found = candidates
+    return [part.name for part in sorted(found, key=lambda part: -abs(part.share or 0))[:_MOST_SUSPECTS]]
+
+
+def _substitutions(
+    bench: Bench, suspects: Sequence[str], layers: Sequence[Layer], parts: Mapping[str, StepResult], too_large: bool
+) -> Iterator[Substitution]:
+    confirmed = False
+    for group in [[each] for each in suspects] + ([list(suspects)] if len(suspects) > 1 else []):
+        result = bench.with_exact(group)
+        confirmed |= result.confirmed
+        yield result
+    if confirmed or not too_large:
+        return
+    # A cancelling channel also magnifies the rounding of its input, which is the step before's error.
+    fragile = [layer for layer in layers if not layer.missing and layer.cancelling.size]
+    ran = [layer for layer in fragile if layer.id in parts and parts[layer.id].share is not None]
+    for layer in sorted(ran, key=lambda layer: -layer.cancellation.max())[:_MOST_SUSPECTS]:
+        yield bench.with_exact_channels(layer, layer.cancelling.tolist())
+
+
+def conclude(
+    survey: Survey,
+    layers: Sequence[Layer],
+    parts: Mapping[str, StepResult],
+    recomputed: Mapping[str, Recomputed],
+    tolerance: float,
+) -> tuple[Drift | None, list[str]]:
+    """The drift and its suspects. What cannot be confirmed is added to `survey.skipped`."""
+    outputs = [each.drift() for each in survey.outputs.values()]
+    if not outputs or survey.worst_batch is None:
+        return None, []
+    layer_ids = [layer.id for layer in batch_norms(layers) if layer.id in parts]
+    if survey.partial and layer_ids and all(parts[each].accumulated_error is None for each in layer_ids):
+        survey.skip("drift and shares", "the exact run stops before the first batch norm", "exact-run")
+        return None, []
+    drift, traced = (worst(*(each.relative_error for each in outputs)), worst(*(each.traced_error for each in outputs)))
+    suspects, substitutions = find_suspects(survey, parts, recomputed, traced), list[Substitution]()
+    try:
+        too_large = math.isfinite(traced) and traced > max(tolerance, survey.rounding_level)
+        substitutions += _substitutions(survey.worst_batch, suspects, layers, parts, too_large)
+    except (CannotRun, Unsupported) as error:
+        survey.skip("confirmation by substitution", str(error), "explanation")
+    shares: dict[str, float] = defaultdict(float)
+    for part in parts.values():
+        if part.share is not None:
+            shares[_KIND_NAMES.get(survey.kinds[part.name], "other steps")] += part.share
+    sentences = [_cause(survey, suspects, substitutions, shares)]
+    if not drift <= max(DEPLOYED_MARGIN * traced, survey.rounding_level) and math.isfinite(traced):
+        sentences = sentences[: traced > tolerance]  # else the shares are of a drift that does not matter
+        if not any(each.mismatch for each in outputs):
+            sentences.append(
+                f"Step by step the drift is only {traced:.1e}; the runtime's optimisations cause the rest."
+            )
+    found = replace(
+        with_outputs(NO_OUTPUTS, outputs),
+        explained=sum(shares.values()) if shares else None,
+        partial=survey.partial,
+        shares=dict(sorted(shares.items(), key=lambda item: -item[1])),
+        substitutions=tuple(substitutions),
+        first_non_finite=survey.non_finite.part if survey.non_finite else None,
+        summary=" ".join(filter(None, sentences)),
+    )
+    return found, suspects
+
+
+def _cause(
+    survey: Survey, suspects: Sequence[str], substitutions: Sequence[Substitution], shares: Mapping[str, float]
+) -> str:
+    if survey.non_finite:
+        return f"The first NaN or Inf came from {survey.non_finite.part} ({survey.non_finite.op})."
+    if confirmed := [each for each in substitutions if each.confirmed]:
+        least = min(each.drift_after for each in confirmed)
+        best = next(each for each in confirmed if each.drift_after <= _AS_GOOD * least)  # one part, if one will do
+        what = ("the cancelling channels of " if best.channels else "") + " and ".join(best.layers)
+        return f"With {what} computed exactly, the drift falls from {best.drift_before:.1e} to {best.drift_after:.1e}."
+    if not shares:
+        return ""
+    ranked = sorted(shares.items(), key=lambda item: -item[1])
+    if not shares_are_whole(total := sum(shares.values())):
+        return f"The errors of the single steps add up to {total:.0%} of the drift, so no cause is named."
+    largest, smallest = kind_of_step(ranked[0][0]), kind_of_step(ranked[-1][0])
+    if ranked[-1][1] < -1:
+        return f"Larger errors in {largest} and {smallest} happen to cancel, so no cause is named."
+    if suspects:
+        return f"{' and '.join(suspects)} stood out, but computing that exactly did not halve the drift."
+    multiplying = [kind for kind, _ in ranked if kind in (_CONVOLUTIONS, _PRODUCTS)]
+    if sum(shares[kind] for kind in multiplying) > max(_MOST, _CLEAR_LEAD * shares.get(_BATCH_NORMS, 0)):
+        rounding = "Rounding to TF32" if survey.precision == "tf32" else "Rounding"
+        return f"{rounding} in {kind_of_step(multiplying[0])} causes most of the drift, not batch norm."
+    return f"No step rounds worse than usual. The largest share of the drift comes from {largest}."

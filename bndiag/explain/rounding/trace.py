@@ -1,0 +1,201 @@
+"""One batch, followed through the actual and the exact run."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from bndiag.errors import Unsupported
+from bndiag.exact.exact_run import exact_results, exact_run
+from bndiag.exact.spilling import spilling_what_autograd_saves
+from bndiag.explain.rounding.blame import Nudge, Probes, integrate
+from bndiag.explain.rounding.local_error import check_shapes, local_errors
+from bndiag.explain.rounding.secant import Secant
+from bndiag.graph.steps import Step
+from bndiag.measures.drift import Term, batch_drift, judged_terms
+from bndiag.measures.error_sums import ErrorSum, compact, difference, dot, start_difference
+from bndiag.rules.evidence import NonFinite
+from bndiag.runtimes.program import Program, Value, is_inexact
+
+
+class Trace:
+    """`steps` are those that the exact run reaches, and `exact` holds its values for `terms`.
+
+    `flipped` names the steps that read an index, mask or quantised level on which the two runs
+    disagree. With `linear`, the exact run also prepares the backward pass at t = 0, which is
+    enough for errors as small as float32's. Without `blames`, the local errors' tensors are not kept.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        actual: Mapping[str, Value],
+        wanted: Mapping[str, str],
+        linear: bool,
+        blames: bool = True,
+    ) -> None:
+        self.program, self.actual = program, actual
+        self.local = local_errors(program, actual, keep=blames)
+        self._linear = linear
+        while not self._run(wanted):
+            pass
+
+    def _run(self, wanted: Mapping[str, str]) -> bool:
+        """False if it met a new stop: a shape that depends on the values, and differs between the runs."""
+        self.steps, reached = self._reachable()
+        self.terms = judged_terms(self.program, wanted, reached, self.actual)
+        variables = self.program.graph.producers
+        self.unreached = [label for label, value in wanted.items() if value in variables and value not in reached]
+        self.accumulated: dict[str, ErrorSum] = defaultdict(ErrorSum)
+        self.flipped: set[str] = set()
+        self._nudges: dict[str, Nudge] = {}
+        self._discrete: dict[str, Tensor] = {}
+        self._secants: dict[str, Secant] = {}
+        self._ends: dict[str, Tensor] = {}  # where a value stands at t = 1, if that is not the actual one
+        self._probes = Probes[str](0.0) if self._linear else None
+        self._next = 0
+        self._started: list[tuple[str, int, Tensor]] = []
+        try:
+            with torch.set_grad_enabled(self._linear), spilling_what_autograd_saves():
+                self._outputs = exact_run(self.program, self.steps, self.actual, self._judged, self._first_visit)
+        except Unsupported as reason:
+            self.local.stops[[step for step in self.steps if not step.given][self._next].name] = str(reason)
+            return False
+        rows = torch.stack([figures for _, _, figures in self._started]).tolist() if self._started else []
+        for (step, size, _), (squared_error, squared_size, _) in zip(self._started, rows, strict=True):
+            self.accumulated[step] += ErrorSum(squared_error, squared_size, size)
+        self.exact = {name: self._outputs[name].detach() for name in self._judged}
+        return True
+
+    @property
+    def _judged(self) -> set[str]:
+        return {term.value for term in self.terms}
+
+    def _reachable(self) -> tuple[list[Step], set[str]]:
+        steps, reached, lost = [], set[str](), set[str]()
+        for step in self.program.steps:
+            computed = not self.actual.keys().isdisjoint(step.outputs)
+            if computed and step.name not in self.local.stops and (step.given or lost.isdisjoint(step.inputs)):
+                steps.append(step)
+                reached.update(name for name in step.outputs if name in self.actual)
+            lost.update(name for name in step.outputs if name not in reached)
+        return steps, reached
+
+    def _first_visit(self, step: Step, values: Mapping[str, Value], results: dict[str, Value]) -> None:
+        """Measures the accumulated error, and settles the nudges.
+
+        The path from the exact run to the actual one has to be continuous. So along it, integers stay
+        as in the exact run, and so does what is NaN or Inf in the actual one. The step that reads such
+        a value is nudged by the jump.
+        """
+        check_shapes(results, self.actual)
+        jumps = [name for name in step.inputs if name in self._ends]
+        at_end = self._from_actual(step, self._ends) if jumps else {}
+        for name, exact in results.items():
+            if not isinstance(exact, Tensor):
+                continue
+            actual = self.actual[name]
+            if name in self.local.finite:
+                self._started.append((step.name, exact.numel(), start_difference(actual, exact, keep=False)[1]))
+            elif is_inexact(exact):
+                self.accumulated[step.name] += difference(actual, exact)[1]
+            else:
+                self._discrete[name] = results[name] = exact.detach()
+                if not torch.equal(actual.to(exact.dtype), exact):
+                    self._ends[name] = exact.detach()
+                continue
+            if step.role == "rounding":  # no error passes through it, and all that it has is its own
+                self._discrete[name] = exact = exact.detach()
+                self.flipped.add(step.name)
+                nudge: Nudge | None = Nudge(step.name, compact((actual - exact).nan_to_num(0, 0, 0), actual))
+            else:
+                nudge = self._nudge(step, name, exact.detach(), at_end.get(name), jumps)
+                if step.name in self.program.in_runtime:
+                    exact = self._bridge(step, name, values, exact.detach(), nudge)
+            if nudge:
+                self._nudges[name] = nudge
+            if self._probes:
+                results[name] = self._probes.nudge(exact, nudge)
+        self._next += 1
+
+    @torch.no_grad()
+    def _from_actual(self, step: Step, instead: Mapping[str, Value]) -> dict[str, Value]:
+        return exact_results(self.program, step, {**self.actual, **self.program.inputs, **instead})
+
+    def _bridge(self, step: Step, name: str, values: Mapping[str, Value], exact: Tensor, own: Nudge | None) -> Tensor:
+        """The same value, with a secant in place of the derivative that the runtime does not give."""
+        operands = {each: values[each] for each in step.inputs if each in values and each not in self.program.inputs}
+        from_actual = self.actual[name].to(exact.dtype) - (own.error if own else 0)
+        if secant := Secant.of(operands, self.actual, exact, from_actual):
+            self._secants[name] = secant
+        return secant.at(values) if secant else exact
+
+    def _nudge(self, step: Step, name: str, exact: Tensor, at_end: Tensor | None, jumps: Sequence[str]) -> Nudge | None:
+        actual, origins = self.actual[name], self.local.origins
+        if at_end is None and name not in origins:
+            error = self.local.tensors.get(name)
+            if error is not None and not math.isfinite(self.local.sums[step.name].squared_error):
+                error = error.nan_to_num(0, 0, 0)
+            return None if error is None else Nudge(step.name, error)
+        end = torch.where(actual.isfinite(), actual, exact)
+        if name in origins:
+            self._ends[name] = end
+        if at_end is None:
+            at_end = self._from_actual(step, {})[name]
+        if any(each not in origins for each in jumps):
+            self.flipped.add(step.name)
+        charged = next((origins[each] for each in (*jumps, name) if each in origins), step.name)
+        return Nudge(charged, compact((end - at_end).nan_to_num(0, 0, 0), actual))
+
+    @property
+    def drift(self) -> float:
+        return batch_drift(self.terms, self.actual, self.exact) if self.terms else 0.0
+
+    def first_non_finite(self) -> NonFinite | None:
+        """The origin of a NaN or Inf in the outputs; else the first overflow, which later steps hid."""
+        found, origins = self.local.non_finite, self.local.origins
+        visible = {origins[name] for name in self._judged if name in origins}
+        candidates = [each for step, each in found.items() if step in visible] or [
+            each for each in found.values() if each.overflow or not math.isfinite(self.drift)
+        ]
+        return candidates[0] if candidates else None
+
+    def term_sum(self, term: Term) -> ErrorSum:
+        return term.difference(self.actual, self.exact)[1]
+
+    def blame(self, weights: Mapping[tuple[str, bool], float]) -> tuple[Mapping[str, float], float]:
+        """Each step's contribution to the weighted squared error of the terms, and that error itself.
+
+        It uses up the local errors' tensors, so it can be called once.
+        """
+        directions: dict[str, Tensor] = {}
+        total = 0.0
+        for term in self.terms:
+            error = term.difference(self.actual, self.exact)[0]
+            directions[term.value] = directions.get(term.value, 0) + weights[term.key] * error
+            total += weights[term.key] * dot(error, error).item()
+        if total == 0:
+            return {}, 0.0
+
+        at_zero = self._probes.contributions(self._outputs, directions) if self._probes else None
+        if at_zero and not math.isfinite(sum(at_zero.values())):
+            at_zero = self._contributions(directions, 0.0, guarded=True)
+        found = integrate(partial(self._contributions, directions), total, at_zero)
+        self._nudges, self._secants, self.local.tensors, self._outputs, self._probes = {}, {}, {}, {}, None
+        return found, total
+
+    def _contributions(self, directions: Mapping[str, Tensor], t: float, guarded: bool = False) -> dict[str, float]:
+        probes = Probes[str](t, guarded)
+
+        def visit(step: Step, values: Mapping[str, Value], results: dict[str, Value]) -> None:
+            results.update({name: self._discrete[name] for name in results if name in self._discrete})
+            results.update({name: self._secants[name].at(values) for name in results if name in self._secants})
+            results.update({name: probes.nudge(value, self._nudges.get(name)) for name, value in results.items()})
+
+        with torch.enable_grad(), spilling_what_autograd_saves():
+            outputs = exact_run(self.program, self.steps, self.actual, directions, visit)
+            found = probes.contributions(outputs, directions)
+        return found if guarded or math.isfinite(sum(found.values())) else self._contributions(directions, t, True)

@@ -1,0 +1,106 @@
+"""A tensor of the other side, at the value of the model that it stands for."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from bndiag.exact.replay import Replay
+from bndiag.formats.pytorch.weights import to_array
+from bndiag.measures.drift import activation_before
+from bndiag.measures.error_sums import ErrorSum, dot
+from bndiag.measures.metric import LOGIT_FLOOR, PROBABILITY_FLOOR, Metric, class_axis
+from bndiag.measures.padding import Padding, padding_at, zeroed
+from bndiag.numerics.formats import FP32, Array, FloatFormat, stored_as
+from bndiag.numerics.masks import is_silenced, masked_entries
+from bndiag.sides.matching.candidates import Match
+from bndiag.sides.matching.matcher import dumped_tensor
+
+_SAMPLED = 4096
+"""So many values do not all fit a narrow format by chance."""
+_NOT_FINITE = 10
+"""The relative error if every element is finite on one side alone, or the shapes differ."""
+
+
+@dataclass(frozen=True, eq=False)
+class Anchor:
+    """`activation` is "sigmoid" or "softmax" if the value comes from one; errors then count as in the drift."""
+
+    match: Match
+    target: Tensor
+    text_error: float = 0.0
+    activation: str | None = None
+    padding: Padding | None = None
+
+    @classmethod
+    def of(cls, replay: Replay, match: Match, array: Array, text_error: float) -> "Anchor":
+        step = activation_before(match.value, replay.producers)
+        return cls(
+            match,
+            dumped_tensor(replay, array, match),
+            text_error,
+            step.role if step else None,
+            padding_at(match.value, Padding.of(replay.program)),
+        )
+
+    @property
+    def value(self) -> str:
+        return self.match.value
+
+    @cached_property
+    def storage(self) -> FloatFormat:
+        """The narrowest format that holds every value, whatever dtype they were saved in."""
+        return stored_as(to_array(self.target.flatten()[:: max(1, self.target.numel() // _SAMPLED)]))
+
+    @cached_property
+    def _metric(self) -> Metric:
+        """A softmax is compared as logits, unless it has lost the digits for that."""
+        lossless = self.storage is FP32 and not self.text_error
+        if self.activation == "softmax" and lossless and (axis := class_axis(self.target)) is not None:
+            return Metric(LOGIT_FLOOR, class_axis=axis)
+        return Metric(PROBABILITY_FLOOR if self.activation else 0)
+
+    @cached_property
+    def _masked(self) -> Tensor | None:
+        return masked_entries(self.target, self.target)
+
+    def _view(self, x: Tensor) -> Tensor:
+        x = zeroed(x, self.padding)
+        return self._metric.view(x.double() if self._masked is None else x.double().masked_fill(self._masked, 0))
+
+    @cached_property
+    def size(self) -> float:
+        """What errors are relative to."""
+        finite = self._view(self.target).nan_to_num(0, 0, 0)
+        total = ErrorSum(0, dot(finite, finite).item(), finite.numel())
+        return math.sqrt(self._metric.squared_size(total)) or 1.0
+
+    def error(self, computed: Tensor, other: Tensor | None = None) -> Tensor:
+        """Against the target, or `other`, and over `size`. NaN in the same places is no error, so that its
+        cause can be fitted; in other places it counts as a large one. So does an entry that one side alone masks.
+        """
+        other = self.target if other is None else other
+        if not computed.shape == other.shape == self.target.shape:
+            return torch.full_like(self.target, _NOT_FINITE / math.sqrt(self.target.numel()), dtype=torch.float64)
+        a, b = self._view(computed), self._view(other)
+        error = (a - b).div_(self.size)
+        if self._masked is not None and error.shape == self._masked.shape:
+            unmasked = zeroed(self._masked & (is_silenced(computed) != is_silenced(other)), self.padding)
+            error.masked_fill_(unmasked, _NOT_FINITE / math.sqrt(error.numel()))
+        if error.sum().isfinite():
+            return error
+        unlike = (a.isfinite() != b.isfinite()) * (_NOT_FINITE / math.sqrt(error.numel()))
+        return torch.where(error.isfinite(), error, unlike)
+
+    def residual(self, computed: Tensor, other: Tensor | None = None) -> float:
+        return self.error(computed, other).norm().item()
+
+    def drift(self, computed: Tensor, other: Tensor | None = None) -> float:
+        """As `residual`, but NaN where either side is not finite, apart from a mask's -Inf in both."""
+        other = self.target if other is None else other
+        if computed.shape != other.shape:
+            return math.nan
+        sound = (computed.isfinite() & other.isfinite()) | (computed.isneginf() & other.isneginf())
+        return self.residual(computed, other) if sound.all() else math.nan

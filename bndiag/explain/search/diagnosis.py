@@ -1,0 +1,230 @@
+"""Going through a dump's tensors in order, and explaining each that differs from the model."""
+
+import statistics
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from bndiag.exact.edits import AffineEdit
+from bndiag.exact.replay import Replay
+from bndiag.explain.causes.correction import Correction
+from bndiag.explain.causes.segment import explain
+from bndiag.explain.causes.step import preprocessing, written
+from bndiag.explain.search.anchors import Anchor
+from bndiag.explain.search.explanation import Explanation, all_corrections, all_edits, all_rewrites
+from bndiag.explain.search.merging import LEAST_RESIDUAL, merged
+from bndiag.explain.search.noise import FP32_NOISE, Noise, Precisions
+from bndiag.explain.search.problem import LARGE_RESIDUAL, Problem
+from bndiag.explain.search.residuals import Residuals
+from bndiag.explain.search.segment import Segment
+from bndiag.graph.steps import downstream
+from bndiag.numerics.formats import FP32, FloatFormat
+from bndiag.support.wording import count, some
+
+_MOST_FAILURES = 3
+"""After so many segments that nothing explained, the long searches are given up."""
+_MOST_ROUNDS = 3
+"""A segment is examined again after its steps were corrected, since smaller faults show only then."""
+_CLEAR_OF_NOISE = 1 / 3
+"""The limit on rounding is generous, so from this part of it on, a fault can be told from rounding by its fit."""
+_UNRELATED = 0.5
+"""A tensor that differs by this much may be of another model or other inputs."""
+_MOST_NAMED = 6
+
+LastResort = Callable[[Problem], list[Explanation]]
+
+
+class Diagnosis:
+    """`residuals` holds each anchor's own error, by value, before any explanation.
+
+    `unexplained` lists the segments that nothing explained, whose anchors are among the `failed`. `rounding` is the
+    narrow format, or "text", that accounts for the other residuals, if one does, and `rounding_size` is their median.
+    `hopeless` remembers the searches that failed, for a later diagnosis of the same tensors. One that is `hasty`
+    makes no long search for a large difference, since the pairs may yet change. The `doubted` anchors have one that
+    is put down to nothing, or only to a gain and a shift.
+    """
+
+    def __init__(
+        self,
+        replay: Replay,
+        anchors: Sequence[Anchor],
+        precisions: Precisions,
+        known: Sequence[Explanation] = (),
+        hopeless: set[Hashable] | None = None,
+        last_resort: LastResort | None = None,
+        hasty: bool = False,
+    ) -> None:
+        self._replay, self._precisions, self._last_resort = replay, precisions, last_resort
+        self._hopeless = set() if hopeless is None else hopeless
+        self._hasty, self._vague = hasty, set[str]()
+        self.doubted: list[Anchor] = []
+        self.bent: list[Anchor] = []
+        """Those that fit only with something added at the very end, as a neighbouring step's tensor would."""
+        self.scaled: list[Anchor] = []
+        """Those that a gain and a shift explain."""
+        self.explanations = list(known)
+        self.unexplained: list[Explanation] = []
+        self.failed: list[Anchor] = []
+        self.rounding: str | None = None
+        self.rounding_size = 0.0
+        self._use(anchors)
+        self.residuals = self._residuals.own
+        if max(self.residuals.values(), default=0) > FP32_NOISE:
+            inner = written.inner_values(replay) | preprocessing.inner_values(replay)
+            if inner.intersection(self.residuals) and (kept := [each for each in anchors if each.value not in inner]):
+                self._use(kept)
+                self.residuals = self._residuals.own
+        self._explain_all()
+        self.explanations = merged(self.explanations, self._residuals)
+
+    def add_unseen(self, corrections: Iterable[Correction]) -> None:
+        """Differences that are known from the other side's steps, where the tensors agree with and without them."""
+        taken = {each.slot for each in all_corrections(self.explanations)}
+        unseen = [Explanation.of([each], None) for each in corrections if each.slot not in taken]
+        left = self._residuals.changed_by(unseen, [*self.explanations, *unseen]) if unseen else {}
+        if unseen and max(left.values(), default=0) <= FP32_NOISE:
+            self.explanations = merged(
+                [*self.explanations, *(replace(each, unseen=1) for each in unseen)], self._residuals
+            )
+
+    def _use(self, anchors: Sequence[Anchor]) -> None:
+        """A step that a known correction gives another shape must have it in every run."""
+        self._anchors = sorted(anchors, key=lambda each: self._replay.position(each.value))
+        self._residuals = Residuals(self._replay, anchors, [each for each in self.explanations if each.reshapes])
+        self._forced = self._residuals.forced
+        self._renew_noise()
+
+    def _renew_noise(self) -> None:
+        """Once a NaN or a wrong scale is gone, the steps after it round otherwise."""
+        replay = self._replay.changed(all_rewrites(self.explanations))
+        self._noise = Noise(replay, self._anchors, self._precisions, all_edits(self.explanations))
+
+    def _segment(self, anchor: Anchor) -> Segment:
+        replay = self._replay.changed(all_rewrites(self.explanations))
+        return Segment(replay, anchor, self._forced, all_edits(self.explanations))
+
+    def _explain_all(self) -> None:
+        left = self._residuals.left_by(self.explanations)
+        failed = self._pass(left, FP32)
+        if failed and (narrow := self._noise.format_behind(left)):
+            self.rounding, failed = narrow.name, self._pass(left, narrow)
+        elif lossy := [each for each in self._anchors if each.storage is not FP32]:
+            self.rounding = lossy[0].storage.name
+        elif any(each.text_error for each in self._anchors):
+            self.rounding = "text"
+        elif self._noise.inherent_format:
+            self.rounding = self._noise.inherent_format.name
+        self.failed, unexplained = failed, {each.value for each in failed}
+        doubted = self._vague | {value for value in unexplained if left[value] > LARGE_RESIDUAL}
+        self.doubted = [each for each in self._anchors if each.value in doubted]
+        noise = [size for value, size in left.items() if size > FP32_NOISE and value not in unexplained]
+        self.rounding_size = statistics.median(noise or [0.0])
+        if len(noise) <= len(failed):
+            self.rounding = None
+        blamed: set[str] = set()
+        for anchor in failed:
+            steps = {step.name for step in self._replay.upstream([anchor.value], self._forced)}
+            if blamed.isdisjoint(steps):  # else it inherits, over a skip connection
+                self.unexplained.append(self._unexplained(self._segment(anchor)))
+            blamed.update(steps)
+
+    def _pass(self, left: dict[str, float], narrow: FloatFormat) -> list[Anchor]:
+        """Explains what exceeds this format's rounding, and updates `left`. Returns the anchors that it could not."""
+        failed: list[Anchor] = []
+        for anchor in self._anchors:
+            for _ in range(_MOST_ROUNDS):
+                found = self._examine(anchor, left, narrow, thorough=len(failed) < _MOST_FAILURES)
+                if found is None:
+                    failed.append(anchor)
+                if not (found and all_rewrites(found)):
+                    break
+        return failed
+
+    def _examine(
+        self, anchor: Anchor, left: dict[str, float], narrow: FloatFormat, thorough: bool
+    ) -> list[Explanation] | None:
+        """What explains the anchor; nothing if that is rounding, and None if nothing does."""
+        site = self._replay.sites.get(self._replay.producers[anchor.value].name)
+        given = (*self._forced, *self._replay.program.inputs)
+        alone = site is not None and not site.folded and site.input in given
+        if left[anchor.value] <= (LEAST_RESIDUAL if alone and narrow is FP32 else FP32_NOISE):
+            return []
+        segment = self._segment(anchor)
+        left[anchor.value] = segment.residual
+        if segment.residual <= LEAST_RESIDUAL:
+            return []
+        limit = self._noise.limit(anchor, narrow) if segment.residual > FP32_NOISE else FP32_NOISE
+        lossless = anchor.storage is FP32 and not anchor.text_error and not self._noise.inherent_format
+        floor = 0 if alone and lossless and narrow is FP32 else max(FP32_NOISE, _CLEAR_OF_NOISE * limit)
+        if segment.residual <= floor:
+            return []
+        is_fault = segment.residual > limit
+        thorough = thorough and not (self._hasty and segment.residual > LARGE_RESIDUAL)
+        found = self._search(
+            Problem(segment, limit, self.explanations, thorough and is_fault, self._cleared(segment, left)), narrow
+        )
+        found = [each for each in found if each.source or is_fault]
+        if not found:
+            return None if is_fault else []
+        self.explanations += found
+        if any(isinstance(each, AffineEdit) for each in all_edits(found).values()):
+            self.scaled.append(anchor)
+            self._vague.update([anchor.value] if segment.residual > LARGE_RESIDUAL else ())
+        ends_anew = any(each.may_be_mispaired and each.rewrites[0].after for each in all_corrections(found))
+        if ends_anew or anchor.value in self._vague:
+            self.bent.append(anchor)
+        left[anchor.value] = found[0].leftover or 0.0
+        if all_rewrites(found):
+            left.update(self._residuals.changed_by(found, self.explanations))
+        rescaled = any(each.rule == "input-mismatch" for each in found)
+        if not segment.values[anchor.value].isfinite().all() or segment.residual > 1 or rescaled:
+            self._renew_noise()
+        return found
+
+    def _cleared(self, segment: Segment, left: Mapping[str, float]) -> set[str]:
+        reached = downstream(self._replay.steps, {step.name for step in segment.steps}, self._forced)
+        right = (name for step in reached for name in step.outputs if left.get(name, 1) <= FP32_NOISE)
+        return {step.name for step in self._replay.upstream(right, self._forced)}
+
+    def _search(self, problem: Problem, narrow: FloatFormat) -> list[Explanation]:
+        segment = problem.segment
+        key = segment.anchor.match.key, segment.residual, narrow, problem.thorough
+        if key in self._hopeless:
+            return []
+        found = explain(problem)
+        is_doubtful = any(each.may_be_weights for each in all_corrections(found))
+        if self._last_resort and (is_doubtful or (problem.thorough and not found)):
+            found = self._last_resort(problem) or found
+        if not found:
+            self._hopeless.add(key)
+        return found
+
+    def _unexplained(self, segment: Segment) -> Explanation:
+        replay, anchor, residual = self._replay, segment.anchor, segment.residual
+        parts = list(dict.fromkeys(replay.owner(step) for step in segment.steps if not step.given))
+        part = replay.part(anchor.value)
+        others = [each for each in parts if each != part]
+        how = f"{anchor.match.key} is the first tensor that differs, with a relative error of {residual:.1e}"
+        if self.unexplained or any(self._comes_before(each, anchor) for each in self.explanations):
+            how = f"{anchor.match.key} has a relative error of {residual:.1e} that earlier steps do not account for"
+        if anchor.match.by == "shape" and residual > _UNRELATED:
+            how += "; it was paired by its shape alone, so check that the dump is of this model and these inputs"
+        if len(others) > _MOST_NAMED:
+            how += f"; the cause lies in this step or the {count(len(others), 'step')} before it, from {others[0]} on"
+        elif others:
+            how += f"; the cause lies in this step or in {some(others, _MOST_NAMED)}"
+        computed = segment.values[anchor.value]
+        offsets = {anchor.value: anchor.target - computed} if computed.shape == anchor.target.shape else {}
+        return Explanation(
+            "unexplained-drift",
+            "unexplained",
+            how,
+            {},
+            residual=residual,
+            place=part,
+            offsets=offsets,
+            suspects=tuple(parts),
+        )
+
+    def _comes_before(self, explanation: Explanation, anchor: Anchor) -> bool:
+        earlier = self._replay.steps[: self._replay.position(anchor.value) + 1]
+        return any(self._replay.owner(step) in explanation.parts for step in earlier)

@@ -1,0 +1,133 @@
+"""Making one explanation of a mistake that was found in many places."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from bndiag.errors import Unsupported
+from bndiag.exact.edits import LayerEdit
+from bndiag.exact.replay import Replay
+from bndiag.explain.causes.correction import Correction, Place
+from bndiag.explain.causes.step import corrections_at
+from bndiag.explain.causes.variant import changes
+from bndiag.explain.search.explanation import Explanation, Guess, all_corrections, all_edits
+from bndiag.explain.search.residuals import Residuals
+from bndiag.numerics.formats import FP32
+
+LEAST_RESIDUAL = 10 * FP32.unit_roundoff
+"""A layer whose input is in the dump too is examined from here, far below `FP32_NOISE`."""
+_SAME_NUMBER = 0.1
+"""Fitted numbers within this of each other may be one."""
+_NO_WORSE = 1.5
+"""One cause for all places may leave this multiple of what a cause for each leaves."""
+_A_HABIT = 3
+"""A mistake that shows in so many steps, and is refuted in none, is taken to be in all steps of their kind."""
+
+
+def merged(explanations: Sequence[Explanation], residuals: Residuals) -> list[Explanation]:
+    """So the places in which a mistake has no visible effect do not split the report."""
+    found = _merged_corrections(_merged_guesses(list(explanations), residuals), residuals)
+    return [part for each in found for part in _split(each, residuals.replay)]
+
+
+def _fits_as_well(after: Mapping[str, float], before: Mapping[str, float]) -> bool:
+    return all(after[name] <= _NO_WORSE * before[name] + LEAST_RESIDUAL for name in before)
+
+
+def _clearest(group: Sequence[Explanation]) -> Explanation:
+    return max(group, key=lambda each: (each.residual or 0) / (each.leftover or FP32.unit_roundoff))
+
+
+def _same(a: Guess, b: Guess) -> bool:
+    return a.variant.change is b.variant.change and math.isclose(a.value, b.value, rel_tol=_SAME_NUMBER)
+
+
+def _merged_guesses(explanations: list[Explanation], residuals: Residuals) -> list[Explanation]:
+    """One cause in most layers of a kind becomes one in all, if that fits every tensor as well."""
+    replay = residuals.replay
+    layers = tuple(dict.fromkeys(site.layer for site in replay.sites.values()))
+    kinds = {layer: replay.layers[layer].norm.kind for layer in layers}
+    sourced = [each for each in explanations if each.source]
+    for first in sourced:
+        assert first.source is not None
+        group = [each for each in sourced if each.source and _same(each.source, first.source)]
+        others = [each for each in explanations if each not in group]
+        found_in = {kinds[layer] for layer in all_edits(group)}
+        free = tuple(layer for layer in layers if layer not in all_edits(others) and kinds[layer] in found_in)
+        if len(group) < 2 or first is not group[0] or len(all_edits(group)) <= len(free) / 2:
+            continue
+        clearest, originals = _clearest(group), {each: replay.as_it_is(each, replay.actual) for each in free}
+        assert clearest.source is not None
+        in_all = replace(clearest.source, layers=free).explanation(originals)
+        in_all = replace(in_all, residual=clearest.residual, leftover=clearest.leftover)
+        if _fits_as_well(residuals.left_by([*others, in_all]), residuals.left_by(explanations)):
+            explanations = [in_all, *others]
+    return explanations
+
+
+def _split(explanation: Explanation, replay: Replay) -> Iterator[Explanation]:
+    """A cause in some layers of a kind but not all is reported for each that it changes."""
+    if explanation.source is None or len(explanation.edits) == 1:
+        yield explanation
+        return
+    edits = {layer: edit for layer, edit in explanation.edits.items() if isinstance(edit, LayerEdit)}
+    changed = [layer for layer, edit in edits.items() if changes(replay.as_it_is(layer, replay.actual), edit)]
+    kinds = {replay.layers[layer].norm.kind for layer in changed}
+    if set(changed) == {site.layer for site in replay.sites.values() if replay.layers[site.layer].norm.kind in kinds}:
+        yield explanation if len(changed) == len(edits) else _only_in(explanation, changed)
+        return
+    for layer in changed:
+        yield _only_in(explanation, [layer])
+
+
+def _only_in(explanation: Explanation, layers: Sequence[str]) -> Explanation:
+    assert explanation.source is not None
+    edits = {layer: explanation.edits[layer] for layer in layers}
+    return replace(explanation, edits=edits, source=replace(explanation.source, layers=tuple(layers)))
+
+
+def _merged_corrections(explanations: Sequence[Explanation], residuals: Residuals) -> list[Explanation]:
+    families: dict[Hashable, list[Explanation]] = defaultdict(list)
+    for each in explanations:
+        families[each.corrections[0].family if each.corrections else each].append(each)
+    found = [_joined(group, residuals.replay) if group[0].corrections else group[0] for group in families.values()]
+    for index, each in enumerate(found):
+        if len(each.corrections) >= _A_HABIT and (unseen := _elsewhere(each.corrections[0], found, residuals.replay)):
+            wider = replace(each, corrections=(*each.corrections, *unseen), unseen=each.unseen + len(unseen))
+            trial = [*found[:index], wider, *found[index + 1 :]]
+            if _is_unrefuted(wider, trial, found, residuals):
+                found[index] = wider
+    return found
+
+
+def _is_unrefuted(
+    wider: Explanation, after: Sequence[Explanation], before: Sequence[Explanation], residuals: Residuals
+) -> bool:
+    try:
+        return _fits_as_well(residuals.changed_by([wider], after), residuals.changed_by([wider], before))
+    except Unsupported:
+        return False
+
+
+def _joined(group: Sequence[Explanation], replay: Replay) -> Explanation:
+    corrections = sorted(all_corrections(group), key=lambda each: replay.order[each.rewrites[0].step])
+    return replace(
+        _clearest(group),
+        how=corrections[0].theirs,
+        corrections=tuple(corrections),
+        unseen=sum(each.unseen for each in group),
+    )
+
+
+def _elsewhere(correction: Correction, found: Sequence[Explanation], replay: Replay) -> list[Correction]:
+    """The same mistake in the steps that are free for it."""
+    if correction.may_be_mispaired or correction.groups is not None:
+        return []
+    op, taken = (
+        replay.steps[replay.order[correction.rewrites[-1].step]].op,
+        {each.slot for each in all_corrections(found)},
+    )
+    places = (Place(replay, step, {}) for step in replay.steps if step.op == op)
+    same = (each for each in corrections_at(places) if each.family == correction.family and not each.reshapes)
+    return list({each.slot: each for each in same if each.slot not in taken}.values())

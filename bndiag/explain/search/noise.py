@@ -1,0 +1,180 @@
+"""How much of a residual is rounding: found by repeating the forced run with rounding put in."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bndiag.exact.edits import Edits
+from bndiag.exact.exact_run import Visitor, operands
+from bndiag.exact.replay import Replay
+from bndiag.exact.rounding import WEIGHTED_ROLES, jittered, narrowest, rounded, step_formats
+from bndiag.explain.search.anchors import Anchor
+from bndiag.graph.steps import Step
+from bndiag.numerics.formats import BF16, FP16, FP32, TF32, FloatFormat
+from bndiag.runtimes.program import Value, is_float
+
+FP32_NOISE = 2e-6
+"""What sound float32 kernels stay under between two tensors that are a few steps apart."""
+NARROW_FORMATS = (TF32, FP16, BF16)
+_MARGIN = 4
+"""Two runs that round differently stay within this factor of each other's error."""
+_ENOUGH_TENSORS, _CORRELATED = 3, 0.6
+"""Errors of a format's size are put down to it only if so many tensors show them, or they have its pattern too."""
+_MOST_ROUNDING = 0.2
+"""Beyond this, a simulation of rounding is itself noise, and would fit any fault."""
+_WITH_CONSTANTS = ("add", "sub", "mul", "div", "prelu", "gather", "embedding", "lstm", "gru", "rnn")
+_LONG_SUMS = 6
+"""Rounding each result once understates float32's error, since real kernels round within their sums."""
+
+
+@dataclass(frozen=True)
+class Simulated:
+    """The size of the simulated error at an anchor, and its cosine with the residual."""
+
+    size: float
+    cosine: float
+
+
+@dataclass(frozen=True)
+class Precisions:
+    """What is known of the two sides: the `formats` in which the other may have computed, and the narrow format
+    to which the `weights` of one were rounded, if they were. With `casts`, the other may round in the same steps as
+    the model's actual run.
+    """
+
+    formats: tuple[FloatFormat, ...] = NARROW_FORMATS
+    weights: FloatFormat | None = None
+    casts: bool = False
+
+
+class Noise:
+    """Simulates each format when it is first asked about."""
+
+    def __init__(self, replay: Replay, anchors: Sequence[Anchor], precisions: Precisions, edits: Edits) -> None:
+        self._replay, self._anchors, self._precisions = replay, {each.value: each for each in anchors}, precisions
+        self._found: dict[FloatFormat, dict[str, Simulated]] = {}
+        self._clean: dict[str, Tensor] = {}
+        self._edits = edits
+        self._inherent: dict[str, float] = {}
+        formats = step_formats(replay.program, replay.actual) if precisions.casts else {}
+        self._narrow_steps = {step: each for step, each in formats.items() if each.fraction_bits < FP32.fraction_bits}
+        narrow = [*self._narrow_steps.values(), *filter(None, [precisions.weights])]
+        self.inherent_format = narrowest(*narrow) if narrow else None
+        """The narrow format that one side is known to have, in its weights or in some steps."""
+
+    def _rounding(self, narrow: FloatFormat) -> Visitor:
+        replay = self._replay
+
+        def round_step(step: Step, values: Mapping[str, Value], results: dict[str, Value]) -> None:
+            is_product = step.role in ("convolution", "matrix product")
+            edited = replay.owner(step) in self._edits
+            if narrow is not FP32 and not edited and (is_product or (narrow is not TF32 and step.role == "batch norm")):
+                exact = operands(replay.program, step, values)
+                inputs = [
+                    each if narrow is TF32 and is_float(each) and each.ndim < 2 else rounded(each, narrow)
+                    for each in exact
+                ]
+                results.update(zip(step.outputs, replay.program.exact(step, inputs), strict=False))
+            results.update({name: rounded(each, FP32 if narrow is TF32 else narrow) for name, each in results.items()})
+
+        return round_step
+
+    def _jittering(self) -> Visitor:
+        program, random = self._replay.program, torch.Generator().manual_seed(0)
+        computed = {*program.inputs, *self._replay.computing}  # a table made from the shapes is rounded as a weight is
+        norms = {site.steps[0] for site in program.sites if len(site.steps) == 1}
+
+        def jitter_step(step: Step, values: Mapping[str, Value], results: dict[str, Value]) -> None:
+            narrow, name = self._precisions.weights or self._narrow_steps.get(step.name), step.outputs[0]
+            has_weights = step.role in WEIGHTED_ROLES or step.op.lower().rstrip("_") in _WITH_CONSTANTS
+            if narrow and (has_weights or step.name in norms) and is_float(results[name]):
+                plain = operands(program, step, values)
+                named = zip(step.inputs, plain, strict=True)
+                moved = [each if key in computed else jittered(each, narrow, random) for key, each in named]
+                pairs = zip(step.outputs, program.exact(step, moved), program.exact(step, plain), strict=False)
+                for key, after, before in pairs:
+                    if is_float(results.get(key)):  # the change is added, so that an edit of this step stays
+                        results[key] = results[key] + (after - before).nan_to_num(0, 0, 0)
+            if step.name in self._narrow_steps:
+                results[name] = jittered(results[name], self._narrow_steps[step.name], random)
+
+        return jitter_step
+
+    def _anchored_run(self, forced: Mapping[str, Tensor], also: Visitor | None) -> dict[str, Tensor]:
+        found: dict[str, Tensor] = {}
+        self._replay.run(
+            edits=self._edits,
+            forced=forced,
+            also=also,
+            observe=lambda name, value: found.update({name: value}) if name in self._anchors else None,
+        )
+        return found
+
+    def _clean_run(self) -> dict[str, Tensor]:
+        self._clean = self._clean or self._anchored_run(
+            {name: each.target for name, each in self._anchors.items()}, None
+        )
+        return self._clean
+
+    def _inherent_error(self, anchor: Anchor) -> float:
+        """The size of the error that the `inherent_format` makes at this anchor."""
+        if self.inherent_format and not self._inherent:
+            targets, clean = {name: each.target for name, each in self._anchors.items()}, self._clean_run()
+            least = self.inherent_format.unit_roundoff / 2  # one draw for a few numbers can be far too small
+            for name, moved in self._anchored_run(targets, self._jittering()).items():
+                size = self._anchors[name].residual(moved, clean[name])
+                self._inherent[name] = max(size, least) if size else 0.0
+        return self._inherent.get(anchor.value, 0.0)
+
+    def _blurred(self, anchor: Anchor, random: np.random.Generator) -> Tensor:
+        """The tensor with as much error again as saving it has made."""
+        target = anchor.target.double()
+        if not anchor.text_error and anchor.storage is FP32:
+            return target
+        stored = target.abs() * anchor.storage.unit_roundoff / 2 + anchor.text_error * (target != 0)
+        return target + stored * torch.from_numpy(random.standard_normal(tuple(target.shape))).to(target)
+
+    def simulated(self, narrow: FloatFormat) -> dict[str, Simulated]:
+        if narrow not in self._found:
+            random, anchors = np.random.default_rng(0), self._anchors
+            blurred = {name: self._blurred(each, random) for name, each in anchors.items()}
+            self._found[narrow] = found = {}
+            for name, result in self._anchored_run(blurred, self._rounding(narrow)).items():
+                anchor, clean = anchors[name], self._clean_run()[name]
+                error, residual = anchor.error(result, clean), anchor.error(clean)
+                cosine = -(error * residual).sum() / (error.norm() * residual.norm())
+                found[name] = Simulated(math.hypot(error.norm().item(), anchor.residual(blurred[name])), cosine.item())
+        return self._found[narrow]
+
+    def limit(self, anchor: Anchor, narrow: FloatFormat = FP32) -> float:
+        """The largest residual that rounding to this format explains."""
+        lossless = all(each.storage is FP32 and not each.text_error for each in self._anchors.values())
+        size = self.simulated(FP32)[anchor.value].size * _MARGIN * (_LONG_SUMS if lossless else 1)
+        of_steps = self.simulated(narrow)[anchor.value].size if narrow is not FP32 else 0
+        return max(FP32_NOISE, size, min(_MARGIN * max(of_steps, self._inherent_error(anchor)), _MOST_ROUNDING))
+
+    def format_behind(self, residuals: Mapping[str, float]) -> FloatFormat | None:
+        """The format whose rounding has the size and the shape of these residuals, by value.
+
+        The shape fits if it is spread over most of the tensors that would show it, or if it
+        correlates with the simulation, as it does when both round the same weights.
+        """
+        fitting = []
+        for narrow in self._precisions.formats:
+            simulated = self.simulated(narrow)
+            shown = [name for name in residuals if simulated[name].size > FP32_NOISE * _MARGIN]
+            ratios = {name: residuals[name] / simulated[name].size for name in shown}
+            sized = [name for name, ratio in ratios.items() if 1 / _MARGIN <= ratio <= _MARGIN]
+            if not sized or len(sized) < len(shown) / 2:
+                continue
+            cosine = float(np.median([simulated[name].cosine for name in sized]))
+            stored = all(self._anchors[name].storage is narrow for name in sized)
+            # TF32 and fp16 round alike, but TF32 leaves all but multiplications alone.
+            strays = sum(residuals[name] > self.limit(self._anchors[name], narrow) for name in residuals)
+            if len(sized) >= _ENOUGH_TENSORS or cosine >= _CORRELATED or stored:
+                fitting.append((strays, not stored, -cosine, NARROW_FORMATS.index(narrow)))
+        return NARROW_FORMATS[min(fitting)[-1]] if fitting else None

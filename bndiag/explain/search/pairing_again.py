@@ -1,0 +1,243 @@
+"""Pairing the tensors again once faults are known. A large fault misleads the first pairing, or stops it."""
+
+import math
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import product
+
+import numpy as np
+from torch import Tensor
+
+from bndiag.errors import Unsupported
+from bndiag.exact.replay import Replay
+from bndiag.explain.causes.correction import Correction, Place, rewrites_of
+from bndiag.explain.causes.segment.gain_and_shift import SCALING_OPS
+from bndiag.explain.causes.step import corrections_at
+from bndiag.explain.search.anchors import Anchor
+from bndiag.explain.search.diagnosis import Diagnosis
+from bndiag.explain.search.explanation import Explanation, all_corrections, all_edits
+from bndiag.graph.steps import Step, downstream
+from bndiag.numerics.formats import Array
+from bndiag.runtimes.program import widen
+from bndiag.sides.matching.candidates import Match
+from bndiag.sides.matching.matcher import Matcher
+from bndiag.sides.matching.observation import sketch
+from bndiag.sides.matching.sketches import distances, inner_orientations, orient, sample_index
+
+_MOST_ROUNDS = 5
+_FIRST_STEPS, _STEPS_AHEAD = 6, 6
+"""A correction is tried in the first steps after the last sound tensors, and followed for a few more."""
+_NEAR, _NEARER = 0.02, 30
+"""It counts if a value comes so near to a tensor, and so many times nearer to it than any was."""
+_FEWEST_ELEMENTS = 8
+
+Diagnose = Callable[[Sequence[Anchor], Sequence[Explanation], bool], Diagnosis]
+"""Takes the anchors, further known explanations, and whether to be hasty."""
+
+
+@dataclass(frozen=True)
+class Dumped:
+    """The other side's tensors for one batch. The `fixed` pairs are the user's, and those of the outputs."""
+
+    arrays: Mapping[str, Array]
+    channels_last: Mapping[str, bool]
+    text_errors: Mapping[str, float]
+    fixed: Sequence[Match]
+
+    def anchors(self, replay: Replay, matches: Sequence[Match]) -> list[Anchor]:
+        fitting = (each for each in matches if each.key in self.arrays and each.value in replay.shapes)
+        fitting = (each for each in fitting if self.arrays[each.key].size == np.prod(replay.shapes[each.value]))
+        anchors = (
+            Anchor.of(replay, each, self.arrays[each.key], self.text_errors.get(each.key, 0.0)) for each in fitting
+        )
+        return sorted(anchors, key=lambda each: replay.position(each.value))
+
+
+def best_diagnosis(
+    replay: Replay, dumped: Dumped, anchors: Sequence[Anchor], diagnose: Diagnose
+) -> tuple[Sequence[Anchor], Diagnosis]:
+    """What the corrected model pairs with is used only as anchors: each diagnosis finds its causes anew."""
+    if len(dumped.arrays) == len(dumped.fixed):
+        return anchors, diagnose(anchors, (), False)
+    rounds = _Rounds(replay, dumped, diagnose, anchors)
+    anchors, diagnosis = rounds.improved(anchors, diagnose(anchors, (), True), hasty=True)
+    if not diagnosis.doubted:
+        return anchors, diagnosis
+    thorough = diagnose(anchors, [each for each in diagnosis.explanations if each.reshapes], False)
+    if [each.cause for each in thorough.explanations] == [each.cause for each in diagnosis.explanations]:
+        return anchors, thorough
+    return rounds.improved(anchors, thorough, hasty=False)
+
+
+class _Rounds:
+    def __init__(self, replay: Replay, dumped: Dumped, diagnose: Diagnose, anchors: Sequence[Anchor]) -> None:
+        self._replay, self._dumped, self._diagnose = replay, dumped, diagnose
+        self._hints: dict[Hashable, Correction] = {}
+        self._seen = [_pairs(anchors)]
+
+    def improved(
+        self, anchors: Sequence[Anchor], diagnosis: Diagnosis, hasty: bool
+    ) -> tuple[Sequence[Anchor], Diagnosis]:
+        best = anchors, diagnosis
+        with suppress(Unsupported):  # a later step cannot take a new shape
+            for _ in range(_MOST_ROUNDS if hasty else 1):
+                if not _is_in_doubt(self._replay, self._dumped, anchors, diagnosis):
+                    break
+                anchors, diagnosis = self._with_one_moved(anchors, diagnosis, hasty)
+                best = min((anchors, diagnosis), best, key=lambda each: _badness(*each))
+                pairings = self._pairings(anchors, diagnosis)
+                if not (anchors := next((each for each in pairings if each and _pairs(each) not in self._seen), [])):
+                    break
+                self._seen.append(_pairs(anchors))
+                reshaping = [Explanation.of([each], None) for each in self._hints.values() if each.reshapes]
+                diagnosis = self._diagnose(anchors, reshaping, hasty)
+                best = min((anchors, diagnosis), best, key=lambda each: _badness(*each))
+        return best
+
+    def _with_one_moved(
+        self, anchors: Sequence[Anchor], diagnosis: Diagnosis, hasty: bool
+    ) -> tuple[Sequence[Anchor], Diagnosis]:
+        """A gain and a shift make a tensor fit on either side of a step that only scales and shifts."""
+        best, reshaping = (anchors, diagnosis), [each for each in diagnosis.explanations if each.reshapes]
+        for vague in diagnosis.scaled[:1] if diagnosis.failed else ():
+            matches = [each.match for each in anchors if each is not vague]
+            for value in _across_scalings(self._replay, vague.value):
+                moved = self._dumped.anchors(self._replay, [*matches, replace(vague.match, value=value)])
+                is_free = vague.match not in self._dumped.fixed and all(each.value != value for each in matches)
+                if is_free and not reshaping and _pairs(moved) not in self._seen:
+                    self._seen.append(_pairs(moved))
+                    best = min(best, (moved, self._diagnose(moved, (), hasty)), key=lambda each: _badness(*each))
+        return best
+
+    def _pairings(self, anchors: Sequence[Anchor], diagnosis: Diagnosis) -> Iterator[Sequence[Anchor]]:
+        """A tensor that the model lacks, as one before a norm that was folded, fails and makes the next one fail."""
+        yield from (_paired(each, self._dumped) for each in self._corrected(anchors, diagnosis))
+        for doubtful in [*diagnosis.doubted[:-1][:1], *diagnosis.bent[:1]]:
+            is_of_norm = self._replay.producers[doubtful.value].name in self._replay.in_norms
+            fits_a_layer = is_of_norm and doubtful not in diagnosis.failed
+            if not (doubtful.match in self._dumped.fixed or doubtful is anchors[-1] or fits_a_layer):
+                yield [each for each in anchors if each is not doubtful]
+
+    def _corrected(self, anchors: Sequence[Anchor], diagnosis: Diagnosis) -> Iterator[Replay]:
+        """The model with its known faults corrected; and with those left out that a wrong pair can feign."""
+        found = {each.slot: each for each in all_corrections(diagnosis.explanations)}
+        self._hints = {slot: each for slot, each in found.items() if not each.may_be_mispaired} | self._hints
+        edits = all_edits(diagnosis.explanations)
+        with_all = self._replay.changed(rewrites_of([*(found | self._hints).values()]), edits)
+        self._hints |= {each.slot: each for each in _next_correction(with_all, self._dumped, anchors, diagnosis)}
+        firm, every = tuple(self._hints.values()), tuple((found | self._hints).values())
+        for corrections, with_edits in dict.fromkeys(product((firm, every), (bool(edits), False))):
+            if corrections or with_edits:
+                yield self._replay.changed(rewrites_of(corrections), edits if with_edits else None)
+
+
+def _across_scalings(replay: Replay, value: str) -> Iterator[str]:
+    """The values of the same shape just after and before it, beyond a layer or a step with a constant."""
+    for step in (*replay.readers.get(value, ()), replay.producers[value]):
+        site = next((each for each in replay.sites.values() if step.name in each.steps and not each.folded), None)
+        data = [name for name in step.inputs if name in replay.shapes]
+        if site or (step.op in SCALING_OPS and len(data) == 1):
+            ends = (site.input, site.output) if site else (data[0], step.outputs[0])
+            yield from (each for each in ends if each != value and replay.shapes.get(each) == replay.shapes[value])
+
+
+def _is_in_doubt(replay: Replay, dumped: Dumped, anchors: Sequence[Anchor], diagnosis: Diagnosis) -> bool:
+    keys, values = {each.match.key for each in anchors}, {each.value for each in anchors}
+    unpaired = {each.size for key, each in dumped.arrays.items() if key not in keys}
+    could_pair = any(math.prod(shape) in unpaired for value, shape in replay.shapes.items() if value not in values)
+    outputs = replay.shapes.keys() & replay.program.outputs.values()
+    ends_early = bool(unpaired) and outputs.isdisjoint(values)
+    corrections = all_corrections(diagnosis.explanations)
+    may_change = any(each.may_be_mispaired or could_pair for each in corrections)
+    return bool(diagnosis.doubted or (diagnosis.failed and diagnosis.scaled)) or may_change or ends_early
+
+
+def _pairs(anchors: Sequence[Anchor]) -> set[tuple[str, str, str]]:
+    return {(each.match.key, each.value, each.match.orientation) for each in anchors}
+
+
+def _badness(anchors: Sequence[Anchor], diagnosis: Diagnosis) -> tuple[int, float]:
+    """To explain all by gains and shifts is better than to fail, and by known causes best, if few are doubtful."""
+    vague = sum(each not in diagnosis.failed for each in diagnosis.doubted)
+    if diagnosis.failed:
+        return 2, 2 * len(diagnosis.failed) + vague / 2 - len(anchors)
+    if vague:
+        return 1, 2 * vague - len(anchors)
+    return 0, sum(each.may_be_mispaired for each in all_corrections(diagnosis.explanations)) - len(anchors)
+
+
+def _paired(replay: Replay, dumped: Dumped) -> list[Anchor]:
+    sketches: dict[str, Array] = {}
+    shapes: dict[str, tuple[int, ...]] = {}
+
+    def observe(name: str, value: Tensor) -> None:
+        if name in replay.shapes:
+            sketches[name], shapes[name] = sketch(value), tuple(value.shape)
+
+    replay.run(observe=observe)
+    replay = replay.with_shapes(shapes)
+    matcher = Matcher(replay, sketches, dumped.arrays, dumped.channels_last)
+    matcher.settle([each.match for each in dumped.anchors(replay, dumped.fixed)])
+    matcher.match()
+    return dumped.anchors(replay, list(matcher.matches.values()))
+
+
+def _next_correction(
+    replay: Replay, dumped: Dumped, anchors: Sequence[Anchor], diagnosis: Diagnosis
+) -> list[Correction]:
+    """One in the first steps that go wrong, with which a value equals a tensor that has no sound pair yet."""
+    ends = [each.value for each in diagnosis.failed[:1]] or list(replay.program.outputs.values())
+    last = replay.position(ends[0]) if diagnosis.failed else len(replay.steps)
+    sound = {each.value: each for each in anchors if replay.position(each.value) < last}
+    keys = dumped.arrays.keys() - {each.match.key for each in sound.values()}
+    arrays = {key: each for key, each in dumped.arrays.items() if key in keys and each.size >= _FEWEST_ELEMENTS}
+    segment = [step for step in replay.upstream(ends, sound) if not step.given]
+    if not arrays or not segment or (len(arrays) == 1 and diagnosis.failed):  # that one has been searched for
+        return []
+    forced = {name: each.target for name, each in sound.items()}
+    onward = downstream(replay.steps, [step.name for step in segment], sound)
+    first = [step for step in segment if step.role != "view"][:_FIRST_STEPS]
+    needed = replay.upstream((name for step in onward for name in step.outputs), sound)
+    known = {name: widen(forced[name]) for step in needed for name in step.inputs if name in forced}
+    values = replay.run({name for step in needed for name in (*step.inputs, *step.outputs)}, steps=needed, known=known)
+    nearest = _nearest(
+        arrays, {name: values[name] for step in onward for name in step.outputs if name in replay.shapes}
+    )
+    best: tuple[float, list[Correction]] = _NEAR, []
+    for correction, steps in _candidates(replay, segment, first, onward, values):
+        results: dict[str, Tensor] = {}
+        try:
+            replay.changed(correction.rewrites).run(steps=steps, known=values, observe=results.__setitem__)
+        except (Unsupported, LookupError, RuntimeError):  # a later step cannot take what has changed
+            continue
+        found = _nearest(arrays, results)
+        gains = [far for key, far in found.items() if _NEARER * far < nearest.get(key, np.inf)]
+        if 2 * min(gains, default=np.inf) < best[0]:
+            best = min(gains), [correction]
+    return best[1]
+
+
+def _candidates(
+    replay: Replay, segment: Sequence[Step], first: Sequence[Step], onward: Sequence[Step], values: Mapping[str, Tensor]
+) -> Iterator[tuple[Correction, list[Step]]]:
+    """Each with the steps to run for it. One that changes a shape may show anywhere."""
+    limit = replay.order[first[-1].name] if first else 0
+    for each in corrections_at(Place(replay, step, values) for step in segment):
+        starts = [rewrite.step for rewrite in each.rewrites]
+        if not each.must_fit and (each.reshapes or replay.order[starts[0]] <= limit):
+            steps = downstream(onward, starts)
+            yield each, steps if each.reshapes and each.common else steps[: len(starts) + _STEPS_AHEAD]
+
+
+def _nearest(arrays: Mapping[str, Array], values: Mapping[str, Tensor]) -> dict[str, float]:
+    """For each array that has the shape of some value, its distance from the nearest."""
+    found: dict[str, float] = {}
+    for value in (each for each in values.values() if each.numel() >= _FEWEST_ELEMENTS):
+        shape, own = tuple(value.shape), None
+        for key, array in arrays.items():
+            for how in inner_orientations(array, shape):
+                own = sketch(value) if own is None else own
+                theirs = orient(array, shape, how)[sample_index(shape)].astype(float)
+                found[key] = min(found.get(key, np.inf), distances(theirs[None], own[None]).item())
+    return found

@@ -1,0 +1,171 @@
+"""Searching a segment's layers for the known variants, alone or together."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain, zip_longest
+
+from bndiag.explain.causes.layer import VARIANTS, variants_for
+from bndiag.explain.causes.layer.own_statistics import OWN_EPSILON
+from bndiag.explain.causes.variant import Variant, changes
+from bndiag.explain.search.explanation import Explanation, Guess, guessed_edits
+from bndiag.explain.search.fitting import PROGRESS, Fit, beyond_chance, simplest
+from bndiag.explain.search.problem import Problem
+from bndiag.explain.search.screening import Screen, is_screened
+
+_WORK, _FEWEST_RUNS, _MOST_RUNS = 3e9, 60, 600
+"""A round of the search ends after this many elements computed, but within these numbers of runs."""
+_BRIEF_SHARE = 0.25
+_RIVALS = 4
+"""So many more are tried after the first that fits, since a simpler one may fit too."""
+_MOST_CAUSES, _BEAM = 3, 2
+"""The causes in one segment, and the partial fits that are followed up. Both bound the time."""
+_CONVINCING = 1 / 30
+"""Where the previous cause leaves only this of the residual, no other is looked for."""
+_LINEAR = 0.02
+"""Up to this residual, a ranking by derivatives can be trusted."""
+
+
+def explain(problem: Problem) -> list[Explanation]:
+    return _explanations(problem, _Search(problem).run(problem.earlier, problem.thorough))
+
+
+def explain_briefly(problem: Problem) -> list[Explanation]:
+    """One cause of a large difference, before the long search among the other steps."""
+    if not (problem.thorough and problem.is_large):
+        return []
+    return _explanations(problem, _Search(problem, _BRIEF_SHARE, most_causes=1).run(problem.earlier, thorough=True))
+
+
+def explain_by_epsilon(problem: Problem, only_usual: bool) -> list[Explanation]:
+    """A norm divides out any gain before it, except against epsilon. So a step's gain can mimic an epsilon."""
+    if all(each.norm.stores_statistics for each in problem.originals.values()):
+        return []
+    fit = _Search(problem, _BRIEF_SHARE, most_causes=1).run(problem.earlier, thorough=True)
+    guess = fit.guesses[0] if fit else None
+    if guess is None or guess.variant is not OWN_EPSILON or (only_usual and guess.value not in OWN_EPSILON.usual):
+        return []
+    return _explanations(problem, fit)
+
+
+def _explanations(problem: Problem, fit: Fit | None) -> list[Explanation]:
+    if fit is None:
+        return []
+    return [replace(each.explanation(problem.originals), leftover=fit.leftover) for each in fit.guesses]
+
+
+class _Search:
+    def __init__(self, problem: Problem, share: float = 1, most_causes: int = _MOST_CAUSES) -> None:
+        self._segment, self._fitter, self._goal = problem.segment, problem.fitter, problem.goal
+        self._most_causes = most_causes
+        self._runs_per_round = share * min(max(_FEWEST_RUNS, _WORK / self._segment.work), _MOST_RUNS)
+
+    def run(self, earlier: Sequence[Guess], thorough: bool) -> Fit | None:
+        layers = self._segment.layers
+        fits = [self._fitter.check([replace(guess, layers=layers)]) for guess in earlier[-1:] if layers]
+        if not any(fit.leftover <= min(self._goal, _CONVINCING * self._segment.residual) for fit in fits):
+            if len(layers) == 1:
+                fits += self._from_scratch([layers])
+            elif layers and thorough:
+                fits += self._pursue()
+        if not fits or min(fit.leftover for fit in fits) > self._goal:
+            return None
+        best = self._pruned(self._fitter.tidy(simplest(fits)))
+        return best if best and self._beyond_chance(best) else None
+
+    def _beyond_chance(self, fit: Fit) -> bool:
+        segment = self._segment
+        spare = segment.anchor.target.numel() - sum(guess.variant.has_number for guess in fit.guesses)
+        guesses = (len(VARIANTS) * len(segment.layers)) ** len(fit.guesses)
+        return beyond_chance(guesses, spare, fit.leftover, segment.residual)
+
+    def _from_scratch(self, groups: Sequence[tuple[str, ...]]) -> Iterator[Fit]:
+        for layers in groups:
+            yield from (self._fitter.from_scratch(variant, layers) for variant in self._variants(layers[0]))
+
+    def _variants(self, layer: str) -> list[Variant]:
+        replay = self._segment.replay
+        output = next(site.output for site in self._segment.sites if site.layer == layer)
+        return variants_for(replay.layers[layer], self._fitter.originals[layer], replay.actual[output].ndim)
+
+    def _unscreened(self) -> Iterator[Fit]:
+        """The variants that take other statistics, which no derivative shows: in all layers, and then in each."""
+        originals, places = self._fitter.originals, defaultdict(list)
+        for layer in (name for name, each in originals.items() if not each.norm.stores_statistics):
+            for variant in self._variants(layer):
+                if not is_screened(originals[layer], variant.edit(originals[layer], 1.0)) and not variant.starts:
+                    places[variant].append(layer)
+        yield from (self._fitter.from_scratch(each, tuple(layers)) for each, layers in places.items())
+        for variant, layers in (each for each in places.items() if len(each[1]) > 1):
+            yield from (self._fitter.from_scratch(variant, (layer,)) for layer in layers)
+
+    def _round(self, tries: Iterator[Fit], share: float = 1.0) -> list[Fit]:
+        """The fits until a few after the first that reaches the goal, or until the runs are spent."""
+        fits, rivals, end = [], _RIVALS, self._fitter.runs + share * self._runs_per_round
+        for fit in tries:
+            fits.append(fit)
+            rivals -= self._reached(fits)
+            if rivals < 0 or self._fitter.runs > end:
+                break
+        return fits
+
+    def _reached(self, fits: Sequence[Fit]) -> bool:
+        return any(fit.leftover <= self._goal for fit in fits)
+
+    def _pursue(self) -> list[Fit]:
+        """One cause if that will do; else the best so far, with another for what it leaves."""
+        segment = self._segment
+        broken = [site.layer for site in segment.sites if site.layer in segment.layers and segment.makes_nan(site)]
+        if broken or not segment.anchor.target.isfinite().all():  # nothing has a slope
+            groups = [(layer,) for layer in broken[:1] or segment.layers]
+            fits = self._round(self._from_scratch([*groups[:1], segment.layers, *groups[1:]]), share=2)
+        else:
+            fits = self._round(self._screened(()))
+        if not self._reached(fits):
+            fits += self._round(self._unscreened(), share=2)
+        if not self._reached(fits) and segment.residual > _LINEAR:
+            norms = [each.norm for each in self._fitter.originals.values()]
+            suited = (each for each in VARIANTS if any(map(each.suits, norms)))
+            variants = sorted(suited, key=lambda each: (not each.usually_everywhere, not each.starts))
+            fits += self._round(self._fitter.from_scratch(each, segment.layers) for each in variants)
+        left = segment.residual
+        for size in range(1, self._most_causes):
+            partial = [fit for fit in fits if len(fit.guesses) == size and fit.leftover < PROGRESS * left]
+            starts = {fit.guesses[-1].layers: fit for fit in sorted(partial, key=lambda fit: -fit.leftover)}
+            for start in sorted(starts.values(), key=lambda fit: fit.leftover)[:_BEAM]:
+                if not self._reached(fits):
+                    fits += self._round(self._screened(start.guesses), share=0.5)
+            left = min((fit.leftover for fit in partial), default=0)
+        return fits
+
+    def _screened(self, base: tuple[Guess, ...]) -> Iterator[Fit]:
+        taken = guessed_edits(base, self._fitter.originals)
+        others = {layer: each for layer, each in self._fitter.originals.items() if layer not in taken}
+        if not others:
+            return
+        try:
+            screen = Screen(self._segment, others, taken)
+            guesses, blind = screen.guesses(), screen.blind
+        except (RuntimeError, NotImplementedError):  # a step without a derivative
+            guesses, blind = [], list(others)
+        yield from (self._fitter.refine((*base, *chosen)) for chosen in guesses[:_RIVALS])
+        if blind and not base:  # each cause in every layer before the next cause, since the first are the likeliest
+            rounds = zip_longest(*(self._from_scratch([(layer,)]) for layer in blind))
+            yield from filter(None, chain.from_iterable(rounds))
+        yield from (self._fitter.refine((*base, *chosen)) for chosen in guesses[_RIVALS:])
+
+    def _pruned(self, fit: Fit) -> Fit | None:
+        """Without the layers that a cause does not change, and the causes that are not needed."""
+        originals = self._fitter.originals
+
+        def changed(guess: Guess) -> Guess:
+            edits = guessed_edits([guess], originals)
+            return replace(guess, layers=tuple(each for each in guess.layers if changes(originals[each], edits[each])))
+
+        fit = self._fitter.check([guess for guess in map(changed, fit.guesses) if guess.layers])
+        for guess in fit.guesses if len(fit.guesses) > 1 else ():
+            without = self._fitter.check([each for each in fit.guesses if each is not guess])
+            if without.leftover <= self._goal:
+                fit = without
+        return fit if fit.guesses and fit.leftover <= self._goal and math.isfinite(fit.leftover) else None

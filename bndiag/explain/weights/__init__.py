@@ -1,0 +1,1 @@
+"""Differences that the two sides' stored numbers show."""

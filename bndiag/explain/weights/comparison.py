@@ -1,0 +1,158 @@
+"""Comparing two models by their weights, where one of them cannot be run."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from bndiag.cases.batches import batches, start_model
+from bndiag.errors import BndiagError
+from bndiag.exact.edits import Edits
+from bndiag.exact.replay import Replay
+from bndiag.explain.outcome import Outcome, describe, weigh
+from bndiag.explain.search.anchors import Anchor
+from bndiag.explain.search.explanation import all_edits
+from bndiag.explain.weights import departures
+from bndiag.explain.weights.layer_pairs import LayerPair, explain_pairs, pair_layers
+from bndiag.explain.weights.other_weights import unlike_weights
+from bndiag.formats.pytorch.weights import to_array
+from bndiag.graph.folds import weight_key
+from bndiag.graph.model import Layer, Model, batch_norms
+from bndiag.measures.drift import judged_terms, wanted_outputs
+from bndiag.options.settings import Settings
+from bndiag.records import Comparison, Pair, Skipped
+from bndiag.rules.evidence import ALL_OUTPUTS, Difference
+from bndiag.rules.wording import is_harmless
+from bndiag.sides.matching.candidates import Match
+from bndiag.support.wording import count, some
+
+_CAN_BE_MADE_UP_FOR = ("values", "variance-scaled", "biased-variance", "sums-not-divided", "mean-ignored")
+
+
+def compare_weights(
+    model: Model, reference: Model, inputs: object, settings: Settings, why_unrun: str | None
+) -> Outcome:
+    """Where the model runs, each difference's effect is measured by giving it the reference's batch norms.
+
+    `why_unrun` is the reason that an original is not run, with the next step.
+    """
+    batch = None if model.source is None else next(batches(start_model(model, inputs, settings)[0]))
+    layers = batch.program.layers if batch else model.layers
+    if len(batch_norms(layers)) == len(layers) or len(batch_norms(reference.layers)) == len(reference.layers):
+        # Bare tensors show only batch norms. The others' scales and biases are compared as weights in any case.
+        model, reference = (replace(each, layers=tuple(batch_norms(each.layers))) for each in (model, reference))
+        layers = batch_norms(layers)
+    pairs = _pairs(model, layers, reference, settings, why_unrun)
+    shown_by_it = [each for each in layers if each.fold and not model.origin.source]
+    explanations = explain_pairs([each for each in pairs if each.own not in shown_by_it])
+    explanations += (each for named in (True, False) for each in departures.explanations_of(shown_by_it, named))
+    outcome = Outcome(_comparison(reference, pairs))
+    outcome.differences = [describe(each, "reference", None) for each in explanations]
+    if explanations and batch and not batch.program.opaque:
+        replay = Replay(batch.program, batch.actual)
+        if ends := _edited_outputs(replay, all_edits(explanations), settings):
+            weighed = weigh(replay, list(ends.values()), explanations, "reference")[0]
+            # With no outputs to vouch for the model, a difference counts even if these inputs do not show it.
+            outcome.differences = [replace(each, effect=None) if is_harmless(each) else each for each in weighed]
+    return _with_other_weights(outcome, model, reference, pairs, why_unrun)
+
+
+def _pairs(
+    model: Model, layers: Sequence[Layer], reference: Model, settings: Settings, why_unrun: str | None
+) -> list[LayerPair]:
+    same_names = {each.id for each in layers} == {each.id for each in reference.layers}
+    by_name = {each.name: each for each in reference.layers if not model.origin.source}
+    folded = {each: by_name[each.name] for each in layers if each.fold and each.name in by_name}
+    others = [each for each in reference.layers if each not in folded.values()]
+    pairs = pair_layers([each for each in layers if each not in folded], others, settings.pairs, names_first=same_names)
+    pairs += [LayerPair(a, b, Pair(other=b.id, model=a.id, matched_by="value")) for a, b in folded.items()]
+    if not pairs:
+        raise BndiagError(
+            f"{reference.path}: none of its {count(len(reference.layers), 'batch norm')} pairs with one of the "
+            f"{len(layers)} in {model.path}, and the two cannot both be run; "
+            + (why_unrun or "compare with a dump of its outputs")
+        )
+    return pairs
+
+
+def _comparison(reference: Model, pairs: Sequence[LayerPair]) -> Comparison:
+    paired = {each.other.id for each in pairs}
+    unmatched = tuple(each.id for each in reference.layers if each.id not in paired)
+    return Comparison(
+        role="reference",
+        path=reference.path,
+        unit="layer",
+        pairs=tuple(each.record for each in pairs),
+        unmatched=unmatched,
+    )
+
+
+def _with_other_weights(
+    outcome: Outcome, model: Model, reference: Model, pairs: Sequence[LayerPair], why_unrun: str | None
+) -> Outcome:
+    """A reference that is not run can show a difference, but never that the outputs agree."""
+    outcome.compared = "weights"
+    unrun = model if model.source is None else reference
+    how = why_unrun or {"keras": "export it to ONNX, or pass it as --ref"}.get(unrun.framework)
+    how = how or f"pass {'--factory' if unrun is model else '--ref-factory'}, or --trust for a whole module"
+    outcome.skipped.append(Skipped("the outputs", f"{unrun.path} is read and not run; {how}", "outputs"))
+    if unknown := sum(not _epsilons_known(each) for each in pairs):
+        reason = "one side stores none; give it with --assume-epsilon"
+        if all(each.other.has_epsilon and each.own.fold for each in pairs if not _epsilons_known(each)):
+            reason = "rounding hides it in the folded weights"
+        outcome.skipped.append(Skipped(f"the comparison of epsilon in {count(unknown, 'layer')}", reason, "epsilon"))
+    paired = {each.own.id for each in pairs}
+    unpaired = [each for each in model.layers if each.id not in paired]
+    unpaired += [each for each in reference.layers if each.id in outcome.comparison.unmatched]
+    alone = [each.id for each in batch_norms(unpaired)]
+    if others := [each.id for each in unpaired if not each.norm.stores_statistics]:
+        reason = "no norm of the other side pairs with it"
+        outcome.skipped.append(Skipped(f"the comparison of epsilon in {some(others, 2)}", reason, "epsilon"))
+    compared = {key for each in model.layers if each.fold for key in each.fold.tensors}
+    differing, lacking, surplus = unlike_weights(_without(model, compared), _without(reference, compared))
+    for each in (each for each in model.layers if each.fold and each.fold.unchecked):
+        assert each.fold is not None
+        outcome.not_compared[ALL_OUTPUTS] = (
+            f"{each.fold.steps[0]} holds {each.fold.unchecked}, which weights alone cannot confirm; {how}"
+        )
+    if alone:  # folding a layer changes one filter bank and its bias, and no more
+        outcome.not_compared[ALL_OUTPUTS] = (
+            f"only one side has the batch norm {some(alone, 2)}, as after folding, so the weights cannot be compared; "
+            + (f"{reference.path} is not run, since {why_unrun}" if why_unrun else "compare with a dump of the outputs")
+        )
+        filters = {name for name, array in model.weights() if sum(size > 1 for size in array.shape) > 1}
+        differing, lacking, surplus = differing if len(filters.intersection(differing)) > len(alone) else [], [], []
+    if differing:
+        cause, how = "weights", f"the weights {some(differing, 2)} differ from the reference's"
+    elif lacking:
+        cause, how = "missing-weights", f"the model has nothing like the reference's weights {some(lacking, 2)}"
+    elif surplus:
+        cause, how = "missing-weights", f"the reference has nothing like the model's weights {some(surplus, 2)}"
+    else:
+        return outcome
+    # A bias or a factor can move between a layer and the step before it. Without a run, that is no confirmed cause.
+    if unsure := [part for each in outcome.differences if each.cause in _CAN_BE_MADE_UP_FOR for part in each.parts]:
+        how += f"; so do the parameters of {some(unsure, 2)}, which may make up for that"
+    outcome.differences = [each for each in outcome.differences if each.cause not in _CAN_BE_MADE_UP_FOR]
+    outcome.differences.append(Difference(rule="unexplained-drift", cause=cause, side="reference", how=how))
+    return outcome
+
+
+def _without(model: Model, keys: Collection[tuple[int, float]]) -> Model:
+    if not keys:
+        return model
+    return replace(model, weights=lambda: (each for each in model.weights() if weight_key(each[1]) not in keys))
+
+
+def _epsilons_known(pair: LayerPair) -> bool:
+    sources = {pair.own.epsilon_source, pair.other.epsilon_source}
+    return pair.own.has_epsilon and pair.other.has_epsilon and sources != {"option"}
+
+
+def _edited_outputs(replay: Replay, edits: Edits, settings: Settings) -> dict[str, Anchor]:
+    program = replay.program
+    terms = judged_terms(program, wanted_outputs(program, settings.outputs), replay.producers, replay.actual)
+    labels = {term.output: term.value for term in terms if not term.metric.is_logits}
+    values = replay.run(set(labels.values()), edits=edits)
+    return {
+        label: Anchor.of(replay, Match(label, value, "same"), to_array(values[value]), 0.0)
+        for label, value in labels.items()
+    }

@@ -1,1 +1,0 @@
-"""From what the user gave, or nothing, to the batches that a model runs on."""

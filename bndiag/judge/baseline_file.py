@@ -1,0 +1,166 @@
+"""The baseline's entries, and its file. docs/gate.md describes the format."""
+
+import json
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bndiag.errors import BndiagError, summarize
+from bndiag.judge.snapshot import Recipe, Snapshot
+from bndiag.numerics.fingerprint import Fingerprint
+from bndiag.records import SEVERITIES, Severity
+from bndiag.support.files import atomic_file
+from bndiag.support.wording import decode, spell_shape
+
+BASELINE_VERSION = 2
+_READABLE_VERSIONS = (1, 2)
+"""Format 1 is format 2 without snapshots."""
+
+Key = tuple[str, str, str]
+"""The model's path, the precision, and what it ran against: "static", "exact", or the other side's path."""
+
+
+@dataclass(frozen=True)
+class Known:
+    rule: str
+    layer: str | None
+    severity: Severity
+    channels: tuple[int, ...]
+    cause: str | None
+    fitted_epsilon: float | None
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One model in one precision, against one reference. `drift` is None where it was not measured."""
+
+    drift: float | None
+    tolerance: float
+    epsilons: dict[str, float | None]
+    findings: tuple[Known, ...]
+    snapshot: Snapshot | None = None
+
+
+def portable(path: str | Path, baseline: Path) -> str:
+    """Relative to the baseline and with "/", so that it holds from any folder and on any system."""
+    try:
+        return Path(os.path.relpath(path, baseline.parent)).as_posix()
+    except ValueError:  # another drive
+        return Path(path).as_posix()
+
+
+def read_entries(path: Path) -> dict[Key, Entry]:
+    try:
+        content = json.loads(decode(path.read_bytes()))
+        if content["bndiag_baseline"] not in _READABLE_VERSIONS:
+            raise BndiagError(f"{path}: this baseline is of a newer format than bndiag reads; upgrade bndiag")
+        return {
+            (str(each["path"]), str(each["precision"]), str(each["against"])): _entry(each, path)
+            for each in content["models"]
+        }
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+        raise BndiagError(
+            f"{path}: not a bndiag baseline, or damaged ({type(error).__name__}: {summarize(error, 80)}); "
+            "restore it, or delete it and run with --update-baseline"
+        ) from error
+
+
+def write_entries(path: Path, entries: Mapping[Key, Entry]) -> None:
+    content = {
+        "bndiag_baseline": BASELINE_VERSION,
+        "models": [_plain(key, entries[key], path) for key in sorted(entries)],
+    }
+    with atomic_file(path) as file:
+        file.write(json.dumps(content, indent=2, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
+
+
+def _entry(item: Mapping[str, Any], path: Path) -> Entry:
+    return Entry(
+        _number(item["drift"]),
+        float(item["tolerance"]),
+        {layer: _number(value) for layer, value in item["epsilons"].items()},
+        tuple(map(_known, item["findings"])),
+        _snapshot(item["snapshot"], path) if item.get("snapshot") else None,
+    )
+
+
+def _number(value: float | str | None) -> float | None:
+    return None if value is None else float(value)
+
+
+def _known(item: Mapping[str, Any]) -> Known:
+    if item["severity"] not in SEVERITIES:
+        raise ValueError("a finding has an unknown severity")
+    channels = tuple(int(each) for each in item["channels"].split())
+    return Known(
+        item["rule"], item["layer"], item["severity"], channels, item["cause"], _number(item["fitted_epsilon"])
+    )
+
+
+def _snapshot(item: Mapping[str, Any], path: Path) -> Snapshot:
+    run = item["run"]
+    recipe = Recipe(
+        files=tuple((str(each["input"]), path.parent / each["path"]) for each in run.get("files", ())),
+        image=dict(run.get("image", {})),
+        seed=int(run["seed"]),
+        shapes={name: _shape(each) for name, each in run.get("shapes", {}).items()},
+        outputs=tuple(map(str, run.get("outputs", ()))),
+        weights=run.get("weights"),
+    )
+    outputs, layers = ({name: _fingerprint(each) for name, each in item[key].items()} for key in ("outputs", "layers"))
+    return Snapshot(recipe, tuple(map(_fingerprint, item["inputs"])), outputs, layers)
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    return () if text == spell_shape(()) else tuple(int(size) for size in text.split("x"))
+
+
+def _fingerprint(line: str) -> Fingerprint:
+    shape, size, non_finite, values = (each.strip() for each in line.split("|"))
+    numbers = tuple(map(float, values.split()))
+    found = Fingerprint(_shape(shape), None if size == "integers" else float(size), numbers, int(non_finite))
+    if not all(map(math.isfinite, (*numbers, found.size or 0))):
+        raise ValueError("a fingerprint holds NaN or Inf")
+    return found
+
+
+def _line(fingerprint: Fingerprint) -> str:
+    """One line, so that a diff shows one for each tensor that moved."""
+    size = "integers" if fingerprint.size is None else fingerprint.size
+    values = " ".join(repr(each).removesuffix(".0") for each in fingerprint.values)
+    return f"{spell_shape(fingerprint.shape)} | {size} | {fingerprint.non_finite} | {values}"
+
+
+def _json_number(value: float | None) -> float | str | None:
+    return value if value is None or math.isfinite(value) else str(value)
+
+
+def _plain(key: Key, entry: Entry, path: Path) -> dict[str, Any]:
+    return {
+        **dict(zip(("path", "precision", "against"), key, strict=True)),
+        "tolerance": entry.tolerance,
+        "drift": _json_number(entry.drift),
+        "findings": [{**vars(each), "channels": " ".join(map(str, each.channels))} for each in entry.findings],
+        "epsilons": {layer: _json_number(each) for layer, each in entry.epsilons.items()},
+        "snapshot": entry.snapshot and _plain_snapshot(entry.snapshot, path),
+    }
+
+
+def _plain_snapshot(snapshot: Snapshot, path: Path) -> dict[str, Any]:
+    recipe = snapshot.recipe
+    run = {
+        "files": [{"input": name, "path": portable(file, path)} for name, file in recipe.files],
+        "image": recipe.image,
+        "shapes": {name: spell_shape(shape) for name, shape in recipe.shapes.items()},
+        "outputs": recipe.outputs,
+        "weights": recipe.weights,
+    }
+    return {
+        "run": {key: each for key, each in run.items() if each} | {"seed": recipe.seed},
+        "inputs": [_line(each) for each in snapshot.inputs],
+        "outputs": {name: _line(each) for name, each in snapshot.outputs.items()},
+        "layers": {name: _line(each) for name, each in snapshot.layers.items()},
+    }

@@ -1,0 +1,201 @@
+"""Deciding which of the other side's tensors each output is to be compared with."""
+
+import math
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from bndiag.cases.fitting import plain_name
+from bndiag.measures.metric import distance
+from bndiag.numerics.formats import Array, has_fractions, is_float
+from bndiag.sides.matching.candidates import Match
+from bndiag.sides.matching.sketches import Orientation, orient, orientations
+
+_OUTPUT_NAME = re.compile(r"out|results?|(outputs?|identity|statefulpartitionedcall)[_.:\[]?(?P<number>\d*)\]?")
+_LIKELY_OUTPUT_NAME = re.compile(r"y|y_?pred|preds?|predictions?")
+_GROUND_TRUTH_NAME = re.compile(r"y|y_?true|gt|.*(labels?|targets?|truth|classes|loss).*")
+_CLOSE = 1e-3
+"""A tensor this near to an output is that output, whatever it is called."""
+_EQUALLY_NEAR, _EQUALLY_FAR = 1e-5, 0.1
+"""Beyond these, distances do not tell which output a tensor is, and its place does."""
+
+By = Literal["name", "value", "shape", "order", "option"]
+
+
+@dataclass(frozen=True)
+class Theirs:
+    """The other side's tensors for one batch, in its own order and without its inputs. `called` is for messages.
+
+    `outputs` lists those that are known to be its outputs; of most dumps that must be inferred. With
+    `any_layout`, a tensor may be channel-last, flat, or lack axes of size 1. `matches` pairs tensors with
+    values of the model, if the search for causes has `searched` for them.
+    """
+
+    called: str
+    arrays: Mapping[str, Array]
+    samples: int
+    outputs: Sequence[str] | None = None
+    any_layout: bool = True
+    matches: Mapping[str, Match] = field(default_factory=dict)
+    searched: bool = True
+    ordered: bool = True
+    """Whether the order of its outputs means anything, which in a dict it does not."""
+
+    def fit(self, key: str, computed: Array) -> tuple[float, Orientation | None]:
+        """How far this tensor is from `computed` in its best layout; None for a layout if the shapes differ."""
+        array, shape = self.arrays[key], computed.shape
+        layouts: Iterable[Orientation] = (
+            orientations(array, shape) if self.any_layout else ["same"] * (array.shape == shape)
+        )
+        fits = ((distance(computed, orient(array, shape, each)), each) for each in layouts)
+        return min(fits, key=lambda fit: fit[0], default=(math.inf, None))
+
+    def named_outputs(self, values: Collection[str]) -> list[str]:
+        """The tensors named like outputs, unless the dump numbers its layers so. `values` are the model's outputs."""
+        named = list(filter(is_output_name, self.arrays))
+        inner = [key for key in named if key in self.matches and self.matches[key].value not in values]
+        return [] if len(inner) > 1 and len(named) > len(values) else named
+
+    def strays(self, paired: Collection[str]) -> list[str]:
+        """The tensors that look like results, yet are like nothing in the model and repeat no other.
+
+        Labels, weights and a number for each sample do not look so.
+        """
+        known = [self.arrays[key] for key in (*paired, *self.matches) if key in self.arrays]
+        found = []
+        for key, array in self.arrays.items():
+            per_sample = array.ndim > 1 and len(array) == self.samples and array.size > self.samples
+            unknown = key not in paired and key not in self.matches and not is_ground_truth(key)
+            if unknown and per_sample and has_fractions(array) and not repeats(array, known):
+                found.append(key)
+        return found
+
+    def after_all_known(self, keys: Iterable[str], paired: Collection[str]) -> list[str]:
+        """Those of `keys` that the dump holds after all that was paired or matched."""
+        order = list(self.arrays)
+        last = max((place for place, key in enumerate(order) if key in paired or key in self.matches), default=-1)
+        return [key for key in keys if order.index(key) > last]
+
+
+@dataclass(frozen=True)
+class OutputPair:
+    """`orientation` is None where the shapes differ."""
+
+    key: str
+    orientation: Orientation | None
+    distance: float
+    by: By
+
+
+def is_output_name(key: str) -> bool:
+    return bool(_OUTPUT_NAME.fullmatch(key.lower().removesuffix(":0")))
+
+
+def output_number(key: str) -> int | None:
+    """The place that a name such as "output_1" gives."""
+    found = _OUTPUT_NAME.fullmatch(key.lower())
+    return int(found["number"]) if found and found["number"] else None
+
+
+def is_ground_truth(key: str) -> bool:
+    return bool(_GROUND_TRUTH_NAME.fullmatch(key.lower()))
+
+
+def repeats(array: Array, others: Iterable[Array]) -> bool:
+    return any(each.size == array.size and np.array_equal(each.ravel(), array.ravel()) for each in others)
+
+
+class _Pairing:
+    def __init__(self, outputs: Mapping[str, Array], values: Mapping[str, str], theirs: Theirs) -> None:
+        self._outputs, self._values, self._theirs = outputs, values, theirs
+        self.pairs: dict[str, OutputPair] = {}
+
+    @property
+    def open(self) -> list[str]:
+        return [label for label in self._outputs if label not in self.pairs]
+
+    def free(self, keys: Iterable[str]) -> list[str]:
+        taken = {each.key for each in self.pairs.values()}
+        return [key for key in keys if key in self._theirs.arrays and key not in taken]
+
+    def add(self, label: str, key: str, by: By) -> None:
+        if label in self.open:
+            found, orientation = self._theirs.fit(key, self._outputs[label])
+            self.pairs[label] = OutputPair(key, orientation, found, by)
+
+    def by_value(self, keys: Sequence[str], limit: float, by: By) -> None:
+        """The nearest first; of equally near ones, the one in the same place from the end. Shapes must fit."""
+        options = []
+        for own_place, label in enumerate(reversed(self.open)):
+            for place, key in enumerate(reversed(self.free(keys))):
+                found, orientation = self._theirs.fit(key, self._outputs[label])
+                if orientation and found <= limit:
+                    options.append((min(max(found, _EQUALLY_NEAR), _EQUALLY_FAR), abs(place - own_place), label, key))
+        for found, _, label, key in sorted(options):
+            if self.free([key]):
+                self.add(label, key, "value" if found <= _CLOSE else by)
+
+    def by_matches(self, kinds: Collection[By]) -> None:
+        for label in self.open:
+            for key in self.free(self._theirs.matches):
+                match = self._theirs.matches[key]
+                if match.value == self._values[label] and match.by in kinds:
+                    self.add(label, key, match.by)
+
+    def by_order(self, keys: Sequence[str]) -> None:
+        for label, key in zip(self.open, self.free(keys), strict=False):
+            self.add(label, key, "order")
+
+
+def pair_outputs(
+    outputs: Mapping[str, Array],
+    values: Mapping[str, str],
+    inner: Collection[str],
+    theirs: Theirs,
+    imposed: Mapping[str, str],
+) -> dict[str, OutputPair]:
+    """By the user's choice, by name, among the other side's outputs, and last by value or shape.
+
+    `values` names each output's value, `inner` lists those that are no output of the model but were asked for,
+    and `imposed` maps the other side's names to values.
+    """
+    pairing, keys = _Pairing(outputs, values, theirs), list(theirs.arrays)
+    for label in outputs:
+        for key in pairing.free(key for key, value in imposed.items() if value == values[label]):
+            pairing.add(label, key, "option")
+    keys = [key for key in keys if key not in imposed]
+    for label in outputs:
+        known = keys if theirs.outputs is None or label in inner else theirs.outputs
+        for key in pairing.free(key for key in known if plain_name(key) == plain_name(label)):
+            pairing.add(label, key, "name")
+    if inner:
+        pairing.by_value(keys, _CLOSE, "value")
+        pairing.by_matches(("name", "value", "order", "shape"))
+        return pairing.pairs
+    declared = pairing.free(theirs.named_outputs(values.values()) if theirs.outputs is None else theirs.outputs)
+    declared = [key for key in declared if key not in imposed]
+    if theirs.outputs is not None or len(declared) == len(pairing.open):
+        pairing.by_value(declared, math.inf, "shape")
+        pairing.by_order(declared)
+        return pairing.pairs
+    pairing.by_value(keys, _CLOSE, "value")
+    pairing.by_value(declared, math.inf, "shape")
+    pairing.by_matches(("name", "value", "order", "shape"))
+    likely = [key for key in keys if _LIKELY_OUTPUT_NAME.fullmatch(key.lower()) and has_fractions(theirs.arrays[key])]
+    unmatched = [
+        key for key in keys if key not in theirs.matches and ("label" in key.lower() or not is_ground_truth(key))
+    ]
+    for label in pairing.open:  # labels can only be labels, and scores only scores
+        floats = is_float(outputs[label])
+        fitting = [key for key in pairing.free([*unmatched, *likely]) if has_fractions(theirs.arrays[key]) == floats]
+        if fitting := [key for key in fitting if theirs.fit(key, outputs[label])[1]]:
+            pairing.add(label, fitting[-1], "shape")
+    pairing.by_order([*declared, *likely])
+    if not pairing.pairs and len(outputs) == 1:  # an output of another shape, or a dump that stops early
+        alone = [key for key in unmatched if len(keys) == 1 and theirs.arrays[key].shape[:1] == (theirs.samples,)]
+        indices = [key for key in alone if not has_fractions(theirs.arrays[key])]
+        pairing.by_order(theirs.after_all_known([*theirs.strays(()), *indices], ())[-1:])
+    return pairing.pairs

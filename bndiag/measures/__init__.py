@@ -1,0 +1,1 @@
+"""How the error of a tensor or an output is measured."""

@@ -1,0 +1,1 @@
+"""Finding which value of the model each tensor of the other side stands for."""

@@ -1,0 +1,169 @@
+"""The values of a model that each tensor of a dump could be, judged by their sketches."""
+
+import math
+import operator
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from bndiag.exact.replay import Replay
+from bndiag.numerics.formats import Array
+from bndiag.sides.matching.sketches import (
+    Orientation,
+    Shape,
+    dissimilarities,
+    distances,
+    inner_orientations,
+    orient,
+    sample_index,
+    shortlists,
+)
+
+SHORTLIST = 24
+"""Where over twice as many values share a shape, a tensor is compared with this many by each rough measure."""
+_RELUS, _CLIPS = ("Relu", "relu", "relu_"), ("Clip", "hardtanh", "hardtanh_")
+_MOST_PAIRS, _ROWS = 250_000, 32
+"""The most pairs that are compared in full, and the tensors compared at a time. They bound time and memory."""
+
+
+@dataclass(frozen=True)
+class Match:
+    key: str
+    value: str
+    orientation: Orientation
+    distance: float = math.inf
+    dissimilarity: float = 1.0
+    by: Literal["name", "value", "shape", "order", "option"] = "value"
+
+    @property
+    def unlikeness(self) -> float:
+        return min(self.dissimilarity, self.distance)
+
+
+class _Group(NamedTuple):
+    """For one shape: the model's values, the dump's tensors that could be one, and the sketches of those."""
+
+    values: list[str]
+    readings: list[tuple[str, Orientation]]
+    dumped: Array
+
+
+class _Compared(NamedTuple):
+    """A group's latest comparison, which holds until one of its `sketches` changes."""
+
+    sketches: list[Array]
+    in_full: int
+    matches: dict[str, list[Match]]
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]+", "", name.removesuffix(":0").lower())
+
+
+class Candidates:
+    def __init__(
+        self,
+        replay: Replay,
+        arrays: Mapping[str, Array],
+        channels_last: Mapping[str, bool],
+        counterparts: Mapping[str, str] | None = None,
+    ) -> None:
+        self._keys, self._outputs = list(arrays), set(replay.program.outputs.values())
+        self._names: dict[str, set[str]] = defaultdict(set)
+        by_shape: dict[Shape, list[str]] = defaultdict(list)
+        for value, shape in replay.shapes.items():
+            by_shape[shape].append(value)
+            part = replay.part(value)  # an exporter names the node "/module/Operator"
+            for name in (value, part, part.removesuffix(f"/{replay.producers[value].op}")):
+                self._names[_plain(name)].add(value)
+        for label, value in replay.program.outputs.items():
+            self._names[_plain(label)].add(value)
+        relus = [step for step in replay.steps if step.op in _RELUS]
+        self._before_clips = {step.inputs[0] for step in replay.steps if step.op in (*_RELUS, *_CLIPS)}
+        self._rectified = {key for key, array in arrays.items() if array.min() == 0 < array.max()}
+        self._around_relus = {step.inputs[0] for step in relus}, {step.outputs[0] for step in relus}
+        self._groups = []
+        self._last: dict[int, _Compared] = {}
+        for key, value in (counterparts or {}).items():
+            if key in arrays and value in replay.shapes:
+                sketch = np.atleast_1d(arrays[key])[sample_index(replay.shapes[value])].astype(float)
+                self._groups.append(_Group([value], [(key, "same")], sketch[None]))
+        for shape, values in by_shape.items() if counterparts is None else ():
+            readings = [
+                (key, orientation)
+                for key, array in arrays.items()
+                for orientation in inner_orientations(array, shape)
+                if orientation != {True: "channels_first", False: "channels_last", None: ""}[channels_last.get(key)]
+            ]
+            if readings:
+                views = (np.atleast_1d(orient(arrays[key], shape, how)) for key, how in readings)
+                with np.errstate(invalid="ignore"):  # raw bytes in the wrong type can be a signalling NaN
+                    dumped = np.stack([each[sample_index(shape)] for each in views]).astype(float)
+                self._groups.append(_Group(values, readings, dumped))
+
+    @property
+    def are_shortlisted(self) -> bool:
+        return any(len(group.values) > 2 * SHORTLIST for group in self._groups)
+
+    def compare(self, sketches: Mapping[str, Array], in_full: Collection[str] = ()) -> dict[str, list[Match]]:
+        """Each tensor's likely pairs, nearest first. Those `in_full` get no shortlist, unless they are too many."""
+        found: dict[str, list[Match]] = defaultdict(list)
+        for number, group in enumerate(self._groups):
+            own, last = [sketches[value] for value in group.values], self._last.get(number)
+            if not (last and last.in_full == len(in_full) and all(map(operator.is_, own, last.sketches))):
+                last = self._last[number] = _Compared(own, len(in_full), self._compare(group, np.stack(own), in_full))
+            for key, matches in last.matches.items():
+                found[key] += matches
+        return {key: sorted(found[key], key=lambda match: match.distance) for key in self._keys if key in found}
+
+    def _compare(self, group: _Group, computed: Array, in_full: Collection[str]) -> dict[str, list[Match]]:
+        found: dict[str, list[Match]] = defaultdict(list)
+        sides = [np.array([value in side for value in group.values]) for side in self._around_relus]
+        for rows, columns in self._blocks(group, computed, in_full):
+            far = distances(group.dumped[rows], computed[columns]).tolist()
+            unlike = dissimilarities(group.dumped[rows], computed[columns], *(each[columns] for each in sides))
+            for (key, orientation), *figures in zip(
+                [group.readings[row] for row in rows], far, unlike.tolist(), strict=True
+            ):
+                named, values = self._names.get(_plain(key), ()), (group.values[at] for at in columns)
+                found[key] += [
+                    Match(key, value, orientation, distance, dissimilarity, "name" if value in named else "value")
+                    for value, distance, dissimilarity in zip(values, *figures, strict=True)
+                ]
+        return found
+
+    def _blocks(
+        self, group: _Group, computed: Array, in_full: Collection[str]
+    ) -> Iterator[tuple[list[int], list[int]]]:
+        """The readings and the values to compare them with. Outputs and named values always take part."""
+        rows, columns = list(range(len(group.readings))), list(range(len(group.values)))
+        if len(columns) <= 2 * SHORTLIST:
+            yield rows, columns
+            return
+        whole = [row for row in rows if group.readings[row][0] in in_full]
+        whole = whole if len(whole) * len(columns) <= _MOST_PAIRS else []
+        yield from ((whole[first : first + _ROWS], columns) for first in range(0, len(whole), _ROWS))
+        rows, places = sorted(set(rows) - set(whole)), {value: at for at, value in enumerate(group.values)}
+        for row, likely in zip(rows, shortlists(group.dumped[rows], computed, SHORTLIST) if rows else (), strict=True):
+            always = self._outputs | self._names.get(_plain(group.readings[row][0]), set())
+            yield [row], sorted({*likely.tolist(), *(places[each] for each in always if each in places)})
+
+    def is_a_step_early(self, match: Match) -> bool:
+        """A ReLU's output fits in before a ReLU as well as after it, so a trial cannot tell."""
+        return match.key in self._rectified and match.value in self._before_clips
+
+    def every(self, key: str, compared: list[Match]) -> list[Match]:
+        """The pairs that were `compared`, and after them all others that have the tensor's shape."""
+        known = {(each.value, each.orientation) for each in compared}
+        return compared + [
+            Match(key, value, orientation)
+            for group in self._groups
+            for other, orientation in group.readings
+            if other == key
+            for value in group.values
+            if (value, orientation) not in known
+        ]

@@ -1,0 +1,352 @@
+"""Pairing a dump's tensors with the values of a model.
+
+Values decide, since names coincide by chance. Tensors that are close are paired at once and forced
+into the run, which brings those after them close too. Where a fault is too large for that, the
+likeliest pairs are tried one by one, and a pair is kept if it improves what comes after it.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+from torch import Tensor
+
+from bndiag.errors import BndiagError
+from bndiag.exact.replay import Replay
+from bndiag.formats.pytorch.module import to_tensor
+from bndiag.numerics.fill_patterns import fill_pattern
+from bndiag.numerics.formats import Array, is_float
+from bndiag.runtimes.program import Program
+from bndiag.sides.matching.candidates import Candidates, Match
+from bndiag.sides.matching.observation import Observation, sketch
+from bndiag.sides.matching.sketches import inner_orientations, orient, sample_index
+from bndiag.support.wording import some, spell_shape
+
+_SAME, _CLOSE, _NEAR = 1e-5, 1e-3, 0.05
+"""Relative distances: float32's rounding, fp16's, and what still shows one tensor if no other is near."""
+_ALIKE, _RELATED = 0.05, 0.75
+"""Dissimilarities: the same but for a gain and a shift in each channel, and more alike than chance."""
+_LEAST_DISSIMILARITY = 0.01
+"""Any tensor that is forced in before a norm makes its neighbours alike, so that counts for less than being equal."""
+_BETTER, _DECISIVE = math.log(2), math.log(1000)
+"""By how much a trial pair must bring the other tensors nearer to count, and to end the trials."""
+_BEYOND_CHANCE = math.log(20)
+"""The same for a pair that has nothing in common: forcing any tensor in moves the later ones a little."""
+_MOST_TRIALS, _BY_ORDER, _NEAREST = 5, 3, 4
+"""The pairs tried in one place, each at the cost of a run; those taken by order; and the twins of an output."""
+_TIED, _SECOND_BEST, _DISTINCT = 1.5, 2, 4
+"""Ratios of distances: a tie; a fallback that is too much worse than the first choice; a clear lead."""
+_ROUNDING, _SAME_DISTANCE = 1e-7, 1e-6
+"""Distances below the first say nothing. Two within the second are to one tensor under two names."""
+_FEWEST_ELEMENTS, _SAME_IF_SMALL = 8, 1e-4
+"""A smaller tensor is near many by chance, so it must be all but equal."""
+_INPUT_RELATIVE, _INPUT_ABSOLUTE = 1e-2, 1e-3
+"""A dump may hold its inputs in bf16, or as text."""
+_MANY_STEPS, _LEAST_REACH, _TENSORS_AHEAD = 60, 12, 6
+"""In a long model, only the steps just after a new pair run again: as many as hold a few of the dump's tensors."""
+_LABELS_SAMPLED, _LARGEST_LABEL = 1000, 1e5
+"""Whole numbers are labels, unless they are so large that floats have no fractions left."""
+
+
+def dumped_tensor(replay: Replay, array: Array, match: Match) -> Tensor:
+    oriented = orient(array, replay.shapes[match.value], match.orientation)
+    return to_tensor(oriented, share=True).to(replay.actual[match.value].device)
+
+
+def is_input(array: Array, program: Program) -> bool:
+    """Whether it is a dump's copy of one of the model's inputs."""
+    for given in program.inputs.values():
+        shape = tuple(given.shape)
+        for orientation in inner_orientations(array, shape):
+            dumped = np.atleast_1d(orient(array, shape, orientation))[sample_index(shape)].astype(float)
+            if np.allclose(dumped, sketch(given), _INPUT_RELATIVE, _INPUT_ABSOLUTE * np.abs(dumped).max(initial=0)):
+                return True
+    return False
+
+
+def _of_first_values(matches: Sequence[Match]) -> list[Match]:
+    """In all their layouts."""
+    values = list(dict.fromkeys(each.value for each in matches))[:_BY_ORDER]
+    return [each for each in matches if each.value in values]
+
+
+def _follows_a_norm(match: Match, rival: Match) -> bool:
+    """A folded step has the name of the tensor before its batch norm, and values nearer to the one after."""
+    both_alike = max(match.dissimilarity, rival.dissimilarity) < _ALIKE
+    return match.value == rival.value and both_alike and _SECOND_BEST * match.distance < rival.distance
+
+
+class Matcher:
+    """`arrays` are without the dump's inputs. `unwritten` names those that hold a fill pattern.
+
+    Tensors whose `counterparts` are known are compared with no other value.
+    """
+
+    def __init__(
+        self,
+        replay: Replay,
+        sketches: Mapping[str, Array],
+        arrays: Mapping[str, Array],
+        channels_last: Mapping[str, bool],
+        counterparts: Mapping[str, str] | None = None,
+    ) -> None:
+        self._replay, self._are_known = replay, counterparts is not None
+        self._arrays = {key: each for key, each in arrays.items() if is_float(each) and each.size}
+        self.unwritten = {key: found for key, each in self._arrays.items() if (found := fill_pattern(each))}
+        self._outputs = [value for value in replay.program.outputs.values() if value in replay.shapes]
+        self._shortlist = Candidates(replay, self._arrays, channels_last, counterparts)
+        self.matches: dict[str, Match] = {}
+        self._in_full: set[str] = set()
+        self._taken: set[str] = set()
+        self._forced: dict[str, Tensor] = {}
+        self._unseen: list[str] = []
+        self._adopt(Observation(replay, sketches))
+        self._reach: int | None = max(_LEAST_REACH, _TENSORS_AHEAD * len(replay.steps) // max(len(self._arrays), 1))
+        if len(replay.steps) < _MANY_STEPS:
+            self._reach = None
+
+    def _adopt(self, seen: Observation) -> None:
+        self._seen, self._candidates = seen, self._shortlist.compare(seen.sketches, self._in_full)
+
+    def _refresh(self, start: int = 0, most: int | None = None) -> None:
+        self._adopt(self._seen.forcing(self._unseen, self._forced).refreshed(self._forced, start, most))
+        self._unseen = []
+
+    def _accept(self, match: Match) -> None:
+        self.matches[match.key] = match
+        self._taken.add(match.value)
+        if match.key not in self.unwritten:
+            self._forced[match.value] = dumped_tensor(self._replay, self._arrays[match.key], match)
+            self._unseen += [match.value] if match.distance > _SAME else []
+
+    def _free(self, key: str, *, every: bool = False) -> list[Match]:
+        """The likely pairs that are still open, or `every` one."""
+        if key in self.matches:
+            return []
+        pairs = self._every(key) if every else self._candidates.get(key, [])
+        free = (each for each in pairs if each.value not in self._taken)
+        early = self._shortlist.is_a_step_early
+        return [each for each in free if each.distance < _SAME or each.value in self._outputs or not early(each)]
+
+    def _every(self, key: str) -> list[Match]:
+        return self._shortlist.every(key, self._candidates.get(key, []))
+
+    def impose(self, pairs: Mapping[str, str]) -> None:
+        """The user's pairs, from a dump's name to the model's."""
+        for key, name in pairs.items():
+            if key not in self._arrays:
+                raise BndiagError(f"--map: the dump has no activation {key!r}; it has {some(self._arrays)}")
+            value = self._replay.program.value_named(name)
+            if value not in self._replay.shapes:
+                raise BndiagError(f"--map: no tensor, layer or step of the model is named {name!r}")
+            fitting = [each for each in self._every(key) if each.value == value]
+            if not fitting:
+                shapes = spell_shape(self._arrays[key].shape), spell_shape(self._replay.shapes[value])
+                raise BndiagError(f"--map: {key} is {shapes[0]}, which cannot be {name}, {shapes[1]}")
+            self._accept(replace(min(fitting, key=lambda each: each.dissimilarity), by="option"))
+
+    def settle(self, matches: Sequence[Match]) -> None:
+        """Pairs that are already known, as those of the outputs are."""
+        for each in matches:
+            if each.key in self._arrays and each.key not in self.matches and each.value not in self._taken:
+                self._accept(each)
+
+    @property
+    def unmatched(self) -> list[str]:
+        return [key for key in self._arrays if key not in self.matches]
+
+    @property
+    def resemblance(self) -> int:
+        """How many tensors are like some value, before any is paired."""
+        return sum(
+            any(m.distance < _NEAR or m.dissimilarity < _ALIKE for m in each) for each in self._candidates.values()
+        )
+
+    def match(self) -> None:
+        if self._are_known:
+            self.settle([each[0] for each in self._candidates.values()])
+            return
+        outputs = {m.value for each in self._candidates.values() for m in each[:_NEAREST] if m.distance < _SAME}
+        agrees = bool(self._outputs) and outputs.issuperset(self._outputs)  # then what is left has no counterpart
+        for label, value in self._replay.program.outputs.items():  # or two outputs could be swapped unseen
+            if named := [each for each in self._free(label) if each.value == value]:
+                self._accept(named[0])
+        refused: set[tuple[str, str]] = set()
+        while self._advance(refused, named_only=agrees):
+            pass
+        for key in self.unwritten:
+            if placed := [each for each in self._free(key) if each.by == "name"] or self._by_order(key):
+                self._accept(placed[0])
+        self._match_outputs()
+        self._match_tail()
+
+    def _advance(self, refused: set[tuple[str, str]], named_only: bool) -> bool:
+        """Finds some more pairs, or rules some out. False when there is nothing left to do."""
+        close = self._accept_close()
+        if not close and not self._in_full and self._shortlist.are_shortlisted and self.unmatched:
+            self._in_full = set(self.unmatched)  # after a large fault, the rough measures mislead
+            self._refresh()
+            return True
+        if not any(self._free(key, every=not self._in_full) for key in self.unmatched if key not in self.unwritten):
+            return False
+        if close:
+            if self._unseen or self._seen.stale:
+                self._refresh(min(self._replay.position(each.value) for each in close), self._reach)
+            return True
+        trials = self._trials(refused, named_only)
+        if trials and self._try(trials):
+            return True
+        if not trials and (self._seen.stale or self._unseen):
+            self._refresh()
+            return True
+        refused.update((each.key, each.value) for each in trials)
+        return bool(trials)
+
+    def _accept_close(self) -> list[Match]:
+        accepted = []
+        nearest = {key: each[0].distance for key, each in self._candidates.items() if key not in self.matches}
+        for key in sorted(nearest, key=nearest.__getitem__):
+            free = self._free(key)
+            if not free or key in self.unwritten or free[0].distance > _SECOND_BEST * nearest[key] + _ROUNDING:
+                continue  # what it resembles is taken
+            least = free[0].distance
+            tied = [each for each in free if each.distance <= _TIED * least + _ROUNDING]
+            distinct = len(tied) == len(free) or free[len(tied)].distance > _DISTINCT * least
+            same_tensor = all(math.isclose(each.distance, least, rel_tol=_SAME_DISTANCE) for each in tied)
+            limit = _NEAR if distinct and same_tensor else _CLOSE
+            if least < (limit if self._arrays[key].size >= _FEWEST_ELEMENTS else _SAME_IF_SMALL):
+                accepted.append(min(tied, key=self._preference))
+                self._accept(accepted[-1])
+        return accepted
+
+    def _preference(self, match: Match) -> tuple[bool, bool, bool, int]:
+        """Among values that fit equally well: the named one, an output, a layer's, the first."""
+        is_layer = self._replay.part(match.value) in self._replay.layers
+        return match.by != "name", match.value not in self._outputs, not is_layer, self._replay.position(match.value)
+
+    def _trials(self, refused: set[tuple[str, str]], named_only: bool) -> list[Match]:
+        """The pairs to try next, which are for the earliest place where the two sides part."""
+        free = [m for key in self._arrays if key not in self.unwritten for m in self._free(key)]
+        free = [each for each in free if (each.key, each.value) not in refused]
+        named = [each for each in free if each.by == "name"]
+        alike = [each for each in free if each.dissimilarity < _ALIKE]
+        related = [each for each in free if each.dissimilarity < _RELATED or each.distance < _RELATED]
+        if named_only:
+            pool = named
+        elif not (pool := alike + named):
+            open_keys = {each.key for each in free}
+            first = [key for key in self.unmatched if key in open_keys][:1]
+            by_order = [
+                m for key in first for m in _of_first_values(self._by_order(key)) if (m.key, m.value) not in refused
+            ]
+            best = {each.key: each for each in sorted(related, key=lambda each: each.unlikeness, reverse=True)}
+            pool = [*best.values(), *by_order]
+        if not pool:
+            return []
+        first_pair = min(pool, key=lambda each: self._replay.position(each.value))
+        rivals = [
+            each
+            for each in pool + related * (not named_only)
+            if first_pair.key == each.key or first_pair.value == each.value
+        ]
+
+        pooled, places = set(pool), {key: place for place, key in enumerate(self._arrays)}
+
+        def rank(each: Match) -> tuple[object, ...]:
+            unlikeness = max(each.unlikeness, _ALIKE)
+            return (
+                each not in pooled,
+                each.by != "name",
+                unlikeness,
+                *self._preference(each)[:-1],
+                places[each.key],
+                each.distance,
+            )
+
+        unique = {(each.key, each.value): each for each in sorted(rivals, key=rank, reverse=True)}
+        return sorted(unique.values(), key=rank)[: _MOST_TRIALS if self._reach else 2 * _MOST_TRIALS]
+
+    def _misfit(self, candidates: Mapping[str, Sequence[Match]], leave_out: str) -> float:
+        """How badly the dump's other tensors fit a run: a sum of logarithms."""
+        total = 0.0
+        for key, each in candidates.items():
+            if key != leave_out and key not in self.unwritten:
+                paired = [m.distance for m in each if key in self.matches and m.value == self.matches[key].value]
+                nearest = min(each[0].distance, 1)
+                unlikeness = min(nearest, max(min(m.dissimilarity for m in each), _LEAST_DISSIMILARITY))
+                best = min(paired) if paired else math.sqrt(unlikeness * nearest)
+                total += math.log(min(max(best, _SAME), 1))
+        return total
+
+    def _try(self, trials: Sequence[Match]) -> bool:
+        outcomes = []
+        start, reach = min(self._replay.position(each.value) for each in trials), self._reach
+        if self._seen.stale or self._unseen:
+            self._refresh(start, reach)
+        for trial in trials:
+            forced = self._forced | {trial.value: dumped_tensor(self._replay, self._arrays[trial.key], trial)}
+            seen = self._seen.forcing([trial.value], forced).refreshed(forced, start, reach)
+            after = self._shortlist.compare(seen.sketches, self._in_full)
+            outcomes.append((self._misfit(self._candidates, trial.key) - self._misfit(after, trial.key), trial, seen))
+            open_pairs = (
+                each[0] for key, each in after.items() if each and key != trial.key and key not in self.matches
+            )
+            is_confirmed = any(each.distance < _CLOSE for each in open_pairs)
+            if outcomes[-1][0] > _DECISIVE and is_confirmed and (trial.by == "name" or trial.unlikeness < _ALIKE):
+                break
+        most = max(gain for gain, _, _ in outcomes)
+        tied = [each for each in outcomes if each[0] > most - _BETTER]
+        gain, trial, seen = next((each for each in tied if _follows_a_norm(each[1], tied[0][1])), tied[0])
+        is_likely = trial.by == "name" or trial.unlikeness < _ALIKE
+        if gain > (-_BETTER if is_likely else _BETTER if trial.unlikeness < _RELATED else _BEYOND_CHANCE):
+            self._accept(trial)
+            self._unseen = []
+            self._adopt(seen)
+            return True
+        return False
+
+    def _by_order(self, key: str) -> list[Match]:
+        """The values between those of the dump's neighbouring tensors, the dump's usual kind and layout first."""
+        keys, position = list(self._arrays), self._replay.position
+        before, after = (
+            [position(self.matches[each].value) for each in side if each in self.matches]
+            for side in (keys[: keys.index(key)], keys[keys.index(key) + 1 :])
+        )
+        low, high = before[-1] if before else -1, after[0] if after else math.inf
+        roles = Counter(self._replay.producers[each.value].op for each in self.matches.values())
+        layouts = Counter(each.orientation for each in self.matches.values())
+
+        def rank(each: Match) -> tuple[int, bool, int, int]:
+            step = self._replay.producers[each.value]
+            return -min(roles[step.op], 2), step.role != "batch norm", position(each.value), -layouts[each.orientation]
+
+        between = [each for each in self._free(key, every=True) if low < position(each.value) < high]
+        return [replace(each, by="order") for each in sorted(between, key=rank)]
+
+    def _output_options(self) -> Iterator[Match]:
+        for key in reversed(self.unmatched):
+            explained = any(each.distance < _SAME for each in self._candidates.get(key, ())[:1])  # a duplicate
+            sample = self._arrays[key].reshape(-1)[:_LABELS_SAMPLED]
+            labels = sample.any() and np.array_equal(sample, np.round(sample)) and np.abs(sample).max() < _LARGEST_LABEL
+            yield from (each for each in self._free(key) if each.value in self._outputs and not (explained or labels))
+
+    def _match_tail(self) -> None:
+        """Without an output, nothing comes after the last tensor to vouch for it. It must not just drop out."""
+        if not self.matches or any(each.value in self._outputs for each in self.matches.values()):
+            return
+        kinds = {self._replay.producers[each.value].op for each in self.matches.values()}
+        last = max(self._replay.position(each.value) for each in self.matches.values())
+        keys = list(self._arrays)
+        for key in keys[max(map(keys.index, self.matches)) + 1 :]:
+            options = [each for each in self._by_order(key) if self._replay.position(each.value) > last]
+            if fitting := [each for each in options if self._replay.producers[each.value].op in kinds]:
+                self._accept(fitting[0])
+                return
+
+    def _match_outputs(self) -> None:
+        """An output is compared with a tensor of its shape, however unlike: that is the drift."""
+        while options := list(self._output_options()):
+            best = min(options, key=lambda each: (each.by != "name", round(min(each.unlikeness, _RELATED), 1)))
+            self._accept(best if best.by == "name" else replace(best, by="shape"))

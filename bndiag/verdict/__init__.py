@@ -1,1 +1,0 @@
-"""From a report to passed, failed or not checked: the decision, the policy and the baseline."""
