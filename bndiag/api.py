@@ -18,10 +18,11 @@ from bndiag.commands.compare import run_compare
 from bndiag.commands.gate import run_gate
 from bndiag.commands.many import for_each, is_parallel
 from bndiag.commands.trend import trend_report
-from bndiag.engine import examine, expand
+from bndiag.engine import expand, run
 from bndiag.errors import BndiagError
 from bndiag.formats.originals.children import shared_children
 from bndiag.formats.originals.files import preparing
+from bndiag.job import Job
 from bndiag.options.configuration import find_configuration
 from bndiag.options.keywords import settings_from
 from bndiag.options.settings import Progress, Settings, no_progress
@@ -49,7 +50,7 @@ def scan(model: Any, inputs: Any = None, *, trend: bool = False, **options: Any)
 
 
 def _scanned(source: Any, inputs: Any, settings: Settings) -> ModelReport:
-    return examine(source, inputs, settings).report
+    return run(Job(source, inputs, settings)).report
 
 
 def compare(

@@ -2,26 +2,28 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bndiag.errors import BndiagError, describe, wants_traceback
+from bndiag.explain.examination import Examination
 from bndiag.formats import find_models, load_model
 from bndiag.formats.originals.files import preparing
-from bndiag.graph.model import Model, inner_steps
+from bndiag.graph.model import Model
+from bndiag.job import Job
 from bndiag.numerics.formats import FORMATS, format_of
 from bndiag.options.settings import DEFAULT_EPSILON, INT8, Settings
-from bndiag.records import Drift, ModelReport, Run, Skipped
+from bndiag.records import Run, Skipped
 from bndiag.rules import apply_rules
-from bndiag.rules.evidence import Difference, Evidence, Measurements
+from bndiag.rules.evidence import Evidence, Measurements
 from bndiag.rules.ranking import find_part, model_report
 from bndiag.support.wording import count
 from bndiag.version import __version__
 
 if TYPE_CHECKING:
-    from bndiag.explain.correspondence import Correspondence
+    from bndiag.judge.verdict import Verdict
 
 
 def expand(sources: Iterable[Any]) -> Iterator[Any]:
@@ -50,61 +52,60 @@ def load(source: object, settings: Settings) -> Model:
     return with_source(model, load_model(settings.source, settings))
 
 
-@dataclass(frozen=True)
-class Examination:
-    """A model's report, and how it differs from its reference.
-
-    The `model` has the folded layers that the reference shows, and the `inputs` may be those of a dump.
-    `inner_steps` gives the norm that each of those steps is inside.
-    """
-
-    report: ModelReport
-    model: Model
-    differences: Sequence[Difference] = ()
-    inputs: object = None
-    correspondence: "Correspondence | None" = None
-    inner_steps: Mapping[str, str] = field(default_factory=dict)
+def run(job: Job) -> Examination:
+    """Every command's way to a report: open the sides, run each batch on both, judge, and then explain."""
+    with preparing(job.reference, job.actual):
+        settings = job.settings
+        model = job.model if isinstance(job.model, Model) else load(job.model, settings)
+        if runs_quantized(model, settings):
+            job = replace(job, settings=replace(settings, precision=INT8))
+        # Before the work. A module shows its steps only as it runs, and a reference the layers that are folded.
+        elif settings.layer is not None and model.framework == "onnx" and (job.reference is None or model.layers):
+            find_part(settings.layer, model.layers, model.origin.module_paths, model.origin)
+        return _compare(model, job) if job.has_other_side else _scan(model, job)
 
 
-def examine(
-    source: object, inputs: object, settings: Settings, reference: object = None, actual: object = None
-) -> Examination:
-    """Load, compare if there is another side, measure, apply the rules, and rank. Every command's way to a report."""
-    with preparing(reference, actual):
-        return _examine(source, inputs, settings, reference, actual)
+def _scan(model: Model, job: Job) -> Examination:
+    """The other side is the model's own exact run, which gives the shares too. If they fail, it runs without them."""
+    try:
+        measured = _measure(model, job.inputs, job.settings)
+    except Exception as error:
+        if isinstance(error, BndiagError) or wants_traceback(error) or job.settings.static or job.settings.verdict_only:
+            raise
+        measured = _measure(model, job.inputs, replace(job.settings, verdict_only=True))
+        measured = replace(measured, skipped=[*measured.skipped, Skipped("the causes", describe(error), "explanation")])
+    findings = apply_rules(_evidence(model, measured, job.settings))
+    report = model_report(model.path, measured, findings, job.settings.layer)
+    return Examination(report, model, (), job.inputs, None, measured.inner_steps)
 
 
-def _examine(source: object, inputs: object, settings: Settings, reference: object, actual: object) -> Examination:
-    model = source if isinstance(source, Model) else load(source, settings)
-    if is_quantized := runs_quantized(model, settings):
-        settings = replace(settings, precision=INT8)
-    # Before the work. A module shows its steps only as it runs, and a reference the layers that are folded.
-    elif settings.layer is not None and model.framework == "onnx" and (reference is None or model.layers):
-        find_part(settings.layer, model.layers, model.origin.module_paths, model.origin)
-    if reference is None and actual is None:
-        measured = _measure(model, inputs, settings)
-        findings = apply_rules(_evidence(model, measured, settings))
-        report = model_report(model.path, measured, findings, settings.layer)
-        return Examination(report, model, (), inputs, None, measured.inner_steps)
+def _compare(model: Model, job: Job) -> Examination:
+    if runs_quantized(model, job.settings):
+        from bndiag.explain.quantization import examination  # imports torch
 
-    if is_quantized:
-        from bndiag.explain.quantization.examination import compare  # imports torch
+        return examination.compare(model, job, _completed)
+    from bndiag.explain.comparison import compare  # these import torch
+    from bndiag.explain.conclusion import conclude
 
-        examined = Examination(*compare(model, reference, actual, inputs, settings, _completed))
-        return replace(examined, inner_steps=inner_steps(model.layers, {}))
-    from bndiag.explain.conclusion import conclude  # these import torch
-    from bndiag.judge.comparison import run_comparison
+    compared = compare(model, job)
+    model, main = compared.model, compared.outcomes[0]
+    own = _own_scan(model, compared.inputs, job.settings, main.verdict)
+    report = conclude(model.path, _evidence(model, own, job.settings), compared.outcomes, job.settings.layer)
+    return Examination(report, model, main.differences, compared.inputs, main.correspondence, own.inner_steps)
 
-    outcomes, inputs, model = run_comparison(model, reference, actual, inputs, settings)
-    # Where another runtime is the suspect, how this machine's runs the model is beside the point.
-    main = outcomes[0]
-    own = _completed(model, main.unscanned) if main.unscanned else _measure_beside(model, inputs, settings, main.drift)
-    least = float(f"{max(each.least_tolerance for each in outcomes):.1g}")
-    if settings.tolerance is None and least > own.run.tolerance:
-        note = f"the tolerance is raised to {least:.0e}, to allow for the digits that the dump has lost"
-        own = replace(own, run=replace(own.run, tolerance=least, assumptions=(*own.run.assumptions, note)))
-    report = conclude(model.path, _evidence(model, own, settings), outcomes, settings.layer)
-    return Examination(report, model, outcomes[0].differences, inputs, main.correspondence, own.inner_steps)
+
+def _own_scan(model: Model, inputs: object, settings: Settings, verdict: "Verdict") -> Measurements:
+    """Once the outputs have been compared it only explains, and may fail. A suspect's runtime is not this machine's."""
+    skipped = []
+    if verdict.role == "reference" and not (settings.verdict_only and verdict.run):
+        try:
+            return _measure(model, inputs, settings, blames_rounding=False)
+        except Exception as error:
+            if verdict.run is None or wants_traceback(error):
+                raise
+            skipped.append(Skipped("the model's own scan", describe(error), "explanation"))
+    assert verdict.run is not None
+    return _completed(model, Measurements(verdict.layers, verdict.run, skipped=skipped))
 
 
 def runs_quantized(model: Model, settings: Settings) -> bool:
@@ -118,7 +119,7 @@ def _evidence(model: Model, measured: Measurements, settings: Settings) -> Evide
     return Evidence(model.framework, None if chosen is model.stored_format else chosen, measured)
 
 
-def _measure(model: Model, inputs: object, settings: Settings) -> Measurements:
+def _measure(model: Model, inputs: object, settings: Settings, blames_rounding: bool = True) -> Measurements:
     if settings.static:
         precision = settings.precision or model.stored_format.name
         run = Run(precision=precision, tolerance=settings.tolerance_for(precision))
@@ -131,26 +132,8 @@ def _measure(model: Model, inputs: object, settings: Settings) -> Measurements:
     else:
         from bndiag.explain.rounding.measure import measure  # imports torch
 
-        measured = measure(model, inputs, settings)
+        measured = measure(model, inputs, settings, blames_rounding)
     return _completed(model, measured)
-
-
-def _is_large(model: Model) -> bool:
-    from bndiag.sides.model import MANY_NODES
-
-    return model.framework == "onnx" and len(model.source.proto.graph.node) >= MANY_NODES
-
-
-def _measure_beside(model: Model, inputs: object, settings: Settings, compared: Drift | None) -> Measurements:
-    """Once the outputs have been `compared`, the model's own scan only explains, and may fail."""
-    try:
-        return _measure(model, inputs, replace(settings, blames_rounding=not _is_large(model)))
-    except Exception as error:
-        if compared is None or wants_traceback(error):
-            raise
-        measured = _measure(model, None, replace(settings, static=True, exact=False))
-        skipped = Skipped("the model's own scan", describe(error), "explanation")
-        return replace(measured, skipped=[*model.skipped, skipped])
 
 
 def _completed(model: Model, measured: Measurements) -> Measurements:

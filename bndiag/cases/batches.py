@@ -5,14 +5,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
-import numpy as np
-
 from bndiag.cases.candidates import candidate_feeds
 from bndiag.cases.starting import Started, failure_to_run, start, unsuited_image
 from bndiag.errors import BndiagError, CannotRun
-from bndiag.formats.dumps.dump import Dump
 from bndiag.graph.model import Model
-from bndiag.numerics.formats import Array
 from bndiag.options.settings import Settings
 from bndiag.runtimes.devices import batch_elements, choose_device
 from bndiag.runtimes.program import Program, Value
@@ -38,25 +34,6 @@ class Batch:
     samples: int
     total: int
     unused: tuple[str, ...] = ()
-
-    def arrays(self, dump: Dump) -> dict[str, Array]:
-        """The dump's arrays for these samples, repeated as the inputs were to fill a fixed batch."""
-        per_run = max(1, self.total // len(dump.runs))
-        run, first = dump.runs[min(self.first // per_run, len(dump.runs) - 1)], self.first % per_run
-        size = self.program.batch_size
-        if self.samples == size == per_run:
-            return run
-        rows = first + np.arange(size) % self.samples
-        found = {}
-        for name, array in run.items():
-            if array.ndim and (len(array) % per_run == 0 or per_run == 1):
-                picked = array.reshape(per_run, -1)[rows]
-                found[name] = (
-                    picked.reshape(-1, *array.shape[1:])
-                    if len(array) == per_run or array.ndim == 1 or per_run > 1
-                    else picked.reshape(size, *array.shape)
-                )
-        return found
 
 
 def check_runnable(model: Model) -> None:
@@ -99,9 +76,9 @@ def start_model(model: Model, inputs: object, settings: Settings, runs: int = 1)
 def batches(started: Started) -> Iterator[Batch]:
     first = 0
     for program, actual, samples in started.runs():
-        samples = samples if started.feed.source == "given" else started.feed.samples
         yield Batch(program, actual, first, samples, started.feed.samples, started.feed.unused)
         first += samples
+        del program, actual  # Only one batch is in memory at a time.
 
 
 def followed_batches(started: Started) -> Iterator[Batch]:

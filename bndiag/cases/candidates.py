@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from bndiag.cases.feed import Feed
 from bndiag.cases.given import given_feed
@@ -14,7 +15,7 @@ from bndiag.errors import BndiagError
 from bndiag.formats.pytorch.weights import is_tensor
 from bndiag.graph.model import Model
 from bndiag.options.settings import Settings
-from bndiag.runtimes.pytorch.module_calls import Call, named_tensors
+from bndiag.runtimes.pytorch.module_calls import Call
 from bndiag.support.wording import some, spell_shape
 
 
@@ -41,7 +42,7 @@ def candidate_feeds(model: Model, inputs: object, settings: Settings) -> list[Fe
 
 
 def _call_feed(call: Call) -> Feed:
-    tensors = [tensor for _, tensor in named_tensors((call.args, call.kwargs))]
+    tensors = [leaf for leaf in tree_leaves((call.args, call.kwargs)) if isinstance(leaf, Tensor)]
     if not tensors:
         raise BndiagError("the inputs hold no tensor; pass a tensor, or a tuple or dict of them")
     if not all(map(_is_usable, tensors)):

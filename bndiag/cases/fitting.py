@@ -11,6 +11,7 @@ from bndiag.graph.model import InputSpec
 from bndiag.numerics.formats import Array
 from bndiag.support.wording import spell_shape
 
+_OUTPUT_NAME = re.compile(r"out|results?|(outputs?|identity|statefulpartitionedcall)[_.:\[]?(?P<number>\d*)\]?")
 _INPUT_WORDS = ("input", "image", "img", "data", "pixel", "arr_0")
 
 
@@ -72,6 +73,16 @@ def is_input_name(key: str, specs: Sequence[InputSpec]) -> bool:
     """Whether it is the name of one of these inputs, or one that frameworks give to an input."""
     known = (plain_name(spec.name) for spec in specs)
     return plain_name(key) in known or bool(re.fullmatch(r"inputs?(_layer)?([_.]\d)?", plain_name(key)))
+
+
+def is_output_name(key: str) -> bool:
+    return bool(_OUTPUT_NAME.fullmatch(key.lower().removesuffix(":0")))
+
+
+def output_number(key: str) -> int | None:
+    """The place that a name such as "output_1" gives."""
+    found = _OUTPUT_NAME.fullmatch(key.lower())
+    return int(found["number"]) if found and found["number"] else None
 
 
 def looks_like_input(key: str) -> bool:

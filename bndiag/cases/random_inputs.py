@@ -14,6 +14,8 @@ from bndiag.numerics.formats import Array, numpy_dtype
 from bndiag.options.settings import Settings
 from bndiag.support.wording import some, spell_shape
 
+Shapes = Mapping[str, tuple[int, ...]]
+"""Of each input, in one run."""
 _MOST_ELEMENTS = 2**28
 """2 GiB as it is drawn, in float64."""
 SIZE_GUESSES = (224, 48, 32, 28, 64, 256, 299, 128, 96, 16, 8)
@@ -24,34 +26,50 @@ _BATCH_SAMPLES = 4
 
 def random_feeds(model: Model, settings: Settings) -> list[Feed]:
     """Tokens are all ones at last, since a model may add to them, or read another table with them."""
-    specs = _with_shapes(model.inputs, settings)
-    feeds = _feeds_of(specs, model, settings)
-    if any(spec.tokens for spec in specs):
+    cases = [_with_shapes(model.inputs, shapes) for shapes in _shapes_by_case(model.inputs, settings)]
+    feeds = _feeds_of(cases, model, settings)
+    if any(spec.tokens for spec in model.inputs):
         note = "the tokens are all ones, since the model does not run on others; pass real ones with --input"
-        plain = _feeds_of([replace(spec, tokens=None) for spec in specs], model, settings)
-        feeds += [replace(each, assumptions=(*each.assumptions, note)) for each in plain]
+        plain = _feeds_of([[replace(spec, tokens=None) for spec in specs] for specs in cases], model, settings)
+        feeds += [replace(feed, assumptions=(*feed.assumptions, note)) for feed in plain]
     return feeds
 
 
-def _feeds_of(specs: Sequence[InputSpec], model: Model, settings: Settings) -> list[Feed]:
-    feeds = {}
+def _feeds_of(cases: Sequence[Sequence[InputSpec]], model: Model, settings: Settings) -> list[Feed]:
+    """One for each guess of the open sizes. A feed has a batch for each case."""
+    feeds, specs = {}, cases[0]
     samples = 1 if all(layer.mode == "inference" for layer in batch_norms(model.layers)) else _BATCH_SAMPLES
+    guessed = [spec.name for spec in specs if spec.shape is None or None in spec.shape[1:]]
     for size in _VOLUME_GUESSES if any(len(spec.shape or ()) > 4 for spec in specs) else SIZE_GUESSES:
-        shapes = {spec.name: guess_shape(spec, samples, size) for spec in specs}
-        listed = some(f"{name} {spell_shape(shape)}" for name, shape in shapes.items())
-        guessed = [spec.name for spec in specs if spec.shape is None or None in spec.shape[1:]]
+        shapes = [{spec.name: guess_shape(spec, samples, size) for spec in case} for case in cases]
+        listed = "; ".join(some(f"{name} {spell_shape(shape)}" for name, shape in case.items()) for case in shapes)
         feeds[listed] = Feed(
             "random",
             f"random, N(0,1) with seed {settings.seed}: {listed}",
-            next((shape[0] for shape in shapes.values() if len(shape) > 1), 1),
+            sum(map(_samples_in, shapes)),
             partial(_random_batches, specs, shapes, settings.seed),
             (f"the shape of {some(guessed)} is a guess; set it with --shape",) if guessed else (),
         )
     return list(feeds.values())
 
 
-def _with_shapes(specs: Sequence[InputSpec], settings: Settings) -> list[InputSpec]:
-    shapes = {name or specs[0].name: tuple(shape) for name, shape in settings.shapes.items()}
+def _samples_in(shapes: Shapes) -> int:
+    return next((shape[0] for shape in shapes.values() if len(shape) > 1), 1)
+
+
+def _shapes_by_case(specs: Sequence[InputSpec], settings: Settings) -> list[Shapes]:
+    by_input: dict[str, list[tuple[int, ...]]] = {}
+    for name, shapes in settings.shapes.items():
+        by_input.setdefault(name or specs[0].name, []).extend(map(tuple, shapes))
+    cases = max(map(len, by_input.values()), default=1)
+    for name in (name for name, shapes in by_input.items() if len(shapes) not in (1, cases)):
+        raise BndiagError(
+            f"--shape gives {name} {len(by_input[name])} shapes and another input {cases}; give it 1 or {cases}"
+        )
+    return [{name: shapes[case % len(shapes)] for name, shapes in by_input.items()} for case in range(cases)]
+
+
+def _with_shapes(specs: Sequence[InputSpec], shapes: Shapes) -> list[InputSpec]:
     check_names(shapes, specs, "--shape")
     for spec in (spec for spec in specs if spec.name in shapes and spec.shape is not None and not spec.guessed):
         wanted, given = spec.shape or (), shapes[spec.name]
@@ -81,7 +99,8 @@ def random_array(spec: InputSpec, shape: tuple[int, ...], random: np.random.Gene
 
 
 def _random_batches(
-    specs: Sequence[InputSpec], shapes: Mapping[str, tuple[int, ...]], seed: int, batch_elements: int
+    specs: Sequence[InputSpec], cases: Sequence[Shapes], seed: int, batch_elements: int
 ) -> Iterator[tuple[Batch, int]]:
     random = np.random.default_rng(seed)
-    yield {spec.name: random_array(spec, shapes[spec.name], random) for spec in specs}, 1
+    for shapes in cases:
+        yield {spec.name: random_array(spec, shapes[spec.name], random) for spec in specs}, _samples_in(shapes)

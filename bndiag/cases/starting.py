@@ -70,7 +70,7 @@ def start(
         for feed in feeds:
             batches = feed.batches(elements or batch_elements(target.exact_device))
             batch, samples = next(batches)
-            check_fits(model.path, runner, batch, samples)
+            check_fits(model.path, runner, batch, samples if feed.source == "given" else 1)
             try:
                 program = runner.bind(batch)
                 first = (program, program.run(), samples)

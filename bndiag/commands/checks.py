@@ -8,12 +8,12 @@ from typing import Any
 
 from bndiag.cases.feed import ConfiguredInputs
 from bndiag.errors import BndiagError
+from bndiag.job import Job
 from bndiag.judge.policy import Policy, policy_from
 from bndiag.options.configuration import ConfiguredKeys
 from bndiag.options.keywords import settings_from
-from bndiag.options.settings import Settings
 
-_OF_THE_REFERENCE = ("map", "ref-factory", "ref-weights")
+_OF_THE_REFERENCE = ("map", "ref-factory", "ref-weights", "ref-precision", "ref-backend")
 
 
 def _same_file(flagged: object, configured: Path) -> bool:
@@ -22,11 +22,7 @@ def _same_file(flagged: object, configured: Path) -> bool:
 
 @dataclass(frozen=True)
 class Check:
-    source: object
-    inputs: object
-    reference: object
-    actual: object
-    settings: Settings
+    job: Job
     policy: Policy
     allows_no_batch_norm: bool
     blame: ConfiguredKeys
@@ -60,8 +56,4 @@ class Check:
         with blame.noted():
             settings, policy = settings_from(options, configured), policy_from(configured, flags)
         allowed = bool(values.get("allow-no-batch-norm"))
-        return cls(source, inputs, values.get("ref"), values.get("actual"), settings, policy, allowed, blame)
-
-    @property
-    def has_other_side(self) -> bool:
-        return self.reference is not None or self.actual is not None
+        return cls(Job(source, inputs, settings, values.get("ref"), values.get("actual")), policy, allowed, blame)

@@ -8,7 +8,7 @@ from typing import Any
 
 from bndiag.commands.checks import Check
 from bndiag.commands.discovery import find_model
-from bndiag.engine import examine
+from bndiag.engine import run
 from bndiag.errors import BndiagError
 from bndiag.judge.decision import decide
 from bndiag.options.configuration import Configuration
@@ -30,10 +30,10 @@ def run_compare(
     if flags.keys() & _SIDES:
         configured = {key: each for key, each in configured.items() if key not in _SIDES or key in flags}
     check = Check.of(model, configured, flags, options, configuration.path)
-    if not check.has_other_side:
+    if not check.job.has_other_side:
         raise BndiagError("there is nothing to compare with; pass --ref or --actual, or use `bndiag scan`")
     with check.blame.noted():
-        examined = examine(model, check.inputs, check.settings, check.reference, check.actual)
+        examined = run(check.job)
     report = decide(examined.report, check.policy.with_whole_norms(examined.inner_steps))
     if report.error:
         raise BndiagError(report.error)

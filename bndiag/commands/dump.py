@@ -56,6 +56,7 @@ def record(model: Model, inputs: object, selection: str, settings: Settings) -> 
     check_selection(selection)
     started, settings = start_model(model, inputs, settings)
     parts: dict[str, list[Array]] = defaultdict(list)
+    uneven: dict[str, list[Array]] = defaultdict(list)
     notes = dict.fromkeys(started.assumptions)
     for batch in followed_batches(started):
         settings.progress("samples", batch.first, batch.total)
@@ -76,6 +77,10 @@ def record(model: Model, inputs: object, selection: str, settings: Settings) -> 
                 parts[key].append(array[: batch.samples])
             elif key in given or batch.samples == batch.total:
                 parts[key] = [array]
+            elif key in outputs and array.ndim and batch.samples == size:
+                uneven[key].append(array)
+    # Detections follow each other. An output that is the same for every batch belongs to no sample.
+    parts |= {key: rows for key, rows in uneven.items() if any(not np.array_equal(row, rows[0]) for row in rows)}
     arrays = joined_batches(parts)
     target = started.runner.target
     run = {"backend": target.backend, "device": runtime_for(target).place(), "precision": target.precision}

@@ -12,9 +12,11 @@ from bndiag.commands.discovery import find_model
 from bndiag.commands.job_files import check_place
 from bndiag.commands.many import for_each, is_parallel
 from bndiag.commands.snapshot_check import SnapshotCheck
-from bndiag.engine import Examination, examine, expand, load
+from bndiag.engine import expand, load, run
 from bndiag.errors import BndiagError
+from bndiag.explain.examination import Examination
 from bndiag.graph.model import Model
+from bndiag.job import Job
 from bndiag.judge.baseline import Baseline
 from bndiag.judge.baseline_file import Entry, Key
 from bndiag.judge.decision import decide
@@ -37,10 +39,13 @@ def run_gate(
     if update and path:
         check_place(Path(path))
     baseline = Baseline(path, must_exist=not update) if path else None
-    progress, workers = checks[0].settings.progress, checks[0].settings.jobs
+    progress, workers = checks[0].job.settings.progress, checks[0].job.settings.jobs
     if is_parallel(checks, workers):
-        checks = [replace(each, settings=replace(each.settings, progress=no_progress)) for each in checks]
-    jobs = [(each.source, partial(_verdict, each, baseline, update)) for each in checks]
+        checks = [
+            replace(each, job=replace(each.job, settings=replace(each.job.settings, progress=no_progress)))
+            for each in checks
+        ]
+    jobs = [(each.job.model, partial(_verdict, each, baseline, update)) for each in checks]
     reports, recorded = [], dict[Key, Entry]()
     for result in for_each(jobs, progress, workers=workers):
         report, entries = (result, {}) if isinstance(result, ModelReport) else result
@@ -58,8 +63,8 @@ def _verdict(check: Check, baseline: Baseline | None, update: bool) -> tuple[Mod
 
 
 def _judged(check: Check, baseline: Baseline | None, update: bool) -> ModelReport:
-    model, settings = load(check.source, check.settings), check.settings
-    examined = _examine(model, check)
+    model, settings = load(check.job.model, check.job.settings), check.job.settings
+    examined = _examine(replace(check.job, model=model))
     report, policy = examined.report, check.policy.with_whole_norms(examined.inner_steps)
     has_no_layer = not (report.comparisons or _has_its_norms(report, model))
     if has_no_layer:
@@ -97,21 +102,19 @@ def _entries(
     return [(find_model(configuration, others)[0], configuration.merged({}))]
 
 
-def _examine(model: Model, check: Check) -> Examination:
-    if check.has_other_side and not check.settings.static:
-        return examine(model, check.inputs, check.settings, check.reference, check.actual)
-    examined = examine(model, check.inputs, check.settings)
-    report = examined.report
-    if check.has_other_side:
-        report = replace(
-            report, skipped=(*report.skipped, Skipped("the comparison", "--static runs nothing", "static"))
-        )
-    return replace(examined, report=report)
+def _examine(job: Job) -> Examination:
+    if not (job.has_other_side and job.settings.static):
+        return run(job)
+    examined = run(replace(job, reference=None, actual=None))
+    skipped = (*examined.report.skipped, Skipped("the comparison", "--static runs nothing", "static"))
+    return replace(examined, report=replace(examined.report, skipped=skipped))
 
 
 def _has_snapshot(report: ModelReport, check: Check, baseline: Baseline | None, update: bool) -> bool:
     """Whether the outputs will be recorded, or compared with recorded ones."""
-    return bool(baseline and report.drift and not check.settings.static and (update or baseline.snapshot_for(report)))
+    return bool(
+        baseline and report.drift and not check.job.settings.static and (update or baseline.snapshot_for(report))
+    )
 
 
 def _nothing_to_check(report: ModelReport, model: Model) -> BndiagError:
@@ -124,7 +127,7 @@ def _nothing_to_check(report: ModelReport, model: Model) -> BndiagError:
 def _without_batch_norm(report: ModelReport, model: Model, check: Check, has_snapshot: bool) -> ModelReport:
     if not (check.allows_no_batch_norm or has_snapshot):
         raise _nothing_to_check(report, model)
-    if report.drift is None and not check.settings.static:
+    if report.drift is None and not check.job.settings.static:
         raise BndiagError(f"{report.path}: nothing was checked, since it has no batch norm and was not run")
     reason = "by --allow-no-batch-norm" if check.allows_no_batch_norm else "the baseline holds its outputs"
     allowed = (replace(each, suppressed=reason) if each.rule == "no-batch-norm" else each for each in report.findings)

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from bndiag.commands.many import for_each
-from bndiag.engine import examine
+from bndiag.engine import run
 from bndiag.errors import BndiagError
 from bndiag.formats import load_model
 from bndiag.formats.sniff import natural_order
 from bndiag.graph.model import TRAINING_COUNTERS
+from bndiag.job import Job
 from bndiag.options.settings import Settings
 from bndiag.records import LayerTrend, ModelReport, Report, Trend
 
@@ -24,7 +25,7 @@ def trend_report(sources: Sequence[Any], settings: Settings) -> Report:
 
     def report_on(source: object) -> ModelReport:
         model = load_model(source, settings if settings.factory else static)
-        read.append((examine(model, None, static).report, model.counters))
+        read.append((run(Job(model, None, static)).report, model.counters))
         return read[-1][0]
 
     every = for_each([(each, partial(report_on, each)) for each in sources], settings.progress, "checkpoints")

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from bndiag.explain.outcome import Outcome
 from bndiag.measures.output_sums import with_outputs
+from bndiag.options.settings import INT8
 from bndiag.records import SEVERITIES, Drift, Finding, ModelReport, StepResult
 from bndiag.rules import apply_rules, report_differences, unexplained_drift
 from bndiag.rules.evidence import Difference, Evidence, Measurements
@@ -48,12 +49,12 @@ def conclude(path: str, scanned: Evidence, outcomes: Sequence[Outcome], detailed
 def _runtime_is_at_fault(main: Outcome, scanned: Evidence) -> bool:
     """Whether the exact run agrees with the reference, so that the scan says why the actual one does not."""
     own = scanned.measured.drift
-    if main.compared == "weights":
+    if main.verdict.compared == "weights":
         return scanned.over_tolerance
-    if main.comparison.role != "reference" or not (main.drift and own) or main.exact_drift is None:
+    if main.comparison.role != "reference" or not (main.verdict.drift and own) or main.exact_drift is None:
         return False
-    drift = main.drift.relative_error
-    if any(each.mismatch for each in main.drift.outputs) or any(
+    drift = main.verdict.drift.relative_error
+    if any(each.mismatch for each in main.verdict.drift.outputs) or any(
         each.rule == "output-mismatch" for each in main.differences
     ):
         return False
@@ -96,12 +97,14 @@ def _last_resort(main: Outcome, evidence: Evidence) -> list[Finding]:
 
 def _measurements(own: Measurements, outcomes: Sequence[Outcome], runtime_at_fault: bool) -> Measurements:
     """The scan's, with the drift against the other side, and the shares of that drift."""
-    main, drift = outcomes[0], outcomes[0].drift
-    not_compared = {name: reason for each in outcomes for name, reason in each.not_compared.items()}
-    for other in (each.drift for each in outcomes[1:] if each.drift):
+    main, drift = outcomes[0], outcomes[0].verdict.drift
+    not_compared = {name: reason for each in outcomes for name, reason in each.verdict.not_compared.items()}
+    for other in (each.verdict.drift for each in outcomes[1:] if each.verdict.drift):
         differing = [replace(each, name=f"{each.name} against {other.against}") for each in other.outputs]
         drift = with_outputs(drift, [each for each in differing if each.differs(own.run.tolerance)]) if drift else other
-    if main.compared == "weights":  # the model's own drift says nothing of the reference, unless it fails anyway
+    if (
+        main.verdict.compared == "weights"
+    ):  # the model's own drift says nothing of the reference, unless it fails anyway
         drift, not_compared = own.drift if runtime_at_fault else None, {**own.not_compared, **not_compared}
     elif drift and own.drift and runtime_at_fault:
         same = {name: getattr(own.drift, name) for name in _OF_THE_SCAN}
@@ -122,9 +125,12 @@ def _measurements(own: Measurements, outcomes: Sequence[Outcome], runtime_at_fau
         explained = sum(each.share or 0 for each in differences) if differences else None
         drift = drift and replace(drift, explained=explained, summary=_summary(main, drift))
     notes = (note for each in outcomes for note in each.assumptions)
-    run = replace(own.run, assumptions=tuple(dict.fromkeys((*own.run.assumptions, *notes))))
+    judged = max(filter(None, (each.verdict.run for each in outcomes)), key=lambda run: run.tolerance, default=own.run)
+    run = replace(own.run, assumptions=tuple(dict.fromkeys((*own.run.assumptions, *judged.assumptions, *notes))))
+    if run.precision != INT8:  # The tolerance is the verdict's, whatever became of the scan.
+        run = replace(run, precision=judged.precision, tolerance=judged.tolerance)
     # That the exact run does not reach an output no longer matters once the other side has it.
-    kept = [each for each in own.skipped if each.kind != "outputs" or main.compared == "weights"]
+    kept = [each for each in own.skipped if each.kind != "outputs" or main.verdict.compared == "weights"]
     skipped = list(dict.fromkeys([*kept, *(item for each in outcomes for item in each.skipped)]))
     return replace(
         own,
@@ -132,7 +138,7 @@ def _measurements(own: Measurements, outcomes: Sequence[Outcome], runtime_at_fau
         drift=drift,
         residuals=main.residuals,
         skipped=skipped,
-        compared=main.compared,
+        compared=main.verdict.compared,
         not_compared=not_compared,
     )
 

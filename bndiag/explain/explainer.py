@@ -1,8 +1,7 @@
 """Matching the other side's tensors to the model's, and finding the causes of what differs."""
 
-import math
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,7 +11,9 @@ from torch import Tensor
 from bndiag.exact.replay import Replay
 from bndiag.explain.causes import folded_training
 from bndiag.explain.causes.step import activation, written
-from bndiag.explain.outcome import Outcome, Side, drift_at, weigh
+from bndiag.explain.knowledge import Knowledge
+from bndiag.explain.outcome import Outcome, weigh
+from bndiag.explain.search.amended import AmendedProgram
 from bndiag.explain.search.anchors import Anchor
 from bndiag.explain.search.diagnosis import Diagnosis
 from bndiag.explain.search.explanation import Explanation, all_edits, all_rewrites
@@ -20,47 +21,28 @@ from bndiag.explain.search.folded_away import without_the_folded_away, without_t
 from bndiag.explain.search.other_inputs import OTHER_INPUT, OtherInputs
 from bndiag.explain.search.pairing_again import Dumped, best_diagnosis
 from bndiag.explain.weights import departures
-from bndiag.formats.dumps.dump import Dump
 from bndiag.graph.steps import Step, downstream
+from bndiag.judge.alignment import Alignment
 from bndiag.judge.pairing import repeats
+from bndiag.judge.side_check import SideCheck, WorstBatch, last_before
+from bndiag.measures.drift import wanted_outputs
 from bndiag.numerics.formats import Array, is_float
-from bndiag.options.settings import DEFAULT_TOLERANCES
+from bndiag.options.settings import DEFAULT_TOLERANCES, Settings
 from bndiag.records import Comparison, Pair, Skipped
 from bndiag.rules.evidence import Difference
-from bndiag.runtimes.program import Program, Value
+from bndiag.runtimes.program import Program
 from bndiag.runtimes.rewritten import run_chain
 from bndiag.sides.matching.candidates import Match
 from bndiag.sides.matching.matcher import Matcher
-from bndiag.sides.matching.observation import sketch
-from bndiag.sides.side import Reference
+from bndiag.sides.matching.reading import activations, best_reading, imposed_pairs, replay_with_sketches
 from bndiag.support.wording import count, some
 
-_TEXT_MARGIN = 8
-"""The digits that an input has lost can grow this much on their way to the output."""
 _INTEGER_PRODUCTS = (
     *("ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul", "QGemm"),
     *("DynamicQuantizeMatMul", "MatMulIntegerToFloat", "MatMulNBits"),
 )
 _SAID_FIRST = (OTHER_INPUT, folded_training.CAUSE)
 """They put all other differences in doubt."""
-
-
-def replay_with_sketches(program: Program, actual: Mapping[str, Value]) -> tuple[Replay, dict[str, Array]]:
-    sketches: dict[str, Array] = {}
-    replay = Replay(
-        program, actual, lambda name, value: sketches.update({name: sketch(value)}) if value.numel() else None
-    )
-    return replay, sketches
-
-
-def last_before(program: Program, output: str, known: Iterable[str]) -> list[str]:
-    """Those of the `known` values from which the output is computed with no other of them between."""
-    known, needed, found = set(known), {output}, []
-    for step in reversed(program.steps):
-        if not step.given and (used := needed.intersection(step.outputs)):
-            found += [name for name in step.outputs if name in used & known]
-            needed.update(step.inputs if used - known else ())
-    return found
 
 
 @dataclass
@@ -82,63 +64,90 @@ class Paired:
 
 
 class Explainer:
-    """Takes the pairs that `matcher` found on the first batch, and explains the worst batch."""
+    """Explains the worst batch of a `check`. It matches the tensors with the outputs as the verdict has paired them."""
 
-    def __init__(
-        self, matcher: Matcher, dump: Dump, side: Side, arrays: Mapping[str, Array], misshapen: Sequence[str]
-    ) -> None:
-        """`misshapen` names the other side's outputs whose shape the model does not give."""
-        self._dump, self._side = dump, side
+    def __init__(self, check: SideCheck, worst: WorstBatch, settings: Settings) -> None:
+        self._dump, self._role, batch = check.side.dump, check.role, worst.batch
+        reading, found = (
+            worst.reading or best_reading(check.side, batch, worst.tensors, settings.pairs),
+            check.alignment,
+        )
+        program, actual, given = batch.program, batch.actual, worst.tensors.inner
+        if found.endings:
+            program = AmendedProgram(program, found.endings)
+            actual = program.completed(actual)
+        wanted = wanted_outputs(program, settings.outputs)
+        arrays = activations(given, program, worst.tensors.outputs or (), settings.pairs)
+        arrays = {key: array for key, array in arrays.items() if key not in found.set_aside}
+        matcher, replay = reading.matcher, reading.replay
+        settled = [
+            match
+            for match in _output_matches(found, wanted, given)
+            if match.value in replay.shapes or match.value not in batch.actual
+        ]
+        agreed = all(
+            match.key in matcher.matches and matcher.matches[match.key].value == match.value for match in settled
+        )
+        if found.endings or found.set_aside or not agreed:
+            replay, sketches = replay_with_sketches(program, actual)
+            earlier, matcher = matcher.matches, Matcher(replay, sketches, arrays, self._dump.channels_last)
+            matcher.settle([match for match in settled if match.value in replay.shapes])
+            matcher.impose(
+                {key: name for key, name in imposed_pairs(given, settings.pairs).items() if key in matcher.unmatched}
+            )
+            live = {name for step in replay.upstream(wanted.values()) for name in step.outputs}
+            matcher.settle(
+                [match for match in earlier.values() if match.value in live and match.by in ("name", "value")]
+            )
+            matcher.match()
         self.matches, self.unmatched, self._unwritten = dict(matcher.matches), matcher.unmatched, matcher.unwritten
         self._broken = [
             key for key in self.unmatched if not (np.isfinite(arrays[key]) | np.isneginf(arrays[key])).all()
         ]
+        unfit = (pair.key for pair in found.pairs.values() if pair.orientation is None and pair.key in found.set_aside)
+        self._misshapen = [key for key in unfit if key in given and is_float(given[key])]
         known = {*self.matches, *self.unmatched}
         self._keys = [key for key in arrays if key in known and is_float(arrays[key])]
-        self._keys += misshapen
-        self._misshapen = misshapen
-        self._worst: tuple[float, Paired] | None = None
+        self._keys += self._misshapen
+        fixed = [match for match in self.matches.values() if match.by == "option" or match.value in wanted.values()]
+        dumped = Dumped(
+            {key: given[key] for key in self._keys}, self._dump.channels_last, self._dump.text_errors, fixed
+        )
+        self._paired = Paired(
+            replay, dumped, dumped.anchors(replay, list(self.matches.values())), list(wanted.values()), given
+        )
 
-    def add(self, replay: Replay, arrays: Mapping[str, Array], outputs: Collection[str]) -> None:
-        keys = [key for key in self._keys if key in arrays]
-        fixed = [each for each in self.matches.values() if each.by == "option" or each.value in outputs]
-        dumped = Dumped({key: arrays[key] for key in keys}, self._dump.channels_last, self._dump.text_errors, fixed)
-        paired = Paired(replay, dumped, dumped.anchors(replay, list(self.matches.values())), list(outputs), arrays)
-        own = replay.plain([each.value for each in paired.ends]) if self._side == "actual" else replay.actual
-        drift = drift_at(paired.ends, own) if paired.anchors else 0.0
-        if self._worst is None or drift > self._worst[0] or (math.isnan(drift) and not math.isnan(self._worst[0])):
-            self._worst = drift, paired
-
-    def explain(self, outcome: Outcome, reference: Reference, tolerance: float | None) -> Outcome:
+    def explain(self, outcome: Outcome, knowledge: Knowledge) -> Outcome:
         """The outcome with its causes."""
-        if self._worst is None:
-            return replace(outcome, skipped=[*outcome.skipped, *self._skipped()])
-        paired, diagnosis, skipped = self._diagnosed(self._worst[1], reference)
+        paired, diagnosis, skipped = self._diagnosed(self._paired, knowledge)
         replay, skipped = paired.replay, [*outcome.skipped, *self._skipped(), *skipped]
         if not paired.anchors:
             return replace(outcome, skipped=skipped)
-        found = folded_training.joined(diagnosis.explanations, replay) if reference.is_saved else diagnosis.explanations
+        found = folded_training.joined(diagnosis.explanations, replay) if knowledge.is_saved else diagnosis.explanations
         explanations = [*found, *diagnosis.unexplained]
-        differences, exact_drift, corrected = weigh(replay, paired.ends, explanations, self._side)
+        differences, exact_drift, corrected = weigh(replay, paired.ends, explanations, self._role)
         kept = [each for each in outcome.differences if not self._is_a_consequence(each, paired, diagnosis)]
         outcome = replace(outcome, differences=kept)
-        tolerance = max(self.least_tolerance, DEFAULT_TOLERANCES["fp32"]) if tolerance is None else tolerance
+        assert outcome.verdict.run is not None
+        tolerance = outcome.verdict.run.tolerance
         if (narrow := diagnosis.rounding) and (narrow != "text" or corrected > tolerance):
             rounding = Difference(
-                rule="rounding-noise", cause=narrow, side=self._side, residual=diagnosis.rounding_size
+                rule="rounding-noise", cause=narrow, side=self._role, residual=diagnosis.rounding_size
             )
             if corrected <= DEFAULT_TOLERANCES.get(narrow, DEFAULT_TOLERANCES["fp16"]) or diagnosis.unexplained:
                 differences.append(rounding)
         if self._broken and not (differences or self._unwritten):
             how = f"{some(self._broken, 2)} holds NaN or Inf, and matches no tensor of the model"
-            differences.append(Difference(rule="unexplained-drift", cause="non-finite", side=self._side, how=how))
+            differences.append(Difference(rule="unexplained-drift", cause="non-finite", side=self._role, how=how))
         if outcome.differences:  # the shares are of the drift with the last steps corrected
             differences = [replace(each, share=None) for each in differences]
         assert outcome.correspondence is not None
         matches = [anchor.match for anchor in paired.anchors if anchor.value in diagnosis.residuals]
         return replace(
             outcome,
-            correspondence=replace(outcome.correspondence, matches=matches, rounding=diagnosis.rounding),
+            correspondence=replace(
+                outcome.correspondence, matches=matches, rounding=diagnosis.rounding, precisions=knowledge.precisions
+            ),
             comparison=self._comparison(paired, diagnosis.residuals, outcome.comparison),
             differences=sorted(
                 [*self._garbage(replay), *outcome.differences, *differences],
@@ -149,10 +158,6 @@ class Explainer:
             residuals={replay.part(value): each for value, each in diagnosis.residuals.items()},
             skipped=[*replay.skipped, *skipped],
         )
-
-    def first_errors(self, number: int) -> list[float]:
-        paired = self._worst[1] if self._worst else None
-        return [each.residual(paired.replay.actual[each.value]) for each in paired.anchors[:number]] if paired else []
 
     def _is_a_consequence(self, difference: Difference, paired: Paired, diagnosis: Diagnosis) -> bool:
         """Whether a difference in the kind of the outputs is gone once the earlier steps are corrected."""
@@ -174,10 +179,10 @@ class Explainer:
             what = f"{count(len(self.unmatched), 'tensor')} of {self._dump.path} ({some(self.unmatched, 2)})"
             yield Skipped(what, "nothing in the model matches; pair one with --map if it should", "unmatched")
 
-    def _diagnosed(self, paired: Paired, reference: Reference) -> tuple[Paired, Diagnosis, list[Skipped]]:
+    def _diagnosed(self, paired: Paired, knowledge: Knowledge) -> tuple[Paired, Diagnosis, list[Skipped]]:
         """With the pairs as the causes have shown them to be."""
-        replay, precisions = paired.replay, reference.precisions()
-        known = reference.known_differences(replay.program.layers)
+        replay, precisions = paired.replay, knowledge.precisions
+        known = knowledge.known_differences(replay.program.layers)
         garbage = [replay.producers[each.value].name for each in paired.anchors if each.match.key in self._unwritten]
         if garbage:
             spoilt = {step.name for step in downstream(replay.steps, garbage)}
@@ -194,7 +199,7 @@ class Explainer:
             known += departures.confirmed(replay, judges, known, named=False)
 
         def diagnose(anchors: Sequence[Anchor], more: Sequence[Explanation], hasty: bool) -> Diagnosis:
-            return Diagnosis(replay, anchors, precisions, [*known, *more], hopeless, reference.plain_differences, hasty)
+            return Diagnosis(replay, anchors, precisions, [*known, *more], hopeless, knowledge.plain_differences, hasty)
 
         anchors, diagnosis = best_diagnosis(replay, paired.dumped, paired.anchors, diagnose)
         if anchors is not paired.anchors:
@@ -206,25 +211,16 @@ class Explainer:
         self.unmatched = without_the_inner(self.unmatched, replay)
         self.unmatched = without_the_statistics(self.unmatched, paired.given, replay)
         self.unmatched = without_the_folded_away(self.unmatched, paired.given, replay, anchors)
-        theirs = {each.value: found for each in anchors if (found := reference.activations.get(each.match.key))}
+        theirs = {each.value: found for each in anchors if (found := knowledge.activations.get(each.match.key))}
         diagnosis.add_unseen(activation.unlike(written.by_result(replay), theirs) if theirs else ())
         return replace(paired, anchors=anchors), diagnosis, []
-
-    @property
-    def least_tolerance(self) -> float:
-        """What the dump's own digits allow. Text in any tensor counts, since the inputs may be text too."""
-        anchors = self._worst[1].anchors if self._worst else []
-        blurs = [each.text_error * math.sqrt(each.target.numel()) / each.size for each in anchors if each.text_error]
-        narrow = any(each.target.dtype != torch.float64 for each in anchors)
-        blur = min(_TEXT_MARGIN * max(blurs, default=0), DEFAULT_TOLERANCES["tf32"])
-        return max(blur, DEFAULT_TOLERANCES["fp32"] * narrow)
 
     def _garbage(self, replay: Replay) -> Iterator[Difference]:
         for key, (pattern, value, elements) in self._unwritten.items():
             yield Difference(
                 rule="uninitialized-memory",
                 cause=pattern,
-                side=self._side,
+                side=self._role,
                 parts=(replay.part(self.matches[key].value),) if key in self.matches else (),
                 how=f"{key} holds {value:.6g} in {count(elements, 'element')}",
             )
@@ -237,7 +233,7 @@ class Explainer:
             if name in anchors and value.shape == anchors[name].target.shape:
                 found[name] = anchors[name].residual(value)
 
-        if self._side == "actual":
+        if self._role == "actual":
             paired.replay.run(observe=observe)
         else:
             for name in anchors:
@@ -262,6 +258,13 @@ class Explainer:
         pairs += [each for each in of_outputs.pairs if each.other not in self.matches]
         coverage = _coverage(replay, [each.value for each in paired.anchors])
         return replace(of_outputs, pairs=tuple(pairs), unmatched=tuple(self.unmatched), coverage=coverage)
+
+
+def _output_matches(found: Alignment, wanted: Mapping[str, str], arrays: Mapping[str, Array]) -> Iterator[Match]:
+    for label, pair in found.pairs.items():
+        how = found.endings[label].orientation if label in found.endings else pair.orientation
+        if how and pair.key not in found.set_aside and pair.key in arrays and is_float(arrays[pair.key]):
+            yield Match(pair.key, wanted[label], how, by="value" if label in found.endings else pair.by)
 
 
 def kinds_of_parts(program: Program, steps: Sequence[Step]) -> dict[str, str]:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -17,17 +17,18 @@ from bndiag.explain.causes.correction import Correction
 from bndiag.explain.search.anchors import Anchor
 from bndiag.explain.search.explanation import Explanation, all_edits, all_rewrites
 from bndiag.graph.steps import Step
+from bndiag.judge.verdict import Verdict
 from bndiag.measures.error_sums import dot, worst
-from bndiag.records import Compared, Comparison, Drift, Skipped
-from bndiag.rules.evidence import Difference, Measurements
+from bndiag.records import Comparison, Skipped
+from bndiag.rules.evidence import Difference
 from bndiag.rules.ranking import size_for_sorting
 from bndiag.runtimes.program import Value
+from bndiag.sides.side import Role
 from bndiag.support.wording import some
 
 if TYPE_CHECKING:
     from bndiag.explain.correspondence import Correspondence
 
-Side = Literal["reference", "actual"]
 _MINOR = 0.01
 """Beside one difference, others of this part of its effect do not count."""
 _MOST_RUNS = 8
@@ -36,28 +37,22 @@ _MOST_RUNS = 8
 
 @dataclass
 class Outcome:
-    """The comparison of a model with one other side.
+    """A `verdict`, and what explains it.
 
-    `drift`, `compared` and `not_compared` are what the verdict rests on; the rest explains. `exact_drift` is that of
-    the model's exact run against the other side, and `corrected_drift` what is left of it with every difference
-    corrected. `residuals` goes by part. `unscanned` stands in for the model's own scan where another runtime is the
-    suspect. The default tolerance rises to `least_tolerance`, which the dump's digits allow. `reference_drift` is
-    that of a reference model against its own exact run.
+    `exact_drift` is that of the model's exact run against the other side, and `corrected_drift` what is left of it with
+    every difference corrected. `residuals` goes by part. `reference_drift` is that of a reference model against its own
+    exact run. `skipped` and `assumptions` begin with the verdict's.
     """
 
+    verdict: Verdict
     comparison: Comparison
     differences: list[Difference] = field(default_factory=list)
-    drift: Drift | None = None
-    compared: Compared = "outputs"
-    not_compared: dict[str, str] = field(default_factory=dict)
     exact_drift: float | None = None
     corrected_drift: float | None = None
     reference_drift: float = 0.0
     residuals: dict[str, float] = field(default_factory=dict)
     skipped: list[Skipped] = field(default_factory=list)
     assumptions: list[str] = field(default_factory=list)
-    least_tolerance: float = 0.0
-    unscanned: Measurements | None = None
     correspondence: "Correspondence | None" = None
 
 
@@ -66,7 +61,7 @@ def drift_at(ends: Sequence[Anchor], values: Mapping[str, Tensor]) -> float:
 
 
 def weigh(
-    replay: Replay, ends: Sequence[Anchor], explanations: Sequence[Explanation], side: Side
+    replay: Replay, ends: Sequence[Anchor], explanations: Sequence[Explanation], side: Role
 ) -> tuple[list[Difference], float, float]:
     """The differences, largest effect first; then the exact run's drift as it is, and with all corrected.
 
@@ -143,7 +138,7 @@ def _by_likely_effect(replay: Replay, ends: Sequence[Anchor], explanations: Sequ
     return [each for _, each in order]
 
 
-def describe(explanation: Explanation, side: Side, replay: Replay | None) -> Difference:
+def describe(explanation: Explanation, side: Role, replay: Replay | None) -> Difference:
     source, first = explanation.source, next(iter(explanation.corrections), None)
     layers = {site.layer for site in replay.sites.values()} if replay else set()
     return Difference(

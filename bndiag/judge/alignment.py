@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import filterfalse
 
-from bndiag.cases.fitting import plain_name
+from bndiag.cases.fitting import is_output_name, output_number, plain_name
 from bndiag.formats.pytorch.module import to_tensor
 from bndiag.graph.nodes import Rewrite
 from bndiag.graph.steps import Step
@@ -14,8 +14,6 @@ from bndiag.judge.pairing import (
     OutputPair,
     Theirs,
     is_ground_truth,
-    is_output_name,
-    output_number,
     pair_outputs,
     repeats,
 )
@@ -217,17 +215,19 @@ class Aligner:
 
     def _is_transposed_alone(self, pair: OutputPair) -> bool:
         """Whether the dump's inner tensors show it to be in the model's layout, and this output is not."""
+        if pair.orientation == "same" or not pair.distance < _CLEARLY_DIFFERENT:
+            return False
         inner = (each for key, each in self._theirs.matches.items() if key != pair.key)
         layouts = {
             each.orientation for each in inner if sum(size > 1 for size in self._actual[each.value].shape[1:]) > 1
         }
-        return pair.orientation != "same" and pair.distance < _CLEARLY_DIFFERENT and layouts == {"same"}
+        return layouts == {"same"}
 
     def _earlier_twin(self, label: str) -> str | None:
         """An inner tensor of the other side that equals this output."""
-        outputs = {*self._paired, *(self._theirs.outputs or ())}
-        inner = (key for key in self._theirs.arrays if key not in outputs and holds_floats(self._outputs[label]))
-        return next((key for key in inner if self._theirs.fit(key, self._outputs[label])[0] < _SAME), None)
+        outputs, own = {*self._paired, *(self._theirs.outputs or ())}, self._outputs[label]
+        theirs = replace(self._theirs, arrays=self._theirs.find_inner() if holds_floats(own) else {})
+        return next((key for key in theirs.arrays if key not in outputs and theirs.fit(key, own)[0] < _SAME), None)
 
     def _check_count(self) -> None:
         theirs, paired = self._theirs, self._paired

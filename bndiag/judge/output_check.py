@@ -1,14 +1,18 @@
 """The outputs against the other side's, over all batches."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from types import MappingProxyType
 
 import numpy as np
 from torch import Tensor
 
-from bndiag.measures.drift import activation_before, joined_parts
-from bndiag.measures.metric import LEAST_PROBABILITY, LOGIT_FLOOR, PROBABILITY_FLOOR, Metric, class_axis, in_float64
-from bndiag.measures.output_sums import NO_OUTPUTS, WHOLE, OutputSums, with_outputs
+from bndiag.cases.batches import Batch
+from bndiag.measures.drift import LOGITS, activation_before, output_metrics
+from bndiag.measures.error_sums import worst
+from bndiag.measures.metric import LEAST_PROBABILITY, LOGIT_FLOOR, Metric, class_axis, in_float64
+from bndiag.measures.output_sums import NO_OUTPUTS, OutputSums, with_outputs
 from bndiag.measures.padding import Padding, padding_at
 from bndiag.numerics.formats import FP16, Array, is_float
 from bndiag.records import Drift
@@ -26,55 +30,51 @@ class Judged:
     key: str
     orientation: Orientation
 
+    def value_in(self, program: Program, label: str) -> str:
+        """A module's values are numbered as they are made, and on another batch it can make more."""
+        return program.outputs.get(label, self.value)
+
 
 class OutputCheck:
-    """`judged` goes by output. `not_compared` gives the reason for each that could not be judged.
+    """`judged` goes by output, and `unequal` says why one differs at any tolerance.
 
-    A value that has `metrics` is judged by those alone.
+    `not_compared` gives the reason for each that could not be judged. A value that has `metrics` is judged by those.
     """
 
     def __init__(
         self,
-        program: Program,
-        actual: Mapping[str, Value],
         judged: Mapping[str, Judged],
-        unequal: Mapping[str, str],
+        unequal: Mapping[str, str] = MappingProxyType({}),
         metrics: Mapping[str, Mapping[str, Metric]] | None = None,
     ) -> None:
-        producers = program.graph.producers
-        self.judged, self.not_compared = judged, dict[str, str]()
+        self.judged, self.not_compared, self._metrics = judged, dict[str, str](), metrics or {}
         self.sums = {label: OutputSums(label, mismatch=unequal.get(label)) for label in (*judged, *unequal)}
         self.assumptions: dict[str, None] = {}
-        self._metrics: dict[str, dict[str, Metric]] = {}
-        for label, each in judged.items():
-            if metrics and each.value in metrics:
-                self._metrics[label] = dict(metrics[each.value])
-                continue
-            step = activation_before(each.value, producers)
-            self.sums[label].activation = step.role if step else None
-            parts = enumerate(joined_parts(each.value, producers, actual))
-            self._metrics[label] = {f"part {number}": metric for number, metric in parts}
-            self._metrics[label][WHOLE] = Metric(PROBABILITY_FLOOR if step else 0)
 
     def add(
         self,
+        batch: Batch,
         runs: Mapping[str, Mapping[str, Value]],
         arrays: Mapping[str, Array],
         lossy: Mapping[str, float],
-        first: int,
-        padding: Padding | None = None,
-    ) -> None:
-        """`runs` are the model's, `lossy` names the arrays from text, and `first` counts the samples before."""
-        for label, each in self.judged.items():
-            computed = {
-                name: array for name, run in runs.items() if (array := as_array(run.get(each.value))) is not None
-            }
-            if each.key not in arrays or not computed:
-                self.not_compared[label] = f"one side lacks it for sample {first + 1}; dump every sample"
+    ) -> float:
+        """`runs` are the model's, and `lossy` names the arrays from text. Returns this batch's drift; Inf for NaN."""
+        producers, padding, drifts = batch.program.graph.producers, Padding.of(batch.program), [0.0]
+        for label, judged in self.judged.items():
+            value, sums = judged.value_in(batch.program, label), self.sums[label]
+            computed = {name: array for name, run in runs.items() if (array := as_array(run.get(value))) is not None}
+            if judged.key not in arrays or not computed:
+                self.not_compared[label] = f"one side lacks it for sample {batch.first + 1}; dump every sample"
                 continue
-            for run, array in computed.items():
-                other = arrays[each.key], each.orientation, bool(lossy.get(each.key))
-                self._add(self.sums[label], run, array, *other, padding_at(each.value, padding))
+            if (metrics := self._metrics.get(judged.value)) is None:
+                metrics, step = output_metrics(value, producers, batch.actual), activation_before(value, producers)
+                sums.activation = step.role if step else None
+            other = arrays[judged.key], judged.orientation, bool(lossy.get(judged.key))
+            drifts += (
+                self._add(sums, run, array, *other, dict(metrics), padding_at(value, padding))
+                for run, array in computed.items()
+            )
+        return math.inf if math.isnan(drift := worst(*drifts)) else drift
 
     def _add(
         self,
@@ -84,18 +84,19 @@ class OutputCheck:
         expected: Array,
         how: Orientation,
         lossy: bool,
+        metrics: dict[str, Metric],
         padding: Padding | None,
-    ) -> None:
+    ) -> float:
         if (expected.shape, how) != (computed.shape, "same"):
             if how not in orientations(expected, computed.shape):
                 shapes = spell_shape(computed.shape), spell_shape(expected.shape)
                 sums.mismatch = sums.mismatch or "its shape is {}, not {}".format(*shapes)
-                return
+                return math.inf
             expected = orient(expected, computed.shape, how)
-        own, other, metrics = in_float64(computed), in_float64(expected), dict(self._metrics[sums.name])
+        own, other = in_float64(computed), in_float64(expected)
         if not is_float(computed):
-            sums.add_integers(run, own - other, int(np.count_nonzero(computed != expected)))
-            return
+            sums.add_integers(run, own - other, wrong := int(np.count_nonzero(computed != expected)))
+            return wrong / max(computed.size, 1)
         if padding and padding.applies_to(own):
             own, other, self.assumptions[padding.note] = padding.dropped(own), padding.dropped(other), None
         elif padding and padding.is_unsure_of(own):
@@ -104,8 +105,8 @@ class OutputCheck:
         if sums.activation == "softmax" and not lossy and (axis := class_axis(other)) is not None:
             has_been_fp16 = any(each.half().double().equal(each) for each in (own, other))
             least = FP16.smallest_normal if has_been_fp16 else LEAST_PROBABILITY
-            metrics["logits"] = Metric(LOGIT_FLOOR, class_axis=axis, least_probability=least)
-        sums.add(run, own, other, metrics)
+            metrics[LOGITS] = Metric(LOGIT_FLOOR, class_axis=axis, least_probability=least)
+        return sums.add(run, own, other, metrics)
 
     def expected(self, actual: Mapping[str, Value], arrays: Mapping[str, Array]) -> dict[str, Tensor]:
         """The other side's floats by the model's values, where they have their shapes."""

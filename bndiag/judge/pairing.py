@@ -2,19 +2,19 @@
 
 import math
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
 
-from bndiag.cases.fitting import plain_name
+from bndiag.cases.fitting import is_output_name, plain_name
 from bndiag.measures.metric import distance
 from bndiag.numerics.formats import Array, has_fractions, is_float
 from bndiag.sides.matching.candidates import Match
 from bndiag.sides.matching.sketches import Orientation, orient, orientations
 
-_OUTPUT_NAME = re.compile(r"out|results?|(outputs?|identity|statefulpartitionedcall)[_.:\[]?(?P<number>\d*)\]?")
 _LIKELY_OUTPUT_NAME = re.compile(r"y|y_?pred|preds?|predictions?")
 _GROUND_TRUTH_NAME = re.compile(r"y|y_?true|gt|.*(labels?|targets?|truth|classes|loss).*")
 _CLOSE = 1e-3
@@ -30,19 +30,32 @@ class Theirs:
     """The other side's tensors for one batch, in its own order and without its inputs. `called` is for messages.
 
     `outputs` lists those that are known to be its outputs; of most dumps that must be inferred. With
-    `any_layout`, a tensor may be channel-last, flat, or lack axes of size 1. `matches` pairs tensors with
-    values of the model, if the search for causes has `searched` for them.
+    `any_layout`, a tensor may be channel-last, flat, or lack axes of size 1. `find_matches` pairs tensors
+    with values of the model, and gives None if the model cannot be followed. It is called only where the outputs cannot
+    be paired without it. `find_inner` gives a model's inner tensors.
     """
 
     called: str
     arrays: Mapping[str, Array]
     samples: int
-    outputs: Sequence[str] | None = None
-    any_layout: bool = True
-    matches: Mapping[str, Match] = field(default_factory=dict)
-    searched: bool = True
-    ordered: bool = True
+    outputs: Sequence[str] | None
+    any_layout: bool
+    ordered: bool
     """Whether the order of its outputs means anything, which in a dict it does not."""
+    find_matches: Callable[[], Mapping[str, Match] | None]
+    find_inner: Callable[[], Mapping[str, Array]]
+
+    @cached_property
+    def _matches(self) -> Mapping[str, Match] | None:
+        return self.find_matches()
+
+    @property
+    def matches(self) -> Mapping[str, Match]:
+        return self._matches or {}
+
+    @property
+    def searched(self) -> bool:
+        return self._matches is not None
 
     def fit(self, key: str, computed: Array) -> tuple[float, Orientation | None]:
         """How far this tensor is from `computed` in its best layout; None for a layout if the shapes differ."""
@@ -90,16 +103,6 @@ class OutputPair:
     by: By
 
 
-def is_output_name(key: str) -> bool:
-    return bool(_OUTPUT_NAME.fullmatch(key.lower().removesuffix(":0")))
-
-
-def output_number(key: str) -> int | None:
-    """The place that a name such as "output_1" gives."""
-    found = _OUTPUT_NAME.fullmatch(key.lower())
-    return int(found["number"]) if found and found["number"] else None
-
-
 def is_ground_truth(key: str) -> bool:
     return bool(_GROUND_TRUTH_NAME.fullmatch(key.lower()))
 
@@ -138,11 +141,11 @@ class _Pairing:
             if self.free([key]):
                 self.add(label, key, "value" if found <= _CLOSE else by)
 
-    def by_matches(self, kinds: Collection[By]) -> None:
+    def by_matches(self) -> None:
         for label in self.open:
             for key in self.free(self._theirs.matches):
                 match = self._theirs.matches[key]
-                if match.value == self._values[label] and match.by in kinds:
+                if match.value == self._values[label] and match.by != "option":
                     self.add(label, key, match.by)
 
     def by_order(self, keys: Sequence[str]) -> None:
@@ -173,7 +176,7 @@ def pair_outputs(
             pairing.add(label, key, "name")
     if inner:
         pairing.by_value(keys, _CLOSE, "value")
-        pairing.by_matches(("name", "value", "order", "shape"))
+        pairing.by_matches()
         return pairing.pairs
     declared = pairing.free(theirs.named_outputs(values.values()) if theirs.outputs is None else theirs.outputs)
     declared = [key for key in declared if key not in imposed]
@@ -183,7 +186,7 @@ def pair_outputs(
         return pairing.pairs
     pairing.by_value(keys, _CLOSE, "value")
     pairing.by_value(declared, math.inf, "shape")
-    pairing.by_matches(("name", "value", "order", "shape"))
+    pairing.by_matches()
     likely = [key for key in keys if _LIKELY_OUTPUT_NAME.fullmatch(key.lower()) and has_fractions(theirs.arrays[key])]
     unmatched = [
         key for key in keys if key not in theirs.matches and ("label" in key.lower() or not is_ground_truth(key))

@@ -1,42 +1,37 @@
-"""Comparing a model with the tensors of another side: the outputs for the verdict, and all for its causes."""
+"""Judging a model's outputs against one other side, batch by batch."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor
 
 from bndiag.cases.batches import Batch
 from bndiag.cases.starting import Started
-from bndiag.errors import BndiagError, CannotRun, describe, not_deployable, wants_traceback
+from bndiag.errors import BndiagError, CannotRun, not_deployable, wants_traceback
 from bndiag.exact.replay import Replay
-from bndiag.explain.correspondence import Correspondence
-from bndiag.explain.explainer import Explainer, last_before, replay_with_sketches
-from bndiag.explain.outcome import Outcome, Side
-from bndiag.explain.search.amended import AmendedProgram
-from bndiag.formats.dumps.dump import Dump
 from bndiag.judge.alignment import Aligner, Alignment
 from bndiag.judge.output_check import Judged, OutputCheck
-from bndiag.judge.pairing import Theirs, is_output_name
-from bndiag.measures.drift import wanted_outputs
-from bndiag.measures.metric import Metric
-from bndiag.measures.padding import Padding
+from bndiag.judge.pairing import Theirs
+from bndiag.judge.verdict import Verdict, allowing, storage_error
+from bndiag.measures.drift import WHOLE, output_metrics, unreadable_outputs, wanted_outputs
+from bndiag.measures.metric import Metric, distance
 from bndiag.numerics.formats import Array, is_float
-from bndiag.options.settings import Settings
-from bndiag.records import Comparison, Pair, Skipped
+from bndiag.options.settings import DEFAULT_TOLERANCES, Settings
+from bndiag.records import Pair, Run, Skipped
 from bndiag.rules.evidence import Difference
 from bndiag.runtimes.arrays import arrays_of
 from bndiag.runtimes.program import Program, Value
 from bndiag.sides.matching.candidates import Match
-from bndiag.sides.matching.matcher import Matcher, is_input
-from bndiag.sides.side import Reference, Tensors
+from bndiag.sides.matching.reading import Reading, activations, best_reading
+from bndiag.sides.matching.sketches import orient
+from bndiag.sides.side import Role, Side, Tensors
 from bndiag.support.wording import count, some, spell_shape
 
 
 class Follower(Protocol):
-    """Explains a comparison in its own way, in place of the search for causes."""
+    """Sees every batch beside the reference's outputs, as the ranking of a quantised model's tensors must."""
 
     def begin(self, started: Started) -> None:
         """A run begins. It takes the place of any before."""
@@ -48,178 +43,131 @@ class Follower(Protocol):
         """`expected` has the other side's numbers for those values."""
 
 
-class TensorComparison:
-    """Pairs on the first batch, and compares the outputs of all."""
+@dataclass
+class WorstBatch:
+    """The one that is explained. It has a `reading` if its tensors had to be matched for the verdict."""
 
-    check: OutputCheck
+    drift: float
+    batch: Batch
+    tensors: Tensors
+    reading: Reading | None = None
 
-    def __init__(self, reference: Reference, side: Side, settings: Settings, follower: Follower | None = None) -> None:
-        self._reference, self._side, self._settings, self._follower = reference, side, settings, follower
-        self._alignment: Alignment | None = None
-        self._explainer: Explainer | None = None
-        self._skipped: list[Skipped] = []
-        self._assumptions: list[str] = []
+
+def last_before(program: Program, output: str, known: Iterable[str]) -> list[str]:
+    """Those of the `known` values from which the output is computed with no other of them between."""
+    known, needed, found = set(known), {output}, []
+    for step in reversed(program.steps):
+        if not step.given and (used := needed.intersection(step.outputs)):
+            found += [name for name in step.outputs if name in used & known]
+            needed.update(step.inputs if used - known else ())
+    return found
+
+
+class SideCheck:
+    """Pairs the outputs on the first batch, and compares those of all.
+
+    Inner tensors are matched only where a dump does not say which are its outputs, or the user asks for one.
+    """
+
+    alignment: Alignment
+    outputs: OutputCheck
+
+    def __init__(self, side: Side, role: Role, settings: Settings, follower: Follower | None = None) -> None:
+        self.side, self.role, self._settings, self._follower = side, role, settings, follower
+        self.worst: WorstBatch | None = None
+        self.first_errors: list[float] = []
+        """Of the matched tensors, in running order."""
+        self._reading: Reading | None = None
         self._not_compared: dict[str, str] = {}
         self._stopped_before: list[str] = []
-
-    @property
-    def dump(self) -> Dump:
-        return self._reference.dump
-
-    @contextmanager
-    def _explaining(self) -> Iterator[None]:
-        """Whatever goes wrong in the search for causes leaves the verdict as it is."""
-        try:
-            yield
-        except Exception as error:
-            if isinstance(error, BndiagError) or wants_traceback(error):
-                raise
-            self._explainer = None
-            self._skipped.append(Skipped("the search for causes", describe(error), "explanation"))
+        self._storage_error = 0.0
 
     def add(self, batch: Batch) -> Mapping[str, Array]:
         """Returns the other side's arrays for this batch."""
-        program, tensors, replay = batch.program, self._reference.tensors(batch), None
-        wanted = wanted_outputs(program, self._settings.outputs)
-        if self._alignment is None:
-            tensors, replay = self._start(batch, wanted, tensors)
-        assert self._alignment is not None
-        runs = self._runs(batch, {label: each.value for label, each in self.check.judged.items()}, replay)
-        self.check.add(runs, tensors.for_the_verdict, self.dump.text_errors, batch.first, Padding.of(program))
+        tensors = self.side.tensors(batch)
+        if self.worst is None:
+            tensors = self._pair(batch, tensors)
+        arrays, reading, self._reading = self._arrays(tensors), self._reading, None
+        values = {label: judged.value_in(batch.program, label) for label, judged in self.outputs.judged.items()}
+        drift = self.outputs.add(batch, self._runs(batch, values, reading), arrays, self.side.dump.text_errors)
+        if not self._settings.outputs:
+            self._not_compared |= unreadable_outputs({**tensors.unreadable, **batch.program.unreadable})
         if self._follower:
-            self._follower.add(batch, self.check.expected(batch.actual, tensors.for_the_verdict))
-        if self._explainer:
-            with self._explaining():
-                replay = replay or Replay(*self._amended(batch))
-                self._explainer.add(
-                    replay, tensors.arrays, wanted_outputs(replay.program, self._settings.outputs).values()
-                )
-        return tensors.for_the_verdict
+            self._follower.add(batch, self.outputs.expected(batch.actual, arrays))
+        if self.worst is None or drift > self.worst.drift:
+            self.worst = WorstBatch(drift, batch, tensors, reading)
+        return arrays
 
-    def _runs(self, batch: Batch, wanted: Mapping[str, str], replay: Replay | None) -> dict[str, Mapping[str, Value]]:
-        """A suspect's dump is judged by the model's exact run, and the model by its own."""
-        if self._side == "actual" and not batch.program.opaque:
-            return {"traced": (replay or Replay(batch.program, batch.actual)).plain(set(wanted.values()))}
+    def _arrays(self, tensors: Tensors) -> Mapping[str, Array]:
+        return {**tensors.inner, **tensors.arrays} if self._settings.outputs or self._settings.pairs else tensors.arrays
+
+    def _runs(self, batch: Batch, wanted: Mapping[str, str], reading: Reading | None) -> dict[str, Mapping[str, Value]]:
+        """A suspect is judged by the model's exact run, and the model by its own."""
+        if self.role == "actual" and not batch.program.opaque:
+            replay = reading.replay if reading else Replay(batch.program, batch.actual)
+            return {"traced": replay.plain(set(wanted.values()))}
         try:
             return {"traced": batch.actual, "deployed": batch.program.deployed(list(wanted.values()))}
         except CannotRun as error:
             self._not_compared |= dict.fromkeys(wanted, not_deployable(error))
             return {"traced": batch.actual}
 
-    def _amended(self, batch: Batch) -> tuple[Program, Mapping[str, Value]]:
-        if not (self._alignment and self._alignment.endings):
-            return batch.program, batch.actual
-        program = AmendedProgram(batch.program, self._alignment.endings)
-        return program, program.completed(batch.actual)
+    def _read(self, batch: Batch, tensors: Tensors) -> Reading | None:
+        """None where the tensors cannot be matched. The outputs are then paired by their names, order and values."""
+        if self._reading is None and not batch.program.opaque:
+            try:
+                self._reading = best_reading(self.side, batch, tensors, self._settings.pairs)
+            except Exception as error:
+                if isinstance(error, BndiagError) or wants_traceback(error):
+                    raise
+                return None
+            self.side = self._reading.side
+            if self._reading.dtype:
+                self.side.assumptions[f"the raw files were read as {self._reading.dtype}"] = None
+        return self._reading
 
-    def _start(self, batch: Batch, wanted: Mapping[str, str], tensors: Tensors) -> tuple[Tensors, Replay | None]:
-        """Pairs the outputs, and matches the rest. Gives the tensors as they are best read, and the exact run."""
-        program, replay, matcher = batch.program, None, None
-        if program.opaque:
-            reason = f"the module cannot be followed, since {program.opaque}; export it to ONNX"
-            self._skipped.append(Skipped("the search for causes", reason, "explanation"))
-        elif self._reference.has_inner_tensors:
-            with self._explaining():
-                replay, sketches = replay_with_sketches(program, batch.actual)
-                matcher, tensors = self._match(replay, sketches, batch, tensors)
-        outputs = arrays_of(wanted, self._runs(batch, wanted, replay).values())
-        theirs = self._theirs(program, tensors, matcher.matches if matcher else None)
-        saved = {label: each for label, each in outputs.items() if is_float(each) or not self.dump.floats_only}
-        imposed = {key: value for key, name in self._settings.pairs.items() if (value := program.value_named(name))}
-        aligner = Aligner(program, batch.actual, wanted, saved, theirs, imposed, chosen=bool(self._settings.outputs))
-        self._alignment = aligner.found
+    def _pair(self, batch: Batch, tensors: Tensors) -> Tensors:
+        """Gives the tensors as they are best read."""
+        program, settings = batch.program, self._settings
+        if tensors.outputs is None and (reading := self._read(batch, tensors)):
+            tensors = reading.tensors
+        wanted = wanted_outputs(program, settings.outputs)
+        outputs, theirs = (
+            arrays_of(wanted, self._runs(batch, wanted, self._reading).values()),
+            self._theirs(batch, tensors),
+        )
+        saved = {label: array for label, array in outputs.items() if is_float(array) or not self.side.dump.floats_only}
+        imposed = {key: value for key, name in settings.pairs.items() if (value := program.value_named(name))}
+        self.alignment = Aligner(program, batch.actual, wanted, saved, theirs, imposed, bool(settings.outputs)).found
         judged = self._judged(program, wanted, outputs, saved, theirs)
         values = {label: each.value for label, each in judged.items()}
         metrics = self._follower.metrics(batch, values) if self._follower else None
-        self.check = OutputCheck(program, batch.actual, judged, aligner.found.unequal, metrics)
+        self.outputs = OutputCheck(judged, self.alignment.unequal, metrics)
         self._refuse_unusable(batch, outputs, theirs)
-        if matcher and replay and not self._follower:
-            with self._explaining():
-                replay = self._agree_on_outputs(batch, matcher, replay, tensors)
-        return tensors, replay
+        self._measure_matches(batch, theirs.arrays)
+        return tensors
 
-    def _activations(
-        self, program: Program, arrays: Mapping[str, Array], known: Sequence[str] = ()
-    ) -> dict[str, Array]:
-        """Without the dump's inputs, and without what the user has left out."""
-        outputs = {*known, *(self.dump.outputs or ()), *program.outputs}
-        kept = {key: each for key, each in arrays.items() if self._settings.pairs.get(key) != ""}
-        return {
-            key: each
-            for key, each in kept.items()
-            if key in outputs or is_output_name(key) or not is_input(each, program)
-        }
+    def _theirs(self, batch: Batch, tensors: Tensors) -> Theirs:
+        program, imposed = batch.program, self._settings.pairs
 
-    def _theirs(self, program: Program, tensors: Tensors, found: Mapping[str, Match] | None) -> Theirs:
-        """A match with a step that leads to no output does not count: the model may return the wrong tensor."""
-        live = {
-            name
-            for step in program.graph.upstream(wanted_outputs(program, self._settings.outputs).values())
-            for name in step.outputs
-        }
-        matches = {key: each for key, each in (found or {}).items() if each.value in live}
-        declared = self.dump.outputs if tensors.outputs is None else tensors.outputs
+        def live_matches() -> dict[str, Match] | None:
+            """A match with a step that leads to no output does not count: the model may return the wrong tensor."""
+            steps = program.graph.upstream(wanted_outputs(program, self._settings.outputs).values())
+            live, reading = {name for step in steps for name in step.outputs}, self._read(batch, tensors)
+            if reading is None:
+                return None
+            return {key: match for key, match in reading.matcher.matches.items() if match.value in live}
+
         return Theirs(
-            "the reference" if self._side == "reference" else "the dump",
-            self._activations(program, tensors.for_the_verdict, declared or ()),
+            "the reference" if self.role == "reference" else "the dump",
+            activations(self._arrays(tensors), program, tensors.outputs or (), imposed),
             program.batch_size,
-            None if declared is None else [key for key in declared if self._settings.pairs.get(key) != ""],
+            None if tensors.outputs is None else [key for key in tensors.outputs if imposed.get(key) != ""],
             tensors.any_layout,
-            matches,
-            searched=found is not None,
-            ordered=self.dump.ordered_outputs,
+            self.side.dump.ordered_outputs,
+            live_matches,
+            lambda: activations(tensors.arrays if self._follower else tensors.inner, program, (), imposed),
         )
-
-    def _match(
-        self, replay: Replay, sketches: Mapping[str, Array], batch: Batch, as_read: Tensors
-    ) -> tuple[Matcher, Tensors]:
-        options = []
-        for reading, dtype in self._reference.readings():
-            tensors = as_read if reading is self._reference else reading.tensors(batch)
-            arrays = self._activations(batch.program, tensors.arrays, list(tensors.deployed or ()))
-            known = None if self._settings.pairs else tensors.counterparts
-            matcher = Matcher(replay, sketches, arrays, reading.dump.channels_last, known)
-            options.append((matcher.resemblance + len(matcher.unwritten) / 2, matcher, reading, dtype, tensors))
-        _, matcher, self._reference, dtype, tensors = max(options, key=lambda option: option[0])
-        self._assumptions += [f"the raw files were read as {dtype}"] if dtype else []
-        matcher.impose(self._imposed(tensors))
-        matcher.match()
-        return matcher, tensors
-
-    def _imposed(self, tensors: Tensors) -> dict[str, str]:
-        floats = (key for key, each in tensors.arrays.items() if is_float(each))
-        return {key: name for key in floats if (name := self._settings.pairs.get(key))}
-
-    def _agree_on_outputs(self, batch: Batch, matcher: Matcher, replay: Replay, tensors: Tensors) -> Replay:
-        """Matches again if the outputs were paired otherwise, and with the other side's last steps."""
-        assert self._alignment is not None
-        found, (program, actual) = self._alignment, self._amended(batch)
-        wanted, settled = wanted_outputs(program, self._settings.outputs), []
-        for label, pair in found.pairs.items():
-            how = found.endings[label].orientation if label in found.endings else pair.orientation
-            if (
-                how
-                and pair.key not in found.set_aside
-                and pair.key in tensors.arrays
-                and is_float(tensors.arrays[pair.key])
-            ):
-                settled.append(Match(pair.key, wanted[label], how, by="value" if label in found.endings else pair.by))
-        settled = [each for each in settled if each.value in replay.shapes or each.value not in batch.actual]
-        agreed = all(each.key in matcher.matches and matcher.matches[each.key].value == each.value for each in settled)
-        arrays = self._activations(program, tensors.arrays, list(tensors.deployed or ()))
-        arrays = {key: each for key, each in arrays.items() if key not in found.set_aside}
-        if found.endings or found.set_aside or not agreed:
-            replay, sketches = replay_with_sketches(program, actual)
-            earlier, matcher = matcher.matches, Matcher(replay, sketches, arrays, self.dump.channels_last)
-            matcher.settle([each for each in settled if each.value in replay.shapes])
-            matcher.impose({key: name for key, name in self._imposed(tensors).items() if key in matcher.unmatched})
-            live = {name for step in replay.upstream(wanted.values()) for name in step.outputs}
-            matcher.settle([each for each in earlier.values() if each.value in live and each.by in ("name", "value")])
-            matcher.match()
-        unfit = (each.key for each in found.pairs.values() if each.orientation is None and each.key in found.set_aside)
-        misshapen = [key for key in unfit if key in tensors.arrays and is_float(tensors.arrays[key])]
-        self._explainer = Explainer(matcher, self.dump, self._side, arrays, misshapen)
-        return replay
 
     def _judged(
         self,
@@ -230,20 +178,23 @@ class TensorComparison:
         theirs: Theirs,
     ) -> dict[str, Judged]:
         """The paired outputs. Where the dump stops before the outputs, its last tensors stand in."""
-        assert self._alignment is not None
-        pairs, matches = self._alignment.pairs, {each.value: each for each in theirs.matches.values()}
-        judged = {label: Judged(wanted[label], each.key, each.orientation or "same") for label, each in pairs.items()}
+        pairs = self.alignment.pairs
+        judged = {label: Judged(wanted[label], pair.key, pair.orientation or "same") for label, pair in pairs.items()}
         stops_early = not (pairs or self._settings.outputs or theirs.outputs)
         layers = {site.output: site.layer for site in program.sites}
         names = {name: layers.get(name, step.name) for step in program.steps for name in step.outputs}
-        for label in (each for each in wanted if each not in pairs and each not in self._alignment.unequal):
+        for label in (label for label in wanted if label not in pairs and label not in self.alignment.unequal):
+            may_stand_in = stops_early or (label in outputs and label not in saved)
+            matches = {match.value: match for match in theirs.matches.values()} if may_stand_in else {}
             last = last_before(program, wanted[label], matches)
-            if (stops_early or (label in outputs and label not in saved)) and (last or judged):
-                judged |= {names[each]: Judged(each, matches[each].key, matches[each].orientation) for each in last}
+            if may_stand_in and (last or judged):
+                judged |= {
+                    names[value]: Judged(value, matches[value].key, matches[value].orientation) for value in last
+                }
                 self._stopped_before.append(label)
             elif label in outputs:
                 self._not_compared[label] = (
-                    f"no tensor of {self.dump.path} pairs with it; add it, pair it with --map, "
+                    f"no tensor of {self.side.dump.path} pairs with it; add it, pair it with --map, "
                     "or name the outputs to judge with --outputs"
                 )
             else:
@@ -254,91 +205,95 @@ class TensorComparison:
 
     def _refuse_unusable(self, batch: Batch, outputs: Mapping[str, Array], theirs: Theirs) -> None:
         """A dump that has nothing of this model, or a raw or text file that was cut short, which no header tells."""
-        assert self._alignment is not None
-        sizes = {each.numel() for each in batch.actual.values() if not isinstance(each, list)}
-        unfit = [each.key for each in self._alignment.pairs.values() if each.orientation is None]
-        unmatched = [key for key in theirs.arrays if key not in theirs.matches]
+        dump, matched = self.side.dump, self._reading.matcher.matches if self._reading else {}
+        sizes = {value.numel() for value in batch.actual.values() if not isinstance(value, list)}
+        unfit = [pair.key for pair in self.alignment.pairs.values() if pair.orientation is None]
+        unmatched = [key for key in theirs.arrays if key not in matched]
         for key in unmatched if self._stopped_before or self._not_compared else unfit:
-            shapeless, array = key in self.dump.untyped or key in self.dump.text_errors, theirs.arrays[key]
+            shapeless, array = key in dump.untyped or key in dump.text_errors, theirs.arrays[key]
             if shapeless and array.size not in sizes and (array % 1).any():
                 raise BndiagError(
-                    f"{self.dump.path}: {key} holds {count(array.size, 'value')}, which no tensor of the model "
+                    f"{dump.path}: {key} holds {count(array.size, 'value')}, which no tensor of the model "
                     f"has, and the output is missing; if it is truncated, write it again, else pass --map {key}="
                 )
-        if outputs and not (self.check.sums or theirs.matches):
+        if outputs and not (self.outputs.sums or theirs.matches):
             holds = some(f"{key} {spell_shape(theirs.arrays[key].shape)}" for key in unmatched) or "only inputs"
-            if unusable := self.dump.runs[0].keys() - batch.arrays(self.dump).keys():
+            if unusable := dump.runs[0].keys() - self.side.tensors(batch).arrays.keys() if self.side.is_saved else ():
                 holds = f"{some(sorted(unusable))}, whose rows do not divide among {count(batch.total, 'sample')}"
-            gives = some(f"{label} {spell_shape(each.shape)}" for label, each in outputs.items())
+            gives = some(f"{label} {spell_shape(array.shape)}" for label, array in outputs.items())
             raise BndiagError(
-                f"{self.dump.path}: no tensor matches the model; it holds {holds}. Supply the output ({gives}) "
+                f"{dump.path}: no tensor matches the model; it holds {holds}. Supply the output ({gives}) "
                 "or a layer's, computed from these same inputs, or pair one with --map"
             )
 
-    def first_error(self, inputs: int) -> float:
-        """Of the first tensors that were paired, one for each of so many inputs."""
-        if self._explainer and (errors := self._explainer.first_errors(inputs)):
-            return max(errors)
-        drift = self.check.drift(self.dump.path, bool(self._stopped_before))
-        return drift.relative_error if drift else math.inf
-
-    def outcome(self) -> Outcome:
-        assert self._alignment is not None
-        drift, skipped = self.check.drift(self.dump.path, bool(self._stopped_before)), []
-        if self.dump.unread:
-            what = f"{count(len(self.dump.unread), 'file')} of {self.dump.path} ({some(self.dump.unread, 2)})"
-            skipped.append(Skipped(what, "in no known format; name raw floats *.bin", "unmatched"))
-        if self._stopped_before:
-            reason = f"the dump stops before it; judged instead: {some(self.check.judged)}"
-            skipped.append(Skipped(f"the drift of {some(self._stopped_before)}", reason, "outputs"))
-        pairs = tuple(
-            Pair(other=each.key, model=label, matched_by=each.by, transposed=each.orientation not in (None, "same"))
-            for label, each in self._alignment.pairs.items()
+    def _measure_matches(self, batch: Batch, arrays: Mapping[str, Array]) -> None:
+        """What the matched tensors say of the dump's digits, and of how the inputs were read."""
+        producers, order = batch.program.graph.producers, batch.program.graph.order
+        matches = (
+            [match for match in self._reading.matcher.matches.values() if match.key in arrays] if self._reading else []
         )
-        outcome = Outcome(
-            Comparison(role=self._side, path=self.dump.path, unit="tensor", pairs=pairs),
-            list(self._output_differences()),
-            drift,
-            "inner-tensors" if self._stopped_before else "outputs",
-            self.check.not_compared | self._alignment.doubts | self._not_compared,
-            skipped=skipped,
-            assumptions=[*self._assumptions, *self.check.assumptions],
-            correspondence=Correspondence(
-                self._reference, self.check.judged, self._alignment.unequal, self._alignment.endings
-            ),
-        )
-        if explainer := self._explainer:
-            with self._explaining():
-                outcome.least_tolerance = explainer.least_tolerance
-                outcome = explainer.explain(outcome, self._reference, self._settings.tolerance)
-        outcome.differences += self._unaccounted(outcome.differences)
-        outcome.skipped += self._skipped
-        return self._reference.completed(outcome)
-
-    def _output_differences(self) -> Iterator[Difference]:
-        assert self._alignment is not None
-        for each in self._alignment.mismatches:
-            parts = (each.part,) if each.part else ()
-            left = each.left if each.left is not None and math.isfinite(each.left) else None
-            yield Difference(
-                rule="output-mismatch",
-                cause=each.cause,
-                side=self._side,
-                parts=parts,
-                how=each.how,
-                leftover=left,
-                line=each.line,
-                rewrites=each.rewrites,
+        values = {match.key: match.value for match in matches}
+        values |= {judged.key: judged.value for judged in self.outputs.judged.values()}
+        values = {key: value for key, value in values.items() if is_float(arrays[key])}
+        floors = {key: output_metrics(value, producers, {})[WHOLE].floor for key, value in values.items()}
+        text_errors = self.side.dump.text_errors
+        self._storage_error = storage_error((arrays[key], text_errors.get(key, 0), floors[key]) for key in values)
+        for match in sorted(matches, key=lambda match: order[producers[match.value].name])[: len(batch.program.inputs)]:
+            own = arrays_of({"": match.value}, [batch.actual])[""]
+            self.first_errors.append(
+                distance(own, orient(arrays[match.key], own.shape, match.orientation), floors[match.key])
             )
 
-    def _unaccounted(self, differences: Sequence[Difference]) -> list[Difference]:
-        """Other integers, or another shape in a later batch, where nothing that was found can have caused them."""
-        assert self._alignment is not None
-        if any(each.rule != "rounding-noise" for each in differences):
-            return []
-        unequal = Difference(rule="output-mismatch", cause="labels", side=self._side)
-        return [
-            replace(unequal, cause="shape" if each.mismatch else "labels", how=f"the output {label} differs: {how}")
-            for label, each in self.check.sums.items()
-            if (how := each.mismatch or each.unequal)
-        ]
+    def verdict(self, run: Run) -> Verdict:
+        dump, skipped = self.side.dump, []
+        drift = self.outputs.drift(dump.path, bool(self._stopped_before))
+        if dump.unread:
+            what = f"{count(len(dump.unread), 'file')} of {dump.path} ({some(dump.unread, 2)})"
+            skipped.append(Skipped(what, "in no known format; name raw floats *.bin", "unmatched"))
+        if self._stopped_before:
+            reason = f"the dump stops before it; judged instead: {some(self.outputs.judged)}"
+            skipped.append(Skipped(f"the drift of {some(self._stopped_before)}", reason, "outputs"))
+        if self._settings.tolerance is None:
+            run = allowing(run, self._storage_error, "the digits that the dump has lost")
+            if precision := self.side.asked_precision:
+                run = allowing(run, DEFAULT_TOLERANCES[precision], f"the reference's {precision}")
+        pairs = tuple(
+            Pair(other=pair.key, model=label, matched_by=pair.by, transposed=pair.orientation not in (None, "same"))
+            for label, pair in self.alignment.pairs.items()
+        )
+        assert self.worst is not None
+        return Verdict(
+            self.role,
+            dump.path,
+            run,
+            self.worst.batch.program.layers,
+            drift,
+            "inner-tensors" if self._stopped_before else "outputs",
+            self.outputs.not_compared | self.alignment.doubts | self._not_compared,
+            pairs,
+            tuple(self._mismatches()),
+            tuple(self._unequal()),
+            tuple(skipped),
+            (*self.outputs.assumptions, *self.side.assumptions),
+        )
+
+    def _mismatches(self) -> Iterator[Difference]:
+        for mismatch in self.alignment.mismatches:
+            yield Difference(
+                rule="output-mismatch",
+                cause=mismatch.cause,
+                side=self.role,
+                parts=(mismatch.part,) if mismatch.part else (),
+                how=mismatch.how,
+                leftover=mismatch.left if mismatch.left is not None and math.isfinite(mismatch.left) else None,
+                line=mismatch.line,
+                rewrites=mismatch.rewrites,
+            )
+
+    def _unequal(self) -> Iterator[Difference]:
+        for label, sums in self.outputs.sums.items():
+            if how := sums.mismatch or sums.unequal:
+                cause = "shape" if sums.mismatch else "labels"
+                yield Difference(
+                    rule="output-mismatch", cause=cause, side=self.role, how=f"the output {label} differs: {how}"
+                )

@@ -16,7 +16,7 @@ from bndiag.formats.pytorch.weights import to_array
 from bndiag.graph.model import Model
 from bndiag.graph.steps import Step
 from bndiag.judge.snapshot import Recipe, Snapshot
-from bndiag.measures.drift import joined_parts, judged_terms, wanted_outputs
+from bndiag.measures.drift import LOGITS, WHOLE, judged_terms, output_metrics, wanted_outputs
 from bndiag.numerics.fingerprint import Fingerprint
 from bndiag.options.settings import Settings
 from bndiag.runtimes.arrays import as_array
@@ -60,11 +60,11 @@ def retake_snapshot(model: Model, recorded: Snapshot, settings: Settings) -> Sna
     recipe = recorded.recipe
     if len(recorded.inputs) == len(model.inputs):
         model = replace(model, optional_inputs=())
-    if len(recipe.shapes) == 1:  # The name of a lone input does not matter.
-        recipe = replace(recipe, shapes={"": next(iter(recipe.shapes.values()))})
+    # The name of a lone input does not matter.
+    shapes = {name if len(recipe.shapes) > 1 else "": [shape] for name, shape in recipe.shapes.items()}
     files = [(name, Path(path)) for name, path in recipe.files]
     inputs = InputFiles(files) if files else None
-    settings = replace(settings, image=recipe.image, seed=recipe.seed, shapes=recipe.shapes, outputs=recipe.outputs)
+    settings = replace(settings, image=recipe.image, seed=recipe.seed, shapes=shapes, outputs=recipe.outputs)
     return take_snapshot(model, inputs, settings)
 
 
@@ -88,14 +88,14 @@ def _fingerprints(
     borrowed = {name: value for name, value in actual.items() if name not in own}
     terms = judged_terms(program, wanted, actual.keys(), actual)
     exact = exact_run(program, steps, borrowed, {*wanted.values(), *(term.value for term in terms)}, visit)
-    floors, outputs = {term.value: term.metric.floor for term in terms}, {}
+    outputs = {}
     for label, value in wanted.items():
         if (array := as_array(exact[value] if value in exact else program.constant(value))) is None:
             raise Unsupported(f"the output {label} is no tensor of numbers")
-        outputs[label] = Fingerprint.of(array, _OUTPUT_LENGTH, floors.get(value, 0))
-        for number, part in enumerate(joined_parts(value, program.graph.producers, actual), 1):
-            outputs[f"{label}, part {number}"] = Fingerprint.of(array[part.index], _LAYER_LENGTH, part.floor)
-    for term in (each for each in terms if each.value not in wanted.values()):
+        for kind, metric in output_metrics(value, program.graph.producers, actual).items():
+            name, length = (label, _OUTPUT_LENGTH) if kind == WHOLE else (f"{label}, {kind}", _LAYER_LENGTH)
+            outputs[name] = Fingerprint.of(array[metric.index], length, metric.floor)
+    for term in (term for term in terms if term.value not in wanted.values() and term.kind in (WHOLE, LOGITS)):
         label = term.output + f" before its {term.activation}" * term.metric.is_logits
         outputs[label] = Fingerprint.of(to_array(exact[term.value]), _OUTPUT_LENGTH, term.metric.floor)
     return outputs, layers

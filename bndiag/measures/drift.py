@@ -1,6 +1,6 @@
 """Which values count toward the drift of each output."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from torch import Tensor
@@ -13,6 +13,7 @@ from bndiag.measures.padding import Padding, zeroed
 from bndiag.runtimes.program import Program, Value, is_float
 from bndiag.support.wording import some
 
+WHOLE, LOGITS = "whole", "logits"
 _PART_FLOOR = 0.01
 """The least size of an element in a part of a joined output, unless the whole is smaller."""
 
@@ -22,18 +23,19 @@ Ranges = dict[int, tuple[int, int]]
 
 @dataclass(frozen=True)
 class Term:
-    """A value whose error counts toward an output's drift."""
+    """A value whose error counts toward an output's drift. Its `kind` is WHOLE, LOGITS or the name of a part."""
 
     output: str
     value: str
     metric: Metric
     activation: str | None = None
+    kind: str = WHOLE
     padding: Padding | None = None
 
     @property
-    def key(self) -> tuple[str, bool]:
+    def key(self) -> tuple[str, str]:
         """The same in every batch, unlike a recorded value's name."""
-        return self.output, self.metric.is_logits
+        return self.output, self.kind
 
     def difference(self, actual: Mapping[str, Value], exact: Mapping[str, Value]) -> tuple[Tensor, ErrorSum]:
         return self.metric.difference(zeroed(actual[self.value], self.padding), zeroed(exact[self.value], self.padding))
@@ -49,6 +51,12 @@ def wanted_outputs(program: Program, names: Sequence[str]) -> dict[str, str]:
             )
         wanted[name] = value
     return wanted or dict(program.outputs)
+
+
+def unreadable_outputs(types: Mapping[str, str]) -> dict[str, str]:
+    """Why each is not compared."""
+    remedy = "register that type with torch's pytree, or name the outputs to judge with --outputs"
+    return {label: f"it is a {name}, whose numbers cannot be read; {remedy}" for label, name in types.items()}
 
 
 def judged_terms(
@@ -77,7 +85,7 @@ def judged_terms(
             pending += reversed(step.inputs)
         elif actual[value].numel():
             index = f"[{step.outputs.index(value)}]" if len(step.outputs) > 1 else ""
-            terms += _terms(labels.get(value, step.name + index), value, producers)
+            terms += _terms(labels.get(value, step.name + index), value, producers, actual)
     padding = Padding.of(program)
     return [_with_padding(each, padding, actual) for each in terms] if padding else terms
 
@@ -95,8 +103,27 @@ def activation_before(value: str, producers: Mapping[str, Step]) -> Step | None:
     return step if step and step.role in ("sigmoid", "softmax") else None
 
 
-def joined_parts(
+def output_metrics(
     value: str, producers: Mapping[str, Step], actual: Mapping[str, Value], probability_floor: float = PROBABILITY_FLOOR
+) -> dict[str, Metric]:
+    """The one choice of how an output is measured: as a whole, and in each part that it joins."""
+    parts = enumerate(_joined_parts(value, producers, actual, probability_floor), 1)
+    whole = Metric(probability_floor if activation_before(value, producers) else 0)
+    return {WHOLE: whole} | {f"part {number}": metric for number, metric in parts}
+
+
+def joined_values(program: Program, outputs: Iterable[str], actual: Mapping[str, Value]) -> dict[str, Value]:
+    """All of a run that `output_metrics` reads for these outputs."""
+    found, pending = {}, list(outputs)
+    while pending:
+        if (name := pending.pop()) in actual and name not in found:
+            found[name], step = actual[name], program.graph.producers.get(name)
+            pending += step.inputs if step and step.role in ("view", "join") else ()
+    return found
+
+
+def _joined_parts(
+    value: str, producers: Mapping[str, Step], actual: Mapping[str, Value], probability_floor: float
 ) -> list[Metric]:
     """Of an output that joins several tensors, as a detector joins boxes in pixels and scores below 1.
 
@@ -151,12 +178,12 @@ def _same_axis(before: Tensor, axis: int, after: Tensor) -> int | None:
     return next((each for each in range(after.ndim) if peaks(after, each).equal(peaks(before, axis))), None)
 
 
-def _terms(label: str, value: str, producers: Mapping[str, Step]) -> list[Term]:
-    if (step := activation_before(value, producers)) is None:
-        return [Term(label, value, Metric())]
-    of_logits = Metric(LOGIT_FLOOR, is_logits=True)
-    logits = [Term(label, name, of_logits, step.role) for name in step.inputs[:1] if name in producers]
-    return [Term(label, value, Metric(PROBABILITY_FLOOR), step.role), *logits]
+def _terms(label: str, value: str, producers: Mapping[str, Step], actual: Mapping[str, Value]) -> list[Term]:
+    step = activation_before(value, producers)
+    role, metrics = step.role if step else None, output_metrics(value, producers, actual)
+    logits = [name for name in (step.inputs[:1] if step else ()) if name in producers]
+    terms = [Term(label, value, metric, role, kind) for kind, metric in metrics.items()]
+    return terms + [Term(label, name, Metric(LOGIT_FLOOR, is_logits=True), role, LOGITS) for name in logits]
 
 
 def batch_drift(terms: Sequence[Term], actual: Mapping[str, Value], exact: Mapping[str, Value]) -> float:

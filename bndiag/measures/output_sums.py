@@ -8,12 +8,10 @@ from dataclasses import replace
 from torch import Tensor
 
 from bndiag.measures.agreement import Agreement
+from bndiag.measures.drift import WHOLE
 from bndiag.measures.error_sums import ErrorSum, peak, worst
 from bndiag.measures.metric import Metric
 from bndiag.records import Drift, OutputDrift
-
-WHOLE = "values"
-"""Names the metric of the output as it is. The others are of its parts and its logits."""
 
 
 class OutputSums:
@@ -28,14 +26,18 @@ class OutputSums:
         self._wrong: dict[str, tuple[int, int]] = {}
         self._agreement = Agreement(name)
 
-    def add(self, run: str, actual: Tensor, expected: Tensor, metrics: Mapping[str, Metric]) -> None:
+    def add(self, run: str, actual: Tensor, expected: Tensor, metrics: Mapping[str, Metric]) -> float:
+        """Returns the drift of these alone."""
+        drifts = []
         for kind, metric in metrics.items():
             error, total = metric.difference(actual, expected)
             self._metrics[kind] = metric
             self._sums[run][kind] += total
+            drifts.append(metric.drift(total))
             if kind == WHOLE:
                 self._add_size(error)
                 self._agreement.add(run, actual, expected)
+        return worst(*drifts)
 
     def add_integers(self, run: str, error: Tensor, wrong: int) -> None:
         self._add_size(error)

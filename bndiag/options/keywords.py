@@ -18,11 +18,19 @@ def settings_from(options: Mapping[str, Any], configured: Mapping[str, Any] | No
     values = {key.replace("-", "_"): value for key, value in (configured or {}).items()}
     values |= {key: value for key, value in options.items() if value is not None}
     if "shape" in values:
-        by_input = values["shape"] if isinstance(values["shape"], Mapping) else {"": values["shape"]}
-        values["shape"] = {name: _sizes(each) for name, each in by_input.items()}
+        values["shape"] = shapes_from(values["shape"])
     if isinstance(values.get("outputs"), str):
         values["outputs"] = [values["outputs"]]
     return Settings(**{_KEYWORDS[key]: value for key, value in values.items() if key in _KEYWORDS})
+
+
+def shapes_from(value: Any) -> dict[str, list[tuple[int, ...]]]:
+    """From one shape or a list of them, or a table of either by input name."""
+    found = {}
+    for name, shapes in (value if isinstance(value, Mapping) else {"": value}).items():
+        are_several = isinstance(shapes, list | tuple) and shapes and isinstance(shapes[0], Sequence)
+        found[name] = [_sizes(shape) for shape in (shapes if are_several else [shapes])]
+    return found
 
 
 def _sizes(shape: Any) -> tuple[int, ...]:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,7 +14,8 @@ from bndiag.options.provider import PROVIDER_PATTERN
 
 INT8 = "int8"
 """The precision of a quantised model, whatever the width of its integers."""
-PRECISIONS = ("fp32", "tf32", "fp16", "bf16", INT8)
+_FLOAT_PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
+PRECISIONS = (*_FLOAT_PRECISIONS, INT8)
 DEFAULT_EPSILON = 1e-5
 DEFAULT_TOLERANCES = {"fp64": 1e-10, "fp32": 1e-4, "tf32": 1e-2, "fp16": 5e-2, "bf16": 0.3, INT8: 0.15}
 PROBABILITY_MAP_TOLERANCE = 0.25
@@ -31,6 +32,7 @@ _BACKEND = Valid(
 _PROVIDER = Valid("NAME or NAME:KEY=VALUE,...", PROVIDER_PATTERN.fullmatch)
 _LAYOUT = Valid("channels-first or channels-last", re.compile("channels-(first|last)").fullmatch)
 _PRECISION = Valid(f"one of {', '.join(PRECISIONS)}", lambda name: name in PRECISIONS)
+_FLOAT_PRECISION = Valid(f"one of {', '.join(_FLOAT_PRECISIONS)}", lambda name: name in _FLOAT_PRECISIONS)
 _SIZE = Valid("a finite number, 0 or more", lambda value: 0 <= value < math.inf)
 _JOBS = Valid("1 or more, or -1", lambda value: value >= 1 or value == -1)
 _COUNT = Valid("1 or more", lambda value: value >= 1)
@@ -53,12 +55,19 @@ def _row(default: Any, *columns: Any, **more: Any) -> Any:
 
 @dataclass(frozen=True)
 class Settings:
-    """How one model is loaded, run and judged. The key "" in `shapes` means the first input."""
+    """How one model is loaded, run and judged.
+
+    `shapes` has each input's shapes, one for each run or one for all. The key "" means the first input.
+    """
 
     ref_factory: str | None = _row(
         None, "reference", str, "MODULE:FUNCTION", "Builds the architecture for weights given as --ref."
     )
     ref_weights: str | None = _row(None, "reference", str, "KEY", "The entry or prefix of a checkpoint given as --ref.")
+    ref_precision: str | None = _row(
+        None, "reference", str, "|".join(_FLOAT_PRECISIONS), "Convert a model given as --ref first.", _FLOAT_PRECISION
+    )
+    ref_backend: str | None = _row(None, "reference", str, "NAME", "What runs a model given as --ref.", _BACKEND)
     pairs: Mapping[str, str] = _row(
         {}, "reference", list[str], "DUMP_NAME=MODEL_NAME", "Pair a tensor yourself. DUMP_NAME= leaves it out.",
         configured=(dict,), name="map",
@@ -67,8 +76,8 @@ class Settings:
         {}, "running", list[str], "KEY=VALUE",
         "For images: size=HxW, divide=255, mean=, std=, order=bgr; or imagenet.", configured=(dict,),
     )  # fmt: skip
-    shapes: Mapping[str, Sequence[int]] = _row(
-        {}, "running", list[str], "[NAME=]1x3x224x224", "The shape of a random input.",
+    shapes: Mapping[str, Sequence[Sequence[int]]] = _row(
+        {}, "running", list[str], "[NAME=]1x3x224x224", "The shape of a random input. Repeat it to run at several.",
         configured=(str, list, dict), name="shape",
     )  # fmt: skip
     seed: int = _row(0, "running", int, "N", "The seed for random inputs. Default: 0.", _SEED)
@@ -109,20 +118,19 @@ class Settings:
     )
     jobs: int = _row(1, None, int, "N", "Check so many models side by side; -1 for all cores.", _JOBS)
     static: bool = _row(False, None, bool, None, "Check the stored statistics alone, and run nothing.")
+    verdict_only: bool = _row(False, None, bool, None, "Judge the outputs, and look for no cause.", configured=False)
     exact: bool = _row(False, None, bool, None, "Check every batch-norm output with mpmath.", configured=False)
     layer: str | None = _row(None, None, str, "NAME", "Show one layer or step, and its path.", configured=False)
     progress: Progress = no_progress
     ranking: Literal["always", "on-failure", "never"] = "always"
     """When a quantised model's tensors are ranked. It is no option: fix spares the runs whose ranking no one sees."""
-    blames_rounding: bool = True
-    """Whether a drift of mere rounding is split into shares. It is no option: a comparison shows other shares."""
 
     def __post_init__(self) -> None:
         for name, attribute in ATTRIBUTES.items():
             valid, value = OPTIONS[name].valid, getattr(self, attribute)
             if valid and value is not None and not valid.accepts(value):
                 raise BndiagError(f"--{name.replace('_', '-')} must be {valid.words}; got {value!r}")
-        if any(size < 1 for shape in self.shapes.values() for size in shape):
+        if any(size < 1 for shapes in self.shapes.values() for shape in shapes for size in shape):
             raise BndiagError("every size in --shape must be 1 or more")
         if self.provider and self.backend not in ("auto", "onnxruntime"):
             raise BndiagError(f"--provider is onnxruntime's, and --backend is {self.backend}; drop one")
@@ -134,6 +142,30 @@ class Settings:
         """The format that a model is converted to before it runs. Nothing is quantised for a run."""
         return None if self.precision == INT8 else self.precision
 
+    def of_side(self, role: str, model_is_a_checkpoint: bool) -> "Settings":
+        """How a model that is the "reference" or the "actual" side is loaded and run.
+
+        --factory and --weights describe MODEL if that is a PyTorch file. Else they can only mean the other side. The
+        suspect runs as the options say, and the reference as it is stored.
+        """
+        factory, weights = (None, None) if model_is_a_checkpoint else (self.factory, self.weights)
+        if role == "actual":
+            return replace(self, factory=factory, weights=weights, precision=self.float_precision)
+        return replace(
+            self,
+            factory=self.ref_factory or factory,
+            weights=self.ref_weights or weights,
+            precision=self.ref_precision,
+            backend=self.ref_backend or "auto",
+            provider=None,
+            layout="channels-first",
+        )
+
+    def runs_as(self, other: "Settings") -> bool:
+        return all(
+            getattr(self, name) == getattr(other, name) for name in ("precision", "backend", "provider", "layout")
+        )
+
     def tolerance_for(self, precision: str) -> float:
         return DEFAULT_TOLERANCES[precision] if self.tolerance is None else self.tolerance
 
@@ -144,7 +176,7 @@ ATTRIBUTES = {name: each.name for name, each in _FIELDS.items()}
 
 OPTIONS: dict[str, Option] = {
     "ref": Option("reference", Path, "REF", "A trusted dump or model to compare with.", holds_paths=True),
-    "actual": Option(None, Path, "DUMP", "The suspect: a dump, or a Keras, TF or OpenVINO model.", holds_paths=True),
+    "actual": Option(None, Path, "DUMP", "The suspect: a dump, or another model.", holds_paths=True),
     "input": Option(
         "running", list[str], "[NAME=]PATH", "Real inputs: arrays, images, or a folder of them. Default: random.",
         configured=(str, list, dict), holds_paths=True,

@@ -8,7 +8,7 @@ from itertools import islice
 from bndiag.cases.batches import Batch, batches, followed_batches, in_small_batches, start_model
 from bndiag.cases.candidates import candidate_feeds
 from bndiag.cases.given import fixed_batch
-from bndiag.engine import Examination
+from bndiag.explain.examination import Examination
 from bndiag.graph.model import Model
 from bndiag.numerics.formats import Array
 from bndiag.options.settings import Settings

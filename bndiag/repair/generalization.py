@@ -7,10 +7,10 @@ So each corrected step must give the reference's own tensor, to rounding, also o
 from dataclasses import replace
 
 from bndiag.cases.batches import Batch, batches, start_model
-from bndiag.engine import Examination
 from bndiag.errors import BndiagError
 from bndiag.exact.edits import LayerEdit
 from bndiag.explain.correspondence import Correspondence
+from bndiag.explain.examination import Examination
 from bndiag.options.settings import rounding_level
 from bndiag.records import Drift
 from bndiag.repair.claims import Disproved, Proof, check_no_worse

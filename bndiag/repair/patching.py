@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from bndiag import engine
 from bndiag.cases.batches import Batch
-from bndiag.engine import examine
 from bndiag.errors import BndiagError
 from bndiag.formats.editor import Editor
 from bndiag.graph.model import Model
+from bndiag.job import Job
 from bndiag.measures.error_sums import peak
 from bndiag.numerics.formats import FP16, FP32
 from bndiag.options.settings import DEFAULT_TOLERANCES, Settings
@@ -44,7 +45,7 @@ def patched(
     """Writes the copy as `file`."""
     editor = _editor(model, settings)
     for_the_search = holding_samples_back(model, inputs, request.reference, settings)
-    before = examine(model, inputs, for_the_search, request.reference)
+    before = engine.run(Job(model, inputs, for_the_search, request.reference))
     model = before.model
     diagnosed = Diagnosed(model, before, inputs, request, settings, for_the_search.batch_size, for_int8)
     layers = diagnosed.first_batch.program.layers if diagnosed.first_batch else model.layers

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from bndiag.cases.batches import Batch
-from bndiag.engine import examine, load
+from bndiag.engine import load, run
 from bndiag.errors import BndiagError, CannotRun
 from bndiag.exact.edits import LayerEdit
 from bndiag.exact.replay import Replay
 from bndiag.graph.model import Model
 from bndiag.graph.nodes import Rewrite
+from bndiag.job import Job
 from bndiag.measures.drift import judged_terms, wanted_outputs
 from bndiag.measures.error_sums import worst
 from bndiag.numerics.batch_norm import PARAMETER_NAMES
@@ -41,7 +42,7 @@ def prove(diagnosed: Diagnosed, draft: Draft, path: Path) -> Proof:
     try:
         written = load(path, settings)
         _check_layers(draft, written)
-        after = examine(written, diagnosed.inputs, settings, diagnosed.request.reference)
+        after = run(Job(written, diagnosed.inputs, settings, diagnosed.request.reference))
         proof.report = after.report
         _check_norms(diagnosed, proof, after.model)
         _check_function(diagnosed, proof, draft, written)

@@ -21,7 +21,7 @@ from bndiag.graph.model import Model, batch_norms
 from bndiag.options.settings import Settings
 from bndiag.records import Drift
 from bndiag.sides.dump_inputs import dumped_inputs
-from bndiag.sides.readers import read_reference
+from bndiag.sides.readers import read_side
 from bndiag.support.wording import some, spell_shape
 
 FEWEST_TO_HOLD_BACK = 4
@@ -87,7 +87,9 @@ def _dump_of(model: Model, reference: object, settings: Settings) -> Dump | None
     is_path = isinstance(reference, str | os.PathLike)
     if is_path and (library_for(reference) or is_model_file(Path(reference))):  # type: ignore[arg-type]
         return None
-    return read_reference(reference, model, settings).dump if is_path or isinstance(reference, Mapping) else None
+    return (
+        read_side(reference, "reference", model, settings).dump if is_path or isinstance(reference, Mapping) else None
+    )
 
 
 def real_inputs(model: Model, inputs: object, reference: object, settings: Settings) -> object:

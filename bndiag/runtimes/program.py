@@ -66,6 +66,8 @@ class Program(ABC):
     skipped: Sequence[Skipped] = ()
     input_names: Mapping[str, str] = MappingProxyType({})
     """What the user calls the `inputs`, where that is known."""
+    unreadable: Mapping[str, str] = MappingProxyType({})
+    """The type of each output that is no numbers, and so is not among the `outputs`."""
     call: Any = None
     """The `Call` that a module got, with the arguments that are no tensors."""
     in_runtime: Collection[str] = ()

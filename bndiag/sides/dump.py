@@ -6,39 +6,75 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from bndiag.cases.batches import Batch
 from bndiag.cases.fitting import is_input_name
-from bndiag.explain.search.noise import NARROW_FORMATS, Precisions
 from bndiag.formats.dumps.dump import Dump, read_dump
 from bndiag.formats.pytorch.weights import is_tensor, to_array
 from bndiag.graph.model import Model
-from bndiag.numerics.formats import FORMATS, FP32, Array
+from bndiag.numerics.formats import Array
 from bndiag.options.settings import Settings
-from bndiag.sides.side import Reference, Tensors
+from bndiag.runtimes.arrays import arrays_of
+from bndiag.sides.side import Role, Side, Tensors
 
 
-def read(source: object, model: Model, settings: Settings) -> Reference | None:
+def read(source: object, role: Role, model: Model, settings: Settings) -> Side | None:
     if isinstance(source, Mapping):
         arrays = {str(key): to_array(each) for key, each in source.items() if is_tensor(each)}
-        return SavedReference(Dump("the given arrays", [arrays]), model, settings)
+        return DumpSide(Dump("the given arrays", [arrays]))
     if isinstance(source, str | os.PathLike):
-        return SavedReference(_as_runs(read_dump(Path(source)), model), model, settings)
+        return DumpSide(_as_runs(read_dump(Path(source)), model))
     return None
 
 
-class SavedReference(Reference):
+class DumpSide(Side):
     is_saved = True
 
-    def __init__(self, dump: Dump, model: Model, settings: Settings) -> None:
+    def __init__(self, dump: Dump) -> None:
         super().__init__(dump)
-        self._model, self._settings = model, settings
+        self._rows_before: dict[tuple[str, int], int] = {}
 
     def tensors(self, batch: Batch) -> Tensors:
-        return Tensors(batch.arrays(self.dump))
+        return Tensors(self._by_sample(batch) | self._by_length(batch), outputs=self.dump.outputs)
 
-    def readings(self) -> Iterator[tuple[Reference, str | None]]:
+    def _by_sample(self, batch: Batch) -> dict[str, Array]:
+        """The arrays' rows for these samples, repeated as the inputs were to fill a fixed batch."""
+        per_run = max(1, batch.total // len(self.dump.runs))
+        run, first = self.dump.runs[min(batch.first // per_run, len(self.dump.runs) - 1)], batch.first % per_run
+        size = batch.program.batch_size
+        if batch.samples == size == per_run:
+            return run
+        rows, found = first + np.arange(size) % batch.samples, {}
+        for name, array in run.items():
+            if array.ndim and (len(array) % per_run == 0 or per_run == 1):
+                picked = array.reshape(per_run, -1)[rows]
+                has_rows = len(array) == per_run or array.ndim == 1 or per_run > 1
+                found[name] = picked.reshape(-1, *array.shape[1:]) if has_rows else picked.reshape(size, *array.shape)
+        return found
+
+    def _by_length(self, batch: Batch) -> dict[str, Array]:
+        """Of an output of varying length, such as detections: as many rows as the model gives, and last the rest."""
+        if len(self.dump.runs) > 1 or not batch.program.batch_size == batch.samples < batch.total:
+            return {}
+        outputs, found = arrays_of(batch.program.outputs, [batch.actual]), {}
+        for name, array in self.dump.runs[0].items():
+            fitting = {
+                label: own
+                for label, own in outputs.items()
+                if own.ndim == array.ndim > 0 and own.shape[1:] == array.shape[1:]
+            }
+            if fitting and len(array) != batch.total:
+                start, end = self._rows_before.get((name, batch.first), 0), batch.first + batch.samples
+                stop = (
+                    len(array) if end == batch.total else start + len(fitting.get(name, next(iter(fitting.values()))))
+                )
+                found[name], self._rows_before[name, end] = array[start:stop], stop
+        return found
+
+    def readings(self) -> Iterator[tuple[Side, str | None]]:
         for dump, dtype in self.dump.readings():
-            yield self if dump is self.dump else SavedReference(dump, self._model, self._settings), dtype
+            yield self if dump is self.dump else DumpSide(dump), dtype
 
     def is_quantized(self, model: Model) -> bool:
         """A dump of a quantised model holds the results of steps that only such a model has."""
@@ -46,13 +82,6 @@ class SavedReference(Reference):
         nodes = [node for node in graph.node if "quantizelinear" in node.op_type.lower()]
         names = {name for node in nodes for name in (node.name, *node.output)} - {each.name for each in graph.output}
         return not names.isdisjoint(self.names())
-
-    def precisions(self) -> Precisions:
-        """A dump that bndiag wrote says how it was computed, so no other format is suspected."""
-        stored, stated = self._model.stored_format, self.dump.precision
-        formats = tuple(each for each in NARROW_FORMATS if stated not in FORMATS or each.name == stated)
-        weights = stored if stored.fraction_bits < FP32.fraction_bits else None
-        return Precisions(formats, weights, casts=self._settings.float_precision is None)
 
 
 def _as_runs(dump: Dump, model: Model) -> Dump:

@@ -2,84 +2,128 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from types import MappingProxyType
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+from torch import Tensor
 
 from bndiag.cases.batches import Batch
-from bndiag.errors import BndiagError
-from bndiag.explain.causes.step.functions import Activation
-from bndiag.explain.outcome import Outcome
-from bndiag.explain.search.explanation import Explanation
-from bndiag.explain.search.noise import Precisions
-from bndiag.explain.search.problem import Problem
+from bndiag.errors import describe, wants_traceback
+from bndiag.exact.replay import Replay
 from bndiag.formats.dumps.dump import Dump
-from bndiag.graph.model import InputSpec, Layer, Model
+from bndiag.formats.pytorch.weights import to_array
+from bndiag.graph.model import InputSpec, Model
 from bndiag.numerics.formats import Array
+
+Role = Literal["reference", "actual"]
 
 
 @dataclass(frozen=True)
-class Tensors:
-    """The other side's arrays for one batch.
+class ExactTensors:
+    """Every step's result in a model's exact run, in float32, under the name of its layer, step or output.
 
-    A model gives its exact run in `arrays`, and apart those of its `outputs` that it `deployed` as numbers. These
-    must have the model's own shapes, unless `any_layout` says that it takes its inputs in another layout.
-    Where the two graphs pair node for node, `counterparts` has the model's value for each of the `arrays`.
+    `values` has the program's name for each. `problem` says why there are none, if that is so.
+    """
+
+    arrays: Mapping[str, Array] = field(default_factory=dict)
+    values: Mapping[str, str] = field(default_factory=dict)
+    problem: str | None = None
+
+
+class _Results(dict[str, Tensor]):
+    def keep(self, name: str, value: Tensor) -> None:
+        self[name] = value.float()
+
+
+@dataclass(eq=False)
+class Tensors:
+    """The other side's arrays for one batch: all that a dump holds, or a model's outputs as deployed.
+
+    `outputs` lists the outputs, where they are known. They must have the model's own shapes, unless the side may have
+    `any_layout`. `unreadable` has the type of each output that is no numbers. `runs` are a model's, and give its inner
+    tensors on demand.
     """
 
     arrays: Mapping[str, Array]
-    deployed: Mapping[str, Array] | None = None
     any_layout: bool = True
     outputs: Sequence[str] | None = None
-    counterparts: Mapping[str, str] | None = None
+    unreadable: Mapping[str, str] = field(default_factory=dict)
+    runs: list[Batch] | None = None
+    replay: Replay | None = None
+    """The exact run of the last of the `runs`, once `exact` has been read."""
+
+    @cached_property
+    def exact(self) -> ExactTensors:
+        """The exact run keeps the errors of the side's runtime out of the causes."""
+        parts, names = [], dict[str, str]()
+        try:
+            for run in (run for run in self.runs or () if not run.program.opaque):
+                found = _Results()
+                self.replay = Replay(run.program, run.actual, found.keep)
+                names = run.program.tensor_names(self.replay.shapes)
+                parts.append((run, {key: to_array(found[value]) for key, value in names.items()}))
+        except Exception as error:
+            if wants_traceback(error):
+                raise
+            return ExactTensors(problem=describe(error))
+        return ExactTensors(joined(parts), names)
 
     @property
-    def for_the_verdict(self) -> Mapping[str, Array]:
-        return {**self.arrays, **(self.deployed or {})}
+    def inner(self) -> Mapping[str, Array]:
+        """What the steps of the model can be held against."""
+        return self.arrays if self.runs is None else self.exact.arrays
+
+    def release_runs(self) -> None:
+        """Frees a model's actual run, once its `exact` tensors are all that is needed."""
+        self.runs, self.replay = self.runs and [], None
 
 
-class Reference(ABC):
-    """Gives outputs, and whatever inner tensors it has. Only `tensors` must be written for a new kind."""
+def joined(parts: Sequence[tuple[Batch, Mapping[str, Array]]]) -> dict[str, Array]:
+    """The arrays of several runs, where a side takes fewer samples at a time than the model."""
+    found: dict[str, list[Array]] = {}
+    for run, arrays in parts:
+        size = run.program.batch_size
+        for name, array in arrays.items():
+            if run.samples < size and size in array.shape:  # Repeats of its samples fill the batch.
+                array = array.take(range(run.samples), axis=array.shape.index(size))
+            elif run.samples < size and array.ndim and len(array) % size == 0:
+                array = array[: len(array) // size * run.samples]
+            found.setdefault(name, []).append(array)
+    return {name: rows[0] if len(rows) == 1 else np.concatenate(np.atleast_1d(*rows)) for name, rows in found.items()}
+
+
+class Side(ABC):
+    """Only `tensors` must be written for a new kind. `dump` has the side's path, and its arrays if it `is_saved`."""
 
     is_saved = False
-    """Its tensors were computed earlier. It may then hold the inputs too, and can be the suspect."""
+    """Its tensors were computed earlier, so it may hold the inputs too."""
     is_original = False
-    """Another framework runs it. It gives no more than a dump does, and so can be the suspect too."""
-    not_runnable: BndiagError | None = None
-    """Why only its weights are read, if it is an original."""
+    """Another framework runs it, and gives no more than a dump does."""
+    model: Model | None = None
+    """Its weights and norms, where they can be read."""
     batch_size: int | None = None
     """The only one that it can be run with."""
-    activations: Mapping[str, Activation] = MappingProxyType({})
-    """The functions that gave its tensors, where it knows them."""
-    model: Model | None = None
-    """Its weights and batch norms, where they can be read."""
-    gives_outputs = True
-    """False if it cannot be run, so that only its weights are compared."""
-    has_inner_tensors = True
+    asked_precision: str | None = None
+    """The one that the user has chosen for it."""
 
     def __init__(self, dump: Dump) -> None:
-        """`dump` has its path, and its arrays if it `is_saved`."""
         self.dump = dump
+        self.assumptions: dict[str, None] = {}
 
     @abstractmethod
     def tensors(self, batch: Batch) -> Tensors:
         """For the inputs of this run of the model."""
 
-    def outputs(self, batch: Batch) -> Mapping[str, Array]:
-        """At least those, without the cost of the inner tensors."""
-        had_inner_tensors = self.has_inner_tensors
-        self.spare_inner_tensors()
-        try:
-            return self.tensors(batch).for_the_verdict
-        finally:
-            self.has_inner_tensors = had_inner_tensors
+    @property
+    def gives_outputs(self) -> bool:
+        """False if only its weights can be read."""
+        return True
 
-    def readings(self) -> Iterator[tuple["Reference", str | None]]:
+    def readings(self) -> Iterator[tuple["Side", str | None]]:
         """Itself first, then the other ways to read it; each with the dtype that it assumes for raw files."""
         yield self, None
-
-    def spare_inner_tensors(self) -> None:
-        """Only its outputs will be needed. It may then leave out the others, if they cost a run."""
-        return
 
     def is_quantized(self, model: Model) -> bool:
         """Whether it has rounded to integer levels, as a quantised `model` does."""
@@ -92,26 +136,3 @@ class Reference(ABC):
     def narrowed_inputs(self) -> list[tuple[InputSpec, ...]]:
         """The ways to fix the open sizes of the model's inputs so that it can take them too, likeliest first."""
         return []
-
-    def precisions(self) -> Precisions:
-        return Precisions(())
-
-    def unfolded(self, model: Model) -> Model:
-        """The model with the folded layers that this side's weights show."""
-        return model
-
-    def known_differences(self, layers: Sequence[Layer]) -> list[Explanation]:
-        """Those from the model's `layers` that need no search."""
-        return []
-
-    def plain_differences(self, problem: Problem) -> list[Explanation]:
-        """Those that its own steps show, in a segment that no known cause explains."""
-        return []
-
-    def completed(self, outcome: Outcome) -> Outcome:
-        """With what it has to say of itself."""
-        return outcome
-
-    def compared_by_weights(self, inputs: object) -> Outcome | None:
-        """The whole comparison, where it or the model cannot be run and so gives no tensors."""
-        return None

@@ -12,8 +12,10 @@ from typer import Option
 
 from bndiag.errors import BndiagError
 from bndiag.options.configuration import configured_files
+from bndiag.options.keywords import shapes_from
 from bndiag.options.option import Group
 from bndiag.options.settings import OPTIONS
+from bndiag.support.wording import spell_shape
 
 if TYPE_CHECKING:
     from bndiag.cases.feed import InputFiles
@@ -94,9 +96,10 @@ class Given:
         found = {name: each for name, each in self._values.items() if name not in ("input", *REPORTING)}
         for value in (each for each in self.get("map", ()) if "=" not in each):
             raise BndiagError(f"--map {value}: write it as DUMP_NAME=MODEL_NAME")
-        for name, split in (("shape", str.rpartition), ("image", str.partition), ("map", str.partition)):
-            if name in found:
-                found[name] = dict(split(each, "=")[::2] for each in found[name])
+        for name in found.keys() & {"image", "map"}:
+            found[name] = dict(entry.partition("=")[::2] for entry in found[name])
+        for name, _, shape in (entry.rpartition("=") for entry in found.pop("shape", ())):
+            found.setdefault("shape", {}).setdefault(name, []).append(shape)
         if outputs := found.pop("outputs", None):
             found["outputs"] = [name for value in outputs for name in value.split(",") if name] or None
         return found
@@ -105,13 +108,11 @@ class Given:
         """With a model's configured options for those that were not given."""
         values = {name.replace("-", "_"): each for name, each in configured.items()}
         for name, value in values.items():
-            entries = value if isinstance(value, dict) else {"": value}
             if name == "shape":
-                entries = {
-                    key: each if isinstance(each, str) else "x".join(map(str, each)) for key, each in entries.items()
-                }
-            if name in ("shape", "image", "map") or isinstance(value, dict):
-                values[name] = [f"{key}={each}".removeprefix("=") for key, each in entries.items()]
+                entries = [(key, spell_shape(shape)) for key, shapes in shapes_from(value).items() for shape in shapes]
+                values[name] = [f"{key}={shape}".removeprefix("=") for key, shape in entries]
+            elif isinstance(value, dict):
+                values[name] = [f"{key}={entry}" for key, entry in value.items()]
         return Given(values | self._values)
 
     def words(self, names: Iterable[str]) -> list[str]:

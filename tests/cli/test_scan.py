@@ -159,7 +159,7 @@ def test_a_report_never_replaces_an_input(cli, tmp_path):
 
 
 def test_a_crash_exits_2(cli, monkeypatch):
-    monkeypatch.setattr(bndiag.api, "examine", lambda *_: 1 / 0)
+    monkeypatch.setattr(bndiag.api, "run", lambda *_: 1 / 0)
     result = cli("scan", SAMPLES / "healthy.onnx", "--format", "json")
     assert (result.status, result.model["status"]) == (2, "error")
     assert "a bug in bndiag: ZeroDivisionError" in result.err

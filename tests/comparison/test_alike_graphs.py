@@ -5,13 +5,18 @@ import onnx
 import pytest
 from onnx import helper
 
-from bndiag.sides import model
 from bndiag.sides.matching.matcher import Matcher
 from tests.graphs import chain, images, make_constant
 from tests.reading import alarms, causes, compared
 
 X = images(4)
 NOT_RUN = "the reference has the same graph and weights, so it was not run again"
+
+
+def the_long_way(path, reference, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("bndiag.formats.onnx.likeness.likeness", lambda *_: None)
+        return compared(path, X, ref=reference)
 
 
 def epsilon(graph):
@@ -62,8 +67,7 @@ def renamed(graph):
 def test_the_short_cut_finds_the_same(tmp_path, monkeypatch, change, is_paired):
     change(other := chain(residual=True))
     path, reference, known = chain(residual=True).save(tmp_path), other.save(tmp_path / "other.onnx"), []
-    expected, match = compared(path, X, ref=reference), Matcher.match
-    monkeypatch.setattr(model, "MANY_NODES", 0)
+    expected, match = the_long_way(path, reference, monkeypatch), Matcher.match
     monkeypatch.setattr(Matcher, "match", lambda matcher: known.append(matcher._are_known) or match(matcher))
     report = compared(path, X, ref=reference)
     assert (report.status, alarms(report), report.drift.relative_error) == (
@@ -79,8 +83,7 @@ def test_an_identical_reference_is_not_run_but_the_model_is_still_judged(tmp_pat
     graph = make_constant(chain(), 1) if is_faulty else chain()
     path, reference = graph.save(tmp_path), tmp_path / "other.onnx"
     graph.save(reference, save_as_external_data=True, location="weights", size_threshold=0)
-    expected = compared(path, X, ref=reference)
-    monkeypatch.setattr(model, "MANY_NODES", 0)
+    expected = the_long_way(path, reference, monkeypatch)
     report = compared(path, X, ref=reference)
     assert (report.status, causes(report), NOT_RUN in report.run.assumptions) == (
         expected.status,
@@ -97,8 +100,7 @@ def test_an_identical_reference_is_not_run_but_the_model_is_still_judged(tmp_pat
 
 
 @pytest.mark.parametrize("place", ["output", "attribute"])
-def test_no_stored_tensor_goes_unseen(tmp_path, monkeypatch, place):
-    monkeypatch.setattr(model, "MANY_NODES", 0)
+def test_no_stored_tensor_goes_unseen(tmp_path, place):
     paths = []
     for value in (1, 5):
         graph, stored = chain(), np.full(1, value, np.float32)
@@ -112,8 +114,7 @@ def test_no_stored_tensor_goes_unseen(tmp_path, monkeypatch, place):
     assert compared(paths[0], X, ref=paths[1]).status == "failed"
 
 
-def test_the_same_file_with_other_weights_beside_it_is_not_identical(tmp_path, monkeypatch):
-    monkeypatch.setattr(model, "MANY_NODES", 0)
+def test_the_same_file_with_other_weights_beside_it_is_not_identical(tmp_path):
     for name, seed in (("a", 0), ("b", 1)):
         (tmp_path / name).mkdir()
         chain(seed=seed).save(tmp_path / name, save_as_external_data=True, location="weights", size_threshold=0)

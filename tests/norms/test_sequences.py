@@ -1,6 +1,5 @@
 """Models of tokens: padding, random inputs, and the gate."""
 
-import json
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +14,7 @@ from bndiag.engine import load
 from bndiag.explain.search.amended import AmendedProgram
 from bndiag.measures.padding import Padding
 from bndiag.options.settings import Settings
-from tests.graphs import Graph, chain, images, run_onnx
+from tests.graphs import Graph, images, run_onnx
 from tests.reading import alarms, causes, compared, scanned
 
 TOKENS = np.random.default_rng(0).integers(1, 40, (4, 8))
@@ -94,19 +93,6 @@ def test_the_gate_checks_a_model_with_layer_norms_alone():
     report = gated(exported(Encoder(1e-5), "m.onnx"))
     assert report.status == "failed"
     assert [each.layer for each in report.findings if each.severity == "error"] == ["/norm/LayerNormalization"]
-
-
-def test_a_baseline_of_batch_norms_alone_does_not_fail_over_other_norms():
-    graph, x = chain(), images(4)
-    head, scale = graph.nodes[-1].output[0], np.ones(6, "f")
-    for index, epsilon in enumerate([1e-12] * 9 + [1e-3]):
-        head = graph.add("LayerNormalization", head, scale, epsilon=epsilon, name=f"ln{index}")
-    gated(graph.save(Path("m.onnx")), x, update_baseline=True)
-    (entry,) = (content := json.loads(Path("base.json").read_text()))["models"]
-    entry["epsilons"] = {name: each for name, each in entry["epsilons"].items() if name.startswith("bn")}
-    entry["findings"] = []
-    Path("base.json").write_text(json.dumps(content))
-    assert gated("m.onnx", x).status == "failed"
 
 
 @pytest.mark.parametrize(

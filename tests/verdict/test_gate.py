@@ -103,10 +103,8 @@ def test_one_broken_file_does_not_stop_the_rest_and_2_beats_1(cli):
 
 
 def test_a_crash_exits_2_and_the_other_models_are_still_judged(cli, monkeypatch):
-    real = bndiag.commands.gate.examine
-    monkeypatch.setattr(
-        bndiag.commands.gate, "examine", lambda path, *rest: real(path, *rest) if "broken" in str(path) else 1 / 0
-    )
+    real = bndiag.commands.gate.run
+    monkeypatch.setattr(bndiag.commands.gate, "run", lambda job: real(job) if "broken" in job.model.path else 1 / 0)
     result = cli("gate", "models/healthy.onnx", "models/broken.onnx", "--format", "json")
     assert (result.status, [each["status"] for each in result.json["models"]]) == (2, ["error", "failed"])
     assert "Traceback" not in result.err

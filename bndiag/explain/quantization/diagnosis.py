@@ -26,7 +26,7 @@ _KERNELS_SHARE = 0.1
 def diagnosed(survey: Survey, measured: Measurements) -> Measurements:
     """With the shares and their causes. Whatever goes wrong here leaves the verdict as it is."""
     shares, found = None, Quantization(tensors=(), elsewhere=survey.elsewhere)
-    ranking = survey.settings.ranking
+    ranking = "never" if survey.settings.verdict_only else survey.settings.ranking
     is_wanted = ranking == "always" or (ranking == "on-failure" and measured.coverage.different)
     try:
         if survey.twin and measured.drift and is_wanted:

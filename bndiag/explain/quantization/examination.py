@@ -8,8 +8,9 @@ import torch
 
 from bndiag.cases.batches import batches, in_small_batches, start_model
 from bndiag.errors import BndiagError
+from bndiag.explain import comparison
 from bndiag.explain.conclusion import conclude
-from bndiag.explain.correspondence import Correspondence
+from bndiag.explain.examination import Examination
 from bndiag.explain.narrow_files import without_quantization
 from bndiag.explain.outcome import Outcome
 from bndiag.explain.quantization.diagnosis import diagnosed
@@ -20,15 +21,15 @@ from bndiag.explain.quantization.survey import Survey
 from bndiag.explain.rounding.measure import measure
 from bndiag.formats import load_model
 from bndiag.formats.onnx.quantized.inventory import PRODUCTS
-from bndiag.graph.model import Model
-from bndiag.judge.comparison import run_comparison
+from bndiag.graph.model import Model, inner_steps
+from bndiag.job import Job
 from bndiag.options.settings import INT8, Settings
 from bndiag.records import SEVERITIES, Finding, ModelReport, Run
 from bndiag.rules import apply_rules, quantization_error, report_differences
 from bndiag.rules.evidence import Difference, Evidence, Measurements
 from bndiag.rules.ranking import model_report
-from bndiag.sides.readers import read_reference
-from bndiag.sides.side import Reference
+from bndiag.sides.readers import read_side
+from bndiag.sides.side import Side
 
 _AT_ANY_TOLERANCE = ("labels", "shape", "order", "count")
 """The causes of `output-mismatch` that rest on no fit, which a large error of quantisation could mislead."""
@@ -40,7 +41,7 @@ Complete = Callable[[Model, Measurements], Measurements]
 
 
 @dataclass(frozen=True)
-class Compared:
+class Followed:
     """The `inputs` may be those of a dump."""
 
     survey: Survey
@@ -92,26 +93,30 @@ def _as_int8(measured: Measurements, settings: Settings) -> Measurements:
     return replace(measured, run=replace(measured.run, precision=INT8, tolerance=settings.tolerance_for(INT8)))
 
 
-def compare(
-    model: Model, reference: object, actual: object, inputs: object, settings: Settings, complete: Complete
-) -> tuple[ModelReport, Model, Sequence[Difference], object, Correspondence | None]:
-    """The report, the model as it was used, its differences other than quantisation, the inputs and the pairs."""
-    theirs = None if reference is None else read_reference(reference, model, settings)
-    if theirs and actual is None and theirs.gives_outputs and not theirs.is_quantized(model):
-        compared = follow(model, inputs, theirs, settings)
-        report, differences = _report_on(compared, reference, complete)
-        return report, compared.survey.subject.model, differences, compared.inputs, compared.outcome.correspondence
+def compare(model: Model, job: Job, complete: Complete) -> Examination:
+    """Its differences are those other than quantisation."""
+    settings = job.settings
+    theirs = None if job.reference is None else read_side(job.reference, "reference", model, settings)
+    if theirs and job.actual is None and theirs.gives_outputs and not theirs.is_quantized(model):
+        followed = follow(model, job.inputs, theirs, settings)
+        report, differences = _report_on(followed, job.reference, complete)
+        model, paired = followed.survey.subject.model, followed.outcome.correspondence
+        return Examination(report, model, differences, followed.inputs, paired, inner_steps(model.layers, {}))
     # Both sides round to levels, or one is not run. Quantisation is then no cause, and only blurs the others.
-    outcomes, inputs, model = run_comparison(model, theirs, actual, inputs, settings)
-    outcomes = [without_quantization(each, model.path) for each in outcomes]
-    own = outcomes[0].unscanned or Measurements(model.layers, Run(precision=INT8, tolerance=0))
-    if theirs and theirs.gives_outputs and actual is None:
+    compared = comparison.compare(model, replace(job, reference=theirs))
+    model, inputs = compared.model, compared.inputs
+    outcomes = [without_quantization(outcome, model.path) for outcome in compared.outcomes]
+    main = outcomes[0]
+    own = Measurements(main.verdict.layers or model.layers, main.verdict.run or Run(precision=INT8, tolerance=0))
+    if theirs and theirs.gives_outputs and job.actual is None:
         own = replace(_surveyed(Subject(model, ()), inputs, settings).measurements(), drift=None, skipped=())
     evidence = Evidence("onnx", None, complete(model, _as_int8(own, settings)))
     report = conclude(model.path, evidence, outcomes, settings.layer)
     if theirs and theirs.model and theirs.model.is_quantized:
         report = replace(report, findings=(*report.findings, *other_scales(model, theirs.model)))
-    return _in_order(report), model, outcomes[0].differences, inputs, outcomes[0].correspondence
+    return Examination(
+        _in_order(report), model, main.differences, inputs, main.correspondence, inner_steps(model.layers, {})
+    )
 
 
 def _in_order(report: ModelReport) -> ModelReport:
@@ -119,30 +124,29 @@ def _in_order(report: ModelReport) -> ModelReport:
 
 
 @torch.inference_mode(False)
-def follow(model: Model, inputs: object, reference: Reference, settings: Settings) -> Compared:
+def follow(model: Model, inputs: object, reference: Side, settings: Settings) -> Followed:
     """The verdict against a reference in float, and all that the ranking needs."""
     others = [reference.model] if reference.model else []
     if not others and settings.source:
         others = [load_model(settings.source, settings)]
-    if not (settings.outputs or settings.pairs):
-        reference.spare_inner_tensors()
     survey = Survey(Subject(model, others), settings)
     own = settings if reference.is_saved else in_small_batches(model, inputs, settings)
-    (outcome,), inputs, survey.subject.model = run_comparison(model, reference, None, inputs, own, survey)
-    return Compared(survey, outcome, inputs)
+    compared = comparison.compare(model, Job(model, inputs, own, reference), survey)
+    survey.subject.model = compared.model
+    return Followed(survey, compared.outcomes[0], compared.inputs)
 
 
 @torch.inference_mode(False)
-def _report_on(compared: Compared, reference: object, complete: Complete) -> tuple[ModelReport, Sequence[Difference]]:
+def _report_on(compared: Followed, reference: object, complete: Complete) -> tuple[ModelReport, Sequence[Difference]]:
     """`reference` is as the user gave it."""
     survey, outcome, model = compared.survey, compared.outcome, compared.survey.subject.model
     own = survey.measurements()
     measured = replace(
         own,
         run=replace(own.run, assumptions=tuple(dict.fromkeys((*own.run.assumptions, *outcome.assumptions)))),
-        drift=outcome.drift,
-        compared=outcome.compared,
-        not_compared=outcome.not_compared,
+        drift=outcome.verdict.drift,
+        compared=outcome.verdict.compared,
+        not_compared=outcome.verdict.not_compared,
         skipped=[*own.skipped, *(each for each in outcome.skipped if each.kind != "unmatched")],
     )
     measured = complete(model, diagnosed(survey, measured))
@@ -156,8 +160,8 @@ def _report_on(compared: Compared, reference: object, complete: Complete) -> tup
         causes += [replace(each, remedy=_FOR_LABELS) if each.cause == "labels" else each for each in found]
     report = _report(model, replace(measured, skipped=[*measured.skipped, *skipped]), causes, survey.settings)
     findings = (replace(each, severity="note") if each.rule == "no-batch-norm" else each for each in report.findings)
-    comparison = replace(outcome.comparison, coverage=_coverage(survey.subject, report))
-    return _in_order(replace(report, findings=tuple(findings), comparisons=(comparison,))), differences
+    paired = replace(outcome.comparison, coverage=_coverage(survey.subject, report))
+    return _in_order(replace(report, findings=tuple(findings), comparisons=(paired,))), differences
 
 
 def _coverage(subject: Subject, report: ModelReport) -> dict[str, tuple[int, int]]:

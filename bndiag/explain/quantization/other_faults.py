@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from bndiag.errors import describe, wants_traceback
+from bndiag.explain.comparison import compare
 from bndiag.explain.conclusion import conclude
 from bndiag.explain.outcome import Outcome
 from bndiag.explain.quantization.survey import Survey
 from bndiag.formats.onnx.file import model_of
-from bndiag.judge.comparison import run_comparison
+from bndiag.job import Job
 from bndiag.options.settings import DEFAULT_TOLERANCES
 from bndiag.records import Finding, Run, Skipped
 from bndiag.rules.evidence import Difference, Evidence, Measurements
@@ -25,7 +26,7 @@ def other_faults(
     survey: Survey, measured: Measurements, reference: object, inputs: object
 ) -> tuple[list[Finding], list[Skipped], Sequence[Difference]]:
     """With the differences that were named. Nothing is searched if the model in float is as near as it can be."""
-    if measured.drift is None:
+    if measured.drift is None or survey.settings.verdict_only:
         return [], [], []
     subject, elsewhere, tolerance = survey.subject, survey.elsewhere or 0.0, measured.run.tolerance
     is_blurred = bool(subject.unknown or subject.inventory.lowered.unread)
@@ -65,7 +66,8 @@ def _searched(survey: Survey, reference: object, inputs: object, tolerance: floa
     subject = survey.subject
     model = replace(model_of(subject.in_float(set(subject.known))), inputs=subject.model.inputs)
     settings = replace(survey.settings, precision=None, tolerance=None)
-    outcomes, _, model = run_comparison(model, reference, None, inputs, settings)
+    compared = compare(model, Job(model, inputs, settings, reference))
+    model, outcomes = compared.model, compared.outcomes
     run = Run(precision=model.stored_format.name, tolerance=tolerance)
     evidence = Evidence("onnx", None, Measurements(model.layers, run, origin=model.origin))
     rules = {each.rule for each in outcomes[0].differences}

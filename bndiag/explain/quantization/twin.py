@@ -14,9 +14,8 @@ from bndiag.formats.onnx.building import drop_unused
 from bndiag.formats.onnx.quantized.inventory import Quantized
 from bndiag.formats.onnx.quantized.restoring import Bias
 from bndiag.graph.steps import Graph
-from bndiag.measures.drift import activation_before, joined_parts
+from bndiag.measures.drift import activation_before, output_metrics
 from bndiag.measures.metric import Metric
-from bndiag.measures.output_sums import WHOLE
 from bndiag.runtimes.devices import CPU, tf32
 from bndiag.runtimes.onnx.interpreter import Constants, Interpreter
 from bndiag.runtimes.onnx.program import graph_steps
@@ -106,12 +105,8 @@ class Twin:
 
     def metrics(self, values: Mapping[str, Value]) -> dict[str, dict[str, Metric]]:
         """For each judged value, given a `whole` run. Quantised probabilities are too coarse to give their logits."""
-        producers, found = Graph(self.steps).producers, {}
-        for name in self.judged:
-            parts = joined_parts(name, producers, values, _QUANTIZED_FLOOR)
-            found[name] = {f"part {number}": each for number, each in enumerate(parts)}
-            found[name][WHOLE] = Metric(_QUANTIZED_FLOOR if activation_before(name, producers) else 0)
-        return found
+        producers = Graph(self.steps).producers
+        return {name: output_metrics(name, producers, values, _QUANTIZED_FLOOR) for name in self.judged}
 
     def logits(self) -> list[str]:
         """Those of the judged values that are probabilities."""

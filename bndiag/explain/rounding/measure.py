@@ -8,6 +8,7 @@ from dataclasses import replace
 import mpmath
 import torch
 
+from bndiag.cases.batches import batches
 from bndiag.cases.candidates import candidate_feeds
 from bndiag.cases.feed import Feed
 from bndiag.cases.footprint import is_worth_spilling
@@ -21,6 +22,7 @@ from bndiag.explain.rounding.reruns import with_reruns
 from bndiag.explain.rounding.survey import FAKE_QUANTIZED, Survey
 from bndiag.explain.rounding.suspects import conclude
 from bndiag.graph.model import Layer, Model
+from bndiag.judge.verdict import tolerance_of
 from bndiag.options.settings import Settings
 from bndiag.records import Run, Skipped
 from bndiag.rules.evidence import ALL_OUTPUTS, Measurements, Moments
@@ -36,10 +38,11 @@ _SHRINK = 4
 """Each attempt that runs out of memory costs a start, so batches shrink fast."""
 
 
-def measure(model: Model, inputs: object, settings: Settings) -> Measurements:
+def measure(model: Model, inputs: object, settings: Settings, blames_rounding: bool = True) -> Measurements:
+    """Unless it `blames_rounding`, a drift of mere rounding is not split into shares."""
     try:
         with torch.inference_mode(False):
-            return _measure(model, inputs, settings)
+            return _measure(model, inputs, settings, blames_rounding)
     except torch.OutOfMemoryError:
         raise BndiagError(
             f"{model.path}: the GPU ran out of memory; pass a smaller --batch-size or --shape, or --device cpu"
@@ -47,14 +50,15 @@ def measure(model: Model, inputs: object, settings: Settings) -> Measurements:
 
 
 def _in_batches_that_fit(
-    model: Model, targets: Sequence[Target], feeds: Sequence[Feed], settings: Settings
+    model: Model, targets: Sequence[Target], feeds: Sequence[Feed], settings: Settings, blames_rounding: bool
 ) -> Measurements:
     """Out of GPU memory, it starts again with smaller batches, unless the user has chosen their size."""
     feed, elements, notes = feeds[0], batch_elements(targets[0].exact_device), tuple[str, ...]()
     while True:
         try:
             with ExitStack() as stack:
-                return _follow(start(model, targets, feeds, settings.seed, elements), settings, notes, stack)
+                started = start(model, targets, feeds, settings.seed, elements)
+                return _follow(started, settings, notes, stack, blames_rounding)
         except torch.OutOfMemoryError:
             samples = min(feed.samples, elements // feed.sample_elements)
             if settings.batch_size or feed.sample_elements == 1 or samples <= 1:
@@ -66,7 +70,7 @@ def _in_batches_that_fit(
         torch.cuda.empty_cache()
 
 
-def _measure(model: Model, inputs: object, settings: Settings) -> Measurements:
+def _measure(model: Model, inputs: object, settings: Settings, blames_rounding: bool) -> Measurements:
     targets = candidate_targets(model, settings)
     if model.source is None:
         unused = Skipped("the given inputs", "the model cannot be run from this file", "not-run")
@@ -75,7 +79,9 @@ def _measure(model: Model, inputs: object, settings: Settings) -> Measurements:
         reason = f"the parameters of {some(unset, 2)} come from the model's inputs; pass those with --input"
     else:
         try:
-            return _in_batches_that_fit(model, targets, candidate_feeds(model, inputs, settings), settings)
+            return _in_batches_that_fit(
+                model, targets, candidate_feeds(model, inputs, settings), settings, blames_rounding
+            )
         except CannotRun as error:
             if inputs is not None or settings.shapes:
                 raise failure_to_run(model, error, settings, inputs) from error
@@ -109,32 +115,36 @@ def _drawn_only(model: Model, targets: Sequence[Target], settings: Settings, ski
     return Measurements(model.layers, run, skipped=skipped + failures)
 
 
-def _follow(started: Started, settings: Settings, notes: tuple[str, ...], stack: ExitStack) -> Measurements:
+def _follow(
+    started: Started, settings: Settings, notes: tuple[str, ...], stack: ExitStack, blames_rounding: bool
+) -> Measurements:
     target, feed = started.runner.target, started.feed
-    checks, survey = LayerChecks(target, settings), Survey(target.precision, settings)
+    checks, survey = LayerChecks(target, settings), Survey(target.precision, settings, blames_rounding)
     in_runtime: dict[str, str] = {}
     layers: dict[str, Layer] = {}
     seen: dict[str, Moments] = {}
     renormalized: dict[str, Moments] = {}
-    done, guessed = 0, set[str]()
-    for program, actual, samples in started.runs():
-        settings.progress("samples", done, feed.samples)
-        if not done and is_worth_spilling(program, actual):
+    guessed, explains = set[str](), not settings.verdict_only
+    for batch in batches(started):
+        program, actual, samples = batch.program, batch.actual, batch.samples
+        settings.progress("samples", batch.first, batch.total)
+        if not batch.first and is_worth_spilling(program, actual):
             stack.enter_context(spilling())
         spill(actual.values())
-        if samples == feed.samples or feed.source == "random":  # else the peak of memory has been reached already
+        if samples == batch.total:  # Otherwise the peak of memory has been reached already.
             started.runner.rest()
             release_memory()
         layers |= {each.id: each for each in program.layers if each.id not in checks.recomputed}
-        checks.add_run(program, actual)
-        if feed.source == "given":
+        if explains:
+            checks.add_run(program, actual)
+        if explains and feed.source == "given":
             add_moments(seen, program, actual, samples)
         if program.opaque:
             survey.skip("drift and shares", f"the module cannot be followed: {program.opaque}", "exact-run")
         else:
             guessed |= {each.id for each in program.layers if each.is_guessed}
             trace = survey.add(program, actual)
-            if feed.source == "given" and not done:
+            if explains and feed.source == "given" and not batch.first:
                 try:
                     renormalized = renormalized_moments(trace, samples)
                 except Unsupported as error:
@@ -142,17 +152,14 @@ def _follow(started: Started, settings: Settings, notes: tuple[str, ...], stack:
             del trace
         survey.skipped |= dict.fromkeys(program.skipped)
         in_runtime |= {step.name: step.op for step in program.steps if step.name in program.in_runtime}
-        done += samples
-        del program, actual  # so that only one batch is in memory
+        del batch, program, actual  # Only one batch is in memory at a time.
     settings.progress("samples", feed.samples, feed.samples)
 
     layers = {name: each for name, each in layers.items() if name in checks.recomputed or name not in guessed}
     parts = survey.parts(checks.recomputed)
-    tolerance = survey.expected.tolerance if settings.tolerance is None else settings.tolerance
-    if target.narrowed_from:
-        tolerance = settings.tolerance_for(target.narrowed_from)
+    tolerance = tolerance_of(survey.expected, target, settings)
     drift, suspects = conclude(survey, list(layers.values()), parts, checks.recomputed, tolerance)
-    if drift:
+    if drift and explains:
         drift = with_reruns(drift, survey, target, list(layers.values()), checks.recomputed, settings.progress)
     not_compared = survey.not_compared
     if drift is None and not not_compared:
@@ -165,7 +172,9 @@ def _follow(started: Started, settings: Settings, notes: tuple[str, ...], stack:
     if bench := survey.worst_batch:
         paths = downstream_paths(bench.steps, bench.program.sites, bench.exact, survey.part_of)
     skipped = list(survey.skipped)
-    if idle := [layer for layer in layers.values() if layer.id not in checks.recomputed and not layer.fold]:
+    if idle := [
+        layer for layer in layers.values() if layer.id not in checks.recomputed and not layer.fold and explains
+    ]:
         checks.add_drawn(idle)
         reason = "no step of the run is this layer alone, so its inputs were drawn from its statistics"
         skipped.append(

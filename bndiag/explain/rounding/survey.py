@@ -13,9 +13,9 @@ from bndiag.exact.rounding import Expectation, expectation
 from bndiag.explain.rounding.labels import wrong_labels
 from bndiag.explain.rounding.substitution import Bench
 from bndiag.explain.rounding.trace import Trace
-from bndiag.measures.drift import wanted_outputs
+from bndiag.measures.drift import unreadable_outputs, wanted_outputs
 from bndiag.measures.error_sums import ErrorSum
-from bndiag.measures.output_sums import WHOLE, OutputSums
+from bndiag.measures.output_sums import OutputSums
 from bndiag.measures.padding import dropped
 from bndiag.numerics.formats import FORMATS
 from bndiag.options.settings import DEFAULT_TOLERANCES, Settings, rounding_level
@@ -33,10 +33,11 @@ class Survey:
     """Its figures go by part: a layer's id, or the name of a step outside all layers.
 
     The first batch settles what is `expected` of the model's precision. `worst_deployed` is the batch that drifts
-    most as deployed, of those that drift far less step by step.
+    most as deployed, of those that drift far less step by step. Unless it `blames_rounding`, a drift of mere rounding
+    is not split into shares.
     """
 
-    def __init__(self, precision: str, settings: Settings) -> None:
+    def __init__(self, precision: str, settings: Settings, blames_rounding: bool) -> None:
         self._asked, self._settings = FORMATS[precision], settings
         self.expected = Expectation(self._asked, DEFAULT_TOLERANCES[precision])
         self.not_compared: dict[str, str] = {}
@@ -51,12 +52,12 @@ class Survey:
         self.skipped: dict[Skipped, None] = {}
         self.worst_batch: Bench | None = None
         self.worst_deployed: Bench | None = None
-        self._deployed_drift, self._spares_blame = 0.0, not settings.blames_rounding
+        self._deployed_drift, self._spares_blame = 0.0, not blames_rounding
         self._ops: dict[str, str] = {}
         self._last_steps: dict[str, str] = {}
         self._local: dict[str, ErrorSum] = defaultdict(ErrorSum)
         self._accumulated: dict[str, ErrorSum] = defaultdict(ErrorSum)
-        self._weights: dict[tuple[str, bool], float] = {}
+        self._weights: dict[tuple[str, str], float] = {}
         self._contributions: dict[str, float] | None = defaultdict(float)
         self._reached: set[str] = set()
         self._total = 0.0
@@ -83,6 +84,7 @@ class Survey:
         trace, blames = self._traced(program, actual, wanted)
         self._add_steps(trace)
         self._add_stops(trace)
+        self.not_compared |= {} if self._settings.outputs else unreadable_outputs(program.unreadable)
         if not trace.terms:
             reason = "the exact run reaches no float output; name a tensor with --outputs"
             self.skip("drift and shares", reason, "exact-run")
@@ -111,6 +113,8 @@ class Survey:
     def _traced(self, program: Program, actual: Mapping[str, Value], wanted: Mapping[str, str]) -> tuple[Trace, bool]:
         """And whether it is ready for blame. That is spared for a drift that no one will ask about."""
         is_fp32 = self.precision == "fp32"
+        if self._settings.verdict_only:
+            return Trace(program, actual, wanted, linear=False, blames=False), False
         if is_fp32 and self._spares_blame:
             trace, tolerance = Trace(program, actual, wanted, linear=False, blames=False), self._settings.tolerance
             if trace.drift <= min(self.rounding_level, math.inf if tolerance is None else tolerance / DEPLOYED_MARGIN):
@@ -135,7 +139,7 @@ class Survey:
             computed, exact = actual[term.value], trace.exact[term.value]
             if computed.shape == exact.shape:
                 computed, exact = (dropped(each, term.padding) for each in (computed, exact))
-                sums.add(run, computed, exact, {"logits" if term.metric.is_logits else WHOLE: term.metric})
+                sums.add(run, computed, exact, {term.kind: term.metric})
             else:
                 shapes = spell_shape(computed.shape), spell_shape(exact.shape)
                 sums.mismatch = "its shape is {} as deployed and {} step by step".format(*shapes)

@@ -166,7 +166,7 @@ class Trace:
     def term_sum(self, term: Term) -> ErrorSum:
         return term.difference(self.actual, self.exact)[1]
 
-    def blame(self, weights: Mapping[tuple[str, bool], float]) -> tuple[Mapping[str, float], float]:
+    def blame(self, weights: Mapping[tuple[str, str], float]) -> tuple[Mapping[str, float], float]:
         """Each step's contribution to the weighted squared error of the terms, and that error itself.
 
         It uses up the local errors' tensors, so it can be called once.
@@ -175,7 +175,8 @@ class Trace:
         total = 0.0
         for term in self.terms:
             error = term.difference(self.actual, self.exact)[0]
-            directions[term.value] = directions.get(term.value, 0) + weights[term.key] * error
+            direction = directions.setdefault(term.value, torch.zeros_like(self.exact[term.value]))
+            direction[term.metric.index] += weights[term.key] * error
             total += weights[term.key] * dot(error, error).item()
         if total == 0:
             return {}, 0.0

@@ -16,6 +16,7 @@ from bndiag.explain.weights.other_weights import unlike_weights
 from bndiag.formats.pytorch.weights import to_array
 from bndiag.graph.folds import weight_key
 from bndiag.graph.model import Layer, Model, batch_norms
+from bndiag.judge.verdict import Verdict
 from bndiag.measures.drift import judged_terms, wanted_outputs
 from bndiag.options.settings import Settings
 from bndiag.records import Comparison, Pair, Skipped
@@ -44,7 +45,7 @@ def compare_weights(
     shown_by_it = [each for each in layers if each.fold and not model.origin.source]
     explanations = explain_pairs([each for each in pairs if each.own not in shown_by_it])
     explanations += (each for named in (True, False) for each in departures.explanations_of(shown_by_it, named))
-    outcome = Outcome(_comparison(reference, pairs))
+    outcome = Outcome(Verdict("reference", reference.path, compared="weights"), _comparison(reference, pairs))
     outcome.differences = [describe(each, "reference", None) for each in explanations]
     if explanations and batch and not batch.program.opaque:
         replay = Replay(batch.program, batch.actual)
@@ -89,7 +90,7 @@ def _with_other_weights(
     outcome: Outcome, model: Model, reference: Model, pairs: Sequence[LayerPair], why_unrun: str | None
 ) -> Outcome:
     """A reference that is not run can show a difference, but never that the outputs agree."""
-    outcome.compared = "weights"
+    not_compared: dict[str, str] = {}
     unrun = model if model.source is None else reference
     how = why_unrun or {"keras": "export it to ONNX, or pass it as --ref"}.get(unrun.framework)
     how = how or f"pass {'--factory' if unrun is model else '--ref-factory'}, or --trust for a whole module"
@@ -110,16 +111,17 @@ def _with_other_weights(
     differing, lacking, surplus = unlike_weights(_without(model, compared), _without(reference, compared))
     for each in (each for each in model.layers if each.fold and each.fold.unchecked):
         assert each.fold is not None
-        outcome.not_compared[ALL_OUTPUTS] = (
+        not_compared[ALL_OUTPUTS] = (
             f"{each.fold.steps[0]} holds {each.fold.unchecked}, which weights alone cannot confirm; {how}"
         )
     if alone:  # folding a layer changes one filter bank and its bias, and no more
-        outcome.not_compared[ALL_OUTPUTS] = (
+        not_compared[ALL_OUTPUTS] = (
             f"only one side has the batch norm {some(alone, 2)}, as after folding, so the weights cannot be compared; "
             + (f"{reference.path} is not run, since {why_unrun}" if why_unrun else "compare with a dump of the outputs")
         )
         filters = {name for name, array in model.weights() if sum(size > 1 for size in array.shape) > 1}
         differing, lacking, surplus = differing if len(filters.intersection(differing)) > len(alone) else [], [], []
+    outcome.verdict = replace(outcome.verdict, not_compared=not_compared)
     if differing:
         cause, how = "weights", f"the weights {some(differing, 2)} differ from the reference's"
     elif lacking:

@@ -3,12 +3,11 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from copy import deepcopy
 from dataclasses import dataclass, replace
 
 import torch
 
-from bndiag.cases.batches import batches, in_small_batches, start_model
+from bndiag.cases.batches import Batch, batches, in_small_batches, start_model
 from bndiag.errors import BndiagError, CannotRun, Unsupported
 from bndiag.explain.quantization.runs import engine_for
 from bndiag.explain.rounding.trace import Trace
@@ -18,9 +17,8 @@ from bndiag.formats.onnx.narrowing import BF16_SINCE, Narrowing
 from bndiag.formats.onnx.opsets import cannot_raise, raised
 from bndiag.graph.model import Model
 from bndiag.judge.output_check import Judged, OutputCheck
-from bndiag.measures.drift import wanted_outputs
+from bndiag.measures.drift import joined_values, wanted_outputs
 from bndiag.measures.metric import distance
-from bndiag.measures.padding import Padding
 from bndiag.numerics.formats import BF16, Array, FloatFormat
 from bndiag.options.settings import DEFAULT_TOLERANCES, Settings
 from bndiag.records import Change, MixedPrecision
@@ -45,6 +43,8 @@ class _Sample:
     program: Program
     expected: Mapping[str, Array]
     count: int
+    joined: Mapping[str, Value]
+    """The values that tell the parts of its outputs apart."""
 
 
 class _Nodes:
@@ -60,9 +60,12 @@ class _Nodes:
             self._seen.add(batch)
             if not self.samples:
                 self._wanted = wanted_outputs(batch.program, settings.outputs)
-                self._check = OutputCheck(batch.program, batch.actual, self._judged, {})
             if len(self.samples) < _MOST_BATCHES:
-                self.samples.append(_Sample(batch.program, arrays_of(self._wanted, [batch.actual]), batch.samples))
+                expected, joined = (
+                    arrays_of(self._wanted, [batch.actual]),
+                    joined_values(batch.program, self._wanted.values(), batch.actual),
+                )
+                self.samples.append(_Sample(batch.program, expected, batch.samples, joined))
         self.narrowing = narrowing = Narrowing(model.source, narrow, self._seen.shapes, self._seen.nodes, ends)
         beyond = {name for name, size in self._seen.peaks.items() if size > narrow.largest / _HEADROOM}
         forced = [
@@ -106,10 +109,10 @@ class _Nodes:
     def _drift(self, wide: frozenset[str], samples: Sequence[_Sample]) -> float:
         if wide not in self._outputs:
             self._outputs[wide] = list(self._runs(wide, self.samples, self._wanted.values()))
-        check = deepcopy(self._check)
+        check = OutputCheck(self._judged)
         for sample, outputs in zip(self.samples, self._outputs[wide], strict=True):
             if sample in samples:
-                check.add({"traced": outputs}, sample.expected, {}, 0, Padding.of(sample.program))
+                check.add(Batch(sample.program, sample.joined, 0, 1, 1), {"traced": outputs}, sample.expected, {})
         if (drift := check.drift("", partial=False)) is None:
             raise Unsupported("it gives no output that can be compared")
         is_broken = math.isnan(drift.relative_error) or any(each.mismatch for each in drift.outputs)

@@ -9,13 +9,14 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from bndiag.engine import examine
+from bndiag.engine import run
 from bndiag.errors import BndiagError
 from bndiag.explain.quantization.examination import follow
 from bndiag.formats import is_model_file, load_model
 from bndiag.formats.onnx.graphs import is_op
 from bndiag.formats.onnx.saving import save_source
 from bndiag.graph.model import Model, batch_norms
+from bndiag.job import Job
 from bndiag.numerics.formats import BF16, FORMATS, FP16, FP32
 from bndiag.options.settings import DEFAULT_TOLERANCES, INT8, Settings
 from bndiag.records import Change, ModelReport, Repair
@@ -28,7 +29,7 @@ from bndiag.repair.precision.plan import Plan
 from bndiag.repair.repairs import centring, flushing, rescaling
 from bndiag.repair.request import Copy, Request
 from bndiag.repair.unseen import real_inputs
-from bndiag.sides.readers import read_reference
+from bndiag.sides.readers import read_side
 
 _SAME_NODES = 0.9
 """A converter keeps at least this part of the nodes, under their names."""
@@ -43,7 +44,7 @@ _REPAIRED = "the repaired float32 model"
 def dequantized(model: Model, inputs: object, request: Request, settings: Settings, file: Path) -> Copy:
     """After the usual repairs. Without a reference in float, there are only those."""
     settings = replace(settings, precision=INT8)
-    theirs = None if request.reference is None else read_reference(request.reference, model, settings)
+    theirs = None if request.reference is None else read_side(request.reference, "reference", model, settings)
     if theirs is None or not theirs.gives_outputs or theirs.is_quantized(model):
         if request.keep_float is not None or (theirs is None and not batch_norms(model.layers)):
             raise BndiagError(
@@ -57,7 +58,7 @@ def dequantized(model: Model, inputs: object, request: Request, settings: Settin
         repaired = _repaired(model, inputs, request, replace(settings, ranking="never"), file)
     if repaired and repaired.record.changes:
         base = load_model(repaired.files[-1], settings)
-        again = follow(base, inputs, read_reference(request.reference, base, settings), settings)
+        again = follow(base, inputs, read_side(request.reference, "reference", base, settings), settings)
         compared = replace(again, outcome=compared.outcome)
     return _proved(dequantizing.plan(compared, request.keep_float), repaired, model, inputs, request, settings, file)
 
@@ -142,7 +143,7 @@ def repaired_or_converted_again(
     graph = model.source.proto.graph
     narrow = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
     ends = tuple(each.name for each in (*graph.input, *graph.output) if each.type.tensor_type.elem_type in narrow)
-    before = examine(model, inputs, settings, request.reference).report.drift
+    before = run(Job(model, inputs, settings, request.reference)).report.drift
     settings = replace(settings, precision=model.stored_format.name)
     copy = converted(original, inputs, replace(request, reference=None), settings, file, ends)
     description = f"converted {original.path} again, with the same types of inputs and outputs"
@@ -170,7 +171,7 @@ def _proved(
         copy = load_model(file, settings)
         if mixed.precision != INT8:  # It needs that format's kernels, even if most of its weights stay in float32.
             copy = replace(copy, stored_format=FORMATS[mixed.precision])
-        report = examine(copy, inputs, settings, request.reference).report
+        report = run(Job(copy, inputs, settings, request.reference)).report
     except (Disproved, BndiagError) as reason:
         raise nothing_proved(str(reason)) from reason
     assert report.coverage is not None

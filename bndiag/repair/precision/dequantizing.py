@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 import torch
 
 from bndiag.errors import BndiagError, Unsupported
-from bndiag.explain.quantization.examination import Compared
+from bndiag.explain.quantization.examination import Followed
 from bndiag.explain.quantization.quantized_model import Subject
 from bndiag.explain.quantization.runs import Bench
 from bndiag.explain.quantization.shares import Blame
@@ -39,7 +39,7 @@ class _Tensors:
 
 
 @torch.inference_mode(False)
-def plan(compared: Compared, most: int | None) -> Plan:
+def plan(compared: Followed, most: int | None) -> Plan:
     """With `most` and no tolerance of the user's, it takes the best so many."""
     survey, tolerance = compared.survey, compared.survey.tolerance
     model, settings = survey.subject.model, survey.settings
@@ -69,7 +69,7 @@ def plan(compared: Compared, most: int | None) -> Plan:
     if unsigned:
         description = "stored the int8 weights as uint8, whose kernel does not saturate; their values are the same"
         changes.insert(0, Change(layer="all weights", kind="unsigned", channels=(), description=description))
-    before = compared.outcome.drift
+    before = compared.outcome.verdict.drift
     return Plan(trials.source(chosen), changes, record, before.relative_error if before else None, tolerance)
 
 

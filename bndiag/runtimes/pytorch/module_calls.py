@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten_with_path, tree_map_only, tree_unflatten
+from torch.utils._pytree import tree_flatten_with_path, tree_is_leaf, tree_leaves, tree_map_only, tree_unflatten
 
 from bndiag.errors import CannotRun, last_line
 from bndiag.formats.pytorch.module import has_torch_dtype, to_tensor, users_code
@@ -127,30 +127,33 @@ def forward_pass(target: Target, seed: int) -> Iterator[None]:
         raise CannotRun(f"the module raised {type(error).__name__}: {last_line(error)}") from error
 
 
-def named_outputs(result: Any) -> Iterator[tuple[str, Tensor]]:
-    """As `named_tensors`, with the arrays and floats that a module returns too."""
-    for name, each in _leaves(result, "output"):
-        if isinstance(each, Tensor):
-            yield name, each
-        elif isinstance(each, np.ndarray | np.generic | float) and has_torch_dtype(np.asarray(each)):
-            yield name, to_tensor(np.asarray(each))
+def output_leaves(result: object) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The numbers in what a module returns, under names such as `output[0]` or `output.logits`; and each other type."""
+    tensors, unreadable = {}, {}
+    for name, leaf in _leaves(result, "output"):
+        if isinstance(leaf, Tensor):
+            tensors[name] = leaf
+        elif isinstance(leaf, np.ndarray | np.generic | float | int) and has_torch_dtype(np.asarray(leaf)):
+            tensors[name] = to_tensor(np.asarray(leaf))
+        elif leaf is not None:
+            unreadable[name] = type(leaf).__name__
+    return tensors, unreadable
 
 
-def named_tensors(result: Any, name: str = "output") -> Iterator[tuple[str, Tensor]]:
-    """The tensors in whatever a module returns, with names such as `output[0]` or `output.logits`."""
-    return ((label, each) for label, each in _leaves(result, name) if isinstance(each, Tensor))
-
-
-def _leaves(result: Any, name: str) -> Iterator[tuple[str, Any]]:
-    if dataclasses.is_dataclass(result) and not isinstance(result, Mapping):
-        result = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
-    elif hasattr(result, "_asdict"):
-        result = result._asdict()
-    if isinstance(result, Mapping):
-        for key, value in result.items():
-            yield from _leaves(value, f"{name}.{key}")
-    elif isinstance(result, list | tuple):
-        for index, value in enumerate(result):
-            yield from _leaves(value, f"{name}[{index}]")
+def _leaves(node: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """As torch's pytree has them. It does not enter a dataclass, or a subclass of a container, unless told to."""
+    if isinstance(node, Mapping):
+        children = [(f".{key}", child) for key, child in node.items()]
+    elif dataclasses.is_dataclass(node):
+        children = [(f".{field.name}", getattr(node, field.name)) for field in dataclasses.fields(node)]
+    elif hasattr(node, "_asdict"):
+        children = [(f".{key}", child) for key, child in node._asdict().items()]
+    elif isinstance(node, list | tuple):
+        children = [(f"[{index}]", child) for index, child in enumerate(node)]
+    elif tree_is_leaf(node):
+        yield name, node
+        return
     else:
-        yield name, result
+        children = [(f"[{index}]", child) for index, child in enumerate(tree_leaves(node))]
+    for key, child in children:
+        yield from _leaves(child, name + key)

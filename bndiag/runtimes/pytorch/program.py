@@ -19,7 +19,7 @@ from bndiag.runtimes.devices import in_channels_last, torch_dtype
 from bndiag.runtimes.program import Program, Runner, Target, Value, cast_floats, widen
 from bndiag.runtimes.pytorch.compilation import compile_alike, eagerly, has_compiled_parts, without_falling_back
 from bndiag.runtimes.pytorch.fake_quantization import fake_quantized_values, freeze_observers
-from bndiag.runtimes.pytorch.module_calls import Call, forward_pass, named_outputs, private_copy
+from bndiag.runtimes.pytorch.module_calls import Call, forward_pass, output_leaves, private_copy
 from bndiag.runtimes.pytorch.nodes import described
 from bndiag.runtimes.pytorch.operations import Operation, is_fake_quantizer, role_of
 from bndiag.runtimes.pytorch.recorder import Recorder
@@ -99,7 +99,8 @@ class TorchProgram(Program):
             given = call.map(enter)
             with recorder.recording(runner.module, lambda path: plain_key(f"{path}.")[:-1]):
                 result = runner.module(*given.args, **given.kwargs)
-            self.outputs = {name: recorder.name_of(tensor) for name, tensor in named_outputs(result)}
+            tensors, self.unreadable = output_leaves(result)
+            self.outputs = {name: recorder.name_of(tensor) for name, tensor in tensors.items()}
 
         self._producers = {name: each for each in recorder.operations for name in each.outputs}
         self._constants: dict[str, Tensor] = {}
@@ -184,7 +185,7 @@ class TorchProgram(Program):
 
     def _plain_run(self) -> dict[str, Any]:
         result = self._runner.call(self.call)
-        return {self.outputs[name]: each for name, each in named_outputs(result) if name in self.outputs}
+        return {self.outputs[name]: each for name, each in output_leaves(result)[0].items() if name in self.outputs}
 
     def constant(self, name: str) -> Value:
         if name not in self._constants:

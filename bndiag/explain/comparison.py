@@ -1,0 +1,140 @@
+"""A comparison from start to end: open the sides, judge, and then explain the worst batch."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from bndiag.cases.batches import check_runnable
+from bndiag.cases.feed import ConfiguredInputs
+from bndiag.errors import BndiagError, describe, wants_traceback
+from bndiag.explain.correspondence import Correspondence
+from bndiag.explain.explainer import Explainer, kinds_of_parts
+from bndiag.explain.knowledge import Knowledge
+from bndiag.explain.narrow_files import without_quantization, without_their_rounding
+from bndiag.explain.outcome import Outcome
+from bndiag.explain.weights.comparison import compare_weights
+from bndiag.graph.model import Model
+from bndiag.job import Job
+from bndiag.judge.comparison import Judgement, judge
+from bndiag.judge.side_check import Follower, SideCheck, WorstBatch
+from bndiag.judge.verdict import Verdict
+from bndiag.options.settings import Settings
+from bndiag.records import Comparison, Pair, Skipped
+from bndiag.runtimes.program import is_float
+from bndiag.sides.model import IdenticalSide, ModelSide
+from bndiag.sides.original import OriginalSide
+from bndiag.sides.readers import read_side
+from bndiag.sides.side import Role, Side
+from bndiag.support.memory import release_memory
+from bndiag.unfolding.source import with_original
+
+SEARCH = "the search for causes"
+
+
+@dataclass(frozen=True)
+class Compared:
+    """An outcome for each side, the one that gives the drift first; and the `model` and `inputs` as they were used."""
+
+    model: Model
+    inputs: object
+    outcomes: Sequence[Outcome]
+
+
+@contextmanager
+def may_fail(what: str, skipped: list[Skipped]) -> Iterator[None]:
+    """For work that only explains. A bug in it is listed as skipped, and leaves the verdict as it is."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, BndiagError) or wants_traceback(error):
+            raise
+        skipped.append(Skipped(what, describe(error), "explanation"))
+
+
+def compare(model: Model, job: Job, follower: Follower | None = None) -> Compared:
+    """With a `follower`, which explains in its own way, no causes are searched for."""
+    settings, sides, skipped = job.settings, _open_sides(model, job), list[Skipped]()
+    reference = sides.get("reference")
+    if reference and reference.model:
+        with may_fail("the search for folded layers", skipped):
+            model = with_original(model, reference.model)
+        model = replace(model, skipped=(*model.skipped, *skipped)) if skipped else model
+    unrun = (
+        reference
+        if isinstance(reference, ModelSide) and not (reference.gives_outputs and model.source is not None)
+        else None
+    )
+    running = {role: side for role, side in sides.items() if side is not unrun}
+    inputs = job.inputs.given if isinstance(job.inputs, ConfiguredInputs) else job.inputs
+    found = judge(model, running, job.inputs, settings, follower) if running else Judgement(model, inputs, ())
+    searches = not (follower or settings.verdict_only)
+    outcomes = [_explained(verdict, check, found.model, settings, searches) for verdict, check in found.verdicts]
+    if unrun:
+        why = unrun.not_runnable.reason if unrun.not_runnable else None
+        by_weights = compare_weights(model, unrun.model, found.inputs, settings, why)
+        outcomes.append(replace(by_weights, assumptions=list(unrun.assumptions)))
+    return Compared(found.model, found.inputs, outcomes)
+
+
+def _open_sides(model: Model, job: Job) -> dict[Role, Side]:
+    sources: dict[Role, object] = {"actual": job.actual, "reference": job.reference}
+    sides = {role: read_side(each, role, model, job.settings) for role, each in sources.items() if each is not None}
+    if isinstance(suspect := sides.get("actual"), ModelSide) and not suspect.gives_outputs:
+        check_runnable(model)
+        refusal = f"--actual {suspect.dump.path} holds weights alone; pass it as MODEL, and the other as --ref"
+        raise suspect.not_runnable or BndiagError(refusal)
+    return sides
+
+
+def _explained(verdict: Verdict, check: SideCheck, model: Model, settings: Settings, searches: bool) -> Outcome:
+    side, worst, check.worst = check.side, check.worst, None
+    assert worst is not None
+    outcome = Outcome(
+        verdict,
+        Comparison(role=verdict.role, path=verdict.path, unit="tensor", pairs=verdict.pairs),
+        list(verdict.mismatches),
+        skipped=list(verdict.skipped),
+        assumptions=list(verdict.assumptions),
+        correspondence=Correspondence(side, check.outputs.judged, check.alignment.unequal, check.alignment.endings),
+    )
+    program, failures, is_quantized = worst.batch.program, list[Skipped](), side.model and side.model.is_quantized
+    if program.opaque:
+        reason = f"the module cannot be followed, since {program.opaque}; export it to ONNX"
+        failures.append(Skipped(SEARCH, reason, "explanation"))
+    elif isinstance(side, IdenticalSide):
+        outcome = _with_identical_steps(outcome, worst)
+    elif searches:
+        with may_fail(SEARCH, failures):
+            knowledge = Knowledge(side, worst.tensors, model, settings)
+            worst.tensors.release_runs()
+            release_memory()
+            if problem := worst.tensors.exact.problem:
+                outcome.assumptions.append(f"only the reference's outputs are compared ({problem})")
+            outcome = Explainer(check, worst, settings).explain(outcome, knowledge)
+            is_quantized = is_quantized or knowledge.is_fake_quantized
+            outcome.reference_drift = 0.0 if is_quantized else knowledge.own_drift
+    if all(difference.rule == "rounding-noise" for difference in outcome.differences):
+        outcome.differences += verdict.unequal
+    outcome.skipped += failures
+    if isinstance(side, OriginalSide):  # It gives every layer unasked, so one that the model lacks is no gap.
+        outcome.skipped = [skipped for skipped in outcome.skipped if skipped.kind != "unmatched"]
+        outcome = without_their_rounding(outcome, side.description)
+    if is_quantized:
+        outcome = without_quantization(outcome, verdict.path)
+    return without_quantization(outcome, model.path) if program.fake_quantized else outcome
+
+
+def _with_identical_steps(outcome: Outcome, worst: WorstBatch) -> Outcome:
+    program = worst.batch.program
+    layers = {step: site.layer for site in program.sites for step in site.steps}
+    names = program.tensor_names({name for name, value in worst.batch.actual.items() if is_float(value)})
+    steps = {key: program.graph.producers[value].name for key, value in names.items()}
+    pairs = [
+        Pair(other=key, model=layers.get(step, step), matched_by="name", residual=0.0) for key, step in steps.items()
+    ]
+    pairs += [pair for pair in outcome.comparison.pairs if pair.other not in steps]
+    totals = Counter(kinds_of_parts(program, program.steps).values())
+    coverage = {kind: (total, total) for kind, total in sorted(totals.items())}
+    comparison = replace(outcome.comparison, pairs=tuple(pairs), coverage=coverage)
+    return replace(outcome, comparison=comparison, exact_drift=0.0, residuals={pair.model: 0.0 for pair in pairs})

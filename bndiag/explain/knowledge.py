@@ -1,0 +1,84 @@
+"""What the other side's own file tells the search for causes, beyond its tensors."""
+
+from collections.abc import Sequence
+
+from bndiag.cases.batches import Batch, batches
+from bndiag.exact.rounding import narrowest
+from bndiag.explain.causes.step import written
+from bndiag.explain.search.explanation import Explanation
+from bndiag.explain.search.node_differences import NodeDifferences
+from bndiag.explain.search.noise import NARROW_FORMATS, Precisions
+from bndiag.explain.search.problem import Problem
+from bndiag.explain.weights import departures
+from bndiag.explain.weights.layer_pairs import explain_pairs, pair_layers
+from bndiag.explain.weights.other_weights import weights_format
+from bndiag.graph.model import Layer, Model
+from bndiag.measures.metric import distance
+from bndiag.numerics.formats import FORMATS, FP32, FloatFormat, is_float
+from bndiag.options.settings import Settings
+from bndiag.sides.model import ModelSide
+from bndiag.sides.original import OriginalSide
+from bndiag.sides.side import Side, Tensors
+
+
+class Knowledge:
+    """`activations` are the functions that gave a model's tensors, and `own_drift` is that from its own exact run."""
+
+    def __init__(self, side: Side, tensors: Tensors, model: Model, settings: Settings) -> None:
+        self._side, self._model, self.is_saved = side, model, side.is_saved
+        self.precisions = _precisions(side, model, settings)
+        exact, programs = tensors.exact, [run.program for run in tensors.runs or ()]
+        self._layers = programs[0].layers if programs else side.model.layers if side.model else None
+        self.is_fake_quantized = any(program.fake_quantized for program in programs)
+        functions = written.by_result(tensors.replay) if tensors.replay else {}
+        self.activations = {
+            key: functions[value].activation for key, value in exact.values.items() if value in functions
+        }
+        pairs = ((output, exact.arrays.get(key)) for key, output in tensors.arrays.items() if is_float(output))
+        self.own_drift = max((distance(a, b) for a, b in pairs if b is not None and a.shape == b.shape), default=0.0)
+        self._nodes: NodeDifferences | None = None
+
+    def known_differences(self, layers: Sequence[Layer]) -> list[Explanation]:
+        """Those from the model's `layers` that need no search.
+
+        One without a known cause may be harmless, such as a bias moved into the mean. There the tensors decide.
+        Unless --source has shown the model's folded layers, the other side's have.
+        """
+        if self._layers is None:
+            return []
+        source = self._model.origin.source
+        pairs = pair_layers([layer for layer in layers if layer.site or not layer.fold], self._layers, {})
+        certain = [pair for pair in pairs if pair.record.matched_by == "value"]
+        own = [pair for pair in certain if not pair.own.fold or (source and not pair.own.departure)]
+        found = [each for each in explain_pairs(own) if each.source or each.cause == "clamped"]
+        return found if source else [*found, *departures.explanations_of(layers, named=True)]
+
+    def plain_differences(self, problem: Problem) -> list[Explanation]:
+        """Those that a model's own steps show, in a segment with no known cause. It runs once more for them."""
+        if not isinstance(self._side, ModelSide):
+            return []
+        if self._nodes is None:
+            replay = problem.segment.replay
+            run = next(batches(self._side.start(Batch(replay.program, replay.actual, 0, 1, 1))[0]))
+            if run.program.opaque:
+                return []
+            self._nodes = NodeDifferences(run)
+        return self._nodes.explain(problem)
+
+
+def _precisions(side: Side, model: Model, settings: Settings) -> Precisions:
+    def narrow(stored: FloatFormat) -> FloatFormat | None:
+        return stored if stored.fraction_bits < FP32.fraction_bits else None
+
+    casts = settings.float_precision is None
+    if isinstance(side, OriginalSide):
+        computed = narrow(FORMATS.get(side.description.precision, FP32))
+        stored = FORMATS.get(side.description.weights or "", model.stored_format)
+        return Precisions((computed,) if computed else (), narrow(stored), casts)
+    if side.model:
+        formats = {weights_format(model), weights_format(side.model)}
+        return Precisions((), narrowest(*formats) if len(formats) > 1 else None)
+    # A dump that bndiag wrote says how it was computed, so no other format is suspected.
+    stated = side.dump.precision
+    suspected = tuple(each for each in NARROW_FORMATS if stated not in FORMATS or each.name == stated)
+    return Precisions(suspected, narrow(model.stored_format), casts)

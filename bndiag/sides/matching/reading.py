@@ -1,0 +1,80 @@
+"""Matching one batch of a side's tensors to the model, in the way in which they are best read."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from bndiag.cases.batches import Batch
+from bndiag.cases.fitting import is_output_name
+from bndiag.exact.replay import Replay
+from bndiag.measures.metric import distance
+from bndiag.numerics.formats import Array, is_float
+from bndiag.runtimes.arrays import arrays_of
+from bndiag.runtimes.program import Program, Value
+from bndiag.sides.matching.matcher import Matcher, is_input
+from bndiag.sides.matching.observation import sketch
+from bndiag.sides.model import ModelSide
+from bndiag.sides.side import Side, Tensors
+
+_FEW_WEIGHTS, _SAME_OUTPUTS = 2, 1e-6
+"""Where more weights differ, or the outputs agree, other weights may make up for them. Then values must pair."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """`dtype` is the one that the `side`'s raw files were read as."""
+
+    side: Side
+    tensors: Tensors
+    matcher: Matcher
+    replay: Replay
+    dtype: str | None
+
+
+def replay_with_sketches(program: Program, actual: Mapping[str, Value]) -> tuple[Replay, dict[str, Array]]:
+    sketches: dict[str, Array] = {}
+    replay = Replay(program, actual, lambda name, x: sketches.update({name: sketch(x)}) if x.numel() else None)
+    return replay, sketches
+
+
+def activations(
+    arrays: Mapping[str, Array], program: Program, outputs: Collection[str], imposed: Mapping[str, str]
+) -> dict[str, Array]:
+    """Without a dump's copies of the inputs, and without what the user has left out. `outputs` are the side's."""
+    return {
+        key: array
+        for key, array in arrays.items()
+        if imposed.get(key) != ""
+        and (key in outputs or key in program.outputs or is_output_name(key) or not is_input(array, program))
+    }
+
+
+def imposed_pairs(arrays: Mapping[str, Array], imposed: Mapping[str, str]) -> dict[str, str]:
+    return {key: name for key, array in arrays.items() if is_float(array) and (name := imposed.get(key))}
+
+
+def best_reading(side: Side, batch: Batch, as_read: Tensors, imposed: Mapping[str, str]) -> Reading:
+    replay, sketches = replay_with_sketches(batch.program, batch.actual)
+    readings = []
+    for other, dtype in side.readings():
+        tensors = as_read if other is side else other.tensors(batch)
+        arrays = activations(tensors.inner, batch.program, tensors.outputs or (), imposed)
+        known = None if imposed else _counterparts(side, batch, tensors)
+        matcher = Matcher(replay, sketches, arrays, other.dump.channels_last, known)
+        readings.append(Reading(other, tensors, matcher, replay, dtype))
+    best = max(readings, key=lambda reading: reading.matcher.resemblance + len(reading.matcher.unwritten) / 2)
+    best.matcher.impose(imposed_pairs(best.tensors.inner, imposed))
+    best.matcher.match()
+    return best
+
+
+def _counterparts(side: Side, batch: Batch, tensors: Tensors) -> dict[str, str] | None:
+    """The model's value for each tensor, where the two graphs pair node for node."""
+    alike, exact = side.likeness if isinstance(side, ModelSide) else None, tensors.exact
+    if alike is None or alike.weights > (_FEW_WEIGHTS if alike.keeps_names else 0):
+        return None
+    found = {key: alike.values[exact.values[key]] for key in exact.arrays}
+    if any(getattr(batch.actual.get(value), "shape", None) != exact.arrays[key].shape for key, value in found.items()):
+        return None
+    own = arrays_of({key: found[key] for key in tensors.arrays if key in found}, [batch.actual])
+    agree = all(distance(own[key], exact.arrays[key]) <= _SAME_OUTPUTS for key in own)
+    return None if agree and (alike.weights or alike.details) else found
