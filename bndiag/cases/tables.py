@@ -28,9 +28,10 @@ def _as_samples(values: Array, rows: Sequence[int], specs: Sequence[InputSpec]) 
     """A row holds a whole sample, or its last axes, as `numpy.savetxt` needs them for an image."""
     is_rectangular = len(set(rows)) == 1
     has_open_shape = False
-    for spec in specs:
-        if spec.shape is not None and len(spec.shape) < 2:
-            return values
+    with_samples = [spec for spec in specs if spec.shape is None or len(spec.shape) > 1]
+    if not with_samples:
+        return values
+    for spec in with_samples:
         sample = [size or 0 for size in (spec.shape or (None, None))[1:]]
         widths = {math.prod(sample[axis:]) for axis in range(len(sample))}
         if is_rectangular and all(sample) and rows[0] in widths and values.size % math.prod(sample) == 0:

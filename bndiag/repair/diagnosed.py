@@ -1,5 +1,6 @@
 """A model that is to be repaired, and what is known of it."""
 
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,7 +15,7 @@ from bndiag.numerics.formats import Array
 from bndiag.options.settings import Settings
 from bndiag.repair.request import Request
 from bndiag.repair.size_dependence import may_depend_on_size
-from bndiag.repair.unseen import Case, unseen_cases
+from bndiag.repair.unseen import Case, shapes_in, unseen_cases
 from bndiag.rules.evidence import Difference
 
 _CALIBRATION_BATCHES = 16
@@ -80,9 +81,18 @@ class Diagnosed:
             layers = (layer for layer in self.model.layers if layer.id in difference.edits)
             if difference.is_departure and not all(layer.departure and layer.departure.is_certain for layer in layers):
                 return "weights alone do not show that it is a fault; a reference that runs can confirm it"
-        elif self.first_batch and may_depend_on_size(difference, self.first_batch.program) and self.is_blind_to_sizes:
+            return None
+        batch = self.first_batch
+        if batch and self.is_blind_to_sizes and may_depend_on_size(difference, batch.program, self._open_axes(batch)):
             return "the number may depend on the input's size, and the reference shows only one size"
         return None
+
+    def _open_axes(self, batch: Batch) -> dict[str, int]:
+        resized = [case.shapes for case in self.cases if case.is_resized]
+        return {
+            name: max(sum(map(operator.ne, shape, shapes.get(name, shape))) for shapes in resized)
+            for name, shape in shapes_in(batch).items()
+        }
 
     @cached_property
     def differences(self) -> list[Difference]:

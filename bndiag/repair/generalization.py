@@ -4,19 +4,27 @@ Nearer outputs are no proof: a wrong change can bring them nearer too, and a num
 So each corrected step must give the reference's own tensor, to rounding, also on other values and at other sizes.
 """
 
+from contextlib import suppress
 from dataclasses import replace
 
+import numpy as np
+
 from bndiag.cases.batches import Batch, batches, start_model
+from bndiag.cases.variations import Variation
 from bndiag.errors import BndiagError
 from bndiag.exact.edits import LayerEdit
 from bndiag.explain.correspondence import Correspondence
 from bndiag.explain.examination import Examination
+from bndiag.formats.pytorch.weights import to_array
+from bndiag.graph.model import Model
+from bndiag.numerics.formats import Array
 from bndiag.options.settings import rounding_level
 from bndiag.records import Drift
 from bndiag.repair.claims import Disproved, Proof, check_no_worse
 from bndiag.repair.diagnosed import Diagnosed
 from bndiag.repair.draft import Draft
-from bndiag.repair.unseen import FEWEST_TO_HOLD_BACK
+from bndiag.repair.unseen import FEWEST_TO_HOLD_BACK, as_case
+from bndiag.runtimes.arrays import arrays_of
 from bndiag.support.wording import some
 
 
@@ -39,7 +47,33 @@ def check_beyond_the_fit(diagnosed: Diagnosed, proof: Proof, draft: Draft, after
         if case.drift and not _is_rounding(drift := paired.drift(batch), slack):
             regions.check(batch, where)
             check_no_worse(case.drift, drift, slack, where)
+    _check_inputs_count(diagnosed, after.model)
     _state_coverage(diagnosed, proof, paired)
+
+
+def _check_inputs_count(diagnosed: Diagnosed, copy: Model) -> None:
+    """A reference that ran without a mask agrees with any change that cuts the mask off. That is no repair."""
+    given, settings = diagnosed.first_batch, diagnosed.settings
+    if given is None or len(given.program.inputs) < 2:
+        return
+    arrays = [to_array(tensor) for tensor in given.program.inputs.values()]
+
+    def outputs(model: Model, arrays: list[Array]) -> dict[str, Array]:
+        batch = as_case(Variation(arrays, is_resized=False), given).run(model, settings)
+        return arrays_of(batch.program.outputs, [batch.actual])
+
+    as_given = {id(model): outputs(model, arrays) for model in (copy, diagnosed.model)}
+
+    def responds(model: Model, arrays: list[Array]) -> bool:
+        old, new = as_given[id(model)], outputs(model, arrays)
+        return not all(np.array_equal(old[name], new[name], equal_nan=True) for name in old)
+
+    for place, name in enumerate(given.program.named_inputs):
+        shuffled = np.random.default_rng(settings.seed).permuted(arrays[place]) if arrays[place].ndim else arrays[place]
+        changed = [*arrays[:place], shuffled, *arrays[place + 1 :]]
+        with suppress(BndiagError):  # Shuffled lengths or indices need not be valid.
+            if not responds(copy, changed) and responds(diagnosed.model, changed):
+                raise Disproved(f"the copy would ignore its input {name}; check that the reference was given it")
 
 
 def _is_rounding(drift: Drift | None, level: float) -> bool:
@@ -78,10 +112,10 @@ def _state_coverage(diagnosed: Diagnosed, proof: Proof, paired: Correspondence) 
     elif diagnosed.has_unseen_samples:
         proof.proved.append("it holds on samples that it was not fitted to")
     elif paired.reference.is_saved:
-        proof.not_proved.append(
-            f"that it holds on other inputs (the dump has too few samples to hold any back; that takes "
-            f"{FEWEST_TO_HOLD_BACK} or more, in separate batches)"
-        )
+        reason = f"the dump has too few samples to hold any back; that takes {FEWEST_TO_HOLD_BACK} or more"
+        if diagnosed.first_batch and diagnosed.first_batch.total >= FEWEST_TO_HOLD_BACK:
+            reason = "the dump's samples cannot be run apart, so none was held back"
+        proof.not_proved.append(f"that it holds on other inputs ({reason})")
     else:
         proof.not_proved.append("that it holds on other inputs (none could be derived for both sides)")
     if any(case.is_resized for case in diagnosed.cases) and not any(

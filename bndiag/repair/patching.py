@@ -53,6 +53,11 @@ def patched(
     parts += model.origin.module_paths if for_int8 else ()
     if for_int8 and diagnosed.first_batch is None:
         raise BndiagError(f"{model.path} must run for --precision int8; pass --input or --shape")
+    if request.recalibrate and not any(layer.norm.stores_statistics and not layer.fold for layer in layers):
+        raise BndiagError(
+            f"--recalibrate: {model.path} stores no running statistics; if its batch norms were folded, "
+            "recalibrate the checkpoint and export it again"
+        )
     if not (layers or for_int8 or any(map(steps.can_repair, before.differences))):
         raise NothingToRepair(f"{model.path}: {_why_nothing_to_repair(model, request)}")
     for each in request.skip:

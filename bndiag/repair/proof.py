@@ -1,5 +1,6 @@
 """Proving a written file, by loading and running it."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +13,7 @@ from bndiag.engine import load, run
 from bndiag.errors import BndiagError, CannotRun
 from bndiag.exact.edits import LayerEdit
 from bndiag.exact.replay import Replay
+from bndiag.explain.examination import Examination
 from bndiag.graph.model import Model
 from bndiag.graph.nodes import Rewrite
 from bndiag.job import Job
@@ -47,9 +49,7 @@ def prove(diagnosed: Diagnosed, draft: Draft, path: Path) -> Proof:
         _check_norms(diagnosed, proof, after.model)
         _check_function(diagnosed, proof, draft, written)
         if draft.recalibrated:
-            if reason := recalibration.objection(draft, diagnosed.given_batches(written)):
-                raise Disproved(reason)
-            proof.proved.append("in a fresh run, each re-estimated layer sees the statistics that it stores")
+            _check_recalibration(diagnosed, proof, draft, after)
         if not draft.recalibrated or after.correspondence:  # Recalibration means to change the outputs.
             _check_drift(diagnosed, proof)
         if draft.changes:
@@ -65,6 +65,24 @@ def prove(diagnosed: Diagnosed, draft: Draft, path: Path) -> Proof:
     if diagnosed.settings.precision == "fp16" and diagnosed.before.inputs is None and diagnosed.first_batch:
         proof.not_proved.append(RANGE_ON_REAL_INPUTS)
     return proof
+
+
+def _check_recalibration(diagnosed: Diagnosed, proof: Proof, draft: Draft, after: Examination) -> None:
+    if reason := recalibration.objection(draft, diagnosed.given_batches(after.model)):
+        raise Disproved(reason, [recalibration.ALL_LAYERS])
+    proof.proved.append("in a fresh run, each re-estimated layer sees the statistics that it stores")
+    if after.correspondence or diagnosed.first_batch is None:
+        return
+    differing = (part for difference in after.differences for part in difference.parts)
+    if departed := [part for part in dict.fromkeys(differing) if part in draft.recalibrated]:
+        raise Disproved(f"{some(departed, 2)} would not have the reference's statistics", [recalibration.ALL_LAYERS])
+    old, new = (
+        _exact_outputs(batch, {}, (), diagnosed.settings)
+        for batch in (diagnosed.first_batch, diagnosed.first_batch_of(after.model))
+    )
+    change = worst(0.0, *(term.metric.between(new[key][1], value) for key, (term, value) in old.items() if key in new))
+    if math.isfinite(change):
+        proof.not_proved.append(f"that it is more accurate (its outputs move by {change:.1e}; test it with labels)")
 
 
 def _check_norms(diagnosed: Diagnosed, proof: Proof, copy: Model) -> None:

@@ -4,6 +4,9 @@ Tracing turns a size into a constant. Against a reference at another size, that 
 the other one would break the file at the size where it was right.
 """
 
+import re
+from collections.abc import Mapping
+
 import torch
 
 from bndiag.exact.edits import AffineEdit
@@ -14,12 +17,18 @@ from bndiag.runtimes.program import Program
 
 _SAME_GAIN = 0.01
 _SCALING_OPS = ("Mul", "Div")
+_KEEPS_ITS_SCALE = re.compile("mean|average|avg|max|min|shape|size|gather|select|slice", re.IGNORECASE)
 
 
-def may_depend_on_size(difference: Difference, program: Program) -> bool:
-    gains = (edit.gain for edit in difference.edits.values() if isinstance(edit, AffineEdit))
+def may_depend_on_size(difference: Difference, program: Program, open_axes: Mapping[str, int]) -> bool:
+    """`open_axes` counts, for each value, the axes that change with the input's size."""
+    gains = [edit.gain for edit in difference.edits.values() if isinstance(edit, AffineEdit)]
+    before = program.graph.upstream(filter(None, map(program.value_named, difference.parts)))
+    is_fitted = gains or difference.cause == "bias-dropped"
+    if is_fitted and any(_sums_an_open_axis(step, open_axes) for step in before):
+        return True
     if any(map(_is_uniform, gains)):
-        return _follows_a_scalar(difference, program)
+        return any(_scales_by_a_scalar(step, program) for step in before)
     steps = (program.steps[program.graph.order[each.step]] for each in difference.rewrites if each.source or each.op)
     if difference.cause == "constant" or any(_scales_by_a_scalar(step, program) for step in steps):
         return True
@@ -34,10 +43,14 @@ def _is_uniform(gain: torch.Tensor) -> bool:
     )
 
 
-def _follows_a_scalar(difference: Difference, program: Program) -> bool:
-    """Whether a step up to these multiplies or divides by one stored number."""
-    values = filter(None, map(program.value_named, difference.parts))
-    return any(_scales_by_a_scalar(step, program) for step in program.graph.upstream(values))
+def _sums_an_open_axis(step: Step, open_axes: Mapping[str, int]) -> bool:
+    """The result then grows with the size, and any later constant or weight may hold what makes up for that."""
+    if step.given or step.role == "view" or _KEEPS_ITS_SCALE.search(step.op):
+        return False
+    before, after = (
+        max((open_axes.get(name, 0) for name in names), default=0) for names in (step.inputs, step.outputs)
+    )
+    return after < before
 
 
 def _scales_by_a_scalar(step: Step, program: Program) -> bool:

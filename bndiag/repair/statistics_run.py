@@ -23,7 +23,7 @@ from bndiag.runtimes.program import Value
 _MOST_BYTES = 2**30
 """If the waiting tensors of all batches may take more, they go to temporary files."""
 
-Estimator = Callable[[str, Iterator[Tensor]], LayerEdit]
+Estimator = Callable[[str, Iterator[Tensor] | None], LayerEdit]
 """From a layer's id and its inputs in every batch, what the layer is to compute."""
 
 
@@ -95,7 +95,7 @@ def run_layer_by_layer(
 ) -> None:
     """Calls `estimate` once for each of the `layers` that the run reaches, with those before it already replaced.
 
-    A layer with several calls waits for all of them, unless one depends on another.
+    A layer with several calls waits for all of them. If one depends on another, its inputs are unknown and None.
     """
     done: dict[str, LayerEdit] = {}
     with spilling():
@@ -105,7 +105,10 @@ def run_layer_by_layer(
             runs[-1].advance(done)
         while reached := list(dict.fromkeys(layer for run in runs for layer in run.reached())):
             ahead = set[str]().union(*(run.ahead() for run in runs))
-            for layer in [layer for layer in reached if layer not in ahead] or reached[:1]:
+            ready = [layer for layer in reached if layer not in ahead]
+            for layer in ready:
                 done[layer] = estimate(layer, (x for run in runs for x in run.inputs_of(layer)))
+            if not ready:
+                done[reached[0]] = estimate(reached[0], None)
             for run in runs:
                 run.advance(done)

@@ -3,8 +3,11 @@
 import math
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+
+import numpy as np
+from torch import Tensor
 
 from bndiag.cases.batches import BATCH_ELEMENTS, Batch, batches, start_model
 from bndiag.cases.candidates import candidate_feeds
@@ -17,11 +20,15 @@ from bndiag.formats.dumps.dump import Dump
 from bndiag.formats.originals.files import library_for
 from bndiag.formats.pytorch.module import to_tensor
 from bndiag.formats.pytorch.weights import to_array
-from bndiag.graph.model import Model, batch_norms
-from bndiag.options.settings import Settings
+from bndiag.graph.model import Model
+from bndiag.measures.metric import distance
+from bndiag.numerics.formats import Array
+from bndiag.options.settings import DEFAULT_TOLERANCES, Settings
 from bndiag.records import Drift
+from bndiag.runtimes.arrays import arrays_of
 from bndiag.sides.dump_inputs import dumped_inputs
 from bndiag.sides.readers import read_side
+from bndiag.sides.side import joined
 from bndiag.support.wording import some, spell_shape
 
 FEWEST_TO_HOLD_BACK = 4
@@ -31,12 +38,16 @@ _ALL_SAMPLES = 2**31
 
 @dataclass(frozen=True)
 class Case:
-    """`drift` is the original's from the reference, or None where that gives no outputs for these inputs."""
+    """`drift` is the original's from the reference, or None where that gives no outputs for these inputs.
+
+    `shapes` are those of the original's values.
+    """
 
     label: str
     inputs: object
     is_resized: bool
-    drift: Drift | None
+    drift: Drift | None = None
+    shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
 
     def run(self, model: Model, settings: Settings) -> Batch:
         """Raises `BndiagError`."""
@@ -49,11 +60,12 @@ def unseen_cases(model: Model, given: Batch, paired: Correspondence | None, sett
     for substitutes in variations(arrays, model.inputs, settings.seed) if arrays else ():
         without_reference = []
         for variation in substitutes:
-            case = _as_case(variation, given)
+            case = as_case(variation, given)
             try:
                 batch = case.run(model, settings)
             except BndiagError:
                 continue
+            case = replace(case, shapes=shapes_in(batch))
             if paired is None or paired.reference.is_saved:
                 yield case
                 break
@@ -65,14 +77,19 @@ def unseen_cases(model: Model, given: Batch, paired: Correspondence | None, sett
             yield from without_reference[:1]
 
 
-def _as_case(variation: Variation, given: Batch) -> Case:
+def shapes_in(batch: Batch) -> dict[str, tuple[int, ...]]:
+    values = {**batch.program.inputs, **batch.actual}
+    return {name: tuple(value.shape) for name, value in values.items() if isinstance(value, Tensor)}
+
+
+def as_case(variation: Variation, given: Batch) -> Case:
     program, tensors = given.program, map(to_tensor, variation.arrays)
     if program.call:
         inputs = program.call.map(lambda _: next(tensors))
     else:
         inputs = InputArrays("derived inputs", [dict(zip(program.named_inputs, variation.arrays, strict=True))])
     return Case(
-        some(dict.fromkeys(spell_shape(each.shape) for each in variation.arrays), 2), inputs, variation.is_resized, None
+        some(dict.fromkeys(spell_shape(each.shape) for each in variation.arrays), 2), inputs, variation.is_resized
     )
 
 
@@ -110,13 +127,30 @@ def holding_samples_back(model: Model, inputs: object, reference: object, settin
         feed = candidate_feeds(model, inputs, settings)[0]
     except BndiagError:  # The comparison says why.
         return settings
-    arrays = dump.runs[0].values()
+    shapes = (array.shape for array in dump.runs[0].values())
     is_by_sample = all(
-        each.shape[:1] == (feed.samples,) or (each.ndim == 1 and not each.size % feed.samples) for each in arrays
+        shape[:1] in ((1,), (feed.samples,)) or (len(shape) == 1 and not shape[0] % feed.samples) for shape in shapes
     )
-    is_coupled = any(layer.mode != "inference" for layer in batch_norms(model.layers))
-    if feed.samples < FEWEST_TO_HOLD_BACK or len(dump.runs) > 1 or is_coupled or not is_by_sample:
+    if feed.samples < FEWEST_TO_HOLD_BACK or len(dump.runs) > 1 or not is_by_sample:
         return settings
-    return replace(
-        settings, batch_size=min(math.ceil(feed.samples / 2), max(1, BATCH_ELEMENTS // feed.sample_elements))
+    most = max(1, BATCH_ELEMENTS // feed.sample_elements)
+    halved = replace(settings, batch_size=min(math.ceil(feed.samples / 2), most))
+    return halved if halved.batch_size == most or _are_independent(model, inputs, settings, halved) else settings
+
+
+def _are_independent(model: Model, inputs: object, whole: Settings, halved: Settings) -> bool:
+    """Whether the halves give the outputs of the whole. They do not in training mode, or where axis 0 is time."""
+
+    def outputs(settings: Settings) -> dict[str, Array]:
+        runs = batches(start_model(model, inputs, replace(settings, precision=None))[0])
+        return joined([(replace(run, actual={}), arrays_of(run.program.outputs, [run.actual])) for run in runs])
+
+    try:
+        together, apart = outputs(whole), outputs(halved)
+    except (BndiagError, ValueError):  # The halves do not run, or their outputs cannot be joined.
+        return False
+    limit = DEFAULT_TOLERANCES[model.stored_format.name]
+    return all(
+        array.shape == apart[name].shape and distance(np.nan_to_num(apart[name]), np.nan_to_num(array)) <= limit
+        for name, array in together.items()
     )

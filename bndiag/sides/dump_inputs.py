@@ -27,6 +27,8 @@ def dumped_inputs(model: Model, dumps: Sequence[Dump]) -> Iterator[InputArrays]:
         yield InputArrays("", [])  # refused when the model is started
         return
     _check_agreement(model, dumps)
+    for dump in (dump for dump in dumps if dump.inputs is not None and len(dump.inputs) < len(model.inputs)):
+        raise _made_without(dump, [spec.name for spec in model.inputs if spec.name not in (dump.inputs or ())][-1])
     for dump in reversed(dumps):
         for reading, _ in dump.readings():
             fits = input_fits(model, reading)
@@ -72,7 +74,7 @@ def _specs_for(model: Model, dump: Dump) -> tuple[InputSpec, ...]:
 
 
 def check_all_given(model: Model, dump: Dump, given: Collection[str], imposed: Mapping[str, str]) -> None:
-    """Refuses a dump that was made with an input which the model, whose inputs are `given`, does not get."""
+    """Refuses a dump that was made with other inputs than those that the model is `given`."""
     optional = (spec.name for spec in model.optional_inputs if spec.name in dump.runs[0])
     held = [name for name in dump.inputs or optional if imposed.get(name) != ""]
     if (lacking := [name for name in held if name not in given]) and (dump.inputs is None or len(held) > len(given)):
@@ -80,6 +82,12 @@ def check_all_given(model: Model, dump: Dump, given: Collection[str], imposed: M
             f"{dump.path} was made with the input {lacking[-1]}, which the model does not get; give both sides the "
             f"same inputs, or pass --map {lacking[-1]}= if it has no effect"
         )
+    if dump.inputs is not None and len(given) > len(dump.inputs):
+        raise _made_without(dump, [name for name in given if name not in dump.inputs][-1])
+
+
+def _made_without(dump: Dump, name: str) -> BndiagError:
+    return BndiagError(f"{dump.path} was made without the input {name}, which the model gets; dump it again with that")
 
 
 def input_fits(model: Model, dump: Dump) -> dict[str, Fit]:

@@ -18,7 +18,7 @@ def fix(
     model: Annotated[Path, typer.Argument(help="An ONNX file or a PyTorch checkpoint.")],
     output: Annotated[Path | None, typer.Option("--output", "-o", metavar="OUT", help="The copy to write.")] = None,
     recalibrate: Annotated[
-        bool, typer.Option("--recalibrate", help="Re-estimate bad statistics from --input. Changes the function.")
+        bool, typer.Option("--recalibrate", help="Fit the running statistics to --input. Changes the function.")
     ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Verify the repair, and write nothing.")] = False,
     skip: Annotated[

@@ -109,3 +109,12 @@ def test_a_dump_with_more_inputs_than_the_model_is_refused(cli, tmp_path):
     cli("dump", exported(tmp_path, x=X, mask=MASK), "--input", tmp_path / "inputs.npz", "-o", tmp_path / "dump.npz")
     assert is_sound(compared(Pooling(), ref=tmp_path / "dump.npz"))
     cli("compare", exported(tmp_path, x=X), "--ref", tmp_path / "dump.npz").assert_refused("input mask")
+
+
+@pytest.mark.parametrize("inputs", [None, {"x": X, "mask": MASK}])
+def test_a_dump_that_was_made_without_an_input_is_refused(tmp_path, cli, inputs):
+    (tmp_path / "plain").mkdir()
+    np.save(tmp_path / "x.npy", X)
+    cli("dump", exported(tmp_path / "plain", x=X), "--input", tmp_path / "x.npy", "-o", tmp_path / "dump.npz")
+    with pytest.raises(BndiagError, match="was made without the input mask"):
+        compared(exported(tmp_path, x=X, mask=MASK), inputs, ref=tmp_path / "dump.npz")

@@ -32,3 +32,11 @@ def test_rows_of_several_widths_are_refused(cli, tmp_path):
 def test_a_row_may_hold_a_sample_or_its_last_axes(tmp_path, shape, columns):
     np.savetxt(tmp_path / "rows.csv", images(6, shape=shape).reshape(-1, columns), "%g", ",")
     assert scanned(model_of(shape, tmp_path), tmp_path / "rows.csv").run.samples == 6
+
+
+def test_an_input_without_columns_does_not_excuse_another_width(cli, tmp_path):
+    graph = Graph(("n", 4))
+    graph.add_input("time", ("n",))
+    graph.add("Mul", graph.norm("x"), graph.add("Unsqueeze", "time", np.int64([1])))
+    np.savetxt(tmp_path / "rows.csv", images(48, shape=(5,)), "%g", ",")
+    cli("scan", graph.save(tmp_path), "--input", tmp_path / "rows.csv").assert_refused("48 rows of 5 columns")

@@ -5,10 +5,13 @@ from dataclasses import replace
 import numpy as np
 import onnx
 import pytest
+import torch
+from torch import nn
 
 from bndiag import BndiagError
 from bndiag.explain.causes.segment import gain_and_shift
 from tests.graphs import Graph, chain, images, run_onnx
+from tests.nets import batch, randomized
 from tests.porting_mistakes import change
 from tests.repair.test_fix import error, fixed
 
@@ -84,3 +87,58 @@ def test_a_right_repair_is_kept_beside_a_fault_that_has_none(tmp_path):
     )
     assert (report.status, [each.kind for each in report.repair.changes]) == ("failed", ["epsilon"])
     assert onnx.load(output).graph.node[1].attribute[0].f == pytest.approx(1e-5)
+
+
+def summed(area, folded_into):
+    """A mean over the area, of which the trace has left only a sum and other numbers in a later step."""
+    graph = Graph(OPEN)
+    y, axes = graph.add("Relu", graph.norm(graph.conv("x"))), np.array([2, 3])
+    if folded_into == "shift":
+        y = graph.add("Sub", graph.add("ReduceLogSumExp", y, axes=[2, 3]), np.float32(np.log(area)), name="mean")
+    else:
+        y = graph.add("ReduceSum", y, axes)
+    graph.conv(y, size=1, name="head")
+    if folded_into == "weights":
+        graph.weights["head.weight"] /= area
+    return graph
+
+
+@pytest.mark.parametrize("folded_into", ["shift", "weights"])
+def test_a_frozen_size_in_any_later_number_is_left_alone(tmp_path, folded_into):
+    x, traced, port = images(16, shape=(4, 10, 10)), images(2), summed(36, folded_into)
+    ref = {"x": x, "output": summed(100, folded_into).run(x)[0]}
+    report, output = fixed(port.save(tmp_path), ref=ref)
+    assert (report.status, any("input's size" in each.reason for each in report.skipped)) == ("failed", True)
+    assert error(run_onnx(output, {"x": traced})[0], port.run(traced)[0]) < 1e-6
+
+
+def test_samples_that_depend_on_each_other_are_not_split(tmp_path):
+    def cumulative(graph):
+        graph.add("CumSum", "head_out", np.int64(0))
+        return graph
+
+    x = images(8)
+    report, output = fixed(cumulative(wrong_epsilon()).save(tmp_path), ref={"x": x, "y": cumulative(chain()).run(x)[0]})
+    assert error(run_onnx(output, {"x": x})[0], cumulative(chain()).run(x)[0]) < 1e-6
+    assert any("cannot be run apart" in each for each in report.repair.not_proved)
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.dense, self.norm = nn.Linear(4, 8), nn.LayerNorm(8)
+        randomized(self)
+
+    def forward(self, x, unused=None, mask=None):
+        y = self.norm(self.dense(x))
+        scores = y @ y.transpose(1, 2)
+        y = (scores if mask is None else scores + mask[:, None]).softmax(-1) @ y
+        return y if unused is None else y + 0 * unused.sum()
+
+
+def test_no_repair_cuts_off_an_input(tmp_path):
+    """The mask pairs with the wrong parameter, so the reference attends to everything."""
+    x, mask, path = batch(6, (5, 4)), -1e4 * (batch(6, (5,)) > 0.5), tmp_path / "model.onnx"
+    torch.onnx.export(Attention(), (x, None, mask), path, input_names=["x", "padding"], dynamo=False)
+    with pytest.raises(BndiagError, match="would ignore its input padding"):
+        fixed(path, {"x": x, "padding": mask}, ref=Attention())

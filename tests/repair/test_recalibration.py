@@ -96,3 +96,59 @@ def test_a_variance_that_was_rescaled_for_fp16_stays_so(tmp_path):
     expected = overflowing().calibrate(samples).run(samples)[0]
     assert report.repair.changes
     assert np.linalg.norm(output_of(tmp_path / "new.onnx", samples) - expected) < 0.05 * np.linalg.norm(expected)
+
+
+def pixel_net():
+    """Its variances lie just under a converter's limit, as if they had been rescaled."""
+    net = nn.Sequential(nn.BatchNorm2d(3), nn.Conv2d(3, 4, 3)).eval()
+    net[0].running_mean.fill_(120)
+    net[0].running_var.fill_(3400)
+    return net
+
+
+def test_a_stale_variance_is_not_taken_for_a_rescaled_one(tmp_path):
+    x = 300 * SAMPLES + 500
+    torch.save(pixel_net().state_dict(), tmp_path / "net.pt")
+    _, output = fixed(tmp_path / "net.pt", x, factory=f"{__name__}:pixel_net", recalibrate=True)
+    torch.testing.assert_close(torch.load(output)["0.running_var"], x.var((0, 2, 3), correction=0), rtol=1e-3, atol=0)
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.again = deep_net()[:3], deep_net()[3:6]
+
+    def forward(self, x):
+        return self.again(self.again(self.first(x)))
+
+
+def test_a_layer_that_feeds_itself_is_left_alone(tmp_path):
+    report, net = recalibrated(Recurrent, tmp_path)
+    assert worst_gap(net.first) < 1e-3
+    torch.testing.assert_close(net.again.state_dict(), Recurrent().again.state_dict())
+    assert any("feeds itself" in skipped.reason for skipped in report.skipped)
+
+
+def short_net():
+    return deep_net()[:6]
+
+
+def test_the_verdict_says_how_far_the_outputs_move(tmp_path):
+    report, net = recalibrated(short_net, tmp_path)
+    with torch.no_grad():
+        old, new = short_net()(SAMPLES), net(SAMPLES)
+    assert any(f"move by {(new - old).norm() / old.norm():.1e}" in claim for claim in report.repair.not_proved)
+
+
+def test_statistics_that_the_reference_has_are_kept(tmp_path):
+    torch.save(short_net().state_dict(), tmp_path / "reference.pt")
+    with pytest.raises(BndiagError, match="would not have the reference's statistics"):
+        recalibrated(short_net, tmp_path, ref=tmp_path / "reference.pt")
+
+
+def test_a_folded_export_cannot_be_recalibrated(tmp_path):
+    torch.onnx.export(short_net(), (SAMPLES,), tmp_path / "net.onnx", dynamo=False)
+    torch.save(short_net().state_dict(), tmp_path / "net.pt")
+    for source in (None, tmp_path / "net.pt"):
+        with pytest.raises(BndiagError, match="recalibrate the checkpoint"):
+            fixed(tmp_path / "net.onnx", SAMPLES, source=source, recalibrate=True)

@@ -109,7 +109,7 @@ def _differences(own: Place, theirs: Place) -> Iterator[_Difference]:
             yield _Difference("attribute", name, next(words), next(words), replace(unchanged, attributes={name: value}))
     if node.op in ("Conv", "ConvTranspose", "Gemm") and not has_bias(own) and theirs.is_constant(other.operand(2)):
         rewrite = replace(unchanged, operands={2: to_array(theirs.value(other.operand(2)))})
-        yield _Difference("bias-dropped", "bias", "has no bias", "adds one", rewrite)
+        yield _Difference("bias-dropped", "bias", "has no bias", "adds a bias", rewrite)
     for place, (operand, other_operand) in enumerate(zip(node.operands, other.operands, strict=False)):
         if own.is_constant(operand) and theirs.is_constant(other_operand):
             a, b = to_array(own.value(operand)), to_array(theirs.value(other_operand))

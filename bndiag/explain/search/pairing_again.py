@@ -63,7 +63,7 @@ def best_diagnosis(
     rounds = _Rounds(replay, dumped, diagnose, anchors)
     anchors, diagnosis = rounds.improved(anchors, diagnose(anchors, (), True), hasty=True)
     if not diagnosis.doubted:
-        return anchors, diagnosis
+        return rounds.without_feigned_shifts(anchors, diagnosis)
     thorough = diagnose(anchors, [each for each in diagnosis.explanations if each.reshapes], False)
     if [each.cause for each in thorough.explanations] == [each.cause for each in diagnosis.explanations]:
         return anchors, thorough
@@ -94,6 +94,23 @@ class _Rounds:
                 diagnosis = self._diagnose(anchors, reshaping, hasty)
                 best = min((anchors, diagnosis), best, key=lambda each: _badness(*each))
         return best
+
+    def without_feigned_shifts(
+        self, anchors: Sequence[Anchor], diagnosis: Diagnosis
+    ) -> tuple[Sequence[Anchor], Diagnosis]:
+        """Behind a fault, a tensor can pair with the value before a small bias, which then looks like a shift."""
+        taken, moves = {anchor.value for anchor in anchors}, dict[str, str]()
+        for anchor in (anchor for anchor in diagnosis.scaled if anchor.match not in self._dumped.fixed):
+            if self._replay.producers[anchor.value].name not in self._replay.part_of:
+                free = (value for value in _across_scalings(self._replay, anchor.value) if value not in taken)
+                moves.update(zip([anchor.value], free, strict=False))
+        if not moves or any(explanation.reshapes for explanation in diagnosis.explanations):
+            return anchors, diagnosis
+        matches = [replace(anchor.match, value=moves.get(anchor.value, anchor.value)) for anchor in anchors]
+        moved = self._dumped.anchors(self._replay, matches)
+        other = self._diagnose(moved, (), True)
+        is_better = len(other.scaled) < len(diagnosis.scaled) and _badness(moved, other) <= _badness(anchors, diagnosis)
+        return (moved, other) if is_better else (anchors, diagnosis)
 
     def _with_one_moved(
         self, anchors: Sequence[Anchor], diagnosis: Diagnosis, hasty: bool

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from pathlib import PurePath
 
 from bndiag.cases.batches import batches, start_model
 from bndiag.errors import BndiagError
@@ -94,7 +95,7 @@ def _with_other_weights(
     unrun = model if model.source is None else reference
     how = why_unrun or {"keras": "export it to ONNX, or pass it as --ref"}.get(unrun.framework)
     how = how or f"pass {'--factory' if unrun is model else '--ref-factory'}, or --trust for a whole module"
-    outcome.skipped.append(Skipped("the outputs", f"{unrun.path} is read and not run; {how}", "outputs"))
+    outcome.skipped.append(Skipped("the outputs", f"{PurePath(unrun.path).name} is read and not run; {how}", "outputs"))
     if unknown := sum(not _epsilons_known(each) for each in pairs):
         reason = "one side stores none; give it with --assume-epsilon"
         if all(each.other.has_epsilon and each.own.fold for each in pairs if not _epsilons_known(each)):

@@ -25,6 +25,8 @@ from bndiag.support.wording import count, some
 
 KIND = "recalibration"
 KINDS = (KIND,)
+ALL_LAYERS = ""
+"""The place of its one patch."""
 _FEWEST_VALUES = 16
 """Fewer values in a channel give no usable variance."""
 _FEWEST_SAMPLES = 16
@@ -38,8 +40,10 @@ _RESOLUTION = 1e-3
 """In deviations: a smaller difference does not count, however many samples show it."""
 _MOST_GAP = 0.02
 """In deviations, as a root mean square over channels: how far a fresh run may be from the stored statistics."""
+_RESCALED_GAP = 0.15
+"""In deviations: how far the statistics of a rescaled layer may be from the samples'."""
 _ROUNDINGS = 8
-"""So many of the stored format come on top of that."""
+"""So many of the stored format come on top of the most gap."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +86,9 @@ def patches(diagnosed: Diagnosed, draft: Draft) -> Iterator[StepPatch]:
     statistics: dict[str, Parameters] = {}
     stale: list[str] = []
 
-    def estimate(name: str, inputs: Iterator[Tensor]) -> LayerEdit:
+    def estimate(name: str, inputs: Iterator[Tensor] | None) -> LayerEdit:
+        if inputs is None:
+            return LayerEdit(layers[name].parameters, norm=layers[name].norm)
         diagnosed.settings.progress("layers", len(statistics), len(layers))
         first, *others = (_Seen.of(x, layers[name]) for x in inputs)
         is_widespread = len(stale) >= _FEWEST_STALE and 2 * len(stale) > len(statistics)
@@ -94,7 +100,7 @@ def patches(diagnosed: Diagnosed, draft: Draft) -> Iterator[StepPatch]:
     batch_norms = (layer for layer in draft.layers.values() if layer.norm.stores_statistics)
     left_out = [layer.id for layer in batch_norms if layer.id not in statistics]
     left_out = [name for name in left_out if diagnosed.request.wants(KIND, name)]
-    yield StepPatch(KIND, "", partial(_store, statistics, left_out))
+    yield StepPatch(KIND, ALL_LAYERS, partial(_store, statistics, left_out))
 
 
 @np.errstate(all="ignore")
@@ -104,7 +110,7 @@ def _estimate(layer: Layer, seen: _Seen, is_widespread: bool) -> tuple[Parameter
     Statistics that these samples cannot tell from their own are kept, unless most earlier layers were stale.
     """
     old, samples = layer.parameters, seen.means.count
-    factors = rescaling_factors(layer, seen.values)
+    factors = _rescaling_factors(layer, seen.values)
     is_valid = np.isfinite(old.mean) & np.isfinite(old.variance) & (old.variance >= 0)
     errors = seen.standard_errors(replace(old, variance=old.variance * factors))[is_valid].clip(max=_CAPPED_ERRORS)
     differs = samples >= _FEWEST_SAMPLES and np.square(errors).sum() > _MOST_ERRORS**2 * errors.size
@@ -119,6 +125,14 @@ def _estimate(layer: Layer, seen: _Seen, is_widespread: bool) -> tuple[Parameter
     return replace(old, mean=mean.astype(float), variance=variance.astype(float)), is_whole
 
 
+def _rescaling_factors(layer: Layer, seen: Moments) -> Array:
+    """Where every channel looks rescaled for fp16, only a good fit with the factors tells that from staleness."""
+    factors, stored = rescaling_factors(layer, seen), layer.parameters
+    shift = np.abs(seen.mean - stored.mean) / np.sqrt(seen.variance)
+    gaps = np.maximum(shift, np.abs(np.sqrt(stored.variance * factors / seen.variance) - 1))
+    return factors if (factors == 1).any() or np.median(gaps) < _RESCALED_GAP else np.ones_like(factors)
+
+
 def _store(statistics: Mapping[str, Parameters], left_out: Collection[str], draft: Draft) -> None:
     for name, new in statistics.items():
         layer = draft.layers[name]
@@ -129,7 +143,7 @@ def _store(statistics: Mapping[str, Parameters], left_out: Collection[str], draf
             draft.intend(name)
             draft.recalibrated[name] = draft.layers[name], changed
     if left_out:
-        reason = "it is folded, uses its batch's statistics, or is no step of its own in the run"
+        reason = "it is folded, uses its batch's statistics, feeds itself, or is no step of its own in the run"
         draft.skip(f"the recalibration of {some(left_out, 2)}", reason)
 
 

@@ -142,7 +142,7 @@ def dropped_bias(place: Place, later_axes: int, numbers: Sequence[float]) -> Cor
         "bias-dropped",
         place.part,
         "has no bias",
-        f"adds one, of up to {np.abs(bias).max():.2g}",
+        f"adds a bias of up to {np.abs(bias).max():.2g}",
         "use bias=True, and copy the original's bias",
         (Rewrite(place.step.name, after=(link("Add", bias),)),),
         aspect="bias",
