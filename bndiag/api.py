@@ -8,26 +8,25 @@ raises `BndiagError` if the job cannot be done.
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from bndiag.cases.feed import paths_in
 from bndiag.commands.compare import run_compare
+from bndiag.commands.fix import repair
 from bndiag.commands.gate import run_gate
-from bndiag.commands.many import for_each, is_parallel
+from bndiag.commands.many import for_each
 from bndiag.commands.trend import trend_report
 from bndiag.engine import expand, run
 from bndiag.errors import BndiagError
-from bndiag.formats.originals.children import shared_children
-from bndiag.formats.originals.files import preparing
 from bndiag.job import Job
 from bndiag.options.configuration import find_configuration
 from bndiag.options.keywords import settings_from
-from bndiag.options.settings import Progress, Settings, no_progress
+from bndiag.options.settings import Progress
 from bndiag.records import ModelReport, Report
+from bndiag.repair.request import Request
 from bndiag.runtimes.backends.backend import Backend as Backend
+from bndiag.supervise import shared_children
 
 
 def scan(model: Any, inputs: Any = None, *, trend: bool = False, **options: Any) -> Report:
@@ -42,15 +41,14 @@ def scan(model: Any, inputs: Any = None, *, trend: bool = False, **options: Any)
         raise BndiagError("no model was given")
     if trend:
         return trend_report(sources, settings)
+    jobs = [Job(source, inputs, settings) for source in sources]
     if sources[0] is model:
-        return Report(command="scan", models=(_scanned(model, inputs, settings),))
-    own = replace(settings, progress=no_progress) if is_parallel(sources, settings.jobs) else settings
-    jobs = [(each, partial(_scanned, each, inputs, own)) for each in sources]
-    return Report(command="scan", models=tuple(for_each(jobs, settings.progress, workers=settings.jobs)))
+        return Report(command="scan", models=(_scanned(jobs[0]),))
+    return Report(command="scan", models=tuple(for_each([(_scanned, job) for job in jobs])))
 
 
-def _scanned(source: Any, inputs: Any, settings: Settings) -> ModelReport:
-    return run(Job(source, inputs, settings)).report
+def _scanned(job: Job) -> ModelReport:
+    return run(job).report
 
 
 def compare(
@@ -136,12 +134,8 @@ def fix(
         raise BndiagError("fix repairs a file; save the module's state dict first")
     protected = [*paths_in(inputs), *paths_in(ref), *paths_in(options.get("source"))]
     skipped = [skip] if isinstance(skip, str) else skip
-    with preparing(ref):
-        from bndiag.commands.fix import repair  # these import torch
-        from bndiag.repair.request import Request
-
-        request = Request(Path(output), ref, recalibrate, force, dry_run, protected, skipped, keep_float, convert)
-        return Report(command="fix", models=(repair(Path(model), inputs, request, settings_from(options)),))
+    request = Request(Path(output), ref, recalibrate, force, dry_run, protected, skipped, keep_float, convert)
+    return Report(command="fix", models=(repair(Job(Path(model), inputs, settings_from(options), ref), request),))
 
 
 def probe(

@@ -62,7 +62,11 @@ def run(job: Job) -> Examination:
         # Before the work. A module shows its steps only as it runs, and a reference the layers that are folded.
         elif settings.layer is not None and model.framework == "onnx" and (job.reference is None or model.layers):
             find_part(settings.layer, model.layers, model.origin.module_paths, model.origin)
-        return _compare(model, job) if job.has_other_side else _scan(model, job)
+        found = _compare(model, job) if job.has_other_side else _scan(model, job)
+    if job.crash is None:
+        return found
+    skipped = (*found.report.skipped, Skipped("the search for causes", job.crash, "explanation"))
+    return replace(found, report=replace(found.report, skipped=skipped))
 
 
 def _scan(model: Model, job: Job) -> Examination:

@@ -11,6 +11,7 @@ class Job:
     """`model` is a path, a live module or a loaded `Model`. Without `inputs` they are random, or a dump's.
 
     `reference` is a trusted side, and `actual` a suspect one. With neither, the model is held against its exact run.
+    `crash` says how an earlier attempt at this job has ended, after which only the verdict is asked for.
     """
 
     model: object
@@ -18,6 +19,7 @@ class Job:
     settings: Settings = field(default_factory=Settings)
     reference: object = None
     actual: object = None
+    crash: str | None = None
 
     @property
     def has_other_side(self) -> bool:

@@ -3,8 +3,9 @@
 import numpy as np
 import onnx
 
-from bndiag.commands.dump import record, write_npz
+from bndiag.commands.dump import record
 from bndiag.formats import load_model
+from bndiag.formats.dumps.writing import write_npz
 from bndiag.options.settings import Settings
 
 

@@ -8,11 +8,14 @@ from typing import Any
 
 from bndiag.commands.checks import Check
 from bndiag.commands.discovery import find_model
+from bndiag.commands.supervision import supervised
 from bndiag.engine import run
 from bndiag.errors import BndiagError
+from bndiag.job import Job
 from bndiag.judge.decision import decide
-from bndiag.options.configuration import Configuration
-from bndiag.records import Report
+from bndiag.judge.policy import Policy
+from bndiag.options.configuration import Configuration, ConfiguredKeys
+from bndiag.records import ModelReport, Report
 
 _SIDES = ("ref", "actual")
 
@@ -32,11 +35,15 @@ def run_compare(
     check = Check.of(model, configured, flags, options, configuration.path)
     if not check.job.has_other_side:
         raise BndiagError("there is nothing to compare with; pass --ref or --actual, or use `bndiag scan`")
-    with check.blame.noted():
-        examined = run(check.job)
-    report = decide(examined.report, check.policy.with_whole_norms(examined.inner_steps))
+    report = supervised(_judged, check.job, check.policy, check.blame)
     if report.error:
         raise BndiagError(report.error)
     if chosen and report.run:
         report = replace(report, run=replace(report.run, assumptions=(chosen, *report.run.assumptions)))
     return Report(command="compare", models=(report,))
+
+
+def _judged(job: Job, policy: Policy, blame: ConfiguredKeys) -> ModelReport:
+    with blame.noted():
+        examined = run(job)
+    return decide(examined.report, policy.with_whole_norms(examined.inner_steps))

@@ -1,43 +1,24 @@
-"""Saving a model's inputs and activations for a later comparison. docs/formats.md describes the files."""
+"""Recording a model's inputs and activations for a later comparison."""
 
-import json
-import re
-import zipfile
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, BinaryIO
 
 import numpy as np
 from torch import Tensor
 
 from bndiag.cases.batches import followed_batches, start_model
 from bndiag.errors import BndiagError, CannotRun
-from bndiag.formats.dumps.dump import DUMP_VERSION, MANIFEST_NAME, METADATA_KEY
+from bndiag.formats.dumps.dump import METADATA_KEY
+from bndiag.formats.dumps.writing import Recording
 from bndiag.formats.pytorch.weights import to_array
 from bndiag.graph.model import Model, batch_norms
 from bndiag.numerics.formats import Array
 from bndiag.options.settings import Settings
 from bndiag.runtimes.program import Program, Value, is_float
 from bndiag.runtimes.runtime import runtime_for
-from bndiag.support.files import atomic_folder
 from bndiag.support.wording import UniqueNames
-from bndiag.version import __version__
 
 SELECTIONS = ("all", "batch-norms", "outputs")
-
-
-@dataclass(frozen=True)
-class Recording:
-    """Arrays by name, the inputs first, and what made them. `model` is the digest of its files."""
-
-    arrays: dict[str, Array]
-    inputs: list[str]
-    outputs: list[str]
-    run: dict[str, Any]
-    ordered_outputs: bool = True
-    model: str | None = None
 
 
 def check_selection(selection: str) -> None:
@@ -105,28 +86,3 @@ def _selected(program: Program, selection: str) -> list[str]:
     stored = {each.id for each in batch_norms(program.layers)}
     around_layers = [name for site in program.sites if site.layer in stored for name in (site.input, site.output)]
     return [*program.outputs.values(), *(around_layers if selection == "batch-norms" else ())]
-
-
-def _header(recording: Recording) -> dict[str, Any]:
-    run = {key: recording.run[key] for key in ("backend", "device", "precision")}
-    names = {"inputs": recording.inputs, "outputs": recording.outputs, "ordered_outputs": recording.ordered_outputs}
-    return {"version": DUMP_VERSION, "written_by": f"bndiag {__version__}", "model": recording.model, **run, **names}
-
-
-def write_npz(recording: Recording, file: BinaryIO) -> None:
-    # numpy.savez takes the names as keywords, and so cannot write one called "file".
-    with zipfile.ZipFile(file, "w") as archive:
-        for name, array in {**recording.arrays, METADATA_KEY: np.array(json.dumps(_header(recording)))}.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, array, allow_pickle=False)
-
-
-def write_raw(recording: Recording, path: Path) -> None:
-    """A little-endian file for each array, in C order, and a manifest."""
-    entries = []
-    with atomic_folder(path) as folder:
-        for index, (name, array) in enumerate(recording.arrays.items()):
-            file = f"{index:03d}_{re.sub(r'[^A-Za-z0-9]+', '_', name).strip('_')[-80:]}.bin"
-            np.ascontiguousarray(array, array.dtype.newbyteorder("<")).tofile(folder / file)
-            entries.append({"name": name, "file": file, "dtype": array.dtype.name, "shape": array.shape})
-        (folder / MANIFEST_NAME).write_text(json.dumps(_header(recording) | {"tensors": entries}, indent=1) + "\n")

@@ -5,10 +5,11 @@ from pathlib import Path
 
 from bndiag.cases.batches import BATCH_ELEMENTS
 from bndiag.cases.candidates import candidate_feeds
-from bndiag.commands.dump import Recording, check_selection, joined_batches
+from bndiag.commands.dump import check_selection, joined_batches
 from bndiag.errors import BndiagError
 from bndiag.formats import load_model
 from bndiag.formats.dumps.dump import METADATA_KEY
+from bndiag.formats.dumps.writing import Recording
 from bndiag.formats.originals.files import OriginalFile, preparing
 from bndiag.graph.model import InputSpec, Model
 from bndiag.numerics.formats import FP32, Array

@@ -10,7 +10,7 @@ from typing import Any
 from bndiag.commands.checks import Check
 from bndiag.commands.discovery import find_model
 from bndiag.commands.job_files import check_place
-from bndiag.commands.many import for_each, is_parallel
+from bndiag.commands.many import for_each
 from bndiag.commands.snapshot_check import SnapshotCheck
 from bndiag.engine import expand, load, run
 from bndiag.errors import BndiagError
@@ -21,7 +21,6 @@ from bndiag.judge.baseline import Baseline
 from bndiag.judge.baseline_file import Entry, Key
 from bndiag.judge.decision import decide
 from bndiag.options.configuration import Configuration
-from bndiag.options.settings import no_progress
 from bndiag.records import ModelReport, Report, Skipped
 
 
@@ -39,15 +38,10 @@ def run_gate(
     if update and path:
         check_place(Path(path))
     baseline = Baseline(path, must_exist=not update) if path else None
-    progress, workers = checks[0].job.settings.progress, checks[0].job.settings.jobs
-    if is_parallel(checks, workers):
-        checks = [
-            replace(each, job=replace(each.job, settings=replace(each.job.settings, progress=no_progress)))
-            for each in checks
-        ]
-    jobs = [(each.job.model, partial(_verdict, each, baseline, update)) for each in checks]
     reports, recorded = [], dict[Key, Entry]()
-    for result in for_each(jobs, progress, workers=workers):
+    # The job is passed on its own, since it may be changed on its way.
+    tasks = [(partial(_verdict, replace(check, job=Job(None)), baseline, update), check.job) for check in checks]
+    for result in for_each(tasks):
         report, entries = (result, {}) if isinstance(result, ModelReport) else result
         reports.append(report)
         recorded |= entries
@@ -56,10 +50,10 @@ def run_gate(
     return Report(command="gate", models=tuple(reports))
 
 
-def _verdict(check: Check, baseline: Baseline | None, update: bool) -> tuple[ModelReport, dict[Key, Entry]]:
+def _verdict(check: Check, baseline: Baseline | None, update: bool, job: Job) -> tuple[ModelReport, dict[Key, Entry]]:
     """With the entries to record, since a worker has only a copy of the baseline."""
     with check.blame.noted():
-        return _judged(check, baseline, update), dict(baseline.recorded) if baseline else {}
+        return _judged(replace(check, job=job), baseline, update), dict(baseline.recorded) if baseline else {}
 
 
 def _judged(check: Check, baseline: Baseline | None, update: bool) -> ModelReport:

@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,15 +20,9 @@ from bndiag.records import LayerTrend, ModelReport, Report, Trend
 
 def trend_report(sources: Sequence[Any], settings: Settings) -> Report:
     """Only one checkpoint is in memory at a time: of each, its static report is kept."""
-    static, read = replace(settings, static=True, exact=False), list[tuple[ModelReport, Mapping[str, int]]]()
-
-    def report_on(source: object) -> ModelReport:
-        model = load_model(source, settings if settings.factory else static)
-        read.append((run(Job(model, None, static)).report, model.counters))
-        return read[-1][0]
-
-    every = for_each([(each, partial(report_on, each)) for each in sources], settings.progress, "checkpoints")
-    failed = [each for each in every if each.error]
+    every = for_each([(_read, Job(source, None, settings)) for source in sources], "checkpoints")
+    failed = [result for result in every if isinstance(result, ModelReport)]
+    read = [result for result in every if not isinstance(result, ModelReport)]
     if len(read) < 2:
         reason = f" ({failed[0].error})" if failed else ""
         raise BndiagError(f"--trend needs two or more readable checkpoints of one training run{reason}")
@@ -44,6 +37,12 @@ def trend_report(sources: Sequence[Any], settings: Settings) -> Report:
     paths = tuple(each.path for each in reports)
     trend = Trend(ordered_by=ordered_by, paths=paths, steps=tuple(sorted(steps)), layers=tuple(layers))
     return Report(command="scan", models=(*reports, *failed), trend=trend)
+
+
+def _read(job: Job) -> tuple[ModelReport, Mapping[str, int]]:
+    static = replace(job.settings, static=True, exact=False)
+    model = load_model(job.model, job.settings if job.settings.factory else static)
+    return run(Job(model, None, static)).report, model.counters
 
 
 def _steps(paths: Sequence[str], counters: Sequence[Mapping[str, int]]) -> tuple[str, list[int]]:

@@ -1,10 +1,8 @@
 """Reading HDF5 files."""
 
 import io
-import json
-import subprocess
-import sys
 import zipfile
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +11,10 @@ import numpy as np
 from bndiag.errors import BndiagError, summarize
 from bndiag.formats.sniff import check_size, damaged
 from bndiag.numerics.formats import Array, numpy_dtype
+from bndiag.supervise import Child, Crash
 
 LISTING_SECONDS = 20.0
+_ATTRIBUTES = ("name", "dtype", "model_config", "layer_names")
 _BYTES_A_SECOND = 10**7
 
 
@@ -26,16 +26,13 @@ class Hdf5File:
 
     def __init__(self, path: Path, member: str | None = None) -> None:
         self._path, self._member = path, member
-        program = [sys.executable, "-P", str(Path(__file__).with_name("hdf5_listing.py")), str(path)]
         seconds = LISTING_SECONDS + path.stat().st_size / _BYTES_A_SECOND
         try:
-            child = subprocess.run(program + ([member] if member else []), capture_output=True, timeout=seconds)
-        except subprocess.TimeoutExpired:
-            raise damaged(path, f"the HDF5 library did not get through it in {seconds:.0f} s") from None
-        if child.returncode:
-            last_line = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-            raise damaged(path, summarize(Exception(last_line or "the HDF5 library crashes on it"), 120))
-        self.objects: dict[str, dict[str, Any]] = json.loads(child.stdout)
+            with closing(Child()) as child:  # The HDF5 library can loop for ever or crash on a damaged file.
+                self.objects = child.call(_objects, path, member, seconds=seconds)
+        except Crash as crash:
+            problem = f"did not get through it in {seconds:.0f} s" if crash.is_late else "crashes on it"
+            raise damaged(path, f"the HDF5 library {problem}") from None
 
     def arrays(self) -> dict[str, Array]:
         """The numeric datasets by their paths."""
@@ -47,7 +44,7 @@ class Hdf5File:
             raise BndiagError(f"{self._path}: the data of {name} lies in another file; save it in one file")
         arrays = {}
         try:
-            with h5py.File(self._content(), "r") as file:
+            with h5py.File(_content(self._path, self._member), "r") as file:
                 for name, each in datasets.items():
                     if each.get("dtype") == "bfloat16":  # how Keras stores a type that HDF5 lacks
                         arrays[name] = np.asarray(file[name][()]).view(numpy_dtype("bfloat16"))
@@ -57,8 +54,33 @@ class Hdf5File:
             raise damaged(self._path, summarize(error, 120)) from error
         return arrays
 
-    def _content(self) -> Path | io.BytesIO:
-        if self._member is None:
-            return self._path
-        with zipfile.ZipFile(self._path) as archive:
-            return io.BytesIO(archive.read(self._member))
+
+def _content(path: Path, member: str | None) -> Path | io.BytesIO:
+    if member is None:
+        return path
+    with zipfile.ZipFile(path) as archive:
+        return io.BytesIO(archive.read(member))
+
+
+def _objects(path: Path, member: str | None) -> dict[str, dict[str, Any]]:
+    import h5py
+
+    def describe(item: Any) -> dict[str, Any]:
+        found: dict[str, Any] = {key: _text(item.attrs[key]) for key in _ATTRIBUTES if key in item.attrs}
+        if isinstance(item, h5py.Dataset) and item.shape is not None:
+            is_elsewhere = bool(item.external or item.is_virtual)
+            found |= {"bytes": item.nbytes, "kind": item.dtype.kind, "elsewhere": is_elsewhere}
+        return found
+
+    try:
+        with h5py.File(_content(path, member), "r") as file:
+            objects = {"": describe(file)}
+            # It follows no link to another file.
+            file.visititems(lambda name, item: objects.update({name: describe(item)}))
+    except Exception as error:  # Its errors have no common base.
+        raise damaged(path, summarize(error, 120)) from error
+    return objects
+
+
+def _text(attribute: object) -> str:
+    return attribute.decode(errors="replace") if isinstance(attribute, bytes) else str(attribute)

@@ -1,19 +1,17 @@
 """Running the probes on each backend and device, in child processes."""
 
-import json
 import os
-import subprocess
-import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, replace
-from pathlib import Path
+from contextlib import closing
+from dataclasses import replace
 
-from bndiag.errors import BndiagError, summarize
+from bndiag.errors import BndiagError
 from bndiag.options.settings import Settings
 from bndiag.probing.judging import not_run
-from bndiag.probing.worker import Job
+from bndiag.probing.worker import Job, tell_probes
 from bndiag.records import Probe, Report
+from bndiag.supervise import Child, Crash
 from bndiag.version import __version__
 
 _USUAL = ("torch", "onnxruntime")
@@ -122,23 +120,10 @@ def _run(job: Job) -> list[Probe]:
 
 def _child(job: Job) -> tuple[list[list[Probe]], str]:
     """The probes of each case that it finished, and how it ended."""
-    paths = [str(Path(__file__).parents[2]), *filter(None, sys.path)]
-    command = [sys.executable, "-P", "-m", "bndiag.probing.worker", json.dumps(asdict(job))]
+    finished: list[list[Probe]] = []
     try:
-        child = subprocess.run(
-            command,
-            capture_output=True,
-            stdin=subprocess.DEVNULL,
-            timeout=_SECONDS,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)},
-        )
-    except subprocess.TimeoutExpired as late:
-        output, problem = late.stdout or b"", f"it gave no answer in {_SECONDS} seconds"
-    else:
-        last_words = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        ending = f"signal {-child.returncode}" if child.returncode < 0 else f"status {child.returncode}"
-        output, problem = child.stdout, summarize(Exception(f"it crashed with {ending} {last_words}"), 160)
-    lines = [json.loads(line) for line in output.splitlines()]
-    if lines and isinstance(lines[-1], str):
-        raise BndiagError(lines[-1])
-    return [[Probe(**each) for each in line] for line in lines], problem
+        with closing(Child()) as child:
+            child.call(tell_probes, job, seconds=_SECONDS, listener=finished.append)
+    except Crash as crash:
+        return finished, f"it {crash}"
+    return finished, ""

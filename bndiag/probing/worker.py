@@ -1,14 +1,10 @@
-"""The child process in which kernels run, so that a crash or a process-wide switch stays there.
+"""The child process in which kernels run, so that a crash or a process-wide switch stays there."""
 
-It is given a `Job` as JSON, and writes a line of JSON for each case that it has finished.
-"""
-
-import json
 import os
 import pkgutil
 import sys
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -20,6 +16,7 @@ from bndiag.probing.cases import Case, all_cases, flushing
 from bndiag.probing.judging import blank, judge
 from bndiag.probing.other_norms import judge_norm, norm_cases
 from bndiag.records import Probe
+from bndiag.supervise import tell
 from bndiag.support.imports import importable
 
 if TYPE_CHECKING:
@@ -148,15 +145,13 @@ def _run(job: Job) -> Iterator[list[Probe]]:
             yield list(judge(case, results, job.label, job.where, strict=job.is_torch))
 
 
-def main() -> None:
-    with os.fdopen(os.dup(sys.stdout.fileno()), "w") as channel:
-        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # what a kernel prints must not mix in
-        try:
-            for probes in _run(Job(**json.loads(sys.argv[1]))):
-                print(json.dumps([asdict(each) for each in probes]), file=channel, flush=True)
-        except BndiagError as error:
-            json.dump(str(error), channel)
-
-
-if __name__ == "__main__":
-    main()
+def tell_probes(job: Job) -> None:
+    """Tells the parent those of each case as soon as it is finished."""
+    try:
+        for probes in _run(job):
+            tell(probes)
+    except BndiagError:
+        raise
+    except (Exception, SystemExit) as error:  # After a bad access, only a new process can use the GPU.
+        sys.stderr.write(f"{type(error).__name__}: {summarize(error)}\n")
+        os._exit(1)

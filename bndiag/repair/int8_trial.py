@@ -19,6 +19,7 @@ from bndiag.numerics.formats import is_float
 from bndiag.runtimes.devices import CPU
 from bndiag.runtimes.onnxruntime.session import CPU as CPU_PROVIDER
 from bndiag.runtimes.onnxruntime.session import Session
+from bndiag.supervise import watched
 
 
 class _Reader(quantization.CalibrationDataReader):
@@ -46,7 +47,7 @@ def in_int8(path: Path, batches: Sequence[Batch]) -> Trial:
         disabled = logging.root.manager.disable
         logging.disable(logging.WARNING)
         try:
-            with redirect_stdout(io.StringIO()):
+            with watched("onnxruntime"), redirect_stdout(io.StringIO()):
                 onnxruntime.InferenceSession(path, options, [CPU_PROVIDER])
                 quantization.quantize_static(folded, quantized, _Reader(batches))
         except Exception as error:  # its errors have no common base

@@ -5,7 +5,7 @@ from contextlib import redirect_stdout
 from dataclasses import replace
 from importlib import resources
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -13,6 +13,10 @@ from bndiag.errors import BndiagError
 from bndiag.support.files import check_free_folder
 from bndiag.support.wording import count, printable
 from bndiag_cli.options import RUNNING, Given, shares
+
+if TYPE_CHECKING:
+    from bndiag.formats.dumps.writing import Recording
+    from bndiag.job import Job
 
 
 @shares(*RUNNING, "force")
@@ -63,10 +67,24 @@ def _give_script(output: Path | None, given: Given) -> None:
     typer.echo(printable(f'{output}: written; use it as `from {output.stem} import dump; dump(model, x, "ref.npz")`'))
 
 
-def _dump_model(model: Path, output: Path, raw: bool, tensors: str, given: Given) -> None:
-    from bndiag.commands.job_files import JobFiles, dump_of, model_digest
+def _recorded(job: "Job", model: Path, tensors: str) -> "Recording":
     from bndiag.formats import load_model
     from bndiag.formats.originals.files import library_for, preparing
+
+    with preparing(model):
+        from bndiag.commands.dump import record  # these import torch
+        from bndiag.commands.dump_original import record_original
+
+        if library := library_for(model):
+            return record_original(model, library, job.inputs, tensors, job.settings)
+        return record(load_model(model, job.settings), job.inputs, tensors, job.settings)
+
+
+def _dump_model(model: Path, output: Path, raw: bool, tensors: str, given: Given) -> None:
+    from bndiag.commands.job_files import JobFiles, dump_of, model_digest
+    from bndiag.commands.supervision import supervised
+    from bndiag.formats.dumps.writing import write_npz, write_raw
+    from bndiag.job import Job
     from bndiag.options.keywords import settings_from
     from bndiag_cli.progress import progress_bars
 
@@ -76,15 +94,9 @@ def _dump_model(model: Path, output: Path, raw: bool, tensors: str, given: Given
         check_free_folder(output)
     else:
         files.claim(output, dump_of(digest))
-    with progress_bars("dump") as progress, redirect_stdout(sys.stderr), preparing(model):
-        from bndiag.commands.dump import record, write_npz, write_raw  # these import torch
-        from bndiag.commands.dump_original import record_original
-
-        settings = settings_from(given.keywords | {"progress": progress})
-        if library := library_for(model):
-            recording = record_original(model, library, given.inputs, tensors, settings)
-        else:
-            recording = record(load_model(model, settings), given.inputs, tensors, settings)
+    with progress_bars("dump") as progress, redirect_stdout(sys.stderr):
+        job = Job(model, given.inputs, settings_from(given.keywords | {"progress": progress}))
+        recording = supervised(_recorded, job, model, tensors, has_verdict=False)
         recording = replace(recording, model=digest)
         if raw:
             write_raw(recording, output)

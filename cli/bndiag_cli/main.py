@@ -23,7 +23,9 @@ def main(arguments: list[str] | None = None) -> None:
 
 def _run(arguments: list[str] | None) -> None:
     import traceback
+    from contextlib import nullcontext
 
+    from bndiag.commands.supervision import supervision
     from bndiag.errors import describe
     from bndiag_cli.app import app
     from bndiag_cli.output import CANNOT_DO, complain
@@ -32,7 +34,8 @@ def _run(arguments: list[str] | None) -> None:
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
     try:
-        app(arguments, prog_name="bndiag")
+        with supervision(process.tune) if arguments is None else nullcontext():
+            app(arguments, prog_name="bndiag")
     except Exception as error:
         process.exit_if_signalled()  # a library may have turned the interruption into an error of its own
         if os.environ.get("BNDIAG_DEBUG"):

@@ -57,14 +57,19 @@ def take_over() -> None:
         if stream is getattr(sys, f"__{name}__") and stream and not stream.isatty():
             outlet = io.BufferedWriter(_Outlet(stream.fileno(), "w", closefd=False))
             setattr(sys, name, io.TextIOWrapper(outlet, stream.encoding, line_buffering=True))
-    # Importing torch makes about a million objects, which the collector would walk again and again, and at exit.
-    gc.set_threshold(200_000)
-    if not os.environ.get("BNDIAG_DEBUG"):  # NaN and overflow in a model are findings, not NumPy's to announce
-        warnings.simplefilter("ignore", RuntimeWarning)
+    tune()
     atexit.register(_before_exit)
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # which also leaves a file in the temporary folder
     os.environ["PYTHONSAFEPATH"] = "1"  # no Python that a library starts may import from the current folder
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for torch's large tensors
+
+
+def tune() -> None:
+    """What a child does not inherit."""
+    # Importing torch makes about a million objects, which the collector would walk again and again, and at exit.
+    gc.set_threshold(200_000)
+    if not os.environ.get("BNDIAG_DEBUG"):  # NaN and overflow in a model are findings, not NumPy's to announce
+        warnings.simplefilter("ignore", RuntimeWarning)
 
 
 def _before_exit() -> None:

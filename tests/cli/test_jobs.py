@@ -10,7 +10,8 @@ import pytest
 
 import bndiag
 from bndiag.commands.many import for_each
-from bndiag.options.settings import no_progress
+from bndiag.job import Job
+from bndiag.options.settings import Settings
 from bndiag_cli import progress
 from tests.docs import python_snippets
 from tests.graphs import chain, make_constant
@@ -48,8 +49,10 @@ def test_modules_that_cannot_be_sent_are_checked_here():
 
 
 def test_a_worker_that_dies_hides_no_other_model():
-    jobs = [("a", os.getpid), ("b", lambda: os._exit(9)), ("c", os.getpid)]
-    first, lost, last = for_each(jobs, no_progress, workers=2)
+    def work(job):
+        return os._exit(9) if job.model.name == "b" else os.getpid()
+
+    first, lost, last = for_each([(work, Job(Path(name), settings=Settings(jobs=2))) for name in "abc"])
     assert (lost.path, lost.status, "crashed" in lost.error) == ("b", "error", True)
     assert {type(first), type(last)} == {int}
     assert os.getpid() not in (first, last)

@@ -10,7 +10,8 @@ import pytest
 import torch
 
 import bndiag
-from bndiag.formats.originals import children, files
+from bndiag import supervise
+from bndiag.formats.originals import files
 from tests.docs import ROOT
 from tests.originals import (
     TwoWays,
@@ -33,7 +34,7 @@ WRONG_EPSILON = [("epsilon-mismatch", "bn2", "epsilon")]
 
 @pytest.fixture(scope="module")
 def one_child():
-    with children.shared_children():
+    with supervise.shared_children():
         yield
 
 
@@ -81,9 +82,9 @@ def test_a_child_that_dies_or_hangs_gives_no_verdict(tmp_path, cli, monkeypatch,
     model = exported(port(), tmp_path / "port.onnx", channel_first(pixels()))
     started, popen = [], subprocess.Popen
     monkeypatch.setattr(subprocess, "Popen", lambda *a, **k: started.append(popen(*a, **k)) or started[-1])
-    monkeypatch.setattr(children, "PROGRAM", program)
+    monkeypatch.setattr(supervise, "PROGRAM", program)
     if "sleep" in program:
-        monkeypatch.setattr(children, "ANSWER_SECONDS", 2)
+        monkeypatch.setattr(files, "ANSWER_SECONDS", 2)
     without_the_shared_child = contextvars.Context()
     result = without_the_shared_child.run(cli, "compare", model, "--ref", tmp_path / "model.keras")
     result.assert_refused("model.keras", words)

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import bndiag
-from bndiag.formats.originals import children, files
+from bndiag import supervise
+from bndiag.formats.originals import files
 from tests.docs import ROOT
 from tests.graphs import chain
 from tests.originals import TwoWays, pixels, port
@@ -31,7 +32,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tensorflow")
     in_tensorflow("tests.originals", folder)
     in_tensorflow("tf2onnx.convert", "--saved-model", folder / "saved", "--output", folder / "model.onnx")
-    with children.shared_children():
+    with supervise.shared_children():
         yield folder
 
 

@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 
 import bndiag.cases.starting
-import bndiag.commands.dump
+import bndiag.formats.dumps.writing
 from tests.graphs import Graph, chain
 from tests.processes import COMMAND, ENVIRONMENT
 from tests.reading import scanned, skipped_text
@@ -108,7 +108,7 @@ def test_ctrl_c_leaves_no_partial_file(cli, tmp_path, monkeypatch, output):
         raise KeyboardInterrupt
 
     path = chain().save(tmp_path)
-    monkeypatch.setattr(bndiag.commands.dump, "_header", interrupt)
+    monkeypatch.setattr(bndiag.formats.dumps.writing, "_header", interrupt)
     assert (cli("dump", path, "-o", tmp_path / output).status, list(tmp_path.iterdir())) == (130, [path])
 
 

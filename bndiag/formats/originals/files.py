@@ -5,20 +5,24 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from bndiag.errors import BndiagError
 from bndiag.formats import is_model_file
 from bndiag.formats.keras.layout import shard_index, unzipped_folder
-from bndiag.formats.originals.children import child_for, shared_children
 from bndiag.formats.originals.dump_script import Activations
 from bndiag.formats.originals.keras_code import code_in
 from bndiag.formats.originals.original import Description, NotRunnable
-from bndiag.formats.originals.worker import Failure, Request, Source
+from bndiag.formats.originals.worker import Failure, Source, answer, import_library
 from bndiag.formats.sniff import saved_model_folder, sniff
 from bndiag.numerics.formats import Array
+from bndiag.supervise import Child, Crash, shared_child, shared_children
 
 PACKAGES = {"keras": "keras", "tensorflow": "tensorflow", "litert": "ai_edge_litert", "openvino": "openvino"}
 """What each extra installs."""
+ANSWER_SECONDS = 600.0
+_ON_THE_CPU = {"CUDA_VISIBLE_DEVICES": "-1", "JAX_PLATFORMS": "cpu", "KERAS_TORCH_DEVICE": "cpu"}
+"""A GPU would round to TF32, and TensorFlow would take all its memory from the model under test."""
 _TRUST = "pass --trust if you know where it came from"
 _ELSEWHERE = "dump it where it runs (bndiag dump --script)"
 
@@ -36,6 +40,17 @@ def library_for(source: object) -> str | None:
     if kind == "keras" or (kind == "hdf5" and is_model_file(path)) or (kind == "json" and shard_index(path)):
         return "keras"
     return {"tflite": "litert", "openvino": "openvino"}.get(kind or "")
+
+
+def child_for(library: str) -> Child:
+    """It returns before the library is imported."""
+
+    def start() -> Child:
+        child = Child(_ON_THE_CPU)
+        child.begin(import_library, library)
+        return child
+
+    return shared_child(library, start)
 
 
 @contextmanager
@@ -68,13 +83,21 @@ class OriginalFile:
             self._check_architecture(path, trust)
         file = (saved_model_folder(path) or path).absolute()  # a link keeps its name, and the files beside it
         self._source = Source(file, file.stat().st_mtime_ns, trust, factory)
-        answer = child_for(library).ask(Request(self._source), self._label)
-        if isinstance(answer, Failure) and factory:
-            raise BndiagError(f"{path}: {answer.reason}")
-        if isinstance(answer, Failure):
-            reason = f"{answer.reason}; {self._other_ways}" if library == "keras" else answer.reason
+        found = self._ask(None)
+        if isinstance(found, Failure) and factory:
+            raise BndiagError(f"{path}: {found.reason}")
+        if isinstance(found, Failure):
+            reason = f"{found.reason}; {self._other_ways}" if library == "keras" else found.reason
             raise NotRunnable(self._label, reason)
-        self.description: Description = answer
+        self.description: Description = found
+
+    def _ask(self, inputs: Sequence[Array] | None) -> Any:
+        try:
+            return child_for(self._library).call(answer, self._library, self._source, inputs, seconds=ANSWER_SECONDS)
+        except Crash as crash:
+            raise BndiagError(
+                f"{self._label}: the process that runs it {crash}; check the file, or {_ELSEWHERE}"
+            ) from None
 
     def _check_architecture(self, path: Path, trust: bool) -> None:
         from bndiag.formats.keras.files import read_architecture
@@ -86,10 +109,10 @@ class OriginalFile:
             raise NotRunnable(self._label, f"it holds {code}, which can run code; {_TRUST}")
 
     def run(self, inputs: Sequence[Array]) -> Activations:
-        answer = child_for(self._library).ask(Request(self._source, inputs), self._label)
-        if isinstance(answer, Failure):
-            raise does_not_run(self._label, answer.reason)
-        return answer
+        found = self._ask(inputs)
+        if isinstance(found, Failure):
+            raise does_not_run(self._label, found.reason)
+        return found
 
 
 def does_not_run(label: str, reason: str) -> BndiagError:

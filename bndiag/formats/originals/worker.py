@@ -1,12 +1,9 @@
-"""What the child process does.
+"""What the child process of an original does.
 
-It imports the library at once, and then answers each pickled `Request` on standard input. The libraries are kept out
-of the parent because they can crash on a damaged file, and clash with torch and onnxruntime.
+The libraries are kept out of the parent because they can crash on a damaged file, and clash with torch and onnxruntime.
 """
 
 import gc
-import os
-import pickle
 import re
 import sys
 from collections.abc import Sequence
@@ -39,27 +36,24 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Request:
-    """For the model's `Activations` on these inputs; without any, for its `Description`."""
-
-    source: Source
-    inputs: Sequence[Array] | None = None
-
-
-@dataclass(frozen=True)
 class Failure:
     reason: str
 
 
+def _module(library: str) -> Any:
+    return import_module(f"bndiag.formats.originals.{MODULES[library]}")
+
+
 @lru_cache(_KEPT_MODELS)
-def _loaded(module: Any, source: Source) -> Original:
-    return module.load(source.path, source.trust, source.factory)
+def _loaded(library: str, source: Source) -> Original:
+    return _module(library).load(source.path, source.trust, source.factory)
 
 
-def _answer(module: Any, request: Request) -> object:
+def answer(library: str, source: Source, inputs: Sequence[Array] | None) -> Any:
+    """The model's `Activations` on these inputs; without any, its `Description`. Or a `Failure`."""
     try:
-        original = _loaded(module, request.source)
-        return original.description if request.inputs is None else original.run(request.inputs)
+        original = _loaded(library, source)
+        return original.description if inputs is None else original.run(inputs)
     except BndiagError as error:
         return Failure(str(error))
     except Exception as error:
@@ -70,21 +64,11 @@ def in_words(error: Exception) -> str:
     return summarize(Exception(_COLOURS.sub("", f"{type(error).__name__}: {error}")))
 
 
-def main(library: str) -> None:
-    answers = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # what the libraries print must not get into the answers
-    module = import_module(f"bndiag.formats.originals.{MODULES[library]}")
-    gc.disable()  # the import makes a million objects and no garbage
-    sys.modules["matplotlib"] = None  # type: ignore[assignment]  # Keras would spend most of a second on it
-    with suppress(Exception):  # the first request will tell
-        module.import_library()
+def import_library(library: str) -> None:
+    gc.disable()  # The import makes a million objects and no garbage.
+    sys.modules["matplotlib"] = None  # type: ignore[assignment]  # Keras would spend most of a second on it.
+    with suppress(Exception):  # The first request will tell.
+        _module(library).import_library()
     del sys.modules["matplotlib"]
     gc.freeze()
     gc.enable()
-    while True:
-        try:
-            request = pickle.load(sys.stdin.buffer)
-        except EOFError:
-            return
-        pickle.dump(_answer(module, request), answers, pickle.HIGHEST_PROTOCOL)
-        answers.flush()

@@ -20,6 +20,7 @@ from bndiag.formats.sniff import Kind
 from bndiag.graph.model import InputSpec, Layer, Model
 from bndiag.numerics.formats import Array
 from bndiag.options.settings import Settings
+from bndiag.supervise import watched
 from bndiag.support.imports import current_folder_importable, importable
 from bndiag.support.wording import count, some
 
@@ -40,7 +41,7 @@ def to_tensor(array: Array, *, share: bool = False) -> torch.Tensor:
 @contextmanager
 def users_code() -> Iterator[None]:
     """Keeps the prints and warnings of the user's code out of the report."""
-    with redirect_stdout(sys.stderr), warnings.catch_warnings():
+    with watched("torch"), redirect_stdout(sys.stderr), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         yield
 

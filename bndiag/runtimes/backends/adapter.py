@@ -26,6 +26,7 @@ from bndiag.runtimes.devices import CPU, torch_dtype
 from bndiag.runtimes.onnx.marking import MarkedGraph, lone_batch_norm
 from bndiag.runtimes.program import Target, Value, cast_floats, is_float
 from bndiag.runtimes.runtime import Engine, KernelRun, Layout, Runtime
+from bndiag.supervise import watched
 from bndiag.support.wording import spell_shape
 
 _FLOATS: dict[int, torch.dtype] = {onnx.TensorProto.FLOAT: torch.float32, onnx.TensorProto.DOUBLE: torch.float64}
@@ -35,7 +36,8 @@ _FLOATS: dict[int, torch.dtype] = {onnx.TensorProto.FLOAT: torch.float32, onnx.T
 @contextmanager
 def _failures(name: str) -> Iterator[None]:
     try:
-        yield
+        with watched(name):
+            yield
     except (CannotRun, MemoryError):
         raise
     except Exception as error:

@@ -3,7 +3,9 @@
 import contextlib
 import io
 import math
+import os
 import re
+import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,27 +14,32 @@ from typing import Any, NamedTuple
 import onnxruntime
 import torch  # loaded first, so that onnxruntime finds the CUDA libraries that came with it
 
-from bndiag.errors import CannotRun, summarize
+from bndiag.errors import BndiagError, CannotRun, summarize
 from bndiag.formats.pytorch.weights import to_array
 from bndiag.numerics.formats import Array
 from bndiag.options.provider import Provider
 from bndiag.runtimes.onnxruntime.installation import onnxruntime_clash
 from bndiag.runtimes.onnxruntime.providers import CPU as CPU
 from bndiag.runtimes.onnxruntime.providers import CUDA, add_providers
+from bndiag.supervise import watched
 
 _TYPESTRS = {
     "tensor(float)": "<f4", "tensor(float16)": "<f2", "tensor(double)": "<f8", "tensor(int64)": "<i8",
     "tensor(int32)": "<i4", "tensor(int8)": "|i1", "tensor(uint8)": "|u1", "tensor(bool)": "|b1",
 }  # fmt: skip
 _FATAL_ONLY = 4  # errors reach us as exceptions; logged too, they would clutter the terminal
+_LOOP_NODE = b'"\x04Loop'
+"""The field op_type of such a node, as protobuf stores it."""
+_LOOP_LIMIT, _LOOP_SECONDS = "BNDIAG_LOOP_SECONDS", 60
+"""The variable that sets the longest run of a graph with a Loop, and its default."""
 
 
 @contextlib.contextmanager
 def _failures() -> Iterator[None]:
     try:
-        with contextlib.redirect_stdout(io.StringIO()):  # it prints advice when a provider fails
+        with watched("onnxruntime"), contextlib.redirect_stdout(io.StringIO()):  # It prints advice if a provider fails.
             yield
-    except CannotRun:
+    except BndiagError:
         raise
     except Exception as error:  # onnxruntime's errors have no common base
         if re.search("BFCArena.*Failed to allocate|out of memory|STATUS_ALLOC_FAILED", str(error), re.DOTALL):
@@ -76,6 +83,7 @@ class Session:
         weights: Mapping[str, Array] | None = None,
     ) -> None:
         self._device, on_gpu = device, device.type == "cuda"
+        self._has_loop = isinstance(model, bytes) and _LOOP_NODE in model
         is_placed = on_gpu or provider is not None
         provider = provider or Provider(CUDA if on_gpu else CPU)
         if provider.name == CUDA and CUDA not in onnxruntime.get_available_providers():
@@ -125,10 +133,33 @@ class Session:
             for provider in providers
         }
 
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[onnxruntime.RunOptions | None]:
+        """Gives the options through which an endless Loop is stopped."""
+        if not self._has_loop:
+            with _failures():
+                yield None
+            return
+        options, seconds = onnxruntime.RunOptions(), float(os.environ.get(_LOOP_LIMIT) or _LOOP_SECONDS)
+        timer = threading.Timer(seconds, setattr, (options, "terminate", True))
+        timer.start()
+        try:
+            with _failures():
+                yield options
+        except CannotRun:
+            if not options.terminate:
+                raise
+            raise BndiagError(
+                f"onnxruntime did not get to the end of a Loop in {seconds:g} s; "
+                f"check its condition and the inputs, or allow more with {_LOOP_LIMIT}"
+            ) from None
+        finally:
+            timer.cancel()
+
     def run(self, feeds: Mapping[str, Array]) -> dict[str, Any]:
         names = [output.name for output in self._session.get_outputs()]
-        with _failures():
-            return dict(zip(names, self._session.run(names, dict(feeds)), strict=True))
+        with self._running() as options:
+            return dict(zip(names, self._session.run(names, dict(feeds), options), strict=True))
 
     def run_tensors(self, feeds: Mapping[str, torch.Tensor]) -> dict[str, Any]:
         """On a GPU, inputs and outputs stay there, if torch has a type for each output. Else arrays come back."""
@@ -137,7 +168,7 @@ class Session:
             return self.run({name: to_array(each.contiguous()) for name, each in feeds.items()})
         feeds = {name: each.to(self._device).contiguous() for name, each in feeds.items()}
         torch.cuda.synchronize(self._device)  # onnxruntime works on a stream of its own
-        with _failures():
+        with self._running() as options:
             binding = self._session.io_binding()
             for name, each in feeds.items():
                 if each.numel():
@@ -147,7 +178,7 @@ class Session:
                     binding.bind_cpu_input(name, to_array(each))
             for name in outputs:
                 binding.bind_output(name, "cuda", self._device.index)
-            self._session.run_with_iobinding(binding)
+            self._session.run_with_iobinding(binding, options)
             binding.synchronize_outputs()
             # The list belongs to the binding, and keeps every output alive for as long as one is in use.
             values = dict(zip(outputs, binding.get_outputs(), strict=True))
