@@ -20,8 +20,7 @@ from bndiag.commands.trend import trend_report
 from bndiag.engine import expand, run
 from bndiag.errors import BndiagError
 from bndiag.job import Job
-from bndiag.options.configuration import find_configuration
-from bndiag.options.keywords import settings_from
+from bndiag.options.configuration import find_configuration, settings_from
 from bndiag.options.settings import Progress
 from bndiag.records import ModelReport, Report
 from bndiag.repair.request import Request

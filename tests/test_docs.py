@@ -11,9 +11,8 @@ import torch
 
 from bndiag.cases.images import Preprocessing
 from bndiag.graph.model import InputSpec
-from bndiag.judge.policy import policy_from
-from bndiag.options.configuration import find_configuration
-from bndiag.options.keywords import settings_from
+from bndiag.judge.decision import policy_from
+from bndiag.options.configuration import find_configuration, settings_from
 from bndiag.options.settings import OPTIONS
 from docs.generate import PAGES
 from tests.docs import ROOT, blocks, python_snippets

@@ -10,7 +10,7 @@ import bndiag
 from bndiag.errors import CannotRun
 from bndiag.explain.causes import layer
 from bndiag.explain.causes.variant import Variant, dividing_by
-from bndiag.options.backends import RUNTIMES
+from bndiag.options.runtimes import RUNTIMES
 from bndiag.runtimes.runtime import Engine, Runtime
 from tests.graphs import chain, images, run_onnx
 from tests.reading import causes

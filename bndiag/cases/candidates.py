@@ -1,22 +1,26 @@
-"""The feeds to try for a model."""
+"""The feeds to try for a model. Of the user's files, only one is in memory at a time."""
 
 import math
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
+import numpy as np
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from bndiag.cases.feed import Feed
-from bndiag.cases.given import given_feed
-from bndiag.cases.random_inputs import random_feeds
-from bndiag.cases.sources import array_names, array_source, input_sources
+from bndiag.cases.feed import Batch, Feed
+from bndiag.cases.fitting import Fit, choose, fit, is_input_name, plain_name
+from bndiag.cases.random_inputs import SIZE_GUESSES, guess_shape, random_array, random_feeds
+from bndiag.cases.sources import Source, array_names, array_source, input_sources
 from bndiag.errors import BndiagError
 from bndiag.formats.pytorch.weights import is_tensor
-from bndiag.graph.model import Model
+from bndiag.graph.model import InputSpec, Model
+from bndiag.numerics.formats import Array, numpy_dtype
 from bndiag.options.settings import Settings
 from bndiag.runtimes.pytorch.module_calls import Call
-from bndiag.support.wording import some, spell_shape
+from bndiag.support.wording import count, some, spell_shape
 
 
 def candidate_feeds(model: Model, inputs: object, settings: Settings) -> list[Feed]:
@@ -55,3 +59,116 @@ def _call_feed(call: Call) -> Feed:
 def _is_usable(tensor: Tensor) -> bool:
     """A mask may hold -Inf."""
     return bool((tensor.isfinite() | (tensor == -math.inf)).all())
+
+
+def _files(specs: Sequence[InputSpec], sources: Sequence[Source], unused: set[str]) -> Iterator[dict[str, Fit]]:
+    """The arrays that belong together, one file (or one file per input) at a time. Others go into `unused`."""
+    if len(specs) == 1:
+        sources = [Source("", "", [reader for source in sources for reader in source.readers])]
+    lengths = {len(source.readers) for source in sources}
+    if len(lengths - {1}) > 1:
+        raise BndiagError("the --input folders hold different numbers of files; give each input one per sample")
+    for index in range(max(lengths, default=0)):
+        fits: dict[str, Fit] = {}
+        for source in sorted(sources, key=lambda source: not source.name):
+            label, read = source.readers[index % len(source.readers)]
+            arrays, wanted = read(), [s for s in specs if source.name in ("", s.name) and s.name not in fits]
+            if not (found := choose(arrays, wanted)):
+                holds = some(f"{key} {spell_shape(array.shape)}" for key, array in arrays.items()) or "no numbers"
+                takes = some(f"{spec.name} {spell_shape(spec.shape or ())}" for spec in wanted or specs)
+                raise BndiagError(f"{label}: no array has the shape of the model's input {takes}; it holds {holds}")
+            fits |= found
+            unused.update(arrays.keys() - {each.key for each in found.values()})
+        if len(specs) == 1 and (rivals := [each for key in arrays if (each := fit(key, arrays[key], specs[0]))])[1:]:
+            if len(rivals) == len(arrays) and not any(is_input_name(key, specs) for key in arrays):
+                yield from ({specs[0].name: each} for each in rivals)  # as from numpy.savez(file, *samples)
+                continue
+            fits = {name: replace(each, rivals=len(rivals) - 1) for name, each in fits.items()}
+        yield fits
+
+
+def given_feed(specs: Sequence[InputSpec], sources: Sequence[Source], settings: Settings) -> Feed:
+    samples, largest, unused = 0, 1, set[str]()
+    notes, shapes, absent = dict[str, str](), dict[str, str](), dict[str, InputSpec]()
+    for fits in _files(specs, sources, unused):
+        first = next(iter(fits.values())).array
+        samples, largest = samples + _sample_count(first), max(largest, first.size // _sample_count(first))
+        for name, each in fits.items():
+            shapes.setdefault(name, f"{name} {spell_shape(each.array.shape)}")
+            if each.change:
+                notes.setdefault(name, f"input {name} was {each.change}")
+            if each.rivals and plain_name(each.key) != plain_name(name):
+                notes.setdefault(f"{name}?", f"input {name} is {each.key}; {count(each.rivals, 'other array')} fit too")
+        absent |= {spec.name: spec for spec in specs if spec.name not in fits}
+    if not samples:
+        raise BndiagError("no inputs were given; pass an array or a path, or None for random ones")
+    assumptions = [*dict.fromkeys(note for source in sources for note in source.notes), *notes.values()]
+    if absent:
+        assumptions.append(f"nothing given fits {some(absent)}, so random values were used (ones, for integers)")
+    fixed = fixed_batch(specs)
+    if fixed and samples % fixed:
+        assumptions.append(f"the model takes {fixed} samples at a time, so some were repeated")
+    labels = some(dict.fromkeys(source.label for source in sources))
+    description = f"{labels}, {count(samples, 'sample')}: {some(shapes.values())}"
+    batches = partial(_given_batches, specs, sources, settings)
+    return Feed(
+        "given", description, samples, batches, tuple(assumptions), tuple(absent), largest, tuple(sorted(unused))
+    )
+
+
+def _sample_count(array: Array) -> int:
+    return len(array) if array.ndim > 1 else 1
+
+
+def fixed_batch(specs: Sequence[InputSpec]) -> int | None:
+    return specs[0].shape[0] if specs[0].shape and len(specs[0].shape) > 1 else None
+
+
+def _given_batches(
+    specs: Sequence[InputSpec], sources: Sequence[Source], settings: Settings, batch_elements: int
+) -> Iterator[tuple[Batch, int]]:
+    """Splits large files, and joins small ones while their shapes agree."""
+    fixed, waiting = fixed_batch(specs), list[tuple[Batch, Batch]]()
+
+    def flush() -> tuple[Batch, int]:
+        rows, shared = [row for row, _ in waiting], waiting[0][1]
+        filled = [rows[index % len(rows)] for index in range(fixed or len(rows))]
+        arrays = shared | {name: np.stack([row[name] for row in filled]) for name in rows[0]}
+        waiting.clear()
+        return _complete(specs, arrays, len(filled), settings.seed), len(rows)
+
+    for fits in _files(specs, sources, set()):
+        samples = _sample_count(next(iter(fits.values())).array)
+        split = {name: each.array for name, each in fits.items() if each.array.ndim and len(each.array) == samples}
+        shared = {name: each.array for name, each in fits.items() if name not in split}
+        elements = sum(array[0].size for array in split.values()) or 1
+        size = fixed or settings.batch_size or max(1, batch_elements // elements)
+        for index in range(samples):
+            row = {name: array[index] for name, array in split.items()}
+            if waiting and (len(waiting) >= size or not _joinable(waiting[0], row, shared)):
+                yield flush()
+            waiting.append((row, shared))
+    yield flush()
+
+
+def _joinable(first: tuple[Batch, Batch], row: Batch, shared: Batch) -> bool:
+    shapes = [{name: np.shape(array) for name, array in each.items()} for each in (first[0], row)]
+    return shapes[0] == shapes[1] and (first[1] is shared or not (shared or first[1]))
+
+
+def _complete(specs: Sequence[InputSpec], arrays: Batch, samples: int, seed: int) -> Batch:
+    """Every input, in order and in the model's dtype."""
+    batch, random = {}, np.random.default_rng(seed)
+    for index, spec in enumerate(specs):
+        if spec.name not in arrays:
+            batch[spec.name] = random_array(spec, guess_shape(spec, samples, SIZE_GUESSES[0]), random)
+            continue
+        array = arrays[spec.name]
+        keeps_its_type = spec.guessed and index > 0 and array.dtype.kind != "f"  # a mask or an index
+        with np.errstate(over="ignore", invalid="ignore"):
+            batch[spec.name] = array = array if keeps_its_type else array.astype(numpy_dtype(spec.dtype), copy=False)
+        if array.dtype.kind in "iu" and not np.array_equal(array, arrays[spec.name]):
+            raise BndiagError(f"the input {spec.name} holds values that do not fit its type, {array.dtype}")
+        if array.size and not array.max() < np.inf:  # a mask may hold -Inf
+            raise BndiagError(f"the input {spec.name} holds NaN or Inf as {array.dtype}; pass finite values")
+    return batch

@@ -1,5 +1,6 @@
 """What the user gave as inputs, as files to be read one at a time."""
 
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,16 +9,14 @@ from pathlib import Path
 
 from bndiag.cases.feed import InputArrays, InputFiles, check_names
 from bndiag.cases.fitting import is_input_name
-from bndiag.cases.image_files import image_files, left_out
-from bndiag.cases.images import Preprocessing
-from bndiag.cases.tables import input_runs
+from bndiag.cases.images import Preprocessing, image_files, left_out
 from bndiag.errors import BndiagError
-from bndiag.formats.dumps.dump import MANIFEST_NAME, array_name, dump_files, read_dump
+from bndiag.formats.dumps.dump import MANIFEST_NAME, Dump, array_name, dump_files, read_dump
 from bndiag.formats.pytorch.weights import is_tensor, to_array
 from bndiag.formats.sniff import sniff
 from bndiag.graph.model import InputSpec, Model
 from bndiag.numerics.formats import Array
-from bndiag.support.wording import some
+from bndiag.support.wording import count, some, spell_shape
 
 Reader = tuple[str, Callable[[], Mapping[str, Array]]]
 """A file's name, and the function that gives its arrays."""
@@ -104,3 +103,41 @@ def _readers(files: Sequence[Path], specs: Sequence[InputSpec]) -> list[Reader]:
 
 def _only_run(file: Path, specs: Sequence[InputSpec]) -> Mapping[str, Array]:
     return input_runs(read_dump(file), specs)[0]
+
+
+def input_runs(dump: Dump, specs: Sequence[InputSpec]) -> list[Mapping[str, Array]]:
+    """The dump's runs, with each table in the shape of the input that it fits. One row or one column stays flat."""
+    tables = {name: rows for name, rows in dump.row_lengths.items() if len(rows) > 1 and max(rows) > 1}
+    runs: list[Mapping[str, Array]] = []
+    for run in dump.runs:
+        shaped = {name: _as_samples(run[name], tables[name], specs) for name in tables}
+        for name, array in shaped.items():
+            if array is None and (len(run) == 1 or is_input_name(name, specs)):
+                raise _misfit(dump.path, tables[name], specs)
+        runs.append({name: array for name, array in (run | shaped).items() if array is not None})
+    return runs
+
+
+def _as_samples(values: Array, rows: Sequence[int], specs: Sequence[InputSpec]) -> Array | None:
+    """A row holds a whole sample, or its last axes, as `numpy.savetxt` needs them for an image."""
+    is_rectangular = len(set(rows)) == 1
+    has_open_shape = False
+    with_samples = [spec for spec in specs if spec.shape is None or len(spec.shape) > 1]
+    if not with_samples:
+        return values
+    for spec in with_samples:
+        sample = [size or 0 for size in (spec.shape or (None, None))[1:]]
+        widths = {math.prod(sample[axis:]) for axis in range(len(sample))}
+        if is_rectangular and all(sample) and rows[0] in widths and values.size % math.prod(sample) == 0:
+            return values.reshape(-1, *sample)
+        has_open_shape |= spec.guessed or not all(sample)
+    return values.reshape(len(rows), -1) if is_rectangular and has_open_shape else None
+
+
+def _misfit(path: str, rows: Sequence[int], specs: Sequence[InputSpec]) -> BndiagError:
+    columns = count(rows[0], "column") if len(set(rows)) == 1 else f"{min(rows)} to {max(rows)} columns"
+    takes = some(f"{spec.name} {spell_shape(spec.shape or ())}" for spec in specs)
+    return BndiagError(
+        f"{path}: the table has {count(len(rows), 'row')} of {columns}, and the model takes {takes}; "
+        "give each sample one row, without a column of labels"
+    )

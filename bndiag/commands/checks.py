@@ -1,17 +1,18 @@
-"""One model to judge, with the flags laid over its configuration."""
+"""What is to be judged: the model, found if none is named, with the flags laid over its configuration."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from bndiag.cases.feed import ConfiguredInputs
 from bndiag.errors import BndiagError
+from bndiag.formats import MODEL_SUFFIXES, is_model_file
 from bndiag.job import Job
-from bndiag.judge.policy import Policy, policy_from
-from bndiag.options.configuration import ConfiguredKeys
-from bndiag.options.keywords import settings_from
+from bndiag.judge.decision import Policy, policy_from
+from bndiag.options.configuration import Configuration, ConfiguredKeys, settings_from
+from bndiag.support.wording import some
 
 _OF_THE_REFERENCE = ("map", "ref-factory", "ref-weights", "ref-precision", "ref-backend")
 
@@ -57,3 +58,36 @@ class Check:
             settings, policy = settings_from(options, configured), policy_from(configured, flags)
         allowed = bool(values.get("allow-no-batch-norm"))
         return cls(Job(source, inputs, settings, values.get("ref"), values.get("actual")), policy, allowed, blame)
+
+
+def find_model(configuration: Configuration, others: Sequence[Path]) -> tuple[Path, str]:
+    """The model, and a sentence on why it was chosen. `others` are the reference and the dump."""
+    if configuration.models:
+        paths = list(dict.fromkeys(path for path, _ in configuration.models))
+        wanted = {each.resolve() for each in others}
+        linked = [path for path, own in configuration.models if "ref" in own and own["ref"].resolve() in wanted]
+        return _only(linked or paths, f"in {configuration.path}")
+    places = [(Path(), "in this folder"), *((each.parent, f"beside {each.name}") for each in others)]
+    for folder, where in places:
+        files = sorted(folder.iterdir()) if folder.is_dir() else []
+        files = [each for each in files if each.name.lower().endswith(MODEL_SUFFIXES) and each.is_file()]
+        if found := [each for each in files if _is_model(each) and not any(_same(each, other) for other in others)]:
+            return _only(found, where)
+    raise BndiagError("no model is given, and there is none in this folder or beside the reference; name one")
+
+
+def _only(paths: Sequence[Path], where: str) -> tuple[Path, str]:
+    if len(paths) > 1:
+        raise BndiagError(f"there are several models {where}; name one of {some(paths, 12)}")
+    return paths[0], f"the model is {paths[0]}, the only one {where}"
+
+
+def _same(a: Path, b: Path) -> bool:
+    return b.exists() and a.samefile(b)
+
+
+def _is_model(path: Path) -> bool:
+    try:
+        return is_model_file(path)
+    except BndiagError:
+        return True  # so that its own message says what is wrong with it

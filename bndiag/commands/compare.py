@@ -6,14 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from bndiag.commands.checks import Check
-from bndiag.commands.discovery import find_model
+from bndiag.commands.checks import Check, find_model
 from bndiag.commands.supervision import supervised
 from bndiag.engine import run
 from bndiag.errors import BndiagError
 from bndiag.job import Job
-from bndiag.judge.decision import decide
-from bndiag.judge.policy import Policy
+from bndiag.judge.decision import Policy, decide
 from bndiag.options.configuration import Configuration, ConfiguredKeys
 from bndiag.records import ModelReport, Report
 

@@ -11,8 +11,7 @@ from bndiag.commands.job_files import JobFiles
 from bndiag.commands.supervision import supervised
 from bndiag.formats.originals.files import preparing
 from bndiag.job import Job
-from bndiag.judge.decision import decide
-from bndiag.judge.policy import Policy
+from bndiag.judge.decision import Policy, decide
 from bndiag.records import ModelReport
 from bndiag.repair.request import Copy, Request
 

@@ -7,8 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from bndiag.commands.checks import Check
-from bndiag.commands.discovery import find_model
+from bndiag.commands.checks import Check, find_model
 from bndiag.commands.job_files import check_place
 from bndiag.commands.many import for_each
 from bndiag.commands.snapshot_check import SnapshotCheck

@@ -11,6 +11,10 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from bndiag.errors import BndiagError
+from bndiag.formats import find_models
+from bndiag.formats.dumps.dump import MANIFEST_NAME
+from bndiag.formats.shards import shard_files
+from bndiag.formats.sniff import saved_model_folder, sniff
 from bndiag.reports import is_report
 from bndiag.support.files import atomic_file
 
@@ -121,9 +125,26 @@ def _holds(source: Path, path: Path) -> bool:
 
 def _parts(source: Path) -> Iterator[Path]:
     """It and the other files that are read with it. What is wrong with it is for the job to say."""
-    from bndiag.formats.companions import companions
 
     with suppress(BndiagError, OSError):
         if source.exists():
             yield source
             yield from companions(source)
+
+
+def companions(path: Path) -> list[Path]:
+    """A folder among them stands for all that is in it. Raises `BndiagError` for a file that cannot be read."""
+    if folder := saved_model_folder(path):
+        return [folder]
+    if path.is_dir():  # its models may be links, with their weights elsewhere
+        return [each for model in find_models(path) if model != path for each in (model, *companions(model))]
+    if path.name == MANIFEST_NAME:
+        return [path.parent]
+    kind = sniff(path)
+    if kind == "onnx":
+        from bndiag.formats.onnx.file import load_onnx
+
+        return list(load_onnx(path).source.data_files())
+    if kind == "openvino":
+        return [path.with_suffix(".bin")]
+    return shard_files(path)

@@ -6,8 +6,7 @@ from pathlib import Path
 
 from bndiag.errors import BndiagError, Unsupported
 from bndiag.graph.model import Model
-from bndiag.judge.movement import NOTICEABLE, Movement
-from bndiag.judge.snapshot import Snapshot
+from bndiag.judge.snapshot import NOTICEABLE, Movement, Snapshot
 from bndiag.options.settings import Settings
 from bndiag.records import ModelReport, Skipped
 from bndiag.support.wording import some, spell_shape

@@ -11,8 +11,7 @@ from bndiag.errors import BndiagError, describe, wants_traceback
 from bndiag.explain.correspondence import Correspondence
 from bndiag.explain.explainer import Explainer, kinds_of_parts
 from bndiag.explain.knowledge import Knowledge
-from bndiag.explain.narrow_files import without_quantization, without_their_rounding
-from bndiag.explain.outcome import Outcome
+from bndiag.explain.outcome import Outcome, without_quantization, without_their_rounding
 from bndiag.explain.weights.comparison import compare_weights
 from bndiag.graph.model import Model
 from bndiag.job import Job

@@ -10,9 +10,9 @@ from bndiag.errors import CannotRun
 from bndiag.exact.edits import Edits
 from bndiag.exact.replay import Replay
 from bndiag.explain.search.amended import AmendedProgram
+from bndiag.explain.search.anchors import Residuals
 from bndiag.explain.search.noise import Noise, Precisions
 from bndiag.explain.search.pairing_again import Dumped
-from bndiag.explain.search.residuals import Residuals
 from bndiag.graph.nodes import Rewrite
 from bndiag.graph.steps import downstream
 from bndiag.judge.last_steps import Ending

@@ -8,7 +8,7 @@ from bndiag.explain.causes.step import written
 from bndiag.explain.search.explanation import Explanation
 from bndiag.explain.search.node_differences import NodeDifferences
 from bndiag.explain.search.noise import NARROW_FORMATS, Precisions
-from bndiag.explain.search.problem import Problem
+from bndiag.explain.search.segment import Problem
 from bndiag.explain.weights import departures
 from bndiag.explain.weights.layer_pairs import explain_pairs, pair_layers
 from bndiag.explain.weights.other_weights import weights_format

@@ -16,15 +16,18 @@ from bndiag.exact.replay import Replay
 from bndiag.explain.causes.correction import Correction
 from bndiag.explain.search.anchors import Anchor
 from bndiag.explain.search.explanation import Explanation, all_edits, all_rewrites
+from bndiag.formats.originals.original import Description
 from bndiag.graph.steps import Step
 from bndiag.judge.verdict import Verdict
 from bndiag.measures.error_sums import dot, worst
+from bndiag.numerics.formats import FP16
+from bndiag.options.settings import INT8
 from bndiag.records import Comparison, Skipped
 from bndiag.rules.evidence import Difference
 from bndiag.rules.ranking import size_for_sorting
 from bndiag.runtimes.program import Value
 from bndiag.sides.side import Role
-from bndiag.support.wording import some
+from bndiag.support.wording import count, some
 
 if TYPE_CHECKING:
     from bndiag.explain.correspondence import Correspondence
@@ -33,6 +36,9 @@ _MINOR = 0.01
 """Beside one difference, others of this part of its effect do not count."""
 _MOST_RUNS = 8
 """The differences whose effect is measured, each by a run of the whole model."""
+_INT8_STEP_ERROR = 0.1
+"""The steps of a sound int8 MobileNetV2 each differ by up to 0.035."""
+_LIKE_ROUNDING = ("unexplained-drift", "fold-mismatch", "rounding-noise")
 
 
 @dataclass
@@ -169,3 +175,40 @@ def _lines(corrections: Sequence[Correction]) -> str:
     for each in corrections:
         parts[each.line][each.part] = None
     return "; ".join(f"in {some(places)}, {line}" if len(parts) > 1 else line for line, places in parts.items())
+
+
+def without_their_rounding(outcome: Outcome, description: Description) -> Outcome:
+    """Only the explanation changes. The drift, and with it the verdict, stays."""
+    if description.precision == INT8:
+        return without_quantization(outcome, outcome.comparison.path)
+    if description.weights == "fp16":  # a rounded constant looks like a wrong gain
+        kept = [each for each in outcome.differences if not _is_small(each, "fold-mismatch", FP16.unit_roundoff)]
+        return replace(outcome, differences=kept)
+    return outcome
+
+
+def without_quantization(outcome: Outcome, path: str) -> Outcome:
+    """With one difference for all that the rounding in the quantised file `path` can explain."""
+    small, kept = list[Difference](), list[Difference]()
+    for each in outcome.differences:
+        is_rounding = any(_is_small(each, rule, _INT8_STEP_ERROR) for rule in _LIKE_ROUNDING)
+        (small if is_rounding else kept).append(each)
+    if not small:
+        return outcome
+    how = (
+        f"{path} is quantised, and its rounding hides any small fault in "
+        f"{count(len(small), 'step')} with a relative error of up to {max(_size(each) or 0 for each in small):.1e}; "
+        "set what is acceptable with --tolerance"
+    )
+    rounding = Difference(rule="unexplained-drift", cause="unexplained", side=small[0].side, how=how)
+    return replace(outcome, differences=[*kept, rounding])
+
+
+def _is_small(difference: Difference, rule: str, limit: float) -> bool:
+    size = _size(difference)
+    return difference.rule == rule and size is not None and size < limit
+
+
+def _size(difference: Difference) -> float | None:
+    """A plain difference between two nodes' constants has only its effect."""
+    return difference.effect if difference.residual is None and difference.own else difference.residual

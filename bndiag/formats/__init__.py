@@ -5,9 +5,8 @@ import re
 from pathlib import Path
 
 from bndiag.errors import BndiagError
-from bndiag.formats.keras import layout as keras_layout
-from bndiag.formats.pytorch.shards import is_later_shard
-from bndiag.formats.shard_index import indexed_names
+from bndiag.formats.keras import files as keras_layout
+from bndiag.formats.shards import indexed_names, is_later_shard
 from bndiag.formats.sniff import saved_model_folder, sniff
 from bndiag.graph.model import Model
 from bndiag.options.settings import Settings

@@ -8,9 +8,8 @@ from pathlib import Path
 
 from bndiag.errors import BndiagError
 from bndiag.judge.baseline_file import Entry, Key, Known, portable, read_entries, write_entries
-from bndiag.judge.movement import Movement
-from bndiag.judge.policy import Policy
-from bndiag.judge.snapshot import Snapshot
+from bndiag.judge.decision import Policy
+from bndiag.judge.snapshot import Movement, Snapshot
 from bndiag.options.settings import INT8, Settings, rounding_level
 from bndiag.records import SEVERITIES, Finding, LayerResult, ModelReport, Skipped
 from bndiag.rules import quantization_error

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from bndiag.errors import BndiagError, summarize
-from bndiag.judge.snapshot import Recipe, Snapshot
-from bndiag.numerics.fingerprint import Fingerprint
+from bndiag.judge.snapshot import Fingerprint, Recipe, Snapshot
 from bndiag.records import SEVERITIES, Severity
 from bndiag.support.files import atomic_file
 from bndiag.support.wording import decode, spell_shape

@@ -18,7 +18,7 @@ from bndiag.measures.output_sums import with_outputs
 from bndiag.numerics.formats import Array
 from bndiag.options.settings import Settings
 from bndiag.records import Skipped
-from bndiag.sides.dump_inputs import check_all_given, check_samples, dumped_inputs, input_fits
+from bndiag.sides.dump import check_all_given, check_samples, dumped_inputs, input_fits
 from bndiag.sides.matching.sketches import orient
 from bndiag.sides.side import Role, Side
 from bndiag.support.wording import some, spell_shape

@@ -16,8 +16,7 @@ from bndiag.measures.output_sums import NO_OUTPUTS, OutputSums, with_outputs
 from bndiag.measures.padding import Padding, padding_at
 from bndiag.numerics.formats import FP16, Array, is_float
 from bndiag.records import Drift
-from bndiag.runtimes.arrays import as_array
-from bndiag.runtimes.program import Program, Value
+from bndiag.runtimes.program import Program, Value, as_array
 from bndiag.sides.matching.sketches import Orientation, orient, orientations
 from bndiag.support.wording import spell_shape
 

@@ -21,8 +21,7 @@ from bndiag.numerics.formats import Array, is_float
 from bndiag.options.settings import DEFAULT_TOLERANCES, Settings
 from bndiag.records import Pair, Run, Skipped
 from bndiag.rules.evidence import Difference
-from bndiag.runtimes.arrays import arrays_of
-from bndiag.runtimes.program import Program, Value
+from bndiag.runtimes.program import Program, Value, arrays_of
 from bndiag.sides.matching.candidates import Match
 from bndiag.sides.matching.reading import Reading, activations, best_reading
 from bndiag.sides.matching.sketches import orient

@@ -1,10 +1,80 @@
-"""What a model computes on a few inputs, in a form small enough to keep under version control."""
+"""What a model computes on a few inputs, small enough to keep under version control, and how far that has moved."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from bndiag.numerics.fingerprint import RESOLUTION, Fingerprint
+import numpy as np
+
+from bndiag.numerics.filled_values import masked_entries
+from bndiag.numerics.formats import Array, is_float
+from bndiag.support.wording import some, spell_shape
+
+DIGITS = 7
+RESOLUTION = 2e-6
+"""The least movement that so many digits show for certain."""
+_COLUMNS = 4093
+"""A prime, so that no tensor's own rows line up with those of the projection."""
+_SPREAD, _USUAL_SQUARED_GAP = (5**0.5 - 1) / 2, 0.25
+"""Integers are spread over 0 to 1 by their multiples of the golden ratio, so that any two lie about as far apart."""
+NOTICEABLE = 1e-5
+"""Beyond the digits that are stored, and the rounding of the steps that only a runtime can compute."""
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """`size` is what a movement is measured against; None for integers. NaN and Inf count as 0, and in `non_finite`.
+
+    `values` are all of a small tensor's. Of a large one they are sums with random signs, which keep distances, so that
+    a change in any element shows.
+    """
+
+    shape: tuple[int, ...]
+    size: float | None
+    values: tuple[float, ...]
+    non_finite: int = 0
+
+    @classmethod
+    def of(cls, array: Array, length: int, floor: float = 0.0) -> "Fingerprint":
+        """With at most `length` values. `floor` is the least size of an element."""
+        flat = array.astype(np.float64).ravel()
+        if not is_float(array):
+            values = flat if flat.size <= length else np.round(_projected(flat * _SPREAD % 1, length), DIGITS)
+            return cls(array.shape, None, tuple(values.tolist()))
+        finite, masked = np.isfinite(flat), masked_entries(flat, flat)
+        flat = np.where(finite if masked is None else finite & ~masked, flat, 0)
+        size = max(float(np.linalg.norm(flat)), floor * math.sqrt(flat.size))
+        values = flat if flat.size <= length else _projected(flat, length)
+        return cls(array.shape, _short(size), tuple(map(_short, values.tolist())), int(np.count_nonzero(~finite)))
+
+    @property
+    def _kind(self) -> tuple[object, ...]:
+        return self.shape, self.non_finite, self.size is None, len(self.values)
+
+    def movement(self, now: "Fingerprint") -> float:
+        """About the relative L2 distance; for integers, the fraction that differ. Inf for another kind of tensor."""
+        if self._kind != now._kind:
+            return math.inf
+        if self.values == now.values:
+            return 0.0
+        if self.size is None and len(self.values) == math.prod(self.shape):
+            return float(np.mean(np.array(self.values) != now.values))
+        if self.size is None:
+            return min(math.dist(self.values, now.values) ** 2 / _USUAL_SQUARED_GAP / math.prod(self.shape), 1.0)
+        return math.dist(self.values, now.values) / self.size if self.size else math.inf
+
+
+def _short(value: float) -> float:
+    return float(f"{value:.{DIGITS}g}")
+
+
+def _projected(flat: Array, length: int) -> Array:
+    """An element's sign is its row's times its column's. NumPy guarantees the stream of `RandomState` for good."""
+    table = np.pad(flat, (0, -flat.size % _COLUMNS)).reshape(-1, _COLUMNS)
+    random = np.random.RandomState(0)
+    columns, rows = (np.sign(random.random_sample((length, size)) - 0.5) for size in (_COLUMNS, len(table)))
+    return ((rows @ table) * columns).sum(1) / math.sqrt(length)
 
 
 @dataclass(frozen=True)
@@ -32,3 +102,55 @@ class Snapshot:
         if len(self.inputs) != len(other.inputs) or self.recipe.outputs != other.recipe.outputs:
             return False
         return all(a.movement(b) <= RESOLUTION for a, b in zip(self.inputs, other.inputs, strict=True))
+
+
+@dataclass(frozen=True)
+class Movement:
+    """`outputs` is that of the output that moved most, and `layers` each common layer's, in running order.
+
+    `reshaped` says how the outputs differ in kind, if they do.
+    """
+
+    outputs: float
+    layers: Mapping[str, float]
+    reshaped: str | None
+    tolerance: float
+
+    @classmethod
+    def between(cls, before: Snapshot, now: Snapshot, tolerance: float) -> "Movement":
+        names = list(now.layers)
+        renamed = [each.shape for each in before.layers.values()] == [each.shape for each in now.layers.values()]
+        recorded = dict(zip(names, before.layers.values(), strict=True)) if renamed else before.layers
+        layers = {name: recorded[name].movement(now.layers[name]) for name in names if name in recorded}
+        reordered = before.outputs.keys() == now.outputs.keys() and list(before.outputs) != list(now.outputs)
+        if reordered or len(before.outputs) != len(now.outputs):
+            reshaped = f"the outputs were {some(before.outputs)}, and are {some(now.outputs)}"
+            return cls(math.inf, layers, reshaped, tolerance)
+        pairs = list(zip(now.outputs, before.outputs.values(), now.outputs.values(), strict=True))
+        moved = max((old.movement(new) for _, old, new in pairs), default=0.0)
+        return cls(moved, layers, next(filter(None, (_reshaped(*pair) for pair in pairs)), None), tolerance)
+
+    def is_too_large(self, batch_norms: Collection[str]) -> bool:
+        """A convolution alone does not count, since a repair may move a term between it and its batch norm."""
+        largest = max([self.outputs, *(each for name, each in self.layers.items() if name in batch_norms)])
+        return largest > max(self.tolerance, RESOLUTION)
+
+    def first_layer(self, batch_norms: Collection[str]) -> str | None:
+        """The first that moved, unless the batch norm after it did not."""
+        first = None
+        for name, moved in self.layers.items():
+            if moved > NOTICEABLE:
+                first = first or name
+                if name in batch_norms:
+                    break
+            elif name in batch_norms:
+                first = None
+        return first
+
+
+def _reshaped(name: str, before: Fingerprint, now: Fingerprint) -> str | None:
+    if before.shape != now.shape:
+        return f"the output {name} was {spell_shape(before.shape)}, and is {spell_shape(now.shape)}"
+    if before.non_finite != now.non_finite:
+        return f"the output {name} had {before.non_finite:,} NaN or Inf, and has {now.non_finite:,}"
+    return None

@@ -15,12 +15,10 @@ from bndiag.exact.rounding import WEIGHTED_ROLES
 from bndiag.formats.pytorch.weights import to_array
 from bndiag.graph.model import Model
 from bndiag.graph.steps import Step
-from bndiag.judge.snapshot import Recipe, Snapshot
+from bndiag.judge.snapshot import Fingerprint, Recipe, Snapshot
 from bndiag.measures.drift import LOGITS, WHOLE, judged_terms, output_metrics, wanted_outputs
-from bndiag.numerics.fingerprint import Fingerprint
 from bndiag.options.settings import Settings
-from bndiag.runtimes.arrays import as_array
-from bndiag.runtimes.program import Program, Value
+from bndiag.runtimes.program import Program, Value, as_array
 from bndiag.runtimes.targets import candidate_targets
 
 _MOST_SAMPLES, _MOST_ELEMENTS = 16, 640_000

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from bndiag.measures.error_sums import ErrorSum, difference
+from bndiag.numerics.filled_values import masked_entries
 from bndiag.numerics.formats import Array, is_float
-from bndiag.numerics.masks import masked_entries
 from bndiag.rules.evidence import relative
 
 PROBABILITY_FLOOR, LOGIT_FLOOR = 0.1, 1.0

@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from bndiag.errors import BndiagError
-from bndiag.options.backends import RUNTIMES, backend_class_path
 from bndiag.options.option import Option, Valid
-from bndiag.options.provider import PROVIDER_PATTERN
+from bndiag.options.runtimes import PROVIDER_PATTERN, RUNTIMES, backend_class_path
 
 INT8 = "int8"
 """The precision of a quantised model, whatever the width of its integers."""

@@ -10,8 +10,7 @@ from bndiag.formats.dumps.array_files import read_shaped
 from bndiag.formats.sniff import sniff
 from bndiag.numerics.batch_norm import PARAMETER_NAMES
 from bndiag.numerics.formats import Array, numpy_dtype
-from bndiag.probing.answers import answers
-from bndiag.probing.cases import Case, all_cases
+from bndiag.probing.cases import Case, all_cases, answers
 from bndiag.probing.children import probe_report
 from bndiag.probing.judging import GRADIENTS, Results, judge, not_run
 from bndiag.records import Probe, Report

@@ -7,10 +7,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from bndiag.numerics.fill_patterns import fill_pattern
+from bndiag.numerics.filled_values import fill_pattern
 from bndiag.numerics.formats import Array
-from bndiag.probing.answers import Answer, answers
-from bndiag.probing.cases import FLUSHING, Case
+from bndiag.probing.cases import FLUSHING, Answer, Case, answers
 from bndiag.records import Probe
 
 GRADIENTS = ("grad_x", "grad_scale", "grad_bias")

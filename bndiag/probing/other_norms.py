@@ -13,8 +13,7 @@ from bndiag.layers.norm import Norm
 from bndiag.numerics.batch_norm import MEAN_SQUARE
 from bndiag.numerics.formats import BF16, FP16, FP32, Array, FloatFormat
 from bndiag.numerics.oracle import BITS
-from bndiag.probing.answers import Answer
-from bndiag.probing.cases import LAYOUTS, Case
+from bndiag.probing.cases import LAYOUTS, Answer, Case
 from bndiag.probing.judging import ONE_PASS_ROUNDINGS, Results, blank, by_numbers, limit_of
 from bndiag.records import Probe
 

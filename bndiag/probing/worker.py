@@ -11,7 +11,7 @@ import numpy as np
 
 from bndiag.errors import BndiagError, CannotRun, summarize
 from bndiag.numerics.formats import FORMATS, FP32, TF32
-from bndiag.options.provider import Provider
+from bndiag.options.runtimes import Provider
 from bndiag.probing.cases import Case, all_cases, flushing
 from bndiag.probing.judging import blank, judge
 from bndiag.probing.other_norms import judge_norm, norm_cases

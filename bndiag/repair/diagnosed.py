@@ -7,8 +7,7 @@ from functools import cached_property
 from itertools import islice
 
 from bndiag.cases.batches import Batch, batches, followed_batches, in_small_batches, start_model
-from bndiag.cases.candidates import candidate_feeds
-from bndiag.cases.given import fixed_batch
+from bndiag.cases.candidates import candidate_feeds, fixed_batch
 from bndiag.explain.examination import Examination
 from bndiag.graph.model import Model
 from bndiag.numerics.formats import Array

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from bndiag.errors import CannotRun, summarize
 from bndiag.graph.model import Model
-from bndiag.repair.claims import Disproved, Proof
+from bndiag.repair.request import Disproved, Proof
 from bndiag.runtimes.devices import CPU
 
 Objections = dict[str, str]

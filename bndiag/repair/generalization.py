@@ -20,11 +20,11 @@ from bndiag.graph.model import Model
 from bndiag.numerics.formats import Array
 from bndiag.options.settings import rounding_level
 from bndiag.records import Drift
-from bndiag.repair.claims import Disproved, Proof, check_no_worse
 from bndiag.repair.diagnosed import Diagnosed
 from bndiag.repair.draft import Draft
+from bndiag.repair.request import Disproved, Proof, check_no_worse
 from bndiag.repair.unseen import FEWEST_TO_HOLD_BACK, as_case
-from bndiag.runtimes.arrays import arrays_of
+from bndiag.runtimes.program import arrays_of
 from bndiag.support.wording import some
 
 

@@ -7,19 +7,17 @@ from pathlib import Path
 from bndiag import engine
 from bndiag.cases.batches import Batch
 from bndiag.errors import BndiagError
-from bndiag.formats.editor import Editor
 from bndiag.graph.model import Model
 from bndiag.job import Job
 from bndiag.measures.error_sums import peak
 from bndiag.numerics.formats import FP16, FP32
 from bndiag.options.settings import DEFAULT_TOLERANCES, Settings
 from bndiag.records import ModelReport, Repair, Run, Skipped
-from bndiag.repair.claims import Disproved, Proof
 from bndiag.repair.diagnosed import Diagnosed
-from bndiag.repair.draft import AnyPatch, Draft, drafted
+from bndiag.repair.draft import AnyPatch, Draft, Editor, drafted
 from bndiag.repair.proof import prove
 from bndiag.repair.repairs import REPAIRS, centring, reference, rescaling, steps
-from bndiag.repair.request import Copy, Request, names
+from bndiag.repair.request import Copy, Disproved, Proof, Request, names
 from bndiag.repair.unseen import holding_samples_back
 from bndiag.rules import apply_rules
 from bndiag.rules.evidence import Evidence, Measurements

@@ -21,12 +21,12 @@ from bndiag.measures.drift import judged_terms, wanted_outputs
 from bndiag.measures.error_sums import worst
 from bndiag.numerics.batch_norm import PARAMETER_NAMES
 from bndiag.options.settings import Settings, rounding_level
-from bndiag.repair.claims import RANGE_ON_REAL_INPUTS, Disproved, Proof, check_no_worse
 from bndiag.repair.diagnosed import Diagnosed
 from bndiag.repair.draft import Draft
 from bndiag.repair.file_check import check_file
 from bndiag.repair.generalization import check_beyond_the_fit
 from bndiag.repair.repairs import recalibration
+from bndiag.repair.request import RANGE_ON_REAL_INPUTS, Disproved, Proof, check_no_worse
 from bndiag.support.wording import some
 
 _WORSE_IN_INT8 = 1.25

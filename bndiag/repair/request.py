@@ -1,11 +1,14 @@
-"""What the user asks of fix, and the copy that it makes."""
+"""What the user asks of fix, the copy that it makes, and what has been shown of that."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from bndiag.records import ModelReport, Repair
+from bndiag.records import Drift, ModelReport, Repair
+
+RANGE_ON_REAL_INPUTS = "that real inputs stay within fp16's range (pass them with --input)"
 
 
 def names(pattern: str, layer: str) -> bool:
@@ -38,3 +41,35 @@ class Copy:
     files: Sequence[Path]
     report: ModelReport
     record: Repair
+
+
+class Disproved(Exception):
+    """The message completes "with this repair, ...". `parts` are the layers or steps at fault, if they are known."""
+
+    def __init__(self, reason: str, parts: Collection[str] = ()) -> None:
+        super().__init__(reason)
+        self.parts = parts
+
+
+@dataclass
+class Proof:
+    """`report` is on the written file."""
+
+    report: ModelReport = field(init=False)
+    function_change: float | None = None
+    proved: list[str] = field(default_factory=list)
+    not_proved: list[str] = field(default_factory=list)
+
+
+def check_no_worse(before: Drift, after: Drift | None, slack: float, where: str = "") -> None:
+    """Raises `Disproved` if the error in any output has grown by more than `slack`."""
+    now = _errors(after)
+    for what, old in _errors(before).items():
+        if math.isfinite(old) and not (new := now.get(what, math.nan)) <= old + slack:
+            raise Disproved(f"{what} would go from {old:.1e} to {new:.1e}{where}")
+
+
+def _errors(drift: Drift | None) -> dict[str, float]:
+    outputs = drift.outputs if drift else ()
+    drifts = {f"the drift of {each.name}": each.relative_error for each in outputs}
+    return drifts | {f"the error in {each.name}": each.value_error for each in outputs if each.value_error is not None}

@@ -25,8 +25,8 @@ from bndiag.measures.metric import distance
 from bndiag.numerics.formats import Array
 from bndiag.options.settings import DEFAULT_TOLERANCES, Settings
 from bndiag.records import Drift
-from bndiag.runtimes.arrays import arrays_of
-from bndiag.sides.dump_inputs import dumped_inputs
+from bndiag.runtimes.program import arrays_of
+from bndiag.sides.dump import dumped_inputs
 from bndiag.sides.readers import read_side
 from bndiag.sides.side import joined
 from bndiag.support.wording import some, spell_shape

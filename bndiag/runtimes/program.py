@@ -1,20 +1,23 @@
 """What the analysis knows of a running model, whatever its format."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from bndiag.errors import CannotRun
+from bndiag.formats.pytorch.weights import to_array
 from bndiag.graph.model import Layer
 from bndiag.graph.nodes import Node
 from bndiag.graph.steps import Graph, Site, Step
-from bndiag.options.provider import Provider
+from bndiag.numerics.formats import Array
+from bndiag.options.runtimes import Provider
 from bndiag.records import Skipped
 from bndiag.runtimes.devices import torch_dtype
 from bndiag.support.wording import UniqueNames
@@ -214,3 +217,22 @@ def widen(value: Value) -> Value:
     if isinstance(value, Tensor) and value.is_complex():
         return value.to(torch.complex128)
     return cast_floats(value, torch.float64)
+
+
+def as_array(value: Value) -> Array | None:
+    """A complex tensor becomes its two parts, and a sequence one array. None for anything but numbers."""
+    if isinstance(value, list):
+        parts = [array for each in value if (array := as_array(each)) is not None]
+        if not parts or len(parts) < len(value):
+            return None
+        return np.stack(parts) if len({each.shape for each in parts}) == 1 else np.concatenate(parts, axis=None)
+    if not isinstance(value, Tensor) or value.is_quantized or value.is_sparse:
+        return None
+    array = to_array(value.resolve_conj())
+    return np.stack([array.real, array.imag], -1) if value.is_complex() else array
+
+
+def arrays_of(wanted: Mapping[str, str], runs: Iterable[Mapping[str, Value]]) -> dict[str, Array]:
+    """Each of the `wanted` values by its label, from the last of these runs that has it."""
+    found = {label: as_array(run[value]) for run in runs for label, value in wanted.items() if value in run}
+    return {label: array for label in wanted if (array := found.get(label)) is not None}

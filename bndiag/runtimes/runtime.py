@@ -14,7 +14,7 @@ from bndiag.errors import BndiagError, CannotRun, last_line
 from bndiag.graph.model import Layer, Model
 from bndiag.graph.steps import Step
 from bndiag.numerics.batch_norm import Parameters
-from bndiag.options.backends import backend_class_path
+from bndiag.options.runtimes import backend_class_path
 from bndiag.options.settings import Settings
 from bndiag.runtimes.backends.backend import Backend
 from bndiag.runtimes.program import Target, Value

@@ -1,22 +1,32 @@
-"""Tensors that were saved earlier: a file, a folder, or a dict of arrays."""
+"""Tensors that were saved earlier, in a file, a folder or a dict of arrays, and the model's inputs among them."""
 
+import math
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice, permutations
 from pathlib import Path
 
 import numpy as np
 
 from bndiag.cases.batches import Batch
-from bndiag.cases.fitting import is_input_name
+from bndiag.cases.feed import InputArrays
+from bndiag.cases.fitting import Fit, choose, is_input_name, looks_like_input
+from bndiag.errors import BndiagError
 from bndiag.formats.dumps.dump import Dump, read_dump
 from bndiag.formats.pytorch.weights import is_tensor, to_array
-from bndiag.graph.model import Model
+from bndiag.graph.model import InputSpec, Model
 from bndiag.numerics.formats import Array
 from bndiag.options.settings import Settings
-from bndiag.runtimes.arrays import arrays_of
+from bndiag.runtimes.program import arrays_of
 from bndiag.sides.side import Role, Side, Tensors
+from bndiag.support.wording import count
+
+_MOST_ORDERS = 24
+"""All orders of four inputs. Each costs a comparison."""
+_SAME_RELATIVE, _SAME_ABSOLUTE = 1e-2, 1e-3
+"""Two dumps hold the same inputs even if one has them in bf16, or as text."""
 
 
 def read(source: object, role: Role, model: Model, settings: Settings) -> Side | None:
@@ -96,3 +106,89 @@ def _as_runs(dump: Dump, model: Model) -> Dump:
     if plain and numbered and len(stems[0]) > 1 and any(is_input_name(each, model.inputs) for each in stems[0]):
         return replace(dump, runs=list(runs.values()))
     return dump
+
+
+def dumped_inputs(model: Model, dumps: Sequence[Dump]) -> Iterator[InputArrays]:
+    """The ways to read them, likeliest first."""
+    if model.source is None:
+        yield InputArrays("", [])  # refused when the model is started
+        return
+    _check_agreement(model, dumps)
+    for dump in (dump for dump in dumps if dump.inputs is not None and len(dump.inputs) < len(model.inputs)):
+        raise _made_without(dump, [spec.name for spec in model.inputs if spec.name not in (dump.inputs or ())][-1])
+    for dump in reversed(dumps):
+        for reading, _ in dump.readings():
+            fits = input_fits(model, reading)
+            for keys in _orders(fits, reading.runs[0]):
+                runs = [{name: run[key] for name, key in keys.items()} for run in reading.runs]
+                yield InputArrays(dump.path, runs)
+                turned = [{name: _channel_last(run[name], fits[name].array.shape) for name in run} for run in runs]
+                if any(turned[0][name] is not array for name, array in runs[0].items()):
+                    yield InputArrays(f"{dump.path} (read as channel-last)", turned)
+
+
+def _check_agreement(model: Model, dumps: Sequence[Dump]) -> None:
+    held = [list(fits.values()) for dump in reversed(dumps) if (fits := input_fits(model, dump))]
+    if len(held) == 2 and all(looks_like_input(each.key) for fits in held for each in fits):
+        first, second = (np.sort(np.concatenate([each.array.ravel() for each in fits])) for fits in held)
+        if first.shape != second.shape or not np.allclose(first, second, _SAME_RELATIVE, _SAME_ABSOLUTE):
+            raise BndiagError(f"{dumps[0].path} and {dumps[1].path} hold different inputs; make both from the same")
+
+
+def check_samples(model: Model, dump: Dump, samples: int) -> None:
+    """Refuses another number of them than the dump's own input has."""
+    first = next(iter(input_fits(model, dump).values()), None)
+    if first and is_input_name(first.key, model.inputs) and dump.runs[0][first.key].ndim > 1:
+        held = len(first.array) * len(dump.runs)
+        if held != samples:
+            raise BndiagError(
+                f"--input is not the dump's own input: it has {count(samples, 'sample')}, and {first.key} in "
+                f"{dump.path} has {held}; leave out --input, so that the dump's own is used"
+            )
+
+
+def _orders(fits: Mapping[str, Fit], arrays: Mapping[str, Array]) -> Iterator[dict[str, str]]:
+    """A key for each input. Inputs of one shape whose names say nothing may be in any order."""
+    keys = [each.key for each in fits.values()]
+    count = 0 if not fits else 1 if keys == list(fits) else _MOST_ORDERS
+    for order in islice(permutations(keys), count):
+        if all(arrays[key].shape == arrays[usual].shape for key, usual in zip(order, keys, strict=True)):
+            yield dict(zip(fits, order, strict=True))
+
+
+def _specs_for(model: Model, dump: Dump) -> tuple[InputSpec, ...]:
+    return model.inputs_for(dump.runs[0]) if dump.inputs is None else model.inputs_for(dump.inputs, by_position=True)
+
+
+def check_all_given(model: Model, dump: Dump, given: Collection[str], imposed: Mapping[str, str]) -> None:
+    """Refuses a dump that was made with other inputs than those that the model is `given`."""
+    optional = (spec.name for spec in model.optional_inputs if spec.name in dump.runs[0])
+    held = [name for name in dump.inputs or optional if imposed.get(name) != ""]
+    if (lacking := [name for name in held if name not in given]) and (dump.inputs is None or len(held) > len(given)):
+        raise BndiagError(
+            f"{dump.path} was made with the input {lacking[-1]}, which the model does not get; give both sides the "
+            f"same inputs, or pass --map {lacking[-1]}= if it has no effect"
+        )
+    if dump.inputs is not None and len(given) > len(dump.inputs):
+        raise _made_without(dump, [name for name in given if name not in dump.inputs][-1])
+
+
+def _made_without(dump: Dump, name: str) -> BndiagError:
+    return BndiagError(f"{dump.path} was made without the input {name}, which the model gets; dump it again with that")
+
+
+def input_fits(model: Model, dump: Dump) -> dict[str, Fit]:
+    """Empty unless every input is there. Any flat array has the size of something, so that needs a name too."""
+    arrays, specs = dump.runs[0], _specs_for(model, dump)
+    named = {key: each for key, each in arrays.items() if looks_like_input(key) or is_input_name(key, specs)}
+    shaped = {key: each for key, each in arrays.items() if each.ndim != 1 or key in named}
+    named |= {key: arrays[key] for key in dump.inputs or () if key in arrays}
+    unshaped = [replace(spec, shape=None) for spec in specs if spec.guessed]
+    return next((fits for fits in (choose(shaped, specs), choose(named, unshaped)) if len(fits) == len(specs)), {})
+
+
+def _channel_last(array: Array, shape: tuple[int, ...]) -> Array:
+    """The array read as channel-last, where its shape cannot tell: it is flat, or the same either way."""
+    stored = (shape[0], *shape[2:], shape[1]) if len(shape) > 2 else None
+    ambiguous = stored and (array.shape == stored == shape or array.shape == (math.prod(shape),))
+    return np.moveaxis(array.reshape(stored), -1, 1) if stored and ambiguous else array

@@ -12,14 +12,43 @@ from bndiag.formats.onnx.products import Arithmetic, Product, line_of
 from bndiag.graph.folds import weight_key
 from bndiag.graph.model import Layer, Model
 from bndiag.numerics.batch_norm import PARAMETER_NAMES, Parameters
-from bndiag.numerics.formats import Array
+from bndiag.numerics.formats import FP16, FP32, Array, FloatFormat, stored_as
 from bndiag.unfolding.filters import Bank, FilterIndex, Pairing, arrangements, dots
-from bndiag.unfolding.rounding import Rounding
 
+_ROUNDINGS = 8
+"""A fold rounds the statistics, a sum, a root, a quotient and a product, perhaps all in the narrow format."""
+_FP16_FLOOR = 2 * FP16.smallest_subnormal
+"""Converters to fp16 move smaller numbers up to 1e-7."""
 _BLOCK_ELEMENTS = 2**20
 """So many weights are in float64 at a time."""
 _MOST_LOST = 1 / 4
 """Of a source's filter that loses more than this to underflow, the model's says nothing."""
+
+
+@dataclass(frozen=True)
+class Rounding:
+    stored: FloatFormat
+
+    @classmethod
+    def of(cls, *arrays: Array) -> "Rounding":
+        """That of the narrowest format that any of these has been through. A float64 file may have been float32."""
+        return cls(min((FP32, *map(stored_as, arrays)), key=lambda each: each.fraction_bits))
+
+    def __or__(self, other: "Rounding") -> "Rounding":
+        return min(self, other, key=lambda each: each.stored.fraction_bits)
+
+    @property
+    def unit(self) -> float:
+        return self.stored.unit_roundoff
+
+    @property
+    def relative(self) -> float:
+        return _ROUNDINGS * self.unit
+
+    @property
+    def floor(self) -> float:
+        """The error of any number, however small. An exporter may flush subnormals."""
+        return _FP16_FLOOR if self.stored is FP16 else FP32.smallest_normal
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

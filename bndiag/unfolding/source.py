@@ -13,12 +13,11 @@ from bndiag.graph.model import Layer, Model, Producer, batch_norms
 from bndiag.graph.steps import Site
 from bndiag.layers.batch_norm import BatchNorm
 from bndiag.support.wording import UniqueNames
-from bndiag.unfolding.candidates import Candidate, Candidates
+from bndiag.unfolding.candidates import Candidate, Candidates, Rounding
 from bndiag.unfolding.epsilon import fit_epsilon
 from bndiag.unfolding.filters import banks_of
 from bndiag.unfolding.fold_check import Check
 from bndiag.unfolding.placing import Placed, Placing
-from bndiag.unfolding.rounding import Rounding
 from bndiag.unfolding.traces import Traces
 from bndiag.unfolding.unplaced import Leftovers
 

@@ -72,8 +72,10 @@ def _recorded(job: "Job", model: Path, tensors: str) -> "Recording":
     from bndiag.formats.originals.files import library_for, preparing
 
     with preparing(model):
-        from bndiag.commands.dump import record  # these import torch
-        from bndiag.commands.dump_original import record_original
+        from bndiag.commands.dump import (
+            record,  # these import torch
+            record_original,
+        )
 
         if library := library_for(model):
             return record_original(model, library, job.inputs, tensors, job.settings)
@@ -85,7 +87,7 @@ def _dump_model(model: Path, output: Path, raw: bool, tensors: str, given: Given
     from bndiag.commands.supervision import supervised
     from bndiag.formats.dumps.writing import write_npz, write_raw
     from bndiag.job import Job
-    from bndiag.options.keywords import settings_from
+    from bndiag.options.configuration import settings_from
     from bndiag_cli.progress import progress_bars
 
     files = JobFiles([model, *given.paths], force=given.get("force", False))

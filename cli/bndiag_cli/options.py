@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 from typer import Option
 
 from bndiag.errors import BndiagError
-from bndiag.options.configuration import configured_files
-from bndiag.options.keywords import shapes_from
+from bndiag.options.configuration import configured_files, shapes_from
 from bndiag.options.option import Group
 from bndiag.options.settings import OPTIONS
 from bndiag.support.wording import spell_shape

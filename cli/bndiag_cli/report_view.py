@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import PurePath
 
 from rich.console import Console
@@ -10,14 +10,25 @@ from rich.console import Console
 from bndiag.options.settings import INT8
 from bndiag.records import Finding, LayerResult, ModelReport, Report, Run
 from bndiag.reports import phrases
-from bndiag.reports.phrases import figure, gravity, has_culprit, is_large, percent, since_baseline, tally, ulps, verdict
+from bndiag.reports.phrases import (
+    TENSOR_HEADERS,
+    figure,
+    gravity,
+    has_culprit,
+    is_large,
+    percent,
+    since_baseline,
+    tally,
+    tensor_row,
+    ulps,
+    verdict,
+)
 from bndiag.rules.wording import kind_of_step
 from bndiag.support.wording import count
 from bndiag_cli.comparison_view import show_matching, show_pairs
 from bndiag_cli.layer_view import OWN_ERROR, SHARE, TOTAL_ERROR, ULPS, show_layer, show_legend, show_step
 from bndiag_cli.probe_view import show_probes
 from bndiag_cli.repair_view import show_repair, show_repair_verdict
-from bndiag_cli.tensor_view import show_tensors
 from bndiag_cli.terminal import (
     SEVERITY_STYLES,
     print_hint,
@@ -35,6 +46,7 @@ _MOST_DISTINCT = 6
 _WIDE = 130
 """Terminal columns from which the layers' table shows every figure."""
 _BARS = 11
+_TOP_TENSORS = 5
 
 
 def show_report(console: Console, report: Report, *, everything: bool) -> None:
@@ -242,3 +254,19 @@ def _whole(value: int | None) -> str:
 
 def _local(layer: LayerResult, others_ran: bool) -> str:
     return ("*" if others_ran and layer.input_source == "statistics" else "") + figure(layer.local_error)
+
+
+def show_tensors(console: Console, model: ModelReport, everything: bool, only: Collection[str] = ()) -> None:
+    """Those with the largest shares, or those of the steps `only`."""
+    shown = [each for each in model.tensors if not only or each.step in only]
+    if not (everything or only):
+        shown = [each for each in shown[:_TOP_TENSORS] if each.share is not None]
+    if not shown:
+        return
+    guilty = {each.layer for each in model.findings if each.rule == "quantization-error" and each.severity == "error"}
+    styles = [SEVERITY_STYLES["error"] if each.step in guilty and is_large(each.share) else "" for each in shown]
+    console.print()
+    print_table(console, [each.replace(" ", "\n") for each in TENSOR_HEADERS], list(map(tensor_row, shown)), styles)
+    print_hint(console, "own error: relative, against its float values; share: its signed part of the drift")
+    if len(model.tensors) > len(shown) and not only:
+        print_hint(console, f"--all lists {count(len(model.tensors), 'tensor')}; --layer NAME shows those of one step")

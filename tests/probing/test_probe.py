@@ -5,8 +5,7 @@ import pytest
 import torch
 
 import bndiag
-from bndiag.probing.answers import answers
-from bndiag.probing.cases import matrix, named
+from bndiag.probing.cases import answers, matrix, named
 from bndiag.probing.judging import Results, judge
 from bndiag.probing.other_norms import judge_norm, norm_cases
 from bndiag.probing.torch_kernel import TorchKernel

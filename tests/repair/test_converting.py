@@ -14,8 +14,8 @@ import bndiag
 from bndiag.errors import BndiagError
 from bndiag.formats import load_model
 from bndiag.options.settings import Settings
-from bndiag.repair.claims import Disproved, Proof
 from bndiag.repair.file_check import check_file
+from bndiag.repair.request import Disproved, Proof
 from tests.graphs import Graph, chain, images, run_onnx
 from tests.normed import FORMS, Net, Written, exported, rows, unbiased
 from tests.random_graphs import RandomGraph

@@ -3,7 +3,7 @@ from importlib.util import find_spec
 import onnxruntime
 import pytest
 
-from bndiag.options.provider import Provider
+from bndiag.options.runtimes import Provider
 from tests.graphs import chain, images
 from tests.nets import batch, small_net
 from tests.reading import alarms, scanned

@@ -7,7 +7,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 import bndiag
-from bndiag.options.backends import RUNTIMES
+from bndiag.options.runtimes import RUNTIMES
 from tests.graphs import run_onnx
 
 

@@ -10,7 +10,7 @@ import torch
 from onnx import TensorProto
 
 import bndiag
-from bndiag.numerics.fingerprint import Fingerprint
+from bndiag.judge.snapshot import Fingerprint
 from tests.docs import ROOT
 from tests.graphs import chain, images, make_constant
 from tests.nets import batch, small_net

@@ -20,8 +20,8 @@ from bndiag.formats.onnx.products import Product
 from bndiag.formats.onnx.quantized.inventory import Quantized
 from bndiag.graph.model import Layer, Model
 from bndiag.graph.quantized import Culprit, Effect
+from bndiag.numerics.filled_values import masked_entries
 from bndiag.numerics.formats import Array
-from bndiag.numerics.masks import masked_entries
 from bndiag.records import TensorResult
 from bndiag.runtimes.devices import CPU
 from bndiag.unfolding.source import with_source

@@ -11,11 +11,9 @@ from bndiag.errors import BndiagError
 from bndiag.explain import comparison
 from bndiag.explain.conclusion import conclude
 from bndiag.explain.examination import Examination
-from bndiag.explain.narrow_files import without_quantization
-from bndiag.explain.outcome import Outcome
+from bndiag.explain.outcome import Outcome, without_quantization
 from bndiag.explain.quantization.diagnosis import diagnosed
-from bndiag.explain.quantization.other_faults import other_faults
-from bndiag.explain.quantization.other_scales import other_scales
+from bndiag.explain.quantization.other_faults import other_faults, other_scales
 from bndiag.explain.quantization.quantized_model import Subject
 from bndiag.explain.quantization.survey import Survey
 from bndiag.explain.rounding.measure import measure

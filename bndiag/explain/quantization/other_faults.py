@@ -1,18 +1,22 @@
 """What is wrong with a quantised model besides its quantisation: the search for causes, on the model in float."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from bndiag.errors import describe, wants_traceback
 from bndiag.explain.comparison import compare
 from bndiag.explain.conclusion import conclude
 from bndiag.explain.outcome import Outcome
+from bndiag.explain.quantization.quantized_model import Subject
 from bndiag.explain.quantization.survey import Survey
 from bndiag.formats.onnx.file import model_of
+from bndiag.graph.model import Model
 from bndiag.job import Job
 from bndiag.options.settings import DEFAULT_TOLERANCES
 from bndiag.records import Finding, Run, Skipped
+from bndiag.rules import quantization_error
 from bndiag.rules.evidence import Difference, Evidence, Measurements
+from bndiag.runtimes.devices import CPU
 from bndiag.support.wording import count, some
 
 _UNNAMED = ("unexplained-drift", "rounding-noise")
@@ -20,6 +24,8 @@ _OF_THE_TOLERANCE = 1 / 2
 """A smaller difference without a known cause is not what takes the drift over tolerance."""
 _CONFIRMED = 0.7
 """The most of the difference that the causes may leave, where the rounding of some weights is part of it."""
+_SAME = 1.01
+"""Calibration on another machine gives scales this close."""
 
 
 def other_faults(
@@ -99,3 +105,28 @@ def _unexplained(survey: Survey, measured: Measurements, drift: float, first: Fi
         remedy=remedy,
         cause="unexplained",
     )
+
+
+def _ranges(model: Model) -> dict[str, float]:
+    """The width of each static activation's range, by the step that computes it."""
+    subject = Subject(model, ())
+    static = (each for each in subject.tensors if not (each.is_constant or each.is_dynamic))
+    ends = {subject.step(each): subject.grids(each, CPU)[0].covered for each in static}
+    return {step: high - low for step, (low, high) in ends.items() if high > low}
+
+
+def other_scales(model: Model, reference: Model) -> Iterator[Finding]:
+    own, theirs = _ranges(model), _ranges(reference)
+    ratios = {step: own[step] / theirs[step] for step in own if step in theirs}
+    gaps = {step: max(each, 1 / each) for step, each in ratios.items() if max(each, 1 / each) > _SAME}
+    if steps := sorted(gaps, key=lambda step: -gaps[step]):
+        yield Finding(
+            rule=quantization_error.NAME,
+            severity="warning",
+            layer=steps[0],
+            message=f"the range of {count(len(steps), 'activation')} is not as in {reference.path}; "
+            f"this one is {ratios[steps[0]]:.3g} times as wide",
+            remedy="compare each with the float model, to see which calibration is better",
+            cause="other-scales",
+            steps=tuple(steps),
+        )

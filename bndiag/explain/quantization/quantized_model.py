@@ -6,9 +6,8 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from bndiag.explain.quantization.bias_correction import corrected_bias
 from bndiag.explain.quantization.constants import Original, Originals, Stored
-from bndiag.explain.quantization.counterparts import Counterparts
+from bndiag.explain.quantization.counterparts import Counterparts, corrected_bias
 from bndiag.explain.quantization.grids import Grid
 from bndiag.formats.onnx.file import OnnxSource
 from bndiag.formats.onnx.quantized.inventory import Inventory, Quantized

@@ -9,7 +9,7 @@ from bndiag.explain.quantization.runs import Bench, Sample, Sums, drift_of
 from bndiag.explain.quantization.shares import Shares
 from bndiag.formats.onnx.file import OnnxSource
 from bndiag.formats.onnx.quantized.inventory import Quantized
-from bndiag.formats.onnx.quantized.unsigned import with_unsigned_weights
+from bndiag.formats.onnx.quantized.restoring import with_unsigned_weights
 from bndiag.graph.quantized import Effect
 
 _WORTH_UINT8 = 0.75

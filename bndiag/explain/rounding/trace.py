@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -13,12 +14,11 @@ from bndiag.exact.exact_run import exact_results, exact_run
 from bndiag.exact.spilling import spilling_what_autograd_saves
 from bndiag.explain.rounding.blame import Nudge, Probes, integrate
 from bndiag.explain.rounding.local_error import check_shapes, local_errors
-from bndiag.explain.rounding.secant import Secant
 from bndiag.graph.steps import Step
 from bndiag.measures.drift import Term, batch_drift, judged_terms
 from bndiag.measures.error_sums import ErrorSum, compact, difference, dot, start_difference
 from bndiag.rules.evidence import NonFinite
-from bndiag.runtimes.program import Program, Value, is_inexact
+from bndiag.runtimes.program import Program, Value, is_float, is_inexact
 
 
 class Trace:
@@ -200,3 +200,38 @@ class Trace:
             outputs = exact_run(self.program, self.steps, self.actual, directions, visit)
             found = probes.contributions(outputs, directions)
         return found if guarded or math.isfinite(sum(found.values())) else self._contributions(directions, t, True)
+
+
+@dataclass(frozen=True)
+class Secant:
+    """The straight line from the step's exact operands and result to its actual ones.
+
+    It takes the error of the operands, taken together, to the error that this causes in the result. So the
+    steps before it share that error by their part in the operands', and the shares still sum to 1.
+    """
+
+    starts: Mapping[str, Tensor]
+    directions: Mapping[str, Tensor]
+    result: Tensor
+    change: Tensor
+
+    @classmethod
+    def of(
+        cls, exact: Mapping[str, Value], actual: Mapping[str, Value], result: Tensor, from_actual: Tensor
+    ) -> "Secant | None":
+        """`exact` holds the operands, and `from_actual` is the result on their actual values.
+
+        None if the operands have no error to pass on.
+        """
+        starts = {name: each.detach() for name, each in exact.items() if is_float(each) and name in actual}
+        errors = {name: (actual[name] - each).nan_to_num(0, 0, 0) for name, each in starts.items()}
+        if not (squared := sum(float(each.square().sum()) for each in errors.values())):
+            return None
+        directions = {name: each / squared for name, each in errors.items()}
+        return cls(starts, directions, result, (from_actual - result).nan_to_num(0, 0, 0))
+
+    def at(self, values: Mapping[str, Value]) -> Tensor:
+        moves = (
+            (values[name] - start).nan_to_num(0, 0, 0) * self.directions[name] for name, start in self.starts.items()
+        )
+        return self.result + torch.stack([each.sum() for each in moves]).sum() * self.change

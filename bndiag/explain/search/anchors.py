@@ -1,6 +1,7 @@
-"""A tensor of the other side, at the value of the model that it stands for."""
+"""The other side's tensors at the model's values that they stand for, and the error that arises before each."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,13 +9,16 @@ import torch
 from torch import Tensor
 
 from bndiag.exact.replay import Replay
+from bndiag.explain.search.explanation import Explanation, all_edits, all_rewrites
 from bndiag.formats.pytorch.weights import to_array
+from bndiag.graph.steps import downstream
 from bndiag.measures.drift import activation_before
 from bndiag.measures.error_sums import ErrorSum, dot
 from bndiag.measures.metric import LOGIT_FLOOR, PROBABILITY_FLOOR, Metric, class_axis
 from bndiag.measures.padding import Padding, padding_at, zeroed
+from bndiag.numerics.filled_values import is_silenced, masked_entries
 from bndiag.numerics.formats import FP32, Array, FloatFormat, stored_as
-from bndiag.numerics.masks import is_silenced, masked_entries
+from bndiag.runtimes.program import widen
 from bndiag.sides.matching.candidates import Match
 from bndiag.sides.matching.matcher import dumped_tensor
 
@@ -104,3 +108,37 @@ class Anchor:
             return math.nan
         sound = (computed.isfinite() & other.isfinite()) | (computed.isneginf() & other.isneginf())
         return self.residual(computed, other) if sound.all() else math.nan
+
+
+class Residuals:
+    """They go by value. `own` has those with none but the `needed` explanations, without which the shapes differ."""
+
+    def __init__(self, replay: Replay, anchors: Sequence[Anchor], needed: Sequence[Explanation]) -> None:
+        self.replay, self._anchors = replay, {each.value: each for each in anchors}
+        self.forced = {each.value: each.target for each in anchors}
+        self.own = self._of(replay.changed(all_rewrites(needed)), list(self._anchors), ())
+
+    def left_by(self, explanations: Sequence[Explanation]) -> dict[str, float]:
+        return self.own | self.changed_by(explanations, explanations)
+
+    def changed_by(self, changes: Sequence[Explanation], explanations: Sequence[Explanation]) -> dict[str, float]:
+        """With all `explanations` made, those of the segments that the `changes` among them touch."""
+        replay, edits = self.replay, all_edits(changes)
+        starts = {step.name for step in replay.steps if replay.owner(step) in edits}
+        starts.update(each.step for each in all_rewrites(changes))
+        steps = downstream(replay.steps, starts, self._anchors)
+        values = [name for step in steps for name in step.outputs if name in self._anchors]
+        return self._of(replay.changed(all_rewrites(explanations)), values, explanations)
+
+    def _of(self, replay: Replay, values: Sequence[str], explanations: Sequence[Explanation]) -> dict[str, float]:
+        steps, found = replay.upstream(values, self._anchors), {}
+        made = {name for step in steps for name in step.outputs}
+        given = {name for step in steps for name in step.inputs if name in self.forced and name not in made}
+        known: Mapping[str, Tensor] = {name: widen(self.forced[name]) for name in given}
+
+        def observe(name: str, value: Tensor) -> None:
+            if name in self._anchors:
+                found[name] = self._anchors[name].residual(value)
+
+        replay.run(edits=all_edits(explanations), forced=self.forced, steps=steps, known=known, observe=observe)
+        return found

@@ -13,9 +13,8 @@ from bndiag.explain.search import variant_search
 from bndiag.explain.search.explanation import Explanation, all_edits
 from bndiag.explain.search.fitting import AS_GOOD, beyond_chance
 from bndiag.explain.search.noise import FP32_NOISE
-from bndiag.explain.search.options import Option, Options
-from bndiag.explain.search.problem import LARGE_RESIDUAL, Problem
-from bndiag.explain.search.trials import Trial, Trials, with_option
+from bndiag.explain.search.options import Option, Options, Trial, Trials, with_option
+from bndiag.explain.search.segment import LARGE_RESIDUAL, Problem
 from bndiag.numerics.formats import FP32
 
 _WORK, _QUICK_WORK, _FEWEST_RUNS = 6e8, 5e7, 40

@@ -9,13 +9,11 @@ from bndiag.exact.replay import Replay
 from bndiag.explain.causes.correction import Correction
 from bndiag.explain.causes.segment import explain
 from bndiag.explain.causes.step import preprocessing, written
-from bndiag.explain.search.anchors import Anchor
+from bndiag.explain.search.anchors import Anchor, Residuals
 from bndiag.explain.search.explanation import Explanation, all_corrections, all_edits, all_rewrites
 from bndiag.explain.search.merging import LEAST_RESIDUAL, merged
 from bndiag.explain.search.noise import FP32_NOISE, Noise, Precisions
-from bndiag.explain.search.problem import LARGE_RESIDUAL, Problem
-from bndiag.explain.search.residuals import Residuals
-from bndiag.explain.search.segment import Segment
+from bndiag.explain.search.segment import LARGE_RESIDUAL, Problem, Segment
 from bndiag.graph.steps import downstream
 from bndiag.numerics.formats import FP32, FloatFormat
 from bndiag.support.wording import count, some

@@ -11,8 +11,8 @@ from bndiag.exact.replay import Replay
 from bndiag.explain.causes.correction import Correction, Place
 from bndiag.explain.causes.step import corrections_at
 from bndiag.explain.causes.variant import changes
+from bndiag.explain.search.anchors import Residuals
 from bndiag.explain.search.explanation import Explanation, Guess, all_corrections, all_edits
-from bndiag.explain.search.residuals import Residuals
 from bndiag.numerics.formats import FP32
 
 LEAST_RESIDUAL = 10 * FP32.unit_roundoff

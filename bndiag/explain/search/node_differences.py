@@ -13,9 +13,8 @@ from bndiag.explain.causes.correction import Correction, Place, spell
 from bndiag.explain.causes.step.weight_layout import has_bias
 from bndiag.explain.causes.step.written import activations
 from bndiag.explain.search.explanation import Explanation
-from bndiag.explain.search.options import Option
-from bndiag.explain.search.problem import Problem
-from bndiag.explain.search.trials import Trials
+from bndiag.explain.search.options import Option, Trials
+from bndiag.explain.search.segment import Problem
 from bndiag.formats.pytorch.weights import to_array
 from bndiag.graph.nodes import Rewrite
 from bndiag.numerics.formats import Array

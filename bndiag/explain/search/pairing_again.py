@@ -22,8 +22,7 @@ from bndiag.numerics.formats import Array
 from bndiag.runtimes.program import widen
 from bndiag.sides.matching.candidates import Match
 from bndiag.sides.matching.matcher import Matcher
-from bndiag.sides.matching.observation import sketch
-from bndiag.sides.matching.sketches import distances, inner_orientations, orient, sample_index
+from bndiag.sides.matching.sketches import distances, inner_orientations, orient, sample_index, sketch
 
 _MOST_ROUNDS = 5
 _FIRST_STEPS, _STEPS_AHEAD = 6, 6

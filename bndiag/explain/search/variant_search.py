@@ -11,8 +11,8 @@ from bndiag.explain.causes.layer.own_statistics import OWN_EPSILON
 from bndiag.explain.causes.variant import Variant, changes
 from bndiag.explain.search.explanation import Explanation, Guess, guessed_edits
 from bndiag.explain.search.fitting import PROGRESS, Fit, beyond_chance, simplest
-from bndiag.explain.search.problem import Problem
 from bndiag.explain.search.screening import Screen, is_screened
+from bndiag.explain.search.segment import Problem
 
 _WORK, _FEWEST_RUNS, _MOST_RUNS = 3e9, 60, 600
 """A round of the search ends after this many elements computed, but within these numbers of runs."""

@@ -5,9 +5,8 @@ from collections.abc import Iterator, Sequence
 from bndiag.exact.edits import LayerEdit
 from bndiag.exact.replay import Replay
 from bndiag.explain.causes.layer.epsilon import EPSILON
-from bndiag.explain.search.anchors import Anchor
+from bndiag.explain.search.anchors import Anchor, Residuals
 from bndiag.explain.search.explanation import Explanation, Guess, all_edits
-from bndiag.explain.search.residuals import Residuals
 from bndiag.graph.model import Layer
 from bndiag.rules.departures import grouped
 

@@ -1,6 +1,8 @@
-"""The configuration and the variables in a Keras model's files."""
+"""The files of a Keras model, of which there may be several, and the configuration and variables in them."""
 
 import json
+import os
+import re
 import zipfile
 from collections import defaultdict
 from collections.abc import Iterator
@@ -10,11 +12,42 @@ from typing import Any
 
 from bndiag.errors import BndiagError, summarize
 from bndiag.formats.hdf5 import Hdf5File
-from bndiag.formats.keras.layout import CONFIG_NAME, WEIGHTS_NAME, shard_index, unzipped_folder, weight_files
+from bndiag.formats.shards import indexed_names, shard_paths
 from bndiag.formats.sniff import check_size, damaged, natural_order, sniff
 from bndiag.numerics.formats import Array
 
+WEIGHTS_NAME, CONFIG_NAME, METADATA_NAME = "model.weights.h5", "config.json", "metadata.json"
+_SHARD = re.compile(r"(.+)_\d{5}\.weights\.h5")
 CONTAINERS = ("layers", "_layer_checkpoint_dependencies", "_operations", "vars")
+
+
+def unzipped_folder(path: Path) -> Path | None:
+    """The folder of the unzipped model that this path names, by itself or by its file of weights."""
+    folder = path.parent if path.name == WEIGHTS_NAME else path
+    files = (folder / name for name in (WEIGHTS_NAME, CONFIG_NAME, METADATA_NAME))
+    return folder if all(map(os.path.isfile, files)) else None
+
+
+def shard_index(path: Path) -> Path | None:
+    """The index that this file is, or that lists it. Checkpoints that are numbered by epoch have none."""
+    if match := _SHARD.fullmatch(path.name):
+        index = path.with_name(f"{match[1]}.weights.json")
+        return index if index.is_file() and path.name in indexed_names(index) else None
+    names = indexed_names(path) if os.path.isfile(path) else []  # noqa: PTH113 (Path.is_file raises for a long name)
+    return path if names and all(name.endswith(".h5") for name in names) else None
+
+
+def weight_files(path: Path) -> list[Path]:
+    if folder := unzipped_folder(path):
+        return [folder / WEIGHTS_NAME]
+    index = shard_index(path)
+    return shard_paths(index, indexed_names(index)) if index else [path]
+
+
+def is_later_shard(path: Path) -> bool:
+    """In a folder, the first shard stands for all."""
+    index = shard_index(path) if _SHARD.fullmatch(path.name) else None
+    return index is not None and path.name != indexed_names(index)[0]
 
 
 @dataclass(frozen=True, eq=False)

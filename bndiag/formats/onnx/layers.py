@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import onnx
 
-from bndiag.formats.filters import filter_peaks
 from bndiag.formats.onnx.constants import Scope
 from bndiag.formats.onnx.graphs import attributes, declared_shape, is_op, reads, subgraphs
 from bndiag.formats.onnx.norms import NormFinder
 from bndiag.formats.onnx.written_out import written_out_layers
+from bndiag.graph.folds import filter_peaks
 from bndiag.graph.model import Layer, Producer, neutral
 from bndiag.numerics.batch_norm import PARAMETER_NAMES
 from bndiag.numerics.formats import is_float

@@ -9,7 +9,7 @@ from typing import Any
 
 from bndiag.errors import BndiagError
 from bndiag.formats import is_model_file
-from bndiag.formats.keras.layout import shard_index, unzipped_folder
+from bndiag.formats.keras.files import shard_index, unzipped_folder
 from bndiag.formats.originals.dump_script import Activations
 from bndiag.formats.originals.keras_code import code_in
 from bndiag.formats.originals.original import Description, NotRunnable

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from bndiag.errors import BndiagError, summarize
-from bndiag.formats.keras.layout import CONFIG_NAME, METADATA_NAME, WEIGHTS_NAME, shard_index, unzipped_folder
+from bndiag.formats.keras.files import CONFIG_NAME, METADATA_NAME, WEIGHTS_NAME, shard_index, unzipped_folder
 from bndiag.formats.originals.dump_script import Activations, is_keras_model, record
 from bndiag.formats.originals.keras_code import code_in, foreign_names
 from bndiag.formats.originals.original import Description

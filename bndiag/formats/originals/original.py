@@ -1,6 +1,7 @@
 """What every kind of original offers."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -8,6 +9,8 @@ from bndiag.errors import BndiagError
 from bndiag.formats.originals.dump_script import Activations
 from bndiag.graph.model import InputSpec
 from bndiag.numerics.formats import Array
+
+_DEFAULT = "serving_default"
 
 
 class NotRunnable(BndiagError):
@@ -36,3 +39,15 @@ class Original(Protocol):
 
     def run(self, inputs: Sequence[Array]) -> Activations:
         """`inputs` are in the order and the shapes of the description."""
+
+
+def chosen_signature(names: Sequence[str]) -> tuple[str, tuple[str, ...]]:
+    """The one to run, and what the report must say of the choice."""
+    if _DEFAULT in names:
+        return _DEFAULT, ()
+    return names[0], (f"of {len(names)} signatures, {names[0]} is run",) if len(names) > 1 else ()
+
+
+def are_numbered(outputs: Iterable[str]) -> bool:
+    """A signature sorts its outputs by name, so only these names tell the order that the model gave them."""
+    return all(re.fullmatch(r"output_\d+", each) for each in outputs)

@@ -6,8 +6,7 @@ from typing import Any
 
 from bndiag.errors import BndiagError, summarize
 from bndiag.formats.originals.dump_script import Activations, to_array
-from bndiag.formats.originals.original import Description
-from bndiag.formats.originals.signatures import are_numbered, chosen_signature
+from bndiag.formats.originals.original import Description, are_numbered, chosen_signature
 from bndiag.formats.sniff import natural_order
 from bndiag.graph.model import InputSpec
 from bndiag.numerics.formats import Array

@@ -9,8 +9,7 @@ import numpy as np
 
 from bndiag.errors import BndiagError, summarize
 from bndiag.formats.originals.dump_script import Activations
-from bndiag.formats.originals.original import Description
-from bndiag.formats.originals.signatures import are_numbered, chosen_signature
+from bndiag.formats.originals.original import Description, are_numbered, chosen_signature
 from bndiag.formats.sniff import natural_order
 from bndiag.graph.model import InputSpec
 from bndiag.numerics.formats import Array

@@ -1,16 +1,17 @@
 """Reading PyTorch files: state dicts, training checkpoints, safetensors and whole modules."""
 
+import json
+import zipfile
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from bndiag.errors import BndiagError, summarize
-from bndiag.formats.pytorch.exported_program import read_exported
-from bndiag.formats.pytorch.inert_pickle import StandIn, read_pickle
+from bndiag.formats.pytorch.inert_pickle import StandIn, Storage, StoredTensor, byte_order, member_reader, read_pickle
 from bndiag.formats.pytorch.layers import extract_layers, unknown_parameters
-from bndiag.formats.pytorch.shards import shard_files
 from bndiag.formats.pytorch.weights import (
+    ModuleInfo,
     Weights,
     from_module,
     from_state_dict,
@@ -21,6 +22,7 @@ from bndiag.formats.pytorch.weights import (
     to_array,
 )
 from bndiag.formats.safetensors_file import read_safetensors
+from bndiag.formats.shards import shard_files
 from bndiag.formats.sniff import Kind, damaged, sniff
 from bndiag.graph.model import TRAINING_COUNTERS, Model
 from bndiag.options.settings import Settings
@@ -30,6 +32,7 @@ from bndiag.support.wording import some
 _PREFERRED_KEYS = ("", "state_dict", "model_state_dict", "model", "net", "ema")
 _MAX_WRAPPING = 3
 """How deep weights are looked for. A pickle can hold itself, so the search needs an end."""
+_DTYPES = {5: "int64", 6: "float16", 7: "float32", 8: "float64", 13: "bfloat16"}  # torch.export's own numbers
 
 
 def load_checkpoint(path: Path, kind: Kind, settings: Settings) -> Model:
@@ -166,3 +169,44 @@ def _choose(path: Path, entries: dict[str, tuple[Any, Weights]], wanted: str | N
             return join(key, prefix), None, part
     choices = some(repr(key) for key in keys)
     raise BndiagError(f"{path}: has no weights under {wanted!r}; --weights can be {choices}, or a prefix of the keys")
+
+
+def read_exported(path: Path) -> Weights:
+    archive = zipfile.ZipFile(path)  # stays open for as long as a tensor refers to it
+    root = archive.namelist()[0].partition("/")[0]
+    if f"{root}/data/weights/model_weights_config.json" not in archive.namelist():
+        raise BndiagError(
+            f"{path}: this .pt2 form can only be loaded by running code; pass --trust if you know its source"
+        )
+    tensors = {}
+    try:
+        order = byte_order(archive)
+        for folder in ("weights", "constants"):
+            read = member_reader(path, archive, f"{root}/data/{folder}/")
+            for key, entry in json.loads(read(f"model_{folder}_config.json"))["config"].items():
+                meta = entry["tensor_meta"]
+                if not entry["use_pickle"] and (dtype := _DTYPES.get(meta["dtype"])):
+                    shape, strides = (tuple(int(n["as_int"]) for n in meta[each]) for each in ("sizes", "strides"))
+                    storage = Storage(entry["path_name"], dtype, read, {}, order)
+                    tensors[key] = StoredTensor(storage, int(meta["storage_offset"]["as_int"]), shape, strides, dtype)
+        program = json.loads(member_reader(path, archive, f"{root}/")("models/model.json"))["graph_module"]
+        modules = dict.fromkeys((key.rpartition(".")[0] for key in tensors), ModuleInfo(("Module",), {}))
+        return Weights(tensors, modules | _batch_norms(program))
+    except BndiagError:
+        raise
+    except Exception as error:  # json, zipfile and its decompressors each have their own
+        raise damaged(path, summarize(error, 120)) from error
+
+
+def _batch_norms(program: dict[str, Any]) -> dict[str, ModuleInfo]:
+    """The epsilon and mode of each call, by the module that owns its variance."""
+    buffers = (each["buffer"] for each in program["signature"]["input_specs"] if "buffer" in each)
+    keys, found = {each["arg"]["name"]: each["buffer_name"] for each in buffers}, {}
+    for node in program["graph"]["nodes"]:
+        arguments = {each["name"]: next(iter(each["arg"].values())) for each in node["inputs"]}
+        variance = arguments.get("running_var")
+        if isinstance(variance, dict) and (key := keys.get(variance.get("name"))):
+            kind = "InstanceNorm" if "instance_norm" in node["target"] else "BatchNorm"
+            attributes = {name: arguments.get(name) for name in ("eps", "training", "momentum")}
+            found[key.rpartition(".")[0]] = ModuleInfo((kind,), attributes)
+    return found

@@ -19,8 +19,8 @@ from bndiag.errors import BndiagError, Unsupported
 from bndiag.formats.pytorch.checkpoint import stored_weights
 from bndiag.formats.pytorch.inert_pickle import StoredTensor, pickle_member
 from bndiag.formats.pytorch.layers import parameter_keys
-from bndiag.formats.pytorch.shards import shard_files
 from bndiag.formats.pytorch.weights import EPSILON_NAMES, join, plain_key, to_array
+from bndiag.formats.shards import shard_files
 from bndiag.formats.sniff import sniff
 from bndiag.graph.model import Layer, Model
 from bndiag.graph.nodes import Rewrite

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from bndiag.errors import BndiagError
-from bndiag.formats.filters import filter_peaks
 from bndiag.formats.pytorch.weights import EPSILON_NAMES, ModuleInfo, Weights, is_float8, is_tensor, join, to_array
+from bndiag.graph.folds import filter_peaks
 from bndiag.graph.model import Layer, Producer, layer_without_statistics, neutral
 from bndiag.layers.group_norm import GroupNorm
 from bndiag.layers.layer_norm import RMS_EPSILON, LayerNorm

@@ -1,11 +1,13 @@
 """Live PyTorch modules: handed over, built by a factory, or loaded from a trusted file."""
 
+import inspect
 import pkgutil
 import sys
 import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
+from inspect import Parameter
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,6 @@ import torch
 
 from bndiag.errors import BndiagError, summarize
 from bndiag.formats.pytorch.layers import extract_layers, unknown_parameters
-from bndiag.formats.pytorch.signature import VARIADIC, forward_signature
 from bndiag.formats.pytorch.weights import Weights, from_module, is_averaged, plain_key, to_array
 from bndiag.formats.sniff import Kind
 from bndiag.graph.model import InputSpec, Layer, Model
@@ -23,6 +24,11 @@ from bndiag.options.settings import Settings
 from bndiag.supervise import watched
 from bndiag.support.imports import current_folder_importable, importable
 from bndiag.support.wording import count, some
+
+POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+_WRAPPED = ("_orig_mod", "module")
+"""Where `torch.compile` and `DataParallel` keep the module to which they pass all arguments on."""
 
 
 def has_torch_dtype(array: Array) -> bool:
@@ -170,3 +176,18 @@ def _first_shape(weights: Weights, layers: tuple[Layer, ...]) -> tuple[int | Non
             channels = tensor.shape[0] if transposed else tensor.shape[1] * info.attributes.get("groups", 1)
             return (None, channels, *[None] * (tensor.ndim - 2))
     return (None, layers[0].channel_count, *[None] * ((layers[0].rank or 4) - 2)) if layers else None
+
+
+def forward_signature(module: Any) -> inspect.Signature:
+    if isinstance(module, torch.jit.ScriptModule):
+        return inspect.Signature([_of_script(each) for each in module.forward.schema.arguments[1:]])  # type: ignore[attr-defined]
+    signature = inspect.signature(module.forward)
+    inner = next((module._modules[name] for name in _WRAPPED if name in module._modules), None)
+    passes_all_on = all(each.kind in VARIADIC for each in signature.parameters.values())
+    return forward_signature(inner) if inner is not None and passes_all_on else signature
+
+
+def _of_script(argument: Any) -> Parameter:
+    kind = Parameter.KEYWORD_ONLY if argument.kwarg_only else Parameter.POSITIONAL_OR_KEYWORD
+    name = argument.name.replace(".", "_")
+    return Parameter(name, kind, default=argument.default_value if argument.has_default_value() else Parameter.empty)

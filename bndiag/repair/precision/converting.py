@@ -13,8 +13,7 @@ from bndiag.explain.quantization.runs import engine_for
 from bndiag.explain.rounding.trace import Trace
 from bndiag.formats.onnx.constants import Scope
 from bndiag.formats.onnx.file import model_of
-from bndiag.formats.onnx.narrowing import BF16_SINCE, Narrowing
-from bndiag.formats.onnx.opsets import cannot_raise, raised
+from bndiag.formats.onnx.narrowing import BF16_SINCE, Narrowing, cannot_raise, raised
 from bndiag.graph.model import Model
 from bndiag.judge.output_check import Judged, OutputCheck
 from bndiag.measures.drift import joined_values, wanted_outputs
@@ -23,12 +22,9 @@ from bndiag.numerics.formats import BF16, Array, FloatFormat
 from bndiag.options.settings import DEFAULT_TOLERANCES, Settings
 from bndiag.records import Change, MixedPrecision
 from bndiag.repair.precision.activations import Activations
-from bndiag.repair.precision.plan import Plan
-from bndiag.repair.precision.selection import choose, split
-from bndiag.repair.precision.work import fraction, multiply_adds
-from bndiag.runtimes.arrays import arrays_of
+from bndiag.repair.precision.selection import Plan, choose, fraction, multiply_adds, split
 from bndiag.runtimes.devices import torch_dtype
-from bndiag.runtimes.program import Program, Target, Value
+from bndiag.runtimes.program import Program, Target, Value, arrays_of
 
 _MOST_BATCHES = 64
 """The choice rests on the first so many, and the proof on all."""

@@ -20,14 +20,13 @@ from bndiag.job import Job
 from bndiag.numerics.formats import BF16, FORMATS, FP16, FP32
 from bndiag.options.settings import DEFAULT_TOLERANCES, INT8, Settings
 from bndiag.records import Change, ModelReport, Repair
-from bndiag.repair.claims import RANGE_ON_REAL_INPUTS, Disproved, Proof
 from bndiag.repair.file_check import check_file
 from bndiag.repair.patching import NothingToRepair, nothing_proved, patched
 from bndiag.repair.precision import converting, dequantizing
 from bndiag.repair.precision.activations import check_random_inputs_suit
-from bndiag.repair.precision.plan import Plan
+from bndiag.repair.precision.selection import Plan
 from bndiag.repair.repairs import centring, flushing, rescaling
-from bndiag.repair.request import Copy, Request
+from bndiag.repair.request import RANGE_ON_REAL_INPUTS, Copy, Disproved, Proof, Request
 from bndiag.repair.unseen import real_inputs
 from bndiag.sides.readers import read_side
 

@@ -15,9 +15,7 @@ from bndiag.formats.onnx.graphs import is_op
 from bndiag.formats.onnx.quantized.inventory import Quantized
 from bndiag.options.settings import INT8
 from bndiag.records import Change, MixedPrecision
-from bndiag.repair.precision.plan import Plan
-from bndiag.repair.precision.selection import choose, split
-from bndiag.repair.precision.work import fraction, multiply_adds
+from bndiag.repair.precision.selection import Plan, choose, fraction, multiply_adds, split
 
 _FUSED_WITH_ITS_QUANTIZER = ("Conv", "ConvTranspose", "Gemm")
 """onnxruntime runs these on integers if, and only if, their input and their result are quantised."""

@@ -1,12 +1,18 @@
-"""Choosing the fewest parts of a model to keep in float."""
+"""Choosing the fewest parts of a model to keep in float, and counting the work that stays narrow."""
 
 import math
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
+import onnx
+
+from bndiag.formats.onnx.file import OnnxSource
+from bndiag.formats.onnx.graphs import attributes, is_op
 from bndiag.options.settings import Progress
+from bndiag.records import Change, MixedPrecision
 
 Part = TypeVar("Part")
 Item = TypeVar("Item")
@@ -20,6 +26,18 @@ _MOST_PRUNED = 12
 """Each costs a run."""
 _HELD_BACK = 4
 """One batch in so many."""
+Key = TypeVar("Key")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`drift_before` is with nothing in float, and `tolerance` is the one that it was made for."""
+
+    source: OnnxSource
+    changes: Sequence[Change]
+    record: MixedPrecision
+    drift_before: float | None
+    tolerance: float
 
 
 class Choices(Protocol[Part]):
@@ -74,3 +92,22 @@ def _fewest(choices: Choices[Part], chosen: Sequence[Part], too_few: int, goal: 
         if choices.drift(fewer := [each for each in kept if each != part]) <= goal:
             kept = fewer
     return kept
+
+
+def multiply_adds(nodes: Iterable[onnx.NodeProto], shape_of: Callable[[str], Sequence[int] | None]) -> dict[str, int]:
+    """Of each convolution and matrix multiplication whose shapes are known."""
+    found = {}
+    for node in (each for each in nodes if is_op(each, "Conv", "ConvTranspose", "Gemm", "MatMul")):
+        x, weight, y = map(shape_of, (*node.input[:2], node.output[0]))
+        if not (x and weight and y):
+            continue
+        if node.op_type.startswith("Conv"):
+            found[node.name] = math.prod(y if node.op_type == "Conv" else x) * math.prod(weight[1:])
+        else:
+            found[node.name] = math.prod(y) * (x[0] if attributes(node).get("transA") else x[-1])
+    return found
+
+
+def fraction(sizes: Mapping[Key, int], narrow: Collection[Key]) -> float | None:
+    total = sum(sizes.values())
+    return sum(size for key, size in sizes.items() if key in narrow) / total if total else None

@@ -6,13 +6,14 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from bndiag.errors import BndiagError, summarize
-from bndiag.options.provider import Provider
+from bndiag.options.runtimes import Provider
 from bndiag.options.settings import Settings
 from bndiag.runtimes import devices
 
@@ -109,3 +110,18 @@ def add_providers(session_options: Any, provider: Provider, cuda: Mapping[str, o
     if provider.name in ON_CUDA:
         return [(provider.name, {"device_id": cuda["device_id"], **options}), (CUDA, dict(cuda)), CPU]
     return [(provider.name, options)] + ([] if provider.name == CPU else [CPU])
+
+
+@cache
+def onnxruntime_clash() -> str | None:
+    """They install into one folder and declare no conflict, so the one that came last decides what works."""
+    try:
+        cpu, gpu = (metadata.distribution(name) for name in ("onnxruntime", "onnxruntime-gpu"))
+    except metadata.PackageNotFoundError:
+        return None
+    if cpu.locate_file("") != gpu.locate_file(""):  # one merely hides the other
+        return None
+    return (
+        f"onnxruntime {cpu.version} and onnxruntime-gpu {gpu.version} are both installed, and overwrite each other; "
+        "run `pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu`"
+    )

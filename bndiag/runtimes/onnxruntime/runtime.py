@@ -1,29 +1,178 @@
-"""onnxruntime as a runtime."""
+"""onnxruntime as a runtime, and the actual run of an ONNX model in it."""
 
-from collections.abc import Sequence
+import dataclasses
+import math
+import warnings
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from functools import cache, partial
+from typing import Any
 
+import numpy as np
+import onnx
 import torch
+from onnx import helper
 from torch import Tensor
 
-from bndiag.errors import BndiagError, CannotRun
+from bndiag.errors import BndiagError, CannotRun, summarize
+from bndiag.formats.onnx.constants import place_of, tensor_array
 from bndiag.formats.onnx.file import OnnxSource
+from bndiag.formats.onnx.graphs import STANDARD_DOMAINS, all_tensors, reads
+from bndiag.formats.pytorch.module import has_torch_dtype
 from bndiag.graph.model import Layer, Model, batch_norms
 from bndiag.graph.steps import Step
 from bndiag.numerics.batch_norm import PARAMETER_NAMES, Parameters
+from bndiag.numerics.formats import Array
+from bndiag.options.runtimes import Provider
 from bndiag.options.settings import Settings
 from bndiag.runtimes.batch_norm import as_rows, from_rows, vectors_of
-from bndiag.runtimes.onnx.marking import lone_batch_norm
-from bndiag.runtimes.onnxruntime.installation import onnxruntime_clash
-from bndiag.runtimes.onnxruntime.providers import CPU, CUDA, ON_CUDA, chosen_provider, short_name
-from bndiag.runtimes.program import Target
+from bndiag.runtimes.onnx.marking import MarkedGraph, lone_batch_norm
+from bndiag.runtimes.onnxruntime.providers import CPU, CUDA, ON_CUDA, chosen_provider, onnxruntime_clash, short_name
+from bndiag.runtimes.onnxruntime.session import Session
+from bndiag.runtimes.program import Target, Value
 from bndiag.runtimes.runtime import Engine, KernelRun, Layout, Runtime
-
-if TYPE_CHECKING:
-    from bndiag.runtimes.onnxruntime.session import Session
+from bndiag.support.memory import release_memory
+from bndiag.support.wording import count, some
 
 _NHWC = "prefer_nhwc"
+
+
+class OrtEngine(Engine):
+    """Keeps a session for each way in which the graph is run, since marking outputs changes what runs."""
+
+    def __init__(self, source: OnnxSource, target: Target) -> None:
+        self.target, self._path = target, source.path
+        proto = _to_float16(source) if target.converted and target.precision == "fp16" else source.proto
+        self._graph, self._outputs = MarkedGraph(proto, source.opset), {each.name for each in proto.graph.output}
+        self._sessions: dict[tuple[frozenset[str], bool], Session] = {}
+        self._file_runs = proto is source.proto and source.runs_as_file
+
+    def prepare(self, steps: Sequence[Step]) -> None:
+        """Loads the graph for runs step by step. The target gains what that has shown. Raises `CannotRun`."""
+        everything = [name for step in steps for name in step.outputs]
+        if self.target.provider:
+            self._prepare_provider(everything, self.target.provider)
+            return
+        try:
+            traced = self._session(everything, {}, optimize=False)
+        except CannotRun:
+            if self.target.device.type != "cpu" or all(node.domain in STANDARD_DOMAINS for node in self._graph.nodes):
+                raise  # the CPU provider may have the kernel
+            self._graph.nodes = _before_custom_operators(self._graph.nodes)
+            traced = self._session(everything, {}, optimize=False)
+        shape_arithmetic = {step.op for step in steps if step.given}
+        on_cpu = Counter(
+            each.op for each in traced.placement if each.provider == CPU and each.op not in shape_arithmetic
+        )
+        if self.target.channels_last and not any(each.is_channels_last for each in traced.placement):
+            raise CannotRun("onnxruntime has no channel-last kernel for any node of this model")
+        if on_cpu.keys() & {"BatchNormalization", "Conv"}:
+            raise CannotRun(f"onnxruntime would run {some(on_cpu)} on the CPU")
+        if on_cpu:
+            note = f"onnxruntime ran {count(on_cpu.total(), 'node')} on the CPU: {some(on_cpu)}"
+            self.target = dataclasses.replace(self.target, assumptions=(*self.target.assumptions, note))
+
+    def _prepare_provider(self, everything: Collection[str], provider: Provider) -> None:
+        """Nothing stands in for a provider that the user has named."""
+        try:
+            self._session(self._outputs, {}, optimize=True)
+            traced = self._session(everything, {}, optimize=False)
+        except CannotRun as error:
+            raise BndiagError(f"{self._path} does not load with --provider {provider.name}: {error}") from error
+        if on_cpu := [each.op for each in traced.placement if each.provider == CPU != provider.name]:
+            note = f"step by step, {count(len(on_cpu), 'node')} ran on the CPU: {some(dict.fromkeys(on_cpu))}"
+            self.target = dataclasses.replace(self.target, assumptions=(*self.target.assumptions, note))
+
+    def run(
+        self, inputs: Mapping[str, Tensor], keep: Collection[str], replace: Mapping[str, Tensor], optimize: bool
+    ) -> dict[str, Value]:
+        feeds = self._graph.feeds(inputs)
+        results = self._session(keep, replace, optimize).run_tensors({**feeds, **replace})
+        values = {name: self._value(result) for name, result in (feeds | results).items()}
+        return {name: value for name, value in values.items() if value is not None}
+
+    def rest(self) -> None:
+        self._sessions.clear()
+
+    def _value(self, result: Any) -> Value:
+        """None for what is neither a numeric tensor nor a sequence of them."""
+        if isinstance(result, list):
+            parts = [self._value(part) for part in result]
+            return None if any(part is None for part in parts) else parts
+        if isinstance(result, Tensor):
+            return result.to(self.target.exact_device)
+        if isinstance(result, np.ndarray) and has_torch_dtype(result):
+            return torch.from_numpy(result).to(self.target.exact_device)
+        return None
+
+    def _session(self, keep: Collection[str], replacements: Mapping[str, Tensor], optimize: bool) -> Session:
+        key = (frozenset(keep), optimize)
+        if not replacements and key in self._sessions:
+            return self._sessions[key]
+        release_memory()
+        target, is_deployed = self.target, optimize and set(keep) == self._outputs
+        open_session = partial(
+            Session,
+            device=target.device,
+            optimize=optimize,
+            tf32=target.precision == "tf32",
+            channels_last=target.channels_last,
+            provider=target.provider,
+        )
+        if is_deployed and self._file_runs:
+            session = open_session(self._path)  # the user's own file, so that nothing we tidy hides a refusal
+        else:
+            content = self._graph.model(keep, replacements).SerializeToString()
+            session = open_session(content, folder=self._path.parent.resolve(), weights=self._handed_weights())
+        if is_deployed:
+            self.placement = session.nodes_by_provider()
+        if not replacements:
+            self._sessions[key] = session
+        return session
+
+    def _handed_weights(self) -> dict[str, Array]:
+        """The external data that onnxruntime must not map itself: that within the model's own file, which is not
+        aligned, and that behind a link, which it would not follow.
+        """
+        weights, content = {}, cache(lambda location: np.memmap(self._path.parent / location, mode="c"))
+        for each in self._graph.initializers():
+            place, dtype = place_of(each), helper.tensor_dtype_to_np_dtype(each.data_type)
+            if (
+                not place
+                or dtype.kind not in "fiub"
+                or place.length not in (None, math.prod(each.dims) * dtype.itemsize)
+            ):
+                continue
+            if place.location == self._path.name or (self._path.parent / place.location).is_symlink():
+                weights[each.name] = np.ndarray(each.dims, dtype, content(place.location), place.offset)
+        return weights
+
+
+def _before_custom_operators(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
+    kept, lost = [], set[str]()
+    for node in nodes:
+        if node.domain in STANDARD_DOMAINS and lost.isdisjoint(reads(node)):
+            kept.append(node)
+        else:
+            lost.update(node.output)
+    return kept
+
+
+def _to_float16(source: OnnxSource) -> onnx.ModelProto:
+    """The model as onnxruntime's own converter deploys it. Every value keeps its name."""
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    copy = onnx.ModelProto()
+    copy.CopyFrom(source.proto)
+    try:
+        for tensor in filter(place_of, all_tensors(copy.graph)):
+            tensor.CopyFrom(onnx.numpy_helper.from_array(tensor_array(tensor, source.folder), tensor.name))
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return convert_float_to_float16(copy)
+    except Exception as error:
+        raise CannotRun(f"onnxruntime's fp16 converter failed: {summarize(error)}") from error
 
 
 class OnnxRuntime(Runtime):
@@ -77,7 +226,6 @@ class OnnxRuntime(Runtime):
         return tuple(filter(None, [onnxruntime_clash()]))
 
     def engine(self, source: OnnxSource, steps: Sequence[Step]) -> Engine:
-        from bndiag.runtimes.onnxruntime.engine import OrtEngine
 
         engine = OrtEngine(source, self.target)
         if steps:

@@ -17,10 +17,9 @@ import torch  # loaded first, so that onnxruntime finds the CUDA libraries that 
 from bndiag.errors import BndiagError, CannotRun, summarize
 from bndiag.formats.pytorch.weights import to_array
 from bndiag.numerics.formats import Array
-from bndiag.options.provider import Provider
-from bndiag.runtimes.onnxruntime.installation import onnxruntime_clash
+from bndiag.options.runtimes import Provider
 from bndiag.runtimes.onnxruntime.providers import CPU as CPU
-from bndiag.runtimes.onnxruntime.providers import CUDA, add_providers
+from bndiag.runtimes.onnxruntime.providers import CUDA, add_providers, onnxruntime_clash
 from bndiag.supervise import watched
 
 _TYPESTRS = {

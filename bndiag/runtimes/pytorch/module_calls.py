@@ -13,8 +13,14 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten_with_path, tree_is_leaf, tree_leaves, tree_map_only, tree_unflatten
 
 from bndiag.errors import CannotRun, last_line
-from bndiag.formats.pytorch.module import has_torch_dtype, to_tensor, users_code
-from bndiag.formats.pytorch.signature import POSITIONAL, VARIADIC, forward_signature
+from bndiag.formats.pytorch.module import (
+    POSITIONAL,
+    VARIADIC,
+    forward_signature,
+    has_torch_dtype,
+    to_tensor,
+    users_code,
+)
 from bndiag.graph.model import Model
 from bndiag.numerics.formats import Array
 from bndiag.runtimes.devices import tf32

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from bndiag.errors import Unsupported
-from bndiag.formats.filters import filter_peaks
 from bndiag.formats.pytorch.layers import parameter_keys
 from bndiag.formats.pytorch.weights import Weights, to_array
+from bndiag.graph.folds import filter_peaks
 from bndiag.graph.model import Layer, Producer, batch_norms, neutral
 from bndiag.graph.steps import Site
 from bndiag.numerics.batch_norm import PARAMETER_NAMES

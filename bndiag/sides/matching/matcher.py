@@ -16,12 +16,11 @@ from torch import Tensor
 from bndiag.errors import BndiagError
 from bndiag.exact.replay import Replay
 from bndiag.formats.pytorch.module import to_tensor
-from bndiag.numerics.fill_patterns import fill_pattern
+from bndiag.numerics.filled_values import fill_pattern
 from bndiag.numerics.formats import Array, is_float
 from bndiag.runtimes.program import Program
 from bndiag.sides.matching.candidates import Candidates, Match
-from bndiag.sides.matching.observation import Observation, sketch
-from bndiag.sides.matching.sketches import inner_orientations, orient, sample_index
+from bndiag.sides.matching.sketches import Observation, inner_orientations, orient, sample_index, sketch
 from bndiag.support.wording import some, spell_shape
 
 _SAME, _CLOSE, _NEAR = 1e-5, 1e-3, 0.05

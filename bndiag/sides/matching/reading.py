@@ -8,10 +8,9 @@ from bndiag.cases.fitting import is_output_name
 from bndiag.exact.replay import Replay
 from bndiag.measures.metric import distance
 from bndiag.numerics.formats import Array, is_float
-from bndiag.runtimes.arrays import arrays_of
-from bndiag.runtimes.program import Program, Value
+from bndiag.runtimes.program import Program, Value, arrays_of
 from bndiag.sides.matching.matcher import Matcher, is_input
-from bndiag.sides.matching.observation import sketch
+from bndiag.sides.matching.sketches import sketch
 from bndiag.sides.model import ModelSide
 from bndiag.sides.side import Side, Tensors
 

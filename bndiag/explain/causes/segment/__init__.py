@@ -6,7 +6,7 @@ from dataclasses import replace
 from bndiag.explain.causes.segment import cancellation, clamped_model, gain_and_shift, one_pass
 from bndiag.explain.search import correction_search, variant_search
 from bndiag.explain.search.explanation import Explanation
-from bndiag.explain.search.problem import Problem
+from bndiag.explain.search.segment import Problem
 
 CAUSES: list[Callable[[Problem], list[Explanation]]] = [
     cancellation.explain,

@@ -6,7 +6,7 @@ import numpy as np
 
 from bndiag.exact.edits import LayerEdit
 from bndiag.explain.search.explanation import Explanation
-from bndiag.explain.search.problem import Problem
+from bndiag.explain.search.segment import Problem
 from bndiag.numerics.batch_norm import Parameters
 from bndiag.numerics.formats import CLAMPS, Array
 

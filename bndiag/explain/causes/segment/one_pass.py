@@ -3,7 +3,7 @@
 import torch
 
 from bndiag.explain.search.explanation import Explanation
-from bndiag.explain.search.problem import Problem
+from bndiag.explain.search.segment import Problem
 from bndiag.numerics.formats import FP32
 
 _MOST_ROUNDINGS = 16

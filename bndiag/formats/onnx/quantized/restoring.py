@@ -1,4 +1,4 @@
-"""A quantised model with some of its tensors back in float."""
+"""A quantised model with some of its tensors back in float, or with its weights unsigned."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 
 from bndiag.formats.onnx.building import Builder, copy_of, drop_unused
+from bndiag.formats.onnx.constants import Scope
 from bndiag.formats.onnx.file import OnnxSource
 from bndiag.formats.onnx.graphs import is_op
 from bndiag.formats.onnx.quantized import MICROSOFT
@@ -17,6 +18,14 @@ from bndiag.numerics.formats import Array
 
 RELU = (0.0, math.inf)
 _BOUNDS_AS_INPUTS = 11
+_PLACES = {
+    "DequantizeLinear": (0, 2),
+    **dict.fromkeys(("QLinearConv", "QLinearMatMul", "QGemm"), (3, 5)),
+    **dict.fromkeys(("ConvInteger", "MatMulInteger", "DynamicQuantizeMatMul"), (1, 3)),
+    "MatMulIntegerToFloat": (1, 5),
+}
+"""Of the weight and its zero point among a node's inputs."""
+_OFFSET = 128
 
 
 class Bias(NamedTuple):
@@ -114,3 +123,26 @@ def _guards(builder: Builder, nodes: Collection[onnx.NodeProto], float_weights: 
             guards.append(builder.node("Sum", node.input[:1], builder.value(f"{node.name}_stays_in_float")))
             node.input[0] = guards[-1].output[0]
     return guards
+
+
+def with_unsigned_weights(source: OnnxSource) -> OnnxSource | None:
+    """Those of convolutions and matrix multiplications. None if there is no int8 one with a zero point."""
+    graph = source.proto.graph
+    scope, builder = Scope(graph, source.opset, source.folder), Builder(source)
+    weights = {node.input[1] for node in graph.node if is_op(node, "Conv", "Gemm", "MatMul")}
+    nodes, unsigned = list(map(copy_of, graph.node)), dict[str, str]()
+    for node in (each for each in nodes if each.op_type in _PLACES):
+        places = _PLACES[node.op_type]
+        if len(node.input) <= places[1] or (node.op_type == "DequantizeLinear" and node.output[0] not in weights):
+            continue
+        arrays = [scope.value(node.input[each]) if scope.is_stored(node.input[each]) else None for each in places]
+        signed = [each for each in arrays if each is not None and each.dtype == np.int8]
+        for place, array in zip(places, signed, strict=True) if len(signed) == len(places) else ():
+            if (name := node.input[place]) not in unsigned:
+                unsigned[name] = builder.constant(name, np.asarray(array.astype(np.int16) + _OFFSET, np.uint8))
+            node.input[place] = unsigned[name]
+    if not unsigned:
+        return None
+    changed = builder.source(nodes)
+    drop_unused(changed.proto.graph)
+    return changed
