@@ -246,7 +246,7 @@ class Drift:
     reruns: tuple[Rerun, ...] = ()
 
     def differs(self, tolerance: float) -> bool:
-        return any(each.differs(tolerance) for each in self.outputs)
+        return any(output.differs(tolerance) for output in self.outputs)
 
 
 @dataclass(frozen=True, kw_only=True)

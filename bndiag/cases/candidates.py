@@ -81,7 +81,7 @@ def _files(specs: Sequence[InputSpec], sources: Sequence[Source], unused: set[st
             unused.update(arrays.keys() - {each.key for each in found.values()})
         if len(specs) == 1 and (rivals := [each for key in arrays if (each := fit(key, arrays[key], specs[0]))])[1:]:
             if len(rivals) == len(arrays) and not any(is_input_name(key, specs) for key in arrays):
-                yield from ({specs[0].name: each} for each in rivals)  # as from numpy.savez(file, *samples)
+                yield from ({specs[0].name: rival} for rival in rivals)  # as from numpy.savez(file, *samples)
                 continue
             fits = {name: replace(each, rivals=len(rivals) - 1) for name, each in fits.items()}
         yield fits

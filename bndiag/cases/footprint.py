@@ -33,7 +33,7 @@ def _has_room_to_spill(activations: int) -> bool:
 
 
 def is_worth_spilling(program: Program, actual: Mapping[str, Value]) -> bool:
-    sizes = [each.nbytes for each in actual.values() if isinstance(each, Tensor) and each.is_cpu]
+    sizes = [tensor.nbytes for tensor in actual.values() if isinstance(tensor, Tensor) and tensor.is_cpu]
     samples = program.batch_size
     is_large = sum(sizes) > samples * MOST_IN_ALL or max(sizes, default=0) > samples * MOST_IN_ONE
     return is_large and _has_room_to_spill(sum(sizes))

@@ -55,7 +55,7 @@ def image_files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path] if path.is_file() and _is_image(path) else []
     files = [each for each in visible(path) if each.is_file()]
-    suffixes = {each.suffix.lower() for each in files}
+    suffixes = {file.suffix.lower() for file in files}
     if suffixes & {".npy", ".npz"}:
         return []  # the pictures only show what the arrays hold
     if own := list(filter(_is_image, files)):
@@ -67,21 +67,21 @@ def image_files(path: Path) -> list[Path]:
 
 def visible(folder: Path) -> list[Path]:
     """What a folder holds that is not hidden, in natural order."""
-    return sorted((each for each in folder.iterdir() if not each.name.startswith(".")), key=natural_order)
+    return sorted((path for path in folder.iterdir() if not path.name.startswith(".")), key=natural_order)
 
 
 def left_out(folder: Path, used: Sequence[Path]) -> list[str]:
     """The other files, and each folder of which nothing is used."""
-    files, folders = set(used), {each for file in used for each in file.parents}
+    files, folders = set(used), {path for file in used for path in file.parents}
 
     def unused(parent: Path) -> Iterator[Path]:
-        for each in visible(parent):
-            if each in folders:
-                yield from unused(each)
-            elif each not in files:
-                yield each
+        for path in visible(parent):
+            if path in folders:
+                yield from unused(path)
+            elif path not in files:
+                yield path
 
-    return [each.relative_to(folder).as_posix() for each in unused(folder)]
+    return [path.relative_to(folder).as_posix() for path in unused(folder)]
 
 
 def _files_below(folder: Path) -> list[Path]:
@@ -154,7 +154,7 @@ class Preprocessing:
             raise BndiagError(
                 f"--image: {summarize(error)}; write size=224x224, divide=255 or mean=0.5,0.5,0.5"
             ) from None
-        size = size or (None if None in sides else tuple(each or 0 for each in sides))
+        size = size or (None if None in sides else tuple(side or 0 for side in sides))
         order, channels = given.get("order", "rgb").lower(), 1 if channels == 1 else 3
         sized = size is None or (len(size) == 2 and min(size) > 0 and size[0] * size[1] <= _MOST_RESIZED_PIXELS)
         if not (sized and order in ("rgb", "bgr") and {len(mean), len(std)} <= {1, channels} and divide and all(std)):

@@ -34,7 +34,7 @@ class Source:
 
 def array_names(sources: Sequence[Source]) -> list[str]:
     """What the user calls the arrays of the first sample."""
-    return [name for each in sources for name in ([each.name] if each.name else each.readers[0][1]())]
+    return [name for source in sources for name in ([source.name] if source.name else source.readers[0][1]())]
 
 
 def array_source(name: str, tensor: object) -> Source:
@@ -62,7 +62,7 @@ def input_sources(model: Model, inputs: object, image_options: Mapping[str, obje
         wanted = [spec for spec in specs if name in ("", spec.name)]
         if isinstance(item, str | os.PathLike) and (pictures := image_files(Path(item))):
             how = Preprocessing.of(image_options, wanted[0])
-            readers: list[Reader] = [(str(each), partial(how.read, each)) for each in pictures]
+            readers: list[Reader] = [(str(path), partial(how.read, path)) for path in pictures]
             sources.append(Source(name, str(item), readers, (str(how), *_unused(Path(item), pictures))))
         elif isinstance(item, str | os.PathLike):
             files = _array_files(Path(item), None if name else model)

@@ -64,14 +64,14 @@ def find_model(configuration: Configuration, others: Sequence[Path]) -> tuple[Pa
     """The model, and a sentence on why it was chosen. `others` are the reference and the dump."""
     if configuration.models:
         paths = list(dict.fromkeys(path for path, _ in configuration.models))
-        wanted = {each.resolve() for each in others}
+        wanted = {path.resolve() for path in others}
         linked = [path for path, own in configuration.models if "ref" in own and own["ref"].resolve() in wanted]
         return _only(linked or paths, f"in {configuration.path}")
-    places = [(Path(), "in this folder"), *((each.parent, f"beside {each.name}") for each in others)]
+    places = [(Path(), "in this folder"), *((path.parent, f"beside {path.name}") for path in others)]
     for folder, where in places:
         files = sorted(folder.iterdir()) if folder.is_dir() else []
-        files = [each for each in files if each.name.lower().endswith(MODEL_SUFFIXES) and each.is_file()]
-        if found := [each for each in files if _is_model(each) and not any(_same(each, other) for other in others)]:
+        files = [path for path in files if path.name.lower().endswith(MODEL_SUFFIXES) and path.is_file()]
+        if found := [path for path in files if _is_model(path) and not any(_same(path, other) for other in others)]:
             return _only(found, where)
     raise BndiagError("no model is given, and there is none in this folder or beside the reference; name one")
 

@@ -27,7 +27,7 @@ def run_compare(
         others = [Path(flags[key]) for key in _SIDES if isinstance(flags.get(key), str | os.PathLike)]
         model, chosen = find_model(configuration, others)
     entries = configuration.options_for(model)
-    configured = next((each for each in entries if each.keys() & _SIDES), entries[0])
+    configured = next((entry for entry in entries if entry.keys() & _SIDES), entries[0])
     if flags.keys() & _SIDES:
         configured = {key: each for key, each in configured.items() if key not in _SIDES or key in flags}
     check = Check.of(model, configured, flags, options, configuration.path)

@@ -79,7 +79,7 @@ def _deployed_outputs(program: Program, notes: dict[str, None]) -> dict[str, Val
     """A run step by step would hide a faulty fusion."""
     outputs = list(program.outputs.values())
     try:
-        return {name: each for name, each in program.deployed(outputs).items() if name in outputs}
+        return {name: value for name, value in program.deployed(outputs).items() if name in outputs}
     except CannotRun as error:
         notes[f"the outputs are those of a run step by step, since it does not run as deployed ({error})"] = None
         return {}
@@ -88,7 +88,7 @@ def _deployed_outputs(program: Program, notes: dict[str, None]) -> dict[str, Val
 def _selected(program: Program, selection: str) -> list[str]:
     if selection == "all":
         return [name for step in program.steps for name in step.outputs]
-    stored = {each.id for each in batch_norms(program.layers)}
+    stored = {layer.id for layer in batch_norms(program.layers)}
     around_layers = [name for site in program.sites if site.layer in stored for name in (site.input, site.output)]
     return [*program.outputs.values(), *(around_layers if selection == "batch-norms" else ())]
 
@@ -117,8 +117,8 @@ def record_original(path: Path, library: str, inputs: object, selection: str, se
                 given = {"input": next(iter(given.values()))}
             chosen = {"all": found.inner, "batch-norms": found.around_norms, "outputs": ()}[selection]
             unique = UniqueNames([*given, METADATA_KEY])
-            outputs = {unique.claim(name): each for name, each in found.outputs.items()}
-            inner = {unique.claim(name): each for name, each in found.inner.items() if name in chosen}
+            outputs = {unique.claim(name): array for name, array in found.outputs.items()}
+            inner = {unique.claim(name): array for name, array in found.inner.items() if name in chosen}
             size = next(iter(given.values())).shape[:1]
             for name, array in (given | inner | outputs).items():
                 is_padded = feed.source == "given" and array.ndim > 0 and array.shape[:1] == size

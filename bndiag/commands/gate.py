@@ -78,7 +78,7 @@ def _judged(check: Check, baseline: Baseline | None, update: bool) -> ModelRepor
 
 def _has_its_norms(report: ModelReport, model: Model) -> bool:
     """Other kinds of norm do not make up for batch norms that were folded away."""
-    kinds = {each.kind for each in (*report.layers, *report.layers_without_statistics)}
+    kinds = {result.kind for result in (*report.layers, *report.layers_without_statistics)}
     return "batch_norm" in kinds if model.origin.had_batch_norms else bool(kinds)
 
 

@@ -89,8 +89,8 @@ class SnapshotCheck:
 
 def _is_as_good(recorded: Snapshot, current: Snapshot) -> bool:
     """Whether it is of the same run, or both are on random inputs, for which one seed is as good as another."""
-    files = [[path.resolve() for _, path in each.recipe.files] for each in (recorded, current)]
-    choices = [(each.recipe.outputs, each.recipe.weights) for each in (recorded, current)]
+    files = [[path.resolve() for _, path in snapshot.recipe.files] for snapshot in (recorded, current)]
+    choices = [(snapshot.recipe.outputs, snapshot.recipe.weights) for snapshot in (recorded, current)]
     same_inputs = current.has_inputs_of(recorded) or bool(current.recipe.shapes and recorded.recipe.shapes)
     return same_inputs and files[0] == files[1] and choices[0] == choices[1]
 

@@ -30,11 +30,11 @@ def trend_report(sources: Sequence[Any], settings: Settings) -> Report:
     ordered_by, steps = _steps([report.path for report, _ in read], [counters for _, counters in read])
     order = sorted(range(len(read)), key=steps.__getitem__)
     reports = [read[index][0] for index in order]
-    ids = [{layer.id for layer in each.layers} for each in reports]
+    ids = [{layer.id for layer in report.layers} for report in reports]
     if not set.intersection(*ids):
         raise BndiagError("these checkpoints have no batch norm in common; pass those of one training run")
     layers = sorted((_layer(each, reports) for each in sorted(set.union(*ids), key=natural_order)), key=_urgency)
-    paths = tuple(each.path for each in reports)
+    paths = tuple(report.path for report in reports)
     trend = Trend(ordered_by=ordered_by, paths=paths, steps=tuple(sorted(steps)), layers=tuple(layers))
     return Report(command="scan", models=(*reports, *failed), trend=trend)
 
@@ -48,10 +48,10 @@ def _read(job: Job) -> tuple[ModelReport, Mapping[str, int]]:
 def _steps(paths: Sequence[str], counters: Sequence[Mapping[str, int]]) -> tuple[str, list[int]]:
     """The first measure of progress that every checkpoint has, and that is not the same in all."""
     for key in TRAINING_COUNTERS:
-        if all(key in each for each in counters) and len({each[key] for each in counters}) > 1:
-            return key, [each[key] for each in counters]
+        if all(key in counter for counter in counters) and len({counter[key] for counter in counters}) > 1:
+            return key, [counter[key] for counter in counters]
     numbers = [[int(each) for each in re.findall("[0-9]{1,18}", str(Path(path).with_suffix("")))] for path in paths]
-    if len({len(each) for each in numbers}) == 1:
+    if len({len(number) for number in numbers}) == 1:
         for column in zip(*numbers, strict=True):
             if len(set(column)) == len(paths):
                 return "the number in the file name", list(column)
@@ -62,18 +62,18 @@ def _layer(layer_id: str, reports: Sequence[ModelReport]) -> LayerTrend:
     def first(rule: str) -> tuple[int | None, tuple[int, ...]]:
         found = (
             (at, f.channels)
-            for at, each in enumerate(reports)
-            for f in each.findings
+            for at, report in enumerate(reports)
+            for f in report.findings
             if (f.rule, f.layer) == (rule, layer_id)
         )
         return next(found, (None, ()))
 
-    states = [next((layer for layer in each.layers if layer.id == layer_id), None) for each in reports]
+    states = [next((layer for layer in report.layers if layer.id == layer_id), None) for report in reports]
     collapse, channels = first("dead-channel")
     return LayerTrend(
         id=layer_id,
-        min_variance=tuple(each.min_variance if each else None for each in states),
-        dead_channels=tuple(each.dead_channels if each else None for each in states),
+        min_variance=tuple(result.min_variance if result else None for result in states),
+        dead_channels=tuple(state.dead_channels if state else None for state in states),
         first_collapse=collapse,
         collapsed_channels=channels,
         first_non_finite=first("non-finite-statistics")[0],

@@ -28,7 +28,7 @@ class LayerEdit:
         return cls(layer.computed, layer.mode != "inference", layer.norm)
 
     def apply(self, x: Tensor) -> Tensor:
-        scale, bias, mean, variance = (each.to(x) for each in batch_norm.vectors_of(self.parameters))
+        scale, bias, mean, variance = (tensor.to(x) for tensor in batch_norm.vectors_of(self.parameters))
         if self.training:
             return self.norm.exact(x, scale, bias, self.parameters.epsilon)
         data = self.norm.channels(x, len(scale))

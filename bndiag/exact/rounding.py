@@ -136,6 +136,6 @@ def _narrowing(
             results.update(zip(step.outputs, program.exact(step, inputs), strict=False))
         only_moves = step.role == "view" and step.inputs[0] in actual and _format(actual[step.inputs[0]]) is own
         if own.fraction_bits < wide.fraction_bits and not only_moves:
-            results.update({name: change(each, own) for name, each in results.items()})
+            results.update({name: change(value, own) for name, value in results.items()})
 
     return visit

@@ -30,20 +30,20 @@ def conclude(path: str, scanned: Evidence, outcomes: Sequence[Outcome], detailed
         for each in outcomes
         for finding in report_differences(each.differences, replace(evidence, corrected_drift=each.corrected_drift))
     ]
-    causes.sort(key=lambda each: SEVERITIES.index(each.severity))
+    causes.sort(key=lambda finding: SEVERITIES.index(finding.severity))
     findings = [
-        _beside(each, causes, outcomes)
-        for each in apply_rules(replace(evidence if runtime_at_fault else scanned, earlier=causes))
-        if not _is_stated(each, outcomes) and (runtime_at_fault or each.rule not in _ABOUT_THE_DRIFT)
+        _beside(finding, causes, outcomes)
+        for finding in apply_rules(replace(evidence if runtime_at_fault else scanned, earlier=causes))
+        if not _is_stated(finding, outcomes) and (runtime_at_fault or finding.rule not in _ABOUT_THE_DRIFT)
     ]
     if runtime_at_fault and evidence.over_tolerance:
-        leading = [each for each in findings if each.severity == "error" or each.rule in _ABOUT_THE_DRIFT]
-        leading.sort(key=lambda each: (SEVERITIES.index(each.severity), each.layer not in own.suspects))
-        causes, findings = leading + causes, [each for each in findings if each not in leading]
-    elif evidence.over_tolerance and not any(each.severity == "error" for each in (*causes, *findings)):
+        leading = [finding for finding in findings if finding.severity == "error" or finding.rule in _ABOUT_THE_DRIFT]
+        leading.sort(key=lambda finding: (SEVERITIES.index(finding.severity), finding.layer not in own.suspects))
+        causes, findings = leading + causes, [finding for finding in findings if finding not in leading]
+    elif evidence.over_tolerance and not any(finding.severity == "error" for finding in (*causes, *findings)):
         causes = [*_last_resort(main, replace(evidence, earlier=causes)), *causes]
     report = model_report(path, measured, findings, detailed, causes)
-    return replace(report, comparisons=tuple(each.comparison for each in outcomes))
+    return replace(report, comparisons=tuple(outcome.comparison for outcome in outcomes))
 
 
 def _runtime_is_at_fault(main: Outcome, scanned: Evidence) -> bool:
@@ -54,8 +54,8 @@ def _runtime_is_at_fault(main: Outcome, scanned: Evidence) -> bool:
     if main.comparison.role != "reference" or not (main.verdict.drift and own) or main.exact_drift is None:
         return False
     drift = main.verdict.drift.relative_error
-    if any(each.mismatch for each in main.verdict.drift.outputs) or any(
-        each.rule == "output-mismatch" for each in main.differences
+    if any(output.mismatch for output in main.verdict.drift.outputs) or any(
+        difference.rule == "output-mismatch" for difference in main.differences
     ):
         return False
     return (
@@ -74,11 +74,11 @@ def _beside(finding: Finding, causes: Sequence[Finding], outcomes: Sequence[Outc
     """A finding of the scan. An error in a layer whose cause the comparison has confirmed is the same fault."""
     if finding.rule == "no-batch-norm":  # with another side to check it against, a folded model is no surprise
         return replace(finding, severity="note")
-    confirmed = {each.rule for each in causes if each.severity == "error"}
+    confirmed = {cause.rule for cause in causes if cause.severity == "error"}
     for outcome in outcomes:
         corrected = outcome.corrected_drift is None or math.isfinite(outcome.corrected_drift)
-        for each in (each for each in outcome.differences if each.side == "reference" and each.rule in confirmed):
-            if finding.severity == "error" and finding.layer in each.edits and corrected:
+        for difference in (each for each in outcome.differences if each.side == "reference" and each.rule in confirmed):
+            if finding.severity == "error" and finding.layer in difference.edits and corrected:
                 return replace(finding, severity="note")
     return finding
 
@@ -98,9 +98,9 @@ def _last_resort(main: Outcome, evidence: Evidence) -> list[Finding]:
 def _measurements(own: Measurements, outcomes: Sequence[Outcome], runtime_at_fault: bool) -> Measurements:
     """The scan's, with the drift against the other side, and the shares of that drift."""
     main, drift = outcomes[0], outcomes[0].verdict.drift
-    not_compared = {name: reason for each in outcomes for name, reason in each.verdict.not_compared.items()}
-    for other in (each.verdict.drift for each in outcomes[1:] if each.verdict.drift):
-        differing = [replace(each, name=f"{each.name} against {other.against}") for each in other.outputs]
+    not_compared = {name: reason for outcome in outcomes for name, reason in outcome.verdict.not_compared.items()}
+    for other in (outcome.verdict.drift for outcome in outcomes[1:] if outcome.verdict.drift):
+        differing = [replace(output, name=f"{output.name} against {other.against}") for output in other.outputs]
         drift = with_outputs(drift, [each for each in differing if each.differs(own.run.tolerance)]) if drift else other
     if (
         main.verdict.compared == "weights"
@@ -112,26 +112,26 @@ def _measurements(own: Measurements, outcomes: Sequence[Outcome], runtime_at_fau
         summary += f" Against that run: {own.drift.summary}" if own.drift.summary else ""
         drift = replace(drift, summary=summary, **same)
     if not runtime_at_fault:
-        differences = [each for each in main.differences if each.share is not None]
-        shares = {each.parts[0]: each.share for each in differences if len(each.parts) == 1}
+        differences = [difference for difference in main.differences if difference.share is not None]
+        shares = {difference.parts[0]: difference.share for difference in differences if len(difference.parts) == 1}
         parts = own.parts or {  # the model's own run is not followed when another runtime is the suspect
-            each.id: StepResult(name=each.id, op=each.kind, local_error=None, accumulated_error=None, share=None)
-            for each in (own.layers if drift else ())
+            layer.id: StepResult(name=layer.id, op=layer.kind, local_error=None, accumulated_error=None, share=None)
+            for layer in (own.layers if drift else ())
         }
         own = replace(
-            own, parts={name: replace(each, share=shares.get(name)) for name, each in parts.items()}, suspects=()
+            own, parts={name: replace(result, share=shares.get(name)) for name, result in parts.items()}, suspects=()
         )
         drift = drift and replace(drift, reruns=own.drift.reruns if own.drift else ())
-        explained = sum(each.share or 0 for each in differences) if differences else None
+        explained = sum(difference.share or 0 for difference in differences) if differences else None
         drift = drift and replace(drift, explained=explained, summary=_summary(main, drift))
-    notes = (note for each in outcomes for note in each.assumptions)
+    notes = (note for outcome in outcomes for note in outcome.assumptions)
     judged = max(filter(None, (each.verdict.run for each in outcomes)), key=lambda run: run.tolerance, default=own.run)
     run = replace(own.run, assumptions=tuple(dict.fromkeys((*own.run.assumptions, *judged.assumptions, *notes))))
     if run.precision != INT8:  # The tolerance is the verdict's, whatever became of the scan.
         run = replace(run, precision=judged.precision, tolerance=judged.tolerance)
     # That the exact run does not reach an output no longer matters once the other side has it.
-    kept = [each for each in own.skipped if each.kind != "outputs" or main.verdict.compared == "weights"]
-    skipped = list(dict.fromkeys([*kept, *(item for each in outcomes for item in each.skipped)]))
+    kept = [skipped for skipped in own.skipped if skipped.kind != "outputs" or main.verdict.compared == "weights"]
+    skipped = list(dict.fromkeys([*kept, *(item for outcome in outcomes for item in outcome.skipped)]))
     return replace(
         own,
         run=run,

@@ -43,7 +43,7 @@ class Correspondence:
         """Of the outputs on this batch. Raises `BndiagError` if the reference does not run on it."""
         program, reference, runs = batch.program, self.reference, {"traced": batch.actual}
         with suppress(CannotRun):
-            runs["deployed"] = program.deployed([each.value for each in self.judged.values()])
+            runs["deployed"] = program.deployed([output.value for output in self.judged.values()])
         check, tensors = OutputCheck(self.judged, self.unequal), reference.tensors(batch)
         inner = {} if program.outputs.keys() >= self.judged.keys() else tensors.inner
         check.add(batch, runs, {**inner, **tensors.arrays}, reference.dump.text_errors)

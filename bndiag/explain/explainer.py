@@ -58,7 +58,7 @@ class Paired:
 
     @property
     def ends(self) -> list[Anchor]:
-        anchors, program = {each.value: each for each in self.anchors}, self.replay.program
+        anchors, program = {anchor.value: anchor for anchor in self.anchors}, self.replay.program
         last = dict.fromkeys(value for output in self.outputs for value in last_before(program, output, anchors))
         return [anchors[value] for value in last] or list(self.anchors[-1:])
 
@@ -140,7 +140,7 @@ class Explainer:
             how = f"{some(self._broken, 2)} holds NaN or Inf, and matches no tensor of the model"
             differences.append(Difference(rule="unexplained-drift", cause="non-finite", side=self._role, how=how))
         if outcome.differences:  # the shares are of the drift with the last steps corrected
-            differences = [replace(each, share=None) for each in differences]
+            differences = [replace(difference, share=None) for difference in differences]
         assert outcome.correspondence is not None
         matches = [anchor.match for anchor in paired.anchors if anchor.value in diagnosis.residuals]
         return replace(
@@ -151,7 +151,7 @@ class Explainer:
             comparison=self._comparison(paired, diagnosis.residuals, outcome.comparison),
             differences=sorted(
                 [*self._garbage(replay), *outcome.differences, *differences],
-                key=lambda each: each.cause not in _SAID_FIRST,
+                key=lambda difference: difference.cause not in _SAID_FIRST,
             ),
             exact_drift=exact_drift,
             corrected_drift=corrected,
@@ -164,8 +164,8 @@ class Explainer:
         rewrites = all_rewrites(diagnosis.explanations)
         if diagnosis.failed or not rewrites:
             return False
-        if difference.cause == "shape" and any(each.reshapes for each in rewrites):
-            reached = [paired.given[each.match.key] for each in paired.ends]
+        if difference.cause == "shape" and any(rewrite.reshapes for rewrite in rewrites):
+            reached = [paired.given[anchor.match.key] for anchor in paired.ends]
             return all(repeats(paired.given[key], reached) for key in self._misshapen)
         if difference.cause != "last-step-missing" or not difference.rewrites:
             return False
@@ -186,7 +186,7 @@ class Explainer:
         garbage = [replay.producers[each.value].name for each in paired.anchors if each.match.key in self._unwritten]
         if garbage:
             spoilt = {step.name for step in downstream(replay.steps, garbage)}
-            sound = [each for each in paired.anchors if replay.producers[each.value].name not in spoilt]
+            sound = [anchor for anchor in paired.anchors if replay.producers[anchor.value].name not in spoilt]
             later = len(paired.anchors) - len(sound) - len(garbage)
             skipped = Skipped(
                 f"the causes in {count(later, 'later tensor')}", "they follow unwritten memory", "explanation"
@@ -203,15 +203,15 @@ class Explainer:
 
         anchors, diagnosis = best_diagnosis(replay, paired.dumped, paired.anchors, diagnose)
         if anchors is not paired.anchors:
-            self.matches = {each.match.key: each.match for each in anchors}
+            self.matches = {anchor.match.key: anchor.match for anchor in anchors}
             self.unmatched = [key for key in self._keys if key not in (*self.matches, *self._misshapen)]
-        arrays = [paired.given[each.match.key] for each in anchors]
+        arrays = [paired.given[anchor.match.key] for anchor in anchors]
         unmatched = (key for key in self.unmatched if key in paired.given and key not in other_inputs.keys)
         self.unmatched = [key for key in unmatched if not repeats(paired.given[key], arrays)]
         self.unmatched = without_the_inner(self.unmatched, replay)
         self.unmatched = without_the_statistics(self.unmatched, paired.given, replay)
         self.unmatched = without_the_folded_away(self.unmatched, paired.given, replay, anchors)
-        theirs = {each.value: found for each in anchors if (found := knowledge.activations.get(each.match.key))}
+        theirs = {anchor.value: found for anchor in anchors if (found := knowledge.activations.get(anchor.match.key))}
         diagnosis.add_unseen(activation.unlike(written.by_result(replay), theirs) if theirs else ())
         return replace(paired, anchors=anchors), diagnosis, []
 
@@ -227,7 +227,7 @@ class Explainer:
 
     def _accumulated(self, paired: Paired) -> dict[str, float]:
         """Against the same run as the drift: the actual one for a reference, and the exact one for a suspect."""
-        anchors, found = {each.value: each for each in paired.anchors}, dict[str, float]()
+        anchors, found = {anchor.value: anchor for anchor in paired.anchors}, dict[str, float]()
 
         def observe(name: str, value: Tensor) -> None:
             if name in anchors and value.shape == anchors[name].target.shape:
@@ -243,20 +243,20 @@ class Explainer:
     def _comparison(self, paired: Paired, residuals: Mapping[str, float], of_outputs: Comparison) -> Comparison:
         """With the pairs of outputs that are no anchors, such as integers, at the end."""
         replay, accumulated = paired.replay, self._accumulated(paired)
-        matches: list[Match] = [each for each in self.matches.values() if each.value in replay.producers]
+        matches: list[Match] = [match for match in self.matches.values() if match.value in replay.producers]
         pairs = [
             Pair(
-                other=each.key,
-                model=replay.part(each.value),
-                matched_by=each.by,
-                transposed=each.orientation != "same",
-                residual=residuals.get(each.value),
-                accumulated_error=accumulated.get(each.value),
+                other=match.key,
+                model=replay.part(match.value),
+                matched_by=match.by,
+                transposed=match.orientation != "same",
+                residual=residuals.get(match.value),
+                accumulated_error=accumulated.get(match.value),
             )
-            for each in sorted(matches, key=lambda each: replay.position(each.value))
+            for match in sorted(matches, key=lambda each: replay.position(each.value))
         ]
-        pairs += [each for each in of_outputs.pairs if each.other not in self.matches]
-        coverage = _coverage(replay, [each.value for each in paired.anchors])
+        pairs += [pair for pair in of_outputs.pairs if pair.other not in self.matches]
+        coverage = _coverage(replay, [anchor.value for anchor in paired.anchors])
         return replace(of_outputs, pairs=tuple(pairs), unmatched=tuple(self.unmatched), coverage=coverage)
 
 
@@ -270,7 +270,7 @@ def _output_matches(found: Alignment, wanted: Mapping[str, str], arrays: Mapping
 def kinds_of_parts(program: Program, steps: Sequence[Step]) -> dict[str, str]:
     """For the layers and products among these steps, as `Comparison.coverage` counts them."""
     layers = {step: site.layer for site in program.sites for step in site.steps}
-    kinds = {each.id: "batch norms" if each.norm.stores_statistics else "other norms" for each in program.layers}
+    kinds = {layer.id: "batch norms" if layer.norm.stores_statistics else "other norms" for layer in program.layers}
     return {
         layers.get(step.name, step.name): kinds[layers[step.name]] if step.name in layers else "products"
         for step in steps

@@ -50,7 +50,7 @@ class Knowledge:
         pairs = pair_layers([layer for layer in layers if layer.site or not layer.fold], self._layers, {})
         certain = [pair for pair in pairs if pair.record.matched_by == "value"]
         own = [pair for pair in certain if not pair.own.fold or (source and not pair.own.departure)]
-        found = [each for each in explain_pairs(own) if each.source or each.cause == "clamped"]
+        found = [pair for pair in explain_pairs(own) if pair.source or pair.cause == "clamped"]
         return found if source else [*found, *departures.explanations_of(layers, named=True)]
 
     def plain_differences(self, problem: Problem) -> list[Explanation]:

@@ -63,7 +63,7 @@ class Outcome:
 
 
 def drift_at(ends: Sequence[Anchor], values: Mapping[str, Tensor]) -> float:
-    return worst(*(each.drift(values[each.value]) for each in ends))
+    return worst(*(anchor.drift(values[anchor.value]) for anchor in ends))
 
 
 def weigh(
@@ -74,10 +74,10 @@ def weigh(
     Of several differences, each is measured by the drift that it leaves when the others are corrected. Of many,
     only those are run that count most to first order.
     """
-    keep = [each.value for each in ends]
+    keep = [anchor.value for anchor in ends]
 
     def run(chosen: Sequence[Explanation]) -> dict[str, Tensor]:
-        offsets = {name: offset for each in chosen for name, offset in each.offsets.items()}
+        offsets = {name: offset for explanation in chosen for name, offset in explanation.offsets.items()}
 
         def shift(step: Step, values: Mapping[str, Value], results: dict[str, Value]) -> None:
             results.update({name: results[name] + offsets[name] for name in results if name in offsets})
@@ -90,28 +90,28 @@ def weigh(
 
     correcting = [each for each in explanations if each.corrects]
     plain, corrected = run([]), run(correcting)
-    errors = [each.error(plain[each.value]) for each in ends]
-    total = sum(dot(each, each).item() for each in errors)
+    errors = [anchor.error(plain[anchor.value]) for anchor in ends]
+    total = sum(dot(error, error).item() for error in errors)
     ranked = list(explanations)
     if len(ranked) > _MOST_RUNS:  # a wrong step counts for more than first order can tell
         of_steps, others = ([each for each in ranked if bool(each.corrections) == kind] for kind in (True, False))
         ranked = [*of_steps, *_by_likely_effect(replay.changed(all_rewrites(of_steps)), ends, others)]
     differences = []
-    for each in ranked[:_MOST_RUNS]:
-        if each.corrects:
-            without, with_it = run([other for other in correcting if other is not each]), corrected
+    for explanation in ranked[:_MOST_RUNS]:
+        if explanation.corrects:
+            without, with_it = run([other for other in correcting if other is not explanation]), corrected
         else:
-            without, with_it = corrected, run([*correcting, each])
+            without, with_it = corrected, run([*correcting, explanation])
         effects = (end.error(without[end.value], with_it[end.value]) for end in ends)
         along = sum(dot(effect, error).item() for effect, error in zip(effects, errors, strict=True))
         effect = worst(*(end.drift(without[end.value], with_it[end.value]) for end in ends))
-        share = along / total if each.corrects and total and math.isfinite(effect) else None
-        differences.append(replace(describe(each, side, replay), effect=effect, share=share))
-    differences.sort(key=lambda each: -size_for_sorting(each.effect))
+        share = along / total if explanation.corrects and total and math.isfinite(effect) else None
+        differences.append(replace(describe(explanation, side, replay), effect=effect, share=share))
+    differences.sort(key=lambda difference: -size_for_sorting(difference.effect))
     if len(differences) > 1 and not size_for_sorting(differences[1].effect) < _MINOR * size_for_sorting(
         differences[0].effect
     ):
-        differences = [replace(each, alone=False) for each in differences]
+        differences = [replace(difference, alone=False) for difference in differences]
     differences += [describe(each, side, replay) for each in ranked[_MOST_RUNS:]]
     return differences, drift_at(ends, plain), drift_at(ends, corrected)
 
@@ -125,8 +125,8 @@ def _by_likely_effect(replay: Replay, ends: Sequence[Anchor], explanations: Sequ
 
     def blend(step: Step, values: Mapping[str, Value], results: dict[str, Value]) -> None:
         site, name = replay.sites.get(step.name), step.outputs[0]
-        for amount, each in zip(amounts, explanations, strict=True):
-            edit, change = each.edits.get(site.layer if site else step.name), each.offsets.get(name)
+        for amount, explanation in zip(amounts, explanations, strict=True):
+            edit, change = explanation.edits.get(site.layer if site else step.name), explanation.offsets.get(name)
             if edit is not None:
                 is_of_layer = site and isinstance(edit, LayerEdit)
                 x = replay.layer_input(site, values, results) if site and is_of_layer else results[name]
@@ -135,13 +135,13 @@ def _by_likely_effect(replay: Replay, ends: Sequence[Anchor], explanations: Sequ
                 results[name] = results[name] + amount * change.detach()
 
     with torch.enable_grad():
-        found = replay.run([each.value for each in ends], also=blend, gradients=True)
-        squared = torch.stack([each.error(found[each.value]).square().sum() for each in ends]).sum()
+        found = replay.run([anchor.value for anchor in ends], also=blend, gradients=True)
+        squared = torch.stack([anchor.error(found[anchor.value]).square().sum() for anchor in ends]).sum()
     slopes = [0.0] * len(explanations)
     with suppress(RuntimeError, NotImplementedError):  # a step without a derivative
         slopes = torch.autograd.grad(squared, amounts)[0].nan_to_num(0).abs().tolist()
     order = sorted(zip(slopes, explanations, strict=True), key=lambda pair: (-pair[0], -(pair[1].residual or 0)))
-    return [each for _, each in order]
+    return [explanation for _, explanation in order]
 
 
 def describe(explanation: Explanation, side: Role, replay: Replay | None) -> Difference:
@@ -172,8 +172,8 @@ def describe(explanation: Explanation, side: Role, replay: Replay | None) -> Dif
 def _lines(corrections: Sequence[Correction]) -> str:
     """One mistake can need other numbers in other steps."""
     parts: dict[str, dict[str, None]] = defaultdict(dict)
-    for each in corrections:
-        parts[each.line][each.part] = None
+    for correction in corrections:
+        parts[correction.line][correction.part] = None
     return "; ".join(f"in {some(places)}, {line}" if len(parts) > 1 else line for line, places in parts.items())
 
 
@@ -190,9 +190,9 @@ def without_their_rounding(outcome: Outcome, description: Description) -> Outcom
 def without_quantization(outcome: Outcome, path: str) -> Outcome:
     """With one difference for all that the rounding in the quantised file `path` can explain."""
     small, kept = list[Difference](), list[Difference]()
-    for each in outcome.differences:
-        is_rounding = any(_is_small(each, rule, _INT8_STEP_ERROR) for rule in _LIKE_ROUNDING)
-        (small if is_rounding else kept).append(each)
+    for difference in outcome.differences:
+        is_rounding = any(_is_small(difference, rule, _INT8_STEP_ERROR) for rule in _LIKE_ROUNDING)
+        (small if is_rounding else kept).append(difference)
     if not small:
         return outcome
     how = (

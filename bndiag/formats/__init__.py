@@ -89,7 +89,7 @@ def find_models(folder: Path) -> list[Path]:
     for parent, folders, files in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith(".") and name != "site-packages"]
         found += [Path(parent, name) for name in files if _is_model_name(name.lower())]
-    return sorted(each for each in found if not (is_later_shard(each) or keras_layout.is_later_shard(each)))
+    return sorted(path for path in found if not (is_later_shard(path) or keras_layout.is_later_shard(path)))
 
 
 def _is_model_name(name: str) -> bool:

@@ -39,7 +39,7 @@ class Hdf5File:
         import h5py
 
         datasets = {name: each for name, each in self.objects.items() if "bytes" in each}
-        check_size(self._path, sum(each["bytes"] for each in datasets.values()))
+        check_size(self._path, sum(dataset["bytes"] for dataset in datasets.values()))
         for name in (name for name, each in datasets.items() if each["elsewhere"]):
             raise BndiagError(f"{self._path}: the data of {name} lies in another file; save it in one file")
         arrays = {}

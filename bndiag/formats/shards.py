@@ -23,7 +23,7 @@ def indexed_names(path: Path) -> list[str]:
             places = json.loads(decode(head + file.read()))["weight_map"].values()
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             return []
-    return sorted({str(name) for each in places for name in (each if isinstance(each, list) else [each])})
+    return sorted({str(name) for place in places for name in (place if isinstance(place, list) else [place])})
 
 
 def shard_paths(path: Path, names: Sequence[str]) -> list[Path]:

@@ -138,20 +138,20 @@ def layer_without_statistics(
     name: str, form: str, norm: Norm, epsilon: float, scale: Array | None, bias: Array | None
 ) -> Layer:
     """With neither a scale nor a bias, it has a single channel."""
-    like = next((each for each in (scale, bias) if each is not None), np.ones(1, np.float32))
+    like = next((array for array in (scale, bias) if array is not None), np.ones(1, np.float32))
     vectors: dict[str, Any] = {key: neutral(key, like.size, like.dtype) for key in PARAMETER_NAMES}
-    vectors |= {key: each.ravel() for key, each in (("scale", scale), ("bias", bias)) if each is not None}
+    vectors |= {key: array.ravel() for key, array in (("scale", scale), ("bias", bias)) if array is not None}
     return Layer(name, name, form, epsilon=epsilon, mode="batch", missing=("mean", "variance"), norm=norm, **vectors)
 
 
 def batch_norms(layers: Iterable[Layer]) -> list[Layer]:
-    return [each for each in layers if each.norm.stores_statistics]
+    return [layer for layer in layers if layer.norm.stores_statistics]
 
 
 def inner_steps(layers: Sequence[Layer], part_of: Mapping[str, str]) -> dict[str, str]:
     """Each step of a norm without stored statistics, with that norm. `part_of` has the steps that only a run shows."""
-    others = {each.id: each for each in layers if not each.norm.stores_statistics}
-    in_the_file = {step: name for name, each in others.items() if each.site for step in each.site.steps}
+    others = {layer.id: layer for layer in layers if not layer.norm.stores_statistics}
+    in_the_file = {step: name for name, layer in others.items() if layer.site for step in layer.site.steps}
     return in_the_file | {step: name for step, name in part_of.items() if name in others}
 
 
@@ -220,10 +220,10 @@ class Model:
 
         With `by_position`, every array is known to be an input, and further optional ones take those that are left.
         """
-        chosen = dict.fromkeys(each for each in self.inputs if each not in self.optional_inputs)
-        chosen |= dict.fromkeys(each for each in self.optional_inputs if each.name in names)
+        chosen = dict.fromkeys(spec for spec in self.inputs if spec not in self.optional_inputs)
+        chosen |= dict.fromkeys(spec for spec in self.optional_inputs if spec.name in names)
         if not chosen or len(chosen) < len(names):
             chosen = dict.fromkeys(self.inputs) | chosen
-        free = [each for each in self.optional_inputs if by_position and each not in chosen]
+        free = [spec for spec in self.optional_inputs if by_position and spec not in chosen]
         chosen |= dict.fromkeys(free[: max(0, len(names) - len(chosen))])
-        return tuple(each for each in dict.fromkeys((*self.inputs, *self.optional_inputs)) if each in chosen)
+        return tuple(spec for spec in dict.fromkeys((*self.inputs, *self.optional_inputs)) if spec in chosen)

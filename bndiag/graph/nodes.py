@@ -106,6 +106,6 @@ class Rewrite:
 def by_step(rewrites: Iterable[Rewrite]) -> dict[str, Rewrite]:
     """One for each step, that does all that these do to it."""
     found: dict[str, Rewrite] = {}
-    for each in sorted(rewrites, key=lambda each: each.stage):
-        found[each.step] = found[each.step].then(each) if each.step in found else each
+    for rewrite in sorted(rewrites, key=lambda each: each.stage):
+        found[rewrite.step] = found[rewrite.step].then(rewrite) if rewrite.step in found else rewrite
     return found

@@ -92,16 +92,16 @@ def _is_a_root(step: Arithmetic) -> bool:
 
 
 def _variables(step: Arithmetic) -> list[str]:
-    return [each for each in step.operands if isinstance(each, str)]
+    return [operand for operand in step.operands if isinstance(operand, str)]
 
 
 class _Steps:
     def __init__(self, steps: Sequence[Arithmetic], others_read: set[str]) -> None:
         self.steps, self.others_read = steps, others_read
-        self.producers = {each.output: each for each in steps}
+        self.producers = {step.output: step for step in steps}
         self.readers: dict[str, list[int]] = defaultdict(list)
-        for place, each in enumerate(steps):
-            for name in _variables(each):
+        for place, arithmetic in enumerate(steps):
+            for name in _variables(arithmetic):
                 self.readers[name].append(place)
 
     def _behind(self, name: str, *ops: str) -> str:
@@ -159,9 +159,9 @@ class _Expansion:
 
     def _continues(self, shorter: WrittenNorm, longer: WrittenNorm) -> bool:
         added = {
-            each.name: each for each in self._graph.steps if each.name in longer.steps[len(shorter.steps) - 1 : -1]
+            step.name: step for step in self._graph.steps if step.name in longer.steps[len(shorter.steps) - 1 : -1]
         }
-        outputs = [each.output for each in added.values()]
+        outputs = [arithmetic.output for arithmetic in added.values()]
         readers = {self._graph.steps[place].name for name in outputs for place in self._graph.readers[name]}
         return readers <= set(longer.steps) and self._graph.others_read.isdisjoint(outputs)
 
@@ -209,7 +209,7 @@ class _Expansion:
 
     def _is_squared(self, step: Arithmetic) -> bool:
         readers = (self._graph.steps[place] for place in self._graph.readers[step.output])
-        return all(_exponent(each) == 2 for each in readers)
+        return all(_exponent(arithmetic) == 2 for arithmetic in readers)
 
     def _reduced(self, step: Arithmetic, operand: Polynomial) -> Polynomial:
         if self._axes not in ((), step.axes) or 0 in step.axes:
@@ -268,7 +268,7 @@ class _Expansion:
 
     def _ending_with(self, last: Arithmetic) -> WrittenNorm | None:
         terms = dict(self._values[last.output].terms)
-        data = next((each for each in terms if each.x), None)
+        data = next((term for term in terms if term.x), None)
         if data is None or (data.x, data.mean, data.squares, data.divisor) != (1, 0, 0, -1) or terms.pop(data) != 1:
             return None
         subtracted = terms.pop(replace(data, x=0, mean=1), 0.0)
@@ -283,15 +283,15 @@ class _Expansion:
             return None
         steps = self._steps_before(last)
         reads = {
-            role: [each for each in self._constants[key] if each.step in steps]
+            role: [read for read in self._constants[key] if read.step in steps]
             for role, term in (("scale", data), ("bias", bias))
             for key in term.vectors
         }
-        layouts = {layout_of(each[0].values) for each in reads.values()}
+        layouts = {layout_of(read[0].values) for read in reads.values()}
         is_guarded = not self._epsilon_reads or self._epsilon_reads[0].step in steps
         if len(layouts) > 1 or None in layouts or not is_guarded:
             return None
-        if "scale" not in reads and any(each[0].values.squeeze().ndim > len(self._axes) for each in reads.values()):
+        if "scale" not in reads and any(read[0].values.squeeze().ndim > len(self._axes) for read in reads.values()):
             return None  # such as an embedding of the positions
         later_axes = next(filter(None, layouts), (1, 0))[1]
         formula = replace(self._formula, subtracts_mean=bool(subtracted))

@@ -50,7 +50,7 @@ class Polynomial:
     @property
     def is_a_statistic(self) -> bool:
         """Whether it is made of the mean square, and perhaps the mean."""
-        return SQUARES in self.terms and not any(each.x or each.divisor or each.vectors for each in self.terms)
+        return SQUARES in self.terms and not any(term.x or term.divisor or term.vectors for term in self.terms)
 
     def __add__(self, other: "Polynomial") -> "Polynomial":
         return Polynomial.of(*self.terms.items(), *other.terms.items())
@@ -66,7 +66,7 @@ class Polynomial:
         return Polynomial({Term(divisor=-term.divisor): 1 / factor})
 
     def mean(self) -> "Polynomial":
-        if any(each.vectors or each.divisor or each.x > 2 for each in self.terms):
+        if any(term.vectors or term.divisor or term.x > 2 for term in self.terms):
             raise NotANorm
         means = (ONE, MEAN, SQUARES)
         return Polynomial.of(*((replace(term, x=0) * means[term.x], factor) for term, factor in self.terms.items()))

@@ -83,7 +83,7 @@ class Graph:
     def readers(self) -> Mapping[str, Sequence[Step]]:
         """The steps that compute with each value."""
         found = defaultdict(list)
-        for step in (each for each in self.steps if not each.given):
+        for step in (step for step in self.steps if not step.given):
             for name in dict.fromkeys(step.inputs):
                 found[name].append(step)
         return found

@@ -109,10 +109,10 @@ class Aligner:
     def _pair_where_the_dump_ends(self) -> None:
         """Nobody stops a dump one Sigmoid short of the output, unless it holds one kind of layer alone."""
         matches = self._theirs.matches
-        kinds = {self._producers[each.value].op for each in matches.values()}
+        kinds = {self._producers[match.value].op for match in matches.values()}
         if self.found.pairs or (len(matches) > 1 and len(kinds) == 1):
             return
-        keys = {each.value: key for key, each in matches.items()}
+        keys = {match.value: key for key, match in matches.items()}
         for label in self._outputs:
             ends = ((keys[value], after) for value, after in tail(self._program, self._wanted[label]) if value in keys)
             key, after = next(ends, ("", ()))
@@ -121,7 +121,7 @@ class Aligner:
 
     @property
     def _paired(self) -> list[str]:
-        return [each.key for each in self.found.pairs.values()]
+        return [pair.key for pair in self.found.pairs.values()]
 
     def _pair_what_the_dump_goes_on_to(self) -> None:
         """Where the model's output is an inner tensor of the dump, the dump's own output takes its place."""
@@ -145,14 +145,14 @@ class Aligner:
     def _doubt_beside_strays(self) -> None:
         """A result that nothing in the model computes may be the dump's real output, or one that the model lacks."""
         theirs, paired = self._theirs, self._paired
-        if any(map(is_output_name, paired)) or any(each.by == "option" for each in self.found.pairs.values()):
+        if any(map(is_output_name, paired)) or any(pair.by == "option" for pair in self.found.pairs.values()):
             return
         strays = theirs.strays(paired)
         if not theirs.searched or any(
             key not in paired for key in theirs.matches
         ):  # among layers, it may be one that was folded away
-            sizes = {each.numel() for each in self._actual.values() if is_float(each)}
-            ranks = {each.ndim for each in self._outputs.values()}
+            sizes = {value.numel() for value in self._actual.values() if is_float(value)}
+            ranks = {array.ndim for array in self._outputs.values()}
             foreign = [
                 key for key in strays if theirs.arrays[key].size not in sizes and theirs.arrays[key].ndim in ranks
             ]
@@ -172,8 +172,8 @@ class Aligner:
     def _ends_with(self, key: str) -> bool:
         """Whether the dump is in the model's running order, and no later tensor of it is known."""
         places = {name: place for place, name in enumerate(self._producers)}
-        known = {each.key: self._wanted[label] for label, each in self.found.pairs.items()}
-        known |= {name: each.value for name, each in self._theirs.matches.items() if name not in known}
+        known = {pair.key: self._wanted[label] for label, pair in self.found.pairs.items()}
+        known |= {name: match.value for name, match in self._theirs.matches.items() if name not in known}
         keys = [name for name in self._theirs.arrays if name in known]
         order = [places.get(known[name], -1) for name in keys]
         return keys[-1] == key and (order == sorted(order) or len(self._wanted) > 1)
@@ -217,9 +217,9 @@ class Aligner:
         """Whether the dump's inner tensors show it to be in the model's layout, and this output is not."""
         if pair.orientation == "same" or not pair.distance < _CLEARLY_DIFFERENT:
             return False
-        inner = (each for key, each in self._theirs.matches.items() if key != pair.key)
+        inner = (match for key, match in self._theirs.matches.items() if key != pair.key)
         layouts = {
-            each.orientation for each in inner if sum(size > 1 for size in self._actual[each.value].shape[1:]) > 1
+            match.orientation for match in inner if sum(size > 1 for size in self._actual[match.value].shape[1:]) > 1
         }
         return layouts == {"same"}
 

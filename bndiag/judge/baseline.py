@@ -39,8 +39,8 @@ class Baseline:
 
     def _key(self, report: ModelReport, static: bool) -> Key:
         assert report.run is not None
-        paths = (report.path, *(each.path for each in report.comparisons))
-        model, *others = (portable(each, self.path) if Path(each).exists() else each for each in paths)
+        paths = (report.path, *(comparison.path for comparison in report.comparisons))
+        model, *others = (portable(path, self.path) if Path(path).exists() else path for path in paths)
         return model, report.run.precision, "static" if static else " ".join(others) or "exact"
 
     def _recorded_key(self, key: Key) -> Key:
@@ -51,11 +51,11 @@ class Baseline:
 
     def _related(self, key: Key) -> list[Entry]:
         """This run's entry first. The statistics and the float64 run are the same whatever was run."""
-        keys = [each for each in self.entries if each[0] == key[0]]
+        keys = [entry for entry in self.entries if entry[0] == key[0]]
         return [self.entries[each] for each in sorted(keys, key=lambda each: (each != key, each[1] != key[1]))]
 
     def snapshot_for(self, report: ModelReport) -> Snapshot | None:
-        return next((each.snapshot for each in self._related(self._key(report, False)) if each.snapshot), None)
+        return next((entry.snapshot for entry in self._related(self._key(report, False)) if entry.snapshot), None)
 
     def record(self, report: ModelReport, settings: Settings, snapshot: Snapshot | None) -> None:
         key, entry = self._key(report, settings.static), replace(_entry_of(report, settings), snapshot=snapshot)
@@ -87,35 +87,35 @@ class Baseline:
         assert report.coverage is not None
         # With a snapshot to vouch for what they compute, layers that are only named otherwise are not lost.
         renamed = movement and Counter(entry.epsilons.values()) == Counter(now.epsilons.values())
-        changes = [each for each in _layer_changes(entry, now) if not (renamed and each.cause == "lost-layer")]
+        changes = [finding for finding in _layer_changes(entry, now) if not (renamed and finding.cause == "lost-layer")]
         if movement:
             changes = _with_movement(changes, movement, now)
             report = replace(report, coverage=replace(report.coverage, baseline_drift=movement.outputs))
         if key in self.entries and entry.drift is not None and (report.drift or not report.comparisons):
             grown = _drift_change(entry.drift, now.drift, key[1])
             changes += grown
-            mismatched = any(each.rule == "output-mismatch" for each in entry.findings)
+            mismatched = any(known.rule == "output-mismatch" for known in entry.findings)
             was_over = mismatched or not entry.drift < entry.tolerance
             tightened = settings.tolerance is not None and now.tolerance < entry.tolerance
             policy = replace(policy, drift_accepted=was_over and not (grown or tightened))
-        elif movement and not settings.precision and not any(each[:2] == key[:2] for each in self.entries):
+        elif movement and not settings.precision and not any(entry[:2] == key[:2] for entry in self.entries):
             changes += _precision_change(entry, now, key[1]) if key[1] != INT8 else []  # the snapshot shows a quantiser
         ordered = [*(_suppressed_if_known(each, entry, policy.drift_accepted) for each in report.findings), *changes]
-        ordered.sort(key=lambda each: (bool(each.suppressed), SEVERITIES.index(each.severity)))
+        ordered.sort(key=lambda finding: (bool(finding.suppressed), SEVERITIES.index(finding.severity)))
         return replace(report, findings=tuple(ordered), skipped=skipped), policy
 
 
 def _entry_of(report: ModelReport, settings: Settings) -> Entry:
     """Without the folded layers that only a reference has shown, which a run without it would seem to have lost."""
     assert report.run is not None
-    layers = sorted((*report.layers, *report.layers_without_statistics), key=lambda each: each.id)
-    layers = [each for each in layers if settings.source or not each.folded_into]
-    findings = (each for each in report.findings if each.severity != "note")
+    layers = sorted((*report.layers, *report.layers_without_statistics), key=lambda result: result.id)
+    layers = [result for result in layers if settings.source or not result.folded_into]
+    findings = (finding for finding in report.findings if finding.severity != "note")
     known = (Known(f.rule, f.layer, f.severity, f.channels, f.cause, f.fitted_epsilon) for f in findings)
     return Entry(
         float(f"{report.drift.relative_error:.2g}") if report.drift else None,
         report.run.tolerance,
-        {each.id: _recorded_epsilon(each) for each in layers},
+        {result.id: _recorded_epsilon(result) for result in layers},
         tuple(sorted(known, key=str)),
     )
 
@@ -157,7 +157,7 @@ def _with_movement(changes: Sequence[Finding], movement: Movement, now: Entry) -
         return list(changes)
     first = movement.first_layer(now.epsilons)
     moved = movement.reshaped or f"the outputs have moved by {movement.outputs:.1e} since the baseline was recorded"
-    if first and first in (each.layer for each in changes):
+    if first and first in (finding.layer for finding in changes):
         return [
             replace(each, message=f"{each.message}, and {moved}") if each.layer == first else each for each in changes
         ]

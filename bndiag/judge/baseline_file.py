@@ -129,7 +129,7 @@ def _fingerprint(line: str) -> Fingerprint:
 def _line(fingerprint: Fingerprint) -> str:
     """One line, so that a diff shows one for each tensor that moved."""
     size = "integers" if fingerprint.size is None else fingerprint.size
-    values = " ".join(repr(each).removesuffix(".0") for each in fingerprint.values)
+    values = " ".join(repr(value).removesuffix(".0") for value in fingerprint.values)
     return f"{spell_shape(fingerprint.shape)} | {size} | {fingerprint.non_finite} | {values}"
 
 
@@ -142,7 +142,7 @@ def _plain(key: Key, entry: Entry, path: Path) -> dict[str, Any]:
         **dict(zip(("path", "precision", "against"), key, strict=True)),
         "tolerance": entry.tolerance,
         "drift": _json_number(entry.drift),
-        "findings": [{**vars(each), "channels": " ".join(map(str, each.channels))} for each in entry.findings],
+        "findings": [{**vars(known), "channels": " ".join(map(str, known.channels))} for known in entry.findings],
         "epsilons": {layer: _json_number(each) for layer, each in entry.epsilons.items()},
         "snapshot": entry.snapshot and _plain_snapshot(entry.snapshot, path),
     }
@@ -159,7 +159,7 @@ def _plain_snapshot(snapshot: Snapshot, path: Path) -> dict[str, Any]:
     }
     return {
         "run": {key: each for key, each in run.items() if each} | {"seed": recipe.seed},
-        "inputs": [_line(each) for each in snapshot.inputs],
+        "inputs": [_line(fingerprint) for fingerprint in snapshot.inputs],
         "outputs": {name: _line(each) for name, each in snapshot.outputs.items()},
         "layers": {name: _line(each) for name, each in snapshot.layers.items()},
     }

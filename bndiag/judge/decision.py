@@ -43,10 +43,10 @@ class Policy:
     def with_whole_norms(self, inner_steps: Mapping[str, str]) -> "Policy":
         """A norm is judged whole, so to ignore one of its steps is to ignore the norm."""
         of_norms = (
-            replace(each, layer=glob.escape(norm))
-            for each in self.ignore
+            replace(ignore, layer=glob.escape(norm))
+            for ignore in self.ignore
             for step, norm in inner_steps.items()
-            if each.names(step)
+            if ignore.names(step)
         )
         return replace(self, ignore=tuple(dict.fromkeys((*self.ignore, *of_norms))))
 
@@ -84,7 +84,7 @@ def decide(report: ModelReport, policy: Policy) -> ModelReport:
     failures = [*_failing_findings(findings, policy), *([] if policy.drift_accepted else _different_outputs(report))]
     if not failures and report.coverage.not_compared and policy.needs_outputs:
         return replace(report, status="error", findings=findings, error=_not_compared(report.path, report.coverage))
-    if policy.strict and (skipped := [each.what for each in report.skipped if each.kind != "static"]):
+    if policy.strict and (skipped := [skipped.what for skipped in report.skipped if skipped.kind != "static"]):
         failures.append(f"--strict, and skipped: {some(skipped, 2)}")
     return replace(report, status="failed" if failures else "passed", failures=tuple(failures), findings=findings)
 
@@ -92,9 +92,9 @@ def decide(report: ModelReport, policy: Policy) -> ModelReport:
 def _marked(findings: Sequence[Finding], policy: Policy) -> tuple[Finding, ...]:
     failing = ("error", "warning") if policy.fail_on == "warning" or policy.new_warnings_fail else ("error",)
     marked = []
-    for each in findings:
-        reason = next((ignore.reason for ignore in policy.ignore if ignore.covers(each)), each.suppressed)
-        marked.append(replace(each, suppressed=reason, fails=each.severity in failing and reason is None))
+    for finding in findings:
+        reason = next((ignore.reason for ignore in policy.ignore if ignore.covers(finding)), finding.suppressed)
+        marked.append(replace(finding, suppressed=reason, fails=finding.severity in failing and reason is None))
     return tuple(marked)
 
 
@@ -109,9 +109,9 @@ def _different_outputs(report: ModelReport) -> Iterator[str]:
     assert report.coverage is not None
     if not (report.drift and report.coverage.different):
         return
-    different = [each for each in report.drift.outputs if each.name in report.coverage.different]
-    yield from (f"the output {each.name} differs: {each.mismatch}" for each in different if each.mismatch)
-    if not all(each.mismatch for each in different):
+    different = [output for output in report.drift.outputs if output.name in report.coverage.different]
+    yield from (f"the output {output.name} differs: {output.mismatch}" for output in different if output.mismatch)
+    if not all(output.mismatch for output in different):
         drift = f"drift {report.drift.relative_error:.1e} from {report.drift.against}"
         yield f"{drift} is over the tolerance of {report.run.tolerance:.2g}"
 

@@ -51,14 +51,14 @@ class Ending:
     def rewrites(self, last: Step) -> tuple[Rewrite, ...]:
         """Those that give the model this ending; none if its output would get another type or shape."""
         added = (self.step.node,) if self.step else ()
-        curves = [each for each in self.dropped if each.role != "view"]
-        if any(each.role == "ranking" for each in curves) or (self.step and self.step.role == "ranking"):
+        curves = [step for step in self.dropped if step.role != "view"]
+        if any(step.role == "ranking" for step in curves) or (self.step and self.step.role == "ranking"):
             return ()
         if len(curves) < len(self.dropped) and (added or not curves):
             return ()
-        sources = [self.value, *(each.outputs[0] for each in self.dropped)]
+        sources = [self.value, *(step.outputs[0] for step in self.dropped)]
         passing = [
-            Rewrite(each.name, source=x) for each, x in zip(self.dropped, sources, strict=False) if each in curves
+            Rewrite(step.name, source=x) for step, x in zip(self.dropped, sources, strict=False) if step in curves
         ]
         return *passing, *([Rewrite(last.name, after=added, stage=LAST)] if added else [])
 
@@ -105,15 +105,15 @@ def find_ending(
         if is_float(values.get(value))
         for ending in _endings(value, dropped, values[value].double(), expected, any_layout)
     ]
-    least = min((each.left for each in found), default=drift)
+    least = min((ending.left for ending in found), default=drift)
     if least < min(_FITS, drift / _IMPROVES):
-        best = min((each for each in found if each.left <= 2 * least + FP32.unit_roundoff), key=_complexity)
+        best = min((ending for ending in found if ending.left <= 2 * least + FP32.unit_roundoff), key=_complexity)
         return best if best.dropped or best.step else None
     # Another fault may hide the fit, but probabilities on one side alone still show a Softmax.
     own = values.get(candidates[0][0])
     if is_float(own) and holds_floats(expected) and _only_theirs_sum_to_one(to_array(own), expected):
-        softmaxes = [each for each in found if each.step and each.step.role == "softmax" and not each.dropped]
-        return min((each for each in softmaxes if each.left < drift), key=lambda each: each.left, default=None)
+        softmaxes = [ending for ending in found if ending.step and ending.step.role == "softmax" and not ending.dropped]
+        return min((ending for ending in softmaxes if ending.left < drift), key=lambda each: each.left, default=None)
     return None
 
 

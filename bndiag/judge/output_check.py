@@ -102,7 +102,7 @@ class OutputCheck:
             note = f"the padding counts in {sums.name}, which has several axes of that length; pad to another length"
             self.assumptions[note] = None
         if sums.activation == "softmax" and not lossy and (axis := class_axis(other)) is not None:
-            has_been_fp16 = any(each.half().double().equal(each) for each in (own, other))
+            has_been_fp16 = any(tensor.half().double().equal(tensor) for tensor in (own, other))
             least = FP16.smallest_normal if has_been_fp16 else LEAST_PROBABILITY
             metrics[LOGITS] = Metric(LOGIT_FLOOR, class_axis=axis, least_probability=least)
         return sums.add(run, own, other, metrics)
@@ -110,23 +110,23 @@ class OutputCheck:
     def expected(self, actual: Mapping[str, Value], arrays: Mapping[str, Array]) -> dict[str, Tensor]:
         """The other side's floats by the model's values, where they have their shapes."""
         found = {}
-        for each in self.judged.values():
-            own, array = as_array(actual.get(each.value)), arrays.get(each.key)
+        for output in self.judged.values():
+            own, array = as_array(actual.get(output.value)), arrays.get(output.key)
             if own is None or array is None or not is_float(own):
                 continue
-            if (array.shape, each.orientation) == (own.shape, "same"):
-                found[each.value] = in_float64(array)
-            elif each.orientation in orientations(array, own.shape):
-                found[each.value] = in_float64(orient(array, own.shape, each.orientation))
+            if (array.shape, output.orientation) == (own.shape, "same"):
+                found[output.value] = in_float64(array)
+            elif output.orientation in orientations(array, own.shape):
+                found[output.value] = in_float64(orient(array, own.shape, output.orientation))
         return found
 
     def drift(self, against: str, partial: bool) -> Drift | None:
         """None if nothing was compared. Outputs that are empty on both sides are the same, but show nothing."""
-        shown = [each for label, each in self.sums.items() if each.elements or each.mismatch]
+        shown = [sums for label, sums in self.sums.items() if sums.elements or sums.mismatch]
         if not shown:
             reason = "it is empty on these inputs; pass others with --input"
             self.not_compared = dict.fromkeys(self.sums, reason) | self.not_compared
             return None
-        empty = [each for label, each in self.sums.items() if each not in shown and label not in self.not_compared]
-        outputs = tuple(each.drift() for each in self.sums.values() if each in shown or each in empty)
+        empty = [sums for label, sums in self.sums.items() if sums not in shown and label not in self.not_compared]
+        outputs = tuple(sums.drift() for sums in self.sums.values() if sums in shown or sums in empty)
         return with_outputs(replace(NO_OUTPUTS, partial=partial, against=against), outputs)

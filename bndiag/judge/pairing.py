@@ -63,7 +63,7 @@ class Theirs:
         layouts: Iterable[Orientation] = (
             orientations(array, shape) if self.any_layout else ["same"] * (array.shape == shape)
         )
-        fits = ((distance(computed, orient(array, shape, each)), each) for each in layouts)
+        fits = ((distance(computed, orient(array, shape, layout)), layout) for layout in layouts)
         return min(fits, key=lambda fit: fit[0], default=(math.inf, None))
 
     def named_outputs(self, values: Collection[str]) -> list[str]:
@@ -121,7 +121,7 @@ class _Pairing:
         return [label for label in self._outputs if label not in self.pairs]
 
     def free(self, keys: Iterable[str]) -> list[str]:
-        taken = {each.key for each in self.pairs.values()}
+        taken = {pair.key for pair in self.pairs.values()}
         return [key for key in keys if key in self._theirs.arrays and key not in taken]
 
     def add(self, label: str, key: str, by: By) -> None:

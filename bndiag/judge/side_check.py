@@ -139,7 +139,7 @@ class SideCheck:
         imposed = {key: value for key, name in settings.pairs.items() if (value := program.value_named(name))}
         self.alignment = Aligner(program, batch.actual, wanted, saved, theirs, imposed, bool(settings.outputs)).found
         judged = self._judged(program, wanted, outputs, saved, theirs)
-        values = {label: each.value for label, each in judged.items()}
+        values = {label: output.value for label, output in judged.items()}
         metrics = self._follower.metrics(batch, values) if self._follower else None
         self.outputs = OutputCheck(judged, self.alignment.unequal, metrics)
         self._refuse_unusable(batch, outputs, theirs)

@@ -119,7 +119,7 @@ class Movement:
     @classmethod
     def between(cls, before: Snapshot, now: Snapshot, tolerance: float) -> "Movement":
         names = list(now.layers)
-        renamed = [each.shape for each in before.layers.values()] == [each.shape for each in now.layers.values()]
+        renamed = [layer.shape for layer in before.layers.values()] == [each.shape for each in now.layers.values()]
         recorded = dict(zip(names, before.layers.values(), strict=True)) if renamed else before.layers
         layers = {name: recorded[name].movement(now.layers[name]) for name in names if name in recorded}
         reordered = before.outputs.keys() == now.outputs.keys() and list(before.outputs) != list(now.outputs)

@@ -49,7 +49,7 @@ def take_snapshot(model: Model, inputs: object, settings: Settings) -> Snapshot:
         outputs=tuple(settings.outputs),
         weights=settings.weights,
     )
-    given = tuple(Fingerprint.of(to_array(each), _LAYER_LENGTH) for each in program.inputs.values())
+    given = tuple(Fingerprint.of(to_array(tensor), _LAYER_LENGTH) for tensor in program.inputs.values())
     return Snapshot(recipe, given, *_fingerprints(program, actual, wanted_outputs(program, settings.outputs)))
 
 

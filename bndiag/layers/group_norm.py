@@ -41,6 +41,6 @@ class GroupNorm(Norm):
 
     def regrouped(self, channel_count: int, rank: int) -> Iterator[tuple[str, Norm]]:
         counts = (each for each in range(1, channel_count + 1) if channel_count % each == 0)
-        for count in (each for each in counts if each != (self.count or channel_count)):
+        for count in (count for count in counts if count != (self.count or channel_count)):
             other = replace(self, count=None if count == channel_count else count)
             yield other.grouping(rank), other

@@ -35,7 +35,7 @@ class LayerNorm(Norm):
         return self.called or ("layer_norm" if self.formula.centred else "rms_norm")
 
     def _axes(self, rank: int) -> tuple[int, ...]:
-        axes = sorted({each % rank for each in self.axes})
+        axes = sorted({axis % rank for axis in self.axes})
         return tuple(range(axes[0], rank) if self.onward else axes)
 
     def groups(self, x: "Tensor", channel_count: int) -> tuple["Tensor", tuple[int, ...]]:
@@ -55,6 +55,6 @@ class LayerNorm(Norm):
         """Each axis of a sample alone, and each run of them from the first or to the last."""
         every = range(1, rank)
         choices = [*((each,) for each in every), *(tuple(every[at:]) for at in every), tuple(every), tuple(every[:-1])]
-        for axes in (each for each in dict.fromkeys(choices) if each and each != self._axes(rank)):
+        for axes in (fromkey for fromkey in dict.fromkeys(choices) if fromkey and fromkey != self._axes(rank)):
             other = replace(self, axes=axes, onward=False)
             yield other.grouping(rank), other

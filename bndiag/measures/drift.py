@@ -87,7 +87,7 @@ def judged_terms(
             index = f"[{step.outputs.index(value)}]" if len(step.outputs) > 1 else ""
             terms += _terms(labels.get(value, step.name + index), value, producers, actual)
     padding = Padding.of(program)
-    return [_with_padding(each, padding, actual) for each in terms] if padding else terms
+    return [_with_padding(term, padding, actual) for term in terms] if padding else terms
 
 
 def _with_padding(term: Term, padding: Padding, actual: Mapping[str, Value]) -> Term:
@@ -165,8 +165,8 @@ def _parts(value: str, producers: Mapping[str, Step], actual: Mapping[str, Value
 
 
 def _joined_axis(whole: Tensor, parts: Sequence[Tensor]) -> int | None:
-    axes = range(whole.ndim) if all(each.ndim == whole.ndim for each in parts) else ()
-    return next((axis for axis in axes if sum(each.shape[axis] for each in parts) == whole.shape[axis]), None)
+    axes = range(whole.ndim) if all(tensor.ndim == whole.ndim for tensor in parts) else ()
+    return next((axis for axis in axes if sum(tensor.shape[axis] for tensor in parts) == whole.shape[axis]), None)
 
 
 def _same_axis(before: Tensor, axis: int, after: Tensor) -> int | None:

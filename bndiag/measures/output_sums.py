@@ -95,7 +95,7 @@ def with_outputs(drift: Drift, more: Iterable[OutputDrift]) -> Drift:
     return replace(
         drift,
         outputs=outputs,
-        relative_error=worst(*(each.relative_error for each in outputs)),
+        relative_error=worst(*(output.relative_error for output in outputs)),
         max_abs_error=worst(*(each.max_abs_error for each in outputs)),
     )
 
@@ -144,9 +144,9 @@ class Agreement:
     def cosine_similarity(self) -> float | None:
         """None if a side is all zeros, and NaN if one holds NaN or Inf."""
         cosines = [
-            each.product / math.sqrt(each.actual_squared) / math.sqrt(each.expected_squared)
-            for each in self._runs.values()
-            if each.actual_squared and each.expected_squared
+            sums.product / math.sqrt(sums.actual_squared) / math.sqrt(sums.expected_squared)
+            for sums in self._runs.values()
+            if sums.actual_squared and sums.expected_squared
         ]
         if any(map(math.isnan, cosines)):
             return math.nan
@@ -155,5 +155,5 @@ class Agreement:
     @property
     def top1_agreement(self) -> float | None:
         """The fraction of predictions with the same best class. None if the output is not class scores."""
-        runs = [each for each in self._runs.values() if each.predictions]
-        return min((each.same_predictions / each.predictions for each in runs), default=None)
+        runs = [sums for sums in self._runs.values() if sums.predictions]
+        return min((sums.same_predictions / sums.predictions for sums in runs), default=None)

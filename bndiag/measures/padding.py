@@ -33,7 +33,7 @@ class _Layouts:
 
     @classmethod
     def of(cls, program: Program) -> "_Layouts":
-        norms = {each.id: each.norm for each in program.layers}
+        norms = {layer.id: layer.norm for layer in program.layers}
         over_the_last = {name for name, norm in norms.items() if isinstance(norm, LayerNorm) and norm.axes == (-1,)}
         normed = {site.output for site in program.sites if site.layer in over_the_last}
         return cls(program.graph.producers, set(program.inputs), normed)
@@ -76,7 +76,7 @@ class Padding:
     def of(cls, program: Program) -> "Padding | None":
         """None if there is no attention mask, or nothing is padded. A decoder's outputs go by its own mask."""
         names = {value: name.removesuffix(":0") for value, name in program.input_names.items()}
-        prefix = "decoder_" * any(each.startswith("decoder_") for each in names.values())
+        prefix = "decoder_" * any(name.startswith("decoder_") for name in names.values())
         masks = (
             v for v, name in names.items() if name.startswith(prefix) and _MASK_NAME.fullmatch(name[len(prefix) :])
         )

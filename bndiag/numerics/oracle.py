@@ -65,7 +65,7 @@ def _exact_sums(values: Array) -> tuple[Number, Number] | None:
     if not np.isfinite(values).all() or int(exponents.max()) + point > _FLOAT_BITS:
         return None
     integers = list(map(int, np.ldexp(values, point).tolist()))
-    squares = sum(each * each for each in integers)
+    squares = sum(integer * integer for integer in integers)
     return libmp.from_man_exp(sum(integers), -point), libmp.from_man_exp(squares, -2 * point)
 
 
@@ -79,7 +79,7 @@ def _moments(values: Array, centred: bool = True) -> tuple[Number, Number]:
     size = libmp.from_int(len(numbers))
     mean = libmp.mpf_div(libmp.mpf_sum(numbers), size, BITS) if centred else libmp.fzero
     gaps = (libmp.mpf_sub(number, mean, BITS) for number in numbers)
-    return mean, libmp.mpf_div(libmp.mpf_sum([libmp.mpf_mul(each, each) for each in gaps]), size, BITS)
+    return mean, libmp.mpf_div(libmp.mpf_sum([libmp.mpf_mul(gap, gap) for gap in gaps]), size, BITS)
 
 
 def _in_fixed_point(line: Line, values: Array) -> tuple[Array, Array] | None:
@@ -179,7 +179,7 @@ def all_outputs(oracle: Oracle, rows: Array, training: bool, advance: Callable[[
     """`high` and `low`, stacked, for a row of inputs per channel. A large layer is shared among all cores."""
     step = max(1, _TASK_ELEMENTS // rows.shape[1])
     tasks = [(oracle, first, rows[first : first + step], training) for first in range(0, len(rows), step)]
-    parts: Iterator[Array] = (_rows(*each) for each in tasks)
+    parts: Iterator[Array] = (_rows(*task) for task in tasks)
     if len(tasks) > 1 and not multiprocessing.parent_process():  # a child would wait for the idle workers at its end
         parts = _on_all_cores(tasks)
     found = []

@@ -12,9 +12,9 @@ from bndiag.errors import BndiagError, summarize
 from bndiag.options.settings import ATTRIBUTES, OPTIONS, Settings
 from bndiag.support.wording import decode, suggestion
 
-_KEYS = {name.replace("_", "-"): each for name, each in OPTIONS.items() if each.configured}
-_PATH_KEYS = {"path", "model", *(key for key, each in _KEYS.items() if each.holds_paths)}
-_TYPES = {key: each.toml_types for key, each in _KEYS.items()} | {"model": (str,)}
+_KEYS = {name.replace("_", "-"): option for name, option in OPTIONS.items() if option.configured}
+_PATH_KEYS = {"path", "model", *(key for key, option in _KEYS.items() if option.holds_paths)}
+_TYPES = {key: option.toml_types for key, option in _KEYS.items()} | {"model": (str,)}
 _TOP_KEYS = _TYPES | {"models": (list,)}
 _MODEL_KEYS = {key: each for key, each in _TYPES.items() if key not in ("baseline", "jobs")} | {"path": (str,)}
 _ALIASES = {"reference": "ref", "inputs": "input"}
@@ -55,7 +55,7 @@ class ConfiguredKeys:
         except BndiagError as error:
             message = str(error)
             flags = re.findall(r"--([a-z-]+)", message) + re.findall(r"\bignore\b", message)
-            if not (keys := [each for each in dict.fromkeys(flags) if each in self.keys]):
+            if not (keys := [fromkey for fromkey in dict.fromkeys(flags) if fromkey in self.keys]):
                 raise
             if message.startswith(f"--{keys[0]}"):
                 raise BndiagError(f"{self.path}: {message.removeprefix('--')}") from error

@@ -19,7 +19,7 @@ _BETWEEN_OPTIONS = re.compile(rf",(?={_KEY})")
 
 def installed_backends() -> dict[str, str]:
     """Those that other packages add."""
-    return {each.name: each.value for each in metadata.entry_points(group=ENTRY_POINT_GROUP)}
+    return {point.name: point.value for point in metadata.entry_points(group=ENTRY_POINT_GROUP)}
 
 
 def backend_class_path(name: str) -> str | None:

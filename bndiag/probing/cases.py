@@ -100,7 +100,7 @@ def named() -> Iterator[Case]:
 
 def flushing() -> Case:
     """To be run with the runtime's own switch for flushing subnormals turned on."""
-    return replace(next(each for each in named() if each.name == "subnormal-variance"), name=FLUSHING)
+    return replace(next(case for case in named() if case.name == "subnormal-variance"), name=FLUSHING)
 
 
 def all_cases() -> list[Case]:
@@ -125,7 +125,7 @@ def answers(case: Case) -> dict[str, Answer]:
 
         x = rows(case.x)
         scale, bias, mean, variance = (
-            exact(each)[:, None] for each in (case.scale, case.bias, case.mean, case.variance)
+            exact(array)[:, None] for array in (case.scale, case.bias, case.mean, case.variance)
         )
         count, found = x.shape[1], {}
         if case.mode != "inference":
@@ -152,7 +152,7 @@ def answers(case: Case) -> dict[str, Answer]:
 
 
 def _vector(value: Array, *terms: Array) -> Answer:
-    return Answer(value.astype(float).ravel(), max(float(np.abs(each).max()) for each in (value, *terms)))
+    return Answer(value.astype(float).ravel(), max(float(np.abs(array).max()) for array in (value, *terms)))
 
 
 def _tensor(case: Case, rows: Array, *terms: Array) -> Answer:

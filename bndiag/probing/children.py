@@ -38,19 +38,19 @@ def probe_kernels(kernel: str | None, settings: Settings) -> Report:
     devices = list(dict.fromkeys(["cpu", str(best)] if settings.device == "auto" and not kernel else [str(best)]))
     backends = [kernel] if kernel else [each for each in _USUAL if settings.backend in ("auto", each)]
     jobs = [Job(backend, device) for backend in backends for device in devices]
-    jobs += [replace(each, cudnn=False) for each in jobs if each.backend == "torch" and each.device != "cpu"]
-    jobs += [replace(each, flush=True) for each in jobs if each.device == "cpu" and not kernel]
+    jobs += [replace(job, cudnn=False) for job in jobs if job.backend == "torch" and job.device != "cpu"]
+    jobs += [replace(job, flush=True) for job in jobs if job.device == "cpu" and not kernel]
     probes: list[Probe] = []
     # One job at a time on a GPU, since one of the probes is timed.
     with ThreadPoolExecutor(os.cpu_count()) as cpus, ThreadPoolExecutor(1) as gpu:
-        for done, future in enumerate([(cpus if each.device == "cpu" else gpu).submit(_run, each) for each in jobs]):
+        for done, future in enumerate([(cpus if job.device == "cpu" else gpu).submit(_run, job) for job in jobs]):
             settings.progress("backends", done, len(jobs))
             probes += future.result()
     for backend in backends if settings.device != "auto" or kernel else ():
-        probes += _check_coverage([each for each in probes if each.backend == backend], required=bool(kernel))
+        probes += _check_coverage([probe for probe in probes if probe.backend == backend], required=bool(kernel))
     if settings.device == "auto" and best.type == "cpu" and not kernel:
-        absent = (Probe(name="matrix", backend=each, device="cuda", status="skipped") for each in backends)
-        probes += [replace(each, note="there is no working CUDA GPU") for each in absent]
+        absent = (Probe(name="matrix", backend=backend, device="cuda", status="skipped") for backend in backends)
+        probes += [replace(probe, note="there is no working CUDA GPU") for probe in absent]
     versions = {"bndiag": __version__, "torch": str(torch.__version__)}
     if "onnxruntime" in backends:
         import onnxruntime
@@ -81,10 +81,10 @@ def _probe_other_runtime(settings: Settings) -> Report:
 
 def _check_coverage(probes: list[Probe], required: bool) -> list[Probe]:
     """A runtime that was asked for must run something, and a user's kernel enough to mean something."""
-    forward = [each for each in probes if each.direction == "forward"]
-    ran, first = sum(each.status in ("pass", "fail") for each in forward), forward[0]
-    if not any(each.error is not None for each in forward):
-        reasons = Counter(each.note for each in forward)
+    forward = [probe for probe in probes if probe.direction == "forward"]
+    ran, first = sum(probe.status in ("pass", "fail") for probe in forward), forward[0]
+    if not any(probe.error is not None for probe in forward):
+        reasons = Counter(probe.note for probe in forward)
         raise BndiagError(
             f"no probe could be run with {first.backend} on {first.device} ({reasons.most_common(1)[0][0]})"
         )
@@ -95,8 +95,8 @@ def _check_coverage(probes: list[Probe], required: bool) -> list[Probe]:
 
 
 def probe_report(probes: list[Probe], versions: dict[str, str]) -> Report:
-    if not any(each.status in ("pass", "fail") and each.error is not None for each in probes):
-        reason = next((each.note for each in probes if each.note), "no results")
+    if not any(probe.status in ("pass", "fail") and probe.error is not None for probe in probes):
+        reason = next((probe.note for probe in probes if probe.note), "no results")
         raise BndiagError(f"no probe could be run ({reason})")
     return Report(command="probe", probes=tuple(probes), versions=versions)
 
@@ -106,12 +106,12 @@ def _run(job: Job) -> list[Probe]:
     cases, probes, crashes = job.cases(), list[Probe](), 0
     while job.first < len(cases):
         finished, problem = _child(job)
-        probes += [each for case in finished for each in case]
+        probes += [probe for case in finished for probe in case]
         if (stopped := job.first + len(finished)) == len(cases):
             break
         crashes += 1
         left = cases[stopped : None if crashes == _MOST_CRASHES else stopped + 1]
-        probes += [replace(each, status="fail") for each in not_run(left[0], job.label, job.where, problem)]
+        probes += [replace(probe, status="fail") for probe in not_run(left[0], job.label, job.where, problem)]
         for case in left[1:]:
             probes += not_run(case, job.label, job.where, "the kernel crashed too often")
         job = replace(job, first=stopped + len(left))

@@ -50,7 +50,7 @@ def export(path: Path) -> int:
             parameters = ("scale", "bias") if case.mode == "batch" else PARAMETER_NAMES
             inputs = {name: getattr(case, name) for name in ("x", *parameters, "gradient")}
             _write(case, folder / case.key, {name: each for name, each in inputs.items() if each is not None})
-            expected = {name: each.value for name, each in answers(case).items()}
+            expected = {name: answer.value for name, answer in answers(case).items()}
             _write(case, folder / case.key / "expected", expected, "float64")
             (folder / case.key / "actual").mkdir()
             shape = (np.moveaxis(case.x, 1, -1) if _is_last(case, "x") else case.x).shape

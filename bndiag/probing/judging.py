@@ -58,7 +58,7 @@ def _directions(case: Case) -> tuple[str, ...]:
 
 
 def not_run(case: Case, backend: str, device: str, note: str) -> list[Probe]:
-    return [replace(blank(case, backend, device, each), note=note) for each in _directions(case)]
+    return [replace(blank(case, backend, device, direction), note=note) for direction in _directions(case)]
 
 
 def judge(case: Case, results: Results, backend: str, device: str, strict: bool = False) -> Iterator[Probe]:

@@ -31,8 +31,8 @@ _NORM_OPERATORS = {
 
 
 def _model(node: onnx.NodeProto, feeds: dict[str, Array], opset: int) -> onnx.ModelProto:
-    types = {name: helper.np_dtype_to_tensor_dtype(each.dtype) for name, each in feeds.items()}
-    inputs = [helper.make_tensor_value_info(name, types[name], each.shape) for name, each in feeds.items()]
+    types = {name: helper.np_dtype_to_tensor_dtype(array.dtype) for name, array in feeds.items()}
+    inputs = [helper.make_tensor_value_info(name, types[name], array.shape) for name, array in feeds.items()]
     if onnx.TensorProto.BFLOAT16 in types.values() and len(node.output) == 1:
         opset = max(opset, 15)
     return model_of([node], inputs, node.output, opset)
@@ -84,7 +84,7 @@ class OnnxKernel(ABC):
             return Results(kernel, refusal=str(error))
         if (outputs["y"].shape, outputs["y"].dtype) != (x.shape, feeds["x"].dtype):
             return Results(kernel, fault=f"the output is {outputs['y'].dtype} {spell_shape(outputs['y'].shape)}")
-        arrays = {name: each.astype(np.float64) for name, each in outputs.items()}
+        arrays = {name: array.astype(np.float64) for name, array in outputs.items()}
         if as_rows:
             arrays["y"] = np.moveaxis(arrays["y"].reshape(np.moveaxis(case.x, 1, -1).shape), -1, 1)
         elif case.mode == "training":
@@ -141,9 +141,9 @@ class OrtKernel(OnnxKernel):
             flush_subnormals=flush,
             tf32=None if as_default else False,
         )
-        if any(each.provider == CPU != self._provider for each in session.placement):
+        if any(placement.provider == CPU != self._provider for placement in session.placement):
             raise CannotRun("onnxruntime would run it on the CPU")
-        if last and not any(each.is_channels_last for each in session.placement):
+        if last and not any(placement.is_channels_last for placement in session.placement):
             raise CannotRun("onnxruntime has no channel-last CUDA kernel for this")
         return session.run(feeds)
 

@@ -52,11 +52,11 @@ class TorchKernel:
         x = x.movedim(1, -1).contiguous().movedim(-1, 1) if case.layout == "channels_last" else x
         wide = torch.promote_types(dtype, torch.float32)
         vectors = (case.scale, case.bias, case.mean, case.variance)
-        return [x, *(torch.tensor(each).to(self._device, wide) for each in vectors)]
+        return [x, *(torch.tensor(vector).to(self._device, wide) for vector in vectors)]
 
     def run(self, case: Case, flush: bool) -> Results:
         x, scale, bias, mean, variance = self._tensors(case)
-        leaves = [each.requires_grad_(case.gradient is not None) for each in (x, scale, bias)]
+        leaves = [tensor.requires_grad_(case.gradient is not None) for tensor in (x, scale, bias)]
         statistics = (None, None) if case.mode == "batch" else (mean, variance)
         training, kernel = case.mode != "inference", self._name or "torch CPU"
         if x.is_cuda and not self._name:
@@ -72,13 +72,13 @@ class TorchKernel:
             try:
                 y = forward(x)
             except RuntimeError:  # a function that is not written for autograd, such as one that calls .numpy()
-                x, scale, bias = (each.detach() for each in leaves)
+                x, scale, bias = (leaf.detach() for leaf in leaves)
                 y = forward(x)
             torch.set_flush_denormal(False)
             if fault := _wrong_kind(y, x):
                 return Results(kernel, fault=fault)
             tensors = {"y": y, "x": x, "running_mean": mean, "running_variance": variance}
-            arrays = {name: _array(each) for name, each in tensors.items()}
+            arrays = {name: _array(tensor) for name, tensor in tensors.items()}
         except Exception as error:
             reason = self._reason(error)
             return Results(kernel, refusal=reason) if self._is_declared(error, case) else Results(kernel, fault=reason)
@@ -90,7 +90,7 @@ class TorchKernel:
     def run_norm(self, case: Case) -> Results:
         assert case.norm is not None
         dtype, name = getattr(torch, case.dtype), "torch CUDA" if self._device.type == "cuda" else "torch CPU"
-        x, scale, bias = (torch.tensor(each).to(self._device, dtype) for each in (case.x, case.scale, case.bias))
+        x, scale, bias = (torch.tensor(array).to(self._device, dtype) for array in (case.x, case.scale, case.bias))
         try:
             return Results(name, {"y": _array(norm_kernels.kernel(case.norm, x, scale, bias, case.epsilon))})
         except RuntimeError as error:
@@ -137,9 +137,7 @@ class TorchKernel:
         """The kernels and the milliseconds, for a gradient from a convolution and then for one from a loss."""
         x = torch.randn(_TIMED_SHAPE, device=self._device).half().contiguous(memory_format=torch.channels_last)
         ones = [torch.ones(x.shape[1], device=self._device) for _ in range(4)]
-        y = self._function(
-            x.requires_grad_(), *ones[:2], *(each.requires_grad_() for each in ones[2:]), True, 0.1, 1e-5
-        )
+        y = self._function(x.requires_grad_(), *ones[:2], *(one.requires_grad_() for one in ones[2:]), True, 0.1, 1e-5)
         weight = torch.ones(8, x.shape[1], 1, 1).to(x).contiguous(memory_format=torch.channels_last)
         enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, True  # for the convolution alone
         losses = functional.conv2d(y, weight).sum(), functional.mse_loss(y, torch.zeros(x.shape).to(x))
@@ -154,7 +152,7 @@ class TorchKernel:
             for _ in range(_REPEATS):
                 torch.autograd.grad(y, x, gradient, retain_graph=True)
             torch.cuda.synchronize(self._device)
-            yield sorted({each[0] for each in names if each}), (time.perf_counter() - start) * 1e3 / _REPEATS
+            yield sorted({name[0] for name in names if name}), (time.perf_counter() - start) * 1e3 / _REPEATS
 
     def _profile_backward(self) -> str:
         try:
@@ -171,7 +169,7 @@ class TorchKernel:
 
     def convolve(self, x: Array, weight: Array) -> Array:
         """With the runtime's default settings."""
-        data, filters = (torch.tensor(each).to(self._device, torch.float32) for each in (x, weight))
+        data, filters = (torch.tensor(array).to(self._device, torch.float32) for array in (x, weight))
         return _array(functional.conv2d(data, filters))
 
 

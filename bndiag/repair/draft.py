@@ -55,7 +55,7 @@ class Draft:
     """
 
     def __init__(self, layers: Sequence[Layer], editor: Editor) -> None:
-        self.layers, self.editor = {each.id: each for each in layers}, editor
+        self.layers, self.editor = {layer.id: layer for layer in layers}, editor
         self.changes: list[Change] = []
         self.source_changes: list[str] = []
         self.skipped: list[Skipped] = []
@@ -67,7 +67,7 @@ class Draft:
 
     def stored_layers(self) -> list[Layer]:
         """Those that have all their parameters in the file."""
-        return [each for each in self.layers.values() if not (each.missing or each.fold)]
+        return [layer for layer in self.layers.values() if not (layer.missing or layer.fold)]
 
     @property
     def corrected(self) -> set[str]:
@@ -93,8 +93,8 @@ class Draft:
         changed = {name: each for name, each in rounded.items() if differs[name].any()}
         if not all(self.editor.can_hold(layer, name) for name in changed):
             return None
-        for name, each in changed.items():
-            self.editor.set_parameter(layer, name, each)
+        for name, array in changed.items():
+            self.editor.set_parameter(layer, name, array)
         self.layers[layer.id] = replace(self.layers[layer.id], **changed)  # type: ignore[arg-type]
         return np.logical_or.reduce(list(differs.values()))
 
@@ -130,6 +130,6 @@ AnyPatch = Patch | StepPatch
 
 def drafted(layers: Sequence[Layer], editor: Editor, patches: Sequence[AnyPatch]) -> Draft:
     draft = Draft(layers, editor)
-    for each in patches:
-        each.apply_to(draft)
+    for patch in patches:
+        patch.apply_to(draft)
     return draft

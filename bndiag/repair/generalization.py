@@ -78,7 +78,7 @@ def _check_inputs_count(diagnosed: Diagnosed, copy: Model) -> None:
 
 def _is_rounding(drift: Drift | None, level: float) -> bool:
     """Of real numbers. Equal labels say too little of the steps before them."""
-    return drift is not None and not drift.differs(level) and all(each.cosine_similarity for each in drift.outputs)
+    return drift is not None and not drift.differs(level) and all(output.cosine_similarity for output in drift.outputs)
 
 
 class _Regions:

@@ -47,7 +47,7 @@ def patched(
     model = before.model
     diagnosed = Diagnosed(model, before, inputs, request, settings, for_the_search.batch_size, for_int8)
     layers = diagnosed.first_batch.program.layers if diagnosed.first_batch else model.layers
-    parts = [*(each.id for each in layers), *(part for each in before.differences for part in each.parts)]
+    parts = [*(layer.id for layer in layers), *(part for difference in before.differences for part in difference.parts)]
     parts += model.origin.module_paths if for_int8 else ()
     if for_int8 and diagnosed.first_batch is None:
         raise BndiagError(f"{model.path} must run for --precision int8; pass --input or --shape")
@@ -76,7 +76,7 @@ def patched(
         Skipped(f"the repair of {each.rule} at {some(each.parts, 2)}", why, "repair") for each, why in diagnosed.doubts
     ]
     skipped += [*dropped, *copy.draft.skipped]
-    statistics_moved = any(each.kind in (rescaling.KIND, centring.KIND) for each in copy.draft.changes)
+    statistics_moved = any(change.kind in (rescaling.KIND, centring.KIND) for change in copy.draft.changes)
     if model.framework == "pytorch" and statistics_moved:
         skipped.append(Skipped("further training", "the repaired checkpoint is for inference only", "repair"))
     return _as_copy(copy, before.report, skipped, request)
@@ -92,7 +92,7 @@ def _why_nothing_to_repair(model: Model, request: Request) -> str:
 
 def _worthwhile(diagnosed: Diagnosed, draft: Draft, request: Request) -> Iterator[AnyPatch]:
     """The patches that the user wants, and that do or say something when they are tried on `draft`."""
-    proposed = (each for kind in REPAIRS for each in kind.patches(diagnosed, draft))
+    proposed = (patch for kind in REPAIRS for patch in kind.patches(diagnosed, draft))
     for each in (patch for patch in proposed if request.wants(patch.kind, patch.layer)):
         said = len(draft.changes), len(draft.source_changes), len(draft.skipped)
         each.apply_to(draft)

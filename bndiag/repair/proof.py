@@ -58,7 +58,7 @@ def prove(diagnosed: Diagnosed, draft: Draft, path: Path) -> Proof:
         raise Disproved(f"the copy cannot be used: {error}") from error
     if diagnosed.for_int8 and draft.changes:
         _check_in_int8(diagnosed, proof, path)
-    if any(each.kind == "dead-channel" for each in draft.changes):
+    if any(change.kind == "dead-channel" for change in draft.changes):
         proof.not_proved.append("that the dead channels are constant on other inputs too")
     if draft.source_changes:
         proof.not_proved.append("the changes to the source")

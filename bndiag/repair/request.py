@@ -71,5 +71,5 @@ def check_no_worse(before: Drift, after: Drift | None, slack: float, where: str 
 
 def _errors(drift: Drift | None) -> dict[str, float]:
     outputs = drift.outputs if drift else ()
-    drifts = {f"the drift of {each.name}": each.relative_error for each in outputs}
+    drifts = {f"the drift of {output.name}": output.relative_error for output in outputs}
     return drifts | {f"the error in {each.name}": each.value_error for each in outputs if each.value_error is not None}

@@ -32,7 +32,7 @@ def may_depend_on_size(difference: Difference, program: Program, open_axes: Mapp
     steps = (program.steps[program.graph.order[each.step]] for each in difference.rewrites if each.source or each.op)
     if difference.cause == "constant" or any(_scales_by_a_scalar(step, program) for step in steps):
         return True
-    return any(_sets_sizes(each, difference, program) for each in difference.rewrites)
+    return any(_sets_sizes(rewrite, difference, program) for rewrite in difference.rewrites)
 
 
 def _is_uniform(gain: torch.Tensor) -> bool:
@@ -57,8 +57,8 @@ def _scales_by_a_scalar(step: Step, program: Program) -> bool:
     node, variables = program.node(step), program.graph.producers.keys() | program.inputs.keys()
     operands = node.operands if node and node.op in _SCALING_OPS and not step.given else ()
     return any(
-        not isinstance(each, str) or (each not in variables and program.constant(each).numel() == 1)
-        for each in operands
+        not isinstance(operand, str) or (operand not in variables and program.constant(operand).numel() == 1)
+        for operand in operands
     )
 
 

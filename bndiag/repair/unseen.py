@@ -89,7 +89,7 @@ def as_case(variation: Variation, given: Batch) -> Case:
     else:
         inputs = InputArrays("derived inputs", [dict(zip(program.named_inputs, variation.arrays, strict=True))])
     return Case(
-        some(dict.fromkeys(spell_shape(each.shape) for each in variation.arrays), 2), inputs, variation.is_resized
+        some(dict.fromkeys(spell_shape(array.shape) for array in variation.arrays), 2), inputs, variation.is_resized
     )
 
 

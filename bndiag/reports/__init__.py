@@ -54,7 +54,7 @@ def is_report(path: Path) -> bool:
     """Whether bndiag wrote this file as a report."""
     with path.open("rb") as file:
         head = decode(file.read(_OPENING_BYTES)).lstrip()
-    return any(re.match(each, head) for each in _OPENINGS.values())
+    return any(re.match(opening, head) for opening in _OPENINGS.values())
 
 
 def format_for(path: Path) -> str:

@@ -65,7 +65,7 @@ def label(name: str, width: int = 44) -> str:
 
 def drawable(values: Iterable[float | None]) -> Array:
     """With a gap wherever a log axis has no place."""
-    return np.array([each if each is not None and 0 < each < math.inf else math.nan for each in values])
+    return np.array([value if value is not None and 0 < value < math.inf else math.nan for value in values])
 
 
 def layer_axis(axes: Axes, places: Mapping[str, float], layers: Sequence[str]) -> None:
@@ -74,7 +74,7 @@ def layer_axis(axes: Axes, places: Mapping[str, float], layers: Sequence[str]) -
     axes.set_xlim(min(0.5, *places.values()) - 0.1, max(len(layers) + 0.5, *places.values()) + 0.1)
     if 0 < len(layers) <= _MOST_NAMES:
         width = 130 // len(layers) if len(layers) > 3 else 40
-        axes.set_xticks(range(1, len(layers) + 1), [label(each, width) for each in layers])
+        axes.set_xticks(range(1, len(layers) + 1), [label(layer, width) for layer in layers])
     else:
         axes.xaxis.set_major_locator(MaxNLocator(12, integer=True, steps=[1, 2, 5, 10]))
 
@@ -106,7 +106,7 @@ def variance_axis(axes: Axes) -> float:
     """Draws the formats' limits. Returns the height at which to mark what is 0, negative or not finite."""
     ticks = [1e-9, 1e-6, 1e-3, 1, 1e3, 1e6, 1e-24, 1e24]
     floor = float(variance_height([1e-46])[0]) - 1
-    axes.set_yticks(variance_height(ticks), [_power(each, None) for each in ticks])
+    axes.set_yticks(variance_height(ticks), [_power(tick, None) for tick in ticks])
     axes.set_ylim(floor - 0.7, float(variance_height([1e39])[0]) + 0.5)
     axes.set_ylabel("variance")
     for each, colour in ((FP16, ORANGE), (FP32, GREY)):
@@ -118,20 +118,20 @@ def variance_axis(axes: Axes) -> float:
 
 
 def of_model(model: ModelReport) -> Iterator[Chart]:
-    layers = sorted((*model.layers, *model.layers_without_statistics), key=lambda each: each.position or 0)
-    for each in model.comparisons:
-        points = [(pair.model, pair.residual, pair.accumulated_error) for pair in each.pairs]
+    layers = sorted((*model.layers, *model.layers_without_statistics), key=lambda result: result.position or 0)
+    for comparison in model.comparisons:
+        points = [(pair.model, pair.residual, pair.accumulated_error) for pair in comparison.pairs]
         caption = "A step's own error is what it adds when its inputs are taken from the other side."
-        yield from _errors(f"Error against {label(each.path, 80)}", caption, model, layers, points)
-    points = [(each.name, each.local_error, each.accumulated_error) for each in model.trace]
+        yield from _errors(f"Error against {label(comparison.path, 80)}", caption, model, layers, points)
+    points = [(result.name, result.local_error, result.accumulated_error) for result in model.trace]
     caption = "A step's own error is on the inputs that it really got. Its total error includes all that it inherits."
-    drawn = [(each.id, each.local_error, None) for each in layers]
+    drawn = [(result.id, result.local_error, None) for result in layers]
     yield from _errors("Error against exact arithmetic", caption, model, layers, points or drawn)
-    steps = [each for each in model.trace if each.share is not None and math.isfinite(each.share)]
-    if steps := sorted(steps, key=lambda each: -abs(each.share or 0)):
+    steps = [result for result in model.trace if result.share is not None and math.isfinite(result.share)]
+    if steps := sorted(steps, key=lambda result: -abs(result.share or 0)):
         caption = "The signed part of the output's error that starts at each step."
-        shown = [each for each in steps[:_MOST_BARS] if abs(each.share or 0) >= _LEAST_BAR]
-        draw = partial(_draw_shares, shown, steps[len(shown) :], {each.id for each in layers}, _suspects(model))
+        shown = [result for result in steps[:_MOST_BARS] if abs(result.share or 0) >= _LEAST_BAR]
+        draw = partial(_draw_shares, shown, steps[len(shown) :], {result.id for result in layers}, _suspects(model))
         yield chart("Shares of the drift", caption, draw, 1.1 + 0.24 * len(shown))
     if model.layers:
         caption = (
@@ -144,17 +144,17 @@ def of_model(model: ModelReport) -> Iterator[Chart]:
 def _suspects(model: ModelReport) -> list[str]:
     """The places of the errors, what a substitution confirmed, then the places of the warnings."""
     errors, warnings = (
-        [each.layer for each in model.findings if each.layer and each.severity == severity]
+        [finding.layer for finding in model.findings if finding.layer and finding.severity == severity]
         for severity in ("error", "warning")
     )
     tried = model.drift.substitutions if model.drift else ()
-    confirmed = [name for each in tried if each.confirmed for name in each.layers]
+    confirmed = [name for substitution in tried if substitution.confirmed for name in substitution.layers]
     return list(dict.fromkeys([*errors, *confirmed, *warnings]))
 
 
 def _places(names: Sequence[str], layers: Sequence[LayerResult]) -> dict[str, float]:
     """A layer stands at its number, and the other steps evenly between two layers."""
-    numbers, places, last = {each.id: float(each.position or 0) for each in layers}, {}, 0.0
+    numbers, places, last = {result.id: float(result.position or 0) for result in layers}, {}, 0.0
     for is_layer, run in groupby(dict.fromkeys(names), numbers.__contains__):
         steps = list(run)
         for index, name in enumerate(steps, 1):
@@ -178,12 +178,12 @@ def _mark(axes: Axes, suspects: Sequence[tuple[str, float]]) -> None:
 def _errors(
     title: str, caption: str, model: ModelReport, layers: Sequence[LayerResult], points: Sequence[Point]
 ) -> Iterator[Chart]:
-    local, accumulated = drawable(each[1] for each in points), drawable(each[2] for each in points)
+    local, accumulated = drawable(point[1] for point in points), drawable(each[2] for each in points)
     broken = np.array([any(each is not None and not each < math.inf for each in point[1:]) for point in points])
     if not (np.isfinite([local, accumulated]).any() or broken.any()):
         return
-    names, ids = [name for name, _, _ in points], [each.id for each in layers]
-    whole = [each.name for each in model.trace]
+    names, ids = [name for name, _, _ in points], [result.id for result in layers]
+    whole = [result.name for result in model.trace]
     places = _places(whole if set(whole) >= set(names) else names, layers)
     xs, is_layer = np.array([places[name] for name in names]), np.isin(names, ids)
     order, size = np.argsort(xs, kind="stable"), 18 if len(ids) < _CROWDED_LAYERS else 6
@@ -215,11 +215,11 @@ def _errors(
 def _draw_shares(
     shown: Sequence[StepResult], rest: Sequence[StepResult], layers: set[str], suspects: Sequence[str], axes: Axes
 ) -> None:
-    names, shares = [label(each.name) for each in shown], [each.share or 0 for each in shown]
+    names, shares = [label(result.name) for result in shown], [each.share or 0 for each in shown]
     kinds = ["suspect" if each.name in suspects else "BN" if each.name in layers else "other step" for each in shown]
     if rest:
         names, kinds = [*names, f"the other {count(len(rest), 'step')}"], [*kinds, "the rest together"]
-        shares.append(sum(each.share or 0 for each in rest))
+        shares.append(sum(result.share or 0 for result in rest))
     for kind, colour in (("suspect", RED), ("BN", ORANGE), ("other step", GREY), ("the rest together", "#d3d9df")):
         if rows := [row for row, each in enumerate(kinds) if each == kind]:
             axes.barh(rows, [shares[row] for row in rows], 0.7, color=colour, label=kind)
@@ -233,22 +233,22 @@ def _draw_shares(
 
 
 def _draw_variances(layers: Sequence[LayerResult], suspects: Sequence[str], axes: Axes) -> None:
-    floor, places = variance_axis(axes), {each.id: float(each.position or 0) for each in layers}
+    floor, places = variance_axis(axes), {result.id: float(result.position or 0) for result in layers}
     layer_axis(axes, places, list(places))
     xs, width = np.array(list(places.values())), min(10, 420 / len(layers))
     least, lower, median, upper, largest = (
-        variance_height(each.variance_quartiles[at] if each.variance_quartiles else None for each in layers)
+        variance_height(result.variance_quartiles[at] if result.variance_quartiles else None for result in layers)
         for at in range(5)
     )
     axes.vlines(xs, least, largest, BLUE, linewidth=min(1, width / 2), alpha=0.6, label="variances")
     axes.vlines(xs, lower, upper, BLUE, linewidth=width)
     axes.scatter(xs, median, max(width, 1.5) ** 2, INK, marker="_", zorder=3)
-    epsilons = np.nan_to_num(variance_height(each.epsilon for each in layers), nan=floor)
+    epsilons = np.nan_to_num(variance_height(result.epsilon for result in layers), nan=floor)
     axes.stairs(
         epsilons, np.append(xs, xs[-1] + 1) - 0.5, baseline=None, color="#2e8b57", linewidth=1.4, label="epsilon"
     )
-    odd = [places[each.id] for each in layers if each.min_variance is not None and each.max_variance is not None
-           and not (each.min_variance > 0 and each.max_variance < math.inf)]  # fmt: skip
+    odd = [places[result.id] for result in layers if result.min_variance is not None and result.max_variance is not None
+           and not (result.min_variance > 0 and result.max_variance < math.inf)]  # fmt: skip
     if odd:
         axes.scatter(odd, [floor] * len(odd), 18, INK, marker="x", label="a variance is 0, negative, NaN or Inf")
     _mark(axes, [(name, places[name]) for name in suspects if name in places])

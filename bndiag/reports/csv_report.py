@@ -31,15 +31,15 @@ def _rows(model: ModelReport) -> Iterator[Mapping[str, object]]:
         yield {"record": "finding", "channels": " ".join(map(str, finding.channels)), **values}
     for layer in (*model.layers, *model.layers_without_statistics):
         yield {"record": "layer", "layer": layer.id, **{name: getattr(layer, name) for name in _LAYER_COLUMNS}}
-    yield from ({"record": "skipped", "message": f"{each.what}: {each.reason}"} for each in model.skipped)
+    yield from ({"record": "skipped", "message": f"{skipped.what}: {skipped.reason}"} for skipped in model.skipped)
 
 
 def _trend_rows(trend: Trend) -> Iterator[list[object]]:
     yield ["checkpoint", "step", "layer", "min_variance", "dead_channels", "first_collapse", "first_non_finite"]
     for index, (path, step) in enumerate(zip(trend.paths, trend.steps, strict=True)):
-        for each in trend.layers:
-            firsts = [int(each.first_collapse == index), int(each.first_non_finite == index)]
-            yield [path, step, each.id, each.min_variance[index], each.dead_channels[index], *firsts]
+        for layer in trend.layers:
+            firsts = [int(layer.first_collapse == index), int(layer.first_non_finite == index)]
+            yield [path, step, layer.id, layer.min_variance[index], layer.dead_channels[index], *firsts]
 
 
 def to_csv(report: Report) -> str:
@@ -51,7 +51,7 @@ def to_csv(report: Report) -> str:
 
 def _table(report: Report) -> Iterator[Sequence[object]]:
     if report.probes:
-        yield [each.name for each in fields(Probe)]
+        yield [field.name for field in fields(Probe)]
         yield from map(astuple, report.probes)
     elif report.trend:
         yield from _trend_rows(report.trend)

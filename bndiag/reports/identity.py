@@ -20,8 +20,8 @@ def in_repository(path: str) -> PurePath:
 
 def run_names(report: Report) -> list[str]:
     """Each model's path, with what tells its run from the usual one and from the other runs of that model."""
-    runs = Counter(each.path for each in report.models)
-    shared = Counter((each.path, fact) for each in report.models for fact in _facts(each))
+    runs = Counter(model.path for model in report.models)
+    shared = Counter((model.path, fact) for model in report.models for fact in _facts(model))
     names, unique = [], UniqueNames()
     for model in report.models:
         unusual = [model.run.precision] if model.run and model.run.precision != "fp32" else []
@@ -33,5 +33,5 @@ def run_names(report: Report) -> list[str]:
 def _facts(model: ModelReport) -> list[str]:
     if (run := model.run) is None:
         return []
-    facts = run.precision, run.backend, run.device, run.layout, *(each.path for each in model.comparisons)
+    facts = run.precision, run.backend, run.device, run.layout, *(comparison.path for comparison in model.comparisons)
     return list(dict.fromkeys(filter(None, facts)))

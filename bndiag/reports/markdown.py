@@ -38,7 +38,7 @@ def _finding_row(finding: Finding) -> tuple[str, ...]:
 
 
 def _section(model: ModelReport) -> list[str]:
-    shown = [each for each in model.findings if each.severity != "note"]
+    shown = [finding for finding in model.findings if finding.severity != "note"]
     lines = [f"### {_text(model.path)}", "", f"**{_text(verdict(model))}**", ""]
     lines += _table(("Severity", "Rule", "Layer", "Finding", "Remedy"), map(_finding_row, shown[:_MOST_FINDINGS]))
     if len(shown) > _MOST_FINDINGS:
@@ -51,14 +51,14 @@ def _section(model: ModelReport) -> list[str]:
             if each.severity in ("error", "warning") or (has_culprit(model) and is_large(each.share))
         ),
     )
-    ranked = [each for each in model.tensors[:_TOP_LAYERS] if each.share is not None]
-    lines += _table([each.capitalize() for each in TENSOR_HEADERS], map(tensor_row, ranked))
+    ranked = [result for result in model.tensors[:_TOP_LAYERS] if result.share is not None]
+    lines += _table([header.capitalize() for header in TENSOR_HEADERS], map(tensor_row, ranked))
     lines += [f"- {label.capitalize()}: {_text(content)}" for label, content in context(model)]
-    if notes := Counter(each.rule for each in model.findings if each.severity == "note"):
+    if notes := Counter(finding.rule for finding in model.findings if finding.severity == "note"):
         lines.append(f"- Notes: {', '.join(f'{rule} ({times})' for rule, times in notes.items())}")
     return [*lines, ""]
 
 
 def to_markdown(report: Report) -> str:
-    sections = (line for each in report.models for line in _section(each))
+    sections = (line for model in report.models for line in _section(model))
     return "\n".join([f"## bndiag {report.command}: {tally(report)}", "", *sections])

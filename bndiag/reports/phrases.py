@@ -36,7 +36,7 @@ def verdict(model: ModelReport) -> str:
     drift_is_the_reason = bool(model.failures and model.coverage and model.coverage.different) and not _failing(model)
     if not drift_is_the_reason or (model.coverage and model.coverage.compared != "outputs"):
         parts.append(_evidence(model, model.run.tolerance))
-    changed = any((each.rule, each.cause) == ("baseline-change", "outputs") for each in model.findings)
+    changed = any((finding.rule, finding.cause) == ("baseline-change", "outputs") for finding in model.findings)
     if changed and model.coverage and (moved := model.coverage.baseline_drift):
         parts.insert(
             1,
@@ -46,29 +46,29 @@ def verdict(model: ModelReport) -> str:
         )
     if model.status != "reported" and model.coverage and model.coverage.not_compared:
         parts.append(f"{some(model.coverage.not_compared, 2)} not compared")
-    if any(each.kind == "baseline" for each in model.skipped):
+    if any(skipped.kind == "baseline" for skipped in model.skipped):
         parts.append("not fully compared with the baseline")
     return "; ".join(parts + (unproved(model.repair) if model.repair else []))
 
 
 def _failing(model: ModelReport) -> list[Finding]:
-    return [each for each in model.findings if each.fails]
+    return [finding for finding in model.findings if finding.fails]
 
 
 def _counted(findings: Sequence[Finding]) -> str:
     """For example "1 error, 2 warnings"."""
-    severities = Counter[str](each.severity for each in findings)
+    severities = Counter[str](finding.severity for finding in findings)
     return ", ".join(count(severities[each], each) for each in ("error", "warning") if severities[each])
 
 
 def layer_count(model: ModelReport) -> str:
     layers = (*model.layers, *model.layers_without_statistics)
-    return count(len(layers), "BN layer" if all(each.kind == "batch_norm" for each in layers) else "norm layer")
+    return count(len(layers), "BN layer" if all(result.kind == "batch_norm" for result in layers) else "norm layer")
 
 
 def _outcome(model: ModelReport, run: Run) -> str:
     """The status, and for a failure its reason."""
-    found = _counted([each for each in model.findings if not each.suppressed])
+    found = _counted([finding for finding in model.findings if not finding.suppressed])
     if model.status == "reported":
         has_layers = model.layers or model.layers_without_statistics
         if model.tensors and model.drift:
@@ -78,7 +78,7 @@ def _outcome(model: ModelReport, run: Run) -> str:
     if model.status != "error" and run.input_source in ("random", "statistics"):
         status += " on random inputs"
     if failing := _failing(model):
-        rules = dict.fromkeys(each.rule for each in failing)
+        rules = dict.fromkeys(finding.rule for finding in failing)
         return f"{status} because of {_counted(failing)} ({some(rules, 2)})"
     if model.failures:
         return f"{status}: {'; '.join(model.failures)}"
@@ -110,7 +110,7 @@ def _evidence(model: ModelReport, tolerance: float) -> str:
         checked = "statistics checked" if model.layers or model.layers_without_statistics else "no BN layers to check"
         return f"{checked}; outputs not compared" if judged else "drift not measured"
     against = short_name(drift.against)
-    if unequal := next((each for each in drift.outputs if each.mismatch), None):
+    if unequal := next((output for output in drift.outputs if output.mismatch), None):
         return f"the output {unequal.name} differs from {against}: {unequal.mismatch}"
     side = "over" if drift.differs(tolerance) else "within"
     limit = f"{tolerance:.1e}".replace(".0e", "e") if tolerance else "0"
@@ -120,7 +120,7 @@ def _evidence(model: ModelReport, tolerance: float) -> str:
     if side == "over" and model.status == "passed" and not model.repair:
         found += ", but accepted by the baseline"
     if coverage and coverage.compared == "inner-tensors":
-        return f"compared only as far as {some((each.name for each in drift.outputs), 2)}: {found}"
+        return f"compared only as far as {some((output.name for output in drift.outputs), 2)}: {found}"
     return "partial " * drift.partial + found
 
 
@@ -131,21 +131,21 @@ def short_name(against: str) -> str:
 
 def gravity(model: ModelReport) -> str:
     """For the verdict's colour: "error", "warning" or "fine"."""
-    severities = {each.severity for each in model.findings if not each.suppressed}
+    severities = {finding.severity for finding in model.findings if not finding.suppressed}
     if "error" in severities or model.status in ("failed", "error"):
         return "error"
     return "warning" if "warning" in severities else "fine"
 
 
 def trend_verdict(trend: Trend) -> str:
-    collapsed = sum(each.first_collapse is not None for each in trend.layers)
-    broken = sum(each.first_non_finite is not None for each in trend.layers)
+    collapsed = sum(layer.first_collapse is not None for layer in trend.layers)
+    broken = sum(layer.first_non_finite is not None for layer in trend.layers)
     found = f"{collapsed} of {count(len(trend.layers), 'BN layer')} collapsed, {broken} went NaN or Inf"
     return f"{count(len(trend.paths), 'checkpoint')}: {found}"
 
 
 def tally(report: Report) -> str:
-    statuses = Counter(each.status for each in report.models)
+    statuses = Counter(model.status for model in report.models)
     words = {"reported": "reported", "passed": "passed", "failed": "failed", "error": "could not be checked"}
     parts = (f"{statuses[status]} {word}" for status, word in words.items() if statuses[status])  # type: ignore[index]
     return f"{count(len(report.models), 'model')}: {', '.join(parts)}"
@@ -162,16 +162,16 @@ def place(name: str, module_path: str | None) -> str:
 
 def module_paths(model: ModelReport) -> dict[str, str]:
     """By the id of a layer or the name of a step, for those that have one."""
-    paths = {each.name: each.module_path for each in model.trace}
-    paths |= {each.id: each.module_path for each in (*model.layers, *model.layers_without_statistics)}
+    paths = {result.name: result.module_path for result in model.trace}
+    paths |= {result.id: result.module_path for result in (*model.layers, *model.layers_without_statistics)}
     return {name: path for name, path in paths.items() if path}
 
 
 def has_culprit(model: ModelReport) -> bool:
     """Whether the shares of the drift show more than rounding noise."""
-    if not (model.drift and model.run) or any(each.rule == "rounding-noise" for each in model.findings):
+    if not (model.drift and model.run) or any(finding.rule == "rounding-noise" for finding in model.findings):
         return False
-    confirmed = any(each.confirmed for each in model.drift.substitutions)
+    confirmed = any(substitution.confirmed for substitution in model.drift.substitutions)
     return confirmed or model.drift.first_non_finite is not None or model.drift.differs(model.run.tolerance)
 
 
@@ -193,7 +193,7 @@ def drift_lines(model: ModelReport, everything: bool = False) -> Iterator[tuple[
     if (drift := model.drift) is None:
         return
     meaning = "means the relative L2 error of the worst output"
-    has_logits = any(each.activation for each in drift.outputs)
+    has_logits = any(output.activation for output in drift.outputs)
     yield "drift", meaning + (", or of its logits" if has_logits else ": |error| / |expected|")
     outputs = sorted(drift.outputs, key=_badness, reverse=True)
     shown = outputs if everything else outputs[:_MOST_OUTPUTS]
@@ -269,13 +269,13 @@ def context(model: ModelReport) -> Iterator[tuple[str, str]]:
             yield from placement(run)
         if run.inputs:
             yield "inputs", run.inputs
-        for each in model.comparisons:
-            total = count(len(each.pairs) + len(each.unmatched), each.unit)
-            yield each.role, f"{each.path}: {len(each.pairs):,} of {total} matched"
-        yield from (("assumed", each) for each in run.assumptions)
+        for comparison in model.comparisons:
+            total = count(len(comparison.pairs) + len(comparison.unmatched), comparison.unit)
+            yield comparison.role, f"{comparison.path}: {len(comparison.pairs):,} of {total} matched"
+        yield from (("assumed", assumption) for assumption in run.assumptions)
     if model.repair:
-        yield from (("changed", f"{each.layer}: {each.description}") for each in model.repair.changes)
-        yield from (("source", each) for each in model.repair.source_changes)
+        yield from (("changed", f"{change.layer}: {change.description}") for change in model.repair.changes)
+        yield from (("source", change) for change in model.repair.source_changes)
         if mixed := model.repair.mixed_precision:
             yield from mixed_precision(mixed)
             yield from (("exclude", ", ".join(each)) for each in [mixed.nodes_to_exclude] if each)
@@ -283,5 +283,5 @@ def context(model: ModelReport) -> Iterator[tuple[str, str]]:
         yield "baseline", since_baseline(model.coverage.baseline_drift)
     if model.drift and model.drift.summary:
         yield "cause", cause(model)
-    yield from (("skipped", f"{each.what}: {each.reason}") for each in model.skipped)
-    yield from (("fails", each) for each in model.failures)
+    yield from (("skipped", f"{skipped.what}: {skipped.reason}") for skipped in model.skipped)
+    yield from (("fails", failure) for failure in model.failures)

@@ -21,7 +21,7 @@ def to_sarif(report: Report) -> str:
     from bndiag.rules import manual_entry  # imports NumPy
 
     unique = UniqueNames()
-    results = [_result(model, each, unique) for model in report.models for each in model.findings]
+    results = [_result(model, finding, unique) for model in report.models for finding in model.findings]
     rules = [
         {
             "id": entry.name,
@@ -29,18 +29,18 @@ def to_sarif(report: Report) -> str:
             "fullDescription": {"text": textwrap.shorten(entry.why, _LONGEST_DESCRIPTION)},
             "help": {"text": entry.remedy},
         }
-        for entry in map(manual_entry, sorted({each["ruleId"] for each in results}))
+        for entry in map(manual_entry, sorted({result["ruleId"] for result in results}))
     ]
     notifications = [
         {"level": level, "message": _message(text), "locations": [_location(model)]}
         for model in report.models
         for level, text in (
             ("error" if model.status in ("error", "failed") else "note", verdict(model)),
-            *(("warning", f"skipped {each.what}: {each.reason}") for each in model.skipped),
+            *(("warning", f"skipped {skipped.what}: {skipped.reason}") for skipped in model.skipped),
         )
     ]
     invocation = {
-        "executionSuccessful": all(each.status != "error" for each in report.models),
+        "executionSuccessful": all(model.status != "error" for model in report.models),
         "toolExecutionNotifications": notifications,
     }
     driver = {"name": "bndiag", "version": __version__, "rules": rules}

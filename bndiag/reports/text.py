@@ -12,10 +12,10 @@ def finding_lines(finding: Finding) -> list[str]:
 
 def model_text(model: ModelReport) -> str:
     lines = [f"{model.path}: {verdict(model)}"]
-    lines += [line for each in model.findings if each.severity != "note" for line in finding_lines(each)]
+    lines += [line for finding in model.findings if finding.severity != "note" for line in finding_lines(finding)]
     lines += [f"{label}: {content}" for label, content in context(model)]
     return "".join(printable(line) + "\n" for line in lines)
 
 
 def to_text(report: Report) -> str:
-    return "\n".join(model_text(each) for each in report.models)
+    return "\n".join(model_text(model) for model in report.models)

@@ -79,9 +79,9 @@ def apply_rules(evidence: Evidence) -> list[Finding]:
 
 def report_differences(differences: Iterable[Difference], evidence: Evidence) -> list[Finding]:
     findings: list[Finding] = []
-    for each in differences:
-        report = departures.report if each.is_departure else _module(each.rule).report
-        findings.append(report(each, replace(evidence, earlier=tuple(findings))))
+    for difference in differences:
+        report = departures.report if difference.is_departure else _module(difference.rule).report
+        findings.append(report(difference, replace(evidence, earlier=tuple(findings))))
     return findings
 
 

@@ -91,19 +91,19 @@ def _large_means(evidence: Evidence) -> Iterator[Finding]:
 
 def _large_biases(evidence: Evidence) -> Iterator[Finding]:
     """Without a source, only a run can show that a bias cancels and does not switch its channel off."""
-    for each in evidence.measured.folded_weights:
+    for weight in evidence.measured.folded_weights:
         with np.errstate(all="ignore"):
-            ratios = np.abs(each.bias) / np.quantile(np.maximum(np.abs(each.bias), each.lengths), _USUAL)
-        mask = np.isfinite(ratios) & (ratios >= CANCELLATION_LIMIT) & (each.lengths > np.median(each.lengths))
+            ratios = np.abs(weight.bias) / np.quantile(np.maximum(np.abs(weight.bias), weight.lengths), _USUAL)
+        mask = np.isfinite(ratios) & (ratios >= CANCELLATION_LIMIT) & (weight.lengths > np.median(weight.lengths))
         if not mask.any():
             continue
         worst = np.where(mask, ratios, 0).argmax()
         yield Finding(
             rule=NAME,
             severity="note",
-            layer=each.step,
+            layer=weight.step,
             channels=indices(mask),
-            message=f"{of_channels(mask)} have a bias far above the others', up to {each.bias[worst]:.3g} at channel "
+            message=f"{of_channels(mask)} have a bias far above the others', up to {weight.bias[worst]:.3g} at channel "
             f"{worst}; if it cancels the rest of the sum, as a folded mean does, that costs digits",
             remedy=GIVE_THE_SOURCE,
             cause="folded",
@@ -123,7 +123,7 @@ def _confirmed(evidence: Evidence, layer: str, mask: Array) -> bool:
 
 def _spared_by_layout(recomputed: Recomputed) -> str:
     """Says so where one memory layout's kernel cancels and the other's does not, as with cuDNN."""
-    errors = sorted((each.max_abs_error.max(), layout) for layout, (_, each) in recomputed.layouts.items())
+    errors = sorted((residuals.max_abs_error.max(), layout) for layout, (_, residuals) in recomputed.layouts.items())
     if len(errors) < 2 or not errors[1][0] > FAR_WORSE * errors[0][0]:
         return ""
     return "; the error is " + " but ".join(f"{error:.1e} in {layout}" for error, layout in errors)
@@ -131,10 +131,10 @@ def _spared_by_layout(recomputed: Recomputed) -> str:
 
 def _drift_in_other_layout(evidence: Evidence, layer: str) -> str:
     drift, tolerance = evidence.measured.drift, evidence.measured.run.tolerance
-    for each in drift.reruns if drift else ():
-        if each.change == "layout" and each.steps == (layer,):
-            side, flag = "within" if each.drift_after <= tolerance else "over", each.setting.replace("_", "-")
-            return f"; with --layout {flag} the drift would be {each.drift_after:.1e}, {side} the tolerance"
+    for rerun in drift.reruns if drift else ():
+        if rerun.change == "layout" and rerun.steps == (layer,):
+            side, flag = "within" if rerun.drift_after <= tolerance else "over", rerun.setting.replace("_", "-")
+            return f"; with --layout {flag} the drift would be {rerun.drift_after:.1e}, {side} the tolerance"
     return ""
 
 

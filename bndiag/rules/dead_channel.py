@@ -37,17 +37,17 @@ def check(evidence: Evidence) -> Iterator[Finding]:
                 f"{smallest(parameters.variance, mask)}",
                 remedy="keep epsilon the same in every port, since it alone sets these channels' gain",
             )
-    for each in evidence.measured.folded_weights:
-        typical = typical_size(each.lengths)
-        if (mask := np.isfinite(each.lengths) & (each.lengths >= _FAR_ABOVE * typical)).any():
-            worst = np.where(mask, each.lengths, 0).argmax()
+    for weights in evidence.measured.folded_weights:
+        typical = typical_size(weights.lengths)
+        if (mask := np.isfinite(weights.lengths) & (weights.lengths >= _FAR_ABOVE * typical)).any():
+            worst = np.where(mask, weights.lengths, 0).argmax()
             yield Finding(
                 rule=NAME,
                 severity="note",
-                layer=each.step,
+                layer=weights.step,
                 channels=indices(mask),
                 message=f"{of_channels(mask)} have a gain far above their neighbours', up to "
-                f"{each.lengths[worst] / typical:,.0f} times at channel {worst}, as a folded dead channel has",
+                f"{weights.lengths[worst] / typical:,.0f} times at channel {worst}, as a folded dead channel has",
                 remedy=GIVE_THE_SOURCE,
                 cause="folded",
             )

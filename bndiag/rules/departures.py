@@ -39,12 +39,12 @@ def check(rule: str, evidence: Evidence) -> Iterator[Finding]:
                 remedy=_remedy(layers[0]),
                 cause=found.cause,
                 fitted_epsilon=found.wanted.epsilon if found.cause == "epsilon" else None,
-                steps=tuple(each.id for each in layers),
+                steps=tuple(layer.id for layer in layers),
             )
 
 
 def report(difference: Difference, evidence: Evidence) -> Finding:
-    layers = [each for each in evidence.layers if each.id in difference.parts]
+    layers = [layer for layer in evidence.layers if layer.id in difference.parts]
     message = _message(layers, evidence.measured.origin.source or "the reference")
     return mismatch(difference, evidence, message, _remedy(layers[0]), fitted_epsilon=difference.value)
 
@@ -60,7 +60,7 @@ def subject(layers: Sequence[Layer]) -> str:
     """For example "bn2, as folded into conv2,"."""
     first = layers[0]
     if len(layers) > 1:
-        return f"each of {count(len(layers), 'layer')} ({some((each.name for each in layers), 2)})"
+        return f"each of {count(len(layers), 'layer')} ({some((layer.name for layer in layers), 2)})"
     return f"{first.name}, as folded into {first.fold.steps[0]}," if first.fold else "this layer"
 
 

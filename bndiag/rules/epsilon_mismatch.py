@@ -39,8 +39,8 @@ _DEFAULTS = {
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
-    for kind in dict.fromkeys(each.norm.kind for each in evidence.layers):
-        yield from _odd_ones([each for each in evidence.layers if each.norm.kind == kind])
+    for kind in dict.fromkeys(layer.norm.kind for layer in evidence.layers):
+        yield from _odd_ones([layer for layer in evidence.layers if layer.norm.kind == kind])
 
 
 def _odd_ones(layers: Sequence[Layer]) -> Iterator[Finding]:
@@ -78,8 +78,8 @@ def _odd_ones(layers: Sequence[Layer]) -> Iterator[Finding]:
 
 def report(difference: Difference, evidence: Evidence) -> Finding:
     fitted = difference.value or 0.0
-    layers = [each for each in evidence.layers if each.id in difference.parts]
-    own = sorted({each.epsilon for each in layers if each.has_epsilon} or {layers[0].epsilon})
+    layers = [layer for layer in evidence.layers if layer.id in difference.parts]
+    own = sorted({layer.epsilon for layer in layers if layer.has_epsilon} or {layers[0].epsilon})
     uses = "uses" if len(difference.parts) == 1 else "use"
     default = _DEFAULTS.get(f"{fitted:.3e}")
     message = f"{where(difference)} {uses} epsilon {some(f'{each:.4g}' for each in own)}"

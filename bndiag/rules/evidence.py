@@ -203,8 +203,8 @@ class Measurements:
     @property
     def coverage(self) -> Coverage:
         outputs = self.drift.outputs if self.drift else ()
-        different = tuple(each.name for each in outputs if each.differs(self.run.tolerance))
-        same = tuple(each.name for each in outputs if each.name not in (*different, *self.not_compared))
+        different = tuple(output.name for output in outputs if output.differs(self.run.tolerance))
+        same = tuple(output.name for output in outputs if output.name not in (*different, *self.not_compared))
         unknown = {name: reason for name, reason in self.not_compared.items() if name not in different}
         return Coverage(compared=self.compared, same=same, different=different, not_compared=unknown)
 
@@ -255,8 +255,8 @@ class Evidence:
     def reruns(self, change: str) -> list[Rerun]:
         """Those of this kind in which the change mattered."""
         drift = self.measured.drift
-        return [each for each in drift.reruns if each.confirmed and each.change == change] if drift else []
+        return [rerun for rerun in drift.reruns if rerun.confirmed and rerun.change == change] if drift else []
 
     def has_error(self, part: str | None = None) -> bool:
         """Whether an earlier rule found an error, at this part or anywhere."""
-        return any(each.severity == "error" and part in (None, each.layer) for each in self.earlier)
+        return any(finding.severity == "error" and part in (None, finding.layer) for finding in self.earlier)

@@ -43,7 +43,7 @@ def typical_size(sizes: Array) -> float:
 
 def check(evidence: Evidence) -> Iterator[Finding]:
     quantization = evidence.measured.quantization
-    weights = [each for each in quantization.tensors if each.kind == "weight"] if quantization else []
+    weights = [result for result in quantization.tensors if result.kind == "weight"] if quantization else []
     has_passed = quantization and quantization.elsewhere is not None and not evidence.over_tolerance
     settled = {each.step for each in weights if has_passed or each.share is not None or each.granularity != "tensor"}
     yield from _of_layers(evidence, settled)

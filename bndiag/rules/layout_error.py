@@ -21,7 +21,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     measured = evidence.measured
     for rerun in evidence.reruns("layout"):
         (layer,) = rerun.steps
-        is_stated = any(each.rule == "cancellation" and each.layer == layer for each in evidence.earlier)
+        is_stated = any(finding.rule == "cancellation" and finding.layer == layer for finding in evidence.earlier)
         if is_stated or rerun.drift_after <= measured.run.tolerance:
             continue
         kernel, residuals = measured.recomputed[layer].layouts[rerun.setting]

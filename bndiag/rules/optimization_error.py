@@ -26,7 +26,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     runtime = "the deployed runtime" if measured.run.backend == "torch" else measured.run.backend  # torch stands in
     for rerun in (*evidence.reruns("fusion"), *evidence.reruns("kernel")):
         parts = list(dict.fromkeys(measured.part_of.get(step, step) for step in rerun.steps))
-        names = some((f"{each} ({measured.parts[each].op})" for each in parts), _MOST_NAMES)
+        names = some((f"{part} ({measured.parts[part].op})" for part in parts), _MOST_NAMES)
         effect = f"that alone takes the drift from {rerun.drift_after:.1e} to {rerun.drift_before:.1e}"
         if rerun.change == "fusion":
             message = f"{runtime} fuses {names}, and {effect}"

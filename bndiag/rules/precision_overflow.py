@@ -41,12 +41,12 @@ _KEEP_WIDE = "keep this step and those that read it in fp32, or use bf16"
 def check(evidence: Evidence) -> Iterator[Finding]:
     for layer in evidence.layers:
         yield from _folded(evidence, _weights_of(layer), is_layer=True) if layer.fold else _parameters(evidence, layer)
-    for each in evidence.measured.folded_weights:
-        yield from _folded(evidence, each, is_layer=False)
+    for weights in evidence.measured.folded_weights:
+        yield from _folded(evidence, weights, is_layer=False)
     yield from _clamped(evidence)
     squares = list(_squares(evidence))
     yield from squares
-    yield from (each for each in _activations(evidence) if all(each.layer != one.layer for one in squares))
+    yield from (finding for finding in _activations(evidence) if all(finding.layer != one.layer for one in squares))
 
 
 def _squares(evidence: Evidence) -> Iterator[Finding]:
@@ -129,8 +129,8 @@ def _clamped(evidence: Evidence) -> Iterator[Finding]:
     if top not in CLAMPS or not (half or hits > 1):
         return
     certain = hits > 1 or top == FP16.largest
-    for layer, each in candidates:
-        if (mask := each == top).any():
+    for layer, array in candidates:
+        if (mask := array == top).any():
             yield Finding(
                 rule=NAME,
                 severity=if_used(layer) if half and certain else "warning",

@@ -73,11 +73,11 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         )
     yield from (_group(cause, *each) for cause, each in found.groups.items())
     has_other_fault = (found.elsewhere or 0) > evidence.measured.run.tolerance
-    for each in found.culprits:
-        why, tensor = _why(each), each.tensor
+    for culprit in found.culprits:
+        why, tensor = _why(culprit), culprit.tensor
         is_unsure = has_other_fault and (why.cause, tensor.kind) == ("clipping", "activation")
         if is_unsure:
-            words = f"is clipped to {_spell(each.covered)}, which may follow from the model's other difference"
+            words = f"is clipped to {_spell(culprit.covered)}, which may follow from the model's other difference"
             why = _Why("clipping", words, "correct that first; if it still clips, calibrate on samples like these")
         others = " too" if len(found.culprits) > 1 or found.groups else ""
         yield Finding(
@@ -85,7 +85,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
             severity="warning" if is_unsure else "error",
             layer=tensor.step,
             channels=why.channels,
-            message=f"{_called(tensor)} {why.words}; with it in float{others}, {_falls(each.effect)}",
+            message=f"{_called(tensor)} {why.words}; with it in float{others}, {_falls(culprit.effect)}",
             remedy=why.remedy,
             cause=why.cause,
             steps=(tensor.step,),
@@ -98,7 +98,7 @@ def _fake_quantizers(evidence: Evidence) -> Iterator[Finding]:
     measured, remedy = evidence.measured, "calibrate on samples like these, use more bits, or leave it in float"
     if not (measured.fake_quantized and evidence.over_tolerance):
         return
-    confirmed = {each: found for each in measured.suspects if (found := evidence.confirmation(each))}
+    confirmed = {suspect: found for suspect in measured.suspects if (found := evidence.confirmation(suspect))}
     named = {each: found for each, found in confirmed.items() if each in measured.fake_quantized}
     # Behind a coarse quantiser the others clip, so they are named together only if none does it alone.
     named = {each: found for each, found in named.items() if len(found.layers) == 1} or named
@@ -133,7 +133,7 @@ def _spell(extent: tuple[float, float]) -> str:
 
 
 def _group(cause: str, tensors: Sequence[TensorResult], effect: Effect) -> Finding:
-    steps, (words, remedy) = tuple(dict.fromkeys(each.step for each in tensors)), _GROUPS[cause]
+    steps, (words, remedy) = tuple(dict.fromkeys(result.step for result in tensors)), _GROUPS[cause]
     return Finding(
         rule=NAME,
         severity="error",
@@ -147,8 +147,8 @@ def _group(cause: str, tensors: Sequence[TensorResult], effect: Effect) -> Findi
 
 
 def _spread(tensors: Sequence[TensorResult], effect: Effect, is_the_rest: bool) -> Finding:
-    steps = tuple(dict.fromkeys(each.step for each in tensors))
-    by_tensor = sum(each.kind == "weight" and each.granularity == "tensor" for each in tensors)
+    steps = tuple(dict.fromkeys(result.step for result in tensors))
+    by_tensor = sum(result.kind == "weight" and result.granularity == "tensor" for result in tensors)
     per_channel = "quantise weights per channel, or " if by_tensor >= _MOST_OF_IT * len(tensors) else ""
     return Finding(
         rule=NAME,

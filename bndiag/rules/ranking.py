@@ -58,18 +58,18 @@ def model_report(
         detailed = measured.inner_steps.get(detailed, detailed)
         detailed = find_part(detailed, measured.layers, {**measured.parts, **measured.residuals}, measured.origin)
     paths = measured.origin.module_paths
-    parts = {name: replace(each, module_path=paths.get(name)) for name, each in measured.parts.items()}
+    parts = {name: replace(result, module_path=paths.get(name)) for name, result in measured.parts.items()}
     measured = replace(measured, parts=parts)
     by_layer: dict[str | None, list[Finding]] = defaultdict(list)
     for finding in (*causes, *findings):
         by_layer[finding.layer].append(finding)
-    results = [_layer_result(each, measured, by_layer[each.id], each.id == detailed) for each in measured.layers]
-    results = [replace(each, position=position) for position, each in enumerate(results, 1)]
-    blamed = {each.layer: index for index, each in reversed(list(enumerate(causes)))}
+    results = [_layer_result(layer, measured, by_layer[layer.id], layer.id == detailed) for layer in measured.layers]
+    results = [replace(result, position=position) for position, result in enumerate(results, 1)]
+    blamed = {finding.layer: index for index, finding in reversed(list(enumerate(causes)))}
     results.sort(key=lambda result: (blamed.get(result.id, len(causes)), _urgency(result, measured)))
     order: dict[str | None, int] = {result.id: index for index, result in enumerate(results)}
     incomplete = {layer.id for layer in measured.layers if {"mean", "variance"} & set(layer.missing)}
-    ranked = sorted(findings, key=lambda each: (SEVERITIES.index(each.severity), order.get(each.layer, -1)))
+    ranked = sorted(findings, key=lambda finding: (SEVERITIES.index(finding.severity), order.get(finding.layer, -1)))
     return ModelReport(
         path=path,
         status="reported",
@@ -77,7 +77,7 @@ def model_report(
         layers=tuple(result for result in results if result.id not in incomplete),
         layers_without_statistics=tuple(result for result in results if result.id in incomplete),
         steps=_steps_that_matter(measured, {part for part in order if part}),
-        findings=tuple(replace(each, module_path=paths.get(each.layer or "")) for each in (*causes, *ranked)),
+        findings=tuple(replace(finding, module_path=paths.get(finding.layer or "")) for finding in (*causes, *ranked)),
         drift=measured.drift,
         skipped=tuple(measured.skipped),
         trace=tuple(measured.parts.values()),
@@ -123,8 +123,8 @@ def _urgency(result: LayerResult, measured: Measurements) -> tuple[float, ...]:
 
 def _steps_that_matter(measured: Measurements, layers: set[str]) -> tuple[StepResult, ...]:
     broken = measured.non_finite.part if measured.non_finite else None
-    steps = [each for each in measured.parts.values() if each.name not in layers]
-    steps = [each for each in steps if size_for_sorting(each.share) >= _LEAST_SHARE or each.name == broken]
+    steps = [result for result in measured.parts.values() if result.name not in layers]
+    steps = [result for result in steps if size_for_sorting(result.share) >= _LEAST_SHARE or result.name == broken]
     return tuple(sorted(steps, key=lambda each: (each.name != broken, -size_for_sorting(each.share)))[:_MOST_STEPS])
 
 
@@ -148,7 +148,7 @@ def _layer_result(layer: Layer, measured: Measurements, findings: Sequence[Findi
         subnormal_channels=None if variances is None else int(subnormal_mask(layer.variance).sum()),
         dead_channels=None if variances is None else int(layer.parameters.dead.sum()),
         residual=measured.residuals.get(layer.id),
-        severity=min((each.severity for each in findings), key=SEVERITIES.index, default=None),
+        severity=min((finding.severity for finding in findings), key=SEVERITIES.index, default=None),
     )
     recomputed = measured.recomputed.get(layer.id)
     if recomputed:

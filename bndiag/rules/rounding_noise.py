@@ -28,7 +28,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     drift, precision = measured.drift, measured.run.precision
     if (
         drift is None
-        or any(each.mismatch for each in drift.outputs)
+        or any(output.mismatch for output in drift.outputs)
         or measured.quantization
         or measured.fake_quantized
         or evidence.reruns("precision")

@@ -25,7 +25,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     for layer in evidence.layers:
         # An fp16 subnormal is a normal number in the float32 that CPUs compute in.
         wide = {name: layer.stored[name] for name in ("scale", "bias") if name in layer.stored}
-        masks = {name: subnormal_mask(each) for name, each in wide.items() if format_of(each.dtype) is not FP16}
+        masks = {name: subnormal_mask(array) for name, array in wide.items() if format_of(array.dtype) is not FP16}
         names = [name for name, mask in masks.items() if mask.any()]
         if names:
             mask = np.logical_or.reduce([masks[name] for name in names])

@@ -26,18 +26,18 @@ _SIDE_ISSUE = 1 / 10
 
 def check(evidence: Evidence) -> Iterator[Finding]:
     measured = evidence.measured
-    explained = evidence.has_error() or any(each.rule == "rounding-noise" for each in evidence.earlier)
+    explained = evidence.has_error() or any(finding.rule == "rounding-noise" for finding in evidence.earlier)
     if measured.drift is None or not evidence.over_tolerance or explained:
         return
     drift = measured.drift
     message = f"the drift of {drift.relative_error:.1e} from {drift.against} "
     message += f"is over the tolerance of {measured.run.tolerance:.2g}"
-    if unequal := next((each for each in drift.outputs if each.mismatch), None):
+    if unequal := next((output for output in drift.outputs if output.mismatch), None):
         message = f"the output {unequal.name} differs: {unequal.mismatch}"
     remedy = "try another --backend, --device or --precision, to see whether the runtime or the model causes it"
     if drift.against != OWN_EXACT_RUN and not drift.shares:
         remedy = "check that both sides had the same inputs; a dump of more layers narrows it down"
-    culprit = next((measured.parts[each] for each in measured.suspects if evidence.confirmation(each)), None)
+    culprit = next((measured.parts[suspect] for suspect in measured.suspects if evidence.confirmation(suspect)), None)
     if culprit:
         message += f"; {culprit.share:.0%} of it starts at this {culprit.op}, "
         message += f"whose own relative error is {culprit.local_error:.1e}"

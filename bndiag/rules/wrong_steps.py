@@ -11,7 +11,7 @@ _MOST_NAMED = 4
 def report(difference: Difference, evidence: Evidence, subject: str | None = None) -> Finding:
     """It gives both settings, and the line to write."""
     paths = evidence.measured.origin.module_paths
-    first, *others = (paths.get(each) or each for each in difference.parts)
+    first, *others = (paths.get(part) or part for part in difference.parts)
     subject = subject or (f"step {first}" if first[0].isdigit() else first)
     message = f"{subject} {difference.own}; {other_side(difference)} {difference.how}"
     if others:

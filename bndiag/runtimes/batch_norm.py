@@ -43,10 +43,10 @@ def kernel(
     x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, epsilon: float, training: bool
 ) -> Tensor:
     """What `nn.BatchNorm` runs, but also for epsilon 0, which its Python wrapper refuses. Writes no statistics."""
-    dtypes = {each.dtype for each in (scale, bias, mean, variance)}
+    dtypes = {tensor.dtype for tensor in (scale, bias, mean, variance)}
     if dtypes != {x.dtype}:  # torch takes float32 parameters with a half input, and no other mix
         wide = torch.promote_types(x.dtype, torch.float32)
-        scale, bias, mean, variance = (each.to(wide) for each in (scale, bias, mean, variance))
+        scale, bias, mean, variance = (tensor.to(wide) for tensor in (scale, bias, mean, variance))
     stored = (None, None) if training else (mean, variance)
     return torch.batch_norm(x, scale, bias, stored[0], stored[1], training, 0.0, epsilon, torch.backends.cudnn.enabled)
 
@@ -69,7 +69,7 @@ def unfolded(layer: Layer, y: Tensor) -> Tensor:
     """The input that a folded layer would have had, from its output. A channel without a gain gets its mean."""
     assert layer.fold is not None
     vectors = layer.fold.gain, layer.fold.shift, layer.parameters.mean
-    gain, shift, mean = (torch.from_numpy(each).to(y.device)[:, None] for each in vectors)
+    gain, shift, mean = (torch.from_numpy(vector).to(y.device)[:, None] for vector in vectors)
     x = (layer.norm.channels(y.double(), layer.channel_count) - shift) / torch.where(gain == 0, 1, gain)
     return torch.where(gain == 0, mean, x).reshape(y.shape)
 

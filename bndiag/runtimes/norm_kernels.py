@@ -24,7 +24,7 @@ def kernel(norm: Norm, x: Tensor, scale: Tensor, bias: Tensor, epsilon: float) -
     """For a norm in its `usual_form`."""
     if isinstance(norm, GroupNorm):
         return torch.group_norm(x, norm.count or len(scale), scale, bias, epsilon)
-    scale, bias = (each.expand(x.shape[-1]).contiguous() for each in (scale, bias))
+    scale, bias = (tensor.expand(x.shape[-1]).contiguous() for tensor in (scale, bias))
     if norm.formula.centred:
         return torch.layer_norm(x, x.shape[-1:], scale, bias, epsilon)
     return torch.rms_norm(x, x.shape[-1:], scale, epsilon) + bias

@@ -225,7 +225,7 @@ def as_array(value: Value) -> Array | None:
         parts = [array for each in value if (array := as_array(each)) is not None]
         if not parts or len(parts) < len(value):
             return None
-        return np.stack(parts) if len({each.shape for each in parts}) == 1 else np.concatenate(parts, axis=None)
+        return np.stack(parts) if len({array.shape for array in parts}) == 1 else np.concatenate(parts, axis=None)
     if not isinstance(value, Tensor) or value.is_quantized or value.is_sparse:
         return None
     array = to_array(value.resolve_conj())

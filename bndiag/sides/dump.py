@@ -100,8 +100,8 @@ def _as_runs(dump: Dump, model: Model) -> Dump:
     for key, array in dump.runs[0].items():
         stem, _, number = key.rpartition("_")
         runs[number][stem] = array
-    stems = [sorted(each) for each in runs.values()]
-    numbered = len(runs) > 1 and all(map(str.isdigit, runs)) and all(each == stems[0] for each in stems)
+    stems = [sorted(run) for run in runs.values()]
+    numbered = len(runs) > 1 and all(map(str.isdigit, runs)) and all(stem == stems[0] for stem in stems)
     plain = len(dump.runs) == len(model.inputs) == 1 and not (dump.untyped or dump.text_errors)
     if plain and numbered and len(stems[0]) > 1 and any(is_input_name(each, model.inputs) for each in stems[0]):
         return replace(dump, runs=list(runs.values()))
@@ -129,8 +129,8 @@ def dumped_inputs(model: Model, dumps: Sequence[Dump]) -> Iterator[InputArrays]:
 
 def _check_agreement(model: Model, dumps: Sequence[Dump]) -> None:
     held = [list(fits.values()) for dump in reversed(dumps) if (fits := input_fits(model, dump))]
-    if len(held) == 2 and all(looks_like_input(each.key) for fits in held for each in fits):
-        first, second = (np.sort(np.concatenate([each.array.ravel() for each in fits])) for fits in held)
+    if len(held) == 2 and all(looks_like_input(fit.key) for fits in held for fit in fits):
+        first, second = (np.sort(np.concatenate([fit.array.ravel() for fit in fits])) for fits in held)
         if first.shape != second.shape or not np.allclose(first, second, _SAME_RELATIVE, _SAME_ABSOLUTE):
             raise BndiagError(f"{dumps[0].path} and {dumps[1].path} hold different inputs; make both from the same")
 
@@ -149,7 +149,7 @@ def check_samples(model: Model, dump: Dump, samples: int) -> None:
 
 def _orders(fits: Mapping[str, Fit], arrays: Mapping[str, Array]) -> Iterator[dict[str, str]]:
     """A key for each input. Inputs of one shape whose names say nothing may be in any order."""
-    keys = [each.key for each in fits.values()]
+    keys = [fit.key for fit in fits.values()]
     count = 0 if not fits else 1 if keys == list(fits) else _MOST_ORDERS
     for order in islice(permutations(keys), count):
         if all(arrays[key].shape == arrays[usual].shape for key, usual in zip(order, keys, strict=True)):
@@ -180,8 +180,8 @@ def _made_without(dump: Dump, name: str) -> BndiagError:
 def input_fits(model: Model, dump: Dump) -> dict[str, Fit]:
     """Empty unless every input is there. Any flat array has the size of something, so that needs a name too."""
     arrays, specs = dump.runs[0], _specs_for(model, dump)
-    named = {key: each for key, each in arrays.items() if looks_like_input(key) or is_input_name(key, specs)}
-    shaped = {key: each for key, each in arrays.items() if each.ndim != 1 or key in named}
+    named = {key: array for key, array in arrays.items() if looks_like_input(key) or is_input_name(key, specs)}
+    shaped = {key: array for key, array in arrays.items() if array.ndim != 1 or key in named}
     named |= {key: arrays[key] for key in dump.inputs or () if key in arrays}
     unshaped = [replace(spec, shape=None) for spec in specs if spec.guessed]
     return next((fits for fits in (choose(shaped, specs), choose(named, unshaped)) if len(fits) == len(specs)), {})

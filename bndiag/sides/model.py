@@ -67,7 +67,7 @@ def bind_inputs(batch: Batch, reference: Model, imposed: Mapping[str, str]) -> B
             f"{reference.path} takes {some(lacking)}, which the model does not get; give both sides the same inputs"
         )
     unnamed, parameters = others[len(free) :], forward_signature(reference.source).parameters if is_module else {}
-    if unnamed and not any(each.kind in VARIADIC for each in parameters.values()):
+    if unnamed and not any(parameter.kind in VARIADIC for parameter in parameters.values()):
         raise _not_taken(reference, unnamed)
     pairs = dict(zip(others, free, strict=False))
     notes = []

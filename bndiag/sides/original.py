@@ -52,14 +52,14 @@ class Routing:
     assumptions: Sequence[str]
 
     def apply(self, arrays: Sequence[Array]) -> list[Array]:
-        return [np.asarray(arrays[each.place].transpose(each.axes), order="C") for each in self.routes]
+        return [np.asarray(arrays[route.place].transpose(route.axes), order="C") for route in self.routes]
 
 
 def route_inputs(
     program: Program, names: Sequence[str], theirs: Sequence[InputSpec], imposed: Mapping[str, str], path: str
 ) -> Routing:
     """By the user's choice, by name, and else in the first order in which the shapes fit. `names` are the model's."""
-    values, shapes = list(program.inputs), [tuple(each.shape) for each in program.inputs.values()]
+    values, shapes = list(program.inputs), [tuple(tensor.shape) for tensor in program.inputs.values()]
     theirs = theirs or [InputSpec(name, "float32", None) for name in names]
 
     def route(place: int, spec: InputSpec) -> Route | None:
@@ -82,7 +82,7 @@ def route_inputs(
             turned = spell_shape(_turned(shapes[each.place], each.axes)[1:])
             assumptions.append(f"{path} gets {names[each.place]} transposed, each sample as {turned}")
     if len(options) > 1:
-        pairs = some(f"{spec.name}={names[each.place]}" for each, spec in zip(options[0], theirs, strict=True))
+        pairs = some(f"{spec.name}={names[route.place]}" for route, spec in zip(options[0], theirs, strict=True))
         assumptions.append(f"the inputs of {path} are paired by order ({pairs}); change that with --map")
     return Routing(options[0], assumptions)
 
@@ -98,7 +98,7 @@ def check_types(arrays: Sequence[Array], theirs: Sequence[InputSpec], path: str)
 def narrowed_inputs(own: Sequence[InputSpec], theirs: Sequence[InputSpec]) -> list[tuple[InputSpec, ...]]:
     """The model's inputs with the sizes that the original fixes, for random values. The likeliest layout is first."""
     found = []
-    for order in _orders([each.name for each in own], theirs, {}):
+    for order in _orders([spec.name for spec in own], theirs, {}):
         counterparts = [theirs[order.index(place)] for place in range(len(own))]
         for channel_first in (True, False):
             specs = [_narrowed(spec, other, channel_first) for spec, other in zip(own, counterparts, strict=True)]
@@ -130,11 +130,11 @@ def _orders(names: Sequence[str], theirs: Sequence[InputSpec], imposed: Mapping[
         return
     places = {plain_name(name): place for place, name in enumerate(names)}
     known = {}
-    for spec in (each for each in theirs if imposed.get(each.name)):
+    for spec in (spec for spec in theirs if imposed.get(spec.name)):
         if (place := places.pop(plain_name(imposed[spec.name]), None)) is None:
             raise BndiagError(f"--map {spec.name}={imposed[spec.name]}: the model's inputs are {some(names)}")
         known[spec.name] = place
-    for spec in (each for each in theirs if each.name not in known and plain_name(each.name) in places):
+    for spec in (spec for spec in theirs if spec.name not in known and plain_name(spec.name) in places):
         known[spec.name] = places.pop(plain_name(spec.name))
     free = [place for place in range(len(names)) if place not in known.values()]
     for order in map(iter, islice(permutations(free), _MOST_ORDERS)):
@@ -220,13 +220,13 @@ class OriginalSide(Side):
         names = list(program.named_inputs)
         routing = route_inputs(program, names, self.description.inputs, self._settings.pairs, self.dump.path)
         self.assumptions |= dict.fromkeys(routing.assumptions)
-        inputs = routing.apply([to_array(each) for each in program.inputs.values()])
+        inputs = routing.apply([to_array(tensor) for tensor in program.inputs.values()])
         check_types(inputs, self.description.inputs, self.dump.path)
         found = self._run(inputs, program.batch_size)
         self._names.update(found.inner, found.outputs)
         self.dump = replace(self.dump, ordered_outputs=found.ordered)
-        shows_its_layout = any(each.ndim > 2 for each in inputs)
-        any_layout = any(each.is_transposed for each in routing.routes) or not shows_its_layout
+        shows_its_layout = any(array.ndim > 2 for array in inputs)
+        any_layout = any(route.is_transposed for route in routing.routes) or not shows_its_layout
         return Tensors(found.inner | found.outputs, any_layout, list(found.outputs))
 
     def _run(self, inputs: Sequence[Array], samples: int) -> Activations:
@@ -240,9 +240,9 @@ class OriginalSide(Side):
             runs.append(self._original.run([each[rows] if each.shape[:1] == (samples,) else each for each in inputs]))
 
         def joined(parts: Sequence[Array]) -> Array:
-            whole = np.concatenate([np.atleast_1d(each) for each in parts])
+            whole = np.concatenate([np.atleast_1d(array) for array in parts])
             return whole[: len(whole) * samples // (size * len(runs))]
 
-        inner = {name: joined([each.inner[name] for each in runs]) for name in runs[0].inner}
-        outputs = {name: joined([each.outputs[name] for each in runs]) for name in runs[0].outputs}
+        inner = {name: joined([activations.inner[name] for activations in runs]) for name in runs[0].inner}
+        outputs = {name: joined([activations.outputs[name] for activations in runs]) for name in runs[0].outputs}
         return replace(runs[0], inner=inner, outputs=outputs)

@@ -35,7 +35,7 @@ class Rounding:
         return cls(min((FP32, *map(stored_as, arrays)), key=lambda each: each.fraction_bits))
 
     def __or__(self, other: "Rounding") -> "Rounding":
-        return min(self, other, key=lambda each: each.stored.fraction_bits)
+        return min(self, other, key=lambda rounding: rounding.stored.fraction_bits)
 
     @property
     def unit(self) -> float:
@@ -85,7 +85,7 @@ class Candidate:
     @cached_property
     def steps(self) -> tuple[str, ...]:
         first = (self.product.node.name,) if self.product else ()
-        return (*first, *(each.node.name for each in self.span), *((self.kept.id,) if self.kept else ()))
+        return (*first, *(step.node.name for step in self.span), *((self.kept.id,) if self.kept else ()))
 
     @cached_property
     def is_unchanged(self) -> bool:
@@ -124,7 +124,7 @@ def _alone(gain: Array, offset: Array, terms: Array, rounding: Rounding) -> Cand
 
 
 def _of_span(span: Run, size: int, later_axes: int, rounding: Rounding) -> Candidate:
-    constants = [each.constant for each in span if each.constant is not None]
+    constants = [step.constant for step in span if step.constant is not None]
     found = _alone(*line_of(span, size), rounding | Rounding.of(*constants))
     return replace(found, span=span, later_axes=later_axes, tensors=frozenset(map(weight_key, constants)))
 
@@ -163,7 +163,7 @@ def _of_product(product: Product, weight: Array, bias: Array, pairing: Pairing, 
     own = product.filters(weight)
     count = max(1, _BLOCK_ELEMENTS // own[0].size)
     blocks = (pairing.rows(own, slice(first, first + count)) for first in range(0, len(own), count))
-    parts = [_projected(*each, rounding, product.level(1)) for each in blocks]
+    parts = [_projected(*block, rounding, product.level(1)) for block in blocks]
     gain, gain_error, bent, peaks = map(np.concatenate, zip(*parts, strict=True))
     alpha, theirs_bias = product.options.get("alpha", 1.0), pairing.bank.bias
     return Candidate(
@@ -189,7 +189,7 @@ class Candidates:
     def __init__(self, model: Model, banks: Sequence[Bank], rounding: Rounding) -> None:
         self.arithmetic, self._rounding = Arithmetic(model), rounding
         self.strangers: list[Product] = []
-        kept = [_of_layer(each, rounding) for each in model.layers if each.channel_count and not each.missing]
+        kept = [_of_layer(layer, rounding) for layer in model.layers if layer.channel_count and not layer.missing]
         self._fed = {each.kept.producer.name: each for each in kept if each.kept and each.kept.producer}
         found, index = list(kept), FilterIndex(banks)
         for product in self.arithmetic.products:
@@ -198,17 +198,17 @@ class Candidates:
                 self.strangers += [] if paired else [product]
                 found += (each for pairing in paired for each in self._from(product, weight, pairing))
         for span in (span for run in self.arithmetic.runs for span in spans(run)):
-            if (layout := layout_of(span)) and any(each.scales and each.layout for each in span):
+            if (layout := layout_of(span)) and any(step.scales and step.layout for step in span):
                 found.append(_of_span(span, *layout, rounding))
         self.paired_banks = {each.bank for each in found if each.bank}
         self._banks_of: dict[str, set[Bank]] = defaultdict(set)
-        for each in found:
-            self._banks_of[each.steps[0]].update([each.bank] if each.bank else ())
+        for candidate in found:
+            self._banks_of[candidate.steps[0]].update([candidate.bank] if candidate.bank else ())
         self._before_steps = {
-            step.node.name: each.node.name for each in self.arithmetic.products for step in each.following
+            step.node.name: product.node.name for product in self.arithmetic.products for step in product.following
         }
         self._order = {node.name: place for place, node in enumerate(self.arithmetic.graph.node)}
-        self._order |= {each.id: self._order.get(each.site.steps[0], 0) for each in model.layers if each.site}
+        self._order |= {layer.id: self._order.get(layer.site.steps[0], 0) for layer in model.layers if layer.site}
         self.all = sorted(found, key=self.position)
 
     def adds_its_bias_later(self, candidate: Candidate) -> bool:
@@ -241,7 +241,7 @@ class Candidates:
             return
         yield (alone := _of_product(product, weight, bias, pairing, self._rounding))
         after = product.steps_after(weight)
-        for end in (at for at, each in enumerate(after, 1) if each.constant is not None):
+        for end in (at for at, step in enumerate(after, 1) if step.constant is not None):
             yield alone.then(_of_span(after[:end], alone.size, alone.later_axes, self._rounding))
         if (layer := self._fed.get(product.node.name)) and layer.size == alone.size and not after:
             yield alone.then(layer)
@@ -251,6 +251,6 @@ class Candidates:
         for product in self.strangers:
             weight = product.weight()
             assert weight is not None
-            for bank in (each for each in banks if each not in self.paired_banks):
+            for bank in (bank for bank in banks if bank not in self.paired_banks):
                 for arranged in list(arrangements(bank, weight.shape))[:1]:
                     yield from self._from(product, weight, Pairing(bank, product.filters(arranged)))

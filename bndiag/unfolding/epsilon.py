@@ -72,7 +72,7 @@ def singles_out(candidate: Candidate, source: Parameters, fit: EpsilonFit) -> bo
     """
     divisor, error = divisors(candidate, source)
     usable = np.isfinite(error)
-    rivals = [each * source.epsilon for each in _RIVALS if fit.allows(each * source.epsilon)]
+    rivals = [rival * source.epsilon for rival in _RIVALS if fit.allows(rival * source.epsilon)]
     if candidate.rounding.stored is not FP32 or (rivals and usable.sum() < max(_STANDARD_ERRORS)):
         return False
     squares, bounds = divisor[usable] ** 2, (error * divisor**2)[usable]
@@ -82,7 +82,7 @@ def singles_out(candidate: Candidate, source: Parameters, fit: EpsilonFit) -> bo
         return min(float(np.square((squares - each) / bounds).sum()) for each in (exact, FP32.round(exact)))
 
     own = misfit(source.epsilon)
-    return all(misfit(each) > own * (1 + _CLEAR_LEAD / usable.sum()) for each in rivals)
+    return all(misfit(rival) > own * (1 + _CLEAR_LEAD / usable.sum()) for rival in rivals)
 
 
 def fit_constant(estimates: Array, bounds: Array, shared: Array) -> EpsilonFit:

@@ -39,17 +39,17 @@ class Bank:
 def banks_of(source: Model) -> tuple[list[Bank], list[Array]]:
     """With them, the source's vectors that are no part of a batch norm."""
     weights = list(source.weights())
-    of_norms = {each.tobytes() for layer in batch_norms(source.layers) for each in layer.stored.values()}
-    vectors = [each.ravel() for _, each in weights if each.size in each.shape and each.tobytes() not in of_norms]
+    of_norms = {array.tobytes() for layer in batch_norms(source.layers) for array in layer.stored.values()}
+    vectors = [array.ravel() for _, array in weights if array.size in array.shape and array.tobytes() not in of_norms]
     banks = _of_graph(source) if source.framework == "onnx" else _of_checkpoint(weights)
-    return list(banks), [each.astype(np.float64) for each in vectors]
+    return list(banks), [vector.astype(np.float64) for vector in vectors]
 
 
 def _of_graph(source: Model) -> Iterator[Bank]:
     for product in Arithmetic(source).products:
         if (weight := product.weight()) is None or (bias := product.bias(len(product.filters(weight)))) is None:
             continue
-        if not product.has_bias and [each.node.op_type for each in product.steps_after(weight)[:1]] == ["Add"]:
+        if not product.has_bias and [step.node.op_type for step in product.steps_after(weight)[:1]] == ["Add"]:
             bias = line_of(product.following[:1], len(bias))[1]
         yield Bank(product.node.name, weight, bias if bias.any() else None, frozenset(map(weight_key, (weight, bias))))
 
@@ -62,7 +62,7 @@ def _of_checkpoint(stored: Sequence[tuple[str, Array]]) -> Iterator[Bank]:
     for module, tensors in modules.items():
         keys = frozenset(map(weight_key, tensors.values()))
         weights = _effective_weights(tensors)
-        biases = [each for name, each in tensors.items() if each.ndim == 1 and (name == "bias" or name.isdecimal())]
+        biases = [array for name, array in tensors.items() if array.ndim == 1 and (name == "bias" or name.isdecimal())]
         for name, weight in weights.items():  # of a separable convolution's two, the pointwise one has the bias
             bias = biases[0].astype(np.float64) if biases and name == max(weights) else None
             yield Bank(module, weight, bias, keys)
@@ -77,7 +77,7 @@ def _effective_weights(tensors: dict[str, Array]) -> dict[str, Array]:
             wide = tensors[direction].astype(np.float64)
             axes = tuple(axis for axis, size in enumerate(tensors[length].shape) if size == 1)
             tensors = {"weight": wide * tensors[length] / np.sqrt(np.square(wide).sum(axes, keepdims=True))}
-    return {name: each for name, each in tensors.items() if each.ndim > 1}
+    return {name: array for name, array in tensors.items() if array.ndim > 1}
 
 
 def arrangements(bank: Bank, shape: tuple[int, ...]) -> Iterator[Array]:
@@ -88,9 +88,9 @@ def arrangements(bank: Bank, shape: tuple[int, ...]) -> Iterator[Array]:
     depthwise = weight.reshape(*weight.shape[:-2], 1, -1)
     readings = [weight, np.moveaxis(weight, (-1, -2), (0, 1))]
     readings += [np.moveaxis(depthwise, (-1, -2), (0, 1))] if weight.ndim > 2 else []
-    for each in readings:
-        if each.squeeze().shape == tuple(size for size in shape if size != 1):
-            yield each.reshape(shape)
+    for reading in readings:
+        if reading.squeeze().shape == tuple(size for size in shape if size != 1):
+            yield reading.reshape(shape)
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,7 +103,7 @@ class Pairing:
 
     def rows(self, own: Array, channels: Array | slice = slice(None)) -> tuple[Array, Array]:
         """These of the product's `own` filters and of the source's, with their weights in one order, in float64."""
-        ours, theirs = (each[channels].astype(np.float64, order="C") for each in (own, self.filters))
+        ours, theirs = (array[channels].astype(np.float64, order="C") for array in (own, self.filters))
         ours, theirs = ours.reshape(len(ours), -1), theirs.reshape(len(theirs), -1)
         if not self.reordered:
             return ours, theirs
@@ -143,8 +143,8 @@ class FilterIndex:
         key = product.op, shape, product.options.get("group"), product.options.get("transB")
         if key not in self._options:
             found = [Pairing(bank, product.filters(each)) for bank in self._banks for each in arrangements(bank, shape)]
-            sketches = [_sketch(each.filters) for each in found]
-            self._options[key] = _Options(found, *(np.array([each[part] for each in sketches]) for part in (0, 1)))
+            sketches = [_sketch(pairing.filters) for pairing in found]
+            self._options[key] = _Options(found, *(np.array([sketch[part] for sketch in sketches]) for part in (0, 1)))
         return self._options[key]
 
     def pairings(self, product: Product, weight: Array) -> list[Pairing]:
@@ -168,11 +168,11 @@ def _parallel(own: Array, options: Sequence[Pairing], limit: float) -> list[Pair
     sizes = np.nan_to_num(np.abs(first_weights).sum(1), posinf=0)
     larger = np.flatnonzero(sizes >= np.median(sizes))  # rounding leaves little of the smallest
     channels = larger[:: max(1, len(larger) // _SAMPLED_FILTERS)]
-    misses = [_misalignment(*each.rows(own, channels)) for each in options]
+    misses = [_misalignment(*pairing.rows(own, channels)) for pairing in options]
     tied = (
         each for each, miss in zip(options, misses, strict=True) if miss <= min(limit, _TIED * min(misses) + _EXACT)
     )
-    return list({each.bank: each for each in tied}.values())
+    return list({pairing.bank: pairing for pairing in tied}.values())
 
 
 def _misalignment(ours: Array, theirs: Array) -> float:

@@ -146,7 +146,7 @@ class Check:
             ):
                 yield "parameter-mismatch", "statistics-ignored", "has mean 0 and variance 1, as a new layer does"
         if not self._gains_differ.any():
-            yield from (("fold-mismatch", *each) for each in self._wrong_biases(own.gain))
+            yield from (("fold-mismatch", *bias) for bias in self._wrong_biases(own.gain))
             return
         for rule, cause, how, parameters, gain in self._wrong_gains():
             if self._other_gain(parameters, gain).any():

@@ -89,16 +89,16 @@ class Placing:
         self.placed: list[Placed] = []
         self._taken: set[str] = set()
         self._free = dict.fromkeys(layers)
-        self._places = {each: place / len(layers) for place, each in enumerate(layers)}
+        self._places = {layer: place / len(layers) for place, layer in enumerate(layers)}
         self._candidates = candidates
         ranked = sorted(self._by_value(layers), key=lambda each: each[0])
-        for _, each in ranked:
-            self._place(each)
-        for rank, each in ranked:  # a layer that is called twice is folded twice
-            if rank[0] == 0 and not each.candidate.is_unchanged and self._is_free(each.candidate):
-                self._free[each.layer] = None
-                self._place(each)
-        known = {(step, each.size) for each in candidates.all for step in each.steps}
+        for _, placement in ranked:
+            self._place(placement)
+        for rank, placement in ranked:  # a layer that is called twice is folded twice
+            if rank[0] == 0 and not placement.candidate.is_unchanged and self._is_free(placement.candidate):
+                self._free[placement.layer] = None
+                self._place(placement)
+        known = {(step, candidate.size) for candidate in candidates.all for step in candidate.steps}
         holders = ((layer, step) for layer in self._free for step in traces.steps_with(layer))
         self.elsewhere = {layer: step for layer, step in holders if (step, layer.channel_count) not in known}
         self._free = {layer: None for layer in self._free if layer not in self.elsewhere}
@@ -124,19 +124,19 @@ class Placing:
     def repeated(self) -> Iterator[Placed]:
         """Those that apply a layer again to its own result."""
         seen = set()
-        for each in self.placed:
-            key = each.layer, self._candidates.product_before(each.candidate)
-            if key[1] and key in seen and not is_untrained(each.layer):
-                yield each
+        for placement in self.placed:
+            key = placement.layer, self._candidates.product_before(placement.candidate)
+            if key[1] and key in seen and not is_untrained(placement.layer):
+                yield placement
             seen.add(key)
 
     def applied_again(self) -> Iterator[tuple[Placed, str]]:
         """The folded layers whose result goes into a step that has their numbers too, with that step."""
         placed = {each.candidate.steps[0] for each in self.placed if self._candidates.product_before(each.candidate)}
-        for each in (each for each in self.placed if each.candidate.product and not each.candidate.is_unchanged):
-            if others := [step for step in self.traces.steps_with(each.layer) if step not in placed]:
-                following = self.traces.next_steps(each.candidate.steps)
-                yield from ((each, step) for step in others if step in following)
+        for placement in (each for each in self.placed if each.candidate.product and not each.candidate.is_unchanged):
+            if others := [step for step in self.traces.steps_with(placement.layer) if step not in placed]:
+                following = self.traces.next_steps(placement.candidate.steps)
+                yield from ((placement, step) for step in others if step in following)
 
     def misplaced(self) -> Iterator[tuple[Placed, Bank]]:
         """The layers that follow other filters than in the source, with those.
@@ -148,18 +148,18 @@ class Placing:
             each: (each.layer.producer.name, bank.name) for each, bank in banks.items() if bank and each.layer.producer
         }
         pairs = set(links.values())
-        for each, (wanted, found) in links.items():
-            assert each.layer.producer is not None
-            is_sure = (found, wanted) in pairs or not each.layer.producer.assumed
-            if wanted != found and is_sure and not is_untrained(each.layer) and (bank := banks[each]):
-                yield each, bank
+        for placement, (wanted, found) in links.items():
+            assert placement.layer.producer is not None
+            is_sure = (found, wanted) in pairs or not placement.layer.producer.assumed
+            if wanted != found and is_sure and not is_untrained(placement.layer) and (bank := banks[placement]):
+                yield placement, bank
 
     def _is_free(self, candidate: Candidate) -> bool:
         return self._taken.isdisjoint(candidate.steps)
 
     def _place(self, pair: Placed) -> None:
         if pair.layer in self._free and self._is_free(pair.candidate):
-            for reading in [each for each in self._free if each.id == pair.layer.id]:
+            for reading in [layer for layer in self._free if layer.id == pair.layer.id]:
                 del self._free[reading]
             self._taken.update(pair.candidate.steps)
             self.placed.append(pair)
@@ -167,7 +167,7 @@ class Placing:
     def _ties(self, candidate: Candidate, layer: Layer) -> tuple[float, ...]:
         """Untrained layers are all alike. A Mul and an Add go before the same with the unchanged step ahead of them."""
         place = self._candidates.position(candidate) / len(self._candidates.arithmetic.graph.node)
-        is_composed = bool(candidate.product and (candidate.kept or any(each.scales for each in candidate.span)))
+        is_composed = bool(candidate.product and (candidate.kept or any(step.scales for step in candidate.span)))
         return (
             is_composed,
             not _is_linked(candidate, layer),
@@ -180,10 +180,10 @@ class Placing:
         for layer in layers:
             groups[layer.channel_count].append(layer)
         vectors = {
-            size: np.array([[getattr(each.parameters, key) for key in PARAMETER_NAMES] for each in group])
+            size: np.array([[getattr(layer.parameters, key) for key in PARAMETER_NAMES] for layer in group])
             for size, group in groups.items()
         }
-        for candidate in (each for each in self._candidates.all if each.size in groups):
+        for candidate in (candidate for candidate in self._candidates.all if candidate.size in groups):
             misses = _misses(candidate, vectors[candidate.size])
             for layer, gain, shift in zip(groups[candidate.size], *misses, strict=True):
                 if candidate.is_unchanged:
@@ -196,16 +196,16 @@ class Placing:
 
     def _place_the_rest(self, candidates: Sequence[Candidate]) -> None:
         """By a known fault, by the source's own structure, or where as many are left on each side."""
-        free = [each for each in candidates if self._is_free(each)]
-        changed = [each for each in free if not each.is_unchanged]
+        free = [candidate for candidate in candidates if self._is_free(candidate)]
+        changed = [candidate for candidate in free if not candidate.is_unchanged]
         first_steps: dict[int, set[str]] = defaultdict(set)
-        later_steps = {step for each in changed for step in each.steps[1:]}
-        for each in (each for each in changed if each.steps[0] not in later_steps):
+        later_steps = {step for candidate in changed for step in candidate.steps[1:]}
+        for each in (candidate for candidate in changed if candidate.steps[0] not in later_steps):
             first_steps[each.size].add(each.steps[0])
-        left = Counter(each.channel_count for each in self._free)
+        left = Counter(layer.channel_count for layer in self._free)
         ranked = []
         for candidate in free:
-            layers = [each for each in self._free if each.channel_count == candidate.size]
+            layers = [layer for layer in self._free if layer.channel_count == candidate.size]
             is_surely_folded = candidate.bank in self._candidates.paired_banks and not candidate.kept
             for layer in sorted(layers, key=partial(self._ties, candidate))[:_MOST_TRIED]:
                 is_linked = _is_linked(candidate, layer)
@@ -236,9 +236,9 @@ def find_extra(candidate: Candidate, layer: Layer, vectors: Sequence[Array], oth
         return None
     for epsilon in (layer.epsilon,) if layer.has_epsilon else DEFAULTS:
         source = replace(layer.parameters, epsilon=epsilon)
-        for each in _extras(candidate, source, vectors, [other for other in others if other is not layer]):
-            if Check(each.without, source, has_epsilon=True).departure() is None:
-                return each
+        for extra in _extras(candidate, source, vectors, [other for other in others if other is not layer]):
+            if Check(extra.without, source, has_epsilon=True).departure() is None:
+                return extra
     return None
 
 
@@ -246,10 +246,10 @@ def _extras(
     candidate: Candidate, source: Parameters, vectors: Sequence[Array], others: Sequence[Layer]
 ) -> Iterator[Extra]:
     ratios = candidate.gain / source.gain
-    for vector in [each for each in vectors if each.size == candidate.size][:_MOST_EXTRAS]:  # as of a LayerScale
+    for vector in [vector for vector in vectors if vector.size == candidate.size][:_MOST_EXTRAS]:  # as of a LayerScale
         if np.isclose(vector, ratios, rtol=1 / 2).mean() > 1 / 2:
             yield Extra(_undone(candidate, vector, 0))
-    for other in [each for each in others if each.channel_count == candidate.size][:_MOST_EXTRAS]:
+    for other in [layer for layer in others if layer.channel_count == candidate.size][:_MOST_EXTRAS]:
         second = other.parameters if other.has_epsilon else replace(other.parameters, epsilon=source.epsilon)
         yield Extra(_undone(candidate, second.gain, second.bias - second.mean * second.gain), layer=other)
     sure = np.isfinite(ratios) & np.isfinite(candidate.gain_error)

@@ -29,7 +29,7 @@ def with_source(model: Model, source: Model) -> Model:
     unfolding = _Unfolding(model, source)
     if objection := unfolding.leftovers.objection(unfolding.fitting):
         raise BndiagError(objection)
-    steps = UniqueNames([*model.origin.module_paths, *(each.id for each in model.layers)])
+    steps = UniqueNames([*model.origin.module_paths, *(layer.id for layer in model.layers)])
     ids = [layer.name if layer.name in found.steps else steps.claim(layer.name) for found, layer in unfolding.folds]
     unfolded = unfolding.model(ids, checks_kept=True)
     origin = replace(unfolded.origin, source=source.path, absent=unfolding.leftovers.absent)
@@ -39,27 +39,27 @@ def with_source(model: Model, source: Model) -> Model:
 def with_original(model: Model, original: Model) -> Model:
     """For a reference: each folded layer has the name of its step. The model is unchanged if it holds none."""
     stored = len(_stored_layers(original))
-    if model.framework != "onnx" or model.origin.source or stored <= sum(not each.missing for each in model.layers):
+    if model.framework != "onnx" or model.origin.source or stored <= sum(not layer.missing for layer in model.layers):
         return model
     unfolding = _Unfolding(model, original)
     if unfolding.leftovers.objection(fitting=None):
         return model
-    candidates = [each.candidate for each in unfolding.folds]
+    candidates = [placement.candidate for placement in unfolding.folds]
     ids = names_for([each.steps[:1] if each.product else each.steps for each in candidates], unfolding.arithmetic.graph)
     unfolded = unfolding.model(ids, checks_kept=False)
-    paths = {**model.origin.module_paths, **{each.id: each.name for each in unfolded.layers if each.fold}}
+    paths = {**model.origin.module_paths, **{layer.id: layer.name for layer in unfolded.layers if layer.fold}}
     return replace(unfolded, origin=replace(model.origin, module_paths=paths))
 
 
 def _stored_layers(source: Model) -> list[Layer]:
-    return [each for each in source.layers if each.channel_count and not each.missing]
+    return [layer for layer in source.layers if layer.channel_count and not layer.missing]
 
 
 def _other_readings(source: Model) -> Iterator[Layer]:
     """Of three vectors, a file of Keras weights does not say whether the first is the scale or the bias."""
-    for each in _stored_layers(source) if source.framework == "keras" else ():
-        if each.epsilon_source != "model" and (each.scale == 1).all() and each.bias.any():
-            yield replace(each, scale=each.bias, bias=np.zeros_like(each.bias))
+    for layer in _stored_layers(source) if source.framework == "keras" else ():
+        if layer.epsilon_source != "model" and (layer.scale == 1).all() and layer.bias.any():
+            yield replace(layer, scale=layer.bias, bias=np.zeros_like(layer.bias))
 
 
 def _out_of_place(cause: str, how: str, layer: Layer) -> Departure:
@@ -76,11 +76,11 @@ class _Unfolding:
         if not layers:
             raise BndiagError(f"{source.path}: holds no batch norm; give --source the weights from before the export")
         banks, vectors = banks_of(source)
-        candidates = Candidates(model, banks, Rounding.of(*(each.variance for each in layers[:1])))
+        candidates = Candidates(model, banks, Rounding.of(*(layer.variance for layer in layers[:1])))
         self._placing = Placing(candidates, layers, banks, vectors, Traces(model, candidates.arithmetic))
         self.leftovers = Leftovers(model, source, banks, candidates, self._placing)
         self.arithmetic = candidates.arithmetic
-        self.folds = [each for each in self._placing.placed if not each.candidate.kept]
+        self.folds = [placement for placement in self._placing.placed if not placement.candidate.kept]
         usual = self._usual_epsilon()
         self._checks = {
             each.candidate: Check(
@@ -91,11 +91,11 @@ class _Unfolding:
             for each in self._placing.placed
         }
         same_order = source.framework != "keras"
-        self._departures = {candidate: each.departure(same_order) for candidate, each in self._checks.items()}
+        self._departures = {candidate: check.departure(same_order) for candidate, check in self._checks.items()}
         for candidate, found in self._departures.items():
             if found and candidate.kept and candidate.size != candidate.kept.channel_count:  # It repeats its vectors.
                 self._departures[candidate] = replace(found, corrects=False)
-        self.fitting = sum(each is None or each.is_named for each in self._departures.values())
+        self.fitting = sum(departure is None or departure.is_named for departure in self._departures.values())
         for candidate, layer in self._placing.repeated():
             how = "has been applied once already, by the step before"
             self._departures[candidate] = _out_of_place("twice", how, layer)
@@ -107,10 +107,10 @@ class _Unfolding:
 
     def _usual_epsilon(self) -> float:
         """Where the source has none, it stands in for one that a fold does not show."""
-        found = [each.candidate.kept.epsilon for each in self._placing.placed if each.candidate.kept]
+        found = [placement.candidate.kept.epsilon for placement in self._placing.placed if placement.candidate.kept]
         first = batch_norms(self._source.layers)[0].epsilon
-        fits = (fit_epsilon(each.candidate, each.layer.parameters) for each in self.folds)
-        found += [each.plainest(first) for each in fits if each.is_known]
+        fits = (fit_epsilon(placement.candidate, placement.layer.parameters) for placement in self.folds)
+        found += [fit.plainest(first) for fit in fits if fit.is_known]
         epsilon, times = Counter(found).most_common(1)[0] if found else (0.0, 0)
         return epsilon if times > 1 else first
 
@@ -118,8 +118,8 @@ class _Unfolding:
     def model(self, ids: Sequence[str], checks_kept: bool) -> Model:
         """`ids` are those of the `folds`."""
         departures = {each.kept: found for each, found in self._departures.items() if each.kept and checks_kept}
-        layers = [replace(each, departure=departures.get(each)) for each in self._model.layers]
-        layers += [self._layer(each, name) for each, name in zip(self.folds, ids, strict=True)]
+        layers = [replace(layer, departure=departures.get(layer)) for layer in self._model.layers]
+        layers += [self._layer(placement, name) for placement, name in zip(self.folds, ids, strict=True)]
         order = {name: place for place, name in enumerate(node.name for node in self.arithmetic.graph.node)}
 
         def position(layer: Layer) -> int:

@@ -28,7 +28,7 @@ class Traces:
     @cached_property
     def _vectors(self) -> dict[str, list[Array]]:
         """By step that works on data: the stored vectors that it reads, directly or through constant arithmetic."""
-        stored = {name: each for name, each in self._model.weights() if each.size == max(each.shape)}
+        stored = {name: array for name, array in self._model.weights() if array.size == max(array.shape)}
         origins: dict[str, set[str]] = defaultdict(set, {name: {name} for name in stored})
         data, found = {spec.name for spec in self._model.inputs}, {}
         for node in self._nodes:
@@ -51,12 +51,12 @@ class Traces:
 
     def has_all_parameters(self, step: str, layer: Layer) -> bool:
         own = layer.parameters
-        vectors = (own.mean, own.variance, *(each for each in (own.scale, own.bias) if np.ptp(each)))
-        return all(self._holds(step, each) for each in vectors)
+        vectors = (own.mean, own.variance, *(array for array in (own.scale, own.bias) if np.ptp(array)))
+        return all(self._holds(step, vector) for vector in vectors)
 
     def _holds(self, step: str, vector: Array) -> bool:
-        repeats = (each.reshape(-1, vector.size) for each in self._vectors[step] if each.size % vector.size == 0)
-        return bool(np.ptp(vector)) and any(np.allclose(each, vector, _SAME_VECTOR, 0) for each in repeats)
+        repeats = (array.reshape(-1, vector.size) for array in self._vectors[step] if array.size % vector.size == 0)
+        return bool(np.ptp(vector)) and any(np.allclose(repeat, vector, _SAME_VECTOR, 0) for repeat in repeats)
 
     def next_steps(self, steps: Sequence[str]) -> set[str]:
         """Those that read the result of the last of these, with nothing but views between."""

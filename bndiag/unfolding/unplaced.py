@@ -31,7 +31,7 @@ class Leftovers:
         """Why the source cannot be used. Unless it is None, too few `fitting` layers are a reason."""
         nodes = self.candidates.arithmetic.graph.node
         unreadable = {node.op_type for node in nodes if (node.op_type, node.domain) in _UNREADABLE}
-        if unreadable and all(each.candidate.kept for each in self.placing.placed):
+        if unreadable and all(placement.candidate.kept for placement in self.placing.placed):
             return (
                 f"{self.model.path}: --source cannot read the filters of its {some(sorted(unreadable))} steps; "
                 "check the file from before it was quantised or optimised for one processor"
@@ -45,8 +45,8 @@ class Leftovers:
 
     def _why_of_another_model(self, fitting: int | None) -> str | None:
         placed, unplaced = len(self.placing.placed), len(self._unplaced)
-        convolutions = sum(each.is_convolution for each in self.candidates.arithmetic.products)
-        strangers = sum(each.is_convolution for each in self.candidates.strangers)
+        convolutions = sum(product.is_convolution for product in self.candidates.arithmetic.products)
+        strangers = sum(product.is_convolution for product in self.candidates.strangers)
         if self.banks and strangers > convolutions / 2:
             return f"it lacks the filters of {strangers} of the model's {count(convolutions, 'convolution')}"
         if not self.banks and unplaced > placed:
@@ -58,20 +58,20 @@ class Leftovers:
     @property
     def _unplaced(self) -> list[Layer]:
         """Each once, however many readings it has."""
-        return list({each.id: each for each in self.placing.unplaced}.values())
+        return list({layer.id: layer for layer in self.placing.unplaced}.values())
 
     @cached_property
     def absent(self) -> tuple[str, ...]:
         """The trained layers that the model lacks, beyond those that can belong to the filters that it lacks too."""
-        placed = {each.layer.variance.tobytes() for each in self.placing.placed}
-        lost = [each for each in self._unplaced if each.variance.tobytes() not in placed]
-        lost = [each for each in lost if not (is_untrained(each) or is_averaged(each.id))]
-        unused = [each for each in self.banks if each not in self.candidates.paired_banks]
-        unused = [each for each in unused if not is_averaged(f"{each.name}.") and each.weight.squeeze().ndim > 1]
-        room = Counter(size for each in unused for size in each.weight.shape)
+        placed = {placement.layer.variance.tobytes() for placement in self.placing.placed}
+        lost = [layer for layer in self._unplaced if layer.variance.tobytes() not in placed]
+        lost = [layer for layer in lost if not (is_untrained(layer) or is_averaged(layer.id))]
+        unused = [bank for bank in self.banks if bank not in self.candidates.paired_banks]
+        unused = [bank for bank in unused if not is_averaged(f"{bank.name}.") and bank.weight.squeeze().ndim > 1]
+        room = Counter(size for bank in unused for size in bank.weight.shape)
 
         def nearness(layer: Layer) -> int:
-            return max((len(commonprefix([layer.id, each.name])) for each in unused), default=0)  # noqa: RUF071
+            return max((len(commonprefix([layer.id, bank.name])) for bank in unused), default=0)  # noqa: RUF071
 
         absent = []
         for layer in sorted(lost, key=nearness, reverse=True) if self.banks else ():
@@ -81,8 +81,8 @@ class Leftovers:
         return tuple(absent)
 
     def skipped(self) -> Iterator[Skipped]:
-        of_the_copy = any(is_averaged(each.layer.id) for each in self.placing.placed[:1])
-        unplaced = (each.name for each in self._unplaced if is_averaged(each.id) == of_the_copy)
+        of_the_copy = any(is_averaged(placement.layer.id) for placement in self.placing.placed[:1])
+        unplaced = (layer.name for layer in self._unplaced if is_averaged(layer.id) == of_the_copy)
         if names := [each for each in unplaced if each not in self.absent]:
             what = f"{count(len(names), 'batch norm')} of {self.source.path} ({some(names, 2)})"
             yield Skipped(what, "nothing in the model holds them, as with a head that only training uses", "unmatched")
@@ -98,17 +98,17 @@ class Leftovers:
         yield from self._unread()
 
     def _unread(self) -> Iterator[Skipped]:
-        choices = (each for each in self.source.skipped if each.kind == "other-weights")
-        return (replace(each, what=f"the source's {each.what}") for each in choices)
+        choices = (skipped for skipped in self.source.skipped if skipped.kind == "other-weights")
+        return (replace(skipped, what=f"the source's {skipped.what}") for skipped in choices)
 
     def _steps_with_other_weights(self) -> list[str]:
-        placed = (each.candidate for each in self.placing.placed)
+        placed = (placement.candidate for placement in self.placing.placed)
         known = {step for each in placed for step in (each.steps[-1:] if each.kept and each.bent.any() else each.steps)}
-        for each in (each for each in self.candidates.all if each.product):
-            in_order = self.source.framework == "keras" or not each.reordered  # Keras flattens its channels last
-            if in_order and (each.is_unchanged or self.candidates.adds_its_bias_later(each)):
-                known.add(each.steps[0])
-        steps = [*(each.node.name for each in self.candidates.strangers)]
+        for candidate in (each for each in self.candidates.all if each.product):
+            in_order = self.source.framework == "keras" or not candidate.reordered  # Keras flattens its channels last
+            if in_order and (candidate.is_unchanged or self.candidates.adds_its_bias_later(candidate)):
+                known.add(candidate.steps[0])
+        steps = [*(product.node.name for product in self.candidates.strangers)]
         steps += [each.steps[0] for each in self.candidates.all if each.product or each.kept]
         known.update(self.placing.elsewhere.values())
-        return [each for each in dict.fromkeys(steps) if each not in known]
+        return [fromkey for fromkey in dict.fromkeys(steps) if fromkey not in known]

@@ -18,9 +18,9 @@ def show_matching(console: Console, comparison: Comparison) -> None:
     pairs = comparison.pairs
     total = count(len(pairs) + len(comparison.unmatched), comparison.unit)
     parts = [f"{comparison.path}: {len(pairs):,} of {total} matched"]
-    if transposed := sum(each.transposed for each in pairs):
+    if transposed := sum(pair.transposed for pair in pairs):
         parts.append(f"{transposed} of them transposed")
-    if guessed := sum(each.matched_by in ("shape", "order") for each in pairs):
+    if guessed := sum(pair.matched_by in ("shape", "order") for pair in pairs):
         parts.append(f"{guessed} by shape or order alone")
     print_labelled(console, "ref" if comparison.role == "reference" else "actual", ", ".join(parts))
     if comparison.coverage:
@@ -33,20 +33,20 @@ def show_pairs(console: Console, model: ModelReport, everything: bool, only: str
     paths = module_paths(model)
     for comparison in model.comparisons:
         if only:
-            pairs = [each for each in comparison.pairs if each.model == only]
+            pairs = [pair for pair in comparison.pairs if pair.model == only]
         else:
             pairs = list(comparison.pairs) if everything else _at_fault(model, comparison)
         if not pairs:
             continue
-        others = shorten([each.other for each in pairs], console.width // 3)
+        others = shorten([pair.other for pair in pairs], console.width // 3)
         rows = [
-            (paths.get(each.model, each.model), other + "*" * each.transposed, each.matched_by, figure(each.residual))
-            for each, other in zip(pairs, others, strict=True)
+            (paths.get(pair.model, pair.model), other + "*" * pair.transposed, pair.matched_by, figure(pair.residual))
+            for pair, other in zip(pairs, others, strict=True)
         ]
         console.print()
         print_table(console, ("model's step", f"their {comparison.unit}", "matched\nby", "own\ndifference"), rows)
         print_hint(console, "own difference: relative, with the step's inputs taken from the other side")
-        if any(each.transposed for each in pairs):
+        if any(pair.transposed for pair in pairs):
             print_hint(console, "* transposed between channel-last and channel-first")
         if everything and comparison.unmatched:
             print_labelled(console, "no pair", ", ".join(comparison.unmatched))
@@ -56,10 +56,10 @@ def show_pairs(console: Console, model: ModelReport, everything: bool, only: str
 
 def _at_fault(model: ModelReport, comparison: Comparison) -> list[Pair]:
     """The pairs at which an error was found; if it has no single place, those that differ most."""
-    errors = [each for each in model.findings if each.severity == "error"]
-    if len(errors) >= _MANY_CAUSES and all(each.rule != "unexplained-drift" for each in errors):
+    errors = [finding for finding in model.findings if finding.severity == "error"]
+    if len(errors) >= _MANY_CAUSES and all(finding.rule != "unexplained-drift" for finding in errors):
         return []
-    places = {each.layer for each in errors}
-    measured = [each for each in comparison.pairs if places and each.residual is not None]
-    pairs = [each for each in measured if each.model in places] or measured
-    return sorted(pairs, key=lambda each: -size_for_sorting(each.residual))[:_TOP_PAIRS]
+    places = {finding.layer for finding in errors}
+    measured = [pair for pair in comparison.pairs if places and pair.residual is not None]
+    pairs = [pair for pair in measured if pair.model in places] or measured
+    return sorted(pairs, key=lambda pair: -size_for_sorting(pair.residual))[:_TOP_PAIRS]

@@ -64,14 +64,14 @@ def show_layer(console: Console, layer: LayerResult, everything: bool) -> None:
 def _show_kernels(console: Console, layer: LayerResult) -> None:
     rows = [
         (
-            each.layout,
-            each.kernel,
-            figure(each.relative_error),
-            figure(each.max_abs_error),
-            ulps(each.error_ulps),
-            ulps(each.term_ulps),
+            result.layout,
+            result.kernel,
+            figure(result.relative_error),
+            figure(result.max_abs_error),
+            ulps(result.error_ulps),
+            ulps(result.term_ulps),
         )
-        for each in layer.layouts
+        for result in layer.layouts
     ]
     if layer.input_source == "run":
         errors = (figure(layer.local_error), figure(layer.max_abs_error), ulps(layer.error_ulps), ulps(layer.term_ulps))
@@ -90,12 +90,12 @@ def _show_channels(console: Console, layer: LayerResult, everything: bool) -> No
     channels = sorted(layer.channels, key=_urgency)[: None if everything else _TOP_CHANNELS]
     rows = [
         (
-            str(each.channel),
-            *map(plain, (each.scale, each.bias, each.mean, each.variance, each.gain)),
-            ulps(each.error_ulps),
-            each.rules[0] + f" +{len(each.rules) - 1}" * (len(each.rules) > 1) if each.rules else "",
+            str(result.channel),
+            *map(plain, (result.scale, result.bias, result.mean, result.variance, result.gain)),
+            ulps(result.error_ulps),
+            result.rules[0] + f" +{len(result.rules) - 1}" * (len(result.rules) > 1) if result.rules else "",
         )
-        for each in channels
+        for result in channels
     ]
     if rows:
         console.print()

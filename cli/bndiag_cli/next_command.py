@@ -39,7 +39,7 @@ def show_next_command(console: Console, report: Report, given: Given) -> None:
 
 
 def _next_command(report: Report, given: Given) -> list[str]:
-    if any(each.status == "fail" for each in report.probes):
+    if any(probe.status == "fail" for probe in report.probes):
         return [
             "probe",
             *given.words(("kernel", "check", "device", "backend", "provider", "trust")),
@@ -48,14 +48,14 @@ def _next_command(report: Report, given: Given) -> list[str]:
             "probes.csv",
         ]
     flagged = given
-    for model in (each for each in report.models if each.run):
+    for model in (model for model in report.models if model.run):
         if report.command in ("gate", "compare"):  # fix and scan read no configuration
             given = flagged.over(find_configuration(flagged.get("config")).options_for(model.path)[0])
-        urgent = [each for each in model.findings if each.fails]
+        urgent = [finding for finding in model.findings if finding.fails]
         worth_fixing = urgent
         if model.status == "reported":
-            urgent = [each for each in model.findings if each.severity == "error"]
-            worth_fixing = urgent or [each for each in model.findings if each.severity == "warning"]
+            urgent = [finding for finding in model.findings if finding.severity == "error"]
+            worth_fixing = urgent or [finding for finding in model.findings if finding.severity == "warning"]
         path, options = quoted(model.path), given.words((*RUNNING, *JUDGING))
         for finding in () if model.repair or report.trend else worth_fixing:
             if (flags := _repair_flags(model, finding, given)) is not None:
@@ -63,7 +63,7 @@ def _next_command(report: Report, given: Given) -> list[str]:
         if urgent:
             return ["explain", urgent[0].rule]
         if model.status == "failed":
-            sides = [word for each in model.comparisons for word in _side(each.role, each.path)]
+            sides = [word for comparison in model.comparisons for word in _side(comparison.role, comparison.path)]
             sides += given.words(REFERENCE[1:]) if sides else []
             return ["compare" if sides else "scan", path, *sides, *options, "--all"]
     return []
@@ -80,13 +80,13 @@ def _side(role: str, path: str) -> list[str]:
 
 def _repair_flags(model: ModelReport, finding: Finding, given: Given) -> list[str] | None:
     """What `fix` needs to repair this; None if it cannot, as when another runtime is at fault."""
-    roles = {each.role: each.path for each in model.comparisons}
+    roles = {comparison.role: comparison.path for comparison in model.comparisons}
     if "actual" in roles or model.path.lower().endswith(_NOT_REPAIRED) or not model.run:
         return None
     if model.run.precision == INT8:  # fix takes its float values from the reference
         is_repaired = finding.rule == "quantization-error" and roles.get("reference", "").lower().endswith(".onnx")
         return _side("reference", roles["reference"]) if is_repaired and given.get("input") else None
-    is_folded = any(each.id == finding.layer and each.folded_into for each in model.layers)
+    is_folded = any(result.id == finding.layer and result.folded_into for result in model.layers)
     departs = finding.rule in (*_FROM_A_REFERENCE, "fold-mismatch") and finding.severity == "error"
     if finding.cause in ("filters", "misplaced", "twice", "absent") or (
         is_folded and not departs and finding.rule not in _OF_STEPS
@@ -102,7 +102,7 @@ def _repair_flags(model: ModelReport, finding: Finding, given: Given) -> list[st
     if finding.rule in _FROM_SAMPLES:
         return ["--recalibrate"] if given.get("input") and model.drift else None
     if finding.rule == "precision-overflow" and finding.channels and finding.cause is None:
-        stored_wide = all(each.dtype != "float16" for each in model.layers)
+        stored_wide = all(result.dtype != "float16" for result in model.layers)
         precision = given.get("precision")
         if not stored_wide or precision not in (None, "fp16"):
             return None

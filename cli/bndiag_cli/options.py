@@ -23,7 +23,7 @@ Command = TypeVar("Command", bound=Callable[..., None])
 
 
 def _in_group(group: Group) -> tuple[str, ...]:
-    return tuple(name for name, each in OPTIONS.items() if each.group == group)
+    return tuple(name for name, option in OPTIONS.items() if option.group == group)
 
 
 REFERENCE, RUNNING, JUDGING = _in_group("reference"), _in_group("running"), _in_group("judging")
@@ -52,7 +52,7 @@ def shares(*names: str) -> Callable[[Command], Command]:
         own = [each for each in signature(command).parameters.values() if each.kind is not each.VAR_KEYWORD]
         parameters = [*own, *map(parameter, names)]
         command.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
-        command.__annotations__ = {each.name: each.annotation for each in parameters}
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return command
 
     return decorate
@@ -117,7 +117,7 @@ class Given:
     def words(self, names: Iterable[str]) -> list[str]:
         """Those of these options that were given, as they would be typed again."""
         words = []
-        for name in (each for each in names if each in self._values):
+        for name in (name for name in names if name in self._values):
             value = self._values[name]
             for each in value if isinstance(value, list) else [value]:
                 words += [_flag(name)] if each is True else [_flag(name), quoted(str(each))]

@@ -40,7 +40,7 @@ def probe(
     """
     if sum(each is not None for each in (kernel, export, check)) > 1:
         raise BndiagError("choose one of --kernel, --export and --check")
-    suffixes = {each.suffix for each in report_files or ()}
+    suffixes = {path.suffix for path in report_files or ()}
     if output_format not in ("table", "json", "csv") or not suffixes <= {".json", ".csv"}:
         raise BndiagError("probe reports as a table, as JSON or as CSV")
     if export is not None:

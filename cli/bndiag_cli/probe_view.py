@@ -19,8 +19,8 @@ _Key = TypeVar("_Key")
 
 def _grouped(probes: Iterable[Probe], key: Callable[[Probe], _Key]) -> dict[_Key, list[Probe]]:
     groups = defaultdict(list)
-    for each in probes:
-        groups[key(each)].append(each)
+    for probe in probes:
+        groups[key(probe)].append(probe)
     return groups
 
 
@@ -29,7 +29,7 @@ def _where(probe: Probe) -> str:
 
 
 def _cell(probes: Sequence[Probe]) -> str:
-    statuses = Counter(each.status for each in probes)
+    statuses = Counter(probe.status for probe in probes)
     if statuses["fail"]:
         return f"{statuses['fail']} FAIL"
     if statuses["pass"]:
@@ -38,18 +38,18 @@ def _cell(probes: Sequence[Probe]) -> str:
 
 
 def show_probes(console: Console, report: Report, everything: bool) -> None:
-    statuses = Counter[str](each.status for each in report.probes)
+    statuses = Counter[str](probe.status for probe in report.probes)
     line = ", ".join(f"{statuses[each]:,} {each}" for each in ("pass", "fail", "unsupported", "skipped"))
     verdict, style = ("FAILED", "bold red") if statuses["fail"] else ("PASSED", "bold green")
     console.print(text(f"{verdict}: {line}", style))
     print_labelled(console, "with", ", ".join(f"{name} {version}" for name, version in report.versions.items()))
-    matrix = [each for each in report.probes if each.name == "matrix" and each.dtype]
+    matrix = [probe for probe in report.probes if probe.name == "matrix" and probe.dtype]
     rows = [
         (
             where,
             dtype.replace("bfloat", "bf").replace("float", "fp"),
             *(_cell([each for each in probes if each.mode == mode and each.direction == "forward"]) for mode in _MODES),
-            _cell([each for each in probes if each.direction == "backward"]),
+            _cell([probe for probe in probes if probe.direction == "backward"]),
             figure(max((each.error for each in probes if each.error is not None), default=None)),
         )
         for (where, dtype), probes in _grouped(matrix, lambda each: (_where(each), str(each.dtype))).items()
@@ -58,37 +58,37 @@ def show_probes(console: Console, report: Report, everything: bool) -> None:
     print_table(console, ("ranks 2-7, both layouts", "dtype", *_MODES.values(), "backward", "max\nerror"), rows)
     print_hint(console, "7/11: 7 of 11 cases ran and passed; -: the runtime supports none of them")
     for where, probes in _grouped(matrix, _where).items():
-        if len(kernels := Counter(each.kernel for each in probes if each.kernel and each.error is not None)) > 1:
+        if len(kernels := Counter(probe.kernel for probe in probes if probe.kernel and probe.error is not None)) > 1:
             print_labelled(console, "kernels", f"{where}: " + "; ".join(f"{name} ({n})" for name, n in kernels.items()))
     console.print()
-    named = (each for each in report.probes if each.name != "matrix")
-    for name, probes in _grouped(named, lambda each: each.name).items():
+    named = (probe for probe in report.probes if probe.name != "matrix")
+    for name, probes in _grouped(named, lambda probe: probe.name).items():
         _show_named(console, name, probes)
     for status in _LABELS:
-        _show_reasons(console, status, [each for each in report.probes if each.status == status], everything)
+        _show_reasons(console, status, [probe for probe in report.probes if probe.status == status], everything)
 
 
 def _show_named(console: Console, name: str, probes: Sequence[Probe]) -> None:
-    statuses = {each.status for each in probes}
+    statuses = {probe.status for probe in probes}
     if "fail" in statuses:
         print_labelled(console, "FAIL", name, "bold red")
-    elif "pass" in statuses and any(each.weakness for each in probes):
+    elif "pass" in statuses and any(probe.weakness for probe in probes):
         print_labelled(console, "weak", name, "yellow")
     else:
         print_labelled(console, "pass" if "pass" in statuses else "skipped", name, "green")
     # Under a failure, a passing runtime's note would pass for its reason.
     shown = "fail" if "fail" in statuses else "pass"
-    noted = _grouped((each for each in probes if each.note and each.status == shown), lambda each: each.note)
+    noted = _grouped((probe for probe in probes if probe.note and probe.status == shown), lambda each: each.note)
     for note, group in noted.items():
-        layouts = {each.layout for each in group}
-        layout = f" ({layouts.pop()})" if len(layouts) == 1 < len({each.layout for each in probes}) else ""
-        kernels = some(dict.fromkeys(each.kernel or _where(each) for each in group))
+        layouts = {probe.layout for probe in group}
+        layout = f" ({layouts.pop()})" if len(layouts) == 1 < len({probe.layout for probe in probes}) else ""
+        kernels = some(dict.fromkeys(probe.kernel or _where(probe) for probe in group))
         print_labelled(console, "", f"{kernels}{layout}: {note}")
 
 
 def _show_reasons(console: Console, status: str, probes: Sequence[Probe], everything: bool) -> None:
     failed = status == "fail"
-    groups = _grouped(probes, lambda each: (_where(each), each.name if failed else "", each.note))
+    groups = _grouped(probes, lambda probe: (_where(probe), probe.name if failed else "", probe.note))
     if groups and failed:
         console.print()
     for (where, name, note), group in list(groups.items())[: None if everything else _MOST_REASONS]:

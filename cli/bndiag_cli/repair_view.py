@@ -18,7 +18,7 @@ _MOST_LISTED = 3
 def show_repair_verdict(console: Console, model: ModelReport) -> None:
     repair = model.repair
     assert repair is not None
-    errors = sum(each.fails for each in model.findings)
+    errors = sum(finding.fails for finding in model.findings)
     line = f"{PurePath(repair.output).name}: {'written' if repair.written else 'not written (dry run)'}, "
     line += f"{count(len(repair.changes), 'change')}, {count(errors, 'error')} left; "
     if model.drift:
@@ -36,15 +36,15 @@ def show_repair(console: Console, repair: Repair, module_paths: Mapping[str, str
     if repair.changes or repair.source_changes or repair.mixed_precision:
         console.print()
     alike: dict[tuple[str, tuple[int, ...]], list[Change]] = defaultdict(list)
-    for each in repair.changes:
-        alike[each.description, each.channels].append(each)
+    for change in repair.changes:
+        alike[change.description, change.channels].append(change)
     for group in alike.values():
         is_many = len(group) > _MOST_LISTED
-        for each in group[:1] if is_many else group:
-            layer = place(each.layer, module_paths.get(each.layer))
+        for change in group[:1] if is_many else group:
+            layer = place(change.layer, module_paths.get(change.layer))
             layer += f" and {count(len(group) - 1, 'more layer')}" if is_many else ""
-            channels = f" ({count(len(each.channels), 'channel')})" if each.channels else ""
-            print_labelled(console, "changed", f"{layer}{channels}: {each.description}", "bold")
+            channels = f" ({count(len(change.channels), 'channel')})" if change.channels else ""
+            print_labelled(console, "changed", f"{layer}{channels}: {change.description}", "bold")
     mixed = repair.mixed_precision
     for label, content in mixed_precision(mixed) if mixed else ():
         print_labelled(console, label, content)

@@ -55,7 +55,7 @@ def show_report(console: Console, report: Report, *, everything: bool) -> None:
     if report.trend:
         show_trend(console, report, everything)
         return
-    for index, model in enumerate(each for each in report.models if each.run):
+    for index, model in enumerate(model for model in report.models if model.run):
         if index:
             console.print()
         _show_model(console, model, everything, brief=report.command == "gate" and not everything)
@@ -77,10 +77,10 @@ def _show_model(console: Console, model: ModelReport, everything: bool, brief: b
     for comparison in model.comparisons:
         show_matching(console, comparison)
     layers = [*model.layers, *model.layers_without_statistics]
-    layer = next((each for each in layers if each.channels or each.path), None)
+    layer = next((result for result in layers if result.channels or result.path), None)
     detailed = layer.id if layer else model.step_path[0].name if model.step_path else None
     if detailed:
-        _show_findings(console, [each for each in model.findings if each.layer == detailed], everything=True)
+        _show_findings(console, [finding for finding in model.findings if finding.layer == detailed], everything=True)
         if layer:
             show_layer(console, layer, everything)
         elif not model.tensors:
@@ -120,8 +120,8 @@ def _ending(model: ModelReport, everything: bool, with_notes: bool) -> Iterator[
         yield "shares", f"of the drift: {', '.join(shares)}"
     if with_notes and (notes := _notes(model.findings)):
         yield "notes", notes
-    for each in model.skipped:
-        yield "skipped", f"{each.what}: {each.reason}"
+    for skipped in model.skipped:
+        yield "skipped", f"{skipped.what}: {skipped.reason}"
 
 
 def _show_verdict(console: Console, model: ModelReport) -> None:
@@ -188,7 +188,7 @@ def _notes(findings: Sequence[Finding]) -> str:
             groups[finding.rule].append(finding)
     parts = []
     for rule, group in groups.items():
-        channels = sum(len(each.channels) for each in group)
+        channels = sum(len(finding.channels) for finding in group)
         parts.append(f"{rule} ({count(channels, 'channel')})" if channels else rule)
     return ", ".join(parts)
 
@@ -201,8 +201,8 @@ def _show_ranking(console: Console, model: ModelReport, everything: bool) -> Non
     if not everything:
         broken = model.drift.first_non_finite if model.drift else None
         blamed = {each.name for each in model.trace if culprit and (is_large(each.share) or each.name == broken)}
-        shown = [each for each in layers if each.severity == "error" or each.id in blamed][:_TOP_LAYERS]
-        steps = [each for each in steps if each.name in blamed][:_TOP_STEPS]
+        shown = [result for result in layers if result.severity == "error" or result.id in blamed][:_TOP_LAYERS]
+        steps = [result for result in steps if result.name in blamed][:_TOP_STEPS]
     headers = _show_layers(console, shown, with_shares=everything or culprit) if shown else []
     if steps:
         step_headers = ("other step", "op", OWN_ERROR, TOTAL_ERROR, SHARE)
@@ -258,15 +258,15 @@ def _local(layer: LayerResult, others_ran: bool) -> str:
 
 def show_tensors(console: Console, model: ModelReport, everything: bool, only: Collection[str] = ()) -> None:
     """Those with the largest shares, or those of the steps `only`."""
-    shown = [each for each in model.tensors if not only or each.step in only]
+    shown = [result for result in model.tensors if not only or result.step in only]
     if not (everything or only):
-        shown = [each for each in shown[:_TOP_TENSORS] if each.share is not None]
+        shown = [result for result in shown[:_TOP_TENSORS] if result.share is not None]
     if not shown:
         return
     guilty = {each.layer for each in model.findings if each.rule == "quantization-error" and each.severity == "error"}
-    styles = [SEVERITY_STYLES["error"] if each.step in guilty and is_large(each.share) else "" for each in shown]
+    styles = [SEVERITY_STYLES["error"] if result.step in guilty and is_large(result.share) else "" for result in shown]
     console.print()
-    print_table(console, [each.replace(" ", "\n") for each in TENSOR_HEADERS], list(map(tensor_row, shown)), styles)
+    print_table(console, [header.replace(" ", "\n") for header in TENSOR_HEADERS], list(map(tensor_row, shown)), styles)
     print_hint(console, "own error: relative, against its float values; share: its signed part of the drift")
     if len(model.tensors) > len(shown) and not only:
         print_hint(console, f"--all lists {count(len(model.tensors), 'tensor')}; --layer NAME shows those of one step")

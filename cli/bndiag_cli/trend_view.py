@@ -28,15 +28,15 @@ _HEADERS = (
 def show_trend(console: Console, report: Report, everything: bool) -> None:
     trend = report.trend
     assert trend is not None
-    collapsed = [each for each in trend.layers if each.first_collapse is not None]
-    broken = [each for each in trend.layers if each.first_non_finite is not None]
+    collapsed = [layer for layer in trend.layers if layer.first_collapse is not None]
+    broken = [layer for layer in trend.layers if layer.first_non_finite is not None]
     colour = "red" if broken else "yellow" if collapsed else "green"
     console.print(text(trend_verdict(trend), f"bold {colour}"))
     print_labelled(console, "order", f"by {trend.ordered_by}, from {trend.steps[0]:,} to {trend.steps[-1]:,}")
     for assumption in dict.fromkeys(each for model in report.models if model.run for each in model.run.assumptions):
         print_labelled(console, "assumed", assumption)
     if collapsed:
-        first = min(collapsed, key=lambda each: each.first_collapse or 0)
+        first = min(collapsed, key=lambda trend: trend.first_collapse or 0)
         when, channels = _checkpoint(trend, first.first_collapse), some(first.collapsed_channels)
         print_labelled(console, "first", f"dead channel: {when}, in {first.id}, channel {channels}", "yellow")
     if broken:
@@ -55,8 +55,8 @@ def _checkpoint(trend: Trend, index: int | None) -> str:
 
 def _row(console: Console, trend: Trend, layer: LayerTrend) -> tuple[str, ...]:
     variances = [each for each in layer.min_variance if each is not None]
-    dead = [each for each in layer.dead_channels if each is not None]
-    positive = [each for each in variances if 0 < each < math.inf] or [1]
+    dead = [channel for channel in layer.dead_channels if channel is not None]
+    positive = [variance for variance in variances if 0 < variance < math.inf] or [1]
     width = 10 if console.width < _WIDE_TERMINAL else 24
     return (
         layer.id,

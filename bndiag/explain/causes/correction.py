@@ -66,11 +66,11 @@ class Correction:
 
     @property
     def reshapes(self) -> bool:
-        return any(each.reshapes for each in self.rewrites)
+        return any(rewrite.reshapes for rewrite in self.rewrites)
 
 
 def rewrites_of(corrections: Sequence[Correction]) -> list[Rewrite]:
-    return [rewrite for each in corrections for rewrite in each.rewrites]
+    return [rewrite for correction in corrections for rewrite in correction.rewrites]
 
 
 @dataclass(frozen=True)
@@ -117,5 +117,5 @@ class Place:
 
 def spell(numbers: Sequence[float]) -> str:
     """One number if all are the same, else a list."""
-    texts = [f"{each:.6g}" for each in numbers]
+    texts = [f"{number:.6g}" for number in numbers]
     return texts[0] if len(set(texts)) == 1 else f"[{', '.join(texts)}]"

@@ -29,9 +29,9 @@ _INDEPENDENT = 0.4
 def joined(explanations: Sequence[Explanation], replay: Replay) -> list[Explanation]:
     """With the gains and shifts of the folded steps as one cause, if they are those of training mode."""
     folds = [each for each in explanations if each.rule == "fold-mismatch" and not each.is_departure]
-    kept = [each for each in explanations if (each.rule, each.cause) == (RULE, CAUSE)]
+    kept = [explanation for explanation in explanations if (explanation.rule, explanation.cause) == (RULE, CAUSE)]
     shapes = (replay.shapes.get(step.outputs[0], ()) for step in replay.steps if step.role == "convolution")
-    convolutions = sum(math.prod(each[2:]) > 1 for each in shapes)  # those of a squeeze-excite block have no norm
+    convolutions = sum(math.prod(shape[2:]) > 1 for shape in shapes)  # those of a squeeze-excite block have no norm
     if not folds or not (kept or len(folds) >= max(_FEWEST_STEPS, _MOST * convolutions)):
         return list(explanations)
     moves = _moves(replay, explanations, all_edits(folds))
@@ -39,7 +39,7 @@ def joined(explanations: Sequence[Explanation], replay: Replay) -> list[Explanat
         return list(explanations)
     how = "" if kept else "other stored statistics would look the same, which --source can tell"
     whole = replace(folds[0], rule=RULE, cause=CAUSE, how=how, edits=all_edits([*kept, *folds]), channels=())
-    return [whole, *(each for each in explanations if each not in (*kept, *folds))]
+    return [whole, *(explanation for explanation in explanations if explanation not in (*kept, *folds))]
 
 
 def _moves(replay: Replay, explanations: Sequence[Explanation], edits: Edits) -> list[Array]:
@@ -54,16 +54,16 @@ def _moves(replay: Replay, explanations: Sequence[Explanation], edits: Edits) ->
             found.append(rows[:, np.isfinite(rows).all(0)])
 
     replay.changed(all_rewrites(explanations)).run(edits=all_edits(explanations), also=measure)
-    return [each for each in found if each.size]
+    return [array for array in found if array.size]
 
 
 def _are_of_other_statistics(moves: Sequence[Array], is_likely: bool) -> bool:
     """It `is_likely` where the layers that the model has kept have shown it."""
-    if not moves or np.mean([(each > _NOTICEABLE).mean(1).min() >= _MOST for each in moves]) < _MOST:
+    if not moves or np.mean([(move > _NOTICEABLE).mean(1).min() >= _MOST for move in moves]) < _MOST:
         return False
     if is_likely:
         return True
-    gains, means = np.hstack([each / np.maximum(np.median(each, axis=1, keepdims=True), _NOTICEABLE) for each in moves])
+    gains, means = np.hstack([move / np.maximum(np.median(move, axis=1, keepdims=True), _NOTICEABLE) for move in moves])
     if gains.size < _FEWEST_CHANNELS:
         return False
     least_off, _, most_off = np.array_split(means[np.argsort(gains)], 3)

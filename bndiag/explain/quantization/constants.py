@@ -102,21 +102,21 @@ class Originals:
             self._banks[bank.weight.size].append(bank)
         for name, array in _graph_constants(other) if other.framework == "onnx" else other.weights():
             self._plain[array.size].append((name, array))
-        self._layers = [each for each in other.layers if not (each.missing or each.fold)]
+        self._layers = [layer for layer in other.layers if not (layer.missing or layer.fold)]
         self._chains = _chains(other, self._layers) if other.framework == "onnx" else None
 
     @np.errstate(all="ignore")
     def paired(self, inventory: Inventory, stored: dict[Quantized, Stored]) -> dict[Quantized, Original]:
         found: dict[Quantized, Original] = {}
-        for tensor in sorted(stored, key=lambda each: each.kind == "bias"):
+        for tensor in sorted(stored, key=lambda tensor: tensor.kind == "bias"):
             own, node = stored[tensor], tensor.node
             groups: list[Iterable[Original]] = [self._as_they_are(own.values.shape)]
             if tensor.kind == "bias" and node and (weight := inventory.by_value.get(node.input[1])) in found:
-                biases = (each for each in found[weight].biases if each.size == own.values.size)
-                groups.insert(0, (Original(tensor.name, each.reshape(own.values.shape)) for each in biases))
+                biases = (bias for bias in found[weight].biases if bias.size == own.values.size)
+                groups.insert(0, (Original(tensor.name, bias.reshape(own.values.shape)) for bias in biases))
             elif product := product_of(tensor, inventory):
                 groups = [[*self._folded(product, own.values.shape), *groups[0]]]
-            if best := next(filter(None, (_best(own, each, tensor.name) for each in groups)), None):
+            if best := next(filter(None, (_best(own, group, tensor.name) for group in groups)), None):
                 found[tensor] = best
         return found
 
@@ -131,11 +131,11 @@ class Originals:
         for bank in self._banks[math.prod(shape)]:
             for weight in arrangements(bank, shape):
                 count = len(product.filters(weight))
-                lines = [each for each in self._lines(bank) if {each.gain.size, each.shift.size} <= {1, count}]
+                lines = [line for line in self._lines(bank) if {line.gain.size, line.shift.size} <= {1, count}]
                 for line in lines:
                     alike = (each for each in lines if (each.gain == line.gain).all())
                     own = [0, *([bank.bias] if bank.bias is not None and bank.bias.size == count else ())]
-                    biases = [np.broadcast_to(b * each.gain + each.shift, count) for each in alike for b in own]
+                    biases = [np.broadcast_to(b * line.gain + line.shift, count) for line in alike for b in own]
                     ones = np.ones(shape if product.op == "ConvTranspose" else [1] * len(shape))
                     gains = product.scaled(ones, np.broadcast_to(line.gain, count))
                     yield Original("", weight, gains, bank.name, line.layer, biases)
@@ -146,7 +146,7 @@ class Originals:
             return self._chains[bank.name]
         return [
             _Line(),
-            *(_Line().then_layer(each) for each in self._layers if each.channel_count in bank.weight.shape),
+            *(_Line().then_layer(layer) for layer in self._layers if layer.channel_count in bank.weight.shape),
         ]
 
 
@@ -172,9 +172,9 @@ def _graph_constants(model: Model) -> Iterator[tuple[str, Array]]:
 def _chains(model: Model, layers: Sequence[Layer]) -> dict[str, list[_Line]]:
     """For each product, the lines that end after each of the batch norms and constant factors and terms behind it."""
     source = model.source
-    graph, of_node = source.proto.graph, {each.id: each for each in layers}
+    graph, of_node = source.proto.graph, {layer.id: layer for layer in layers}
     uses, scope = count_uses(graph), Scope(graph, source.opset, source.folder)
-    of_last_step = {each.site.steps[-1]: each for each in layers if each.site}
+    of_last_step = {layer.site.steps[-1]: layer for layer in layers if layer.site}
     affine = {step.input: step for run in affine_runs(graph, scope) for step in run}
     norms = {node.input[0]: node for node in graph.node if node.name in of_node and is_op(node, "BatchNormalization")}
     chains: dict[str, list[_Line]] = defaultdict(lambda: [_Line()])
@@ -213,10 +213,10 @@ def _best(stored: Stored, candidates: Iterable[Original], name: str) -> Original
 
     picks = np.random.default_rng(0).integers(values.size, size=_SAMPLED)
     sampled = np.unravel_index(picks, values.shape) if values.size > _SAMPLED else ()
-    misses = [(miss(each, ()), each) for each in candidates if miss(each, sampled) < math.inf]
-    fitting = [(found, each) for found, each in misses if found < math.inf]
+    misses = [(miss(original, ()), original) for original in candidates if miss(original, sampled) < math.inf]
+    fitting = [(found, original) for found, original in misses if found < math.inf]
     if not fitting:
         return None
     nearest = min(fitting, key=lambda pair: pair[0])[1]
-    named = next((each for _, each in fitting if each.name == name), nearest)
+    named = next((original for _, original in fitting if original.name == name), nearest)
     return nearest if np.array_equal(named.values(), nearest.values()) else named

@@ -76,7 +76,7 @@ class Counterparts:
     def removed(self, tensor: Quantized, grid: Grid) -> tuple[Bounds | None, bool]:
         """The bounds of the Relu or Clip whose work its range does, and whether they are only assumed."""
         node, (least, largest), step = tensor.node, grid.covered, grid.scale.abs().max().item()
-        if node is None or all(is_op(each, *_ACTIVATIONS) for each in self._inventory.users(tensor)):
+        if node is None or all(is_op(node, *_ACTIVATIONS) for node in self._inventory.users(tensor)):
             return None, False
         if counterpart := self.of(node):
             bounds = self._bounds_after(counterpart, folds=is_op(node, *PRODUCTS))
@@ -134,10 +134,10 @@ def corrected_bias(
     name = node.input[place] if place < len(node.input) else ""
     tensor = inventory.by_value.get(name)
     own = stored[tensor].values if tensor and tensor in stored else inventory.scope.value(name) if name else None
-    fitting = [each for each in original.biases if own is not None and each.size == own.size]
+    fitting = [bias for bias in original.biases if own is not None and bias.size == own.size]
     if own is None or not fitting:
         return None
-    nearest = min(fitting, key=lambda each: np.abs(each - own.ravel()).max())
+    nearest = min(fitting, key=lambda array: np.abs(array - own.ravel()).max())
     low, high = Grid.of(x.quantizer, inventory.scope, None, CPU).covered if x and x.quantizer else _USUAL_RANGE
     values = original.values()
     filters, errors = (product.filters(each).reshape(own.size, -1) for each in (values, stored[weight].values - values))

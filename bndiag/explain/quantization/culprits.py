@@ -52,14 +52,14 @@ def masks(survey: Survey) -> set[Quantized]:
 
 def with_invalid_scales(survey: Survey) -> set[Quantized]:
     """The activations with a scale of 0, Inf or NaN."""
-    static = (each for each in survey.subject.tensors if not (each.is_constant or each.is_dynamic))
-    scales = {each: survey.subject.grids(each, CPU)[0].scale for each in static}
-    return {each for each, scale in scales.items() if not (scale.isfinite() & (scale != 0)).all()}
+    static = (tensor for tensor in survey.subject.tensors if not (tensor.is_constant or tensor.is_dynamic))
+    scales = {tensor: survey.subject.grids(tensor, CPU)[0].scale for tensor in static}
+    return {tensor for tensor, scale in scales.items() if not (scale.isfinite() & (scale != 0)).all()}
 
 
 def together(trials: Trials, suspects: Collection[Quantized], goal: float) -> tuple[list[Quantized], Effect] | None:
     """If a run with all of them in float drifts less. Each may do the whole harm, so one alone changes nothing."""
-    found = [each for each in trials.candidates if each in suspects and each not in trials.settled]
+    found = [candidate for candidate in trials.candidates if candidate in suspects and candidate not in trials.settled]
     if not found or trials.drift(()) <= goal:
         return None
     effect = Effect(trials.drift(()), trials.drift(found))
@@ -78,23 +78,23 @@ def confirmed(
     for _ in range(_MOST_ROUNDS):
         ranked = _ranked(trials, shares, found)[:_MOST_IN_A_ROUND]
         large = [each for each in ranked if trials.share(shares, each) >= _LARGE_SHARE]
-        for each in large:
+        for tensor in large:
             if trials.drift(found) > goal:
-                found[each] = shares
+                found[tensor] = shares
         if not large or trials.drift(found) <= goal:
             break
         shares = blame.simulated(trials.with_copies([*trials.settled, *found]))
-    for each in reversed(list(found)):
-        without = trials.drift(found.keys() - {each})
+    for tensor in reversed(list(found)):
+        without = trials.drift(found.keys() - {tensor})
         if without <= goal or not trials.drift(found) < _MATTERS * without:
-            del found[each]
+            del found[tensor]
     effects = {each: Effect(trials.drift(found.keys() - {each}), trials.drift(found)) for each in found}
     return {each: (effects[each], own) for each, own in found.items()}, shares
 
 
 def _ranked(trials: Trials, shares: Shares, left_out: Collection[Quantized]) -> list[Quantized]:
-    left = (each for each in trials.candidates if each not in left_out and each not in trials.settled)
-    return sorted(left, key=lambda each: -trials.share(shares, each))
+    left = (tensor for tensor in trials.candidates if tensor not in left_out and tensor not in trials.settled)
+    return sorted(left, key=lambda tensor: -trials.share(shares, tensor))
 
 
 def spread(
@@ -116,7 +116,7 @@ class Facts:
     def __init__(self, survey: Survey, tensors: Sequence[Quantized]) -> None:
         assert survey.twin is not None
         self._subject, self._settings = survey.subject, survey.settings
-        self._ends: dict[Quantized, list[Tensor]] = {each: [] for each in tensors if not each.is_constant}
+        self._ends: dict[Quantized, list[Tensor]] = {tensor: [] for tensor in tensors if not tensor.is_constant}
         self._has_convolutions = any(is_op(node, "Conv") for node in survey.subject.inventory.graph.node)
         with torch.no_grad():
             for sample in survey.samples if self._ends else ():
@@ -141,7 +141,7 @@ class Facts:
         else:
             seen, peaks = _extent(self._ends[tensor])
             grid, *readings = [Grid.dynamic(torch.tensor(seen))] if tensor.is_dynamic else subject.grids(tensor, CPU)
-            if other := next((each for each in readings if not each.equals(grid)), None):
+            if other := next((reading for reading in readings if not reading.equals(grid)), None):
                 scale_ratio = (other.scale.abs().max() / grid.scale.abs().max()).item()
         whole = shares.of(tensor) or 1
         return Culprit(
@@ -174,7 +174,7 @@ class Facts:
         if self._settings.source is None or weight is None or not weight.is_constant:
             return None
         source = load_model(self._settings.source, self._settings)
-        for other in (each for each in subject.others[:1] if each.framework == "onnx"):
+        for other in (model for model in subject.others[:1] if model.framework == "onnx"):
             with suppress(BndiagError):  # coarse levels can hide a fold that the float model shows
                 return _layer_of(with_source(other, source), subject.step(tensor))
         original = Originals(source).paired(subject.inventory, {weight: subject.stored[weight]}).get(weight)
@@ -182,28 +182,28 @@ class Facts:
 
 
 def _layer_of(model: Model, node: str) -> Layer | None:
-    held = (each for each in model.layers if node in (each.fold.steps if each.fold else (each.id,)))
-    return next((each for each in held if not each.missing), None)
+    held = (layer for layer in model.layers if node in (layer.fold.steps if layer.fold else (layer.id,)))
+    return next((layer for layer in held if not layer.missing), None)
 
 
 def _extent(ends: Sequence[Tensor]) -> tuple[tuple[float, float], Array | None]:
     """From each batch's least and largest values by channel: those of all, and each channel's peak."""
-    seen = min(each.min().item() for each in ends), max(each.max().item() for each in ends)
-    has_channels = len({each.shape for each in ends}) == 1
+    seen = min(end.min().item() for end in ends), max(tensor.max().item() for tensor in ends)
+    has_channels = len({end.shape for end in ends}) == 1
     return seen, torch.stack(list(ends)).abs().amax((0, 1)).numpy() if has_channels else None
 
 
 def results(survey: Survey, shares: Shares | None) -> Mapping[Quantized, TensorResult]:
     """Largest share first. The shares are of the drift from the reference, if there is one."""
     found, factor = {}, survey.explained
-    for each in survey.subject.tensors:
-        found[each] = survey.subject.described(each)
-        if shares and survey.subject.floats.has(each) and (local := shares.local.get(each)):
-            found[each] = replace(
-                found[each],
+    for tensor in survey.subject.tensors:
+        found[tensor] = survey.subject.described(tensor)
+        if shares and survey.subject.floats.has(tensor) and (local := shares.local.get(tensor)):
+            found[tensor] = replace(
+                found[tensor],
                 local_error=local.relative_error,
-                share=factor * shares.of(each),
-                clipping_share=factor * shares.of(each, CLIPPING),
-                clipped=shares.clipped[each] / max(local.count, 1),
+                share=factor * shares.of(tensor),
+                clipping_share=factor * shares.of(tensor, CLIPPING),
+                clipped=shares.clipped[tensor] / max(local.count, 1),
             )
     return dict(sorted(found.items(), key=lambda pair: (pair[1].share is None, -(pair[1].share or 0))))

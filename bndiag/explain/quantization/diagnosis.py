@@ -45,7 +45,7 @@ def diagnosed(survey: Survey, measured: Measurements) -> Measurements:
     measured = replace(measured, quantization=replace(found, tensors=tensors), parts=_parts(survey, tensors, measured))
     if not (shares and shares.total and measured.drift):
         return measured
-    by_kind = _summed(("activations" if each.kind == "activation" else "weights", each) for each in tensors)
+    by_kind = _summed(("activations" if result.kind == "activation" else "weights", result) for result in tensors)
     drift = replace(measured.drift, explained=sum(by_kind.values()), shares=by_kind)
     return replace(measured, drift=drift)
 
@@ -53,7 +53,7 @@ def diagnosed(survey: Survey, measured: Measurements) -> Measurements:
 def _shares_as_run(survey: Survey, blame: Blame) -> Shares:
     subject, engine = survey.subject, engine_for(survey.subject.model.source, survey.target)
     made = {name for node in subject.model.source.proto.graph.node for name in node.output}
-    quantizers = (each.quantizer for each in subject.tensors if each.quantizer and not each.is_constant)
+    quantizers = (tensor.quantizer for tensor in subject.tensors if tensor.quantizer and not tensor.is_constant)
     levels = [name for node in quantizers for name in node.output if name in made]
 
     def seen(sample: Sample) -> Mapping[str, Value]:
@@ -69,8 +69,8 @@ def _with_causes(
     trials = Trials(survey.subject, Bench(survey.target, survey.samples, survey.judged))
     tolerance, elsewhere = measured.run.tolerance, found.elsewhere or 0.0
     results = culprits.results(survey, shares)
-    traced = max(each.traced_error for each in measured.drift.outputs)
-    by_kernels = sum(shares.of(each, KERNEL) for each in survey.subject.tensors)
+    traced = max(output.traced_error for output in measured.drift.outputs)
+    by_kernels = sum(shares.of(tensor, KERNEL) for tensor in survey.subject.tensors)
     if measured.drift.relative_error > _SUSPECT_KERNELS * traced or by_kernels > _KERNELS_SHARE:
         found = replace(found, unsigned=trials.try_unsigned())
         shares = blame.simulated(()) if found.unsigned and by_kernels > _KERNELS_SHARE else shares
@@ -83,7 +83,7 @@ def _with_causes(
     for cause, suspects in (("mask", culprits.masks(survey)), ("invalid-scale", culprits.with_invalid_scales(survey))):
         if group := culprits.together(trials, suspects, goal):
             trials.settled = [*trials.settled, *group[0]]
-            groups[cause] = [results[each] for each in group[0]], group[1]
+            groups[cause] = [results[tensor] for tensor in group[0]], group[1]
     if groups:
         shares = blame.simulated(trials.with_copies(trials.settled))
     guilty, latest = culprits.confirmed(trials, blame, shares, goal)
@@ -91,7 +91,7 @@ def _with_causes(
     return replace(
         found,
         groups=groups,
-        culprits=[facts.culprit(each, results[each], *evidence) for each, evidence in guilty.items()],
+        culprits=[facts.culprit(tensor, results[tensor], *evidence) for tensor, evidence in guilty.items()],
         spread=([results[each] for each in rest[0]], rest[1]) if rest else None,
     )
 
@@ -99,20 +99,20 @@ def _with_causes(
 def _summed(tensors: Iterable[tuple[str, TensorResult]]) -> dict[str, float]:
     """Largest first."""
     sums: dict[str, float] = defaultdict(float)
-    for key, each in tensors:
-        if each.share is not None:
-            sums[key] += each.share
+    for key, result in tensors:
+        if result.share is not None:
+            sums[key] += result.share
     return dict(sorted(sums.items(), key=lambda pair: -pair[1]))
 
 
 def _parts(survey: Survey, tensors: list[TensorResult], measured: Measurements) -> dict[str, StepResult]:
     """Each step with the shares of its tensors. A folded layer has those of its steps."""
     subject = survey.subject
-    layers = {step: each.id for each in measured.layers if each.fold for step in each.fold.steps}
+    layers = {step: layer.id for layer in measured.layers if layer.fold for step in layer.fold.steps}
     places = {node.name: place for place, node in enumerate(subject.inventory.graph.node)}
-    in_order = sorted(subject.tensors, key=lambda each: places[each.node.name] if each.node else -1)
-    ops = {subject.step(each): each.node.op_type if each.node else "input" for each in in_order}
-    shares = _summed((layers.get(each.step, each.step), each) for each in tensors)
+    in_order = sorted(subject.tensors, key=lambda tensor: places[tensor.node.name] if tensor.node else -1)
+    ops = {subject.step(tensor): tensor.node.op_type if tensor.node else "input" for tensor in in_order}
+    shares = _summed((layers.get(result.step, result.step), result) for result in tensors)
     return {
         name: StepResult(name=name, op=op, local_error=None, accumulated_error=None, share=shares.get(name))
         for name, op in ((layers.get(step, step), op) for step, op in ops.items())

@@ -54,7 +54,7 @@ def scan(model: Model, inputs: object, settings: Settings) -> Measurements:
     If none is quantised, or the outputs hold NaN, the scan of a float model says more.
     """
     subject = Subject(model, ())
-    if all(each.is_constant for each in subject.tensors):
+    if all(tensor.is_constant for tensor in subject.tensors):
         return _as_float(subject, inputs, settings)
     try:
         survey = _surveyed(subject, inputs, settings)
@@ -73,7 +73,7 @@ def _as_float(subject: Subject, inputs: object, settings: Settings) -> Measureme
     measured = measure(subject.model, inputs, settings)
     measured = replace(measured, skipped=[*subject.skipped(), *measured.skipped])
     outputs, tolerance = measured.drift.outputs if measured.drift else (), measured.run.tolerance
-    only_as_deployed = measured.coverage.different and all(each.traced_error <= tolerance for each in outputs)
+    only_as_deployed = measured.coverage.different and all(output.traced_error <= tolerance for output in outputs)
     return _as_int8(measured, settings) if only_as_deployed else measured
 
 
@@ -145,17 +145,17 @@ def _report_on(compared: Followed, reference: object, complete: Complete) -> tup
         drift=outcome.verdict.drift,
         compared=outcome.verdict.compared,
         not_compared=outcome.verdict.not_compared,
-        skipped=[*own.skipped, *(each for each in outcome.skipped if each.kind != "unmatched")],
+        skipped=[*own.skipped, *(skipped for skipped in outcome.skipped if skipped.kind != "unmatched")],
     )
     measured = complete(model, diagnosed(survey, measured))
     causes, skipped, differences = other_faults(survey, measured, reference, compared.inputs)
     if measured.drift and math.isnan(measured.drift.relative_error):
         in_float = Evidence("onnx", None, measure(model, compared.inputs, survey.settings))
-        causes += [each for each in apply_rules(in_float) if each.rule in _MAKE_NAN and each.severity == "error"]
-    if not any(each.rule == "output-mismatch" for each in causes):
-        certain = (each for each in outcome.differences if each.cause in _AT_ANY_TOLERANCE)
+        causes += [rule for rule in apply_rules(in_float) if rule.rule in _MAKE_NAN and rule.severity == "error"]
+    if not any(finding.rule == "output-mismatch" for finding in causes):
+        certain = (difference for difference in outcome.differences if difference.cause in _AT_ANY_TOLERANCE)
         found = report_differences(certain, Evidence("onnx", None, measured))
-        causes += [replace(each, remedy=_FOR_LABELS) if each.cause == "labels" else each for each in found]
+        causes += [replace(finding, remedy=_FOR_LABELS) if finding.cause == "labels" else finding for finding in found]
     report = _report(model, replace(measured, skipped=[*measured.skipped, *skipped]), causes, survey.settings)
     findings = (replace(each, severity="note") if each.rule == "no-batch-norm" else each for each in report.findings)
     paired = replace(outcome.comparison, coverage=_coverage(survey.subject, report))
@@ -164,19 +164,19 @@ def _report_on(compared: Followed, reference: object, complete: Complete) -> tup
 
 def _coverage(subject: Subject, report: ModelReport) -> dict[str, tuple[int, int]]:
     """A product is checked alone if each quantised tensor that it reads has a share."""
-    inventory, unranked = subject.inventory, {each.name for each in report.tensors if each.share is None}
+    inventory, unranked = subject.inventory, {result.name for result in report.tensors if result.share is None}
     products = [node for node in inventory.graph.node if node.op_type in PRODUCTS]
     tensors = ([inventory.by_value.get(name) for name in node.input] for node in products)
-    ranked = sum(all(subject.name(each) not in unranked for each in own if each) for own in tensors)
+    ranked = sum(all(subject.name(tensor) not in unranked for tensor in own if tensor) for own in tensors)
     return {"products": (ranked, len(products) + len(inventory.lowered.unread))} if products else {}
 
 
 def _report(model: Model, measured: Measurements, causes: list[Finding], settings: Settings) -> ModelReport:
     """The larger part of the drift is explained first."""
-    stated = {(each.rule, each.cause) for each in causes}
+    stated = {(finding.rule, finding.cause) for finding in causes}
     findings = apply_rules(Evidence("onnx", None, measured, earlier=causes))
-    findings = [each for each in findings if (each.rule, each.cause) not in stated]
-    own = [each for each in findings if each.rule == quantization_error.NAME and each.severity == "error"]
+    findings = [finding for finding in findings if (finding.rule, finding.cause) not in stated]
+    own = [finding for finding in findings if finding.rule == quantization_error.NAME and finding.severity == "error"]
     leads = not measured.drift or (measured.drift.explained or 0) > 1 / 2
     causes = sorted([*own, *causes] if leads else [*causes, *own], key=lambda each: SEVERITIES.index(each.severity))
     return model_report(model.path, measured, [each for each in findings if each not in own], settings.layer, causes)

@@ -55,7 +55,7 @@ class Grid:
     @property
     def covered(self) -> tuple[float, float]:
         """The least and the largest real number."""
-        ends = torch.stack([(each - self.zero) * self.scale for each in self.limits])
+        ends = torch.stack([(limit - self.zero) * self.scale for limit in self.limits])
         return ends.min().item(), ends.max().item()
 
     def step(self, like: Tensor) -> Tensor:

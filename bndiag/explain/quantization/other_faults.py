@@ -38,8 +38,8 @@ def other_faults(
     is_blurred = bool(subject.unknown or subject.inventory.lowered.unread)
     is_over = measured.drift.differs(tolerance)
     matters = is_over and elsewhere > _OF_THE_TOLERANCE * tolerance
-    departs = any(each.departure and each.departure.is_certain for each in measured.layers)
-    unequal = any(each.mismatch for each in measured.drift.outputs)
+    departs = any(layer.departure and layer.departure.is_certain for layer in measured.layers)
+    unequal = any(output.mismatch for output in measured.drift.outputs)
     float_tolerance = DEFAULT_TOLERANCES[subject.model.stored_format.name]
     if not (matters or departs or unequal or (elsewhere > float_tolerance and not is_blurred)):
         return [], [], []
@@ -49,22 +49,22 @@ def other_faults(
         if wants_traceback(error):
             raise
         return [], [Skipped("the search for other causes", describe(error), "explanation")], []
-    assumed = {each.node.name for each in subject.assumed if each.node}
-    assumed |= {f"{each.name}_activated_{op}" for each in subject.assumed for op in ("Relu", "Clip")}
-    named = [each for each in found if each.rule not in _UNNAMED]
-    named = [each for each in named if each.rule != "activation-mismatch" or assumed.isdisjoint(each.steps)]
+    assumed = {tensor.node.name for tensor in subject.assumed if tensor.node}
+    assumed |= {f"{tensor.name}_activated_{op}" for tensor in subject.assumed for op in ("Relu", "Clip")}
+    named = [finding for finding in found if finding.rule not in _UNNAMED]
+    named = [finding for finding in named if finding.rule != "activation-mismatch" or assumed.isdisjoint(finding.steps)]
     left = outcome.corrected_drift
     if is_blurred and left is not None and not left < _CONFIRMED * (outcome.exact_drift or elsewhere):
-        named = [each for each in named if each.rule == "output-mismatch"]
+        named = [finding for finding in named if finding.rule == "output-mismatch"]
     if not matters:  # quantisers move gains and biases on purpose
         named = [replace(each, severity="warning") if each.rule == "fold-mismatch" else each for each in named]
-    findings = [replace(each, message=f"apart from quantisation, {each.message}") for each in named]
+    findings = [replace(finding, message=f"apart from quantisation, {finding.message}") for finding in named]
     if named and left is not None:
         elsewhere, matters = left, is_over and left > _OF_THE_TOLERANCE * tolerance
     if matters or (elsewhere > float_tolerance and not is_blurred):
-        first = next((each for each in found if each.rule == "unexplained-drift" and each.layer), None)
+        first = next((finding for finding in found if finding.rule == "unexplained-drift" and finding.layer), None)
         findings.append(_unexplained(survey, measured, elsewhere, None if is_blurred else first, matters))
-    confirmed = {(each.rule, each.cause) for each in named if each.severity == "error"}
+    confirmed = {(finding.rule, finding.cause) for finding in named if finding.severity == "error"}
     return findings, [], [each for each in outcome.differences if (each.rule, each.cause) in confirmed]
 
 
@@ -76,16 +76,16 @@ def _searched(survey: Survey, reference: object, inputs: object, tolerance: floa
     model, outcomes = compared.model, compared.outcomes
     run = Run(precision=model.stored_format.name, tolerance=tolerance)
     evidence = Evidence("onnx", None, Measurements(model.layers, run, origin=model.origin))
-    rules = {each.rule for each in outcomes[0].differences}
+    rules = {difference.rule for difference in outcomes[0].differences}
     findings = conclude(model.path, evidence, outcomes, None).findings
-    return outcomes[0], [each for each in findings if each.rule in rules and each.severity != "note"]
+    return outcomes[0], [finding for finding in findings if finding.rule in rules and finding.severity != "note"]
 
 
 def _unexplained(survey: Survey, measured: Measurements, drift: float, first: Finding | None, matters: bool) -> Finding:
     assert measured.drift is not None
     subject = survey.subject
     what = "activation" if subject.unknown and not subject.originals else "tensor"
-    unread = some((each.name for each in subject.inventory.lowered.unread), 2)
+    unread = some((node.name for node in subject.inventory.lowered.unread), 2)
     but = f" but those within {unread}" if subject.inventory.lowered.unread else ""
     message = f"with every {what} in float{but}, a drift of {drift:.1e} from {measured.drift.against} is left"
     remedy = "check that the reference is the model that was quantised"
@@ -110,8 +110,8 @@ def _unexplained(survey: Survey, measured: Measurements, drift: float, first: Fi
 def _ranges(model: Model) -> dict[str, float]:
     """The width of each static activation's range, by the step that computes it."""
     subject = Subject(model, ())
-    static = (each for each in subject.tensors if not (each.is_constant or each.is_dynamic))
-    ends = {subject.step(each): subject.grids(each, CPU)[0].covered for each in static}
+    static = (tensor for tensor in subject.tensors if not (tensor.is_constant or tensor.is_dynamic))
+    ends = {subject.step(tensor): subject.grids(tensor, CPU)[0].covered for tensor in static}
     return {step: high - low for step, (low, high) in ends.items() if high > low}
 
 

@@ -32,17 +32,17 @@ class Subject:
             self.originals |= Originals(other).paired(inventory, missing) if missing else {}
         self.floats = Floats({each: np.asarray(found.values(), np.float32) for each, found in self.originals.items()})
         self._corrected = list(self._pair_corrected_biases())
-        for each in (each for each in constants if each.quantizer and each not in self.originals):
-            self.floats.constants[each] = np.asarray(inventory.scope.value(each.real), np.float32)
+        for tensor in (constant for constant in constants if constant.quantizer and constant not in self.originals):
+            self.floats.constants[tensor] = np.asarray(inventory.scope.value(tensor.real), np.float32)
         owners = {each.node.name: found.owner for each, found in self.originals.items() if each.node and found.owner}
         graph = next((each for each in others if each.framework == "onnx"), None)
         self.counterparts = Counterparts(inventory, graph.source if graph else None, owners)
         self.assumed: list[Quantized] = []
         self._module_paths = graph.origin.module_paths if graph else {**model.origin.module_paths, **owners}
-        for each in (each for each in self.tensors if not (each.is_constant or each.is_dynamic)):
-            bounds, is_assumed = self.counterparts.removed(each, self.grids(each, CPU)[0])
-            self.floats.bounds |= {each: bounds} if bounds else {}
-            self.assumed += [each] * is_assumed
+        for tensor in (each for each in self.tensors if not (each.is_constant or each.is_dynamic)):
+            bounds, is_assumed = self.counterparts.removed(tensor, self.grids(tensor, CPU)[0])
+            self.floats.bounds |= {tensor: bounds} if bounds else {}
+            self.assumed += [tensor] * is_assumed
 
     def _pair_corrected_biases(self) -> Iterator[str]:
         """Yields their nodes. One in float counts with its weight."""
@@ -74,7 +74,7 @@ class Subject:
         """Of a static activation's quantiser, and then of its dequantisers."""
         assert tensor.quantizer is not None
         own = Grid.of(tensor.quantizer, self.inventory.scope, None, device)
-        return [own, *(Grid.of(each, self.inventory.scope, own.dtype, device) for each in tensor.dequantizers)]
+        return [own, *(Grid.of(node, self.inventory.scope, own.dtype, device) for node in tensor.dequantizers)]
 
     @cached_property
     def unknown(self) -> list[Quantized]:
@@ -86,7 +86,7 @@ class Subject:
         return list(filter(self.floats.has, self.tensors))
 
     def in_float(self, tensors: Collection[Quantized]) -> OnnxSource:
-        return restored(self.inventory, self.floats, [each for each in self.tensors if each in tensors])
+        return restored(self.inventory, self.floats, [tensor for tensor in self.tensors if tensor in tensors])
 
     def step(self, tensor: Quantized) -> str:
         """The float model's name for where it is."""
@@ -115,5 +115,5 @@ class Subject:
                 reason = f"{self.others[0].path} has none that rounds to them, so they are left out"
             yield Skipped(what, reason, "quantization")
         if unread := self.inventory.lowered.unread:
-            what = f"the quantisation within {some(dict.fromkeys(each.op_type for each in unread), 2)}"
-            yield Skipped(what, f"bndiag cannot take apart {some((each.name for each in unread), 2)}", "quantization")
+            what = f"the quantisation within {some(dict.fromkeys(node.op_type for node in unread), 2)}"
+            yield Skipped(what, f"bndiag cannot take apart {some((node.name for node in unread), 2)}", "quantization")

@@ -54,7 +54,7 @@ def added(all_sums: Iterable[Sums]) -> Sums:
 def drift_of(all_sums: Iterable[Sums], metrics: Metrics, run: str | None = None) -> float:
     """That of the worst value, in this run or in the worse one. NaN counts as infinite."""
     total = added(all_sums)
-    found = worst(0.0, *(metrics[key[1]][key[2]].drift(each) for key, each in total.items() if run in (None, key[0])))
+    found = worst(0.0, *(metrics[key[1]][key[2]].drift(sums) for key, sums in total.items() if run in (None, key[0])))
     return math.inf if math.isnan(found) else found
 
 

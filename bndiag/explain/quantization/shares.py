@@ -51,8 +51,8 @@ class Blame:
 
     def __init__(self, twin: Twin, metrics: Metrics, samples: Sequence[Sample]) -> None:
         self._twin, self._metrics, self._samples = twin, metrics, samples
-        sizes = added(error_sums({"": each.expected}, each, metrics) for each in samples)
-        self._weights = {key[1:]: 1 / (metrics[key[1]][key[2]].squared_size(each) or 1) for key, each in sizes.items()}
+        sizes = added(error_sums({"": sample.expected}, sample, metrics) for sample in samples)
+        self._weights = {key[1:]: 1 / (metrics[key[1]][key[2]].squared_size(sums) or 1) for key, sums in sizes.items()}
 
     @classmethod
     def with_logits(cls, twin: Twin, metrics: Metrics, samples: Sequence[Sample], device: torch.device) -> "Blame":
@@ -60,19 +60,19 @@ class Blame:
 
         Only the few samples near a decision show an error in a classifier's probabilities, and all do in its logits.
         """
-        if not (logits := [each for each in twin.logits() if each not in metrics]):
+        if not (logits := [logit for logit in twin.logits() if logit not in metrics]):
             return cls(twin, metrics, samples)
         twin = Twin(twin.subject, [*metrics, *logits], device)
-        metrics = {**metrics, **{each: {"logits": Metric(LOGIT_FLOOR)} for each in logits}}
+        metrics = {**metrics, **{logit: {"logits": Metric(LOGIT_FLOOR)} for logit in logits}}
 
         def quantize(tensor: Quantized, value: str, x: Tensor) -> Tensor:
             return x + twin.local_error(tensor, value, x, {}).whole
 
         with torch.no_grad():
-            samples = [replace(each, expected=twin.run(each.inputs)) for each in samples]
+            samples = [replace(sample, expected=twin.run(sample.inputs)) for sample in samples]
             errors = added(error_sums({"": twin.run(s.inputs, quantize)}, s, metrics) for s in samples)
         blame = cls(twin, metrics, samples)
-        drifts = {key[1:]: blame._weights[key[1:]] * each.squared_error for key, each in errors.items()}
+        drifts = {key[1:]: blame._weights[key[1:]] * sums.squared_error for key, sums in errors.items()}
         of_logits = sum(each for key, each in drifts.items() if key[0] in logits)
         for name in logits if of_logits else ():
             blame._weights[name, "logits"] *= _LOGITS_WEIGHT * (sum(drifts.values()) - of_logits) / of_logits
@@ -88,10 +88,10 @@ class Blame:
         if shares.unbounded and not math.isfinite(total):
             raise Unsupported(_NOT_FINITE)
         rest = max(total - shares.total, 0.0)
-        for each in shares.unbounded:
-            shares.parts[each, WHOLE] += rest / len(shares.unbounded)
+        for tensor in shares.unbounded:
+            shares.parts[tensor, WHOLE] += rest / len(shares.unbounded)
             shares.total += rest / len(shares.unbounded)
-            shares.local[each] = ErrorSum(math.inf, 1.0, 1)
+            shares.local[tensor] = ErrorSum(math.inf, 1.0, 1)
         return shares
 
     def simulated(self, in_float: Collection[Quantized]) -> Shares:
@@ -100,8 +100,8 @@ class Blame:
         for sample in self._samples:
             self._add(shares, sample, in_float, {}, None)
         shares.total = shares.total or float(bool(shares.unbounded))
-        for each in shares.unbounded:  # they rank first
-            shares.parts[each, WHOLE] = shares.total
+        for tensor in shares.unbounded:  # they rank first
+            shares.parts[tensor, WHOLE] = shares.total
         return shares
 
     def _add(

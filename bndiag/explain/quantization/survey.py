@@ -38,7 +38,7 @@ class _Kept:
 
     @property
     def size(self) -> int:
-        return sum(each.numel() for each in (*self.own.inputs.values(), *self.own.expected.values()))
+        return sum(tensor.numel() for tensor in (*self.own.inputs.values(), *self.own.expected.values()))
 
 
 class Survey:
@@ -92,7 +92,7 @@ class Survey:
             return
         runs = {"traced": batch.actual, "deployed": self._deployed(batch)}
         own = Sample(batch.program.inputs, in_float, batch.samples, Padding.of(batch.program))
-        theirs = replace(own, expected={name: each.to(self.target.exact_device) for name, each in expected.items()})
+        theirs = replace(own, expected={name: tensor.to(self.target.exact_device) for name, tensor in expected.items()})
         self._own.append(error_sums(runs, own, self.judged))
         self._against_reference.append(error_sums({"traced": batch.actual, "float": in_float}, theirs, self.judged))
         self._add_outputs(runs, own)
@@ -119,8 +119,8 @@ class Survey:
 
     def _keep(self, batch: _Kept) -> None:
         self._kept.append(batch)
-        while len(self._kept) > 1 and sum(each.size for each in self._kept) > _MOST_KEPT:
-            self._kept.remove(min(self._kept, key=lambda each: each.drift))
+        while len(self._kept) > 1 and sum(kept.size for kept in self._kept) > _MOST_KEPT:
+            self._kept.remove(min(self._kept, key=lambda kept: kept.drift))
 
     def scan(self, batch: Batch) -> None:
         """Adds a batch for which there is no reference."""
@@ -131,11 +131,11 @@ class Survey:
     @property
     def samples(self) -> list[Sample]:
         """Each expects the outputs of the model in float."""
-        return [each.own for each in self._kept]
+        return [kept.own for kept in self._kept]
 
     @property
     def reference_samples(self) -> list[Sample]:
-        return [each.reference for each in self._kept]
+        return [kept.reference for kept in self._kept]
 
     @property
     def tolerance(self) -> float:
@@ -145,7 +145,7 @@ class Survey:
     @property
     def sums(self) -> Sums:
         """Of the errors against the model in float, on the `samples`."""
-        return added(each.sums for each in self._kept)
+        return added(kept.sums for kept in self._kept)
 
     @property
     def own_drift(self) -> float:

@@ -28,11 +28,11 @@ class Trials:
         self._sums: dict[tuple[frozenset[Quantized], bool], dict[Sample, Sums]] = {}
 
     def with_copies(self, tensors: Collection[Quantized]) -> list[Quantized]:
-        return [copy for each in tensors for copy in self.subject.inventory.with_copies(each)]
+        return [copy for tensor in tensors for copy in self.subject.inventory.with_copies(tensor)]
 
     @cached_property
     def candidates(self) -> list[Quantized]:
-        return [each for each in self.subject.known if each not in self.subject.inventory.origins]
+        return [tensor for tensor in self.subject.known if tensor not in self.subject.inventory.origins]
 
     def share(self, shares: Shares, tensor: Quantized) -> float:
         return sum(map(shares.of, self.with_copies([tensor])))
@@ -45,7 +45,7 @@ class Trials:
         """On these of the bench's samples, or on all. Raises `CannotRun`."""
         if (key := (frozenset((*self.settled, *tensors)), self.unsigned)) not in self._sums:
             self._sums[key] = self.bench.sums(self.source(tensors))
-        return drift_of((self._sums[key][each] for each in samples or self.bench.samples), self.bench.metrics)
+        return drift_of((self._sums[key][sample] for sample in samples or self.bench.samples), self.bench.metrics)
 
     def try_unsigned(self) -> Effect | None:
         """Keeps the weights in uint8 from now on, if that helps."""

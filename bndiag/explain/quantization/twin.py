@@ -55,18 +55,18 @@ class Twin:
         graph = onnx.GraphProto(output=[onnx.ValueInfoProto(name=name) for name in judged])
         nodes = list(map(self._as_float, source.proto.graph.node))
         self._weights = {
-            _float_name(each): in_torch(subject.floats.constants.get(each, found.values), device)
-            for each, found in subject.stored.items()
+            _float_name(tensor): in_torch(subject.floats.constants.get(tensor, found.values), device)
+            for tensor, found in subject.stored.items()
         }
         self._weight_errors: dict[str, LocalError] = {}
         graph.node.extend(self._corrected(weight, bias) for weight, bias in subject.floats.biases.items())
         graph.node.extend(nodes)
-        biases = {each.node: each for each in subject.floats.biases.values()}
+        biases = {bias.node: bias for bias in subject.floats.biases.values()}
         for node in (each for each in graph.node if each.name in biases):
             node.input[biases[node.name].place] = f"{node.name}:bias"
         drop_unused(graph)
         self._nodes = {node.name: node for node in graph.node}
-        self.steps = graph_steps(graph, [*(each.name for each in subject.model.inputs), *self._weights])
+        self.steps = graph_steps(graph, [*(spec.name for spec in subject.model.inputs), *self._weights])
         self._last_use = {name: step.name for step in self.steps for name in step.inputs}
         self._grids: dict[Quantized, list[Grid]] = {}
 
@@ -86,7 +86,7 @@ class Twin:
 
     def run(self, inputs: Mapping[str, Tensor], at: AtTensor | None = None, whole: bool = False) -> dict[str, Value]:
         """The judged values, or with `whole` all of them. Raises `Unsupported`."""
-        values = {name: cast_floats(each.to(self._device), torch.float32) for name, each in inputs.items()}
+        values = {name: cast_floats(tensor.to(self._device), torch.float32) for name, tensor in inputs.items()}
         values |= self._weights
         with tf32(False):
             for step in self.steps:
@@ -140,7 +140,7 @@ class Twin:
         return LocalError(reading.real(levels).sub_(x), clipping, kernel)
 
     def _weight_error(self, tensor: Quantized, value: str, x: Tensor) -> LocalError:
-        node = next(each for each in tensor.dequantizers if each.output[0] == value)
+        node = next(dequantizer for dequantizer in tensor.dequantizers if dequantizer.output[0] == value)
         stored = Stored.of(tensor, node, self.subject.inventory.scope)
         error = in_torch(stored.values, self._device) - x
         is_clipped = (error.abs() > in_torch(stored.steps, self._device)) & (tensor.kind == "weight")
@@ -158,7 +158,7 @@ class Twin:
         if tensor not in self._grids:
             self._grids[tensor] = self.subject.grids(tensor, self._device)
         own, *readings = self._grids[tensor]
-        return own, readings[[each.output[0] for each in tensor.dequantizers].index(value)]
+        return own, readings[[node.output[0] for node in tensor.dequantizers].index(value)]
 
 
 def _float_name(tensor: Quantized) -> str:

@@ -97,7 +97,7 @@ class FusionSearch:
         for name in inner:  # which grows
             around = [graph.producers[name], *graph.readers.get(name, ())]
             steps |= {step.name: step for step in around}
-            for before in (each for step in around for each in step.inputs if each in untried):
+            for before in (name for step in around for name in step.inputs if name in untried):
                 untried.remove(before)
                 if len(inner) < _MOST_TENSORS and self._drift([*others, before]) <= threshold:
                     inner.append(before)

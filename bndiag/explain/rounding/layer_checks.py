@@ -118,7 +118,7 @@ class LayerChecks:
         norm, shape = norm_kernels.usual_form(layer.norm, layer.channel_count)
         arrays = self._random.standard_normal(shape), layer.parameters.scale, layer.parameters.bias
         x, scale, bias = (
-            torch.from_numpy(each).to(self._target.device, self._target.dtype_of(layer)) for each in arrays
+            torch.from_numpy(array).to(self._target.device, self._target.dtype_of(layer)) for array in arrays
         )
         y = norm_kernels.kernel(norm, x, scale, bias, layer.epsilon)
         self._check_groups(replace(layer, norm=norm), x, y, "statistics")
@@ -141,9 +141,9 @@ class LayerChecks:
         exact = ExactLayer(oracle, x, training, SAMPLED_LATER if before else SAMPLED_ELEMENTS)
         residuals = exact.residuals(outputs, None if self._settings.exact else self._random, self._advance)
         alone = zip(runs.items(), residuals[len(outputs) - len(runs) :], strict=True)
-        layouts: dict[str, tuple] = {layout: (run.kernel, each) for (layout, run), each in alone}
+        layouts: dict[str, tuple] = {layout: (run.kernel, residuals) for (layout, run), residuals in alone}
         if y is None:
-            worse = residuals[int(np.argmax([each.relative_error for each in residuals]))]
+            worse = residuals[int(np.argmax([residual.relative_error for residual in residuals]))]
             self.recomputed[layer.id] = Recomputed("statistics", worse, layouts, x.numel(), exact.checked)
         elif before is None:
             self.recomputed[layer.id] = Recomputed("run", residuals[0], layouts, x.numel(), exact.checked)

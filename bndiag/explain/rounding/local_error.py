@@ -104,7 +104,7 @@ def _with_masks(step: Step, values: Mapping[str, Value], actual: Tensor, exact: 
     if step.op.lower().rstrip("_") != "add" or not actual.ndim:
         return exact
     harmless = actual.isneginf() & actual.isfinite().any(-1, keepdim=True)
-    for operand in (values[each] for each in step.inputs if is_inexact(values.get(each))):
+    for operand in (values[name] for name in step.inputs if is_inexact(values.get(name))):
         exact = exact.masked_fill(harmless & (operand == torch.finfo(actual.dtype).min), -math.inf)
     return exact
 

@@ -101,7 +101,7 @@ def _drawn_only(model: Model, targets: Sequence[Target], settings: Settings, ski
     failures: list[Skipped] = []
     for target in targets:
         checks = LayerChecks(target, settings)
-        checks.add_drawn([each for each in model.layers if not each.fold])
+        checks.add_drawn([layer for layer in model.layers if not layer.fold])
         if checks.recomputed:
             notes = [f"{targets[0].backend} on {targets[0].device} failed: {each.reason}" for each in failures[:1]]
             run = describe_run(target, checks, settings, (*notes, *target.assumptions))
@@ -134,7 +134,7 @@ def _follow(
         if samples == batch.total:  # Otherwise the peak of memory has been reached already.
             started.runner.rest()
             release_memory()
-        layers |= {each.id: each for each in program.layers if each.id not in checks.recomputed}
+        layers |= {layer.id: layer for layer in program.layers if layer.id not in checks.recomputed}
         if explains:
             checks.add_run(program, actual)
         if explains and feed.source == "given":
@@ -142,7 +142,7 @@ def _follow(
         if program.opaque:
             survey.skip("drift and shares", f"the module cannot be followed: {program.opaque}", "exact-run")
         else:
-            guessed |= {each.id for each in program.layers if each.is_guessed}
+            guessed |= {layer.id for layer in program.layers if layer.is_guessed}
             trace = survey.add(program, actual)
             if explains and feed.source == "given" and not batch.first:
                 try:
@@ -155,7 +155,7 @@ def _follow(
         del batch, program, actual  # Only one batch is in memory at a time.
     settings.progress("samples", feed.samples, feed.samples)
 
-    layers = {name: each for name, each in layers.items() if name in checks.recomputed or name not in guessed}
+    layers = {name: layer for name, layer in layers.items() if name in checks.recomputed or name not in guessed}
     parts = survey.parts(checks.recomputed)
     tolerance = tolerance_of(survey.expected, target, settings)
     drift, suspects = conclude(survey, list(layers.values()), parts, checks.recomputed, tolerance)
@@ -163,7 +163,7 @@ def _follow(
         drift = with_reruns(drift, survey, target, list(layers.values()), checks.recomputed, settings.progress)
     not_compared = survey.not_compared
     if drift is None and not not_compared:
-        not_compared = {ALL_OUTPUTS: next(each.reason for each in survey.skipped if each.kind == "exact-run")}
+        not_compared = {ALL_OUTPUTS: next(skipped.reason for skipped in survey.skipped if skipped.kind == "exact-run")}
     assumptions = (*started.assumptions, *notes, *survey.expected.assumptions, *survey.assumptions)
     if in_runtime:
         operators = some(dict.fromkeys(in_runtime.values()))
@@ -219,7 +219,7 @@ def describe_run(target: Target, checks: LayerChecks, settings: Settings, assump
         precision=target.precision,
         simulated=target.simulated,
         tolerance=settings.tolerance_for(target.precision),
-        elements=sum(each.elements for each in checks.recomputed.values()),
+        elements=sum(result.elements for result in checks.recomputed.values()),
         mpmath_checked=sum(each.mpmath_checked for each in checks.recomputed.values()),
         versions=versions,
         assumptions=assumptions,

@@ -74,7 +74,7 @@ def renormalized_moments(trace: Trace, samples: int) -> dict[str, Moments]:
         _add(seen, layer, without_repeats(x, trace.program, samples), FP32.unit_roundoff)
         has_channels = layer.site or (x.ndim > 1 and x.shape[1] == layer.channel_count)
         if has_channels and x.numel() >= _FEWEST_VALUES * layer.channel_count:
-            scale, bias = (torch.from_numpy(each).to(x) for each in (layer.parameters.scale, layer.parameters.bias))
+            scale, bias = (torch.from_numpy(array).to(x) for array in (layer.parameters.scale, layer.parameters.bias))
             results[site.output] = layer.norm.exact(x, scale, bias, layer.epsilon)
 
     exact_run(trace.program, trace.steps, trace.actual, (), visit)

@@ -47,7 +47,7 @@ class ExactLayer:
         self._x = batch_norm.by_channel(x, p.scale.size)
         self._mean, self._gain, self._gain_low = p.mean, oracle.gain_high, oracle.gain_low
         if training:
-            self._mean, variance = (each.cpu().numpy() for each in batch_norm.batch_moments(self._x.double()))
+            self._mean, variance = (moment.cpu().numpy() for moment in batch_norm.batch_moments(self._x.double()))
             with np.errstate(all="ignore"):
                 self._gain, self._gain_low = p.scale / np.sqrt(variance + p.epsilon), np.zeros_like(p.scale)
         self.checked = 0
@@ -97,7 +97,7 @@ class ExactLayer:
         max_abs = error.amax((0, 2))
         channel = int(max_abs.argmax())
         sample, position = divmod(int(error[:, channel].argmax()), error.shape[2])
-        squares = [torch.linalg.vector_norm(each, dim=(0, 2)) ** 2 for each in (error, high)]
+        squares = [torch.linalg.vector_norm(tensor, dim=(0, 2)) ** 2 for tensor in (error, high)]
         powers = high.abs().clamp_(min=self._on_device(floor).T)
         powers.view(torch.int64).bitwise_and_(_EXPONENT_BITS)
         peaks = torch.maximum(self._x.amax((0, 2)), -self._x.amin((0, 2))).double()
@@ -154,7 +154,7 @@ class ExactLayer:
             first = self.reduce(outputs[0])
         found = [first.residuals]
         for y in outputs[1:]:
-            same = (each for other, each in zip(outputs, found, strict=False) if _equal(y, other))
+            same = (residuals for other, residuals in zip(outputs, found, strict=False) if _equal(y, other))
             found.append(next(same, None) or self.reduce(y).residuals)
         return found
 
@@ -181,7 +181,7 @@ class ExactGroups(ExactLayer):
 
     def _by_mpmath(self, members: Tensor, picked: Tensor) -> Tensor:
         """The high and the low parts, stacked. Both arguments are flat indices into one group."""
-        group, values = (self._x.flatten()[each].double().cpu().numpy() for each in (members, picked))
+        group, values = (self._x.flatten()[tensor].double().cpu().numpy() for tensor in (members, picked))
         channels = (picked // self._x.shape[2] % self._x.shape[1]).cpu().numpy()
         return self._on_device(*self._oracle.group_outputs(group, channels, values, self._norm.formula))
 

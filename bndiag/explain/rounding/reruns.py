@@ -80,7 +80,7 @@ def _in_other_layouts(
     """For the layers whose kernel for the other layout errs far more than the one that ran."""
     other, roundoff = LAYOUTS[0 if target.channels_last else 1], FORMATS[target.precision].unit_roundoff
     fragile = []
-    for layer in (each for each in batch_norms(layers) if not (each.site or each.fold)):
+    for layer in (layer for layer in batch_norms(layers) if not (layer.site or layer.fold)):
         found = recomputed.get(layer.id)
         if found and found.input_source == "run" and other in found.layouts:
             error, own = found.layouts[other][1].relative_error, found.residuals.relative_error
@@ -101,7 +101,7 @@ def _in_other_layouts(
 @torch.no_grad()
 def _drift_in_layout(bench: Bench, target: Target, layer: Layer, layout: Layout) -> float:
     program, runtime, changed = bench.program, runtime_for(target), dict[str, Tensor]()
-    for site in (each for each in program.sites if each.layer == layer.id):
+    for site in (site for site in program.sites if site.layer == layer.id):
         actual = program.run([site.input, site.output, *filter(None, site.operands)], changed)
         y = actual[site.output].clone()
         x = batch_norm.channel_first(batch_norm.input_of(layer, site, actual, y), layer)

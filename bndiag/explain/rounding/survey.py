@@ -143,7 +143,7 @@ class Survey:
                     self.outputs.setdefault(name, OutputSums(name, mismatch=mismatch))
 
     def _add_outputs(self, run: str, trace: Trace, actual: Mapping[str, Value]) -> None:
-        for term in (each for each in trace.terms if each.value in actual):
+        for term in (term for term in trace.terms if term.value in actual):
             sums = self.outputs.setdefault(term.output, OutputSums(term.output, term.activation))
             computed, exact = actual[term.value], trace.exact[term.value]
             if computed.shape == exact.shape:
@@ -161,7 +161,7 @@ class Survey:
         recomputed = {step for site in program.sites if not site.folded for step in site.steps}
         arithmetic = {site.layer: "folded batch norm" if site.folded else "frozen batch norm" for site in program.sites}
         others = {
-            each.id: each.norm.kind.replace("_", " ") for each in program.layers if not each.norm.stores_statistics
+            layer.id: layer.norm.kind.replace("_", " ") for layer in program.layers if not layer.norm.stores_statistics
         }
         for step in program.steps:
             if step.given:
@@ -184,7 +184,7 @@ class Survey:
                 self._accumulated[part] += trace.accumulated[step.name]
                 self._reached.add(part)
         self.overflowed |= {
-            self.part_of.get(step, step) for step, each in trace.local.non_finite.items() if each.overflow
+            self.part_of.get(step, step) for step, finite in trace.local.non_finite.items() if finite.overflow
         }
         if self.non_finite is None and (found := trace.first_non_finite()):
             part = self.part_of.get(found.part, found.part)
@@ -229,7 +229,7 @@ class Survey:
     def parts(self, recomputed: Mapping[str, Recomputed]) -> dict[str, StepResult]:
         """In running order. A layer's local error is the recomputation's, which mpmath has checked."""
         local = {part: total.relative_error for part, total in self._local.items()}
-        local |= {part: each.residuals.relative_error for part, each in recomputed.items()}
+        local |= {part: result.residuals.relative_error for part, result in recomputed.items()}
         shares = {}
         if self._contributions is not None and self._total:
             shares = {part: self._contributions.get(part, 0) / self._total for part in self._reached}
@@ -274,7 +274,7 @@ def wrong_labels(bench: Bench, value: str, runs: Sequence[Mapping[str, Value]], 
     wrong = labels.to(expected.device) != expected
     if not wrong.any():
         return 0
-    seen = [each[scores] for each in runs if scores in each and each[scores].shape == exact.shape]
+    seen = [run[scores] for run in runs if scores in run and run[scores].shape == exact.shape]
     if any(each.isnan().any() for each in (exact, *seen)):
         return 0
     error = max((peak((each - exact).nan_to_num(0)) for each in seen), default=0.0)

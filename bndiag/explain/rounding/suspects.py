@@ -64,7 +64,7 @@ def _substitutions(
     bench: Bench, suspects: Sequence[str], layers: Sequence[Layer], parts: Mapping[str, StepResult], too_large: bool
 ) -> Iterator[Substitution]:
     confirmed = False
-    for group in [[each] for each in suspects] + ([list(suspects)] if len(suspects) > 1 else []):
+    for group in [[suspect] for suspect in suspects] + ([list(suspects)] if len(suspects) > 1 else []):
         result = bench.with_exact(group)
         confirmed |= result.confirmed
         yield result
@@ -85,7 +85,7 @@ def conclude(
     tolerance: float,
 ) -> tuple[Drift | None, list[str]]:
     """The drift and its suspects. What cannot be confirmed is added to `survey.skipped`."""
-    outputs = [each.drift() for each in survey.outputs.values()]
+    outputs = [sums.drift() for sums in survey.outputs.values()]
     if not outputs or survey.worst_batch is None:
         return None, []
     layer_ids = [layer.id for layer in batch_norms(layers) if layer.id in parts]
@@ -106,7 +106,7 @@ def conclude(
     sentences = [_cause(survey, suspects, substitutions, shares)]
     if not drift <= max(DEPLOYED_MARGIN * traced, survey.rounding_level) and math.isfinite(traced):
         sentences = sentences[: traced > tolerance]  # else the shares are of a drift that does not matter
-        if not any(each.mismatch for each in outputs):
+        if not any(output.mismatch for output in outputs):
             sentences.append(
                 f"Step by step the drift is only {traced:.1e}; the runtime's optimisations cause the rest."
             )
@@ -127,8 +127,8 @@ def _cause(
 ) -> str:
     if survey.non_finite:
         return f"The first NaN or Inf came from {survey.non_finite.part} ({survey.non_finite.op})."
-    if confirmed := [each for each in substitutions if each.confirmed]:
-        least = min(each.drift_after for each in confirmed)
+    if confirmed := [substitution for substitution in substitutions if substitution.confirmed]:
+        least = min(substitution.drift_after for substitution in confirmed)
         best = next(each for each in confirmed if each.drift_after <= _AS_GOOD * least)  # one part, if one will do
         what = ("the cancelling channels of " if best.channels else "") + " and ".join(best.layers)
         return f"With {what} computed exactly, the drift falls from {best.drift_before:.1e} to {best.drift_after:.1e}."

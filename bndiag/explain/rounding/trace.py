@@ -145,7 +145,7 @@ class Trace:
             self._ends[name] = end
         if at_end is None:
             at_end = self._from_actual(step, {})[name]
-        if any(each not in origins for each in jumps):
+        if any(jump not in origins for jump in jumps):
             self.flipped.add(step.name)
         charged = next((origins[each] for each in (*jumps, name) if each in origins), step.name)
         return Nudge(charged, compact((end - at_end).nan_to_num(0, 0, 0), actual))
@@ -158,7 +158,7 @@ class Trace:
         """The origin of a NaN or Inf in the outputs; else the first overflow, which later steps hid."""
         found, origins = self.local.non_finite, self.local.origins
         visible = {origins[name] for name in self._judged if name in origins}
-        candidates = [each for step, each in found.items() if step in visible] or [
+        candidates = [finite for step, finite in found.items() if step in visible] or [
             each for each in found.values() if each.overflow or not math.isfinite(self.drift)
         ]
         return candidates[0] if candidates else None
@@ -223,9 +223,9 @@ class Secant:
 
         None if the operands have no error to pass on.
         """
-        starts = {name: each.detach() for name, each in exact.items() if is_float(each) and name in actual}
+        starts = {name: value.detach() for name, value in exact.items() if is_float(value) and name in actual}
         errors = {name: (actual[name] - each).nan_to_num(0, 0, 0) for name, each in starts.items()}
-        if not (squared := sum(float(each.square().sum()) for each in errors.values())):
+        if not (squared := sum(float(error.square().sum()) for error in errors.values())):
             return None
         directions = {name: each / squared for name, each in errors.items()}
         return cls(starts, directions, result, (from_actual - result).nan_to_num(0, 0, 0))
@@ -234,4 +234,4 @@ class Secant:
         moves = (
             (values[name] - start).nan_to_num(0, 0, 0) * self.directions[name] for name, start in self.starts.items()
         )
-        return self.result + torch.stack([each.sum() for each in moves]).sum() * self.change
+        return self.result + torch.stack([move.sum() for move in moves]).sum() * self.change

@@ -114,8 +114,8 @@ class Residuals:
     """They go by value. `own` has those with none but the `needed` explanations, without which the shapes differ."""
 
     def __init__(self, replay: Replay, anchors: Sequence[Anchor], needed: Sequence[Explanation]) -> None:
-        self.replay, self._anchors = replay, {each.value: each for each in anchors}
-        self.forced = {each.value: each.target for each in anchors}
+        self.replay, self._anchors = replay, {anchor.value: anchor for anchor in anchors}
+        self.forced = {anchor.value: anchor.target for anchor in anchors}
         self.own = self._of(replay.changed(all_rewrites(needed)), list(self._anchors), ())
 
     def left_by(self, explanations: Sequence[Explanation]) -> dict[str, float]:
@@ -125,7 +125,7 @@ class Residuals:
         """With all `explanations` made, those of the segments that the `changes` among them touch."""
         replay, edits = self.replay, all_edits(changes)
         starts = {step.name for step in replay.steps if replay.owner(step) in edits}
-        starts.update(each.step for each in all_rewrites(changes))
+        starts.update(rewrite.step for rewrite in all_rewrites(changes))
         steps = downstream(replay.steps, starts, self._anchors)
         values = [name for step in steps for name in step.outputs if name in self._anchors]
         return self._of(replay.changed(all_rewrites(explanations)), values, explanations)

@@ -67,7 +67,7 @@ class _Search:
     def __init__(self, problem: Problem, is_brief: bool = False, only_again: bool = False) -> None:
         self._problem, self._segment, self._goal = problem, problem.segment, problem.goal
         self._options = options = Options.of(problem)
-        self._trials, self._usual = Trials(problem.segment), {member for each in options for member in each.members}
+        self._trials, self._usual = Trials(problem.segment), {member for option in options for member in option.members}
         self._tiers = [options.again] if only_again else [options.again, options.common, options.rare, options.to_fit]
         self._names_a_part, self._asked_variants = not is_brief, False
         self._budget = max(_WORK, _FEWEST_RUNS * self._segment.work)
@@ -98,11 +98,11 @@ class _Search:
                 best = helpful[0]
                 if best.leftover < LARGE_RESIDUAL * min(1, start.leftover) and (found := self._with_variants(best)):
                     return found
-            for each in helpful:
-                key = frozenset((member.slot, member.family) for option in each.chosen for member in option.members)
-                if key not in seen and len(each.chosen) < _MOST_OPTIONS:
+            for trial in helpful:
+                key = frozenset((member.slot, member.family) for option in trial.chosen for member in option.members)
+                if key not in seen and len(trial.chosen) < _MOST_OPTIONS:
                     seen.add(key)
-                    pending.append(_Open(self._rank(each), each, self._tiers))
+                    pending.append(_Open(self._rank(trial), trial, self._tiers))
             if best.leftover > _UNRELATED:
                 pending, epsilons = [*epsilons, *pending], []
             if not pending and best.leftover > LARGE_RESIDUAL:
@@ -113,7 +113,7 @@ class _Search:
 
     def _blind_starts(self) -> list[_Open]:
         """Of two large faults, correcting one alone may bring the tensor no nearer. So common ones go in pairs."""
-        common = [each for each in self._options.common if not each.is_of_layers and self._names_a_part]
+        common = [option for option in self._options.common if not option.is_of_layers and self._names_a_part]
         rank = self._segment.residual * _CHARGE
         return [
             _Open(rank, Trial((each,), self._segment.residual), [common[at + 1 :]]) for at, each in enumerate(common)
@@ -121,13 +121,13 @@ class _Search:
 
     def _epsilon_starts(self) -> list[_Open]:
         """Another epsilon in all layers is so usual that it is tried beside each common mistake, whatever it leaves."""
-        others = [each for each in self._options.common if not each.is_of_layers]
-        epsilons = (each for each in self._options.common if each.is_of_layers and self._names_a_part)
-        return [_Open(_UNRELATED, Trial((each,), self._segment.residual), [others]) for each in epsilons]
+        others = [option for option in self._options.common if not option.is_of_layers]
+        epsilons = (option for option in self._options.common if option.is_of_layers and self._names_a_part)
+        return [_Open(_UNRELATED, Trial((option,), self._segment.residual), [others]) for option in epsilons]
 
     def _rank(self, trial: Trial) -> float:
         """The leftover, with a charge for each option, and another for its fitted numbers."""
-        fitted = sum(not (each.is_of_layers or self._is_usual(each)) for each in trial.chosen)
+        fitted = sum(not (option.is_of_layers or self._is_usual(option)) for option in trial.chosen)
         return trial.leftover * _CHARGE ** len(trial.chosen) * _FITTING_CHARGE**fitted
 
     def _expand(self, current: _Open) -> tuple[list[Trial], Sequence[Sequence[Option]]]:
@@ -138,9 +138,9 @@ class _Search:
         while tiers and not any(self._rank(each) < _CLEAR * current.rank for each in tried):
             trials = sorted(self._each(base, tiers.pop(0)), key=lambda each: each.leftover)
             numbered = _best_by_place([each for each in trials if each.chosen[-1].first.numbers])[:_FITTED]
-            for each in dict.fromkeys([*trials[:1], *numbered]):
-                if trials[0].leftover > self._goal and not each.chosen[-1].first.must_fit:
-                    trials.append(self._trials.fitted(each) if self._trials.work < self._budget else each)
+            for trial in dict.fromkeys([*trials[:1], *numbered]):
+                if trials[0].leftover > self._goal and not trial.chosen[-1].first.must_fit:
+                    trials.append(self._trials.fitted(trial) if self._trials.work < self._budget else trial)
             tried += [each for each in trials if all(correction.credible for correction in each.corrections)]
             if reached := [each for each in tried if each.leftover <= self._goal]:
                 return [min(reached, key=self._rank)], tiers
@@ -148,7 +148,7 @@ class _Search:
         return _best_by_place(sorted(helpful, key=self._rank))[:_BEAM], tiers
 
     def _each(self, base: Trial, options: Sequence[Option]) -> Iterator[Trial]:
-        for option in (each for each in options if each not in base.chosen):
+        for option in (option for option in options if option not in base.chosen):
             if self._trials.work >= self._budget:
                 return
             trial = self._trials.check(with_option(base.chosen, option))
@@ -159,7 +159,7 @@ class _Search:
 
     def _confirmed(self, trial: Trial) -> list[Explanation]:
         """For a choice that leaves only rounding. What it has guessed of the layers is found again by their search."""
-        if not any(each.is_of_layers for each in trial.chosen):
+        if not any(option.is_of_layers for option in trial.chosen):
             return self._explanations(trial)
         self._asked_variants = False
         return self._with_variants(trial) or self._in_part(trial)
@@ -170,15 +170,15 @@ class _Search:
         if not (self._names_a_part and trial.corrections and trial.leftover < most):
             return []
         trial = self._simplified(trial, min(most, trial.leftover / _PARTIAL))
-        is_plain = all(self._is_usual(each) for each in trial.chosen if not each.is_of_layers)
+        is_plain = all(self._is_usual(option) for option in trial.chosen if not option.is_of_layers)
         return self._explanations(trial) if is_plain else []
 
     def _is_convincing(self, trial: Trial) -> bool:
         """With few values, or much room for rounding, wrong corrections can add up to something near the right one."""
-        options = [each for each in trial.chosen if not each.is_of_layers]
-        fitted = [each for each in options if not self._is_usual(each)]
-        values, numbers = self._segment.anchor.target.numel(), sum(len(each.first.numbers) for each in fitted)
-        if numbers * _VALUES_PER_NUMBER > values or not all(each.credible for each in trial.corrections):
+        options = [option for option in trial.chosen if not option.is_of_layers]
+        fitted = [option for option in options if not self._is_usual(option)]
+        values, numbers = self._segment.anchor.target.numel(), sum(len(option.first.numbers) for option in fitted)
+        if numbers * _VALUES_PER_NUMBER > values or not all(correction.credible for correction in trial.corrections):
             return False
         for option in options:
             without = self._trials.check(tuple(each for each in trial.chosen if each is not option)).leftover
@@ -197,14 +197,14 @@ class _Search:
             return []
         self._asked_variants = True
         trial = self._simplified(trial, max(self._goal, trial.leftover / _CLEAR))
-        if not trial.corrections or not all(each.credible for each in trial.corrections):
+        if not trial.corrections or not all(correction.credible for correction in trial.corrections):
             return []
         variants = variant_search.explain(self._problem.with_corrections(trial.corrections))
         if not variants:
             return []
         of_layers = Option((Correction.of_layers(all_edits(variants)),))
         whole = self._trials.fitted(
-            self._trials.check((*(each for each in trial.chosen if not each.is_of_layers), of_layers))
+            self._trials.check((*(option for option in trial.chosen if not option.is_of_layers), of_layers))
         )
         for index in range(len(whole.chosen)):
             whole = self._plainest(whole, index)
@@ -237,16 +237,16 @@ class _Search:
         rivals = [each for each in self._options if each.slots == option.slots]
         if self._trials.work > self._budget or (option in rivals and trial.leftover < FP32_NOISE):
             rivals = [] if option in rivals else sorted(rivals, key=lambda each: _distance(each, option))[:_BEAM]
-        shorter = ([float(f"{each:.{digits}g}") for each in option.first.numbers] for digits in _DIGITS)
+        shorter = ([float(f"{number:.{digits}g}") for number in option.first.numbers] for digits in _DIGITS)
         rivals += [option.with_numbers(each) for each in shorter if each and option not in rivals]
-        trials = [*(self._replacing(trial, index, each) for each in rivals), trial]
+        trials = [*(self._replacing(trial, index, option) for option in rivals), trial]
         least = min(each.leftover for each in trials)
         return next(each for each in trials if _as_good(each.leftover, least))
 
     def _thinned(self, trial: Trial, index: int) -> Trial:
         """Without the places in which the option shows no effect, while there is time to tell."""
         for member in trial.chosen[index].members[::-1]:
-            others = tuple(each for each in trial.chosen[index].members if each is not member)
+            others = tuple(correction for correction in trial.chosen[index].members if correction is not member)
             if others and self._trials.work < 2 * self._budget:
                 without = self._replacing(trial, index, Option(others))
                 trial = without if _as_good(without.leftover, trial.leftover) else trial
@@ -271,6 +271,6 @@ def _distance(a: Option, b: Option) -> float:
 def _best_by_place(trials: Sequence[Trial]) -> list[Trial]:
     """The first of those whose last option changes the same places."""
     found: dict[frozenset[object], Trial] = {}
-    for each in trials:
-        found.setdefault(each.chosen[-1].slots, each)
+    for trial in trials:
+        found.setdefault(trial.chosen[-1].slots, trial)
     return list(found.values())

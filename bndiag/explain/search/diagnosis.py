@@ -76,17 +76,17 @@ class Diagnosis:
 
     def add_unseen(self, corrections: Iterable[Correction]) -> None:
         """Differences that are known from the other side's steps, where the tensors agree with and without them."""
-        taken = {each.slot for each in all_corrections(self.explanations)}
-        unseen = [Explanation.of([each], None) for each in corrections if each.slot not in taken]
+        taken = {correction.slot for correction in all_corrections(self.explanations)}
+        unseen = [Explanation.of([correction], None) for correction in corrections if correction.slot not in taken]
         left = self._residuals.changed_by(unseen, [*self.explanations, *unseen]) if unseen else {}
         if unseen and max(left.values(), default=0) <= FP32_NOISE:
             self.explanations = merged(
-                [*self.explanations, *(replace(each, unseen=1) for each in unseen)], self._residuals
+                [*self.explanations, *(replace(explanation, unseen=1) for explanation in unseen)], self._residuals
             )
 
     def _use(self, anchors: Sequence[Anchor]) -> None:
         """A step that a known correction gives another shape must have it in every run."""
-        self._anchors = sorted(anchors, key=lambda each: self._replay.position(each.value))
+        self._anchors = sorted(anchors, key=lambda anchor: self._replay.position(anchor.value))
         self._residuals = Residuals(self._replay, anchors, [each for each in self.explanations if each.reshapes])
         self._forced = self._residuals.forced
         self._renew_noise()
@@ -105,15 +105,15 @@ class Diagnosis:
         failed = self._pass(left, FP32)
         if failed and (narrow := self._noise.format_behind(left)):
             self.rounding, failed = narrow.name, self._pass(left, narrow)
-        elif lossy := [each for each in self._anchors if each.storage is not FP32]:
+        elif lossy := [anchor for anchor in self._anchors if anchor.storage is not FP32]:
             self.rounding = lossy[0].storage.name
-        elif any(each.text_error for each in self._anchors):
+        elif any(anchor.text_error for anchor in self._anchors):
             self.rounding = "text"
         elif self._noise.inherent_format:
             self.rounding = self._noise.inherent_format.name
-        self.failed, unexplained = failed, {each.value for each in failed}
+        self.failed, unexplained = failed, {anchor.value for anchor in failed}
         doubted = self._vague | {value for value in unexplained if left[value] > LARGE_RESIDUAL}
-        self.doubted = [each for each in self._anchors if each.value in doubted]
+        self.doubted = [anchor for anchor in self._anchors if anchor.value in doubted]
         noise = [size for value, size in left.items() if size > FP32_NOISE and value not in unexplained]
         self.rounding_size = statistics.median(noise or [0.0])
         if len(noise) <= len(failed):
@@ -160,11 +160,11 @@ class Diagnosis:
         found = self._search(
             Problem(segment, limit, self.explanations, thorough and is_fault, self._cleared(segment, left)), narrow
         )
-        found = [each for each in found if each.source or is_fault]
+        found = [explanation for explanation in found if explanation.source or is_fault]
         if not found:
             return None if is_fault else []
         self.explanations += found
-        if any(isinstance(each, AffineEdit) for each in all_edits(found).values()):
+        if any(isinstance(edit, AffineEdit) for edit in all_edits(found).values()):
             self.scaled.append(anchor)
             self._vague.update([anchor.value] if segment.residual > LARGE_RESIDUAL else ())
         ends_anew = any(each.may_be_mispaired and each.rewrites[0].after for each in all_corrections(found))
@@ -173,7 +173,7 @@ class Diagnosis:
         left[anchor.value] = found[0].leftover or 0.0
         if all_rewrites(found):
             left.update(self._residuals.changed_by(found, self.explanations))
-        rescaled = any(each.rule == "input-mismatch" for each in found)
+        rescaled = any(explanation.rule == "input-mismatch" for explanation in found)
         if not segment.values[anchor.value].isfinite().all() or segment.residual > 1 or rescaled:
             self._renew_noise()
         return found
@@ -189,7 +189,7 @@ class Diagnosis:
         if key in self._hopeless:
             return []
         found = explain(problem)
-        is_doubtful = any(each.may_be_weights for each in all_corrections(found))
+        is_doubtful = any(correction.may_be_weights for correction in all_corrections(found))
         if self._last_resort and (is_doubtful or (problem.thorough and not found)):
             found = self._last_resort(problem) or found
         if not found:
@@ -202,7 +202,7 @@ class Diagnosis:
         part = replay.part(anchor.value)
         others = [each for each in parts if each != part]
         how = f"{anchor.match.key} is the first tensor that differs, with a relative error of {residual:.1e}"
-        if self.unexplained or any(self._comes_before(each, anchor) for each in self.explanations):
+        if self.unexplained or any(self._comes_before(explanation, anchor) for explanation in self.explanations):
             how = f"{anchor.match.key} has a relative error of {residual:.1e} that earlier steps do not account for"
         if anchor.match.by == "shape" and residual > _UNRELATED:
             how += "; it was paired by its shape alone, so check that the dump is of this model and these inputs"

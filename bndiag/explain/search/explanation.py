@@ -22,7 +22,7 @@ class Guess:
 
     def explanation(self, originals: Mapping[str, LayerEdit]) -> "Explanation":
         variant, edits = self.variant, guessed_edits([self], originals)
-        edits = {layer: each for layer, each in edits.items() if variant.suits(originals[layer].norm)} or edits
+        edits = {layer: edit for layer, edit in edits.items() if variant.suits(originals[layer].norm)} or edits
         cause, how = variant.words(self.value, next(iter(edits.values())))
         return Explanation(variant.rule, cause, how, edits, self.value if variant.has_number else None, source=self)
 
@@ -58,7 +58,7 @@ class Explanation:
 
     @property
     def reshapes(self) -> bool:
-        return any(each.reshapes for each in self.corrections)
+        return any(correction.reshapes for correction in self.corrections)
 
     @property
     def corrects(self) -> bool:
@@ -67,20 +67,20 @@ class Explanation:
     @property
     def parts(self) -> tuple[str, ...]:
         """Those changed or, for a finding that nothing corrects, its `place`."""
-        corrected = dict.fromkeys(each.part for each in self.corrections)
+        corrected = dict.fromkeys(correction.part for correction in self.corrections)
         return (self.place,) if self.place else (*self.edits, *corrected)
 
 
 def guessed_edits(guesses: Sequence[Guess], originals: Mapping[str, LayerEdit]) -> dict[str, LayerEdit]:
-    return {layer: each.variant.edit(originals[layer], each.value) for each in guesses for layer in each.layers}
+    return {layer: guess.variant.edit(originals[layer], guess.value) for guess in guesses for layer in guess.layers}
 
 
 def all_edits(explanations: Sequence[Explanation]) -> dict[str, LayerEdit | AffineEdit]:
-    return {part: edit for each in explanations for part, edit in each.edits.items()}
+    return {part: edit for explanation in explanations for part, edit in explanation.edits.items()}
 
 
 def all_corrections(explanations: Sequence[Explanation]) -> list[Correction]:
-    return [correction for each in explanations for correction in each.corrections]
+    return [correction for explanation in explanations for correction in explanation.corrections]
 
 
 def all_rewrites(explanations: Sequence[Explanation]) -> list[Rewrite]:

@@ -48,7 +48,7 @@ class Fit:
         variant = self.guesses[0].variant
         return (
             len(self.guesses),
-            any(len(each.layers) > 1 for each in self.guesses),
+            any(len(guess.layers) > 1 for guess in self.guesses),
             VARIANTS.index(variant) if variant in VARIANTS else len(VARIANTS),
         )
 
@@ -73,11 +73,11 @@ class Fitter:
 
     def refine(self, guesses: Sequence[Guess]) -> Fit:
         """Fits the causes' numbers together, by their logarithms."""
-        free = [each for each in guesses if each.variant.starts]
+        free = [guess for guess in guesses if guess.variant.starts]
 
         def at(logs: np.ndarray) -> list[Guess]:
             values = dict(zip(free, np.exp(logs).tolist(), strict=True))
-            return [replace(each, value=values.get(each, each.value)) for each in guesses]
+            return [replace(guess, value=values.get(guess, guess.value)) for guess in guesses]
 
         logs, leftover = gauss_newton(
             lambda logs: self.error(guessed_edits(at(logs), self.originals)), np.log([c.value for c in free])

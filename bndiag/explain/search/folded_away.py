@@ -27,12 +27,12 @@ def without_the_folded_away(
 ) -> list[str]:
     """Such a tensor is, but for a gain and a shift in each channel, the result of that step on either side."""
     results = list(_results(replay, anchors)) if keys else []
-    return [key for key in keys if not any(_precedes(arrays[key], *each) for each in results)]
+    return [key for key in keys if not any(_precedes(arrays[key], *result) for result in results)]
 
 
 def without_the_inner(keys: Sequence[str], replay: Replay) -> list[str]:
     """Without those that are named as a step within a written-out norm, or as its result. The norm is judged whole."""
-    sites = (each for each in replay.sites.values() if not replay.layers[each.layer].norm.stores_statistics)
+    sites = (site for site in replay.sites.values() if not replay.layers[site.layer].norm.stores_statistics)
     steps = [replay.steps[replay.order[name]] for site in sites for name in site.steps[:-1]]
     inner = {name for step in steps for name in (step.name, *step.outputs)}
     return [key for key in keys if key not in inner]
@@ -63,13 +63,13 @@ def _is_one_for_each_group(shape: tuple[int, ...], result: tuple[int, ...] | Non
 
 def _results(replay: Replay, anchors: Sequence[Anchor]) -> Iterator[tuple[Tensor, int, Layer | None]]:
     """Each with the axis of its channels, and the folded layer that gives it, if that is known."""
-    targets = {each.value: each.target for each in anchors}
+    targets = {anchor.value: anchor.target for anchor in anchors}
     for value in replay.shapes:
         step = replay.producers[value]
         site = replay.sites.get(step.name)
         layer = replay.layers[site.layer] if site and site.folded else None
         if layer or step.role in ("convolution", "matrix product"):
-            biased = (each.outputs[0] for each in replay.readers.get(value, ()) if each.op == "Add" and not layer)
+            biased = (step.outputs[0] for step in replay.readers.get(value, ()) if step.op == "Add" and not layer)
             theirs = (targets[each] for each in (value, *biased) if each in targets)
             y: Tensor = next(theirs, replay.actual[value])
             axis = layer.norm.channel_axis(y.ndim) if layer else 1 if step.role == "convolution" else y.ndim - 1

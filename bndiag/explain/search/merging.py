@@ -28,7 +28,7 @@ _A_HABIT = 3
 def merged(explanations: Sequence[Explanation], residuals: Residuals) -> list[Explanation]:
     """So the places in which a mistake has no visible effect do not split the report."""
     found = _merged_corrections(_merged_guesses(list(explanations), residuals), residuals)
-    return [part for each in found for part in _split(each, residuals.replay)]
+    return [part for explanation in found for part in _split(explanation, residuals.replay)]
 
 
 def _fits_as_well(after: Mapping[str, float], before: Mapping[str, float]) -> bool:
@@ -48,11 +48,11 @@ def _merged_guesses(explanations: list[Explanation], residuals: Residuals) -> li
     replay = residuals.replay
     layers = tuple(dict.fromkeys(site.layer for site in replay.sites.values()))
     kinds = {layer: replay.layers[layer].norm.kind for layer in layers}
-    sourced = [each for each in explanations if each.source]
+    sourced = [explanation for explanation in explanations if explanation.source]
     for first in sourced:
         assert first.source is not None
         group = [each for each in sourced if each.source and _same(each.source, first.source)]
-        others = [each for each in explanations if each not in group]
+        others = [explanation for explanation in explanations if explanation not in group]
         found_in = {kinds[layer] for layer in all_edits(group)}
         free = tuple(layer for layer in layers if layer not in all_edits(others) and kinds[layer] in found_in)
         if len(group) < 2 or first is not group[0] or len(all_edits(group)) <= len(free) / 2:
@@ -111,12 +111,12 @@ def _is_unrefuted(
 
 
 def _joined(group: Sequence[Explanation], replay: Replay) -> Explanation:
-    corrections = sorted(all_corrections(group), key=lambda each: replay.order[each.rewrites[0].step])
+    corrections = sorted(all_corrections(group), key=lambda correction: replay.order[correction.rewrites[0].step])
     return replace(
         _clearest(group),
         how=corrections[0].theirs,
         corrections=tuple(corrections),
-        unseen=sum(each.unseen for each in group),
+        unseen=sum(explanation.unseen for explanation in group),
     )
 
 

@@ -54,9 +54,9 @@ class NodeDifferences:
         """The fewest with which the segment gives the reference's tensor."""
         found = [each for own, theirs in self._pairs(problem) for each in _corrections(own, theirs)][:_MOST_DIFFERENCES]
         trials, sizes = Trials(problem.segment), [*range(1, min(len(found), _FEW + 1)), len(found)]
-        for chosen in (each for size in sizes if size for each in combinations(found, size)):
+        for chosen in (combination for size in sizes if size for combination in combinations(found, size)):
             if (leftover := trials.check((Option(chosen),)).leftover) <= problem.goal:
-                return [Explanation.of([each], leftover) for each in chosen]
+                return [Explanation.of([correction], leftover) for correction in chosen]
         return []
 
     def _pairs(self, problem: Problem) -> Iterator[tuple[Place, Place]]:
@@ -123,7 +123,7 @@ def _setting(value: object) -> str:
 
 def _of_constants(name: str, own: Array, theirs: Array) -> tuple[str, str, str, str]:
     if max(own.size, theirs.size) <= _SPELT_OUT:
-        own_text, text = (spell(each.flatten().tolist() or [0]) for each in (own, theirs))
+        own_text, text = (spell(array.flatten().tolist() or [0]) for array in (own, theirs))
         return "constant", name, f"reads {name} = {own_text}", f"has {text}"
     how = f"has one of the shape {list(theirs.shape)}, not {list(own.shape)}"
     if own.shape == theirs.shape:

@@ -55,7 +55,7 @@ class Noise:
     """Simulates each format when it is first asked about."""
 
     def __init__(self, replay: Replay, anchors: Sequence[Anchor], precisions: Precisions, edits: Edits) -> None:
-        self._replay, self._anchors, self._precisions = replay, {each.value: each for each in anchors}, precisions
+        self._replay, self._anchors, self._precisions = replay, {anchor.value: anchor for anchor in anchors}, precisions
         self._found: dict[FloatFormat, dict[str, Simulated]] = {}
         self._clean: dict[str, Tensor] = {}
         self._edits = edits
@@ -75,8 +75,8 @@ class Noise:
             if narrow is not FP32 and not edited and (is_product or (narrow is not TF32 and step.role == "batch norm")):
                 exact = operands(replay.program, step, values)
                 inputs = [
-                    each if narrow is TF32 and is_float(each) and each.ndim < 2 else rounded(each, narrow)
-                    for each in exact
+                    value if narrow is TF32 and is_float(value) and value.ndim < 2 else rounded(value, narrow)
+                    for value in exact
                 ]
                 results.update(zip(step.outputs, replay.program.exact(step, inputs), strict=False))
             results.update({name: rounded(each, FP32 if narrow is TF32 else narrow) for name, each in results.items()})
@@ -116,7 +116,7 @@ class Noise:
 
     def _clean_run(self) -> dict[str, Tensor]:
         self._clean = self._clean or self._anchored_run(
-            {name: each.target for name, each in self._anchors.items()}, None
+            {name: anchor.target for name, anchor in self._anchors.items()}, None
         )
         return self._clean
 
@@ -141,7 +141,7 @@ class Noise:
     def simulated(self, narrow: FloatFormat) -> dict[str, Simulated]:
         if narrow not in self._found:
             random, anchors = np.random.default_rng(0), self._anchors
-            blurred = {name: self._blurred(each, random) for name, each in anchors.items()}
+            blurred = {name: self._blurred(anchor, random) for name, anchor in anchors.items()}
             self._found[narrow] = found = {}
             for name, result in self._anchored_run(blurred, self._rounding(narrow)).items():
                 anchor, clean = anchors[name], self._clean_run()[name]

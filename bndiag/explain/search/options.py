@@ -37,7 +37,7 @@ class Option:
 
     @cached_property
     def slots(self) -> frozenset[Hashable]:
-        return frozenset(each.slot for each in self.members)
+        return frozenset(correction.slot for correction in self.members)
 
     @property
     def first(self) -> Correction:
@@ -70,18 +70,18 @@ class Options:
         segment, last = problem.segment, problem.segment.steps[-1]
         steps = (step for step in segment.steps if not step.given and step.name not in problem.cleared)
         places = (Place(segment.replay, step, segment.values, step is last) for step in steps)
-        taken = {each.slot for each in problem.corrected}
-        singles = [each for each in corrections_at(places) if each.slot not in taken]
-        options = [*_groups(singles), *(Option((each,)) for each in singles), *_of_layers(problem)]
-        guesses = [replace(each, layers=segment.layers) for each in problem.earlier[-1:] if segment.layers]
-        fixed = [each for each in options if not each.first.must_fit]
-        families = {each.family for each in problem.corrected}
+        taken = {correction.slot for correction in problem.corrected}
+        singles = [correction for correction in corrections_at(places) if correction.slot not in taken]
+        options = [*_groups(singles), *(Option((correction,)) for correction in singles), *_of_layers(problem)]
+        guesses = [replace(guess, layers=segment.layers) for guess in problem.earlier[-1:] if segment.layers]
+        fixed = [option for option in options if not option.first.must_fit]
+        families = {correction.family for correction in problem.corrected}
         return cls(
             [
-                *(Option((_of_guess(problem, each),)) for each in guesses),
+                *(Option((_of_guess(problem, guess),)) for guess in guesses),
                 *(each for each in fixed if each.first.family in families),
             ],
-            [each for each in fixed if each.first.common],
+            [option for option in fixed if option.first.common],
             sorted((each for each in fixed if not each.first.common), key=lambda each: each.first.may_be_mispaired),
             [each for each in options if each.first.must_fit],
         )
@@ -89,20 +89,20 @@ class Options:
 
 def _groups(singles: Sequence[Correction]) -> Iterator[Option]:
     groups: dict[Hashable, dict[Hashable, Correction]] = defaultdict(dict)
-    for each in singles:
-        for key in (each.family,) if each.groups is None else each.groups:
-            groups[each.rule, key].setdefault(each.slot, each)
-    return (Option(tuple(each.values())) for each in groups.values() if len(each) > 1)
+    for correction in singles:
+        for key in (correction.family,) if correction.groups is None else correction.groups:
+            groups[correction.rule, key].setdefault(correction.slot, correction)
+    return (Option(tuple(group.values())) for group in groups.values() if len(group) > 1)
 
 
 def _of_layers(problem: Problem) -> Iterator[Option]:
     layers = problem.segment.layers
-    groups = dict.fromkeys([layers, *((each,) for each in layers if len(layers) <= _SOME_LAYERS)]) if layers else {}
+    groups = dict.fromkeys([layers, *((layer,) for layer in layers if len(layers) <= _SOME_LAYERS)]) if layers else {}
     for group in groups:
         guesses = [Guess(EPSILON, group, value) for value in _EPSILON_STARTS]
         if len(group) == 1 and len(layers) <= _FEW_LAYERS:
             variants = variants_for(problem.segment.replay.layers[group[0]], problem.originals[group[0]])
-            guesses += [Guess(each, group) for each in variants if not each.starts]
+            guesses += [Guess(variant, group) for variant in variants if not variant.starts]
         for guess in guesses:
             correction = _of_guess(problem, guess, common=guess.variant is EPSILON and group == layers)
             if any(
@@ -139,7 +139,7 @@ class Trial:
     @property
     def corrections(self) -> list[Correction]:
         """Without those of layers."""
-        return [each for option in self.chosen if not option.is_of_layers for each in option.members]
+        return [correction for option in self.chosen if not option.is_of_layers for correction in option.members]
 
     @property
     def numbers(self) -> list[float]:
@@ -148,7 +148,7 @@ class Trial:
 
 def with_option(chosen: Chosen, option: Option) -> Chosen:
     """It takes the places that it needs from those that had them."""
-    others = (tuple(each for each in old.members if each.slot not in option.slots) for old in chosen)
+    others = (tuple(correction for correction in old.members if correction.slot not in option.slots) for old in chosen)
     kept = (
         old if members == old.members else Option(members)
         for old, members in zip(chosen, others, strict=True)
@@ -167,21 +167,21 @@ class Trials:
 
     def based_on(self, chosen: Chosen) -> bool:
         """False if the steps do not run with these."""
-        members = {each for option in chosen for each in option.members}
+        members = {correction for option in chosen for correction in option.members}
         if members != self._base and (values := self._run(chosen, self._segment.values.keys())) is not None:
             self._values, self._base = values, members
         return members == self._base
 
     def _steps(self, members: Sequence[Correction]) -> list[Step]:
         segment, changed = self._segment, self._base.symmetric_difference(members)
-        layers = {layer for each in changed for layer in each.edits}
-        starts = {rewrite.step for each in changed for rewrite in each.rewrites}
+        layers = {layer for correction in changed for layer in correction.edits}
+        starts = {rewrite.step for correction in changed for rewrite in correction.rewrites}
         starts.update(step.name for step in segment.steps if layers and segment.replay.owner(step) in layers)
         return downstream(segment.steps, starts)
 
     def _run(self, chosen: Chosen, keep: Collection[str]) -> dict[str, Value] | None:
-        segment, members = self._segment, [each for option in chosen for each in option.members]
-        steps, edits = self._steps(members), {layer: edit for each in members for layer, edit in each.edits.items()}
+        segment, members = self._segment, [correction for option in chosen for correction in option.members]
+        steps, edits = self._steps(members), {layer: edit for member in members for layer, edit in member.edits.items()}
         self.work += segment.work_of(steps)
         replay = segment.replay.changed(rewrites_of(members))
         try:
@@ -207,7 +207,7 @@ class Trials:
         """With the numbers of all its options fitted together."""
         if not trial.numbers or math.isinf(trial.leftover):
             return trial
-        ends = [0, *accumulate(len(each.first.numbers) for each in trial.chosen)]
+        ends = [0, *accumulate(len(option.first.numbers) for option in trial.chosen)]
 
         def at(numbers: np.ndarray) -> Chosen:
             shares = (numbers[start:end].tolist() for start, end in pairwise(ends))

@@ -32,9 +32,9 @@ class OtherInputs:
     def __init__(self, replay: Replay, arrays: Mapping[str, Array], anchors: Sequence[Anchor]) -> None:
         self.keys: list[str] = []
         self.explanations: list[Explanation] = []
-        inputs = {name: each for name, each in replay.program.inputs.items() if is_float(each)}
-        named = {key: each for key, each in arrays.items() if looks_like_input(key) or key in inputs}
-        own = {key for key, each in named.items() if is_input(each, replay.program)}
+        inputs = {name: tensor for name, tensor in replay.program.inputs.items() if is_float(tensor)}
+        named = {key: array for key, array in arrays.items() if looks_like_input(key) or key in inputs}
+        own = {key for key, array in named.items() if is_input(array, replay.program)}
         if len(own) >= len(inputs):
             return
         for name, x in inputs.items():
@@ -51,7 +51,7 @@ class OtherInputs:
 
 def _substitution(replay: Replay, name: str, key: str, readings: Sequence[Array]) -> Correction:
     x = replay.program.inputs[name]
-    relations = [(*_relation(to_array(x).astype(float), each, channel_axis(x)), each) for each in readings]
+    relations = [(*_relation(to_array(x).astype(float), reading, channel_axis(x)), reading) for reading in readings]
     _, relation, theirs = min(relations, key=lambda each: each[0])
     chain, readers = (Node("Identity", (theirs,)),), replay.readers[name]
     return Correction(
@@ -61,7 +61,7 @@ def _substitution(replay: Replay, name: str, key: str, readings: Sequence[Array]
         "",
         f"with x for --input, the dump's {key} {relation}",
         "leave out --input, so that the dump's own is used",
-        tuple(Rewrite(each.name, before={name: chain}, stage=SUBSTITUTING) for each in readers),
+        tuple(Rewrite(step.name, before={name: chain}, stage=SUBSTITUTING) for step in readers),
         aspect=(name, OTHER_INPUT),
     )
 
@@ -89,5 +89,5 @@ def _is_needed(replay: Replay, correction: Correction, anchors: Sequence[Anchor]
         return True
     first, steps = anchors[0], replay.upstream([anchors[0].value])
     runs = (each.run([first.value], steps=steps) for each in (replay, replay.changed(rewrites_of([correction]))))
-    as_given, substituted = (first.residual(each[first.value]) for each in runs)
+    as_given, substituted = (first.residual(run[first.value]) for run in runs)
     return substituted < as_given or (as_given > _FITS_AS_GIVEN and substituted < _MUCH_WORSE * as_given)

@@ -45,12 +45,12 @@ class Dumped:
     fixed: Sequence[Match]
 
     def anchors(self, replay: Replay, matches: Sequence[Match]) -> list[Anchor]:
-        fitting = (each for each in matches if each.key in self.arrays and each.value in replay.shapes)
-        fitting = (each for each in fitting if self.arrays[each.key].size == np.prod(replay.shapes[each.value]))
+        fitting = (match for match in matches if match.key in self.arrays and match.value in replay.shapes)
+        fitting = (match for match in fitting if self.arrays[match.key].size == np.prod(replay.shapes[match.value]))
         anchors = (
-            Anchor.of(replay, each, self.arrays[each.key], self.text_errors.get(each.key, 0.0)) for each in fitting
+            Anchor.of(replay, match, self.arrays[match.key], self.text_errors.get(match.key, 0.0)) for match in fitting
         )
-        return sorted(anchors, key=lambda each: replay.position(each.value))
+        return sorted(anchors, key=lambda anchor: replay.position(anchor.value))
 
 
 def best_diagnosis(
@@ -63,8 +63,8 @@ def best_diagnosis(
     anchors, diagnosis = rounds.improved(anchors, diagnose(anchors, (), True), hasty=True)
     if not diagnosis.doubted:
         return rounds.without_feigned_shifts(anchors, diagnosis)
-    thorough = diagnose(anchors, [each for each in diagnosis.explanations if each.reshapes], False)
-    if [each.cause for each in thorough.explanations] == [each.cause for each in diagnosis.explanations]:
+    thorough = diagnose(anchors, [explanation for explanation in diagnosis.explanations if explanation.reshapes], False)
+    if [explanation.cause for explanation in thorough.explanations] == [each.cause for each in diagnosis.explanations]:
         return anchors, thorough
     return rounds.improved(anchors, thorough, hasty=False)
 
@@ -89,7 +89,7 @@ class _Rounds:
                 if not (anchors := next((each for each in pairings if each and _pairs(each) not in self._seen), [])):
                     break
                 self._seen.append(_pairs(anchors))
-                reshaping = [Explanation.of([each], None) for each in self._hints.values() if each.reshapes]
+                reshaping = [Explanation.of([hint], None) for hint in self._hints.values() if hint.reshapes]
                 diagnosis = self._diagnose(anchors, reshaping, hasty)
                 best = min((anchors, diagnosis), best, key=lambda each: _badness(*each))
         return best
@@ -117,10 +117,10 @@ class _Rounds:
         """A gain and a shift make a tensor fit on either side of a step that only scales and shifts."""
         best, reshaping = (anchors, diagnosis), [each for each in diagnosis.explanations if each.reshapes]
         for vague in diagnosis.scaled[:1] if diagnosis.failed else ():
-            matches = [each.match for each in anchors if each is not vague]
+            matches = [anchor.match for anchor in anchors if anchor is not vague]
             for value in _across_scalings(self._replay, vague.value):
                 moved = self._dumped.anchors(self._replay, [*matches, replace(vague.match, value=value)])
-                is_free = vague.match not in self._dumped.fixed and all(each.value != value for each in matches)
+                is_free = vague.match not in self._dumped.fixed and all(match.value != value for match in matches)
                 if is_free and not reshaping and _pairs(moved) not in self._seen:
                     self._seen.append(_pairs(moved))
                     best = min(best, (moved, self._diagnose(moved, (), hasty)), key=lambda each: _badness(*each))
@@ -128,16 +128,16 @@ class _Rounds:
 
     def _pairings(self, anchors: Sequence[Anchor], diagnosis: Diagnosis) -> Iterator[Sequence[Anchor]]:
         """A tensor that the model lacks, as one before a norm that was folded, fails and makes the next one fail."""
-        yield from (_paired(each, self._dumped) for each in self._corrected(anchors, diagnosis))
+        yield from (_paired(replay, self._dumped) for replay in self._corrected(anchors, diagnosis))
         for doubtful in [*diagnosis.doubted[:-1][:1], *diagnosis.bent[:1]]:
             is_of_norm = self._replay.producers[doubtful.value].name in self._replay.in_norms
             fits_a_layer = is_of_norm and doubtful not in diagnosis.failed
             if not (doubtful.match in self._dumped.fixed or doubtful is anchors[-1] or fits_a_layer):
-                yield [each for each in anchors if each is not doubtful]
+                yield [anchor for anchor in anchors if anchor is not doubtful]
 
     def _corrected(self, anchors: Sequence[Anchor], diagnosis: Diagnosis) -> Iterator[Replay]:
         """The model with its known faults corrected; and with those left out that a wrong pair can feign."""
-        found = {each.slot: each for each in all_corrections(diagnosis.explanations)}
+        found = {correction.slot: correction for correction in all_corrections(diagnosis.explanations)}
         self._hints = {slot: each for slot, each in found.items() if not each.may_be_mispaired} | self._hints
         edits = all_edits(diagnosis.explanations)
         with_all = self._replay.changed(rewrites_of([*(found | self._hints).values()]), edits)
@@ -155,32 +155,32 @@ def _across_scalings(replay: Replay, value: str) -> Iterator[str]:
         data = [name for name in step.inputs if name in replay.shapes]
         if site or (step.op in SCALING_OPS and len(data) == 1):
             ends = (site.input, site.output) if site else (data[0], step.outputs[0])
-            yield from (each for each in ends if each != value and replay.shapes.get(each) == replay.shapes[value])
+            yield from (end for end in ends if end != value and replay.shapes.get(end) == replay.shapes[value])
 
 
 def _is_in_doubt(replay: Replay, dumped: Dumped, anchors: Sequence[Anchor], diagnosis: Diagnosis) -> bool:
-    keys, values = {each.match.key for each in anchors}, {each.value for each in anchors}
-    unpaired = {each.size for key, each in dumped.arrays.items() if key not in keys}
+    keys, values = {anchor.match.key for anchor in anchors}, {each.value for each in anchors}
+    unpaired = {array.size for key, array in dumped.arrays.items() if key not in keys}
     could_pair = any(math.prod(shape) in unpaired for value, shape in replay.shapes.items() if value not in values)
     outputs = replay.shapes.keys() & replay.program.outputs.values()
     ends_early = bool(unpaired) and outputs.isdisjoint(values)
     corrections = all_corrections(diagnosis.explanations)
-    may_change = any(each.may_be_mispaired or could_pair for each in corrections)
+    may_change = any(correction.may_be_mispaired or could_pair for correction in corrections)
     return bool(diagnosis.doubted or (diagnosis.failed and diagnosis.scaled)) or may_change or ends_early
 
 
 def _pairs(anchors: Sequence[Anchor]) -> set[tuple[str, str, str]]:
-    return {(each.match.key, each.value, each.match.orientation) for each in anchors}
+    return {(anchor.match.key, anchor.value, anchor.match.orientation) for anchor in anchors}
 
 
 def _badness(anchors: Sequence[Anchor], diagnosis: Diagnosis) -> tuple[int, float]:
     """To explain all by gains and shifts is better than to fail, and by known causes best, if few are doubtful."""
-    vague = sum(each not in diagnosis.failed for each in diagnosis.doubted)
+    vague = sum(anchor not in diagnosis.failed for anchor in diagnosis.doubted)
     if diagnosis.failed:
         return 2, 2 * len(diagnosis.failed) + vague / 2 - len(anchors)
     if vague:
         return 1, 2 * vague - len(anchors)
-    return 0, sum(each.may_be_mispaired for each in all_corrections(diagnosis.explanations)) - len(anchors)
+    return 0, sum(correction.may_be_mispaired for correction in all_corrections(diagnosis.explanations)) - len(anchors)
 
 
 def _paired(replay: Replay, dumped: Dumped) -> list[Anchor]:
@@ -194,7 +194,7 @@ def _paired(replay: Replay, dumped: Dumped) -> list[Anchor]:
     replay.run(observe=observe)
     replay = replay.with_shapes(shapes)
     matcher = Matcher(replay, sketches, dumped.arrays, dumped.channels_last)
-    matcher.settle([each.match for each in dumped.anchors(replay, dumped.fixed)])
+    matcher.settle([anchor.match for anchor in dumped.anchors(replay, dumped.fixed)])
     matcher.match()
     return dumped.anchors(replay, list(matcher.matches.values()))
 
@@ -203,15 +203,15 @@ def _next_correction(
     replay: Replay, dumped: Dumped, anchors: Sequence[Anchor], diagnosis: Diagnosis
 ) -> list[Correction]:
     """One in the first steps that go wrong, with which a value equals a tensor that has no sound pair yet."""
-    ends = [each.value for each in diagnosis.failed[:1]] or list(replay.program.outputs.values())
+    ends = [anchor.value for anchor in diagnosis.failed[:1]] or list(replay.program.outputs.values())
     last = replay.position(ends[0]) if diagnosis.failed else len(replay.steps)
-    sound = {each.value: each for each in anchors if replay.position(each.value) < last}
-    keys = dumped.arrays.keys() - {each.match.key for each in sound.values()}
-    arrays = {key: each for key, each in dumped.arrays.items() if key in keys and each.size >= _FEWEST_ELEMENTS}
+    sound = {anchor.value: anchor for anchor in anchors if replay.position(anchor.value) < last}
+    keys = dumped.arrays.keys() - {anchor.match.key for anchor in sound.values()}
+    arrays = {key: array for key, array in dumped.arrays.items() if key in keys and array.size >= _FEWEST_ELEMENTS}
     segment = [step for step in replay.upstream(ends, sound) if not step.given]
     if not arrays or not segment or (len(arrays) == 1 and diagnosis.failed):  # that one has been searched for
         return []
-    forced = {name: each.target for name, each in sound.items()}
+    forced = {name: anchor.target for name, anchor in sound.items()}
     onward = downstream(replay.steps, [step.name for step in segment], sound)
     first = [step for step in segment if step.role != "view"][:_FIRST_STEPS]
     needed = replay.upstream((name for step in onward for name in step.outputs), sound)
@@ -249,7 +249,7 @@ def _candidates(
 def _nearest(arrays: Mapping[str, Array], values: Mapping[str, Tensor]) -> dict[str, float]:
     """For each array that has the shape of some value, its distance from the nearest."""
     found: dict[str, float] = {}
-    for value in (each for each in values.values() if each.numel() >= _FEWEST_ELEMENTS):
+    for value in (value for value in values.values() if value.numel() >= _FEWEST_ELEMENTS):
         shape, own = tuple(value.shape), None
         for key, array in arrays.items():
             for how in inner_orientations(array, shape):

@@ -89,10 +89,10 @@ class Screen:
                 gradients=True,
             )
             error = anchor.error(found[anchor.value])
-            along = [(error * each).sum() for each in _directions(error.detach())]
+            along = [(error * direction).sum() for direction in _directions(error.detach())]
         rows = [
-            torch.autograd.grad(each, list(probes.values()), retain_graph=True, materialize_grads=True)
-            for each in along
+            torch.autograd.grad(tensor, list(probes.values()), retain_graph=True, materialize_grads=True)
+            for tensor in along
         ]
         self._slopes = {
             layer: torch.stack([row[index] for row in rows]).flatten(1).nan_to_num(0, 0, 0).cpu().numpy()
@@ -141,7 +141,7 @@ class Screen:
         for layer, original in self._originals.items():
             before = self._line(layer, original)
             variants = variants_for(self._segment.replay.layers[layer], original)
-            for variant in (each for each in variants if is_screened(original, each.edit(original, 1.0))):
+            for variant in (variant for variant in variants if is_screened(original, variant.edit(original, 1.0))):
                 for value in variant.starts or (0.0,):
                     effect = self._slopes[layer] @ (self._line(layer, variant.edit(original, value)) - before)
                     found.setdefault((variant, value), {})[layer] = effect
@@ -172,7 +172,7 @@ class Screen:
                     if len(layers) == 1 and np.linalg.norm(effect) < _LARGEST_ATOM * self._residual[0]:
                         atoms.append((score, guess, effect))
         atoms = sorted(atoms, key=lambda atom: atom[0])[:_MOST_ATOMS]
-        ranked = [*best.values(), *self._pairs([guess for _, guess, _ in atoms], [each for _, _, each in atoms])]
+        ranked = [*best.values(), *self._pairs([guess for _, guess, _ in atoms], [array for _, _, array in atoms])]
         return [guesses for _, guesses in sorted(ranked, key=lambda each: each[0])]
 
     def _pairs(self, guesses: list[Guess], effects: list[Array]) -> list[tuple[float, tuple[Guess, ...]]]:

@@ -96,7 +96,7 @@ class Problem:
         cleared: Collection[str] = (),
     ) -> None:
         self.segment, self.thorough, self._found = segment, thorough, found
-        self.earlier = [each.source for each in found if each.source]
+        self.earlier = [explanation.source for explanation in found if explanation.source]
         self.cleared, self.is_large = cleared, segment.residual > LARGE_RESIDUAL
         self.corrected = all_corrections(found)
         self.goal = min(noise, _MOST_LEFT * segment.residual)
@@ -110,7 +110,7 @@ class Problem:
         self, channels: Mapping[str, Array], edit: Callable[[LayerEdit, Array, Array], LayerEdit]
     ) -> ChannelFit:
         """Fits one number, from 0, for each of these channels. `edit` takes a layer, its channels and their numbers."""
-        ends = np.cumsum([each.size for each in channels.values()])
+        ends = np.cumsum([channel.size for channel in channels.values()])
 
         def by_layer(numbers: Array) -> dict[str, Array]:
             return dict(zip(channels, np.split(numbers, ends[:-1]), strict=True))

@@ -40,7 +40,7 @@ def explain_briefly(problem: Problem) -> list[Explanation]:
 
 def explain_by_epsilon(problem: Problem, only_usual: bool) -> list[Explanation]:
     """A norm divides out any gain before it, except against epsilon. So a step's gain can mimic an epsilon."""
-    if all(each.norm.stores_statistics for each in problem.originals.values()):
+    if all(edit.norm.stores_statistics for edit in problem.originals.values()):
         return []
     fit = _Search(problem, _BRIEF_SHARE, most_causes=1).run(problem.earlier, thorough=True)
     guess = fit.guesses[0] if fit else None
@@ -52,7 +52,7 @@ def explain_by_epsilon(problem: Problem, only_usual: bool) -> list[Explanation]:
 def _explanations(problem: Problem, fit: Fit | None) -> list[Explanation]:
     if fit is None:
         return []
-    return [replace(each.explanation(problem.originals), leftover=fit.leftover) for each in fit.guesses]
+    return [replace(guess.explanation(problem.originals), leftover=fit.leftover) for guess in fit.guesses]
 
 
 class _Search:
@@ -92,11 +92,11 @@ class _Search:
     def _unscreened(self) -> Iterator[Fit]:
         """The variants that take other statistics, which no derivative shows: in all layers, and then in each."""
         originals, places = self._fitter.originals, defaultdict(list)
-        for layer in (name for name, each in originals.items() if not each.norm.stores_statistics):
+        for layer in (name for name, edit in originals.items() if not edit.norm.stores_statistics):
             for variant in self._variants(layer):
                 if not is_screened(originals[layer], variant.edit(originals[layer], 1.0)) and not variant.starts:
                     places[variant].append(layer)
-        yield from (self._fitter.from_scratch(each, tuple(layers)) for each, layers in places.items())
+        yield from (self._fitter.from_scratch(variant, tuple(layers)) for variant, layers in places.items())
         for variant, layers in (each for each in places.items() if len(each[1]) > 1):
             yield from (self._fitter.from_scratch(variant, (layer,)) for layer in layers)
 
@@ -125,10 +125,10 @@ class _Search:
         if not self._reached(fits):
             fits += self._round(self._unscreened(), share=2)
         if not self._reached(fits) and segment.residual > _LINEAR:
-            norms = [each.norm for each in self._fitter.originals.values()]
-            suited = (each for each in VARIANTS if any(map(each.suits, norms)))
-            variants = sorted(suited, key=lambda each: (not each.usually_everywhere, not each.starts))
-            fits += self._round(self._fitter.from_scratch(each, segment.layers) for each in variants)
+            norms = [edit.norm for edit in self._fitter.originals.values()]
+            suited = (variant for variant in VARIANTS if any(map(variant.suits, norms)))
+            variants = sorted(suited, key=lambda variant: (not variant.usually_everywhere, not variant.starts))
+            fits += self._round(self._fitter.from_scratch(variant, segment.layers) for variant in variants)
         left = segment.residual
         for size in range(1, self._most_causes):
             partial = [fit for fit in fits if len(fit.guesses) == size and fit.leftover < PROGRESS * left]
@@ -141,7 +141,7 @@ class _Search:
 
     def _screened(self, base: tuple[Guess, ...]) -> Iterator[Fit]:
         taken = guessed_edits(base, self._fitter.originals)
-        others = {layer: each for layer, each in self._fitter.originals.items() if layer not in taken}
+        others = {layer: edit for layer, edit in self._fitter.originals.items() if layer not in taken}
         if not others:
             return
         try:

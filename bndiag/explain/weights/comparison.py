@@ -43,11 +43,11 @@ def compare_weights(
         model, reference = (replace(each, layers=tuple(batch_norms(each.layers))) for each in (model, reference))
         layers = batch_norms(layers)
     pairs = _pairs(model, layers, reference, settings, why_unrun)
-    shown_by_it = [each for each in layers if each.fold and not model.origin.source]
-    explanations = explain_pairs([each for each in pairs if each.own not in shown_by_it])
+    shown_by_it = [layer for layer in layers if layer.fold and not model.origin.source]
+    explanations = explain_pairs([pair for pair in pairs if pair.own not in shown_by_it])
     explanations += (each for named in (True, False) for each in departures.explanations_of(shown_by_it, named))
     outcome = Outcome(Verdict("reference", reference.path, compared="weights"), _comparison(reference, pairs))
-    outcome.differences = [describe(each, "reference", None) for each in explanations]
+    outcome.differences = [describe(explanation, "reference", None) for explanation in explanations]
     if explanations and batch and not batch.program.opaque:
         replay = Replay(batch.program, batch.actual)
         if ends := _edited_outputs(replay, all_edits(explanations), settings):
@@ -60,10 +60,10 @@ def compare_weights(
 def _pairs(
     model: Model, layers: Sequence[Layer], reference: Model, settings: Settings, why_unrun: str | None
 ) -> list[LayerPair]:
-    same_names = {each.id for each in layers} == {each.id for each in reference.layers}
-    by_name = {each.name: each for each in reference.layers if not model.origin.source}
-    folded = {each: by_name[each.name] for each in layers if each.fold and each.name in by_name}
-    others = [each for each in reference.layers if each not in folded.values()]
+    same_names = {layer.id for layer in layers} == {each.id for each in reference.layers}
+    by_name = {layer.name: layer for layer in reference.layers if not model.origin.source}
+    folded = {layer: by_name[layer.name] for layer in layers if layer.fold and layer.name in by_name}
+    others = [layer for layer in reference.layers if layer not in folded.values()]
     pairs = pair_layers([each for each in layers if each not in folded], others, settings.pairs, names_first=same_names)
     pairs += [LayerPair(a, b, Pair(other=b.id, model=a.id, matched_by="value")) for a, b in folded.items()]
     if not pairs:
@@ -76,13 +76,13 @@ def _pairs(
 
 
 def _comparison(reference: Model, pairs: Sequence[LayerPair]) -> Comparison:
-    paired = {each.other.id for each in pairs}
-    unmatched = tuple(each.id for each in reference.layers if each.id not in paired)
+    paired = {pair.other.id for pair in pairs}
+    unmatched = tuple(layer.id for layer in reference.layers if layer.id not in paired)
     return Comparison(
         role="reference",
         path=reference.path,
         unit="layer",
-        pairs=tuple(each.record for each in pairs),
+        pairs=tuple(pair.record for pair in pairs),
         unmatched=unmatched,
     )
 
@@ -96,24 +96,24 @@ def _with_other_weights(
     how = why_unrun or {"keras": "export it to ONNX, or pass it as --ref"}.get(unrun.framework)
     how = how or f"pass {'--factory' if unrun is model else '--ref-factory'}, or --trust for a whole module"
     outcome.skipped.append(Skipped("the outputs", f"{PurePath(unrun.path).name} is read and not run; {how}", "outputs"))
-    if unknown := sum(not _epsilons_known(each) for each in pairs):
+    if unknown := sum(not _epsilons_known(pair) for pair in pairs):
         reason = "one side stores none; give it with --assume-epsilon"
-        if all(each.other.has_epsilon and each.own.fold for each in pairs if not _epsilons_known(each)):
+        if all(pair.other.has_epsilon and pair.own.fold for pair in pairs if not _epsilons_known(pair)):
             reason = "rounding hides it in the folded weights"
         outcome.skipped.append(Skipped(f"the comparison of epsilon in {count(unknown, 'layer')}", reason, "epsilon"))
-    paired = {each.own.id for each in pairs}
+    paired = {pair.own.id for pair in pairs}
     unpaired = [each for each in model.layers if each.id not in paired]
     unpaired += [each for each in reference.layers if each.id in outcome.comparison.unmatched]
-    alone = [each.id for each in batch_norms(unpaired)]
+    alone = [norm.id for norm in batch_norms(unpaired)]
     if others := [each.id for each in unpaired if not each.norm.stores_statistics]:
         reason = "no norm of the other side pairs with it"
         outcome.skipped.append(Skipped(f"the comparison of epsilon in {some(others, 2)}", reason, "epsilon"))
     compared = {key for each in model.layers if each.fold for key in each.fold.tensors}
     differing, lacking, surplus = unlike_weights(_without(model, compared), _without(reference, compared))
-    for each in (each for each in model.layers if each.fold and each.fold.unchecked):
-        assert each.fold is not None
+    for layer in (each for each in model.layers if each.fold and each.fold.unchecked):
+        assert layer.fold is not None
         not_compared[ALL_OUTPUTS] = (
-            f"{each.fold.steps[0]} holds {each.fold.unchecked}, which weights alone cannot confirm; {how}"
+            f"{layer.fold.steps[0]} holds {layer.fold.unchecked}, which weights alone cannot confirm; {how}"
         )
     if alone:  # folding a layer changes one filter bank and its bias, and no more
         not_compared[ALL_OUTPUTS] = (
@@ -142,7 +142,7 @@ def _with_other_weights(
 def _without(model: Model, keys: Collection[tuple[int, float]]) -> Model:
     if not keys:
         return model
-    return replace(model, weights=lambda: (each for each in model.weights() if weight_key(each[1]) not in keys))
+    return replace(model, weights=lambda: (weight for weight in model.weights() if weight_key(weight[1]) not in keys))
 
 
 def _epsilons_known(pair: LayerPair) -> bool:

@@ -31,9 +31,9 @@ def explanations_of(layers: Sequence[Layer], named: bool) -> Iterator[Explanatio
             channels = found.channels if len(editable) == 1 else ()
             yield Explanation(found.rule, found.cause, found.how, edits, channels=channels, is_departure=True)
         value = found.wanted.epsilon if found.cause == "epsilon" else None
-        for each in (each for each in group if each not in editable):
+        for layer in (each for each in group if each not in editable):
             yield Explanation(
-                found.rule, found.cause, found.how, {}, value, found.channels, place=each.id, is_departure=True
+                found.rule, found.cause, found.how, {}, value, found.channels, place=layer.id, is_departure=True
             )
 
 
@@ -41,8 +41,8 @@ def confirmed(
     replay: Replay, anchors: Sequence[Anchor], known: Sequence[Explanation], named: bool
 ) -> list[Explanation]:
     """The further ones that the tensors bear out. The other side may share a departure, or make up for it."""
-    layers = [each for each in replay.program.layers if each.id not in all_edits(known)]
-    doubtful = [each for each in explanations_of(layers, named) if each.edits]
+    layers = [layer for layer in replay.program.layers if layer.id not in all_edits(known)]
+    doubtful = [explanation for explanation in explanations_of(layers, named) if explanation.edits]
     if not (doubtful and anchors):
         return []
     residuals, most_left = Residuals(replay, anchors, []), _LEFT_BY_A_NAMED_ONE if named else _LEFT_BY_ANOTHER

@@ -49,7 +49,7 @@ class LayerPair:
 def _unlikeness(own: Sequence[Layer], others: Sequence[Layer]) -> Array:
     """Over the two vectors that agree best, in whichever role, so that no one fault hides a pair."""
     a, b = (
-        np.array([[getattr(each.parameters, key)[:_SAMPLED_CHANNELS] for key in PARAMETER_NAMES] for each in side])
+        np.array([[getattr(layer.parameters, key)[:_SAMPLED_CHANNELS] for key in PARAMETER_NAMES] for layer in side])
         for side in (own, others)
     )
     found = np.empty((len(a), len(b)))
@@ -78,8 +78,8 @@ def pair_layers(
 
     With `names_first`, two layers whose values have changed places are not taken for each other.
     """
-    own, others = ([each for each in side if each.channel_count] for side in (own, others))
-    free, unpaired = {each.id: each for each in own}, {each.id: each for each in others}
+    own, others = ([layer for layer in side if layer.channel_count] for side in (own, others))
+    free, unpaired = {layer.id: layer for layer in own}, {each.id: each for each in others}
     pairs: dict[str, LayerPair] = {}
 
     def pair(mine: str, theirs: str, by: str) -> None:
@@ -95,7 +95,7 @@ def pair_layers(
     for name in list(free) if names_first else ():
         pair(name, name, "name")
     for size in set(map(_shape, own)) & set(map(_shape, others)):
-        a, b = ([each for each in side if _shape(each) == size] for side in (own, others))
+        a, b = ([layer for layer in side if _shape(layer) == size] for side in (own, others))
         ties = np.array([[(x.id != y.id) + abs(i - j) / len(a) for j, y in enumerate(b)] for i, x in enumerate(a)])
         costs = _unlikeness(a, b) + _NAME_AND_PLACE * ties
         for row, column in sorted(np.argwhere(costs < _ALIKE).tolist(), key=lambda at: costs[at[0], at[1]]):
@@ -107,7 +107,7 @@ def pair_layers(
         if len(a) == len(b) and all(map(_can_pair, a, b)):
             for first, second in zip(a, b, strict=True):
                 pair(first.id, second.id, "order")
-    return [pairs[each.id] for each in own if each.id in pairs]
+    return [pairs[layer.id] for layer in own if layer.id in pairs]
 
 
 def explain_pairs(pairs: Sequence[LayerPair]) -> list[Explanation]:
@@ -119,8 +119,8 @@ def explain_pairs(pairs: Sequence[LayerPair]) -> list[Explanation]:
     found = []
     for group in groups.values():
         first = group[0]
-        kinds = {each.own.norm.kind for each in pairs if each.own.id in all_edits(group)}
-        if first.source and len(group) == sum(each.own.norm.kind in kinds for each in pairs) > 1:
+        kinds = {pair.own.norm.kind for pair in pairs if pair.own.id in all_edits(group)}
+        if first.source and len(group) == sum(pair.own.norm.kind in kinds for pair in pairs) > 1:
             edits = all_edits(group)
             found.append(replace(first, edits=edits, source=replace(first.source, layers=tuple(edits))))
         else:
@@ -155,7 +155,7 @@ def _differences(pair: LayerPair) -> list[Explanation]:
 
 def _other_epsilon(own: Layer, other: Layer) -> list[Explanation]:
     """Any other difference between two such norms is left to their tensors."""
-    formats = [format_of(slot.dtype) for each in (own, other) for slot in each.slots.get("epsilon", ())]
+    formats = [format_of(slot.dtype) for layer in (own, other) for slot in layer.slots.get("epsilon", ())]
     coarsest = max((each.unit_roundoff for each in formats), default=0)
     lost = _LOST_IN_FP16 if FP16 in formats else 0
     is_same = np.isclose(own.epsilon, other.epsilon, max(_SAME_EPSILON, 2 * coarsest), lost)
@@ -169,7 +169,7 @@ class _Probe:
 
     def __init__(self, own: Layer, other: Layer, theirs: Parameters) -> None:
         self._own, self._theirs = own, theirs
-        roundoffs = (format_of(each.variance.dtype).unit_roundoff for each in (own, other))
+        roundoffs = (format_of(layer.variance.dtype).unit_roundoff for layer in (own, other))
         self._noise = _ROUNDINGS * max(FP32.unit_roundoff, *roundoffs)
         root = np.sqrt(np.abs(theirs.variance) + theirs.epsilon)
         self._x = torch.from_numpy(np.stack([theirs.mean - root, theirs.mean + root]))
@@ -202,8 +202,8 @@ class _Probe:
             return self._errors(edit.parameters)
 
         fitter = Fitter(error, {layer: start})
-        variants = [each for each in variants_for(self._own, start) if each.rule == "parameter-mismatch"]
-        best = fitter.tidy(simplest([fitter.from_scratch(each, (layer,)) for each in variants]))
+        variants = [variant for variant in variants_for(self._own, start) if variant.rule == "parameter-mismatch"]
+        best = fitter.tidy(simplest([fitter.from_scratch(variant, (layer,)) for variant in variants]))
         named = best.guesses[0].explanation({layer: start})
         edit = named.edits[layer]
         if isinstance(edit, LayerEdit) and not self.differing(edit.parameters).any() and differing.size > 1:

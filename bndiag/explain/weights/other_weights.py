@@ -63,11 +63,11 @@ def _is_learnt(name: str, array: Array, model: Model) -> bool:
 
 def _weights(model: Model) -> Iterator[Weight]:
     """Without the layers' own vectors, and without zeros, which stand for an absent bias."""
-    vectors = {each.tobytes() for layer in batch_norms(model.layers) for each in layer.stored.values()}
+    vectors = {array.tobytes() for layer in batch_norms(model.layers) for array in layer.stored.values()}
     # Beside the net, a training wrapper may hold vectors of its own, such as the loss's class weights.
     weights = list(model.weights())
-    net = sole_attribute((each.id for each in model.layers), {name: array.shape for name, array in weights})
-    for name, array in (each for each in weights if model.framework != "pytorch" or each[0].startswith(net)):
+    net = sole_attribute((layer.id for layer in model.layers), {name: array.shape for name, array in weights})
+    for name, array in (weight for weight in weights if model.framework != "pytorch" or weight[0].startswith(net)):
         if array.size > 1 and array.any() and not (array.size in array.shape and array.tobytes() in vectors):
             yield name, array, float(np.linalg.norm(array.astype(np.float64).ravel()))
 

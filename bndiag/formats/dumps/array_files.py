@@ -30,10 +30,10 @@ def read_shaped(path: Path, kind: Kind, name: str) -> dict[str, Array]:
         if kind == "npz":
             return dict(archive_arrays(path, path))
         if kind == "safetensors":
-            return {key: to_array(each) for key, each in read_safetensors(path).items()}
+            return {key: to_array(array) for key, array in read_safetensors(path).items()}
         if kind == "hdf5":
             return Hdf5File(path).arrays()
-        return {key or name: each for key, each in _tensors(read_pickle(path, zipped=kind == "torch"), "")}
+        return {key or name: array for key, array in _tensors(read_pickle(path, zipped=kind == "torch"), "")}
     except BndiagError:
         raise
     except Exception as error:  # NumPy parses a header with several tools, each with its own errors
@@ -44,7 +44,7 @@ def archive_arrays(path: Path, content: Path | IO[bytes]) -> Iterator[tuple[str,
     """Those of an .npz, which is the file at `path` or lies within it."""
     with zipfile.ZipFile(content) as archive:
         members = [each for each in archive.infolist() if each.filename.endswith(".npy")]
-        check_size(path, sum(each.file_size for each in members))
+        check_size(path, sum(member.file_size for member in members))
         for member in members:
             with archive.open(member) as file:
                 if _promised_bytes(path, file) > member.file_size:

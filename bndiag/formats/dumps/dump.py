@@ -74,14 +74,14 @@ def dump_files(folder: Path) -> list[Path]:
 
     Notes and logs lie in such folders too, so .txt, .json and unknown extensions count only where nothing else does.
     """
-    files = [each for each in folder.iterdir() if each.is_file() and not each.name.startswith(".")]
-    files = sorted((each for each in files if each.name != MANIFEST_NAME), key=natural_order)
+    files = [path for path in folder.iterdir() if path.is_file() and not path.name.startswith(".")]
+    files = sorted((path for path in files if path.name != MANIFEST_NAME), key=natural_order)
     kinds = _unknown_files(folder)
-    shaped = {each for each, kind in kinds.items() if kind in ("npy", "npz", "tensor")}
+    shaped = {path for path, kind in kinds.items() if kind in ("npy", "npz", "tensor")}
     for suffixes in (set(_SUFFIXES) - {".txt", ".json"}, _TEXT_SUFFIXES, _SHAPED_SUFFIXES):
-        if found := [each for each in files if each.suffix.lower() in suffixes or each in shaped]:
+        if found := [path for path in files if path.suffix.lower() in suffixes or path in shaped]:
             return found
-    if found := [each for each, kind in kinds.items() if kind in (*SHAPED_KINDS, "text")]:
+    if found := [path for path, kind in kinds.items() if kind in (*SHAPED_KINDS, "text")]:
         return found
     raise BndiagError(f"{folder}: the folder holds no arrays; save them as .npy, .npz, .csv, .pb or raw .bin files")
 
@@ -156,7 +156,7 @@ def _read_file(path: Path) -> Dump:
 
 
 def _numeric(arrays: dict[str, Array]) -> dict[str, Array]:
-    return {name: _native(each) for name, each in arrays.items() if each.dtype.kind in "fiub" or is_float(each)}
+    return {name: _native(array) for name, array in arrays.items() if array.dtype.kind in "fiub" or is_float(array)}
 
 
 def _native(array: Array) -> Array:
@@ -210,9 +210,9 @@ def _add_entry(dump: Dump, folder: Path, entry: dict[str, Any]) -> None:
     name = str(entry["name"])
     guesses = [name + each for each in ("", *_RAW_SUFFIXES, *_TEXT_SUFFIXES, ".npy")]
     candidates, usual = ([entry["file"]], entry["file"]) if "file" in entry else (guesses, f"{name}.bin")
-    if any(Path(each).is_absolute() or ".." in Path(each).parts for each in candidates):
+    if any(Path(candidate).is_absolute() or ".." in Path(candidate).parts for candidate in candidates):
         raise BndiagError(f"{folder / MANIFEST_NAME}: the file of {name} lies outside the folder; move it there")
-    file = folder / next((each for each in candidates if (folder / each).is_file()), usual)
+    file = folder / next((candidate for candidate in candidates if (folder / candidate).is_file()), usual)
     kind, dtype = sniff(file), entry.get("dtype", RAW_DTYPES[0])
     if kind == "text" and file.stat().st_size == math.prod(entry.get("shape", [0])) * numpy_dtype(dtype).itemsize:
         kind = "other"  # bytes that happen to be letters

@@ -26,7 +26,7 @@ def read_polygraphy(path: Path) -> list[dict[str, Array]]:
             iterations = [each["outputs"] for each in content["lst"][0][1]]
         else:
             iterations = content if isinstance(content, list) else [content]
-        return [{name: _array(path, value) for name, value in each.items()} for each in iterations]
+        return [{name: _array(path, value) for name, value in iteration.items()} for iteration in iterations]
     except BndiagError:
         raise
     except Exception as error:  # NumPy, zipfile and its decompressors each have their own

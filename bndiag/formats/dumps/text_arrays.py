@@ -62,7 +62,7 @@ def _separator(lines: list[str]) -> str | None:
 
 def _fields(line: str, separator: str | None) -> list[str]:
     parts = next(csv.reader([line], delimiter=separator or " ", skipinitialspace=True))
-    fields = [each.strip().strip("[]").replace("\N{MINUS SIGN}", "-") for each in parts]
+    fields = [part.strip().strip("[]").replace("\N{MINUS SIGN}", "-") for part in parts]
     while fields and not fields[-1]:
         fields.pop()
     return fields

@@ -91,20 +91,20 @@ def is_numbered(group: Group) -> bool:
 
 def paired(groups: Sequence[Group], configs: Sequence[NormConfig]) -> Iterator[tuple[Group, NormConfig | None]]:
     """A name is unique only among its siblings, so it counts only where the place does not tell."""
-    by_place, places = {each.place: each for each in configs}, set(map(place_of, groups))
-    displaced = [each for each in configs if each.place not in places]
+    by_place, places = {config.place: config for config in configs}, set(map(place_of, groups))
+    displaced = [config for config in configs if config.place not in places]
     for group in groups:
         if not is_numbered(group):
             yield group, _by_path(group, configs)
         elif place_of(group) in by_place:
             yield group, by_place[place_of(group)]
         else:
-            yield group, _closest(group, [each for each in displaced if each.name == group.name])
+            yield group, _closest(group, [config for config in displaced if config.name == group.name])
 
 
 def _closest(group: Group, namesakes: Sequence[NormConfig]) -> NormConfig | None:
     if len(namesakes) > 1:
-        namesakes = [each for each in namesakes if each.place[:-1] == place_of(group)[:-1]]
+        namesakes = [config for config in namesakes if config.place[:-1] == place_of(group)[:-1]]
     return namesakes[0] if len(namesakes) == 1 else None
 
 
@@ -114,12 +114,12 @@ def _by_path(group: Group, configs: Sequence[NormConfig]) -> NormConfig | None:
     if not (has_statistics or group.arrays.keys() <= _AFFINE_VARIABLES):
         return None
     path = f"/{group.path.removeprefix('model_weights/')}/"
-    of_its_kind = (each for each in configs if (each.norm is None) == has_statistics and each.names)
-    within = [each for each in of_its_kind if path.startswith(f"/{each.names[0]}/")]
-    named = [each for each in within if path.endswith(f"/{each.name}/")]
-    candidates = named or [each for each in within if f"/{_scope_name(each)}/" in path]
-    scores = {each: sum(f"/{name}/" in path for name in each.names) for each in candidates}
-    best = [each for each in candidates if scores[each] == max(scores.values())]
+    of_its_kind = (config for config in configs if (config.norm is None) == has_statistics and config.names)
+    within = [config for config in of_its_kind if path.startswith(f"/{config.names[0]}/")]
+    named = [config for config in within if path.endswith(f"/{config.name}/")]
+    candidates = named or [config for config in within if f"/{_scope_name(config)}/" in path]
+    scores = {config: sum(f"/{name}/" in path for name in config.names) for config in candidates}
+    best = [config for config in candidates if scores[config] == max(scores.values())]
     return best[0] if len(best) == 1 else None
 
 

@@ -62,7 +62,7 @@ class _LayerReader:
     def layers(self, saved: Saved) -> tuple[Layer, ...]:
         """In the order of the configuration, and then those that it does not list."""
         configs = list(norm_configs(saved.architecture))
-        order: dict[NormConfig | None, int] = {each: index for index, each in enumerate(configs)}
+        order: dict[NormConfig | None, int] = {config: index for index, config in enumerate(configs)}
         found: list[tuple[NormConfig | None, Layer]] = []
         for group, config in paired(list(saved.groups()), configs):
             if config and config.norm:
@@ -70,8 +70,8 @@ class _LayerReader:
             elif layer := self._batch_norm(group, config):
                 found.append((config, layer))
         names = {layer.name for _, layer in found}
-        without_variables = (each for each in configs if each.name not in names)
-        found += [(each, _without_statistics(each, each.norm, {})) for each in without_variables if each.norm]
+        without_variables = (config for config in configs if config.name not in names)
+        found += [(config, _without_statistics(config, config.norm, {})) for config in without_variables if config.norm]
         found.sort(key=lambda pair: order.get(pair[0], len(order)))
         ids = UniqueNames()
         return tuple(replace(layer, id=ids.claim(layer.name)) for _, layer in found)
@@ -79,7 +79,7 @@ class _LayerReader:
     def _batch_norm(self, group: Group, config: NormConfig | None) -> Layer | None:
         if "moving_variance" in group.arrays:
             name = config.name if config else place_of(group)[-1]
-            found = {_LEGACY_NAMES[key]: each for key, each in group.arrays.items() if key in _LEGACY_NAMES}
+            found = {_LEGACY_NAMES[key]: array for key, array in group.arrays.items() if key in _LEGACY_NAMES}
         elif config:
             name, has = config.name, config.options
             roles = ["scale"] * has.get("scale", True) + ["bias"] * has.get("center", True) + ["mean", "variance"]
@@ -91,7 +91,7 @@ class _LayerReader:
             if "bias" in found and "scale" not in found:
                 self.without_scale.append(name)
         size, dtype = found["variance"].size, found["variance"].dtype
-        if not size or any(each.size != size or not is_float(each) for each in found.values()):
+        if not size or any(array.size != size or not is_float(array) for array in found.values()):
             raise ValueError(f"the parameters of batch norm {name} are not float vectors of one length")
         vectors: dict[str, Any] = {key: found.get(key, neutral(key, size, dtype)).ravel() for key in PARAMETER_NAMES}
         epsilon, source = self._fallback
@@ -103,7 +103,7 @@ class _LayerReader:
 def _unlisted_parameters(group: Group) -> dict[str, Array]:
     """Of a batch norm that only its numbered variables show, as in a custom block. Empty for any other layer."""
     values = list(group.arrays.values())
-    are_vectors = all(is_float(each) and each.size and each.shape == (values[0].size,) for each in values)
+    are_vectors = all(is_float(value) and value.size and value.shape == (values[0].size,) for value in values)
     own = len(values) - _RENORM_VARIABLES if len(values) > len(PARAMETER_NAMES) else len(values)
     if not (is_numbered(group) and are_vectors and own in _ROLES):
         return {}
@@ -119,7 +119,7 @@ def _without_statistics(config: NormConfig, norm: Norm, arrays: dict[str, Array]
     has_scale = options.get("scale", True) or options.get("rms_scaling", False)
     keys = ["gamma"] * has_scale + ["beta"] * options.get("center", False)
     found = arrays if arrays.keys() & {"gamma", "beta"} else dict(zip(keys, arrays.values(), strict=False))
-    if len({each.size for each in found.values()}) > 1 or not all(is_float(v) and v.size for v in found.values()):
+    if len({array.size for array in found.values()}) > 1 or not all(is_float(v) and v.size for v in found.values()):
         raise ValueError(f"the parameters of {config.name} are not float vectors of one length")
     epsilon = float(options["epsilon"])
     return layer_without_statistics(

@@ -75,7 +75,7 @@ def affine_runs(graph: onnx.GraphProto, scope: Scope) -> list[Run]:
         run.append(step)
         if uses[step.node.output[0]] == 1:
             open_runs[step.node.output[0]] = run
-    return [run for run in runs if any(each.constant is not None for each in run)]
+    return [run for run in runs if any(step.constant is not None for step in run)]
 
 
 def _affine_step(node: onnx.NodeProto, scope: Scope) -> AffineStep | None:
@@ -100,7 +100,7 @@ def _casts_to_float(node: onnx.NodeProto) -> bool:
 
 def layout_of(span: Run) -> tuple[int, int] | None:
     """That of its steps, if they agree on one."""
-    layouts = {each.layout for each in span} - {None}
+    layouts = {step.layout for step in span} - {None}
     return layouts.pop() if len(layouts) == 1 else None
 
 
@@ -114,13 +114,13 @@ def spans(run: Run) -> Iterator[Run]:
 
 
 def site_of(layer: str, span: Run) -> Site:
-    return Site(layer, tuple(each.node.name for each in span), span[0].input, span[-1].node.output[0])
+    return Site(layer, tuple(step.node.name for step in span), span[0].input, span[-1].node.output[0])
 
 
 def names_for(groups: Sequence[Sequence[str]], graph: onnx.GraphProto) -> list[str]:
     """For each group of nodes, the start of their names if it is theirs alone; else the name of the last."""
-    prefixes = [_common_start(each) for each in groups]
-    uses, grouped = Counter(prefixes), {name for each in groups for name in each}
+    prefixes = [_common_start(group) for group in groups]
+    uses, grouped = Counter(prefixes), {name for group in groups for name in group}
     taken = UniqueNames(node.name for node in graph.node if node.name not in grouped)
     names = []
     for group, prefix in zip(groups, prefixes, strict=True):
@@ -131,7 +131,7 @@ def names_for(groups: Sequence[Sequence[str]], graph: onnx.GraphProto) -> list[s
 
 def _common_start(names: Sequence[str]) -> str:
     """In whole words. Between slashes, a word is not divided further."""
-    separators = "(/)" if all("/" in each for each in names) else _SEPARATORS
-    columns = zip(*(re.split(separators, each) for each in names), strict=False)
+    separators = "(/)" if all("/" in name for name in names) else _SEPARATORS
+    columns = zip(*(re.split(separators, name) for name in names), strict=False)
     shared = takewhile(lambda words: len(set(words)) == 1, columns)
     return "".join(words[0] for words in shared).rstrip("/._")

@@ -55,7 +55,7 @@ class ChannelGroups:
                 self._readers[name].append(node)
         self.found: list[Group] = []
         for node in graph.node:
-            is_new = node.output and all(node.output[0] not in each.shapes for each in self.found)
+            is_new = node.output and all(node.output[0] not in group.shapes for group in self.found)
             if is_new and (axis := self._axis_given_by(node)) is not None and (group := self._grown(node, axis)):
                 self.found.append(group)
 

@@ -35,8 +35,8 @@ class OnnxEditor:
         self._refolded: set[str] = set()
         self._operands: dict[tuple[str, int], Array] = {}
         proto = onnx.load(model.path, format="protobuf", load_external_data=False)
-        roots = ("Sqrt", "Pow") if any(each.slots for each in model.layers) else ()
-        inner = (node for each in proto.functions for node in each.node)
+        roots = ("Sqrt", "Pow") if any(layer.slots for layer in model.layers) else ()
+        inner = (node for function in proto.functions for node in function.node)
         in_functions = any(is_op(node, "BatchNormalization", *NORM_OPERATORS, *roots) for node in inner)
         self._proto = inline_functions(proto) if in_functions else proto
         self._graphs = list(all_graphs(self._proto.graph))
@@ -113,7 +113,7 @@ class OnnxEditor:
         return self._has_slots(layer, name) if layer.site else name not in layer.missing
 
     def _has_slots(self, layer: Layer, name: str) -> bool:
-        return name in layer.slots and all(each.node in self._nodes for each in layer.slots[name])
+        return name in layer.slots and all(slot.node in self._nodes for slot in layer.slots[name])
 
     def _set_slots(self, layer: Layer, name: str, values: Array) -> None:
         for slot in layer.slots[name]:
@@ -139,7 +139,7 @@ class OnnxEditor:
         nodes = [
             self._nodes[each][1] for each in (layer.site.steps if layer.site else [layer.id]) if each in self._nodes
         ]
-        if holder := next((each for each in nodes if "Norm" in each.op_type), None):
+        if holder := next((node for node in nodes if "Norm" in node.op_type), None):
             self._set_attribute(holder, "epsilon", float(epsilon))
         elif self._has_slots(layer, "epsilon"):
             self._set_slots(layer, "epsilon", np.array(epsilon))
@@ -198,11 +198,11 @@ class OnnxEditor:
         with np.errstate(all="ignore"):
             operands = refolded(self._arithmetic, step, gain, shift, later_axes) or []
         nodes = {each.node for each in operands}
-        changed = self._refolded | {each.step for each in self._rewrites if each.operands or each.source}
+        changed = self._refolded | {rewrite.step for rewrite in self._rewrites if rewrite.operands or rewrite.source}
         if not (nodes and nodes.isdisjoint(changed) and nodes <= self._nodes.keys()):
             return False
-        for each in operands:
-            self._set_input(self._nodes[each.node][1], each.place, each.values)
+        for operand in operands:
+            self._set_input(self._nodes[operand.node][1], operand.place, operand.values)
         self._refolded |= nodes
         return True
 
@@ -225,6 +225,6 @@ class OnnxEditor:
 
     def write(self, path: Path) -> list[Path]:
         if self._rewrites:  # only now, since those of one step are made together
-            by_output = {self._nodes[step][1].output[0]: each for step, each in by_step(self._rewrites).items()}
+            by_output = {self._nodes[step][1].output[0]: rewrite for step, rewrite in by_step(self._rewrites).items()}
             rewriting.Rewriter(self._proto.graph, self._source.opset, self._names, self._constant).apply(by_output)
         return save(self._proto, self._source.folder, path)

@@ -45,7 +45,7 @@ def check_tensors(proto: onnx.ModelProto, path: Path) -> None:
             )
     for location, end in data_ends(proto).items():
         file = path.parent / location
-        inside = any(file.resolve().is_relative_to(each) for each in _own_folders(path))
+        inside = any(file.resolve().is_relative_to(folder) for folder in _own_folders(path))
         if Path(location).is_absolute() or ".." in Path(location).parts or not inside:
             raise BndiagError(
                 f"{path}: its external data {location} lies outside the model's folder; "
@@ -59,7 +59,7 @@ def check_tensors(proto: onnx.ModelProto, path: Path) -> None:
 
 def is_in_several_stores(path: Path, data_files: Iterable[Path]) -> bool:
     """Whether a cache has put the model and its data into different folders, which onnxruntime refuses."""
-    return any(_blob_stores(path)) and any(each.resolve().parent != path.resolve().parent for each in data_files)
+    return any(_blob_stores(path)) and any(file.resolve().parent != path.resolve().parent for file in data_files)
 
 
 def _own_folders(path: Path) -> Iterator[Path]:

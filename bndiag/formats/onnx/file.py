@@ -125,7 +125,7 @@ def _check_text(graph: onnx.GraphProto) -> None:
     """protobuf hands over as bytes what is not UTF-8."""
     for node in (node for each in all_graphs(graph) for node in each.node):
         words = (node.op_type, node.domain, *node.input, *node.output, *(each.name for each in node.attribute))
-        if any(isinstance(each, bytes) for each in words):
+        if any(isinstance(word, bytes) for word in words):
             raise ValueError("an operator, attribute or tensor has a name that is not UTF-8")
 
 
@@ -133,7 +133,7 @@ def inline_functions(proto: onnx.ModelProto) -> onnx.ModelProto:
     import onnx.inliner
 
     # The inliner drops an attribute that a call leaves to the function's default.
-    functions = {(each.domain, each.name, each.overload): each for each in proto.functions}
+    functions = {(function.domain, function.name, function.overload): function for function in proto.functions}
     for node in list(all_parts(proto, onnx.NodeProto)):
         if function := functions.get((node.domain, node.op_type, node.overload)):
             given = {attribute.name for attribute in node.attribute}
@@ -255,7 +255,7 @@ def _recalls_a_batch_norm(node: onnx.NodeProto) -> bool:
 
 
 def _metadata(node: onnx.NodeProto, key: str) -> str:
-    return next((str(each.value) for each in node.metadata_props if each.key == f"pkg.torch.onnx.{key}"), "")
+    return next((str(prop.value) for prop in node.metadata_props if prop.key == f"pkg.torch.onnx.{key}"), "")
 
 
 def _module_path(node: onnx.NodeProto) -> str | None:

@@ -98,9 +98,9 @@ def _producer(node: onnx.NodeProto | None, scope: Scope, channel_count: int) -> 
     transposed, groups = node.op_type != "Conv" and not options.get("transB"), options.get("group", 1)
     weights = [scope.value(node.input[1])] if transposed and groups > 1 else scope.slabs(node.input[1])
     parts = [
-        filter_peaks(each, transposed=transposed, groups=groups)
-        for each in weights
-        if each is not None and each.ndim > 1 and is_float(each)
+        filter_peaks(weight, transposed=transposed, groups=groups)
+        for weight in weights
+        if weight is not None and weight.ndim > 1 and is_float(weight)
     ]
     if not parts:
         return None

@@ -73,8 +73,8 @@ def _outline(node: onnx.NodeProto) -> tuple[object, ...]:
 
 def _is_flat(graph: onnx.GraphProto) -> bool:
     attributes = [each for node in graph.node if not is_op(node, "Constant") for each in node.attribute]
-    has_graphs = any(each.HasField("g") or each.graphs for each in attributes)
-    has_outside = any(place_of(tensor) for each in attributes for tensor in (each.t, *each.tensors))
+    has_graphs = any(attribute.HasField("g") or attribute.graphs for attribute in attributes)
+    has_outside = any(place_of(tensor) for attribute in attributes for tensor in (attribute.t, *attribute.tensors))
     return not (has_graphs or has_outside or graph.sparse_initializer)
 
 

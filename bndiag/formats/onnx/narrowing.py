@@ -59,7 +59,7 @@ class Narrowing:
     def narrow_nodes(self, wide: Collection[str], nodes: Iterable[onnx.NodeProto] | None = None) -> set[str]:
         """Those that are converted: of these `nodes` and all within them, or of the whole model."""
         found = set()
-        for node in (each for each in nodes or self._source.proto.graph.node if each.name not in wide):
+        for node in (node for node in nodes or self._source.proto.graph.node if node.name not in wide):
             found |= {node.name} & self.places.keys()
             found.update(
                 name for inner in subgraphs(node) if inner.node for name in self.narrow_nodes(wide, inner.node)
@@ -92,8 +92,8 @@ class Narrowing:
     def beyond_range(self, node: onnx.NodeProto) -> bool:
         """Whether it reads a constant that would overflow. A bound of a Clip does the same at the largest number."""
         constants = (self._scopes[node.name].value(node.input[at]) for at in self.places.get(node.name, ()))
-        sizes = (np.abs(each[np.isfinite(each)]).max(initial=0) for each in constants if each is not None)
-        return not is_op(node, "Clip") and any(each > self._narrow.largest for each in sizes)
+        sizes = (np.abs(array[np.isfinite(array)]).max(initial=0) for array in constants if array is not None)
+        return not is_op(node, "Clip") and any(size > self._narrow.largest for size in sizes)
 
     def _rounded(self, values: Array) -> Array:
         """A finite number stays finite. A lone one, such as an epsilon, also stays off 0."""

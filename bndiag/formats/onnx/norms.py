@@ -59,8 +59,8 @@ class NormFinder:
     def layers(self) -> dict[str, Layer]:
         """By the name of each one's last node."""
         found = [*self._written_out(), *filter(None, map(self._of_node, self._graph.node))]
-        sites = [each.site for each in found if each.site]
-        long_names = iter(names_for([each.steps for each in sites if len(each.steps) > 1], self._graph))
+        sites = [layer.site for layer in found if layer.site]
+        long_names = iter(names_for([site.steps for site in sites if len(site.steps) > 1], self._graph))
         layers = {}
         for layer, site in zip(found, sites, strict=True):
             name = next(long_names) if len(site.steps) > 1 else site.steps[0]
@@ -74,7 +74,7 @@ class NormFinder:
         (places, default), options = NORM_OPERATORS[node.op_type], dict[str, Any](attributes(node))
         given = {role: at for role, at in zip(("scale", "bias"), places, strict=False) if any(node.input[at : at + 1])}
         vectors = {role: self._read(node, at) for role, at in given.items()}
-        known = {role: [each] for role, each in vectors.items() if each}
+        known = {role: [read] for role, read in vectors.items() if read}
         layouts = {layout_of(each[0].values) for each in known.values()}
         if options.get("activation") or len(known) < len(vectors) or len(layouts) > 1 or None in layouts:
             return None
@@ -105,7 +105,7 @@ class NormFinder:
         for role, op in (("scale", "Mul"), ("bias", "Add")):
             step = self._only_reader(nodes[-1], op)
             read = self._read(step, 1 - list(step.input).index(nodes[-1].output[0])) if step else None
-            sizes = {each[0].values.size for each in vectors.values()}
+            sizes = {vector[0].values.size for vector in vectors.values()}
             if step and read and _is_per_channel(read.values, layer.channel_count) and sizes <= {read.values.size}:
                 nodes.append(step)
                 vectors[role] = [read]
@@ -126,7 +126,7 @@ class NormFinder:
         return len(in_doubt) <= 1  # the number of elements settles the last
 
     def _keeps_the_batch(self, before: onnx.NodeProto, after: onnx.NodeProto) -> bool:
-        grouped, back = (self._shapes.get(each.output[0]) or [None] for each in (before, after))
+        grouped, back = (self._shapes.get(node.output[0]) or [None] for node in (before, after))
         return grouped[0] is not None and grouped[0] == back[0]
 
     @cached_property
@@ -139,10 +139,10 @@ class NormFinder:
         steps = {node.name: found for node in self._graph.node if (found := self._arithmetic(node))}
         others = (node for node in self._graph.node if node.name not in steps and not is_op(node, "Shape"))
         others_read = self._outputs | {name for node in others for name in reads(node)}
-        for each in written_norms(list(steps.values()), others_read, self._count):
-            site = Site("", each.steps, each.input, each.output)
-            layer = _layer(WRITTEN_OUT, each.norm, each.epsilon, site, each.reads)
-            yield replace(layer, frozen=True, one_pass=each.one_pass)
+        for norm in written_norms(list(steps.values()), others_read, self._count):
+            site = Site("", norm.steps, norm.input, norm.output)
+            layer = _layer(WRITTEN_OUT, norm.norm, norm.epsilon, site, norm.reads)
+            yield replace(layer, frozen=True, one_pass=norm.one_pass)
 
     def _count(self, name: str, axes: tuple[int, ...]) -> int | None:
         declared = self._scope.declared(name)
@@ -182,7 +182,7 @@ class NormFinder:
         """Where the rank is known, so that two ways to name an axis are one. The batch's stays 0."""
         declared = self._scope.declared(name)
         rank = len((declared_shape(declared) if declared else None) or ())
-        return tuple(sorted(each - rank if each > 0 else each for each in axes))
+        return tuple(sorted(axis - rank if axis > 0 else axis for axis in axes))
 
     def _gets_its_axes_back(self, reduction: onnx.NodeProto) -> bool:
         """Perhaps after it is scaled, as for an unbiased variance. Notes the node that gives them back."""
@@ -230,7 +230,7 @@ def _addends(node: onnx.NodeProto) -> tuple[Addend, ...]:
         found = Addend(names[0]), Addend(names[1]), Addend(names[3 if "Simplified" in node.op_type else 4])
     else:
         return ()
-    return tuple(each for each in found if each.value)
+    return tuple(addend for addend in found if addend.value)
 
 
 def _layer(form: str, norm: Norm, epsilon: float, site: Site, constants: Mapping[str, Sequence[Read]]) -> Layer:

@@ -114,7 +114,7 @@ class Product:
     def steps_after(self, weight: Array) -> Run:
         """Those of the `following` steps that go by its own channels."""
         own = len(self.filters(weight)), weight.ndim - 2
-        ends = [at for at, each in enumerate(self.following) if each.layout not in (None, own)]
+        ends = [at for at, step in enumerate(self.following) if step.layout not in (None, own)]
         return self.following[: min(ends, default=None)]
 
 
@@ -145,7 +145,7 @@ def _is_product(node: onnx.NodeProto) -> bool:
 
 
 def _without(run: Run, taken: set[str]) -> Iterator[Run]:
-    ends = [at for at, each in enumerate(run) if each.node.name in taken]
+    ends = [at for at, step in enumerate(run) if step.node.name in taken]
     for start, end in zip([-1, *ends], [*ends, len(run)], strict=True):
         if end > start + 1:
             yield run[start + 1 : end]
@@ -155,7 +155,7 @@ def line_of(span: Run, size: int) -> tuple[Array, Array, Array]:
     """The gain and the shift of these steps together, and the size of the terms that make up that shift."""
     gain, shift, terms = np.ones(size), np.zeros(size), np.zeros(size)
     with np.errstate(all="ignore"):
-        for factor, added in (each.line() for each in span):
+        for factor, added in (step.line() for step in span):
             gain, shift, terms = gain * factor, shift * factor + added, terms * np.abs(factor) + np.abs(added)
     return gain, shift, terms
 
@@ -165,17 +165,17 @@ def folded_weights(model: Model) -> Iterator[FoldedWeights]:
     arithmetic = Arithmetic(model)
     known = {layer.producer.name for layer in model.layers if layer.producer}
     known.update(step for layer in model.layers if layer.fold for step in layer.fold.steps)
-    for product in (each for each in arithmetic.products if each.node.name not in known):
-        adds_one = product.is_convolution and [each.node.op_type for each in product.following] == ["Add"]
+    for product in (product for product in arithmetic.products if product.node.name not in known):
+        adds_one = product.is_convolution and [step.node.op_type for step in product.following] == ["Add"]
         if not (product.has_bias or adds_one) or (sizes := product.filter_sizes()) is None:
             continue
         count = len(sizes[0])
         if (bias := product.bias(count)) is not None:
-            added = [each for each in product.following if adds_one and each.layout and each.layout[0] == count]
+            added = [step for step in product.following if adds_one and step.layout and step.layout[0] == count]
             yield FoldedWeights(product.node.name, *sizes, bias + line_of(added, count)[1], scales=product.scales(1))
-    for run in (each for each in arithmetic.runs if known.isdisjoint(step.node.name for step in each)):
-        per_channel = [each for each in run if each.layout]
-        if (layout := layout_of(run)) and {each.scales for each in per_channel} == {True, False}:
+    for run in (run for run in arithmetic.runs if known.isdisjoint(step.node.name for step in run)):
+        per_channel = [step for step in run if step.layout]
+        if (layout := layout_of(run)) and {step.scales for step in per_channel} == {True, False}:
             gain, shift, _ = line_of(run, layout[0])
-            name = next(each.node.name for each in per_channel if each.scales)
+            name = next(step.node.name for step in per_channel if step.scales)
             yield FoldedWeights(name, np.abs(gain), np.abs(gain), shift, has_filters=False)

@@ -20,11 +20,11 @@ def refolded(arithmetic: Arithmetic, last: str, gain: Array, shift: Array, later
     product = next((each for each in arithmetic.products if each.node.name == last), None)
     span: Run = ()
     for run in arithmetic.runs:
-        if last in (names := [each.node.name for each in run]):
+        if last in (names := [step.node.name for step in run]):
             span = run[: names.index(last) + 1]
             product = next((each for each in arithmetic.products if each.following is run), None)
     found, shape = [], (-1, *[1] * later_axes)
-    for step in (each for each in reversed(span) if each.constant is not None):
+    for step in (step for step in reversed(span) if step.constant is not None):
         assert step.constant is not None
         if step.layout not in (None, (len(gain), later_axes)) or (step.scales and shift.any()):
             return None

@@ -24,7 +24,7 @@ _WRAPS_SINCE, _ONE_AXIS_SINCE = 19, 13
 def described(node: onnx.NodeProto, opset: int) -> Node | None:
     """None if it is not standard, or has an attribute that is a tensor or a graph."""
     options = {name: _plain(value) for name, value in attributes(node).items()}
-    if node.domain not in STANDARD_DOMAINS or any(each is None for each in options.values()):
+    if node.domain not in STANDARD_DOMAINS or any(option is None for option in options.values()):
         return None
     operands = tuple(name or None for name in node.input)
     if node.op_type == "Pad" and opset < _SETTINGS_AS_INPUTS:
@@ -63,7 +63,7 @@ def in_opset(node: Node, opset: int) -> Chain:
 
 
 def _with_attributes(node: Node) -> Node:
-    numbers = [each.tolist() for each in node.operands[1:] if isinstance(each, np.ndarray)]
+    numbers = [operand.tolist() for operand in node.operands[1:] if isinstance(operand, np.ndarray)]
     if node.op == "Clip":
         return Node("Clip", node.operands[:1], dict(zip(("min", "max"), numbers, strict=True)))
     if node.op == "Pad":
@@ -130,7 +130,7 @@ class Rewriter:
         del graph.node[:]
         graph.node.extend(nodes)
         _drop_unused(graph, used_before)
-        if any(each.reshapes for each in rewrites.values()):
+        if any(rewrite.reshapes for rewrite in rewrites.values()):
             del graph.value_info[:]
             shapes = (each.type.tensor_type.shape.dim for each in graph.output)
             for size in (size for shape in shapes if len(shape) > 2 for size in shape[1:]):  # those with positions
@@ -166,7 +166,7 @@ class Rewriter:
             for number, part in enumerate(parts, 1):
                 name = self._names.claim(f"{stem}.{part.op}")
                 links = {Link.START: own_start, Link.PREVIOUS: previous}
-                inputs = [self._input(each, links, name, renamed) for each in part.operands]
+                inputs = [self._input(operand, links, name, renamed) for operand in part.operands]
                 previous = result if nodes_left == 1 and number == len(parts) else self._names.claim(f"{name}.out")
                 yield helper.make_node(part.op, inputs, [previous], name, **part.attributes)
 

@@ -24,7 +24,7 @@ def save(proto: onnx.ModelProto, folder: Path, path: Path, all_outside: bool = F
     every other large tensor.
     """
     tensors = all_parts(proto, onnx.TensorProto)
-    outside = [each for each in tensors if place_of(each) or (all_outside and len(each.raw_data) > _ALIGNMENT)]
+    outside = [tensor for tensor in tensors if place_of(tensor) or (all_outside and len(tensor.raw_data) > _ALIGNMENT)]
     data = path.with_name(f"{path.name}.data")
     if outside:
         with data.open("wb") as file:

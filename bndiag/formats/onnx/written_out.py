@@ -81,7 +81,7 @@ def _combined(op: str, left: Sequence[_Term], right: Sequence[_Term]) -> list[_T
     if op in ("Mul", "Div"):
         terms = [a.times(b) for a in left for b in (right if op == "Mul" else _inverse(right))]
     else:
-        terms = [*left, *(right if op == "Add" else (each.times(_Term(-1.0)) for each in right))]
+        terms = [*left, *(right if op == "Add" else (term.times(_Term(-1.0)) for term in right))]
     if len(terms) > _MOST_TERMS:
         raise _OtherFormula
     return terms
@@ -93,7 +93,7 @@ class _Expander:
 
     def of_span(self, span: Run) -> list[_Term]:
         terms = [_Term(has_x=True)]
-        for step in (each for each in span if each.constant is not None):
+        for step in (step for step in span if step.constant is not None):
             constant = self._terms(step.node, step.place)
             terms = _combined(step.node.op_type, *((terms, constant) if step.place else (constant, terms)))
         return terms
@@ -158,15 +158,15 @@ def _roles(terms: Sequence[_Term]) -> tuple[dict[str, list[_Stored]], float]:
     if len(data.vectors) > 1 or not (data.vectors or data.root.epsilon):  # as when inputs are standardised
         raise _OtherFormula
     roots, others = (data.root, centre.root), list(centre.vectors)
-    roles = {"variance": [each.variance for each in roots], "epsilon": [each.epsilon for each in roots if each.epsilon]}
+    roles = {"variance": [root.variance for root in roots], "epsilon": [each.epsilon for each in roots if each.epsilon]}
     for scale in data.vectors:
-        if not (same := sorted(filter(scale.equals, others), key=lambda each: each.slot != scale.slot)):
+        if not (same := sorted(filter(scale.equals, others), key=lambda stored: stored.slot != scale.slot)):
             raise _OtherFormula
         others.remove(same[0])
         roles["scale"] = [scale, same[0]]
     roles["mean"] = [_signed(others, -centre.factor)]
-    for each in with_bias:
-        roles["bias"] = [_signed(each.vectors, each.factor)]
+    for term in with_bias:
+        roles["bias"] = [_signed(term.vectors, term.factor)]
     return roles, data.root.epsilon_value
 
 
@@ -181,7 +181,7 @@ def _layer(span: Run, expander: _Expander) -> Layer:
     roles, epsilon = _roles(expander.of_span(span))
     size, later_axes = layout_of(span) or (0, 0)
     found = {key: roles[key][0].values.ravel() for key in PARAMETER_NAMES if key in roles}
-    if any(each.size != size for each in found.values()):
+    if any(array.size != size for array in found.values()):
         raise _OtherFormula
     dtype = found["variance"].dtype
     vectors: dict[str, Any] = {key: found.get(key, neutral(key, size, dtype)) for key in PARAMETER_NAMES}

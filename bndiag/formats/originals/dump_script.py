@@ -45,7 +45,7 @@ def dump(model: Any, inputs: Any, path: str | os.PathLike[str]) -> None:
     for place, tensor in leaves(inputs):
         name = place if isinstance(inputs, Mapping) else _joined("input", place)
         arrays[name] = to_array(tensor)
-    if not arrays or any(each is None for each in arrays.values()):
+    if not arrays or any(array is None for array in arrays.values()):
         raise TypeError("the inputs must be arrays or tensors of numbers, or a list or dict of them")
     input_names = list(arrays)
     found = record(model, inputs, reserved=input_names)
@@ -158,7 +158,7 @@ class _Recorder:
 def _keras_class(value: object, name: str) -> Any:
     """Found among the value's own bases, so that Keras 2 and 3 both work and neither is imported."""
     bases = (each for each in type(value).__mro__ if each.__module__.startswith(_KERAS_PACKAGES))
-    return next((each for each in bases if each.__name__ == name), None)
+    return next((base for base in bases if base.__name__ == name), None)
 
 
 @contextmanager
@@ -201,7 +201,7 @@ def _watching_torch(model: Any, recorder: _Recorder) -> Iterator[None]:
 
 def _call_torch(model: Any, inputs: Any) -> Any:
     torch = sys.modules["torch"]
-    device = next((each.device for each in model.parameters()), None)
+    device = next((parameter.device for parameter in model.parameters()), None)
 
     def own_copy(value: Any) -> Any:
         return torch.as_tensor(value, device=device).clone()

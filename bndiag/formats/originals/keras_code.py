@@ -53,7 +53,7 @@ def _objects(config: Any) -> Iterator[dict[str, Any]]:
 def _code_of(node: dict[str, Any]) -> str | None:
     kind, settings = str(node.get("class_name")), node.get("config")
     names = (kind, str(node.get("registered_name")), str(settings) if kind == "function" else "")
-    if held := next((each for each in names if each.rpartition(">")[2] in _HOLD_CODE), None):
+    if held := next((name for name in names if name.rpartition(">")[2] in _HOLD_CODE), None):
         return f"a {held.strip('_')} layer"
     if isinstance(node.get("vocabulary"), str):
         return "a layer that reads another file"

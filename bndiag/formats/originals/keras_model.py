@@ -131,7 +131,7 @@ class KerasModel:
     def run(self, inputs: Sequence[Array]) -> Activations:
         if self._inputs:
             dtypes = (numpy_dtype(spec.dtype) for spec in self.description.inputs)
-            inputs = [np.asarray(each, dtype) for each, dtype in zip(inputs, dtypes, strict=True)]
+            inputs = [np.asarray(array, dtype) for array, dtype in zip(inputs, dtypes, strict=True)]
         return record(self._model, self._nested(inputs))
 
     def _nested(self, arrays: Sequence[Array]) -> Any:

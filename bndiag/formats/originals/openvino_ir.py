@@ -55,7 +55,7 @@ class IrModel:
 
         chosen = PRECISIONS[self._deployed.get_property(PRECISION_HINT).get_type_name()]
         operators = model.get_ordered_ops()
-        is_quantized = any(each.get_type_name() == "FakeQuantize" for each in operators)
+        is_quantized = any(operator.get_type_name() == "FakeQuantize" for operator in operators)
         stored = {each.get_element_type().get_type_name() for each in operators if each.get_type_name() == "Constant"}
         weights = next((PRECISIONS[each] for each in ("bf16", "f16") if each in stored), None)
         runtime = f"OpenVINO {openvino.__version__.partition('-')[0]}"
@@ -103,18 +103,18 @@ def _output_names(ports: Sequence[Any]) -> Iterator[tuple[int, str]]:
 
 def _spec(port: Any) -> InputSpec:
     sizes = port.get_partial_shape()
-    shape = tuple(each.get_length() if each.is_static else None for each in sizes) if sizes.rank.is_static else None
+    shape = tuple(size.get_length() if size.is_static else None for size in sizes) if sizes.rank.is_static else None
     dtype = "float32" if _is_bf16(port) else np.dtype(port.get_element_type().to_dtype()).name
     return InputSpec(_name(port), dtype, shape)
 
 
 def _layer_results(model: Any) -> list[Any]:
     """The real-valued tensors that depend on the inputs' values, in running order, without the outputs."""
-    varying = {each.get_name() for each in model.get_parameters()}
-    final = {each.input_value(0) for each in model.get_results()}
+    varying = {parameter.get_name() for parameter in model.get_parameters()}
+    final = {result.input_value(0) for result in model.get_results()}
     found = []
     for operator in model.get_ordered_ops():
-        sources = (each.get_node().get_name() for each in operator.input_values())
+        sources = (value.get_node().get_name() for value in operator.input_values())
         if operator.get_type_name() != "ShapeOf" and not varying.isdisjoint(sources):
             varying.add(operator.get_name())
             if operator.get_type_name() not in _COPIES:

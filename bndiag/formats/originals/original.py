@@ -50,4 +50,4 @@ def chosen_signature(names: Sequence[str]) -> tuple[str, tuple[str, ...]]:
 
 def are_numbered(outputs: Iterable[str]) -> bool:
     """A signature sorts its outputs by name, so only these names tell the order that the model gave them."""
-    return all(re.fullmatch(r"output_\d+", each) for each in outputs)
+    return all(re.fullmatch(r"output_\d+", name) for name in outputs)

@@ -43,12 +43,12 @@ class TfliteModel:
         self._inputs, self._outputs, assumptions = _ends(litert.Interpreter(model_path=str(path)))
         self._inner = _layer_results(self._traced, self._inputs, self._outputs)
         tensors = self._traced.get_tensor_details()
-        is_quantized = any(_is_quantized(each) for each in tensors)
+        is_quantized = any(_is_quantized(tensor) for tensor in tensors)
         self.description = Description(
             tuple(_spec(name, each) for name, each in self._inputs.items()),
             f"LiteRT {version('ai-edge-litert')}",
             "int8" if is_quantized else "fp32",
-            "fp16" if any(each["dtype"] == np.float16 for each in tensors) else None,
+            "fp16" if any(tensor["dtype"] == np.float16 for tensor in tensors) else None,
             assumptions,
         )
 
@@ -96,8 +96,8 @@ def _spec(name: str, details: Details) -> InputSpec:
 
 def _layer_results(interpreter: Any, inputs: Mapping[str, Details], outputs: Mapping[str, Details]) -> list[Details]:
     """The real-valued tensors that depend on the inputs, in running order."""
-    tensors = {each["index"]: each for each in interpreter.get_tensor_details()}
-    varying, final = ({each["index"] for each in ends.values()} for ends in (inputs, outputs))
+    tensors = {detail["index"]: detail for detail in interpreter.get_tensor_details()}
+    varying, final = ({end["index"] for end in ends.values()} for ends in (inputs, outputs))
     found = []
     for operator in interpreter._get_ops_details():
         if operator["op_name"] != "SHAPE" and varying.intersection(operator["inputs"]):

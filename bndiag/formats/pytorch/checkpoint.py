@@ -40,7 +40,7 @@ def load_checkpoint(path: Path, kind: Kind, settings: Settings) -> Model:
     entries = dict(_entries(content, "", ordered=kind not in ("safetensors", "json")))
     key, holder, weights = _choose(path, entries, settings.weights)
     assumptions: tuple[str, ...] = (f"the weights are the checkpoint's entry {key!r}",) if key else ()
-    others = [other for other, (_, each) in entries.items() if other != key and _has_statistics(each)]
+    others = [other for other, (_, weights) in entries.items() if other != key and _has_statistics(weights)]
     others = [other for other in others if not key.startswith(join(other, ""))] if key not in entries else others
     skipped: tuple[Skipped, ...] = (
         (Skipped(f"entries {some(others)}", "choose one with --weights", "other-weights"),) if others else ()
@@ -57,8 +57,8 @@ def load_checkpoint(path: Path, kind: Kind, settings: Settings) -> Model:
             module, (prefix, *rivals) = build(factory, weights, path)
             assumptions += (f"the module's keys are those under {prefix!r}",) if prefix else ()
             skipped += tuple(
-                Skipped(f"the copy under {each!r}", f"choose it with --weights {each[:-1]}", "other-weights")
-                for each in rivals
+                Skipped(f"the copy under {rival!r}", f"choose it with --weights {rival[:-1]}", "other-weights")
+                for rival in rivals
             )
         model = replace(load_module(module, settings, str(path)), key_prefix=prefix)
     else:
@@ -67,7 +67,7 @@ def load_checkpoint(path: Path, kind: Kind, settings: Settings) -> Model:
         except (ValueError, TypeError, AttributeError, LookupError, ArithmeticError) as error:
             raise damaged(path, summarize(error)) from error
         if isinstance(content, Mapping) and "pytorch-lightning_version" in content:
-            prefix = sole_attribute((each.id for each in layers), {k: v.shape for k, v in weights.tensors.items()})
+            prefix = sole_attribute((layer.id for layer in layers), {k: v.shape for k, v in weights.tensors.items()})
             layers = tuple(replace(each, name=each.name.removeprefix(prefix)) for each in layers)  # ids stay the file's
         model = Model(str(path), "pytorch", layers, weights.stored_format, weights=weights.floats)
         skipped += unknown_parameters(str(path), layers)
@@ -107,7 +107,7 @@ def holds_weights(path: Path, kind: Kind) -> bool:
 
 def _read(path: Path, kind: Kind, settings: Settings) -> object:
     if (shards := shard_files(path)) != [path]:
-        parts = (_read_one(each, sniff(each), settings) for each in shards)
+        parts = (_read_one(shard, sniff(shard), settings) for shard in shards)
         return {key: value for part in parts if isinstance(part, Mapping) for key, value in part.items()}
     return _read_one(path, kind, settings)
 
@@ -201,7 +201,7 @@ def read_exported(path: Path) -> Weights:
 def _batch_norms(program: dict[str, Any]) -> dict[str, ModuleInfo]:
     """The epsilon and mode of each call, by the module that owns its variance."""
     buffers = (each["buffer"] for each in program["signature"]["input_specs"] if "buffer" in each)
-    keys, found = {each["arg"]["name"]: each["buffer_name"] for each in buffers}, {}
+    keys, found = {buffer["arg"]["name"]: buffer["buffer_name"] for buffer in buffers}, {}
     for node in program["graph"]["nodes"]:
         arguments = {each["name"]: next(iter(each["arg"].values())) for each in node["inputs"]}
         variance = arguments.get("running_var")

@@ -39,7 +39,7 @@ class CheckpointEditor:
         if len(shard_files(self._path)) > 1 or self._kind == "json":
             raise BndiagError(f"{model.path}: a sharded checkpoint cannot be repaired; save it as one file")
         self._weights = stored_weights(self._path, self._kind, self._entry)
-        in_the_pickle = any(isinstance(each, np.ndarray) for each in self._weights.tensors.values())
+        in_the_pickle = any(isinstance(tensor, np.ndarray) for tensor in self._weights.tensors.values())
         if in_the_pickle and self._kind != "safetensors":
             raise BndiagError(
                 f"{model.path}: tensors that were saved from XLA cannot be repaired; "
@@ -144,7 +144,7 @@ class CheckpointEditor:
     @property
     def _positions(self) -> dict[str, int]:
         tensors = (self._weights.tensors[key] for key in self._tensors)
-        return {each.storage.key: each.storage.positions[each.storage.key] for each in tensors}
+        return {tensor.storage.key: tensor.storage.positions[tensor.storage.key] for tensor in tensors}
 
     def _storages(self) -> dict[str, bytearray]:
         """The new content of each storage that changes."""

@@ -54,7 +54,7 @@ def _computed_names(weights: Weights, path: str) -> dict[str, str]:
         parameter: name
         for parameter, names in _KEYS.items()
         for name in names
-        if any(join(path, each.format(name)) in weights.tensors for each in _INGREDIENTS)
+        if any(join(path, ingredient.format(name)) in weights.tensors for ingredient in _INGREDIENTS)
     }
 
 
@@ -81,7 +81,7 @@ def _vectors(weights: Weights, path: str) -> tuple[dict[str, Array], tuple[str, 
 def unknown_parameters(path: str, layers: Sequence[Layer]) -> tuple[Skipped, ...]:
     """What to report where the layers are not run. Raises `BndiagError` if that leaves nothing to check."""
     reason = "it is parametrised, so only a run tells its value"
-    unknown = [each for each in layers if not each.is_known]
+    unknown = [layer for layer in layers if not layer.is_known]
     if unknown and len(unknown) == len(layers):
         raise BndiagError(
             f"{path}: its norms are parametrised, so only a run tells their values; run it, with --factory"
@@ -119,7 +119,7 @@ def _other_norm(weights: Weights, path: str) -> Layer | None:
         "instance": GroupNorm(),
     }
     vectors, unknown = _vectors(weights, path)
-    if len({each.size for each in vectors.values()}) > 1 or not all(is_float(v) and v.size for v in vectors.values()):
+    if len({array.size for array in vectors.values()}) > 1 or not all(is_float(v) and v.size for v in vectors.values()):
         return None
     form, epsilon = info.classes[0], float(RMS_EPSILON if epsilon is None else epsilon)
     norm = kinds[named[1].lower()]

@@ -113,7 +113,7 @@ def _prefixes(wanted: set[str], weights: Weights) -> list[str]:
     for key in weights.tensors:
         starts = [0, *(index + 1 for index, letter in enumerate(key) if letter == ".")]
         votes.update(key[:start] for start in starts if key[start:] in wanted)
-    return sorted((each for each in votes if votes[each] == max(votes.values())), key=is_averaged)
+    return sorted((vote for vote in votes if votes[vote] == max(votes.values())), key=is_averaged)
 
 
 def load_module(module: torch.nn.Module, settings: Settings, path: str | None = None) -> Model:
@@ -153,8 +153,8 @@ def _guessed_inputs(
 ) -> tuple[tuple[InputSpec, ...], tuple[InputSpec, ...]]:
     """As `Model.inputs` and `Model.optional_inputs`. The first takes its shape from the first layer."""
     parameters = [each for each in forward_signature(module).parameters.values() if each.kind not in VARIADIC]
-    required = [each.name for each in parameters if each.default is each.empty]
-    optional = [each.name for each in parameters if each.default is not each.empty]
+    required = [parameter.name for parameter in parameters if parameter.default is parameter.empty]
+    optional = [parameter.name for parameter in parameters if parameter.default is not parameter.empty]
     first = next(iter(required or optional), "input")
     dtype = weights.stored_format.dtype
     specs = {name: InputSpec(name, dtype, None, guessed=True) for name in (*required, *optional)}
@@ -172,7 +172,7 @@ def _first_shape(weights: Weights, layers: tuple[Layer, ...]) -> tuple[int | Non
         path, _, name = key.rpartition(".")
         if name == "weight" and tensor.ndim >= 2:
             info = weights.modules[path]
-            transposed = any("Transpose" in each for each in info.classes)
+            transposed = any("Transpose" in kind for kind in info.classes)
             channels = tensor.shape[0] if transposed else tensor.shape[1] * info.attributes.get("groups", 1)
             return (None, channels, *[None] * (tensor.ndim - 2))
     return (None, layers[0].channel_count, *[None] * ((layers[0].rank or 4) - 2)) if layers else None
@@ -183,7 +183,7 @@ def forward_signature(module: Any) -> inspect.Signature:
         return inspect.Signature([_of_script(each) for each in module.forward.schema.arguments[1:]])  # type: ignore[attr-defined]
     signature = inspect.signature(module.forward)
     inner = next((module._modules[name] for name in _WRAPPED if name in module._modules), None)
-    passes_all_on = all(each.kind in VARIADIC for each in signature.parameters.values())
+    passes_all_on = all(parameter.kind in VARIADIC for parameter in signature.parameters.values())
     return forward_signature(inner) if inner is not None and passes_all_on else signature
 
 

@@ -111,7 +111,7 @@ class _Nodes:
                 check.add(Batch(sample.program, sample.joined, 0, 1, 1), {"traced": outputs}, sample.expected, {})
         if (drift := check.drift("", partial=False)) is None:
             raise Unsupported("it gives no output that can be compared")
-        is_broken = math.isnan(drift.relative_error) or any(each.mismatch for each in drift.outputs)
+        is_broken = math.isnan(drift.relative_error) or any(output.mismatch for output in drift.outputs)
         return math.inf if is_broken else drift.relative_error
 
     def cost(self, part: str) -> int:
@@ -119,7 +119,7 @@ class _Nodes:
 
     def shares(self, chosen: Collection[str]) -> Mapping[str, float]:
         """The float32 model's exact run, against the converted model's values."""
-        shares = dict.fromkeys((each for each in self.narrowing.choices if each not in self.forced), 0.0)
+        shares = dict.fromkeys((choice for choice in self.narrowing.choices if choice not in self.forced), 0.0)
         ranked, sums, whole = split(self.samples)[0], defaultdict[str, float](float), 0.0
         keep = [name for step in ranked[0].program.steps for name in step.outputs]
         for sample, actual in zip(ranked, self._runs([*self.forced, *chosen], ranked, keep), strict=True):
@@ -131,7 +131,7 @@ class _Nodes:
             whole += total
             for step, contribution in contributions.items():
                 sums[step] += contribution
-        return {each: sums[each] / whole if whole else 0.0 for each in shares}
+        return {share: sums[share] / whole if whole else 0.0 for share in shares}
 
     def _around(self, step: str) -> list[str]:
         """The step, and those before it: a divisor or a variance may have lost its digits there."""
@@ -163,7 +163,7 @@ def _in_opset_for(model: Model, narrow: FloatFormat, inputs: object, settings: S
         next(batches(start_model(each, inputs, in_small_batches(model, inputs, settings))[0]))
         for each in (model, newer)
     )
-    expected, found = (arrays_of(each.program.outputs, [each.actual]) for each in (old, new))
+    expected, found = (arrays_of(batch.program.outputs, [batch.actual]) for batch in (old, new))
     for name, array in expected.items():
         is_same = name in found and found[name].shape == array.shape
         if not (is_same and distance(found[name], array) <= DEFAULT_TOLERANCES["fp32"]):
@@ -189,7 +189,7 @@ def plan(
     record = MixedPrecision(
         precision=narrow.name,
         in_float=tuple(wide),
-        unseen_samples=sum(each.count for each in unseen),
+        unseen_samples=sum(sample.count for sample in unseen),
         unseen_drift=nodes.drift(chosen, unseen) if unseen else None,
         narrow_weights=weights,
         narrow_multiply_adds=work,

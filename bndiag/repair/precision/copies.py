@@ -89,7 +89,7 @@ def converted(
         plan = replace(plan, drift_before=repaired.record.drift_before)
     if request.reference is not None:
         return _proved(plan, repaired, model, inputs, request, settings, file)
-    if not repaired or all(each.kind in _KEEP_THE_FUNCTION for each in repaired.record.changes):
+    if not repaired or all(change.kind in _KEEP_THE_FUNCTION for change in repaired.record.changes):
         return _proved(plan, repaired, model, inputs, replace(request, reference=Path(model.path)), settings, file)
     named = repaired.files[-1].rename(repaired.files[-1].with_name("repaired-float32.onnx"))
     copy = _proved(plan, repaired, model, inputs, replace(request, reference=named), settings, file)
@@ -201,5 +201,5 @@ def _proved(
         not_proved=tuple(proof.not_proved),
         mixed_precision=mixed,
     )
-    left = [each for each in repaired.report.skipped if each.kind == "repair"] if repaired else []
+    left = [skipped for skipped in repaired.report.skipped if skipped.kind == "repair"] if repaired else []
     return Copy(files, replace(report, skipped=(*report.skipped, *left)), record)

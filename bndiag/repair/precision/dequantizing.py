@@ -27,7 +27,7 @@ class _Tensors:
 
     def shares(self, chosen: Collection[Quantized]) -> Mapping[Quantized, float]:
         shares = self._blame.simulated(self._trials.with_copies(chosen))
-        return {each: self._trials.share(shares, each) for each in self._trials.candidates}
+        return {candidate: self._trials.share(shares, candidate) for candidate in self._trials.candidates}
 
     def cost(self, part: Quantized) -> int:
         return len(self._trials.with_copies([part]))
@@ -57,13 +57,13 @@ def plan(compared: Followed, most: int | None) -> Plan:
     record = MixedPrecision(
         precision=INT8,
         in_float=tuple(map(subject.name, in_float)),
-        unseen_samples=sum(each.count for each in unseen),
+        unseen_samples=sum(sample.count for sample in unseen),
         unseen_drift=trials.drift(chosen, unseen) if unseen else None,
         narrow_weights=_quantized_weights(subject, in_float),
         narrow_multiply_adds=_quantized_work(survey, in_float),
         nodes_to_exclude=tuple(dict.fromkeys(_to_exclude(subject, in_float))),
     )
-    changes = [_change(subject, each) for each in in_float]
+    changes = [_change(subject, tensor) for tensor in in_float]
     if unsigned:
         description = "stored the int8 weights as uint8, whose kernel does not saturate; their values are the same"
         changes.insert(0, Change(layer="all weights", kind="unsigned", channels=(), description=description))
@@ -79,7 +79,7 @@ def _check(survey: Survey, most: int | None) -> None:
         )
     if survey.problem:
         raise BndiagError(f"{path} does not run with its tensors in float: {survey.problem}")
-    if elsewhere is None or any(each.expected.keys() != survey.judged.keys() for each in survey.reference_samples):
+    if elsewhere is None or any(sample.expected.keys() != survey.judged.keys() for sample in survey.reference_samples):
         raise BndiagError(f"{path}: an output has no floats of the reference to go by; choose others with --outputs")
     if most is None and not elsewhere <= survey.tolerance:
         raise BndiagError(
@@ -101,7 +101,7 @@ def _to_exclude(subject: Subject, in_float: Sequence[Quantized]) -> Iterator[str
     With a weight goes its node's result, or onnxruntime would quantise the weight again as it loads the model.
     """
     inventory = subject.inventory
-    results = {each.node.name: each for each in subject.tensors if each.node and not each.is_constant}
+    results = {tensor.node.name: tensor for tensor in subject.tensors if tensor.node and not tensor.is_constant}
     for tensor in in_float:
         nodes = [*filter(None, [tensor.node]), *inventory.users(tensor)]
         if tensor.is_dynamic:
@@ -109,12 +109,12 @@ def _to_exclude(subject: Subject, in_float: Sequence[Quantized]) -> Iterator[str
         elif tensor.is_constant and tensor.node and is_op(tensor.node, *_FUSED_WITH_ITS_QUANTIZER):
             result = results.get(tensor.node.name)
             nodes += inventory.users(result) if result and not result.is_dynamic else []
-        yield from (subject.counterparts.name(each) for each in nodes if "QuantizeLinear" not in each.op_type)
+        yield from (subject.counterparts.name(node) for node in nodes if "QuantizeLinear" not in node.op_type)
 
 
 def _quantized_weights(subject: Subject, in_float: Collection[Quantized]) -> float | None:
-    sizes: dict[object, int] = {each: found.values.size for each, found in subject.stored.items()}
-    own = {name for each in subject.tensors for name in (each.real, *each.dequantizers[0].input)}
+    sizes: dict[object, int] = {tensor: found.values.size for tensor, found in subject.stored.items()}
+    own = {name for tensor in subject.tensors for name in (tensor.real, *tensor.dequantizers[0].input)}
     in_use = {name for name, readers in subject.inventory.readers.items() if readers} - own
     sizes |= {name: array.size for name, array in subject.model.weights() if array.ndim > 1 and name in in_use}
     return fraction(sizes, subject.stored.keys() - set(in_float))
@@ -130,7 +130,7 @@ def _quantized_work(survey: Survey, in_float: Collection[Quantized]) -> float | 
     def shape_of(name: str) -> Sequence[int] | None:
         return getattr(values[name] if name in values else inventory.scope.value(name), "shape", None)
 
-    narrow = {node.name for each in inventory.tensors for node in inventory.users(each)}
-    narrow -= {node.name for each in in_float for node in inventory.users(each)}
-    narrow -= {each.node.name for each in in_float if each.node and not each.is_dynamic}
+    narrow = {node.name for tensor in inventory.tensors for node in inventory.users(tensor)}
+    narrow -= {node.name for tensor in in_float for node in inventory.users(tensor)}
+    narrow -= {tensor.node.name for tensor in in_float if tensor.node and not tensor.is_dynamic}
     return fraction(multiply_adds(inventory.graph.node, shape_of), narrow)

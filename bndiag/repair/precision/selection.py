@@ -53,7 +53,7 @@ class Choices(Protocol[Part]):
 def split(batches: Sequence[Item]) -> tuple[list[Item], list[Item]]:
     """Those to rank on, and those to hold back. A lone batch is for the ranking."""
     held = set(range(len(batches) - 1, 0, -_HELD_BACK))
-    return [each for at, each in enumerate(batches) if at not in held], [batches[at] for at in sorted(held)]
+    return [batch for at, batch in enumerate(batches) if at not in held], [batches[at] for at in sorted(held)]
 
 
 def choose(choices: Choices[Part], goal: float | None, most: int | None, progress: Progress) -> list[Part]:
@@ -66,7 +66,7 @@ def choose(choices: Choices[Part], goal: float | None, most: int | None, progres
         progress("tensors in float", start, most or len(shares))
         for part, share in shares.items():
             scores[part] = _MEMORY * scores[part] + share / choices.cost(part)
-        left = [each for each in shares if each not in chosen and choices.cost(each) <= budget]
+        left = [share for share in shares if share not in chosen and choices.cost(share) <= budget]
         least = _HIDDEN * max((shares[each] for each in left), default=0)
         for part in sorted(left, key=lambda each: -scores[each]):
             if len(chosen) > start and shares[part] < least and least > _HIDDEN * _DOMINANT:
@@ -97,7 +97,7 @@ def _fewest(choices: Choices[Part], chosen: Sequence[Part], too_few: int, goal: 
 def multiply_adds(nodes: Iterable[onnx.NodeProto], shape_of: Callable[[str], Sequence[int] | None]) -> dict[str, int]:
     """Of each convolution and matrix multiplication whose shapes are known."""
     found = {}
-    for node in (each for each in nodes if is_op(each, "Conv", "ConvTranspose", "Gemm", "MatMul")):
+    for node in (node for node in nodes if is_op(node, "Conv", "ConvTranspose", "Gemm", "MatMul")):
         x, weight, y = map(shape_of, (*node.input[:2], node.output[0]))
         if not (x and weight and y):
             continue

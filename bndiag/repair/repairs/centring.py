@@ -18,7 +18,7 @@ KINDS = (KIND,)
 
 def patches(diagnosed: Diagnosed, draft: Draft) -> Iterator[Patch]:
     inputs = _input_types(diagnosed.first_batch)
-    return (Patch(KIND, each.id, partial(_centre, inputs.get(each.id))) for each in draft.stored_layers())
+    return (Patch(KIND, layer.id, partial(_centre, inputs.get(layer.id))) for layer in draft.stored_layers())
 
 
 def _input_types(batch: Batch | None) -> dict[str, Array]:

@@ -31,7 +31,7 @@ def patches(diagnosed: Diagnosed, draft: Draft) -> Iterator[StepPatch]:
     if not (diagnosed.for_int8 and diagnosed.first_batch) or draft.rewrites:
         return
     products = Arithmetic(diagnosed.model).products
-    layers = {each.producer.name: each for each in draft.layers.values() if each.producer and not each.missing}
+    layers = {layer.producer.name: layer for layer in draft.layers.values() if layer.producer and not layer.missing}
     sites = {site.layer: site for site in diagnosed.first_batch.program.sites}
     results: dict[Product, str] = {}
     for each in products:
@@ -54,7 +54,7 @@ def patches(diagnosed: Diagnosed, draft: Draft) -> Iterator[StepPatch]:
 
 def _extents(diagnosed: Diagnosed, results: Mapping[Product, str]) -> dict[Product, Array]:
     """The least and the largest value of each channel, on all samples."""
-    ends: dict[Product, list[torch.Tensor]] = {each: [] for each in results}
+    ends: dict[Product, list[torch.Tensor]] = {product: [] for product in results}
     counts = dict.fromkeys(results, 0)
     for batch in diagnosed.given_batches():
         for product, name in results.items():
@@ -64,7 +64,7 @@ def _extents(diagnosed: Diagnosed, results: Mapping[Product, str]) -> dict[Produ
                 ends[product].append(torch.stack(torch.aminmax(rows, dim=1)).cpu())
                 counts[product] += rows.shape[1]
     stacked = {each: torch.stack(found).numpy() for each, found in ends.items() if counts[each] >= _FEWEST_VALUES}
-    return {each: np.stack([found[:, 0].min(0), found[:, 1].max(0)]) for each, found in stacked.items()}
+    return {product: np.stack([found[:, 0].min(0), found[:, 1].max(0)]) for product, found in stacked.items()}
 
 
 _DESCRIPTION = "removed the gain of channels that are constant on these inputs, and put their value into the bias"

@@ -41,7 +41,7 @@ def patches(diagnosed: Diagnosed, draft: Draft) -> Iterator[StepPatch]:
     peaks = {}
     for group in groups:
         rows = (values[name].movedim(group.axis, 0).flatten(1) for name in group.shapes)
-        peaks[group] = np.max([_normalized(each.abs().amax(1).double().cpu().numpy()) for each in rows], axis=0)
+        peaks[group] = np.max([_normalized(row.abs().amax(1).double().cpu().numpy()) for row in rows], axis=0)
     if groups:
         yield StepPatch(KIND, groups[0].givers[0].name, partial(_equalize, arithmetic.products, peaks))
 
@@ -81,15 +81,15 @@ class _Peaks:
 def _equalize(products: Sequence[Product], activations: Mapping[Group, Array], draft: Draft) -> None:
     editor = draft.editor
     assert isinstance(editor, OnnxEditor)
-    kept = {each.producer.name: each for each in draft.stored_layers() if each.producer and not each.site}
+    kept = {layer.producer.name: layer for layer in draft.stored_layers() if layer.producer and not layer.site}
     peaks = {}
     for each in products:
         if (weight := editor.operand(each.node.name, 1)) is not None and each.weight() is not None:
             layer = kept.get(each.node.name)
             peaks[each.node.name] = _Peaks(each, weight, layer.parameters.gain if layer else 1.0)
             peaks |= {layer.id: peaks[each.node.name]} if layer else {}
-    changeable = {each: found for each, found in activations.items() if _can_change(each, draft, editor)}
-    by_name = {each.node.name: each for each in products}
+    changeable = {group: found for group, found in activations.items() if _can_change(group, draft, editor)}
+    by_name = {product.node.name: product for product in products}
     for group, factors in _factors(changeable, peaks).items():
         for node in group.givers:
             _divide_given(node, by_name.get(node.name), factors, draft, editor)
@@ -98,7 +98,7 @@ def _equalize(products: Sequence[Product], activations: Mapping[Group, Array], d
             editor.scale_operand(node.name, place, 1 / factors.reshape(-1, *[1] * (rank - 1 - group.axis)))
         for product in group.takers:
             editor.scale_operand(product.node.name, 1, _by_input_channel(product, factors))
-        readers = some((each.node.name for each in group.takers), 2)
+        readers = some((product.node.name for product in group.takers), 2)
         most = max(factors.max(), 1 / factors.min())
         description = f"evened out its channels against {readers}, by factors of up to {most:,.0f}"
         channels = tuple(np.flatnonzero(factors != 1).tolist())
@@ -106,22 +106,22 @@ def _equalize(products: Sequence[Product], activations: Mapping[Group, Array], d
 
 
 def _can_change(group: Group, draft: Draft, editor: OnnxEditor) -> bool:
-    operands = [*((node, 1) for node in (*group.givers, *(each.node for each in group.takers))), *group.terms]
+    operands = [*((node, 1) for node in (*group.givers, *(product.node for product in group.takers))), *group.terms]
     norms = (draft.layers.get(node.name) for node in group.givers if node.op_type == "BatchNormalization")
     return all(editor.operand(node.name, at) is not None for node, at in operands) and all(
-        each and not each.missing for each in norms
+        layer and not layer.missing for layer in norms
     )
 
 
 def _factors(activations: Mapping[Group, Array], peaks: Mapping[str, _Peaks]) -> dict[Group, Array]:
     """What each channel is divided by. Its activations count too, or a large bias would become the range."""
-    found = {each: np.ones_like(sizes) for each, sizes in activations.items()}
+    found = {group: np.ones_like(sizes) for group, sizes in activations.items()}
     for _ in range(_SWEEPS):
         for group, sizes in activations.items():
             givers = [peaks[node.name] for node in group.givers if node.name in peaks]
-            takers = [peaks[each.node.name] for each in group.takers]
-            given = [sizes / found[group], *(each.given() for each in givers)]
-            read = [each.read() for each in takers]
+            takers = [peaks[product.node.name] for product in group.takers]
+            given = [sizes / found[group], *(giver.given() for giver in givers)]
+            read = [taker.read() for taker in takers]
             if (found[group] == 1).all() and max(map(_unevenness, (*given, *read))) < _UNEVEN:
                 continue
             ours, theirs = (np.max(list(map(_normalized, each)), axis=0) for each in (given, read))

@@ -18,8 +18,8 @@ _FARTHEST_INPUT = 1e3
 
 
 def patches(diagnosed: Diagnosed, draft: Draft) -> Iterator[Patch]:
-    stored = (each for each in draft.stored_layers() if format_of(each.scale.dtype) is not FP16)
-    return (Patch(KIND, each.id, _flush) for each in stored)
+    stored = (layer for layer in draft.stored_layers() if format_of(layer.scale.dtype) is not FP16)
+    return (Patch(KIND, layer.id, _flush) for layer in stored)
 
 
 def _flush(draft: Draft, layer: Layer) -> None:

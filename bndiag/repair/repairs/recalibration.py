@@ -61,8 +61,8 @@ class _Seen:
         centre = torch.from_numpy(np.nan_to_num(layer.parameters.mean, nan=0, posinf=0, neginf=0)).to(x)[:, None]
         by_sample = rows.mean(2), (rows - centre).square().mean(2)
         between = (
-            Moments(len(each), each.mean(0).numpy(force=True), each.var(0, correction=0).numpy(force=True))
-            for each in by_sample
+            Moments(len(tensor), tensor.mean(0).numpy(force=True), tensor.var(0, correction=0).numpy(force=True))
+            for tensor in by_sample
         )
         return cls(moments_of(x, layer), *between)
 

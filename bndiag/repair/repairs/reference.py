@@ -40,21 +40,21 @@ def corrections(diagnosed: Diagnosed, draft: Draft) -> list[Correction]:
     An edit of the parameters holds the layer's new epsilon too, so those come last.
     """
     found = [
-        Correction(_KINDS.get(each.rule, each.rule), each.cause, layer, edit)
-        for each in filter(_is_the_models, diagnosed.differences)
-        for layer, edit in each.edits.items()
+        Correction(_KINDS.get(difference.rule, difference.rule), difference.cause, layer, edit)
+        for difference in filter(_is_the_models, diagnosed.differences)
+        for layer, edit in difference.edits.items()
         if layer in draft.layers and isinstance(edit, LayerEdit | AffineEdit)
     ]
-    compared = {each.layer for each in found}
+    compared = {correction.layer for correction in found}
     for layer in draft.layers.values() if diagnosed.model.origin.source else ():
         if (own := layer.departure) and own.is_certain and layer.id not in compared:
             edit = LayerEdit(own.wanted, norm=layer.norm)
             found.append(Correction(_KINDS.get(own.rule, own.rule), own.cause, layer.id, edit))
-    return sorted(found, key=lambda each: each.kind == "parameter-mismatch")
+    return sorted(found, key=lambda correction: correction.kind == "parameter-mismatch")
 
 
 def patches(diagnosed: Diagnosed, draft: Draft) -> Iterator[Patch]:
-    for each in (each for each in corrections(diagnosed, draft) if not draft.layers[each.layer].fold):
+    for each in (correction for correction in corrections(diagnosed, draft) if not draft.layers[correction.layer].fold):
         if each.kind == "epsilon" and isinstance(each.edit, LayerEdit):
             yield Patch(each.kind, each.layer, partial(_set_epsilon, each.edit.parameters.epsilon))
         else:
@@ -73,10 +73,10 @@ def left_alone(differences: Sequence[Difference], layers: Collection[str]) -> It
 
 def unconfirmed(diagnosed: Diagnosed) -> Iterator[Skipped]:
     """The departures from --source that only a reference's tensors could show to be faults."""
-    compared = {part for each in diagnosed.before.differences for part in each.parts}
+    compared = {part for difference in diagnosed.before.differences for part in difference.parts}
     layers = diagnosed.model.layers if diagnosed.model.origin.source else ()
     if names := [
-        each.id for each in layers if each.departure and not (each.departure.is_certain or each.id in compared)
+        layer.id for layer in layers if layer.departure and not (layer.departure.is_certain or layer.id in compared)
     ]:
         reason = "no known fault accounts for the difference from the source; a run against --ref can confirm it"
         yield Skipped(f"the repair of {some(names, 2)}", reason, "repair")
@@ -127,7 +127,7 @@ def _set_parameters(correction: Correction, draft: Draft, layer: Layer) -> None:
         return
     if not layer.norm.stores_statistics:
         vectors = {name: vectors[name] for name in ("scale", "bias")}
-    fits = all(each.size == layer.channel_count for each in vectors.values())
+    fits = all(vector.size == layer.channel_count for vector in vectors.values())
     if (changed := draft.store(layer, **vectors) if fits else None) is None:
         draft.skip(f"the repair of {layer.id}", lacking)
         return

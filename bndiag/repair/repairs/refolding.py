@@ -55,7 +55,7 @@ def _refold(kind: str, cause: str, edit: LayerEdit | AffineEdit, dtype: np.dtype
         return
     assert isinstance(layer.norm, BatchNorm)
     step, later_axes = layer.site.steps[-1], layer.norm.later_axes or 0
-    gains, shifts = (each.reshape(-1, *[1] * later_axes) for each in (gain, shift))
+    gains, shifts = (array.reshape(-1, *[1] * later_axes) for array in (gain, shift))
     if not draft.editor.refold(step, gain, shift, later_axes):
         try:
             draft.editor.rewrite([_after(step, gains.astype(dtype), shifts.astype(dtype))])

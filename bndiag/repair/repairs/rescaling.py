@@ -17,7 +17,7 @@ FP16_VARIANCE_LIMIT = min(CLAMPS)
 
 def patches(diagnosed: Diagnosed, draft: Draft) -> Iterator[Patch]:
     layers = draft.stored_layers() if diagnosed.settings.precision == "fp16" else []
-    return (Patch(KIND, each.id, _rescale) for each in layers)
+    return (Patch(KIND, layer.id, _rescale) for layer in layers)
 
 
 def _rescale(draft: Draft, layer: Layer) -> None:

@@ -28,11 +28,11 @@ KINDS = (
 
 
 def patches(diagnosed: Diagnosed, draft: Draft) -> Iterator[StepPatch]:
-    for each in sorted(filter(can_repair, diagnosed.differences), key=lambda each: not each.rewrites):
+    for difference in sorted(filter(can_repair, diagnosed.differences), key=lambda each: not each.rewrites):
         if diagnosed.model.framework != "onnx":
-            yield StepPatch(each.rule, each.parts[0], partial(_in_source, each))
+            yield StepPatch(difference.rule, difference.parts[0], partial(_in_source, difference))
         elif batch := diagnosed.first_batch:
-            yield StepPatch(each.rule, each.parts[0], partial(_in_file, each, batch))
+            yield StepPatch(difference.rule, difference.parts[0], partial(_in_file, difference, batch))
 
 
 def can_repair(difference: Difference) -> bool:
@@ -52,7 +52,7 @@ def _in_file(difference: Difference, batch: Batch, draft: Draft) -> None:
     (part, *others), rewrites = difference.parts, difference.rewrites or list(_scalings(difference, batch))
     try:
         left = [each for each in rewrites if difference.rewrites or not _refolded(each, difference, batch, draft)]
-        draft.editor.rewrite([_stored(each, batch) for each in left])
+        draft.editor.rewrite([_stored(rewrite, batch) for rewrite in left])
     except Unsupported as reason:
         draft.skip(f"the repair of {difference.rule} at {part}", str(reason))
         return
@@ -81,7 +81,7 @@ def _scalings(difference: Difference, batch: Batch) -> Iterator[Rewrite]:
     for step in batch.program.steps:
         if isinstance(edit := difference.edits.get(step.name), AffineEdit):
             rank = batch.actual[step.outputs[0]].ndim
-            gain, shift = (to_array(along(each, edit.axis, rank)) for each in (edit.gain, edit.shift))
+            gain, shift = (to_array(along(tensor, edit.axis, rank)) for tensor in (edit.gain, edit.shift))
             yield Rewrite(step.name, after=(link("Mul", gain), link("Add", shift)))
 
 

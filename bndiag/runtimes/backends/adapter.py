@@ -78,7 +78,7 @@ class LoadedModel:
     def run(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
         """On copies, and giving copies, since a runtime may write to its buffers."""
         with _failures(self._name):
-            results = self._run({name: np.array(each, order="C") for name, each in feeds.items()})
+            results = self._run({name: np.array(array, order="C") for name, array in feeds.items()})
             if len(results) != len(self._outputs):
                 raise ValueError(f"it gave {len(results)} results for {len(self._outputs)} outputs")
             return dict(_arrays(zip(self._outputs, results, strict=True), self._has_optionals))
@@ -146,7 +146,7 @@ class BackendRuntime(Runtime):
         if (key := (data.dtype, data.ndim, parameters.epsilon, training)) not in self._layers:
             self._layers[key] = LoadedModel(self, lone_batch_norm(data, parameters.epsilon, training))
         named = zip(("x", *PARAMETER_NAMES), (data, *vectors_of(parameters)), strict=True)
-        result = self._layers[key].run({name: to_array(each.to(data.dtype)) for name, each in named}).get("y")
+        result = self._layers[key].run({name: to_array(tensor.to(data.dtype)) for name, tensor in named}).get("y")
         if result is None or result.shape != data.shape:
             raise CannotRun(f"{self.target.backend}: its batch norm does not keep the shape {spell_shape(data.shape)}")
         y = to_tensor(result)
@@ -176,19 +176,19 @@ class BackendEngine(Engine):
         self, inputs: Mapping[str, Tensor], keep: Collection[str], replace: Mapping[str, Tensor], optimize: bool
     ) -> dict[str, Value]:
         feeds = self._graph.feeds(inputs)
-        replace = {name: each.to(self._types.get(name, each.dtype)) for name, each in replace.items()}
-        arrays = {name: to_array(each) for name, each in (feeds | replace).items()}
+        replace = {name: tensor.to(self._types.get(name, tensor.dtype)) for name, tensor in replace.items()}
+        arrays = {name: to_array(tensor) for name, tensor in (feeds | replace).items()}
         results = self._load(keep, replace, optimize).run(arrays)
-        values = {name: to_tensor(each, share=True) for name, each in results.items() if has_torch_dtype(each)}
+        values = {name: to_tensor(array, share=True) for name, array in results.items() if has_torch_dtype(array)}
         if lost := [name for name in keep if name in self._floats and name not in values]:
             raise CannotRun(f"{self.target.backend}: its result for {lost[0]} is no array of numbers")
-        values = {name: cast_floats(each, self._floats.get(name)) for name, each in values.items()}
-        self._types |= {name: each.dtype for name, each in values.items()}
+        values = {name: cast_floats(tensor, self._floats.get(name)) for name, tensor in values.items()}
+        self._types |= {name: tensor.dtype for name, tensor in values.items()}
         if not optimize:
             self._check_shapes(feeds | values)
         if self.target.converted and not optimize:
             values |= {name: self._narrowed(values[name]) for name in self._computed & values.keys()}
-        return {name: each.to(self.target.exact_device) for name, each in (feeds | values).items()}
+        return {name: tensor.to(self.target.exact_device) for name, tensor in (feeds | values).items()}
 
     def _check_shapes(self, values: Mapping[str, Tensor]) -> None:
         """Of the layers, which are taken apart by channel before the exact run can tell that a shape is wrong."""

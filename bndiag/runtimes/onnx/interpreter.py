@@ -94,15 +94,15 @@ class Interpreter:
             raise
 
     def _in_runtime(self, runtime: NodeRuntime, node: onnx.NodeProto, values: Mapping[str, Value]) -> list[Value]:
-        floats = self.floats or next((each.dtype for each in values.values() if is_float(each)), None)
-        return [cast_floats(each.to(self.device), floats) for each in runtime.run(node, values)]
+        floats = self.floats or next((value.dtype for value in values.values() if is_float(value)), None)
+        return [cast_floats(tensor.to(self.device), floats) for tensor in runtime.run(node, values)]
 
     def _in_torch(self, node: onnx.NodeProto, values: Mapping[str, Value]) -> list[Value]:
         if reason := uncovered(node, self.source.opset):
             raise Unsupported(reason)
         if is_op(node, "Constant"):
             return [self.tensor(constant_array(node, self.source.folder))]
-        for array in (each for each in values.values() if isinstance(each, np.ndarray)):
+        for array in (value for value in values.values() if isinstance(value, np.ndarray)):
             raise Unsupported(f"the type {array.dtype.name} is not covered")
         try:
             results = self._apply(node, values)
@@ -117,19 +117,19 @@ class Interpreter:
         assert operator is not None
         inputs: list[Value] = [values[name] if name else None for name in node.input]
         data = 1 if node.op_type in _WITH_SETTINGS and not self.exact else len(inputs)
-        inputs[:data] = [_as_converted(each, self.floats) for each in inputs[:data]]
+        inputs[:data] = [_as_converted(value, self.floats) for value in inputs[:data]]
         if self.runtime and picks_neighbours(node):
             with suppress(CannotRun):
                 return (self.runtime.resize(node, {**values, node.input[0]: inputs[0]}),)
         if self.simulate_tf32 and full_name(node.op_type, node.domain) in CONVOLUTIONS + MATRIX_PRODUCTS:
-            inputs[:2] = [round_to_tf32(each) for each in inputs[:2]]
+            inputs[:2] = [round_to_tf32(value) for value in inputs[:2]]
         options = {name: self._attribute(value, values) for name, value in attributes(node).items()}
         if operator.needs_context:
             options["context"] = Context(self.device, self.floats, self.exact, len(node.output))
         try:
             results = operator.function(*inputs, **options)
         except NotImplementedError:
-            narrow = next((each.dtype for each in inputs if is_float(each) and each.itemsize == 2), None)
+            narrow = next((value.dtype for value in inputs if is_float(value) and value.itemsize == 2), None)
             if narrow is None:
                 raise
             # torch lacks this half-precision kernel; those that it has compute in float32 too.
@@ -191,7 +191,7 @@ class Constants:
         else:
             node = self._producers[name]
             evaluator = replace(interpreter, floats=None) if is_op(node, "Cast") else interpreter
-            results = evaluator.node(node, [self[each] for each in reads(node)])
+            results = evaluator.node(node, [self[read] for read in reads(node)])
             found = dict(zip(filter(None, node.output), results, strict=False))
         self._values.update({key: cast_floats(value, interpreter.floats) for key, value in found.items()})
         return self._values[name]

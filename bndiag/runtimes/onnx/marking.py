@@ -78,7 +78,7 @@ def lone_batch_norm(x: Tensor, epsilon: float, training: bool) -> onnx.ModelProt
 def model_of(
     nodes: Sequence[onnx.NodeProto], inputs: Sequence[onnx.ValueInfoProto], outputs: Sequence[str], opset: int
 ) -> onnx.ModelProto:
-    graph = helper.make_graph(nodes, "bndiag", inputs, [onnx.ValueInfoProto(name=each) for each in outputs])
+    graph = helper.make_graph(nodes, "bndiag", inputs, [onnx.ValueInfoProto(name=name) for name in outputs])
     return helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", opset)])
 
 

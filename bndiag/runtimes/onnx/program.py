@@ -71,7 +71,7 @@ class OnnxRunner(Runner):
         self.nodes = {node.name: node for node in graph.node}
         self.sites = [_site(step) for step in self.steps if step.role == "batch norm" and not step.given]
         order = {step.name: place for place, step in enumerate(self.steps) if not step.given}
-        self.sites += [each.site for each in model.layers if each.site and each.site.steps[0] in order]
+        self.sites += [layer.site for layer in model.layers if layer.site and layer.site.steps[0] in order]
         self.sites.sort(key=lambda site: order[site.steps[0]])
         self.runtime = NodeRuntime(source, target.device if target.backend == "onnxruntime" else CPU)
         self.in_runtime: set[str] = set()
@@ -89,7 +89,7 @@ class OnnxRunner(Runner):
 
     def activation_bytes(self, batch: Mapping[str, Array]) -> int:
         source = self.interpreter.source
-        shapes = inferred_shapes(source.proto.graph, source.opset, {name: each.shape for name, each in batch.items()})
+        shapes = inferred_shapes(source.proto.graph, source.opset, {name: array.shape for name, array in batch.items()})
         floats = (step for step in self.steps if step.op != "QuantizeLinear")
         known = (shapes.get(name, [None]) for step in floats for name in step.outputs)
         elements = (math.prod(size if isinstance(size, int) else 0 for size in shape) for shape in known)
@@ -104,7 +104,7 @@ class OnnxRunner(Runner):
         """The latest batch's results are kept, since the scan after a comparison asks for them again."""
         if inputs.keys() != self._inputs.keys() or not all(torch.equal(inputs[k], self._inputs[k]) for k in inputs):
             self._is_resting = False
-            self._inputs, self._results = {name: each.clone() for name, each in inputs.items()}, {}
+            self._inputs, self._results = {name: tensor.clone() for name, tensor in inputs.items()}, {}
         if (key := (frozenset(keep), optimize)) not in self._results:
             self._results[key] = self.engine.run(inputs, keep, {}, optimize)
             if self._is_resting:

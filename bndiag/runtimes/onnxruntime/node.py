@@ -65,7 +65,7 @@ class NodeRuntime:
         """
         x = values[node.input[0]]
         settings = {name: values[name] for name in node.input[1:] if name}
-        key = (node.name, x.shape, *(tuple(each.flatten().tolist()) for each in settings.values()))
+        key = (node.name, x.shape, *(tuple(setting.flatten().tolist()) for setting in settings.values()))
         if key not in self._neighbours:
             numbered = torch.arange(x.numel(), dtype=torch.int32).reshape(x.shape)
             (picked,) = self._run(node, {node.input[0]: numbered, **settings})
@@ -76,19 +76,19 @@ class NodeRuntime:
         return x
 
     def _run(self, node: onnx.NodeProto, values: Mapping[str, Value]) -> list[Tensor]:
-        tensors = {name: each.detach() for name, each in values.items() if isinstance(each, Tensor)}
-        if any(isinstance(each, list) for each in values.values()):
+        tensors = {name: tensor.detach() for name, tensor in values.items() if isinstance(tensor, Tensor)}
+        if any(isinstance(value, list) for value in values.values()):
             raise CannotRun("a sequence cannot be passed to a single node")
-        key = (node.name, *(each.is_floating_point() for each in tensors.values()))
+        key = (node.name, *(tensor.is_floating_point() for tensor in tensors.values()))
         if key not in self._sessions:
             self._sessions[key] = self._first_session(node, values)
         session, floats = self._sessions[key]
         results = session.run(
-            {name: to_array(cast_floats(each, floats).contiguous()) for name, each in tensors.items()}
+            {name: to_array(cast_floats(tensor, floats).contiguous()) for name, tensor in tensors.items()}
         )
-        if not all(isinstance(each, np.ndarray) and has_torch_dtype(each) for each in results.values()):
+        if not all(isinstance(result, np.ndarray) and has_torch_dtype(result) for result in results.values()):
             raise CannotRun("its result is no numeric tensor")
-        return [torch.from_numpy(each) for each in results.values()]
+        return [torch.from_numpy(result) for result in results.values()]
 
     def _first_session(self, node: onnx.NodeProto, values: Mapping[str, Value]) -> tuple["Session", torch.dtype]:
         from bndiag.runtimes.onnxruntime.session import Session

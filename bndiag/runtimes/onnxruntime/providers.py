@@ -67,7 +67,7 @@ def available(provider: Provider) -> Provider:
 def _names() -> list[str]:
     import onnxruntime
 
-    with_devices = [each.ep_name for each in onnxruntime.get_ep_devices()]
+    with_devices = [device.ep_name for device in onnxruntime.get_ep_devices()]
     return list(dict.fromkeys([*onnxruntime.get_available_providers(), *with_devices]))
 
 
@@ -102,7 +102,7 @@ def add_providers(session_options: Any, provider: Provider, cuda: Mapping[str, o
 
     options = dict(provider.options)
     if provider.name not in onnxruntime.get_available_providers():  # which lists only those that it was built with
-        own = [each for each in onnxruntime.get_ep_devices() if each.ep_name == provider.name]
+        own = [device for device in onnxruntime.get_ep_devices() if device.ep_name == provider.name]
         session_options.add_provider_for_devices(own[:1], options)
         return None
     if provider.name == CUDA:

@@ -65,7 +65,7 @@ class OrtEngine(Engine):
         on_cpu = Counter(
             each.op for each in traced.placement if each.provider == CPU and each.op not in shape_arithmetic
         )
-        if self.target.channels_last and not any(each.is_channels_last for each in traced.placement):
+        if self.target.channels_last and not any(placement.is_channels_last for placement in traced.placement):
             raise CannotRun("onnxruntime has no channel-last kernel for any node of this model")
         if on_cpu.keys() & {"BatchNormalization", "Conv"}:
             raise CannotRun(f"onnxruntime would run {some(on_cpu)} on the CPU")
@@ -80,7 +80,7 @@ class OrtEngine(Engine):
             traced = self._session(everything, {}, optimize=False)
         except CannotRun as error:
             raise BndiagError(f"{self._path} does not load with --provider {provider.name}: {error}") from error
-        if on_cpu := [each.op for each in traced.placement if each.provider == CPU != provider.name]:
+        if on_cpu := [placement.op for placement in traced.placement if placement.provider == CPU != provider.name]:
             note = f"step by step, {count(len(on_cpu), 'node')} ran on the CPU: {some(dict.fromkeys(on_cpu))}"
             self.target = dataclasses.replace(self.target, assumptions=(*self.target.assumptions, note))
 
@@ -136,16 +136,16 @@ class OrtEngine(Engine):
         aligned, and that behind a link, which it would not follow.
         """
         weights, content = {}, cache(lambda location: np.memmap(self._path.parent / location, mode="c"))
-        for each in self._graph.initializers():
-            place, dtype = place_of(each), helper.tensor_dtype_to_np_dtype(each.data_type)
+        for initializer in self._graph.initializers():
+            place, dtype = place_of(initializer), helper.tensor_dtype_to_np_dtype(initializer.data_type)
             if (
                 not place
                 or dtype.kind not in "fiub"
-                or place.length not in (None, math.prod(each.dims) * dtype.itemsize)
+                or place.length not in (None, math.prod(initializer.dims) * dtype.itemsize)
             ):
                 continue
             if place.location == self._path.name or (self._path.parent / place.location).is_symlink():
-                weights[each.name] = np.ndarray(each.dims, dtype, content(place.location), place.offset)
+                weights[initializer.name] = np.ndarray(initializer.dims, dtype, content(place.location), place.offset)
         return weights
 
 
@@ -244,7 +244,7 @@ class OnnxRuntime(Runtime):
         if key not in self._sessions:
             self._sessions[key] = self._session(data, epsilon, last and on_gpu, training)
         session = self._sessions[key]
-        if last and on_gpu and not any(each.is_channels_last for each in session.placement):
+        if last and on_gpu and not any(placement.is_channels_last for placement in session.placement):
             raise CannotRun("onnxruntime has no channel-last CUDA kernel for this input")
         y = torch.as_tensor(session.run_tensors(feeds)["y"])
         y = from_rows(y, x) if by_rows else y
@@ -255,5 +255,5 @@ class OnnxRuntime(Runtime):
 
         model, provider = lone_batch_norm(x, epsilon, training).SerializeToString(), self.target.provider
         if provider:  # each layout is tried, whichever the model runs in
-            provider = replace(provider, options=tuple(each for each in provider.options if each[0] != _NHWC))
+            provider = replace(provider, options=tuple(option for option in provider.options if option[0] != _NHWC))
         return Session(model, self.target.device, channels_last=channels_last, provider=provider)

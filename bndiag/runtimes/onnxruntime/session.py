@@ -99,7 +99,7 @@ class Session:
         if folder is not None:
             options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
         if weights:  # the session copies them as it starts
-            values = [onnxruntime.OrtValue.ortvalue_from_numpy(each) for each in weights.values()]
+            values = [onnxruntime.OrtValue.ortvalue_from_numpy(weight) for weight in weights.values()]
             options.add_external_initializers(list(weights), values)
         cuda: dict[str, object] = {"device_id": device.index, "prefer_nhwc": int(channels_last)}
         cuda["arena_extend_strategy"] = "kSameAsRequested"  # by default it doubles, and leaves torch no room
@@ -126,7 +126,7 @@ class Session:
         return placement
 
     def nodes_by_provider(self) -> dict[str, tuple[str, ...]]:
-        providers = dict.fromkeys(each.provider for each in self.placement)
+        providers = dict.fromkeys(placement.provider for placement in self.placement)
         return {
             provider: tuple(each.name or each.op for each in self.placement if each.provider == provider)
             for provider in providers
@@ -169,12 +169,12 @@ class Session:
         torch.cuda.synchronize(self._device)  # onnxruntime works on a stream of its own
         with self._running() as options:
             binding = self._session.io_binding()
-            for name, each in feeds.items():
-                if each.numel():
-                    dtype = to_array(torch.empty(0, dtype=each.dtype)).dtype.type
-                    binding.bind_input(name, "cuda", self._device.index, dtype, each.shape, each.data_ptr())
+            for name, tensor in feeds.items():
+                if tensor.numel():
+                    dtype = to_array(torch.empty(0, dtype=tensor.dtype)).dtype.type
+                    binding.bind_input(name, "cuda", self._device.index, dtype, tensor.shape, tensor.data_ptr())
                 else:
-                    binding.bind_cpu_input(name, to_array(each))
+                    binding.bind_cpu_input(name, to_array(tensor))
             for name in outputs:
                 binding.bind_output(name, "cuda", self._device.index)
             self._session.run_with_iobinding(binding, options)

@@ -79,7 +79,7 @@ class Call:
     def tensor_names(self, model: Model) -> list[str | None]:
         """For each tensor, in the order in which `map` visits them: its parameter, or its key in a dict."""
         parameters = forward_signature(model.source).parameters.values()
-        names = [each.name for each in takewhile(lambda each: each.kind not in VARIADIC, parameters)]
+        names = [parameter.name for parameter in takewhile(lambda each: each.kind not in VARIADIC, parameters)]
         found = []
         for path, leaf in tree_flatten_with_path((self.args, self.kwargs))[0]:
             if isinstance(leaf, Tensor):

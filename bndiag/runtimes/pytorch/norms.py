@@ -50,31 +50,31 @@ class NormFinder:
         self._operations = [each for each in recorder.operations if each.outputs[0] in recorder.variables]
         self._producers = {name: each for each in self._operations for name in each.outputs}
         self._readers: dict[str, list[Operation]] = defaultdict(list)
-        for each in self._operations:
-            for name in each.inputs:
-                self._readers[name].append(each)
+        for operation in self._operations:
+            for name in operation.inputs:
+                self._readers[name].append(operation)
 
     def calls(self, known: Mapping[str, Layer], outputs: Sequence[str]) -> Iterator[Found]:
         """Each with the name of its module. Calls with the same module and numbers are one layer."""
-        unique = UniqueNames(each.id for each in known.values() if each.norm.stores_statistics)
+        unique = UniqueNames(layer.id for layer in known.values() if layer.norm.stores_statistics)
         names: dict[tuple[object, ...], str] = {}
         parents = {path.rpartition(".")[0] for path in self._weights.modules if path}
-        for each in (*filter(None, map(self._of_kernel, self._operations)), *self._written_out(outputs)):
-            layer, scopes = each.layer, {operation.scope for operation in each.operations}
-            scope, module = each.operations[-1].scope, each.owner.rpartition(".")[0]
+        for found in (*filter(None, map(self._of_kernel, self._operations)), *self._written_out(outputs)):
+            layer, scopes = found.layer, {operation.scope for operation in found.operations}
+            scope, module = found.operations[-1].scope, found.owner.rpartition(".")[0]
             if len(scopes) == 1 and (scope in known or (scope and scope not in parents)):
                 name = scope
-            elif module in known or (each.owner.endswith(".weight") and not scope):
+            elif module in known or (found.owner.endswith(".weight") and not scope):
                 name = module
             else:
                 name = f"{scope}:{layer.norm.kind}".lstrip(":")
-            is_shared = each.owner or name == scope
-            identity = name, each.owner, layer.norm, layer.epsilon, None if is_shared else each.input
+            is_shared = found.owner or name == scope
+            identity = name, found.owner, layer.norm, layer.epsilon, None if is_shared else found.input
             names[identity] = names.get(identity) or unique.claim(name)
             classes = self._weights.modules[name].classes if name in self._weights.modules else ()
             form = classes[0] if classes else layer.kind
             layer = replace(layer, epsilon_name=known[name].epsilon_name) if name in known else layer
-            yield each._replace(layer=replace(layer, id=names[identity], name=names[identity], kind=form))
+            yield found._replace(layer=replace(layer, id=names[identity], name=names[identity], kind=form))
 
     def _vector(self, slot: Slot | None) -> Array | None:
         dtype = numpy_dtype(self._weights.stored_format.dtype)
@@ -89,7 +89,7 @@ class NormFinder:
             return None
         named, operations = operation.named, [operation]
         x, vectors = named["input"].name, [named.get("weight"), named.get("bias")]
-        if any(each and each.name in self._recorder.variables for each in vectors):
+        if any(vector and vector.name in self._recorder.variables for vector in vectors):
             return None
         scale, bias = map(self._vector, vectors)
         norm: Norm
@@ -105,7 +105,7 @@ class NormFinder:
                 [view, operation, *self._readers[operation.outputs[0]][:1]],
             )
             channels = self._recorder.values[x].shape[1]
-            scale, bias = (None if each is None else each[:channels] for each in (scale, bias))
+            scale, bias = (None if array is None else array[:channels] for array in (scale, bias))
         else:
             return None
         epsilon = named.get("eps", named.get("epsilon"))
@@ -116,9 +116,9 @@ class NormFinder:
 
     def _written_out(self, outputs: Sequence[str]) -> Iterator[Found]:
         steps, read = list[Arithmetic](), set(outputs)
-        for each in self._operations:
-            steps += (found := list(self._arithmetic(each)))
-            read.update(() if found else each.inputs)
+        for operation in self._operations:
+            steps += (found := list(self._arithmetic(operation)))
+            read.update(() if found else operation.inputs)
 
         def count_of(name: str, axes: tuple[int, ...]) -> int:
             return math.prod(self._recorder.values[name].shape[axis] for axis in axes)
@@ -145,7 +145,7 @@ class NormFinder:
         if op in _SAME:
             yield Arithmetic(output, "Same", operation.inputs[:1], output)
         elif op in _ELEMENTWISE:
-            given = [each for each in operation.args if each is not None]
+            given = [argument for argument in operation.args if argument is not None]
             is_plain = named.get("alpha", 1) == 1 and not named.get("rounding_mode") and named.get("max") is None
             if is_plain and len(given) <= 2:
                 yield Arithmetic(output, _ELEMENTWISE[op], list(map(self._operand, given)), output)

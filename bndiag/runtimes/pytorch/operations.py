@@ -67,7 +67,7 @@ def with_tf32_operands(op: str, args: Sequence[Any]) -> Sequence[Any]:
     first = _PRODUCT_OPERANDS.get(op)
     if first is None:
         return args
-    return [round_to_tf32(each) if index in (first, first + 1) else each for index, each in enumerate(args)]
+    return [round_to_tf32(argument) if index in (first, first + 1) else argument for index, argument in enumerate(args)]
 
 
 def tensors_in(tree: object) -> list[Tensor]:
@@ -76,7 +76,7 @@ def tensors_in(tree: object) -> list[Tensor]:
 
 def by_name(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     """An operator's arguments under the names that its schema gives them."""
-    return dict(zip((each.name for each in function._schema.arguments), args, strict=False)) | kwargs
+    return dict(zip((argument.name for argument in function._schema.arguments), args, strict=False)) | kwargs
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ class Operation:
         args, kwargs = tree_map(lambda x: values[x.name] if isinstance(x, Slot) else x, (self.args, self.kwargs))
         function = _LAYOUT_FREE.get(self.op, self.function)
         results = tensors_in(function(*(with_tf32_operands(self.op, args) if simulate_tf32 else args), **kwargs))
-        results += [values[name] for name in self.written if not any(values[name] is each for each in results)]
+        results += [values[name] for name in self.written if not any(values[name] is result for result in results)]
         return results[: len(self.outputs)]
 
     def exact(self, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -123,7 +123,7 @@ class Operation:
         try:
             # cuDNN's recurrent layers have no backward pass in eval mode.
             torch.backends.cudnn.enabled = enabled and self.op not in RECURRENT
-            return [widen(each) for each in wide.replay(inputs)]
+            return [widen(tensor) for tensor in wide.replay(inputs)]
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, TypeError, ValueError, IndexError) as error:

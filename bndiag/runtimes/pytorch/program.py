@@ -41,9 +41,9 @@ class TorchRunner(Runner):
             self.module = private_copy(model.source).to(target.device, self.floats)
             compile_alike(model.source, self.module)
             if target.channels_last:
-                for each in (*self.module.parameters(), *self.module.buffers()):
-                    each.data = in_channels_last(each.data)
-        self._packages = {type(each).__module__.partition(".")[0] for each in self.module.modules()}
+                for tensor in (*self.module.parameters(), *self.module.buffers()):
+                    tensor.data = in_channels_last(tensor.data)
+        self._packages = {type(module).__module__.partition(".")[0] for module in self.module.modules()}
         self._wide: dict[str, Tensor] = {}
         self.peaks: dict[str, Array] = {}
 
@@ -104,7 +104,7 @@ class TorchProgram(Program):
             tensors, self.unreadable = output_leaves(result)
             self.outputs = {name: recorder.name_of(tensor) for name, tensor in tensors.items()}
 
-        self._producers = {name: each for each in recorder.operations for name in each.outputs}
+        self._producers = {name: operation for operation in recorder.operations for name in operation.outputs}
         self._constants: dict[str, Tensor] = {}
         self._operations = self._name_operations()
         self.steps = [
@@ -122,15 +122,15 @@ class TorchProgram(Program):
         modules, unique, named = self._runner.weights.modules, UniqueNames(), {}
         layers = {layer.id for layer in batch_norms(self._runner.model.layers)}
         parents = {path.rpartition(".")[0] for path in modules if path}
-        for each in self._recorder.operations:
-            if each.outputs[0] not in self._recorder.variables:
+        for operation in self._recorder.operations:
+            if operation.outputs[0] not in self._recorder.variables:
                 continue
-            keys = sorted(key for name in each.inputs for key in self._recorder.origins.get(name, ()))
-            scope = each.scope or (keys[0].rpartition(".")[0] if keys else "")  # TorchScript has no scopes
-            role = role_of(each.op)  # a layer's name is for its batch norm alone
+            keys = sorted(key for name in operation.inputs for key in self._recorder.origins.get(name, ()))
+            scope = operation.scope or (keys[0].rpartition(".")[0] if keys else "")  # TorchScript has no scopes
+            role = role_of(operation.op)  # a layer's name is for its batch norm alone
             alone = role == "batch norm" if scope in layers else scope and scope not in parents and role != "view"
-            alone = alone or (is_fake_quantizer(each.op) and f"{scope}.activation_post_process" in modules)
-            named[unique.claim(scope if alone else f"{scope}:{each.op}".lstrip(":"))] = each
+            alone = alone or (is_fake_quantizer(operation.op) and f"{scope}.activation_post_process" in modules)
+            named[unique.claim(scope if alone else f"{scope}:{operation.op}".lstrip(":"))] = operation
         return named
 
     def _why_not_repeatable(self) -> str | None:
@@ -153,12 +153,12 @@ class TorchProgram(Program):
     def _replay(self, replace: Mapping[str, Tensor]) -> dict[str, Value]:
         values = dict(self._recorder.values)
         with forward_pass(self._runner.target, self._runner.seed + 1):
-            for each in self._operations.values():
-                results = each.replay(
-                    [values[name] for name in each.inputs], simulate_tf32=self._runner.target.simulated
+            for operation in self._operations.values():
+                results = operation.replay(
+                    [values[name] for name in operation.inputs], simulate_tf32=self._runner.target.simulated
                 )
-                values.update(zip(each.outputs, results, strict=True))
-                values.update({name: replace[name] for name in each.outputs if name in replace})
+                values.update(zip(operation.outputs, results, strict=True))
+                values.update({name: replace[name] for name in operation.outputs if name in replace})
         return values
 
     def run(self, keep: Collection[str] | None = None, replace: Mapping[str, Tensor] | None = None) -> dict[str, Value]:
@@ -187,7 +187,7 @@ class TorchProgram(Program):
 
     def _plain_run(self) -> dict[str, Any]:
         result = self._runner.call(self.call)
-        return {self.outputs[name]: each for name, each in output_leaves(result)[0].items() if name in self.outputs}
+        return {self.outputs[name]: tensor for name, tensor in output_leaves(result)[0].items() if name in self.outputs}
 
     def constant(self, name: str) -> Value:
         if name not in self._constants:
@@ -217,7 +217,7 @@ class TorchProgram(Program):
             with suppress(CannotRun), forward_pass(self._runner.target, self._runner.seed):
                 results = operation.replay([each.to(dtype) for each, dtype in zip(inputs, dtypes, strict=True)])
                 self.in_runtime.add(step.name)
-                return [widen(each) for each in results]
+                return [widen(result) for result in results]
             raise
 
 
@@ -263,9 +263,9 @@ def fake_quantized_values(
 ) -> set[str]:
     """The first output of each operation whose own error holds a quantiser's. One that is switched off has none."""
     weights, found = set[str](), set[str]()
-    for each in operations:
-        result = each.outputs[0]
-        rounds = is_fake_quantizer(each.op) and not torch.equal(values[result], values[each.inputs[0]])
-        if rounds or not weights.isdisjoint(each.inputs):
+    for operation in operations:
+        result = operation.outputs[0]
+        rounds = is_fake_quantizer(operation.op) and not torch.equal(values[result], values[operation.inputs[0]])
+        if rounds or not weights.isdisjoint(operation.inputs):
             (found if result in variables else weights).add(result)
     return found

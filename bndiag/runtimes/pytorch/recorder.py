@@ -166,7 +166,7 @@ class Recorder:
 
     def _record(self, op: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         slots, keyword_slots = tree_map_only(Tensor, lambda x: Slot(self.name_of(x)), (tuple(args), kwargs))
-        inputs = tuple(dict.fromkeys(self.name_of(each) for each in tensors_in((args, kwargs))))
+        inputs = tuple(dict.fromkeys(self.name_of(tensor) for tensor in tensors_in((args, kwargs))))
         tags, written = getattr(function, "tags", ()), _written(op, function, args, kwargs)
         operation = Operation(op, function, slots, keyword_slots, inputs, written=tuple(map(self.name_of, written)))
         stored = [] if torch.Tag.inplace_view in tags else written
@@ -178,7 +178,7 @@ class Recorder:
         result = function(*(with_tf32_operands(op, args) if self._simulate_tf32 else args), **kwargs)
 
         results = tensors_in(result)[: 1 if only_first_result(op) else None]
-        results += [each for each in written if not any(each is other for other in results)]
+        results += [tensor for tensor in written if not any(tensor is other for other in results)]
         if op.startswith(("empty", "new_empty")):
             results[0].zero_()  # or its leftover bytes could read as NaN
         if any(each.is_quantized or each.layout != torch.strided for each in results) and self.variables & set(inputs):

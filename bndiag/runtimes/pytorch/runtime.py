@@ -62,7 +62,7 @@ class TorchEngine(Engine):
                 try:
                     operands = [values[name] if name in values else self._constants[name] for name in step.inputs]
                     if self.target.channels_last and step.role in _WITH_LAYOUTS:
-                        operands = [in_channels_last(each) for each in operands]
+                        operands = [in_channels_last(operand) for operand in operands]
                     interpreter = self._as_stored if step.given else self._converted
                     results = interpreter.node(self._nodes[step.name], operands)
                 except StepFailed as error:
@@ -88,7 +88,7 @@ class Torch(Runtime):
 
     def batch_norm(self, layer: Layer, parameters: Parameters, x: Tensor, layout: Layout, training: bool) -> KernelRun:
         device, dtype, epsilon = self.target.device, self.target.dtype_of(layer), parameters.epsilon
-        scale, bias, mean, variance = (each.to(device, dtype) for each in batch_norm.vectors_of(parameters))
+        scale, bias, mean, variance = (tensor.to(device, dtype) for tensor in batch_norm.vectors_of(parameters))
         x = x.to(device)
         x = x.movedim(1, -1).contiguous().movedim(-1, 1) if layout == "channels_last" else x.contiguous()
         if layer.frozen:

@@ -49,20 +49,20 @@ class SiteFinder:
         self._peaks = peaks
         self.layers = {layer.id: layer for layer in layers}
         self._keys = {
-            each.id: parameter_keys(weights, each.id) or parameter_keys(weights, "") for each in batch_norms(layers)
+            layer.id: parameter_keys(weights, layer.id) or parameter_keys(weights, "") for layer in batch_norms(layers)
         }
         self._owners = {key: layer for layer, keys in self._keys.items() for key in keys.values()}
         self._operations = [each for each in recorder.operations if each.outputs[0] in recorder.variables]
-        self._producers = {name: each for each in recorder.operations for name in each.outputs}
-        self._uses = Counter(name for each in self._operations for name in each.inputs)
+        self._producers = {name: operation for operation in recorder.operations for name in operation.outputs}
+        self._uses = Counter(name for operation in self._operations for name in operation.inputs)
 
     def sites(self, step_names: Mapping[str, str], outputs: Sequence[str]) -> list[Site]:
         """Updates `layers` too. `step_names` names each operation by its first output."""
         calls = list(self._kernel_calls())
         calls += self._frozen_calls(self._keys.keys() - {layer.id for layer, *_ in calls})
-        taken = {each.outputs[0] for _, operations, *_ in calls for each in operations}
+        taken = {operation.outputs[0] for _, operations, *_ in calls for operation in operations}
         for found in NormFinder(self._recorder, self._weights, self._constant).calls(self.layers, outputs):
-            if taken.isdisjoint(each.outputs[0] for each in found.operations):
+            if taken.isdisjoint(operation.outputs[0] for operation in found.operations):
                 calls.append((found.layer, list(found.operations), found.input, ()))
         order = {name: index for index, name in enumerate(step_names)}
         sites = []
@@ -70,7 +70,7 @@ class SiteFinder:
             rank = self._recorder.values[x].ndim
             producer = self._producer(x, layer, step_names) if layer.norm.stores_statistics else None
             self.layers[layer.id] = replace(layer, rank=rank, producer=producer)
-            steps = tuple(step_names[each.outputs[0]] for each in operations)
+            steps = tuple(step_names[operation.outputs[0]] for operation in operations)
             sites.append(Site(layer.id, steps, x, operations[-1].outputs[0], operands))
         return sites
 
@@ -164,14 +164,14 @@ class SiteFinder:
             return False
         values = {x: data}
         try:
-            for each in chain:
-                if not (set(each.inputs) & self._recorder.variables) <= values.keys():
+            for operation in chain:
+                if not (set(operation.inputs) & self._recorder.variables) <= values.keys():
                     return False
-                inputs = [values[name] if name in values else self._constant(name) for name in each.inputs]
-                values.update(zip(each.outputs, each.exact(inputs), strict=False))
+                inputs = [values[name] if name in values else self._constant(name) for name in operation.inputs]
+                values.update(zip(operation.outputs, operation.exact(inputs), strict=False))
         except Unsupported:
             return False
-        scale, bias, mean, variance = (each.to(data) for each in batch_norm.vectors_of(layer.parameters))
+        scale, bias, mean, variance = (tensor.to(data) for tensor in batch_norm.vectors_of(layer.parameters))
         expected = batch_norm.centred(data, scale, bias, mean, variance, layer.epsilon)
         result = values[chain[-1].outputs[0]]
         if result.shape != expected.shape:

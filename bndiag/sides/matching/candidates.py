@@ -102,7 +102,7 @@ class Candidates:
             if readings:
                 views = (np.atleast_1d(orient(arrays[key], shape, how)) for key, how in readings)
                 with np.errstate(invalid="ignore"):  # raw bytes in the wrong type can be a signalling NaN
-                    dumped = np.stack([each[sample_index(shape)] for each in views]).astype(float)
+                    dumped = np.stack([view[sample_index(shape)] for view in views]).astype(float)
                 self._groups.append(_Group(values, readings, dumped))
 
     @property
@@ -125,7 +125,7 @@ class Candidates:
         sides = [np.array([value in side for value in group.values]) for side in self._around_relus]
         for rows, columns in self._blocks(group, computed, in_full):
             far = distances(group.dumped[rows], computed[columns]).tolist()
-            unlike = dissimilarities(group.dumped[rows], computed[columns], *(each[columns] for each in sides))
+            unlike = dissimilarities(group.dumped[rows], computed[columns], *(side[columns] for side in sides))
             for (key, orientation), *figures in zip(
                 [group.readings[row] for row in rows], far, unlike.tolist(), strict=True
             ):
@@ -150,7 +150,7 @@ class Candidates:
         rows, places = sorted(set(rows) - set(whole)), {value: at for at, value in enumerate(group.values)}
         for row, likely in zip(rows, shortlists(group.dumped[rows], computed, SHORTLIST) if rows else (), strict=True):
             always = self._outputs | self._names.get(_plain(group.readings[row][0]), set())
-            yield [row], sorted({*likely.tolist(), *(places[each] for each in always if each in places)})
+            yield [row], sorted({*likely.tolist(), *(places[alway] for alway in always if alway in places)})
 
     def is_a_step_early(self, match: Match) -> bool:
         """A ReLU's output fits in before a ReLU as well as after it, so a trial cannot tell."""
@@ -158,7 +158,7 @@ class Candidates:
 
     def every(self, key: str, compared: list[Match]) -> list[Match]:
         """The pairs that were `compared`, and after them all others that have the tensor's shape."""
-        known = {(each.value, each.orientation) for each in compared}
+        known = {(match.value, match.orientation) for match in compared}
         return compared + [
             Match(key, value, orientation)
             for group in self._groups

@@ -67,8 +67,8 @@ def is_input(array: Array, program: Program) -> bool:
 
 def _of_first_values(matches: Sequence[Match]) -> list[Match]:
     """In all their layouts."""
-    values = list(dict.fromkeys(each.value for each in matches))[:_BY_ORDER]
-    return [each for each in matches if each.value in values]
+    values = list(dict.fromkeys(match.value for match in matches))[:_BY_ORDER]
+    return [match for match in matches if match.value in values]
 
 
 def _follows_a_norm(match: Match, rival: Match) -> bool:
@@ -92,8 +92,8 @@ class Matcher:
         counterparts: Mapping[str, str] | None = None,
     ) -> None:
         self._replay, self._are_known = replay, counterparts is not None
-        self._arrays = {key: each for key, each in arrays.items() if is_float(each) and each.size}
-        self.unwritten = {key: found for key, each in self._arrays.items() if (found := fill_pattern(each))}
+        self._arrays = {key: array for key, array in arrays.items() if is_float(array) and array.size}
+        self.unwritten = {key: found for key, array in self._arrays.items() if (found := fill_pattern(array))}
         self._outputs = [value for value in replay.program.outputs.values() if value in replay.shapes]
         self._shortlist = Candidates(replay, self._arrays, channels_last, counterparts)
         self.matches: dict[str, Match] = {}
@@ -125,9 +125,9 @@ class Matcher:
         if key in self.matches:
             return []
         pairs = self._every(key) if every else self._candidates.get(key, [])
-        free = (each for each in pairs if each.value not in self._taken)
+        free = (match for match in pairs if match.value not in self._taken)
         early = self._shortlist.is_a_step_early
-        return [each for each in free if each.distance < _SAME or each.value in self._outputs or not early(each)]
+        return [match for match in free if match.distance < _SAME or match.value in self._outputs or not early(match)]
 
     def _every(self, key: str) -> list[Match]:
         return self._shortlist.every(key, self._candidates.get(key, []))
@@ -140,17 +140,17 @@ class Matcher:
             value = self._replay.program.value_named(name)
             if value not in self._replay.shapes:
                 raise BndiagError(f"--map: no tensor, layer or step of the model is named {name!r}")
-            fitting = [each for each in self._every(key) if each.value == value]
+            fitting = [match for match in self._every(key) if match.value == value]
             if not fitting:
                 shapes = spell_shape(self._arrays[key].shape), spell_shape(self._replay.shapes[value])
                 raise BndiagError(f"--map: {key} is {shapes[0]}, which cannot be {name}, {shapes[1]}")
-            self._accept(replace(min(fitting, key=lambda each: each.dissimilarity), by="option"))
+            self._accept(replace(min(fitting, key=lambda match: match.dissimilarity), by="option"))
 
     def settle(self, matches: Sequence[Match]) -> None:
         """Pairs that are already known, as those of the outputs are."""
-        for each in matches:
-            if each.key in self._arrays and each.key not in self.matches and each.value not in self._taken:
-                self._accept(each)
+        for match in matches:
+            if match.key in self._arrays and match.key not in self.matches and match.value not in self._taken:
+                self._accept(match)
 
     @property
     def unmatched(self) -> list[str]:
@@ -165,18 +165,18 @@ class Matcher:
 
     def match(self) -> None:
         if self._are_known:
-            self.settle([each[0] for each in self._candidates.values()])
+            self.settle([candidate[0] for candidate in self._candidates.values()])
             return
         outputs = {m.value for each in self._candidates.values() for m in each[:_NEAREST] if m.distance < _SAME}
         agrees = bool(self._outputs) and outputs.issuperset(self._outputs)  # then what is left has no counterpart
         for label, value in self._replay.program.outputs.items():  # or two outputs could be swapped unseen
-            if named := [each for each in self._free(label) if each.value == value]:
+            if named := [match for match in self._free(label) if match.value == value]:
                 self._accept(named[0])
         refused: set[tuple[str, str]] = set()
         while self._advance(refused, named_only=agrees):
             pass
         for key in self.unwritten:
-            if placed := [each for each in self._free(key) if each.by == "name"] or self._by_order(key):
+            if placed := [match for match in self._free(key) if match.by == "name"] or self._by_order(key):
                 self._accept(placed[0])
         self._match_outputs()
         self._match_tail()
@@ -192,7 +192,7 @@ class Matcher:
             return False
         if close:
             if self._unseen or self._seen.stale:
-                self._refresh(min(self._replay.position(each.value) for each in close), self._reach)
+                self._refresh(min(self._replay.position(match.value) for match in close), self._reach)
             return True
         trials = self._trials(refused, named_only)
         if trials and self._try(trials):
@@ -200,7 +200,7 @@ class Matcher:
         if not trials and (self._seen.stale or self._unseen):
             self._refresh()
             return True
-        refused.update((each.key, each.value) for each in trials)
+        refused.update((match.key, match.value) for match in trials)
         return bool(trials)
 
     def _accept_close(self) -> list[Match]:
@@ -211,9 +211,9 @@ class Matcher:
             if not free or key in self.unwritten or free[0].distance > _SECOND_BEST * nearest[key] + _ROUNDING:
                 continue  # what it resembles is taken
             least = free[0].distance
-            tied = [each for each in free if each.distance <= _TIED * least + _ROUNDING]
+            tied = [match for match in free if match.distance <= _TIED * least + _ROUNDING]
             distinct = len(tied) == len(free) or free[len(tied)].distance > _DISTINCT * least
-            same_tensor = all(math.isclose(each.distance, least, rel_tol=_SAME_DISTANCE) for each in tied)
+            same_tensor = all(math.isclose(match.distance, least, rel_tol=_SAME_DISTANCE) for match in tied)
             limit = _NEAR if distinct and same_tensor else _CLOSE
             if least < (limit if self._arrays[key].size >= _FEWEST_ELEMENTS else _SAME_IF_SMALL):
                 accepted.append(min(tied, key=self._preference))
@@ -228,27 +228,27 @@ class Matcher:
     def _trials(self, refused: set[tuple[str, str]], named_only: bool) -> list[Match]:
         """The pairs to try next, which are for the earliest place where the two sides part."""
         free = [m for key in self._arrays if key not in self.unwritten for m in self._free(key)]
-        free = [each for each in free if (each.key, each.value) not in refused]
-        named = [each for each in free if each.by == "name"]
-        alike = [each for each in free if each.dissimilarity < _ALIKE]
-        related = [each for each in free if each.dissimilarity < _RELATED or each.distance < _RELATED]
+        free = [match for match in free if (match.key, match.value) not in refused]
+        named = [match for match in free if match.by == "name"]
+        alike = [match for match in free if match.dissimilarity < _ALIKE]
+        related = [match for match in free if match.dissimilarity < _RELATED or match.distance < _RELATED]
         if named_only:
             pool = named
         elif not (pool := alike + named):
-            open_keys = {each.key for each in free}
+            open_keys = {match.key for match in free}
             first = [key for key in self.unmatched if key in open_keys][:1]
             by_order = [
                 m for key in first for m in _of_first_values(self._by_order(key)) if (m.key, m.value) not in refused
             ]
-            best = {each.key: each for each in sorted(related, key=lambda each: each.unlikeness, reverse=True)}
+            best = {match.key: match for match in sorted(related, key=lambda each: each.unlikeness, reverse=True)}
             pool = [*best.values(), *by_order]
         if not pool:
             return []
-        first_pair = min(pool, key=lambda each: self._replay.position(each.value))
+        first_pair = min(pool, key=lambda match: self._replay.position(match.value))
         rivals = [
-            each
-            for each in pool + related * (not named_only)
-            if first_pair.key == each.key or first_pair.value == each.value
+            match
+            for match in pool + related * (not named_only)
+            if first_pair.key == match.key or first_pair.value == match.value
         ]
 
         pooled, places = set(pool), {key: place for place, key in enumerate(self._arrays)}
@@ -264,7 +264,7 @@ class Matcher:
                 each.distance,
             )
 
-        unique = {(each.key, each.value): each for each in sorted(rivals, key=rank, reverse=True)}
+        unique = {(match.key, match.value): match for match in sorted(rivals, key=rank, reverse=True)}
         return sorted(unique.values(), key=rank)[: _MOST_TRIALS if self._reach else 2 * _MOST_TRIALS]
 
     def _misfit(self, candidates: Mapping[str, Sequence[Match]], leave_out: str) -> float:
@@ -281,7 +281,7 @@ class Matcher:
 
     def _try(self, trials: Sequence[Match]) -> bool:
         outcomes = []
-        start, reach = min(self._replay.position(each.value) for each in trials), self._reach
+        start, reach = min(self._replay.position(match.value) for match in trials), self._reach
         if self._seen.stale or self._unseen:
             self._refresh(start, reach)
         for trial in trials:
@@ -292,11 +292,11 @@ class Matcher:
             open_pairs = (
                 each[0] for key, each in after.items() if each and key != trial.key and key not in self.matches
             )
-            is_confirmed = any(each.distance < _CLOSE for each in open_pairs)
+            is_confirmed = any(match.distance < _CLOSE for match in open_pairs)
             if outcomes[-1][0] > _DECISIVE and is_confirmed and (trial.by == "name" or trial.unlikeness < _ALIKE):
                 break
         most = max(gain for gain, _, _ in outcomes)
-        tied = [each for each in outcomes if each[0] > most - _BETTER]
+        tied = [outcome for outcome in outcomes if outcome[0] > most - _BETTER]
         gain, trial, seen = next((each for each in tied if _follows_a_norm(each[1], tied[0][1])), tied[0])
         is_likely = trial.by == "name" or trial.unlikeness < _ALIKE
         if gain > (-_BETTER if is_likely else _BETTER if trial.unlikeness < _RELATED else _BEYOND_CHANCE):
@@ -314,38 +314,38 @@ class Matcher:
             for side in (keys[: keys.index(key)], keys[keys.index(key) + 1 :])
         )
         low, high = before[-1] if before else -1, after[0] if after else math.inf
-        roles = Counter(self._replay.producers[each.value].op for each in self.matches.values())
-        layouts = Counter(each.orientation for each in self.matches.values())
+        roles = Counter(self._replay.producers[match.value].op for match in self.matches.values())
+        layouts = Counter(match.orientation for match in self.matches.values())
 
         def rank(each: Match) -> tuple[int, bool, int, int]:
             step = self._replay.producers[each.value]
             return -min(roles[step.op], 2), step.role != "batch norm", position(each.value), -layouts[each.orientation]
 
-        between = [each for each in self._free(key, every=True) if low < position(each.value) < high]
-        return [replace(each, by="order") for each in sorted(between, key=rank)]
+        between = [match for match in self._free(key, every=True) if low < position(match.value) < high]
+        return [replace(match, by="order") for match in sorted(between, key=rank)]
 
     def _output_options(self) -> Iterator[Match]:
         for key in reversed(self.unmatched):
-            explained = any(each.distance < _SAME for each in self._candidates.get(key, ())[:1])  # a duplicate
+            explained = any(match.distance < _SAME for match in self._candidates.get(key, ())[:1])  # a duplicate
             sample = self._arrays[key].reshape(-1)[:_LABELS_SAMPLED]
             labels = sample.any() and np.array_equal(sample, np.round(sample)) and np.abs(sample).max() < _LARGEST_LABEL
             yield from (each for each in self._free(key) if each.value in self._outputs and not (explained or labels))
 
     def _match_tail(self) -> None:
         """Without an output, nothing comes after the last tensor to vouch for it. It must not just drop out."""
-        if not self.matches or any(each.value in self._outputs for each in self.matches.values()):
+        if not self.matches or any(match.value in self._outputs for match in self.matches.values()):
             return
-        kinds = {self._replay.producers[each.value].op for each in self.matches.values()}
-        last = max(self._replay.position(each.value) for each in self.matches.values())
+        kinds = {self._replay.producers[match.value].op for match in self.matches.values()}
+        last = max(self._replay.position(match.value) for match in self.matches.values())
         keys = list(self._arrays)
         for key in keys[max(map(keys.index, self.matches)) + 1 :]:
-            options = [each for each in self._by_order(key) if self._replay.position(each.value) > last]
-            if fitting := [each for each in options if self._replay.producers[each.value].op in kinds]:
+            options = [match for match in self._by_order(key) if self._replay.position(match.value) > last]
+            if fitting := [match for match in options if self._replay.producers[match.value].op in kinds]:
                 self._accept(fitting[0])
                 return
 
     def _match_outputs(self) -> None:
         """An output is compared with a tensor of its shape, however unlike: that is the drift."""
         while options := list(self._output_options()):
-            best = min(options, key=lambda each: (each.by != "name", round(min(each.unlikeness, _RELATED), 1)))
+            best = min(options, key=lambda match: (match.by != "name", round(min(match.unlikeness, _RELATED), 1)))
             self._accept(best if best.by == "name" else replace(best, by="shape"))

@@ -79,7 +79,7 @@ def sample_index(shape: Shape) -> tuple[Array, ...]:
         return np.unravel_index(pick(math.prod(shape), _CHANNELS * _POSITIONS)[None], shape)
     index = list(np.unravel_index(pick(math.prod(others), _POSITIONS)[None], others))
     index.insert(axis, pick(shape[axis], _CHANNELS)[:, None])
-    return tuple(np.array(each) for each in np.broadcast_arrays(*index))
+    return tuple(np.array(array) for array in np.broadcast_arrays(*index))
 
 
 def shortlists(dumped: Array, computed: Array, size: int) -> Array:
@@ -93,16 +93,16 @@ def shortlists(dumped: Array, computed: Array, size: int) -> Array:
 
     found = []
     with np.errstate(all="ignore"):
-        plain = [np.nan_to_num(each, nan=0, posinf=0, neginf=0) for each in (dumped, computed)]
+        plain = [np.nan_to_num(array, nan=0, posinf=0, neginf=0) for array in (dumped, computed)]
         for sides in (plain, map(standardized, plain)):
-            a, b = (each.reshape(len(each), -1) for each in sides)
+            a, b = (side.reshape(len(side), -1) for side in sides)
             found.append(np.argpartition((b * b).sum(1) - 2 * a @ b.T, size, axis=1)[:, :size])
     return np.hstack(found)
 
 
 def distances(dumped: Array, computed: Array) -> Array:
     """The relative distance between each of two stacks of sketches, where both are finite; else Inf."""
-    a, b = (each.reshape(len(each), -1) for each in (dumped, computed))
+    a, b = (array.reshape(len(array), -1) for array in (dumped, computed))
     found = np.empty((len(a), len(b)))
     with np.errstate(all="ignore"):
         for row, sketch in enumerate(a):
@@ -150,7 +150,7 @@ def _signs(sketches: Array) -> tuple[Array, Array]:
 
 
 def sketch(value: Tensor) -> Array:
-    index = tuple(torch.from_numpy(each).to(value.device) for each in sample_index(tuple(value.shape)))
+    index = tuple(torch.from_numpy(array).to(value.device) for array in sample_index(tuple(value.shape)))
     return torch.atleast_1d(value)[index].double().cpu().numpy()
 
 

@@ -27,7 +27,7 @@ def explain(problem: Problem) -> list[Explanation]:
     for cause in CAUSES:
         if found := cause(problem):
             if cause in (correction_search.explain_briefly, correction_search.explain_large):
-                is_of_the_input = any(each.rule == "input-mismatch" for each in found)
+                is_of_the_input = any(explanation.rule == "input-mismatch" for explanation in found)
                 found = variant_search.explain_by_epsilon(problem, only_usual=is_of_the_input) or found
-            return [replace(each, residual=problem.segment.residual) for each in found]
+            return [replace(explanation, residual=problem.segment.residual) for explanation in found]
     return []

@@ -17,10 +17,10 @@ _LEAST_ULPS = 0.01
 
 
 def explain(problem: Problem) -> list[Explanation]:
-    stored = {layer: each.parameters for layer, each in problem.originals.items() if not each.training}
-    channels = {layer: each.cancelling for layer, each in stored.items() if each.cancelling.size}
+    stored = {layer: edit.parameters for layer, edit in problem.originals.items() if not edit.training}
+    channels = {layer: parameters.cancelling for layer, parameters in stored.items() if parameters.cancelling.size}
     edits, ulps, leftover = problem.fit_channels(channels, _shifted)
-    worst = {layer: np.abs(each).max() for layer, each in ulps.items()}
+    worst = {layer: np.abs(array).max() for layer, array in ulps.items()}
     if leftover <= problem.goal and all(each <= _MOST_ULPS for each in worst.values()):
         layers = [layer for layer in channels if worst[layer] > _LEAST_ULPS]
     else:  # a channel that is not constant rounds differently in each element
@@ -33,11 +33,11 @@ def explain(problem: Problem) -> list[Explanation]:
             "cancellation",
             "kernel",
             how,
-            {each: edits[each]},
-            channels=tuple(channels[each].tolist()),
+            {layer: edits[layer]},
+            channels=tuple(channels[layer].tolist()),
             leftover=leftover,
         )
-        for each in layers
+        for layer in layers
     ]
 
 

@@ -12,8 +12,8 @@ from bndiag.numerics.formats import CLAMPS, Array
 
 
 def explain(problem: Problem) -> list[Explanation]:
-    channels = {layer: clamped_channels(each.parameters) for layer, each in problem.originals.items()}
-    fit = problem.fit_channels({layer: each for layer, each in channels.items() if each.size}, _grown)
+    channels = {layer: clamped_channels(edit.parameters) for layer, edit in problem.originals.items()}
+    fit = problem.fit_channels({layer: array for layer, array in channels.items() if array.size}, _grown)
     if not fit.leftover <= problem.goal:
         return []
     return [

@@ -36,7 +36,7 @@ def explain(problem: Problem) -> list[Explanation]:
     segment, target = problem.segment, problem.segment.anchor.target
     if target.min() == target.max():  # a gain of 0 would fit, and say nothing
         return []
-    for part in [each for each in _last_parts(segment) if each not in segment.accepted][:_MOST_PARTS]:
+    for part in [part for part in _last_parts(segment) if part not in segment.accepted][:_MOST_PARTS]:
         step = segment.last_step(part)
         y = segment.values.get(step.outputs[0])
         if y is None or y.ndim < 2 or target.ndim < 2 or not y.isfinite().all():

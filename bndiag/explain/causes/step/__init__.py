@@ -20,4 +20,4 @@ STEP_CAUSES: list[Callable[[Place], Iterable[Correction]]] = [
 
 def corrections_at(places: Iterable[Place]) -> Iterator[Correction]:
     places = list(places)
-    return (each for cause in STEP_CAUSES for place in places for each in cause(place))
+    return (correction for cause in STEP_CAUSES for place in places for correction in cause(place))

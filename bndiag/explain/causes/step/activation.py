@@ -21,7 +21,7 @@ _RELU6 = Activation(CLIP, (0, 6))
 def corrections(place: Place) -> Iterator[Correction]:
     for written in activations(place.replay).get(place.step.name, ()):
         own = written.activation
-        for other in (each for each in usual_activations() if each != own):
+        for other in (activation for activation in usual_activations() if activation != own):
             yield _replaced(written, other.kind, other.numbers)
         if own.numbers:  # as a start for fitting them
             yield _replaced(written, own.kind, own.numbers, must_fit=True)
@@ -99,7 +99,7 @@ def missing(place: Place) -> Iterator[Correction]:
         if value not in hidden and step.outputs[0] not in hidden:
             is_output = value in replay.program.outputs.values()
             others = (each for each in usual_activations() if not (is_output and each.name in _LAST_STEPS))
-            yield from (_inserted(place, value, each.kind, each.numbers) for each in others)
+            yield from (_inserted(place, value, activation.kind, activation.numbers) for activation in others)
 
 
 def _inserted(place: Place, value: str, kind: Kind, numbers: Sequence[float]) -> Correction:

@@ -176,4 +176,4 @@ def recognise(results: Tensor) -> Activation | None:
 
 def _tidied(kind: Kind, numbers: Sequence[float]) -> tuple[float, ...]:
     usual = (each for each in kind.usual if np.allclose(each, numbers, rtol=_SAME, atol=0))
-    return next(usual, tuple(float(f"{each:.{_DIGITS}g}") for each in numbers))
+    return next(usual, tuple(float(f"{number:.{_DIGITS}g}") for number in numbers))

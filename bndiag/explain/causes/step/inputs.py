@@ -39,7 +39,7 @@ def corrections(place: Place) -> Iterator[Correction]:
 
 
 def on_reading(place: Place, value: str, chain: Chain, stage: int) -> tuple[Rewrite, ...]:
-    return tuple(Rewrite(each.name, before={value: chain}, stage=stage) for each in place.replay.readers.get(value, ()))
+    return tuple(Rewrite(step.name, before={value: chain}, stage=stage) for step in place.replay.readers.get(value, ()))
 
 
 @dataclass(frozen=True)
@@ -64,8 +64,8 @@ class _Input:
         if not self.preprocessing.scalings:
             return UNSCALED
         ends = (self.preprocessing.applied(self.place.replay, number) for number in (0, 1))
-        rows = (each.movedim(self._axis, 0).flatten(1) if self._axis else each.reshape(1, -1) for each in ends)
-        at_zero, at_one = (each[:, 0].cpu().numpy() for each in rows)
+        rows = (end.movedim(self._axis, 0).flatten(1) if self._axis else end.reshape(1, -1) for end in ends)
+        at_zero, at_one = (row[:, 0].cpu().numpy() for row in rows)
         return Scale(at_one - at_zero, at_zero)
 
     @cached_property
@@ -91,7 +91,7 @@ class _Input:
                 known_as = f" (from {source} to {target})" if source != target else ""
                 yield replace(self._scaled(scale, known_as), common=source == likely and target in _USUAL)
         for size in dict.fromkeys((1, channels)):
-            own = (np.resize(each, size) for each in (self._own.gain, self._own.shift))
+            own = (np.resize(array, size) for array in (self._own.gain, self._own.shift))
             yield replace(self._scaled(Scale(*own)), must_fit=True)
 
     def _fitted(self, numbers: Sequence[float]) -> Correction:
@@ -108,12 +108,12 @@ class _Input:
 
     def _scaled(self, scale: Scale, known_as: str = "") -> Correction:
         later_axes = self._end.ndim - 1 - self._axis if self._axis and scale.gain.size > 1 else 0
-        gain, shift = (each.reshape(-1, *[1] * later_axes) for each in (scale.gain, scale.shift))
+        gain, shift = (array.reshape(-1, *[1] * later_axes) for array in (scale.gain, scale.shift))
         chain = (link("Mul", gain),) * bool((gain != 1).any()) + (link("Add", shift),) * bool(shift.any())
         rewrites, scalings = on_reading(self.place, self.preprocessing.end, chain, SCALING), self.preprocessing.scalings
         if scalings:
-            sources = [Place(self.place.replay, each, {}).variables or each.inputs for each in scalings]
-            rewrites = tuple(Rewrite(each.name, source=names[0]) for each, names in zip(scalings, sources, strict=True))
+            sources = [Place(self.place.replay, step, {}).variables or step.inputs for step in scalings]
+            rewrites = tuple(Rewrite(step.name, source=names[0]) for step, names in zip(scalings, sources, strict=True))
             rewrites = (*rewrites[:-1], replace(rewrites[-1], instead=chain))
         line = f"give the first layer {scale}" + (", with a number for each channel" if "[" in str(scale) else "")
         correction = self._correction(

@@ -15,7 +15,7 @@ def corrections(place: Place) -> Iterator[Correction]:
     step, result = place.step, place.value(place.step.outputs[0])
     if step.outputs[0] not in place.replay.program.outputs.values() or not is_float(result):
         return
-    others = [each for each in last_steps(result.ndim) if each.role != "ranking" and each.node.op != "Relu"]
+    others = [step for step in last_steps(result.ndim) if step.role != "ranking" and step.node.op != "Relu"]
     if step.op.lower().replace("_", "") not in _LAST_OPS:
         for each in others:
             words = "ends the model", f"goes on with {each.name}", f"return {each.code}"

@@ -107,7 +107,7 @@ def _fills(place: Place, window: Window, own: Window) -> Iterator[Correction]:
         return
     is_pool, x = place.node.op == "MaxPool", place.step.inputs[0]
     pads = np.array([0, 0, *window.before, 0, 0, *window.after])
-    for mode in ["constant"] if is_pool else [each for each in _FILLS if each != "constant"]:
+    for mode in ["constant"] if is_pool else [fill for fill in _FILLS if fill != "constant"]:
         fill, torch_name = _FILLS[mode]
         line = f'F.pad(x, {_for_torch(window.before, window.after)}, mode="{torch_name}") and padding=0'
         where, own_where = (f" {_spell(each.before, each.after)}" * (window != own) for each in (window, own))
@@ -163,7 +163,7 @@ def _explicit(place: Place) -> Iterator[Correction]:
     fill, options = _FILLS[mode][0], "" if mode == "constant" else f', mode="{_FILLS[mode][1]}"'
     if number:
         fill, options = f"{number:.4g}", f", value={number:.6g}"
-    for other in (each for each in _FILLS if each != mode or number):
+    for other in (fill for fill in _FILLS if fill != mode or number):
         rewrite, name = Rewrite(place.step.name, attributes={"mode": other}, operands={2: None}), _FILLS[other][1]
         line = f'use mode="{name}" in F.pad, or padding_mode="{name.replace("constant", "zeros")}" in a convolution'
         words = f"pads with {fill}", f"pads with {_FILLS[other][0]}", line
@@ -184,10 +184,10 @@ def _crops(place: Place) -> Iterator[Correction]:
     axes = zip(window.sizes, window.strides, window.spans, result, strict=True)
     totals = [(size - 1) * stride + span - kept for size, stride, span, kept in axes]
     options = place.node.attributes
-    own, halves = list(window.before), [each // 2 for each in totals]
+    own, halves = list(window.before), [total // 2 for total in totals]
     if options.get("auto_pad", "").startswith("SAME") or options.get("output_shape"):
-        own = halves if options.get("auto_pad") == "SAME_UPPER" else [each - each // 2 for each in totals]
-    starts = [halves, *([min(start, each) for each in totals] for start in range(max(totals) + 1))]
+        own = halves if options.get("auto_pad") == "SAME_UPPER" else [total - total // 2 for total in totals]
+    starts = [halves, *([min(start, total) for total in totals] for start in range(max(totals) + 1))]
     for before in map(list, dict.fromkeys(map(tuple, starts))):
         if before == own or min(totals) < 0:
             continue

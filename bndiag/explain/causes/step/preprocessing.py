@@ -86,10 +86,10 @@ def channel_axis(x: Tensor) -> int | None:
 
 def conversions(channels: int) -> Iterator[tuple[str, str, Scale]]:
     """From each usual convention to each other."""
-    fitting = {name: each for name, each in CONVENTIONS.items() if each.gain.size in (1, channels)}
+    fitting = {name: scale for name, scale in CONVENTIONS.items() if scale.gain.size in (1, channels)}
     for source in list(fitting)[:4]:
         yield from (
-            (source, name, each.after_undoing(fitting[source])) for name, each in fitting.items() if name != source
+            (source, name, scale.after_undoing(fitting[source])) for name, scale in fitting.items() if name != source
         )
 
 
@@ -120,7 +120,7 @@ class Preprocessing:
                 kept = len(steps)
             value = step.outputs[0]
         del steps[kept:]
-        scalings = tuple(each for each in steps if each.role != "view")
+        scalings = tuple(step for step in steps if step.role != "view")
         return cls(name, tuple(steps), scalings, steps[-1].outputs[0] if steps else name)
 
     def applied(self, replay: "Replay", number: int) -> Tensor:
@@ -143,10 +143,10 @@ def _scales(replay: "Replay", step: Step, value: str) -> bool:
     axis = channel_axis(result)
     by_channel = () if axis is None else (result.shape[axis], *[1] * (result.ndim - 1 - axis))
     shapes = (tuple(dropwhile(lambda size: size == 1, replay.program.constant(name).shape)) for name in others)
-    return all(each in ((), by_channel) for each in shapes)
+    return all(shape in ((), by_channel) for shape in shapes)
 
 
 def inner_values(replay: "Replay") -> set[str]:
     """The values on the way, which mean nothing once the scale is another."""
     every = (Preprocessing.of(replay, name) for name in replay.program.inputs)
-    return {step.outputs[0] for each in every if each.scalings for step in each.steps[:-1]}
+    return {step.outputs[0] for preprocessing in every if preprocessing.scalings for step in preprocessing.steps[:-1]}

@@ -68,7 +68,7 @@ def corrections(place: Place) -> Iterator[Correction]:
     )
     before, after = place.shape(place.step.inputs[0]), place.shape(place.step.outputs[0])
     others = dict.fromkeys(_conventions(shrinks=any(new < old for old, new in zip(before, after, strict=True))))
-    for other in (each for each in others if each != own):
+    for other in (convention for convention in others if convention != own):
         attributes = {
             "mode": other.mode,
             "coordinate_transformation_mode": other.coordinates,

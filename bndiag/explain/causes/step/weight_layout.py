@@ -87,24 +87,24 @@ def _matrix_layouts(shape: Sequence[int]) -> Iterator[_Layout]:
         yield _Layout("transposed", "transposed", "w.T", lambda w: w.T, common=True)
     elif len(shape) == 2 and min(shape) > 1:
         code = "the original's weight.T, not its reshape"  # a recorded Linear reads its weight transposed
-        yield from (each._replace(code=code) for each in _reshaped(shape, (1, 0)))
+        yield from (layout._replace(code=code) for layout in _reshaped(shape, (1, 0)))
 
 
 def _rearranged(place: Place) -> Iterator[Correction]:
     node, weight = place.node, str(place.node.operands[1])
     shape, is_kernel = place.shape(weight), node.op.startswith("Conv")
     layouts = _kernel_layouts(shape, node.attributes.get("group", 1)) if is_kernel else _matrix_layouts(shape)
-    for each in layouts:
+    for layout in layouts:
         yield Correction(
             RULE,
-            each.cause,
+            layout.cause,
             place.part,
             f"reads its {'kernel' if is_kernel else 'matrix'} as stored",
-            f"has it {each.how}",
-            f"replace its weight w by {each.code}",
-            (Rewrite(place.step.name, operands={1: Derived(weight, each.function)}),),
-            common=each.common,
-            groups=((each.cause, each.how, each.code.partition("(")[0]),),
+            f"has it {layout.how}",
+            f"replace its weight w by {layout.code}",
+            (Rewrite(place.step.name, operands={1: Derived(weight, layout.function)}),),
+            common=layout.common,
+            groups=((layout.cause, layout.how, layout.code.partition("(")[0]),),
         )
 
 
@@ -118,7 +118,7 @@ def _bias(place: Place) -> Iterator[Correction]:
             yield Correction(
                 RULE, "bias-added", place.part, "adds a bias", "has none", "use bias=False", (rewrite,), "bias"
             )
-    elif not any(each.name in place.replay.part_of for each in readers):
+    elif not any(step.name in place.replay.part_of for step in readers):
         shape = place.shape(step.outputs[0])
         axis = 1 if step.role == "convolution" else len(shape) - 1
         if shape[axis] <= _MOST_FITTED_BIASES:
@@ -131,8 +131,8 @@ def has_bias(place: Place) -> bool:
         return True
     bias = place.value(place.node.operand(2))
     readers = place.replay.readers.get(place.step.outputs[0], ())
-    adds = (each for each in readers if each.op.lower().rstrip("_") == "add")
-    return bool(bias.any()) if bias is not None else any(any(map(place.is_constant, each.inputs)) for each in adds)
+    adds = (step for step in readers if step.op.lower().rstrip("_") == "add")
+    return bool(bias.any()) if bias is not None else any(any(map(place.is_constant, step.inputs)) for step in adds)
 
 
 def dropped_bias(place: Place, later_axes: int, numbers: Sequence[float]) -> Correction:

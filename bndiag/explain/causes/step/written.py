@@ -37,7 +37,7 @@ class Written:
 
     @property
     def main_step(self) -> Step:
-        return next((each for each in self.steps if plain_op(each) in _CURVES), self.steps[-1])
+        return next((step for step in self.steps if plain_op(step) in _CURVES), self.steps[-1])
 
 
 _FOUND: WeakKeyDictionary[Program, dict[str, list[Written]]] = WeakKeyDictionary()
@@ -58,15 +58,15 @@ def activations(replay: "Replay") -> dict[str, list[Written]]:
             written = list(_starting_at(replay, program, source))
             longer = [each for each in written if len(each.steps) > 1 and source not in inner][-1:]
             inner.update(step.outputs[0] for each in longer for step in each.steps[:-1])
-            for each in [*(each for each in written if len(each.steps) == 1), *longer]:
-                found.setdefault(each.steps[-1].name, []).append(each)
+            for activation in [*(each for each in written if len(each.steps) == 1), *longer]:
+                found.setdefault(activation.steps[-1].name, []).append(activation)
     return _FOUND[program]
 
 
 def inner_values(replay: "Replay") -> set[str]:
     """The values within the activations that are written out."""
-    every = (each for found in activations(replay).values() for each in found)
-    return {step.outputs[0] for each in every for step in each.steps[:-1]}
+    every = (activation for found in activations(replay).values() for activation in found)
+    return {step.outputs[0] for activation in every for step in activation.steps[:-1]}
 
 
 def _starting_at(replay: "Replay", program: Program, source: str) -> Iterator[Written]:
@@ -109,5 +109,5 @@ def _is_closed(replay: "Replay", steps: Sequence[Step]) -> bool:
 def by_result(replay: "Replay") -> dict[str, Written]:
     """The whole activations, by the value that each gives."""
     inner = inner_values(replay)
-    longest = (max(found, key=lambda each: len(each.steps)) for found in activations(replay).values())
-    return {value: each for each in longest if (value := each.steps[-1].outputs[0]) not in inner}
+    longest = (max(found, key=lambda activation: len(activation.steps)) for found in activations(replay).values())
+    return {value: activation for activation in longest if (value := activation.steps[-1].outputs[0]) not in inner}

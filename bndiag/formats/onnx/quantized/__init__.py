@@ -23,9 +23,9 @@ def is_quantized(graph: onnx.GraphProto) -> bool:
     nodes = [node for each in all_graphs(graph) for node in each.node]
     if any(map(computes_on_integers, nodes)):
         return True
-    for node in (each for each in nodes if each.op_type not in QUANTIZERS and each.input):
+    for node in (node for node in nodes if node.op_type not in QUANTIZERS and node.input):
         inputs.update(node.output if node.input[0] in inputs else ())
     if not any(node.op_type == "DequantizeLinear" and inputs.isdisjoint(node.input[:1]) for node in nodes):
         return False
-    types = {onnx.TensorProto.DataType.Name(each.data_type) for each in all_tensors(graph)}
+    types = {onnx.TensorProto.DataType.Name(tensor.data_type) for tensor in all_tensors(graph)}
     return not any(each.startswith(("FLOAT8", "FLOAT4")) for each in types)

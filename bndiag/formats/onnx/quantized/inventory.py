@@ -67,7 +67,7 @@ class Inventory:
             if node.op_type == "DequantizeLinear":
                 dequantizers[node.input[0]].append(node)
         self.tensors = [found for levels, nodes in dequantizers.items() if (found := self._tensor(levels, nodes))]
-        self.by_value = {node.output[0]: each for each in self.tensors for node in each.dequantizers}
+        self.by_value = {node.output[0]: tensor for tensor in self.tensors for node in tensor.dequantizers}
 
     def _tensor(self, levels: str, dequantizers: Sequence[onnx.NodeProto]) -> Quantized | None:
         producer = self.scope.producer(levels)
@@ -95,13 +95,13 @@ class Inventory:
     def origins(self) -> dict[Quantized, Quantized]:
         """For each tensor that only repeats another's levels, after a Reshape or a MaxPool, the first of them."""
         found: dict[Quantized, Quantized] = {}
-        for each in self.tensors:
-            node = each.node
-            if each.quantizer is None or each.is_constant or node is None or not is_op(node, *MOVERS):
+        for tensor in self.tensors:
+            node = tensor.node
+            if tensor.quantizer is None or tensor.is_constant or node is None or not is_op(node, *MOVERS):
                 continue
             earlier = self.by_value.get(node.input[0])
-            if earlier and node.op_type != "Concat" and self._same_grid(earlier.dequantizers[0], each.quantizer):
-                found[each] = found.get(earlier, earlier)
+            if earlier and node.op_type != "Concat" and self._same_grid(earlier.dequantizers[0], tensor.quantizer):
+                found[tensor] = found.get(earlier, earlier)
         return found
 
     def with_copies(self, tensor: Quantized) -> list[Quantized]:
@@ -112,5 +112,5 @@ class Inventory:
         if first.input[1:] == second.input[1:]:
             return True
         numbers = [[self.scope.value(name) for name in node.input[1:] if name] for node in (first, second)]
-        listed = [[each.astype(float).ravel().tolist() for each in one if each is not None] for one in numbers]
+        listed = [[array.astype(float).ravel().tolist() for array in one if array is not None] for one in numbers]
         return bool(listed[0]) and listed[0] == listed[1]

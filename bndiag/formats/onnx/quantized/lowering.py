@@ -98,7 +98,7 @@ class _Lowering:
                 del parts[each.name]
             parts[node.name] = Part([node, *self._absorbed], self._made)
         ordered = list(parts.values())[::-1]
-        return Lowered(self._builder.source(node for each in ordered for node in each.lowered), ordered, unread[::-1])
+        return Lowered(self._builder.source(node for part in ordered for node in part.lowered), ordered, unread[::-1])
 
     def _lower(self, node: onnx.NodeProto) -> bool:
         op = node.op_type.removeprefix("QLinear")
@@ -111,7 +111,7 @@ class _Lowering:
             return False
         if op in _ELEMENTWISE:
             *operands, scale, zero = _inputs(node, 3 * _ELEMENTWISE[op] + 2)
-            return self._between(node, op, [self._real(each) for each in _operands(operands)], scale, zero)
+            return self._between(node, op, [self._real(operand) for operand in _operands(operands)], scale, zero)
         methods = {
             "QLinearConv": self._convolution,
             "QLinearMatMul": self._matmul,
@@ -203,7 +203,7 @@ class _Lowering:
 
     def _concat(self, node: onnx.NodeProto) -> bool:
         scale, zero, *operands = node.input
-        return self._between(node, "Concat", [self._real(each) for each in _operands(operands)], scale, zero)
+        return self._between(node, "Concat", [self._real(operand) for operand in _operands(operands)], scale, zero)
 
     def _where(self, node: onnx.NodeProto) -> bool:
         condition, *operands, scale, zero = _inputs(node, 9)
@@ -292,7 +292,7 @@ class _Lowering:
             zero = self._scope.value(grid.zero) if grid.zero else None
             if zero is not None and zero.any():  # the default is the level 0, not the real number
                 moved.input[2:3] = [self._builder.constant(f"{node.name}_level", np.zeros((), zero.dtype))]
-        for place in (each for each in places if _inputs(moved, each + 1)[each]):
+        for place in (place for place in places if _inputs(moved, place + 1)[place]):
             moved.input[place] = self._real(grid._replace(levels=moved.input[place]))
         self._made.append(moved)
         for place, levels in enumerate(node.output[:1] if node.op_type == "MaxPool" else node.output):

@@ -62,7 +62,7 @@ def restored(inventory: Inventory, floats: Floats, tensors: Collection[Quantized
     for tensor in tensors:
         value = _in_float(builder, inventory, floats, tensor, added)
         instead |= {node.output[0]: value for node in tensor.dequantizers}
-    touched = {*instead, *(each.levels for each in tensors if each.quantizer)}
+    touched = {*instead, *(tensor.levels for tensor in tensors if tensor.quantizer)}
     nodes: list[onnx.NodeProto] = []
     for part in inventory.lowered.parts:
         is_touched = any(not touched.isdisjoint(node.output) for node in part.lowered)
@@ -71,11 +71,11 @@ def restored(inventory: Inventory, floats: Floats, tensors: Collection[Quantized
         if node.output and node.output[0] in instead:  # it stays only for an output or a subgraph
             node.CopyFrom(builder.node("Identity", [instead[node.output[0]]], node.output[0]))
         node.input[:] = [_followed(name, instead) for name in node.input]
-    biases = {found.node: found for each in tensors if (found := floats.biases.get(each))}
-    for node in (each for each in nodes if each.name in biases):
+    biases = {found.node: found for tensor in tensors if (found := floats.biases.get(tensor))}
+    for node in (node for node in nodes if node.name in biases):
         bias = biases[node.name]
         node.input[bias.place] = builder.constant(bias.name, bias.values)
-    float_weights = {instead[each.dequantizers[0].output[0]] for each in tensors if each.is_constant}
+    float_weights = {instead[tensor.dequantizers[0].output[0]] for tensor in tensors if tensor.is_constant}
     source = builder.source([*nodes, *added, *_guards(builder, nodes, float_weights)])
     drop_unused(source.proto.graph)
     domains = {each.domain for each in source.proto.opset_import}
@@ -106,7 +106,7 @@ def _in_float(
     elif inventory.source.opset < _BOUNDS_AS_INPUTS:
         added.append(builder.node("Clip", [tensor.real], result, min=bounds[0], max=bounds[1]))
     else:
-        limits = [builder.constant(f"{result}_bound", np.array(each, dtype)) for each in bounds]
+        limits = [builder.constant(f"{result}_bound", np.array(bound, dtype)) for bound in bounds]
         added.append(builder.node("Clip", [tensor.real, *limits], result))
     return result
 
@@ -118,7 +118,7 @@ def _guards(builder: Builder, nodes: Collection[onnx.NodeProto], float_weights: 
     """
     dequantized = {node.output[0] for node in nodes if node.op_type == "DequantizeLinear"}
     guards = []
-    for node in (each for each in nodes if is_op(each, "Conv", "ConvTranspose", "Gemm")):
+    for node in (node for node in nodes if is_op(node, "Conv", "ConvTranspose", "Gemm")):
         if node.input[0] in dequantized and not float_weights.isdisjoint(node.input[1:]):
             guards.append(builder.node("Sum", node.input[:1], builder.value(f"{node.name}_stays_in_float")))
             node.input[0] = guards[-1].output[0]
@@ -131,12 +131,12 @@ def with_unsigned_weights(source: OnnxSource) -> OnnxSource | None:
     scope, builder = Scope(graph, source.opset, source.folder), Builder(source)
     weights = {node.input[1] for node in graph.node if is_op(node, "Conv", "Gemm", "MatMul")}
     nodes, unsigned = list(map(copy_of, graph.node)), dict[str, str]()
-    for node in (each for each in nodes if each.op_type in _PLACES):
+    for node in (node for node in nodes if node.op_type in _PLACES):
         places = _PLACES[node.op_type]
         if len(node.input) <= places[1] or (node.op_type == "DequantizeLinear" and node.output[0] not in weights):
             continue
-        arrays = [scope.value(node.input[each]) if scope.is_stored(node.input[each]) else None for each in places]
-        signed = [each for each in arrays if each is not None and each.dtype == np.int8]
+        arrays = [scope.value(node.input[place]) if scope.is_stored(node.input[place]) else None for place in places]
+        signed = [array for array in arrays if array is not None and array.dtype == np.int8]
         for place, array in zip(places, signed, strict=True) if len(signed) == len(places) else ():
             if (name := node.input[place]) not in unsigned:
                 unsigned[name] = builder.constant(name, np.asarray(array.astype(np.int16) + _OFFSET, np.uint8))

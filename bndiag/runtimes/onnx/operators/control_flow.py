@@ -48,8 +48,8 @@ def scan(
 
     state, rows = inputs[:-num_scan_inputs], []
     streams = [
-        each.unbind(option(scan_input_axes, index))[:: -1 if option(scan_input_directions, index) else 1]
-        for index, each in enumerate(inputs[-num_scan_inputs:])
+        tensor.unbind(option(scan_input_axes, index))[:: -1 if option(scan_input_directions, index) else 1]
+        for index, tensor in enumerate(inputs[-num_scan_inputs:])
     ]
     for elements in zip(*streams, strict=True):
         results = body(*state, *elements)

@@ -14,7 +14,7 @@ def _regular_places(offsets: Tensor, kernel: Ints, strides: Ints, pads: Ints, di
 
     def counted(sizes: Ints) -> list[Tensor]:
         lines = [torch.arange(size, device=offsets.device) for size in sizes]
-        return [each.flatten() for each in torch.meshgrid(*lines, indexing="ij")]
+        return [tensor.flatten() for tensor in torch.meshgrid(*lines, indexing="ij")]
 
     axes = zip(counted(kernel), counted(offsets.shape[2:]), strides, pads, dilations, strict=False)
     return [element[:, None] * gap + position * stride - pad for element, position, stride, pad, gap in axes]

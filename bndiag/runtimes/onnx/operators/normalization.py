@@ -27,7 +27,7 @@ def batch_normalization(
     context: Context,
 ) -> tuple[Tensor, ...]:
     training = bool(training_mode) or context.output_count > 1
-    scale, bias, mean, variance = (each.flatten() for each in (scale, bias, mean, variance))
+    scale, bias, mean, variance = (tensor.flatten() for tensor in (scale, bias, mean, variance))
     data = x if spatial and x.ndim > 1 else batch_norm.by_channel(x, scale.numel())
     used = batch_norm.batch_moments(data) if training else (mean, variance)
     if context.exact:
@@ -73,7 +73,7 @@ def group_normalization(
 ) -> Tensor:
     y = _standardize(x.reshape(x.shape[0], num_groups, -1), [2], epsilon)[0].reshape(x.shape)
     repeats = x.shape[1] // scale.numel()  # before opset 21 there is a scale per group, not per channel
-    scale, bias = (along(each.repeat_interleave(repeats), 1, x.ndim) for each in (scale, bias))
+    scale, bias = (along(tensor.repeat_interleave(repeats), 1, x.ndim) for tensor in (scale, bias))
     return y * scale + bias
 
 

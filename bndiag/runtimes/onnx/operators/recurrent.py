@@ -49,7 +49,7 @@ def _unroll(
 ) -> tuple[Tensor, ...]:
     """All hidden states, then each part of the last state. The keywords are the shared attributes."""
     if layout:
-        x, initial = x.transpose(0, 1), [None if each is None else each.transpose(0, 1) for each in initial]
+        x, initial = x.transpose(0, 1), [None if tensor is None else tensor.transpose(0, 1) for tensor in initial]
     pools = {"alpha": list(activation_alpha), "beta": list(activation_beta)}
     functions = [_activation(name, pools) for name in activations or list(defaults) * len(weight)]
     times, batch = x.shape[:2]
@@ -60,7 +60,7 @@ def _unroll(
         if clip is not None:  # the last activation of an LSTM acts on the cell, which is not clipped
             own[:2] = [partial(_clipped, function, clip) for function in own[:2]]
         projected = x @ weight[side].T + (0 if bias is None else bias[side, : weight.shape[1]])
-        state = tuple(x.new_zeros(batch, hidden) if each is None else each[side] for each in initial)
+        state = tuple(x.new_zeros(batch, hidden) if tensor is None else tensor[side] for tensor in initial)
         history = {}
         for time in reversed(range(times)) if side or direction == "reverse" else range(times):
             running, following = (time < lengths)[:, None], cell(side, projected[time], state, own)
@@ -69,7 +69,7 @@ def _unroll(
         outputs.append(torch.stack([history[time] for time in range(times)]))
         finals.append(state)
     y, last = torch.stack(outputs, 1), [torch.stack(parts) for parts in zip(*finals, strict=True)]
-    return (y.permute(2, 0, 1, 3), *(each.transpose(0, 1) for each in last)) if layout else (y, *last)
+    return (y.permute(2, 0, 1, 3), *(tensor.transpose(0, 1) for tensor in last)) if layout else (y, *last)
 
 
 def _activation(name: str, pools: dict[str, list[float]]) -> Activation:

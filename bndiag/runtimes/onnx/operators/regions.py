@@ -45,7 +45,7 @@ class _Axis:
         return bin_size.ceil().nan_to_num(0).clamp(0, _MOST_TAPS).long().tolist()
 
     def _coordinates(self, ends: Tensor, samples: int) -> Tensor:
-        start, bin_size = (each[:, None, None] for each in self._start_and_bin(ends))
+        start, bin_size = (tensor[:, None, None] for tensor in self._start_and_bin(ends))
         bins = torch.arange(self.bins, dtype=ends.dtype, device=ends.device)[:, None]
         centres = torch.arange(samples, dtype=ends.dtype, device=ends.device) + 0.5
         return start + bins * bin_size + centres * bin_size / samples
