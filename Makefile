@@ -17,7 +17,7 @@ test-slow: $(INSTALLED)
 
 test-tensorflow: $(INSTALLED)
 	$(BIN)/pip install -q -e '.[tensorflow,litert]' tf2onnx
-	$(BIN)/pytest -q tests/comparison/test_tensorflow_originals.py
+	$(BIN)/pytest -q tests/sides/test_tensorflow_originals.py
 
 test-gpu: $(INSTALLED)
 	$(BIN)/pytest -q -m gpu

@@ -10,8 +10,7 @@ from onnx import numpy_helper
 from torch import nn
 
 import bndiag
-from tests.graphs import Graph, chain, images, make_constant, run_onnx
-from tests.quantization.nets import (
+from tests.explain.quantization.nets import (
     CALIBRATION,
     UNSIGNED,
     Files,
@@ -22,6 +21,7 @@ from tests.quantization.nets import (
     with_huge_gain,
     with_scale,
 )
+from tests.graphs import Graph, chain, images, make_constant, run_onnx
 from tests.quantizers import quantized
 from tests.reading import alarms, causes, compared, only, scanned, skipped_text
 

@@ -7,8 +7,8 @@ from onnx import TensorProto, helper
 from onnxruntime.quantization import QuantFormat, QuantType
 
 import bndiag
+from tests.explain.quantization.nets import CALIBRATION, KINDS, UNSIGNED, Files, X, drift, graph
 from tests.graphs import Graph, images
-from tests.quantization.nets import CALIBRATION, KINDS, UNSIGNED, Files, X, drift, graph
 from tests.quantizers import quantized
 from tests.reading import alarms, compared, scanned, skipped_text
 

@@ -6,8 +6,7 @@ import pytest
 
 import bndiag
 from bndiag.errors import BndiagError
-from tests.graphs import Graph, run_onnx
-from tests.quantization.nets import (
+from tests.explain.quantization.nets import (
     CALIBRATION,
     KINDS,
     UNSEEN,
@@ -20,6 +19,7 @@ from tests.quantization.nets import (
     with_huge_gain,
     with_scale,
 )
+from tests.graphs import Graph, run_onnx
 from tests.quantizers import folded, quantized
 from tests.reading import alarms, compared
 

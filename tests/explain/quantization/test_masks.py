@@ -7,8 +7,8 @@ from onnxruntime import quantization
 
 import bndiag
 from tests.attending import INPUTS, MASK, Attending, exported
+from tests.explain.quantization.nets import Files, X, graph
 from tests.graphs import run_onnx
-from tests.quantization.nets import Files, X, graph
 from tests.reading import causes, compared, scanned
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
