@@ -70,7 +70,7 @@ def compare(
     flags = {"input": inputs, "ref": ref, "actual": actual, "strict": strict}
     configuration = find_configuration(Path(config) if config else None)
     options = {**options, "static": False}
-    return run_compare(model, configuration, {key: each for key, each in flags.items() if each is not None}, options)
+    return run_compare(model, configuration, {key: value for key, value in flags.items() if value is not None}, options)
 
 
 def gate(
@@ -104,7 +104,7 @@ def gate(
         "baseline": baseline and Path(baseline),
     }
     configuration = find_configuration(Path(config) if config else None)
-    given = {key: each for key, each in flags.items() if each is not None}
+    given = {key: value for key, value in flags.items() if value is not None}
     with shared_children():
         return run_gate(model, configuration, given, options, update_baseline)
 

@@ -10,10 +10,10 @@ import numpy as np
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from bndiag.cases.feed import Batch, Feed
+from bndiag.cases.feed import Arrays, Feed
 from bndiag.cases.fitting import Fit, choose, fit, is_input_name, plain_name
 from bndiag.cases.random_inputs import SIZE_GUESSES, guess_shape, random_array, random_feeds
-from bndiag.cases.sources import Source, array_names, array_source, input_sources
+from bndiag.cases.sources import InputSource, array_names, array_source, input_sources
 from bndiag.errors import BndiagError
 from bndiag.formats.pytorch.weights import is_tensor
 from bndiag.graph.model import InputSpec, Model
@@ -61,10 +61,10 @@ def _is_usable(tensor: Tensor) -> bool:
     return bool((tensor.isfinite() | (tensor == -math.inf)).all())
 
 
-def _files(specs: Sequence[InputSpec], sources: Sequence[Source], unused: set[str]) -> Iterator[dict[str, Fit]]:
+def _files(specs: Sequence[InputSpec], sources: Sequence[InputSource], unused: set[str]) -> Iterator[dict[str, Fit]]:
     """The arrays that belong together, one file (or one file per input) at a time. Others go into `unused`."""
     if len(specs) == 1:
-        sources = [Source("", "", [reader for source in sources for reader in source.readers])]
+        sources = [InputSource("", "", [reader for source in sources for reader in source.readers])]
     lengths = {len(source.readers) for source in sources}
     if len(lengths - {1}) > 1:
         raise BndiagError("the --input folders hold different numbers of files; give each input one per sample")
@@ -78,27 +78,29 @@ def _files(specs: Sequence[InputSpec], sources: Sequence[Source], unused: set[st
                 takes = some(f"{spec.name} {spell_shape(spec.shape or ())}" for spec in wanted or specs)
                 raise BndiagError(f"{label}: no array has the shape of the model's input {takes}; it holds {holds}")
             fits |= found
-            unused.update(arrays.keys() - {each.key for each in found.values()})
-        if len(specs) == 1 and (rivals := [each for key in arrays if (each := fit(key, arrays[key], specs[0]))])[1:]:
+            unused.update(arrays.keys() - {chosen.key for chosen in found.values()})
+        if len(specs) == 1 and (rivals := [rival for key in arrays if (rival := fit(key, arrays[key], specs[0]))])[1:]:
             if len(rivals) == len(arrays) and not any(is_input_name(key, specs) for key in arrays):
                 yield from ({specs[0].name: rival} for rival in rivals)  # as from numpy.savez(file, *samples)
                 continue
-            fits = {name: replace(each, rivals=len(rivals) - 1) for name, each in fits.items()}
+            fits = {name: replace(chosen, rivals=len(rivals) - 1) for name, chosen in fits.items()}
         yield fits
 
 
-def given_feed(specs: Sequence[InputSpec], sources: Sequence[Source], settings: Settings) -> Feed:
+def given_feed(specs: Sequence[InputSpec], sources: Sequence[InputSource], settings: Settings) -> Feed:
     samples, largest, unused = 0, 1, set[str]()
     notes, shapes, absent = dict[str, str](), dict[str, str](), dict[str, InputSpec]()
     for fits in _files(specs, sources, unused):
         first = next(iter(fits.values())).array
         samples, largest = samples + _sample_count(first), max(largest, first.size // _sample_count(first))
-        for name, each in fits.items():
-            shapes.setdefault(name, f"{name} {spell_shape(each.array.shape)}")
-            if each.change:
-                notes.setdefault(name, f"input {name} was {each.change}")
-            if each.rivals and plain_name(each.key) != plain_name(name):
-                notes.setdefault(f"{name}?", f"input {name} is {each.key}; {count(each.rivals, 'other array')} fit too")
+        for name, chosen in fits.items():
+            shapes.setdefault(name, f"{name} {spell_shape(chosen.array.shape)}")
+            if chosen.change:
+                notes.setdefault(name, f"input {name} was {chosen.change}")
+            if chosen.rivals and plain_name(chosen.key) != plain_name(name):
+                notes.setdefault(
+                    f"{name}?", f"input {name} is {chosen.key}; {count(chosen.rivals, 'other array')} fit too"
+                )
         absent |= {spec.name: spec for spec in specs if spec.name not in fits}
     if not samples:
         raise BndiagError("no inputs were given; pass an array or a path, or None for random ones")
@@ -125,12 +127,12 @@ def fixed_batch(specs: Sequence[InputSpec]) -> int | None:
 
 
 def _given_batches(
-    specs: Sequence[InputSpec], sources: Sequence[Source], settings: Settings, batch_elements: int
-) -> Iterator[tuple[Batch, int]]:
+    specs: Sequence[InputSpec], sources: Sequence[InputSource], settings: Settings, batch_elements: int
+) -> Iterator[tuple[Arrays, int]]:
     """Splits large files, and joins small ones while their shapes agree."""
-    fixed, waiting = fixed_batch(specs), list[tuple[Batch, Batch]]()
+    fixed, waiting = fixed_batch(specs), list[tuple[Arrays, Arrays]]()
 
-    def flush() -> tuple[Batch, int]:
+    def flush() -> tuple[Arrays, int]:
         rows, shared = [row for row, _ in waiting], waiting[0][1]
         filled = [rows[index % len(rows)] for index in range(fixed or len(rows))]
         arrays = shared | {name: np.stack([row[name] for row in filled]) for name in rows[0]}
@@ -139,8 +141,10 @@ def _given_batches(
 
     for fits in _files(specs, sources, set()):
         samples = _sample_count(next(iter(fits.values())).array)
-        split = {name: each.array for name, each in fits.items() if each.array.ndim and len(each.array) == samples}
-        shared = {name: each.array for name, each in fits.items() if name not in split}
+        split = {
+            name: chosen.array for name, chosen in fits.items() if chosen.array.ndim and len(chosen.array) == samples
+        }
+        shared = {name: chosen.array for name, chosen in fits.items() if name not in split}
         elements = sum(array[0].size for array in split.values()) or 1
         size = fixed or settings.batch_size or max(1, batch_elements // elements)
         for index in range(samples):
@@ -151,12 +155,12 @@ def _given_batches(
     yield flush()
 
 
-def _joinable(first: tuple[Batch, Batch], row: Batch, shared: Batch) -> bool:
-    shapes = [{name: np.shape(array) for name, array in each.items()} for each in (first[0], row)]
+def _joinable(first: tuple[Arrays, Arrays], row: Arrays, shared: Arrays) -> bool:
+    shapes = [{name: np.shape(array) for name, array in arrays.items()} for arrays in (first[0], row)]
     return shapes[0] == shapes[1] and (first[1] is shared or not (shared or first[1]))
 
 
-def _complete(specs: Sequence[InputSpec], arrays: Batch, samples: int, seed: int) -> Batch:
+def _complete(specs: Sequence[InputSpec], arrays: Arrays, samples: int, seed: int) -> Arrays:
     """Every input, in order and in the model's dtype."""
     batch, random = {}, np.random.default_rng(seed)
     for index, spec in enumerate(specs):

@@ -11,7 +11,7 @@ from bndiag.graph.model import InputSpec
 from bndiag.numerics.formats import Array
 from bndiag.support.wording import some
 
-Batch = dict[str, Array]
+Arrays = dict[str, Array]
 
 
 @dataclass(frozen=True)
@@ -66,8 +66,8 @@ def named_paths(inputs: object, name: str = "") -> Iterator[tuple[str, Path]]:
     elif isinstance(inputs, InputFiles):
         yield from inputs.paths
     elif isinstance(inputs, Mapping | list | tuple):
-        for key, each in inputs.items() if isinstance(inputs, Mapping) else (("", each) for each in inputs):
-            yield from named_paths(each, key)
+        for key, item in inputs.items() if isinstance(inputs, Mapping) else (("", item) for item in inputs):
+            yield from named_paths(item, key)
 
 
 def paths_in(inputs: object) -> list[Path]:

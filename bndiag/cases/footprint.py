@@ -26,8 +26,8 @@ def _has_room_to_spill(activations: int) -> bool:
     import psutil
 
     folder = Path(tempfile.gettempdir()).resolve()
-    mounts = (each for each in psutil.disk_partitions(all=True) if folder.is_relative_to(each.mountpoint))
-    mount = max(mounts, key=lambda each: len(each.mountpoint), default=None)
+    mounts = (disk for disk in psutil.disk_partitions(all=True) if folder.is_relative_to(disk.mountpoint))
+    mount = max(mounts, key=lambda disk: len(disk.mountpoint), default=None)
     is_memory = mount is not None and mount.fstype in ("tmpfs", "ramfs")
     return not is_memory and shutil.disk_usage(folder).free > _ON_DISK * activations
 
@@ -41,7 +41,7 @@ def is_worth_spilling(program: Program, actual: Mapping[str, Value]) -> bool:
 
 def check_fits(path: str, runner: Runner, batch: Any, samples: int) -> None:
     """Refuses a batch that will not fit."""
-    elements = sum(each.size for each in batch.values()) if isinstance(batch, Mapping) else 0
+    elements = sum(array.size for array in batch.values()) if isinstance(batch, Mapping) else 0
     if runner.target.exact_device.type != "cpu" or elements < _SMALL_INPUT:
         return
     activations, available = runner.activation_bytes(batch), available_memory()

@@ -40,7 +40,7 @@ def readable_formats() -> tuple[str, ...]:
     from PIL import Image
 
     Image.init()
-    return tuple(each for each in Image.ID if each not in _NEVER_READ)
+    return tuple(name for name in Image.ID if name not in _NEVER_READ)
 
 
 @cache
@@ -54,7 +54,7 @@ def image_files(path: Path) -> list[Path]:
     """The file if it is an image; or a folder's images; or if it has none, those of the folders within it."""
     if not path.is_dir():
         return [path] if path.is_file() and _is_image(path) else []
-    files = [each for each in visible(path) if each.is_file()]
+    files = [file for file in visible(path) if file.is_file()]
     suffixes = {file.suffix.lower() for file in files}
     if suffixes & {".npy", ".npz"}:
         return []  # the pictures only show what the arrays hold
@@ -112,7 +112,7 @@ def _is_png_or_jpeg(path: Path) -> bool:
 def _has_a_signature(file: Path) -> bool:
     from PIL import Image
 
-    formats = [each for each in _WITH_A_SIGNATURE if each in readable_formats()]
+    formats = [name for name in _WITH_A_SIGNATURE if name in readable_formats()]
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(file, formats=formats):
             return True
@@ -146,7 +146,7 @@ class Preprocessing:
         last = shape[3] in (1, 3) and shape[1] not in (1, 3)
         channels, sides = (shape[3], shape[1:3]) if last else (shape[1], shape[2:])
         try:
-            size = tuple(int(each) for each in given["size"].lower().split("x")) if "size" in given else None
+            size = tuple(int(side) for side in given["size"].lower().split("x")) if "size" in given else None
             mean = tuple(map(float, given.get("mean", "0").split(",")))
             std = tuple(map(float, given.get("std", "1").split(",")))
             divide = float(given.get("divide", 255 if "float" in spec.dtype else 1))
@@ -166,7 +166,7 @@ class Preprocessing:
 
     def __str__(self) -> str:
         resized = f"resized to {spell_shape(self.size)}" if self.size else "at their own size"
-        mean, std = (",".join(f"{number:g}" for number in each) for each in (self.mean, self.std))
+        mean, std = (",".join(f"{number:g}" for number in vector) for vector in (self.mean, self.std))
         colours = "grey" if self.channels == 1 else self.order.upper()
         return f"images were read as {colours}, {resized}, as (pixel / {self.divide:g} - {mean}) / {std}; see --image"
 

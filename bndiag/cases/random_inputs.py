@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from bndiag.cases.feed import Batch, Feed, check_names
+from bndiag.cases.feed import Arrays, Feed, check_names
 from bndiag.errors import BndiagError
 from bndiag.graph.model import InputSpec, Model, batch_norms
 from bndiag.numerics.formats import Array, numpy_dtype
@@ -21,7 +21,7 @@ _MOST_ELEMENTS = 2**28
 SIZE_GUESSES = (224, 48, 32, 28, 64, 256, 299, 128, 96, 16, 8)
 _VOLUME_GUESSES = (32, 16, 64)
 _BATCH_SAMPLES = 4
-"""Batch statistics of one sample can be a single value, whose variance is 0."""
+"""Arrays statistics of one sample can be a single value, whose variance is 0."""
 
 
 def random_feeds(model: Model, settings: Settings) -> list[Feed]:
@@ -100,7 +100,7 @@ def random_array(spec: InputSpec, shape: tuple[int, ...], random: np.random.Gene
 
 def _random_batches(
     specs: Sequence[InputSpec], cases: Sequence[Shapes], seed: int, batch_elements: int
-) -> Iterator[tuple[Batch, int]]:
+) -> Iterator[tuple[Arrays, int]]:
     random = np.random.default_rng(seed)
     for shapes in cases:
         yield {spec.name: random_array(spec, shapes[spec.name], random) for spec in specs}, _samples_in(shapes)

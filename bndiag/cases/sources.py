@@ -23,7 +23,7 @@ Reader = tuple[str, Callable[[], Mapping[str, Array]]]
 
 
 @dataclass(frozen=True)
-class Source:
+class InputSource:
     """One `--input`. `name` is the model's input that it is for, or "" for whichever it fits."""
 
     name: str
@@ -32,28 +32,28 @@ class Source:
     notes: tuple[str, ...] = ()
 
 
-def array_names(sources: Sequence[Source]) -> list[str]:
+def array_names(sources: Sequence[InputSource]) -> list[str]:
     """What the user calls the arrays of the first sample."""
     return [name for source in sources for name in ([source.name] if source.name else source.readers[0][1]())]
 
 
-def array_source(name: str, tensor: object) -> Source:
-    return Source(name, "given", [("the input", partial(dict, array=to_array(tensor)))])
+def array_source(name: str, tensor: object) -> InputSource:
+    return InputSource(name, "given", [("the input", partial(dict, array=to_array(tensor)))])
 
 
-def input_sources(model: Model, inputs: object, image_options: Mapping[str, object]) -> list[Source] | None:
+def input_sources(model: Model, inputs: object, image_options: Mapping[str, object]) -> list[InputSource] | None:
     """None for objects that are to be passed to a module as they are."""
     if not model.inputs:
         raise BndiagError(f"{model.path}: the model takes no inputs; drop --input")
     if isinstance(inputs, InputArrays):
-        return [Source("", inputs.label, [(inputs.label, partial(dict, run)) for run in inputs.runs])]
+        return [InputSource("", inputs.label, [(inputs.label, partial(dict, run)) for run in inputs.runs])]
     if isinstance(inputs, InputFiles):
         items: list[tuple[str, object]] = list(inputs.paths)
     elif isinstance(inputs, Mapping):
         items = list(inputs.items())
     else:
-        items = [("", each) for each in (inputs if isinstance(inputs, list | tuple) else [inputs])]
-    if model.framework != "onnx" and not (items and all(isinstance(each, str | os.PathLike) for _, each in items)):
+        items = [("", given) for given in (inputs if isinstance(inputs, list | tuple) else [inputs])]
+    if model.framework != "onnx" and not (items and all(isinstance(given, str | os.PathLike) for _, given in items)):
         return None
     specs = tuple(dict.fromkeys((*model.inputs, *model.optional_inputs)))
     check_names((name for name, _ in items), specs, "--input")
@@ -63,10 +63,10 @@ def input_sources(model: Model, inputs: object, image_options: Mapping[str, obje
         if isinstance(item, str | os.PathLike) and (pictures := image_files(Path(item))):
             how = Preprocessing.of(image_options, wanted[0])
             readers: list[Reader] = [(str(path), partial(how.read, path)) for path in pictures]
-            sources.append(Source(name, str(item), readers, (str(how), *_unused(Path(item), pictures))))
+            sources.append(InputSource(name, str(item), readers, (str(how), *_unused(Path(item), pictures))))
         elif isinstance(item, str | os.PathLike):
             files = _array_files(Path(item), None if name else model)
-            sources.append(Source(name, str(item), _readers(files, wanted), _unused(Path(item), files)))
+            sources.append(InputSource(name, str(item), _readers(files, wanted), _unused(Path(item), files)))
         elif is_tensor(item):
             sources.append(array_source(name, item))
         else:

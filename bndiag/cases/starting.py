@@ -85,7 +85,7 @@ def start(
                 errors.append(error.with_traceback(None))
                 continue
             notes = [
-                f"{each.backend} on {each.device} was tried first, and failed: {why}" for each, why in failures[:1]
+                f"{tried.backend} on {tried.device} was tried first, and failed: {why}" for tried, why in failures[:1]
             ]
             return Started(runner, feed, (*notes, *runner.target.assumptions, *feed.assumptions), batches, [first])
         failures.append((target, errors[0]))
@@ -103,7 +103,7 @@ def failure_to_run(model: Model, error: CannotRun, settings: Settings, inputs: o
 def unsuited_image(model: Model, inputs: object, settings: Settings) -> BndiagError | None:
     """The error for an image on which the model does not run, if it does once that is resized."""
     images = islice(one_of_each_size(model, inputs, settings), _MOST_SIZES)
-    image = next((each for each in images if not _runs_on(model, each.inputs, settings)), None)
+    image = next((sample for sample in images if not _runs_on(model, sample.inputs, settings)), None)
     if image is None:
         return None
     for size in map(spell_shape, sizes_near(image.resized or image.size)):
@@ -139,12 +139,12 @@ def one_of_each_size(model: Model, inputs: object, settings: Settings) -> Iterat
     """As the model gets them, and only for inputs that leave their sides open."""
     paths, seen = list(named_paths(inputs)), set[Size]()
     for name, path in paths:
-        spec = next((each for each in model.inputs if name in ("", each.name)), None)
+        spec = next((own for own in model.inputs if name in ("", own.name)), None)
         files = image_files(path)
         if spec is None or not files or Preprocessing.of({}, spec).size:
             continue
         how = Preprocessing.of(settings.image, spec)
-        others = [] if len(model.inputs) == 1 else [each for each in paths if each != (name, path)]
+        others = [] if len(model.inputs) == 1 else [other for other in paths if other != (name, path)]
         for file in files[:1] if how.size else files:
             size = how.decoded(file).size[::-1]
             if size not in seen:
@@ -157,7 +157,7 @@ def sizes_near(size: Size) -> list[Size]:
     found: set[Size] = {(side, side) for side in _USUAL_SIDES}
     for stride in _STRIDES:
         found.update(product(*(_multiples_around(side, stride) for side in size)))
-    return sorted(found - {size}, key=lambda each: (math.dist(each, size), each))
+    return sorted(found - {size}, key=lambda near: (math.dist(near, size), near))
 
 
 def _multiples_around(side: int, stride: int) -> set[int]:

@@ -50,7 +50,12 @@ def variations(arrays: Sequence[Array], specs: Sequence[InputSpec], seed: int) -
     yield varied({}, _LOUDER)
     for substitutes in _OTHER_SIZES if sizes else ():
         choices = ({size: other(size) for size in sizes} for other in substitutes)
-        yield (each for choice in choices if min(choice.values()) >= _LEAST_OPEN_SIZE - 1 for each in varied(choice, 1))
+        yield (
+            variation
+            for choice in choices
+            if min(choice.values()) >= _LEAST_OPEN_SIZE - 1
+            for variation in varied(choice, 1)
+        )
 
 
 def _open_axes(arrays: Sequence[Array], specs: Sequence[InputSpec]) -> list[list[int]]:

@@ -45,15 +45,15 @@ class Check:
             key in flags and key in configured and not _same_file(flags[key], configured[key])
             for key in ("ref", "actual")
         ):
-            configured = {key: each for key, each in configured.items() if key not in _OF_THE_REFERENCE}
+            configured = {key: value for key, value in configured.items() if key not in _OF_THE_REFERENCE}
         if "ref" in values or "actual" in values:
             configured = {**configured, "static": False}
         inputs = values.get("input")
         if flagged and "input" in configured and "input" not in flags:
             inputs = ConfiguredInputs(inputs)
-        given = {key.replace("_", "-") for key, each in options.items() if each is not None}
+        given = {key.replace("_", "-") for key, value in options.items() if value is not None}
         given |= {key for key in flags if key != "ignore" or flags[key]}
-        blame = ConfiguredKeys(file, [key for key, each in configured.items() if key not in given and each != []])
+        blame = ConfiguredKeys(file, [key for key, value in configured.items() if key not in given and value != []])
         with blame.noted():
             settings, policy = settings_from(options, configured), policy_from(configured, flags)
         allowed = bool(values.get("allow-no-batch-norm"))

@@ -29,7 +29,7 @@ def run_compare(
     entries = configuration.options_for(model)
     configured = next((entry for entry in entries if entry.keys() & _SIDES), entries[0])
     if flags.keys() & _SIDES:
-        configured = {key: each for key, each in configured.items() if key not in _SIDES or key in flags}
+        configured = {key: value for key, value in configured.items() if key not in _SIDES or key in flags}
     check = Check.of(model, configured, flags, options, configuration.path)
     if not check.job.has_other_side:
         raise BndiagError("there is nothing to compare with; pass --ref or --actual, or use `bndiag scan`")

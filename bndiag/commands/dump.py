@@ -33,7 +33,7 @@ def check_selection(selection: str) -> None:
 
 def joined_batches(parts: Mapping[str, list[Array]]) -> dict[str, Array]:
     try:
-        return {key: np.concatenate(each) if len(each) > 1 else each[0] for key, each in parts.items()}
+        return {key: np.concatenate(rows) if len(rows) > 1 else rows[0] for key, rows in parts.items()}
     except ValueError:
         raise BndiagError("the samples differ in size, so they do not fit one dump; dump each on its own") from None
 

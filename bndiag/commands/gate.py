@@ -123,5 +123,8 @@ def _without_batch_norm(report: ModelReport, model: Model, check: Check, has_sna
     if report.drift is None and not check.job.settings.static:
         raise BndiagError(f"{report.path}: nothing was checked, since it has no batch norm and was not run")
     reason = "by --allow-no-batch-norm" if check.allows_no_batch_norm else "the baseline holds its outputs"
-    allowed = (replace(each, suppressed=reason) if each.rule == "no-batch-norm" else each for each in report.findings)
+    allowed = (
+        replace(finding, suppressed=reason) if finding.rule == "no-batch-norm" else finding
+        for finding in report.findings
+    )
     return replace(report, findings=tuple(allowed))

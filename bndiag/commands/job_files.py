@@ -91,7 +91,7 @@ class JobFiles:
     def claim(self, path: Path, kind: Kind | None = None) -> None:
         """Call it before the work. It refuses to replace all but an earlier file of this `kind`, unless forced."""
         check_place(path)
-        if any(_is_same(path, each) for each in (*self._used, *(each for each in self._claimed if each != path))):
+        if any(_is_same(path, other) for other in (*self._used, *(other for other in self._claimed if other != path))):
             what = "an input or another output" if path.exists() else "another output"
             raise BndiagError(f"{path} is {what} of this run; write to another file")
         self._check_replacing(path, kind)
@@ -106,7 +106,7 @@ class JobFiles:
             raise BndiagError(f"cannot replace {path}: {error.strerror}") from error
         if is_earlier and kind is REPORT:  # which no job reads, even in a folder of models
             return
-        if any(_holds(each, path) for each in self._used):
+        if any(_holds(used, path) for used in self._used):
             raise BndiagError(f"{path} is an input of this run, or a part of one; write to another file")
         if not (is_earlier or self._force):
             what = f", and is not {kind.name}" if kind else ""
@@ -119,7 +119,7 @@ class JobFiles:
 
 def _holds(source: Path, path: Path) -> bool:
     return any(
-        _is_same(path, each) or (each.is_dir() and _real(path).is_relative_to(_real(each))) for each in _parts(source)
+        _is_same(path, part) or (part.is_dir() and _real(path).is_relative_to(_real(part))) for part in _parts(source)
     )
 
 
@@ -137,7 +137,7 @@ def companions(path: Path) -> list[Path]:
     if folder := saved_model_folder(path):
         return [folder]
     if path.is_dir():  # its models may be links, with their weights elsewhere
-        return [each for model in find_models(path) if model != path for each in (model, *companions(model))]
+        return [file for model in find_models(path) if model != path for file in (model, *companions(model))]
     if path.name == MANIFEST_NAME:
         return [path.parent]
     kind = sniff(path)

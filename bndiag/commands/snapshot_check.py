@@ -39,7 +39,7 @@ class SnapshotCheck:
         if self._current is None or self._current.has_inputs_of(recorded):
             return self._current
         self._problem = BndiagError("the inputs are not those on which they were recorded")
-        before, now = (some(spell_shape(each.shape) for each in one.inputs) for one in (recorded, self._current))
+        before, now = (some(spell_shape(given.shape) for given in one.inputs) for one in (recorded, self._current))
         if before != now:
             self._problem = BndiagError(f"they were recorded on a batch of {before}, and the model now gets {now}")
         if not (recorded.recipe.files or recorded.recipe.shapes):

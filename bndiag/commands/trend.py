@@ -26,14 +26,14 @@ def trend_report(sources: Sequence[Any], settings: Settings) -> Report:
     if len(read) < 2:
         reason = f" ({failed[0].error})" if failed else ""
         raise BndiagError(f"--trend needs two or more readable checkpoints of one training run{reason}")
-    read.sort(key=lambda each: natural_order(each[0].path))
+    read.sort(key=lambda entry: natural_order(entry[0].path))
     ordered_by, steps = _steps([report.path for report, _ in read], [counters for _, counters in read])
     order = sorted(range(len(read)), key=steps.__getitem__)
     reports = [read[index][0] for index in order]
     ids = [{layer.id for layer in report.layers} for report in reports]
     if not set.intersection(*ids):
         raise BndiagError("these checkpoints have no batch norm in common; pass those of one training run")
-    layers = sorted((_layer(each, reports) for each in sorted(set.union(*ids), key=natural_order)), key=_urgency)
+    layers = sorted((_layer(name, reports) for name in sorted(set.union(*ids), key=natural_order)), key=_urgency)
     paths = tuple(report.path for report in reports)
     trend = Trend(ordered_by=ordered_by, paths=paths, steps=tuple(sorted(steps)), layers=tuple(layers))
     return Report(command="scan", models=(*reports, *failed), trend=trend)
@@ -50,7 +50,7 @@ def _steps(paths: Sequence[str], counters: Sequence[Mapping[str, int]]) -> tuple
     for key in TRAINING_COUNTERS:
         if all(key in counter for counter in counters) and len({counter[key] for counter in counters}) > 1:
             return key, [counter[key] for counter in counters]
-    numbers = [[int(each) for each in re.findall("[0-9]{1,18}", str(Path(path).with_suffix("")))] for path in paths]
+    numbers = [[int(digits) for digits in re.findall("[0-9]{1,18}", str(Path(path).with_suffix("")))] for path in paths]
     if len({len(number) for number in numbers}) == 1:
         for column in zip(*numbers, strict=True):
             if len(set(column)) == len(paths):
@@ -82,6 +82,8 @@ def _layer(layer_id: str, reports: Sequence[ModelReport]) -> LayerTrend:
 
 def _urgency(layer: LayerTrend) -> tuple[float, ...]:
     firsts = (
-        len(layer.min_variance) if each is None else each for each in (layer.first_non_finite, layer.first_collapse)
+        len(layer.min_variance) if first is None else first for first in (layer.first_non_finite, layer.first_collapse)
     )
-    return *firsts, min((each for each in layer.min_variance if each is not None and not math.isnan(each)), default=0)
+    return *firsts, min(
+        (value for value in layer.min_variance if value is not None and not math.isnan(value)), default=0
+    )

@@ -52,7 +52,7 @@ class Baseline:
     def _related(self, key: Key) -> list[Entry]:
         """This run's entry first. The statistics and the float64 run are the same whatever was run."""
         keys = [entry for entry in self.entries if entry[0] == key[0]]
-        return [self.entries[each] for each in sorted(keys, key=lambda each: (each != key, each[1] != key[1]))]
+        return [self.entries[other] for other in sorted(keys, key=lambda other: (other != key, other[1] != key[1]))]
 
     def snapshot_for(self, report: ModelReport) -> Snapshot | None:
         return next((entry.snapshot for entry in self._related(self._key(report, False)) if entry.snapshot), None)
@@ -100,7 +100,10 @@ class Baseline:
             policy = replace(policy, drift_accepted=was_over and not (grown or tightened))
         elif movement and not settings.precision and not any(entry[:2] == key[:2] for entry in self.entries):
             changes += _precision_change(entry, now, key[1]) if key[1] != INT8 else []  # the snapshot shows a quantiser
-        ordered = [*(_suppressed_if_known(each, entry, policy.drift_accepted) for each in report.findings), *changes]
+        ordered = [
+            *(_suppressed_if_known(finding, entry, policy.drift_accepted) for finding in report.findings),
+            *changes,
+        ]
         ordered.sort(key=lambda finding: (bool(finding.suppressed), SEVERITIES.index(finding.severity)))
         return replace(report, findings=tuple(ordered), skipped=skipped), policy
 
@@ -159,7 +162,8 @@ def _with_movement(changes: Sequence[Finding], movement: Movement, now: Entry) -
     moved = movement.reshaped or f"the outputs have moved by {movement.outputs:.1e} since the baseline was recorded"
     if first and first in (finding.layer for finding in changes):
         return [
-            replace(each, message=f"{each.message}, and {moved}") if each.layer == first else each for each in changes
+            replace(change, message=f"{change.message}, and {moved}") if change.layer == first else change
+            for change in changes
         ]
     if first:
         distance = movement.layers[first]

@@ -93,7 +93,7 @@ def _number(value: float | str | None) -> float | None:
 def _known(item: Mapping[str, Any]) -> Known:
     if item["severity"] not in SEVERITIES:
         raise ValueError("a finding has an unknown severity")
-    channels = tuple(int(each) for each in item["channels"].split())
+    channels = tuple(int(channel) for channel in item["channels"].split())
     return Known(
         item["rule"], item["layer"], item["severity"], channels, item["cause"], _number(item["fitted_epsilon"])
     )
@@ -102,14 +102,14 @@ def _known(item: Mapping[str, Any]) -> Known:
 def _snapshot(item: Mapping[str, Any], path: Path) -> Snapshot:
     run = item["run"]
     recipe = Recipe(
-        files=tuple((str(each["input"]), path.parent / each["path"]) for each in run.get("files", ())),
+        files=tuple((str(file["input"]), path.parent / file["path"]) for file in run.get("files", ())),
         image=dict(run.get("image", {})),
         seed=int(run["seed"]),
-        shapes={name: _shape(each) for name, each in run.get("shapes", {}).items()},
+        shapes={name: _shape(text) for name, text in run.get("shapes", {}).items()},
         outputs=tuple(map(str, run.get("outputs", ()))),
         weights=run.get("weights"),
     )
-    outputs, layers = ({name: _fingerprint(each) for name, each in item[key].items()} for key in ("outputs", "layers"))
+    outputs, layers = ({name: _fingerprint(line) for name, line in item[key].items()} for key in ("outputs", "layers"))
     return Snapshot(recipe, tuple(map(_fingerprint, item["inputs"])), outputs, layers)
 
 
@@ -118,7 +118,7 @@ def _shape(text: str) -> tuple[int, ...]:
 
 
 def _fingerprint(line: str) -> Fingerprint:
-    shape, size, non_finite, values = (each.strip() for each in line.split("|"))
+    shape, size, non_finite, values = (field.strip() for field in line.split("|"))
     numbers = tuple(map(float, values.split()))
     found = Fingerprint(_shape(shape), None if size == "integers" else float(size), numbers, int(non_finite))
     if not all(map(math.isfinite, (*numbers, found.size or 0))):
@@ -143,7 +143,7 @@ def _plain(key: Key, entry: Entry, path: Path) -> dict[str, Any]:
         "tolerance": entry.tolerance,
         "drift": _json_number(entry.drift),
         "findings": [{**vars(known), "channels": " ".join(map(str, known.channels))} for known in entry.findings],
-        "epsilons": {layer: _json_number(each) for layer, each in entry.epsilons.items()},
+        "epsilons": {layer: _json_number(epsilon) for layer, epsilon in entry.epsilons.items()},
         "snapshot": entry.snapshot and _plain_snapshot(entry.snapshot, path),
     }
 
@@ -158,8 +158,8 @@ def _plain_snapshot(snapshot: Snapshot, path: Path) -> dict[str, Any]:
         "weights": recipe.weights,
     }
     return {
-        "run": {key: each for key, each in run.items() if each} | {"seed": recipe.seed},
+        "run": {key: value for key, value in run.items() if value} | {"seed": recipe.seed},
         "inputs": [_line(fingerprint) for fingerprint in snapshot.inputs],
-        "outputs": {name: _line(each) for name, each in snapshot.outputs.items()},
-        "layers": {name: _line(each) for name, each in snapshot.layers.items()},
+        "outputs": {name: _line(value) for name, value in snapshot.outputs.items()},
+        "layers": {name: _line(value) for name, value in snapshot.layers.items()},
     }

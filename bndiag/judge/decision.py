@@ -55,8 +55,8 @@ def policy_from(configured: Mapping[str, Any], flags: Mapping[str, Any]) -> Poli
     values = {**configured, **flags}
     if (fail_on := values.get("fail-on", "error")) not in ("error", "warning"):
         raise BndiagError(f"--fail-on is error or warning, not {fail_on!r}")
-    ignore = [_configured_ignore(each) for each in configured.get("ignore", ())]
-    for rule, _, layer in (each.partition(":") for each in flags.get("ignore", ())):
+    ignore = [_configured_ignore(table) for table in configured.get("ignore", ())]
+    for rule, _, layer in (text.partition(":") for text in flags.get("ignore", ())):
         ignore.append(Ignore(rule, layer or None, "by --ignore"))
     for each in ignore:
         if each.rule not in RULES:
@@ -68,7 +68,7 @@ def _configured_ignore(entry: object) -> Ignore:
     keys, table = ("rule", "layer", "reason"), entry if isinstance(entry, dict) else {}
     for key in table.keys() - keys:
         raise BndiagError(f"unknown key {key!r} in the configuration's ignore; {suggestion(key, keys)}")
-    if not (table.get("rule") and table.get("reason") and all(isinstance(each, str) for each in table.values())):
+    if not (table.get("rule") and table.get("reason") and all(isinstance(value, str) for value in table.values())):
         example = '{ rule = "cancellation", layer = "bn1", reason = "..." }'
         raise BndiagError(f"each ignore in the configuration needs a rule and a reason, as in {example}")
     return Ignore(table["rule"], table.get("layer"), table["reason"])
@@ -99,7 +99,9 @@ def _marked(findings: Sequence[Finding], policy: Policy) -> tuple[Finding, ...]:
 
 
 def _failing_findings(findings: Sequence[Finding], policy: Policy) -> Iterator[str]:
-    for (rule, severity), times in Counter((each.rule, each.severity) for each in findings if each.fails).items():
+    for (rule, severity), times in Counter(
+        (finding.rule, finding.severity) for finding in findings if finding.fails
+    ).items():
         new = "new " * (policy.new_warnings_fail and rule != "baseline-change")
         yield f"{new}{severity} {rule}" + (f" ({times} times)" if times > 1 else "")
 
@@ -118,5 +120,5 @@ def _different_outputs(report: ModelReport) -> Iterator[str]:
 
 def _not_compared(path: str, coverage: Coverage) -> str:
     reason = next(iter(coverage.not_compared.values()))
-    names = [name for name, each in coverage.not_compared.items() if each == reason]
+    names = [name for name, why in coverage.not_compared.items() if why == reason]
     return f"{path}: {some(names, 3)} could not be compared: {reason}"

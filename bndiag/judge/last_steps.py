@@ -113,7 +113,9 @@ def find_ending(
     own = values.get(candidates[0][0])
     if is_float(own) and holds_floats(expected) and _only_theirs_sum_to_one(to_array(own), expected):
         softmaxes = [ending for ending in found if ending.step and ending.step.role == "softmax" and not ending.dropped]
-        return min((ending for ending in softmaxes if ending.left < drift), key=lambda each: each.left, default=None)
+        return min(
+            (ending for ending in softmaxes if ending.left < drift), key=lambda ending: ending.left, default=None
+        )
     return None
 
 

@@ -108,7 +108,7 @@ def is_ground_truth(key: str) -> bool:
 
 
 def repeats(array: Array, others: Iterable[Array]) -> bool:
-    return any(each.size == array.size and np.array_equal(each.ravel(), array.ravel()) for each in others)
+    return any(other.size == array.size and np.array_equal(other.ravel(), array.ravel()) for other in others)
 
 
 class _Pairing:

@@ -119,7 +119,7 @@ class Movement:
     @classmethod
     def between(cls, before: Snapshot, now: Snapshot, tolerance: float) -> "Movement":
         names = list(now.layers)
-        renamed = [layer.shape for layer in before.layers.values()] == [each.shape for each in now.layers.values()]
+        renamed = [layer.shape for layer in before.layers.values()] == [new.shape for new in now.layers.values()]
         recorded = dict(zip(names, before.layers.values(), strict=True)) if renamed else before.layers
         layers = {name: recorded[name].movement(now.layers[name]) for name in names if name in recorded}
         reordered = before.outputs.keys() == now.outputs.keys() and list(before.outputs) != list(now.outputs)
@@ -132,7 +132,7 @@ class Movement:
 
     def is_too_large(self, batch_norms: Collection[str]) -> bool:
         """A convolution alone does not count, since a repair may move a term between it and its batch norm."""
-        largest = max([self.outputs, *(each for name, each in self.layers.items() if name in batch_norms)])
+        largest = max([self.outputs, *(moved for name, moved in self.layers.items() if name in batch_norms)])
         return largest > max(self.tolerance, RESOLUTION)
 
     def first_layer(self, batch_norms: Collection[str]) -> str | None:

@@ -40,7 +40,7 @@ def take_snapshot(model: Model, inputs: object, settings: Settings) -> Snapshot:
         raise Unsupported(f"the module cannot be followed, since {program.opaque}")
     if any(step.op.startswith(_RANDOM_OPERATORS) for step in program.steps):
         raise Unsupported("the model draws random numbers")
-    shapes = {spec.name: tuple(each.shape) for spec, each in zip(model.inputs, program.inputs.values(), strict=False)}
+    shapes = {spec.name: tuple(x.shape) for spec, x in zip(model.inputs, program.inputs.values(), strict=False)}
     recipe = Recipe(
         files=tuple(named_paths(inputs)),
         image=dict(settings.image),

@@ -9,7 +9,7 @@ from dataclasses import replace
 from bndiag.errors import BndiagError
 from bndiag.options.settings import Settings
 from bndiag.probing.judging import not_run
-from bndiag.probing.worker import Job, tell_probes
+from bndiag.probing.worker import ProbeJob, tell_probes
 from bndiag.records import Probe, Report
 from bndiag.supervise import Child, Crash
 from bndiag.version import __version__
@@ -37,7 +37,7 @@ def probe_kernels(kernel: str | None, settings: Settings) -> Report:
     best = choose_device(settings.device)
     devices = list(dict.fromkeys(["cpu", str(best)] if settings.device == "auto" and not kernel else [str(best)]))
     backends = [kernel] if kernel else [each for each in _USUAL if settings.backend in ("auto", each)]
-    jobs = [Job(backend, device) for backend in backends for device in devices]
+    jobs = [ProbeJob(backend, device) for backend in backends for device in devices]
     jobs += [replace(job, cudnn=False) for job in jobs if job.backend == "torch" and job.device != "cpu"]
     jobs += [replace(job, flush=True) for job in jobs if job.device == "cpu" and not kernel]
     probes: list[Probe] = []
@@ -73,7 +73,7 @@ def _probe_other_runtime(settings: Settings) -> Report:
     if not (settings.provider or isinstance(runtime, BackendRuntime)):
         raise BndiagError(f"probe cannot run {backend} itself; use --kernel, or --export and --check")
     settings.progress("backends", 0, 1)
-    probes = _run(Job(backend, str(runtime.target.device), provider=settings.provider, place=runtime.place()))
+    probes = _run(ProbeJob(backend, str(runtime.target.device), provider=settings.provider, place=runtime.place()))
     return probe_report(
         probes + _check_coverage(probes, required=False), {"bndiag": __version__, backend: runtime.version()}
     )
@@ -101,7 +101,7 @@ def probe_report(probes: list[Probe], versions: dict[str, str]) -> Report:
     return Report(command="probe", probes=tuple(probes), versions=versions)
 
 
-def _run(job: Job) -> list[Probe]:
+def _run(job: ProbeJob) -> list[Probe]:
     """After a crash, that case has failed, and a new process goes on with the next."""
     cases, probes, crashes = job.cases(), list[Probe](), 0
     while job.first < len(cases):
@@ -118,7 +118,7 @@ def _run(job: Job) -> list[Probe]:
     return probes
 
 
-def _child(job: Job) -> tuple[list[list[Probe]], str]:
+def _child(job: ProbeJob) -> tuple[list[list[Probe]], str]:
     """The probes of each case that it finished, and how it ended."""
     finished: list[list[Probe]] = []
     try:

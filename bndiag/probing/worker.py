@@ -30,7 +30,7 @@ _FP32_LIMIT, _TF32_LIMIT = 16 * FP32.unit_roundoff, _CUTS * TF32.unit_roundoff
 
 
 @dataclass(frozen=True)
-class Job:
+class ProbeJob:
     """`backend` is a runtime, or the user's package.module:function. It starts at case number `first`.
 
     `device` is torch's name for it, and `place` the report's. `provider` is as the user wrote it.
@@ -68,7 +68,7 @@ class Job:
         return cases if self.is_custom or not self.cudnn else [default, *cases, *norm_cases()]
 
 
-def _onnx_kernel(job: Job) -> "OnnxKernel":
+def _onnx_kernel(job: ProbeJob) -> "OnnxKernel":
     import torch
 
     from bndiag.probing.onnx_kernel import BackendKernel, OrtKernel
@@ -84,7 +84,7 @@ def _onnx_kernel(job: Job) -> "OnnxKernel":
     return OrtKernel(runtime.target)
 
 
-def _kernel(job: Job) -> "TorchKernel | OnnxKernel":
+def _kernel(job: ProbeJob) -> "TorchKernel | OnnxKernel":
     import torch
 
     from bndiag.formats.pytorch.module import users_code
@@ -127,7 +127,7 @@ def _tf32_default(kernel: "TorchKernel | OnnxKernel", probe: Probe) -> Probe:
     return replace(probe, status="fail", note=f"a convolution is off by {error:.1e}")
 
 
-def _run(job: Job) -> Iterator[list[Probe]]:
+def _run(job: ProbeJob) -> Iterator[list[Probe]]:
     import torch
 
     cases, kernel = job.cases()[job.first :], _kernel(job)
@@ -145,7 +145,7 @@ def _run(job: Job) -> Iterator[list[Probe]]:
             yield list(judge(case, results, job.label, job.where, strict=job.is_torch))
 
 
-def tell_probes(job: Job) -> None:
+def tell_probes(job: ProbeJob) -> None:
     """Tells the parent those of each case as soon as it is finished."""
     try:
         for probes in _run(job):

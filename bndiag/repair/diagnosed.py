@@ -14,7 +14,7 @@ from bndiag.numerics.formats import Array
 from bndiag.options.settings import Settings
 from bndiag.repair.request import Request
 from bndiag.repair.size_dependence import may_depend_on_size
-from bndiag.repair.unseen import Case, shapes_in, unseen_cases
+from bndiag.repair.unseen import UnseenCase, shapes_in, unseen_cases
 from bndiag.rules.evidence import Difference
 
 _CALIBRATION_BATCHES = 16
@@ -48,7 +48,7 @@ class Diagnosed:
         return next(batches(start_model(model, self.before.inputs, replace(self.settings, precision=None))[0]))
 
     @cached_property
-    def cases(self) -> list[Case]:
+    def cases(self) -> list[UnseenCase]:
         if self.first_batch is None:
             return []
         # A quantiser's ranges hold only for real samples, so derived ones say nothing of its drift.

@@ -12,7 +12,7 @@ import numpy as np
 import onnxruntime
 from onnxruntime import quantization
 
-from bndiag.cases.feed import Batch
+from bndiag.cases.feed import Arrays
 from bndiag.errors import CannotRun, summarize
 from bndiag.measures.metric import distance
 from bndiag.numerics.formats import is_float
@@ -23,10 +23,10 @@ from bndiag.supervise import watched
 
 
 class _Reader(quantization.CalibrationDataReader):
-    def __init__(self, batches: Sequence[Batch]) -> None:
+    def __init__(self, batches: Sequence[Arrays]) -> None:
         self._batches = iter(batches)
 
-    def get_next(self) -> Batch | None:
+    def get_next(self) -> Arrays | None:
         return next(self._batches, None)
 
 
@@ -37,7 +37,7 @@ class Trial(NamedTuple):
     by_batch: Sequence[float]
 
 
-def in_int8(path: Path, batches: Sequence[Batch]) -> Trial:
+def in_int8(path: Path, batches: Sequence[Arrays]) -> Trial:
     """Folded, calibrated on these batches, and run on them node by node. Raises `CannotRun`."""
     with tempfile.TemporaryDirectory(prefix="bndiag-") as folder:
         folded, quantized = Path(folder, "folded.onnx"), Path(folder, "int8.onnx")

@@ -37,7 +37,7 @@ _ALL_SAMPLES = 2**31
 
 
 @dataclass(frozen=True)
-class Case:
+class UnseenCase:
     """`drift` is the original's from the reference, or None where that gives no outputs for these inputs.
 
     `shapes` are those of the original's values.
@@ -54,7 +54,7 @@ class Case:
         return next(batches(start_model(model, self.inputs, replace(settings, batch_size=_ALL_SAMPLES))[0]))
 
 
-def unseen_cases(model: Model, given: Batch, paired: Correspondence | None, settings: Settings) -> Iterator[Case]:
+def unseen_cases(model: Model, given: Batch, paired: Correspondence | None, settings: Settings) -> Iterator[UnseenCase]:
     """Variations of the `given` batch on which the original runs; where there is a choice, the reference too."""
     arrays = [to_array(tensor) for tensor in given.program.inputs.values()]
     for substitutes in variations(arrays, model.inputs, settings.seed) if arrays else ():
@@ -82,13 +82,13 @@ def shapes_in(batch: Batch) -> dict[str, tuple[int, ...]]:
     return {name: tuple(value.shape) for name, value in values.items() if isinstance(value, Tensor)}
 
 
-def as_case(variation: Variation, given: Batch) -> Case:
+def as_case(variation: Variation, given: Batch) -> UnseenCase:
     program, tensors = given.program, map(to_tensor, variation.arrays)
     if program.call:
         inputs = program.call.map(lambda _: next(tensors))
     else:
         inputs = InputArrays("derived inputs", [dict(zip(program.named_inputs, variation.arrays, strict=True))])
-    return Case(
+    return UnseenCase(
         some(dict.fromkeys(spell_shape(array.shape) for array in variation.arrays), 2), inputs, variation.is_resized
     )
 

@@ -31,7 +31,7 @@ _SAME_RELATIVE, _SAME_ABSOLUTE = 1e-2, 1e-3
 
 def read(source: object, role: Role, model: Model, settings: Settings) -> Side | None:
     if isinstance(source, Mapping):
-        arrays = {str(key): to_array(each) for key, each in source.items() if is_tensor(each)}
+        arrays = {str(key): to_array(value) for key, value in source.items() if is_tensor(value)}
         return DumpSide(Dump("the given arrays", [arrays]))
     if isinstance(source, str | os.PathLike):
         return DumpSide(_as_runs(read_dump(Path(source)), model))
@@ -90,7 +90,9 @@ class DumpSide(Side):
         """A dump of a quantised model holds the results of steps that only such a model has."""
         graph = model.source.proto.graph
         nodes = [node for node in graph.node if "quantizelinear" in node.op_type.lower()]
-        names = {name for node in nodes for name in (node.name, *node.output)} - {each.name for each in graph.output}
+        names = {name for node in nodes for name in (node.name, *node.output)} - {
+            output.name for output in graph.output
+        }
         return not names.isdisjoint(self.names())
 
 
@@ -103,7 +105,7 @@ def _as_runs(dump: Dump, model: Model) -> Dump:
     stems = [sorted(run) for run in runs.values()]
     numbered = len(runs) > 1 and all(map(str.isdigit, runs)) and all(stem == stems[0] for stem in stems)
     plain = len(dump.runs) == len(model.inputs) == 1 and not (dump.untyped or dump.text_errors)
-    if plain and numbered and len(stems[0]) > 1 and any(is_input_name(each, model.inputs) for each in stems[0]):
+    if plain and numbered and len(stems[0]) > 1 and any(is_input_name(stem, model.inputs) for stem in stems[0]):
         return replace(dump, runs=list(runs.values()))
     return dump
 

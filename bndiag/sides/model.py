@@ -172,7 +172,7 @@ class ModelSide(Side):
         if batch.first + batch.samples == batch.total:
             started.runner.rest()
             close_runner(self.model)
-        own, theirs = ({tuple(x.shape[1:]) for x in each.program.inputs.values()} for each in (batch, run))
+        own, theirs = ({tuple(x.shape[1:]) for x in side.program.inputs.values()} for side in (batch, run))
         runs = [run for run, _ in parts]
         return Tensors(joined(parts), own != theirs, list(run.program.outputs), run.program.unreadable, runs)
 

@@ -237,7 +237,7 @@ class OriginalSide(Side):
         runs = []
         for first in range(0, samples, size):
             rows = np.arange(first, first + size) % samples
-            runs.append(self._original.run([each[rows] if each.shape[:1] == (samples,) else each for each in inputs]))
+            runs.append(self._original.run([x[rows] if x.shape[:1] == (samples,) else x for x in inputs]))
 
         def joined(parts: Sequence[Array]) -> Array:
             whole = np.concatenate([np.atleast_1d(array) for array in parts])

@@ -27,20 +27,20 @@ _SAME_EPSILON = 1e-6
 _FAULTS_OF_THE_OTHER_SIDE = ("cancellation", "uninitialized-memory", "rounding-noise")
 
 
-class Correction(NamedTuple):
+class LayerCorrection(NamedTuple):
     kind: str
     cause: str
     layer: str
     edit: LayerEdit | AffineEdit
 
 
-def corrections(diagnosed: Diagnosed, draft: Draft) -> list[Correction]:
+def corrections(diagnosed: Diagnosed, draft: Draft) -> list[LayerCorrection]:
     """Those that a comparison has confirmed and, in the other layers, those towards --source.
 
     An edit of the parameters holds the layer's new epsilon too, so those come last.
     """
     found = [
-        Correction(_KINDS.get(difference.rule, difference.rule), difference.cause, layer, edit)
+        LayerCorrection(_KINDS.get(difference.rule, difference.rule), difference.cause, layer, edit)
         for difference in filter(_is_the_models, diagnosed.differences)
         for layer, edit in difference.edits.items()
         if layer in draft.layers and isinstance(edit, LayerEdit | AffineEdit)
@@ -49,7 +49,7 @@ def corrections(diagnosed: Diagnosed, draft: Draft) -> list[Correction]:
     for layer in draft.layers.values() if diagnosed.model.origin.source else ():
         if (own := layer.departure) and own.is_certain and layer.id not in compared:
             edit = LayerEdit(own.wanted, norm=layer.norm)
-            found.append(Correction(_KINDS.get(own.rule, own.rule), own.cause, layer.id, edit))
+            found.append(LayerCorrection(_KINDS.get(own.rule, own.rule), own.cause, layer.id, edit))
     return sorted(found, key=lambda correction: correction.kind == "parameter-mismatch")
 
 
@@ -112,7 +112,7 @@ def _set_inference(draft: Draft, layer: Layer) -> None:
         draft.in_source(layer, ".eval()")
 
 
-def _set_parameters(correction: Correction, draft: Draft, layer: Layer) -> None:
+def _set_parameters(correction: LayerCorrection, draft: Draft, layer: Layer) -> None:
     """For the epsilon that the layer will have, also where a line of source is to set it."""
     lacking = "the layer lacks a parameter that it needs, or computes it"
     if layer.missing and layer.norm.stores_statistics:
