@@ -148,7 +148,7 @@ TORCH_FAULTS = [
 def test_exported_modules(seed, tmp_path):
     torch.manual_seed(seed)
     random, original, port, x = np.random.default_rng(seed), Net(), Net(), batch(4, seed=seed)
-    for at in random.choice(len(TORCH_FAULTS), random.integers(1, 3), replace=False):
+    for at in sorted(random.choice(len(TORCH_FAULTS), random.integers(1, 3), replace=False), reverse=True):
         TORCH_FAULTS[at](port)
     shapes = ({0: "n", 2: "height", 3: "width"},)
     torch.onnx.export(port.eval(), (x,), tmp_path / "port.onnx", dynamic_shapes=shapes, verbose=False)
