@@ -19,7 +19,6 @@ from onnxruntime.quantization import qdq_loss_debug as debug
 import bndiag
 from bndiag.explain.quantization.quantized_model import Subject
 from bndiag.formats import load_model
-from bndiag.formats.onnx.saving import save_source
 from bndiag.options.settings import Settings
 from tests.published import MODELS, prepared
 from tests.quantizers import Samples, quantized
@@ -66,7 +65,7 @@ def with_tensors_in_float(original, path, names, output, count):
     subject = Subject(load_model(path, Settings()), [load_model(original, Settings())])
     by_name = {each.name: each for each in subject.known}
     tensors = [by_name[name] for name in names if name in by_name]
-    save_source(subject.in_float(set(tensors[:count])), output, all_outside=False)
+    subject.in_float(set(tensors[:count])).save(output, all_outside=False)
     return output
 
 

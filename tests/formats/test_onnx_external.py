@@ -10,7 +10,7 @@ from onnx import external_data_helper, helper, numpy_helper
 
 from bndiag import BndiagError
 from bndiag.formats import load_model
-from bndiag.formats.onnx.saving import save
+from bndiag.formats.onnx.external_data import save
 from bndiag.options.settings import Settings
 from tests.graphs import PARAMETERS, Graph, chain, images, random_parameters, run_onnx
 from tests.reading import compared, scanned

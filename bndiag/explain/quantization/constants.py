@@ -14,9 +14,9 @@ import onnx
 import torch
 
 from bndiag.explain.quantization.grids import Grid, in_torch
-from bndiag.formats.onnx.affine import affine_runs, count_uses
+from bndiag.formats.onnx.affine import affine_runs
 from bndiag.formats.onnx.constants import Scope
-from bndiag.formats.onnx.graphs import is_op, reads
+from bndiag.formats.onnx.graphs import count_uses, is_op, reads
 from bndiag.formats.onnx.products import Product
 from bndiag.formats.onnx.quantized.inventory import PRODUCTS, Inventory, Quantized
 from bndiag.graph.model import Layer, Model

@@ -10,11 +10,13 @@ import numpy as np
 import onnx
 
 from bndiag.formats.onnx.constants import Scope
-from bndiag.formats.onnx.graphs import is_op, reads
+from bndiag.formats.onnx.graphs import count_uses, is_op
 from bndiag.graph.steps import Site
 from bndiag.numerics.formats import Array, is_float
 from bndiag.support.wording import UniqueNames
 
+WRITTEN_OUT = "written out"
+"""The kind of a layer that the graph spells as arithmetic."""
 _SEPARATORS = "([/._])"
 _LONGEST_SPAN = 8
 """A batch norm takes four steps at most, and a converter may put casts between them."""
@@ -58,11 +60,6 @@ class AffineStep:
 
 
 Run = Sequence[AffineStep]
-
-
-def count_uses(graph: onnx.GraphProto) -> Counter[str]:
-    """Being an output counts as a use."""
-    return Counter([*(name for node in graph.node for name in reads(node)), *(each.name for each in graph.output)])
 
 
 def affine_runs(graph: onnx.GraphProto, scope: Scope) -> list[Run]:

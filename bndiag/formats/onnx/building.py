@@ -1,6 +1,6 @@
-"""New nodes and constants for a graph."""
+"""Adding nodes and constants to an ONNX model, rewiring it, and removing what is left unused."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,34 +8,42 @@ import onnx
 from onnx import helper, numpy_helper
 
 from bndiag.formats.onnx.file import OnnxSource, sort_nodes
-from bndiag.formats.onnx.graphs import all_graphs, reads
+from bndiag.formats.onnx.graphs import all_graphs, all_nodes, copy_of, names_in, reads, set_nodes
 from bndiag.numerics.formats import Array
 from bndiag.support.wording import UniqueNames
 
-
-def copy_of(node: onnx.NodeProto) -> onnx.NodeProto:
-    copy = onnx.NodeProto()
-    copy.CopyFrom(node)
-    return copy
+_FREE_INITIALIZERS_SINCE = 4
+"""Before this IR version, every initializer had to be an input too."""
 
 
 class Builder:
-    """Hands out names that the `source` does not have, and makes another graph for it."""
+    """Changes the `source` in place, under names that it does not have yet.
+
+    A new constant is stored at once. New nodes wait in `pending`, since only the caller knows where they belong.
+    """
 
     def __init__(self, source: OnnxSource) -> None:
-        self._source, graphs = source, list(all_graphs(source.proto.graph))
-        nodes = [node for graph in graphs for node in graph.node]
-        declared = (each.name for graph in graphs for each in (*graph.input, *graph.initializer))
-        self._values = UniqueNames([*declared, *(name for node in nodes for name in node.output)])
+        self.source, self.graph = source, source.proto.graph
+        self.pending: list[onnx.NodeProto] = []
+        nodes = all_nodes(self.graph)
+        declared = (value.name for graph in all_graphs(self.graph) for value in (*graph.input, *graph.initializer))
+        self._values = UniqueNames([*declared, *(name for node in nodes for name in (*node.input, *node.output))])
         self._nodes = UniqueNames(node.name for node in nodes)
-        self._constants: list[onnx.TensorProto] = []
+
+    @classmethod
+    def on_copy(cls, source: OnnxSource) -> "Builder":
+        proto = copy_of(source.proto)
+        proto.ir_version = max(proto.ir_version, _FREE_INITIALIZERS_SINCE)
+        return cls(replace(source, proto=proto, is_derived=True))
 
     def value(self, name: str) -> str:
         return self._values.claim(name)
 
     def constant(self, name: str, values: Array) -> str:
-        self._constants.append(numpy_helper.from_array(values, self.value(name)))
-        return self._constants[-1].name
+        self.graph.initializer.append(tensor := numpy_helper.from_array(values, self.value(name)))
+        if self.source.proto.ir_version < _FREE_INITIALIZERS_SINCE:
+            self.graph.input.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, values.shape))
+        return tensor.name
 
     def node(self, op: str, inputs: Sequence[str], output: str, name: str = "", **options: Any) -> onnx.NodeProto:
         """Omitted inputs at the end are dropped."""
@@ -44,29 +52,44 @@ class Builder:
             given.pop()
         return helper.make_node(op, given, [output], self._nodes.claim(name or f"{output}_{op}"), **options)
 
-    def source(self, nodes: Iterable[onnx.NodeProto]) -> OnnxSource:
-        """With these nodes in running order, and with all the constants, old and new."""
-        proto = onnx.ModelProto()
-        proto.CopyFrom(self._source.proto)
-        del proto.graph.node[:]
-        proto.graph.node.extend(nodes)
-        proto.graph.initializer.extend(self._constants)
-        proto.ir_version = max(proto.ir_version, 4)  # before it, every initializer had to be an input
-        sort_nodes(proto.graph)
-        return replace(self._source, proto=proto, is_derived=True)
+    def add(self, op: str, inputs: Sequence[str], output: str, name: str = "", **options: Any) -> str:
+        """Puts a new node among the pending ones, and returns its output."""
+        self.pending.append(self.node(op, inputs, output, name, **options))
+        return output
+
+    def add_barrier(self, value: str, name: str) -> str:
+        """onnxruntime fuses nothing across a Sum of one operand, whereas it would remove an Identity first."""
+        return self.add("Sum", [value], self.value(name))
+
+    def take_pending(self) -> list[onnx.NodeProto]:
+        nodes, self.pending = self.pending, []
+        return nodes
+
+    def with_nodes(self, nodes: Sequence[onnx.NodeProto]) -> OnnxSource:
+        """Makes these the nodes of the graph, in running order."""
+        set_nodes(self.graph, nodes)
+        sort_nodes(self.graph)
+        return self.source
+
+
+def replace_inputs(node: onnx.NodeProto, instead: Mapping[str, str]) -> None:
+    """A replacement that has a replacement of its own is followed to the end."""
+    for place in range(len(node.input)):
+        while node.input[place] in instead:
+            node.input[place] = instead[node.input[place]]
 
 
 def drop_unused(graph: onnx.GraphProto) -> None:
-    """The nodes, constants and declarations that no output needs."""
-    needed = {each.name for each in graph.output}
+    """Removes the nodes, constants and declarations that no output needs."""
+    needed = names_in(graph.output)
     for index in reversed(range(len(graph.node))):
         node = graph.node[index]
         if needed.isdisjoint(node.output):
             del graph.node[index]
         else:
             needed.update(reads(node), node.output)
-    unused = {each.name for each in graph.initializer} - needed
-    needed.update(each.name for each in graph.input if each.name not in unused)
+    unused = names_in(graph.initializer) - needed
+    needed |= names_in(graph.input) - unused
     for entries in (graph.initializer, graph.input, graph.value_info):
         for index in reversed(range(len(entries))):
             if entries[index].name not in needed:

@@ -4,16 +4,14 @@ That takes steps with f(s * x) = s * f(x) for s > 0, such as Relu and pooling, b
 and weights that read them.
 """
 
-from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import onnx
 
 from bndiag.formats.onnx.constants import Scope
-from bndiag.formats.onnx.graphs import attributes, is_op, reads
+from bndiag.formats.onnx.graphs import attributes, is_op, names_in, readers_in
 from bndiag.formats.onnx.products import Product
 
 _ELEMENTWISE = ("Relu", "LeakyRelu", "PRelu", "Identity", "Dropout", "Abs", "Neg")
@@ -48,11 +46,8 @@ class ChannelGroups:
     ) -> None:
         self._scope, self._shapes, self._fixed = scope, shapes, fixed
         self._products = {each.node.name: each for each in products if not each.does_more and each.weight() is not None}
-        self._outputs = {each.name for each in graph.output}
-        self._readers: dict[str, list[onnx.NodeProto]] = defaultdict(list)
-        for node in graph.node:
-            for name in dict.fromkeys(reads(node)):
-                self._readers[name].append(node)
+        self._outputs = names_in(graph.output)
+        self._readers = readers_in(graph)
         self.found: list[Group] = []
         for node in graph.node:
             is_new = node.output and all(node.output[0] not in group.shapes for group in self.found)
@@ -126,13 +121,12 @@ class ChannelGroups:
         return node.input[:1] if passes else None
 
     def _is_a_gate(self, name: str) -> bool:
-        producer = self._scope.producer(name)
-        return producer is not None and is_op(producer, *_GATES)
+        return is_op(self._scope.producer(name), *_GATES)
 
     def _spares_channels(self, node: onnx.NodeProto, rank: int) -> bool:
-        axes: Any = self._scope.value(node.input[1]) if any(node.input[1:]) else attributes(node).get("axes")
+        axes = self._scope.value(node.input[1]) if any(node.input[1:]) else attributes(node).get("axes")
         return axes is not None and bool((np.asarray(axes) % rank > 1).all())
 
     def _pads_with_zeros(self, node: onnx.NodeProto) -> bool:
-        value: Any = self._scope.value(node.input[2]) if any(node.input[2:3]) else attributes(node).get("value", 0)
+        value = self._scope.value(node.input[2]) if any(node.input[2:3]) else attributes(node).get("value", 0)
         return value is not None and not np.any(value)

@@ -3,41 +3,18 @@
 import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 
 from bndiag.errors import BndiagError, summarize
+from bndiag.formats.onnx.external_data import MAX_TENSOR_ELEMENTS, place_of
 from bndiag.formats.onnx.graphs import STANDARD_DOMAINS, attributes, declared_shape, is_op, reads, subgraphs
 from bndiag.numerics.formats import Array
 
-MAX_TENSOR_ELEMENTS = 2**31
 _SLAB_ELEMENTS = 2**22
 _OLDEST_EVALUATED = {"QuantizeLinear": 19, "DequantizeLinear": 19}
 """onnx's evaluator has no earlier version of these, and this one computes the same."""
-
-
-class Place(NamedTuple):
-    """Where external data lies."""
-
-    location: str
-    offset: int
-    length: int | None
-
-
-def place_of(tensor: onnx.TensorProto) -> Place | None:
-    if tensor.data_location != onnx.TensorProto.EXTERNAL:
-        return None
-    entry = {each.key: each.value for each in tensor.external_data}
-    return Place(entry["location"], int(entry.get("offset", 0)), int(entry["length"]) if "length" in entry else None)
-
-
-def set_place(tensor: onnx.TensorProto, place: Place) -> None:
-    tensor.data_location = onnx.TensorProto.EXTERNAL
-    del tensor.external_data[:]
-    for key, value in place._asdict().items():
-        tensor.external_data.add(key=key, value=str(value))
 
 
 def tensor_array(tensor: onnx.TensorProto, folder: Path, rows: slice = slice(None)) -> Array:
@@ -51,9 +28,7 @@ def tensor_array(tensor: onnx.TensorProto, folder: Path, rows: slice = slice(Non
             values = np.fromfile(folder / place.location, dtype, count=(last - first) * row, offset=offset)
             return values.reshape(last - first, *shape[1:])
         if place:
-            with (folder / place.location).open("rb") as file:
-                file.seek(place.offset)
-                tensor = onnx.TensorProto(dims=shape, data_type=tensor.data_type, raw_data=file.read(place.length))
+            tensor = onnx.TensorProto(dims=shape, data_type=tensor.data_type, raw_data=place.read(folder))
         array = onnx.numpy_helper.to_array(tensor)
         return array[rows] if shape else array
     except (ValueError, TypeError, LookupError, OSError) as error:
@@ -111,6 +86,14 @@ class Scope:
     def declared(self, name: str) -> onnx.ValueInfoProto | None:
         return self._declared.get(name) or (self._outer.declared(name) if self._outer else None)
 
+    def shape(self, name: str) -> tuple[int | None, ...] | None:
+        """The shape that the graph declares for a value. None if it declares no rank."""
+        declared = self.declared(name)
+        return declared_shape(declared) if declared else None
+
+    def inner(self, graph: onnx.GraphProto) -> "Scope":
+        return Scope(graph, self.opset, self.folder, self)
+
     def is_constant(self, name: str) -> bool:
         return name not in self._variable
 
@@ -157,9 +140,9 @@ class Scope:
     def fill_value(self, name: str) -> Array | None:
         """The one number that fills `name`, where only its shape depends on the inputs."""
         node = self.producer(name)
-        if node is not None and is_op(node, "ConstantOfShape"):
+        if is_op(node, "ConstantOfShape"):
             return self._fill(node)
-        value = self.value(node.input[0]) if node is not None and is_op(node, "Expand") else None
+        value = self.value(node.input[0]) if is_op(node, "Expand") else None
         return value.reshape(()) if value is not None and value.size == 1 else None
 
     def _fill(self, node: onnx.NodeProto) -> Array:
@@ -170,11 +153,10 @@ class Scope:
 
     def _known_shape(self, node: onnx.NodeProto) -> Array | None:
         """The result of a Shape node, where the graph declares it."""
-        declared = self.declared(node.input[0]) if is_op(node, "Shape") else None
-        shape = declared_shape(declared) if declared else None
+        shape = self.shape(node.input[0]) if is_op(node, "Shape") else None
         if shape is None:
             return None
-        options: dict[str, Any] = attributes(node)
+        options = attributes(node)
         sizes = shape[options.get("start") : options.get("end")]
         return None if None in sizes else np.array(sizes, np.int64)
 
@@ -207,7 +189,7 @@ class Scope:
             return np.asarray(evaluator.run([name], inputs)[0])  # type: ignore[index]
 
     def _cast(self, node: onnx.NodeProto, value: Array) -> Array:
-        element: Any = attributes(node).get("to")
+        element = attributes(node).get("to")
         if node.op_type == "CastLike":
             if (like := self.value(node.input[1])) is not None:
                 element = onnx.helper.np_dtype_to_tensor_dtype(like.dtype)
@@ -222,4 +204,4 @@ def scoped_nodes(graph: onnx.GraphProto, scope: Scope) -> Iterator[tuple[onnx.No
     for node in graph.node:
         yield node, scope
         for inner in subgraphs(node):
-            yield from scoped_nodes(inner, Scope(inner, scope.opset, scope.folder, scope))
+            yield from scoped_nodes(inner, scope.inner(inner))

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import cast
@@ -13,18 +14,17 @@ from onnx import helper, numpy_helper
 
 from bndiag.errors import Unsupported
 from bndiag.formats.onnx import rewriting
+from bndiag.formats.onnx.building import Builder
 from bndiag.formats.onnx.constants import Scope
+from bndiag.formats.onnx.external_data import save
 from bndiag.formats.onnx.file import OnnxSource, inline_functions
-from bndiag.formats.onnx.graphs import all_graphs, attributes, is_op
+from bndiag.formats.onnx.graphs import all_graphs, all_nodes, attributes, is_op
 from bndiag.formats.onnx.norms import NORM_OPERATORS
-from bndiag.formats.onnx.products import Arithmetic
-from bndiag.formats.onnx.refolding import refolded
-from bndiag.formats.onnx.saving import save
+from bndiag.formats.onnx.products import Arithmetic, refolded
 from bndiag.graph.model import Layer, Model
 from bndiag.graph.nodes import Rewrite, by_step
 from bndiag.numerics.batch_norm import PARAMETER_NAMES
 from bndiag.numerics.formats import Array
-from bndiag.support.wording import UniqueNames
 
 
 class OnnxEditor:
@@ -38,43 +38,31 @@ class OnnxEditor:
         roots = ("Sqrt", "Pow") if any(layer.slots for layer in model.layers) else ()
         inner = (node for function in proto.functions for node in function.node)
         in_functions = any(is_op(node, "BatchNormalization", *NORM_OPERATORS, *roots) for node in inner)
-        self._proto = inline_functions(proto) if in_functions else proto
-        self._graphs = list(all_graphs(self._proto.graph))
+        proto = inline_functions(proto) if in_functions else proto
+        self._builder, self._graphs = Builder(replace(self._source, proto=proto)), list(all_graphs(proto.graph))
         saved: dict[str, list[tuple[onnx.GraphProto, onnx.NodeProto]]] = {}
         for graph in self._graphs:
             for node in graph.node:
                 saved.setdefault(node.output[0] if node.output else "", []).append((graph, node))
-        self._nodes = {
-            node.name: saved[node.output[0]].pop(0)
-            for graph in all_graphs(self._source.proto.graph)
-            for node in graph.node
-            if node.output and saved.get(node.output[0])
-        }
-        nodes = [node for graph in self._graphs for node in graph.node]
+        self._nodes: dict[str, onnx.NodeProto] = {}
+        self._graph_of: dict[str, onnx.GraphProto] = {}
+        for node in all_nodes(self._source.proto.graph):
+            if node.output and saved.get(node.output[0]):
+                self._graph_of[node.name], self._nodes[node.name] = saved[node.output[0]].pop(0)
+        nodes = all_nodes(proto.graph)
         self._uses = Counter(name for node in nodes for name in node.input)
         self._uses.update(value.name for graph in self._graphs for value in graph.output)
-        self._rewrites: list[Rewrite] = []
         self._node_names = Counter(node.name for node in nodes)
-        tensors = [tensor.name for graph in self._graphs for tensor in graph.initializer]
-        self._names = UniqueNames(
-            [*self._uses, *tensors, *self._node_names, *(o for node in nodes for o in node.output)]
-        )
+        self._rewrites: list[Rewrite] = []
 
-    def _constant(self, name: str, values: Array) -> str:
-        name, graph = self._names.claim(name), self._proto.graph
-        graph.initializer.append(tensor := numpy_helper.from_array(values, name))
-        if self._proto.ir_version < 4:  # which wants every initializer among the inputs
-            graph.input.append(helper.make_tensor_value_info(name, tensor.data_type, values.shape))
-        self._uses[name] = 1
-        return name
-
-    def _set_input(self, node: onnx.NodeProto, index: int, values: Array) -> None:
-        """In place where this node alone reads a stored tensor; else in a copy, so that the others keep theirs."""
-        name = node.input[index] if index < len(node.input) else ""
-        self._operands[node.output[0], index] = values
+    def set_operand(self, step: str, place: int, values: Array) -> None:
+        """A stored tensor is overwritten if this step alone reads it. Otherwise the step gets a copy of its own."""
+        node = self._nodes[step]
+        name = node.input[place] if place < len(node.input) else ""
+        self._operands[node.output[0], place] = values
         stored = [tensor for graph in self._graphs for tensor in graph.initializer if tensor.name == name]
-        constants = (each for graph in self._graphs for each in graph.node if is_op(each, "Constant"))
-        stored += [a.t for each in constants if each.output[0] == name for a in each.attribute if a.HasField("t")]
+        constants = (other for graph in self._graphs for other in graph.node if is_op(other, "Constant"))
+        stored += [a.t for other in constants if other.output[0] == name for a in other.attribute if a.HasField("t")]
         fits = bool(stored) and math.prod(stored[0].dims) == values.size
         if fits:
             values = values.reshape(tuple(stored[0].dims))
@@ -86,24 +74,22 @@ class OnnxEditor:
             stored[0].CopyFrom(replacement)
             return
         self._uses[name] -= 1
-        copy = self._constant(f"{name or node.output[0] + '.bias'}.fixed", values)
-        node.input[:] = [*node.input[:index], copy, *node.input[index + 1 :]]
+        copy = self._builder.constant(f"{name or node.output[0] + '.bias'}.fixed", values)
+        self._uses[copy] = 1
+        node.input[:] = [*node.input[:place], copy, *node.input[place + 1 :]]
 
     @cached_property
     def _scope(self) -> Scope:
-        return Scope(self._source.proto.graph, self._source.opset, self._source.folder)
+        return self._source.scope()
 
     def operand(self, step: str, place: int) -> Array | None:
         """A constant that the step reads, as the changes so far have left it. None if there is none to change."""
         if step not in self._nodes:
             return None
-        node = self._nodes[step][1]
+        node = self._nodes[step]
         if (node.output[0], place) in self._operands:
             return self._operands[node.output[0], place]
         return self._scope.value(node.input[place]) if any(node.input[place : place + 1]) else None
-
-    def set_operand(self, step: str, place: int, values: Array) -> None:
-        self._set_input(self._nodes[step][1], place, values)
 
     def scale_operand(self, step: str, place: int, factors: Array) -> None:
         if (values := self.operand(step, place)) is not None:
@@ -118,27 +104,26 @@ class OnnxEditor:
     def _set_slots(self, layer: Layer, name: str, values: Array) -> None:
         for slot in layer.slots[name]:
             signed = -values if slot.negated else values
-            self._set_input(self._nodes[slot.node][1], slot.place, signed.astype(slot.dtype).reshape(slot.shape))
+            self.set_operand(slot.node, slot.place, signed.astype(slot.dtype).reshape(slot.shape))
 
     def _first_node(self, layer: Layer) -> tuple[onnx.GraphProto, onnx.NodeProto, int]:
-        """With its graph, and the place of its data among its inputs."""
-        graph, node = self._nodes[layer.site.steps[0] if layer.site else layer.id]
-        return graph, node, list(node.input).index(layer.site.input) if layer.site else 0
+        """The layer's first node comes with its graph, and with the place of the data among its inputs."""
+        step = layer.site.steps[0] if layer.site else layer.id
+        node = self._nodes[step]
+        return self._graph_of[step], node, list(node.input).index(layer.site.input) if layer.site else 0
 
     def set_parameter(self, layer: Layer, name: str, values: Array) -> None:
         if layer.site:
             self._set_slots(layer, name, values)
         else:
-            self._set_input(self._nodes[layer.id][1], 1 + PARAMETER_NAMES.index(name), values)
+            self.set_operand(layer.id, 1 + PARAMETER_NAMES.index(name), values)
 
     def _set_attribute(self, node: onnx.NodeProto, name: str, value: float) -> None:
         existing = next((each for each in node.attribute if each.name == name), None)
         (existing or node.attribute.add()).CopyFrom(helper.make_attribute(name, value))
 
     def set_epsilon(self, layer: Layer, epsilon: float) -> bool:
-        nodes = [
-            self._nodes[each][1] for each in (layer.site.steps if layer.site else [layer.id]) if each in self._nodes
-        ]
+        nodes = (self._nodes[step] for step in (layer.site.steps if layer.site else [layer.id]) if step in self._nodes)
         if holder := next((node for node in nodes if "Norm" in node.op_type), None):
             self._set_attribute(holder, "epsilon", float(epsilon))
         elif self._has_slots(layer, "epsilon"):
@@ -148,7 +133,7 @@ class OnnxEditor:
         return True
 
     def set_inference(self, layer: Layer) -> bool:
-        node = self._nodes[layer.id][1]
+        node = self._nodes[layer.id]
         if layer.missing or any(self._uses[name] for name in node.output[1:] if name):
             return False
         del node.output[1:]
@@ -160,7 +145,7 @@ class OnnxEditor:
         graph, node, place = self._first_node(layer)
         if layer.producer is None or layer.producer.name not in self._nodes or graph is not self._graphs[0]:
             return None
-        producer = self._nodes[layer.producer.name][1]
+        producer = self._nodes[layer.producer.name]
         direct = producer.output[0] == node.input[place] and self._uses[node.input[place]] == 1
         if not direct or is_op(producer, "MatMul") or attributes(producer).get("beta", 1.0) != 1:
             return None
@@ -173,20 +158,18 @@ class OnnxEditor:
 
     def set_producer_bias(self, layer: Layer, values: Array) -> None:
         assert layer.producer is not None
-        self._set_input(self._nodes[layer.producer.name][1], 2, values)
+        self.set_operand(layer.producer.name, 2, values)
 
     def subtract_before(self, layer: Layer, values: Array, rank: int) -> bool:
         graph, node, place = self._first_node(layer)
         if not attributes(node).get("spatial", 1):
             return False
-        stem = node.name or node.output[0]
-        mean = self._constant(f"{stem}.centre", values.reshape(-1, *[1] * (rank - 1 - layer.norm.channel_axis(rank))))
-        centred = self._names.claim(f"{stem}.centred")
-        subtraction = helper.make_node(
-            "Sub", [node.input[place], mean], [centred], self._names.claim(f"{stem}.subtract")
-        )
-        graph.node.insert(next(at for at, each in enumerate(graph.node) if each.output == node.output), subtraction)
-        node.input[place] = centred
+        stem, builder = node.name or node.output[0], self._builder
+        shape = -1, *[1] * (rank - 1 - layer.norm.channel_axis(rank))
+        operands = node.input[place], builder.constant(f"{stem}.centre", values.reshape(shape))
+        subtraction = builder.node("Sub", operands, builder.value(f"{stem}.centred"), f"{stem}.subtract")
+        graph.node.insert(next(at for at, other in enumerate(graph.node) if other.output == node.output), subtraction)
+        node.input[place] = subtraction.output[0]
         return True
 
     @cached_property
@@ -197,34 +180,33 @@ class OnnxEditor:
         """It starts from the file's own constants, so no other change may have touched them."""
         with np.errstate(all="ignore"):
             operands = refolded(self._arithmetic, step, gain, shift, later_axes) or []
-        nodes = {each.node for each in operands}
+        nodes = {operand.node for operand in operands}
         changed = self._refolded | {rewrite.step for rewrite in self._rewrites if rewrite.operands or rewrite.source}
         if not (nodes and nodes.isdisjoint(changed) and nodes <= self._nodes.keys()):
             return False
         for operand in operands:
-            self._set_input(self._nodes[operand.node][1], operand.place, operand.values)
+            self.set_operand(*operand)
         self._refolded |= nodes
         return True
 
     def rewrite(self, rewrites: Sequence[Rewrite]) -> None:
-        for each in rewrites:
-            graph, node = self._nodes.get(each.step, (None, None))
-            if node is None or graph is not self._graphs[0]:
+        for rewrite in rewrites:
+            if self._graph_of.get(rewrite.step) is not self._graphs[0]:
                 raise Unsupported("the step lies within a function")
-            rewriting.check(each, node, self._source.opset)
+            rewriting.check(rewrite, self._nodes[rewrite.step], self._source.opset)
         self._rewrites += rewrites
 
     def step_name(self, part: str) -> str:
         """A converter's block list goes by name, so a node without one of its own gets one."""
         if part not in self._nodes:
             return part
-        node = self._nodes[part][1]
+        node = self._nodes[part]
         if not node.name or self._node_names[node.name] > 1:
             node.name = part
         return node.name
 
     def write(self, path: Path) -> list[Path]:
-        if self._rewrites:  # only now, since those of one step are made together
-            by_output = {self._nodes[step][1].output[0]: rewrite for step, rewrite in by_step(self._rewrites).items()}
-            rewriting.Rewriter(self._proto.graph, self._source.opset, self._names, self._constant).apply(by_output)
-        return save(self._proto, self._source.folder, path)
+        if self._rewrites:  # They have waited until now, since those of one step are made together.
+            by_output = {self._nodes[step].output[0]: rewrite for step, rewrite in by_step(self._rewrites).items()}
+            rewriting.apply_rewrites(self._builder, by_output)
+        return save(self._builder.source.proto, self._source.folder, path)

@@ -9,22 +9,52 @@ import math
 import mmap
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import onnx
 from google.protobuf.message import DecodeError, Message
 
 from bndiag.errors import BndiagError
-from bndiag.formats.onnx.constants import MAX_TENSOR_ELEMENTS, Place, place_of, set_place
 from bndiag.formats.onnx.graphs import all_parts
 from bndiag.formats.sniff import damaged
 
+MAX_TENSOR_ELEMENTS = 2**31
 _HUB_REPOSITORIES = ("models--", "datasets--", "spaces--")
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9  # field numbers in ModelProto, GraphProto and TensorProto
 _VARINT, _BYTES, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}  # wire types
 _ITEM_SIZES = {onnx.TensorProto.FLOAT: 4, onnx.TensorProto.DOUBLE: 8, onnx.TensorProto.FLOAT16: 2}
-_LEAST_BYTES = 4096
+_LEAST_BYTES = _ALIGNMENT = 4096
 
 Span = tuple[int, int]
+
+
+class FileRange(NamedTuple):
+    """The bytes of a file that hold one tensor. Without a `length`, they reach to its end."""
+
+    location: str
+    offset: int
+    length: int | None
+
+    def read(self, folder: Path) -> bytes:
+        with (folder / self.location).open("rb") as file:
+            file.seek(self.offset)
+            return file.read(self.length)
+
+
+def place_of(tensor: onnx.TensorProto) -> FileRange | None:
+    if tensor.data_location != onnx.TensorProto.EXTERNAL:
+        return None
+    entry = {pair.key: pair.value for pair in tensor.external_data}
+    return FileRange(
+        entry["location"], int(entry.get("offset", 0)), int(entry["length"]) if "length" in entry else None
+    )
+
+
+def set_place(tensor: onnx.TensorProto, place: FileRange) -> None:
+    tensor.data_location = onnx.TensorProto.EXTERNAL
+    del tensor.external_data[:]
+    for key, value in place._asdict().items():
+        tensor.external_data.add(key=key, value=str(value))
 
 
 def data_ends(proto: onnx.ModelProto) -> dict[str, int]:
@@ -80,6 +110,35 @@ def _blob_stores(path: Path) -> Iterator[Path]:
             yield folder.parent.parent / "blobs"
 
 
+def save(proto: onnx.ModelProto, folder: Path, path: Path, all_outside: bool = False) -> list[Path]:
+    """Writes the model and returns its files, with the model's own last. This changes `proto`.
+
+    External data goes from `folder` into one file beside the model, a tensor at a time. With `all_outside`, so does
+    every other large tensor.
+    """
+    tensors = all_parts(proto, onnx.TensorProto)
+    outside = [tensor for tensor in tensors if place_of(tensor) or (all_outside and len(tensor.raw_data) > _ALIGNMENT)]
+    data = path.with_name(f"{path.name}.data")
+    if outside:
+        with data.open("wb") as file:
+            for tensor in outside:
+                content = place.read(folder) if (place := place_of(tensor)) else tensor.raw_data
+                offset = file.seek(-file.tell() % _ALIGNMENT if len(content) > _ALIGNMENT else 0, 1)
+                file.write(content)
+                tensor.ClearField("raw_data")
+                set_place(tensor, FileRange(data.name, offset, len(content)))
+    path.write_bytes(proto.SerializeToString())
+    return [data, path] if outside else [path]
+
+
+def take_in_weights(proto: onnx.ModelProto, folder: Path) -> None:
+    for tensor in all_parts(proto, onnx.TensorProto):
+        if place := place_of(tensor):
+            tensor.raw_data = place.read(folder)
+            tensor.ClearField("data_location")
+            del tensor.external_data[:]
+
+
 def parse_model(path: Path) -> onnx.ModelProto:
     """Raises `DecodeError`."""
     model = onnx.ModelProto()
@@ -90,7 +149,7 @@ def parse_model(path: Path) -> onnx.ModelProto:
                 tensor = model.graph.initializer.add()
                 for start, end in _merge_except(tensor, _RAW_DATA, content, initializer)[-1:]:
                     if least <= end - start == math.prod(tensor.dims) * _ITEM_SIZES.get(tensor.data_type, 0):
-                        set_place(tensor, Place(path.name, start, end - start))
+                        set_place(tensor, FileRange(path.name, start, end - start))
                     else:
                         tensor.raw_data = content[start:end]
     return model

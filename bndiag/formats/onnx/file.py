@@ -7,24 +7,34 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import onnx
 from google.protobuf.message import DecodeError
 
 from bndiag.errors import summarize
-from bndiag.formats.onnx.constants import tensor_array
-from bndiag.formats.onnx.external_data import check_tensors, data_ends, is_in_several_stores, parse_model
+from bndiag.formats.onnx.constants import Scope, tensor_array
+from bndiag.formats.onnx.external_data import (
+    check_tensors,
+    data_ends,
+    is_in_several_stores,
+    parse_model,
+    save,
+    take_in_weights,
+)
 from bndiag.formats.onnx.graphs import (
     STANDARD_DOMAINS,
-    all_graphs,
+    all_nodes,
     all_parts,
     all_tensors,
     attributes,
+    copy_of,
     declared_shape,
     is_op,
+    names_in,
     node_name,
     reads,
+    set_nodes,
 )
 from bndiag.formats.onnx.layers import extract_layers
 from bndiag.formats.onnx.quantized import is_quantized
@@ -73,6 +83,16 @@ class OnnxSource:
     def data_files(self) -> set[Path]:
         return {self.folder / location for location in self.saved_locations.union(data_ends(self.proto))}
 
+    def scope(self) -> Scope:
+        return Scope(self.proto.graph, self.opset, self.folder)
+
+    def save(self, path: Path, all_outside: bool) -> list[Path]:
+        """Without `all_outside`, all the weights go into the model's own file."""
+        proto = copy_of(self.proto)
+        if not all_outside:
+            take_in_weights(proto, self.folder)
+        return save(proto, self.folder, path, all_outside)
+
     def floats(self) -> Iterator[tuple[str, Array]]:
         for tensor in all_tensors(self.proto.graph):
             if math.prod(tensor.dims) > 1 and tensor.data_type in _FLOAT_TYPES:
@@ -105,8 +125,8 @@ def load_onnx(path: Path) -> Model:
 def model_of(source: OnnxSource, names: Mapping[str, str] | None = None) -> Model:
     """`names` has the name that each node has in the file, where they can differ."""
     graph = source.proto.graph
-    names = names or {node.name: node.name for each in all_graphs(graph) for node in each.node}
-    layers, skipped = extract_layers(graph, source.opset, source.folder, names)
+    names = names or {node.name: node.name for node in all_nodes(graph)}
+    layers, skipped = extract_layers(graph, source.scope(), names)
     return Model(
         str(source.path),
         "onnx",
@@ -116,14 +136,14 @@ def model_of(source: OnnxSource, names: Mapping[str, str] | None = None) -> Mode
         _inputs(graph),
         skipped=skipped,
         weights=source.floats,
-        origin=read_origin(source.proto),
+        origin=_origin(source.proto),
         is_quantized=is_quantized(graph),
     )
 
 
 def _check_text(graph: onnx.GraphProto) -> None:
     """protobuf hands over as bytes what is not UTF-8."""
-    for node in (node for each in all_graphs(graph) for node in each.node):
+    for node in all_nodes(graph):
         words = (node.op_type, node.domain, *node.input, *node.output, *(each.name for each in node.attribute))
         if any(isinstance(word, bytes) for word in words):
             raise ValueError("an operator, attribute or tensor has a name that is not UTF-8")
@@ -136,7 +156,7 @@ def inline_functions(proto: onnx.ModelProto) -> onnx.ModelProto:
     functions = {(function.domain, function.name, function.overload): function for function in proto.functions}
     for node in list(all_parts(proto, onnx.NodeProto)):
         if function := functions.get((node.domain, node.op_type, node.overload)):
-            given = {attribute.name for attribute in node.attribute}
+            given = names_in(node.attribute)
             node.attribute.extend(each for each in function.attribute_proto if each.name not in given)
     return onnx.inliner.inline_local_functions(proto, convert_version=True)
 
@@ -144,7 +164,7 @@ def inline_functions(proto: onnx.ModelProto) -> onnx.ModelProto:
 def sort_nodes(graph: onnx.GraphProto) -> None:
     """Put the nodes in running order, which the standard demands and some converters neglect."""
     producers = {name: index for index, node in enumerate(graph.node) for name in node.output if name}
-    given = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
+    given = names_in(graph.input) | names_in(graph.initializer)
     given.update(tensor.values.name for tensor in graph.sparse_initializer)
     needs = [[name for name in reads(node) if name not in given] for node in graph.node]
     wanted = [name for names in needs for name in names] + [value.name for value in graph.output]
@@ -155,18 +175,15 @@ def sort_nodes(graph: onnx.GraphProto) -> None:
         return
     sorter = TopologicalSorter({index: [producers[n] for n in names] for index, names in enumerate(needs)})
     try:
-        nodes = [graph.node[index] for index in sorter.static_order()]
+        set_nodes(graph, [graph.node[index] for index in sorter.static_order()])
     except CycleError:
         raise ValueError("the graph has a cycle") from None
-    del graph.node[:]
-    graph.node.extend(nodes)
 
 
 def name_nodes(graph: onnx.GraphProto) -> dict[str, str]:
     """Name every node uniquely. Returns the name that each had, by its new name."""
     unique, names = UniqueNames(), {}
-    nodes = [node for each in all_graphs(graph) for node in each.node]
-    for node in sorted(nodes, key=lambda node: not is_op(node, "BatchNormalization")):
+    for node in sorted(all_nodes(graph), key=lambda node: not is_op(node, "BatchNormalization")):
         name = node_name(node)
         node.name = unique.claim(name)
         names[node.name] = name
@@ -179,7 +196,7 @@ def _settle_optional_outputs(graph: onnx.GraphProto) -> bool:
     Returns whether there were any.
     """
     found = False
-    for node in (node for each in all_graphs(graph) for node in each.node):
+    for node in all_nodes(graph):
         if not is_op(node, "BatchNormalization"):
             continue
         found |= not all(node.output)
@@ -191,7 +208,7 @@ def _settle_optional_outputs(graph: onnx.GraphProto) -> bool:
 
 
 def _inputs(graph: onnx.GraphProto) -> tuple[InputSpec, ...]:
-    defaults = {tensor.name for tensor in graph.initializer}
+    defaults = names_in(graph.initializer)
     specs = []
     for value in graph.input:
         if value.name not in defaults:
@@ -214,7 +231,7 @@ def _table_rows(graph: onnx.GraphProto, name: str) -> int | None:
         pairs = (
             (node.input[table], node.input[index]) for table, index in picks if max(table, index) < len(node.input)
         )
-        axis: Any = attributes(node).get("axis", 0) if node.op_type == "Gather" else 0
+        axis = attributes(node).get("axis", 0) if node.op_type == "Gather" else 0
         rows += [tables[table][axis % 2] for table, index in pairs if table in tables and index in indices]
     return min(rows, default=None)
 
@@ -228,8 +245,8 @@ def _stored_format(graph: onnx.GraphProto) -> FloatFormat:
     return sizes.most_common(1)[0][0] if sizes else FP32
 
 
-def read_origin(proto: onnx.ModelProto) -> Origin:
-    nodes = [node for graph in all_graphs(proto.graph) for node in graph.node]
+def _origin(proto: onnx.ModelProto) -> Origin:
+    nodes = all_nodes(proto.graph)
     exported_from = _exported_from(str(proto.producer_name).lower())
     had_batch_norms = None
     if any(_recalls_a_batch_norm(node) for node in nodes):

@@ -1,17 +1,40 @@
-"""Small questions about ONNX nodes and graphs."""
+"""Reading the nodes, attributes, connections and shapes of an ONNX graph."""
 
-from collections.abc import Iterator
-from typing import TypeVar
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeGuard, TypeVar
 
 import onnx
 from google.protobuf.message import Message
+from onnx import helper
 
 STANDARD_DOMAINS = ("", "ai.onnx")
+MICROSOFT = "com.microsoft"
 Part = TypeVar("Part", bound=Message)
+Size = int | str | None
+"""The size of an axis is a number, a symbol, or unknown."""
+_LONGEST_SHAPE = 16
+"""A larger constant is no shape, so shape inference needs no copy of its values."""
 
 
-def is_op(node: onnx.NodeProto, *op_types: str) -> bool:
-    return node.op_type in op_types and node.domain in STANDARD_DOMAINS
+def is_op(node: onnx.NodeProto | None, *op_types: str) -> TypeGuard[onnx.NodeProto]:
+    return node is not None and node.op_type in op_types and node.domain in STANDARD_DOMAINS
+
+
+def names_in(entries: Iterable[onnx.ValueInfoProto | onnx.TensorProto | onnx.AttributeProto]) -> set[str]:
+    return {entry.name for entry in entries}
+
+
+def copy_of(message: Part) -> Part:
+    copy = type(message)()
+    copy.CopyFrom(message)
+    return copy
+
+
+def set_nodes(graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto]) -> None:
+    del graph.node[:]
+    graph.node.extend(nodes)
 
 
 def node_name(node: onnx.NodeProto) -> str:
@@ -19,8 +42,8 @@ def node_name(node: onnx.NodeProto) -> str:
     return name.decode(errors="replace") if isinstance(name, bytes) else name  # bytes: not valid UTF-8
 
 
-def attributes(node: onnx.NodeProto) -> dict[str, object]:
-    return {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
+def attributes(node: onnx.NodeProto) -> dict[str, Any]:
+    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
 
 
 def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
@@ -37,11 +60,15 @@ def all_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
             yield from all_graphs(inner)
 
 
+def all_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+    return [node for inner in all_graphs(graph) for node in inner.node]
+
+
 def all_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
     """Initializers and tensor attributes, in subgraphs too."""
-    for each in all_graphs(graph):
-        yield from each.initializer
-        for node in each.node:
+    for inner in all_graphs(graph):
+        yield from inner.initializer
+        for node in inner.node:
             yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
 
 
@@ -61,11 +88,25 @@ def reads(node: onnx.NodeProto) -> list[str]:
     """The node's inputs, then the outer values that its subgraphs use. Omitted inputs are left out."""
     names = [name for name in node.input if name]
     for graph in subgraphs(node):
-        own = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
+        own = names_in(graph.input) | names_in(graph.initializer)
         own.update(name for inner in graph.node for name in inner.output)
         used = [name for inner in graph.node for name in reads(inner)] + [v.name for v in graph.output]
         names += [name for name in dict.fromkeys(used) if name not in own]
     return names
+
+
+def count_uses(graph: onnx.GraphProto) -> Counter[str]:
+    """Being an output counts as a use."""
+    return Counter([*(name for node in graph.node for name in reads(node)), *(value.name for value in graph.output)])
+
+
+def readers_in(graph: onnx.GraphProto) -> dict[str, list[onnx.NodeProto]]:
+    """The nodes that read each value. A node that reads it twice is listed once."""
+    readers = defaultdict(list)
+    for node in graph.node:
+        for name in dict.fromkeys(reads(node)):
+            readers[name].append(node)
+    return readers
 
 
 def declared_shape(value: onnx.ValueInfoProto) -> tuple[int | None, ...] | None:
@@ -74,3 +115,33 @@ def declared_shape(value: onnx.ValueInfoProto) -> tuple[int | None, ...] | None:
     if not tensor.HasField("shape"):
         return None
     return tuple(dim.dim_value if dim.dim_value > 0 else None for dim in tensor.shape.dim)
+
+
+def inferred_shapes(
+    graph: onnx.GraphProto, opset: int, given: Mapping[str, Sequence[int]] | None = None
+) -> dict[str, list[Size]]:
+    """The shape of each value whose rank ONNX can infer. Shapes `given` for the inputs override all declared ones."""
+    bare = onnx.GraphProto(node=graph.node, input=graph.input, output=graph.output, value_info=graph.value_info)
+    if given:
+        del bare.output[:], bare.value_info[:]
+        for value in (value for value in bare.input if value.name in given):
+            element = value.type.tensor_type.elem_type
+            value.CopyFrom(helper.make_tensor_value_info(value.name, element, given[value.name]))
+    inputs = names_in(graph.input)
+    for tensor in graph.initializer:
+        if math.prod(tensor.dims) <= _LONGEST_SHAPE and tensor.data_location != onnx.TensorProto.EXTERNAL:
+            bare.initializer.append(tensor)
+        elif tensor.name not in inputs:
+            bare.input.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
+    versions = {node.domain: 1 for node in graph.node} | {"": opset}
+    opsets = [helper.make_opsetid(*pair) for pair in versions.items()]
+    try:
+        bare = onnx.shape_inference.infer_shapes(helper.make_model(bare, opset_imports=opsets), data_prop=True).graph
+    except onnx.shape_inference.InferenceError:
+        bare = graph
+    types = {value.name: value.type.tensor_type for value in (*bare.input, *bare.output, *bare.value_info)}
+    return {name: list(map(_size, kind.shape.dim)) for name, kind in types.items() if kind.HasField("shape")}
+
+
+def _size(dim: onnx.TensorShapeProto.Dimension) -> Size:
+    return dim.dim_value if dim.dim_value > 0 else dim.dim_param or None

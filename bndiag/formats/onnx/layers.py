@@ -3,16 +3,15 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 
 from bndiag.formats.onnx.constants import Scope
-from bndiag.formats.onnx.graphs import attributes, declared_shape, is_op, reads, subgraphs
-from bndiag.formats.onnx.norms import NormFinder
-from bndiag.formats.onnx.written_out import written_out_layers
+from bndiag.formats.onnx.graphs import attributes, is_op, reads, subgraphs
+from bndiag.formats.onnx.norms import OnnxNormFinder
+from bndiag.formats.onnx.written_batch_norms import written_out_layers
 from bndiag.graph.folds import filter_peaks
 from bndiag.graph.model import Layer, Producer, neutral
 from bndiag.numerics.batch_norm import PARAMETER_NAMES
@@ -23,10 +22,10 @@ _DEFAULT_EPSILON = float(np.float32(1e-5))
 
 
 def extract_layers(
-    graph: onnx.GraphProto, opset: int, folder: Path, names: Mapping[str, str]
+    graph: onnx.GraphProto, scope: Scope, names: Mapping[str, str]
 ) -> tuple[tuple[Layer, ...], tuple[Skipped, ...]]:
     """The layers in running order. `names` maps each node's unique name to the one in the file."""
-    layers = tuple(_layers(graph, Scope(graph, opset, folder), names))
+    layers = tuple(_layers(graph, scope, names))
     skipped = tuple(
         Skipped(
             f"stored statistics of {layer.id}", f"not a constant in the file: {', '.join(layer.missing)}", "statistics"
@@ -39,7 +38,7 @@ def extract_layers(
 
 def _layers(graph: onnx.GraphProto, scope: Scope, names: Mapping[str, str]) -> Iterator[Layer]:
     uses = Counter(name for node in graph.node for name in reads(node))
-    written_out, other_norms = written_out_layers(graph, scope), NormFinder(graph, scope, names).layers()
+    written_out, other_norms = written_out_layers(graph, scope), OnnxNormFinder(graph, scope, names).layers()
     for node in graph.node:
         if (layer := written_out.get(node.name)) and layer.site:
             source = scope.producer(layer.site.input) if uses[layer.site.input] == 1 else None
@@ -51,13 +50,13 @@ def _layers(graph: onnx.GraphProto, scope: Scope, names: Mapping[str, str]) -> I
         if is_op(node, "ConstantOfShape") and scope.is_stored(node.input[0]):
             scope.value(node.output[0])  # refuses one over the limit, and allocates nothing
         for inner in subgraphs(node):
-            yield from _layers(inner, Scope(inner, scope.opset, scope.folder, scope), names)
+            yield from _layers(inner, scope.inner(inner), names)
 
 
 def _layer(node: onnx.NodeProto, scope: Scope, name: str, foldable: bool) -> Layer:
     if len(node.input) != 5 or not all(node.input):
         raise ValueError(f"batch norm {name} does not have its five inputs")
-    options: dict[str, Any] = attributes(node)
+    options = attributes(node)
     sources = dict(zip(PARAMETER_NAMES, node.input[1:], strict=True))
     found = {key: value.ravel() for key, each in sources.items() if (value := scope.value(each)) is not None}
     sizes = {value.size for value in found.values()}
@@ -75,7 +74,6 @@ def _layer(node: onnx.NodeProto, scope: Scope, name: str, foldable: bool) -> Lay
         mode = "training"
     if "mean" not in found and scope.derives_from(sources["mean"], node.input[0]):
         mode = "batch"
-    declared = scope.declared(node.input[0])
     return Layer(
         id=node.name,
         name=name,
@@ -83,18 +81,18 @@ def _layer(node: onnx.NodeProto, scope: Scope, name: str, foldable: bool) -> Lay
         epsilon=float(options.get("epsilon", _DEFAULT_EPSILON)),
         mode=mode,
         missing=tuple(key for key in PARAMETER_NAMES if key not in found),
-        rank=len(declared_shape(declared) or ()) or None if declared else None,
+        rank=len(scope.shape(node.input[0]) or ()) or None,
         producer=_producer(scope.producer(node.input[0]), scope, size) if foldable else None,
         **vectors,
     )
 
 
 def _producer(node: onnx.NodeProto | None, scope: Scope, channel_count: int) -> Producer | None:
-    if node is not None and is_op(node, "Add") and scope.value(node.input[1]) is not None:
+    if is_op(node, "Add") and scope.value(node.input[1]) is not None:
         node = scope.producer(node.input[0])  # the convolution's bias, as a node of its own
-    if node is None or not is_op(node, "Conv", "ConvTranspose", "Gemm", "MatMul"):
+    if not is_op(node, "Conv", "ConvTranspose", "Gemm", "MatMul"):
         return None
-    options: dict[str, Any] = attributes(node)
+    options = attributes(node)
     transposed, groups = node.op_type != "Conv" and not options.get("transB"), options.get("group", 1)
     weights = [scope.value(node.input[1])] if transposed and groups > 1 else scope.slabs(node.input[1])
     parts = [

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 
 import onnx
 
-from bndiag.formats.onnx.constants import constant_array, place_of, tensor_array
+from bndiag.formats.onnx.constants import constant_array, tensor_array
+from bndiag.formats.onnx.external_data import place_of
 from bndiag.formats.onnx.file import OnnxSource
 from bndiag.formats.onnx.graphs import is_op
 from bndiag.numerics.formats import Array

@@ -1,22 +1,29 @@
 """Converting a float32 model to fp16 or bf16, with some nodes left as they are."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from bndiag.errors import BndiagError, summarize
-from bndiag.formats.onnx.building import Builder, copy_of, drop_unused
+from bndiag.formats.onnx.building import Builder, drop_unused, replace_inputs
 from bndiag.formats.onnx.constants import Scope, scoped_nodes
 from bndiag.formats.onnx.file import OnnxSource, name_nodes
-from bndiag.formats.onnx.graphs import STANDARD_DOMAINS, attributes, declared_shape, is_op, subgraphs
+from bndiag.formats.onnx.graphs import (
+    STANDARD_DOMAINS,
+    attributes,
+    copy_of,
+    is_op,
+    set_nodes,
+    subgraphs,
+)
 from bndiag.numerics.formats import FP16, Array, FloatFormat, numpy_dtype
 
 BF16_SINCE = 22
 """From this opset on, convolutions and pools take bf16."""
+_FLOAT32 = onnx.TensorProto.FLOAT
 _WITH_SETTINGS = ("Resize", "Upsample", "Dropout")
 """Their later inputs are no data."""
 _SCALE_PER_CHANNEL_SINCE = 21
@@ -49,7 +56,7 @@ class Narrowing:
         """Only `nodes` are considered."""
         self._source, self._narrow, self._floats, self._ends = source, narrow, floats, ends
         graph = source.proto.graph
-        self.nodes = list(scoped_nodes(graph, Scope(graph, source.opset, source.folder)))
+        self.nodes = list(scoped_nodes(graph, source.scope()))
         self._scopes = {node.name: scope for node, scope in self.nodes}
         self._type = helper.np_dtype_to_tensor_dtype(numpy_dtype(narrow.dtype))
         found = ((node.name, self._places(node)) for node, _ in self.nodes if node.name in nodes)
@@ -103,13 +110,13 @@ class Narrowing:
 
     def converted(self, wide: Collection[str]) -> Narrowed:
         """A value keeps its name in float32, so that the nodes which stay as they are need no change."""
-        builder, twins, names = Builder(self._source), {name: name for name in self._ends}, dict[str, str]()
+        builder, twins, names = Builder.on_copy(self._source), {name: name for name in self._ends}, dict[str, str]()
         graph, narrow = self._source.proto.graph, self.narrow_nodes(wide)
         in_float32 = {name: builder.value(f"{name}_fp32") for name in self._ends}
-        ends = (each.name for each in graph.input if each.name in self._ends)
-        nodes = [builder.node("Cast", [name], in_float32[name], to=onnx.TensorProto.FLOAT) for name in ends]
-        nodes += self._converted_nodes(graph, narrow, builder, twins, in_float32, names)
-        return Narrowed(self._finished(builder.source(nodes), twins), names)
+        for name in (value.name for value in graph.input if value.name in self._ends):
+            builder.add("Cast", [name], in_float32[name], to=_FLOAT32)
+        nodes = builder.take_pending() + self._converted_nodes(graph, narrow, builder, twins, in_float32, names)
+        return Narrowed(self._finished(builder.with_nodes(nodes), twins), names)
 
     def _converted_nodes(
         self,
@@ -127,8 +134,7 @@ class Narrowing:
             if name not in twins and (value := scope.value(name)) is not None:
                 twins[name] = builder.constant(f"{name}_{suffix}", self._rounded(value))
             elif name not in twins:
-                twins[name] = builder.value(f"{name}_{suffix}")
-                nodes.append(builder.node("Cast", [name], twins[name], to=self._type))
+                twins[name] = builder.add("Cast", [name], builder.value(f"{name}_{suffix}"), to=self._type)
             return twins[name]
 
         for node in map(copy_of, graph.node):
@@ -136,25 +142,21 @@ class Narrowing:
             if is_op(node, "Shape", "Size") and node.input[0] not in twins:  # it needs no Cast of its own
                 places = ()
             for inner in subgraphs(node):
-                converted = self._converted_nodes(inner, narrow, builder, dict(twins), in_float32, {})
-                del inner.node[:]
-                inner.node.extend(converted)
+                set_nodes(inner, self._converted_nodes(inner, narrow, builder, dict(twins), in_float32, {}))
                 drop_unused(inner)
-            node.input[:] = [
-                twin_of(n, scope) if at in places else in_float32.get(n, n) for at, n in enumerate(node.input)
-            ]
-            nodes.append(node)
+            for at, name in enumerate(node.input):
+                node.input[at] = twin_of(name, scope) if at in places else in_float32.get(name, name)
+            builder.pending.append(node)
             for at, name in enumerate(node.output):
                 if places and name in self._floats:
                     twins[name] = name if name in self._ends else builder.value(f"{name}_{suffix}")
                     node.output[at] = names[name] = twins[name]
-                    nodes.append(
-                        builder.node("Cast", [twins[name]], in_float32.get(name, name), to=onnx.TensorProto.FLOAT)
-                    )
+                    builder.add("Cast", [twins[name]], in_float32.get(name, name), to=_FLOAT32)
                 elif name in self._ends:
                     node.output[at] = names[name] = in_float32[name]
-                    nodes.append(builder.node("Cast", [in_float32[name]], name, to=self._type))
-        return list(_kept_from_fusing(nodes, set(names.values()), builder)) if self._narrow is FP16 else nodes
+                    builder.add("Cast", [in_float32[name]], name, to=self._type)
+            nodes += builder.take_pending()
+        return _kept_from_fusing(nodes, set(names.values()), builder) if self._narrow is FP16 else nodes
 
     def _finished(self, source: OnnxSource, twins: Mapping[str, str]) -> OnnxSource:
         """A value's twin has its declared shape."""
@@ -168,26 +170,22 @@ class Narrowing:
         return source
 
 
-def _kept_from_fusing(nodes: Sequence[onnx.NodeProto], narrow: set[str], builder: Builder) -> Iterator[onnx.NodeProto]:
-    """onnxruntime crashes as it loads an fp16 MatMul into which it has fused a Transpose of the batch axis.
-
-    A Sum of one operand between them stops that. An Identity would be optimised away first.
-    """
+def _kept_from_fusing(nodes: Sequence[onnx.NodeProto], narrow: set[str], builder: Builder) -> list[onnx.NodeProto]:
+    """onnxruntime crashes as it loads an fp16 MatMul into which it has fused a Transpose of the batch axis."""
     moved = {node.output[0] for node in nodes if _moves_the_batch_inward(node)} & narrow
     guarded: dict[str, str] = {}
     for node in nodes:
         if is_op(node, "MatMul"):
-            for name in (each for each in node.input if each in moved and each not in guarded):
-                guarded[name] = builder.value(f"{name}_unfused")
-                yield builder.node("Sum", [name], guarded[name])
-            node.input[:] = [guarded.get(name, name) for name in node.input]
-        yield node
+            for name in (name for name in node.input if name in moved and name not in guarded):
+                guarded[name] = builder.add_barrier(name, f"{name}_unfused")
+            replace_inputs(node, guarded)
+        builder.pending.append(node)
+    return builder.take_pending()
 
 
 def _moves_the_batch_inward(node: onnx.NodeProto) -> bool:
     """To one of the last two places, past at least one other batch axis."""
-    options: dict[str, Any] = attributes(node) if is_op(node, "Transpose") else {}
-    order = list(options.get("perm", ()))
+    order = list(attributes(node).get("perm", ())) if is_op(node, "Transpose") else []
     return len(order) > 2 and order[:-2] == list(range(1, len(order) - 1)) and 0 in order[-2:]
 
 
@@ -196,12 +194,13 @@ def raised(source: OnnxSource, opset: int) -> OnnxSource:
     try:
         proto = onnx.version_converter.convert_version(source.proto, opset)
         name_nodes(proto.graph)
+        oldest = helper.find_min_ir_version_for(proto.opset_import, ignore_unknown=True)
+        proto.ir_version = max(proto.ir_version, oldest)
         result = replace(source, proto=proto, opset=opset, is_derived=True)
         if source.opset < _SCALE_PER_CHANNEL_SINCE <= opset:
             _spread_over_channels(result)
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
         raise cannot_raise(source, opset, summarize(error, 120)) from error
-    proto.ir_version = max(proto.ir_version, helper.find_min_ir_version_for(proto.opset_import, ignore_unknown=True))
     return result
 
 
@@ -211,16 +210,14 @@ def cannot_raise(source: OnnxSource, opset: int, reason: str) -> BndiagError:
 
 def _spread_over_channels(source: OnnxSource) -> None:
     graph, builder = source.proto.graph, Builder(source)
-    for node, scope in list(scoped_nodes(graph, Scope(graph, source.opset, source.folder))):
+    for node, scope in list(scoped_nodes(graph, source.scope())):
         if not is_op(node, "GroupNormalization"):
             continue
-        declared, groups = scope.declared(node.input[0]), attributes(node)["num_groups"]
-        channels = (*((declared and declared_shape(declared)) or ()), None, None)[1]
+        channels, groups = (*(scope.shape(node.input[0]) or ()), None, None)[1], attributes(node)["num_groups"]
         for place in (1, 2):
             if (vector := scope.value(node.input[place])) is None or channels is None:
                 raise RuntimeError(f"the channels or the parameters of {node.name} are not in the file")
             if vector.size == groups:
-                node.input[place] = builder.value(f"{node.input[place]}_per_channel")
                 spread = np.repeat(vector, channels // vector.size)
-                graph.initializer.append(numpy_helper.from_array(spread, node.input[place]))
+                node.input[place] = builder.constant(f"{node.input[place]}_per_channel", spread)
     drop_unused(graph)

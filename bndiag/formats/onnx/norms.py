@@ -10,10 +10,18 @@ from typing import Any
 import numpy as np
 import onnx
 
-from bndiag.formats.onnx.affine import names_for
+from bndiag.formats.onnx.affine import WRITTEN_OUT, names_for
 from bndiag.formats.onnx.constants import Scope
-from bndiag.formats.onnx.graphs import STANDARD_DOMAINS, attributes, declared_shape, is_op, reads
-from bndiag.formats.onnx.shapes import Size, inferred_shapes
+from bndiag.formats.onnx.graphs import (
+    MICROSOFT,
+    STANDARD_DOMAINS,
+    Size,
+    attributes,
+    inferred_shapes,
+    is_op,
+    names_in,
+    reads,
+)
 from bndiag.graph.model import Layer, Slot, layer_without_statistics
 from bndiag.graph.patterns import Arithmetic, Count, Read, layout_of, written_norms
 from bndiag.graph.steps import POSITIONS, Addend, Site
@@ -23,7 +31,6 @@ from bndiag.layers.norm import Norm
 from bndiag.numerics.batch_norm import MEAN_SQUARE
 from bndiag.numerics.formats import Array, is_float
 
-WRITTEN_OUT = "written out"
 _EPSILON = float(np.float32(1e-5))
 NORM_OPERATORS: Mapping[str, tuple[tuple[int, ...], float]] = {
     "LayerNormalization": ((1, 2), _EPSILON),
@@ -40,7 +47,7 @@ NORM_OPERATORS: Mapping[str, tuple[tuple[int, ...], float]] = {
 _ELEMENTWISE = ("Add", "Sub", "Mul", "Div", "Pow", "Max", "Sqrt", "Reciprocal", "Neg", "Abs", "Relu")
 
 
-class NormFinder:
+class OnnxNormFinder:
     """`names` has the name that each node has in the file."""
 
     def __init__(self, graph: onnx.GraphProto, scope: Scope, names: Mapping[str, str]) -> None:
@@ -54,7 +61,7 @@ class NormFinder:
             variables = {name for name in node.input if name and not scope.is_constant(name)}
             if is_op(node, "Shape", "Size") or (variables and variables <= self._of_shapes):
                 self._of_shapes.update(node.output)
-        self._outputs = {each.name for each in graph.output}
+        self._outputs = names_in(graph.output)
 
     def layers(self) -> dict[str, Layer]:
         """By the name of each one's last node."""
@@ -69,9 +76,9 @@ class NormFinder:
         return layers
 
     def _of_node(self, node: onnx.NodeProto) -> Layer | None:
-        if node.op_type not in NORM_OPERATORS or node.domain not in (*STANDARD_DOMAINS, "com.microsoft"):
+        if node.op_type not in NORM_OPERATORS or node.domain not in (*STANDARD_DOMAINS, MICROSOFT):
             return None
-        (places, default), options = NORM_OPERATORS[node.op_type], dict[str, Any](attributes(node))
+        (places, default), options = NORM_OPERATORS[node.op_type], attributes(node)
         given = {role: at for role, at in zip(("scale", "bias"), places, strict=False) if any(node.input[at : at + 1])}
         vectors = {role: self._read(node, at) for role, at in given.items()}
         known = {role: [read] for role, read in vectors.items() if read}
@@ -97,7 +104,7 @@ class NormFinder:
     def _as_group_norm(self, node: onnx.NodeProto, layer: Layer) -> Layer:
         """Exporters give each group an axis of its own, normalise that, and scale and shift the channels afterwards."""
         before, after = self._scope.producer(node.input[0]), self._only_reader(node, "Reshape")
-        shape = self._scope.value(before.input[1]) if before is not None and is_op(before, "Reshape") else None
+        shape = self._scope.value(before.input[1]) if is_op(before, "Reshape") else None
         is_plain = (layer.scale == 1).all() and not layer.bias.any()
         if not (before and after and is_plain and shape is not None and self._restores(before, after, shape)):
             return layer
@@ -117,7 +124,7 @@ class NormFinder:
         if len(shape) != 3 or (shape[0] != 0 and not self._keeps_the_batch(before, after)):
             return False
         source = self._scope.producer(after.input[1])
-        if source is not None and is_op(source, "Shape") and source.input[0] == before.input[0]:
+        if is_op(source, "Shape") and source.input[0] == before.input[0]:
             return attributes(source) in ({}, {"start": 0})
         own, back = self._shapes.get(before.input[0]), self._shapes.get(after.output[0])
         if own is None or back is None or len(own) != len(back):
@@ -145,8 +152,7 @@ class NormFinder:
             yield replace(layer, frozen=True, one_pass=norm.one_pass)
 
     def _count(self, name: str, axes: tuple[int, ...]) -> int | None:
-        declared = self._scope.declared(name)
-        shape = (declared_shape(declared) if declared else None) or ()
+        shape = self._scope.shape(name) or ()
         sizes = [shape[axis] if -len(shape) <= axis < len(shape) else None for axis in axes]
         return math.prod(filter(None, sizes)) if all(sizes) else None
 
@@ -155,7 +161,7 @@ class NormFinder:
             return None
         if self._scope.is_constant(node.output[0]) or node.output[0] in self._of_shapes:
             return None
-        options: dict[str, Any] = attributes(node)
+        options = attributes(node)
         step = Arithmetic(node.name, node.op_type, node.input[:1], node.output[0])
         if is_op(node, "ReduceMean", "ReduceSum"):
             axes = self._scope.value(node.input[1]) if any(node.input[1:]) else options.get("axes")
@@ -180,8 +186,7 @@ class NormFinder:
 
     def _from_the_end(self, name: str, axes: list[int]) -> tuple[int, ...]:
         """Where the rank is known, so that two ways to name an axis are one. The batch's stays 0."""
-        declared = self._scope.declared(name)
-        rank = len((declared_shape(declared) if declared else None) or ())
+        rank = len(self._scope.shape(name) or ())
         return tuple(sorted(axis - rank if axis > 0 else axis for axis in axes))
 
     def _gets_its_axes_back(self, reduction: onnx.NodeProto) -> bool:
@@ -196,7 +201,7 @@ class NormFinder:
     def _operand(self, name: str) -> str | Array | Count | None:
         if name in self._of_shapes and not self._scope.is_constant(name):
             source = self._scope.producer(name)
-            less = self._scope.value(source.input[1]) if source is not None and is_op(source, "Sub") else None
+            less = self._scope.value(source.input[1]) if is_op(source, "Sub") else None
             return Count(-float(less.item()) if less is not None and less.size == 1 else 0.0)
         return self._scope.value(name) if self._scope.is_constant(name) else name
 

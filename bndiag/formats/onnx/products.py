@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 
-from bndiag.formats.onnx.affine import Run, affine_runs, count_uses, layout_of
+from bndiag.formats.onnx.affine import Run, affine_runs, layout_of
 from bndiag.formats.onnx.constants import Scope
 from bndiag.formats.onnx.file import OnnxSource
-from bndiag.formats.onnx.graphs import attributes, is_op
+from bndiag.formats.onnx.graphs import MICROSOFT, attributes, count_uses, is_op
 from bndiag.formats.onnx.quantized.lowering import lower
 from bndiag.graph.folds import FoldedWeights
 from bndiag.graph.model import Model
@@ -41,6 +41,10 @@ class Product:
         return self.op.startswith("Conv")
 
     @property
+    def _has_filters_first(self) -> bool:
+        return self.op == "Conv" or bool(self.options.get("transB"))
+
+    @property
     def does_more(self) -> bool:
         """Whether an activation or a sum is fused into it, so that its result is not the layer's."""
         return "activation" in self.options or len(self.node.input) > 3
@@ -60,7 +64,7 @@ class Product:
         if self.op == "ConvTranspose":
             grouped = weight.reshape(self.options.get("group", 1), -1, *weight.shape[1:]).swapaxes(1, 2)
             return grouped.reshape(-1, *grouped.shape[2:])
-        return weight if self.op == "Conv" or self.options.get("transB") else weight.T
+        return weight if self._has_filters_first else weight.T
 
     def filter_sizes(self) -> tuple[Array, Array] | None:
         """Each filter's largest weight and its length. A large weight is never in memory whole."""
@@ -73,7 +77,7 @@ class Product:
             squares.append(np.einsum("ij,ij->i", rows, rows, dtype=np.float64))
         if not peaks:
             return None
-        if self.op == "Conv" or self.options.get("transB"):
+        if self._has_filters_first:
             return np.concatenate(peaks), np.sqrt(np.concatenate(squares))
         return np.max(peaks, axis=0), np.sqrt(np.sum(squares, axis=0))
 
@@ -83,7 +87,7 @@ class Product:
             groups = self.options.get("group", 1)
             grouped = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
             return (grouped * factors.reshape(groups, 1, -1, 1)).reshape(weight.shape)
-        if self.op == "Conv" or self.options.get("transB"):
+        if self._has_filters_first:
             return weight * factors.reshape(-1, *[1] * (weight.ndim - 1))
         return weight * factors
 
@@ -103,8 +107,7 @@ class Product:
     def scales(self, place: int) -> Array | None:
         """Those of a quantised operand."""
         source = self.scope.producer(self.node.input[place]) if place < len(self.node.input) else None
-        is_quantized = source is not None and source.op_type == "DequantizeLinear"
-        return self.scope.value(source.input[1]) if source is not None and is_quantized else None
+        return self.scope.value(source.input[1]) if source and source.op_type == "DequantizeLinear" else None
 
     def level(self, place: int) -> float:
         """The widest gap between the levels of a quantised operand; 0 for any other."""
@@ -127,7 +130,7 @@ class Arithmetic:
     def __init__(self, model: Model) -> None:
         source: OnnxSource = lower(model.source).source if model.is_quantized else model.source
         self.graph = graph = source.proto.graph
-        scope, uses = Scope(graph, source.opset, source.folder), count_uses(graph)
+        scope, uses = source.scope(), count_uses(graph)
         taken = {step for layer in model.layers if layer.site and not layer.fold for step in layer.site.steps}
         self.runs = [part for run in affine_runs(graph, scope) for part in _without(run, taken)]
         after = {run[0].input: run for run in self.runs if uses[run[0].input] == 1}
@@ -140,7 +143,7 @@ class Arithmetic:
 
 
 def _is_product(node: onnx.NodeProto) -> bool:
-    is_fused = node.domain == "com.microsoft" and node.op_type in _FUSED
+    is_fused = node.domain == MICROSOFT and node.op_type in _FUSED
     return (is_fused or is_op(node, "Conv", "ConvTranspose", "Gemm", "MatMul")) and len(node.input) > 1
 
 
@@ -179,3 +182,50 @@ def folded_weights(model: Model) -> Iterator[FoldedWeights]:
             gain, shift, _ = line_of(run, layout[0])
             name = next(step.node.name for step in per_channel if step.scales)
             yield FoldedWeights(name, np.abs(gain), np.abs(gain), shift, has_filters=False)
+
+
+class NewOperand(NamedTuple):
+    node: str
+    place: int
+    values: Array
+
+
+def refolded(arithmetic: Arithmetic, last: str, gain: Array, shift: Array, later_axes: int) -> list[NewOperand] | None:
+    """The operands with which the step `last` gives y * gain + shift. None if its constants cannot do that."""
+    product = next((product for product in arithmetic.products if product.node.name == last), None)
+    span: Run = ()
+    for run in arithmetic.runs:
+        if last in (names := [step.node.name for step in run]):
+            span = run[: names.index(last) + 1]
+            product = next((product for product in arithmetic.products if product.following is run), None)
+    found, shape = [], (-1, *[1] * later_axes)
+    for step in (step for step in reversed(span) if step.constant is not None):
+        assert step.constant is not None
+        if step.layout not in (None, (len(gain), later_axes)) or (step.scales and shift.any()):
+            return None
+        values = step.constant.astype(np.float64).ravel()
+        if step.scales:
+            values = values * gain if step.node.op_type == "Mul" else values / gain
+        else:
+            values = values * gain + (-shift if step.node.op_type == "Sub" and step.place else shift)
+        new = values.reshape(step.constant.shape if step.layout else shape).astype(step.constant.dtype)
+        found.append(NewOperand(step.node.name, step.place, new))
+        if step.scales:
+            return found
+        shift = np.zeros_like(shift)
+    own = _of_product(product, gain, shift, later_axes) if product else None
+    return own and [*found, *own]
+
+
+def _of_product(product: Product, gain: Array, shift: Array, later_axes: int) -> list[NewOperand] | None:
+    weight, bias, name = product.weight(), product.bias(len(gain)), product.node.name
+    if weight is None or bias is None or product.does_more or product.level(1):
+        return None
+    if (len(product.filters(weight)), weight.ndim - 2) != (len(gain), later_axes):
+        return None
+    found = [NewOperand(name, 1, product.scaled(weight.astype(np.float64), gain).astype(weight.dtype))]
+    if not (product.has_bias or shift.any()):
+        return found
+    if product.op == "MatMul" or not (beta := product.options.get("beta", 1.0)):
+        return None
+    return [*found, NewOperand(name, 2, ((bias * gain + shift) / beta).astype(weight.dtype))]

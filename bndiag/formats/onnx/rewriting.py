@@ -1,19 +1,17 @@
-"""Between a file's nodes and `Node`, across opsets, and putting rewrites into a graph."""
+"""Translating between a file's nodes and `Node` in any opset, and putting rewrites into a graph."""
 
-import copy
+import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper
 
 from bndiag.errors import Unsupported
-from bndiag.formats.onnx.graphs import STANDARD_DOMAINS, attributes, reads, subgraphs
-from bndiag.graph.nodes import Chain, Link, Node, Operand, Rewrite, link
-from bndiag.numerics.formats import Array
-from bndiag.support.wording import UniqueNames
+from bndiag.formats.onnx.building import Builder, replace_inputs
+from bndiag.formats.onnx.graphs import STANDARD_DOMAINS, attributes, copy_of, names_in, reads, set_nodes, subgraphs
+from bndiag.graph.nodes import Chain, Link, Node, Rewrite, link
 
 _SETTINGS_AS_INPUTS = 11
 """From this opset on, Pad and Clip take their numbers as inputs, and Resize has its conventions as attributes."""
@@ -98,8 +96,8 @@ def _written_out(node: Node) -> Chain:
 def check(rewrite: Rewrite, node: onnx.NodeProto, opset: int) -> None:
     """Raises `Unsupported` if this opset cannot hold the change."""
     chains = rewrite.instead, rewrite.after, *rewrite.before.values(), _changed(rewrite, node, opset)
-    for each in (each for chain in chains for each in chain):
-        in_opset(each, opset)
+    for part in itertools.chain(*chains):
+        in_opset(part, opset)
 
 
 def _changed(rewrite: Rewrite, node: onnx.NodeProto, opset: int) -> Chain:
@@ -110,96 +108,86 @@ def _changed(rewrite: Rewrite, node: onnx.NodeProto, opset: int) -> Chain:
     return (rewrite.applied_to(plain),)
 
 
-class Rewriter:
-    """`store` adds a constant under a name like the given one, and returns that name. Operands must be arrays."""
+def apply_rewrites(builder: Builder, rewrites: Mapping[str, Rewrite]) -> None:
+    """`rewrites` go by the first output of their node, and their constants must be arrays.
 
-    def __init__(
-        self, graph: onnx.GraphProto, opset: int, names: UniqueNames, store: Callable[[str, Array], str]
-    ) -> None:
-        self._graph, self._opset, self._names, self._store = graph, opset, names, store
-
-    def apply(self, rewrites: Mapping[str, Rewrite]) -> None:
-        """`rewrites` go by the first output of their node. Every output and every other node keeps its name."""
-        graph, used_before = self._graph, _used(self._graph)
-        nodes: list[onnx.NodeProto] = []
-        for node in map(copy.deepcopy, graph.node):
-            rewrite = rewrites.get(node.output[0]) if node.output else None
-            nodes += self._in_place_of(node, rewrite) if rewrite else [node]
-        passing = {output for output, each in rewrites.items() if each.source and not (each.instead or each.after)}
-        nodes = _bypassed(nodes, passing - {each.name for each in graph.output})
-        del graph.node[:]
-        graph.node.extend(nodes)
-        _drop_unused(graph, used_before)
-        if any(rewrite.reshapes for rewrite in rewrites.values()):
-            del graph.value_info[:]
-            shapes = (each.type.tensor_type.shape.dim for each in graph.output)
-            for size in (size for shape in shapes if len(shape) > 2 for size in shape[1:]):  # those with positions
-                size.Clear()
-
-    def _in_place_of(self, node: onnx.NodeProto, rewrite: Rewrite) -> Iterator[onnx.NodeProto]:
-        stem, output = node.name or node.output[0], node.output[0]
-        renamed = {}
-        for value, chain in rewrite.before.items():
-            renamed[value] = self._names.claim(f"{value}.fixed") if chain else value
-            yield from self._chain(chain, value, renamed[value], f"{stem}.before", {})
-        result = self._names.claim(f"{output}.unfixed") if rewrite.after else output
-        if rewrite.source or rewrite.changes_node:
-            chain = _changed(rewrite, node, self._opset) or rewrite.instead or (Node("Identity"),)
-            source = rewrite.source or node.input[0]
-            *first, last = self._chain(chain, renamed.get(source, source), result, stem, renamed)
-            last.name = node.name
-            last.metadata_props.extend(node.metadata_props)
-            yield from (*first, last)
+    Every output and every other node keeps its name.
+    """
+    graph, used_before = builder.graph, _used(builder.graph)
+    for node in map(copy_of, graph.node):
+        if node.output and node.output[0] in rewrites:
+            _add_rewritten(builder, node, rewrites[node.output[0]])
         else:
-            node.input[:] = [renamed.get(name, name) for name in node.input]
-            node.output[0] = result
-            yield node
-        yield from self._chain(rewrite.after, result, output, f"{stem}.after", {})
+            builder.pending.append(node)
+    passing = {name for name, rewrite in rewrites.items() if rewrite.source and not (rewrite.instead or rewrite.after)}
+    set_nodes(graph, _bypassed(builder.take_pending(), passing - names_in(graph.output)))
+    _drop_orphans(graph, used_before)
+    if any(rewrite.reshapes for rewrite in rewrites.values()):
+        del graph.value_info[:]
+        shapes = (value.type.tensor_type.shape.dim for value in graph.output)
+        for size in (size for shape in shapes if len(shape) > 2 for size in shape[1:]):  # Only these have positions.
+            size.Clear()
 
-    def _chain(
-        self, chain: Chain, start: str, result: str, stem: str, renamed: Mapping[str, str]
-    ) -> Iterator[onnx.NodeProto]:
-        previous = start
-        for nodes_left, node in zip(range(len(chain), 0, -1), chain, strict=True):
-            parts = in_opset(node, self._opset)
-            own_start = previous if len(parts) > 1 else start  # a node that is written out starts a chain of its own
-            for number, part in enumerate(parts, 1):
-                name = self._names.claim(f"{stem}.{part.op}")
-                links = {Link.START: own_start, Link.PREVIOUS: previous}
-                inputs = [self._input(operand, links, name, renamed) for operand in part.operands]
-                previous = result if nodes_left == 1 and number == len(parts) else self._names.claim(f"{name}.out")
-                yield helper.make_node(part.op, inputs, [previous], name, **part.attributes)
 
-    def _input(self, operand: Operand, links: Mapping[Link, str], stem: str, renamed: Mapping[str, str]) -> str:
-        if isinstance(operand, np.ndarray):
-            return self._store(f"{stem}.constant", operand)
-        if isinstance(operand, Link):
-            return links[operand]
-        return "" if operand is None else renamed.get(str(operand), str(operand))
+def _add_rewritten(builder: Builder, node: onnx.NodeProto, rewrite: Rewrite) -> None:
+    stem, output = node.name or node.output[0], node.output[0]
+    renamed = {value: builder.value(f"{value}.fixed") for value, chain in rewrite.before.items() if chain}
+    for value, fixed in renamed.items():
+        _add_chain(builder, rewrite.before[value], value, fixed, f"{stem}.before", {})
+    result = builder.value(f"{output}.unfixed") if rewrite.after else output
+    if rewrite.source or rewrite.changes_node:
+        chain = _changed(rewrite, node, builder.source.opset) or rewrite.instead or (Node("Identity"),)
+        source = rewrite.source or node.input[0]
+        _add_chain(builder, chain, renamed.get(source, source), result, stem, renamed)
+        builder.pending[-1].name = node.name
+        builder.pending[-1].metadata_props.extend(node.metadata_props)
+    else:
+        replace_inputs(node, renamed)
+        node.output[0] = result
+        builder.pending.append(node)
+    _add_chain(builder, rewrite.after, result, output, f"{stem}.after", {})
+
+
+def _add_chain(builder: Builder, chain: Chain, start: str, result: str, stem: str, renamed: Mapping[str, str]) -> None:
+    previous = start
+    for node in chain:
+        parts = in_opset(node, builder.source.opset)
+        own_start = previous if len(parts) > 1 else start  # A node that is written out starts a chain of its own.
+        for part in parts:
+            made = builder.node(part.op, [], "", f"{stem}.{part.op}", **part.attributes)
+            for operand in part.operands:
+                if isinstance(operand, np.ndarray):
+                    made.input.append(builder.constant(f"{made.name}.constant", operand))
+                elif isinstance(operand, Link):
+                    made.input.append(own_start if operand is Link.START else previous)
+                else:
+                    made.input.append("" if operand is None else renamed.get(str(operand), str(operand)))
+            previous = made.output[0] = builder.value(f"{made.name}.out")
+            builder.pending.append(made)
+    if chain:
+        builder.pending[-1].output[0] = result
 
 
 def _used(graph: onnx.GraphProto) -> set[str]:
-    return {name for node in graph.node for name in reads(node)} | {each.name for each in graph.output}
+    return {name for node in graph.node for name in reads(node)} | names_in(graph.output)
 
 
 def _bypassed(nodes: Sequence[onnx.NodeProto], outputs: set[str]) -> list[onnx.NodeProto]:
-    """Without the Identity nodes that give these, unless a subgraph may read them."""
+    """Leaves out the Identity nodes that give these outputs, unless a subgraph may read them."""
     outputs = outputs - {name for node in nodes if any(subgraphs(node)) for name in reads(node)}
     sources = {node.output[0]: node.input[0] for node in nodes if node.output and node.output[0] in outputs}
     for node in nodes:
-        for place in range(len(node.input)):
-            while node.input[place] in sources:
-                node.input[place] = sources[node.input[place]]
+        replace_inputs(node, sources)
     return [node for node in nodes if not (node.output and node.output[0] in sources)]
 
 
-def _drop_unused(graph: onnx.GraphProto, used_before: set[str]) -> None:
-    """Only what the rewrites have left unused. An initializer that is also an input stays."""
+def _drop_orphans(graph: onnx.GraphProto, used_before: set[str]) -> None:
+    """Removes only what the rewrites have left unused. An initializer that is also an input stays."""
     while orphans := used_before - _used(graph):
         used_before, used = used_before - orphans, _used(graph)
-        inputs = {each.name for each in graph.input}
-        for node in [each for each in graph.node if orphans.intersection(each.output) and used.isdisjoint(each.output)]:
+        inputs = names_in(graph.input)
+        for node in [node for node in graph.node if orphans.intersection(node.output) and used.isdisjoint(node.output)]:
             graph.node.remove(node)
         for field in (graph.initializer, graph.value_info):
-            for place in reversed([at for at, each in enumerate(field) if each.name in orphans - inputs]):
+            for place in reversed([at for at, entry in enumerate(field) if entry.name in orphans - inputs]):
                 del field[place]

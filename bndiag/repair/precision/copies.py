@@ -14,7 +14,6 @@ from bndiag.errors import BndiagError
 from bndiag.explain.quantization.examination import follow
 from bndiag.formats import is_model_file, load_model
 from bndiag.formats.onnx.graphs import is_op
-from bndiag.formats.onnx.saving import save_source
 from bndiag.graph.model import Model, batch_norms
 from bndiag.job import Job
 from bndiag.numerics.formats import BF16, FORMATS, FP16, FP32
@@ -163,7 +162,7 @@ def _proved(
     plan: Plan, repaired: Copy | None, model: Model, inputs: object, request: Request, settings: Settings, file: Path
 ) -> Copy:
     proof, mixed = Proof(), plan.record
-    files = save_source(plan.source, file, all_outside=bool(model.source.data_files() - {model.source.path}))
+    files = plan.source.save(file, all_outside=bool(model.source.data_files() - {model.source.path}))
     settings = replace(settings, precision=None, tolerance=plan.tolerance, source=None, ranking="on-failure")
     try:
         check_file(model, proof, file, must_load=mixed.precision != BF16.name)

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from bndiag.errors import BndiagError, CannotRun, last_line
+from bndiag.formats.onnx.external_data import take_in_weights
 from bndiag.formats.onnx.file import OnnxSource
-from bndiag.formats.onnx.saving import take_in_weights
 from bndiag.formats.pytorch.module import has_torch_dtype, to_tensor
 from bndiag.formats.pytorch.weights import to_array
 from bndiag.graph.model import Layer, Model

@@ -9,10 +9,9 @@ from torch import Tensor
 
 from bndiag.errors import CannotRun, Unsupported
 from bndiag.formats.onnx.file import OnnxSource
-from bndiag.formats.onnx.graphs import is_op, reads
+from bndiag.formats.onnx.graphs import inferred_shapes, is_op, reads
 from bndiag.formats.onnx.norms import NORM_OPERATORS
 from bndiag.formats.onnx.rewriting import described
-from bndiag.formats.onnx.shapes import inferred_shapes
 from bndiag.graph.model import Model
 from bndiag.graph.nodes import Node
 from bndiag.graph.steps import Role, Site, Step

@@ -16,7 +16,8 @@ from onnx import helper
 from torch import Tensor
 
 from bndiag.errors import BndiagError, CannotRun, summarize
-from bndiag.formats.onnx.constants import place_of, tensor_array
+from bndiag.formats.onnx.constants import tensor_array
+from bndiag.formats.onnx.external_data import place_of
 from bndiag.formats.onnx.file import OnnxSource
 from bndiag.formats.onnx.graphs import STANDARD_DOMAINS, all_tensors, reads
 from bndiag.formats.pytorch.module import has_torch_dtype

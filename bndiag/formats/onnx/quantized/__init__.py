@@ -2,9 +2,8 @@
 
 import onnx
 
-from bndiag.formats.onnx.graphs import all_graphs, all_tensors
+from bndiag.formats.onnx.graphs import all_nodes, all_tensors, names_in
 
-MICROSOFT = "com.microsoft"
 QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear")
 _ON_INTEGERS = (
     *("QGemm", "QAttention", "QEmbedLayerNormalization", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"),
@@ -19,8 +18,8 @@ def computes_on_integers(node: onnx.NodeProto) -> bool:
 
 def is_quantized(graph: onnx.GraphProto) -> bool:
     """Turning an integer input into floats is no quantisation, and float8 is not read as one."""
-    inputs = {each.name for each in graph.input} - {each.name for each in graph.initializer}
-    nodes = [node for each in all_graphs(graph) for node in each.node]
+    inputs = names_in(graph.input) - names_in(graph.initializer)
+    nodes = all_nodes(graph)
     if any(map(computes_on_integers, nodes)):
         return True
     for node in (node for node in nodes if node.op_type not in QUANTIZERS and node.input):
@@ -28,4 +27,4 @@ def is_quantized(graph: onnx.GraphProto) -> bool:
     if not any(node.op_type == "DequantizeLinear" and inputs.isdisjoint(node.input[:1]) for node in nodes):
         return False
     types = {onnx.TensorProto.DataType.Name(tensor.data_type) for tensor in all_tensors(graph)}
-    return not any(each.startswith(("FLOAT8", "FLOAT4")) for each in types)
+    return not any(name.startswith(("FLOAT8", "FLOAT4")) for name in types)

@@ -8,9 +8,8 @@ from functools import cached_property
 
 import onnx
 
-from bndiag.formats.onnx.constants import Scope
 from bndiag.formats.onnx.file import OnnxSource
-from bndiag.formats.onnx.graphs import is_op, reads
+from bndiag.formats.onnx.graphs import is_op, readers_in
 from bndiag.formats.onnx.quantized import QUANTIZERS
 from bndiag.formats.onnx.quantized.lowering import MOVERS, lower
 from bndiag.records import TensorKind
@@ -56,14 +55,11 @@ class Inventory:
 
     def __init__(self, saved: OnnxSource) -> None:
         self.saved, self.lowered = saved, lower(saved)
-        self.source = source = self.lowered.source
-        self.graph = source.proto.graph
-        self.scope = Scope(self.graph, source.opset, source.folder)
-        self.readers: dict[str, list[onnx.NodeProto]] = defaultdict(list)
+        self.source = self.lowered.source
+        self.graph, self.scope = self.source.proto.graph, self.source.scope()
+        self.readers = readers_in(self.graph)
         dequantizers = defaultdict(list)
         for node in self.graph.node:
-            for name in dict.fromkeys(reads(node)):
-                self.readers[name].append(node)
             if node.op_type == "DequantizeLinear":
                 dequantizers[node.input[0]].append(node)
         self.tensors = [found for levels, nodes in dequantizers.items() if (found := self._tensor(levels, nodes))]
@@ -85,7 +81,7 @@ class Inventory:
         value = dequantizers[0].output[0]
         while (node := next(iter(self.readers[value]), None)) and self.scope.is_constant(node.output[0]):
             value = node.output[0]
-        is_bias = node is not None and is_op(node, *PRODUCTS) and value in node.input[2:]
+        is_bias = is_op(node, *PRODUCTS) and value in node.input[2:]
         return Quantized(levels, "bias" if is_bias else "weight", quantizer, dequantizers, node)
 
     def users(self, tensor: Quantized) -> list[onnx.NodeProto]:
@@ -97,7 +93,7 @@ class Inventory:
         found: dict[Quantized, Quantized] = {}
         for tensor in self.tensors:
             node = tensor.node
-            if tensor.quantizer is None or tensor.is_constant or node is None or not is_op(node, *MOVERS):
+            if tensor.quantizer is None or tensor.is_constant or not is_op(node, *MOVERS):
                 continue
             earlier = self.by_value.get(node.input[0])
             if earlier and node.op_type != "Concat" and self._same_grid(earlier.dequantizers[0], tensor.quantizer):

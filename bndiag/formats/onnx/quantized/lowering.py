@@ -1,6 +1,5 @@
 """Every kind of quantised file in QDQ form: float operators between DequantizeLinear and QuantizeLinear nodes."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,11 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
-from bndiag.formats.onnx.building import Builder, copy_of
-from bndiag.formats.onnx.constants import Scope
+from bndiag.formats.onnx.building import Builder
 from bndiag.formats.onnx.file import OnnxSource
-from bndiag.formats.onnx.graphs import attributes, is_op, reads, subgraphs
-from bndiag.formats.onnx.quantized import MICROSOFT, computes_on_integers, is_quantized
+from bndiag.formats.onnx.graphs import MICROSOFT, attributes, copy_of, count_uses, is_op, subgraphs
+from bndiag.formats.onnx.quantized import computes_on_integers, is_quantized
 from bndiag.numerics.formats import Array
 
 MOVERS = (
@@ -76,12 +74,9 @@ def _unpacked(packed: Array, bits: int, count: int) -> Array:
 class _Lowering:
     def __init__(self, source: OnnxSource) -> None:
         self._source, self._graph = source, source.proto.graph
-        self._scope, self._builder = Scope(self._graph, source.opset, source.folder), Builder(source)
-        self._uses = Counter(name for node in self._graph.node for name in reads(node))
-        self._uses.update(each.name for each in self._graph.output)
+        self._scope, self._builder, self._uses = source.scope(), Builder.on_copy(source), count_uses(self._graph)
         self._reader = {name: node for node in self._graph.node for name in node.input}
         self._grids: dict[str, Operand] = {}
-        self._made: list[onnx.NodeProto] = []
         self._absorbed: list[onnx.NodeProto] = []
 
     def result(self) -> Lowered:
@@ -89,16 +84,17 @@ class _Lowering:
         parts: dict[str, Part] = {}
         unread = []
         for node in reversed(self._graph.node):
-            self._made, self._absorbed = [], []
+            self._absorbed = []
             if not self._lower(node):
-                self._made, self._absorbed = [node], []
+                self._builder.pending = [node]
                 if computes_on_integers(node) or any(map(is_quantized, subgraphs(node))):
                     unread.append(node)
-            for each in self._absorbed:
-                del parts[each.name]
-            parts[node.name] = Part([node, *self._absorbed], self._made)
+            for absorbed in self._absorbed:
+                del parts[absorbed.name]
+            parts[node.name] = Part([node, *self._absorbed], self._builder.take_pending())
         ordered = list(parts.values())[::-1]
-        return Lowered(self._builder.source(node for part in ordered for node in part.lowered), ordered, unread[::-1])
+        source = self._builder.with_nodes([node for part in ordered for node in part.lowered])
+        return Lowered(source, ordered, unread[::-1])
 
     def _lower(self, node: onnx.NodeProto) -> bool:
         op = node.op_type.removeprefix("QLinear")
@@ -132,10 +128,6 @@ class _Lowering:
         if scale is None or scale.size == 1:
             self._grids[operand.levels] = operand
 
-    def _add(self, op: str, inputs: Sequence[str], output: str, name: str = "", **options: Any) -> str:
-        self._made.append(self._builder.node(op, inputs, output, name, **options))
-        return output
-
     def _real(self, operand: Operand, axis: int = 1) -> str:
         """The name of the real numbers that these levels stand for."""
         self._note_grid(operand)
@@ -145,10 +137,10 @@ class _Lowering:
         options: dict[str, Any] = {}
         if scale is not None and scale.size > 1:
             options = {"axis": axis, "domain": MICROSOFT if self._source.opset < _PER_AXIS_SINCE else None}
-        return self._add("DequantizeLinear", operand, self._builder.value(f"{operand.levels}_real"), **options)
+        return self._builder.add("DequantizeLinear", operand, self._builder.value(f"{operand.levels}_real"), **options)
 
     def _in_float(self, node: onnx.NodeProto, op: str, inputs: Sequence[str], output: str, **options: Any) -> str:
-        return self._add(op, inputs, output, node.name.removesuffix("_quant"), **options)
+        return self._builder.add(op, inputs, output, node.name.removesuffix("_quant"), **options)
 
     def _between(self, node: onnx.NodeProto, op: str, inputs: Sequence[str], scale: str, zero: str) -> bool:
         """The float operator, and the quantiser of its result if it has a `scale`."""
@@ -156,7 +148,7 @@ class _Lowering:
         result = self._builder.value(node.output[0].removesuffix("_quantized")) if scale else node.output[0]
         self._in_float(node, op, inputs, result, **options)
         if scale:
-            self._add("QuantizeLinear", [result, scale, zero], node.output[0])
+            self._builder.add("QuantizeLinear", [result, scale, zero], node.output[0])
         return True
 
     def _bias(self, levels: str, x: Operand, weight: Operand, factor: float = 1.0) -> str | None:
@@ -172,10 +164,9 @@ class _Lowering:
     def _convolution(self, node: onnx.NodeProto) -> bool:
         *operands, scale, zero, levels = _inputs(node, 9)
         x, weight = _operands(operands)
-        bias = self._bias(levels, x, weight)
-        return bias is not None and self._between(
-            node, "Conv", [self._real(x), self._real(weight, 0), bias], scale, zero
-        )
+        if (bias := self._bias(levels, x, weight)) is None:
+            return False
+        return self._between(node, "Conv", [self._real(x), self._real(weight, 0), bias], scale, zero)
 
     def _matmul(self, node: onnx.NodeProto) -> bool:
         *operands, scale, zero = _inputs(node, 8)
@@ -184,7 +175,7 @@ class _Lowering:
 
     def _gemm(self, node: onnx.NodeProto) -> bool:
         *operands, levels, scale, zero = _inputs(node, 9)
-        (a, b), options = _operands(operands), dict[str, Any](attributes(node))
+        (a, b), options = _operands(operands), attributes(node)
         bias = self._bias(levels, a, b, options.get("alpha", 1.0))
         inputs = [self._real(a), self._real(b, 0 if options.get("transB") else 1)]
         return bias is not None and self._between(node, "Gemm", [*inputs, bias], scale, zero)
@@ -192,7 +183,7 @@ class _Lowering:
     def _softmax(self, node: onnx.NodeProto) -> bool:
         """It has an opset of its own, and by default the last axis, on which all opsets agree."""
         *operand, scale, zero = _inputs(node, 5)
-        options: dict[str, Any] = attributes(node)
+        options = attributes(node)
         opsets = (options.get("opset", self._source.opset), self._source.opset)
         if options.get("axis", -1) != -1 and min(opsets) < _SOFTMAX_ON_ONE_AXIS_SINCE <= max(opsets):
             return False
@@ -211,7 +202,7 @@ class _Lowering:
 
     def _sole_reader(self, node: onnx.NodeProto | None, op: str) -> onnx.NodeProto | None:
         reader = self._reader.get(node.output[0]) if node and self._uses[node.output[0]] == 1 else None
-        return reader if reader is not None and is_op(reader, op) else None
+        return reader if is_op(reader, op) else None
 
     def _integer_product(self, node: onnx.NodeProto) -> bool:
         """Dynamic quantisation casts the integer sums, and multiplies them by the product of two scales."""
@@ -222,10 +213,10 @@ class _Lowering:
         product = self._scope.producer(next(name for name in scaling.input if name != cast.output[0]))
         a, b, a_zero, b_zero = _inputs(node, 4)
         quantizer = self._scope.producer(a)
-        if not (product and is_op(product, "Mul")):
+        if not is_op(product, "Mul"):
             return False
-        is_dynamic = quantizer is not None and is_op(quantizer, "DynamicQuantizeLinear")
-        if (a_scale := quantizer.output[1] if quantizer and is_dynamic else product.input[0]) not in product.input:
+        a_scale = quantizer.output[1] if is_op(quantizer, "DynamicQuantizeLinear") else product.input[0]
+        if a_scale not in product.input:
             return False
         b_scale = product.input[1 - list(product.input).index(a_scale)]
         is_convolution = node.op_type == "ConvInteger"
@@ -239,7 +230,7 @@ class _Lowering:
         product = self._builder.value(f"{node.output[0]}_product") if bias else node.output[0]
         self._in_float(node, "MatMul", inputs, product)
         if bias:
-            self._add("Add", [product, bias], node.output[0])
+            self._builder.add("Add", [product, bias], node.output[0])
         return True
 
     def _fused_matmul(self, node: onnx.NodeProto) -> bool:
@@ -250,14 +241,14 @@ class _Lowering:
     def _dynamic_matmul(self, node: onnx.NodeProto) -> bool:
         x, b, b_scale, b_zero, bias = _inputs(node, 5)
         a = Operand(*(self._builder.value(f"{x}_{each}") for each in ("quantized", "scale", "zero_point")))
-        self._add("DynamicQuantizeLinear", [x], a.levels)
-        self._made[-1].output.extend(a[1:])
+        self._builder.add("DynamicQuantizeLinear", [x], a.levels)
+        self._builder.pending[-1].output.extend(a[1:])
         return self._with_bias(node, [self._real(a), self._real(Operand(b, b_scale, b_zero), -1)], bias)
 
     def _blocked_matmul(self, node: onnx.NodeProto) -> bool:
         """Each column is stored as a row of blocks, with several levels in a byte."""
         x, name, scale_name, zero_name, reordering, bias = _inputs(node, 6)
-        options: dict[str, Any] = attributes(node)
+        options = attributes(node)
         rows, columns, bits = options["K"], options["N"], options.get("bits", 4)
         packed, scales = self._scope.value(name), self._scope.value(scale_name)
         zeros = self._scope.value(zero_name) if zero_name else None
@@ -277,7 +268,7 @@ class _Lowering:
         names = (f"{stem}_{each}" for each in ("quantized", "scale", "zero_point"))
         weight = list(map(self._builder.constant, names, arrays))
         real = self._builder.value(f"{stem}_real")
-        self._add("DequantizeLinear", weight, real, axis=0, block_size=options["block_size"])
+        self._builder.add("DequantizeLinear", weight, real, axis=0, block_size=options["block_size"])
         named = copy_of(node)
         named.name = node.name.removesuffix(f"_Q{bits}")
         return self._with_bias(named, [x, real], bias)
@@ -294,8 +285,8 @@ class _Lowering:
                 moved.input[2:3] = [self._builder.constant(f"{node.name}_level", np.zeros((), zero.dtype))]
         for place in (place for place in places if _inputs(moved, place + 1)[place]):
             moved.input[place] = self._real(grid._replace(levels=moved.input[place]))
-        self._made.append(moved)
+        self._builder.pending.append(moved)
         for place, levels in enumerate(node.output[:1] if node.op_type == "MaxPool" else node.output):
             moved.output[place] = self._builder.value(levels.removesuffix("_quantized"))
-            self._add("QuantizeLinear", [moved.output[place], grid.scale, grid.zero], levels)
+            self._builder.add("QuantizeLinear", [moved.output[place], grid.scale, grid.zero], levels)
         return True

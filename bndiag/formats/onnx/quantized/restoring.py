@@ -1,18 +1,16 @@
 """A quantised model with some of its tensors back in float, or with its weights unsigned."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 import onnx
 
-from bndiag.formats.onnx.building import Builder, copy_of, drop_unused
-from bndiag.formats.onnx.constants import Scope
+from bndiag.formats.onnx.building import Builder, drop_unused, replace_inputs
 from bndiag.formats.onnx.file import OnnxSource
-from bndiag.formats.onnx.graphs import is_op
-from bndiag.formats.onnx.quantized import MICROSOFT
+from bndiag.formats.onnx.graphs import MICROSOFT, copy_of, is_op
 from bndiag.formats.onnx.quantized.inventory import Inventory, Quantized
 from bndiag.numerics.formats import Array
 
@@ -56,44 +54,36 @@ class Floats:
 
 def restored(inventory: Inventory, floats: Floats, tensors: Collection[Quantized]) -> OnnxSource:
     """Only the nodes around these tensors leave their integer form."""
-    builder = Builder(inventory.source)
-    added = list[onnx.NodeProto]()
+    builder = Builder.on_copy(inventory.source)
     instead: dict[str, str] = {}
     for tensor in tensors:
-        value = _in_float(builder, inventory, floats, tensor, added)
+        value = _in_float(builder, inventory, floats, tensor)
         instead |= {node.output[0]: value for node in tensor.dequantizers}
     touched = {*instead, *(tensor.levels for tensor in tensors if tensor.quantizer)}
     nodes: list[onnx.NodeProto] = []
     for part in inventory.lowered.parts:
         is_touched = any(not touched.isdisjoint(node.output) for node in part.lowered)
         nodes += map(copy_of, part.lowered if is_touched else part.saved)
-    for node in (*nodes, *added):
+    for node in (*nodes, *builder.pending):
         if node.output and node.output[0] in instead:  # it stays only for an output or a subgraph
             node.CopyFrom(builder.node("Identity", [instead[node.output[0]]], node.output[0]))
-        node.input[:] = [_followed(name, instead) for name in node.input]
+        replace_inputs(node, instead)
     biases = {found.node: found for tensor in tensors if (found := floats.biases.get(tensor))}
     for node in (node for node in nodes if node.name in biases):
         bias = biases[node.name]
         node.input[bias.place] = builder.constant(bias.name, bias.values)
     float_weights = {instead[tensor.dequantizers[0].output[0]] for tensor in tensors if tensor.is_constant}
-    source = builder.source([*nodes, *added, *_guards(builder, nodes, float_weights)])
+    _keep_in_float(builder, nodes, float_weights)
+    source = builder.with_nodes(nodes + builder.take_pending())
     drop_unused(source.proto.graph)
-    domains = {each.domain for each in source.proto.opset_import}
+    domains = {opset.domain for opset in source.proto.opset_import}
     if MICROSOFT not in domains and any(node.domain == MICROSOFT for node in source.proto.graph.node):
         source.proto.opset_import.add(domain=MICROSOFT, version=1)
     return source
 
 
-def _followed(name: str, instead: Mapping[str, str]) -> str:
-    while name in instead:
-        name = instead[name]
-    return name
-
-
-def _in_float(
-    builder: Builder, inventory: Inventory, floats: Floats, tensor: Quantized, added: list[onnx.NodeProto]
-) -> str:
-    """The name of the float value. A node that it needs goes into `added`."""
+def _in_float(builder: Builder, inventory: Inventory, floats: Floats, tensor: Quantized) -> str:
+    """Returns the name of the tensor's float value, after adding the constant or the activation that gives it."""
     if tensor.quantizer and tensor not in floats.bounds:
         return tensor.real
     scale = inventory.scope.value(tensor.dequantizers[0].input[1])
@@ -102,36 +92,29 @@ def _in_float(
         return builder.constant(tensor.name, floats.constants[tensor].astype(dtype))
     bounds, result = floats.bounds[tensor], builder.value(f"{tensor.name}_activated")
     if bounds == RELU:
-        added.append(builder.node("Relu", [tensor.real], result))
-    elif inventory.source.opset < _BOUNDS_AS_INPUTS:
-        added.append(builder.node("Clip", [tensor.real], result, min=bounds[0], max=bounds[1]))
-    else:
-        limits = [builder.constant(f"{result}_bound", np.array(bound, dtype)) for bound in bounds]
-        added.append(builder.node("Clip", [tensor.real, *limits], result))
-    return result
+        return builder.add("Relu", [tensor.real], result)
+    if inventory.source.opset < _BOUNDS_AS_INPUTS:
+        return builder.add("Clip", [tensor.real], result, min=bounds[0], max=bounds[1])
+    limits = [builder.constant(f"{result}_bound", np.array(bound, dtype)) for bound in bounds]
+    return builder.add("Clip", [tensor.real, *limits], result)
 
 
-def _guards(builder: Builder, nodes: Collection[onnx.NodeProto], float_weights: set[str]) -> list[onnx.NodeProto]:
-    """onnxruntime quantises a float weight or bias again if its node lies between a dequantiser and a quantiser.
-
-    A Sum of one operand before the node stops that. An Identity would be optimised away first.
-    """
+def _keep_in_float(builder: Builder, nodes: Collection[onnx.NodeProto], float_weights: set[str]) -> None:
+    """onnxruntime quantises a float weight or bias again if its node lies between a dequantiser and a quantiser."""
     dequantized = {node.output[0] for node in nodes if node.op_type == "DequantizeLinear"}
-    guards = []
     for node in (node for node in nodes if is_op(node, "Conv", "ConvTranspose", "Gemm")):
         if node.input[0] in dequantized and not float_weights.isdisjoint(node.input[1:]):
-            guards.append(builder.node("Sum", node.input[:1], builder.value(f"{node.name}_stays_in_float")))
-            node.input[0] = guards[-1].output[0]
-    return guards
+            node.input[0] = builder.add_barrier(node.input[0], f"{node.name}_stays_in_float")
 
 
 def with_unsigned_weights(source: OnnxSource) -> OnnxSource | None:
-    """Those of convolutions and matrix multiplications. None if there is no int8 one with a zero point."""
-    graph = source.proto.graph
-    scope, builder = Scope(graph, source.opset, source.folder), Builder(source)
-    weights = {node.input[1] for node in graph.node if is_op(node, "Conv", "Gemm", "MatMul")}
-    nodes, unsigned = list(map(copy_of, graph.node)), dict[str, str]()
-    for node in (node for node in nodes if node.op_type in _PLACES):
+    """A copy in which the int8 weights of convolutions and matrix multiplications are uint8.
+
+    None if no such weight has a zero point.
+    """
+    scope, builder, unsigned = source.scope(), Builder.on_copy(source), dict[str, str]()
+    weights = {node.input[1] for node in builder.graph.node if is_op(node, "Conv", "Gemm", "MatMul")}
+    for node in (node for node in builder.graph.node if node.op_type in _PLACES):
         places = _PLACES[node.op_type]
         if len(node.input) <= places[1] or (node.op_type == "DequantizeLinear" and node.output[0] not in weights):
             continue
@@ -141,8 +124,5 @@ def with_unsigned_weights(source: OnnxSource) -> OnnxSource | None:
             if (name := node.input[place]) not in unsigned:
                 unsigned[name] = builder.constant(name, np.asarray(array.astype(np.int16) + _OFFSET, np.uint8))
             node.input[place] = unsigned[name]
-    if not unsigned:
-        return None
-    changed = builder.source(nodes)
-    drop_unused(changed.proto.graph)
-    return changed
+    drop_unused(builder.graph)
+    return builder.source if unsigned else None

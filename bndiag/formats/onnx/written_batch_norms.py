@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from bndiag.formats.onnx.affine import AffineStep, Run, affine_runs, layout_of, names_for, site_of, spans
+from bndiag.formats.onnx.affine import WRITTEN_OUT, AffineStep, Run, affine_runs, layout_of, names_for, site_of, spans
 from bndiag.formats.onnx.constants import Scope
 from bndiag.formats.onnx.graphs import is_op
 from bndiag.graph.model import Layer, Slot, neutral
@@ -19,7 +19,6 @@ from bndiag.layers.batch_norm import BatchNorm
 from bndiag.numerics.batch_norm import PARAMETER_NAMES
 from bndiag.numerics.formats import Array, is_float
 
-KIND = "written out"
 _VIEWS = ("Identity", "Reshape", "Unsqueeze", "Squeeze", "Flatten", "Transpose", "Cast", "CastLike")
 _MOST_TERMS, _DEEPEST = 3, 12
 
@@ -101,7 +100,7 @@ class _Expander:
     def _source(self, node: onnx.NodeProto, place: int) -> onnx.NodeProto | None:
         """The node that computes an operand, behind any that only give it another shape or type."""
         source = self._scope.producer(node.input[place])
-        while source is not None and is_op(source, *_VIEWS):
+        while is_op(source, *_VIEWS):
             source = self._scope.producer(source.input[0])
         return source
 
@@ -115,11 +114,11 @@ class _Expander:
         source = self._source(node, place)
         if depth > _DEEPEST:
             raise _OtherFormula
-        if source is not None and is_op(source, "Add", "Sub", "Mul", "Div"):
+        if is_op(source, "Add", "Sub", "Mul", "Div"):
             return _combined(source.op_type, self._terms(source, 0, depth + 1), self._terms(source, 1, depth + 1))
-        if source is not None and is_op(source, "Neg"):
+        if is_op(source, "Neg"):
             return _combined("Sub", [], self._terms(source, 0, depth + 1))
-        if source is not None and is_op(source, "Reciprocal", "Sqrt", "Pow"):
+        if is_op(source, "Reciprocal", "Sqrt", "Pow"):
             exponent = {"Reciprocal": -1.0, "Sqrt": 0.5}.get(source.op_type) or self._exponent(source)
             return _inverse(self._terms(source, 0, depth + 1)) if exponent == -1 else [self._root(source, exponent)]
         stored = self._stored(node, place)
@@ -133,9 +132,9 @@ class _Expander:
 
     def _root(self, node: onnx.NodeProto, exponent: float) -> _Term:
         source = self._source(node, 0)
-        if source is not None and is_op(source, "Reciprocal"):
+        if is_op(source, "Reciprocal"):
             return self._root(source, -exponent)
-        if source is not None and is_op(source, "Add"):
+        if is_op(source, "Add"):
             epsilon, variance = sorted((self._stored(source, at) for at in (0, 1)), key=lambda each: each.values.size)
             if epsilon.values.size != 1:
                 raise _OtherFormula
@@ -188,7 +187,7 @@ def _layer(span: Run, expander: _Expander) -> Layer:
     return Layer(
         id="",
         name="",
-        kind=KIND,
+        kind=WRITTEN_OUT,
         epsilon=epsilon,
         frozen=True,
         rank=later_axes + 2 if later_axes else None,
