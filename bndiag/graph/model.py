@@ -214,6 +214,8 @@ class Model:
     key_prefix: str = ""
     origin: Origin = field(default_factory=Origin)
     is_quantized: bool = False
+    runners: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
+    """The open `Runner` under its `Target`, so that a comparison and the scan after it load the model once."""
 
     def inputs_for(self, names: Collection[str], by_position: bool = False) -> tuple[InputSpec, ...]:
         """The inputs that take arrays of these names: the required ones, and the optional ones that are named.

@@ -13,7 +13,7 @@ from bndiag.numerics.formats import FORMATS, Array, format_of, numpy_dtype
 from bndiag.probing.cases import Case
 from bndiag.probing.judging import Results
 from bndiag.runtimes.backends.adapter import BackendRuntime, LoadedModel
-from bndiag.runtimes.onnx.marking import model_of
+from bndiag.runtimes.onnx.engine import model_of
 from bndiag.runtimes.onnxruntime.providers import CPU, CUDA, short_name
 from bndiag.runtimes.onnxruntime.session import Session
 from bndiag.runtimes.program import Target

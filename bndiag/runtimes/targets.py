@@ -1,7 +1,6 @@
 """Deciding where the actual run happens."""
 
 from dataclasses import replace
-from weakref import WeakKeyDictionary
 
 from bndiag.errors import BndiagError
 from bndiag.graph.model import Model
@@ -10,9 +9,6 @@ from bndiag.options.settings import INT8, Settings
 from bndiag.runtimes.devices import CPU, choose_device
 from bndiag.runtimes.program import Runner, Target
 from bndiag.runtimes.runtime import runtime_for
-
-_opened: WeakKeyDictionary[Model, tuple[Target, Runner]] = WeakKeyDictionary()
-"""So that a comparison and the scan after it load the model once."""
 
 
 def candidate_targets(model: Model, settings: Settings) -> list[Target]:
@@ -54,7 +50,7 @@ def _with_assumptions(target: Target) -> Target:
 
 
 def close_runner(model: Model) -> None:
-    _opened.pop(model, None)
+    model.runners.clear()
 
 
 def open_runner(model: Model, target: Target, seed: int) -> Runner:
@@ -62,10 +58,10 @@ def open_runner(model: Model, target: Target, seed: int) -> Runner:
     if model.framework == "onnx":
         from bndiag.runtimes.onnx.program import OnnxRunner
 
-        if model not in _opened or _opened[model][0] != target:
+        if target not in model.runners:
             close_runner(model)
-            _opened[model] = target, OnnxRunner(model, target)
-        return _opened[model][1]
+            model.runners[target] = OnnxRunner(model, target)
+        return model.runners[target]
     from bndiag.runtimes.pytorch.program import TorchRunner
 
     return TorchRunner(model, target, seed)

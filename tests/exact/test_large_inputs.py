@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from bndiag.cases import footprint
 from bndiag.exact import spilling
-from bndiag.runtimes import banded_convolution
+from bndiag.runtimes import float64_convolution
 from bndiag.support import memory
 from tests.graphs import chain, images, make_constant
 from tests.nets import batch, small_net
@@ -73,9 +73,9 @@ def test_bands_give_torchs_values_and_gradients(rank, data, biased, groups, band
     )
     operands = x.requires_grad_(), weight, bias if biased else None, strides, pads, gaps
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(banded_convolution, "BAND_ELEMENTS", band)
+        patch.setattr(float64_convolution, "BAND_ELEMENTS", band)
         results = (
-            banded_convolution.convolve(*operands, groups),
+            float64_convolution.in_bands(*operands, groups),
             torch.convolution(*operands, False, [0] * rank, groups),
         )
     torch.testing.assert_close(*results)

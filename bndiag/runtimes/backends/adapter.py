@@ -17,13 +17,13 @@ from bndiag.formats.pytorch.module import has_torch_dtype, to_tensor
 from bndiag.formats.pytorch.weights import to_array
 from bndiag.graph.model import Layer, Model
 from bndiag.graph.steps import Step
-from bndiag.numerics.batch_norm import PARAMETER_NAMES, Parameters
+from bndiag.numerics.batch_norm import Parameters
 from bndiag.numerics.formats import FORMATS, Array
 from bndiag.options.settings import Settings
 from bndiag.runtimes.backends.backend import Backend
-from bndiag.runtimes.batch_norm import as_rows, from_rows, vectors_of
+from bndiag.runtimes.batch_norm import as_rows, from_rows
 from bndiag.runtimes.devices import CPU, torch_dtype
-from bndiag.runtimes.onnx.marking import MarkedGraph, lone_batch_norm
+from bndiag.runtimes.onnx.engine import GraphEngine, batch_norm_feeds, lone_batch_norm
 from bndiag.runtimes.program import Target, Value, cast_floats, is_float
 from bndiag.runtimes.runtime import Engine, KernelRun, Layout, Runtime
 from bndiag.supervise import watched
@@ -145,40 +145,36 @@ class BackendRuntime(Runtime):
         data = data.to(getattr(torch, layer.variance.dtype.name)) if self.target.converted else data
         if (key := (data.dtype, data.ndim, parameters.epsilon, training)) not in self._layers:
             self._layers[key] = LoadedModel(self, lone_batch_norm(data, parameters.epsilon, training))
-        named = zip(("x", *PARAMETER_NAMES), (data, *vectors_of(parameters)), strict=True)
-        result = self._layers[key].run({name: to_array(tensor.to(data.dtype)) for name, tensor in named}).get("y")
+        feeds = {name: to_array(tensor) for name, tensor in batch_norm_feeds(data, parameters).items()}
+        result = self._layers[key].run(feeds).get("y")
         if result is None or result.shape != data.shape:
             raise CannotRun(f"{self.target.backend}: its batch norm does not keep the shape {spell_shape(data.shape)}")
         y = to_tensor(result)
         return KernelRun((from_rows(y, x) if layout == "channels_last" else y).to(x.dtype), self.target.backend)
 
 
-class BackendEngine(Engine):
+class BackendEngine(GraphEngine[LoadedModel]):
     """In a narrower precision than the stored one, the graph keeps its types, and the runtime narrows within."""
 
     def __init__(self, runtime: BackendRuntime, source: OnnxSource, steps: Sequence[Step]) -> None:
-        self.target, self._runtime, self._folder = runtime.target, runtime, source.folder
-        self._graph = MarkedGraph(source.proto, source.opset)
+        super().__init__(source, runtime.target)
+        self._runtime = runtime
         self._computed = {name for step in steps if not step.given for name in step.outputs}
-        self._loaded: dict[tuple[frozenset[str], bool], LoadedModel] = {}
         self._types: dict[str, torch.dtype] = {}
         self._norms = [step for step in steps if step.role == "batch norm"]
-        self._channels = {each.name: each.dims[0] for each in source.proto.graph.initializer if len(each.dims) == 1}
+        self._channels = {tensor.name: tensor.dims[0] for tensor in self._graph.initializer if len(tensor.dims) == 1}
         names = [name for step in steps for name in step.outputs]
-        self._floats = _float_types(self._graph.model(names, {})) if steps else {}
+        self._floats = _float_types(self._model(names, {})) if steps else {}
         if steps:
-            self._load(names, {}, optimize=False)
-
-    def rest(self) -> None:
-        self._loaded.clear()
+            self._variant(names, {}, optimize=False)
 
     def run(
         self, inputs: Mapping[str, Tensor], keep: Collection[str], replace: Mapping[str, Tensor], optimize: bool
     ) -> dict[str, Value]:
-        feeds = self._graph.feeds(inputs)
+        feeds = self._feeds(inputs)
         replace = {name: tensor.to(self._types.get(name, tensor.dtype)) for name, tensor in replace.items()}
         arrays = {name: to_array(tensor) for name, tensor in (feeds | replace).items()}
-        results = self._load(keep, replace, optimize).run(arrays)
+        results = self._variant(keep, replace, optimize).run(arrays)
         values = {name: to_tensor(array, share=True) for name, array in results.items() if has_torch_dtype(array)}
         if lost := [name for name in keep if name in self._floats and name not in values]:
             raise CannotRun(f"{self.target.backend}: its result for {lost[0]} is no array of numbers")
@@ -209,12 +205,6 @@ class BackendEngine(Engine):
         return narrow if torch.equal(narrow.isfinite(), value.isfinite()) else value
 
     def _load(self, keep: Collection[str], replacements: Mapping[str, Tensor], optimize: bool) -> LoadedModel:
-        key = (frozenset(keep), optimize)
-        if not replacements and key in self._loaded:
-            return self._loaded[key]
-        model = self._graph.model(keep, replacements)
-        take_in_weights(model, self._folder)
-        loaded = LoadedModel(self._runtime, model, optimize)
-        if not replacements:
-            self._loaded[key] = loaded
-        return loaded
+        model = self._model(keep, replacements)
+        take_in_weights(model, self._source.folder)
+        return LoadedModel(self._runtime, model, optimize)

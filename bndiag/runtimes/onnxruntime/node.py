@@ -17,7 +17,7 @@ from bndiag.formats.onnx.graphs import attributes, is_op
 from bndiag.formats.pytorch.module import has_torch_dtype
 from bndiag.formats.pytorch.weights import to_array
 from bndiag.runtimes.devices import CPU
-from bndiag.runtimes.onnx.marking import READABLE_IR_VERSION
+from bndiag.runtimes.onnx.engine import READABLE_IR_VERSION, element_type
 from bndiag.runtimes.program import Value, cast_floats
 
 if TYPE_CHECKING:
@@ -105,8 +105,7 @@ class NodeRuntime:
         inputs, constants = [], []
         for name, value in values.items():
             if isinstance(value, Tensor):
-                dtype = to_array(cast_floats(value.new_empty(0).detach(), floats)).dtype
-                element = helper.np_dtype_to_tensor_dtype(dtype)
+                element = element_type(cast_floats(value.new_empty(0).detach(), floats))
                 inputs.append(helper.make_tensor_value_info(name, element, None))
             else:
                 constants.append(numpy_helper.from_array(value, name))

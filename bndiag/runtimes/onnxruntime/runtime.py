@@ -1,6 +1,5 @@
 """onnxruntime as a runtime, and the actual run of an ONNX model in it."""
 
-import dataclasses
 import math
 import warnings
 from collections import Counter
@@ -19,16 +18,16 @@ from bndiag.errors import BndiagError, CannotRun, summarize
 from bndiag.formats.onnx.constants import tensor_array
 from bndiag.formats.onnx.external_data import place_of
 from bndiag.formats.onnx.file import OnnxSource
-from bndiag.formats.onnx.graphs import STANDARD_DOMAINS, all_tensors, reads
+from bndiag.formats.onnx.graphs import STANDARD_DOMAINS, all_tensors, copy_of, names_in, reads
 from bndiag.formats.pytorch.module import has_torch_dtype
 from bndiag.graph.model import Layer, Model, batch_norms
 from bndiag.graph.steps import Step
-from bndiag.numerics.batch_norm import PARAMETER_NAMES, Parameters
+from bndiag.numerics.batch_norm import Parameters
 from bndiag.numerics.formats import Array
 from bndiag.options.runtimes import Provider
 from bndiag.options.settings import Settings
-from bndiag.runtimes.batch_norm import as_rows, from_rows, vectors_of
-from bndiag.runtimes.onnx.marking import MarkedGraph, lone_batch_norm
+from bndiag.runtimes.batch_norm import as_rows, from_rows
+from bndiag.runtimes.onnx.engine import GraphEngine, batch_norm_feeds, lone_batch_norm
 from bndiag.runtimes.onnxruntime.providers import CPU, CUDA, ON_CUDA, chosen_provider, onnxruntime_clash, short_name
 from bndiag.runtimes.onnxruntime.session import Session
 from bndiag.runtimes.program import Target, Value
@@ -39,62 +38,58 @@ from bndiag.support.wording import count, some
 _NHWC = "prefer_nhwc"
 
 
-class OrtEngine(Engine):
-    """Keeps a session for each way in which the graph is run, since marking outputs changes what runs."""
+class OrtEngine(GraphEngine[Session]):
+    """With `steps`, the graph is loaded at once for runs step by step, and the target gains what that has shown."""
 
-    def __init__(self, source: OnnxSource, target: Target) -> None:
-        self.target, self._path = target, source.path
-        proto = _to_float16(source) if target.converted and target.precision == "fp16" else source.proto
-        self._graph, self._outputs = MarkedGraph(proto, source.opset), {each.name for each in proto.graph.output}
-        self._sessions: dict[tuple[frozenset[str], bool], Session] = {}
-        self._file_runs = proto is source.proto and source.runs_as_file
-
-    def prepare(self, steps: Sequence[Step]) -> None:
-        """Loads the graph for runs step by step. The target gains what that has shown. Raises `CannotRun`."""
+    def __init__(self, source: OnnxSource, steps: Sequence[Step], target: Target) -> None:
+        if target.converted and target.precision == "fp16":
+            source = replace(source, proto=_to_float16(source), is_derived=True)
+        super().__init__(source, target)
+        self._outputs, self._file_runs = names_in(self._graph.output), source.runs_as_file
         everything = [name for step in steps for name in step.outputs]
-        if self.target.provider:
-            self._prepare_provider(everything, self.target.provider)
-            return
+        if steps and target.provider:
+            self._prepare_provider(everything, target.provider)
+        elif steps:
+            self._prepare(everything, shape_arithmetic={step.op for step in steps if step.given})
+
+    def _assume(self, note: str) -> None:
+        self.target = replace(self.target, assumptions=(*self.target.assumptions, note))
+
+    def _prepare(self, everything: Collection[str], shape_arithmetic: Collection[str]) -> None:
         try:
-            traced = self._session(everything, {}, optimize=False)
+            traced = self._variant(everything, {}, optimize=False)
         except CannotRun:
-            if self.target.device.type != "cpu" or all(node.domain in STANDARD_DOMAINS for node in self._graph.nodes):
+            if self.target.device.type != "cpu" or all(node.domain in STANDARD_DOMAINS for node in self._nodes):
                 raise  # the CPU provider may have the kernel
-            self._graph.nodes = _before_custom_operators(self._graph.nodes)
-            traced = self._session(everything, {}, optimize=False)
-        shape_arithmetic = {step.op for step in steps if step.given}
+            self._nodes = _before_custom_operators(self._nodes)
+            traced = self._variant(everything, {}, optimize=False)
         on_cpu = Counter(
-            each.op for each in traced.placement if each.provider == CPU and each.op not in shape_arithmetic
+            node.op for node in traced.placement if node.provider == CPU and node.op not in shape_arithmetic
         )
         if self.target.channels_last and not any(placement.is_channels_last for placement in traced.placement):
             raise CannotRun("onnxruntime has no channel-last kernel for any node of this model")
         if on_cpu.keys() & {"BatchNormalization", "Conv"}:
             raise CannotRun(f"onnxruntime would run {some(on_cpu)} on the CPU")
         if on_cpu:
-            note = f"onnxruntime ran {count(on_cpu.total(), 'node')} on the CPU: {some(on_cpu)}"
-            self.target = dataclasses.replace(self.target, assumptions=(*self.target.assumptions, note))
+            self._assume(f"onnxruntime ran {count(on_cpu.total(), 'node')} on the CPU: {some(on_cpu)}")
 
     def _prepare_provider(self, everything: Collection[str], provider: Provider) -> None:
         """Nothing stands in for a provider that the user has named."""
         try:
-            self._session(self._outputs, {}, optimize=True)
-            traced = self._session(everything, {}, optimize=False)
+            self._variant(self._outputs, {}, optimize=True)
+            traced = self._variant(everything, {}, optimize=False)
         except CannotRun as error:
-            raise BndiagError(f"{self._path} does not load with --provider {provider.name}: {error}") from error
+            raise BndiagError(f"{self._source.path} does not load with --provider {provider.name}: {error}") from error
         if on_cpu := [placement.op for placement in traced.placement if placement.provider == CPU != provider.name]:
-            note = f"step by step, {count(len(on_cpu), 'node')} ran on the CPU: {some(dict.fromkeys(on_cpu))}"
-            self.target = dataclasses.replace(self.target, assumptions=(*self.target.assumptions, note))
+            self._assume(f"step by step, {count(len(on_cpu), 'node')} ran on the CPU: {some(dict.fromkeys(on_cpu))}")
 
     def run(
         self, inputs: Mapping[str, Tensor], keep: Collection[str], replace: Mapping[str, Tensor], optimize: bool
     ) -> dict[str, Value]:
-        feeds = self._graph.feeds(inputs)
-        results = self._session(keep, replace, optimize).run_tensors({**feeds, **replace})
+        feeds = self._feeds(inputs)
+        results = self._variant(keep, replace, optimize).run_tensors({**feeds, **replace})
         values = {name: self._value(result) for name, result in (feeds | results).items()}
         return {name: value for name, value in values.items() if value is not None}
-
-    def rest(self) -> None:
-        self._sessions.clear()
 
     def _value(self, result: Any) -> Value:
         """None for what is neither a numeric tensor nor a sequence of them."""
@@ -107,10 +102,7 @@ class OrtEngine(Engine):
             return torch.from_numpy(result).to(self.target.exact_device)
         return None
 
-    def _session(self, keep: Collection[str], replacements: Mapping[str, Tensor], optimize: bool) -> Session:
-        key = (frozenset(keep), optimize)
-        if not replacements and key in self._sessions:
-            return self._sessions[key]
+    def _load(self, keep: Collection[str], replacements: Mapping[str, Tensor], optimize: bool) -> Session:
         release_memory()
         target, is_deployed = self.target, optimize and set(keep) == self._outputs
         open_session = partial(
@@ -122,31 +114,25 @@ class OrtEngine(Engine):
             provider=target.provider,
         )
         if is_deployed and self._file_runs:
-            session = open_session(self._path)  # the user's own file, so that nothing we tidy hides a refusal
+            session = open_session(self._source.path)  # the user's own file, so that nothing we tidy hides a refusal
         else:
-            content = self._graph.model(keep, replacements).SerializeToString()
-            session = open_session(content, folder=self._path.parent.resolve(), weights=self._handed_weights())
+            content = self._model(keep, replacements).SerializeToString()
+            session = open_session(content, folder=self._source.folder.resolve(), weights=self._handed_weights())
         if is_deployed:
             self.placement = session.nodes_by_provider()
-        if not replacements:
-            self._sessions[key] = session
         return session
 
     def _handed_weights(self) -> dict[str, Array]:
-        """The external data that onnxruntime must not map itself: that within the model's own file, which is not
-        aligned, and that behind a link, which it would not follow.
-        """
-        weights, content = {}, cache(lambda location: np.memmap(self._path.parent / location, mode="c"))
-        for initializer in self._graph.initializers():
-            place, dtype = place_of(initializer), helper.tensor_dtype_to_np_dtype(initializer.data_type)
-            if (
-                not place
-                or dtype.kind not in "fiub"
-                or place.length not in (None, math.prod(initializer.dims) * dtype.itemsize)
-            ):
+        """onnxruntime cannot map the data in the model's own file, which is not aligned, and follows no link."""
+        folder = self._source.folder
+        weights, content = {}, cache(lambda location: np.memmap(folder / location, mode="c"))
+        for tensor in self._initializers():
+            place, dtype = place_of(tensor), helper.tensor_dtype_to_np_dtype(tensor.data_type)
+            size = math.prod(tensor.dims) * dtype.itemsize
+            if not place or dtype.kind not in "fiub" or place.length not in (None, size):
                 continue
-            if place.location == self._path.name or (self._path.parent / place.location).is_symlink():
-                weights[initializer.name] = np.ndarray(initializer.dims, dtype, content(place.location), place.offset)
+            if place.location == self._source.path.name or (folder / place.location).is_symlink():
+                weights[tensor.name] = np.ndarray(tensor.dims, dtype, content(place.location), place.offset)
         return weights
 
 
@@ -164,8 +150,7 @@ def _to_float16(source: OnnxSource) -> onnx.ModelProto:
     """The model as onnxruntime's own converter deploys it. Every value keeps its name."""
     from onnxruntime.transformers.float16 import convert_float_to_float16
 
-    copy = onnx.ModelProto()
-    copy.CopyFrom(source.proto)
+    copy = copy_of(source.proto)
     try:
         for tensor in filter(place_of, all_tensors(copy.graph)):
             tensor.CopyFrom(onnx.numpy_helper.from_array(tensor_array(tensor, source.folder), tensor.name))
@@ -227,33 +212,25 @@ class OnnxRuntime(Runtime):
         return tuple(filter(None, [onnxruntime_clash()]))
 
     def engine(self, source: OnnxSource, steps: Sequence[Step]) -> Engine:
-
-        engine = OrtEngine(source, self.target)
-        if steps:
-            engine.prepare(steps)
-        return engine
+        return OrtEngine(source, steps, self.target)
 
     def batch_norm(self, layer: Layer, parameters: Parameters, x: Tensor, layout: Layout, training: bool) -> KernelRun:
-        vectors, epsilon = vectors_of(parameters), parameters.epsilon
         on_gpu, last = self._provider == CUDA, layout == "channels_last"
         if last and on_gpu and x.dtype == torch.float16 and x.ndim != 4:
             raise CannotRun("onnxruntime's channel-last fp16 kernel is only sound at rank 4; see `bndiag probe`")
         by_rows = last and not on_gpu
         data = as_rows(x) if by_rows else x
-        feeds = {name: each.to(x.dtype) for name, each in zip(("x", *PARAMETER_NAMES), (data, *vectors), strict=True)}
-        key = (x.dtype, data.ndim, epsilon, last and on_gpu, training)
+        key = (x.dtype, data.ndim, parameters.epsilon, last and on_gpu, training)
         if key not in self._sessions:
-            self._sessions[key] = self._session(data, epsilon, last and on_gpu, training)
+            self._sessions[key] = self._session(data, parameters.epsilon, last and on_gpu, training)
         session = self._sessions[key]
         if last and on_gpu and not any(placement.is_channels_last for placement in session.placement):
             raise CannotRun("onnxruntime has no channel-last CUDA kernel for this input")
-        y = torch.as_tensor(session.run_tensors(feeds)["y"])
+        y = torch.as_tensor(session.run_tensors(batch_norm_feeds(data, parameters))["y"])
         y = from_rows(y, x) if by_rows else y
         return KernelRun(y, f"onnxruntime {short_name(self._provider)}" + (", prefer_nhwc" if last and on_gpu else ""))
 
-    def _session(self, x: Tensor, epsilon: float, channels_last: bool, training: bool) -> "Session":
-        from bndiag.runtimes.onnxruntime.session import Session
-
+    def _session(self, x: Tensor, epsilon: float, channels_last: bool, training: bool) -> Session:
         model, provider = lone_batch_norm(x, epsilon, training).SerializeToString(), self.target.provider
         if provider:  # each layout is tried, whichever the model runs in
             provider = replace(provider, options=tuple(option for option in provider.options if option[0] != _NHWC))

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from bndiag.graph.nodes import Node
-from bndiag.runtimes.pytorch.operations import Operation, Slot
+from bndiag.runtimes.pytorch.operations import Operation, TensorName
 
 _PAD_MODES = {"constant": "constant", "reflection": "reflect", "replication": "edge"}
 
@@ -19,7 +19,7 @@ class _Call:
     def __init__(self, operation: Operation, values: Mapping[str, Tensor]) -> None:
         self.op = operation.op
         self.named: dict[str, Any] = {
-            key: each.name if isinstance(each, Slot) else each for key, each in operation.named.items()
+            key: each.name if isinstance(each, TensorName) else each for key, each in operation.named.items()
         }
         self.x = operation.inputs[0]
         self.shape, self.result_shape = values[self.x].shape, values[operation.outputs[0]].shape

@@ -17,44 +17,42 @@ from bndiag.layers.layer_norm import RMS_EPSILON, LayerNorm
 from bndiag.layers.norm import Norm
 from bndiag.numerics.batch_norm import MEAN_SQUARE
 from bndiag.numerics.formats import Array, numpy_dtype
-from bndiag.runtimes.pytorch.operations import NORM_KERNELS, Operation, Slot, is_batch_norm
+from bndiag.runtimes.pytorch.operations import NORM_KERNELS, Operation, TensorName, is_batch_norm
 from bndiag.runtimes.pytorch.recorder import Recorder
 from bndiag.support.wording import UniqueNames
 
 _ELEMENTWISE = {
-    **{each: each.capitalize() for each in ("add", "sub", "mul", "div", "pow", "sqrt", "rsqrt", "reciprocal")},
-    "neg": "Neg",
-    "abs": "Abs",
-    "relu": "Relu",
-    "clamp": "Max",
-    "clamp_min": "Max",
-    "maximum": "Max",
+    **{op: op.capitalize() for op in ("add", "sub", "mul", "div", "pow", "sqrt", "rsqrt", "reciprocal")},
+    **{op: op.capitalize() for op in ("neg", "abs", "relu")},
+    **dict.fromkeys(("clamp", "clamp_min", "maximum"), "Max"),
 }
 _SAME = ("_to_copy", "clone", "alias", "detach")
 
 
-class Found(NamedTuple):
-    """`owner` is the state-dict key of its scale or bias, if it has one."""
+class LayerCall(NamedTuple):
+    """A layer as it ran. `operands` are as in `Site`, and `owner` is the state-dict key of its scale or bias."""
 
     layer: Layer
     operations: Sequence[Operation]
     input: str
     owner: str = ""
+    operands: tuple[str, ...] = ()
 
 
-class NormFinder:
+class RecordedNormFinder:
     """`constant` gives the float64 value of anything that does not depend on the inputs."""
 
     def __init__(self, recorder: Recorder, weights: Weights, constant: Callable[[str], Tensor]) -> None:
         self._recorder, self._weights, self._constant = recorder, weights, constant
-        self._operations = [each for each in recorder.operations if each.outputs[0] in recorder.variables]
-        self._producers = {name: each for each in self._operations for name in each.outputs}
+        self._dtype = numpy_dtype(weights.stored_format.dtype)
+        self._operations = recorder.steps
+        self._producers = {name: operation for operation in recorder.steps for name in operation.outputs}
         self._readers: dict[str, list[Operation]] = defaultdict(list)
         for operation in self._operations:
             for name in operation.inputs:
                 self._readers[name].append(operation)
 
-    def calls(self, known: Mapping[str, Layer], outputs: Sequence[str]) -> Iterator[Found]:
+    def calls(self, known: Mapping[str, Layer], outputs: Sequence[str]) -> Iterator[LayerCall]:
         """Each with the name of its module. Calls with the same module and numbers are one layer."""
         unique = UniqueNames(layer.id for layer in known.values() if layer.norm.stores_statistics)
         names: dict[tuple[object, ...], str] = {}
@@ -76,15 +74,13 @@ class NormFinder:
             layer = replace(layer, epsilon_name=known[name].epsilon_name) if name in known else layer
             yield found._replace(layer=replace(layer, id=names[identity], name=names[identity], kind=form))
 
-    def _vector(self, slot: Slot | None) -> Array | None:
-        dtype = numpy_dtype(self._weights.stored_format.dtype)
-        return None if slot is None else to_array(self._constant(slot.name)).astype(dtype)
+    def _vector(self, argument: TensorName | None) -> Array | None:
+        return None if argument is None else to_array(self._constant(argument.name)).astype(self._dtype)
 
     def _owner(self, operations: Sequence[Operation]) -> str:
-        keys = (key for each in operations for name in each.inputs for key in self._recorder.origins.get(name, ()))
-        return max(keys, default="")
+        return max(self._recorder.keys_read_by(*operations), default="")
 
-    def _of_kernel(self, operation: Operation) -> Found | None:
+    def _of_kernel(self, operation: Operation) -> LayerCall | None:
         if operation.op not in NORM_KERNELS and not is_batch_norm(operation.op):
             return None
         named, operations = operation.named, [operation]
@@ -99,22 +95,18 @@ class NormFinder:
             norm = LayerNorm((-len(named["normalized_shape"]),), onward=True)
             norm = replace(norm, formula=MEAN_SQUARE) if "rms" in operation.op else norm
         elif named.get("training") and (view := instance_view(x, self._producers, self._recorder.values)):
-            norm, x, operations = (
-                GroupNorm(),
-                view.inputs[0],
-                [view, operation, *self._readers[operation.outputs[0]][:1]],
-            )
+            norm, x = GroupNorm(), view.inputs[0]
+            operations = [view, operation, *self._readers[operation.outputs[0]][:1]]
             channels = self._recorder.values[x].shape[1]
             scale, bias = (None if array is None else array[:channels] for array in (scale, bias))
         else:
             return None
         epsilon = named.get("eps", named.get("epsilon"))
-        layer = layer_without_statistics(
-            "", operation.op, norm, RMS_EPSILON if epsilon is None else epsilon, scale, bias
-        )
-        return Found(layer, operations, x, self._owner(operations))
+        epsilon = RMS_EPSILON if epsilon is None else epsilon
+        layer = layer_without_statistics("", operation.op, norm, epsilon, scale, bias)
+        return LayerCall(layer, operations, x, self._owner(operations))
 
-    def _written_out(self, outputs: Sequence[str]) -> Iterator[Found]:
+    def _written_out(self, outputs: Sequence[str]) -> Iterator[LayerCall]:
         steps, read = list[Arithmetic](), set(outputs)
         for operation in self._operations:
             steps += (found := list(self._arithmetic(operation)))
@@ -125,14 +117,11 @@ class NormFinder:
 
         for norm in written_norms(steps, read, count_of):
             operations = [self._producers[name] for name in dict.fromkeys(norm.steps)]
-            dtype = numpy_dtype(self._weights.stored_format.dtype)
-            vectors = (
-                norm.reads[role][0].values.astype(dtype) if role in norm.reads else None for role in ("scale", "bias")
-            )
+            scale, bias = (norm.reads.get(role) for role in ("scale", "bias"))
+            vectors = (reads[0].values.astype(self._dtype) if reads else None for reads in (scale, bias))
             layer = layer_without_statistics("", "written out", norm.norm, norm.epsilon, *vectors)
-            yield Found(
-                replace(layer, frozen=True, one_pass=norm.one_pass), operations, norm.input, self._owner(operations)
-            )
+            layer = replace(layer, frozen=True, one_pass=norm.one_pass)
+            yield LayerCall(layer, operations, norm.input, self._owner(operations))
 
     def _arithmetic(self, operation: Operation) -> Iterator[Arithmetic]:
         """Each step is named by the operation's first output."""
@@ -169,8 +158,8 @@ class NormFinder:
         if op.endswith("_mean"):
             yield replace(step, op="ReduceMean", output=operation.outputs[1])
 
-    def _operand(self, argument: Slot | float) -> str | Array:
-        if not isinstance(argument, Slot):
+    def _operand(self, argument: TensorName | float) -> str | Array:
+        if not isinstance(argument, TensorName):
             return np.array(argument, np.float64)
         is_variable = argument.name in self._recorder.variables
         return argument.name if is_variable else to_array(self._constant(argument.name))

@@ -11,22 +11,13 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from bndiag.errors import StepFailed, summarize
 from bndiag.graph.steps import Role
-from bndiag.runtimes import banded_convolution, batch_norm, wide_convolution
+from bndiag.runtimes import batch_norm, float64_convolution
 from bndiag.runtimes.devices import round_to_tf32
 from bndiag.runtimes.program import widen
 
 _VIEWS = (
-    "alias",
-    "detach",
-    "clone",
-    "view",
-    "_unsafe_view",
-    "squeeze",
-    "unsqueeze",
-    "permute",
-    "transpose",
-    "t",
-    "_to_copy",
+    *("alias", "detach", "clone", "_to_copy"),
+    *("view", "_unsafe_view", "squeeze", "unsqueeze", "permute", "transpose", "t"),
 )
 NORM_KERNELS = ("native_layer_norm", "native_group_norm", "_fused_rms_norm")
 _ROLES: dict[str, Role] = {
@@ -80,8 +71,8 @@ def by_name(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[
 
 
 @dataclass(frozen=True)
-class Slot:
-    """Marks the place of a tensor argument, by the name of its value."""
+class TensorName:
+    """Stands for a tensor among an operator's arguments, by the name of its value."""
 
     name: str
 
@@ -109,7 +100,7 @@ class Operation:
             name: value.clone() if name in self.written else value
             for name, value in zip(self.inputs, inputs, strict=True)
         }
-        args, kwargs = tree_map(lambda x: values[x.name] if isinstance(x, Slot) else x, (self.args, self.kwargs))
+        args, kwargs = tree_map(lambda x: values[x.name] if isinstance(x, TensorName) else x, (self.args, self.kwargs))
         function = _LAYOUT_FREE.get(self.op, self.function)
         results = tensors_in(function(*(with_tf32_operands(self.op, args) if simulate_tf32 else args), **kwargs))
         results += [values[name] for name in self.written if not any(values[name] is result for result in results)]
@@ -187,12 +178,9 @@ def _exact_batch_norm(
 
 
 def _exact_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
-    strides, pads, gaps, transposed, _, groups = options
-    if not transposed and wide_convolution.suits(x, weight, groups):
-        return wide_convolution.convolve(x, weight, bias, strides, pads, gaps)
-    if not transposed and len(strides) == len(pads) == len(gaps) and banded_convolution.suits(x, weight, bias, strides):
-        return banded_convolution.convolve(x, weight, bias, strides, pads, gaps, groups)
-    return torch.convolution(x, weight, bias, *options)
+    strides, pads, dilations, transposed, _, groups = options
+    y = None if transposed else float64_convolution.convolve(x, weight, bias, strides, pads, dilations, groups)
+    return torch.convolution(x, weight, bias, *options) if y is None else y
 
 
 def _exact_attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:

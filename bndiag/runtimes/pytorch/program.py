@@ -3,7 +3,7 @@
 Their exact run is the one in float, so a quantiser's rounding is its own error, and a weight's that of its step.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
@@ -60,7 +60,7 @@ class TorchRunner(Runner):
 
     def bind(self, batch: Call | Mapping[str, Array]) -> Program:
         call = batch if isinstance(batch, Call) else Call.of_arrays(self.model, batch)
-        if notes := freeze_observers(self.module, lambda: self.call(call)):
+        if notes := _freeze_observers(self.module, lambda: self.call(call)):
             self.target = replace(self.target, assumptions=(*self.target.assumptions, *notes))
         return TorchProgram(self, call)
 
@@ -104,13 +104,12 @@ class TorchProgram(Program):
             tensors, self.unreadable = output_leaves(result)
             self.outputs = {name: recorder.name_of(tensor) for name, tensor in tensors.items()}
 
-        self._producers = {name: operation for operation in recorder.operations for name in operation.outputs}
         self._constants: dict[str, Tensor] = {}
         self._operations = self._name_operations()
         self.steps = [
-            Step(name, each.op, each.inputs, each.outputs, role_of(each.op)) for name, each in self._operations.items()
+            Step(name, made.op, made.inputs, made.outputs, role_of(made.op)) for name, made in self._operations.items()
         ]
-        rounded = fake_quantized_values(recorder.operations, recorder.values, recorder.variables)
+        rounded = _fake_quantized_values(recorder)
         self.fake_quantized = {step.name for step in self.steps if step.outputs[0] in rounded}
         finder = SiteFinder(recorder, runner.weights, runner.model.layers, self.constant, runner.peaks)
         self.sites = finder.sites({step.outputs[0]: step.name for step in self.steps}, list(self.outputs.values()))
@@ -122,10 +121,8 @@ class TorchProgram(Program):
         modules, unique, named = self._runner.weights.modules, UniqueNames(), {}
         layers = {layer.id for layer in batch_norms(self._runner.model.layers)}
         parents = {path.rpartition(".")[0] for path in modules if path}
-        for operation in self._recorder.operations:
-            if operation.outputs[0] not in self._recorder.variables:
-                continue
-            keys = sorted(key for name in operation.inputs for key in self._recorder.origins.get(name, ()))
+        for operation in self._recorder.steps:
+            keys = self._recorder.keys_read_by(operation)
             scope = operation.scope or (keys[0].rpartition(".")[0] if keys else "")  # TorchScript has no scopes
             role = role_of(operation.op)  # a layer's name is for its batch norm alone
             alone = role == "batch norm" if scope in layers else scope and scope not in parents and role != "view"
@@ -191,7 +188,7 @@ class TorchProgram(Program):
 
     def constant(self, name: str) -> Value:
         if name not in self._constants:
-            origins, operation = self._recorder.origins[name], self._producers.get(name)
+            origins, operation = self._recorder.origins[name], self._recorder.producers.get(name)
             if not origins:
                 self._constants[name] = widen(self._recorder.values[name])
             elif operation is None:
@@ -225,7 +222,7 @@ def _identical(some: Mapping[str, Tensor], others: Mapping[str, Tensor]) -> bool
     return all(torch.equal(value.nan_to_num(), others[name].nan_to_num()) for name, value in some.items())
 
 
-def freeze_observers(module: torch.nn.Module, run: Callable[[], object]) -> tuple[str, ...]:
+def _freeze_observers(module: torch.nn.Module, run: Callable[[], object]) -> tuple[str, ...]:
     """As converting the module would; else each call would move the ranges. Returns what it has assumed.
 
     Observers that have seen no data see one `run` first.
@@ -258,14 +255,12 @@ def _has_seen_nothing(observer: torch.nn.Module) -> bool:
     return isinstance(least, Tensor) and not bool(least.isfinite().any())
 
 
-def fake_quantized_values(
-    operations: Iterable[Operation], values: Mapping[str, Tensor], variables: set[str]
-) -> set[str]:
+def _fake_quantized_values(recorder: Recorder) -> set[str]:
     """The first output of each operation whose own error holds a quantiser's. One that is switched off has none."""
-    weights, found = set[str](), set[str]()
-    for operation in operations:
+    values, weights, found = recorder.values, set[str](), set[str]()
+    for operation in recorder.operations:
         result = operation.outputs[0]
         rounds = is_fake_quantizer(operation.op) and not torch.equal(values[result], values[operation.inputs[0]])
         if rounds or not weights.isdisjoint(operation.inputs):
-            (found if result in variables else weights).add(result)
+            (found if result in recorder.variables else weights).add(result)
     return found

@@ -22,7 +22,7 @@ from bndiag.runtimes.pytorch.compilation import eagerly
 from bndiag.runtimes.pytorch.operations import (
     RECURRENT,
     Operation,
-    Slot,
+    TensorName,
     by_name,
     is_fake_quantizer,
     only_first_result,
@@ -76,12 +76,14 @@ def restride(source: Tensor, region: Region, source_region: Region) -> Tensor:
 class Recorder:
     """`values` holds every tensor as it was made.
 
-    `variables` are the values that depend on the inputs. For each of the others, `origins` holds
-    the state-dict keys that it was computed from.
+    `variables` are the values that depend on the inputs, and `steps` the operations that give them. For each other
+    value, `origins` holds the state-dict keys that it was computed from.
     """
 
     def __init__(self, state: Mapping[str, Tensor], simulate_tf32: bool) -> None:
         self.operations: list[Operation] = []
+        self.steps: list[Operation] = []
+        self.producers: dict[str, Operation] = {}
         self.values: dict[str, Tensor] = {}
         self.variables: set[str] = set()
         self.origins: dict[str, frozenset[str]] = {}
@@ -133,7 +135,9 @@ class Recorder:
         for written_region, written in self._writes[region.storage][seen:]:
             regions = (region, written_region)
             value = overlay(self.values[name], self.values[written], *regions)
-            operation = Operation("overlay", overlay, (Slot(name), Slot(written), *regions), inputs=(name, written))
+            operation = Operation(
+                "overlay", overlay, (TensorName(name), TensorName(written), *regions), inputs=(name, written)
+            )
             name = self._define(value, region)
             self._append(operation, [name])
         return name
@@ -147,12 +151,15 @@ class Recorder:
         return name
 
     def _append(self, operation: Operation, outputs: Sequence[str]) -> None:
-        self.operations.append(replace(operation, outputs=tuple(outputs), scope=self._scopes[-1]))
+        operation = replace(operation, outputs=tuple(outputs), scope=self._scopes[-1])
+        self.operations.append(operation)
+        self.producers.update(dict.fromkeys(outputs, operation))
         if self.variables.isdisjoint(operation.inputs):
             origins = frozenset[str]().union(*(self.origins[name] for name in operation.inputs))
             self.origins.update(dict.fromkeys(outputs, origins))
         else:
             self.variables.update(outputs)
+            self.steps.append(operation)
 
     def call(self, op: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Runs an operator for real, and records it."""
@@ -165,10 +172,10 @@ class Recorder:
             self._paused = False
 
     def _record(self, op: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        slots, keyword_slots = tree_map_only(Tensor, lambda x: Slot(self.name_of(x)), (tuple(args), kwargs))
+        arguments, keywords = tree_map_only(Tensor, lambda x: TensorName(self.name_of(x)), (tuple(args), kwargs))
         inputs = tuple(dict.fromkeys(self.name_of(tensor) for tensor in tensors_in((args, kwargs))))
         tags, written = getattr(function, "tags", ()), _written(op, function, args, kwargs)
-        operation = Operation(op, function, slots, keyword_slots, inputs, written=tuple(map(self.name_of, written)))
+        operation = Operation(op, function, arguments, keywords, inputs, written=tuple(map(self.name_of, written)))
         stored = [] if torch.Tag.inplace_view in tags else written
         for tensor in stored:
             for name in self._in_place.pop(Region.of(tensor).storage, ()):
@@ -193,10 +200,15 @@ class Recorder:
             self.origins.update(dict.fromkeys(outputs, frozenset()))
             self._blank += outputs if "empty" in op else []
         elif source is not None and op in ("as_strided", "as_strided_"):
-            self._append(Operation(op, restride, (slots[0], Region.of(result), source), inputs=inputs), outputs)
+            self._append(Operation(op, restride, (arguments[0], Region.of(result), source), inputs=inputs), outputs)
         elif outputs:
             self._append(operation, outputs)
         return result
+
+    def keys_read_by(self, *operations: Operation) -> list[str]:
+        """The state-dict keys from which the constant operands of these operations were computed, in order."""
+        names = (name for operation in operations for name in operation.inputs)
+        return sorted(key for name in names for key in self.origins.get(name, ()))
 
     def note_escape(self, how: str, tensor: Tensor) -> None:
         name, _ = self._current.get(Region.of(tensor), ("", 0))

@@ -82,8 +82,7 @@ class Torch(Runtime):
         note = "TF32 is simulated, by rounding the operands of convolutions and matrix multiplications"
         return (note,) if self.target.simulated else ()
 
-    def engine(self, source: "OnnxSource", steps: Sequence[Step]) -> Engine:
-
+    def engine(self, source: OnnxSource, steps: Sequence[Step]) -> Engine:
         return TorchEngine(source, steps, self.target)
 
     def batch_norm(self, layer: Layer, parameters: Parameters, x: Tensor, layout: Layout, training: bool) -> KernelRun:

@@ -19,16 +19,13 @@ from bndiag.numerics.formats import Array, numpy_dtype
 from bndiag.records import Mode
 from bndiag.runtimes import batch_norm
 from bndiag.runtimes.program import widen
-from bndiag.runtimes.pytorch.norms import NormFinder, instance_view
-from bndiag.runtimes.pytorch.operations import Operation, Slot, batch_norm_arguments, is_batch_norm
+from bndiag.runtimes.pytorch.norms import LayerCall, RecordedNormFinder, instance_view
+from bndiag.runtimes.pytorch.operations import Operation, TensorName, batch_norm_arguments, is_batch_norm
 from bndiag.runtimes.pytorch.recorder import Recorder
 from bndiag.support.wording import UniqueNames
 
 _SAME_FORMULA = 1e-9
 """Two orders of one formula agree this well in float64, even where they cancel."""
-
-Call = tuple[Layer, list[Operation], str, tuple[str, ...]]
-"""A layer as it ran, its operations, the name of its input, and its operands."""
 
 
 class SiteFinder:
@@ -52,21 +49,20 @@ class SiteFinder:
             layer.id: parameter_keys(weights, layer.id) or parameter_keys(weights, "") for layer in batch_norms(layers)
         }
         self._owners = {key: layer for layer, keys in self._keys.items() for key in keys.values()}
-        self._operations = [each for each in recorder.operations if each.outputs[0] in recorder.variables]
-        self._producers = {name: operation for operation in recorder.operations for name in operation.outputs}
+        self._operations, self._producers = recorder.steps, recorder.producers
         self._uses = Counter(name for operation in self._operations for name in operation.inputs)
 
     def sites(self, step_names: Mapping[str, str], outputs: Sequence[str]) -> list[Site]:
         """Updates `layers` too. `step_names` names each operation by its first output."""
         calls = list(self._kernel_calls())
-        calls += self._frozen_calls(self._keys.keys() - {layer.id for layer, *_ in calls})
-        taken = {operation.outputs[0] for _, operations, *_ in calls for operation in operations}
-        for found in NormFinder(self._recorder, self._weights, self._constant).calls(self.layers, outputs):
+        calls += self._frozen_calls(self._keys.keys() - {call.layer.id for call in calls})
+        taken = {operation.outputs[0] for call in calls for operation in call.operations}
+        for found in RecordedNormFinder(self._recorder, self._weights, self._constant).calls(self.layers, outputs):
             if taken.isdisjoint(operation.outputs[0] for operation in found.operations):
-                calls.append((found.layer, list(found.operations), found.input, ()))
+                calls.append(found)
         order = {name: index for index, name in enumerate(step_names)}
         sites = []
-        for layer, operations, x, operands in sorted(calls, key=lambda call: order[call[1][0].outputs[0]]):
+        for layer, operations, x, _, operands in sorted(calls, key=lambda call: order[call.operations[0].outputs[0]]):
             rank = self._recorder.values[x].ndim
             producer = self._producer(x, layer, step_names) if layer.norm.stores_statistics else None
             self.layers[layer.id] = replace(layer, rank=rank, producer=producer)
@@ -77,7 +73,7 @@ class SiteFinder:
     def _origins(self, name: str) -> frozenset[str]:
         return self._recorder.origins.get(name, frozenset())
 
-    def _kernel_calls(self) -> Iterator[Call]:
+    def _kernel_calls(self) -> Iterator[LayerCall]:
         names, unique = dict[str, str](), UniqueNames(self.layers)
         for operation in self._operations:
             if not is_batch_norm(operation.op):
@@ -101,7 +97,7 @@ class SiteFinder:
             layer = replace(layer, epsilon=arguments["epsilon"], epsilon_source="model", mode=mode, frozen=False)
             if arguments["training"]:
                 operands |= {"mean": "", "variance": ""}
-            yield layer, [operation], arguments["x"].name, tuple(operands.values())
+            yield LayerCall(layer, [operation], arguments["x"].name, operands=tuple(operands.values()))
 
     def _as_called(self, layer: Layer, operands: Mapping[str, str]) -> Layer:
         """With the scale and bias that the module computes from its weights, as a pruned one does."""
@@ -120,18 +116,18 @@ class SiteFinder:
         vectors: dict[str, Any] = {key: neutral(key, size, numpy_dtype(dtype)) for key in PARAMETER_NAMES}
         missing = []
         for key in PARAMETER_NAMES:
-            slot: Slot | None = arguments[key]
-            if slot is not None and slot.name not in self._recorder.variables:
-                vectors[key] = to_array(self._constant(slot.name).flatten().to(getattr(torch, dtype)))
-            elif slot is not None or key in ("mean", "variance"):
+            argument: TensorName | None = arguments[key]
+            if argument is not None and argument.name not in self._recorder.variables:
+                vectors[key] = to_array(self._constant(argument.name).flatten().to(getattr(torch, dtype)))
+            elif argument is not None or key in ("mean", "variance"):
                 missing.append(key)
         return Layer(id=name, name=name, kind="batch_norm", epsilon=0.0, missing=tuple(missing), **vectors)
 
-    def _frozen_calls(self, candidates: set[str]) -> Iterator[Call]:
+    def _frozen_calls(self, candidates: set[str]) -> Iterator[LayerCall]:
         """Chains of arithmetic on a layer's parameters that amount to the batch-norm formula."""
         chains: dict[str, list[list[Operation]]] = {layer: [] for layer in candidates}
         for operation in self._operations:
-            used = {self._owners.get(key) for name in operation.inputs for key in self._origins(name)}
+            used = {self._owners.get(key) for key in self._recorder.keys_read_by(operation)}
             for own in (chains[layer] for layer in candidates if layer in used):
                 if own and own[-1][-1].outputs[0] in operation.inputs and not self._repeats(own[-1], operation):
                     own[-1].append(operation)
@@ -144,7 +140,7 @@ class SiteFinder:
             for chain in own:
                 x = next(name for name in chain[0].inputs if name in self._recorder.variables)
                 if self._is_batch_norm(layer, chain, x):
-                    yield layer, chain, x, ()
+                    yield LayerCall(layer, chain, x)
 
     def _repeats(self, chain: list[Operation], operation: Operation) -> bool:
         """Whether the operation starts the same layer again, right after its last call."""

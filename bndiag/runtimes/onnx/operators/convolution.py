@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from bndiag.errors import Unsupported
-from bndiag.runtimes import banded_convolution, wide_convolution
+from bndiag.runtimes import float64_convolution
 from bndiag.runtimes.onnx.operators.registry import Ints, along, at_least_float32, operator
 
 
@@ -100,11 +100,9 @@ def convolve(
     padding = window.before
     if window.before != window.after:
         x, padding = _pad(x, window.before, window.after), [0] * len(padding)
-    if wide_convolution.suits(x, weight, group):
-        return wide_convolution.convolve(x, weight, bias, window.strides, padding, window.dilations)
-    if banded_convolution.suits(x, weight, bias, window.strides):
-        return banded_convolution.convolve(x, weight, bias, window.strides, padding, window.dilations, group)
-    return _for_rank("conv", x.ndim - 2)(x, weight, bias, window.strides, padding, window.dilations, group)
+    operands = x, weight, bias, window.strides, padding, window.dilations, group
+    y = float64_convolution.convolve(*operands)
+    return _for_rank("conv", x.ndim - 2)(*operands) if y is None else y
 
 
 @operator("ConvTranspose")

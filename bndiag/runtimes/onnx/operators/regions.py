@@ -24,7 +24,7 @@ _MOST_TAPS = 2**26
 
 
 @dataclass(frozen=True)
-class _Axis:
+class _RegionAxis:
     """One spatial axis: the `size` of the feature map, and the number of `bins` into which each region is cut."""
 
     size: int
@@ -122,8 +122,8 @@ def roi_align(
     if len(boxes) == 0:
         return x.new_zeros(0, channels, output_height, output_width)
     half_pixel = coordinate_transformation_mode == "half_pixel"
-    down = _Axis(height, output_height, spatial_scale, half_pixel)
-    across = _Axis(width, output_width, spatial_scale, half_pixel)
+    down = _RegionAxis(height, output_height, spatial_scale, half_pixel)
+    across = _RegionAxis(width, output_width, spatial_scale, half_pixel)
     table = at_least_float32(x).movedim(1, -1).reshape(-1, channels).contiguous()
     ys, xs = boxes[:, 1::2].to(table.dtype), boxes[:, 0::2].to(table.dtype)
     grids = list(zip(down.samples(ys, sampling_ratio), across.samples(xs, sampling_ratio), strict=True))

@@ -13,7 +13,7 @@ from bndiag.runtimes.onnx.operators.registry import Ints, along, as_list, at_lea
 
 
 @dataclass(frozen=True)
-class _Axis:
+class _ResizeAxis:
     """`stretch` is the output size before it was rounded; `start` and `end` are the region of interest."""
 
     size: int
@@ -73,7 +73,7 @@ def _taps(coordinates: Tensor, mode: str, width: float, a: float) -> tuple[Tenso
     return positions, torch.where(d <= 1, near, torch.where(d < 2, far, 0))
 
 
-def _plan(x: Tensor, axes: Ints, roi: list[float], scales: list[float], sizes: Ints, policy: str) -> list[_Axis]:
+def _plan(x: Tensor, axes: Ints, roi: list[float], scales: list[float], sizes: Ints, policy: str) -> list[_ResizeAxis]:
     inputs = [x.shape[axis] for axis in axes]
     if sizes:
         scales = [new / old for new, old in zip(sizes, inputs, strict=True)]
@@ -84,7 +84,7 @@ def _plan(x: Tensor, axes: Ints, roi: list[float], scales: list[float], sizes: I
         sizes = (torch.tensor(scales, dtype=torch.float32) * torch.tensor(inputs)).long().tolist()
     roi = roi or [0.0] * len(axes) + [1.0] * len(axes)
     return [
-        _Axis(old, new, scale, scale * old, start, end)
+        _ResizeAxis(old, new, scale, scale * old, start, end)
         for old, new, scale, start, end in zip(inputs, sizes, scales, roi, roi[len(axes) :], strict=False)
     ]
 

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bndiag.runtimes.wide_convolution import convolve
+from bndiag.runtimes.float64_convolution import as_matrix_product
 
 
 def pair(least, most):
@@ -18,6 +18,7 @@ def test_values_and_gradients_are_those_of_conv2d(device, kernel, strides, pads,
         torch.randn(shape, dtype=torch.float64, generator=random).to(device).requires_grad_()
         for shape in ((2, 3, 7, 6), (4, 3, *kernel), (4,))
     )
-    results = [each(x, weight, bias if biased else None, strides, pads, gaps) for each in (convolve, torch.conv2d)]
+    operands = x, weight, bias if biased else None, strides, pads, gaps
+    results = as_matrix_product(*operands), torch.conv2d(*operands)
     torch.testing.assert_close(*results)
     torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), x) for each in results))
