@@ -17,7 +17,7 @@ from bndiag.errors import CannotRun, summarize
 from bndiag.measures.metric import distance
 from bndiag.numerics.formats import is_float
 from bndiag.runtimes.devices import CPU
-from bndiag.runtimes.onnxruntime.session import CPU as CPU_PROVIDER
+from bndiag.runtimes.onnxruntime.providers import CPU as CPU_PROVIDER
 from bndiag.runtimes.onnxruntime.session import Session
 from bndiag.supervise import watched
 

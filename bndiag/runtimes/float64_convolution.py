@@ -83,7 +83,7 @@ class _Bands:
 
 
 class _Convolution(torch.autograd.Function):
-    """It saves nothing for the backward pass, which only the input has."""
+    """Only the input gets a gradient, so no activation is saved for the backward pass."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, bands: _Bands) -> Tensor:

@@ -21,7 +21,7 @@ def usual_form(norm: Norm, channel_count: int) -> tuple[Norm, tuple[int, ...]]:
 
 
 def kernel(norm: Norm, x: Tensor, scale: Tensor, bias: Tensor, epsilon: float) -> Tensor:
-    """For a norm in its `usual_form`."""
+    """The norm must be in its `usual_form`."""
     if isinstance(norm, GroupNorm):
         return torch.group_norm(x, norm.count or len(scale), scale, bias, epsilon)
     scale, bias = (tensor.expand(x.shape[-1]).contiguous() for tensor in (scale, bias))

@@ -119,11 +119,11 @@ class Program(ABC):
         return None
 
     def operand(self, step: Step, name: str, value: Value) -> Value:
-        """What the step makes of a value before its own work. Only a rewritten step makes anything of it."""
+        """An input after the nodes that a rewrite has put before the step. Without a rewrite it is unchanged."""
         return value
 
     def finished(self, step: Step, result: Value) -> Value:
-        """Likewise, what it makes of its own result."""
+        """The step's result after the nodes that a rewrite has put behind it."""
         return result
 
     def unfinished(self, step: Step, inputs: Callable[[], Sequence[Value]], result: Value) -> Value:
@@ -162,9 +162,9 @@ class Program(ABC):
         }
 
     def with_whole_layers(self, steps: Sequence[str]) -> list[str]:
-        """With all the steps of each written-out layer that has one of them."""
+        """A step that belongs to a written-out layer brings all the steps of that layer with it."""
         others = {step: site.steps for site in self.sites if not site.folded for step in site.steps}
-        return list(dict.fromkeys(each for step in steps for each in others.get(step, [step])))
+        return list(dict.fromkeys(member for step in steps for member in others.get(step, [step])))
 
     def value_named(self, name: str) -> str | None:
         """The value that a user means by the name of an output, a tensor, a layer or a step."""
@@ -187,7 +187,7 @@ class Runner(ABC):
         return {}
 
     def activation_bytes(self, batch: Any) -> int:
-        """Of a run on this batch, as far as the shapes can be told without running it."""
+        """The size of all activations for this batch, as far as their shapes are known without a run."""
         return 0
 
     def rest(self) -> None:  # noqa: B027
@@ -207,9 +207,9 @@ def is_inexact(value: Value) -> bool:
 
 
 def cast_floats(value: Value, dtype: torch.dtype | None) -> Value:
-    """Floats in `dtype`; all else, and everything when `dtype` is None, as it is."""
+    """Casts floating-point tensors to `dtype`, if one is given. Other values stay as they are."""
     if isinstance(value, list):
-        return [cast_floats(each, dtype) for each in value]
+        return [cast_floats(item, dtype) for item in value]
     return value.to(dtype) if dtype and is_float(value) else value
 
 
@@ -222,7 +222,7 @@ def widen(value: Value) -> Value:
 def as_array(value: Value) -> Array | None:
     """A complex tensor becomes its two parts, and a sequence one array. None for anything but numbers."""
     if isinstance(value, list):
-        parts = [array for each in value if (array := as_array(each)) is not None]
+        parts = [array for item in value if (array := as_array(item)) is not None]
         if not parts or len(parts) < len(value):
             return None
         return np.stack(parts) if len({array.shape for array in parts}) == 1 else np.concatenate(parts, axis=None)

@@ -14,7 +14,7 @@ from bndiag.runtimes.program import Program, Value, widen
 
 
 class RewrittenProgram(Program):
-    """It has the steps and values of the `original`."""
+    """The rewrites change what steps compute, but the steps and values keep the names of the `original`."""
 
     def __init__(self, program: Program, rewrites: Iterable[Rewrite]) -> None:
         self.original: Program = program

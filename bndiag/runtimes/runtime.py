@@ -37,7 +37,7 @@ class Engine(ABC):
 
     target: Target
     placement: Mapping[str, tuple[str, ...]] = MappingProxyType({})
-    """As `Runner.placement`."""
+    """The nodes that each provider took, as in `Runner.placement`."""
 
     @abstractmethod
     def run(
@@ -54,7 +54,7 @@ class Engine(ABC):
 
 
 class Runtime(ABC):
-    """One is made for each target."""
+    """A library that runs models. An instance is made for each target."""
 
     package: str
     """The module whose version is reported."""

@@ -46,7 +46,7 @@ class AffineStep:
         return self.constant.size, self.constant.ndim - 1 - self.constant.shape.index(self.constant.size)
 
     def line(self) -> tuple[Array, Array]:
-        """Its gain and its shift, in float64."""
+        """The step computes x * gain + shift. Both are given in float64."""
         one, zero = np.ones(1), np.zeros(1)
         if self.constant is None:
             return one, zero
@@ -92,11 +92,11 @@ def _affine_step(node: onnx.NodeProto, scope: Scope) -> AffineStep | None:
 def _casts_to_float(node: onnx.NodeProto) -> bool:
     types = onnx.TensorProto
     floats = (types.FLOAT, types.DOUBLE, types.FLOAT16, types.BFLOAT16)
-    return any(each.name == "to" and each.i in floats for each in node.attribute)
+    return any(attribute.name == "to" and attribute.i in floats for attribute in node.attribute)
 
 
 def layout_of(span: Run) -> tuple[int, int] | None:
-    """That of its steps, if they agree on one."""
+    """The channel layout that the steps share, or None if they disagree."""
     layouts = {step.layout for step in span} - {None}
     return layouts.pop() if len(layouts) == 1 else None
 
@@ -115,7 +115,7 @@ def site_of(layer: str, span: Run) -> Site:
 
 
 def names_for(groups: Sequence[Sequence[str]], graph: onnx.GraphProto) -> list[str]:
-    """For each group of nodes, the start of their names if it is theirs alone; else the name of the last."""
+    """A group of nodes is named by their common prefix if no other group has it, and else by its last node."""
     prefixes = [_common_start(group) for group in groups]
     uses, grouped = Counter(prefixes), {name for group in groups for name in group}
     taken = UniqueNames(node.name for node in graph.node if node.name not in grouped)
@@ -127,7 +127,7 @@ def names_for(groups: Sequence[Sequence[str]], graph: onnx.GraphProto) -> list[s
 
 
 def _common_start(names: Sequence[str]) -> str:
-    """In whole words. Between slashes, a word is not divided further."""
+    """The common prefix consists of whole words. Between slashes, a word is not divided further."""
     separators = "(/)" if all("/" in name for name in names) else _SEPARATORS
     columns = zip(*(re.split(separators, name) for name in names), strict=False)
     shared = takewhile(lambda words: len(set(words)) == 1, columns)

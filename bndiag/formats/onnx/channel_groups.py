@@ -45,7 +45,8 @@ class ChannelGroups:
         self, graph: onnx.GraphProto, scope: Scope, products: Sequence[Product], shapes: Shapes, fixed: Collection[str]
     ) -> None:
         self._scope, self._shapes, self._fixed = scope, shapes, fixed
-        self._products = {each.node.name: each for each in products if not each.does_more and each.weight() is not None}
+        plain = (product for product in products if not product.does_more and product.weight() is not None)
+        self._products = {product.node.name: product for product in plain}
         self._outputs = names_in(graph.output)
         self._readers = readers_in(graph)
         self.found: list[Group] = []
@@ -65,7 +66,7 @@ class ChannelGroups:
         return 1 if product.is_convolution else len(self._shapes[node.output[0]]) - 1
 
     def _grown(self, first: onnx.NodeProto, axis: int) -> Group | None:
-        """None if anything else gives or reads one of its values."""
+        """Grows a group from one node. There is none if a step that scaling would change touches its values."""
         group, pending, passed = Group(axis), [first.output[0]], set[str]()
         channels = self._shapes[first.output[0]][axis]
         while pending:
@@ -88,7 +89,7 @@ class ChannelGroups:
                 if operands is None or (node is not producer and name not in operands):
                     return None
                 if node.name not in passed and is_op(node, *_SUMS):
-                    group.terms += [(node, at) for at, each in enumerate(node.input) if each not in operands]
+                    group.terms += [(node, at) for at, operand in enumerate(node.input) if operand not in operands]
                 passed.add(node.name)
                 pending += [*operands, node.output[0]]
         return group if group.takers else None
@@ -100,7 +101,7 @@ class ChannelGroups:
         return axis == (1 if product.is_convolution else len(self._shapes[name]) - 1)
 
     def _scaled_operands(self, node: onnx.NodeProto, axis: int) -> Sequence[str] | None:
-        """Those whose scaling scales its result alike. None if it is no such step."""
+        """The operands whose scale passes through to the node's result. None if the node does not pass it on."""
         scope, x = self._scope, self._shapes.get(node.input[0] if node.input else "", ())
         y = self._shapes.get(node.output[0])
         variables = [name for name in node.input if name and not scope.is_constant(name)]

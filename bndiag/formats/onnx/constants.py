@@ -174,7 +174,7 @@ class Scope:
             return np.broadcast_to(self._fill(node), _checked(first))
         if node.op_type in ("Cast", "CastLike"):
             return self._cast(node, first)
-        inputs = {each: self.value(each) for each in node.input[1:] if each} | {node.input[0]: first}
+        inputs = {read: self.value(read) for read in node.input[1:] if read} | {node.input[0]: first}
         if any(value is None for value in inputs.values()):
             return None
         from onnx.reference import ReferenceEvaluator  # slow to import, and seldom needed

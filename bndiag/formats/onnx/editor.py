@@ -28,7 +28,7 @@ from bndiag.numerics.formats import Array
 
 
 class OnnxEditor:
-    """Works on the file as it was saved, not on the loader's tidied graph. Nodes correspond by their outputs."""
+    """Edits the file as it was saved, not the loader's tidied graph. Their nodes are paired by their outputs."""
 
     def __init__(self, model: Model) -> None:
         self._model, self._source = model, cast(OnnxSource, model.source)
@@ -119,7 +119,7 @@ class OnnxEditor:
             self.set_operand(layer.id, 1 + PARAMETER_NAMES.index(name), values)
 
     def _set_attribute(self, node: onnx.NodeProto, name: str, value: float) -> None:
-        existing = next((each for each in node.attribute if each.name == name), None)
+        existing = next((attribute for attribute in node.attribute if attribute.name == name), None)
         (existing or node.attribute.add()).CopyFrom(helper.make_attribute(name, value))
 
     def set_epsilon(self, layer: Layer, epsilon: float) -> bool:
@@ -177,7 +177,7 @@ class OnnxEditor:
         return Arithmetic(self._model)
 
     def refold(self, step: str, gain: Array, shift: Array, later_axes: int) -> bool:
-        """It starts from the file's own constants, so no other change may have touched them."""
+        """Folding starts from the file's own constants, so it is refused if another change has touched them."""
         with np.errstate(all="ignore"):
             operands = refolded(self._arithmetic, step, gain, shift, later_axes) or []
         nodes = {operand.node for operand in operands}

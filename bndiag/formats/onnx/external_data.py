@@ -93,14 +93,14 @@ def is_in_several_stores(path: Path, data_files: Iterable[Path]) -> bool:
 
 
 def _own_folders(path: Path) -> Iterator[Path]:
-    """Where a link beside the model may lead: to its folder, or to where the model itself lies."""
+    """A link beside the model may lead into its folder, or to where the model itself lies."""
     yield path.parent.resolve()
     yield path.resolve().parent
     yield from _blob_stores(path)
 
 
 def _blob_stores(path: Path) -> Iterator[Path]:
-    """For a file in Hugging Face's cache: its repository's store, and the one that all repositories share.
+    """Hugging Face's cache has a store of blobs for each repository, and one that all repositories share.
 
     They are not resolved, so a folder that only looks like a cache cannot point them elsewhere.
     """

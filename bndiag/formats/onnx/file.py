@@ -30,6 +30,7 @@ from bndiag.formats.onnx.graphs import (
     attributes,
     copy_of,
     declared_shape,
+    fed_inputs,
     is_op,
     names_in,
     node_name,
@@ -51,7 +52,7 @@ _FLOAT_TYPES: dict[int, FloatFormat] = {
 }
 _COMPUTED_OPERAND = "onnx::Conv_"
 _BATCH_NORM_NAME = re.compile(rf"batch_?norm|(?<![a-z])bn(?![a-z])|{_COMPUTED_OPERAND}", re.IGNORECASE)
-"""In the name of a node, a tensor or a module's class. torch names a folded filter "onnx::Conv_12"."""
+"""Matches the name of a node, a tensor or a module's class. torch names a folded filter "onnx::Conv_12"."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,7 +105,7 @@ def load_onnx(path: Path) -> Model:
         proto = parse_model(path)
     except DecodeError:
         raise damaged(path, "it does not parse as ONNX, or nests graphs over 30 deep") from None
-    opset = next((each.version for each in proto.opset_import if each.domain in STANDARD_DOMAINS), None)
+    opset = next((entry.version for entry in proto.opset_import if entry.domain in STANDARD_DOMAINS), None)
     if not proto.graph.node or not proto.opset_import:
         raise damaged(path, "it holds no ONNX graph with nodes and an opset")
     try:
@@ -123,7 +124,7 @@ def load_onnx(path: Path) -> Model:
 
 
 def model_of(source: OnnxSource, names: Mapping[str, str] | None = None) -> Model:
-    """`names` has the name that each node has in the file, where they can differ."""
+    """`names` maps each node's unique name to the one in the file. By default the two are the same."""
     graph = source.proto.graph
     names = names or {node.name: node.name for node in all_nodes(graph)}
     layers, skipped = extract_layers(graph, source.scope(), names)
@@ -144,7 +145,7 @@ def model_of(source: OnnxSource, names: Mapping[str, str] | None = None) -> Mode
 def _check_text(graph: onnx.GraphProto) -> None:
     """protobuf hands over as bytes what is not UTF-8."""
     for node in all_nodes(graph):
-        words = (node.op_type, node.domain, *node.input, *node.output, *(each.name for each in node.attribute))
+        words = (node.op_type, node.domain, *node.input, *node.output, *names_in(node.attribute))
         if any(isinstance(word, bytes) for word in words):
             raise ValueError("an operator, attribute or tensor has a name that is not UTF-8")
 
@@ -157,7 +158,7 @@ def inline_functions(proto: onnx.ModelProto) -> onnx.ModelProto:
     for node in list(all_parts(proto, onnx.NodeProto)):
         if function := functions.get((node.domain, node.op_type, node.overload)):
             given = names_in(node.attribute)
-            node.attribute.extend(each for each in function.attribute_proto if each.name not in given)
+            node.attribute.extend(default for default in function.attribute_proto if default.name not in given)
     return onnx.inliner.inline_local_functions(proto, convert_version=True)
 
 
@@ -208,21 +209,19 @@ def _settle_optional_outputs(graph: onnx.GraphProto) -> bool:
 
 
 def _inputs(graph: onnx.GraphProto) -> tuple[InputSpec, ...]:
-    defaults = names_in(graph.initializer)
     specs = []
-    for value in graph.input:
-        if value.name not in defaults:
-            element = value.type.tensor_type.elem_type
-            dtype = onnx.helper.tensor_dtype_to_np_dtype(element).name if element else "object"
-            specs.append(InputSpec(value.name, dtype, declared_shape(value), tokens=_table_rows(graph, value.name)))
+    for value in fed_inputs(graph):
+        element = value.type.tensor_type.elem_type
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(element).name if element else "object"
+        specs.append(InputSpec(value.name, dtype, declared_shape(value), tokens=_table_rows(graph, value.name)))
     return tuple(specs)
 
 
 def _table_rows(graph: onnx.GraphProto, name: str) -> int | None:
-    """Of the smallest stored table from which this input picks rows."""
-    tables = {each.name: each.dims for each in graph.initializer if len(each.dims) == 2}
+    """The number of rows in the smallest embedding table that this input indexes."""
+    tables = {tensor.name: tensor.dims for tensor in graph.initializer if len(tensor.dims) == 2}
     indices, rows = {name}, []
-    for node in (each for each in graph.node if each.input and each.output):
+    for node in (node for node in graph.node if node.input and node.output):
         if is_op(node, "Reshape", "Cast", "Identity", "Squeeze", "Unsqueeze", "Flatten") and node.input[0] in indices:
             indices.add(node.output[0])
         elif node.op_type == "DequantizeLinear" and node.input[0] in tables:

@@ -73,7 +73,7 @@ def all_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
 
 
 def all_parts(message: Message, kind: type[Part]) -> Iterator[Part]:
-    """Wherever the format lets one be: in sparse tensors, lists, functions and their defaults too."""
+    """Finds every message of this kind, also in sparse tensors, lists, functions and their defaults."""
     for field, value in message.ListFields():
         if field.message_type is None or field.message_type.name == "ValueInfoProto":
             continue
@@ -93,6 +93,12 @@ def reads(node: onnx.NodeProto) -> list[str]:
         used = [name for inner in graph.node for name in reads(inner)] + [v.name for v in graph.output]
         names += [name for name in dict.fromkeys(used) if name not in own]
     return names
+
+
+def fed_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
+    """An input that is also an initializer has a default, and needs no feeding."""
+    defaults = names_in(graph.initializer)
+    return [value for value in graph.input if value.name not in defaults]
 
 
 def count_uses(graph: onnx.GraphProto) -> Counter[str]:

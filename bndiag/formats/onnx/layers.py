@@ -58,13 +58,13 @@ def _layer(node: onnx.NodeProto, scope: Scope, name: str, foldable: bool) -> Lay
         raise ValueError(f"batch norm {name} does not have its five inputs")
     options = attributes(node)
     sources = dict(zip(PARAMETER_NAMES, node.input[1:], strict=True))
-    found = {key: value.ravel() for key, each in sources.items() if (value := scope.value(each)) is not None}
+    found = {key: value.ravel() for key, source in sources.items() if (value := scope.value(source)) is not None}
     sizes = {value.size for value in found.values()}
     if len(sizes) > 1 or 0 in sizes or not all(map(is_float, found.values())):
         raise ValueError(f"the parameters of batch norm {name} are not float vectors of one length")
     size = sizes.pop() if sizes else 0
-    for key, each in sources.items():
-        if size and key not in found and (fill := scope.fill_value(each)) is not None:
+    for key, source in sources.items():
+        if size and key not in found and (fill := scope.fill_value(source)) is not None:
             found[key] = np.full(size, fill)
     dtype = next((value.dtype for value in found.values()), np.dtype(np.float32))
     vectors: dict[str, Any] = {key: found.get(key, neutral(key, size, dtype)) for key in PARAMETER_NAMES}

@@ -7,7 +7,7 @@ import onnx
 from bndiag.formats.onnx.constants import constant_array, tensor_array
 from bndiag.formats.onnx.external_data import place_of
 from bndiag.formats.onnx.file import OnnxSource
-from bndiag.formats.onnx.graphs import is_op
+from bndiag.formats.onnx.graphs import fed_inputs, is_op
 from bndiag.numerics.formats import Array
 
 
@@ -17,9 +17,9 @@ class Likeness:
 
     values: dict[str, str] = field(default_factory=dict)
     weights: int = 0
-    """Constants of rank 2 or more."""
+    """The number of differing constants of rank 2 or more."""
     details: int = 0
-    """Other constants, attributes, and what the graphs declare."""
+    """The number of differences in other constants, in attributes, and in what the graphs declare."""
 
     @property
     def keeps_names(self) -> bool:
@@ -36,15 +36,12 @@ class Likeness:
 
 
 def likeness(own: OnnxSource, other: OnnxSource) -> Likeness | None:
-    """None unless they pair node for node. Those with subgraphs, sparse weights or external attributes never do."""
+    """None unless the graphs pair node for node, which subgraphs, sparse weights and external attributes prevent."""
     first, second = own.proto.graph, other.proto.graph
     if list(map(_outline, first.node)) != list(map(_outline, second.node)) or not all(map(_is_flat, (first, second))):
         return None
-    stored = [{each.name: each for each in graph.initializer} for graph in (first, second)]
-    inputs = [
-        [each.name for each in graph.input if each.name not in own]
-        for graph, own in zip((first, second), stored, strict=True)
-    ]
+    stored = [{tensor.name: tensor for tensor in graph.initializer} for graph in (first, second)]
+    inputs = [[value.name for value in fed_inputs(graph)] for graph in (first, second)]
     if len(inputs[0]) != len(inputs[1]):
         return None
     found = Likeness({"": "", **dict(zip(inputs[1], inputs[0], strict=True))})
@@ -73,7 +70,7 @@ def _outline(node: onnx.NodeProto) -> tuple[object, ...]:
 
 
 def _is_flat(graph: onnx.GraphProto) -> bool:
-    attributes = [each for node in graph.node if not is_op(node, "Constant") for each in node.attribute]
+    attributes = [entry for node in graph.node if not is_op(node, "Constant") for entry in node.attribute]
     has_graphs = any(attribute.HasField("g") or attribute.graphs for attribute in attributes)
     has_outside = any(place_of(tensor) for attribute in attributes for tensor in (attribute.t, *attribute.tensors))
     return not (has_graphs or has_outside or graph.sparse_initializer)

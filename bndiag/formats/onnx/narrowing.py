@@ -25,9 +25,9 @@ BF16_SINCE = 22
 """From this opset on, convolutions and pools take bf16."""
 _FLOAT32 = onnx.TensorProto.FLOAT
 _WITH_SETTINGS = ("Resize", "Upsample", "Dropout")
-"""Their later inputs are no data."""
+"""Only the first input of these operators is data. The others are settings, which stay as they are."""
 _SCALE_PER_CHANNEL_SINCE = 21
-"""Before it, GroupNormalization has a scale and a bias for each group. onnx's converter leaves them so."""
+"""In earlier opsets, GroupNormalization has a scale and a bias per group, and onnx's converter leaves them so."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Narrowing:
         self.choices = [node.name for node in graph.node if self.narrow_nodes((), [node])]
 
     def narrow_nodes(self, wide: Collection[str], nodes: Iterable[onnx.NodeProto] | None = None) -> set[str]:
-        """Those that are converted: of these `nodes` and all within them, or of the whole model."""
+        """The names of the converted nodes among `nodes` and their subgraphs, or else in the whole model."""
         found = set()
         for node in (node for node in nodes or self._source.proto.graph.node if node.name not in wide):
             found |= {node.name} & self.places.keys()
@@ -80,24 +80,24 @@ class Narrowing:
         return value is None or value.dtype == np.float32
 
     def _places(self, node: onnx.NodeProto) -> Sequence[int]:
-        """Empty if its results would not all follow its operands into the narrow type."""
+        """The operands to convert. There are none unless all the node's results would follow into the narrow type."""
         if node.domain not in STANDARD_DOMAINS or any(subgraphs(node)) or not onnx.defs.has(node.op_type):
             return ()
         schema, wanted = onnx.defs.get_schema(node.op_type, self._source.opset), f"tensor({self._narrow.dtype})"
-        allowed = {each.type_param_str for each in schema.type_constraints if wanted in each.allowed_type_strs}
+        allowed = {rule.type_param_str for rule in schema.type_constraints if wanted in rule.allowed_type_strs}
         data = node.input[:1] if node.op_type in _WITH_SETTINGS else node.input
         types = {at: schema.inputs[min(at, len(schema.inputs) - 1)].type_str for at in range(len(data))}
         places = [
             at for at, kind in types.items() if kind in allowed and self._is_float32(data[at], self._scopes[node.name])
         ]
         formal = [schema.outputs[min(at, len(schema.outputs) - 1)] for at in range(len(node.output))]
-        results = {each.type_str for name, each in zip(node.output, formal, strict=True) if name in self._floats}
-        gives_a_sequence = any(kind.startswith("seq") for each in formal for kind in list(each.types)[:1])
+        results = {output.type_str for name, output in zip(node.output, formal, strict=True) if name in self._floats}
+        gives_a_sequence = any(kind.startswith("seq") for output in formal for kind in list(output.types)[:1])
         is_sequence_op = gives_a_sequence and not is_op(node, "Identity")
         return places if results <= {types[at] for at in places} and not is_sequence_op else ()
 
     def beyond_range(self, node: onnx.NodeProto) -> bool:
-        """Whether it reads a constant that would overflow. A bound of a Clip does the same at the largest number."""
+        """Whether the node reads a constant that would overflow. A Clip's bound works as well when it is clamped."""
         constants = (self._scopes[node.name].value(node.input[at]) for at in self.places.get(node.name, ()))
         sizes = (np.abs(array[np.isfinite(array)]).max(initial=0) for array in constants if array is not None)
         return not is_op(node, "Clip") and any(size > self._narrow.largest for size in sizes)
@@ -159,12 +159,12 @@ class Narrowing:
         return _kept_from_fusing(nodes, set(names.values()), builder) if self._narrow is FP16 else nodes
 
     def _finished(self, source: OnnxSource, twins: Mapping[str, str]) -> OnnxSource:
-        """A value's twin has its declared shape."""
+        """Declares each narrow twin with the shape of its float32 value, and the ends with the narrow type."""
         graph = source.proto.graph
-        for value in [each for each in graph.value_info if twins.get(each.name, each.name) != each.name]:
+        for value in [value for value in graph.value_info if twins.get(value.name, value.name) != value.name]:
             twin = graph.value_info.add(name=twins[value.name], type=value.type)
             twin.type.tensor_type.elem_type = self._type
-        for value in (each for each in (*graph.input, *graph.output, *graph.value_info) if each.name in self._ends):
+        for value in (value for value in (*graph.input, *graph.output, *graph.value_info) if value.name in self._ends):
             value.type.tensor_type.elem_type = self._type
         drop_unused(graph)
         return source
@@ -184,7 +184,7 @@ def _kept_from_fusing(nodes: Sequence[onnx.NodeProto], narrow: set[str], builder
 
 
 def _moves_the_batch_inward(node: onnx.NodeProto) -> bool:
-    """To one of the last two places, past at least one other batch axis."""
+    """Whether a Transpose moves axis 0 to one of the last two places, past at least one other batch axis."""
     order = list(attributes(node).get("perm", ())) if is_op(node, "Transpose") else []
     return len(order) > 2 and order[:-2] == list(range(1, len(order) - 1)) and 0 in order[-2:]
 

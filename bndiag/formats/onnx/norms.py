@@ -43,12 +43,12 @@ NORM_OPERATORS: Mapping[str, tuple[tuple[int, ...], float]] = {
     "SkipSimplifiedLayerNormalization": ((2,), BERT_EPSILON),
     "EmbedLayerNormalization": ((5, 6), BERT_EPSILON),
 }
-"""Each with the places of its scale and its bias, and its default epsilon. The last four are onnxruntime's."""
+"""Each operator has the places of its scale and bias, and its default epsilon. The last four are onnxruntime's."""
 _ELEMENTWISE = ("Add", "Sub", "Mul", "Div", "Pow", "Max", "Sqrt", "Reciprocal", "Neg", "Abs", "Relu")
 
 
 class OnnxNormFinder:
-    """`names` has the name that each node has in the file."""
+    """Finds the layer, group and RMS norms of one graph. `names` has the name that each node has in the file."""
 
     def __init__(self, graph: onnx.GraphProto, scope: Scope, names: Mapping[str, str]) -> None:
         self._graph, self._scope, self._names = graph, scope, names
@@ -64,7 +64,7 @@ class OnnxNormFinder:
         self._outputs = names_in(graph.output)
 
     def layers(self) -> dict[str, Layer]:
-        """By the name of each one's last node."""
+        """Each layer is listed under the name of its last node."""
         found = [*self._written_out(), *filter(None, map(self._of_node, self._graph.node))]
         sites = [layer.site for layer in found if layer.site]
         long_names = iter(names_for([site.steps for site in sites if len(site.steps) > 1], self._graph))
@@ -82,7 +82,7 @@ class OnnxNormFinder:
         given = {role: at for role, at in zip(("scale", "bias"), places, strict=False) if any(node.input[at : at + 1])}
         vectors = {role: self._read(node, at) for role, at in given.items()}
         known = {role: [read] for role, read in vectors.items() if read}
-        layouts = {layout_of(each[0].values) for each in known.values()}
+        layouts = {layout_of(found[0].values) for found in known.values()}
         if options.get("activation") or len(known) < len(vectors) or len(layouts) > 1 or None in layouts:
             return None
         _, later_axes = next(filter(None, layouts), (1, 0))
@@ -96,8 +96,8 @@ class OnnxNormFinder:
         return Read(node.name, place, values) if values is not None and is_float(values) and values.size else None
 
     def _only_reader(self, node: onnx.NodeProto, op: str) -> onnx.NodeProto | None:
-        """Of its result's values. Others may read the shape."""
-        readers = [each for each in self._readers[node.output[0]] if not is_op(each, "Shape")]
+        """The one node that reads this node's result, if it is an `op`. Reading the shape does not count."""
+        readers = [reader for reader in self._readers[node.output[0]] if not is_op(reader, "Shape")]
         is_alone = len(readers) == 1 and node.output[0] not in self._outputs
         return readers[0] if is_alone and is_op(readers[0], op) else None
 
@@ -116,7 +116,7 @@ class OnnxNormFinder:
             if step and read and _is_per_channel(read.values, layer.channel_count) and sizes <= {read.values.size}:
                 nodes.append(step)
                 vectors[role] = [read]
-        site = Site("", tuple(each.name for each in nodes), before.input[0], nodes[-1].output[0])
+        site = Site("", tuple(member.name for member in nodes), before.input[0], nodes[-1].output[0])
         return _layer(WRITTEN_OUT, GroupNorm(layer.channel_count), layer.epsilon, site, vectors)
 
     def _restores(self, before: onnx.NodeProto, after: onnx.NodeProto, shape: Array) -> bool:
@@ -185,12 +185,12 @@ class OnnxNormFinder:
         return replace(step, op=op, operands=operands) if is_whole else None
 
     def _from_the_end(self, name: str, axes: list[int]) -> tuple[int, ...]:
-        """Where the rank is known, so that two ways to name an axis are one. The batch's stays 0."""
+        """Where the rank is known, axes count from the end, so that each has one name. The batch axis stays 0."""
         rank = len(self._scope.shape(name) or ())
         return tuple(sorted(axis - rank if axis > 0 else axis for axis in axes))
 
     def _gets_its_axes_back(self, reduction: onnx.NodeProto) -> bool:
-        """Perhaps after it is scaled, as for an unbiased variance. Notes the node that gives them back."""
+        """Notes the node that restores the reduced axes. A scaling may come first, as for an unbiased variance."""
         node = reduction
         while later := self._only_reader(node, "Mul") or self._only_reader(node, "Div"):
             node = later
@@ -240,8 +240,8 @@ def _addends(node: onnx.NodeProto) -> tuple[Addend, ...]:
 
 def _layer(form: str, norm: Norm, epsilon: float, site: Site, constants: Mapping[str, Sequence[Read]]) -> Layer:
     slots = {
-        role: tuple(Slot(step, place, values.shape, values.dtype) for step, place, values in each)
-        for role, each in constants.items()
+        role: tuple(Slot(step, place, values.shape, values.dtype) for step, place, values in found)
+        for role, found in constants.items()
     }
     scale, bias = (constants[role][0].values if role in constants else None for role in ("scale", "bias"))
     return replace(layer_without_statistics("", form, norm, epsilon, scale, bias), site=site, slots=slots)

@@ -17,12 +17,12 @@ from bndiag.graph.model import Model
 from bndiag.numerics.formats import Array, is_float
 
 _FUSED = {"FusedConv": "Conv", "FusedGemm": "Gemm", "FusedMatMul": "MatMul"}
-"""Those of onnxruntime's optimiser."""
+"""onnxruntime's optimiser writes these operators in place of the standard ones."""
 
 
 @dataclass(frozen=True, eq=False)
 class Product:
-    """`following` scales and shifts its channels. Its weights are read when they are asked for."""
+    """A convolution or matrix multiplication, whose channels the `following` steps scale and shift."""
 
     node: onnx.NodeProto
     scope: Scope
@@ -60,7 +60,7 @@ class Product:
         return has_its_rank and is_float(weight) and bool(weight.size) and divides
 
     def filters(self, weight: Array) -> Array:
-        """An array in the layout of its weight, with the output channels first."""
+        """Rearranges an array in the weight's layout so that the output channels come first."""
         if self.op == "ConvTranspose":
             grouped = weight.reshape(self.options.get("group", 1), -1, *weight.shape[1:]).swapaxes(1, 2)
             return grouped.reshape(-1, *grouped.shape[2:])
@@ -96,7 +96,7 @@ class Product:
         return len(self.node.input) > 2 and bool(self.node.input[2])
 
     def bias(self, size: int) -> Array | None:
-        """In float64, and zeros if it has none. None if it is no constant of each channel."""
+        """The bias in float64, or zeros if there is none. None if it is not a constant per channel."""
         if not self.has_bias:
             return np.zeros(size)
         bias = self.scope.value(self.node.input[2])
@@ -105,7 +105,7 @@ class Product:
         return np.broadcast_to(bias.astype(np.float64).ravel(), size) * self.options.get("beta", 1.0)
 
     def scales(self, place: int) -> Array | None:
-        """Those of a quantised operand."""
+        """The quantisation scales of an operand, or None if it is not quantised."""
         source = self.scope.producer(self.node.input[place]) if place < len(self.node.input) else None
         return self.scope.value(source.input[1]) if source and source.op_type == "DequantizeLinear" else None
 
@@ -115,7 +115,7 @@ class Product:
         return 0.0 if scales is None else float(np.abs(scales).max())
 
     def steps_after(self, weight: Array) -> Run:
-        """Those of the `following` steps that go by its own channels."""
+        """The `following` steps, up to the first that works along other channels than the product's."""
         own = len(self.filters(weight)), weight.ndim - 2
         ends = [at for at, step in enumerate(self.following) if step.layout not in (None, own)]
         return self.following[: min(ends, default=None)]
@@ -164,7 +164,7 @@ def line_of(span: Run, size: int) -> tuple[Array, Array, Array]:
 
 
 def folded_weights(model: Model) -> Iterator[FoldedWeights]:
-    """Of the steps that may hold a batch norm of which nothing else is known: those that scale and shift."""
+    """Any step that both scales and shifts may hold a folded batch norm of which nothing else is known."""
     arithmetic = Arithmetic(model)
     known = {layer.producer.name for layer in model.layers if layer.producer}
     known.update(step for layer in model.layers if layer.fold for step in layer.fold.steps)

@@ -16,11 +16,11 @@ from bndiag.graph.nodes import Chain, Link, Node, Rewrite, link
 _SETTINGS_AS_INPUTS = 11
 """From this opset on, Pad and Clip take their numbers as inputs, and Resize has its conventions as attributes."""
 _WRAPS_SINCE, _ONE_AXIS_SINCE = 19, 13
-"""Before the second, a Softmax takes all the axes from its own on as one."""
+"""Pad can wrap since opset 19. Before opset 13, a Softmax flattens all the axes from its own on."""
 
 
 def described(node: onnx.NodeProto, opset: int) -> Node | None:
-    """None if it is not standard, or has an attribute that is a tensor or a graph."""
+    """Returns None for a node that is not standard, or that has a tensor or a graph as an attribute."""
     options = {name: _plain(value) for name, value in attributes(node).items()}
     if node.domain not in STANDARD_DOMAINS or any(option is None for option in options.values()):
         return None
@@ -38,7 +38,7 @@ def described(node: onnx.NodeProto, opset: int) -> Node | None:
 
 def _plain(value: object) -> Any:
     if isinstance(value, list):
-        items = [_plain(each) for each in value]
+        items = [_plain(item) for item in value]
         return None if None in items else items
     return value.decode() if isinstance(value, bytes) else value if isinstance(value, int | float) else None
 
@@ -71,7 +71,7 @@ def _with_attributes(node: Node) -> Node:
 
 
 def _written_out(node: Node) -> Chain:
-    """Each is its input times a gate."""
+    """An activation that the opset lacks is written as its input times a gate."""
 
     def by(op: str, number: float) -> Node:
         return link(op, np.array(number, node.floats))

@@ -135,7 +135,7 @@ class _Expander:
         if is_op(source, "Reciprocal"):
             return self._root(source, -exponent)
         if is_op(source, "Add"):
-            epsilon, variance = sorted((self._stored(source, at) for at in (0, 1)), key=lambda each: each.values.size)
+            epsilon, variance = sorted((self._stored(source, at) for at in (0, 1)), key=lambda read: read.values.size)
             if epsilon.values.size != 1:
                 raise _OtherFormula
             return _Term(root=_Root(variance, epsilon), power=int(2 * exponent))
@@ -144,9 +144,9 @@ class _Expander:
 
 def _roles(terms: Sequence[_Term]) -> tuple[dict[str, list[_Stored]], float]:
     """Where each parameter is read, and epsilon."""
-    with_x = [each for each in terms if each.has_x]
-    with_mean = [each for each in terms if each.root and not each.has_x]
-    with_bias = [each for each in terms if not (each.root or each.has_x)]
+    with_x = [term for term in terms if term.has_x]
+    with_mean = [term for term in terms if term.root and not term.has_x]
+    with_bias = [term for term in terms if not (term.root or term.has_x)]
     if len(with_x) != 1 or len(with_mean) != 1:
         raise _OtherFormula
     data, centre = with_x[0], with_mean[0]
@@ -157,7 +157,7 @@ def _roles(terms: Sequence[_Term]) -> tuple[dict[str, list[_Stored]], float]:
     if len(data.vectors) > 1 or not (data.vectors or data.root.epsilon):  # as when inputs are standardised
         raise _OtherFormula
     roots, others = (data.root, centre.root), list(centre.vectors)
-    roles = {"variance": [root.variance for root in roots], "epsilon": [each.epsilon for each in roots if each.epsilon]}
+    roles = {"variance": [root.variance for root in roots], "epsilon": [root.epsilon for root in roots if root.epsilon]}
     for scale in data.vectors:
         if not (same := sorted(filter(scale.equals, others), key=lambda stored: stored.slot != scale.slot)):
             raise _OtherFormula
@@ -193,7 +193,7 @@ def _layer(span: Run, expander: _Expander) -> Layer:
         rank=later_axes + 2 if later_axes else None,
         norm=BatchNorm(later_axes),
         site=site_of("", span),
-        slots={key: tuple(dict.fromkeys(each.slot for each in stored)) for key, stored in roles.items() if stored},
+        slots={key: tuple(dict.fromkeys(read.slot for read in stored)) for key, stored in roles.items() if stored},
         subtracts_first=not span[0].scales,
         **vectors,
     )
@@ -211,11 +211,12 @@ def _layers_in(run: Sequence[AffineStep], expander: _Expander) -> Iterator[Layer
 
 
 def written_out_layers(graph: onnx.GraphProto, scope: Scope) -> dict[str, Layer]:
-    """By the name of each one's first node."""
+    """Each layer is listed under the name of its first node."""
     if not any(is_op(node, "Sqrt", "Pow") and scope.is_constant(node.output[0]) for node in graph.node):
         return {}
     expander = _Expander(scope)
-    found = [(each, each.site) for run in affine_runs(graph, scope) for each in _layers_in(run, expander) if each.site]
+    layers = (layer for run in affine_runs(graph, scope) for layer in _layers_in(run, expander))
+    found = [(layer, layer.site) for layer in layers if layer.site]
     names = names_for([site.steps for _, site in found], graph)
     return {
         site.steps[0]: replace(layer, id=name, name=name, site=replace(site, layer=name))

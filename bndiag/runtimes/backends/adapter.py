@@ -47,36 +47,36 @@ def _failures(name: str) -> Iterator[None]:
 def _arrays(named: Iterable[tuple[str, Any]], has_optionals: bool) -> Iterator[tuple[str, Array]]:
     """Sequences and empty optionals are left out. Nothing else may be, or it would go unchecked."""
     for name, result in named:
-        is_sequence = isinstance(result, list) and all(isinstance(each, np.ndarray | dict) for each in result)
+        is_sequence = isinstance(result, list) and all(isinstance(item, np.ndarray | dict) for item in result)
         if is_sequence or (result is None and has_optionals):
             continue
         array = np.asarray(result).copy() if hasattr(result, "__array__") else None
-        if array is None or (array.dtype == object and not all(isinstance(each, str | bytes) for each in array.flat)):
+        if array is None or (array.dtype == object and not all(isinstance(item, str | bytes) for item in array.flat)):
             raise ValueError(f"its result for {name} is no array of numbers ({type(result).__name__})")
         yield name, array
 
 
 def _float_types(model: onnx.ModelProto) -> dict[str, torch.dtype]:
-    """Of its outputs, as far as they can be inferred."""
+    """The float type of each output, as far as it can be inferred."""
     with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
         outputs = onnx.shape_inference.infer_shapes(model).graph.output
-        return {each.name: found for each in outputs if (found := _FLOATS.get(each.type.tensor_type.elem_type))}
+        return {value.name: found for value in outputs if (found := _FLOATS.get(value.type.tensor_type.elem_type))}
     return {}
 
 
 class LoadedModel:
-    """In the target's precision, unless one is given. Raises `CannotRun`, whatever the backend has raised."""
+    """A model loaded in the given precision, or else the target's. Any error of the backend becomes `CannotRun`."""
 
     def __init__(
         self, runtime: "BackendRuntime", model: onnx.ModelProto, optimize: bool = False, precision: str | None = None
     ) -> None:
-        self._name, self._outputs = runtime.target.backend, [each.name for each in model.graph.output]
+        self._name, self._outputs = runtime.target.backend, [output.name for output in model.graph.output]
         self._has_optionals = any(node.op_type.startswith("Optional") for node in model.graph.node)
         with _failures(self._name):
             self._run = runtime.backend.load(model, precision or runtime.precision(runtime.target.precision), optimize)
 
     def run(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
-        """On copies, and giving copies, since a runtime may write to its buffers."""
+        """Inputs and results are copied, since a runtime may write to its buffers."""
         with _failures(self._name):
             results = self._run({name: np.array(array, order="C") for name, array in feeds.items()})
             if len(results) != len(self._outputs):
@@ -187,7 +187,7 @@ class BackendEngine(GraphEngine[LoadedModel]):
         return {name: tensor.to(self.target.exact_device) for name, tensor in (feeds | values).items()}
 
     def _check_shapes(self, values: Mapping[str, Tensor]) -> None:
-        """Of the layers, which are taken apart by channel before the exact run can tell that a shape is wrong."""
+        """Batch norms are taken apart by channel before the exact run could notice a wrong shape."""
         for step in self._norms:
             x, y = values.get(step.inputs[0]), values.get(step.outputs[0])
             channels = self._channels.get(step.inputs[1])
@@ -198,7 +198,7 @@ class BackendEngine(GraphEngine[LoadedModel]):
                 raise CannotRun(f"{self.target.backend}: it gave {shapes}, which does not fit that layer")
 
     def _narrowed(self, value: Tensor) -> Tensor:
-        """As the next step reads it. What does not fit, the runtime has kept wide."""
+        """Rounds a value as the next step reads it. If it would overflow, the runtime must have kept it wide."""
         if not is_float(value):
             return value
         narrow = value.to(torch_dtype(self.target.precision))

@@ -23,11 +23,11 @@ class OpenVino(Backend):
         return _chosen(asked if asked in (None, *_TYPES) else "fp32")
 
     def load(self, model: onnx.ModelProto, precision: str, optimize: bool) -> Loaded:
-        """It has no switch for its optimisations, but fuses nothing across a tensor that is an output."""
+        """OpenVINO has no switch for its optimisations, but fuses nothing across a tensor that is an output."""
         compiled = _compiled(model, precision)
 
         def run(inputs: dict[str, Array]) -> list[Array]:
-            used = {name: inputs[name] for each in compiled.inputs for name in each.get_names() & inputs.keys()}
+            used = {name: inputs[name] for port in compiled.inputs for name in port.get_names() & inputs.keys()}
             return list(compiled(used).to_tuple())  # by place, since it drops the name of a step that does nothing
 
         return run

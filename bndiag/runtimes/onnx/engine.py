@@ -59,7 +59,7 @@ class GraphEngine(Engine, Generic[Loaded]):
     def _initializers(self) -> list[onnx.TensorProto]:
         """Unused initializers are left out, since onnxruntime drops them and then refuses their values."""
         used = {name for node in self._nodes for name in reads(node)}
-        return [each for each in self._graph.initializer if each.name in used]
+        return [tensor for tensor in self._graph.initializer if tensor.name in used]
 
     def _model(self, keep: Collection[str], replacements: Mapping[str, Tensor]) -> onnx.ModelProto:
         """The model has `keep` as its outputs, and each replaced value as a further input."""
@@ -70,8 +70,8 @@ class GraphEngine(Engine, Generic[Loaded]):
         graph.node.extend(self._nodes)
         graph.initializer.extend(self._initializers())
         unused = names_in(original.initializer) - names_in(graph.initializer)
-        graph.input.extend(each for each in original.input if each.name not in unused)
-        for dimension in (each for value in graph.input for each in value.type.tensor_type.shape.dim):
+        graph.input.extend(value for value in original.input if value.name not in unused)
+        for dimension in (dim for value in graph.input for dim in value.type.tensor_type.shape.dim):
             if dimension.dim_value <= 0:  # some converters write an open dimension as 0
                 dimension.ClearField("dim_value")
         graph.sparse_initializer.extend(original.sparse_initializer)
@@ -121,15 +121,15 @@ def _lowest_opsets(proto: onnx.ModelProto, opset: int) -> list[onnx.OperatorSetI
         needed = max(onnx.defs.get_schema(op, opset).since_version for op in {node.op_type for node in nodes})
     except (onnx.defs.SchemaError, ValueError, TypeError):
         needed = opset
-    others = [each for each in proto.opset_import if each.domain not in STANDARD_DOMAINS]
+    others = [entry for entry in proto.opset_import if entry.domain not in STANDARD_DOMAINS]
     # Up to 21 every supported onnxruntime loads the graph as it is.
     return [helper.make_opsetid("", max(needed, min(opset, 21))), *others]
 
 
 def _of_four_bits(graph: onnx.GraphProto) -> set[str]:
-    """The levels that onnxruntime computes, but cannot hand over."""
+    """onnxruntime computes 4-bit tensors, but cannot hand them over as outputs."""
     types = (onnx.TensorProto.INT4, onnx.TensorProto.UINT4)
-    zero_points = {each.name for each in graph.initializer if each.data_type in types}
+    zero_points = {tensor.name for tensor in graph.initializer if tensor.data_type in types}
     quantizers = (node for node in graph.node if node.op_type == "QuantizeLinear")
     return {
         node.output[0]

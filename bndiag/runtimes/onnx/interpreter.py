@@ -43,7 +43,7 @@ def uncovered(node: onnx.NodeProto, opset: int) -> str | None:
 
 
 def _as_converted(value: Value, floats: torch.dtype | None) -> Value:
-    """An operand in the run's type. For fp16, converters keep a finite, non-zero constant so by clamping it."""
+    """An operand in the run's type. fp16 converters clamp a constant, so that it stays finite and non-zero."""
     if floats == torch.float16 and is_float(value) and value.itemsize > 2:
         clamped = value.abs().clamp(FP16.smallest_subnormal, FP16.largest).copysign(value)
         value = torch.where(value.isfinite() & (value != 0), clamped, value)
@@ -73,10 +73,10 @@ class Interpreter:
         return to_tensor(array, share=True).to(self.device)
 
     def initializers(self, graph: onnx.GraphProto) -> dict[str, Any]:
-        """A function that reads it, for each initializer."""
+        """Maps each initializer's name to a function that reads its values."""
         folder = self.source.folder
-        dense = {each.name: partial(tensor_array, each, folder) for each in graph.initializer}
-        return dense | {each.values.name: partial(sparse_array, each, folder) for each in graph.sparse_initializer}
+        dense = {tensor.name: partial(tensor_array, tensor, folder) for tensor in graph.initializer}
+        return dense | {part.values.name: partial(sparse_array, part, folder) for part in graph.sparse_initializer}
 
     def node(self, node: onnx.NodeProto, inputs: Sequence[Value]) -> list[Value]:
         """`inputs` are the values of `reads(node)`. Returns one value per named output that it computes.
@@ -143,7 +143,7 @@ class Interpreter:
         if isinstance(value, bytes):
             return value.decode()
         if isinstance(value, list):
-            return [self._attribute(each, outer) for each in value]
+            return [self._attribute(item, outer) for item in value]
         if isinstance(value, onnx.TensorProto):
             return self.tensor(tensor_array(value, self.source.folder))
         if isinstance(value, onnx.GraphProto):

@@ -51,7 +51,7 @@ class NodeRuntime:
         return results
 
     def _dropout(self, node: onnx.NodeProto, values: Mapping[str, Value]) -> list[Tensor]:
-        """With one mask for all runs, or their differences would pass for rounding."""
+        """All runs share one mask, or their differences would pass for rounding."""
         x = values[node.input[0]]
         if (key := (node.name, x.shape)) not in self._masks:
             self._masks[key] = self._run(node, {**values, node.input[0]: torch.ones_like(x)})
@@ -116,8 +116,8 @@ class NodeRuntime:
 
 
 def _sources_along(picked: Tensor, shape: torch.Size, axis: int) -> Tensor:
-    """From the flat input position of each output element: the input index for each output index of one axis."""
+    """`picked` has each output element's flat position in the input. This gives the input indices along one axis."""
     if not picked.numel():
         return torch.zeros(picked.shape[axis], dtype=torch.long)
-    line = picked[tuple(slice(None) if each == axis else 0 for each in range(picked.ndim))].long()
+    line = picked[tuple(slice(None) if other == axis else 0 for other in range(picked.ndim))].long()
     return line // math.prod(shape[axis + 1 :]) % shape[axis]

@@ -21,7 +21,7 @@ CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 ON_CUDA = (CUDA, "TensorrtExecutionProvider", "NvTensorRTRTXExecutionProvider")
 """Their tensors lie on an NVIDIA GPU, and the CUDA provider takes the nodes that the others leave."""
 _PLUG_IN_PREFIX = "onnxruntime_ep_"
-"""Of the packages that hold a plug-in."""
+"""The name of a package that holds a plug-in starts with this."""
 
 
 def short_name(name: str) -> str:
@@ -33,7 +33,7 @@ def _key(name: str) -> str:
 
 
 def chosen_provider(settings: Settings) -> tuple[Provider, torch.device]:
-    """The one that --provider names, under its full name, and the device that holds its tensors."""
+    """The provider that --provider names, under its full name, and the device that holds its tensors."""
     provider = Provider.parse(settings.provider or "")
     if provider.library and not settings.trust:
         raise BndiagError(f"{provider.library} is a program; pass --trust if you know where it came from")
@@ -51,7 +51,7 @@ def chosen_provider(settings: Settings) -> tuple[Provider, torch.device]:
 
 
 def available(provider: Provider) -> Provider:
-    """With its full name. A plug-in is registered first."""
+    """Returns the provider under its full name. A plug-in is registered first."""
     library = provider.library or (None if _full_name(provider.name) else _packaged_library(provider.name))
     if library:
         _register(provider.name, str(Path(library).resolve()))
@@ -72,7 +72,7 @@ def _names() -> list[str]:
 
 
 def _full_name(name: str) -> str | None:
-    return next((each for each in _names() if _key(each) == _key(name)), None)
+    return next((full for full in _names() if _key(full) == _key(name)), None)
 
 
 def _packaged_library(name: str) -> str | None:
@@ -114,7 +114,7 @@ def add_providers(session_options: Any, provider: Provider, cuda: Mapping[str, o
 
 @cache
 def onnxruntime_clash() -> str | None:
-    """They install into one folder and declare no conflict, so the one that came last decides what works."""
+    """The CPU and GPU packages install into one folder and declare no conflict, so the later one decides what works."""
     try:
         cpu, gpu = (metadata.distribution(name) for name in ("onnxruntime", "onnxruntime-gpu"))
     except metadata.PackageNotFoundError:

@@ -18,8 +18,7 @@ from bndiag.errors import BndiagError, CannotRun, summarize
 from bndiag.formats.pytorch.weights import to_array
 from bndiag.numerics.formats import Array
 from bndiag.options.runtimes import Provider
-from bndiag.runtimes.onnxruntime.providers import CPU as CPU
-from bndiag.runtimes.onnxruntime.providers import CUDA, add_providers, onnxruntime_clash
+from bndiag.runtimes.onnxruntime.providers import CPU, CUDA, add_providers, onnxruntime_clash
 from bndiag.supervise import watched
 
 _TYPESTRS = {
@@ -120,15 +119,15 @@ class Session:
             for part in self._session.get_provider_graph_assignment_info()
             for node in part.get_nodes()
         ]
-        if not any(each.provider == wanted for each in placement):
-            others = " and ".join(dict.fromkeys(each.provider for each in placement))
+        if not any(node.provider == wanted for node in placement):
+            others = " and ".join(dict.fromkeys(node.provider for node in placement))
             raise CannotRun(f"{wanted} takes no node, and {others or CPU} would run them all")
         return placement
 
     def nodes_by_provider(self) -> dict[str, tuple[str, ...]]:
         providers = dict.fromkeys(placement.provider for placement in self.placement)
         return {
-            provider: tuple(each.name or each.op for each in self.placement if each.provider == provider)
+            provider: tuple(node.name or node.op for node in self.placement if node.provider == provider)
             for provider in providers
         }
 
@@ -162,10 +161,10 @@ class Session:
 
     def run_tensors(self, feeds: Mapping[str, torch.Tensor]) -> dict[str, Any]:
         """On a GPU, inputs and outputs stay there, if torch has a type for each output. Else arrays come back."""
-        outputs = {each.name: _TYPESTRS.get(each.type) for each in self._session.get_outputs()}
+        outputs = {output.name: _TYPESTRS.get(output.type) for output in self._session.get_outputs()}
         if self._device.type != "cuda" or not all(outputs.values()):
-            return self.run({name: to_array(each.contiguous()) for name, each in feeds.items()})
-        feeds = {name: each.to(self._device).contiguous() for name, each in feeds.items()}
+            return self.run({name: to_array(tensor.contiguous()) for name, tensor in feeds.items()})
+        feeds = {name: tensor.to(self._device).contiguous() for name, tensor in feeds.items()}
         torch.cuda.synchronize(self._device)  # onnxruntime works on a stream of its own
         with self._running() as options:
             binding = self._session.io_binding()

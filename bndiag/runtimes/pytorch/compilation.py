@@ -14,7 +14,7 @@ from bndiag.errors import CannotRun
 
 def _compiled_functions(module: torch.nn.Module) -> Iterator[tuple[str, Any]]:
     attributes = vars(module).items()
-    return ((name, each) for name, each in attributes if inspect.isfunction(each) and _is_compiled(each))
+    return ((name, value) for name, value in attributes if inspect.isfunction(value) and _is_compiled(value))
 
 
 def _is_compiled(function: object) -> bool:
@@ -22,7 +22,7 @@ def _is_compiled(function: object) -> bool:
 
 
 def has_compiled_parts(module: torch.nn.Module) -> bool:
-    return any(any(_compiled_functions(each)) for each in module.modules())
+    return any(any(_compiled_functions(part)) for part in module.modules())
 
 
 def compile_alike(original: torch.nn.Module, copy: torch.nn.Module) -> None:
@@ -30,7 +30,7 @@ def compile_alike(original: torch.nn.Module, copy: torch.nn.Module) -> None:
     if not has_compiled_parts(original):
         return
     copies = dict(zip(map(id, original.modules()), copy.modules(), strict=True))
-    for module in (each for each in original.modules() if not hasattr(each, "dynamo_ctx")):  # a wrapper copies well
+    for module in (part for part in original.modules() if not hasattr(part, "dynamo_ctx")):  # a wrapper copies well
         for name, compiled in _compiled_functions(module):
             method = inspect.unwrap(compiled, stop=inspect.ismethod)
             if inspect.ismethod(method) and id(method.__self__) in copies:

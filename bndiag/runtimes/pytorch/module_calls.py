@@ -74,12 +74,12 @@ class Call:
     @property
     def is_flat(self) -> bool:
         """Whether its tensors are all that it holds, each as an argument of its own."""
-        return all(each is None or isinstance(each, Tensor) for each in (*self.args, *self.kwargs.values()))
+        return all(value is None or isinstance(value, Tensor) for value in (*self.args, *self.kwargs.values()))
 
     def tensor_names(self, model: Model) -> list[str | None]:
         """For each tensor, in the order in which `map` visits them: its parameter, or its key in a dict."""
         parameters = forward_signature(model.source).parameters.values()
-        names = [parameter.name for parameter in takewhile(lambda each: each.kind not in VARIADIC, parameters)]
+        names = [parameter.name for parameter in takewhile(lambda found: found.kind not in VARIADIC, parameters)]
         found = []
         for path, leaf in tree_flatten_with_path((self.args, self.kwargs))[0]:
             if isinstance(leaf, Tensor):
@@ -101,7 +101,7 @@ def private_copy(module: torch.nn.Module) -> torch.nn.Module:
         return copy.deepcopy(module)
     except Exception:
         memo: dict[int, Any] = {}
-        for value in (value for each in module.modules() for name, value in vars(each).items() if name != "_modules"):
+        for value in (value for part in module.modules() for name, value in vars(part).items() if name != "_modules"):
             if isinstance(value, Tensor):
                 memo[id(value)] = value.detach().clone()  # weight_norm keeps one that is part of a graph
                 continue

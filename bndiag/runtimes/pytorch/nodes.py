@@ -19,7 +19,7 @@ class _Call:
     def __init__(self, operation: Operation, values: Mapping[str, Tensor]) -> None:
         self.op = operation.op
         self.named: dict[str, Any] = {
-            key: each.name if isinstance(each, TensorName) else each for key, each in operation.named.items()
+            key: value.name if isinstance(value, TensorName) else value for key, value in operation.named.items()
         }
         self.x = operation.inputs[0]
         self.shape, self.result_shape = values[self.x].shape, values[operation.outputs[0]].shape
@@ -119,7 +119,7 @@ _FORMS: dict[str, Callable[[_Call], Node | None]] = {
     r"addmm": _dense,
     r"mm": lambda call: Node("MatMul", (call.x, call.named["mat2"])),
     r"cat": lambda call: Node(
-        "Concat", tuple(each.name for each in call.named["tensors"]), {"axis": call.named.get("dim", 0)}
+        "Concat", tuple(tensor.name for tensor in call.named["tensors"]), {"axis": call.named.get("dim", 0)}
     ),
     r"pixel_shuffle": lambda call: Node(
         "DepthToSpace", (call.x,), {"blocksize": call.named["upscale_factor"], "mode": "CRD"}

@@ -53,7 +53,7 @@ class RecordedNormFinder:
                 self._readers[name].append(operation)
 
     def calls(self, known: Mapping[str, Layer], outputs: Sequence[str]) -> Iterator[LayerCall]:
-        """Each with the name of its module. Calls with the same module and numbers are one layer."""
+        """Each layer is named after its module. Calls with the same module and numbers are one layer."""
         unique = UniqueNames(layer.id for layer in known.values() if layer.norm.stores_statistics)
         names: dict[tuple[object, ...], str] = {}
         parents = {path.rpartition(".")[0] for path in self._weights.modules if path}
@@ -144,7 +144,7 @@ class RecordedNormFinder:
     def _reduction(self, op: str, operation: Operation) -> Iterator[Arithmetic]:
         x, output, named = operation.inputs[0], operation.outputs[0], operation.named
         rank = self._recorder.values[x].ndim
-        axes = tuple(sorted(each % rank - rank for each in named["dim"]))
+        axes = tuple(sorted(axis % rank - rank for axis in named["dim"]))
         if -rank in axes:  # over the batch
             return
         step = Arithmetic(output, {"mean": "ReduceMean", "sum": "ReduceSum"}.get(op, "Variance"), [x], output, axes)

@@ -73,7 +73,7 @@ class TorchRunner(Runner):
             yield
 
     def call(self, call: Call) -> Any:
-        """As the user would, unrecorded."""
+        """Calls the module as the user would, without recording it."""
         with self.running_module(), without_falling_back():
             given = call.map(self.converted)
             return self.module(*given.args, **given.kwargs)
@@ -117,7 +117,7 @@ class TorchProgram(Program):
         self.opaque = recorder.escape or self._why_not_repeatable()
 
     def _name_operations(self) -> dict[str, Operation]:
-        """By the module that ran it: alone where that is a leaf such as "conv1", else as in "block:add"."""
+        """A step is named after the module that ran it: "conv1" for a leaf module, and else as in "block:add"."""
         modules, unique, named = self._runner.weights.modules, UniqueNames(), {}
         layers = {layer.id for layer in batch_norms(self._runner.model.layers)}
         parents = {path.rpartition(".")[0] for path in modules if path}
@@ -141,7 +141,7 @@ class TorchProgram(Program):
         except CannotRun as error:
             return f"its recording cannot be repeated ({error})"
         for name in floats:
-            first, second = (widen(each[name]).nan_to_num(0, 0, 0) for each in (recorded, repeated))
+            first, second = (widen(run[name]).nan_to_num(0, 0, 0) for run in (recorded, repeated))
             limit = 64 * torch.finfo(recorded[name].dtype).eps * first.norm()
             if first.shape != second.shape or (first - second).norm() > limit:
                 return "its recording gives other outputs when repeated; if it uses dropout, call eval()"
@@ -176,7 +176,7 @@ class TorchProgram(Program):
         return first
 
     def _changes_by_itself(self, first: Mapping[str, Tensor]) -> bool:
-        """As a module with state does. Compiled code that alone changes from call to call is still judged."""
+        """A module with state changes from call to call. If only its compiled code does, it is still judged."""
         if _identical(first, self._plain_run()):
             return False
         with eagerly():
@@ -194,7 +194,7 @@ class TorchProgram(Program):
             elif operation is None:
                 self._constants[name] = self._runner.stored(*origins)
             else:
-                results = operation.exact([self.constant(each) for each in operation.inputs])
+                results = operation.exact([self.constant(read) for read in operation.inputs])
                 self._constants.update(zip(operation.outputs, results, strict=True))
         return self._constants[name]
 
@@ -212,7 +212,7 @@ class TorchProgram(Program):
         except Unsupported:
             dtypes = [self._recorder.values[name].dtype for name in operation.inputs]
             with suppress(CannotRun), forward_pass(self._runner.target, self._runner.seed):
-                results = operation.replay([each.to(dtype) for each, dtype in zip(inputs, dtypes, strict=True)])
+                results = operation.replay([x.to(dtype) for x, dtype in zip(inputs, dtypes, strict=True)])
                 self.in_runtime.add(step.name)
                 return [widen(result) for result in results]
             raise
@@ -223,25 +223,25 @@ def _identical(some: Mapping[str, Tensor], others: Mapping[str, Tensor]) -> bool
 
 
 def _freeze_observers(module: torch.nn.Module, run: Callable[[], object]) -> tuple[str, ...]:
-    """As converting the module would; else each call would move the ranges. Returns what it has assumed.
+    """Each call would move the quantisers' ranges, so they are frozen, as in a conversion. Returns the assumptions.
 
     Observers that have seen no data see one `run` first.
     """
-    observing: list[Any] = [each for each in module.modules() if _is_observing(each)]
+    observing: list[Any] = [quantizer for quantizer in module.modules() if _is_observing(quantizer)]
     if not observing:
         return ()
-    blank = sum(_has_seen_nothing(each.activation_post_process) for each in observing)
+    blank = sum(_has_seen_nothing(quantizer.activation_post_process) for quantizer in observing)
     if blank:
         run()
-    for each in observing:
-        _switch(each).zero_()
+    for quantizer in observing:
+        _switch(quantizer).zero_()
     if blank:
         return (f"{count(blank, 'fake quantiser')} had seen no data, so the first batch has set the ranges",)
     return (f"the ranges of {count(len(observing), 'fake quantiser')} are frozen as they stand",)
 
 
 def _switch(module: torch.nn.Module) -> Any:
-    """Of its observer. A learnable quantiser has the usual one too, but does not heed it."""
+    """The flag that turns a quantiser's observer on. A learnable quantiser has the usual flag too, but ignores it."""
     return getattr(module, "static_enabled", getattr(module, "observer_enabled", None))
 
 

@@ -102,11 +102,11 @@ class Recorder:
     def recording(self, module: torch.nn.Module, paths: Callable[[str], str]) -> Iterator[None]:
         """`paths` gives the name by which to know each submodule."""
         with ExitStack() as stack:
-            for path, each in module.named_modules():
-                if not isinstance(each, torch.jit.ScriptModule):  # these refuse hooks
-                    enter = each.register_forward_pre_hook(lambda *_, path=path: self._scopes.append(paths(path)))
+            for path, part in module.named_modules():
+                if not isinstance(part, torch.jit.ScriptModule):  # these refuse hooks
+                    enter = part.register_forward_pre_hook(lambda *_, path=path: self._scopes.append(paths(path)))
                     stack.callback(enter.remove)
-                    stack.callback(each.register_forward_hook(self._leave_scope).remove)
+                    stack.callback(part.register_forward_hook(self._leave_scope).remove)
             stack.enter_context(eagerly())  # or torch.compile would compile the recorder too
             with _Functions(self), _Operators(self):
                 yield
@@ -188,11 +188,11 @@ class Recorder:
         results += [tensor for tensor in written if not any(tensor is other for other in results)]
         if op.startswith(("empty", "new_empty")):
             results[0].zero_()  # or its leftover bytes could read as NaN
-        if any(each.is_quantized or each.layout != torch.strided for each in results) and self.variables & set(inputs):
+        if any(y.is_quantized or y.layout != torch.strided for y in results) and self.variables & set(inputs):
             self.escape = "it has quantised or sparse activations"
         outputs = []
         for tensor in results:
-            if any(tensor is each for each in stored):
+            if any(tensor is other for other in stored):
                 self._writes[Region.of(tensor).storage].append((Region.of(tensor), f"%{len(self.values)}"))
             outputs.append(self._define(tensor))
         random = torch.Tag.nondeterministic_seeded in tags and self.variables.isdisjoint(inputs)
@@ -221,7 +221,7 @@ def _written(op: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
     if op in RECURRENT or "batch_norm" in op or is_fake_quantizer(op) or not function._schema.is_mutable:
         return []
     named = by_name(function, args, kwargs)
-    changed = [each.name for each in function._schema.arguments if each.alias_info and each.alias_info.is_write]
+    changed = [formal.name for formal in function._schema.arguments if formal.alias_info and formal.alias_info.is_write]
     return tensors_in([named.get(name) for name in changed])
 
 

@@ -106,8 +106,8 @@ class SiteFinder:
             for key, name in operands.items()
             if key in ("scale", "bias") and name in self._producers and name not in self._recorder.variables
         }
-        computed = {key: each for key, each in computed.items() if each.size == layer.channel_count}
-        return replace(layer, **computed, missing=tuple(each for each in layer.missing if each not in computed))
+        computed = {key: vector for key, vector in computed.items() if vector.size == layer.channel_count}
+        return replace(layer, **computed, missing=tuple(key for key in layer.missing if key not in computed))
 
     def _functional(self, name: str, arguments: Mapping[str, Any]) -> Layer:
         """A layer for a call of a batch norm whose tensors belong to no known module."""
@@ -144,14 +144,14 @@ class SiteFinder:
 
     def _repeats(self, chain: list[Operation], operation: Operation) -> bool:
         """Whether the operation starts the same layer again, right after its last call."""
-        first, this = ([self._origins(name) for name in each.inputs] for each in (chain[0], operation))
+        first, this = ([self._origins(name) for name in call.inputs] for call in (chain[0], operation))
         return chain[0].op == operation.op and first == this
 
     def _added_epsilon(self, layer: str) -> float | None:
         variance = frozenset([self._keys[layer].get("variance")])
-        for each in self._recorder.operations:
-            if each.op == "add" and isinstance(each.args[1], int | float) and self._origins(each.inputs[0]) == variance:
-                return float(each.args[1])
+        for call in self._recorder.operations:
+            if call.op == "add" and isinstance(call.args[1], int | float) and self._origins(call.inputs[0]) == variance:
+                return float(call.args[1])
         return None
 
     def _is_batch_norm(self, layer: Layer, chain: list[Operation], x: str) -> bool:

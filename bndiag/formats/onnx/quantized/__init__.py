@@ -2,7 +2,7 @@
 
 import onnx
 
-from bndiag.formats.onnx.graphs import all_nodes, all_tensors, names_in
+from bndiag.formats.onnx.graphs import all_nodes, all_tensors, fed_inputs, names_in
 
 QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear")
 _ON_INTEGERS = (
@@ -18,7 +18,7 @@ def computes_on_integers(node: onnx.NodeProto) -> bool:
 
 def is_quantized(graph: onnx.GraphProto) -> bool:
     """Turning an integer input into floats is no quantisation, and float8 is not read as one."""
-    inputs = names_in(graph.input) - names_in(graph.initializer)
+    inputs = names_in(fed_inputs(graph))
     nodes = all_nodes(graph)
     if any(map(computes_on_integers, nodes)):
         return True

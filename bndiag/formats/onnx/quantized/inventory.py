@@ -38,7 +38,7 @@ class Quantized:
 
     @property
     def name(self) -> str:
-        """As before quantisation, as far as the file shows."""
+        """The name that the tensor had before quantisation, as far as the file shows."""
         return _ADDED_TO_NAMES.sub("", self.real)
 
     @property
@@ -101,7 +101,7 @@ class Inventory:
         return found
 
     def with_copies(self, tensor: Quantized) -> list[Quantized]:
-        """Putting it back in float gains nothing while a later quantiser rounds it in the same way."""
+        """Putting a tensor back in float gains nothing while a later quantiser rounds it in the same way."""
         return [tensor, *(copy for copy, origin in self.origins.items() if origin is tensor)]
 
     def _same_grid(self, first: onnx.NodeProto, second: onnx.NodeProto) -> bool:

@@ -17,7 +17,7 @@ MOVERS = (
     *("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split", "Concat", "Gather"),
     *("Pad", "Expand", "Tile", "DepthToSpace", "SpaceToDepth", "MaxPool", "Resize"),
 )
-"""They pick or move values, so they work on levels as well as on real numbers."""
+"""These operators pick or move values, so they work on levels as well as on real numbers."""
 _PER_AXIS_SINCE = 13
 _SOFTMAX_ON_ONE_AXIS_SINCE = 13
 _ELEMENTWISE = {
@@ -80,7 +80,7 @@ class _Lowering:
         self._absorbed: list[onnx.NodeProto] = []
 
     def result(self) -> Lowered:
-        """From the end, since only a later node says what the integers stand for that a mover gives."""
+        """Works from the last node back, since only a later node tells the scale of the integers that a mover gives."""
         parts: dict[str, Part] = {}
         unread = []
         for node in reversed(self._graph.node):
@@ -143,8 +143,8 @@ class _Lowering:
         return self._builder.add(op, inputs, output, node.name.removesuffix("_quant"), **options)
 
     def _between(self, node: onnx.NodeProto, op: str, inputs: Sequence[str], scale: str, zero: str) -> bool:
-        """The float operator, and the quantiser of its result if it has a `scale`."""
-        options = {name: each for name, each in attributes(node).items() if name not in _OF_THE_INTEGER_FORM}
+        """Adds the float operator, and a quantiser for its result if there is a `scale`."""
+        options = {name: value for name, value in attributes(node).items() if name not in _OF_THE_INTEGER_FORM}
         result = self._builder.value(node.output[0].removesuffix("_quantized")) if scale else node.output[0]
         self._in_float(node, op, inputs, result, **options)
         if scale:
@@ -152,7 +152,7 @@ class _Lowering:
         return True
 
     def _bias(self, levels: str, x: Operand, weight: Operand, factor: float = 1.0) -> str | None:
-        """It counts in steps of the two scales' product. None if those are no constants."""
+        """A bias's scale is the product of the input's and the weight's. Returns None if those are not constant."""
         if not levels:
             return ""
         x_scale, weight_scale = self._scope.value(x.scale), self._scope.value(weight.scale)
@@ -181,7 +181,7 @@ class _Lowering:
         return bias is not None and self._between(node, "Gemm", [*inputs, bias], scale, zero)
 
     def _softmax(self, node: onnx.NodeProto) -> bool:
-        """It has an opset of its own, and by default the last axis, on which all opsets agree."""
+        """QLinearSoftmax has an opset of its own, and by default the last axis, on which all opsets agree."""
         *operand, scale, zero = _inputs(node, 5)
         options = attributes(node)
         opsets = (options.get("opset", self._source.opset), self._source.opset)
@@ -240,7 +240,7 @@ class _Lowering:
 
     def _dynamic_matmul(self, node: onnx.NodeProto) -> bool:
         x, b, b_scale, b_zero, bias = _inputs(node, 5)
-        a = Operand(*(self._builder.value(f"{x}_{each}") for each in ("quantized", "scale", "zero_point")))
+        a = Operand(*(self._builder.value(f"{x}_{suffix}") for suffix in ("quantized", "scale", "zero_point")))
         self._builder.add("DynamicQuantizeLinear", [x], a.levels)
         self._builder.pending[-1].output.extend(a[1:])
         return self._with_bias(node, [self._real(a), self._real(Operand(b, b_scale, b_zero), -1)], bias)
@@ -265,7 +265,7 @@ class _Lowering:
         dtype = onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.UINT4 if bits == 4 else onnx.TensorProto.UINT8)
         arrays = levels.T.astype(dtype), scales.T, zeros.reshape(scales.shape).T
         stem = name.removesuffix(f"_Q{bits}")
-        names = (f"{stem}_{each}" for each in ("quantized", "scale", "zero_point"))
+        names = (f"{stem}_{suffix}" for suffix in ("quantized", "scale", "zero_point"))
         weight = list(map(self._builder.constant, names, arrays))
         real = self._builder.value(f"{stem}_real")
         self._builder.add("DequantizeLinear", weight, real, axis=0, block_size=options["block_size"])

@@ -22,7 +22,7 @@ _PLACES = {
     **dict.fromkeys(("ConvInteger", "MatMulInteger", "DynamicQuantizeMatMul"), (1, 3)),
     "MatMulIntegerToFloat": (1, 5),
 }
-"""Of the weight and its zero point among a node's inputs."""
+"""The places of the weight and its zero point among a node's inputs."""
 _OFFSET = 128
 
 
