@@ -16,6 +16,8 @@ from bndiag.numerics.formats import Array, FloatFormat
 from bndiag.records import EpsilonSource, Mode, Skipped
 
 TRAINING_COUNTERS = ("global_step", "step", "steps", "iteration", "iter", "epoch", "num_batches_tracked")
+SAME_EPSILON = 0.002
+"""Epsilons with a smaller relative difference are equal: 1e-5 is 1.001e-5 in Keras, and 1.0014e-5 in fp16."""
 
 
 @dataclass(frozen=True, eq=False)

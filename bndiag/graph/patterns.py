@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bndiag.graph.polynomials import MEAN, ONE, SQUARES, NotANorm, Polynomial, Term, X
+from bndiag.graph.polynomials import MEAN, ONE, SQUARES, Monomial, NotANorm, Polynomial, X
 from bndiag.layers.layer_norm import LayerNorm
 from bndiag.numerics.batch_norm import Formula
 from bndiag.numerics.formats import Array
@@ -32,7 +32,7 @@ class Count(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Arithmetic:
+class ArithmeticStep:
     """A step under ONNX's name for it, or as Rsqrt, Variance or Same. `axes` are those of a reduction.
 
     An operand that depends on the model's inputs is a value's name.
@@ -71,7 +71,7 @@ CountOf = Callable[[str, tuple[int, ...]], int | None]
 """How many values of the named one lie along these axes, if that is known."""
 
 
-def written_norms(steps: Sequence[Arithmetic], others_read: set[str], count_of: CountOf) -> Iterator[WrittenNorm]:
+def written_norms(steps: Sequence[ArithmeticStep], others_read: set[str], count_of: CountOf) -> Iterator[WrittenNorm]:
     """`steps` are in running order. `others_read` has the values that are outputs, or that any other step reads."""
     graph = _Steps(steps, others_read)
     for root in filter(_is_a_root, steps):
@@ -80,23 +80,23 @@ def written_norms(steps: Sequence[Arithmetic], others_read: set[str], count_of: 
             yield norm
 
 
-def _exponent(step: Arithmetic) -> float | None:
+def _exponent(step: ArithmeticStep) -> float | None:
     if step.op == "Pow":
         exponent = step.operands[1]
         return float(exponent.item()) if isinstance(exponent, np.ndarray) and exponent.size == 1 else None
     return {"Sqrt": 0.5, "Rsqrt": -0.5, "Reciprocal": -1.0}.get(step.op)
 
 
-def _is_a_root(step: Arithmetic) -> bool:
+def _is_a_root(step: ArithmeticStep) -> bool:
     return _exponent(step) in (0.5, -0.5) and isinstance(step.operands[0], str)
 
 
-def _variables(step: Arithmetic) -> list[str]:
+def _variables(step: ArithmeticStep) -> list[str]:
     return [operand for operand in step.operands if isinstance(operand, str)]
 
 
 class _Steps:
-    def __init__(self, steps: Sequence[Arithmetic], others_read: set[str]) -> None:
+    def __init__(self, steps: Sequence[ArithmeticStep], others_read: set[str]) -> None:
         self.steps, self.others_read = steps, others_read
         self.producers = {step.output: step for step in steps}
         self.readers: dict[str, list[int]] = defaultdict(list)
@@ -111,9 +111,9 @@ class _Steps:
             name = _variables(step)[0]
         return name
 
-    def possible_inputs(self, root: Arithmetic) -> list[str]:
+    def possible_inputs(self, root: ArithmeticStep) -> list[str]:
         """What the first reduction before the root is of: without its centring, and else with it."""
-        step: Arithmetic | None = root
+        step: ArithmeticStep | None = root
         for _ in range(_LONGEST_WAY_BACK):
             step = self.producers.get(_variables(step)[0]) if step and _variables(step) else None
             if step and step.axes:
@@ -127,7 +127,7 @@ class _Steps:
 class _Expansion:
     """Of the steps after `x`, with the divisor that `root` gives."""
 
-    def __init__(self, graph: _Steps, root: Arithmetic, x: str, count_of: CountOf) -> None:
+    def __init__(self, graph: _Steps, root: ArithmeticStep, x: str, count_of: CountOf) -> None:
         self._graph, self._root, self._x, self._count_of = graph, root, x, count_of
         self._values = {x: Polynomial({X: 1.0})}
         self._axes: tuple[int, ...] = ()
@@ -169,7 +169,7 @@ class _Expansion:
     def _count(self) -> int | None:
         return self._count_of(self._x, self._axes) if self._axes else None
 
-    def _operand(self, step: Arithmetic, place: int) -> Polynomial:
+    def _operand(self, step: ArithmeticStep, place: int) -> Polynomial:
         operand = step.operands[place]
         if isinstance(operand, str):
             return self._values[operand]
@@ -179,13 +179,13 @@ class _Expansion:
             return Polynomial({ONE: float(operand.item())})
         key = repr(operand.shape).encode() + operand.tobytes()
         self._constants[key].append(Read(step.name, place, operand))
-        return Polynomial({Term(vectors=(key,)): 1.0})
+        return Polynomial({Monomial(vectors=(key,)): 1.0})
 
-    def _result(self, step: Arithmetic) -> Polynomial:
+    def _result(self, step: ArithmeticStep) -> Polynomial:
         first, *others = (self._operand(step, place) for place in range(len(step.operands)))
         if step is self._root:
             self._take_root(first)
-            return Polynomial({Term(divisor=1 if _exponent(step) == 0.5 else -1): 1.0})
+            return Polynomial({Monomial(divisor=1 if _exponent(step) == 0.5 else -1): 1.0})
         if step.axes:
             return self._reduced(step, first)
         if step.op in ("Add", "Max") and (guarded := self._with_epsilon(step, first, others[0])):
@@ -207,11 +207,11 @@ class _Expansion:
                 return first * first if _exponent(step) == 2 else first.inverse()
         raise NotANorm
 
-    def _is_squared(self, step: Arithmetic) -> bool:
+    def _is_squared(self, step: ArithmeticStep) -> bool:
         readers = (self._graph.steps[place] for place in self._graph.readers[step.output])
         return all(_exponent(arithmetic) == 2 for arithmetic in readers)
 
-    def _reduced(self, step: Arithmetic, operand: Polynomial) -> Polynomial:
+    def _reduced(self, step: ArithmeticStep, operand: Polynomial) -> Polynomial:
         if self._axes not in ((), step.axes) or 0 in step.axes:
             raise NotANorm
         self._axes = step.axes
@@ -224,13 +224,13 @@ class _Expansion:
         self._centres_first |= X * MEAN in operand.terms
         return operand.mean() * (self._count or 1.0 if step.op == "ReduceSum" else 1.0)
 
-    def _with_epsilon(self, step: Arithmetic, first: Polynomial, second: Polynomial) -> Polynomial | None:
+    def _with_epsilon(self, step: ArithmeticStep, first: Polynomial, second: Polynomial) -> Polynomial | None:
         """The operand that a small number guards, if that is a variance or its root."""
         place = next(
             (at for at, each in enumerate(step.operands) if isinstance(each, np.ndarray) and each.size == 1), None
         )
         guarded = second if place == 0 else first
-        is_divisor = guarded.terms == {Term(divisor=1): 1.0}
+        is_divisor = guarded.terms == {Monomial(divisor=1): 1.0}
         if (
             place is None
             or not (is_divisor or guarded.is_a_statistic)
@@ -248,7 +248,7 @@ class _Expansion:
         self._formula = replace(self._formula, epsilon_place=where)  # type: ignore[arg-type]
         return guarded
 
-    def _leads_to_a_division(self, step: Arithmetic, is_divisor: bool) -> bool:
+    def _leads_to_a_division(self, step: ArithmeticStep, is_divisor: bool) -> bool:
         """So that a number which is added for another purpose, or for another norm, is not taken for epsilon."""
         name = _variables(self._root)[0]
         while name != step.output and (before := self._graph.producers.get(name)) and before.op == "Same":
@@ -266,14 +266,14 @@ class _Expansion:
             raise NotANorm
         self._formula = replace(self._formula, centred=centred, unbiased=unbiased)
 
-    def _ending_with(self, last: Arithmetic) -> WrittenNorm | None:
+    def _ending_with(self, last: ArithmeticStep) -> WrittenNorm | None:
         terms = dict(self._values[last.output].terms)
         data = next((term for term in terms if term.x), None)
         if data is None or (data.x, data.mean, data.squares, data.divisor) != (1, 0, 0, -1) or terms.pop(data) != 1:
             return None
         subtracted = terms.pop(replace(data, x=0, mean=1), 0.0)
         bias = next(iter(terms), ONE)
-        is_a_bias = not terms or (terms == {Term(vectors=bias.vectors): 1.0} and len(bias.vectors) == 1)
+        is_a_bias = not terms or (terms == {Monomial(vectors=bias.vectors): 1.0} and len(bias.vectors) == 1)
         if (
             len(data.vectors) > 1
             or subtracted not in (0, -1)
@@ -303,7 +303,7 @@ class _Expansion:
             steps, self._x, last.output, replace(norm, called=_kind(norm, reads)), self._epsilon, reads, one_pass
         )
 
-    def _steps_before(self, last: Arithmetic) -> tuple[str, ...]:
+    def _steps_before(self, last: ArithmeticStep) -> tuple[str, ...]:
         needed, pending = {last.output}, _variables(last)
         while pending:
             if (name := pending.pop()) != self._x and name not in needed:

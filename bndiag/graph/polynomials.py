@@ -13,7 +13,7 @@ class NotANorm(Exception):
 
 
 @dataclass(frozen=True)
-class Term:
+class Monomial:
     """The powers of x, of its mean, of the mean of its squares and of the divisor. `vectors` are keys of constants."""
 
     x: int = 0
@@ -22,23 +22,23 @@ class Term:
     divisor: int = 0
     vectors: tuple[bytes, ...] = ()
 
-    def __mul__(self, other: "Term") -> "Term":
+    def __mul__(self, other: "Monomial") -> "Monomial":
         powers = self.x + other.x, self.mean + other.mean, self.squares + other.squares, self.divisor + other.divisor
-        return Term(*powers, tuple(sorted(self.vectors + other.vectors)))
+        return Monomial(*powers, tuple(sorted(self.vectors + other.vectors)))
 
 
-ONE, X, MEAN, SQUARES = Term(), Term(x=1), Term(mean=1), Term(squares=1)
+ONE, X, MEAN, SQUARES = Monomial(), Monomial(x=1), Monomial(mean=1), Monomial(squares=1)
 
 
 @dataclass(frozen=True)
 class Polynomial:
     """`terms` has each one's factor."""
 
-    terms: Mapping[Term, float]
+    terms: Mapping[Monomial, float]
 
     @classmethod
-    def of(cls, *pairs: tuple[Term, float]) -> "Polynomial":
-        sums: dict[Term, float] = defaultdict(float)
+    def of(cls, *pairs: tuple[Monomial, float]) -> "Polynomial":
+        sums: dict[Monomial, float] = defaultdict(float)
         for term, factor in pairs:
             sums[term] += factor
         largest = max((abs(factor) for _, factor in pairs), default=0)
@@ -63,7 +63,7 @@ class Polynomial:
         term, factor = next(iter(self.terms.items()), (X, 0.0))
         if len(self.terms) != 1 or replace(term, divisor=0) != ONE or not factor:
             raise NotANorm
-        return Polynomial({Term(divisor=-term.divisor): 1 / factor})
+        return Polynomial({Monomial(divisor=-term.divisor): 1 / factor})
 
     def mean(self) -> "Polynomial":
         if any(term.vectors or term.divisor or term.x > 2 for term in self.terms):

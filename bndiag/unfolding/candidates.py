@@ -183,7 +183,7 @@ def _of_product(product: Product, weight: Array, bias: Array, pairing: Pairing, 
     )
 
 
-class Candidates:
+class FoldCandidates:
     """`all` are in running order, and may overlap. The `strangers` are the products that pair with no bank."""
 
     def __init__(self, model: Model, banks: Sequence[Bank], rounding: Rounding) -> None:

@@ -7,6 +7,7 @@ from itertools import combinations
 import numpy as np
 
 from bndiag.graph.folds import Departure, Fold
+from bndiag.graph.model import SAME_EPSILON
 from bndiag.numerics.batch_norm import PARAMETER_NAMES, Parameters
 from bndiag.numerics.formats import Array
 from bndiag.unfolding.candidates import Candidate
@@ -14,8 +15,6 @@ from bndiag.unfolding.epsilon import DEFAULTS, EpsilonFit, divisors, fit_constan
 
 _FEWEST_TO_NAME = 2
 """One channel fits some wrong formula by chance too easily."""
-_SAME_EPSILON = 0.002
-"""Keras's 1.001e-5 stands for 1e-5, which in turn is 1.0014e-5 in fp16."""
 
 _WRONG_GAINS: dict[str, tuple[str, Callable[[Parameters], Array]]] = {
     "gain-not-applied": ("does not multiply the filters by the gain", lambda p: np.ones_like(p.scale)),
@@ -44,7 +43,7 @@ _WRONG_BIASES: dict[str, tuple[str, Callable[[Parameters, Array, Array], Array]]
 """Each takes the source's parameters, the step's own bias and the gain."""
 
 
-class Check:
+class FoldCheck:
     """One candidate against one layer of the source, whose parameters are `source`.
 
     Their epsilon is only a likely one unless the source `has_epsilon`. `own` are the same with the fold's epsilon.
@@ -121,7 +120,7 @@ class Check:
 
     def _has_other_epsilon(self) -> bool:
         epsilon, floor = self._source.epsilon, self._candidate.rounding.floor
-        slack = _SAME_EPSILON * epsilon + floor
+        slack = SAME_EPSILON * epsilon + floor
         return self._has_epsilon and not self.fit.low - slack <= epsilon <= self.fit.high + slack
 
     def _unnamed(self) -> str:

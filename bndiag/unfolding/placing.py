@@ -12,10 +12,10 @@ from bndiag.graph.model import Layer
 from bndiag.numerics.batch_norm import PARAMETER_NAMES, Parameters
 from bndiag.numerics.formats import Array
 from bndiag.rules.untrained_statistics import is_untrained
-from bndiag.unfolding.candidates import Candidate, Candidates
+from bndiag.unfolding.candidates import Candidate, FoldCandidates
 from bndiag.unfolding.epsilon import DEFAULTS
 from bndiag.unfolding.filters import Bank
-from bndiag.unfolding.fold_check import Check
+from bndiag.unfolding.fold_check import FoldCheck
 from bndiag.unfolding.traces import Traces
 
 _ALIKE = 0.02
@@ -30,7 +30,7 @@ _SURE = 0.1
 _MOST_EXTRAS = 64
 
 
-class Placed(NamedTuple):
+class Placement(NamedTuple):
     candidate: Candidate
     layer: Layer
 
@@ -78,7 +78,7 @@ class Placing:
 
     def __init__(
         self,
-        candidates: Candidates,
+        candidates: FoldCandidates,
         layers: Sequence[Layer],
         banks: Sequence[Bank],
         vectors: Sequence[Array],
@@ -86,7 +86,7 @@ class Placing:
     ) -> None:
         self.unchecked: dict[str, str] = {}
         self._vectors, self.traces = vectors, traces
-        self.placed: list[Placed] = []
+        self.placed: list[Placement] = []
         self._taken: set[str] = set()
         self._free = dict.fromkeys(layers)
         self._places = {layer: place / len(layers) for place, layer in enumerate(layers)}
@@ -108,9 +108,9 @@ class Placing:
         self.placed.sort(key=lambda each: candidates.position(each.candidate))
         self.unplaced = list(self._free)
 
-    def _without_extra(self, pair: Placed) -> Placed:
+    def _without_extra(self, pair: Placement) -> Placement:
         candidate, layer = pair
-        departure = Check(candidate, layer.parameters, layer.has_epsilon).departure()
+        departure = FoldCheck(candidate, layer.parameters, layer.has_epsilon).departure()
         if departure is None or departure.is_named:
             return pair
         if (extra := find_extra(candidate, layer, self._vectors, list(self._free))) is None:
@@ -119,9 +119,9 @@ class Placing:
             del self._free[extra.layer]
         if unchecked := extra.unchecked or (extra.layer and f"the epsilon and the rules of {extra.layer.name}"):
             self.unchecked[candidate.steps[0]] = unchecked
-        return Placed(extra.without, layer)
+        return Placement(extra.without, layer)
 
-    def repeated(self) -> Iterator[Placed]:
+    def repeated(self) -> Iterator[Placement]:
         """Those that apply a layer again to its own result."""
         seen = set()
         for placement in self.placed:
@@ -130,7 +130,7 @@ class Placing:
                 yield placement
             seen.add(key)
 
-    def applied_again(self) -> Iterator[tuple[Placed, str]]:
+    def applied_again(self) -> Iterator[tuple[Placement, str]]:
         """The folded layers whose result goes into a step that has their numbers too, with that step."""
         placed = {each.candidate.steps[0] for each in self.placed if self._candidates.product_before(each.candidate)}
         for placement in (each for each in self.placed if each.candidate.product and not each.candidate.is_unchanged):
@@ -138,7 +138,7 @@ class Placing:
                 following = self.traces.next_steps(placement.candidate.steps)
                 yield from ((placement, step) for step in others if step in following)
 
-    def misplaced(self) -> Iterator[tuple[Placed, Bank]]:
+    def misplaced(self) -> Iterator[tuple[Placement, Bank]]:
         """The layers that follow other filters than in the source, with those.
 
         Where a checkpoint's names only suggest what each follows, two must have changed places.
@@ -157,7 +157,7 @@ class Placing:
     def _is_free(self, candidate: Candidate) -> bool:
         return self._taken.isdisjoint(candidate.steps)
 
-    def _place(self, pair: Placed) -> None:
+    def _place(self, pair: Placement) -> None:
         if pair.layer in self._free and self._is_free(pair.candidate):
             for reading in [layer for layer in self._free if layer.id == pair.layer.id]:
                 del self._free[reading]
@@ -175,7 +175,7 @@ class Placing:
             abs(place - self._places[layer]),
         )
 
-    def _by_value(self, layers: Sequence[Layer]) -> Iterator[tuple[tuple[float, ...], Placed]]:
+    def _by_value(self, layers: Sequence[Layer]) -> Iterator[tuple[tuple[float, ...], Placement]]:
         groups: dict[int, list[Layer]] = defaultdict(list)
         for layer in layers:
             groups[layer.channel_count].append(layer)
@@ -192,7 +192,7 @@ class Placing:
                     fits = gain < _ALIKE or (shift < _ALIKE and (layer.bias.any() or layer.mean.any()))
                 if fits:
                     miss = min(gain, _ALIKE) + min(shift, _ALIKE)
-                    yield (miss, candidate.is_unchanged, *self._ties(candidate, layer)), Placed(candidate, layer)
+                    yield (miss, candidate.is_unchanged, *self._ties(candidate, layer)), Placement(candidate, layer)
 
     def _place_the_rest(self, candidates: Sequence[Candidate]) -> None:
         """By a known fault, by the source's own structure, or where as many are left on each side."""
@@ -211,13 +211,13 @@ class Placing:
                 is_linked = _is_linked(candidate, layer)
                 if candidate.is_unchanged and not is_linked:
                     continue
-                departure = Check(candidate, layer.parameters, layer.has_epsilon).departure()
+                departure = FoldCheck(candidate, layer.parameters, layer.has_epsilon).departure()
                 is_named = departure is None or (departure.is_named and not candidate.is_unchanged)
                 is_named = is_named or find_extra(candidate, layer, self._vectors, layers[:_MOST_TRIED]) is not None
                 as_many = len(first_steps[candidate.size]) == left[candidate.size]
                 if is_named or is_linked or as_many or (is_surely_folded and _varies(candidate.gain)):
                     rank = (not is_named, candidate.is_unchanged, *self._ties(candidate, layer))
-                    ranked.append((rank, Placed(candidate, layer)))
+                    ranked.append((rank, Placement(candidate, layer)))
         for _, pair in sorted(ranked, key=lambda each: each[0]):
             self._place(pair)
 
@@ -237,7 +237,7 @@ def find_extra(candidate: Candidate, layer: Layer, vectors: Sequence[Array], oth
     for epsilon in (layer.epsilon,) if layer.has_epsilon else DEFAULTS:
         source = replace(layer.parameters, epsilon=epsilon)
         for extra in _extras(candidate, source, vectors, [other for other in others if other is not layer]):
-            if Check(extra.without, source, has_epsilon=True).departure() is None:
+            if FoldCheck(extra.without, source, has_epsilon=True).departure() is None:
                 return extra
     return None
 

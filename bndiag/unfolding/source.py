@@ -13,11 +13,11 @@ from bndiag.graph.model import Layer, Model, Producer, batch_norms
 from bndiag.graph.steps import Site
 from bndiag.layers.batch_norm import BatchNorm
 from bndiag.support.wording import UniqueNames
-from bndiag.unfolding.candidates import Candidate, Candidates, Rounding
+from bndiag.unfolding.candidates import Candidate, FoldCandidates, Rounding
 from bndiag.unfolding.epsilon import fit_epsilon
 from bndiag.unfolding.filters import banks_of
-from bndiag.unfolding.fold_check import Check
-from bndiag.unfolding.placing import Placed, Placing
+from bndiag.unfolding.fold_check import FoldCheck
+from bndiag.unfolding.placing import Placement, Placing
 from bndiag.unfolding.traces import Traces
 from bndiag.unfolding.unplaced import Leftovers
 
@@ -76,14 +76,14 @@ class _Unfolding:
         if not layers:
             raise BndiagError(f"{source.path}: holds no batch norm; give --source the weights from before the export")
         banks, vectors = banks_of(source)
-        candidates = Candidates(model, banks, Rounding.of(*(layer.variance for layer in layers[:1])))
+        candidates = FoldCandidates(model, banks, Rounding.of(*(layer.variance for layer in layers[:1])))
         self._placing = Placing(candidates, layers, banks, vectors, Traces(model, candidates.arithmetic))
         self.leftovers = Leftovers(model, source, banks, candidates, self._placing)
         self.arithmetic = candidates.arithmetic
         self.folds = [placement for placement in self._placing.placed if not placement.candidate.kept]
         usual = self._usual_epsilon()
         self._checks = {
-            each.candidate: Check(
+            each.candidate: FoldCheck(
                 each.candidate,
                 each.layer.parameters if each.layer.has_epsilon else replace(each.layer.parameters, epsilon=usual),
                 each.layer.has_epsilon,
@@ -128,7 +128,7 @@ class _Unfolding:
 
         return replace(self._model, layers=tuple(sorted(layers, key=position)))
 
-    def _layer(self, placed: Placed, name: str) -> Layer:
+    def _layer(self, placed: Placement, name: str) -> Layer:
         candidate, check = placed.candidate, self._checks[placed.candidate]
         has_filters = candidate.product and candidate.peaks is not None
         return replace(

@@ -11,7 +11,7 @@ from bndiag.graph.model import Layer, Model
 from bndiag.records import Skipped
 from bndiag.rules.untrained_statistics import is_untrained
 from bndiag.support.wording import count, some
-from bndiag.unfolding.candidates import Candidates
+from bndiag.unfolding.candidates import FoldCandidates
 from bndiag.unfolding.filters import Bank
 from bndiag.unfolding.placing import Placing
 
@@ -24,7 +24,7 @@ class Leftovers:
     model: Model
     source: Model
     banks: Sequence[Bank]
-    candidates: Candidates
+    candidates: FoldCandidates
     placing: Placing
 
     def objection(self, fitting: int | None) -> str | None:

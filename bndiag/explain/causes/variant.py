@@ -11,7 +11,7 @@ from bndiag.layers.norm import Norm
 from bndiag.numerics.batch_norm import PARAMETER_NAMES, Parameters
 from bndiag.numerics.formats import Array
 
-_SAME_EPSILON = 0.02
+_LEAST_EPSILON_CHANGE = 0.02
 """An epsilon this near to the model's is no change: fitting one only absorbs some channel's rounding."""
 _NEAR_ONE = 0.01
 """A ratio this near to 1 needs more digits to say anything."""
@@ -77,6 +77,6 @@ def changes(original: LayerEdit, edit: LayerEdit) -> bool:
     return (
         original.training != edit.training
         or original.norm != edit.norm
-        or not np.isclose(after.epsilon, before.epsilon, rtol=_SAME_EPSILON, atol=0)
+        or not np.isclose(after.epsilon, before.epsilon, rtol=_LEAST_EPSILON_CHANGE, atol=0)
         or not all(np.array_equal(getattr(after, key), getattr(before, key)) for key in PARAMETER_NAMES)
     )

@@ -74,7 +74,7 @@ class _Line:
 
 
 @dataclass(frozen=True, eq=False)
-class Original:
+class FloatOriginal:
     """The float values of a constant, or a candidate for them: `unscaled` times `gains`.
 
     `owner` is the other model's step or module that has them, and `layer` the batch norm that is folded into them.
@@ -106,28 +106,28 @@ class Originals:
         self._chains = _chains(other, self._layers) if other.framework == "onnx" else None
 
     @np.errstate(all="ignore")
-    def paired(self, inventory: Inventory, stored: dict[Quantized, Stored]) -> dict[Quantized, Original]:
-        found: dict[Quantized, Original] = {}
+    def paired(self, inventory: Inventory, stored: dict[Quantized, Stored]) -> dict[Quantized, FloatOriginal]:
+        found: dict[Quantized, FloatOriginal] = {}
         for tensor in sorted(stored, key=lambda tensor: tensor.kind == "bias"):
             own, node = stored[tensor], tensor.node
-            groups: list[Iterable[Original]] = [self._as_they_are(own.values.shape)]
+            groups: list[Iterable[FloatOriginal]] = [self._as_they_are(own.values.shape)]
             if tensor.kind == "bias" and node and (weight := inventory.by_value.get(node.input[1])) in found:
                 biases = (bias for bias in found[weight].biases if bias.size == own.values.size)
-                groups.insert(0, (Original(tensor.name, bias.reshape(own.values.shape)) for bias in biases))
+                groups.insert(0, (FloatOriginal(tensor.name, bias.reshape(own.values.shape)) for bias in biases))
             elif product := product_of(tensor, inventory):
                 groups = [[*self._folded(product, own.values.shape), *groups[0]]]
             if best := next(filter(None, (_best(own, group, tensor.name) for group in groups)), None):
                 found[tensor] = best
         return found
 
-    def _as_they_are(self, shape: tuple[int, ...]) -> Iterator[Original]:
+    def _as_they_are(self, shape: tuple[int, ...]) -> Iterator[FloatOriginal]:
         for name, array in self._plain[math.prod(shape)]:
             if array.squeeze().shape == tuple(size for size in shape if size != 1):
-                yield Original(name, array.reshape(shape))
+                yield FloatOriginal(name, array.reshape(shape))
             if array.ndim == 2 and array.T.shape == shape:
-                yield Original(name, array.T)
+                yield FloatOriginal(name, array.T)
 
-    def _folded(self, product: Product, shape: tuple[int, ...]) -> Iterator[Original]:
+    def _folded(self, product: Product, shape: tuple[int, ...]) -> Iterator[FloatOriginal]:
         for bank in self._banks[math.prod(shape)]:
             for weight in arrangements(bank, shape):
                 count = len(product.filters(weight))
@@ -138,7 +138,7 @@ class Originals:
                     biases = [np.broadcast_to(b * line.gain + line.shift, count) for line in alike for b in own]
                     ones = np.ones(shape if product.op == "ConvTranspose" else [1] * len(shape))
                     gains = product.scaled(ones, np.broadcast_to(line.gain, count))
-                    yield Original("", weight, gains, bank.name, line.layer, biases)
+                    yield FloatOriginal("", weight, gains, bank.name, line.layer, biases)
 
     def _lines(self, bank: Bank) -> list[_Line]:
         """Without a graph, any batch norm may follow it."""
@@ -193,7 +193,7 @@ def _chains(model: Model, layers: Sequence[Layer]) -> dict[str, list[_Line]]:
     return chains
 
 
-def _best(stored: Stored, candidates: Iterable[Original], name: str) -> Original | None:
+def _best(stored: Stored, candidates: Iterable[FloatOriginal], name: str) -> FloatOriginal | None:
     """Of those that round to the stored values, the one of that name, or else the nearest."""
     values, steps = stored.values, stored.steps
     if not values.size:
@@ -201,7 +201,7 @@ def _best(stored: Stored, candidates: Iterable[Original], name: str) -> Original
     at_an_end = np.isin(stored.levels, (stored.levels.min(), stored.levels.max())) & (values != 0)
     slack = _FOLDING_ERROR * np.abs(values).max()
 
-    def miss(candidate: Original, places: tuple[Array, ...]) -> float:
+    def miss(candidate: FloatOriginal, places: tuple[Array, ...]) -> float:
         """In squared steps. Infinite if it is no rounding or clipping of the candidate."""
         original = candidate.values(places)
         gaps = original - values[places]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from bndiag.explain.quantization.constants import Original, Stored, product_of
+from bndiag.explain.quantization.constants import FloatOriginal, Stored, product_of
 from bndiag.explain.quantization.grids import Grid
 from bndiag.formats.onnx.affine import affine_runs
 from bndiag.formats.onnx.constants import Scope
@@ -121,7 +121,7 @@ def _quantized_input(inventory: Inventory, name: str) -> Quantized | None:
 
 
 def corrected_bias(
-    inventory: Inventory, weight: Quantized, stored: Mapping[Quantized, Stored], original: Original
+    inventory: Inventory, weight: Quantized, stored: Mapping[Quantized, Stored], original: FloatOriginal
 ) -> Bias | None:
     """The bias that goes with this weight, if it is off the original's by no more than rounding can call for."""
     product = product_of(weight, inventory)

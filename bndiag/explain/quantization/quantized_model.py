@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from bndiag.explain.quantization.constants import Original, Originals, Stored
+from bndiag.explain.quantization.constants import FloatOriginal, Originals, Stored
 from bndiag.explain.quantization.counterparts import Counterparts, corrected_bias
 from bndiag.explain.quantization.grids import Grid
 from bndiag.formats.onnx.file import OnnxSource
@@ -26,7 +26,7 @@ class Subject:
         inventory, self.tensors = self.inventory, self.inventory.tensors
         constants = [each for each in self.tensors if each.is_constant]
         self.stored = {each: Stored.of(each, each.dequantizers[0], inventory.scope) for each in constants}
-        self.originals: dict[Quantized, Original] = {}
+        self.originals: dict[Quantized, FloatOriginal] = {}
         for other in others:
             missing = {each: found for each, found in self.stored.items() if each not in self.originals}
             self.originals |= Originals(other).paired(inventory, missing) if missing else {}

@@ -16,7 +16,7 @@ from bndiag.explain.causes.layer.own_statistics import OWN_EPSILON
 from bndiag.explain.causes.segment.clamped_model import clamped_channels, unclamped
 from bndiag.explain.search.explanation import Explanation, Guess, all_edits
 from bndiag.explain.search.fitting import Fitter, simplest
-from bndiag.graph.model import Layer
+from bndiag.graph.model import SAME_EPSILON, Layer
 from bndiag.numerics.batch_norm import PARAMETER_NAMES, Parameters
 from bndiag.numerics.formats import FP16, FP32, Array, format_of
 from bndiag.records import Pair
@@ -27,8 +27,6 @@ _SAMPLED_CHANNELS = 16
 """Enough to tell layers apart, when every layer is held against every other."""
 _OTHER_VECTORS, _NAME_AND_PLACE = 1e-3, 1e-9
 """The weights of what only breaks ties, in that order."""
-_SAME_EPSILON = 0.002
-"""An epsilon that was stored in fewer digits is still the same."""
 _ROUNDINGS = 16
 """What converting and rescaling the parameters can lose."""
 _NEGLIGIBLE = 1e-7
@@ -137,7 +135,7 @@ def _differences(pair: LayerPair) -> list[Explanation]:
     if mine.training != (other.mode != "inference"):
         start = LayerEdit(other.parameters, True) if own.missing else mine
         found.append(Guess(OTHER_MODE, (own.id,)).explanation({own.id: start}))
-    elif own.has_epsilon and other.has_epsilon and not np.isclose(own.epsilon, other.epsilon, _SAME_EPSILON, 0):
+    elif own.has_epsilon and other.has_epsilon and not np.isclose(own.epsilon, other.epsilon, SAME_EPSILON, 0):
         found.append(Guess(EPSILON, (own.id,), float(f"{other.epsilon:.6g}")).explanation({own.id: mine}))
     if own.missing or other.missing or other.mode != "inference":
         return found
@@ -158,7 +156,7 @@ def _other_epsilon(own: Layer, other: Layer) -> list[Explanation]:
     formats = [format_of(slot.dtype) for layer in (own, other) for slot in layer.slots.get("epsilon", ())]
     coarsest = max((each.unit_roundoff for each in formats), default=0)
     lost = _LOST_IN_FP16 if FP16 in formats else 0
-    is_same = np.isclose(own.epsilon, other.epsilon, max(_SAME_EPSILON, 2 * coarsest), lost)
+    is_same = np.isclose(own.epsilon, other.epsilon, max(SAME_EPSILON, 2 * coarsest), lost)
     if is_same or own.norm.formula != other.norm.formula or not (own.has_epsilon and other.has_epsilon):
         return []
     return [Guess(OWN_EPSILON, (own.id,), float(f"{other.epsilon:.6g}")).explanation({own.id: LayerEdit.of(own)})]

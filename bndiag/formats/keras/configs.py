@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from bndiag.formats.keras.files import CONTAINERS, Group
+from bndiag.formats.keras.files import CONTAINERS, VariableGroup
 from bndiag.layers.group_norm import GroupNorm
 from bndiag.layers.layer_norm import LayerNorm
 from bndiag.layers.norm import Norm
@@ -81,15 +81,17 @@ def _other_norm(class_name: str, options: dict[str, Any]) -> Norm:
     return LayerNorm(axes, formula=replace(USUAL, subtracts_mean=False) if options.get("rms_scaling") else formula)
 
 
-def place_of(group: Group) -> Place:
+def place_of(group: VariableGroup) -> Place:
     return tuple(part for part in re.split(r"[/\\]", group.path) if part not in CONTAINERS)
 
 
-def is_numbered(group: Group) -> bool:
+def is_numbered(group: VariableGroup) -> bool:
     return all(map(str.isdecimal, group.arrays))
 
 
-def paired(groups: Sequence[Group], configs: Sequence[NormConfig]) -> Iterator[tuple[Group, NormConfig | None]]:
+def paired(
+    groups: Sequence[VariableGroup], configs: Sequence[NormConfig]
+) -> Iterator[tuple[VariableGroup, NormConfig | None]]:
     """A name is unique only among its siblings, so it counts only where the place does not tell."""
     by_place, places = {config.place: config for config in configs}, set(map(place_of, groups))
     displaced = [config for config in configs if config.place not in places]
@@ -102,13 +104,13 @@ def paired(groups: Sequence[Group], configs: Sequence[NormConfig]) -> Iterator[t
             yield group, _closest(group, [config for config in displaced if config.name == group.name])
 
 
-def _closest(group: Group, namesakes: Sequence[NormConfig]) -> NormConfig | None:
+def _closest(group: VariableGroup, namesakes: Sequence[NormConfig]) -> NormConfig | None:
     if len(namesakes) > 1:
         namesakes = [config for config in namesakes if config.place[:-1] == place_of(group)[:-1]]
     return namesakes[0] if len(namesakes) == 1 else None
 
 
-def _by_path(group: Group, configs: Sequence[NormConfig]) -> NormConfig | None:
+def _by_path(group: VariableGroup, configs: Sequence[NormConfig]) -> NormConfig | None:
     """An .h5 file keeps variables under the outermost layer's name, then under some of the names within it."""
     has_statistics = "moving_variance" in group.arrays
     if not (has_statistics or group.arrays.keys() <= _AFFINE_VARIABLES):

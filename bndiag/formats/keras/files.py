@@ -51,7 +51,7 @@ def is_later_shard(path: Path) -> bool:
 
 
 @dataclass(frozen=True, eq=False)
-class Group:
+class VariableGroup:
     """One layer's variables, in order. Keras 3 numbers them and may state the layer's `name`; .h5 names them."""
 
     path: str
@@ -67,13 +67,13 @@ class Saved:
     arrays: dict[str, Array]
     names: dict[str, str]
 
-    def groups(self) -> Iterator[Group]:
+    def groups(self) -> Iterator[VariableGroup]:
         found: dict[str, dict[str, Array]] = defaultdict(dict)
         for key in sorted(self.arrays, key=natural_order):
             path, _, variable = key.rpartition("/")
             found[path][variable.removesuffix(":0")] = self.arrays[key]
         for path, arrays in found.items():
-            yield Group(path, self.names.get(path, ""), arrays)
+            yield VariableGroup(path, self.names.get(path, ""), arrays)
 
 
 def read_saved(path: Path) -> Saved:

@@ -7,7 +7,7 @@ from typing import Any
 
 from bndiag.errors import summarize
 from bndiag.formats.keras.configs import NormConfig, is_numbered, norm_configs, paired, place_of
-from bndiag.formats.keras.files import Group, Saved, read_saved
+from bndiag.formats.keras.files import Saved, VariableGroup, read_saved
 from bndiag.formats.pytorch.layers import fallback_epsilon
 from bndiag.formats.pytorch.weights import Weights
 from bndiag.formats.sniff import damaged
@@ -76,7 +76,7 @@ class _LayerReader:
         ids = UniqueNames()
         return tuple(replace(layer, id=ids.claim(layer.name)) for _, layer in found)
 
-    def _batch_norm(self, group: Group, config: NormConfig | None) -> Layer | None:
+    def _batch_norm(self, group: VariableGroup, config: NormConfig | None) -> Layer | None:
         if "moving_variance" in group.arrays:
             name = config.name if config else place_of(group)[-1]
             found = {_LEGACY_NAMES[key]: array for key, array in group.arrays.items() if key in _LEGACY_NAMES}
@@ -100,7 +100,7 @@ class _LayerReader:
         return Layer(name, name, "BatchNormalization", epsilon=epsilon, epsilon_source=source, **vectors)
 
 
-def _unlisted_parameters(group: Group) -> dict[str, Array]:
+def _unlisted_parameters(group: VariableGroup) -> dict[str, Array]:
     """Of a batch norm that only its numbered variables show, as in a custom block. Empty for any other layer."""
     values = list(group.arrays.values())
     are_vectors = all(is_float(value) and value.size and value.shape == (values[0].size,) for value in values)

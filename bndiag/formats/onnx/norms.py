@@ -23,7 +23,7 @@ from bndiag.formats.onnx.graphs import (
     reads,
 )
 from bndiag.graph.model import Layer, Slot, layer_without_statistics
-from bndiag.graph.patterns import Arithmetic, Count, Read, layout_of, written_norms
+from bndiag.graph.patterns import ArithmeticStep, Count, Read, layout_of, written_norms
 from bndiag.graph.steps import POSITIONS, Addend, Site
 from bndiag.layers.group_norm import GroupNorm
 from bndiag.layers.layer_norm import BERT_EPSILON, LayerNorm
@@ -156,13 +156,13 @@ class OnnxNormFinder:
         sizes = [shape[axis] if -len(shape) <= axis < len(shape) else None for axis in axes]
         return math.prod(filter(None, sizes)) if all(sizes) else None
 
-    def _arithmetic(self, node: onnx.NodeProto) -> Arithmetic | None:
+    def _arithmetic(self, node: onnx.NodeProto) -> ArithmeticStep | None:
         if node.domain not in STANDARD_DOMAINS or not node.output:
             return None
         if self._scope.is_constant(node.output[0]) or node.output[0] in self._of_shapes:
             return None
         options = attributes(node)
-        step = Arithmetic(node.name, node.op_type, node.input[:1], node.output[0])
+        step = ArithmeticStep(node.name, node.op_type, node.input[:1], node.output[0])
         if is_op(node, "ReduceMean", "ReduceSum"):
             axes = self._scope.value(node.input[1]) if any(node.input[1:]) else options.get("axes")
             if axes is None or not (options.get("keepdims", 1) or self._gets_its_axes_back(node)):

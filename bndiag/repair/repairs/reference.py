@@ -22,7 +22,7 @@ from bndiag.support.wording import some
 KINDS = ("epsilon", "mode", "epsilon-formula", "variance-formula", "parameter-mismatch")
 _KINDS = {"epsilon-mismatch": "epsilon", "batch-statistics": "mode"}
 """By rule, where they are named otherwise."""
-_SAME_EPSILON = 1e-6
+_EPSILON_STORAGE_ERROR = 1e-6
 """An epsilon stored in float32 differs by less."""
 _FAULTS_OF_THE_OTHER_SIDE = ("cancellation", "uninitialized-memory", "rounding-noise")
 
@@ -142,7 +142,7 @@ def _storable(old: Parameters, edit: LayerEdit | AffineEdit) -> dict[str, Array]
         return {"scale": old.scale * gain, "bias": old.bias * gain + shift}
     new = edit.parameters
     vectors = {name: getattr(new, name) for name in PARAMETER_NAMES}
-    if edit.training or np.isclose(new.epsilon, old.epsilon, rtol=_SAME_EPSILON, atol=0):
+    if edit.training or np.isclose(new.epsilon, old.epsilon, rtol=_EPSILON_STORAGE_ERROR, atol=0):
         return vectors
     variance = new.variance + new.epsilon - old.epsilon
     fits = np.isfinite(variance) & (variance >= 0)  # elsewhere the scale makes up for the old variance

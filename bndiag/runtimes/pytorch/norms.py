@@ -11,7 +11,7 @@ from torch import Tensor
 
 from bndiag.formats.pytorch.weights import Weights, to_array
 from bndiag.graph.model import Layer, layer_without_statistics
-from bndiag.graph.patterns import Arithmetic, written_norms
+from bndiag.graph.patterns import ArithmeticStep, written_norms
 from bndiag.layers.group_norm import GroupNorm
 from bndiag.layers.layer_norm import RMS_EPSILON, LayerNorm
 from bndiag.layers.norm import Norm
@@ -107,7 +107,7 @@ class RecordedNormFinder:
         return LayerCall(layer, operations, x, self._owner(operations))
 
     def _written_out(self, outputs: Sequence[str]) -> Iterator[LayerCall]:
-        steps, read = list[Arithmetic](), set(outputs)
+        steps, read = list[ArithmeticStep](), set(outputs)
         for operation in self._operations:
             steps += (found := list(self._arithmetic(operation)))
             read.update(() if found else operation.inputs)
@@ -123,7 +123,7 @@ class RecordedNormFinder:
             layer = replace(layer, frozen=True, one_pass=norm.one_pass)
             yield LayerCall(layer, operations, norm.input, self._owner(operations))
 
-    def _arithmetic(self, operation: Operation) -> Iterator[Arithmetic]:
+    def _arithmetic(self, operation: Operation) -> Iterator[ArithmeticStep]:
         """Each step is named by the operation's first output."""
         op, output = operation.op.rstrip("_"), operation.outputs[0]
         if op not in (*_SAME, *_ELEMENTWISE, "mean", "sum", "var", "std", "var_mean", "std_mean"):
@@ -132,27 +132,27 @@ class RecordedNormFinder:
         if not self._recorder.values[output].is_floating_point():
             return
         if op in _SAME:
-            yield Arithmetic(output, "Same", operation.inputs[:1], output)
+            yield ArithmeticStep(output, "Same", operation.inputs[:1], output)
         elif op in _ELEMENTWISE:
             given = [argument for argument in operation.args if argument is not None]
             is_plain = named.get("alpha", 1) == 1 and not named.get("rounding_mode") and named.get("max") is None
             if is_plain and len(given) <= 2:
-                yield Arithmetic(output, _ELEMENTWISE[op], list(map(self._operand, given)), output)
+                yield ArithmeticStep(output, _ELEMENTWISE[op], list(map(self._operand, given)), output)
         elif named.get("keepdim") and named.get("dim"):
             yield from self._reduction(op, operation)
 
-    def _reduction(self, op: str, operation: Operation) -> Iterator[Arithmetic]:
+    def _reduction(self, op: str, operation: Operation) -> Iterator[ArithmeticStep]:
         x, output, named = operation.inputs[0], operation.outputs[0], operation.named
         rank = self._recorder.values[x].ndim
         axes = tuple(sorted(axis % rank - rank for axis in named["dim"]))
         if -rank in axes:  # over the batch
             return
-        step = Arithmetic(output, {"mean": "ReduceMean", "sum": "ReduceSum"}.get(op, "Variance"), [x], output, axes)
+        step = ArithmeticStep(output, {"mean": "ReduceMean", "sum": "ReduceSum"}.get(op, "Variance"), [x], output, axes)
         correction = named.get("correction", named.get("unbiased"))
         step = replace(step, unbiased=correction is None or bool(correction))
         if op.startswith("std"):
             yield replace(step, output=f"{output}:variance")
-            yield Arithmetic(output, "Sqrt", [f"{output}:variance"], output)
+            yield ArithmeticStep(output, "Sqrt", [f"{output}:variance"], output)
         else:
             yield step
         if op.endswith("_mean"):
