@@ -20,7 +20,7 @@ from bndiag.explain.search.explanation import Explanation, all_edits, all_rewrit
 from bndiag.explain.search.folded_away import without_the_folded_away, without_the_inner, without_the_statistics
 from bndiag.explain.search.other_inputs import OTHER_INPUT, OtherInputs
 from bndiag.explain.search.pairing_again import Dumped, best_diagnosis
-from bndiag.explain.weights import departures
+from bndiag.explain.weights.differences import confirmed_departures
 from bndiag.graph.steps import Step, downstream
 from bndiag.judge.alignment import Alignment
 from bndiag.judge.pairing import repeats
@@ -194,9 +194,9 @@ class Explainer:
             return paired, Diagnosis(replay, sound, precisions, known), [skipped] if later else []
         other_inputs = OtherInputs(replay, paired.given, paired.anchors)
         known, hopeless = [*other_inputs.explanations, *known], set[Hashable]()
-        known += departures.confirmed(replay, paired.anchors, known, named=True)
+        known += confirmed_departures(replay, paired.anchors, known, named=True)
         for judges in (paired.anchors, paired.ends):  # a wrong fold can mislead the pairing of the inner tensors
-            known += departures.confirmed(replay, judges, known, named=False)
+            known += confirmed_departures(replay, judges, known, named=False)
 
         def diagnose(anchors: Sequence[Anchor], more: Sequence[Explanation], hasty: bool) -> Diagnosis:
             return Diagnosis(replay, anchors, precisions, [*known, *more], hopeless, knowledge.plain_differences, hasty)

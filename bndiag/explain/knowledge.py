@@ -9,9 +9,8 @@ from bndiag.explain.search.explanation import Explanation
 from bndiag.explain.search.node_differences import NodeDifferences
 from bndiag.explain.search.noise import NARROW_FORMATS, Precisions
 from bndiag.explain.search.segment import Problem
-from bndiag.explain.weights import departures
-from bndiag.explain.weights.layer_pairs import explain_pairs, pair_layers
-from bndiag.explain.weights.other_weights import weights_format
+from bndiag.explain.weights.differences import explain_departures, explain_pairs
+from bndiag.explain.weights.pairing import pair_layers, weights_format
 from bndiag.graph.model import Layer, Model
 from bndiag.measures.metric import distance
 from bndiag.numerics.formats import FORMATS, FP32, FloatFormat, is_float
@@ -50,8 +49,8 @@ class Knowledge:
         pairs = pair_layers([layer for layer in layers if layer.site or not layer.fold], self._layers, {})
         certain = [pair for pair in pairs if pair.record.matched_by == "value"]
         own = [pair for pair in certain if not pair.own.fold or (source and not pair.own.departure)]
-        found = [pair for pair in explain_pairs(own) if pair.source or pair.cause == "clamped"]
-        return found if source else [*found, *departures.explanations_of(layers, named=True)]
+        found = [difference for difference in explain_pairs(own) if difference.source or difference.cause == "clamped"]
+        return found if source else [*found, *explain_departures(layers, named=True)]
 
     def plain_differences(self, problem: Problem) -> list[Explanation]:
         """Those that a model's own steps show, in a segment with no known cause. It runs once more for them."""

@@ -68,6 +68,12 @@ def weight_key(array: Array) -> tuple[int, float]:
     return array.size, float(max(array.max(), -array.min()))
 
 
+def channels_first(weight: Array) -> list[Array]:
+    """A channel-last weight in channel-first order: read as an ordinary kernel, and then as a depthwise one."""
+    kernels = [weight, weight.reshape(*weight.shape[:-2], 1, -1)] if weight.ndim > 2 else [weight]
+    return [np.moveaxis(kernel, (-1, -2), (0, 1)) for kernel in kernels]
+
+
 def filter_peaks(weight: Array, *, transposed: bool = False, groups: int = 1) -> Array:
     """The largest absolute weight per output channel, in float64.
 

@@ -1,6 +1,6 @@
 """What the loaders make of a model file: its batch-norm layers, and what is needed to run it."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -12,7 +12,7 @@ from bndiag.graph.steps import Site
 from bndiag.layers.batch_norm import BATCH_NORM
 from bndiag.layers.norm import Norm
 from bndiag.numerics.batch_norm import CANCELLATION_LIMIT, PARAMETER_NAMES, Parameters
-from bndiag.numerics.formats import Array, FloatFormat
+from bndiag.numerics.formats import Array, FloatFormat, is_float
 from bndiag.records import EpsilonSource, Mode, Skipped
 
 TRAINING_COUNTERS = ("global_step", "step", "steps", "iteration", "iter", "epoch", "num_batches_tracked")
@@ -136,18 +136,39 @@ def neutral(parameter: str, size: int, dtype: np.dtype[Any]) -> Array:
     return np.full(size, parameter in ("scale", "variance"), dtype)
 
 
+def with_neutrals(found: Mapping[str, Array], size: int, dtype: np.dtype[Any]) -> dict[str, Any]:
+    """All four parameters by name, with a neutral vector for each one that was not `found`."""
+    return {key: found[key].ravel() if key in found else neutral(key, size, dtype) for key in PARAMETER_NAMES}
+
+
+def are_float_vectors(arrays: Collection[Array]) -> bool:
+    """Whether they could be one norm's parameters: floats, of one size, and not empty."""
+    return len({array.size for array in arrays}) <= 1 and all(is_float(array) and array.size for array in arrays)
+
+
 def layer_without_statistics(
     name: str, form: str, norm: Norm, epsilon: float, scale: Array | None, bias: Array | None
 ) -> Layer:
     """With neither a scale nor a bias, it has a single channel."""
-    like = next((array for array in (scale, bias) if array is not None), np.ones(1, np.float32))
-    vectors: dict[str, Any] = {key: neutral(key, like.size, like.dtype) for key in PARAMETER_NAMES}
-    vectors |= {key: array.ravel() for key, array in (("scale", scale), ("bias", bias)) if array is not None}
+    found = {key: array for key, array in (("scale", scale), ("bias", bias)) if array is not None}
+    like = next(iter(found.values()), np.ones(1, np.float32))
+    vectors = with_neutrals(found, like.size, like.dtype)
     return Layer(name, name, form, epsilon=epsilon, mode="batch", missing=("mean", "variance"), norm=norm, **vectors)
 
 
 def batch_norms(layers: Iterable[Layer]) -> list[Layer]:
     return [layer for layer in layers if layer.norm.stores_statistics]
+
+
+def parameter_table(layers: Iterable[Layer], channels: slice = slice(None)) -> Array:
+    """The parameters of layers of one width in float64, indexed by layer, parameter and channel."""
+    return np.array([[getattr(layer.parameters, key)[channels] for key in PARAMETER_NAMES] for layer in layers])
+
+
+def outside_batch_norms(weights: Iterable[tuple[str, Array]], layers: Iterable[Layer]) -> Iterator[tuple[str, Array]]:
+    """The weights that are no parameter of a batch norm. They are told by value, since their names may differ."""
+    vectors = {array.tobytes() for layer in batch_norms(layers) for array in layer.stored.values()}
+    return ((name, array) for name, array in weights if not (array.size in array.shape and array.tobytes() in vectors))
 
 
 def inner_steps(layers: Sequence[Layer], part_of: Mapping[str, str]) -> dict[str, str]:

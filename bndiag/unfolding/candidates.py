@@ -1,9 +1,10 @@
 """The places in a model that may hold a batch norm of the source, each with the gain and the shift that it applies."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from bndiag.graph.folds import weight_key
 from bndiag.graph.model import Layer, Model
 from bndiag.numerics.batch_norm import PARAMETER_NAMES, Parameters
 from bndiag.numerics.formats import FP16, FP32, Array, FloatFormat, stored_as
-from bndiag.unfolding.filters import Bank, FilterIndex, Pairing, arrangements, dots
+from bndiag.unfolding.filters import Bank, FilterIndex, Pairing, WeightIndex, dots
 
 _ROUNDINGS = 8
 """A fold rounds the statistics, a sum, a root, a quotient and a product, perhaps all in the narrow format."""
@@ -184,18 +185,18 @@ def _of_product(product: Product, weight: Array, bias: Array, pairing: Pairing, 
 
 
 class FoldCandidates:
-    """`all` are in running order, and may overlap. The `strangers` are the products that pair with no bank."""
+    """`all` are in running order, and may overlap. The `unpaired_products` are the products that pair with no bank."""
 
-    def __init__(self, model: Model, banks: Sequence[Bank], rounding: Rounding) -> None:
-        self.arithmetic, self._rounding = Arithmetic(model), rounding
-        self.strangers: list[Product] = []
+    def __init__(self, model: Model, weights: WeightIndex, rounding: Rounding) -> None:
+        self.arithmetic, self.weights, self._rounding = Arithmetic(model), weights, rounding
+        self.unpaired_products: list[Product] = []
         kept = [_of_layer(layer, rounding) for layer in model.layers if layer.channel_count and not layer.missing]
         self._fed = {each.kept.producer.name: each for each in kept if each.kept and each.kept.producer}
-        found, index = list(kept), FilterIndex(banks)
+        found, index = list(kept), FilterIndex(weights)
         for product in self.arithmetic.products:
             if (weight := product.weight()) is not None:
                 paired = index.pairings(product, weight)
-                self.strangers += [] if paired else [product]
+                self.unpaired_products += [] if paired else [product]
                 found += (each for pairing in paired for each in self._from(product, weight, pairing))
         for span in (span for run in self.arithmetic.runs for span in spans(run)):
             if (layout := layout_of(span)) and any(step.scales and step.layout for step in span):
@@ -207,8 +208,8 @@ class FoldCandidates:
         self._before_steps = {
             step.node.name: product.node.name for product in self.arithmetic.products for step in product.following
         }
-        self._order = {node.name: place for place, node in enumerate(self.arithmetic.graph.node)}
-        self._order |= {layer.id: self._order.get(layer.site.steps[0], 0) for layer in model.layers if layer.site}
+        self.node_order = order = {node.name: place for place, node in enumerate(self.arithmetic.graph.node)}
+        self._order = order | {layer.id: order.get(layer.site.steps[0], 0) for layer in model.layers if layer.site}
         self.all = sorted(found, key=self.position)
 
     def adds_its_bias_later(self, candidate: Candidate) -> bool:
@@ -246,11 +247,11 @@ class FoldCandidates:
         if (layer := self._fed.get(product.node.name)) and layer.size == alone.size and not after:
             yield alone.then(layer)
 
-    def with_other_filters(self, banks: Sequence[Bank]) -> Iterator[Candidate]:
+    def with_other_filters(self) -> Iterator[Candidate]:
         """Each stranger with the unpaired banks of its shape."""
-        for product in self.strangers:
+        for product in self.unpaired_products:
             weight = product.weight()
             assert weight is not None
-            for bank in (bank for bank in banks if bank not in self.paired_banks):
-                for arranged in list(arrangements(bank, weight.shape))[:1]:
+            for bank in (bank for bank in self.weights.banks if bank not in self.paired_banks):
+                for arranged in islice(bank.in_shape(weight.shape), 1):
                     yield from self._from(product, weight, Pairing(bank, product.filters(arranged)))

@@ -1,5 +1,6 @@
 """Pairing a model's filters with its source's by direction, whatever their names and layout."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
@@ -9,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from bndiag.formats.onnx.products import Arithmetic, Product, line_of
-from bndiag.graph.folds import weight_key
-from bndiag.graph.model import Model, batch_norms
+from bndiag.graph.folds import channels_first, weight_key
+from bndiag.graph.model import Model, outside_batch_norms
 from bndiag.numerics.formats import Array
 
 _SAMPLED_FILTERS, _SAMPLED_WEIGHTS = 24, 32
@@ -35,14 +36,33 @@ class Bank:
     bias: Array | None
     tensors: frozenset[tuple[int, float]]
 
+    def in_shape(self, shape: tuple[int, ...]) -> Iterator[Array]:
+        """The weight in this shape, for each layout in which it fits: channel-first, and then channel-last."""
+        if self.weight.size == math.prod(shape):
+            readings = (self.weight, *channels_first(self.weight))
+            yield from (reading.reshape(shape) for reading in readings if fits_shape(reading, shape))
 
-def banks_of(source: Model) -> tuple[list[Bank], list[Array]]:
-    """With them, the source's vectors that are no part of a batch norm."""
-    weights = list(source.weights())
-    of_norms = {array.tobytes() for layer in batch_norms(source.layers) for array in layer.stored.values()}
-    vectors = [array.ravel() for _, array in weights if array.size in array.shape and array.tobytes() not in of_norms]
-    banks = _of_graph(source) if source.framework == "onnx" else _of_checkpoint(weights)
-    return list(banks), [vector.astype(np.float64) for vector in vectors]
+
+def fits_shape(array: Array, shape: tuple[int, ...]) -> bool:
+    """Whether the two shapes differ only in axes of size 1."""
+    return array.squeeze().shape == tuple(size for size in shape if size != 1)
+
+
+class WeightIndex:
+    """A model's weights, to be looked up by shape. `vectors` are those that are no part of a batch norm."""
+
+    def __init__(self, model: Model) -> None:
+        weights = list(model.weights())
+        others = outside_batch_norms(weights, model.layers)
+        self.vectors = [array.ravel().astype(np.float64) for _, array in others if array.size in array.shape]
+        self.banks = list(_of_graph(model) if model.framework == "onnx" else _of_checkpoint(weights))
+        self._by_size: dict[int, list[Bank]] = defaultdict(list)
+        for bank in self.banks:
+            self._by_size[bank.weight.size].append(bank)
+
+    def in_shape(self, shape: tuple[int, ...]) -> Iterator[tuple[Bank, Array]]:
+        """Each way to read a bank as a weight of this shape."""
+        return ((bank, weight) for bank in self._by_size[math.prod(shape)] for weight in bank.in_shape(shape))
 
 
 def _of_graph(source: Model) -> Iterator[Bank]:
@@ -78,19 +98,6 @@ def _effective_weights(tensors: dict[str, Array]) -> dict[str, Array]:
             axes = tuple(axis for axis, size in enumerate(tensors[length].shape) if size == 1)
             tensors = {"weight": wide * tensors[length] / np.sqrt(np.square(wide).sum(axes, keepdims=True))}
     return {name: array for name, array in tensors.items() if array.ndim > 1}
-
-
-def arrangements(bank: Bank, shape: tuple[int, ...]) -> Iterator[Array]:
-    """Its weight in this shape, read as channel-first, as channel-last, and as a channel-last depthwise one."""
-    weight = bank.weight
-    if weight.size != np.prod(shape):
-        return
-    depthwise = weight.reshape(*weight.shape[:-2], 1, -1)
-    readings = [weight, np.moveaxis(weight, (-1, -2), (0, 1))]
-    readings += [np.moveaxis(depthwise, (-1, -2), (0, 1))] if weight.ndim > 2 else []
-    for reading in readings:
-        if reading.squeeze().shape == tuple(size for size in shape if size != 1):
-            yield reading.reshape(shape)
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,13 +143,13 @@ def _sketch(filters: Array) -> tuple[Array, Array]:
 class FilterIndex:
     """A deep net has hundreds of banks of one shape, so only those with the nearest sketches are tried in full."""
 
-    def __init__(self, banks: Sequence[Bank]) -> None:
-        self._banks, self._options = banks, dict[Hashable, _Options]()
+    def __init__(self, weights: WeightIndex) -> None:
+        self._weights, self._options = weights, dict[Hashable, _Options]()
 
     def _options_for(self, product: Product, shape: tuple[int, ...]) -> _Options:
         key = product.op, shape, product.options.get("group"), product.options.get("transB")
         if key not in self._options:
-            found = [Pairing(bank, product.filters(each)) for bank in self._banks for each in arrangements(bank, shape)]
+            found = [Pairing(bank, product.filters(weight)) for bank, weight in self._weights.in_shape(shape)]
             sketches = [_sketch(pairing.filters) for pairing in found]
             self._options[key] = _Options(found, *(np.array([sketch[part] for sketch in sketches]) for part in (0, 1)))
         return self._options[key]
@@ -169,10 +176,9 @@ def _parallel(own: Array, options: Sequence[Pairing], limit: float) -> list[Pair
     larger = np.flatnonzero(sizes >= np.median(sizes))  # rounding leaves little of the smallest
     channels = larger[:: max(1, len(larger) // _SAMPLED_FILTERS)]
     misses = [_misalignment(*pairing.rows(own, channels)) for pairing in options]
-    tied = (
-        each for each, miss in zip(options, misses, strict=True) if miss <= min(limit, _TIED * min(misses) + _EXACT)
-    )
-    return list({pairing.bank: pairing for pairing in tied}.values())
+    limit = min(limit, _TIED * min(misses) + _EXACT)
+    tied = {pairing.bank: pairing for pairing, miss in zip(options, misses, strict=True) if miss <= limit}
+    return list(tied.values())
 
 
 def _misalignment(ours: Array, theirs: Array) -> float:

@@ -86,15 +86,17 @@ class FoldCheck:
         slack += np.abs(before - parameters.mean) * self._slack(parameters) + rounding.floor * (1 + 2 * np.abs(gain))
         return _differs(candidate.offset, offset, slack)
 
+    def _fits(self, parameters: Parameters) -> bool:
+        return not (self._other_gain(parameters).any() or self._other_bias(parameters).any())
+
     def fold(self) -> Fold:
         """By the formula in the channels that are right, since their weights may show little of it."""
         candidate, own = self._candidate, self.own
         gain = np.where(self._gains_differ, candidate.gain, own.gain)
         measured = candidate.offset - candidate.bias_before * gain
         shift = np.where(self._gains_differ | self._biases_differ, measured, own.bias - own.mean * gain)
-        return Fold(
-            candidate.steps, gain, shift, candidate.bias_before, (self.fit.low, self.fit.high), candidate.tensors
-        )
+        epsilons = self.fit.low, self.fit.high
+        return Fold(candidate.steps, gain, shift, candidate.bias_before, epsilons, candidate.tensors)
 
     def departure(self, same_order: bool = False) -> Departure | None:
         """With several faults in one layer, the words name all that they can, and `wanted` corrects all.
@@ -136,13 +138,11 @@ class FoldCheck:
             yield "fold-mismatch", "not-folded", "leaves this batch norm out"
         for first, second in combinations(PARAMETER_NAMES, 2):
             swapped = replace(own, **{first: getattr(own, second), second: getattr(own, first)})
-            if not (self._other_gain(swapped).any() or self._other_bias(swapped).any()):
+            if self._fits(swapped):
                 yield "parameter-mismatch", "swapped", f"has the {first} and the {second} swapped"
         for epsilon in (self._source.epsilon, *DEFAULTS):
             untrained = replace(own, mean=np.zeros(candidate.size), variance=np.ones(candidate.size), epsilon=epsilon)
-            if self._gains_differ.any() and not (
-                self._other_gain(untrained).any() or self._other_bias(untrained).any()
-            ):
+            if self._gains_differ.any() and self._fits(untrained):
                 yield "parameter-mismatch", "statistics-ignored", "has mean 0 and variance 1, as a new layer does"
         if not self._gains_differ.any():
             yield from (("fold-mismatch", *bias) for bias in self._wrong_biases(own.gain))

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bndiag.graph.model import Layer
-from bndiag.numerics.batch_norm import PARAMETER_NAMES, Parameters
+from bndiag.graph.model import Layer, parameter_table
+from bndiag.numerics.batch_norm import Parameters
 from bndiag.numerics.formats import Array
 from bndiag.rules.untrained_statistics import is_untrained
 from bndiag.unfolding.candidates import Candidate, FoldCandidates
@@ -35,7 +35,7 @@ class Placement(NamedTuple):
     layer: Layer
 
 
-def _misses(candidate: Candidate, vectors: Array) -> tuple[Array, Array]:
+def _misses(candidate: Candidate, table: Array) -> tuple[Array, Array]:
     """For each layer, the typical relative miss of the gain and of the shift; 0 if that is rounding.
 
     The shift is that for the candidate's own gain, so that either can pair a fold whose other term is wrong.
@@ -43,8 +43,8 @@ def _misses(candidate: Candidate, vectors: Array) -> tuple[Array, Array]:
     sure = np.flatnonzero((candidate.gain_error < _SURE * np.abs(candidate.gain)) & ~candidate.bent)
     channels = sure[:: max(1, len(sure) // _SAMPLED_CHANNELS)]
     if not channels.size:
-        return np.ones(len(vectors)), np.ones(len(vectors))
-    scale, bias, mean, variance = vectors[:, :, channels].swapaxes(0, 1)
+        return np.ones(len(table)), np.ones(len(table))
+    scale, bias, mean, variance = table[:, :, channels].swapaxes(0, 1)
     gain, before, error = candidate.gain[channels], candidate.bias_before[channels], candidate.gain_error[channels]
     fitted = np.nan_to_num(np.median((scale / gain) ** 2 - variance, axis=1, keepdims=True)).clip(0, _LARGEST_EPSILON)
     gaps = np.array([np.abs(scale / np.sqrt(variance + each) - gain) for each in (fitted, *DEFAULTS)])
@@ -76,21 +76,13 @@ class Placing:
     `unchecked` says, by step, what else is folded into it that the source's `vectors` and layers do not show.
     """
 
-    def __init__(
-        self,
-        candidates: FoldCandidates,
-        layers: Sequence[Layer],
-        banks: Sequence[Bank],
-        vectors: Sequence[Array],
-        traces: Traces,
-    ) -> None:
+    def __init__(self, candidates: FoldCandidates, layers: Sequence[Layer], traces: Traces) -> None:
         self.unchecked: dict[str, str] = {}
-        self._vectors, self.traces = vectors, traces
+        self.candidates, self.traces, self._vectors = candidates, traces, candidates.weights.vectors
         self.placed: list[Placement] = []
         self._taken: set[str] = set()
         self._free = dict.fromkeys(layers)
         self._places = {layer: place / len(layers) for place, layer in enumerate(layers)}
-        self._candidates = candidates
         ranked = sorted(self._by_value(layers), key=lambda each: each[0])
         for _, placement in ranked:
             self._place(placement)
@@ -103,7 +95,7 @@ class Placing:
         self.elsewhere = {layer: step for layer, step in holders if (step, layer.channel_count) not in known}
         self._free = {layer: None for layer in self._free if layer not in self.elsewhere}
         if self._free:
-            self._place_the_rest([*candidates.all, *candidates.with_other_filters(banks)])
+            self._place_the_rest([*candidates.all, *candidates.with_other_filters()])
         self.placed = [self._without_extra(each) for each in self.placed]
         self.placed.sort(key=lambda each: candidates.position(each.candidate))
         self.unplaced = list(self._free)
@@ -113,7 +105,7 @@ class Placing:
         departure = FoldCheck(candidate, layer.parameters, layer.has_epsilon).departure()
         if departure is None or departure.is_named:
             return pair
-        if (extra := find_extra(candidate, layer, self._vectors, list(self._free))) is None:
+        if (extra := _find_extra(candidate, layer, self._vectors, list(self._free))) is None:
             return pair
         if extra.layer:
             del self._free[extra.layer]
@@ -125,14 +117,14 @@ class Placing:
         """Those that apply a layer again to its own result."""
         seen = set()
         for placement in self.placed:
-            key = placement.layer, self._candidates.product_before(placement.candidate)
+            key = placement.layer, self.candidates.product_before(placement.candidate)
             if key[1] and key in seen and not is_untrained(placement.layer):
                 yield placement
             seen.add(key)
 
     def applied_again(self) -> Iterator[tuple[Placement, str]]:
         """The folded layers whose result goes into a step that has their numbers too, with that step."""
-        placed = {each.candidate.steps[0] for each in self.placed if self._candidates.product_before(each.candidate)}
+        placed = {each.candidate.steps[0] for each in self.placed if self.candidates.product_before(each.candidate)}
         for placement in (each for each in self.placed if each.candidate.product and not each.candidate.is_unchanged):
             if others := [step for step in self.traces.steps_with(placement.layer) if step not in placed]:
                 following = self.traces.next_steps(placement.candidate.steps)
@@ -143,15 +135,15 @@ class Placing:
 
         Where a checkpoint's names only suggest what each follows, two must have changed places.
         """
-        banks = {each: self._candidates.bank_before(each.candidate) for each in self.placed}
-        links = {
-            each: (each.layer.producer.name, bank.name) for each, bank in banks.items() if bank and each.layer.producer
-        }
-        pairs = set(links.values())
-        for placement, (wanted, found) in links.items():
-            assert placement.layer.producer is not None
-            is_sure = (found, wanted) in pairs or not placement.layer.producer.assumed
-            if wanted != found and is_sure and not is_untrained(placement.layer) and (bank := banks[placement]):
+        links = [
+            (placement, producer, bank)
+            for placement in self.placed
+            if (producer := placement.layer.producer) and (bank := self.candidates.bank_before(placement.candidate))
+        ]
+        names = {(producer.name, bank.name) for _, producer, bank in links}
+        for placement, producer, bank in links:
+            is_sure = (bank.name, producer.name) in names or not producer.assumed
+            if producer.name != bank.name and is_sure and not is_untrained(placement.layer):
                 yield placement, bank
 
     def _is_free(self, candidate: Candidate) -> bool:
@@ -166,7 +158,7 @@ class Placing:
 
     def _ties(self, candidate: Candidate, layer: Layer) -> tuple[float, ...]:
         """Untrained layers are all alike. A Mul and an Add go before the same with the unchanged step ahead of them."""
-        place = self._candidates.position(candidate) / len(self._candidates.arithmetic.graph.node)
+        place = self.candidates.position(candidate) / len(self.candidates.arithmetic.graph.node)
         is_composed = bool(candidate.product and (candidate.kept or any(step.scales for step in candidate.span)))
         return (
             is_composed,
@@ -179,12 +171,9 @@ class Placing:
         groups: dict[int, list[Layer]] = defaultdict(list)
         for layer in layers:
             groups[layer.channel_count].append(layer)
-        vectors = {
-            size: np.array([[getattr(layer.parameters, key) for key in PARAMETER_NAMES] for layer in group])
-            for size, group in groups.items()
-        }
-        for candidate in (candidate for candidate in self._candidates.all if candidate.size in groups):
-            misses = _misses(candidate, vectors[candidate.size])
+        tables = {size: parameter_table(group) for size, group in groups.items()}
+        for candidate in (candidate for candidate in self.candidates.all if candidate.size in groups):
+            misses = _misses(candidate, tables[candidate.size])
             for layer, gain, shift in zip(groups[candidate.size], *misses, strict=True):
                 if candidate.is_unchanged:
                     fits = gain == shift == 0
@@ -206,14 +195,14 @@ class Placing:
         ranked = []
         for candidate in free:
             layers = [layer for layer in self._free if layer.channel_count == candidate.size]
-            is_surely_folded = candidate.bank in self._candidates.paired_banks and not candidate.kept
+            is_surely_folded = candidate.bank in self.candidates.paired_banks and not candidate.kept
             for layer in sorted(layers, key=partial(self._ties, candidate))[:_MOST_TRIED]:
                 is_linked = _is_linked(candidate, layer)
                 if candidate.is_unchanged and not is_linked:
                     continue
                 departure = FoldCheck(candidate, layer.parameters, layer.has_epsilon).departure()
                 is_named = departure is None or (departure.is_named and not candidate.is_unchanged)
-                is_named = is_named or find_extra(candidate, layer, self._vectors, layers[:_MOST_TRIED]) is not None
+                is_named = is_named or _find_extra(candidate, layer, self._vectors, layers[:_MOST_TRIED]) is not None
                 as_many = len(first_steps[candidate.size]) == left[candidate.size]
                 if is_named or is_linked or as_many or (is_surely_folded and _varies(candidate.gain)):
                     rank = (not is_named, candidate.is_unchanged, *self._ties(candidate, layer))
@@ -222,7 +211,7 @@ class Placing:
             self._place(pair)
 
 
-class Extra(NamedTuple):
+class _Extra(NamedTuple):
     """`without` is the candidate with it taken out. `unchecked` says what it is, unless the source vouches for it."""
 
     without: Candidate
@@ -230,7 +219,7 @@ class Extra(NamedTuple):
     layer: Layer | None = None
 
 
-def find_extra(candidate: Candidate, layer: Layer, vectors: Sequence[Array], others: Sequence[Layer]) -> Extra | None:
+def _find_extra(candidate: Candidate, layer: Layer, vectors: Sequence[Array], others: Sequence[Layer]) -> _Extra | None:
     """One that leaves exactly this layer. `vectors` are the source's, and `others` its layers without a place."""
     if candidate.kept or candidate.bent.any() or candidate.size == 1:
         return None
@@ -244,20 +233,20 @@ def find_extra(candidate: Candidate, layer: Layer, vectors: Sequence[Array], oth
 
 def _extras(
     candidate: Candidate, source: Parameters, vectors: Sequence[Array], others: Sequence[Layer]
-) -> Iterator[Extra]:
+) -> Iterator[_Extra]:
     ratios = candidate.gain / source.gain
     for vector in [vector for vector in vectors if vector.size == candidate.size][:_MOST_EXTRAS]:  # as of a LayerScale
         if np.isclose(vector, ratios, rtol=1 / 2).mean() > 1 / 2:
-            yield Extra(_undone(candidate, vector, 0))
+            yield _Extra(_undone(candidate, vector, 0))
     for other in [layer for layer in others if layer.channel_count == candidate.size][:_MOST_EXTRAS]:
         second = other.parameters if other.has_epsilon else replace(other.parameters, epsilon=source.epsilon)
-        yield Extra(_undone(candidate, second.gain, second.bias - second.mean * second.gain), layer=other)
+        yield _Extra(_undone(candidate, second.gain, second.bias - second.mean * second.gain), layer=other)
     sure = np.isfinite(ratios) & np.isfinite(candidate.gain_error)
     if sure.any() and (factor := np.median(ratios[sure])):
         what, after = f"a factor of {factor:.4g}", _undone(candidate, factor, 0)
         of_filters = replace(after, offset=candidate.offset, offset_error=candidate.offset_error)
-        yield from (Extra(each, what) for each in (after, of_filters))  # as of spectral normalisation
-        yield Extra(replace(of_filters, bias_before=candidate.bias_before * factor), what)
+        yield from (_Extra(each, what) for each in (after, of_filters))  # as of spectral normalisation
+        yield _Extra(replace(of_filters, bias_before=candidate.bias_before * factor), what)
 
 
 def _undone(candidate: Candidate, gain: Array | np.floating, shift: Array | float) -> Candidate:

@@ -15,7 +15,7 @@ from bndiag.layers.batch_norm import BatchNorm
 from bndiag.support.wording import UniqueNames
 from bndiag.unfolding.candidates import Candidate, FoldCandidates, Rounding
 from bndiag.unfolding.epsilon import fit_epsilon
-from bndiag.unfolding.filters import banks_of
+from bndiag.unfolding.filters import WeightIndex
 from bndiag.unfolding.fold_check import FoldCheck
 from bndiag.unfolding.placing import Placement, Placing
 from bndiag.unfolding.traces import Traces
@@ -44,8 +44,8 @@ def with_original(model: Model, original: Model) -> Model:
     unfolding = _Unfolding(model, original)
     if unfolding.leftovers.objection(fitting=None):
         return model
-    candidates = [placement.candidate for placement in unfolding.folds]
-    ids = names_for([each.steps[:1] if each.product else each.steps for each in candidates], unfolding.arithmetic.graph)
+    groups = [candidate.steps[:1] if candidate.product else candidate.steps for candidate, _ in unfolding.folds]
+    ids = names_for(groups, unfolding.arithmetic.graph)
     unfolded = unfolding.model(ids, checks_kept=False)
     paths = {**model.origin.module_paths, **{layer.id: layer.name for layer in unfolded.layers if layer.fold}}
     return replace(unfolded, origin=replace(model.origin, module_paths=paths))
@@ -75,21 +75,16 @@ class _Unfolding:
         layers = [*_stored_layers(source), *_other_readings(source)]
         if not layers:
             raise BndiagError(f"{source.path}: holds no batch norm; give --source the weights from before the export")
-        banks, vectors = banks_of(source)
-        candidates = FoldCandidates(model, banks, Rounding.of(*(layer.variance for layer in layers[:1])))
-        self._placing = Placing(candidates, layers, banks, vectors, Traces(model, candidates.arithmetic))
-        self.leftovers = Leftovers(model, source, banks, candidates, self._placing)
+        candidates = FoldCandidates(model, WeightIndex(source), Rounding.of(layers[0].variance))
+        self._placing = Placing(candidates, layers, Traces(model, candidates.arithmetic))
+        self.leftovers = Leftovers(model, source, self._placing)
         self.arithmetic = candidates.arithmetic
         self.folds = [placement for placement in self._placing.placed if not placement.candidate.kept]
         usual = self._usual_epsilon()
-        self._checks = {
-            each.candidate: FoldCheck(
-                each.candidate,
-                each.layer.parameters if each.layer.has_epsilon else replace(each.layer.parameters, epsilon=usual),
-                each.layer.has_epsilon,
-            )
-            for each in self._placing.placed
-        }
+        self._checks: dict[Candidate, FoldCheck] = {}
+        for candidate, layer in self._placing.placed:
+            parameters = layer.parameters if layer.has_epsilon else replace(layer.parameters, epsilon=usual)
+            self._checks[candidate] = FoldCheck(candidate, parameters, layer.has_epsilon)
         same_order = source.framework != "keras"
         self._departures = {candidate: check.departure(same_order) for candidate, check in self._checks.items()}
         for candidate, found in self._departures.items():
@@ -107,9 +102,9 @@ class _Unfolding:
 
     def _usual_epsilon(self) -> float:
         """Where the source has none, it stands in for one that a fold does not show."""
-        found = [placement.candidate.kept.epsilon for placement in self._placing.placed if placement.candidate.kept]
+        found = [candidate.kept.epsilon for candidate, _ in self._placing.placed if candidate.kept]
         first = batch_norms(self._source.layers)[0].epsilon
-        fits = (fit_epsilon(placement.candidate, placement.layer.parameters) for placement in self.folds)
+        fits = (fit_epsilon(candidate, layer.parameters) for candidate, layer in self.folds)
         found += [fit.plainest(first) for fit in fits if fit.is_known]
         epsilon, times = Counter(found).most_common(1)[0] if found else (0.0, 0)
         return epsilon if times > 1 else first
@@ -120,7 +115,7 @@ class _Unfolding:
         departures = {each.kept: found for each, found in self._departures.items() if each.kept and checks_kept}
         layers = [replace(layer, departure=departures.get(layer)) for layer in self._model.layers]
         layers += [self._layer(placement, name) for placement, name in zip(self.folds, ids, strict=True)]
-        order = {name: place for place, name in enumerate(node.name for node in self.arithmetic.graph.node)}
+        order = self._placing.candidates.node_order
 
         def position(layer: Layer) -> int:
             steps = layer.fold.steps if layer.fold else layer.site.steps if layer.site else (layer.id,)

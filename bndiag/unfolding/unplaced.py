@@ -1,8 +1,8 @@
 """What is left on either side once the source's layers are placed, and what that means."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from os.path import commonprefix
 
@@ -11,21 +11,17 @@ from bndiag.graph.model import Layer, Model
 from bndiag.records import Skipped
 from bndiag.rules.untrained_statistics import is_untrained
 from bndiag.support.wording import count, some
-from bndiag.unfolding.candidates import FoldCandidates
-from bndiag.unfolding.filters import Bank
 from bndiag.unfolding.placing import Placing
 
 _UNREADABLE = {("ConvInteger", ""), ("QLinearConv", ""), ("Conv", "com.microsoft.nchwc")}
 """The operators, with their domains, whose filters are not paired."""
 
 
-@dataclass(frozen=True)
 class Leftovers:
-    model: Model
-    source: Model
-    banks: Sequence[Bank]
-    candidates: FoldCandidates
-    placing: Placing
+    def __init__(self, model: Model, source: Model, placing: Placing) -> None:
+        self.model, self.source, self.placing = model, source, placing
+        self.candidates, self.banks = placing.candidates, placing.candidates.weights.banks
+        self._unplaced = list({layer.id: layer for layer in placing.unplaced}.values())  # Readings share an id.
 
     def objection(self, fitting: int | None) -> str | None:
         """Why the source cannot be used. Unless it is None, too few `fitting` layers are a reason."""
@@ -46,19 +42,14 @@ class Leftovers:
     def _why_of_another_model(self, fitting: int | None) -> str | None:
         placed, unplaced = len(self.placing.placed), len(self._unplaced)
         convolutions = sum(product.is_convolution for product in self.candidates.arithmetic.products)
-        strangers = sum(product.is_convolution for product in self.candidates.strangers)
-        if self.banks and strangers > convolutions / 2:
-            return f"it lacks the filters of {strangers} of the model's {count(convolutions, 'convolution')}"
+        unpaired = sum(product.is_convolution for product in self.candidates.unpaired_products)
+        if self.banks and unpaired > convolutions / 2:
+            return f"it lacks the filters of {unpaired} of the model's {count(convolutions, 'convolution')}"
         if not self.banks and unplaced > placed:
             return "it holds no filters, without which a fold cannot be read"
         if not (placed or self.placing.elsewhere) or (fitting is not None and fitting < placed / 2):
             return f"{fitting or 'none'} of its {count(placed + unplaced, 'batch norm')} fit the model's weights"
         return None
-
-    @property
-    def _unplaced(self) -> list[Layer]:
-        """Each once, however many readings it has."""
-        return list({layer.id: layer for layer in self.placing.unplaced}.values())
 
     @cached_property
     def absent(self) -> tuple[str, ...]:
@@ -108,7 +99,7 @@ class Leftovers:
             in_order = self.source.framework == "keras" or not candidate.reordered  # Keras flattens its channels last
             if in_order and (candidate.is_unchanged or self.candidates.adds_its_bias_later(candidate)):
                 known.add(candidate.steps[0])
-        steps = [*(product.node.name for product in self.candidates.strangers)]
+        steps = [product.node.name for product in self.candidates.unpaired_products]
         steps += [each.steps[0] for each in self.candidates.all if each.product or each.kept]
         known.update(self.placing.elsewhere.values())
-        return [fromkey for fromkey in dict.fromkeys(steps) if fromkey not in known]
+        return [step for step in dict.fromkeys(steps) if step not in known]

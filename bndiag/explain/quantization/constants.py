@@ -22,7 +22,7 @@ from bndiag.formats.onnx.quantized.inventory import PRODUCTS, Inventory, Quantiz
 from bndiag.graph.model import Layer, Model
 from bndiag.numerics.formats import Array, is_float
 from bndiag.runtimes.devices import CPU
-from bndiag.unfolding.filters import Bank, arrangements, banks_of
+from bndiag.unfolding.filters import Bank, WeightIndex, fits_shape
 
 _MOST_STEPS = 1.0
 """Rounding to nearest moves a value by half a step, and rounding that is tuned on data by up to one."""
@@ -58,17 +58,17 @@ class Stored:
 
 
 @dataclass(frozen=True, eq=False)
-class _Line:
+class _Affine:
     """What follows a product and can be folded into it: x * gain + shift, with this batch norm among its steps."""
 
     gain: Array = field(default_factory=lambda: np.ones(1))
     shift: Array = field(default_factory=lambda: np.zeros(1))
     layer: Layer | None = None
 
-    def then(self, gain: Array, shift: Array, layer: Layer | None = None) -> "_Line":
-        return _Line(self.gain * gain, self.shift * gain + shift, layer or self.layer)
+    def then(self, gain: Array, shift: Array, layer: Layer | None = None) -> "_Affine":
+        return _Affine(self.gain * gain, self.shift * gain + shift, layer or self.layer)
 
-    def then_layer(self, layer: Layer) -> "_Line":
+    def then_layer(self, layer: Layer) -> "_Affine":
         own = layer.parameters
         return self.then(own.gain, own.bias - own.mean * own.gain, layer)
 
@@ -97,9 +97,7 @@ class Originals:
 
     @np.errstate(all="ignore")
     def __init__(self, other: Model) -> None:
-        self._banks, self._plain = defaultdict[int, list[Bank]](list), defaultdict[int, list[tuple[str, Array]]](list)
-        for bank in banks_of(other)[0]:
-            self._banks[bank.weight.size].append(bank)
+        self._index, self._plain = WeightIndex(other), defaultdict[int, list[tuple[str, Array]]](list)
         for name, array in _graph_constants(other) if other.framework == "onnx" else other.weights():
             self._plain[array.size].append((name, array))
         self._layers = [layer for layer in other.layers if not (layer.missing or layer.fold)]
@@ -122,32 +120,31 @@ class Originals:
 
     def _as_they_are(self, shape: tuple[int, ...]) -> Iterator[FloatOriginal]:
         for name, array in self._plain[math.prod(shape)]:
-            if array.squeeze().shape == tuple(size for size in shape if size != 1):
+            if fits_shape(array, shape):
                 yield FloatOriginal(name, array.reshape(shape))
             if array.ndim == 2 and array.T.shape == shape:
                 yield FloatOriginal(name, array.T)
 
     def _folded(self, product: Product, shape: tuple[int, ...]) -> Iterator[FloatOriginal]:
-        for bank in self._banks[math.prod(shape)]:
-            for weight in arrangements(bank, shape):
-                count = len(product.filters(weight))
-                lines = [line for line in self._lines(bank) if {line.gain.size, line.shift.size} <= {1, count}]
-                for line in lines:
-                    alike = (each for each in lines if (each.gain == line.gain).all())
-                    own = [0, *([bank.bias] if bank.bias is not None and bank.bias.size == count else ())]
-                    biases = [np.broadcast_to(b * line.gain + line.shift, count) for line in alike for b in own]
-                    ones = np.ones(shape if product.op == "ConvTranspose" else [1] * len(shape))
-                    gains = product.scaled(ones, np.broadcast_to(line.gain, count))
-                    yield FloatOriginal("", weight, gains, bank.name, line.layer, biases)
+        for bank, weight in self._index.in_shape(shape):
+            count = len(product.filters(weight))
+            affines = [
+                affine for affine in self._affines_after(bank) if {affine.gain.size, affine.shift.size} <= {1, count}
+            ]
+            own_biases = [0, *([bank.bias] if bank.bias is not None and bank.bias.size == count else ())]
+            ones = np.ones(shape if product.op == "ConvTranspose" else [1] * len(shape))
+            for affine in affines:
+                alike = (other for other in affines if (other.gain == affine.gain).all())
+                biases = [np.broadcast_to(b * other.gain + other.shift, count) for other in alike for b in own_biases]
+                gains = product.scaled(ones, np.broadcast_to(affine.gain, count))
+                yield FloatOriginal("", weight, gains, bank.name, affine.layer, biases)
 
-    def _lines(self, bank: Bank) -> list[_Line]:
+    def _affines_after(self, bank: Bank) -> list[_Affine]:
         """Without a graph, any batch norm may follow it."""
         if self._chains is not None:
             return self._chains[bank.name]
-        return [
-            _Line(),
-            *(_Line().then_layer(layer) for layer in self._layers if layer.channel_count in bank.weight.shape),
-        ]
+        layers = (layer for layer in self._layers if layer.channel_count in bank.weight.shape)
+        return [_Affine(), *map(_Affine().then_layer, layers)]
 
 
 def product_of(tensor: Quantized, inventory: Inventory) -> Product | None:
@@ -169,24 +166,24 @@ def _graph_constants(model: Model) -> Iterator[tuple[str, Array]]:
             yield name, value
 
 
-def _chains(model: Model, layers: Sequence[Layer]) -> dict[str, list[_Line]]:
-    """For each product, the lines that end after each of the batch norms and constant factors and terms behind it."""
+def _chains(model: Model, layers: Sequence[Layer]) -> dict[str, list[_Affine]]:
+    """For each product, the affines that end after each of the batch norms and constant factors and terms behind it."""
     source = model.source
     graph, of_node = source.proto.graph, {layer.id: layer for layer in layers}
     uses, scope = count_uses(graph), Scope(graph, source.opset, source.folder)
     of_last_step = {layer.site.steps[-1]: layer for layer in layers if layer.site}
-    affine = {step.input: step for run in affine_runs(graph, scope) for step in run}
+    by_input = {step.input: step for run in affine_runs(graph, scope) for step in run}
     norms = {node.input[0]: node for node in graph.node if node.name in of_node and is_op(node, "BatchNormalization")}
-    chains: dict[str, list[_Line]] = defaultdict(lambda: [_Line()])
+    chains: dict[str, list[_Affine]] = defaultdict(lambda: [_Affine()])
     for node in (each for each in graph.node if is_op(each, *PRODUCTS)):
-        lines, value = chains[node.name], node.output[0]
-        while uses[value] == 1 and (value in affine or value in norms):
-            step = affine[value].node if value in affine else norms[value]
+        affines, value = chains[node.name], node.output[0]
+        while uses[value] == 1 and (value in by_input or value in norms):
+            step = by_input[value].node if value in by_input else norms[value]
             try:
-                if value in affine:
-                    lines.append(lines[-1].then(*affine[value].line(), of_last_step.get(step.name)))
+                if value in by_input:
+                    affines.append(affines[-1].then(*by_input[value].line(), of_last_step.get(step.name)))
                 else:
-                    lines.append(lines[-1].then_layer(of_node[step.name]))
+                    affines.append(affines[-1].then_layer(of_node[step.name]))
             except ValueError:  # it goes by another axis
                 break
             value = step.output[0]

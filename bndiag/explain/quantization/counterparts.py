@@ -40,10 +40,6 @@ _KEEPING_THE_RANGE = ("MaxPool", "Reshape", "Flatten", "Transpose", "Squeeze", "
 """NNCF puts no quantiser after these, since their results stay on their input's levels."""
 
 
-def _rounded(number: float) -> float:
-    return float(f"{number:.2g}")
-
-
 class Counterparts:
     """`owners` has the float model's step for the nodes whose weights were paired with its own."""
 
@@ -86,7 +82,7 @@ class Counterparts:
             return (bounds[0], math.inf) if is_missing else bounds, False
         if is_op(node, *_NEED_NO_RELU):
             return None, False
-        ends = _rounded(least), _rounded(largest)
+        ends = float(f"{least:.2g}"), float(f"{largest:.2g}")
         if math.isclose(largest - least, ends[1] - ends[0], rel_tol=_SAME_RANGE) and abs(ends[0] - least) < step:
             return ends, True  # no data have so round a range by themselves
         return (RELU, True) if least == 0 else (None, False)

@@ -1,6 +1,6 @@
 """Comparing two models by their weights, where one of them cannot be run."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import PurePath
 
@@ -11,11 +11,9 @@ from bndiag.exact.replay import Replay
 from bndiag.explain.outcome import Outcome, describe, weigh
 from bndiag.explain.search.anchors import Anchor
 from bndiag.explain.search.explanation import all_edits
-from bndiag.explain.weights import departures
-from bndiag.explain.weights.layer_pairs import LayerPair, explain_pairs, pair_layers
-from bndiag.explain.weights.other_weights import unlike_weights
+from bndiag.explain.weights.differences import explain_departures, explain_pairs
+from bndiag.explain.weights.pairing import LayerPair, pair_layers, unlike_weights
 from bndiag.formats.pytorch.weights import to_array
-from bndiag.graph.folds import weight_key
 from bndiag.graph.model import Layer, Model, batch_norms
 from bndiag.judge.verdict import Verdict
 from bndiag.measures.drift import judged_terms, wanted_outputs
@@ -43,10 +41,13 @@ def compare_weights(
         model, reference = (replace(each, layers=tuple(batch_norms(each.layers))) for each in (model, reference))
         layers = batch_norms(layers)
     pairs = _pairs(model, layers, reference, settings, why_unrun)
-    shown_by_it = [layer for layer in layers if layer.fold and not model.origin.source]
-    explanations = explain_pairs([pair for pair in pairs if pair.own not in shown_by_it])
-    explanations += (each for named in (True, False) for each in departures.explanations_of(shown_by_it, named))
-    outcome = Outcome(Verdict("reference", reference.path, compared="weights"), _comparison(reference, pairs))
+    unfolded = [layer for layer in layers if layer.fold and not model.origin.source]
+    explanations = explain_pairs([pair for pair in pairs if pair.own not in unfolded])
+    explanations += [*explain_departures(unfolded, named=True), *explain_departures(unfolded, named=False)]
+    records, paired = tuple(pair.record for pair in pairs), {pair.other.id for pair in pairs}
+    unmatched = tuple(layer.id for layer in reference.layers if layer.id not in paired)
+    comparison = Comparison(role="reference", path=reference.path, unit="layer", pairs=records, unmatched=unmatched)
+    outcome = Outcome(Verdict("reference", reference.path, compared="weights"), comparison)
     outcome.differences = [describe(explanation, "reference", None) for explanation in explanations]
     if explanations and batch and not batch.program.opaque:
         replay = Replay(batch.program, batch.actual)
@@ -75,18 +76,6 @@ def _pairs(
     return pairs
 
 
-def _comparison(reference: Model, pairs: Sequence[LayerPair]) -> Comparison:
-    paired = {pair.other.id for pair in pairs}
-    unmatched = tuple(layer.id for layer in reference.layers if layer.id not in paired)
-    return Comparison(
-        role="reference",
-        path=reference.path,
-        unit="layer",
-        pairs=tuple(pair.record for pair in pairs),
-        unmatched=unmatched,
-    )
-
-
 def _with_other_weights(
     outcome: Outcome, model: Model, reference: Model, pairs: Sequence[LayerPair], why_unrun: str | None
 ) -> Outcome:
@@ -108,13 +97,11 @@ def _with_other_weights(
     if others := [each.id for each in unpaired if not each.norm.stores_statistics]:
         reason = "no norm of the other side pairs with it"
         outcome.skipped.append(Skipped(f"the comparison of epsilon in {some(others, 2)}", reason, "epsilon"))
-    compared = {key for each in model.layers if each.fold for key in each.fold.tensors}
-    differing, lacking, surplus = unlike_weights(_without(model, compared), _without(reference, compared))
-    for layer in (each for each in model.layers if each.fold and each.fold.unchecked):
-        assert layer.fold is not None
-        not_compared[ALL_OUTPUTS] = (
-            f"{layer.fold.steps[0]} holds {layer.fold.unchecked}, which weights alone cannot confirm; {how}"
-        )
+    folds = [layer.fold for layer in model.layers if layer.fold]
+    compared = {key for fold in folds for key in fold.tensors}
+    differing, lacking, surplus = unlike_weights(model, reference, compared)
+    for fold in (fold for fold in folds if fold.unchecked):
+        not_compared[ALL_OUTPUTS] = f"{fold.steps[0]} holds {fold.unchecked}, which weights alone cannot confirm; {how}"
     if alone:  # folding a layer changes one filter bank and its bias, and no more
         not_compared[ALL_OUTPUTS] = (
             f"only one side has the batch norm {some(alone, 2)}, as after folding, so the weights cannot be compared; "
@@ -137,12 +124,6 @@ def _with_other_weights(
     outcome.differences = [each for each in outcome.differences if each.cause not in _CAN_BE_MADE_UP_FOR]
     outcome.differences.append(Difference(rule="unexplained-drift", cause=cause, side="reference", how=how))
     return outcome
-
-
-def _without(model: Model, keys: Collection[tuple[int, float]]) -> Model:
-    if not keys:
-        return model
-    return replace(model, weights=lambda: (weight for weight in model.weights() if weight_key(weight[1]) not in keys))
 
 
 def _epsilons_known(pair: LayerPair) -> bool:

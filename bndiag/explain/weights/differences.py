@@ -1,32 +1,28 @@
 """Pairing the layers of two models, and explaining how a pair's parameters differ."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 
-from bndiag.errors import BndiagError
 from bndiag.exact.edits import Edits, LayerEdit
+from bndiag.exact.replay import Replay
 from bndiag.explain.causes.layer import variants_for
 from bndiag.explain.causes.layer.epsilon import EPSILON
 from bndiag.explain.causes.layer.mode import OTHER_MODE
 from bndiag.explain.causes.layer.own_statistics import OWN_EPSILON
 from bndiag.explain.causes.segment.clamped_model import clamped_channels, unclamped
+from bndiag.explain.search.anchors import Anchor, Residuals
 from bndiag.explain.search.explanation import Explanation, Guess, all_edits
 from bndiag.explain.search.fitting import Fitter, simplest
+from bndiag.explain.weights.pairing import LayerPair
 from bndiag.graph.model import SAME_EPSILON, Layer
 from bndiag.numerics.batch_norm import PARAMETER_NAMES, Parameters
 from bndiag.numerics.formats import FP16, FP32, Array, format_of
-from bndiag.records import Pair
+from bndiag.rules.departures import grouped
 
-_ALIKE = 0.02
-"""Two layers whose vectors are this near are one, even after rounding to bf16."""
-_SAMPLED_CHANNELS = 16
-"""Enough to tell layers apart, when every layer is held against every other."""
-_OTHER_VECTORS, _NAME_AND_PLACE = 1e-3, 1e-9
-"""The weights of what only breaks ties, in that order."""
 _ROUNDINGS = 16
 """What converting and rescaling the parameters can lose."""
 _NEGLIGIBLE = 1e-7
@@ -35,77 +31,10 @@ _LOST_IN_FP16 = 1.2e-7
 """A converter raises a smaller epsilon to this, at most."""
 _NOT_FINITE = 1e3
 """The error where only one side is finite."""
-
-
-@dataclass(frozen=True)
-class LayerPair:
-    own: Layer
-    other: Layer
-    record: Pair
-
-
-def _unlikeness(own: Sequence[Layer], others: Sequence[Layer]) -> Array:
-    """Over the two vectors that agree best, in whichever role, so that no one fault hides a pair."""
-    a, b = (
-        np.array([[getattr(layer.parameters, key)[:_SAMPLED_CHANNELS] for key in PARAMETER_NAMES] for layer in side])
-        for side in (own, others)
-    )
-    found = np.empty((len(a), len(b)))
-    with np.errstate(all="ignore"):
-        for row, vectors in enumerate(a):
-            gaps = np.linalg.norm(vectors[:, None, None] - b, axis=-1) / np.linalg.norm(b, axis=-1)
-            nearest = np.sort(np.where(np.isfinite(gaps), gaps, 1).min(-1).clip(max=1), axis=0)
-            found[row] = nearest[:2].mean(0) + _OTHER_VECTORS * nearest[2:].sum(0)
-    return found
-
-
-def _shape(layer: Layer) -> tuple[bool, int]:
-    return layer.norm.stores_statistics, layer.channel_count
-
-
-def _can_pair(own: Layer, other: Layer) -> bool:
-    """A norm without parameters has no width, until an exporter gives it a scale of ones."""
-    has_no_width = not own.norm.stores_statistics and 1 in (own.channel_count, other.channel_count)
-    return _shape(own) == _shape(other) or (has_no_width and own.norm.kind == other.norm.kind)
-
-
-def pair_layers(
-    own: Sequence[Layer], others: Sequence[Layer], imposed: Mapping[str, str], names_first: bool = False
-) -> list[LayerPair]:
-    """By the user's choice, then by values, then by name, then by order where as many are left on each side.
-
-    With `names_first`, two layers whose values have changed places are not taken for each other.
-    """
-    own, others = ([layer for layer in side if layer.channel_count] for side in (own, others))
-    free, unpaired = {layer.id: layer for layer in own}, {each.id: each for each in others}
-    pairs: dict[str, LayerPair] = {}
-
-    def pair(mine: str, theirs: str, by: str) -> None:
-        if mine in free and theirs in unpaired and _can_pair(free[mine], unpaired[theirs]):
-            record = Pair(other=theirs, model=mine, matched_by=by)  # type: ignore[arg-type]
-            pairs[mine] = LayerPair(free.pop(mine), unpaired.pop(theirs), record)
-
-    for theirs, mine in imposed.items():
-        pair(mine, theirs, "option")
-        if mine and mine not in pairs:
-            raise BndiagError(f"--map {theirs}={mine}: these are not two layers of one size; --all lists the layers")
-        unpaired.pop(theirs, None)
-    for name in list(free) if names_first else ():
-        pair(name, name, "name")
-    for size in set(map(_shape, own)) & set(map(_shape, others)):
-        a, b = ([layer for layer in side if _shape(layer) == size] for side in (own, others))
-        ties = np.array([[(x.id != y.id) + abs(i - j) / len(a) for j, y in enumerate(b)] for i, x in enumerate(a)])
-        costs = _unlikeness(a, b) + _NAME_AND_PLACE * ties
-        for row, column in sorted(np.argwhere(costs < _ALIKE).tolist(), key=lambda at: costs[at[0], at[1]]):
-            pair(a[row].id, b[column].id, "value")
-    for name in list(free):
-        pair(name, name, "name")
-    for stores in (True, False):
-        a, b = ([each for each in side.values() if each.norm.stores_statistics == stores] for side in (free, unpaired))
-        if len(a) == len(b) and all(map(_can_pair, a, b)):
-            for first, second in zip(a, b, strict=True):
-                pair(first.id, second.id, "order")
-    return [pairs[layer.id] for layer in own if layer.id in pairs]
+_LEFT_BY_A_NAMED_ONE, _LEFT_BY_ANOTHER = 1.5, 0.5
+"""The most of the difference. A known fault must only do no harm, since a larger one can hide its effect."""
+_MOST_TRIED = 8
+"""Each costs a run."""
 
 
 def explain_pairs(pairs: Sequence[LayerPair]) -> list[Explanation]:
@@ -143,7 +72,7 @@ def _differences(pair: LayerPair) -> list[Explanation]:
     if not own.has_epsilon:
         mine = LayerEdit(replace(mine.parameters, epsilon=theirs.epsilon), norm=own.norm)
     probe = _Probe(own, other, theirs)
-    if not probe.differing(mine.parameters).any() and not probe.same_vectors(mine.parameters):
+    if not probe.differing(mine.parameters).any() and probe.changed(mine.parameters):
         return []  # other numbers for the same function, as after a rescaling
     start = LayerEdit(replace(mine.parameters, epsilon=theirs.epsilon), norm=own.norm)
     if probe.differing(start.parameters).any():
@@ -184,12 +113,9 @@ class _Probe:
     def differing(self, parameters: Parameters) -> Array:
         return (self._errors(parameters).abs() > self._noise).any(0).numpy()
 
-    def _changed(self, parameters: Parameters) -> list[str]:
+    def changed(self, parameters: Parameters) -> list[str]:
         pairs = ((key, getattr(parameters, key), getattr(self._theirs, key)) for key in PARAMETER_NAMES)
         return [key for key, a, b in pairs if not np.allclose(a, b, self._noise, _NEGLIGIBLE, equal_nan=True)]
-
-    def same_vectors(self, parameters: Parameters) -> bool:
-        return not self._changed(parameters)
 
     def explain(self, start: LayerEdit) -> Explanation:
         layer, differing = self._own.id, self.differing(start.parameters)
@@ -209,5 +135,41 @@ class _Probe:
         channels, edit = np.flatnonzero(differing), LayerEdit(self._theirs, norm=self._own.norm)
         if set(channels) <= set(clamped_channels(start.parameters)):
             return unclamped(layer, edit, channels)
-        how = f"has another {' and '.join(self._changed(start.parameters))}"
+        how = f"has another {' and '.join(self.changed(start.parameters))}"
         return Explanation("parameter-mismatch", "values", how, {layer: edit}, channels=tuple(channels.tolist()))
+
+
+def explain_departures(layers: Sequence[Layer], named: bool) -> Iterator[Explanation]:
+    """Those of the departures that are `named`, or of the others. Some cannot be corrected, and have no edit."""
+    for group in grouped(layers):
+        found = group[0].departure
+        if found is None or found.is_named != named:
+            continue
+        editable = [each for each in group if (each.site or not each.fold) and found.corrects]
+        if editable and found.cause == "epsilon":
+            guess = Guess(EPSILON, tuple(each.id for each in editable), float(f"{found.wanted.epsilon:.6g}"))
+            yield guess.explanation({each.id: LayerEdit.of(each) for each in editable})
+        elif editable:
+            edits = {each.id: LayerEdit(each.departure.wanted, norm=each.norm) for each in editable if each.departure}
+            channels = found.channels if len(editable) == 1 else ()
+            yield Explanation(found.rule, found.cause, found.how, edits, channels=channels, is_departure=True)
+        value = found.wanted.epsilon if found.cause == "epsilon" else None
+        unedited = Explanation(found.rule, found.cause, found.how, {}, value, found.channels, is_departure=True)
+        yield from (replace(unedited, place=layer.id) for layer in group if layer not in editable)
+
+
+def confirmed_departures(
+    replay: Replay, anchors: Sequence[Anchor], known: Sequence[Explanation], named: bool
+) -> list[Explanation]:
+    """The further ones that the tensors bear out. The other side may share a departure, or make up for it."""
+    layers = [layer for layer in replay.program.layers if layer.id not in all_edits(known)]
+    doubtful = [explanation for explanation in explain_departures(layers, named) if explanation.edits]
+    if not (doubtful and anchors):
+        return []
+    residuals, most_left = Residuals(replay, anchors, []), _LEFT_BY_A_NAMED_ONE if named else _LEFT_BY_ANOTHER
+
+    def helps(chosen: Sequence[Explanation]) -> bool:
+        before, after = (residuals.changed_by(chosen, [*known, *more]) for more in ((), chosen))
+        return sum(after.values()) < most_left * sum(before.values())
+
+    return doubtful if helps(doubtful) else [each for each in doubtful[:_MOST_TRIED] if helps([each])]

@@ -1,0 +1,177 @@
+"""Comparing the weights outside the batch norms, where the reference cannot be run."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+
+from bndiag.errors import BndiagError
+from bndiag.formats.pytorch.weights import sole_attribute
+from bndiag.graph.folds import channels_first, weight_key
+from bndiag.graph.model import Layer, Model, outside_batch_norms, parameter_table
+from bndiag.numerics.formats import FP32, Array, FloatFormat, stored_as
+from bndiag.records import Pair
+
+_ALIKE = 0.02
+"""Two layers whose vectors are this near are one, even after rounding to bf16."""
+_SAMPLED_CHANNELS = 16
+"""Enough to tell layers apart, when every layer is held against every other."""
+_OTHER_VECTORS, _NAME_AND_PLACE = 1e-3, 1e-9
+"""The weights of what only breaks ties, in that order."""
+_WEIGHTS_SAMPLED = 16
+"""A converter may leave a few weights wide, so the format is that of most of these."""
+_LEAST_SLACK = 1e-6
+"""Summing in another order moves a norm this much."""
+_ELEMENT_SLACK = 4
+"""Rounding errors cancel in a norm, so the values themselves may be this many times further apart."""
+
+
+@dataclass(frozen=True)
+class LayerPair:
+    own: Layer
+    other: Layer
+    record: Pair
+
+
+def _unlikeness(own: Sequence[Layer], others: Sequence[Layer]) -> Array:
+    """Over the two vectors that agree best, in whichever role, so that no one fault hides a pair."""
+    a, b = (parameter_table(side, slice(_SAMPLED_CHANNELS)) for side in (own, others))
+    found = np.empty((len(a), len(b)))
+    with np.errstate(all="ignore"):
+        for row, vectors in enumerate(a):
+            gaps = np.linalg.norm(vectors[:, None, None] - b, axis=-1) / np.linalg.norm(b, axis=-1)
+            nearest = np.sort(np.where(np.isfinite(gaps), gaps, 1).min(-1).clip(max=1), axis=0)
+            found[row] = nearest[:2].mean(0) + _OTHER_VECTORS * nearest[2:].sum(0)
+    return found
+
+
+def _shape(layer: Layer) -> tuple[bool, int]:
+    return layer.norm.stores_statistics, layer.channel_count
+
+
+def _can_pair(own: Layer, other: Layer) -> bool:
+    """A norm without parameters has no width, until an exporter gives it a scale of ones."""
+    has_no_width = not own.norm.stores_statistics and 1 in (own.channel_count, other.channel_count)
+    return _shape(own) == _shape(other) or (has_no_width and own.norm.kind == other.norm.kind)
+
+
+def pair_layers(
+    own: Sequence[Layer], others: Sequence[Layer], imposed: Mapping[str, str], names_first: bool = False
+) -> list[LayerPair]:
+    """By the user's choice, then by values, then by name, then by order where as many are left on each side.
+
+    With `names_first`, two layers whose values have changed places are not taken for each other.
+    """
+    own, others = ([layer for layer in side if layer.channel_count] for side in (own, others))
+    free, unpaired = {layer.id: layer for layer in own}, {each.id: each for each in others}
+    pairs: dict[str, LayerPair] = {}
+
+    def pair(mine: str, theirs: str, by: str) -> None:
+        if mine in free and theirs in unpaired and _can_pair(free[mine], unpaired[theirs]):
+            record = Pair(other=theirs, model=mine, matched_by=by)  # type: ignore[arg-type]
+            pairs[mine] = LayerPair(free.pop(mine), unpaired.pop(theirs), record)
+
+    for theirs, mine in imposed.items():
+        pair(mine, theirs, "option")
+        if mine and mine not in pairs:
+            raise BndiagError(f"--map {theirs}={mine}: these are not two layers of one size; --all lists the layers")
+        unpaired.pop(theirs, None)
+    for name in list(free) if names_first else ():
+        pair(name, name, "name")
+    for size in set(map(_shape, own)) & set(map(_shape, others)):
+        a, b = ([layer for layer in side if _shape(layer) == size] for side in (own, others))
+        ties = np.array([[(x.id != y.id) + abs(i - j) / len(a) for j, y in enumerate(b)] for i, x in enumerate(a)])
+        costs = _unlikeness(a, b) + _NAME_AND_PLACE * ties
+        for row, column in sorted(np.argwhere(costs < _ALIKE).tolist(), key=lambda at: costs[at[0], at[1]]):
+            pair(a[row].id, b[column].id, "value")
+    for name in list(free):
+        pair(name, name, "name")
+    for stores in (True, False):
+        a, b = ([each for each in side.values() if each.norm.stores_statistics == stores] for side in (free, unpaired))
+        if len(a) == len(b) and all(map(_can_pair, a, b)):
+            for first, second in zip(a, b, strict=True):
+                pair(first.id, second.id, "order")
+    return [pairs[layer.id] for layer in own if layer.id in pairs]
+
+
+def weights_format(model: Model) -> FloatFormat:
+    """fp16 or bf16 if the weights have been through that format, even if they are stored wider again."""
+    if model.stored_format.fraction_bits < FP32.fraction_bits:
+        return model.stored_format
+    filters = islice((array for _, array in model.weights() if array.ndim > 1), _WEIGHTS_SAMPLED)
+    formats = Counter(map(stored_as, filters))
+    return formats.most_common(1)[0][0] if formats else FP32
+
+
+class _Weight(NamedTuple):
+    name: str
+    array: Array
+    norm: float
+
+
+def unlike_weights(
+    model: Model, reference: Model, compared: Collection[tuple[int, float]]
+) -> tuple[list[str], list[str], list[str]]:
+    """The model's weights that differ from one of the same size; the reference's that it lacks; and its own extra ones.
+
+    Names mean nothing across frameworks, so unless both sides have the same, weights are paired by size and norm.
+    They are then compared in the layout that each framework uses.
+    """
+    own, others = list(_weights(model, compared)), list(_weights(reference, compared))
+    same_names = sorted(name for name, _, _ in own) == sorted(name for name, _, _ in others)
+    slack = max(_LEAST_SLACK, 2 * model.stored_format.unit_roundoff, 2 * reference.stored_format.unit_roundoff)
+    left = []
+    for name, array, norm in others:
+        alike = (at for at, mine in enumerate(own) if mine.array.size == array.size)
+        alike = (at for at in alike if np.isclose(own[at].norm, norm, slack, 0))
+        alike = (at for at in alike if own[at].name == name or not same_names)
+        match = next((at for at in alike if _same(own[at].array, array, model, reference, slack)), None)
+        if match is None:
+            left.append((name, array.size))
+        else:
+            del own[match]
+    sizes = {size for _, size in left} & {array.size for _, array, _ in own}
+    differing = [name for name, array, _ in own if array.size in sizes]
+    surplus = [name for name, array, _ in own if array.size not in sizes and _is_learnt(name, array, model)]
+    return differing, [name for name, size in left if size not in sizes], surplus
+
+
+def _is_learnt(name: str, array: Array, model: Model) -> bool:
+    """A graph also holds constants that no checkpoint has, such as anchors, or ones for a norm that has no scale."""
+    widths = {layer.channel_count for layer in model.layers}
+    is_bias = array.ndim == 1 and array.size in widths and not (array == 1).all()
+    return is_bias or name.endswith(("weight", "bias", "kernel"))
+
+
+def _weights(model: Model, compared: Collection[tuple[int, float]]) -> Iterator[_Weight]:
+    """Without the layers' own vectors, and without zeros, which stand for an absent bias."""
+    weights = [(name, array) for name, array in model.weights() if not compared or weight_key(array) not in compared]
+    # Beside the net, a training wrapper may hold vectors of its own, such as the loss's class weights.
+    net = sole_attribute((layer.id for layer in model.layers), {name: array.shape for name, array in weights})
+    for name, array in outside_batch_norms(weights, model.layers):
+        if (model.framework != "pytorch" or name.startswith(net)) and array.size > 1 and array.any():
+            yield _Weight(name, array, float(np.linalg.norm(array.astype(np.float64).ravel())))
+
+
+def _same(own: Array, other: Array, model: Model, reference: Model, slack: float) -> bool:
+    def close(a: Array, b: Array) -> bool:
+        return a.size == b.size and bool(
+            np.linalg.norm(a.ravel() - b.ravel()) <= _ELEMENT_SLACK * slack * np.linalg.norm(b)
+        )
+
+    own, other = own.astype(np.float64), other.astype(np.float64)
+    crosses = (model.framework == "keras") != (reference.framework == "keras")
+    if own.ndim == other.ndim == 2:
+        # Flattening channel-last data reorders a matrix's inputs, so only each output's norm must agree.
+        theirs = np.linalg.norm(other, axis=int(reference.framework != "keras"))
+        axes = (0, 1) if model.framework == "onnx" else (int(model.framework != "keras"),)
+        if crosses:
+            return any(close(np.linalg.norm(own, axis=axis), theirs) for axis in axes)
+        return close(own, other) or ("onnx" in (model.framework, reference.framework) and close(own.T, other))
+    if not crosses or min(own.ndim, other.ndim) < 3:
+        return close(own, other)
+    keras, channel_first = (own, other) if model.framework == "keras" else (other, own)
+    return any(close(reading, channel_first) for reading in channels_first(keras))
