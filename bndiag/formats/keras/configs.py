@@ -81,32 +81,24 @@ def _other_norm(class_name: str, options: dict[str, Any]) -> Norm:
     return LayerNorm(axes, formula=replace(USUAL, subtracts_mean=False) if options.get("rms_scaling") else formula)
 
 
-def place_of(group: VariableGroup) -> Place:
-    return tuple(part for part in re.split(r"[/\\]", group.path) if part not in CONTAINERS)
-
-
-def is_numbered(group: VariableGroup) -> bool:
-    return all(map(str.isdecimal, group.arrays))
-
-
 def paired(
     groups: Sequence[VariableGroup], configs: Sequence[NormConfig]
 ) -> Iterator[tuple[VariableGroup, NormConfig | None]]:
     """A name is unique only among its siblings, so it counts only where the place does not tell."""
-    by_place, places = {config.place: config for config in configs}, set(map(place_of, groups))
+    by_place, places = {config.place: config for config in configs}, {group.place for group in groups}
     displaced = [config for config in configs if config.place not in places]
     for group in groups:
-        if not is_numbered(group):
+        if not group.is_numbered:
             yield group, _by_path(group, configs)
-        elif place_of(group) in by_place:
-            yield group, by_place[place_of(group)]
+        elif group.place in by_place:
+            yield group, by_place[group.place]
         else:
             yield group, _closest(group, [config for config in displaced if config.name == group.name])
 
 
 def _closest(group: VariableGroup, namesakes: Sequence[NormConfig]) -> NormConfig | None:
     if len(namesakes) > 1:
-        namesakes = [config for config in namesakes if config.place[:-1] == place_of(group)[:-1]]
+        namesakes = [config for config in namesakes if config.place[:-1] == group.place[:-1]]
     return namesakes[0] if len(namesakes) == 1 else None
 
 

@@ -58,6 +58,14 @@ class VariableGroup:
     name: str
     arrays: dict[str, Array]
 
+    @property
+    def place(self) -> tuple[str, ...]:
+        return tuple(part for part in re.split(r"[/\\]", self.path) if part not in CONTAINERS)
+
+    @property
+    def is_numbered(self) -> bool:
+        return all(map(str.isdecimal, self.arrays))
+
 
 @dataclass(frozen=True, eq=False)
 class Saved:

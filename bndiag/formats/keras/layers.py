@@ -3,15 +3,14 @@
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from bndiag.errors import summarize
-from bndiag.formats.keras.configs import NormConfig, is_numbered, norm_configs, paired, place_of
+from bndiag.formats.keras.configs import NormConfig, norm_configs, paired
 from bndiag.formats.keras.files import Saved, VariableGroup, read_saved
 from bndiag.formats.pytorch.layers import fallback_epsilon
 from bndiag.formats.pytorch.weights import Weights
 from bndiag.formats.sniff import damaged
-from bndiag.graph.model import Layer, Model, layer_without_statistics, neutral
+from bndiag.graph.model import Layer, Model, are_float_vectors, layer_without_statistics, with_neutrals
 from bndiag.layers.norm import Norm
 from bndiag.numerics.batch_norm import PARAMETER_NAMES
 from bndiag.numerics.formats import Array, is_float
@@ -38,19 +37,11 @@ def load_keras(path: Path, settings: Settings) -> Model:
         assumptions.append(f"{some(reader.without_scale, 2)} store three vectors, and are assumed to have no scale")
     if any(layer.epsilon_source == "assumed" for layer in layers):
         assumptions.append("Keras's own default epsilon is 0.001")
-    skipped = (
-        Skipped("drift and shares", "a Keras model is run only as --ref or --actual; export it to ONNX", "not-run"),
-    )
+    reason = "a Keras model is run only as --ref or --actual; export it to ONNX"
+    skipped = () if settings.static else (Skipped("drift and shares", reason, "not-run"),)
     weights = Weights(saved.arrays)
-    return Model(
-        str(path),
-        "keras",
-        layers,
-        weights.stored_format,
-        assumptions=tuple(assumptions),
-        skipped=() if settings.static else skipped,
-        weights=weights.floats,
-    )
+    model = Model(str(path), "keras", layers, weights.stored_format, weights=weights.floats)
+    return replace(model, assumptions=tuple(assumptions), skipped=skipped)
 
 
 class _LayerReader:
@@ -78,22 +69,22 @@ class _LayerReader:
 
     def _batch_norm(self, group: VariableGroup, config: NormConfig | None) -> Layer | None:
         if "moving_variance" in group.arrays:
-            name = config.name if config else place_of(group)[-1]
+            name = config.name if config else group.place[-1]
             found = {_LEGACY_NAMES[key]: array for key, array in group.arrays.items() if key in _LEGACY_NAMES}
         elif config:
             name, has = config.name, config.options
             roles = ["scale"] * has.get("scale", True) + ["bias"] * has.get("center", True) + ["mean", "variance"]
             found = dict(zip(roles, group.arrays.values(), strict=False))
         else:
-            name, found = group.name or "/".join(place_of(group)), _unlisted_parameters(group)
+            name, found = group.name or "/".join(group.place), _unlisted_parameters(group)
             if not found:
                 return None
             if "bias" in found and "scale" not in found:
                 self.without_scale.append(name)
         size, dtype = found["variance"].size, found["variance"].dtype
-        if not size or any(array.size != size or not is_float(array) for array in found.values()):
+        if not are_float_vectors(found.values()):
             raise ValueError(f"the parameters of batch norm {name} are not float vectors of one length")
-        vectors: dict[str, Any] = {key: found.get(key, neutral(key, size, dtype)).ravel() for key in PARAMETER_NAMES}
+        vectors = with_neutrals(found, size, dtype)
         epsilon, source = self._fallback
         if config:
             epsilon, source = float(config.options["epsilon"]), "model"
@@ -105,10 +96,10 @@ def _unlisted_parameters(group: VariableGroup) -> dict[str, Array]:
     values = list(group.arrays.values())
     are_vectors = all(is_float(value) and value.size and value.shape == (values[0].size,) for value in values)
     own = len(values) - _RENORM_VARIABLES if len(values) > len(PARAMETER_NAMES) else len(values)
-    if not (is_numbered(group) and are_vectors and own in _ROLES):
+    if not (group.is_numbered and are_vectors and own in _ROLES):
         return {}
     found = dict(zip(_ROLES[own], values, strict=False))
-    is_named = any(map(_NAMED_AS_ONE.search, (group.name, *place_of(group)[-1:])))
+    is_named = any(map(_NAMED_AS_ONE.search, (group.name, *group.place[-1:])))
     # Two vectors are as likely a layer norm's.
     is_plausible = len(values) == len(PARAMETER_NAMES) or (len(values) > 2 and not (found["variance"] < 0).any())
     return found if is_named or is_plausible else {}
@@ -119,9 +110,7 @@ def _without_statistics(config: NormConfig, norm: Norm, arrays: dict[str, Array]
     has_scale = options.get("scale", True) or options.get("rms_scaling", False)
     keys = ["gamma"] * has_scale + ["beta"] * options.get("center", False)
     found = arrays if arrays.keys() & {"gamma", "beta"} else dict(zip(keys, arrays.values(), strict=False))
-    if len({array.size for array in found.values()}) > 1 or not all(is_float(v) and v.size for v in found.values()):
+    if not are_float_vectors(found.values()):
         raise ValueError(f"the parameters of {config.name} are not float vectors of one length")
-    epsilon = float(options["epsilon"])
-    return layer_without_statistics(
-        config.name, config.class_name, norm, epsilon, found.get("gamma"), found.get("beta")
-    )
+    epsilon, scale, bias = float(options["epsilon"]), found.get("gamma"), found.get("beta")
+    return layer_without_statistics(config.name, config.class_name, norm, epsilon, scale, bias)

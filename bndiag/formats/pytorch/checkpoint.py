@@ -42,9 +42,7 @@ def load_checkpoint(path: Path, kind: Kind, settings: Settings) -> Model:
     assumptions: tuple[str, ...] = (f"the weights are the checkpoint's entry {key!r}",) if key else ()
     others = [other for other, (_, weights) in entries.items() if other != key and _has_statistics(weights)]
     others = [other for other in others if not key.startswith(join(other, ""))] if key not in entries else others
-    skipped: tuple[Skipped, ...] = (
-        (Skipped(f"entries {some(others)}", "choose one with --weights", "other-weights"),) if others else ()
-    )
+    skipped = [Skipped(f"entries {some(others)}", "choose one with --weights", "other-weights")] if others else []
 
     factory = None if settings.static else settings.factory
     if settings.factory and not factory:
@@ -56,7 +54,7 @@ def load_checkpoint(path: Path, kind: Kind, settings: Settings) -> Model:
         if factory:
             module, (prefix, *rivals) = build(factory, weights, path)
             assumptions += (f"the module's keys are those under {prefix!r}",) if prefix else ()
-            skipped += tuple(
+            skipped.extend(
                 Skipped(f"the copy under {rival!r}", f"choose it with --weights {rival[:-1]}", "other-weights")
                 for rival in rivals
             )
@@ -75,9 +73,9 @@ def load_checkpoint(path: Path, kind: Kind, settings: Settings) -> Model:
             reason = "a state dict holds no architecture; pass --factory to run it"
             if weights.modules:
                 reason = "running this file runs its code; pass --trust if you know where it came from"
-            skipped += (Skipped("drift and shares", reason, "not-run"),)
+            skipped.append(Skipped("drift and shares", reason, "not-run"))
     assumptions, counters = model.assumptions + assumptions, _counters(content, weights)
-    return replace(model, assumptions=assumptions, skipped=model.skipped + skipped, counters=counters)
+    return replace(model, assumptions=assumptions, skipped=(*model.skipped, *skipped), counters=counters)
 
 
 def _counters(content: object, weights: Weights) -> dict[str, int]:
@@ -85,24 +83,26 @@ def _counters(content: object, weights: Weights) -> dict[str, int]:
     found: dict[str, Any] = {key: content.get(key) for key in TRAINING_COUNTERS} if isinstance(content, Mapping) else {}
     tracked = (value for key, value in weights.tensors.items() if key.endswith("num_batches_tracked"))
     found["num_batches_tracked"] = next(tracked, None)
-    scalars = {
-        key: to_array(each).item() if is_tensor(each) and not each.shape else each for key, each in found.items()
-    }
-    return {key: each for key, each in scalars.items() if isinstance(each, int)}
+    found |= {key: to_array(value).item() for key, value in found.items() if is_tensor(value) and not value.shape}
+    return {key: value for key, value in found.items() if isinstance(value, int)}
 
 
 def stored_weights(path: Path, kind: Kind, entry: str | None, pickled: bytes | None = None) -> Weights:
     """The weights that `load_checkpoint` would use, as they lie in the file."""
-    is_safetensors = kind == "safetensors"
-    content = read_safetensors(path) if is_safetensors else read_pickle(path, zipped=kind != "pickle", pickled=pickled)
-    entries = dict(_entries(content, "", ordered=not is_safetensors))
-    return _choose(path, entries, entry)[2]
+    return _choose(path, dict(_stored_entries(path, kind, pickled)), entry)[2]
 
 
 def holds_weights(path: Path, kind: Kind) -> bool:
-    content = read_safetensors(path) if kind == "safetensors" else read_pickle(path, zipped=kind == "torch")
-    found = (weights for _, (_, weights) in _entries(content, "", ordered=True))
-    return any(each.modules or _has_statistics(each) or any(".weight" in key for key in each.tensors) for each in found)
+    return any(
+        weights.modules or _has_statistics(weights) or any(".weight" in key for key in weights.tensors)
+        for _, (_, weights) in _stored_entries(path, kind)
+    )
+
+
+def _stored_entries(path: Path, kind: Kind, pickled: bytes | None = None) -> Iterator[tuple[str, tuple[Any, Weights]]]:
+    if kind == "safetensors":
+        return _entries(read_safetensors(path), "", ordered=False)
+    return _entries(read_pickle(path, zipped=kind != "pickle", pickled=pickled), "", ordered=True)
 
 
 def _read(path: Path, kind: Kind, settings: Settings) -> object:

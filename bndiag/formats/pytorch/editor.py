@@ -17,7 +17,7 @@ import numpy as np
 
 from bndiag.errors import BndiagError, Unsupported
 from bndiag.formats.pytorch.checkpoint import stored_weights
-from bndiag.formats.pytorch.inert_pickle import StoredTensor, pickle_member
+from bndiag.formats.pytorch.inert_pickle import Storage, StoredTensor, pickle_member
 from bndiag.formats.pytorch.layers import parameter_keys
 from bndiag.formats.pytorch.weights import EPSILON_NAMES, join, plain_key, to_array
 from bndiag.formats.shards import shard_files
@@ -126,8 +126,8 @@ class CheckpointEditor:
             if self._kind == "safetensors":
                 self._patch_safetensors(file)
             elif self._kind == "pickle":
-                for key, content in self._storages().items():
-                    file.seek(self._positions[key])
+                for storage, content in self._changed_storages():
+                    file.seek(storage.positions[storage.key])
                     file.write(content)
             else:
                 self._patch_archive(file)
@@ -141,25 +141,20 @@ class CheckpointEditor:
             file.seek(8 + size + entry["data_offsets"][0])
             file.write(values.astype(self._weights.tensors[key].dtype).tobytes())
 
-    @property
-    def _positions(self) -> dict[str, int]:
-        tensors = (self._weights.tensors[key] for key in self._tensors)
-        return {tensor.storage.key: tensor.storage.positions[tensor.storage.key] for tensor in tensors}
-
-    def _storages(self) -> dict[str, bytearray]:
-        """The new content of each storage that changes."""
-        contents: dict[str, Any] = {}
+    def _changed_storages(self) -> list[tuple[Storage, bytearray]]:
+        """Each storage that changes, with its new content in the file's byte order. Tensors can share one."""
+        changed: dict[str, tuple[StoredTensor, Any]] = {}
         for key, values in self._tensors.items():
             tensor: StoredTensor = self._weights.tensors[key]
-            content = contents.setdefault(tensor.storage.key, bytearray(tensor.content()))
+            content = changed[tensor.storage.key][1] if tensor.storage.key in changed else bytearray(tensor.content())
             tensor.array(content)[...] = np.reshape(values, tensor.shape)
-        users = {self._weights.tensors[key].storage.key: self._weights.tensors[key] for key in self._tensors}
-        return {key: bytearray(users[key].reordered(content)) for key, content in contents.items()}
+            changed[tensor.storage.key] = tensor, content
+        return [(tensor.storage, bytearray(tensor.reordered(content))) for tensor, content in changed.values()]
 
     def _patch_archive(self, file: IO[bytes]) -> None:
         with zipfile.ZipFile(self._path) as archive:
             pickled = pickle_member(archive)
-            members = {f"{pickled[:-8]}data/{key}": content for key, content in self._storages().items()}
+            members = {f"{pickled[:-8]}data/{storage.key}": content for storage, content in self._changed_storages()}
             if self._epsilons:
                 members[pickled] = bytearray(archive.read(pickled))
                 for position, epsilon in self._epsilons.items():

@@ -4,14 +4,13 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from bndiag.errors import BndiagError
-from bndiag.formats.pytorch.weights import EPSILON_NAMES, ModuleInfo, Weights, is_float8, is_tensor, join, to_array
+from bndiag.formats.pytorch.weights import EPSILON_NAMES, Weights, is_float8, is_tensor, join, to_array
 from bndiag.graph.folds import filter_peaks
-from bndiag.graph.model import Layer, Producer, layer_without_statistics, neutral
+from bndiag.graph.model import Layer, Producer, are_float_vectors, layer_without_statistics, with_neutrals
 from bndiag.layers.group_norm import GroupNorm
 from bndiag.layers.layer_norm import RMS_EPSILON, LayerNorm
 from bndiag.layers.norm import Norm
@@ -71,9 +70,9 @@ def _vectors(weights: Weights, path: str) -> tuple[dict[str, Array], tuple[str, 
         mask = weights.tensors.get(key.removesuffix("orig") + "mask") if key.endswith("_orig") else None
         if mask is not None:  # torch.nn.utils.prune keeps it beside the original
             found[parameter] *= to_array(mask).flatten()
-    info, computed = weights.modules.get(path, ModuleInfo((), {})), _computed_names(weights, path)
+    info, computed = weights.info(path), _computed_names(weights, path)
     for parameter, name in computed.items():
-        if is_tensor(value := info.current(name)):
+        if is_tensor(value := getattr(info.live, name, None)):
             found[parameter] = to_array(value).flatten()
     return found, tuple(each for each in computed if each not in found)
 
@@ -106,7 +105,7 @@ def extract_layers(weights: Weights, assume_epsilon: float | None) -> tuple[Laye
 
 def _other_norm(weights: Weights, path: str) -> Layer | None:
     """By its class, until a run shows what it computes. Bare tensors do not show such a norm."""
-    info = weights.modules.get(path, ModuleInfo((), {}))
+    info = weights.info(path)
     attribute = next((name for name in EPSILON_NAMES if name in info.attributes), "")
     epsilon = info.attributes.get(attribute, "")
     named = re.search("(?i)(layer|rms|group|instance)_?norm", " ".join(info.classes))
@@ -119,7 +118,7 @@ def _other_norm(weights: Weights, path: str) -> Layer | None:
         "instance": GroupNorm(),
     }
     vectors, unknown = _vectors(weights, path)
-    if len({array.size for array in vectors.values()}) > 1 or not all(is_float(v) and v.size for v in vectors.values()):
+    if not are_float_vectors(vectors.values()):
         return None
     form, epsilon = info.classes[0], float(RMS_EPSILON if epsilon is None else epsilon)
     norm = kinds[named[1].lower()]
@@ -128,7 +127,7 @@ def _other_norm(weights: Weights, path: str) -> Layer | None:
 
 
 def _is_batch_norm(weights: Weights, path: str) -> bool:
-    info = weights.modules.get(path, ModuleInfo((), {}))
+    info = weights.info(path)
     if any(lookalike in name for name in info.classes for lookalike in _LOOKALIKES):
         return False
     if {"mean", "variance"} <= _roles(weights, path):
@@ -138,15 +137,14 @@ def _is_batch_norm(weights: Weights, path: str) -> bool:
 
 
 def _layer(weights: Weights, path: str, assume_epsilon: float | None) -> Layer:
-    info = weights.modules.get(path, ModuleInfo((), {}))
+    info = weights.info(path)
     kind = info.classes[0] if info.classes else "state dict"
     found, unknown = _vectors(weights, path)
     is_tracked = "mean" in _roles(weights, path)
-    sizes = {value.size for value in found.values()} or {int(info.attributes["num_features"])}
-    if len(sizes) > 1 or 0 in sizes or not all(map(is_float, found.values())):
+    first = next(iter(found.values()), None)
+    size, dtype = (int(info.attributes["num_features"]), np.dtype("f4")) if first is None else (first.size, first.dtype)
+    if not (size and are_float_vectors(found.values())):
         raise ValueError(f"the parameters of batch norm {path} are not float vectors of one length")
-    size, dtype = sizes.pop(), next((value.dtype for value in found.values()), np.dtype(np.float32))
-    vectors: dict[str, Any] = {name: found.get(name, neutral(name, size, dtype)) for name in _KEYS}
 
     epsilon, epsilon_source = fallback_epsilon(assume_epsilon)
     stored = info.attributes.get("eps", info.attributes.get("epsilon"))
@@ -167,7 +165,7 @@ def _layer(weights: Weights, path: str, assume_epsilon: float | None) -> Layer:
         missing=unknown if is_tracked else (*unknown, "mean", "variance"),
         rank=int(rank[1]) + 2 if rank else None,
         frozen=frozen,
-        **vectors,
+        **with_neutrals(found, size, dtype),
     )
 
 
@@ -186,7 +184,8 @@ def _producers(weights: Weights, paths: list[str], layers: dict[str, Layer]) -> 
         if weights.ordered:
             other = before.get(path, path)
         else:
-            other = join(parent, str(int(role) - 1) if role.isdecimal() else _convolution_role(role))
+            convolution = re.sub("bn|norm", "conv", role.replace("normalization", "convolution"))
+            other = join(parent, str(int(role) - 1) if role.isdecimal() else convolution)
         is_sibling = other != path and other.rpartition(".")[0] == parent
         roles[role][path] = _producer(weights, other, layer) if is_sibling else None
     return {
@@ -197,17 +196,12 @@ def _producers(weights: Weights, paths: list[str], layers: dict[str, Layer]) -> 
     }
 
 
-def _convolution_role(role: str) -> str:
-    return re.sub("bn|norm", "conv", role.replace("normalization", "convolution"))
-
-
 def _producer(weights: Weights, path: str, layer: Layer) -> Producer | None:
     tensor = weights.tensors.get(join(path, "weight"))
     if tensor is None or len(tensor.shape) < 2 or is_float8(tensor):  # an fp8 weight has its scale elsewhere
         return None
     if not is_float(weight := to_array(tensor)):
         return None
-    info = weights.modules.get(path, ModuleInfo((), {}))
-    transposed = any("Transpose" in name for name in info.classes)
-    peaks = filter_peaks(weight, transposed=transposed, groups=info.attributes.get("groups", 1))
+    info = weights.info(path)
+    peaks = filter_peaks(weight, transposed=info.is_transposed, groups=info.attributes.get("groups", 1))
     return Producer(path, peaks, assumed=True) if peaks.size == layer.channel_count else None

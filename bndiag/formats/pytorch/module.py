@@ -172,8 +172,7 @@ def _first_shape(weights: Weights, layers: tuple[Layer, ...]) -> tuple[int | Non
         path, _, name = key.rpartition(".")
         if name == "weight" and tensor.ndim >= 2:
             info = weights.modules[path]
-            transposed = any("Transpose" in kind for kind in info.classes)
-            channels = tensor.shape[0] if transposed else tensor.shape[1] * info.attributes.get("groups", 1)
+            channels = tensor.shape[0] if info.is_transposed else tensor.shape[1] * info.attributes.get("groups", 1)
             return (None, channels, *[None] * (tensor.ndim - 2))
     return (None, layers[0].channel_count, *[None] * ((layers[0].rank or 4) - 2)) if layers else None
 

@@ -4,9 +4,8 @@ import math
 import re
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,12 +22,16 @@ _WRAPPER_NAMES = re.compile(r"^(module\.)+|(?<![^.])_orig_mod\.")
 class ModuleInfo:
     """A module's class, then its base classes where they are known; and its plain attributes.
 
-    `current` gives the tensor that a live module has under a name, even if it computes it from others.
+    `live` is the module itself, if it is loaded. Only it has the tensors that it computes from others.
     """
 
     classes: tuple[str, ...]
     attributes: Mapping[str, Any]
-    current: Callable[[str], object] = lambda name: None
+    live: Any = None
+
+    @property
+    def is_transposed(self) -> bool:
+        return any("Transpose" in name for name in self.classes)
 
 
 @dataclass(frozen=True)
@@ -51,17 +54,18 @@ class Weights:
                 sizes[stored] += math.prod(tensor.shape)
         return sizes.most_common(1)[0][0] if sizes else FP32
 
+    def info(self, path: str) -> ModuleInfo:
+        """It is empty where the source has only tensors."""
+        return self.modules.get(path, ModuleInfo((), {}))
+
     def under(self, prefix: str) -> "Weights":
         """The tensors whose keys start so. They keep their keys."""
         return Weights({key: each for key, each in self.tensors.items() if key.startswith(prefix)}, {}, self.ordered)
 
     def floats(self) -> Iterator[tuple[str, Array]]:
         for key, tensor in self.tensors.items():
-            if (
-                len(tensor.shape)
-                and math.prod(tensor.shape)
-                and str(tensor.dtype).removeprefix("torch.") in STORAGE_FORMATS
-            ):
+            is_float = str(tensor.dtype).removeprefix("torch.") in STORAGE_FORMATS
+            if is_float and len(tensor.shape) and math.prod(tensor.shape):
                 yield key, to_array(tensor)
 
 
@@ -151,11 +155,7 @@ def _live_modules(root: Any) -> _Found:
         names = (*EPSILON_NAMES, "training", "num_features", "track_running_stats", "momentum", "groups", "num_groups")
         attributes = {name: getattr(module, name) for name in names if hasattr(module, name)}
         tensors = dict(module.named_parameters(recurse=False)) | dict(module.named_buffers(recurse=False))
-        yield path, ModuleInfo(classes, attributes, partial(_current_value, module)), tensors
-
-
-def _current_value(module: Any, name: str) -> object:
-    return getattr(module, name, None)
+        yield path, ModuleInfo(classes, attributes, module), tensors
 
 
 def _stand_ins(root: StandIn) -> _Found:
