@@ -21,7 +21,7 @@ from bndiag.sides.side import Side, Tensors
 
 
 class Knowledge:
-    """`activations` are the functions that gave a model's tensors, and `own_drift` is that from its own exact run."""
+    """`activations` names the function that gave each tensor. `own_drift` is the side's drift from its exact run."""
 
     def __init__(self, side: Side, tensors: Tensors, model: Model, settings: Settings) -> None:
         self._side, self._model, self.is_saved = side, model, side.is_saved
@@ -38,10 +38,10 @@ class Knowledge:
         self._nodes: NodeDifferences | None = None
 
     def known_differences(self, layers: Sequence[Layer]) -> list[Explanation]:
-        """Those from the model's `layers` that need no search.
+        """The differences that the parameters of the model's `layers` show without a search.
 
-        One without a known cause may be harmless, such as a bias moved into the mean. There the tensors decide.
-        Unless --source has shown the model's folded layers, the other side's have.
+        A difference without a known cause may be harmless, such as a bias moved into the mean, so it is left to the
+        tensors. Without --source, folded layers were checked against the other side, and their departures count too.
         """
         if self._layers is None:
             return []
@@ -53,7 +53,7 @@ class Knowledge:
         return found if source else [*found, *explain_departures(layers, named=True)]
 
     def plain_differences(self, problem: Problem) -> list[Explanation]:
-        """Those that a model's own steps show, in a segment with no known cause. It runs once more for them."""
+        """How the two models' nodes differ in a segment with no known cause. This runs the other model once more."""
         if not isinstance(self._side, ModelSide):
             return []
         if self._nodes is None:
@@ -79,5 +79,5 @@ def _precisions(side: Side, model: Model, settings: Settings) -> Precisions:
         return Precisions((), narrowest(*formats) if len(formats) > 1 else None)
     # A dump that bndiag wrote says how it was computed, so no other format is suspected.
     stated = side.dump.precision
-    suspected = tuple(each for each in NARROW_FORMATS if stated not in FORMATS or each.name == stated)
+    suspected = tuple(fmt for fmt in NARROW_FORMATS if stated not in FORMATS or fmt.name == stated)
     return Precisions(suspected, narrow(model.stored_format), casts)

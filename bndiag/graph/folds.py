@@ -23,7 +23,7 @@ class Fold:
     epsilon_range: tuple[float, float]
     tensors: frozenset[tuple[int, float]] = frozenset()
     unchecked: str = ""
-    """What else these steps hold, of which the source shows nothing."""
+    """A description of anything else that is folded into these steps and that the source does not show."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,11 +60,11 @@ class FoldedWeights:
     has_filters: bool = True
     """False for a Mul and an Add, whose gains stand in for filters."""
     scales: Array | None = None
-    """Those of the weight, if it is quantised."""
+    """The quantisation scales of the weight, if it has any."""
 
 
 def weight_key(array: Array) -> tuple[int, float]:
-    """Tells a tensor from the others of its model, in whatever layout."""
+    """A tensor's size and peak tell it from the others of its model, in whatever layout."""
     return array.size, float(max(array.max(), -array.min()))
 
 

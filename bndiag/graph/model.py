@@ -78,7 +78,7 @@ class Layer:
     fold: Fold | None = None
     departure: Departure | None = None
     epsilon_name: str = "eps"
-    """The attribute in which its module holds it."""
+    """The attribute in which a PyTorch module holds epsilon."""
     one_pass: bool = False
     """Whether it is written out with the variance as E[x^2] - E[x]^2."""
     is_guessed: bool = False
@@ -190,7 +190,7 @@ class InputSpec:
     shape: tuple[int | None, ...] | None
     guessed: bool = False
     tokens: int | None = None
-    """If its integers pick rows of an embedding table, how many that has."""
+    """The number of rows of the embedding table that the input indexes, if there is one."""
 
 
 @dataclass(frozen=True)

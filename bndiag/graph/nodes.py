@@ -84,7 +84,7 @@ class Rewrite:
         operands = [self.operands.get(place, node.operand(place)) for place in places]
         while operands[-1] is None:
             operands.pop()
-        attributes = {name: each for name, each in {**node.attributes, **self.attributes}.items() if each is not None}
+        attributes = {key: value for key, value in {**node.attributes, **self.attributes}.items() if value is not None}
         return replace(node, op=self.op or node.op, operands=tuple(operands), attributes=attributes)
 
     def then(self, other: "Rewrite") -> "Rewrite":
@@ -104,8 +104,8 @@ class Rewrite:
 
 
 def by_step(rewrites: Iterable[Rewrite]) -> dict[str, Rewrite]:
-    """One for each step, that does all that these do to it."""
+    """Merges the rewrites of each step into one, in the order of their stages."""
     found: dict[str, Rewrite] = {}
-    for rewrite in sorted(rewrites, key=lambda each: each.stage):
+    for rewrite in sorted(rewrites, key=lambda rewrite: rewrite.stage):
         found[rewrite.step] = found[rewrite.step].then(rewrite) if rewrite.step in found else rewrite
     return found

@@ -19,7 +19,7 @@ from bndiag.numerics.batch_norm import Formula
 from bndiag.numerics.formats import Array
 
 _ANY_COUNT = 1021
-"""Stands for the number of values in a group, where only a run would show it."""
+"""This stands for the number of values in a group, where only a run would show it."""
 _SAME = 1e-3
 """A factor such as n / (n - 1) may be stored in fp16."""
 _LONGEST_WAY_BACK = 8
@@ -100,8 +100,8 @@ class _Steps:
         self.steps, self.others_read = steps, others_read
         self.producers = {step.output: step for step in steps}
         self.readers: dict[str, list[int]] = defaultdict(list)
-        for place, arithmetic in enumerate(steps):
-            for name in _variables(arithmetic):
+        for place, step in enumerate(steps):
+            for name in _variables(step):
                 self.readers[name].append(place)
 
     def _behind(self, name: str, *ops: str) -> str:
@@ -112,7 +112,7 @@ class _Steps:
         return name
 
     def possible_inputs(self, root: ArithmeticStep) -> list[str]:
-        """What the first reduction before the root is of: without its centring, and else with it."""
+        """The operand of the last reduction before the root may be the input: before its centring, or after."""
         step: ArithmeticStep | None = root
         for _ in range(_LONGEST_WAY_BACK):
             step = self.producers.get(_variables(step)[0]) if step and _variables(step) else None
@@ -120,12 +120,12 @@ class _Steps:
                 squared = self._behind(_variables(step)[0], "Same", "Pow", "Mul", "Abs")
                 centring = self.producers.get(squared)
                 centred = _variables(centring) if centring and centring.op == "Sub" else []
-                return [*(self._behind(each, "Same") for each in centred[:1]), squared]
+                return [*(self._behind(name, "Same") for name in centred[:1]), squared]
         return []
 
 
 class _Expansion:
-    """Of the steps after `x`, with the divisor that `root` gives."""
+    """Expands the steps after `x` into polynomials, in which the result of `root` is the divisor."""
 
     def __init__(self, graph: _Steps, root: ArithmeticStep, x: str, count_of: CountOf) -> None:
         self._graph, self._root, self._x, self._count_of = graph, root, x, count_of
@@ -137,7 +137,7 @@ class _Expansion:
         self._centres_first = False
 
     def norm(self) -> WrittenNorm | None:
-        """The one that ends last, as long as nothing else needs an earlier end."""
+        """The longest norm that the steps form. It ends early where another step reads a value within it."""
         found, pending, seen = None, list(self._graph.readers[self._x]), set[int]()
         heapq.heapify(pending)
         while pending:
@@ -161,7 +161,7 @@ class _Expansion:
         added = {
             step.name: step for step in self._graph.steps if step.name in longer.steps[len(shorter.steps) - 1 : -1]
         }
-        outputs = [arithmetic.output for arithmetic in added.values()]
+        outputs = [step.output for step in added.values()]
         readers = {self._graph.steps[place].name for name in outputs for place in self._graph.readers[name]}
         return readers <= set(longer.steps) and self._graph.others_read.isdisjoint(outputs)
 
@@ -209,7 +209,7 @@ class _Expansion:
 
     def _is_squared(self, step: ArithmeticStep) -> bool:
         readers = (self._graph.steps[place] for place in self._graph.readers[step.output])
-        return all(_exponent(arithmetic) == 2 for arithmetic in readers)
+        return all(_exponent(reader) == 2 for reader in readers)
 
     def _reduced(self, step: ArithmeticStep, operand: Polynomial) -> Polynomial:
         if self._axes not in ((), step.axes) or 0 in step.axes:
@@ -225,17 +225,14 @@ class _Expansion:
         return operand.mean() * (self._count or 1.0 if step.op == "ReduceSum" else 1.0)
 
     def _with_epsilon(self, step: ArithmeticStep, first: Polynomial, second: Polynomial) -> Polynomial | None:
-        """The operand that a small number guards, if that is a variance or its root."""
-        place = next(
-            (at for at, each in enumerate(step.operands) if isinstance(each, np.ndarray) and each.size == 1), None
-        )
+        """If the step guards a variance or its root with a scalar, this records epsilon and returns that operand."""
+        is_scalar = [isinstance(operand, np.ndarray) and operand.size == 1 for operand in step.operands]
+        if not any(is_scalar):
+            return None
+        place = is_scalar.index(True)
         guarded = second if place == 0 else first
         is_divisor = guarded.terms == {Monomial(divisor=1): 1.0}
-        if (
-            place is None
-            or not (is_divisor or guarded.is_a_statistic)
-            or not self._leads_to_a_division(step, is_divisor)
-        ):
+        if not (is_divisor or guarded.is_a_statistic) or not self._leads_to_a_division(step, is_divisor):
             return None
         read = Read(step.name, place, np.asarray(step.operands[place]))
         if step.op == "Max" and read.values.item() == 0:
@@ -249,7 +246,7 @@ class _Expansion:
         return guarded
 
     def _leads_to_a_division(self, step: ArithmeticStep, is_divisor: bool) -> bool:
-        """So that a number which is added for another purpose, or for another norm, is not taken for epsilon."""
+        """A number that is added for another purpose, or for another norm, must not be taken for epsilon."""
         name = _variables(self._root)[0]
         while name != step.output and (before := self._graph.producers.get(name)) and before.op == "Same":
             name = _variables(before)[0]
@@ -274,12 +271,8 @@ class _Expansion:
         subtracted = terms.pop(replace(data, x=0, mean=1), 0.0)
         bias = next(iter(terms), ONE)
         is_a_bias = not terms or (terms == {Monomial(vectors=bias.vectors): 1.0} and len(bias.vectors) == 1)
-        if (
-            len(data.vectors) > 1
-            or subtracted not in (0, -1)
-            or not is_a_bias
-            or (subtracted and not self._formula.centred)
-        ):
+        is_centred_right = subtracted == 0 or (subtracted == -1 and self._formula.centred)
+        if len(data.vectors) > 1 or not (is_a_bias and is_centred_right):
             return None
         steps = self._steps_before(last)
         reads = {
@@ -292,16 +285,15 @@ class _Expansion:
         if len(layouts) > 1 or None in layouts or not is_guarded:
             return None
         if "scale" not in reads and any(read[0].values.squeeze().ndim > len(self._axes) for read in reads.values()):
-            return None  # such as an embedding of the positions
+            return None  # The addend is no bias, but perhaps a position embedding.
         later_axes = next(filter(None, layouts), (1, 0))[1]
         formula = replace(self._formula, subtracts_mean=bool(subtracted))
         norm = LayerNorm(self._axes, later_axes=later_axes, formula=formula)
         if self._epsilon_reads and self._epsilon == self._epsilon_reads[0].values.item():
             reads["epsilon"] = self._epsilon_reads
         one_pass = formula.centred and not self._centres_first
-        return WrittenNorm(
-            steps, self._x, last.output, replace(norm, called=_kind(norm, reads)), self._epsilon, reads, one_pass
-        )
+        norm = replace(norm, called=_kind(norm, reads))
+        return WrittenNorm(steps, self._x, last.output, norm, self._epsilon, reads, one_pass)
 
     def _steps_before(self, last: ArithmeticStep) -> tuple[str, ...]:
         needed, pending = {last.output}, _variables(last)
@@ -313,7 +305,7 @@ class _Expansion:
 
 
 def layout_of(vector: Array) -> tuple[int, int] | None:
-    """Its size, and the number of axes after its own. None if an axis of size 1 lies between those."""
+    """The vector's size, and the number of axes after its own. None if an axis of size 1 splits its own."""
     axes = [axis for axis, size in enumerate(vector.shape) if size > 1]
     if not axes:
         return 1, 0
@@ -321,7 +313,7 @@ def layout_of(vector: Array) -> tuple[int, int] | None:
 
 
 def _kind(norm: LayerNorm, reads: Mapping[str, Sequence[Read]]) -> str:
-    """Where the axes show another kind than layer or RMS norm."""
+    """The kind of norm that the axes show. It is empty for a layer norm or an RMS norm."""
     axes = sorted(norm.axes)
     if not norm.formula.centred:
         return ""
@@ -332,9 +324,9 @@ def _kind(norm: LayerNorm, reads: Mapping[str, Sequence[Read]]) -> str:
     scale = reads["scale"][0].values
     if axes[0] < 0:
         return "instance_norm" if -1 - norm.later_axes not in axes else ""
-    if norm.later_axes:  # channel-first
+    if norm.later_axes:  # The input is channel-first.
         return "instance_norm" if 1 not in axes else ""
-    if scale.ndim > axes[-1]:  # it has the input's rank
+    if scale.ndim > axes[-1]:  # The scale has the input's rank.
         return "instance_norm" if scale.ndim - 1 not in axes else ""
     # Axes from 1 on with a plain vector are taken for the positions of a channel-last image.
     return "instance_norm" if len(axes) > 1 and axes[0] == 1 and scale.ndim == 1 else ""

@@ -14,7 +14,7 @@ class NotANorm(Exception):
 
 @dataclass(frozen=True)
 class Monomial:
-    """The powers of x, of its mean, of the mean of its squares and of the divisor. `vectors` are keys of constants."""
+    """The powers of x, of its mean, of its mean square and of the divisor. `vectors` are keys of constants."""
 
     x: int = 0
     mean: int = 0
@@ -32,7 +32,7 @@ ONE, X, MEAN, SQUARES = Monomial(), Monomial(x=1), Monomial(mean=1), Monomial(sq
 
 @dataclass(frozen=True)
 class Polynomial:
-    """`terms` has each one's factor."""
+    """`terms` has the coefficient of each monomial."""
 
     terms: Mapping[Monomial, float]
 

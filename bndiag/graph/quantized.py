@@ -43,10 +43,10 @@ class Culprit:
 class Quantization:
     """`tensors` are in the order of their shares.
 
-    The effects are on the drift from the same model in float. `unsigned` is that of storing the weights as uint8,
-    where it helps. If what the `culprits` leave is `spread` over many tensors, that has the largest of those, and their
-    effect. `elsewhere` is the drift of the model in float from the reference. The `groups` were tried whole, and go by
-    their cause; they are in float in the runs of the culprits and of the spread.
+    Each effect is on the drift from the same model in float. `unsigned` is the effect of storing the weights as uint8,
+    where that helps. If the error that the `culprits` leave is `spread` over many tensors, that field has the largest
+    of them and their effect. `elsewhere` is the drift of the model in float from the reference. The `groups`, keyed by
+    cause, were tried whole; they are in float in the runs of the culprits and of the spread.
     """
 
     tensors: Sequence[TensorResult]

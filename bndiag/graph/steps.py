@@ -64,7 +64,7 @@ class Site:
     operands: tuple[str, ...] = ()
     folded: bool = False
     addends: tuple[Addend, ...] = ()
-    """Of a fused step that normalises their sum."""
+    """A fused step may normalise the sum of these values."""
 
 
 class Graph:

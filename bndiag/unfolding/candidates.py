@@ -21,19 +21,21 @@ _ROUNDINGS = 8
 _FP16_FLOOR = 2 * FP16.smallest_subnormal
 """Converters to fp16 move smaller numbers up to 1e-7."""
 _BLOCK_ELEMENTS = 2**20
-"""So many weights are in float64 at a time."""
+"""This many weights are widened to float64 at a time."""
 _MOST_LOST = 1 / 4
-"""Of a source's filter that loses more than this to underflow, the model's says nothing."""
+"""A filter that loses more than this fraction to underflow does not show its gain."""
 
 
 @dataclass(frozen=True)
 class Rounding:
+    """The errors that folding and storing in this format can cause."""
+
     stored: FloatFormat
 
     @classmethod
     def of(cls, *arrays: Array) -> "Rounding":
-        """That of the narrowest format that any of these has been through. A float64 file may have been float32."""
-        return cls(min((FP32, *map(stored_as, arrays)), key=lambda each: each.fraction_bits))
+        """The narrowest format that any array has been through decides. A float64 file may have been float32."""
+        return cls(min((FP32, *map(stored_as, arrays)), key=lambda stored: stored.fraction_bits))
 
     def __or__(self, other: "Rounding") -> "Rounding":
         return min(self, other, key=lambda rounding: rounding.stored.fraction_bits)
@@ -48,17 +50,17 @@ class Rounding:
 
     @property
     def floor(self) -> float:
-        """The error of any number, however small. An exporter may flush subnormals."""
+        """The absolute error that even the smallest number can have, since an exporter may flush subnormals."""
         return _FP16_FLOOR if self.stored is FP16 else FP32.smallest_normal
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Candidate:
-    """Where the source computes x + bias_before, the model computes x * gain + offset.
+    """Steps that compute x * gain + offset, where the source computes x + bias_before.
 
-    That is in a `product`, whose filters pair with the `bank`, and the `span` after it; in either alone; or in a `kept`
-    layer. The errors bound what rounding can have done. In the `bent` channels, the filter is no multiple of the
-    source's. `peaks` has the largest weight of each of the source's filters.
+    They are a `product` whose filters pair with the `bank`, a `span` of arithmetic, a `kept` batch norm, or a product
+    and one of the other two. The errors bound the effect of rounding. In the `bent` channels, the filter is no multiple
+    of the source's. `peaks` has the largest weight of each of the source's filters.
     """
 
     gain: Array
@@ -77,7 +79,7 @@ class Candidate:
     kept: Layer | None = None
     reordered: bool = False
     holds_more: bool = False
-    """Something else is folded into its steps too, and has been taken out of its figures."""
+    """Whether another factor or layer is folded in too, and has been divided out of the gain and the offset."""
 
     @property
     def size(self) -> int:
@@ -90,7 +92,7 @@ class Candidate:
 
     @cached_property
     def is_unchanged(self) -> bool:
-        """Whether it does only what the source does before any batch norm."""
+        """Whether the steps equal the source's, with no batch norm folded in."""
         same_gain = np.abs(self.gain - 1) <= self.gain_error
         same_bias = np.abs(self.offset - self.bias_before) <= self.offset_error
         return not (self.kept or self.bent.any()) and bool((same_gain & same_bias).all())
@@ -112,7 +114,7 @@ class Candidate:
         )
 
 
-def _alone(gain: Array, offset: Array, terms: Array, rounding: Rounding) -> Candidate:
+def _of_affine(gain: Array, offset: Array, terms: Array, rounding: Rounding) -> Candidate:
     return Candidate(
         gain=gain,
         offset=offset,
@@ -126,7 +128,7 @@ def _alone(gain: Array, offset: Array, terms: Array, rounding: Rounding) -> Cand
 
 def _of_span(span: Run, size: int, later_axes: int, rounding: Rounding) -> Candidate:
     constants = [step.constant for step in span if step.constant is not None]
-    found = _alone(*line_of(span, size), rounding | Rounding.of(*constants))
+    found = _of_affine(*line_of(span, size), rounding | Rounding.of(*constants))
     return replace(found, span=span, later_axes=later_axes, tensors=frozenset(map(weight_key, constants)))
 
 
@@ -143,20 +145,20 @@ def _of_layer(layer: Layer, rounding: Rounding) -> Candidate:
     own = _without_repeats(layer.parameters)
     moved = own.mean * own.gain
     rounding |= Rounding.of(layer.variance, layer.scale)
-    return replace(_alone(own.gain, own.bias - moved, np.abs(own.bias) + np.abs(moved), rounding), kept=layer)
+    return replace(_of_affine(own.gain, own.bias - moved, np.abs(own.bias) + np.abs(moved), rounding), kept=layer)
 
 
 def _projected(ours: Array, theirs: Array, rounding: Rounding, level: float) -> tuple[Array, Array, Array, Array]:
-    """For these filters: the gain, its error, which are bent, and the largest weight of each of the source's."""
+    """Each filter's least-squares gain and its error, whether it is bent, and the peak of the source's filter."""
     squares, lengths = dots(theirs, theirs), np.sqrt(dots(ours, ours))
     gain = np.where(squares > 0, dots(ours, theirs) / squares, 0)
-    each_weight = rounding.floor * (1 + 2 * np.abs(gain)) + level / 2  # the source's may be rounded too
+    weight_error = rounding.floor * (1 + 2 * np.abs(gain)) + level / 2  # The source may be rounded too.
     magnified = np.abs(theirs).sum(1) / squares
     survives = rounding.floor * magnified < _MOST_LOST
-    allowed = rounding.relative * lengths + each_weight * np.sqrt(ours.shape[1])
+    allowed = rounding.relative * lengths + weight_error * np.sqrt(ours.shape[1])
     bent = (np.linalg.norm(ours - theirs * gain[:, None], axis=1) > allowed) & (survives | (squares == 0))
     bent |= np.isfinite(squares) & ~np.isfinite(lengths)
-    return gain, np.where(survives, each_weight * magnified, np.inf), bent, np.abs(theirs).max(1)
+    return gain, np.where(survives, weight_error * magnified, np.inf), bent, np.abs(theirs).max(1)
 
 
 def _of_product(product: Product, weight: Array, bias: Array, pairing: Pairing, rounding: Rounding) -> Candidate:
@@ -185,27 +187,29 @@ def _of_product(product: Product, weight: Array, bias: Array, pairing: Pairing, 
 
 
 class FoldCandidates:
-    """`all` are in running order, and may overlap. The `unpaired_products` are the products that pair with no bank."""
+    """`all` are in running order, and may overlap. No bank has the filters of the `unpaired_products`."""
 
     def __init__(self, model: Model, weights: WeightIndex, rounding: Rounding) -> None:
         self.arithmetic, self.weights, self._rounding = Arithmetic(model), weights, rounding
         self.unpaired_products: list[Product] = []
         kept = [_of_layer(layer, rounding) for layer in model.layers if layer.channel_count and not layer.missing]
-        self._fed = {each.kept.producer.name: each for each in kept if each.kept and each.kept.producer}
+        self._norm_after = {norm.kept.producer.name: norm for norm in kept if norm.kept and norm.kept.producer}
         found, index = list(kept), FilterIndex(weights)
         for product in self.arithmetic.products:
             if (weight := product.weight()) is not None:
                 paired = index.pairings(product, weight)
                 self.unpaired_products += [] if paired else [product]
-                found += (each for pairing in paired for each in self._from(product, weight, pairing))
+                found += (
+                    candidate for pairing in paired for candidate in self._starting_with(product, weight, pairing)
+                )
         for span in (span for run in self.arithmetic.runs for span in spans(run)):
             if (layout := layout_of(span)) and any(step.scales and step.layout for step in span):
                 found.append(_of_span(span, *layout, rounding))
-        self.paired_banks = {each.bank for each in found if each.bank}
+        self.paired_banks = {candidate.bank for candidate in found if candidate.bank}
         self._banks_of: dict[str, set[Bank]] = defaultdict(set)
         for candidate in found:
             self._banks_of[candidate.steps[0]].update([candidate.bank] if candidate.bank else ())
-        self._before_steps = {
+        self._product_of_step = {
             step.node.name: product.node.name for product in self.arithmetic.products for step in product.following
         }
         self.node_order = order = {node.name: place for place, node in enumerate(self.arithmetic.graph.node)}
@@ -213,45 +217,43 @@ class FoldCandidates:
         self.all = sorted(found, key=self.position)
 
     def adds_its_bias_later(self, candidate: Candidate) -> bool:
-        """Whether it has the source's filters and no bias, and some Add has that. A Transpose may come between."""
+        """Whether the filters are the source's and their bias is in a separate Add, perhaps after a Transpose."""
         if candidate.offset.any() or not replace(candidate, offset=candidate.bias_before).is_unchanged:
             return False
-        added = (step.line()[1] for run in self.arithmetic.runs for step in run)
-        rounding = candidate.rounding
-        return any(
-            each.size == candidate.size and np.allclose(each, candidate.bias_before, rounding.relative, rounding.floor)
-            for each in added
-        )
+        shifts = (step.line()[1] for run in self.arithmetic.runs for step in run)
+        bias, rounding = candidate.bias_before, candidate.rounding
+        of_its_size = (shift for shift in shifts if shift.size == candidate.size)
+        return any(np.allclose(shift, bias, rounding.relative, rounding.floor) for shift in of_its_size)
 
     def product_before(self, candidate: Candidate) -> str | None:
-        """The name of the product that it starts with, or directly follows."""
+        """The name of the product that the candidate starts with, or directly follows."""
         if candidate.kept and candidate.kept.producer:
             return candidate.kept.producer.name
-        return candidate.product.node.name if candidate.product else self._before_steps.get(candidate.steps[0])
+        return candidate.product.node.name if candidate.product else self._product_of_step.get(candidate.steps[0])
 
     def bank_before(self, candidate: Candidate) -> Bank | None:
-        """That product's, where only one fits."""
+        """The bank that pairs with `product_before`, unless several do."""
         banks = self._banks_of.get(self.product_before(candidate) or "", set())
         return next(iter(banks)) if len(banks) == 1 else None
 
     def position(self, candidate: Candidate) -> int:
         return self._order.get(candidate.steps[-1], len(self._order))
 
-    def _from(self, product: Product, weight: Array, pairing: Pairing) -> Iterator[Candidate]:
+    def _starting_with(self, product: Product, weight: Array, pairing: Pairing) -> Iterator[Candidate]:
         if (bias := product.bias(len(pairing.filters))) is None:
             return
         yield (alone := _of_product(product, weight, bias, pairing, self._rounding))
         after = product.steps_after(weight)
         for end in (at for at, step in enumerate(after, 1) if step.constant is not None):
             yield alone.then(_of_span(after[:end], alone.size, alone.later_axes, self._rounding))
-        if (layer := self._fed.get(product.node.name)) and layer.size == alone.size and not after:
+        if (layer := self._norm_after.get(product.node.name)) and layer.size == alone.size and not after:
             yield alone.then(layer)
 
     def with_other_filters(self) -> Iterator[Candidate]:
-        """Each stranger with the unpaired banks of its shape."""
+        """Filters may have been altered, so each unpaired product is tried with the unpaired banks of its shape."""
         for product in self.unpaired_products:
             weight = product.weight()
             assert weight is not None
             for bank in (bank for bank in self.weights.banks if bank not in self.paired_banks):
                 for arranged in islice(bank.in_shape(weight.shape), 1):
-                    yield from self._from(product, weight, Pairing(bank, product.filters(arranged)))
+                    yield from self._starting_with(product, weight, Pairing(bank, product.filters(arranged)))

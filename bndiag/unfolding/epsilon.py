@@ -9,20 +9,20 @@ from bndiag.numerics.batch_norm import Parameters
 from bndiag.numerics.formats import FP32, Array
 from bndiag.unfolding.candidates import Candidate
 
-DEFAULTS = (1e-5, 1e-3)
-"""Those of PyTorch and of Keras."""
+DEFAULT_EPSILONS = (1e-5, 1e-3)
+"""The first is that of PyTorch, and the second that of Keras."""
 _MOST_UNSURE = 0.25
-"""A gain that is less sure than this says nothing."""
+"""A gain with a larger relative error is left out of the fit."""
 _TRIED_CHANNELS = 32
 _KNOWN = 0.05
-"""An epsilon is reported if its range, of several standard errors, lies within this part of it."""
+"""An epsilon is reported if its confidence interval lies within this fraction of it."""
 _AS_GOOD_AS_ZERO = 1e-9
 _SHARED_ROUNDINGS = 1.5
-"""That of the sum, and the bias of a fast reciprocal root."""
+"""All channels share the rounding of variance + epsilon, and the bias of a fast reciprocal root."""
 _RIVALS, _CLEAR_LEAD = (0, 1 / 2, 2), 9
-"""Multiples of a likely epsilon, and by how many channels' squared errors it must fit better: three standard errors."""
+"""A likely epsilon must fit better than these multiples of it, by three standard errors (9 when squared)."""
 _STANDARD_ERRORS = {16: 4.5, 6: 8.0, 0: math.inf}
-"""By the least number of channels, whose scatter gives the standard error."""
+"""The interval is this many standard errors wide to each side, by the least number of channels in the fit."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class EpsilonFit:
 
     def plainest(self, likely: float) -> float:
         """`likely` or a default if the range holds one, else the number of fewest digits near its middle."""
-        if (usual := next(filter(self.allows, (likely, *DEFAULTS)), None)) is not None:
+        if (usual := next(filter(self.allows, (likely, *DEFAULT_EPSILONS)), None)) is not None:
             return usual
         if self.high <= _AS_GOOD_AS_ZERO and not self.low:
             return 0.0
@@ -50,7 +50,7 @@ class EpsilonFit:
 
 
 def divisors(candidate: Candidate, source: Parameters) -> tuple[Array, Array]:
-    """What each channel's scale was divided by, and the relative error of that: infinite where it cannot be told."""
+    """Each channel's scale / gain, and its relative error. The error is infinite where the channel is unusable."""
     divisor = source.scale / candidate.gain
     error = candidate.gain_error / np.abs(candidate.gain) + candidate.rounding.floor / np.abs(source.scale)
     usable = (divisor > 0) & (error < _MOST_UNSURE) & np.isfinite(divisor * source.variance) & ~candidate.bent
@@ -79,14 +79,14 @@ def singles_out(candidate: Candidate, source: Parameters, fit: EpsilonFit) -> bo
 
     def misfit(epsilon: float) -> float:
         exact = source.variance[usable] + epsilon
-        return min(float(np.square((squares - each) / bounds).sum()) for each in (exact, FP32.round(exact)))
+        return min(float(np.square((squares - total) / bounds).sum()) for total in (exact, FP32.round(exact)))
 
     own = misfit(source.epsilon)
     return all(misfit(rival) > own * (1 + _CLEAR_LEAD / usable.sum()) for rival in rivals)
 
 
 def fit_constant(estimates: Array, bounds: Array, shared: Array) -> EpsilonFit:
-    """The number that most channels agree on. Each gives an estimate, a bound on its error, and a `shared` error."""
+    """A weighted mean of the estimates that agree within their `bounds`. Averaging leaves the `shared` error."""
     usable = np.flatnonzero(np.isfinite(bounds))
     usable = usable[np.argsort(bounds[usable])]
     if not usable.size:
@@ -98,6 +98,6 @@ def fit_constant(estimates: Array, bounds: Array, shared: Array) -> EpsilonFit:
     weights = (least / bounds[chosen]) ** 2
     mean = np.average(estimates, weights=weights)
     variance = np.sum(weights * (estimates - mean) ** 2) / max(len(chosen) - 1, 1) / weights.sum()
-    factor = next(each for fewest, each in _STANDARD_ERRORS.items() if len(chosen) >= fewest)
+    factor = next(multiple for fewest, multiple in _STANDARD_ERRORS.items() if len(chosen) >= fewest)
     width = np.fmin(least, factor * np.sqrt(variance) + np.average(shared[chosen], weights=weights))
     return EpsilonFit(max(float(mean - width), 0.0), max(float(mean + width), 0.0))

@@ -1,4 +1,4 @@
-"""Pairing a model's filters with its source's by direction, whatever their names and layout."""
+"""An index of the weights of a model. Its filters pair with those of another by direction, whatever their names."""
 
 import math
 import re
@@ -16,7 +16,7 @@ from bndiag.numerics.formats import Array
 
 _SAMPLED_FILTERS, _SAMPLED_WEIGHTS = 24, 32
 _PARALLEL = 0.05
-"""The most by which the cosine of a typical pair of filters falls short of 1. Coarse int8 levels cost this much."""
+"""The cosine of a typical pair of filters may fall this far short of 1, as it does with coarse int8 levels."""
 _TIED = 4
 """A filter of one weight is parallel to any, so several banks can fit about as well."""
 _MOST_TRIED = 16
@@ -24,7 +24,7 @@ _ORDER_SLACK = 1e-4
 """Sorted random weights are all rather alike, so filters in another order must agree this well."""
 _FEWEST_TO_SORT, _MOST_SORTED = 8, 4
 _EXACT = 1e-12
-"""Misses below this are all alike."""
+"""Misalignments below this count as equal."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,13 +83,13 @@ def _of_checkpoint(stored: Sequence[tuple[str, Array]]) -> Iterator[Bank]:
         keys = frozenset(map(weight_key, tensors.values()))
         weights = _effective_weights(tensors)
         biases = [array for name, array in tensors.items() if array.ndim == 1 and (name == "bias" or name.isdecimal())]
-        for name, weight in weights.items():  # of a separable convolution's two, the pointwise one has the bias
+        for name, weight in weights.items():  # In a separable convolution, the pointwise weight has the bias.
             bias = biases[0].astype(np.float64) if biases and name == max(weights) else None
             yield Bank(module, weight, bias, keys)
 
 
 def _effective_weights(tensors: dict[str, Array]) -> dict[str, Array]:
-    """As the module uses them, where pruning or weight normalisation has stored them in two parts."""
+    """Pruning and weight normalisation store a weight in two parts, which are combined here as the module does."""
     if {"weight_orig", "weight_mask"} <= tensors.keys():
         tensors = {"weight": tensors["weight_orig"] * tensors["weight_mask"]}
     for length, direction in (("weight_g", "weight_v"), ("original0", "original1")):
@@ -102,14 +102,14 @@ def _effective_weights(tensors: dict[str, Array]) -> dict[str, Array]:
 
 @dataclass(frozen=True, eq=False)
 class Pairing:
-    """`filters` are the bank's, as the product has its own. If `reordered`, each holds its weights in another order."""
+    """`filters` are the bank's, in the product's layout. If `reordered`, their weights are compared sorted."""
 
     bank: Bank
     filters: Array
     reordered: bool = False
 
     def rows(self, own: Array, channels: Array | slice = slice(None)) -> tuple[Array, Array]:
-        """These of the product's `own` filters and of the source's, with their weights in one order, in float64."""
+        """These channels of the product's `own` filters and of the source's, as float64 rows in one order."""
         ours, theirs = (array[channels].astype(np.float64, order="C") for array in (own, self.filters))
         ours, theirs = ours.reshape(len(ours), -1), theirs.reshape(len(theirs), -1)
         if not self.reordered:
@@ -132,7 +132,7 @@ class _Options(NamedTuple):
 
 
 def _sketch(filters: Array) -> tuple[Array, Array]:
-    """Of a few filters: the direction of their first weights, and their largest beside their length."""
+    """For a sample of the filters: the direction of their first weights, and their peak over their length."""
     rows = filters[:: max(1, len(filters) // _SAMPLED_FILTERS)].astype(np.float64)
     rows = rows.reshape(len(rows), -1)
     start = rows[:, :_SAMPLED_WEIGHTS]
@@ -173,7 +173,7 @@ class FilterIndex:
 def _parallel(own: Array, options: Sequence[Pairing], limit: float) -> list[Pairing]:
     first_weights = own.reshape(len(own), -1)[:, :_SAMPLED_WEIGHTS].astype(np.float64)
     sizes = np.nan_to_num(np.abs(first_weights).sum(1), posinf=0)
-    larger = np.flatnonzero(sizes >= np.median(sizes))  # rounding leaves little of the smallest
+    larger = np.flatnonzero(sizes >= np.median(sizes))  # Rounding leaves little of the smallest filters.
     channels = larger[:: max(1, len(larger) // _SAMPLED_FILTERS)]
     misses = [_misalignment(*pairing.rows(own, channels)) for pairing in options]
     limit = min(limit, _TIED * min(misses) + _EXACT)

@@ -11,7 +11,7 @@ from bndiag.graph.model import SAME_EPSILON
 from bndiag.numerics.batch_norm import PARAMETER_NAMES, Parameters
 from bndiag.numerics.formats import Array
 from bndiag.unfolding.candidates import Candidate
-from bndiag.unfolding.epsilon import DEFAULTS, EpsilonFit, divisors, fit_constant, fit_epsilon, singles_out
+from bndiag.unfolding.epsilon import DEFAULT_EPSILONS, EpsilonFit, divisors, fit_constant, fit_epsilon, singles_out
 
 _FEWEST_TO_NAME = 2
 """One channel fits some wrong formula by chance too easily."""
@@ -44,9 +44,9 @@ _WRONG_BIASES: dict[str, tuple[str, Callable[[Parameters, Array, Array], Array]]
 
 
 class FoldCheck:
-    """One candidate against one layer of the source, whose parameters are `source`.
+    """Compares a candidate with the layer of the source whose parameters are `source`.
 
-    Their epsilon is only a likely one unless the source `has_epsilon`. `own` are the same with the fold's epsilon.
+    Unless the source `has_epsilon`, its epsilon is a guess. `own` are its parameters with the fitted epsilon.
     """
 
     def __init__(self, candidate: Candidate, source: Parameters, has_epsilon: bool) -> None:
@@ -55,15 +55,15 @@ class FoldCheck:
         if kept := candidate.kept:
             self.fit = EpsilonFit(kept.epsilon, kept.epsilon)
         self.own = replace(source, epsilon=self.fit.plainest(source.epsilon))
-        self._gains_differ = self._other_gain(self.own)
-        if not kept and self._gains_differ.mean() >= 1 / 2:  # then what was fitted is no epsilon
+        self._gains_differ = self._gain_misfits(self.own)
+        if not kept and self._gains_differ.mean() >= 1 / 2:  # Then no epsilon explains the gains.
             self.fit, self.own = EpsilonFit(), source
-            self._gains_differ = self._other_gain(source)
-        self._biases_differ = self._other_bias(self.own)
+            self._gains_differ = self._gain_misfits(source)
+        self._biases_differ = self._bias_misfits(self.own)
 
     @property
     def shows_epsilon(self) -> bool:
-        is_likely = self.own.epsilon in (self._source.epsilon, *DEFAULTS) and np.isfinite(self.fit.high)
+        is_likely = self.own.epsilon in (self._source.epsilon, *DEFAULT_EPSILONS) and np.isfinite(self.fit.high)
         return self.fit.is_known or bool(is_likely and singles_out(self._candidate, self.own, self.fit))
 
     def _slack(self, parameters: Parameters) -> Array:
@@ -72,12 +72,12 @@ class FoldCheck:
         width = self.fit.high - self.fit.low if np.isfinite(self.fit.high) else 0
         return np.abs(parameters.gain) * (width + floor) / np.abs(squares) + floor / np.sqrt(np.abs(squares))
 
-    def _other_gain(self, parameters: Parameters, gain: Array | None = None) -> Array:
+    def _gain_misfits(self, parameters: Parameters, gain: Array | None = None) -> Array:
         candidate, gain = self._candidate, parameters.gain if gain is None else gain
         differs = _differs(candidate.gain, gain, candidate.gain_error + self._slack(parameters))
         return differs & (np.isfinite(candidate.gain_error) | ~np.isfinite(candidate.gain))
 
-    def _other_bias(self, parameters: Parameters, gain: Array | None = None, offset: Array | None = None) -> Array:
+    def _bias_misfits(self, parameters: Parameters, gain: Array | None = None, offset: Array | None = None) -> Array:
         candidate, gain = self._candidate, parameters.gain if gain is None else gain
         before, rounding = candidate.bias_before, candidate.rounding
         offset = (before - parameters.mean) * gain + parameters.bias if offset is None else offset
@@ -87,10 +87,10 @@ class FoldCheck:
         return _differs(candidate.offset, offset, slack)
 
     def _fits(self, parameters: Parameters) -> bool:
-        return not (self._other_gain(parameters).any() or self._other_bias(parameters).any())
+        return not (self._gain_misfits(parameters).any() or self._bias_misfits(parameters).any())
 
     def fold(self) -> Fold:
-        """By the formula in the channels that are right, since their weights may show little of it."""
+        """Correct channels take their values from the formula, which is more precise than their rounded weights."""
         candidate, own = self._candidate, self.own
         gain = np.where(self._gains_differ, candidate.gain, own.gain)
         measured = candidate.offset - candidate.bias_before * gain
@@ -99,7 +99,7 @@ class FoldCheck:
         return Fold(candidate.steps, gain, shift, candidate.bias_before, epsilons, candidate.tensors)
 
     def departure(self, same_order: bool = False) -> Departure | None:
-        """With several faults in one layer, the words name all that they can, and `wanted` corrects all.
+        """How the fold differs from the source. The text names each known fault, and `wanted` corrects them all.
 
         A dense layer's inputs must have the `same_order` unless the source flattens its channels last.
         """
@@ -112,9 +112,9 @@ class FoldCheck:
         differing = self._gains_differ | self._biases_differ
         if not differing.any():
             return Departure("epsilon-mismatch", "epsilon", "", wanted) if self._has_other_epsilon() else None
-        named = next(self._named(), None) if differing.sum() >= _FEWEST_TO_NAME or candidate.size == 1 else None
-        named = named or next((each for each in self._named() if each[1] == "outside-root"), None)
-        rule, cause, how = named or ("parameter-mismatch", "values", self._unnamed())
+        named = next(self._known_faults(), None) if differing.sum() >= _FEWEST_TO_NAME or candidate.size == 1 else None
+        named = named or next((fault for fault in self._known_faults() if fault[1] == "outside-root"), None)
+        rule, cause, how = named or ("parameter-mismatch", "values", self._describe_unknown_fault())
         if self._has_other_epsilon():
             how += f", and uses epsilon {self.own.epsilon:.4g} in place of {wanted.epsilon:.4g}"
         rule = "parameter-mismatch" if candidate.kept and rule == "fold-mismatch" else rule
@@ -125,14 +125,14 @@ class FoldCheck:
         slack = SAME_EPSILON * epsilon + floor
         return self._has_epsilon and not self.fit.low - slack <= epsilon <= self.fit.high + slack
 
-    def _unnamed(self) -> str:
+    def _describe_unknown_fault(self) -> str:
         if not self._gains_differ.any():
             return "has another bias or mean"
-        gains_explain = not self._other_bias(self.own, self._candidate.gain).any()
+        gains_explain = not self._bias_misfits(self.own, self._candidate.gain).any()
         return "has another scale or variance" if gains_explain else "has another gain and shift"
 
-    def _named(self) -> Iterator[tuple[str, str, str]]:
-        """The rule, the cause and its words, for each known fault that accounts for all channels."""
+    def _known_faults(self) -> Iterator[tuple[str, str, str]]:
+        """The rule, the cause and the description of each known fault that accounts for all channels."""
         candidate, own = self._candidate, self.own
         if candidate.is_unchanged:
             yield "fold-mismatch", "not-folded", "leaves this batch norm out"
@@ -140,7 +140,7 @@ class FoldCheck:
             swapped = replace(own, **{first: getattr(own, second), second: getattr(own, first)})
             if self._fits(swapped):
                 yield "parameter-mismatch", "swapped", f"has the {first} and the {second} swapped"
-        for epsilon in (self._source.epsilon, *DEFAULTS):
+        for epsilon in (self._source.epsilon, *DEFAULT_EPSILONS):
             untrained = replace(own, mean=np.zeros(candidate.size), variance=np.ones(candidate.size), epsilon=epsilon)
             if self._gains_differ.any() and self._fits(untrained):
                 yield "parameter-mismatch", "statistics-ignored", "has mean 0 and variance 1, as a new layer does"
@@ -148,20 +148,21 @@ class FoldCheck:
             yield from (("fold-mismatch", *bias) for bias in self._wrong_biases(own.gain))
             return
         for rule, cause, how, parameters, gain in self._wrong_gains():
-            if self._other_gain(parameters, gain).any():
+            if self._gain_misfits(parameters, gain).any():
                 continue
-            if not (self._other_bias(parameters, gain).any() and self._other_bias(parameters).any()):
+            if not (self._bias_misfits(parameters, gain).any() and self._bias_misfits(parameters).any()):
                 yield rule, cause, how
             yield from ((rule, cause, f"{how}, and {more}") for _, more in self._wrong_biases(gain))
 
     def _wrong_biases(self, gain: Array) -> Iterator[tuple[str, str]]:
         for cause, (how, formula) in _WRONG_BIASES.items():
-            if not self._other_bias(self.own, gain, formula(self.own, self._candidate.bias_before, gain)).any():
+            if not self._bias_misfits(self.own, gain, formula(self.own, self._candidate.bias_before, gain)).any():
                 yield cause, how
 
     def _wrong_gains(self) -> Iterator[tuple[str, str, str, Parameters, Array]]:
         source = self._source
-        for epsilon in dict.fromkeys((self.own.epsilon, source.epsilon, *(() if self._has_epsilon else DEFAULTS))):
+        defaults = () if self._has_epsilon else DEFAULT_EPSILONS
+        for epsilon in dict.fromkeys((self.own.epsilon, source.epsilon, *defaults)):
             parameters = replace(source, epsilon=epsilon)
             for cause, (how, formula) in _WRONG_GAINS.items():
                 yield "fold-mismatch", cause, how, parameters, formula(parameters)
@@ -175,7 +176,7 @@ class FoldCheck:
 
 
 def _differs(found: Array, expected: Array, slack: Array) -> Array:
-    """What is NaN or Inf in the source is so in a right fold too."""
+    """A value that is NaN or Inf in the source is not finite in a correct fold either."""
     return np.where(np.isfinite(expected), ~(np.abs(found - expected) <= np.nan_to_num(slack)), np.isfinite(found))
 
 

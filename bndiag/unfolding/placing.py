@@ -13,18 +13,18 @@ from bndiag.numerics.batch_norm import Parameters
 from bndiag.numerics.formats import Array
 from bndiag.rules.untrained_statistics import is_untrained
 from bndiag.unfolding.candidates import Candidate, FoldCandidates
-from bndiag.unfolding.epsilon import DEFAULTS
+from bndiag.unfolding.epsilon import DEFAULT_EPSILONS
 from bndiag.unfolding.filters import Bank
 from bndiag.unfolding.fold_check import FoldCheck
 from bndiag.unfolding.traces import Traces
 
 _ALIKE = 0.02
-"""A gain or a shift that is typically this near to a layer's is that layer's."""
+"""A candidate holds a layer if its gain or its shift has a median relative error below this."""
 _SAMPLED_CHANNELS = 64
 _LARGEST_EPSILON = 0.1
 """A larger one would fit any constant factor on a layer that was never trained."""
 _MOST_TRIED = 4
-"""For a fold whose values fit no layer: those that the structure and the order suggest."""
+"""A fold whose values fit no layer is checked against this many, chosen by structure and order."""
 _SURE = 0.1
 """A gain with a larger relative error is left out of the pairing."""
 _MOST_EXTRAS = 64
@@ -36,9 +36,9 @@ class Placement(NamedTuple):
 
 
 def _misses(candidate: Candidate, table: Array) -> tuple[Array, Array]:
-    """For each layer, the typical relative miss of the gain and of the shift; 0 if that is rounding.
+    """For each layer in the table, the median relative error of the gain and of the shift, beyond rounding.
 
-    The shift is that for the candidate's own gain, so that either can pair a fold whose other term is wrong.
+    The shift is computed with the candidate's own gain, so that either term can pair a fold whose other is wrong.
     """
     sure = np.flatnonzero((candidate.gain_error < _SURE * np.abs(candidate.gain)) & ~candidate.bent)
     channels = sure[:: max(1, len(sure) // _SAMPLED_CHANNELS)]
@@ -47,7 +47,7 @@ def _misses(candidate: Candidate, table: Array) -> tuple[Array, Array]:
     scale, bias, mean, variance = table[:, :, channels].swapaxes(0, 1)
     gain, before, error = candidate.gain[channels], candidate.bias_before[channels], candidate.gain_error[channels]
     fitted = np.nan_to_num(np.median((scale / gain) ** 2 - variance, axis=1, keepdims=True)).clip(0, _LARGEST_EPSILON)
-    gaps = np.array([np.abs(scale / np.sqrt(variance + each) - gain) for each in (fitted, *DEFAULTS)])
+    gaps = np.array([np.abs(scale / np.sqrt(variance + eps) - gain) for eps in (fitted, *DEFAULT_EPSILONS)])
     gain_miss = _typical(gaps, error, np.abs(gain)).min(0)
     terms = (np.abs(before) + np.abs(mean)) * np.abs(gain) + np.abs(bias)
     gaps = np.abs((before - mean) * gain + bias - candidate.offset[channels])
@@ -60,7 +60,7 @@ def _typical(gaps: Array, errors: Array, sizes: Array) -> Array:
 
 
 def _varies(gain: Array) -> bool:
-    """One factor for all channels is rather a scaling of the inputs that was folded in."""
+    """A gain that is equal in all channels more likely comes from a scaling of the inputs than from a batch norm."""
     return not np.allclose(gain, gain[0], _ALIKE)
 
 
@@ -70,10 +70,11 @@ def _is_linked(candidate: Candidate, layer: Layer) -> bool:
 
 
 class Placing:
-    """`placed` is in the model's running order. The source's other layers are `unplaced`, unless the model applies
-    them `elsewhere`, in a step that is no candidate.
+    """Assigns the source's layers to candidates greedily, best fit first.
 
-    `unchecked` says, by step, what else is folded into it that the source's `vectors` and layers do not show.
+    `placed` is in the model's running order. The other layers are `unplaced`, unless the model applies them
+    `elsewhere`, in a step that is no candidate. `unchecked` says, by step, what else is folded into it that the source
+    does not show.
     """
 
     def __init__(self, candidates: FoldCandidates, layers: Sequence[Layer], traces: Traces) -> None:
@@ -83,10 +84,10 @@ class Placing:
         self._taken: set[str] = set()
         self._free = dict.fromkeys(layers)
         self._places = {layer: place / len(layers) for place, layer in enumerate(layers)}
-        ranked = sorted(self._by_value(layers), key=lambda each: each[0])
+        ranked = sorted(self._by_value(layers), key=lambda entry: entry[0])
         for _, placement in ranked:
             self._place(placement)
-        for rank, placement in ranked:  # a layer that is called twice is folded twice
+        for rank, placement in ranked:  # A layer that is called twice is folded twice.
             if rank[0] == 0 and not placement.candidate.is_unchanged and self._is_free(placement.candidate):
                 self._free[placement.layer] = None
                 self._place(placement)
@@ -96,17 +97,17 @@ class Placing:
         self._free = {layer: None for layer in self._free if layer not in self.elsewhere}
         if self._free:
             self._place_the_rest([*candidates.all, *candidates.with_other_filters()])
-        self.placed = [self._without_extra(each) for each in self.placed]
-        self.placed.sort(key=lambda each: candidates.position(each.candidate))
+        self.placed = [self._without_extra(placement) for placement in self.placed]
+        self.placed.sort(key=lambda placement: candidates.position(placement.candidate))
         self.unplaced = list(self._free)
 
-    def _without_extra(self, pair: Placement) -> Placement:
-        candidate, layer = pair
+    def _without_extra(self, placement: Placement) -> Placement:
+        candidate, layer = placement
         departure = FoldCheck(candidate, layer.parameters, layer.has_epsilon).departure()
         if departure is None or departure.is_named:
-            return pair
+            return placement
         if (extra := _find_extra(candidate, layer, self._vectors, list(self._free))) is None:
-            return pair
+            return placement
         if extra.layer:
             del self._free[extra.layer]
         if unchecked := extra.unchecked or (extra.layer and f"the epsilon and the rules of {extra.layer.name}"):
@@ -114,7 +115,7 @@ class Placing:
         return Placement(extra.without, layer)
 
     def repeated(self) -> Iterator[Placement]:
-        """Those that apply a layer again to its own result."""
+        """The placements that apply a layer again to its own result."""
         seen = set()
         for placement in self.placed:
             key = placement.layer, self.candidates.product_before(placement.candidate)
@@ -123,17 +124,18 @@ class Placing:
             seen.add(key)
 
     def applied_again(self) -> Iterator[tuple[Placement, str]]:
-        """The folded layers whose result goes into a step that has their numbers too, with that step."""
-        placed = {each.candidate.steps[0] for each in self.placed if self.candidates.product_before(each.candidate)}
-        for placement in (each for each in self.placed if each.candidate.product and not each.candidate.is_unchanged):
-            if others := [step for step in self.traces.steps_with(placement.layer) if step not in placed]:
-                following = self.traces.next_steps(placement.candidate.steps)
-                yield from ((placement, step) for step in others if step in following)
+        """Each folded layer whose result goes into a step with the same parameters, and that step."""
+        placed = {candidate.steps[0] for candidate, _ in self.placed if self.candidates.product_before(candidate)}
+        for candidate, layer in self.placed:
+            is_folded = candidate.product and not candidate.is_unchanged
+            if is_folded and (others := [step for step in self.traces.steps_with(layer) if step not in placed]):
+                following = self.traces.next_steps(candidate.steps)
+                yield from ((Placement(candidate, layer), step) for step in others if step in following)
 
     def misplaced(self) -> Iterator[tuple[Placement, Bank]]:
-        """The layers that follow other filters than in the source, with those.
+        """Each layer that follows other filters than in the source, and the bank of those filters.
 
-        Where a checkpoint's names only suggest what each follows, two must have changed places.
+        A checkpoint's names only suggest which filters a layer follows, so there two layers must have changed places.
         """
         links = [
             (placement, producer, bank)
@@ -149,23 +151,18 @@ class Placing:
     def _is_free(self, candidate: Candidate) -> bool:
         return self._taken.isdisjoint(candidate.steps)
 
-    def _place(self, pair: Placement) -> None:
-        if pair.layer in self._free and self._is_free(pair.candidate):
-            for reading in [layer for layer in self._free if layer.id == pair.layer.id]:
+    def _place(self, placement: Placement) -> None:
+        if placement.layer in self._free and self._is_free(placement.candidate):
+            for reading in [layer for layer in self._free if layer.id == placement.layer.id]:
                 del self._free[reading]
-            self._taken.update(pair.candidate.steps)
-            self.placed.append(pair)
+            self._taken.update(placement.candidate.steps)
+            self.placed.append(placement)
 
-    def _ties(self, candidate: Candidate, layer: Layer) -> tuple[float, ...]:
-        """Untrained layers are all alike. A Mul and an Add go before the same with the unchanged step ahead of them."""
+    def _tie_breakers(self, candidate: Candidate, layer: Layer) -> tuple[float, ...]:
+        """Untrained layers all fit equally. A lone Mul and Add rank above the same with their unchanged product."""
         place = self.candidates.position(candidate) / len(self.candidates.arithmetic.graph.node)
         is_composed = bool(candidate.product and (candidate.kept or any(step.scales for step in candidate.span)))
-        return (
-            is_composed,
-            not _is_linked(candidate, layer),
-            -len(candidate.steps),
-            abs(place - self._places[layer]),
-        )
+        return is_composed, not _is_linked(candidate, layer), -len(candidate.steps), abs(place - self._places[layer])
 
     def _by_value(self, layers: Sequence[Layer]) -> Iterator[tuple[tuple[float, ...], Placement]]:
         groups: dict[int, list[Layer]] = defaultdict(list)
@@ -181,22 +178,23 @@ class Placing:
                     fits = gain < _ALIKE or (shift < _ALIKE and (layer.bias.any() or layer.mean.any()))
                 if fits:
                     miss = min(gain, _ALIKE) + min(shift, _ALIKE)
-                    yield (miss, candidate.is_unchanged, *self._ties(candidate, layer)), Placement(candidate, layer)
+                    rank = (miss, candidate.is_unchanged, *self._tie_breakers(candidate, layer))
+                    yield rank, Placement(candidate, layer)
 
     def _place_the_rest(self, candidates: Sequence[Candidate]) -> None:
-        """By a known fault, by the source's own structure, or where as many are left on each side."""
+        """Where values fit no layer, a known fault decides, or the source's structure, or equal counts left over."""
         free = [candidate for candidate in candidates if self._is_free(candidate)]
         changed = [candidate for candidate in free if not candidate.is_unchanged]
         first_steps: dict[int, set[str]] = defaultdict(set)
         later_steps = {step for candidate in changed for step in candidate.steps[1:]}
-        for each in (candidate for candidate in changed if candidate.steps[0] not in later_steps):
-            first_steps[each.size].add(each.steps[0])
+        for candidate in (candidate for candidate in changed if candidate.steps[0] not in later_steps):
+            first_steps[candidate.size].add(candidate.steps[0])
         left = Counter(layer.channel_count for layer in self._free)
         ranked = []
         for candidate in free:
             layers = [layer for layer in self._free if layer.channel_count == candidate.size]
             is_surely_folded = candidate.bank in self.candidates.paired_banks and not candidate.kept
-            for layer in sorted(layers, key=partial(self._ties, candidate))[:_MOST_TRIED]:
+            for layer in sorted(layers, key=partial(self._tie_breakers, candidate))[:_MOST_TRIED]:
                 is_linked = _is_linked(candidate, layer)
                 if candidate.is_unchanged and not is_linked:
                     continue
@@ -205,14 +203,17 @@ class Placing:
                 is_named = is_named or _find_extra(candidate, layer, self._vectors, layers[:_MOST_TRIED]) is not None
                 as_many = len(first_steps[candidate.size]) == left[candidate.size]
                 if is_named or is_linked or as_many or (is_surely_folded and _varies(candidate.gain)):
-                    rank = (not is_named, candidate.is_unchanged, *self._ties(candidate, layer))
+                    rank = (not is_named, candidate.is_unchanged, *self._tie_breakers(candidate, layer))
                     ranked.append((rank, Placement(candidate, layer)))
-        for _, pair in sorted(ranked, key=lambda each: each[0]):
-            self._place(pair)
+        for _, placement in sorted(ranked, key=lambda entry: entry[0]):
+            self._place(placement)
 
 
 class _Extra(NamedTuple):
-    """`without` is the candidate with it taken out. `unchecked` says what it is, unless the source vouches for it."""
+    """A further factor or layer in a fold, and the candidate `without` it.
+
+    `unchecked` describes it, unless the source holds it too.
+    """
 
     without: Candidate
     unchecked: str = ""
@@ -220,10 +221,10 @@ class _Extra(NamedTuple):
 
 
 def _find_extra(candidate: Candidate, layer: Layer, vectors: Sequence[Array], others: Sequence[Layer]) -> _Extra | None:
-    """One that leaves exactly this layer. `vectors` are the source's, and `others` its layers without a place."""
+    """The extra whose removal leaves exactly this layer. It may be among the source's `vectors` or `others`."""
     if candidate.kept or candidate.bent.any() or candidate.size == 1:
         return None
-    for epsilon in (layer.epsilon,) if layer.has_epsilon else DEFAULTS:
+    for epsilon in (layer.epsilon,) if layer.has_epsilon else DEFAULT_EPSILONS:
         source = replace(layer.parameters, epsilon=epsilon)
         for extra in _extras(candidate, source, vectors, [other for other in others if other is not layer]):
             if FoldCheck(extra.without, source, has_epsilon=True).departure() is None:
@@ -235,7 +236,7 @@ def _extras(
     candidate: Candidate, source: Parameters, vectors: Sequence[Array], others: Sequence[Layer]
 ) -> Iterator[_Extra]:
     ratios = candidate.gain / source.gain
-    for vector in [vector for vector in vectors if vector.size == candidate.size][:_MOST_EXTRAS]:  # as of a LayerScale
+    for vector in [vector for vector in vectors if vector.size == candidate.size][:_MOST_EXTRAS]:  # LayerScale has one.
         if np.isclose(vector, ratios, rtol=1 / 2).mean() > 1 / 2:
             yield _Extra(_undone(candidate, vector, 0))
     for other in [layer for layer in others if layer.channel_count == candidate.size][:_MOST_EXTRAS]:
@@ -245,12 +246,12 @@ def _extras(
     if sure.any() and (factor := np.median(ratios[sure])):
         what, after = f"a factor of {factor:.4g}", _undone(candidate, factor, 0)
         of_filters = replace(after, offset=candidate.offset, offset_error=candidate.offset_error)
-        yield from (_Extra(each, what) for each in (after, of_filters))  # as of spectral normalisation
+        yield from (_Extra(without, what) for without in (after, of_filters))  # Spectral norm has such a factor.
         yield _Extra(replace(of_filters, bias_before=candidate.bias_before * factor), what)
 
 
 def _undone(candidate: Candidate, gain: Array | np.floating, shift: Array | float) -> Candidate:
-    """Without a gain and a shift that follow it, and with their rounding."""
+    """The candidate without a gain and a shift that follow the layer. Their rounding adds to its errors."""
     relative, size = candidate.rounding.relative, np.abs(gain)
     return replace(
         candidate,

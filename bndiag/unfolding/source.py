@@ -1,4 +1,4 @@
-"""A model with the layers of its source, as its folds have them."""
+"""Giving a model back the batch norms that were folded into it, as layers with its source's parameters."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -101,7 +101,7 @@ class _Unfolding:
             self._departures[candidate] = _out_of_place("misplaced", how, layer)
 
     def _usual_epsilon(self) -> float:
-        """Where the source has none, it stands in for one that a fold does not show."""
+        """The commonest epsilon in the model stands in where neither the source nor a fold shows one."""
         found = [candidate.kept.epsilon for candidate, _ in self._placing.placed if candidate.kept]
         first = batch_norms(self._source.layers)[0].epsilon
         fits = (fit_epsilon(candidate, layer.parameters) for candidate, layer in self.folds)
@@ -111,8 +111,8 @@ class _Unfolding:
 
     @np.errstate(all="ignore")
     def model(self, ids: Sequence[str], checks_kept: bool) -> Model:
-        """`ids` are those of the `folds`."""
-        departures = {each.kept: found for each, found in self._departures.items() if each.kept and checks_kept}
+        """The model with a layer for each of the `folds`, under these `ids`."""
+        departures = {candidate.kept: found for candidate, found in self._departures.items() if checks_kept}
         layers = [replace(layer, departure=departures.get(layer)) for layer in self._model.layers]
         layers += [self._layer(placement, name) for placement, name in zip(self.folds, ids, strict=True)]
         order = self._placing.candidates.node_order

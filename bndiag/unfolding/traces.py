@@ -27,14 +27,14 @@ class Traces:
 
     @cached_property
     def _vectors(self) -> dict[str, list[Array]]:
-        """By step that works on data: the stored vectors that it reads, directly or through constant arithmetic."""
+        """The stored vectors that each step on the data reads, directly or through constant arithmetic."""
         stored = {name: array for name, array in self._model.weights() if array.size == max(array.shape)}
         origins: dict[str, set[str]] = defaultdict(set, {name: {name} for name in stored})
         data, found = {spec.name for spec in self._model.inputs}, {}
         for node in self._nodes:
             names = {name for value in reads(node) for name in origins[value]}
-            names |= {each.t.name for each in node.attribute if each.HasField("t")}
-            names |= {each.name for graph in subgraphs(node) for each in graph.initializer}
+            names |= {attribute.t.name for attribute in node.attribute if attribute.HasField("t")}
+            names |= {tensor.name for graph in subgraphs(node) for tensor in graph.initializer}
             if is_op(node, "Shape", "Size") or data.isdisjoint(reads(node)):
                 origins.update(dict.fromkeys(node.output, names))
             else:
@@ -59,7 +59,7 @@ class Traces:
         return bool(np.ptp(vector)) and any(np.allclose(repeat, vector, _SAME_VECTOR, 0) for repeat in repeats)
 
     def next_steps(self, steps: Sequence[str]) -> set[str]:
-        """Those that read the result of the last of these, with nothing but views between."""
+        """The steps that read the result of the last of these `steps`, with nothing but views between."""
         values, found = set[str](), set[str]()
         for node in self._nodes:
             if node.name == steps[-1] or (is_op(node, *_VIEWS) and node.input[0] in values):

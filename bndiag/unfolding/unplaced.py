@@ -1,4 +1,4 @@
-"""What is left on either side once the source's layers are placed, and what that means."""
+"""The layers and weights that stay unpaired. They show a wrong source, a lost batch norm or a skipped check."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from bndiag.support.wording import count, some
 from bndiag.unfolding.placing import Placing
 
 _UNREADABLE = {("ConvInteger", ""), ("QLinearConv", ""), ("Conv", "com.microsoft.nchwc")}
-"""The operators, with their domains, whose filters are not paired."""
+"""The filters of these operators, given with their domains, cannot be paired."""
 
 
 class Leftovers:
@@ -24,7 +24,7 @@ class Leftovers:
         self._unplaced = list({layer.id: layer for layer in placing.unplaced}.values())  # Readings share an id.
 
     def objection(self, fitting: int | None) -> str | None:
-        """Why the source cannot be used. Unless it is None, too few `fitting` layers are a reason."""
+        """Why the source cannot be used, if so. At least half the layers must be `fitting`, unless that is None."""
         nodes = self.candidates.arithmetic.graph.node
         unreadable = {node.op_type for node in nodes if (node.op_type, node.domain) in _UNREADABLE}
         if unreadable and all(placement.candidate.kept for placement in self.placing.placed):
@@ -53,7 +53,10 @@ class Leftovers:
 
     @cached_property
     def absent(self) -> tuple[str, ...]:
-        """The trained layers that the model lacks, beyond those that can belong to the filters that it lacks too."""
+        """The names of the trained batch norms that the model has lost.
+
+        An export may drop a whole branch, so each unused bank excuses the layers that could follow it.
+        """
         placed = {placement.layer.variance.tobytes() for placement in self.placing.placed}
         lost = [layer for layer in self._unplaced if layer.variance.tobytes() not in placed]
         lost = [layer for layer in lost if not (is_untrained(layer) or is_averaged(layer.id))]
@@ -74,7 +77,7 @@ class Leftovers:
     def skipped(self) -> Iterator[Skipped]:
         of_the_copy = any(is_averaged(placement.layer.id) for placement in self.placing.placed[:1])
         unplaced = (layer.name for layer in self._unplaced if is_averaged(layer.id) == of_the_copy)
-        if names := [each for each in unplaced if each not in self.absent]:
+        if names := [name for name in unplaced if name not in self.absent]:
             what = f"{count(len(names), 'batch norm')} of {self.source.path} ({some(names, 2)})"
             yield Skipped(what, "nothing in the model holds them, as with a head that only training uses", "unmatched")
         for layer, step in self.placing.elsewhere.items():
@@ -93,13 +96,13 @@ class Leftovers:
         return (replace(skipped, what=f"the source's {skipped.what}") for skipped in choices)
 
     def _steps_with_other_weights(self) -> list[str]:
-        placed = (placement.candidate for placement in self.placing.placed)
-        known = {step for each in placed for step in (each.steps[-1:] if each.kept and each.bent.any() else each.steps)}
-        for candidate in (each for each in self.candidates.all if each.product):
-            in_order = self.source.framework == "keras" or not candidate.reordered  # Keras flattens its channels last
+        known = set(self.placing.elsewhere.values())
+        for candidate, _ in self.placing.placed:
+            known.update(candidate.steps[-1:] if candidate.kept and candidate.bent.any() else candidate.steps)
+        for candidate in (candidate for candidate in self.candidates.all if candidate.product):
+            in_order = self.source.framework == "keras" or not candidate.reordered  # Keras flattens channels last.
             if in_order and (candidate.is_unchanged or self.candidates.adds_its_bias_later(candidate)):
                 known.add(candidate.steps[0])
         steps = [product.node.name for product in self.candidates.unpaired_products]
-        steps += [each.steps[0] for each in self.candidates.all if each.product or each.kept]
-        known.update(self.placing.elsewhere.values())
+        steps += [candidate.steps[0] for candidate in self.candidates.all if candidate.product or candidate.kept]
         return [step for step in dict.fromkeys(steps) if step not in known]

@@ -27,7 +27,7 @@ from bndiag.unfolding.filters import Bank, WeightIndex, fits_shape
 _MOST_STEPS = 1.0
 """Rounding to nearest moves a value by half a step, and rounding that is tuned on data by up to one."""
 _FOLDING_ERROR = 1e-5
-"""Of a tensor's largest value. A bias has finer steps than the float32 in which it was folded."""
+"""This is relative to a tensor's largest value. A bias has finer steps than the float32 in which it was folded."""
 _MOST_CLIPPED = 1 / 4
 _SAMPLED = 64
 
@@ -42,7 +42,7 @@ class Stored:
 
     @classmethod
     def of(cls, tensor: Quantized, node: onnx.NodeProto, scope: Scope) -> "Stored":
-        """As the dequantiser `node` reads it."""
+        """Decodes the tensor as the dequantiser `node` does."""
         saved = scope.value(tensor.real)
         assert saved is not None
         levels, dtype = in_torch(saved, CPU), saved.dtype
@@ -59,7 +59,7 @@ class Stored:
 
 @dataclass(frozen=True, eq=False)
 class _Affine:
-    """What follows a product and can be folded into it: x * gain + shift, with this batch norm among its steps."""
+    """Steps after a product that can be folded into it as x * gain + shift. `layer` is a batch norm among them."""
 
     gain: Array = field(default_factory=lambda: np.ones(1))
     shift: Array = field(default_factory=lambda: np.zeros(1))
@@ -78,7 +78,7 @@ class FloatOriginal:
     """The float values of a constant, or a candidate for them: `unscaled` times `gains`.
 
     `owner` is the other model's step or module that has them, and `layer` the batch norm that is folded into them.
-    `biases` are those that can go with such a weight.
+    `biases` are the float biases that can go with such a weight.
     """
 
     name: str
@@ -128,9 +128,8 @@ class Originals:
     def _folded(self, product: Product, shape: tuple[int, ...]) -> Iterator[FloatOriginal]:
         for bank, weight in self._index.in_shape(shape):
             count = len(product.filters(weight))
-            affines = [
-                affine for affine in self._affines_after(bank) if {affine.gain.size, affine.shift.size} <= {1, count}
-            ]
+            following = self._affines_after(bank)
+            affines = [affine for affine in following if {affine.gain.size, affine.shift.size} <= {1, count}]
             own_biases = [0, *([bank.bias] if bank.bias is not None and bank.bias.size == count else ())]
             ones = np.ones(shape if product.op == "ConvTranspose" else [1] * len(shape))
             for affine in affines:
@@ -140,7 +139,7 @@ class Originals:
                 yield FloatOriginal("", weight, gains, bank.name, affine.layer, biases)
 
     def _affines_after(self, bank: Bank) -> list[_Affine]:
-        """Without a graph, any batch norm may follow it."""
+        """Without a graph, any batch norm of the right width may follow the bank."""
         if self._chains is not None:
             return self._chains[bank.name]
         layers = (layer for layer in self._layers if layer.channel_count in bank.weight.shape)
@@ -148,7 +147,7 @@ class Originals:
 
 
 def product_of(tensor: Quantized, inventory: Inventory) -> Product | None:
-    """The convolution or matrix multiplication whose weight it is."""
+    """The convolution or matrix multiplication that has this tensor as its weight."""
     node = tensor.node
     if node is None or not is_op(node, *PRODUCTS) or inventory.by_value.get(node.input[1]) is not tensor:
         return None
@@ -158,7 +157,7 @@ def product_of(tensor: Quantized, inventory: Inventory) -> Product | None:
 
 
 def _graph_constants(model: Model) -> Iterator[tuple[str, Array]]:
-    """Those that its steps read, and those from which they are computed."""
+    """The float constants that the graph's nodes read, whether stored or computed."""
     source = model.source
     scope = Scope(source.proto.graph, source.opset, source.folder)
     for name in dict.fromkeys(name for node in source.proto.graph.node for name in reads(node)):
@@ -167,7 +166,7 @@ def _graph_constants(model: Model) -> Iterator[tuple[str, Array]]:
 
 
 def _chains(model: Model, layers: Sequence[Layer]) -> dict[str, list[_Affine]]:
-    """For each product, the affines that end after each of the batch norms and constant factors and terms behind it."""
+    """For each product, the steps that can be folded into it: none, the first, the first two, and so on."""
     source = model.source
     graph, of_node = source.proto.graph, {layer.id: layer for layer in layers}
     uses, scope = count_uses(graph), Scope(graph, source.opset, source.folder)
@@ -175,7 +174,7 @@ def _chains(model: Model, layers: Sequence[Layer]) -> dict[str, list[_Affine]]:
     by_input = {step.input: step for run in affine_runs(graph, scope) for step in run}
     norms = {node.input[0]: node for node in graph.node if node.name in of_node and is_op(node, "BatchNormalization")}
     chains: dict[str, list[_Affine]] = defaultdict(lambda: [_Affine()])
-    for node in (each for each in graph.node if is_op(each, *PRODUCTS)):
+    for node in (node for node in graph.node if is_op(node, *PRODUCTS)):
         affines, value = chains[node.name], node.output[0]
         while uses[value] == 1 and (value in by_input or value in norms):
             step = by_input[value].node if value in by_input else norms[value]
@@ -184,14 +183,14 @@ def _chains(model: Model, layers: Sequence[Layer]) -> dict[str, list[_Affine]]:
                     affines.append(affines[-1].then(*by_input[value].line(), of_last_step.get(step.name)))
                 else:
                     affines.append(affines[-1].then_layer(of_node[step.name]))
-            except ValueError:  # it goes by another axis
+            except ValueError:  # The step scales along another axis.
                 break
             value = step.output[0]
     return chains
 
 
 def _best(stored: Stored, candidates: Iterable[FloatOriginal], name: str) -> FloatOriginal | None:
-    """Of those that round to the stored values, the one of that name, or else the nearest."""
+    """Among the candidates that round to the stored values, the one of this name wins, or else the nearest."""
     values, steps = stored.values, stored.steps
     if not values.size:
         return None
@@ -199,7 +198,7 @@ def _best(stored: Stored, candidates: Iterable[FloatOriginal], name: str) -> Flo
     slack = _FOLDING_ERROR * np.abs(values).max()
 
     def miss(candidate: FloatOriginal, places: tuple[Array, ...]) -> float:
-        """In squared steps. Infinite if it is no rounding or clipping of the candidate."""
+        """The mean squared error in steps. It is infinite if rounding and clipping cannot explain the values."""
         original = candidate.values(places)
         gaps = original - values[places]
         beyond = ~(np.abs(gaps) <= _MOST_STEPS * steps[places] + slack)

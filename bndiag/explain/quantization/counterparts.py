@@ -25,14 +25,14 @@ _NEED_NO_RELU = (
     *(*_ACTIVATIONS, *MOVERS, "Sigmoid", "HardSigmoid", "Softmax", "Abs", "Exp", "Sqrt"),
     *("AveragePool", "GlobalAveragePool", "GlobalMaxPool", "ReduceMean", "DequantizeLinear"),
 )
-"""A range from 0 after these is no sign of one."""
+"""After these operators, a range that starts at 0 is no sign of a removed Relu."""
 _SAME_RANGE = 1e-6
 _WRONG_SCALE = 4
 """A range that goes a little beyond a Clip's bound shows that the Clip was missing, and this far a wrong scale."""
 _OF_THE_INPUT = 1 / 200
 """The mean error of a quantised input, as a part of its range, is less than this."""
 _USUAL_RANGE = (-8.0, 8.0)
-"""Of a normalised input that is in float."""
+"""This range is assumed for a normalised input that is not quantised."""
 _IN_ONE_CHANNEL = 2
 """The rounding errors of one filter can lean to one side. NNCF's corrections of ResNet-18 reach 1.14."""
 _SAME_BIAS = 1e-5
@@ -53,10 +53,11 @@ class Counterparts:
         for node in graph.node:
             for name in node.input:
                 self._readers[name].append(node)
-        self._results = {each.node.name: each.name for each in inventory.tensors if each.node and not each.is_constant}
+        activations = (tensor for tensor in inventory.tensors if not tensor.is_constant)
+        self._results = {tensor.node.name: tensor.name for tensor in activations if tensor.node}
 
     def of(self, node: onnx.NodeProto) -> onnx.NodeProto | None:
-        """By its name, its weight or the name of its result. Dynamic quantisation splits a Gemm in two."""
+        """Nodes pair by name, by weight or by their result's name. Dynamic quantisation splits a Gemm in two."""
         for name in (node.name, self._owners.get(node.name, ""), node.name.removesuffix("_MatMul")):
             found = self._nodes.get(name)
             if found and (found.op_type == node.op_type or (is_op(found, *PRODUCTS) and is_op(node, *PRODUCTS))):
@@ -70,7 +71,7 @@ class Counterparts:
         return (self.of(node) or node).name
 
     def removed(self, tensor: Quantized, grid: Grid) -> tuple[Bounds | None, bool]:
-        """The bounds of the Relu or Clip whose work its range does, and whether they are only assumed."""
+        """The bounds of a Relu or Clip that the tensor's range has replaced, and whether they are only assumed."""
         node, (least, largest), step = tensor.node, grid.covered, grid.scale.abs().max().item()
         if node is None or all(is_op(node, *_ACTIVATIONS) for node in self._inventory.users(tensor)):
             return None, False
@@ -84,7 +85,7 @@ class Counterparts:
             return None, False
         ends = float(f"{least:.2g}"), float(f"{largest:.2g}")
         if math.isclose(largest - least, ends[1] - ends[0], rel_tol=_SAME_RANGE) and abs(ends[0] - least) < step:
-            return ends, True  # no data have so round a range by themselves
+            return ends, True  # Only a Clip gives so round a range.
         return (RELU, True) if least == 0 else (None, False)
 
     def _bounds_after(self, node: onnx.NodeProto, folds: bool) -> Bounds | None:
@@ -119,7 +120,7 @@ def _quantized_input(inventory: Inventory, name: str) -> Quantized | None:
 def corrected_bias(
     inventory: Inventory, weight: Quantized, stored: Mapping[Quantized, Stored], original: FloatOriginal
 ) -> Bias | None:
-    """The bias that goes with this weight, if it is off the original's by no more than rounding can call for."""
+    """The float bias of this weight, if the stored one differs from it only as much as bias correction explains."""
     product = product_of(weight, inventory)
     x = _quantized_input(inventory, product.node.input[0]) if product else None
     if product is None or (x and x.is_dynamic):
@@ -136,7 +137,7 @@ def corrected_bias(
     nearest = min(fitting, key=lambda array: np.abs(array - own.ravel()).max())
     low, high = Grid.of(x.quantizer, inventory.scope, None, CPU).covered if x and x.quantizer else _USUAL_RANGE
     values = original.values()
-    filters, errors = (product.filters(each).reshape(own.size, -1) for each in (values, stored[weight].values - values))
+    filters, errors = (product.filters(w).reshape(own.size, -1) for w in (values, stored[weight].values - values))
     most = (high - low) * (_OF_THE_INPUT * np.linalg.norm(filters, axis=1) + np.linalg.norm(errors, axis=1))
     gaps, same = np.abs(nearest - own.ravel()), _SAME_BIAS * np.abs(nearest).max()
     is_beyond = (gaps > _IN_ONE_CHANNEL * most + same).any() or np.linalg.norm(gaps) > np.linalg.norm(most + same)

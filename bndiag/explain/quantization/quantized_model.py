@@ -24,28 +24,29 @@ class Subject:
     def __init__(self, model: Model, others: Sequence[Model]) -> None:
         self.model, self.others, self.inventory = model, others, Inventory(model.source)
         inventory, self.tensors = self.inventory, self.inventory.tensors
-        constants = [each for each in self.tensors if each.is_constant]
-        self.stored = {each: Stored.of(each, each.dequantizers[0], inventory.scope) for each in constants}
+        constants = [tensor for tensor in self.tensors if tensor.is_constant]
+        self.stored = {tensor: Stored.of(tensor, tensor.dequantizers[0], inventory.scope) for tensor in constants}
         self.originals: dict[Quantized, FloatOriginal] = {}
         for other in others:
-            missing = {each: found for each, found in self.stored.items() if each not in self.originals}
+            missing = {tensor: found for tensor, found in self.stored.items() if tensor not in self.originals}
             self.originals |= Originals(other).paired(inventory, missing) if missing else {}
-        self.floats = Floats({each: np.asarray(found.values(), np.float32) for each, found in self.originals.items()})
+        originals = self.originals.items()
+        self.floats = Floats({tensor: np.asarray(original.values(), np.float32) for tensor, original in originals})
         self._corrected = list(self._pair_corrected_biases())
         for tensor in (constant for constant in constants if constant.quantizer and constant not in self.originals):
             self.floats.constants[tensor] = np.asarray(inventory.scope.value(tensor.real), np.float32)
-        owners = {each.node.name: found.owner for each, found in self.originals.items() if each.node and found.owner}
-        graph = next((each for each in others if each.framework == "onnx"), None)
+        owners = {tensor.node.name: original.owner for tensor, original in originals if tensor.node and original.owner}
+        graph = next((other for other in others if other.framework == "onnx"), None)
         self.counterparts = Counterparts(inventory, graph.source if graph else None, owners)
         self.assumed: list[Quantized] = []
         self._module_paths = graph.origin.module_paths if graph else {**model.origin.module_paths, **owners}
-        for tensor in (each for each in self.tensors if not (each.is_constant or each.is_dynamic)):
+        for tensor in (tensor for tensor in self.tensors if not (tensor.is_constant or tensor.is_dynamic)):
             bounds, is_assumed = self.counterparts.removed(tensor, self.grids(tensor, CPU)[0])
             self.floats.bounds |= {tensor: bounds} if bounds else {}
             self.assumed += [tensor] * is_assumed
 
     def _pair_corrected_biases(self) -> Iterator[str]:
-        """Yields their nodes. One in float counts with its weight."""
+        """Records the float value of each corrected bias, and yields its node. A float bias goes with its weight."""
         for weight, original in self.originals.items():
             if not (bias := corrected_bias(self.inventory, weight, self.stored, original)):
                 continue
@@ -71,7 +72,7 @@ class Subject:
         return counterpart.input[1] if counterpart else tensor.name
 
     def grids(self, tensor: Quantized, device: torch.device) -> list[Grid]:
-        """Of a static activation's quantiser, and then of its dequantisers."""
+        """The grid of a static activation's quantiser, and then those of its dequantisers."""
         assert tensor.quantizer is not None
         own = Grid.of(tensor.quantizer, self.inventory.scope, None, device)
         return [own, *(Grid.of(node, self.inventory.scope, own.dtype, device) for node in tensor.dequantizers)]
@@ -79,7 +80,7 @@ class Subject:
     @cached_property
     def unknown(self) -> list[Quantized]:
         """The constants without float values. A lone number is left out, since its own range holds it exactly."""
-        return [each for each, found in self.stored.items() if not self.floats.has(each) and found.values.size > 1]
+        return [tensor for tensor, own in self.stored.items() if not self.floats.has(tensor) and own.values.size > 1]
 
     @property
     def known(self) -> list[Quantized]:
@@ -89,7 +90,7 @@ class Subject:
         return restored(self.inventory, self.floats, [tensor for tensor in self.tensors if tensor in tensors])
 
     def step(self, tensor: Quantized) -> str:
-        """The float model's name for where it is."""
+        """The float model's name for the step that the tensor belongs to."""
         return self.counterparts.name(tensor.node) if tensor.node else tensor.name
 
     def described(self, tensor: Quantized) -> TensorResult:

@@ -12,7 +12,7 @@ from bndiag.explain.outcome import Outcome, describe, weigh
 from bndiag.explain.search.anchors import Anchor
 from bndiag.explain.search.explanation import all_edits
 from bndiag.explain.weights.differences import explain_departures, explain_pairs
-from bndiag.explain.weights.pairing import LayerPair, pair_layers, unlike_weights
+from bndiag.explain.weights.pairing import LayerPair, pair_layers, unmatched_weights
 from bndiag.formats.pytorch.weights import to_array
 from bndiag.graph.model import Layer, Model, batch_norms
 from bndiag.judge.verdict import Verdict
@@ -38,7 +38,7 @@ def compare_weights(
     layers = batch.program.layers if batch else model.layers
     if len(batch_norms(layers)) == len(layers) or len(batch_norms(reference.layers)) == len(reference.layers):
         # Bare tensors show only batch norms. The others' scales and biases are compared as weights in any case.
-        model, reference = (replace(each, layers=tuple(batch_norms(each.layers))) for each in (model, reference))
+        model, reference = (replace(side, layers=tuple(batch_norms(side.layers))) for side in (model, reference))
         layers = batch_norms(layers)
     pairs = _pairs(model, layers, reference, settings, why_unrun)
     unfolded = [layer for layer in layers if layer.fold and not model.origin.source]
@@ -54,18 +54,19 @@ def compare_weights(
         if ends := _edited_outputs(replay, all_edits(explanations), settings):
             weighed = weigh(replay, list(ends.values()), explanations, "reference")[0]
             # With no outputs to vouch for the model, a difference counts even if these inputs do not show it.
-            outcome.differences = [replace(each, effect=None) if is_harmless(each) else each for each in weighed]
+            outcome.differences = [replace(found, effect=None) if is_harmless(found) else found for found in weighed]
     return _with_other_weights(outcome, model, reference, pairs, why_unrun)
 
 
 def _pairs(
     model: Model, layers: Sequence[Layer], reference: Model, settings: Settings, why_unrun: str | None
 ) -> list[LayerPair]:
-    same_names = {layer.id for layer in layers} == {each.id for each in reference.layers}
+    same_names = {layer.id for layer in layers} == {layer.id for layer in reference.layers}
     by_name = {layer.name: layer for layer in reference.layers if not model.origin.source}
     folded = {layer: by_name[layer.name] for layer in layers if layer.fold and layer.name in by_name}
     others = [layer for layer in reference.layers if layer not in folded.values()]
-    pairs = pair_layers([each for each in layers if each not in folded], others, settings.pairs, names_first=same_names)
+    own = [layer for layer in layers if layer not in folded]
+    pairs = pair_layers(own, others, settings.pairs, names_first=same_names)
     pairs += [LayerPair(a, b, Pair(other=b.id, model=a.id, matched_by="value")) for a, b in folded.items()]
     if not pairs:
         raise BndiagError(
@@ -91,18 +92,18 @@ def _with_other_weights(
             reason = "rounding hides it in the folded weights"
         outcome.skipped.append(Skipped(f"the comparison of epsilon in {count(unknown, 'layer')}", reason, "epsilon"))
     paired = {pair.own.id for pair in pairs}
-    unpaired = [each for each in model.layers if each.id not in paired]
-    unpaired += [each for each in reference.layers if each.id in outcome.comparison.unmatched]
+    unpaired = [layer for layer in model.layers if layer.id not in paired]
+    unpaired += [layer for layer in reference.layers if layer.id in outcome.comparison.unmatched]
     alone = [norm.id for norm in batch_norms(unpaired)]
-    if others := [each.id for each in unpaired if not each.norm.stores_statistics]:
+    if others := [layer.id for layer in unpaired if not layer.norm.stores_statistics]:
         reason = "no norm of the other side pairs with it"
         outcome.skipped.append(Skipped(f"the comparison of epsilon in {some(others, 2)}", reason, "epsilon"))
     folds = [layer.fold for layer in model.layers if layer.fold]
     compared = {key for fold in folds for key in fold.tensors}
-    differing, lacking, surplus = unlike_weights(model, reference, compared)
+    differing, lacking, surplus = unmatched_weights(model, reference, compared)
     for fold in (fold for fold in folds if fold.unchecked):
         not_compared[ALL_OUTPUTS] = f"{fold.steps[0]} holds {fold.unchecked}, which weights alone cannot confirm; {how}"
-    if alone:  # folding a layer changes one filter bank and its bias, and no more
+    if alone:  # Folding a layer changes one filter bank and its bias, and no more.
         not_compared[ALL_OUTPUTS] = (
             f"only one side has the batch norm {some(alone, 2)}, as after folding, so the weights cannot be compared; "
             + (f"{reference.path} is not run, since {why_unrun}" if why_unrun else "compare with a dump of the outputs")
@@ -119,9 +120,10 @@ def _with_other_weights(
     else:
         return outcome
     # A bias or a factor can move between a layer and the step before it. Without a run, that is no confirmed cause.
-    if unsure := [part for each in outcome.differences if each.cause in _CAN_BE_MADE_UP_FOR for part in each.parts]:
+    doubtful = (difference for difference in outcome.differences if difference.cause in _CAN_BE_MADE_UP_FOR)
+    if unsure := [part for difference in doubtful for part in difference.parts]:
         how += f"; so do the parameters of {some(unsure, 2)}, which may make up for that"
-    outcome.differences = [each for each in outcome.differences if each.cause not in _CAN_BE_MADE_UP_FOR]
+    outcome.differences = [found for found in outcome.differences if found.cause not in _CAN_BE_MADE_UP_FOR]
     outcome.differences.append(Difference(rule="unexplained-drift", cause=cause, side="reference", how=how))
     return outcome
 

@@ -1,4 +1,4 @@
-"""Pairing the layers of two models, and explaining how a pair's parameters differ."""
+"""Explanations that stored parameters show without a search: of paired layers, and of folds against their source."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -24,25 +24,26 @@ from bndiag.numerics.formats import FP16, FP32, Array, format_of
 from bndiag.rules.departures import grouped
 
 _ROUNDINGS = 16
-"""What converting and rescaling the parameters can lose."""
+"""Converting and rescaling the parameters can cost this many roundings."""
 _NEGLIGIBLE = 1e-7
 """fp16 converters move smaller values by up to this."""
 _LOST_IN_FP16 = 1.2e-7
 """A converter raises a smaller epsilon to this, at most."""
 _NOT_FINITE = 1e3
 """The error where only one side is finite."""
-_LEFT_BY_A_NAMED_ONE, _LEFT_BY_ANOTHER = 1.5, 0.5
-"""The most of the difference. A known fault must only do no harm, since a larger one can hide its effect."""
+_MOST_LEFT_IF_NAMED, _MOST_LEFT_OTHERWISE = 1.5, 0.5
+"""An edit may leave this much of the residual. A known fault need only do no harm, as a larger one can hide it."""
 _MOST_TRIED = 8
-"""Each costs a run."""
+"""Each departure that is tried alone costs a run."""
 
 
 def explain_pairs(pairs: Sequence[LayerPair]) -> list[Explanation]:
-    """One cause in every layer is one explanation."""
+    """The differences of all pairs. A cause that is in every layer of a kind becomes one explanation."""
     groups: dict[object, list[Explanation]] = defaultdict(list)
     for pair in pairs:
-        for each in _differences(pair):
-            groups[(each.source.variant, f"{each.source.value:.3g}") if each.source else each].append(each)
+        for difference in _differences(pair):
+            guess = difference.source
+            groups[(guess.variant, f"{guess.value:.3g}") if guess else difference].append(difference)
     found = []
     for group in groups.values():
         first = group[0]
@@ -52,11 +53,11 @@ def explain_pairs(pairs: Sequence[LayerPair]) -> list[Explanation]:
             found.append(replace(first, edits=edits, source=replace(first.source, layers=tuple(edits))))
         else:
             found += group
-    return sorted(found, key=lambda each: each.rule == "parameter-mismatch")  # these edits hold the others
+    return sorted(found, key=lambda entry: entry.rule == "parameter-mismatch")  # Their edits include the others.
 
 
 def _differences(pair: LayerPair) -> list[Explanation]:
-    """Edits that make the layer behave as its counterpart. The last holds them all."""
+    """Edits that make the layer behave as its counterpart. The last edit includes the earlier ones."""
     own, other = pair.own, pair.other
     mine, found = LayerEdit.of(own), []
     if not own.norm.stores_statistics:
@@ -73,7 +74,7 @@ def _differences(pair: LayerPair) -> list[Explanation]:
         mine = LayerEdit(replace(mine.parameters, epsilon=theirs.epsilon), norm=own.norm)
     probe = _Probe(own, other, theirs)
     if not probe.differing(mine.parameters).any() and probe.changed(mine.parameters):
-        return []  # other numbers for the same function, as after a rescaling
+        return []  # Other numbers give the same function, as after a rescaling.
     start = LayerEdit(replace(mine.parameters, epsilon=theirs.epsilon), norm=own.norm)
     if probe.differing(start.parameters).any():
         found.append(probe.explain(start))
@@ -81,9 +82,9 @@ def _differences(pair: LayerPair) -> list[Explanation]:
 
 
 def _other_epsilon(own: Layer, other: Layer) -> list[Explanation]:
-    """Any other difference between two such norms is left to their tensors."""
+    """Of norms without stored statistics, only epsilon is compared. Their tensors show any other difference."""
     formats = [format_of(slot.dtype) for layer in (own, other) for slot in layer.slots.get("epsilon", ())]
-    coarsest = max((each.unit_roundoff for each in formats), default=0)
+    coarsest = max((stored.unit_roundoff for stored in formats), default=0)
     lost = _LOST_IN_FP16 if FP16 in formats else 0
     is_same = np.isclose(own.epsilon, other.epsilon, max(SAME_EPSILON, 2 * coarsest), lost)
     if is_same or own.norm.formula != other.norm.formula or not (own.has_epsilon and other.has_epsilon):
@@ -140,17 +141,17 @@ class _Probe:
 
 
 def explain_departures(layers: Sequence[Layer], named: bool) -> Iterator[Explanation]:
-    """Those of the departures that are `named`, or of the others. Some cannot be corrected, and have no edit."""
+    """Explains the departures that are `named`, or else the others. Some cannot be corrected, and have no edit."""
     for group in grouped(layers):
         found = group[0].departure
         if found is None or found.is_named != named:
             continue
-        editable = [each for each in group if (each.site or not each.fold) and found.corrects]
+        editable = [layer for layer in group if (layer.site or not layer.fold) and found.corrects]
         if editable and found.cause == "epsilon":
-            guess = Guess(EPSILON, tuple(each.id for each in editable), float(f"{found.wanted.epsilon:.6g}"))
-            yield guess.explanation({each.id: LayerEdit.of(each) for each in editable})
+            guess = Guess(EPSILON, tuple(layer.id for layer in editable), float(f"{found.wanted.epsilon:.6g}"))
+            yield guess.explanation({layer.id: LayerEdit.of(layer) for layer in editable})
         elif editable:
-            edits = {each.id: LayerEdit(each.departure.wanted, norm=each.norm) for each in editable if each.departure}
+            edits = {own.id: LayerEdit(own.departure.wanted, norm=own.norm) for own in editable if own.departure}
             channels = found.channels if len(editable) == 1 else ()
             yield Explanation(found.rule, found.cause, found.how, edits, channels=channels, is_departure=True)
         value = found.wanted.epsilon if found.cause == "epsilon" else None
@@ -161,15 +162,15 @@ def explain_departures(layers: Sequence[Layer], named: bool) -> Iterator[Explana
 def confirmed_departures(
     replay: Replay, anchors: Sequence[Anchor], known: Sequence[Explanation], named: bool
 ) -> list[Explanation]:
-    """The further ones that the tensors bear out. The other side may share a departure, or make up for it."""
+    """The departures that a re-run confirms. The other side may share a departure, or make up for it."""
     layers = [layer for layer in replay.program.layers if layer.id not in all_edits(known)]
     doubtful = [explanation for explanation in explain_departures(layers, named) if explanation.edits]
     if not (doubtful and anchors):
         return []
-    residuals, most_left = Residuals(replay, anchors, []), _LEFT_BY_A_NAMED_ONE if named else _LEFT_BY_ANOTHER
+    residuals, most_left = Residuals(replay, anchors, []), _MOST_LEFT_IF_NAMED if named else _MOST_LEFT_OTHERWISE
 
     def helps(chosen: Sequence[Explanation]) -> bool:
         before, after = (residuals.changed_by(chosen, [*known, *more]) for more in ((), chosen))
         return sum(after.values()) < most_left * sum(before.values())
 
-    return doubtful if helps(doubtful) else [each for each in doubtful[:_MOST_TRIED] if helps([each])]
+    return doubtful if helps(doubtful) else [single for single in doubtful[:_MOST_TRIED] if helps([single])]

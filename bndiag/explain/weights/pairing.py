@@ -1,4 +1,4 @@
-"""Comparing the weights outside the batch norms, where the reference cannot be run."""
+"""Pairing the norms and the other weights of two models. Names differ between frameworks, so values come first."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -18,9 +18,9 @@ from bndiag.records import Pair
 _ALIKE = 0.02
 """Two layers whose vectors are this near are one, even after rounding to bf16."""
 _SAMPLED_CHANNELS = 16
-"""Enough to tell layers apart, when every layer is held against every other."""
+"""Every layer is compared with every other, and this many channels tell them apart."""
 _OTHER_VECTORS, _NAME_AND_PLACE = 1e-3, 1e-9
-"""The weights of what only breaks ties, in that order."""
+"""Ties are broken by the two vectors that agree least, and then by name and position, with these weights."""
 _WEIGHTS_SAMPLED = 16
 """A converter may leave a few weights wide, so the format is that of most of these."""
 _LEAST_SLACK = 1e-6
@@ -36,8 +36,8 @@ class LayerPair:
     record: Pair
 
 
-def _unlikeness(own: Sequence[Layer], others: Sequence[Layer]) -> Array:
-    """Over the two vectors that agree best, in whichever role, so that no one fault hides a pair."""
+def _distances(own: Sequence[Layer], others: Sequence[Layer]) -> Array:
+    """A matrix of relative distances. Only the two closest vectors count, in any role, so no fault hides a pair."""
     a, b = (parameter_table(side, slice(_SAMPLED_CHANNELS)) for side in (own, others))
     found = np.empty((len(a), len(b)))
     with np.errstate(all="ignore"):
@@ -61,12 +61,12 @@ def _can_pair(own: Layer, other: Layer) -> bool:
 def pair_layers(
     own: Sequence[Layer], others: Sequence[Layer], imposed: Mapping[str, str], names_first: bool = False
 ) -> list[LayerPair]:
-    """By the user's choice, then by values, then by name, then by order where as many are left on each side.
+    """Pairs by the user's choice, then by values, then by name, then by order where as many are left on each side.
 
     With `names_first`, two layers whose values have changed places are not taken for each other.
     """
     own, others = ([layer for layer in side if layer.channel_count] for side in (own, others))
-    free, unpaired = {layer.id: layer for layer in own}, {each.id: each for each in others}
+    free, unpaired = {layer.id: layer for layer in own}, {layer.id: layer for layer in others}
     pairs: dict[str, LayerPair] = {}
 
     def pair(mine: str, theirs: str, by: str) -> None:
@@ -84,13 +84,15 @@ def pair_layers(
     for size in set(map(_shape, own)) & set(map(_shape, others)):
         a, b = ([layer for layer in side if _shape(layer) == size] for side in (own, others))
         ties = np.array([[(x.id != y.id) + abs(i - j) / len(a) for j, y in enumerate(b)] for i, x in enumerate(a)])
-        costs = _unlikeness(a, b) + _NAME_AND_PLACE * ties
+        costs = _distances(a, b) + _NAME_AND_PLACE * ties
         for row, column in sorted(np.argwhere(costs < _ALIKE).tolist(), key=lambda at: costs[at[0], at[1]]):
             pair(a[row].id, b[column].id, "value")
     for name in list(free):
         pair(name, name, "name")
     for stores in (True, False):
-        a, b = ([each for each in side.values() if each.norm.stores_statistics == stores] for side in (free, unpaired))
+        a, b = (
+            [layer for layer in side.values() if layer.norm.stores_statistics == stores] for side in (free, unpaired)
+        )
         if len(a) == len(b) and all(map(_can_pair, a, b)):
             for first, second in zip(a, b, strict=True):
                 pair(first.id, second.id, "order")
@@ -112,13 +114,13 @@ class _Weight(NamedTuple):
     norm: float
 
 
-def unlike_weights(
+def unmatched_weights(
     model: Model, reference: Model, compared: Collection[tuple[int, float]]
 ) -> tuple[list[str], list[str], list[str]]:
-    """The model's weights that differ from one of the same size; the reference's that it lacks; and its own extra ones.
+    """The names of the model's weights that differ, of the reference's that it lacks, and of its own extra ones.
 
-    Names mean nothing across frameworks, so unless both sides have the same, weights are paired by size and norm.
-    They are then compared in the layout that each framework uses.
+    Unless both sides have the same names, weights are paired by size and norm. They are then compared in the layout
+    that each framework uses. Those whose `weight_key` is in `compared` are left out.
     """
     own, others = list(_weights(model, compared)), list(_weights(reference, compared))
     same_names = sorted(name for name, _, _ in own) == sorted(name for name, _, _ in others)
@@ -147,7 +149,7 @@ def _is_learnt(name: str, array: Array, model: Model) -> bool:
 
 
 def _weights(model: Model, compared: Collection[tuple[int, float]]) -> Iterator[_Weight]:
-    """Without the layers' own vectors, and without zeros, which stand for an absent bias."""
+    """Batch norms are compared as layers and zeros stand for an absent bias, so both are left out."""
     weights = [(name, array) for name, array in model.weights() if not compared or weight_key(array) not in compared]
     # Beside the net, a training wrapper may hold vectors of its own, such as the loss's class weights.
     net = sole_attribute((layer.id for layer in model.layers), {name: array.shape for name, array in weights})

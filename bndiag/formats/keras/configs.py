@@ -36,7 +36,7 @@ class NormConfig:
 
 
 def norm_configs(node: Any, place: Place = (), around: tuple[str, ...] = ()) -> Iterator[NormConfig]:
-    """In the order of the configuration."""
+    """The norms within a node of the configuration, in its order."""
     class_name, options = node.get("class_name", ""), node.get("config", {})
     options = {"layers": options} if isinstance(options, list) else options  # the oldest Sequential
     if not isinstance(options, dict):

@@ -88,8 +88,8 @@ def read_saved(path: Path) -> Saved:
     text = _separate_config(path)
     is_zipped = path.is_file() and sniff(path) == "keras"
     arrays, names = dict[str, Array](), dict[str, str]()
-    for each in weight_files(path):
-        file = Hdf5File(each, WEIGHTS_NAME if is_zipped else None)
+    for part in weight_files(path):
+        file = Hdf5File(part, WEIGHTS_NAME if is_zipped else None)
         if text is None and not is_keras(file):
             raise BndiagError(
                 f"{path}: this HDF5 file holds no Keras model or weights; pass a dump with --input or --ref"
@@ -111,7 +111,7 @@ def read_architecture(path: Path) -> Any:
 
 
 def _separate_config(path: Path) -> bytes | str | None:
-    """None for an HDF5 file, which holds its own if it has any."""
+    """The text of the configuration. It is None for an HDF5 file, which holds its own if it has any."""
     try:
         if folder := unzipped_folder(path):
             return (folder / CONFIG_NAME).read_bytes()
@@ -120,7 +120,7 @@ def _separate_config(path: Path) -> bytes | str | None:
         if sniff(path) != "keras":
             return None
         with zipfile.ZipFile(path) as archive:
-            check_size(path, max(each.file_size for each in archive.infolist()))
+            check_size(path, max(member.file_size for member in archive.infolist()))
             return archive.read(CONFIG_NAME)
     except BndiagError:
         raise

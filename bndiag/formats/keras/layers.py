@@ -21,9 +21,9 @@ from bndiag.support.wording import UniqueNames, some
 _LEGACY_NAMES = {"gamma": "scale", "beta": "bias", "moving_mean": "mean", "moving_variance": "variance"}
 _NAMED_AS_ONE = re.compile(r"(?i)batch_?norm|(?<![a-z])bn(?![a-z])")
 _RENORM_VARIABLES = 3
-"""With renorm=True they follow the others. Only training uses them."""
+"""With renorm=True, this many variables follow the parameters. Only training uses them."""
 _ROLES = {2: ("mean", "variance"), 3: ("bias", "mean", "variance"), 4: PARAMETER_NAMES}
-"""By the number of a batch norm's variables, where no configuration tells."""
+"""Without a configuration, the number of a batch norm's variables tells their roles."""
 
 
 def load_keras(path: Path, settings: Settings) -> Model:
@@ -92,7 +92,7 @@ class _LayerReader:
 
 
 def _unlisted_parameters(group: VariableGroup) -> dict[str, Array]:
-    """Of a batch norm that only its numbered variables show, as in a custom block. Empty for any other layer."""
+    """In a custom block, only its numbered variables show a batch norm. Any other layer gives no parameters."""
     values = list(group.arrays.values())
     are_vectors = all(is_float(value) and value.size and value.shape == (values[0].size,) for value in values)
     own = len(values) - _RENORM_VARIABLES if len(values) > len(PARAMETER_NAMES) else len(values)

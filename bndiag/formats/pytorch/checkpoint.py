@@ -66,7 +66,7 @@ def load_checkpoint(path: Path, kind: Kind, settings: Settings) -> Model:
             raise damaged(path, summarize(error)) from error
         if isinstance(content, Mapping) and "pytorch-lightning_version" in content:
             prefix = sole_attribute((layer.id for layer in layers), {k: v.shape for k, v in weights.tensors.items()})
-            layers = tuple(replace(each, name=each.name.removeprefix(prefix)) for each in layers)  # ids stay the file's
+            layers = tuple(replace(layer, name=layer.name.removeprefix(prefix)) for layer in layers)  # The ids keep it.
         model = Model(str(path), "pytorch", layers, weights.stored_format, weights=weights.floats)
         skipped += unknown_parameters(str(path), layers)
         if not settings.static:
@@ -79,7 +79,7 @@ def load_checkpoint(path: Path, kind: Kind, settings: Settings) -> Model:
 
 
 def _counters(content: object, weights: Weights) -> dict[str, int]:
-    """Whatever says how far training had come."""
+    """The step and epoch counters, which say how far training had come."""
     found: dict[str, Any] = {key: content.get(key) for key in TRAINING_COUNTERS} if isinstance(content, Mapping) else {}
     tracked = (value for key, value in weights.tensors.items() if key.endswith("num_batches_tracked"))
     found["num_batches_tracked"] = next(tracked, None)
@@ -147,8 +147,9 @@ def _has_statistics(weights: Weights) -> bool:
 
 
 def _choose(path: Path, entries: dict[str, tuple[Any, Weights]], wanted: str | None) -> tuple[str, Any, Weights]:
-    """The entry or the prefix of keys that the user named, else the likeliest entry: with statistics, and
-    under a usual key. Gives its name, what holds it, and its weights.
+    """The name, the holder and the weights of the entry or the prefix of keys that the user named.
+
+    By default it is the likeliest entry: one with statistics, under a usual key.
     """
     if not entries:
         raise BndiagError(f"{path}: holds no weights; give a state dict, a checkpoint or a module")
@@ -186,7 +187,7 @@ def read_exported(path: Path) -> Weights:
             for key, entry in json.loads(read(f"model_{folder}_config.json"))["config"].items():
                 meta = entry["tensor_meta"]
                 if not entry["use_pickle"] and (dtype := _DTYPES.get(meta["dtype"])):
-                    shape, strides = (tuple(int(n["as_int"]) for n in meta[each]) for each in ("sizes", "strides"))
+                    shape, strides = (tuple(int(n["as_int"]) for n in meta[part]) for part in ("sizes", "strides"))
                     storage = Storage(entry["path_name"], dtype, read, {}, order)
                     tensors[key] = StoredTensor(storage, int(meta["storage_offset"]["as_int"]), shape, strides, dtype)
         program = json.loads(member_reader(path, archive, f"{root}/")("models/model.json"))["graph_module"]
@@ -200,10 +201,10 @@ def read_exported(path: Path) -> Weights:
 
 def _batch_norms(program: dict[str, Any]) -> dict[str, ModuleInfo]:
     """The epsilon and mode of each call, by the module that owns its variance."""
-    buffers = (each["buffer"] for each in program["signature"]["input_specs"] if "buffer" in each)
+    buffers = (spec["buffer"] for spec in program["signature"]["input_specs"] if "buffer" in spec)
     keys, found = {buffer["arg"]["name"]: buffer["buffer_name"] for buffer in buffers}, {}
     for node in program["graph"]["nodes"]:
-        arguments = {each["name"]: next(iter(each["arg"].values())) for each in node["inputs"]}
+        arguments = {given["name"]: next(iter(given["arg"].values())) for given in node["inputs"]}
         variance = arguments.get("running_var")
         if isinstance(variance, dict) and (key := keys.get(variance.get("name"))):
             kind = "InstanceNorm" if "instance_norm" in node["target"] else "BatchNorm"

@@ -66,7 +66,7 @@ class CheckpointEditor:
         self._tensors[self._keys(layer)[name]] = (values - added).astype(values.dtype) if added else values
 
     def _added_in_use(self, layer: Layer, name: str) -> int | None:
-        """1 where a module stores w and uses 1 + w. None if it makes anything else of what it stores."""
+        """The offset that a module adds to what it stores: 0, or 1 if it uses 1 + w. None for any other relation."""
         if layer.norm.stores_statistics:
             return 0
         key, used = self._keys(layer)[name], getattr(layer, name)
@@ -137,7 +137,7 @@ class CheckpointEditor:
         size = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(size))
         for key, values in self._tensors.items():
-            entry = header.get(key) or next(each for name, each in header.items() if plain_key(name) == key)
+            entry = header.get(key) or next(found for name, found in header.items() if plain_key(name) == key)
             file.seek(8 + size + entry["data_offsets"][0])
             file.write(values.astype(self._weights.tensors[key].dtype).tobytes())
 
@@ -172,7 +172,7 @@ class CheckpointEditor:
 
 
 def _overwrite_member(file: IO[bytes], info: zipfile.ZipInfo, directory_entry: int, content: bytearray) -> None:
-    """With content of the same length, so that only its checksum changes too, in both places that hold it."""
+    """The content has the same length, so only the checksum changes with it, in both places that hold one."""
     file.seek(info.header_offset + 26)
     file.seek(info.header_offset + _LOCAL_HEADER + sum(struct.unpack("<2H", file.read(4))))
     file.write(content)

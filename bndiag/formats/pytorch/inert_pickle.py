@@ -106,7 +106,7 @@ class StoredTensor:
     dtype: str
 
     def content(self) -> bytes:
-        """That of the whole storage, in this machine's byte order."""
+        """The bytes of the whole storage, in this machine's byte order."""
         return self.reordered(self.storage.read(self.storage.key))
 
     def reordered(self, content: bytes) -> bytes:
@@ -132,7 +132,7 @@ class StoredTensor:
 def _rebuild_tensor(storage: object, offset: int, shape: Any, strides: Any, *rest: object) -> object:
     if not isinstance(storage, Storage):
         return None
-    named = [getattr(each, "pickled_name", "") for each in rest]  # newer dtypes come as an argument
+    named = [getattr(argument, "pickled_name", "") for argument in rest]  # Newer dtypes come as arguments.
     dtype = storage.dtype or next((name[6:] for name in named if name.startswith("torch.")), None)
     if dtype is None or not dtype.startswith(_NUMBER_TYPES):
         return None
@@ -175,7 +175,7 @@ def _builder(name: str) -> Callable[..., object] | None:
 def _script_constants(archive: zipfile.ZipFile, module: str, name: str) -> dict[str, float]:
     """TorchScript keeps epsilon in the class's source text: as a constant, or if traced in the call."""
     ending = f"/code/{module.replace('.', '/')}.py"
-    sources = (archive.read(each).decode(errors="replace") for each in archive.namelist() if each.endswith(ending))
+    sources = (archive.read(file).decode(errors="replace") for file in archive.namelist() if file.endswith(ending))
     source = next(sources, "").partition(f"class {name}(")[2].partition("\nclass ")[0]
     pattern = r"\beps : Final\[float\] = ([\d.e+-]+)|torch\.batch_norm\(.*, (?:True|False), [\d.e+-]+, ([\d.e+-]+), "
     return {"eps": float(match[1] or match[2])} if (match := re.search(pattern, source)) else {}
@@ -222,7 +222,7 @@ def read_pickle(path: Path, *, zipped: bool, pickled: bytes | None = None, embed
 
 def member_reader(path: Path, archive: zipfile.ZipFile, folder: str) -> Callable[[str], bytes]:
     """The function that reads a file of this folder of the archive."""
-    check_size(path, max(each.file_size for each in archive.infolist()))
+    check_size(path, max(member.file_size for member in archive.infolist()))
 
     def read(name: str) -> bytes:
         try:
@@ -234,7 +234,7 @@ def member_reader(path: Path, archive: zipfile.ZipFile, folder: str) -> Callable
 
 
 def byte_order(archive: zipfile.ZipFile) -> str:
-    """That of the machine that wrote it. Raises ValueError."""
+    """The byte order of the machine that wrote the archive. Raises ValueError."""
     records = (archive.read(name) for name in archive.namelist() if name.partition("/")[2] == "byteorder")
     found = next(records, b"little")
     if found not in (b"little", b"big"):

@@ -68,17 +68,17 @@ def _vectors(weights: Weights, path: str) -> tuple[dict[str, Array], tuple[str, 
     for parameter, key in parameter_keys(weights, path).items():
         found[parameter] = to_array(weights.tensors[key]).flatten()
         mask = weights.tensors.get(key.removesuffix("orig") + "mask") if key.endswith("_orig") else None
-        if mask is not None:  # torch.nn.utils.prune keeps it beside the original
+        if mask is not None:  # torch.nn.utils.prune keeps a mask beside the original.
             found[parameter] *= to_array(mask).flatten()
     info, computed = weights.info(path), _computed_names(weights, path)
     for parameter, name in computed.items():
         if is_tensor(value := getattr(info.live, name, None)):
             found[parameter] = to_array(value).flatten()
-    return found, tuple(each for each in computed if each not in found)
+    return found, tuple(parameter for parameter in computed if parameter not in found)
 
 
 def unknown_parameters(path: str, layers: Sequence[Layer]) -> tuple[Skipped, ...]:
-    """What to report where the layers are not run. Raises `BndiagError` if that leaves nothing to check."""
+    """The parameters that cannot be checked without a run. Raises `BndiagError` if that leaves nothing to check."""
     reason = "it is parametrised, so only a run tells its value"
     unknown = [layer for layer in layers if not layer.is_known]
     if unknown and len(unknown) == len(layers):
@@ -87,7 +87,7 @@ def unknown_parameters(path: str, layers: Sequence[Layer]) -> tuple[Skipped, ...
         )
     skipped = []
     for layer in unknown:
-        names = [each for each in layer.missing if layer.mode != "batch" or each in ("scale", "bias")]
+        names = [name for name in layer.missing if layer.mode != "batch" or name in ("scale", "bias")]
         skipped.append(Skipped(f"the {' and '.join(names)} of {layer.id}", reason, "statistics"))
     return tuple(skipped)
 
@@ -104,7 +104,7 @@ def extract_layers(weights: Weights, assume_epsilon: float | None) -> tuple[Laye
 
 
 def _other_norm(weights: Weights, path: str) -> Layer | None:
-    """By its class, until a run shows what it computes. Bare tensors do not show such a norm."""
+    """A norm without statistics is guessed from its class until a run confirms it. Bare tensors show no class."""
     info = weights.info(path)
     attribute = next((name for name in EPSILON_NAMES if name in info.attributes), "")
     epsilon = info.attributes.get(attribute, "")
@@ -152,7 +152,7 @@ def _layer(weights: Weights, path: str, assume_epsilon: float | None) -> Layer:
         epsilon, epsilon_source = float(stored), "model"
     frozen = any("Frozen" in name for name in info.classes)
     can_train = not frozen and ("momentum" in info.attributes or "num_batches_tracked" in info.attributes)
-    can_train = can_train and join(path, "zero_point") not in weights.tensors  # not once it is quantised
+    can_train = can_train and join(path, "zero_point") not in weights.tensors  # A quantised layer cannot train.
     mode: Mode = "training" if can_train and info.attributes.get("training") is True else "inference"
     rank = re.search(r"([123])d", " ".join(info.classes))
     return Layer(
@@ -198,7 +198,7 @@ def _producers(weights: Weights, paths: list[str], layers: dict[str, Layer]) -> 
 
 def _producer(weights: Weights, path: str, layer: Layer) -> Producer | None:
     tensor = weights.tensors.get(join(path, "weight"))
-    if tensor is None or len(tensor.shape) < 2 or is_float8(tensor):  # an fp8 weight has its scale elsewhere
+    if tensor is None or len(tensor.shape) < 2 or is_float8(tensor):  # An fp8 weight has its scale elsewhere.
         return None
     if not is_float(weight := to_array(tensor)):
         return None

@@ -88,7 +88,7 @@ def build(factory: str, weights: Weights, path: Path) -> tuple[torch.nn.Module, 
     expected = module.state_dict(keep_vars=True)
     prefix, *rivals = _prefixes({plain_key(key) for key in expected}, weights)
     keys = {key: prefix + plain_key(key) for key in expected if prefix + plain_key(key) in weights.tensors}
-    loaded = {id(expected[key]) for key in keys}  # a shared tensor is stored under one of its names
+    loaded = {id(expected[key]) for key in keys}  # A shared tensor is stored under one of its names.
     missing = [k for k, v in expected.items() if id(v) not in loaded and "num_batches_tracked" not in k]
     unused = [key for key in weights.tensors.keys() - keys.values() if key.startswith(prefix)]
     unused = [key for key in unused if not key.endswith(("num_batches_tracked", "n_averaged"))]
@@ -101,7 +101,7 @@ def build(factory: str, weights: Weights, path: Path) -> tuple[torch.nn.Module, 
             )
     state = {key: to_tensor(to_array(weights.tensors[name])) for key, name in keys.items()}
     try:
-        module.load_state_dict(state, strict=False, assign=True)  # assigning keeps the stored dtype
+        module.load_state_dict(state, strict=False, assign=True)  # Assigning keeps the stored dtype.
     except RuntimeError as error:
         raise BndiagError(f"{path} does not fit --factory {factory}: {summarize(error)}") from error
     return module.eval(), [prefix, *filter(None, rivals)]
@@ -151,18 +151,19 @@ def _declared_inputs(module: torch.nn.Module) -> tuple[InputSpec, ...]:
 def _guessed_inputs(
     module: torch.nn.Module, weights: Weights, layers: tuple[Layer, ...]
 ) -> tuple[tuple[InputSpec, ...], tuple[InputSpec, ...]]:
-    """As `Model.inputs` and `Model.optional_inputs`. The first takes its shape from the first layer."""
-    parameters = [each for each in forward_signature(module).parameters.values() if each.kind not in VARIADIC]
+    """The required inputs and the optional ones, from `forward`. The first takes its shape from the first layer."""
+    declared = forward_signature(module).parameters.values()
+    parameters = [parameter for parameter in declared if parameter.kind not in VARIADIC]
     required = [parameter.name for parameter in parameters if parameter.default is parameter.empty]
     optional = [parameter.name for parameter in parameters if parameter.default is not parameter.empty]
     first = next(iter(required or optional), "input")
     dtype = weights.stored_format.dtype
     specs = {name: InputSpec(name, dtype, None, guessed=True) for name in (*required, *optional)}
     specs[first] = InputSpec(first, dtype, _first_shape(weights, layers), guessed=True)
-    table = next((each for each in module.modules() if list(each.parameters(False))), None)
+    table = next((child for child in module.modules() if list(child.parameters(False))), None)
     if isinstance(table, torch.nn.Embedding):
         # Any of the tables may be the tokens', and on a GPU a row out of range ends the process.
-        rows = min(each.num_embeddings for each in module.modules() if isinstance(each, torch.nn.Embedding))
+        rows = min(child.num_embeddings for child in module.modules() if isinstance(child, torch.nn.Embedding))
         specs[first] = InputSpec(first, "int64", (None, None), guessed=True, tokens=rows)
     return tuple(specs[name] for name in required or [first]), tuple(specs[name] for name in optional)
 
@@ -179,7 +180,7 @@ def _first_shape(weights: Weights, layers: tuple[Layer, ...]) -> tuple[int | Non
 
 def forward_signature(module: Any) -> inspect.Signature:
     if isinstance(module, torch.jit.ScriptModule):
-        return inspect.Signature([_of_script(each) for each in module.forward.schema.arguments[1:]])  # type: ignore[attr-defined]
+        return inspect.Signature(list(map(_of_script, module.forward.schema.arguments[1:])))  # type: ignore[attr-defined]
     signature = inspect.signature(module.forward)
     inner = next((module._modules[name] for name in _WRAPPED if name in module._modules), None)
     passes_all_on = all(parameter.kind in VARIADIC for parameter in signature.parameters.values())

@@ -14,7 +14,7 @@ from bndiag.formats.pytorch.inert_pickle import StandIn, StoredTensor
 from bndiag.numerics.formats import FP32, STORAGE_FORMATS, Array, FloatFormat, numpy_dtype
 
 EPSILON_NAMES = ("eps", "epsilon", "variance_epsilon")
-"""Of the attribute in which a module holds it."""
+"""A module holds its epsilon in an attribute with one of these names."""
 _WRAPPER_NAMES = re.compile(r"^(module\.)+|(?<![^.])_orig_mod\.")
 
 
@@ -55,12 +55,13 @@ class Weights:
         return sizes.most_common(1)[0][0] if sizes else FP32
 
     def info(self, path: str) -> ModuleInfo:
-        """It is empty where the source has only tensors."""
+        """The record is empty where the file holds only tensors."""
         return self.modules.get(path, ModuleInfo((), {}))
 
     def under(self, prefix: str) -> "Weights":
         """The tensors whose keys start so. They keep their keys."""
-        return Weights({key: each for key, each in self.tensors.items() if key.startswith(prefix)}, {}, self.ordered)
+        tensors = {key: tensor for key, tensor in self.tensors.items() if key.startswith(prefix)}
+        return Weights(tensors, {}, self.ordered)
 
     def floats(self) -> Iterator[tuple[str, Array]]:
         for key, tensor in self.tensors.items():
@@ -128,7 +129,7 @@ def is_module(value: object) -> bool:
 
 
 def from_module(module: Any) -> Weights:
-    """From a live module, or from the stand-in of a pickled or scripted one. A shared module counts once."""
+    """The weights of a live module, or of a stand-in for a pickled or scripted one. A shared module counts once."""
     weights = Weights({})
     for path, info, tensors in _stand_ins(module) if isinstance(module, StandIn) else _live_modules(module):
         weights.modules[path] = info
@@ -149,7 +150,7 @@ _Found = Iterator[tuple[str, ModuleInfo, dict[str, Any]]]
 
 def _live_modules(root: Any) -> _Found:
     for path, module in root.named_modules():
-        classes = tuple(each.__name__ for each in type(module).__mro__)
+        classes = tuple(base.__name__ for base in type(module).__mro__)
         if scripted := getattr(module, "original_name", None):
             classes = (scripted,)
         names = (*EPSILON_NAMES, "training", "num_features", "track_running_stats", "momentum", "groups", "num_groups")
