@@ -102,9 +102,8 @@ def _measurements(own: Measurements, outcomes: Sequence[Outcome], runtime_at_fau
     for other in (outcome.verdict.drift for outcome in outcomes[1:] if outcome.verdict.drift):
         differing = [replace(output, name=f"{output.name} against {other.against}") for output in other.outputs]
         drift = with_outputs(drift, [each for each in differing if each.differs(own.run.tolerance)]) if drift else other
-    if (
-        main.verdict.compared == "weights"
-    ):  # the model's own drift says nothing of the reference, unless it fails anyway
+    if main.verdict.compared == "weights":
+        # The model's own drift says nothing of the reference, so it is shown only if it fails anyway.
         drift, not_compared = own.drift if runtime_at_fault else None, {**own.not_compared, **not_compared}
     elif drift and own.drift and runtime_at_fault:
         same = {name: getattr(own.drift, name) for name in _OF_THE_SCAN}

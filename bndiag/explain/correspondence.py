@@ -10,7 +10,7 @@ from bndiag.errors import CannotRun
 from bndiag.exact.edits import Edits
 from bndiag.exact.replay import Replay
 from bndiag.explain.search.amended import AmendedProgram
-from bndiag.explain.search.anchors import Residuals
+from bndiag.explain.search.anchors import AnchorResiduals
 from bndiag.explain.search.noise import Noise, Precisions
 from bndiag.explain.search.pairing_again import Dumped
 from bndiag.graph.nodes import Rewrite
@@ -61,10 +61,7 @@ class Correspondence:
         dump, arrays = self.reference.dump, self.reference.tensors(batch).inner
         anchors = Dumped(arrays, dump.channels_last, dump.text_errors, ()).anchors(replay, self.matches)
         by_value = {anchor.value: anchor for anchor in anchors}
-        residuals, noise = (
-            Residuals(replay, anchors, ()).own,
-            Noise(replay, anchors, self.precisions, edits),
-        )
+        residuals, noise = AnchorResiduals(replay, anchors, ()).own, Noise(replay, anchors, self.precisions, edits)
         narrow = FORMATS.get(self.rounding or "", FP32)
 
         def is_rounding(value: str) -> bool:

@@ -68,10 +68,8 @@ class Explainer:
 
     def __init__(self, check: SideCheck, worst: WorstBatch, settings: Settings) -> None:
         self._dump, self._role, batch = check.side.dump, check.role, worst.batch
-        reading, found = (
-            worst.reading or best_reading(check.side, batch, worst.tensors, settings.pairs),
-            check.alignment,
-        )
+        reading = worst.reading or best_reading(check.side, batch, worst.tensors, settings.pairs)
+        found = check.alignment
         program, actual, given = batch.program, batch.actual, worst.tensors.inner
         if found.endings:
             program = AmendedProgram(program, found.endings)
@@ -131,9 +129,7 @@ class Explainer:
         assert outcome.verdict.run is not None
         tolerance = outcome.verdict.run.tolerance
         if (narrow := diagnosis.rounding) and (narrow != "text" or corrected > tolerance):
-            rounding = Difference(
-                rule="rounding-noise", cause=narrow, side=self._role, residual=diagnosis.rounding_size
-            )
+            rounding = Difference("rounding-noise", narrow, side=self._role, residual=diagnosis.rounding_size)
             if corrected <= DEFAULT_TOLERANCES.get(narrow, DEFAULT_TOLERANCES["fp16"]) or diagnosis.unexplained:
                 differences.append(rounding)
         if self._broken and not (differences or self._unwritten):

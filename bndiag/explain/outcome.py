@@ -1,10 +1,9 @@
 """From explanations to what the rules report: each one's effect on the drift, by running with it corrected."""
 
 import math
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -13,7 +12,6 @@ from torch import Tensor
 from bndiag.errors import Unsupported
 from bndiag.exact.edits import LayerEdit
 from bndiag.exact.replay import Replay
-from bndiag.explain.causes.correction import Correction
 from bndiag.explain.search.anchors import Anchor
 from bndiag.explain.search.explanation import Explanation, all_edits, all_rewrites
 from bndiag.formats.originals.original import Description
@@ -27,7 +25,7 @@ from bndiag.rules.evidence import Difference
 from bndiag.rules.ranking import size_for_sorting
 from bndiag.runtimes.program import Value
 from bndiag.sides.side import Role
-from bndiag.support.wording import count, some
+from bndiag.support.wording import count
 
 if TYPE_CHECKING:
     from bndiag.explain.correspondence import Correspondence
@@ -108,9 +106,8 @@ def weigh(
         share = along / total if explanation.corrects and total and math.isfinite(effect) else None
         differences.append(replace(describe(explanation, side, replay), effect=effect, share=share))
     differences.sort(key=lambda difference: -size_for_sorting(difference.effect))
-    if len(differences) > 1 and not size_for_sorting(differences[1].effect) < _MINOR * size_for_sorting(
-        differences[0].effect
-    ):
+    sizes = [size_for_sorting(difference.effect) for difference in differences]
+    if len(sizes) > 1 and not sizes[1] < _MINOR * sizes[0]:
         differences = [replace(difference, alone=False) for difference in differences]
     differences += [describe(each, side, replay) for each in ranked[_MOST_RUNS:]]
     return differences, drift_at(ends, plain), drift_at(ends, corrected)
@@ -145,36 +142,11 @@ def _by_likely_effect(replay: Replay, ends: Sequence[Anchor], explanations: Sequ
 
 
 def describe(explanation: Explanation, side: Role, replay: Replay | None) -> Difference:
-    source, first = explanation.source, next(iter(explanation.corrections), None)
+    """A plain `Difference` holds no corrections or offsets, so the tensors that those refer to can be freed."""
     layers = {site.layer for site in replay.sites.values()} if replay else set()
-    return Difference(
-        rule=explanation.rule,
-        cause=explanation.cause,
-        side=side,
-        parts=explanation.parts,
-        everywhere=len(layers) > 1 and not first and layers <= set(explanation.parts),
-        how=explanation.how,
-        value=explanation.value,
-        rival=source.rival if source else None,
-        channels=explanation.channels,
-        residual=explanation.residual,
-        leftover=explanation.leftover,
-        edits=explanation.edits,
-        own=first.own if first else "",
-        line=_lines(explanation.corrections),
-        unseen=explanation.unseen,
-        suspects=explanation.suspects,
-        is_departure=explanation.is_departure,
-        rewrites=all_rewrites([explanation]),
-    )
-
-
-def _lines(corrections: Sequence[Correction]) -> str:
-    """One mistake can need other numbers in other steps."""
-    parts: dict[str, dict[str, None]] = defaultdict(dict)
-    for correction in corrections:
-        parts[correction.line][correction.part] = None
-    return "; ".join(f"in {some(places)}, {line}" if len(parts) > 1 else line for line, places in parts.items())
+    everywhere = len(layers) > 1 and not explanation.corrections and layers <= set(explanation.parts)
+    difference = Difference(**{shared.name: getattr(explanation, shared.name) for shared in fields(Difference)})
+    return replace(difference, side=side, everywhere=everywhere)
 
 
 def without_their_rounding(outcome: Outcome, description: Description) -> Outcome:

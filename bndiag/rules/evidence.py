@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import astuple, dataclass, field
+from dataclasses import KW_ONLY, astuple, dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -119,7 +119,7 @@ class NonFinite:
     exact_peak: float
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, eq=False)
 class Difference:
     """One way in which a reference, or another runtime's dump, differs from the model's exact run.
 
@@ -132,18 +132,19 @@ class Difference:
 
     rule: str
     cause: str
+    how: str = ""
+    edits: Mapping[str, object] = field(default_factory=dict)
+    value: float | None = None
+    channels: tuple[int, ...] = ()
+    _: KW_ONLY
     side: Literal["reference", "actual"]
     parts: tuple[str, ...] = ()
     everywhere: bool = False
-    how: str = ""
-    value: float | None = None
     rival: float | None = None
-    channels: tuple[int, ...] = ()
     residual: float | None = None
     leftover: float | None = None
     effect: float | None = None
     share: float | None = None
-    edits: Mapping[str, object] = field(default_factory=dict)
     alone: bool = True
     """False if another difference has an effect of a like size."""
     rewrites: Sequence[Rewrite] = ()

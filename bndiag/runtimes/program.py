@@ -84,6 +84,11 @@ class Program(ABC):
     opaque: str | None = None
     """Why the steps are not the whole computation, if they are not. Only sites can be judged then."""
 
+    @cached_property
+    def cache(self) -> dict[str, Any]:
+        """Analyses of the steps keep their results here, so that those live as long as the program."""
+        return {}
+
     @abstractmethod
     def run(self, keep: Collection[str] | None = None, replace: Mapping[str, Tensor] | None = None) -> dict[str, Value]:
         """The actual run, step by step: at least the values in `keep`, or all of them.

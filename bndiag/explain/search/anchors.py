@@ -58,11 +58,15 @@ class Anchor:
         """The narrowest format that holds every value, whatever dtype they were saved in."""
         return stored_as(to_array(self.target.flatten()[:: max(1, self.target.numel() // _SAMPLED)]))
 
+    @property
+    def is_lossless(self) -> bool:
+        """Whether the tensor was saved with all of float32's digits."""
+        return self.storage is FP32 and not self.text_error
+
     @cached_property
     def _metric(self) -> Metric:
         """A softmax is compared as logits, unless it has lost the digits for that."""
-        lossless = self.storage is FP32 and not self.text_error
-        if self.activation == "softmax" and lossless and (axis := class_axis(self.target)) is not None:
+        if self.activation == "softmax" and self.is_lossless and (axis := class_axis(self.target)) is not None:
             return Metric(LOGIT_FLOOR, class_axis=axis)
         return Metric(PROBABILITY_FLOOR if self.activation else 0)
 
@@ -110,7 +114,7 @@ class Anchor:
         return self.residual(computed, other) if sound.all() else math.nan
 
 
-class Residuals:
+class AnchorResiduals:
     """They go by value. `own` has those with none but the `needed` explanations, without which the shapes differ."""
 
     def __init__(self, replay: Replay, anchors: Sequence[Anchor], needed: Sequence[Explanation]) -> None:

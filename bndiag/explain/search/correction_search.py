@@ -1,276 +1,257 @@
 """Searching a segment's steps for known corrections, alone or together.
 
-The search is best first: each option is tried on top of the best choice so far, and the few that help most are
-followed up. A fault in a norm is left to the search for variants, once the steps are corrected.
+This is a best-first beam search: each guess is added to the best hypothesis so far, and the few that lower the
+leftover most are expanded in turn. A fault in a norm is left to the search for variants, once the steps are corrected.
 """
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from bndiag.explain.causes.correction import Correction
 from bndiag.explain.search import variant_search
 from bndiag.explain.search.explanation import Explanation, all_edits
-from bndiag.explain.search.fitting import AS_GOOD, beyond_chance
+from bndiag.explain.search.fitting import Hypothesis, as_good, beyond_chance
 from bndiag.explain.search.noise import FP32_NOISE
-from bndiag.explain.search.options import Option, Options, Trial, Trials, with_option
 from bndiag.explain.search.segment import LARGE_RESIDUAL, Problem
-from bndiag.numerics.formats import FP32
+from bndiag.explain.search.step_guesses import StepFit, StepFitter, StepGuess, Tiers, with_guess
 
-_WORK, _QUICK_WORK, _FEWEST_RUNS = 6e8, 5e7, 40
-"""A thorough search ends after the first number of elements computed, and a quick one after the second; or after so
-many runs, if that is more."""
-_HELPS, _CLEAR = 0.97, 0.4
-"""What an option must leave at most to be followed up, and to put off the rare options."""
-_CHARGE, _FITTING_CHARGE = 1.3, 3
-"""A choice is as promising as one that leaves so many times more with an option less, or with no number fitted."""
-_UNRELATED = 0.6
-"""Any change that weakens the signal leaves about 1, so down to this a leftover shows no way."""
-_BEAM, _FITTED, _MOST_OPTIONS = 3, 3, 6
-"""For each choice, the options that are followed up and those whose numbers are fitted; and the largest choice."""
-_PARTIAL = 0.01
-"""Where something unknown remains, each correction must shrink the difference to this part to be named."""
-_USUAL_LEAVES, _FITTED_LEAVES = 0.1, 0.01
-"""What each correction may leave of the difference without it: with a usual setting, and with a fitted number."""
+_BUDGET, _BRIEF_BUDGET, _FEWEST_RUNS = 6e8, 5e7, 40
+"""A thorough and a brief search may compute this many elements, or run the segment `_FEWEST_RUNS` times if more."""
+_SLIGHT_GAIN, _CLEAR_GAIN = 0.97, 0.4
+"""A guess is expanded if it shrinks the leftover by the first factor. By the second, the later tiers are put off."""
+_GUESS_PENALTY, _FITTING_PENALTY = 1.3, 3
+"""A hypothesis's score is its leftover, times the first for each guess and the second for each fitted one."""
+_UNINFORMATIVE_LEFTOVER = 0.6
+"""Any change that weakens the signal leaves a relative error near 1, so a leftover above this cannot guide a search."""
+_BEAM_WIDTH, _FITS_PER_TIER, _MAX_DEPTH = 3, 3, 6
+"""The depth is the number of guesses in a hypothesis. Only the best few of a tier have their numbers fitted."""
+_PARTIAL_LEFTOVER = 0.01
+"""Where an unknown cause remains, corrections are reported only if they leave at most this fraction of the residual."""
+_USUAL_LEFTOVER, _FITTED_LEFTOVER = 0.1, 0.01
+"""A correction must shrink the leftover by the first factor if it has a usual setting, and by the second if fitted."""
 _VALUES_PER_NUMBER = 5
 _DIGITS = (1, 2, 3, 4)
 
 
 def explain_briefly(problem: Problem) -> list[Explanation]:
-    """A small difference only by the mistakes that were already found."""
+    """A small residual is only tested for the mistakes that were already found elsewhere."""
     segment = problem.segment
     if all(step.name in segment.replay.in_norms for step in segment.steps):
         return []
-    if problem.is_large:
-        return _Search(problem, is_brief=True).run()
-    return _Search(problem, is_brief=True, only_again=True).run() if problem.corrected else []
+    return _CorrectionSearch(problem, is_brief=True).run() if problem.is_large or problem.corrected else []
 
 
 def explain_large(problem: Problem) -> list[Explanation]:
-    return _Search(problem).run() if problem.thorough and problem.is_large else []
+    return _CorrectionSearch(problem).run() if problem.thorough and problem.is_large else []
 
 
 def explain_small(problem: Problem) -> list[Explanation]:
-    return _Search(problem).run() if problem.thorough and not problem.is_large else []
+    return _CorrectionSearch(problem).run() if problem.thorough and not problem.is_large else []
 
 
 @dataclass(frozen=True)
-class _Open:
-    """A choice to follow up, with the tiers of options that were not yet tried on it. The lowest `rank` goes first."""
+class _OpenNode:
+    """A hypothesis to expand, with the tiers of guesses that were not yet added to it. The lowest score goes first."""
 
-    rank: float
-    trial: Trial
-    tiers: Sequence[Sequence[Option]]
+    score: float
+    fit: StepFit
+    tiers: Sequence[Sequence[StepGuess]]
 
 
-class _Search:
-    def __init__(self, problem: Problem, is_brief: bool = False, only_again: bool = False) -> None:
+class _CorrectionSearch:
+    def __init__(self, problem: Problem, is_brief: bool = False) -> None:
         self._problem, self._segment, self._goal = problem, problem.segment, problem.goal
-        self._options = options = Options.of(problem)
-        self._trials, self._usual = Trials(problem.segment), {member for option in options for member in option.members}
-        self._tiers = [options.again] if only_again else [options.again, options.common, options.rare, options.to_fit]
-        self._names_a_part, self._asked_variants = not is_brief, False
-        self._budget = max(_WORK, _FEWEST_RUNS * self._segment.work)
+        tiers, self._fitter = Tiers.of(problem), StepFitter(problem.segment)
+        self._common, self._usual = tiers.common, [*tiers.common, *tiers.rare]
+        self._usual_corrections = {correction for guess in self._usual for correction in guess.members}
+        self._tiers = [tiers.repeated] if is_brief and not problem.is_large else list(tiers)
+        self._is_brief, self._asked_variants = is_brief, False
+        self._budget = max(_BUDGET, _FEWEST_RUNS * self._segment.work)
         if is_brief:
-            self._budget = min(max(_QUICK_WORK, _FEWEST_RUNS * self._segment.work), _WORK / 2)
+            self._budget = min(max(_BRIEF_BUDGET, _FEWEST_RUNS * self._segment.work), _BUDGET / 2)
 
     def run(self) -> list[Explanation]:
         target = self._segment.anchor.target
         says_little = target.min() == target.max() and (len(self._segment.steps) > 1 or not target.any())
-        if not any(self._tiers) or says_little:  # too much fits a constant
+        if not any(self._tiers) or says_little:  # Too many hypotheses fit a constant.
             return []
-        best = start = Trial((), self._segment.residual)
-        pending, seen = [_Open(start.leftover, start, self._tiers)], set[frozenset[object]]()
-        blind, epsilons = self._blind_starts(), self._epsilon_starts()
-        while pending and self._trials.work < self._budget:
-            is_late = self._trials.work > self._budget / 2  # then a single rare fault gets its turn
-            pending.sort(key=lambda each: (is_late and bool(each.trial.chosen), each.rank))
+        best = start = Hypothesis[StepGuess]((), self._segment.residual)
+        pending, seen = [_OpenNode(start.leftover, start, self._tiers)], set[frozenset[object]]()
+        blind, epsilons = ([], []) if self._is_brief else self._restarts()
+        while pending and self._fitter.work < self._budget:
+            is_late = self._fitter.work > self._budget / 2  # From then on, a single rare fault gets its turn.
+            pending.sort(key=lambda node: (is_late and bool(node.fit.guesses), node.score))
             current = pending.pop(0)
             helpful, later_tiers = self._expand(current)
             pending += [replace(current, tiers=later_tiers)] if later_tiers else []
             if helpful and helpful[0].leftover <= self._goal:
                 simplest = self._simplified(helpful.pop(0), self._goal)
-                if not simplest.corrections:  # the layers alone are at fault
+                if not _corrections(simplest):  # The layers alone are at fault.
                     return []
                 if found := self._confirmed(simplest):
                     return found
-            if helpful and self._rank(helpful[0]) < self._rank(best):
+            if helpful and self._score(helpful[0]) < self._score(best):
                 best = helpful[0]
                 if best.leftover < LARGE_RESIDUAL * min(1, start.leftover) and (found := self._with_variants(best)):
                     return found
-            for trial in helpful:
-                key = frozenset((member.slot, member.family) for option in trial.chosen for member in option.members)
-                if key not in seen and len(trial.chosen) < _MOST_OPTIONS:
+            for fit in helpful:
+                key = frozenset((member.slot, member.family) for guess in fit.guesses for member in guess.members)
+                if key not in seen and len(fit.guesses) < _MAX_DEPTH:
                     seen.add(key)
-                    pending.append(_Open(self._rank(trial), trial, self._tiers))
-            if best.leftover > _UNRELATED:
+                    pending.append(_OpenNode(self._score(fit), fit, self._tiers))
+            if best.leftover > _UNINFORMATIVE_LEFTOVER:
                 pending, epsilons = [*epsilons, *pending], []
             if not pending and best.leftover > LARGE_RESIDUAL:
                 pending, blind = blind, []
-        if self._names_a_part and best.leftover < _CLEAR * start.leftover:
+        if not self._is_brief and best.leftover < _CLEAR_GAIN * start.leftover:
             return self._with_variants(best) or self._in_part(best)
         return []
 
-    def _blind_starts(self) -> list[_Open]:
-        """Of two large faults, correcting one alone may bring the tensor no nearer. So common ones go in pairs."""
-        common = [option for option in self._options.common if not option.is_of_layers and self._names_a_part]
-        rank = self._segment.residual * _CHARGE
-        return [
-            _Open(rank, Trial((each,), self._segment.residual), [common[at + 1 :]]) for at, each in enumerate(common)
+    def _restarts(self) -> tuple[list[_OpenNode], list[_OpenNode]]:
+        """Of two large faults, correcting one alone may not lower the leftover, so likely pairs are tried blindly.
+
+        The first list pairs the common mistakes with each other, and the second with another epsilon in all layers.
+        """
+        residual, mistakes = self._segment.residual, [guess for guess in self._common if not guess.is_of_layers]
+        epsilons = (guess for guess in self._common if guess.is_of_layers)
+        pairs = [
+            _OpenNode(residual * _GUESS_PENALTY, Hypothesis((guess,), residual), [mistakes[index + 1 :]])
+            for index, guess in enumerate(mistakes)
+        ]
+        return pairs, [
+            _OpenNode(_UNINFORMATIVE_LEFTOVER, Hypothesis((guess,), residual), [mistakes]) for guess in epsilons
         ]
 
-    def _epsilon_starts(self) -> list[_Open]:
-        """Another epsilon in all layers is so usual that it is tried beside each common mistake, whatever it leaves."""
-        others = [option for option in self._options.common if not option.is_of_layers]
-        epsilons = (option for option in self._options.common if option.is_of_layers and self._names_a_part)
-        return [_Open(_UNRELATED, Trial((option,), self._segment.residual), [others]) for option in epsilons]
+    def _score(self, fit: StepFit) -> float:
+        return fit.leftover * _GUESS_PENALTY ** len(fit.guesses) * _FITTING_PENALTY ** len(self._fitted_guesses(fit))
 
-    def _rank(self, trial: Trial) -> float:
-        """The leftover, with a charge for each option, and another for its fitted numbers."""
-        fitted = sum(not (option.is_of_layers or self._is_usual(option)) for option in trial.chosen)
-        return trial.leftover * _CHARGE ** len(trial.chosen) * _FITTING_CHARGE**fitted
+    def _fitted_guesses(self, fit: StepFit) -> list[StepGuess]:
+        """The guesses about steps that have fitted numbers in place of a usual setting."""
+        return [guess for guess in _of_steps(fit) if not self._usual_corrections.issuperset(guess.members)]
 
-    def _expand(self, current: _Open) -> tuple[list[Trial], Sequence[Sequence[Option]]]:
-        """The best few choices with one option more or another, and the tiers that could be put off."""
-        base, tried, tiers = current.trial, list[Trial](), list(current.tiers)
-        if not self._trials.based_on(base.chosen):
+    def _expand(self, node: _OpenNode) -> tuple[list[StepFit], Sequence[Sequence[StepGuess]]]:
+        """Returns the best few hypotheses with one guess added or exchanged, and the tiers that were put off."""
+        base, tried, tiers = node.fit, list[StepFit](), list(node.tiers)
+        if not self._fitter.rebase(base.guesses):
             return [], ()
-        while tiers and not any(self._rank(each) < _CLEAR * current.rank for each in tried):
-            trials = sorted(self._each(base, tiers.pop(0)), key=lambda each: each.leftover)
-            numbered = _best_by_place([each for each in trials if each.chosen[-1].first.numbers])[:_FITTED]
-            for trial in dict.fromkeys([*trials[:1], *numbered]):
-                if trials[0].leftover > self._goal and not trial.chosen[-1].first.must_fit:
-                    trials.append(self._trials.fitted(trial) if self._trials.work < self._budget else trial)
-            tried += [each for each in trials if all(correction.credible for correction in each.corrections)]
-            if reached := [each for each in tried if each.leftover <= self._goal]:
-                return [min(reached, key=self._rank)], tiers
-        helpful = [each for each in tried if each.leftover < _HELPS * base.leftover]
-        return _best_by_place(sorted(helpful, key=self._rank))[:_BEAM], tiers
+        while tiers and not any(self._score(fit) < _CLEAR_GAIN * node.score for fit in tried):
+            fits = sorted(self._successors(base, tiers.pop(0)), key=lambda fit: fit.leftover)
+            numbered = _first_by_slots([fit for fit in fits if fit.guesses[-1].first.numbers])[:_FITS_PER_TIER]
+            for fit in dict.fromkeys([*fits[:1], *numbered]):
+                if fits[0].leftover > self._goal and not fit.guesses[-1].first.must_fit:
+                    fits.append(self._fitter.refine(fit) if self._fitter.work < self._budget else fit)
+            tried += filter(_is_credible, fits)
+            if reached := [fit for fit in tried if fit.leftover <= self._goal]:
+                return [min(reached, key=self._score)], tiers
+        helpful = [fit for fit in tried if fit.leftover < _SLIGHT_GAIN * base.leftover]
+        return _first_by_slots(sorted(helpful, key=self._score))[:_BEAM_WIDTH], tiers
 
-    def _each(self, base: Trial, options: Sequence[Option]) -> Iterator[Trial]:
-        for option in (option for option in options if option not in base.chosen):
-            if self._trials.work >= self._budget:
+    def _successors(self, base: StepFit, tier: Sequence[StepGuess]) -> Iterator[StepFit]:
+        for guess in (guess for guess in tier if guess not in base.guesses):
+            if self._fitter.work >= self._budget:
                 return
-            trial = self._trials.check(with_option(base.chosen, option))
-            trial = self._trials.fitted(trial) if option.first.must_fit else trial
-            yield trial
-            if trial.leftover <= self._goal:
+            fit = self._fitter.check(with_guess(base.guesses, guess))
+            fit = self._fitter.refine(fit) if guess.first.must_fit else fit
+            yield fit
+            if fit.leftover <= self._goal:
                 return
 
-    def _confirmed(self, trial: Trial) -> list[Explanation]:
-        """For a choice that leaves only rounding. What it has guessed of the layers is found again by their search."""
-        if not any(option.is_of_layers for option in trial.chosen):
-            return self._explanations(trial)
+    def _confirmed(self, fit: StepFit) -> list[Explanation]:
+        """The hypothesis leaves only rounding, but the search for variants must confirm its guesses about layers."""
+        if not any(guess.is_of_layers for guess in fit.guesses):
+            return self._explanations(fit)
         self._asked_variants = False
-        return self._with_variants(trial) or self._in_part(trial)
+        return self._with_variants(fit) or self._in_part(fit)
 
-    def _in_part(self, trial: Trial) -> list[Explanation]:
-        """Usual corrections that remove nearly all of the difference, though something else remains."""
-        most = _PARTIAL * self._segment.residual
-        if not (self._names_a_part and trial.corrections and trial.leftover < most):
+    def _in_part(self, fit: StepFit) -> list[Explanation]:
+        """Corrections with usual settings are reported if they remove nearly all of the residual."""
+        most = _PARTIAL_LEFTOVER * self._segment.residual
+        if self._is_brief or not (_corrections(fit) and fit.leftover < most):
             return []
-        trial = self._simplified(trial, min(most, trial.leftover / _PARTIAL))
-        is_plain = all(self._is_usual(option) for option in trial.chosen if not option.is_of_layers)
-        return self._explanations(trial) if is_plain else []
+        fit = self._simplified(fit, min(most, fit.leftover / _PARTIAL_LEFTOVER))
+        return [] if self._fitted_guesses(fit) else self._explanations(fit)
 
-    def _is_convincing(self, trial: Trial) -> bool:
-        """With few values, or much room for rounding, wrong corrections can add up to something near the right one."""
-        options = [option for option in trial.chosen if not option.is_of_layers]
-        fitted = [option for option in options if not self._is_usual(option)]
-        values, numbers = self._segment.anchor.target.numel(), sum(len(option.first.numbers) for option in fitted)
-        if numbers * _VALUES_PER_NUMBER > values or not all(correction.credible for correction in trial.corrections):
-            return False
-        for option in options:
-            without = self._trials.check(tuple(each for each in trial.chosen if each is not option)).leftover
-            if trial.leftover > (_FITTED_LEAVES if option in fitted else _USUAL_LEAVES) * without:
-                return False
-            if not beyond_chance(len(self._usual), values - numbers, trial.leftover, min(without, 1)):
-                return False
-        return True
+    def _explanations(self, fit: StepFit) -> list[Explanation]:
+        """With few values or much noise, wrong corrections can overfit. So every one must pass an ablation."""
+        fitted = self._fitted_guesses(fit)
+        values, numbers = self._segment.anchor.target.numel(), sum(len(guess.first.numbers) for guess in fitted)
+        if numbers * _VALUES_PER_NUMBER > values or not _is_credible(fit):
+            return []
+        for guess in _of_steps(fit):
+            without = self._fitter.check(fit.without(guess)).leftover
+            if fit.leftover > (_FITTED_LEFTOVER if guess in fitted else _USUAL_LEFTOVER) * without:
+                return []
+            if not beyond_chance(len(self._usual_corrections), values - numbers, fit.leftover, min(without, 1)):
+                return []
+        return [Explanation.of([correction], fit.leftover) for correction in _corrections(fit)]
 
-    def _is_usual(self, option: Option) -> bool:
-        return self._usual.issuperset(option.members)
-
-    def _with_variants(self, trial: Trial) -> list[Explanation]:
-        """The corrections that clearly help, if faults in the norms account for all that they leave."""
-        if self._asked_variants or not (trial.corrections and self._segment.layers):
+    def _with_variants(self, fit: StepFit) -> list[Explanation]:
+        """The corrections that clearly help are reported if faults in the norms account for all that they leave."""
+        if self._asked_variants or not (_corrections(fit) and self._segment.layers):
             return []
         self._asked_variants = True
-        trial = self._simplified(trial, max(self._goal, trial.leftover / _CLEAR))
-        if not trial.corrections or not all(correction.credible for correction in trial.corrections):
+        fit = self._simplified(fit, max(self._goal, fit.leftover / _CLEAR_GAIN))
+        if not (_corrections(fit) and _is_credible(fit)):
             return []
-        variants = variant_search.explain(self._problem.with_corrections(trial.corrections))
+        variants = variant_search.explain(self._problem.with_corrections(_corrections(fit)))
         if not variants:
             return []
-        of_layers = Option((Correction.of_layers(all_edits(variants)),))
-        whole = self._trials.fitted(
-            self._trials.check((*(option for option in trial.chosen if not option.is_of_layers), of_layers))
-        )
-        for index in range(len(whole.chosen)):
-            whole = self._plainest(whole, index)
-        found = self._explanations(whole)
+        of_layers = StepGuess((Correction.of_layers(all_edits(variants)),))
+        found = self._explanations(self._tidied(self._fitter.refine(self._fitter.check((*_of_steps(fit), of_layers)))))
         return found and [*found, *variants]
 
-    def _simplified(self, trial: Trial, limit: float) -> Trial:
-        """Without what is not needed to stay within `limit`, and with the plainest option for each place."""
-        self._trials.based_on(trial.chosen)
-        for option in reversed(trial.chosen):
-            without = self._trials.fitted(
-                self._trials.check(tuple(each for each in trial.chosen if each is not option))
-            )
-            if len(without.chosen) < len(trial.chosen) and without.leftover <= limit:
+    def _simplified(self, fit: StepFit, limit: float) -> StepFit:
+        """Drops the guesses that are not needed to keep the leftover within `limit`, and simplifies the others."""
+        self._fitter.rebase(fit.guesses)
+        for guess in reversed(fit.guesses):
+            without = self._fitter.refine(self._fitter.check(fit.without(guess)))
+            if without.leftover <= limit:
                 return self._simplified(without, limit)
-        for index in range(len(trial.chosen)):
-            trial = self._plainest(trial, index)
-        for index in range(len(trial.chosen)):
-            trial = self._thinned(trial, index)
-        return trial
+        fit = self._tidied(fit)
+        for index in range(len(fit.guesses)):
+            fit = self._thinned(fit, index)
+        return fit
 
-    def _replacing(self, trial: Trial, index: int, option: Option) -> Trial:
-        return self._trials.check((*trial.chosen[:index], option, *trial.chosen[index + 1 :]))
+    def _tidied(self, fit: StepFit) -> StepFit:
+        """Gives each guess a usual setting, or else fewer digits, where that fits as well."""
+        for index, guess in enumerate(fit.guesses):
+            if guess.is_of_layers:
+                continue
+            rivals = [rival for rival in self._usual if rival.slots == guess.slots]
+            if self._fitter.work > self._budget or (guess in rivals and fit.leftover < FP32_NOISE):
+                rivals = [] if guess in rivals else sorted(rivals, key=guess.distance)[:_BEAM_WIDTH]
+            shorter = ([float(f"{number:.{digits}g}") for number in guess.first.numbers] for digits in _DIGITS)
+            rivals += [guess.with_numbers(numbers) for numbers in shorter if numbers and guess not in rivals]
+            fits = [*(self._fitter.check(fit.replacing(index, rival)) for rival in rivals), fit]
+            least = min(other.leftover for other in fits)
+            fit = next(other for other in fits if as_good(other.leftover, least))
+        return fit
 
-    def _plainest(self, trial: Trial, index: int) -> Trial:
-        """A usual option, or else fewer digits, where that does as well."""
-        option = trial.chosen[index]
-        if option.is_of_layers:
-            return trial
-        rivals = [each for each in self._options if each.slots == option.slots]
-        if self._trials.work > self._budget or (option in rivals and trial.leftover < FP32_NOISE):
-            rivals = [] if option in rivals else sorted(rivals, key=lambda each: _distance(each, option))[:_BEAM]
-        shorter = ([float(f"{number:.{digits}g}") for number in option.first.numbers] for digits in _DIGITS)
-        rivals += [option.with_numbers(each) for each in shorter if each and option not in rivals]
-        trials = [*(self._replacing(trial, index, option) for option in rivals), trial]
-        least = min(each.leftover for each in trials)
-        return next(each for each in trials if _as_good(each.leftover, least))
-
-    def _thinned(self, trial: Trial, index: int) -> Trial:
-        """Without the places in which the option shows no effect, while there is time to tell."""
-        for member in trial.chosen[index].members[::-1]:
-            others = tuple(correction for correction in trial.chosen[index].members if correction is not member)
-            if others and self._trials.work < 2 * self._budget:
-                without = self._replacing(trial, index, Option(others))
-                trial = without if _as_good(without.leftover, trial.leftover) else trial
-        return trial
-
-    def _explanations(self, trial: Trial) -> list[Explanation]:
-        return (
-            [Explanation.of([each], trial.leftover) for each in trial.corrections] if self._is_convincing(trial) else []
-        )
+    def _thinned(self, fit: StepFit, index: int) -> StepFit:
+        """Drops the steps in which this guess has no effect, until twice the budget is spent."""
+        for member in fit.guesses[index].members[::-1]:
+            others = tuple(correction for correction in fit.guesses[index].members if correction is not member)
+            if others and self._fitter.work < 2 * self._budget:
+                without = self._fitter.check(fit.replacing(index, StepGuess(others)))
+                fit = without if as_good(without.leftover, fit.leftover) else fit
+        return fit
 
 
-def _as_good(leftover: float, least: float) -> bool:
-    return leftover <= AS_GOOD * least + FP32.unit_roundoff
+def _of_steps(fit: StepFit) -> list[StepGuess]:
+    return [guess for guess in fit.guesses if not guess.is_of_layers]
 
 
-def _distance(a: Option, b: Option) -> float:
-    """Between their numbers."""
-    own, other = a.first.numbers, b.first.numbers
-    return math.dist(own, other) if own and len(own) == len(other) else math.inf
+def _corrections(fit: StepFit) -> list[Correction]:
+    return [correction for guess in _of_steps(fit) for correction in guess.members]
 
 
-def _best_by_place(trials: Sequence[Trial]) -> list[Trial]:
-    """The first of those whose last option changes the same places."""
-    found: dict[frozenset[object], Trial] = {}
-    for trial in trials:
-        found.setdefault(trial.chosen[-1].slots, trial)
+def _is_credible(fit: StepFit) -> bool:
+    return all(correction.credible for correction in _corrections(fit))
+
+
+def _first_by_slots(fits: Sequence[StepFit]) -> list[StepFit]:
+    """Of the hypotheses whose last guesses change the same slots, only the first is kept. So the beam stays diverse."""
+    found: dict[frozenset[object], StepFit] = {}
+    for fit in fits:
+        found.setdefault(fit.guesses[-1].slots, fit)
     return list(found.values())

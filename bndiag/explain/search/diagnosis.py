@@ -9,7 +9,7 @@ from bndiag.exact.replay import Replay
 from bndiag.explain.causes.correction import Correction
 from bndiag.explain.causes.segment import explain
 from bndiag.explain.causes.step import preprocessing, written
-from bndiag.explain.search.anchors import Anchor, Residuals
+from bndiag.explain.search.anchors import Anchor, AnchorResiduals
 from bndiag.explain.search.explanation import Explanation, all_corrections, all_edits, all_rewrites
 from bndiag.explain.search.merging import LEAST_RESIDUAL, merged
 from bndiag.explain.search.noise import FP32_NOISE, Noise, Precisions
@@ -65,12 +65,10 @@ class Diagnosis:
         self.rounding: str | None = None
         self.rounding_size = 0.0
         self._use(anchors)
-        self.residuals = self._residuals.own
         if max(self.residuals.values(), default=0) > FP32_NOISE:
             inner = written.inner_values(replay) | preprocessing.inner_values(replay)
             if inner.intersection(self.residuals) and (kept := [each for each in anchors if each.value not in inner]):
                 self._use(kept)
-                self.residuals = self._residuals.own
         self._explain_all()
         self.explanations = merged(self.explanations, self._residuals)
 
@@ -87,8 +85,8 @@ class Diagnosis:
     def _use(self, anchors: Sequence[Anchor]) -> None:
         """A step that a known correction gives another shape must have it in every run."""
         self._anchors = sorted(anchors, key=lambda anchor: self._replay.position(anchor.value))
-        self._residuals = Residuals(self._replay, anchors, [each for each in self.explanations if each.reshapes])
-        self._forced = self._residuals.forced
+        self._residuals = AnchorResiduals(self._replay, anchors, [each for each in self.explanations if each.reshapes])
+        self.residuals, self._forced = self._residuals.own, self._residuals.forced
         self._renew_noise()
 
     def _renew_noise(self) -> None:
@@ -151,7 +149,7 @@ class Diagnosis:
         if segment.residual <= LEAST_RESIDUAL:
             return []
         limit = self._noise.limit(anchor, narrow) if segment.residual > FP32_NOISE else FP32_NOISE
-        lossless = anchor.storage is FP32 and not anchor.text_error and not self._noise.inherent_format
+        lossless = anchor.is_lossless and not self._noise.inherent_format
         floor = 0 if alone and lossless and narrow is FP32 else max(FP32_NOISE, _CLEAR_OF_NOISE * limit)
         if segment.residual <= floor:
             return []
@@ -198,7 +196,7 @@ class Diagnosis:
 
     def _unexplained(self, segment: Segment) -> Explanation:
         replay, anchor, residual = self._replay, segment.anchor, segment.residual
-        parts = list(dict.fromkeys(replay.owner(step) for step in segment.steps if not step.given))
+        parts = tuple(dict.fromkeys(replay.owner(step) for step in segment.steps if not step.given))
         part = replay.part(anchor.value)
         others = [each for each in parts if each != part]
         how = f"{anchor.match.key} is the first tensor that differs, with a relative error of {residual:.1e}"
@@ -213,14 +211,7 @@ class Diagnosis:
         computed = segment.values[anchor.value]
         offsets = {anchor.value: anchor.target - computed} if computed.shape == anchor.target.shape else {}
         return Explanation(
-            "unexplained-drift",
-            "unexplained",
-            how,
-            {},
-            residual=residual,
-            place=part,
-            offsets=offsets,
-            suspects=tuple(parts),
+            "unexplained-drift", "unexplained", how, residual=residual, place=part, offsets=offsets, suspects=parts
         )
 
     def _comes_before(self, explanation: Explanation, anchor: Anchor) -> bool:

@@ -1,7 +1,8 @@
 """What the search finds."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 
 from torch import Tensor
 
@@ -9,6 +10,9 @@ from bndiag.exact.edits import AffineEdit, Edits, LayerEdit
 from bndiag.explain.causes.correction import Correction, rewrites_of
 from bndiag.explain.causes.variant import Variant
 from bndiag.graph.nodes import Rewrite
+from bndiag.rules.evidence import Difference
+from bndiag.sides.side import Role
+from bndiag.support.wording import some
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,51 +28,56 @@ class Guess:
         variant, edits = self.variant, guessed_edits([self], originals)
         edits = {layer: edit for layer, edit in edits.items() if variant.suits(originals[layer].norm)} or edits
         cause, how = variant.words(self.value, next(iter(edits.values())))
-        return Explanation(variant.rule, cause, how, edits, self.value if variant.has_number else None, source=self)
+        value = self.value if variant.has_number else None
+        return Explanation(variant.rule, cause, how, edits, value, rival=self.rival, source=self)
 
 
 @dataclass(frozen=True, eq=False)
-class Explanation:
-    """Edits, or corrections of one mistake, that account for a residual; and how to report them."""
+class Explanation(Difference):
+    """A difference while it is searched for, with the guess or the corrections that account for its residual.
 
-    rule: str
-    cause: str
-    how: str
-    edits: Edits
-    value: float | None = None
-    channels: tuple[int, ...] = ()
+    Its `parts`, `own`, `line` and `rewrites` follow from the other fields. `describe` sets its `side`.
+    """
+
+    edits: Edits = field(default_factory=dict)
+    _: KW_ONLY
+    side: Role = "reference"
     source: Guess | None = None
-    residual: float | None = None
-    leftover: float | None = None
-    place: str | None = None
-    offsets: Mapping[str, Tensor] = field(default_factory=dict)
-    """Where no edit accounts for it: the residual itself, by value, so that its effect can be measured."""
     corrections: tuple[Correction, ...] = ()
-    unseen: int = 0
-    """So many of the corrections have no effect on these inputs."""
-    suspects: tuple[str, ...] = ()
-    """Where nothing accounts for it: all the parts in which the cause can lie."""
-    is_departure: bool = False
-    """Whether it is how these layers depart from their source."""
+    place: str | None = None
+    """This is the part to report where nothing corrects the difference."""
+    offsets: Mapping[str, Tensor] = field(default_factory=dict)
+    """Where no edit accounts for the residual, this holds the error itself, by value, so that its effect can be run."""
+
+    def __post_init__(self) -> None:
+        corrected = dict.fromkeys(correction.part for correction in self.corrections)
+        vars(self).update(
+            parts=(self.place,) if self.place else (*self.edits, *corrected),
+            own=self.corrections[0].own if self.corrections else "",
+            line=_lines(self.corrections),
+            rewrites=rewrites_of(self.corrections),
+        )
 
     @classmethod
     def of(cls, corrections: Sequence[Correction], leftover: float | None) -> "Explanation":
         first = corrections[0]
-        return cls(first.rule, first.cause, first.theirs, {}, leftover=leftover, corrections=tuple(corrections))
+        return cls(first.rule, first.cause, first.theirs, leftover=leftover, corrections=tuple(corrections))
 
     @property
     def reshapes(self) -> bool:
-        return any(correction.reshapes for correction in self.corrections)
+        return any(rewrite.reshapes for rewrite in self.rewrites)
 
     @property
     def corrects(self) -> bool:
         return bool(self.edits or self.corrections)
 
-    @property
-    def parts(self) -> tuple[str, ...]:
-        """Those changed or, for a finding that nothing corrects, its `place`."""
-        corrected = dict.fromkeys(correction.part for correction in self.corrections)
-        return (self.place,) if self.place else (*self.edits, *corrected)
+
+def _lines(corrections: Sequence[Correction]) -> str:
+    """One mistake can need different numbers in different steps. Each line of code then names its steps."""
+    parts: dict[str, dict[str, None]] = defaultdict(dict)
+    for correction in corrections:
+        parts[correction.line][correction.part] = None
+    return "; ".join(f"in {some(places)}, {line}" if len(parts) > 1 else line for line, places in parts.items())
 
 
 def guessed_edits(guesses: Sequence[Guess], originals: Mapping[str, LayerEdit]) -> dict[str, LayerEdit]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Generic, TypeVar
 
 import numpy as np
 import torch
@@ -25,7 +26,7 @@ _STEP, _LONGEST_STEP = 1e-3, 2.5
 """In a number's logarithm: the step of the finite differences, and a factor of about 12."""
 _LENGTHS = (1, 0.3)
 """A step that overshoots is tried once more, shorter."""
-AS_GOOD, _INDISTINGUISHABLE = 1.3, 1.05
+_AS_GOOD, _INDISTINGUISHABLE = 1.3, 1.05
 """Rounding alone makes the leftovers of two right answers differ by the first ratio. The second is a tie."""
 _NOTHING_LEFT = 1e-9
 """Leftovers below this are all alike."""
@@ -38,19 +39,24 @@ _MOST_SPARE = 100
 """More values add no certainty that matters."""
 
 
-@dataclass(frozen=True)
-class Fit:
-    guesses: tuple[Guess, ...]
+AnyGuess = TypeVar("AnyGuess")
+
+
+@dataclass(frozen=True, eq=False)
+class Hypothesis(Generic[AnyGuess]):
+    """Guesses that are tried together, and the `leftover`: the relative error that remains with them corrected."""
+
+    guesses: tuple[AnyGuess, ...]
     leftover: float
 
-    @property
-    def complexity(self) -> tuple[int, bool, int]:
-        variant = self.guesses[0].variant
-        return (
-            len(self.guesses),
-            any(len(guess.layers) > 1 for guess in self.guesses),
-            VARIANTS.index(variant) if variant in VARIANTS else len(VARIANTS),
-        )
+    def without(self, guess: AnyGuess) -> tuple[AnyGuess, ...]:
+        return tuple(other for other in self.guesses if other is not guess)
+
+    def replacing(self, index: int, guess: AnyGuess) -> tuple[AnyGuess, ...]:
+        return *self.guesses[:index], guess, *self.guesses[index + 1 :]
+
+
+LayerFit = Hypothesis[Guess]
 
 
 class Fitter:
@@ -63,15 +69,15 @@ class Fitter:
         self.runs += 1
         return self._error(edits).flatten()
 
-    def check(self, guesses: Sequence[Guess]) -> Fit:
-        return Fit(tuple(guesses), self.error(guessed_edits(guesses, self.originals)).norm().item())
+    def check(self, guesses: Sequence[Guess]) -> LayerFit:
+        return Hypothesis(tuple(guesses), self.error(guessed_edits(guesses, self.originals)).norm().item())
 
-    def from_scratch(self, variant: Variant, layers: tuple[str, ...]) -> Fit:
+    def from_scratch(self, variant: Variant, layers: tuple[str, ...]) -> LayerFit:
         starts = (self.check([Guess(variant, layers, value)]) for value in variant.starts or (0.0,))
         best = min(starts, key=lambda fit: fit.leftover)
         return self.refine(best.guesses) if variant.starts else best
 
-    def refine(self, guesses: Sequence[Guess]) -> Fit:
+    def refine(self, guesses: Sequence[Guess]) -> LayerFit:
         """Fits the causes' numbers together, by their logarithms."""
         free = [guess for guess in guesses if guess.variant.starts]
 
@@ -82,25 +88,22 @@ class Fitter:
         logs, leftover = gauss_newton(
             lambda logs: self.error(guessed_edits(at(logs), self.originals)), np.log([c.value for c in free])
         )
-        return Fit(tuple(at(logs)), leftover)
+        return Hypothesis(tuple(at(logs)), leftover)
 
-    def tidy(self, fit: Fit) -> Fit:
+    def tidy(self, fit: LayerFit) -> LayerFit:
         """Each number as a usual one, or with as few digits, where that reproduces the other side as well."""
         for index in range(len(fit.guesses)):
             fit = self._tidy(fit, index)
         return fit
 
-    def _tidy(self, fit: Fit, index: int) -> Fit:
+    def _tidy(self, fit: LayerFit, index: int) -> LayerFit:
         guess = fit.guesses[index]
 
-        def with_value(value: float, rival: float | None = None) -> Fit:
-            changed = replace(guess, value=value, rival=rival)
-            return self.check([*fit.guesses[:index], changed, *fit.guesses[index + 1 :]])
+        def with_value(value: float, rival: float | None = None) -> LayerFit:
+            return self.check(fit.replacing(index, replace(guess, value=value, rival=rival)))
 
-        def as_good(other: Fit, roundings: int = 1) -> bool:
-            return other.leftover <= AS_GOOD * fit.leftover + roundings * FP32.unit_roundoff
-
-        if fitting := [each for each in map(with_value, guess.variant.usual) if as_good(each, _USUAL_ROUNDINGS)]:
+        usual = map(with_value, guess.variant.usual)
+        if fitting := [other for other in usual if as_good(other.leftover, fit.leftover, _USUAL_ROUNDINGS)]:
             # Beside large variances, epsilons of 1e-5 and 0 do the same. The data must not pass for having chosen.
             least = min(each.leftover for each in fitting)
             value, *rivals = (
@@ -108,13 +111,23 @@ class Fitter:
             )
             return with_value(value, rival=rivals[0] if rivals else None)
         shorter = (float(f"{guess.value:.{digits}g}") for digits in (_DIGITS if guess.variant.starts else ()))
-        return next(filter(as_good, map(with_value, shorter)), fit)
+        return next((other for other in map(with_value, shorter) if as_good(other.leftover, fit.leftover)), fit)
 
 
-def simplest(fits: Sequence[Fit]) -> Fit:
+def simplest(fits: Sequence[LayerFit]) -> LayerFit:
     """Of those that fit about as well as the best."""
     least = min(fit.leftover for fit in fits)
-    return min((fit for fit in fits if fit.leftover <= AS_GOOD * least + _NOTHING_LEFT), key=lambda fit: fit.complexity)
+    return min((fit for fit in fits if fit.leftover <= _AS_GOOD * least + _NOTHING_LEFT), key=_complexity)
+
+
+def _complexity(fit: LayerFit) -> tuple[int, bool, int]:
+    variant, in_many_layers = fit.guesses[0].variant, any(len(guess.layers) > 1 for guess in fit.guesses)
+    return len(fit.guesses), in_many_layers, VARIANTS.index(variant) if variant in VARIANTS else len(VARIANTS)
+
+
+def as_good(leftover: float, least: float, roundings: int = 1) -> bool:
+    """Whether a leftover exceeds the least one by no more than rounding explains."""
+    return leftover <= _AS_GOOD * least + roundings * FP32.unit_roundoff
 
 
 def beyond_chance(guesses: int, spare: int, leftover: float, residual: float) -> bool:

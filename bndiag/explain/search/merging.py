@@ -11,7 +11,7 @@ from bndiag.exact.replay import Replay
 from bndiag.explain.causes.correction import Correction, Place
 from bndiag.explain.causes.step import corrections_at
 from bndiag.explain.causes.variant import changes
-from bndiag.explain.search.anchors import Residuals
+from bndiag.explain.search.anchors import AnchorResiduals
 from bndiag.explain.search.explanation import Explanation, Guess, all_corrections, all_edits
 from bndiag.numerics.formats import FP32
 
@@ -25,7 +25,7 @@ _A_HABIT = 3
 """A mistake that shows in so many steps, and is refuted in none, is taken to be in all steps of their kind."""
 
 
-def merged(explanations: Sequence[Explanation], residuals: Residuals) -> list[Explanation]:
+def merged(explanations: Sequence[Explanation], residuals: AnchorResiduals) -> list[Explanation]:
     """So the places in which a mistake has no visible effect do not split the report."""
     found = _merged_corrections(_merged_guesses(list(explanations), residuals), residuals)
     return [part for explanation in found for part in _split(explanation, residuals.replay)]
@@ -43,7 +43,7 @@ def _same(a: Guess, b: Guess) -> bool:
     return a.variant.change is b.variant.change and math.isclose(a.value, b.value, rel_tol=_SAME_NUMBER)
 
 
-def _merged_guesses(explanations: list[Explanation], residuals: Residuals) -> list[Explanation]:
+def _merged_guesses(explanations: list[Explanation], residuals: AnchorResiduals) -> list[Explanation]:
     """One cause in most layers of a kind becomes one in all, if that fits every tensor as well."""
     replay = residuals.replay
     layers = tuple(dict.fromkeys(site.layer for site in replay.sites.values()))
@@ -87,7 +87,7 @@ def _only_in(explanation: Explanation, layers: Sequence[str]) -> Explanation:
     return replace(explanation, edits=edits, source=replace(explanation.source, layers=tuple(layers)))
 
 
-def _merged_corrections(explanations: Sequence[Explanation], residuals: Residuals) -> list[Explanation]:
+def _merged_corrections(explanations: Sequence[Explanation], residuals: AnchorResiduals) -> list[Explanation]:
     families: dict[Hashable, list[Explanation]] = defaultdict(list)
     for each in explanations:
         families[each.corrections[0].family if each.corrections else each].append(each)
@@ -102,7 +102,7 @@ def _merged_corrections(explanations: Sequence[Explanation], residuals: Residual
 
 
 def _is_unrefuted(
-    wider: Explanation, after: Sequence[Explanation], before: Sequence[Explanation], residuals: Residuals
+    wider: Explanation, after: Sequence[Explanation], before: Sequence[Explanation], residuals: AnchorResiduals
 ) -> bool:
     try:
         return _fits_as_well(residuals.changed_by([wider], after), residuals.changed_by([wider], before))
@@ -124,10 +124,8 @@ def _elsewhere(correction: Correction, found: Sequence[Explanation], replay: Rep
     """The same mistake in the steps that are free for it."""
     if correction.may_be_mispaired or correction.groups is not None:
         return []
-    op, taken = (
-        replay.steps[replay.order[correction.rewrites[-1].step]].op,
-        {each.slot for each in all_corrections(found)},
-    )
+    op = replay.steps[replay.order[correction.rewrites[-1].step]].op
+    taken = {known.slot for known in all_corrections(found)}
     places = (Place(replay, step, {}) for step in replay.steps if step.op == op)
     same = (each for each in corrections_at(places) if each.family == correction.family and not each.reshapes)
     return list({each.slot: each for each in same if each.slot not in taken}.values())

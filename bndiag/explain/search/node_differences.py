@@ -1,9 +1,8 @@
 """Plain differences between a step of the model and that of a reference model: operator, attribute or constant."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import combinations
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,8 +12,8 @@ from bndiag.explain.causes.correction import Correction, Place, spell
 from bndiag.explain.causes.step.weight_layout import has_bias
 from bndiag.explain.causes.step.written import activations
 from bndiag.explain.search.explanation import Explanation
-from bndiag.explain.search.options import Option, Trials
 from bndiag.explain.search.segment import Problem
+from bndiag.explain.search.step_guesses import StepFitter, StepGuess
 from bndiag.formats.pytorch.weights import to_array
 from bndiag.graph.nodes import Rewrite
 from bndiag.numerics.formats import Array
@@ -35,14 +34,6 @@ _MOST_DIFFERENCES, _FEW = 12, 2
 """Of at most so many, each one and each few are tried before all together."""
 
 
-class _Difference(NamedTuple):
-    cause: str
-    name: str
-    own: str
-    theirs: str
-    rewrite: Rewrite
-
-
 class NodeDifferences:
     """`batch` is a run of the reference."""
 
@@ -53,9 +44,9 @@ class NodeDifferences:
     def explain(self, problem: Problem) -> list[Explanation]:
         """The fewest with which the segment gives the reference's tensor."""
         found = [each for own, theirs in self._pairs(problem) for each in _corrections(own, theirs)][:_MOST_DIFFERENCES]
-        trials, sizes = Trials(problem.segment), [*range(1, min(len(found), _FEW + 1)), len(found)]
+        fitter, sizes = StepFitter(problem.segment), [*range(1, min(len(found), _FEW + 1)), len(found)]
         for chosen in (combination for size in sizes if size for combination in combinations(found, size)):
-            if (leftover := trials.check((Option(chosen),)).leftover) <= problem.goal:
+            if (leftover := fitter.check([StepGuess(chosen)]).leftover) <= problem.goal:
                 return [Explanation.of([correction], leftover) for correction in chosen]
         return []
 
@@ -78,47 +69,41 @@ class NodeDifferences:
 def _corrections(own: Place, theirs: Place) -> Iterator[Correction]:
     if own.step.name in own.replay.in_norms:  # the layers are compared by what they compute
         return
-    is_activation = own.step.name in activations(own.replay)
-    for each in _differences(own, theirs):
-        rule = _BY_NAME.get(each.name) or _RULES.get(own.node.op, _UNNAMED)
-        rule = _UNNAMED if each.cause == "operator" else "activation-mismatch" if is_activation else rule
-        line = (
-            f"copy the original's {each.name} again"
-            if each.cause == "weight"
-            else f"give it the reference's {each.name}"
-        )
-        yield Correction(rule, each.cause, own.part, each.own, each.theirs, line, (each.rewrite,), aspect=each.name)
-
-
-def _differences(own: Place, theirs: Place) -> Iterator[_Difference]:
-    node, other, unchanged = own.node, theirs.node, Rewrite(own.step.name)
+    node, other = own.node, theirs.node
     if node.op != other.op:
         if other.op and len(node.operands) == len(other.operands) and "view" not in (own.step.role, theirs.step.role):
-            rewrite = replace(
-                unchanged, op=other.op, attributes=dict.fromkeys(node.attributes) | dict(other.attributes)
-            )
-            yield _Difference("operator", "operator", f"is {node.op}", f"has {other.op} there", rewrite)
+            words = f"is {node.op}", f"has {other.op} there"
+            attributes = dict.fromkeys(node.attributes) | dict(other.attributes)
+            yield _correction(own, "operator", "operator", *words, op=other.op, attributes=attributes)
         return
     for name in dict.fromkeys([*node.attributes, *other.attributes]):
         if (value := other.attributes.get(name)) != node.attributes.get(name):
-            words = (
-                f"has the default {name}" if each is None else f"has {name} = {_setting(each)}"
-                for each in (node.attributes.get(name), value)
-            )
-            yield _Difference("attribute", name, next(words), next(words), replace(unchanged, attributes={name: value}))
+            words = _setting(name, node.attributes.get(name)), _setting(name, value)
+            yield _correction(own, "attribute", name, *words, attributes={name: value})
     if node.op in ("Conv", "ConvTranspose", "Gemm") and not has_bias(own) and theirs.is_constant(other.operand(2)):
-        rewrite = replace(unchanged, operands={2: to_array(theirs.value(other.operand(2)))})
-        yield _Difference("bias-dropped", "bias", "has no bias", "adds a bias", rewrite)
+        bias = to_array(theirs.value(other.operand(2)))
+        yield _correction(own, "bias-dropped", "bias", "has no bias", "adds a bias", operands={2: bias})
     for place, (operand, other_operand) in enumerate(zip(node.operands, other.operands, strict=False)):
         if own.is_constant(operand) and theirs.is_constant(other_operand):
             a, b = to_array(own.value(operand)), to_array(theirs.value(other_operand))
             if not np.array_equal(a, b, equal_nan=True):
                 name = operand if isinstance(operand, str) else f"input {place}"
-                yield _Difference(*_of_constants(name, a, b), replace(unchanged, operands={place: b}))
+                yield _correction(own, *_of_constants(name, a, b), operands={place: b})
 
 
-def _setting(value: object) -> str:
-    return spell([value]) if isinstance(value, float) else str(value)
+def _correction(place: Place, cause: str, name: str, own: str, theirs: str, **changes: Any) -> Correction:
+    """`name` is that of the attribute or constant that differs, and `changes` are the fields of the `Rewrite`."""
+    rule = _BY_NAME.get(name) or _RULES.get(place.node.op, _UNNAMED)
+    is_activation = place.step.name in activations(place.replay)
+    rule = _UNNAMED if cause == "operator" else "activation-mismatch" if is_activation else rule
+    line = f"copy the original's {name} again" if cause == "weight" else f"give it the reference's {name}"
+    return Correction(rule, cause, place.part, own, theirs, line, (Rewrite(place.step.name, **changes),), aspect=name)
+
+
+def _setting(name: str, value: object) -> str:
+    if value is None:
+        return f"has the default {name}"
+    return f"has {name} = {spell([value]) if isinstance(value, float) else value!s}"
 
 
 def _of_constants(name: str, own: Array, theirs: Array) -> tuple[str, str, str, str]:

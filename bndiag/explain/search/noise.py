@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -57,7 +58,6 @@ class Noise:
     def __init__(self, replay: Replay, anchors: Sequence[Anchor], precisions: Precisions, edits: Edits) -> None:
         self._replay, self._anchors, self._precisions = replay, {anchor.value: anchor for anchor in anchors}, precisions
         self._found: dict[FloatFormat, dict[str, Simulated]] = {}
-        self._clean: dict[str, Tensor] = {}
         self._edits = edits
         self._inherent: dict[str, float] = {}
         formats = step_formats(replay.program, replay.actual) if precisions.casts else {}
@@ -114,16 +114,14 @@ class Noise:
         )
         return found
 
-    def _clean_run(self) -> dict[str, Tensor]:
-        self._clean = self._clean or self._anchored_run(
-            {name: anchor.target for name, anchor in self._anchors.items()}, None
-        )
-        return self._clean
+    @cached_property
+    def _clean(self) -> dict[str, Tensor]:
+        return self._anchored_run({name: anchor.target for name, anchor in self._anchors.items()}, None)
 
     def _inherent_error(self, anchor: Anchor) -> float:
         """The size of the error that the `inherent_format` makes at this anchor."""
         if self.inherent_format and not self._inherent:
-            targets, clean = {name: each.target for name, each in self._anchors.items()}, self._clean_run()
+            targets, clean = {name: each.target for name, each in self._anchors.items()}, self._clean
             least = self.inherent_format.unit_roundoff / 2  # one draw for a few numbers can be far too small
             for name, moved in self._anchored_run(targets, self._jittering()).items():
                 size = self._anchors[name].residual(moved, clean[name])
@@ -133,7 +131,7 @@ class Noise:
     def _blurred(self, anchor: Anchor, random: np.random.Generator) -> Tensor:
         """The tensor with as much error again as saving it has made."""
         target = anchor.target.double()
-        if not anchor.text_error and anchor.storage is FP32:
+        if anchor.is_lossless:
             return target
         stored = target.abs() * anchor.storage.unit_roundoff / 2 + anchor.text_error * (target != 0)
         return target + stored * torch.from_numpy(random.standard_normal(tuple(target.shape))).to(target)
@@ -144,7 +142,7 @@ class Noise:
             blurred = {name: self._blurred(anchor, random) for name, anchor in anchors.items()}
             self._found[narrow] = found = {}
             for name, result in self._anchored_run(blurred, self._rounding(narrow)).items():
-                anchor, clean = anchors[name], self._clean_run()[name]
+                anchor, clean = anchors[name], self._clean[name]
                 error, residual = anchor.error(result, clean), anchor.error(clean)
                 cosine = -(error * residual).sum() / (error.norm() * residual.norm())
                 found[name] = Simulated(math.hypot(error.norm().item(), anchor.residual(blurred[name])), cosine.item())
@@ -152,7 +150,7 @@ class Noise:
 
     def limit(self, anchor: Anchor, narrow: FloatFormat = FP32) -> float:
         """The largest residual that rounding to this format explains."""
-        lossless = all(each.storage is FP32 and not each.text_error for each in self._anchors.values())
+        lossless = all(each.is_lossless for each in self._anchors.values())
         size = self.simulated(FP32)[anchor.value].size * _MARGIN * (_LONG_SUMS if lossless else 1)
         of_steps = self.simulated(narrow)[anchor.value].size if narrow is not FP32 else 0
         return max(FP32_NOISE, size, min(_MARGIN * max(of_steps, self._inherent_error(anchor)), _MOST_ROUNDING))

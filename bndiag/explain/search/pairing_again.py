@@ -22,7 +22,7 @@ from bndiag.numerics.formats import Array
 from bndiag.runtimes.program import widen
 from bndiag.sides.matching.candidates import Match
 from bndiag.sides.matching.matcher import Matcher
-from bndiag.sides.matching.sketches import distances, inner_orientations, orient, sample_index, sketch
+from bndiag.sides.matching.sketches import array_sketch, distances, inner_orientations, sketch
 
 _MOST_ROUNDS = 5
 _FIRST_STEPS, _STEPS_AHEAD = 6, 6
@@ -254,6 +254,6 @@ def _nearest(arrays: Mapping[str, Array], values: Mapping[str, Tensor]) -> dict[
         for key, array in arrays.items():
             for how in inner_orientations(array, shape):
                 own = sketch(value) if own is None else own
-                theirs = orient(array, shape, how)[sample_index(shape)].astype(float)
+                theirs = array_sketch(array, shape, how)
                 found[key] = min(found.get(key, np.inf), distances(theirs[None], own[None]).item())
     return found

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -96,7 +97,8 @@ class Problem:
         cleared: Collection[str] = (),
     ) -> None:
         self.segment, self.thorough, self._found = segment, thorough, found
-        self.earlier = [explanation.source for explanation in found if explanation.source]
+        earlier = [explanation.source for explanation in found if explanation.source]
+        self.repeated = [replace(guess, layers=segment.layers) for guess in earlier[-1:] if segment.layers]
         self.cleared, self.is_large = cleared, segment.residual > LARGE_RESIDUAL
         self.corrected = all_corrections(found)
         self.goal = min(noise, _MOST_LEFT * segment.residual)

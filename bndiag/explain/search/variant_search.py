@@ -10,7 +10,7 @@ from bndiag.explain.causes.layer import VARIANTS, variants_for
 from bndiag.explain.causes.layer.own_statistics import OWN_EPSILON
 from bndiag.explain.causes.variant import Variant, changes
 from bndiag.explain.search.explanation import Explanation, Guess, guessed_edits
-from bndiag.explain.search.fitting import PROGRESS, Fit, beyond_chance, simplest
+from bndiag.explain.search.fitting import PROGRESS, LayerFit, beyond_chance, simplest
 from bndiag.explain.search.screening import Screen, is_screened
 from bndiag.explain.search.segment import Problem
 
@@ -28,42 +28,42 @@ _LINEAR = 0.02
 
 
 def explain(problem: Problem) -> list[Explanation]:
-    return _explanations(problem, _Search(problem).run(problem.earlier, problem.thorough))
+    return _explanations(problem, _VariantSearch(problem).run(problem.thorough))
 
 
 def explain_briefly(problem: Problem) -> list[Explanation]:
     """One cause of a large difference, before the long search among the other steps."""
     if not (problem.thorough and problem.is_large):
         return []
-    return _explanations(problem, _Search(problem, _BRIEF_SHARE, most_causes=1).run(problem.earlier, thorough=True))
+    return _explanations(problem, _VariantSearch(problem, _BRIEF_SHARE, most_causes=1).run(thorough=True))
 
 
 def explain_by_epsilon(problem: Problem, only_usual: bool) -> list[Explanation]:
     """A norm divides out any gain before it, except against epsilon. So a step's gain can mimic an epsilon."""
     if all(edit.norm.stores_statistics for edit in problem.originals.values()):
         return []
-    fit = _Search(problem, _BRIEF_SHARE, most_causes=1).run(problem.earlier, thorough=True)
+    fit = _VariantSearch(problem, _BRIEF_SHARE, most_causes=1).run(thorough=True)
     guess = fit.guesses[0] if fit else None
     if guess is None or guess.variant is not OWN_EPSILON or (only_usual and guess.value not in OWN_EPSILON.usual):
         return []
     return _explanations(problem, fit)
 
 
-def _explanations(problem: Problem, fit: Fit | None) -> list[Explanation]:
+def _explanations(problem: Problem, fit: LayerFit | None) -> list[Explanation]:
     if fit is None:
         return []
     return [replace(guess.explanation(problem.originals), leftover=fit.leftover) for guess in fit.guesses]
 
 
-class _Search:
+class _VariantSearch:
     def __init__(self, problem: Problem, share: float = 1, most_causes: int = _MOST_CAUSES) -> None:
         self._segment, self._fitter, self._goal = problem.segment, problem.fitter, problem.goal
-        self._most_causes = most_causes
+        self._repeated, self._most_causes = problem.repeated, most_causes
         self._runs_per_round = share * min(max(_FEWEST_RUNS, _WORK / self._segment.work), _MOST_RUNS)
 
-    def run(self, earlier: Sequence[Guess], thorough: bool) -> Fit | None:
+    def run(self, thorough: bool) -> LayerFit | None:
         layers = self._segment.layers
-        fits = [self._fitter.check([replace(guess, layers=layers)]) for guess in earlier[-1:] if layers]
+        fits = [self._fitter.check([guess]) for guess in self._repeated]
         if not any(fit.leftover <= min(self._goal, _CONVINCING * self._segment.residual) for fit in fits):
             if len(layers) == 1:
                 fits += self._from_scratch([layers])
@@ -74,13 +74,13 @@ class _Search:
         best = self._pruned(self._fitter.tidy(simplest(fits)))
         return best if best and self._beyond_chance(best) else None
 
-    def _beyond_chance(self, fit: Fit) -> bool:
+    def _beyond_chance(self, fit: LayerFit) -> bool:
         segment = self._segment
         spare = segment.anchor.target.numel() - sum(guess.variant.has_number for guess in fit.guesses)
         guesses = (len(VARIANTS) * len(segment.layers)) ** len(fit.guesses)
         return beyond_chance(guesses, spare, fit.leftover, segment.residual)
 
-    def _from_scratch(self, groups: Sequence[tuple[str, ...]]) -> Iterator[Fit]:
+    def _from_scratch(self, groups: Sequence[tuple[str, ...]]) -> Iterator[LayerFit]:
         for layers in groups:
             yield from (self._fitter.from_scratch(variant, layers) for variant in self._variants(layers[0]))
 
@@ -89,7 +89,7 @@ class _Search:
         output = next(site.output for site in self._segment.sites if site.layer == layer)
         return variants_for(replay.layers[layer], self._fitter.originals[layer], replay.actual[output].ndim)
 
-    def _unscreened(self) -> Iterator[Fit]:
+    def _unscreened(self) -> Iterator[LayerFit]:
         """The variants that take other statistics, which no derivative shows: in all layers, and then in each."""
         originals, places = self._fitter.originals, defaultdict(list)
         for layer in (name for name, edit in originals.items() if not edit.norm.stores_statistics):
@@ -100,7 +100,7 @@ class _Search:
         for variant, layers in (each for each in places.items() if len(each[1]) > 1):
             yield from (self._fitter.from_scratch(variant, (layer,)) for layer in layers)
 
-    def _round(self, tries: Iterator[Fit], share: float = 1.0) -> list[Fit]:
+    def _round(self, tries: Iterator[LayerFit], share: float = 1.0) -> list[LayerFit]:
         """The fits until a few after the first that reaches the goal, or until the runs are spent."""
         fits, rivals, end = [], _RIVALS, self._fitter.runs + share * self._runs_per_round
         for fit in tries:
@@ -110,10 +110,10 @@ class _Search:
                 break
         return fits
 
-    def _reached(self, fits: Sequence[Fit]) -> bool:
+    def _reached(self, fits: Sequence[LayerFit]) -> bool:
         return any(fit.leftover <= self._goal for fit in fits)
 
-    def _pursue(self) -> list[Fit]:
+    def _pursue(self) -> list[LayerFit]:
         """One cause if that will do; else the best so far, with another for what it leaves."""
         segment = self._segment
         broken = [site.layer for site in segment.sites if site.layer in segment.layers and segment.makes_nan(site)]
@@ -139,7 +139,7 @@ class _Search:
             left = min((fit.leftover for fit in partial), default=0)
         return fits
 
-    def _screened(self, base: tuple[Guess, ...]) -> Iterator[Fit]:
+    def _screened(self, base: tuple[Guess, ...]) -> Iterator[LayerFit]:
         taken = guessed_edits(base, self._fitter.originals)
         others = {layer: edit for layer, edit in self._fitter.originals.items() if layer not in taken}
         if not others:
@@ -155,7 +155,7 @@ class _Search:
             yield from filter(None, chain.from_iterable(rounds))
         yield from (self._fitter.refine((*base, *chosen)) for chosen in guesses[_RIVALS:])
 
-    def _pruned(self, fit: Fit) -> Fit | None:
+    def _pruned(self, fit: LayerFit) -> LayerFit | None:
         """Without the layers that a cause does not change, and the causes that are not needed."""
         originals = self._fitter.originals
 
@@ -165,7 +165,7 @@ class _Search:
 
         fit = self._fitter.check([guess for guess in map(changed, fit.guesses) if guess.layers])
         for guess in fit.guesses if len(fit.guesses) > 1 else ():
-            without = self._fitter.check([each for each in fit.guesses if each is not guess])
+            without = self._fitter.check(fit.without(guess))
             if without.leftover <= self._goal:
                 fit = without
         return fit if fit.guesses and fit.leftover <= self._goal and math.isfinite(fit.leftover) else None

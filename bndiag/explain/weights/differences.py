@@ -14,7 +14,7 @@ from bndiag.explain.causes.layer.epsilon import EPSILON
 from bndiag.explain.causes.layer.mode import OTHER_MODE
 from bndiag.explain.causes.layer.own_statistics import OWN_EPSILON
 from bndiag.explain.causes.segment.clamped_model import clamped_channels, unclamped
-from bndiag.explain.search.anchors import Anchor, Residuals
+from bndiag.explain.search.anchors import Anchor, AnchorResiduals
 from bndiag.explain.search.explanation import Explanation, Guess, all_edits
 from bndiag.explain.search.fitting import Fitter, simplest
 from bndiag.explain.weights.pairing import LayerPair
@@ -167,7 +167,7 @@ def confirmed_departures(
     doubtful = [explanation for explanation in explain_departures(layers, named) if explanation.edits]
     if not (doubtful and anchors):
         return []
-    residuals, most_left = Residuals(replay, anchors, []), _MOST_LEFT_IF_NAMED if named else _MOST_LEFT_OTHERWISE
+    residuals, most_left = AnchorResiduals(replay, anchors, []), _MOST_LEFT_IF_NAMED if named else _MOST_LEFT_OTHERWISE
 
     def helps(chosen: Sequence[Explanation]) -> bool:
         before, after = (residuals.changed_by(chosen, [*known, *more]) for more in ((), chosen))

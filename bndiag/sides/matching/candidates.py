@@ -15,10 +15,10 @@ from bndiag.numerics.formats import Array
 from bndiag.sides.matching.sketches import (
     Orientation,
     Shape,
+    array_sketch,
     dissimilarities,
     distances,
     inner_orientations,
-    orient,
     sample_index,
     shortlists,
 )
@@ -100,9 +100,8 @@ class Candidates:
                 if orientation != {True: "channels_first", False: "channels_last", None: ""}[channels_last.get(key)]
             ]
             if readings:
-                views = (np.atleast_1d(orient(arrays[key], shape, how)) for key, how in readings)
                 with np.errstate(invalid="ignore"):  # raw bytes in the wrong type can be a signalling NaN
-                    dumped = np.stack([view[sample_index(shape)] for view in views]).astype(float)
+                    dumped = np.stack([array_sketch(arrays[key], shape, how) for key, how in readings])
                 self._groups.append(_Group(values, readings, dumped))
 
     @property

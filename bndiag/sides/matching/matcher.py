@@ -20,7 +20,7 @@ from bndiag.numerics.filled_values import fill_pattern
 from bndiag.numerics.formats import Array, is_float
 from bndiag.runtimes.program import Program
 from bndiag.sides.matching.candidates import Candidates, Match
-from bndiag.sides.matching.sketches import Observation, inner_orientations, orient, sample_index, sketch
+from bndiag.sides.matching.sketches import Observation, array_sketch, inner_orientations, orient, sketch
 from bndiag.support.wording import some, spell_shape
 
 _SAME, _CLOSE, _NEAR = 1e-5, 1e-3, 0.05
@@ -59,7 +59,7 @@ def is_input(array: Array, program: Program) -> bool:
     for given in program.inputs.values():
         shape = tuple(given.shape)
         for orientation in inner_orientations(array, shape):
-            dumped = np.atleast_1d(orient(array, shape, orientation))[sample_index(shape)].astype(float)
+            dumped = array_sketch(array, shape, orientation)
             if np.allclose(dumped, sketch(given), _INPUT_RELATIVE, _INPUT_ABSOLUTE * np.abs(dumped).max(initial=0)):
                 return True
     return False

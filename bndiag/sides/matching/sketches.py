@@ -154,6 +154,11 @@ def sketch(value: Tensor) -> Array:
     return torch.atleast_1d(value)[index].double().cpu().numpy()
 
 
+def array_sketch(array: Array, shape: Shape, orientation: Orientation) -> Array:
+    """The sketch of a dump's array, read as a value of this shape."""
+    return np.atleast_1d(orient(array, shape, orientation))[sample_index(shape)].astype(float)
+
+
 @dataclass(frozen=True)
 class Observation:
     """`stale` names the steps that have not been run since something before them was forced."""

@@ -27,18 +27,8 @@ def explain(problem: Problem) -> list[Explanation]:
         last = problem.segment.replay.part(problem.segment.anchor.value)
         leftover = _left_beside(problem, last, channels[last]) if last in channels else math.inf
         layers, edits = [last] if leftover <= problem.goal else [], problem.originals
-    how = "loses digits to cancellation"
-    return [
-        Explanation(
-            "cancellation",
-            "kernel",
-            how,
-            {layer: edits[layer]},
-            channels=tuple(channels[layer].tolist()),
-            leftover=leftover,
-        )
-        for layer in layers
-    ]
+    found = Explanation("cancellation", "kernel", "loses digits to cancellation", leftover=leftover)
+    return [replace(found, edits={layer: edits[layer]}, channels=tuple(channels[layer].tolist())) for layer in layers]
 
 
 def _ulp(layer: LayerEdit) -> Array:

@@ -37,4 +37,4 @@ def explain(problem: Problem) -> list[Explanation]:
         return []
     how = f"the mean is up to {(mean.abs() / own.norm.divisor(variance, own.parameters.epsilon)).max():,.0f} deviations"
     offsets = {site.output: segment.anchor.target - y}
-    return [Explanation("cancellation", "one-pass", how, {}, leftover=leftover, place=site.layer, offsets=offsets)]
+    return [Explanation("cancellation", "one-pass", how, leftover=leftover, place=site.layer, offsets=offsets)]

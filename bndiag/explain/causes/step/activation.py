@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from bndiag.explain.causes.correction import Correction, Place
-from bndiag.explain.causes.step.functions import CLIP, CONFUSED, RELU, Activation, Kind, usual_activations
+from bndiag.explain.causes.step.functions import CLIP, CONFUSED, RELU, Activation, ActivationKind, usual_activations
 from bndiag.explain.causes.step.written import Written, activations, inner_values, plain_op
 from bndiag.graph.nodes import SCALING, Chain, Rewrite
 
@@ -55,7 +55,7 @@ def _in_place_of(written: Written, chain: Chain) -> tuple[Rewrite, ...]:
     )
 
 
-def _replaced(written: Written, kind: Kind, numbers: Sequence[float], must_fit: bool = False) -> Correction:
+def _replaced(written: Written, kind: ActivationKind, numbers: Sequence[float], must_fit: bool = False) -> Correction:
     own, other = written.activation, Activation(kind, tuple(numbers))
     confused = any(own.kind in each and kind in each for each in CONFUSED)
     return Correction(
@@ -102,7 +102,7 @@ def missing(place: Place) -> Iterator[Correction]:
             yield from (_inserted(place, value, activation.kind, activation.numbers) for activation in others)
 
 
-def _inserted(place: Place, value: str, kind: Kind, numbers: Sequence[float]) -> Correction:
+def _inserted(place: Place, value: str, kind: ActivationKind, numbers: Sequence[float]) -> Correction:
     replay, step, other = place.replay, place.step, Activation(kind, tuple(numbers))
     source, known = replay.producers[value], activations(replay)
     if source is step:

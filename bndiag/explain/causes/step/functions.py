@@ -21,7 +21,7 @@ Sampled = Callable[[float], float]
 
 
 @dataclass(frozen=True, eq=False)
-class Kind:
+class ActivationKind:
     """`spell` gives the name and the PyTorch code. `read` gives the numbers from samples of the function."""
 
     chain: Callable[..., Chain]
@@ -34,7 +34,7 @@ class Kind:
 
 @dataclass(frozen=True)
 class Activation:
-    kind: Kind
+    kind: ActivationKind
     numbers: tuple[float, ...] = ()
 
     @property
@@ -54,8 +54,8 @@ class Activation:
         return self.kind.spell(*self.numbers)[1]
 
 
-def _plain(op: str, name: str, code: str, **attributes: object) -> Kind:
-    return Kind(lambda: (link(op, **attributes),), lambda: (name, code))
+def _plain(op: str, name: str, code: str, **attributes: object) -> ActivationKind:
+    return ActivationKind(lambda: (link(op, **attributes),), lambda: (name, code))
 
 
 def _spell_clip(low: float, high: float) -> tuple[str, str]:
@@ -88,34 +88,34 @@ def _hard_sigmoid(slope: float) -> Chain:
 
 
 RELU = _plain("Relu", "ReLU", "nn.ReLU()")
-CLIP = Kind(
+CLIP = ActivationKind(
     lambda low, high: (link("Clip", np.array(float(low)), np.array(float(high))),),
     _spell_clip,
     ((0, 6), (0, 1), (-1, 1)),
     lambda at: (at(-_FAR), at(_FAR)),
 )
-LEAKY = Kind(
+LEAKY = ActivationKind(
     lambda slope: (link("LeakyRelu", alpha=float(slope)),),
     lambda slope: (f"LeakyReLU with slope {slope:.4g}", f"nn.LeakyReLU({slope:.6g})"),
     ((0.1,), (0.2,), (0.3,), (0.01,)),  # Darknet's, TensorFlow's, Keras's and PyTorch's
     lambda at: (-at(-1),),
     lambda slope: 0 <= slope < 1,
 )
-HARD_SIGMOID = Kind(
+HARD_SIGMOID = ActivationKind(
     _hard_sigmoid,
     _spell_hard("HardSigmoid", ""),
     ((1 / 6,), (0.2,)),
     lambda at: (2 * at(0.5) - 1,),
     lambda slope: 0 < slope <= 1,
 )
-HARD_SWISH = Kind(
+HARD_SWISH = ActivationKind(
     lambda slope: (*_hard_sigmoid(slope), link("Mul", Link.START)),
     _spell_hard("HardSwish", "x * "),
     ((1 / 6,), (0.2,)),
     lambda at: (4 * at(0.5) - 1,),
     lambda slope: 0 < slope <= 1,
 )
-SWISH = Kind(
+SWISH = ActivationKind(
     _swish,
     _spell_swish,
     ((1,), (1.702,)),  # the second is CLIP's "quick GELU"
@@ -125,7 +125,7 @@ SWISH = Kind(
 GELU = _plain("Gelu", "the exact GELU", "nn.GELU()", approximate="none")
 GELU_BY_TANH = _plain("Gelu", "GELU's tanh approximation", 'nn.GELU(approximate="tanh")', approximate="tanh")
 SIGMOID = _plain("Sigmoid", "Sigmoid", "nn.Sigmoid()")
-ELU = Kind(
+ELU = ActivationKind(
     lambda alpha: (link("Elu", alpha=float(alpha)),),
     lambda alpha: (f"ELU with alpha {alpha:.4g}", f"nn.ELU({alpha:.6g})"),
     ((1,),),
@@ -148,7 +148,7 @@ KINDS = (
     _plain("Selu", "SELU", "nn.SELU()"),
     _plain("Softplus", "Softplus", "nn.Softplus()"),
 )
-CONFUSED: tuple[tuple[Kind, ...], ...] = (
+CONFUSED: tuple[tuple[ActivationKind, ...], ...] = (
     (RELU, CLIP, LEAKY),
     (GELU, GELU_BY_TANH, SWISH),
     (HARD_SWISH, SWISH),
@@ -174,6 +174,6 @@ def recognise(results: Tensor) -> Activation | None:
     return None
 
 
-def _tidied(kind: Kind, numbers: Sequence[float]) -> tuple[float, ...]:
+def _tidied(kind: ActivationKind, numbers: Sequence[float]) -> tuple[float, ...]:
     usual = (each for each in kind.usual if np.allclose(each, numbers, rtol=_SAME, atol=0))
     return next(usual, tuple(float(f"{number:.{_DIGITS}g}") for number in numbers))

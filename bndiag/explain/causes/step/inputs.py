@@ -11,7 +11,7 @@ from bndiag.explain.causes.correction import Correction, Place
 from bndiag.explain.causes.step.preprocessing import (
     CONVENTIONS,
     UNSCALED,
-    Preprocessing,
+    InputScaling,
     Scale,
     channel_axis,
     conversions,
@@ -29,7 +29,7 @@ _USUAL = list(CONVENTIONS)[:5]
 def corrections(place: Place) -> Iterator[Correction]:
     """They are offered at the first step that they change."""
     for name in place.replay.program.inputs:
-        preprocessing = Preprocessing.of(place.replay, name)
+        preprocessing = InputScaling.of(place.replay, name)
         readers = place.replay.readers.get(name, ())
         if place.step in readers[:1] and is_float(place.value(preprocessing.end)):
             found = _Input(place, preprocessing)
@@ -45,7 +45,7 @@ def on_reading(place: Place, value: str, chain: Chain, stage: int) -> tuple[Rewr
 @dataclass(frozen=True)
 class _Input:
     place: Place
-    preprocessing: Preprocessing
+    preprocessing: InputScaling
 
     @cached_property
     def _x(self) -> Tensor:

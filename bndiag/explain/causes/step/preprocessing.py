@@ -100,7 +100,7 @@ def range_of(x: Tensor) -> str | None:
 
 
 @dataclass(frozen=True)
-class Preprocessing:
+class InputScaling:
     """`steps` lead from the `input` to the value `end`: views, and the `scalings`, which add or multiply constants."""
 
     input: str
@@ -109,7 +109,7 @@ class Preprocessing:
     end: str
 
     @classmethod
-    def of(cls, replay: "Replay", name: str) -> "Preprocessing":
+    def of(cls, replay: "Replay", name: str) -> "InputScaling":
         steps, value, kept = list[Step](), name, 0
         while len(readers := replay.readers.get(value, ())) == 1 and value not in replay.program.outputs.values():
             step = readers[0]
@@ -148,5 +148,5 @@ def _scales(replay: "Replay", step: Step, value: str) -> bool:
 
 def inner_values(replay: "Replay") -> set[str]:
     """The values on the way, which mean nothing once the scale is another."""
-    every = (Preprocessing.of(replay, name) for name in replay.program.inputs)
+    every = (InputScaling.of(replay, name) for name in replay.program.inputs)
     return {step.outputs[0] for preprocessing in every if preprocessing.scalings for step in preprocessing.steps[:-1]}

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
-from weakref import WeakKeyDictionary
 
 import torch
 
@@ -40,9 +39,6 @@ class Written:
         return next((step for step in self.steps if plain_op(step) in _CURVES), self.steps[-1])
 
 
-_FOUND: WeakKeyDictionary[Program, dict[str, list[Written]]] = WeakKeyDictionary()
-
-
 def plain_op(step: Step) -> str:
     """The same for an ONNX operator, for PyTorch's, and for that in place."""
     return step.op.lower().replace("_", "")
@@ -51,8 +47,8 @@ def plain_op(step: Step) -> str:
 def activations(replay: "Replay") -> dict[str, list[Written]]:
     """By their last step. A step that is one by itself is listed even if it is part of a longer one."""
     program = replay.as_stored.program
-    if program not in _FOUND:
-        found = _FOUND[program] = dict[str, list[Written]]()
+    if "activations" not in program.cache:
+        found = program.cache["activations"] = dict[str, list[Written]]()
         inner: set[str] = set()
         for source in (*program.inputs, *replay.shapes):
             written = list(_starting_at(replay, program, source))
@@ -60,7 +56,7 @@ def activations(replay: "Replay") -> dict[str, list[Written]]:
             inner.update(step.outputs[0] for each in longer for step in each.steps[:-1])
             for activation in [*(each for each in written if len(each.steps) == 1), *longer]:
                 found.setdefault(activation.steps[-1].name, []).append(activation)
-    return _FOUND[program]
+    return program.cache["activations"]
 
 
 def inner_values(replay: "Replay") -> set[str]:
