@@ -42,7 +42,7 @@ class Compared:
 
 @contextmanager
 def may_fail(what: str, skipped: list[Skipped]) -> Iterator[None]:
-    """For work that only explains. A bug in it is listed as skipped, and leaves the verdict as it is."""
+    """Guards work that only explains. A bug in it is listed as skipped, and leaves the verdict as it is."""
     try:
         yield
     except Exception as error:

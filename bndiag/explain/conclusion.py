@@ -16,7 +16,7 @@ from bndiag.support.wording import count
 _ABOUT_THE_DRIFT = ("rounding-noise", "unexplained-drift")
 _OF_THE_SCAN = ("explained", "shares", "substitutions", "first_non_finite", "reruns")
 _MOST_OF_IT = 1 / 2
-"""A runtime is blamed where its own drift is at least this part of the drift against the other side."""
+"""A runtime is blamed where its own drift is at least this fraction of the drift against the other side."""
 
 
 def conclude(path: str, scanned: Evidence, outcomes: Sequence[Outcome], detailed: str | None) -> ModelReport:
@@ -27,8 +27,8 @@ def conclude(path: str, scanned: Evidence, outcomes: Sequence[Outcome], detailed
     evidence = replace(scanned, measured=measured)
     causes = [
         finding
-        for each in outcomes
-        for finding in report_differences(each.differences, replace(evidence, corrected_drift=each.corrected_drift))
+        for side in outcomes
+        for finding in report_differences(side.differences, replace(evidence, corrected_drift=side.corrected_drift))
     ]
     causes.sort(key=lambda finding: SEVERITIES.index(finding.severity))
     findings = [
@@ -66,13 +66,14 @@ def _runtime_is_at_fault(main: Outcome, scanned: Evidence) -> bool:
 
 
 def _is_stated(finding: Finding, outcomes: Sequence[Outcome]) -> bool:
-    stated = {part for one in outcomes for each in one.differences if each.rule == finding.rule for part in each.parts}
+    differences = (difference for outcome in outcomes for difference in outcome.differences)
+    stated = {part for difference in differences if difference.rule == finding.rule for part in difference.parts}
     return stated.issuperset(finding.steps or [finding.layer])
 
 
 def _beside(finding: Finding, causes: Sequence[Finding], outcomes: Sequence[Outcome]) -> Finding:
-    """A finding of the scan. An error in a layer whose cause the comparison has confirmed is the same fault."""
-    if finding.rule == "no-batch-norm":  # with another side to check it against, a folded model is no surprise
+    """Lowers a finding of the scan to a note if the comparison has confirmed a cause in the same layer."""
+    if finding.rule == "no-batch-norm":  # With another side to check it against, a folded model is no surprise.
         return replace(finding, severity="note")
     confirmed = {cause.rule for cause in causes if cause.severity == "error"}
     for outcome in outcomes:
@@ -84,7 +85,7 @@ def _beside(finding: Finding, causes: Sequence[Finding], outcomes: Sequence[Outc
 
 
 def _last_resort(main: Outcome, evidence: Evidence) -> list[Finding]:
-    """For a drift over tolerance that no error accounts for."""
+    """Returns the findings for a drift over tolerance that no error accounts for."""
     drift = evidence.measured.drift
     if drift is None or main.reference_drift < _MOST_OF_IT * drift.relative_error:
         return list(unexplained_drift.check(evidence))
@@ -96,12 +97,12 @@ def _last_resort(main: Outcome, evidence: Evidence) -> list[Finding]:
 
 
 def _measurements(own: Measurements, outcomes: Sequence[Outcome], runtime_at_fault: bool) -> Measurements:
-    """The scan's, with the drift against the other side, and the shares of that drift."""
+    """Returns the scan's measurements, with the drift against the other side and the shares of that drift."""
     main, drift = outcomes[0], outcomes[0].verdict.drift
     not_compared = {name: reason for outcome in outcomes for name, reason in outcome.verdict.not_compared.items()}
     for other in (outcome.verdict.drift for outcome in outcomes[1:] if outcome.verdict.drift):
         differing = [replace(output, name=f"{output.name} against {other.against}") for output in other.outputs]
-        drift = with_outputs(drift, [each for each in differing if each.differs(own.run.tolerance)]) if drift else other
+        drift = with_outputs(drift, [out for out in differing if out.differs(own.run.tolerance)]) if drift else other
     if main.verdict.compared == "weights":
         # The model's own drift says nothing of the reference, so it is shown only if it fails anyway.
         drift, not_compared = own.drift if runtime_at_fault else None, {**own.not_compared, **not_compared}
@@ -113,7 +114,7 @@ def _measurements(own: Measurements, outcomes: Sequence[Outcome], runtime_at_fau
     if not runtime_at_fault:
         differences = [difference for difference in main.differences if difference.share is not None]
         shares = {difference.parts[0]: difference.share for difference in differences if len(difference.parts) == 1}
-        parts = own.parts or {  # the model's own run is not followed when another runtime is the suspect
+        parts = own.parts or {  # The model's own run is not followed when another runtime is the suspect.
             layer.id: StepResult(name=layer.id, op=layer.kind, local_error=None, accumulated_error=None, share=None)
             for layer in (own.layers if drift else ())
         }
@@ -124,7 +125,7 @@ def _measurements(own: Measurements, outcomes: Sequence[Outcome], runtime_at_fau
         explained = sum(difference.share or 0 for difference in differences) if differences else None
         drift = drift and replace(drift, explained=explained, summary=_summary(main, drift))
     notes = (note for outcome in outcomes for note in outcome.assumptions)
-    judged = max(filter(None, (each.verdict.run for each in outcomes)), key=lambda run: run.tolerance, default=own.run)
+    judged = max(filter(None, (side.verdict.run for side in outcomes)), key=lambda run: run.tolerance, default=own.run)
     run = replace(own.run, assumptions=tuple(dict.fromkeys((*own.run.assumptions, *judged.assumptions, *notes))))
     if run.precision != INT8:  # The tolerance is the verdict's, whatever became of the scan.
         run = replace(run, precision=judged.precision, tolerance=judged.tolerance)

@@ -12,7 +12,7 @@ from bndiag.exact.replay import Replay
 from bndiag.explain.search.amended import AmendedProgram
 from bndiag.explain.search.anchors import AnchorResiduals
 from bndiag.explain.search.noise import Noise, Precisions
-from bndiag.explain.search.pairing_again import Dumped
+from bndiag.explain.search.rematching import Dumped
 from bndiag.graph.nodes import Rewrite
 from bndiag.graph.steps import downstream
 from bndiag.judge.last_steps import Ending
@@ -40,7 +40,7 @@ class Correspondence:
     precisions: Precisions = field(default_factory=Precisions)
 
     def drift(self, batch: Batch) -> Drift | None:
-        """Of the outputs on this batch. Raises `BndiagError` if the reference does not run on it."""
+        """Measures the drift of the outputs on this batch. Raises `BndiagError` if the reference does not run on it."""
         program, reference, runs = batch.program, self.reference, {"traced": batch.actual}
         with suppress(CannotRun):
             runs["deployed"] = program.deployed([output.value for output in self.judged.values()])
@@ -52,7 +52,7 @@ class Correspondence:
     def unsettled(
         self, batch: Batch, parts: Collection[str], edits: Edits, rewrites: Sequence[Rewrite]
     ) -> dict[str, float]:
-        """Those of these layers and steps that no tensor after them shows to be right, each with the error there.
+        """Returns those of the `parts` that no later tensor shows to be right, each with the residual there.
 
         The steps between two paired tensors get the other side's values, so an error at their end is made in them.
         """

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -17,9 +17,9 @@ from bndiag.explain.search.amended import AmendedProgram
 from bndiag.explain.search.anchors import Anchor
 from bndiag.explain.search.diagnosis import Diagnosis
 from bndiag.explain.search.explanation import Explanation, all_edits, all_rewrites
-from bndiag.explain.search.folded_away import without_the_folded_away, without_the_inner, without_the_statistics
 from bndiag.explain.search.other_inputs import OTHER_INPUT, OtherInputs
-from bndiag.explain.search.pairing_again import Dumped, best_diagnosis
+from bndiag.explain.search.rematching import Dumped, best_diagnosis
+from bndiag.explain.search.unmatched import without_the_folded_away, without_the_inner, without_the_statistics
 from bndiag.explain.weights.differences import confirmed_departures
 from bndiag.graph.steps import Step, downstream
 from bndiag.judge.alignment import Alignment
@@ -42,25 +42,7 @@ _INTEGER_PRODUCTS = (
     *("DynamicQuantizeMatMul", "MatMulIntegerToFloat", "MatMulNBits"),
 )
 _SAID_FIRST = (OTHER_INPUT, folded_training.CAUSE)
-"""They put all other differences in doubt."""
-
-
-@dataclass
-class Paired:
-    """One batch of the other side, matched to the model. Effects are measured at the anchors `ends`."""
-
-    replay: Replay
-    dumped: Dumped
-    anchors: Sequence[Anchor]
-    outputs: Sequence[str]
-    given: Mapping[str, Array]
-    """All the other side's arrays, its inputs too."""
-
-    @property
-    def ends(self) -> list[Anchor]:
-        anchors, program = {anchor.value: anchor for anchor in self.anchors}, self.replay.program
-        last = dict.fromkeys(value for output in self.outputs for value in last_before(program, output, anchors))
-        return [anchors[value] for value in last] or list(self.anchors[-1:])
+"""These causes put all other differences in doubt, so they are reported first."""
 
 
 class Explainer:
@@ -108,23 +90,28 @@ class Explainer:
         self._keys = [key for key in arrays if key in known and is_float(arrays[key])]
         self._keys += self._misshapen
         fixed = [match for match in self.matches.values() if match.by == "option" or match.value in wanted.values()]
-        dumped = Dumped(
-            {key: given[key] for key in self._keys}, self._dump.channels_last, self._dump.text_errors, fixed
-        )
-        self._paired = Paired(
-            replay, dumped, dumped.anchors(replay, list(self.matches.values())), list(wanted.values()), given
-        )
+        kept = {key: given[key] for key in self._keys}
+        self._dumped = Dumped(kept, self._dump.channels_last, self._dump.text_errors, fixed)
+        self._replay, self._given, self._outputs = replay, given, list(wanted.values())
+        self._anchors: Sequence[Anchor] = self._dumped.anchors(replay, list(self.matches.values()))
+
+    @property
+    def _ends(self) -> list[Anchor]:
+        """Effects are measured at these anchors, which are the last before each output."""
+        anchors, program = {anchor.value: anchor for anchor in self._anchors}, self._replay.program
+        last = dict.fromkeys(value for output in self._outputs for value in last_before(program, output, anchors))
+        return [anchors[value] for value in last] or list(self._anchors[-1:])
 
     def explain(self, outcome: Outcome, knowledge: Knowledge) -> Outcome:
-        """The outcome with its causes."""
-        paired, diagnosis, skipped = self._diagnosed(self._paired, knowledge)
-        replay, skipped = paired.replay, [*outcome.skipped, *self._skipped(), *skipped]
-        if not paired.anchors:
+        """Returns the outcome with the causes of its drift added."""
+        diagnosis, skipped = self._diagnose(knowledge)
+        replay, skipped = self._replay, [*outcome.skipped, *self._skipped(), *skipped]
+        if not self._anchors:
             return replace(outcome, skipped=skipped)
         found = folded_training.joined(diagnosis.explanations, replay) if knowledge.is_saved else diagnosis.explanations
         explanations = [*found, *diagnosis.unexplained]
-        differences, exact_drift, corrected = weigh(replay, paired.ends, explanations, self._role)
-        kept = [each for each in outcome.differences if not self._is_a_consequence(each, paired, diagnosis)]
+        differences, exact_drift, corrected = weigh(replay, self._ends, explanations, self._role)
+        kept = [known for known in outcome.differences if not self._is_a_consequence(known, diagnosis)]
         outcome = replace(outcome, differences=kept)
         assert outcome.verdict.run is not None
         tolerance = outcome.verdict.run.tolerance
@@ -135,37 +122,37 @@ class Explainer:
         if self._broken and not (differences or self._unwritten):
             how = f"{some(self._broken, 2)} holds NaN or Inf, and matches no tensor of the model"
             differences.append(Difference(rule="unexplained-drift", cause="non-finite", side=self._role, how=how))
-        if outcome.differences:  # the shares are of the drift with the last steps corrected
+        if outcome.differences:  # The shares would be of the drift with the last steps corrected.
             differences = [replace(difference, share=None) for difference in differences]
         assert outcome.correspondence is not None
-        matches = [anchor.match for anchor in paired.anchors if anchor.value in diagnosis.residuals]
+        matches = [anchor.match for anchor in self._anchors if anchor.value in diagnosis.residuals]
         return replace(
             outcome,
             correspondence=replace(
                 outcome.correspondence, matches=matches, rounding=diagnosis.rounding, precisions=knowledge.precisions
             ),
-            comparison=self._comparison(paired, diagnosis.residuals, outcome.comparison),
+            comparison=self._comparison(diagnosis.residuals, outcome.comparison),
             differences=sorted(
-                [*self._garbage(replay), *outcome.differences, *differences],
+                [*self._garbage(), *outcome.differences, *differences],
                 key=lambda difference: difference.cause not in _SAID_FIRST,
             ),
             exact_drift=exact_drift,
             corrected_drift=corrected,
-            residuals={replay.part(value): each for value, each in diagnosis.residuals.items()},
+            residuals={replay.part(value): size for value, size in diagnosis.residuals.items()},
             skipped=[*replay.skipped, *skipped],
         )
 
-    def _is_a_consequence(self, difference: Difference, paired: Paired, diagnosis: Diagnosis) -> bool:
+    def _is_a_consequence(self, difference: Difference, diagnosis: Diagnosis) -> bool:
         """Whether a difference in the kind of the outputs is gone once the earlier steps are corrected."""
         rewrites = all_rewrites(diagnosis.explanations)
         if diagnosis.failed or not rewrites:
             return False
         if difference.cause == "shape" and any(rewrite.reshapes for rewrite in rewrites):
-            reached = [paired.given[anchor.match.key] for anchor in paired.ends]
-            return all(repeats(paired.given[key], reached) for key in self._misshapen)
+            reached = [self._given[anchor.match.key] for anchor in self._ends]
+            return all(repeats(self._given[key], reached) for key in self._misshapen)
         if difference.cause != "last-step-missing" or not difference.rewrites:
             return False
-        replay, added = paired.replay.changed(rewrites, all_edits(diagnosis.explanations)), difference.rewrites[-1]
+        replay, added = self._replay.changed(rewrites, all_edits(diagnosis.explanations)), difference.rewrites[-1]
         value = replay.steps[replay.order[added.step]].outputs[0]
         result = replay.run([value])[value]
         return torch.allclose(run_chain(added.after, result), result)
@@ -175,70 +162,71 @@ class Explainer:
             what = f"{count(len(self.unmatched), 'tensor')} of {self._dump.path} ({some(self.unmatched, 2)})"
             yield Skipped(what, "nothing in the model matches; pair one with --map if it should", "unmatched")
 
-    def _diagnosed(self, paired: Paired, knowledge: Knowledge) -> tuple[Paired, Diagnosis, list[Skipped]]:
-        """With the pairs as the causes have shown them to be."""
-        replay, precisions = paired.replay, knowledge.precisions
+    def _diagnose(self, knowledge: Knowledge) -> tuple[Diagnosis, list[Skipped]]:
+        """Diagnoses the batch, and updates the pairs to those that the causes have shown to be right."""
+        replay, precisions = self._replay, knowledge.precisions
         known = knowledge.known_differences(replay.program.layers)
-        garbage = [replay.producers[each.value].name for each in paired.anchors if each.match.key in self._unwritten]
+        garbage = [replay.producers[pair.value].name for pair in self._anchors if pair.match.key in self._unwritten]
         if garbage:
             spoilt = {step.name for step in downstream(replay.steps, garbage)}
-            sound = [anchor for anchor in paired.anchors if replay.producers[anchor.value].name not in spoilt]
-            later = len(paired.anchors) - len(sound) - len(garbage)
+            sound = [anchor for anchor in self._anchors if replay.producers[anchor.value].name not in spoilt]
+            later = len(self._anchors) - len(sound) - len(garbage)
             skipped = Skipped(
                 f"the causes in {count(later, 'later tensor')}", "they follow unwritten memory", "explanation"
             )
-            return paired, Diagnosis(replay, sound, precisions, known), [skipped] if later else []
-        other_inputs = OtherInputs(replay, paired.given, paired.anchors)
+            return Diagnosis(replay, sound, precisions, known), [skipped] if later else []
+        other_inputs = OtherInputs(replay, self._given, self._anchors)
         known, hopeless = [*other_inputs.explanations, *known], set[Hashable]()
-        known += confirmed_departures(replay, paired.anchors, known, named=True)
-        for judges in (paired.anchors, paired.ends):  # a wrong fold can mislead the pairing of the inner tensors
+        known += confirmed_departures(replay, self._anchors, known, named=True)
+        for judges in (self._anchors, self._ends):  # A wrong fold can mislead the pairing of the inner tensors.
             known += confirmed_departures(replay, judges, known, named=False)
 
         def diagnose(anchors: Sequence[Anchor], more: Sequence[Explanation], hasty: bool) -> Diagnosis:
             return Diagnosis(replay, anchors, precisions, [*known, *more], hopeless, knowledge.plain_differences, hasty)
 
-        anchors, diagnosis = best_diagnosis(replay, paired.dumped, paired.anchors, diagnose)
-        if anchors is not paired.anchors:
+        anchors, diagnosis = best_diagnosis(replay, self._dumped, self._anchors, diagnose)
+        if anchors is not self._anchors:
             self.matches = {anchor.match.key: anchor.match for anchor in anchors}
             self.unmatched = [key for key in self._keys if key not in (*self.matches, *self._misshapen)]
-        arrays = [paired.given[anchor.match.key] for anchor in anchors]
-        unmatched = (key for key in self.unmatched if key in paired.given and key not in other_inputs.keys)
-        self.unmatched = [key for key in unmatched if not repeats(paired.given[key], arrays)]
+        arrays = [self._given[anchor.match.key] for anchor in anchors]
+        unmatched = (key for key in self.unmatched if key in self._given and key not in other_inputs.keys)
+        self.unmatched = [key for key in unmatched if not repeats(self._given[key], arrays)]
         self.unmatched = without_the_inner(self.unmatched, replay)
-        self.unmatched = without_the_statistics(self.unmatched, paired.given, replay)
-        self.unmatched = without_the_folded_away(self.unmatched, paired.given, replay, anchors)
+        self.unmatched = without_the_statistics(self.unmatched, self._given, replay)
+        self.unmatched = without_the_folded_away(self.unmatched, self._given, replay, anchors)
         theirs = {anchor.value: found for anchor in anchors if (found := knowledge.activations.get(anchor.match.key))}
         diagnosis.add_unseen(activation.unlike(written.by_result(replay), theirs) if theirs else ())
-        return replace(paired, anchors=anchors), diagnosis, []
+        self._anchors = anchors
+        return diagnosis, []
 
-    def _garbage(self, replay: Replay) -> Iterator[Difference]:
+    def _garbage(self) -> Iterator[Difference]:
         for key, (pattern, value, elements) in self._unwritten.items():
             yield Difference(
                 rule="uninitialized-memory",
                 cause=pattern,
                 side=self._role,
-                parts=(replay.part(self.matches[key].value),) if key in self.matches else (),
+                parts=(self._replay.part(self.matches[key].value),) if key in self.matches else (),
                 how=f"{key} holds {value:.6g} in {count(elements, 'element')}",
             )
 
-    def _accumulated(self, paired: Paired) -> dict[str, float]:
-        """Against the same run as the drift: the actual one for a reference, and the exact one for a suspect."""
-        anchors, found = {anchor.value: anchor for anchor in paired.anchors}, dict[str, float]()
+    def _accumulated(self) -> dict[str, float]:
+        """Measures against the same run as the drift: the actual one for a reference, the exact one for a suspect."""
+        anchors, found = {anchor.value: anchor for anchor in self._anchors}, dict[str, float]()
 
         def observe(name: str, value: Tensor) -> None:
             if name in anchors and value.shape == anchors[name].target.shape:
                 found[name] = anchors[name].residual(value)
 
         if self._role == "actual":
-            paired.replay.run(observe=observe)
+            self._replay.run(observe=observe)
         else:
             for name in anchors:
-                observe(name, paired.replay.actual[name])
+                observe(name, self._replay.actual[name])
         return found
 
-    def _comparison(self, paired: Paired, residuals: Mapping[str, float], of_outputs: Comparison) -> Comparison:
-        """With the pairs of outputs that are no anchors, such as integers, at the end."""
-        replay, accumulated = paired.replay, self._accumulated(paired)
+    def _comparison(self, residuals: Mapping[str, float], of_outputs: Comparison) -> Comparison:
+        """Lists the pairs in running order. Outputs that are no anchors, such as integers, come last."""
+        replay, accumulated = self._replay, self._accumulated()
         matches: list[Match] = [match for match in self.matches.values() if match.value in replay.producers]
         pairs = [
             Pair(
@@ -249,10 +237,10 @@ class Explainer:
                 residual=residuals.get(match.value),
                 accumulated_error=accumulated.get(match.value),
             )
-            for match in sorted(matches, key=lambda each: replay.position(each.value))
+            for match in sorted(matches, key=lambda match: replay.position(match.value))
         ]
         pairs += [pair for pair in of_outputs.pairs if pair.other not in self.matches]
-        coverage = _coverage(replay, [anchor.value for anchor in paired.anchors])
+        coverage = _coverage(replay, [anchor.value for anchor in self._anchors])
         return replace(of_outputs, pairs=tuple(pairs), unmatched=tuple(self.unmatched), coverage=coverage)
 
 
@@ -264,7 +252,7 @@ def _output_matches(found: Alignment, wanted: Mapping[str, str], arrays: Mapping
 
 
 def kinds_of_parts(program: Program, steps: Sequence[Step]) -> dict[str, str]:
-    """For the layers and products among these steps, as `Comparison.coverage` counts them."""
+    """Returns the kind of each layer and product among these steps, as `Comparison.coverage` counts them."""
     layers = {step: site.layer for site in program.sites for step in site.steps}
     kinds = {layer.id: "batch norms" if layer.norm.stores_statistics else "other norms" for layer in program.layers}
     return {

@@ -30,10 +30,10 @@ from bndiag.support.wording import count
 if TYPE_CHECKING:
     from bndiag.explain.correspondence import Correspondence
 
-_MINOR = 0.01
-"""Beside one difference, others of this part of its effect do not count."""
+_NEGLIGIBLE = 0.01
+"""A difference counts as the only one if the next has less than this fraction of its effect."""
 _MOST_RUNS = 8
-"""The differences whose effect is measured, each by a run of the whole model."""
+"""Measuring an effect takes a run of the whole model, so only this many differences are measured."""
 _INT8_STEP_ERROR = 0.1
 """The steps of a sound int8 MobileNetV2 each differ by up to 0.035."""
 _LIKE_ROUNDING = ("unexplained-drift", "fold-mismatch", "rounding-noise")
@@ -67,10 +67,10 @@ def drift_at(ends: Sequence[Anchor], values: Mapping[str, Tensor]) -> float:
 def weigh(
     replay: Replay, ends: Sequence[Anchor], explanations: Sequence[Explanation], side: Role
 ) -> tuple[list[Difference], float, float]:
-    """The differences, largest effect first; then the exact run's drift as it is, and with all corrected.
+    """Returns the differences, largest effect first, and the exact run's drift before and after all corrections.
 
-    Of several differences, each is measured by the drift that it leaves when the others are corrected. Of many,
-    only those are run that count most to first order.
+    Each difference is measured by the drift that it leaves when the others are corrected. If there are many, only those
+    with the largest first-order effect are run.
     """
     keep = [anchor.value for anchor in ends]
 
@@ -83,16 +83,16 @@ def weigh(
         try:
             corrected = replay.changed(all_rewrites(chosen))
             return corrected.run(keep, edits=all_edits(chosen), also=shift) if chosen else replay.plain(keep)
-        except Unsupported:  # a step cannot take the shape that only some of the corrections give
+        except Unsupported:  # A step cannot take the shape that only some of the corrections give.
             return replay.plain(keep)
 
-    correcting = [each for each in explanations if each.corrects]
+    correcting = [found for found in explanations if found.corrects]
     plain, corrected = run([]), run(correcting)
     errors = [anchor.error(plain[anchor.value]) for anchor in ends]
     total = sum(dot(error, error).item() for error in errors)
     ranked = list(explanations)
-    if len(ranked) > _MOST_RUNS:  # a wrong step counts for more than first order can tell
-        of_steps, others = ([each for each in ranked if bool(each.corrections) == kind] for kind in (True, False))
+    if len(ranked) > _MOST_RUNS:  # A wrong step counts for more than first order can tell.
+        of_steps, others = ([cause for cause in ranked if bool(cause.corrections) == kind] for kind in (True, False))
         ranked = [*of_steps, *_by_likely_effect(replay.changed(all_rewrites(of_steps)), ends, others)]
     differences = []
     for explanation in ranked[:_MOST_RUNS]:
@@ -107,14 +107,14 @@ def weigh(
         differences.append(replace(describe(explanation, side, replay), effect=effect, share=share))
     differences.sort(key=lambda difference: -size_for_sorting(difference.effect))
     sizes = [size_for_sorting(difference.effect) for difference in differences]
-    if len(sizes) > 1 and not sizes[1] < _MINOR * sizes[0]:
+    if len(sizes) > 1 and not sizes[1] < _NEGLIGIBLE * sizes[0]:
         differences = [replace(difference, alone=False) for difference in differences]
-    differences += [describe(each, side, replay) for each in ranked[_MOST_RUNS:]]
+    differences += [describe(unmeasured, side, replay) for unmeasured in ranked[_MOST_RUNS:]]
     return differences, drift_at(ends, plain), drift_at(ends, corrected)
 
 
 def _by_likely_effect(replay: Replay, ends: Sequence[Anchor], explanations: Sequence[Explanation]) -> list[Explanation]:
-    """By the derivative of the drift along each one's correction. One backward pass gives them all."""
+    """Sorts the explanations by the derivative of the drift along each correction. One backward pass gives all."""
     if not explanations:
         return []
     device = ends[0].target.device
@@ -135,7 +135,7 @@ def _by_likely_effect(replay: Replay, ends: Sequence[Anchor], explanations: Sequ
         found = replay.run([anchor.value for anchor in ends], also=blend, gradients=True)
         squared = torch.stack([anchor.error(found[anchor.value]).square().sum() for anchor in ends]).sum()
     slopes = [0.0] * len(explanations)
-    with suppress(RuntimeError, NotImplementedError):  # a step without a derivative
+    with suppress(RuntimeError, NotImplementedError):  # A step may have no derivative.
         slopes = torch.autograd.grad(squared, amounts)[0].nan_to_num(0).abs().tolist()
     order = sorted(zip(slopes, explanations, strict=True), key=lambda pair: (-pair[0], -(pair[1].residual or 0)))
     return [explanation for _, explanation in order]
@@ -150,26 +150,27 @@ def describe(explanation: Explanation, side: Role, replay: Replay | None) -> Dif
 
 
 def without_their_rounding(outcome: Outcome, description: Description) -> Outcome:
-    """Only the explanation changes. The drift, and with it the verdict, stays."""
+    """Drops the differences that an original's own rounding explains. The drift and the verdict stay the same."""
     if description.precision == INT8:
         return without_quantization(outcome, outcome.comparison.path)
-    if description.weights == "fp16":  # a rounded constant looks like a wrong gain
-        kept = [each for each in outcome.differences if not _is_small(each, "fold-mismatch", FP16.unit_roundoff)]
+    if description.weights == "fp16":  # A rounded constant looks like a wrong gain.
+        kept = [found for found in outcome.differences if not _is_small(found, "fold-mismatch", FP16.unit_roundoff)]
         return replace(outcome, differences=kept)
     return outcome
 
 
 def without_quantization(outcome: Outcome, path: str) -> Outcome:
-    """With one difference for all that the rounding in the quantised file `path` can explain."""
+    """Joins all differences that the rounding in the quantised file `path` can explain into one."""
     small, kept = list[Difference](), list[Difference]()
     for difference in outcome.differences:
         is_rounding = any(_is_small(difference, rule, _INT8_STEP_ERROR) for rule in _LIKE_ROUNDING)
         (small if is_rounding else kept).append(difference)
     if not small:
         return outcome
+    largest = max(_size(difference) or 0 for difference in small)
     how = (
         f"{path} is quantised, and its rounding hides any small fault in "
-        f"{count(len(small), 'step')} with a relative error of up to {max(_size(each) or 0 for each in small):.1e}; "
+        f"{count(len(small), 'step')} with a relative error of up to {largest:.1e}; "
         "set what is acceptable with --tolerance"
     )
     rounding = Difference(rule="unexplained-drift", cause="unexplained", side=small[0].side, how=how)

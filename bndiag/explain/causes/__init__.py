@@ -1,1 +1,1 @@
-"""The known causes of a difference: `layer` has other ways to compute a batch norm, and `segment` all the rest."""
+"""The known causes of a difference: in a norm (`layer`), in another `step`, or in a `segment` as a whole."""

@@ -35,14 +35,14 @@ class Correction:
     common: bool = False
     """Whether ports often get this wrong, so that it is tried first."""
     mistake: Hashable = None
-    """The same in all places where the same mistake was made; by default the two settings."""
+    """It identifies the mistake across all steps that repeat it. By default, `own` and `theirs` do."""
     groups: tuple[Hashable, ...] | None = None
-    """The search also tries it together with all that share one of these; by default with those of its mistake."""
+    """The search also tries it together with all that share one of these keys, or by default its mistake."""
     numbers: tuple[float, ...] = ()
     with_numbers: Callable[[Sequence[float]], "Correction"] | None = None
-    """The same kind of correction with other `numbers`, by which the search fits them."""
+    """It builds the same kind of correction with other `numbers`, so that the search can fit them."""
     must_fit: bool = False
-    """Its `numbers` are only a start."""
+    """Whether its `numbers` are only starting values."""
     credible: bool = True
     """False where its numbers are so near the model's that something else is the likelier cause."""
     may_be_weights: bool = False
@@ -53,7 +53,7 @@ class Correction:
 
     @classmethod
     def of_layers(cls, edits: Edits, common: bool = False) -> "Correction":
-        """One that stands in for a fault in these layers during a search. It has no words, and is never reported."""
+        """Builds a stand-in for a fault in these layers during a search. It has no words, and is never reported."""
         return cls("", "", "", own="", theirs="", line="", rewrites=(), aspect=tuple(edits), common=common, edits=edits)
 
     @property

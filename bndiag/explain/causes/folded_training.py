@@ -19,20 +19,20 @@ from bndiag.runtimes.program import Value
 
 RULE, CAUSE = "batch-statistics", "other-side-training"
 _FEWEST_STEPS, _FEWEST_CHANNELS = 2, 12
-_MOST = 0.75
-"""Of the model's convolutions, and of the channels of as many steps, this part must differ."""
+_MAJORITY = 0.75
+"""This fraction of the model's convolutions must differ, and most of those in this fraction of their channels."""
 _NOTICEABLE = 1e-3
 _INDEPENDENT = 0.4
-"""Where the gain is least off, the mean must move by this part of what it does where the gain is most off."""
+"""The channels with the least gain error must move their mean by this fraction of what those with the most do."""
 
 
 def joined(explanations: Sequence[Explanation], replay: Replay) -> list[Explanation]:
-    """With the gains and shifts of the folded steps as one cause, if they are those of training mode."""
-    folds = [each for each in explanations if each.rule == "fold-mismatch" and not each.is_departure]
+    """Joins the gains and shifts of the folded steps into one cause, if they are those of training mode."""
+    folds = [found for found in explanations if found.rule == "fold-mismatch" and not found.is_departure]
     kept = [explanation for explanation in explanations if (explanation.rule, explanation.cause) == (RULE, CAUSE)]
     shapes = (replay.shapes.get(step.outputs[0], ()) for step in replay.steps if step.role == "convolution")
-    convolutions = sum(math.prod(shape[2:]) > 1 for shape in shapes)  # those of a squeeze-excite block have no norm
-    if not folds or not (kept or len(folds) >= max(_FEWEST_STEPS, _MOST * convolutions)):
+    convolutions = sum(math.prod(shape[2:]) > 1 for shape in shapes)  # Those of a squeeze-excite block have no norm.
+    if not folds or not (kept or len(folds) >= max(_FEWEST_STEPS, _MAJORITY * convolutions)):
         return list(explanations)
     moves = _moves(replay, explanations, all_edits(folds))
     if not _are_of_other_statistics(moves, is_likely=bool(kept)):
@@ -43,7 +43,7 @@ def joined(explanations: Sequence[Explanation], replay: Replay) -> list[Explanat
 
 
 def _moves(replay: Replay, explanations: Sequence[Explanation], edits: Edits) -> list[Array]:
-    """For each step, two rows: the logarithm of each channel's gain, and how many deviations its mean moves."""
+    """Returns two rows for each step: each channel's log gain, and how many deviations its mean moves."""
     found = []
 
     def measure(step: Step, values: Mapping[str, Value], results: dict[str, Value]) -> None:
@@ -58,8 +58,8 @@ def _moves(replay: Replay, explanations: Sequence[Explanation], edits: Edits) ->
 
 
 def _are_of_other_statistics(moves: Sequence[Array], is_likely: bool) -> bool:
-    """It `is_likely` where the layers that the model has kept have shown it."""
-    if not moves or np.mean([(move > _NOTICEABLE).mean(1).min() >= _MOST for move in moves]) < _MOST:
+    """`is_likely` says that the model's unfolded layers have already shown training mode."""
+    if not moves or np.mean([(move > _NOTICEABLE).mean(1).min() >= _MAJORITY for move in moves]) < _MAJORITY:
         return False
     if is_likely:
         return True

@@ -29,9 +29,9 @@ class Variant:
     how: str
     change: Callable[[Parameters, float], Parameters]
     starts: tuple[float, ...] = ()
-    """Values from which to fit the number; none if it has no number."""
+    """The number is fitted from these starting values. A variant without a number has none."""
     usual: tuple[float, ...] = ()
-    """Values of the number to prefer, where one fits as well as the fitted value."""
+    """These values of the number are preferred where one fits as well as the fitted value."""
     rule: str = "parameter-mismatch"
     in_training: bool = False
     """Whether its number is also fitted in a layer that uses its batch's statistics."""

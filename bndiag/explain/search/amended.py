@@ -11,7 +11,7 @@ from bndiag.runtimes.program import Program, Value
 
 
 class AmendedProgram(Program):
-    """`endings` goes by output. Labels have no derivative, so in place of an ArgMax the scores are the output."""
+    """`endings` is keyed by output. Labels have no derivative, so the scores before an ArgMax become the output."""
 
     def __init__(self, program: Program, endings: Mapping[str, Ending]) -> None:
         self._program, self._added = program, dict[str, LastStep]()
@@ -26,7 +26,7 @@ class AmendedProgram(Program):
                 self._added[name] = ending.step
 
     def completed(self, values: Mapping[str, Value]) -> dict[str, Value]:
-        """A run of the model itself, with the results of the added steps."""
+        """Adds the results of the added steps to the values of a run of the model itself."""
         added = (step for step in self.steps if step.name in self._added and step.inputs[0] in values)
         return {**values, **{step.name: self.exact(step, [values[step.inputs[0]]])[0] for step in added}}
 
@@ -34,7 +34,7 @@ class AmendedProgram(Program):
         return self.completed(self._program.run(None, replace))
 
     def deployed(self, keep: Collection[str]) -> dict[str, Value]:
-        return {}  # nobody deploys this model
+        return {}  # Nobody deploys this model.
 
     def constant(self, name: str) -> Value:
         return self._program.constant(name)

@@ -23,9 +23,9 @@ from bndiag.sides.matching.candidates import Match
 from bndiag.sides.matching.matcher import dumped_tensor
 
 _SAMPLED = 4096
-"""So many values do not all fit a narrow format by chance."""
+"""A sample of this size does not fit a narrow format by chance."""
 _NOT_FINITE = 10
-"""The relative error if every element is finite on one side alone, or the shapes differ."""
+"""This is the relative error if the shapes differ, or if every element is finite on one side only."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,14 +80,16 @@ class Anchor:
 
     @cached_property
     def size(self) -> float:
-        """What errors are relative to."""
+        """Errors are relative to this norm of the target."""
         finite = self._view(self.target).nan_to_num(0, 0, 0)
         total = ErrorSum(0, dot(finite, finite).item(), finite.numel())
         return math.sqrt(self._metric.squared_size(total)) or 1.0
 
     def error(self, computed: Tensor, other: Tensor | None = None) -> Tensor:
-        """Against the target, or `other`, and over `size`. NaN in the same places is no error, so that its
-        cause can be fitted; in other places it counts as a large one. So does an entry that one side alone masks.
+        """Returns the error of each element against the target, or against `other`, divided by `size`.
+
+        NaN in the same places is no error, so that its cause can be fitted. In other places it counts as a large error,
+        and so does an entry that only one side masks.
         """
         other = self.target if other is None else other
         if not computed.shape == other.shape == self.target.shape:
@@ -106,7 +108,7 @@ class Anchor:
         return self.error(computed, other).norm().item()
 
     def drift(self, computed: Tensor, other: Tensor | None = None) -> float:
-        """As `residual`, but NaN where either side is not finite, apart from a mask's -Inf in both."""
+        """Equals `residual`, but is NaN if either side is not finite, apart from a mask's -Inf in both."""
         other = self.target if other is None else other
         if computed.shape != other.shape:
             return math.nan
@@ -115,7 +117,10 @@ class Anchor:
 
 
 class AnchorResiduals:
-    """They go by value. `own` has those with none but the `needed` explanations, without which the shapes differ."""
+    """The residuals at the anchors, keyed by value.
+
+    `own` holds them with only the `needed` explanations applied, without which the shapes would differ.
+    """
 
     def __init__(self, replay: Replay, anchors: Sequence[Anchor], needed: Sequence[Explanation]) -> None:
         self.replay, self._anchors = replay, {anchor.value: anchor for anchor in anchors}
@@ -126,7 +131,7 @@ class AnchorResiduals:
         return self.own | self.changed_by(explanations, explanations)
 
     def changed_by(self, changes: Sequence[Explanation], explanations: Sequence[Explanation]) -> dict[str, float]:
-        """With all `explanations` made, those of the segments that the `changes` among them touch."""
+        """Recomputes the residuals of the segments that the `changes` touch, with all `explanations` applied."""
         replay, edits = self.replay, all_edits(changes)
         starts = {step.name for step in replay.steps if replay.owner(step) in edits}
         starts.update(rewrite.step for rewrite in all_rewrites(changes))

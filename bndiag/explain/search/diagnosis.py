@@ -19,12 +19,12 @@ from bndiag.numerics.formats import FP32, FloatFormat
 from bndiag.support.wording import count, some
 
 _MOST_FAILURES = 3
-"""After so many segments that nothing explained, the long searches are given up."""
+"""After this many unexplained segments, the long searches are given up."""
 _MOST_ROUNDS = 3
 """A segment is examined again after its steps were corrected, since smaller faults show only then."""
-_CLEAR_OF_NOISE = 1 / 3
-"""The limit on rounding is generous, so from this part of it on, a fault can be told from rounding by its fit."""
-_UNRELATED = 0.5
+_DETECTION_LIMIT = 1 / 3
+"""The noise limit is generous, so a good fit can tell a fault from rounding down to this fraction of the limit."""
+_UNRELATED_RESIDUAL = 0.5
 """A tensor that differs by this much may be of another model or other inputs."""
 _MOST_NAMED = 6
 
@@ -32,13 +32,14 @@ LastResort = Callable[[Problem], list[Explanation]]
 
 
 class Diagnosis:
-    """`residuals` holds each anchor's own error, by value, before any explanation.
+    """Explains the anchors in running order. `residuals` holds each one's error, by value, before any explanation.
 
-    `unexplained` lists the segments that nothing explained, whose anchors are among the `failed`. `rounding` is the
-    narrow format, or "text", that accounts for the other residuals, if one does, and `rounding_size` is their median.
-    `hopeless` remembers the searches that failed, for a later diagnosis of the same tensors. One that is `hasty`
-    makes no long search for a large difference, since the pairs may yet change. The `doubted` anchors have one that
-    is put down to nothing, or only to a gain and a shift.
+    `failed` lists the anchors that nothing explained, and `unexplained` reports their segments. The `doubted` anchors
+    have a large residual that nothing explains, or only a gain and a shift. `rounding` is the narrow format, or "text",
+    that accounts for the other residuals, and `rounding_size` is their median.
+
+    `hopeless` caches the searches that failed, for a later diagnosis of the same tensors. A `hasty` diagnosis makes no
+    long search for a large residual, since the tensors may yet be paired differently.
     """
 
     def __init__(
@@ -56,9 +57,9 @@ class Diagnosis:
         self._hasty, self._vague = hasty, set[str]()
         self.doubted: list[Anchor] = []
         self.bent: list[Anchor] = []
-        """Those that fit only with something added at the very end, as a neighbouring step's tensor would."""
+        """These anchors fit only with a step added at the very end, as the tensor of a neighbouring step would."""
         self.scaled: list[Anchor] = []
-        """Those that a gain and a shift explain."""
+        """These anchors are explained by a gain and a shift."""
         self.explanations = list(known)
         self.unexplained: list[Explanation] = []
         self.failed: list[Anchor] = []
@@ -73,7 +74,7 @@ class Diagnosis:
         self.explanations = merged(self.explanations, self._residuals)
 
     def add_unseen(self, corrections: Iterable[Correction]) -> None:
-        """Differences that are known from the other side's steps, where the tensors agree with and without them."""
+        """Adds differences that the other side's graph shows, if the tensors agree both with and without them."""
         taken = {correction.slot for correction in all_corrections(self.explanations)}
         unseen = [Explanation.of([correction], None) for correction in corrections if correction.slot not in taken]
         left = self._residuals.changed_by(unseen, [*self.explanations, *unseen]) if unseen else {}
@@ -90,7 +91,7 @@ class Diagnosis:
         self._renew_noise()
 
     def _renew_noise(self) -> None:
-        """Once a NaN or a wrong scale is gone, the steps after it round otherwise."""
+        """Correcting a NaN or a wrong scale changes how the later steps round, so the noise is simulated anew."""
         replay = self._replay.changed(all_rewrites(self.explanations))
         self._noise = Noise(replay, self._anchors, self._precisions, all_edits(self.explanations))
 
@@ -119,7 +120,7 @@ class Diagnosis:
         blamed: set[str] = set()
         for anchor in failed:
             steps = {step.name for step in self._replay.upstream([anchor.value], self._forced)}
-            if blamed.isdisjoint(steps):  # else it inherits, over a skip connection
+            if blamed.isdisjoint(steps):  # Otherwise it inherits its error over a skip connection.
                 self.unexplained.append(self._unexplained(self._segment(anchor)))
             blamed.update(steps)
 
@@ -138,7 +139,7 @@ class Diagnosis:
     def _examine(
         self, anchor: Anchor, left: dict[str, float], narrow: FloatFormat, thorough: bool
     ) -> list[Explanation] | None:
-        """What explains the anchor; nothing if that is rounding, and None if nothing does."""
+        """Returns the anchor's explanations: an empty list if its residual is rounding, and None if nothing fits."""
         site = self._replay.sites.get(self._replay.producers[anchor.value].name)
         given = (*self._forced, *self._replay.program.inputs)
         alone = site is not None and not site.folded and site.input in given
@@ -150,7 +151,7 @@ class Diagnosis:
             return []
         limit = self._noise.limit(anchor, narrow) if segment.residual > FP32_NOISE else FP32_NOISE
         lossless = anchor.is_lossless and not self._noise.inherent_format
-        floor = 0 if alone and lossless and narrow is FP32 else max(FP32_NOISE, _CLEAR_OF_NOISE * limit)
+        floor = 0 if alone and lossless and narrow is FP32 else max(FP32_NOISE, _DETECTION_LIMIT * limit)
         if segment.residual <= floor:
             return []
         is_fault = segment.residual > limit
@@ -165,7 +166,7 @@ class Diagnosis:
         if any(isinstance(edit, AffineEdit) for edit in all_edits(found).values()):
             self.scaled.append(anchor)
             self._vague.update([anchor.value] if segment.residual > LARGE_RESIDUAL else ())
-        ends_anew = any(each.may_be_mispaired and each.rewrites[0].after for each in all_corrections(found))
+        ends_anew = any(fix.may_be_mispaired and fix.rewrites[0].after for fix in all_corrections(found))
         if ends_anew or anchor.value in self._vague:
             self.bent.append(anchor)
         left[anchor.value] = found[0].leftover or 0.0
@@ -198,11 +199,11 @@ class Diagnosis:
         replay, anchor, residual = self._replay, segment.anchor, segment.residual
         parts = tuple(dict.fromkeys(replay.owner(step) for step in segment.steps if not step.given))
         part = replay.part(anchor.value)
-        others = [each for each in parts if each != part]
+        others = [other for other in parts if other != part]
         how = f"{anchor.match.key} is the first tensor that differs, with a relative error of {residual:.1e}"
         if self.unexplained or any(self._comes_before(explanation, anchor) for explanation in self.explanations):
             how = f"{anchor.match.key} has a relative error of {residual:.1e} that earlier steps do not account for"
-        if anchor.match.by == "shape" and residual > _UNRELATED:
+        if anchor.match.by == "shape" and residual > _UNRELATED_RESIDUAL:
             how += "; it was paired by its shape alone, so check that the dump is of this model and these inputs"
         if len(others) > _MOST_NAMED:
             how += f"; the cause lies in this step or the {count(len(others), 'step')} before it, from {others[0]} on"

@@ -1,4 +1,4 @@
-"""What the search finds."""
+"""What the search finds: guesses about layers, and the explanations that are reported."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence

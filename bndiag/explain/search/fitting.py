@@ -1,4 +1,4 @@
-"""Fitting a guess at the cause, so that the model reproduces the other side."""
+"""Fitting the numbers of guessed causes by least squares, and choosing among the hypotheses that fit."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,28 +15,28 @@ from bndiag.explain.search.explanation import Guess, guessed_edits
 from bndiag.numerics.formats import FP32
 
 Error = Callable[[Edits], Tensor]
-"""The relative error that is left with these edits made."""
+"""It gives the relative error that is left with these edits made."""
 
 ITERATIONS = 10
 PROGRESS = 0.9
-"""A step that leaves more than this of the error has gained too little to go on."""
+"""The iteration stops after a step that leaves more than this fraction of the error."""
 SINGULAR = 1e-12
-"""Below this relative size, a direction of a least-squares problem is rounding."""
-_STEP, _LONGEST_STEP = 1e-3, 2.5
-"""In a number's logarithm: the step of the finite differences, and a factor of about 12."""
-_LENGTHS = (1, 0.3)
-"""A step that overshoots is tried once more, shorter."""
-_AS_GOOD, _INDISTINGUISHABLE = 1.3, 1.05
-"""Rounding alone makes the leftovers of two right answers differ by the first ratio. The second is a tie."""
-_NOTHING_LEFT = 1e-9
-"""Leftovers below this are all alike."""
+"""A singular value below this fraction of the largest counts as zero."""
+_DIFFERENCE_STEP, _TRUST_RADIUS = 1e-3, 2.5
+"""Both apply to a number's logarithm, so one iteration changes the number by a factor of 12 at most."""
+_LINE_SEARCH = (1, 0.3)
+"""A step that overshoots is tried once more, at the second of these lengths."""
+_AS_GOOD, _TIED = 1.3, 1.05
+"""Rounding alone can make the leftovers of two right answers differ by the first ratio. Within the second, they tie."""
+_LEFTOVER_FLOOR = 1e-9
+"""Leftovers below this count as equal."""
 _DIGITS = (1, 2, 4)
 _USUAL_ROUNDINGS = 2
-"""A fitted number takes up some of a few values' rounding, so a usual one may leave so many roundoffs more."""
-_CHANCE = 1e-3
-"""The accepted risk that one of all the guesses fits by luck."""
-_MOST_SPARE = 100
-"""More values add no certainty that matters."""
+"""A number that is fitted to few values absorbs some of their rounding, so a usual number may leave a little more."""
+_FALSE_POSITIVE_RATE = 1e-3
+"""This is the accepted probability that one of all the guesses fits by chance."""
+_MOST_FREEDOM = 100
+"""Further degrees of freedom would not change the decision."""
 
 
 AnyGuess = TypeVar("AnyGuess")
@@ -60,7 +60,7 @@ LayerFit = Hypothesis[Guess]
 
 
 class Fitter:
-    """`originals` holds each layer's edit that changes nothing. `runs` counts the calls of `error`."""
+    """Evaluates guesses about layers. `originals` holds each layer's identity edit, and `runs` counts evaluations."""
 
     def __init__(self, error: Error, originals: Mapping[str, LayerEdit]) -> None:
         self._error, self.originals, self.runs = error, originals, 0
@@ -91,7 +91,7 @@ class Fitter:
         return Hypothesis(tuple(at(logs)), leftover)
 
     def tidy(self, fit: LayerFit) -> LayerFit:
-        """Each number as a usual one, or with as few digits, where that reproduces the other side as well."""
+        """Replaces each fitted number by a usual one, or by one with fewer digits, where that fits as well."""
         for index in range(len(fit.guesses)):
             fit = self._tidy(fit, index)
         return fit
@@ -105,19 +105,17 @@ class Fitter:
         usual = map(with_value, guess.variant.usual)
         if fitting := [other for other in usual if as_good(other.leftover, fit.leftover, _USUAL_ROUNDINGS)]:
             # Beside large variances, epsilons of 1e-5 and 0 do the same. The data must not pass for having chosen.
-            least = min(each.leftover for each in fitting)
-            value, *rivals = (
-                each.guesses[index].value for each in fitting if each.leftover <= _INDISTINGUISHABLE * least
-            )
+            least = min(other.leftover for other in fitting)
+            value, *rivals = (other.guesses[index].value for other in fitting if other.leftover <= _TIED * least)
             return with_value(value, rival=rivals[0] if rivals else None)
         shorter = (float(f"{guess.value:.{digits}g}") for digits in (_DIGITS if guess.variant.starts else ()))
         return next((other for other in map(with_value, shorter) if as_good(other.leftover, fit.leftover)), fit)
 
 
 def simplest(fits: Sequence[LayerFit]) -> LayerFit:
-    """Of those that fit about as well as the best."""
+    """Returns the least complex of the hypotheses that fit about as well as the best."""
     least = min(fit.leftover for fit in fits)
-    return min((fit for fit in fits if fit.leftover <= _AS_GOOD * least + _NOTHING_LEFT), key=_complexity)
+    return min((fit for fit in fits if fit.leftover <= _AS_GOOD * least + _LEFTOVER_FLOOR), key=_complexity)
 
 
 def _complexity(fit: LayerFit) -> tuple[int, bool, int]:
@@ -130,24 +128,26 @@ def as_good(leftover: float, least: float, roundings: int = 1) -> bool:
     return leftover <= _AS_GOOD * least + roundings * FP32.unit_roundoff
 
 
-def beyond_chance(guesses: int, spare: int, leftover: float, residual: float) -> bool:
-    """Of many guesses, some fit a few values by luck. `spare` counts the values less the numbers fitted to them."""
+def beyond_chance(guesses: int, freedom: int, leftover: float, residual: float) -> bool:
+    """Tests significance, corrected for the number of guesses. `freedom` is the values less the fitted numbers."""
     closeness = max(leftover, FP32.unit_roundoff) / residual
-    return spare > 0 and guesses * closeness ** min(spare, _MOST_SPARE) < _CHANCE
+    return freedom > 0 and guesses * closeness ** min(freedom, _MOST_FREEDOM) < _FALSE_POSITIVE_RATE
 
 
 def gauss_newton(error: Callable[[np.ndarray], Tensor], start: np.ndarray) -> tuple[np.ndarray, float]:
-    """The point near `start` with the least error, and that error's norm. Stops when steps gain little."""
+    """Minimises the norm of the error from `start`, and returns the point and that norm."""
     point, current = start, error(start)
     for _ in range(ITERATIONS if start.size else 0):
-        slopes = torch.stack([(error(point + _STEP * unit) - current) / _STEP for unit in np.eye(point.size)])
+        slopes = torch.stack(
+            [(error(point + _DIFFERENCE_STEP * unit) - current) / _DIFFERENCE_STEP for unit in np.eye(point.size)]
+        )
         normal, pull = (slopes @ slopes.T).cpu().numpy(), (slopes @ current).cpu().numpy()
         if not (np.isfinite(normal).all() and np.isfinite(pull).all()):
             break
         step = -np.linalg.lstsq(normal, pull, rcond=SINGULAR)[0]
-        step *= min(1, _LONGEST_STEP / (np.abs(step).max() or 1))
+        step *= min(1, _TRUST_RADIUS / (np.abs(step).max() or 1))
         before = current.norm()
-        for length in _LENGTHS:
+        for length in _LINE_SEARCH:
             if (trial := error(point + length * step)).norm() < before:
                 point, current = point + length * step, trial
                 break

@@ -18,15 +18,15 @@ from bndiag.numerics.formats import FP32
 LEAST_RESIDUAL = 10 * FP32.unit_roundoff
 """A layer whose input is in the dump too is examined from here, far below `FP32_NOISE`."""
 _SAME_NUMBER = 0.1
-"""Fitted numbers within this of each other may be one."""
+"""Fitted numbers within this relative distance of each other may be the same number."""
 _NO_WORSE = 1.5
-"""One cause for all places may leave this multiple of what a cause for each leaves."""
-_A_HABIT = 3
-"""A mistake that shows in so many steps, and is refuted in none, is taken to be in all steps of their kind."""
+"""One cause for all places may leave this multiple of the leftover of a separate cause for each."""
+_SYSTEMATIC = 3
+"""A mistake that shows in this many steps, and is refuted in none, is assumed in all steps of their kind."""
 
 
 def merged(explanations: Sequence[Explanation], residuals: AnchorResiduals) -> list[Explanation]:
-    """So the places in which a mistake has no visible effect do not split the report."""
+    """Joins equal causes, so that the places in which a mistake has no visible effect do not split the report."""
     found = _merged_corrections(_merged_guesses(list(explanations), residuals), residuals)
     return [part for explanation in found for part in _split(explanation, residuals.replay)]
 
@@ -36,7 +36,8 @@ def _fits_as_well(after: Mapping[str, float], before: Mapping[str, float]) -> bo
 
 
 def _clearest(group: Sequence[Explanation]) -> Explanation:
-    return max(group, key=lambda each: (each.residual or 0) / (each.leftover or FP32.unit_roundoff))
+    """Returns the explanation with the best signal-to-noise ratio: its residual over its leftover."""
+    return max(group, key=lambda found: (found.residual or 0) / (found.leftover or FP32.unit_roundoff))
 
 
 def _same(a: Guess, b: Guess) -> bool:
@@ -44,20 +45,20 @@ def _same(a: Guess, b: Guess) -> bool:
 
 
 def _merged_guesses(explanations: list[Explanation], residuals: AnchorResiduals) -> list[Explanation]:
-    """One cause in most layers of a kind becomes one in all, if that fits every tensor as well."""
+    """A cause in most layers of a kind is extended to all of them, if that fits every tensor as well."""
     replay = residuals.replay
     layers = tuple(dict.fromkeys(site.layer for site in replay.sites.values()))
     kinds = {layer: replay.layers[layer].norm.kind for layer in layers}
     sourced = [explanation for explanation in explanations if explanation.source]
     for first in sourced:
         assert first.source is not None
-        group = [each for each in sourced if each.source and _same(each.source, first.source)]
+        group = [other for other in sourced if other.source and _same(other.source, first.source)]
         others = [explanation for explanation in explanations if explanation not in group]
         found_in = {kinds[layer] for layer in all_edits(group)}
         free = tuple(layer for layer in layers if layer not in all_edits(others) and kinds[layer] in found_in)
         if len(group) < 2 or first is not group[0] or len(all_edits(group)) <= len(free) / 2:
             continue
-        clearest, originals = _clearest(group), {each: replay.as_it_is(each, replay.actual) for each in free}
+        clearest, originals = _clearest(group), {name: replay.as_it_is(name, replay.actual) for name in free}
         assert clearest.source is not None
         in_all = replace(clearest.source, layers=free).explanation(originals)
         in_all = replace(in_all, residual=clearest.residual, leftover=clearest.leftover)
@@ -67,7 +68,7 @@ def _merged_guesses(explanations: list[Explanation], residuals: AnchorResiduals)
 
 
 def _split(explanation: Explanation, replay: Replay) -> Iterator[Explanation]:
-    """A cause in some layers of a kind but not all is reported for each that it changes."""
+    """A cause in only some layers of a kind is reported separately for each layer that it changes."""
     if explanation.source is None or len(explanation.edits) == 1:
         yield explanation
         return
@@ -89,12 +90,13 @@ def _only_in(explanation: Explanation, layers: Sequence[str]) -> Explanation:
 
 def _merged_corrections(explanations: Sequence[Explanation], residuals: AnchorResiduals) -> list[Explanation]:
     families: dict[Hashable, list[Explanation]] = defaultdict(list)
-    for each in explanations:
-        families[each.corrections[0].family if each.corrections else each].append(each)
+    for explanation in explanations:
+        families[explanation.corrections[0].family if explanation.corrections else explanation].append(explanation)
     found = [_joined(group, residuals.replay) if group[0].corrections else group[0] for group in families.values()]
-    for index, each in enumerate(found):
-        if len(each.corrections) >= _A_HABIT and (unseen := _elsewhere(each.corrections[0], found, residuals.replay)):
-            wider = replace(each, corrections=(*each.corrections, *unseen), unseen=each.unseen + len(unseen))
+    for index, joined in enumerate(found):
+        known = joined.corrections
+        if len(known) >= _SYSTEMATIC and (unseen := _elsewhere(known[0], found, residuals.replay)):
+            wider = replace(joined, corrections=(*known, *unseen), unseen=joined.unseen + len(unseen))
             trial = [*found[:index], wider, *found[index + 1 :]]
             if _is_unrefuted(wider, trial, found, residuals):
                 found[index] = wider
@@ -121,11 +123,11 @@ def _joined(group: Sequence[Explanation], replay: Replay) -> Explanation:
 
 
 def _elsewhere(correction: Correction, found: Sequence[Explanation], replay: Replay) -> list[Correction]:
-    """The same mistake in the steps that are free for it."""
+    """Finds the same mistake in the other steps of this operator that have no correction in its slot yet."""
     if correction.may_be_mispaired or correction.groups is not None:
         return []
     op = replay.steps[replay.order[correction.rewrites[-1].step]].op
     taken = {known.slot for known in all_corrections(found)}
     places = (Place(replay, step, {}) for step in replay.steps if step.op == op)
-    same = (each for each in corrections_at(places) if each.family == correction.family and not each.reshapes)
-    return list({each.slot: each for each in same if each.slot not in taken}.values())
+    same = (other for other in corrections_at(places) if other.family == correction.family and not other.reshapes)
+    return list({other.slot: other for other in same if other.slot not in taken}.values())

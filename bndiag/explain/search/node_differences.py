@@ -31,19 +31,19 @@ _BY_NAME = {
 _SPELT_OUT = 8
 """A constant of more elements is called a weight."""
 _MOST_DIFFERENCES, _FEW = 12, 2
-"""Of at most so many, each one and each few are tried before all together."""
+"""Only the first differences are considered. Subsets of up to `_FEW` are tried before all of them together."""
 
 
 class NodeDifferences:
-    """`batch` is a run of the reference."""
+    """Compares a segment's nodes with those of the reference model, of which `batch` is a run."""
 
     def __init__(self, batch: Batch) -> None:
         self._replay = Replay(batch.program, batch.actual)
         self._values = batch.program.tensor_names(self._replay.shapes)
 
     def explain(self, problem: Problem) -> list[Explanation]:
-        """The fewest with which the segment gives the reference's tensor."""
-        found = [each for own, theirs in self._pairs(problem) for each in _corrections(own, theirs)][:_MOST_DIFFERENCES]
+        """Returns the fewest differences with which the segment gives the reference's tensor."""
+        found = [correction for pair in self._pairs(problem) for correction in _corrections(*pair)][:_MOST_DIFFERENCES]
         fitter, sizes = StepFitter(problem.segment), [*range(1, min(len(found), _FEW + 1)), len(found)]
         for chosen in (combination for size in sizes if size for combination in combinations(found, size)):
             if (leftover := fitter.check([StepGuess(chosen)]).leftover) <= problem.goal:
@@ -51,7 +51,7 @@ class NodeDifferences:
         return []
 
     def _pairs(self, problem: Problem) -> Iterator[tuple[Place, Place]]:
-        """From the segment's end backwards, for as long as both sides have the same wiring."""
+        """Walks both graphs back from the segment's end, for as long as they have the same wiring."""
         segment, seen = problem.segment, set[str]()
         pending = [(segment.anchor.value, self._values.get(segment.anchor.match.key, ""))]
         while pending:
@@ -67,7 +67,7 @@ class NodeDifferences:
 
 
 def _corrections(own: Place, theirs: Place) -> Iterator[Correction]:
-    if own.step.name in own.replay.in_norms:  # the layers are compared by what they compute
+    if own.step.name in own.replay.in_norms:  # The layers are compared by what they compute.
         return
     node, other = own.node, theirs.node
     if node.op != other.op:

@@ -1,4 +1,4 @@
-"""How much of a residual is rounding: found by repeating the forced run with rounding put in."""
+"""Estimating the noise floor of each residual, by repeating the forced run with simulated rounding."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -19,16 +19,16 @@ from bndiag.numerics.formats import BF16, FP16, FP32, TF32, FloatFormat
 from bndiag.runtimes.program import Value, is_float
 
 FP32_NOISE = 2e-6
-"""What sound float32 kernels stay under between two tensors that are a few steps apart."""
+"""Sound float32 kernels stay under this relative error between two tensors that are a few steps apart."""
 NARROW_FORMATS = (TF32, FP16, BF16)
 _MARGIN = 4
 """Two runs that round differently stay within this factor of each other's error."""
 _ENOUGH_TENSORS, _CORRELATED = 3, 0.6
-"""Errors of a format's size are put down to it only if so many tensors show them, or they have its pattern too."""
-_MOST_ROUNDING = 0.2
-"""Beyond this, a simulation of rounding is itself noise, and would fit any fault."""
+"""A format is blamed only if this many tensors have errors of its size, or they correlate with its simulation."""
+_MOST_NOISE = 0.2
+"""Above this relative error, the signal-to-noise ratio is so low that simulated rounding would cover any fault."""
 _WITH_CONSTANTS = ("add", "sub", "mul", "div", "prelu", "gather", "embedding", "lstm", "gru", "rnn")
-_LONG_SUMS = 6
+_ACCUMULATION_FACTOR = 6
 """Rounding each result once understates float32's error, since real kernels round within their sums."""
 
 
@@ -42,9 +42,10 @@ class Simulated:
 
 @dataclass(frozen=True)
 class Precisions:
-    """What is known of the two sides: the `formats` in which the other may have computed, and the narrow format
-    to which the `weights` of one were rounded, if they were. With `casts`, the other may round in the same steps as
-    the model's actual run.
+    """What is known of the precision of the two sides.
+
+    The other side may have computed in any of the `formats`. `weights` is the narrow format to which one side's weights
+    were rounded, if any. With `casts`, the other side may round in the same steps as the model's actual run.
     """
 
     formats: tuple[FloatFormat, ...] = NARROW_FORMATS
@@ -61,10 +62,10 @@ class Noise:
         self._edits = edits
         self._inherent: dict[str, float] = {}
         formats = step_formats(replay.program, replay.actual) if precisions.casts else {}
-        self._narrow_steps = {step: each for step, each in formats.items() if each.fraction_bits < FP32.fraction_bits}
+        self._narrow_steps = {step: used for step, used in formats.items() if used.fraction_bits < FP32.fraction_bits}
         narrow = [*self._narrow_steps.values(), *filter(None, [precisions.weights])]
         self.inherent_format = narrowest(*narrow) if narrow else None
-        """The narrow format that one side is known to have, in its weights or in some steps."""
+        """One side is known to use this narrow format, in its weights or in some steps."""
 
     def _rounding(self, narrow: FloatFormat) -> Visitor:
         replay = self._replay
@@ -79,13 +80,13 @@ class Noise:
                     for value in exact
                 ]
                 results.update(zip(step.outputs, replay.program.exact(step, inputs), strict=False))
-            results.update({name: rounded(each, FP32 if narrow is TF32 else narrow) for name, each in results.items()})
+            results.update({name: rounded(y, FP32 if narrow is TF32 else narrow) for name, y in results.items()})
 
         return round_step
 
     def _jittering(self) -> Visitor:
         program, random = self._replay.program, torch.Generator().manual_seed(0)
-        computed = {*program.inputs, *self._replay.computing}  # a table made from the shapes is rounded as a weight is
+        computed = {*program.inputs, *self._replay.computing}  # A table made from shapes rounds as a weight does.
         norms = {site.steps[0] for site in program.sites if len(site.steps) == 1}
 
         def jitter_step(step: Step, values: Mapping[str, Value], results: dict[str, Value]) -> None:
@@ -94,10 +95,10 @@ class Noise:
             if narrow and (has_weights or step.name in norms) and is_float(results[name]):
                 plain = operands(program, step, values)
                 named = zip(step.inputs, plain, strict=True)
-                moved = [each if key in computed else jittered(each, narrow, random) for key, each in named]
+                moved = [x if key in computed else jittered(x, narrow, random) for key, x in named]
                 pairs = zip(step.outputs, program.exact(step, moved), program.exact(step, plain), strict=False)
                 for key, after, before in pairs:
-                    if is_float(results.get(key)):  # the change is added, so that an edit of this step stays
+                    if is_float(results.get(key)):  # The change is added, so that an edit of this step stays.
                         results[key] = results[key] + (after - before).nan_to_num(0, 0, 0)
             if step.name in self._narrow_steps:
                 results[name] = jittered(results[name], self._narrow_steps[step.name], random)
@@ -121,15 +122,15 @@ class Noise:
     def _inherent_error(self, anchor: Anchor) -> float:
         """The size of the error that the `inherent_format` makes at this anchor."""
         if self.inherent_format and not self._inherent:
-            targets, clean = {name: each.target for name, each in self._anchors.items()}, self._clean
-            least = self.inherent_format.unit_roundoff / 2  # one draw for a few numbers can be far too small
+            targets, clean = {name: other.target for name, other in self._anchors.items()}, self._clean
+            least = self.inherent_format.unit_roundoff / 2  # One draw for a few numbers can be far too small.
             for name, moved in self._anchored_run(targets, self._jittering()).items():
                 size = self._anchors[name].residual(moved, clean[name])
                 self._inherent[name] = max(size, least) if size else 0.0
         return self._inherent.get(anchor.value, 0.0)
 
     def _blurred(self, anchor: Anchor, random: np.random.Generator) -> Tensor:
-        """The tensor with as much error again as saving it has made."""
+        """Adds random noise to the tensor, of the size that saving it has caused."""
         target = anchor.target.double()
         if anchor.is_lossless:
             return target
@@ -150,16 +151,16 @@ class Noise:
 
     def limit(self, anchor: Anchor, narrow: FloatFormat = FP32) -> float:
         """The largest residual that rounding to this format explains."""
-        lossless = all(each.is_lossless for each in self._anchors.values())
-        size = self.simulated(FP32)[anchor.value].size * _MARGIN * (_LONG_SUMS if lossless else 1)
+        lossless = all(other.is_lossless for other in self._anchors.values())
+        size = self.simulated(FP32)[anchor.value].size * _MARGIN * (_ACCUMULATION_FACTOR if lossless else 1)
         of_steps = self.simulated(narrow)[anchor.value].size if narrow is not FP32 else 0
-        return max(FP32_NOISE, size, min(_MARGIN * max(of_steps, self._inherent_error(anchor)), _MOST_ROUNDING))
+        return max(FP32_NOISE, size, min(_MARGIN * max(of_steps, self._inherent_error(anchor)), _MOST_NOISE))
 
     def format_behind(self, residuals: Mapping[str, float]) -> FloatFormat | None:
-        """The format whose rounding has the size and the shape of these residuals, by value.
+        """Returns the format whose rounding has the size and the pattern of these residuals, which are keyed by value.
 
-        The shape fits if it is spread over most of the tensors that would show it, or if it
-        correlates with the simulation, as it does when both round the same weights.
+        The pattern fits if the error is spread over most of the tensors that would show it, or if it correlates with
+        the simulation, as it does when both round the same weights.
         """
         fitting = []
         for narrow in self._precisions.formats:

@@ -20,14 +20,17 @@ from bndiag.sides.matching.sketches import orient, orientations
 
 OTHER_INPUT = "other-input"
 _RELATED = 0.01
-"""One input is a function of the other if that leaves this little, as rounding to whole pixel values does."""
+"""One input counts as a function of the other if the fit leaves no more than rounding to whole pixel values does."""
 _FITS_AS_GIVEN, _MUCH_WORSE = 0.02, 3
-"""The given input is right, and the dump's is one before its preprocessing, if the first tensor fits this well; or if
-the dump's input makes it so many times worse."""
+"""A dump may hold its input as it was before preprocessing.
+
+So the given input is kept if the first tensor's residual is within the first number, or if the dump's input multiplies
+that residual by the second.
+"""
 
 
 class OtherInputs:
-    """`explanations` put the dump's inputs, which are its tensors `keys`, in the place of the given ones."""
+    """The `explanations` replace the given inputs by the dump's own, whose names are in `keys`."""
 
     def __init__(self, replay: Replay, arrays: Mapping[str, Array], anchors: Sequence[Anchor]) -> None:
         self.keys: list[str] = []
@@ -52,7 +55,7 @@ class OtherInputs:
 def _substitution(replay: Replay, name: str, key: str, readings: Sequence[Array]) -> Correction:
     x = replay.program.inputs[name]
     relations = [(*_relation(to_array(x).astype(float), reading, channel_axis(x)), reading) for reading in readings]
-    _, relation, theirs = min(relations, key=lambda each: each[0])
+    _, relation, theirs = min(relations, key=lambda fitted: fitted[0])
     chain, readers = (Node("Identity", (theirs,)),), replay.readers[name]
     return Correction(
         "input-mismatch",
@@ -67,20 +70,20 @@ def _substitution(replay: Replay, name: str, key: str, readings: Sequence[Array]
 
 
 def _relation(given: Array, theirs: Array, axis: int | None) -> tuple[float, str]:
-    """What is left of `theirs` by the best function of `given`, and that function in words."""
+    """Fits `theirs` as an affine function of `given`, and returns the relative error and the function in words."""
     given, theirs = np.atleast_1d(given, theirs)
     forms = {"": given, " with the samples in reverse order": given[::-1]}
     if axis:
         forms[" with the channels reversed, as from RGB to BGR"] = np.flip(given, axis)
     found = []
     for words, form in forms.items():
-        x, y = (np.moveaxis(each, axis or 0, 0).reshape(each.shape[axis] if axis else 1, -1) for each in (form, theirs))
+        x, y = (np.moveaxis(side, axis or 0, 0).reshape(side.shape[axis] if axis else 1, -1) for side in (form, theirs))
         with np.errstate(all="ignore"):
             gain = ((x - x.mean(1, keepdims=True)) * y).mean(1) / x.var(1)
         shift = y.mean(1) - gain * x.mean(1)
         left = distance(gain[:, None] * x + shift[:, None] - y.mean(), y - y.mean())
         found.append((left if np.isfinite(left) else np.inf, f"is {Scale(gain, shift).rounded()}{words}"))
-    left, words = min(found, key=lambda each: each[0])
+    left, words = min(found, key=lambda fitted: fitted[0])
     return left, words if left < _RELATED else "has no plain relation to x"
 
 
@@ -88,6 +91,6 @@ def _is_needed(replay: Replay, correction: Correction, anchors: Sequence[Anchor]
     if not anchors:
         return True
     first, steps = anchors[0], replay.upstream([anchors[0].value])
-    runs = (each.run([first.value], steps=steps) for each in (replay, replay.changed(rewrites_of([correction]))))
+    runs = (model.run([first.value], steps=steps) for model in (replay, replay.changed(rewrites_of([correction]))))
     as_given, substituted = (first.residual(run[first.value]) for run in runs)
     return substituted < as_given or (as_given > _FITS_AS_GIVEN and substituted < _MUCH_WORSE * as_given)

@@ -1,8 +1,8 @@
 """Ranking the guesses for a segment with many layers, without running each.
 
 Every guess changes a layer by a gain and a shift per channel, or by a gain per group. A few backward passes give the
-derivative of the anchor by each of those: along the residual, and along random directions across
-it. So what a guess would leave of the residual is known to first order, at the cost of a dot product.
+Jacobian of the anchor by each of those, projected on the residual and on random directions orthogonal to it. So the
+leftover of a guess is known to first order, at the cost of a dot product.
 """
 
 from collections.abc import Mapping
@@ -23,23 +23,23 @@ from bndiag.runtimes import batch_norm
 from bndiag.runtimes.program import Value
 
 _DIRECTIONS = 10
-"""Each costs a backward pass. Ten give a length to about a quarter."""
-_MOST_ATOMS, _BEST_PAIRS, _PAIRS = 1500, 200, 4
-"""The single guesses that are paired with each other, the pairs that are looked at, and those that are kept."""
-_LARGEST_ATOM = 3
-"""A guess with more than this multiple of the residual as its effect is no part of a pair."""
-_WRONG_SIZE = 0.05
-"""What a guess is charged for each factor of e between its effect and the residual."""
-_PAIR_FACTOR, _PAIR_HANDICAP = 2, 0.05
+"""Each random projection costs a backward pass. Ten of them estimate a vector's length to about 25%."""
+_MOST_SINGLES, _PAIRS_EXAMINED, _PAIRS_KEPT = 1500, 200, 4
+"""Only the best single guesses are combined into pairs, and only the best few pairs are kept."""
+_LARGEST_SINGLE = 3
+"""A guess whose effect exceeds this multiple of the residual is left out of the pairs."""
+_SIZE_PENALTY = 0.05
+"""A guess's score grows by this for each factor of e between its effect and the residual."""
+_PAIR_FACTOR, _PAIR_PENALTY = 2, 0.05
 """Among so many pairs, some fit by chance. So they rank behind a single cause that fits as well."""
 
 
 def _directions(error: Tensor) -> list[Tensor]:
-    """The residual's own, then others whose squared components add up to about a vector's remaining length."""
+    """The first is the residual's. The others are random, orthogonal to it, and scaled to preserve lengths."""
     size, count = error.numel(), min(_DIRECTIONS, error.numel() - 1)
     random = torch.from_numpy(np.random.default_rng(0).standard_normal((size, count))).to(error)
     basis = torch.linalg.qr(torch.column_stack([error.flatten(), random])).Q.T
-    return [error / error.norm(), *(each.reshape(error.shape) * ((size - 1) / count) ** 0.5 for each in basis[1:])]
+    return [error / error.norm(), *(axis.reshape(error.shape) * ((size - 1) / count) ** 0.5 for axis in basis[1:])]
 
 
 def is_screened(original: LayerEdit, edit: LayerEdit) -> bool:
@@ -50,7 +50,7 @@ def is_screened(original: LayerEdit, edit: LayerEdit) -> bool:
 
 
 class Screen:
-    """For guesses in the layers of `originals`, on top of the edits in `base`."""
+    """Ranks the guesses for the layers in `originals`, with the edits in `base` already made."""
 
     def __init__(self, segment: Segment, originals: Mapping[str, LayerEdit], base: Edits) -> None:
         self._segment, self._originals = segment, originals
@@ -64,7 +64,7 @@ class Screen:
                 return
             original, x = originals[site.layer], segment.replay.layer_input(site, values, results).detach()
             if not original.norm.stores_statistics:
-                if site.layer not in probes:  # of a shared layer, the first call stands for all
+                if site.layer not in probes:  # The first call of a shared layer stands for all.
                     probes[site.layer], change = self._group_probe(site.layer, x)
                     results[site.output] = results[site.output] + change
                 return
@@ -99,11 +99,11 @@ class Screen:
             for index, layer in enumerate(probes)
         }
         self.blind = [layer for layer, slopes in self._slopes.items() if not slopes.any()]
-        """The layers behind a step without a derivative, of which nothing is known."""
+        """These layers lie before a step without a derivative, so the screen knows nothing of them."""
         self._residual = np.eye(len(rows))[0] * error.norm().item()
 
     def _group_probe(self, layer: str, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Zeros for the gain of each group and for each scale and bias, and the change that they make."""
+        """Returns zero perturbations of each group's gain and of each scale and bias, and the change they make."""
         norm, own = self._originals[layer].norm, self._originals[layer].parameters
         size, (groups, axes) = own.scale.size, norm.groups(x, own.scale.size)
         variance = replace(norm, formula=replace(norm.formula, unbiased=False)).moments(groups, axes)[1]
@@ -116,18 +116,18 @@ class Screen:
         return probe, (change + biases[:, None]).reshape(x.shape)
 
     def _group_line(self, layer: str, edit: LayerEdit) -> Array:
-        """Each group's gain over the model's own, then the scale and the bias."""
+        """Returns each group's gain relative to the model's own, followed by the scale and the bias."""
         variance, count = self._variances[layer]
 
-        def divisor(each: LayerEdit) -> Tensor:
-            factor = count / max(count - 1, 1) if each.norm.formula.unbiased else 1
-            return each.norm.divisor(variance * factor, each.parameters.epsilon)
+        def divisor(layer_edit: LayerEdit) -> Tensor:
+            factor = count / max(count - 1, 1) if layer_edit.norm.formula.unbiased else 1
+            return layer_edit.norm.divisor(variance * factor, layer_edit.parameters.epsilon)
 
         gains = (divisor(self._originals[layer]) / divisor(edit)).nan_to_num(1, 1, 1).numpy()
         return np.concatenate([gains, edit.parameters.scale, edit.parameters.bias])
 
     def _line(self, layer: str, edit: LayerEdit) -> Array:
-        """The layer's gains, then its outputs at the mean of its inputs."""
+        """Returns the layer's gains, followed by its outputs at the mean of its inputs."""
         if layer in self._variances:
             return self._group_line(layer, edit)
         (mean, variance), parameters = self._moments[layer], edit.parameters
@@ -148,17 +148,17 @@ class Screen:
         return found
 
     def _score(self, effect: Array) -> float:
-        """What would be left, as a fraction. First order misjudges sizes, so direction counts for most."""
+        """Estimates the fraction of the residual left. First order misjudges sizes, so direction counts most."""
         left, size = np.linalg.norm(self._residual + effect) / self._residual[0], np.linalg.norm(effect)
         if not (np.isfinite(size) and size > 0):
             return np.inf
         across = np.linalg.norm(effect[1:]) / size if effect[0] < 0 else 1.0
-        return float(min(left, across + _WRONG_SIZE * abs(np.log(size / self._residual[0]))))
+        return float(min(left, across + _SIZE_PENALTY * abs(np.log(size / self._residual[0]))))
 
     def guesses(self) -> list[tuple[Guess, ...]]:
-        """Best first: a variant in one layer, in all of them, and two faults at once."""
+        """Returns the hypotheses, best first: a variant in one layer or in all of them, and pairs of faults."""
         best: dict[tuple[Variant, tuple[str, ...]], tuple[float, tuple[Guess, ...]]] = {}
-        atoms: list[tuple[float, Guess, Array]] = []
+        singles: list[tuple[float, Guess, Array]] = []
         with np.errstate(all="ignore"):
             for (variant, value), effects in self._effects().items():
                 options: dict[tuple[str, ...], Array] = {(layer,): effect for layer, effect in effects.items()}
@@ -169,11 +169,11 @@ class Screen:
                     score, guess = self._score(effect), Guess(variant, layers, value)
                     if score < best.get((variant, layers), (np.inf,))[0]:
                         best[variant, layers] = score, (guess,)
-                    if len(layers) == 1 and np.linalg.norm(effect) < _LARGEST_ATOM * self._residual[0]:
-                        atoms.append((score, guess, effect))
-        atoms = sorted(atoms, key=lambda atom: atom[0])[:_MOST_ATOMS]
-        ranked = [*best.values(), *self._pairs([guess for _, guess, _ in atoms], [array for _, _, array in atoms])]
-        return [guesses for _, guesses in sorted(ranked, key=lambda each: each[0])]
+                    if len(layers) == 1 and np.linalg.norm(effect) < _LARGEST_SINGLE * self._residual[0]:
+                        singles.append((score, guess, effect))
+        singles = sorted(singles, key=lambda single: single[0])[:_MOST_SINGLES]
+        ranked = [*best.values(), *self._pairs([guess for _, guess, _ in singles], [array for _, _, array in singles])]
+        return [guesses for _, guesses in sorted(ranked, key=lambda scored: scored[0])]
 
     def _pairs(self, guesses: list[Guess], effects: list[Array]) -> list[tuple[float, tuple[Guess, ...]]]:
         if len(guesses) < 2:
@@ -184,9 +184,9 @@ class Screen:
         layers = np.array([guess.layers[0] for guess in guesses])
         left[layers[:, None] >= layers] = np.inf
         found: dict[object, tuple[float, tuple[Guess, ...]]] = {}
-        for flat in np.argsort(left, axis=None)[:_BEST_PAIRS]:
+        for flat in np.argsort(left, axis=None)[:_PAIRS_EXAMINED]:
             pair = tuple(guesses[index] for index in np.unravel_index(flat, left.shape))
-            if np.isfinite(left.flat[flat]) and len(found) < _PAIRS:
-                score = _PAIR_FACTOR * left.flat[flat] + _PAIR_HANDICAP
+            if np.isfinite(left.flat[flat]) and len(found) < _PAIRS_KEPT:
+                score = _PAIR_FACTOR * left.flat[flat] + _PAIR_PENALTY
                 found.setdefault(tuple((c.variant, c.layers) for c in pair), (score, pair))
         return list(found.values())

@@ -22,15 +22,15 @@ from bndiag.runtimes.program import widen
 _STEP_OVERHEAD = 20_000
 """Calling a step takes about as long as computing so many elements."""
 LARGE_RESIDUAL = 0.02
-"""Over this, a wrong step is likelier than a wrong norm, and the tensor may be paired wrongly."""
-_MOST_LEFT = 0.25
-"""Whatever the noise allows, a cause must account for most of the residual."""
+"""Above this residual, a wrong step is likelier than a wrong norm, and the tensor may be paired wrongly."""
+_MOST_LEFTOVER = 0.25
+"""However large the noise is, a cause may leave at most this fraction of the residual."""
 _MOST_FREE_CHANNELS = 8
-"""Each costs a run in every iteration, and many numbers fit anything."""
+"""Each fitted channel costs a run in every iteration, and many free numbers would fit anything."""
 
 
 class Segment:
-    """Its inputs come from the other side, so a residual at its anchor is made within it.
+    """A segment's inputs come from the other side, so a residual at its anchor is made within it.
 
     `values` holds all that it computes with the edits that are already `accepted`.
     """
@@ -49,7 +49,7 @@ class Segment:
 
     @property
     def work(self) -> int:
-        """About how long one run takes, in elements computed."""
+        """Estimates the time of one run, in elements computed."""
         return self.work_of(self.steps)
 
     def work_of(self, steps: Sequence[Step]) -> int:
@@ -82,10 +82,11 @@ class ChannelFit(NamedTuple):
 
 
 class Problem:
-    """An explanation counts if it leaves at most `goal`. `originals` holds each layer's edit that changes nothing.
+    """A segment to explain. An explanation counts if its leftover is at most `goal`.
 
-    The causes `found` so far are likely here too: `earlier` has those in norms, and `corrected` the others. Unless
-    `thorough`, long searches are left out. The `cleared` steps also lead to a tensor that is right.
+    `originals` holds each layer's identity edit. The causes `found` so far are likely here too: `repeated` has the
+    latest one in a norm, moved to this segment's layers, and `corrected` has those in other steps. Long searches run
+    only if `thorough`. The `cleared` steps also lead to a tensor that agrees, so they are not suspected.
     """
 
     def __init__(
@@ -101,7 +102,7 @@ class Problem:
         self.repeated = [replace(guess, layers=segment.layers) for guess in earlier[-1:] if segment.layers]
         self.cleared, self.is_large = cleared, segment.residual > LARGE_RESIDUAL
         self.corrected = all_corrections(found)
-        self.goal = min(noise, _MOST_LEFT * segment.residual)
+        self.goal = min(noise, _MOST_LEFTOVER * segment.residual)
         self.originals = {layer: segment.replay.as_it_is(layer, segment.values) for layer in segment.layers}
         self.fitter = Fitter(segment.error, self.originals)
 

@@ -1,4 +1,4 @@
-"""The corrections that the search can choose from in a segment, and the runs that try a choice of them."""
+"""The guesses that the search for corrections chooses from in a segment, and the runs that evaluate them."""
 
 import math
 from collections import defaultdict
@@ -25,7 +25,7 @@ from bndiag.graph.steps import Step, downstream
 from bndiag.runtimes.program import Value
 
 _FEW_LAYERS, _SOME_LAYERS = 3, 12
-"""Up to the first, each layer's every variant is an guess; up to the second, its epsilon."""
+"""Among few layers, every variant of each is a guess. Among somewhat more, only each one's epsilon is."""
 _EPSILON_STARTS = (1e-3, 1e-5, 3e-2)
 _LARGEST_LOGARITHM = 20
 _FAILED = 1e6
@@ -34,7 +34,7 @@ _FAILED = 1e6
 
 @dataclass(frozen=True, eq=False)
 class StepGuess:
-    """One correction, or the same in several places. They share their numbers."""
+    """One correction, or the same correction in several steps. The `members` share their numbers."""
 
     members: tuple[Correction, ...]
 
@@ -48,7 +48,7 @@ class StepGuess:
 
     @property
     def is_of_layers(self) -> bool:
-        """Such an guess is never reported. It only keeps a fault in a norm from hiding the others."""
+        """Such a guess is never reported. It only keeps a fault in a norm from hiding the other faults."""
         return bool(self.first.edits)
 
     def with_numbers(self, numbers: Sequence[float]) -> "StepGuess":
@@ -119,6 +119,7 @@ def _of_layers(problem: Problem) -> Iterator[StepGuess]:
 
 
 def _stand_in(problem: Problem, guess: Guess, common: bool = False) -> Correction:
+    """Wraps a guess about layers as a correction. Its number is fitted by its logarithm."""
     variant, edits = guess.variant, guessed_edits([guess], problem.originals)
     correction = replace(Correction.of_layers(edits, common), mistake=variant)
     if not (variant.starts and guess.value > 0):
@@ -140,7 +141,10 @@ def with_guess(guesses: Sequence[StepGuess], new: StepGuess) -> tuple[StepGuess,
 
 
 class StepFitter:
-    """`work` counts the elements computed. A fit runs only the steps that it changes from the one last `rebase`."""
+    """Evaluates guesses about steps. `work` counts the elements computed.
+
+    The values of one base hypothesis are cached, so a run repeats only the steps that differ from it.
+    """
 
     def __init__(self, segment: Segment) -> None:
         self._segment, self.work = segment, 0
@@ -148,7 +152,7 @@ class StepFitter:
         self._values: Mapping[str, Value] = segment.values
 
     def rebase(self, guesses: Sequence[StepGuess]) -> bool:
-        """False if the steps do not run with these."""
+        """Caches the values of this hypothesis. Returns False if the steps do not run with it."""
         members = {correction for guess in guesses for correction in guess.members}
         if members != self._base and (values := self._run(guesses, self._segment.values.keys())) is not None:
             self._values, self._base = values, members
@@ -172,7 +176,7 @@ class StepFitter:
             )
         except torch.OutOfMemoryError:
             raise
-        except (Unsupported, LookupError, RuntimeError):  # a later step cannot take what has changed
+        except (Unsupported, LookupError, RuntimeError):  # A later step cannot take what has changed.
             return None
 
     def error(self, guesses: Sequence[StepGuess]) -> Tensor:
@@ -186,7 +190,7 @@ class StepFitter:
         return Hypothesis(tuple(guesses), leftover if leftover < _FAILED else math.inf)
 
     def refine(self, fit: StepFit) -> StepFit:
-        """With the numbers of all its options fitted together."""
+        """Fits the numbers of all guesses together, and keeps the result if it leaves less."""
         start = [number for guess in fit.guesses for number in guess.first.numbers]
         if not start or math.isinf(fit.leftover):
             return fit

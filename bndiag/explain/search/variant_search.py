@@ -14,17 +14,17 @@ from bndiag.explain.search.fitting import PROGRESS, LayerFit, beyond_chance, sim
 from bndiag.explain.search.screening import Screen, is_screened
 from bndiag.explain.search.segment import Problem
 
-_WORK, _FEWEST_RUNS, _MOST_RUNS = 3e9, 60, 600
-"""A round of the search ends after this many elements computed, but within these numbers of runs."""
+_BUDGET, _FEWEST_RUNS, _MOST_RUNS = 3e9, 60, 600
+"""A round of the search may compute this many elements, but its number of runs stays within these bounds."""
 _BRIEF_SHARE = 0.25
-_RIVALS = 4
-"""So many more are tried after the first that fits, since a simpler one may fit too."""
-_MOST_CAUSES, _BEAM = 3, 2
-"""The causes in one segment, and the partial fits that are followed up. Both bound the time."""
+_PATIENCE = 4
+"""This many more hypotheses are tried after the first that fits, since a simpler one may fit too."""
+_MOST_CAUSES, _BEAM_WIDTH = 3, 2
+"""These bound the time: a hypothesis has at most so many causes, and so many partial ones are expanded."""
 _CONVINCING = 1 / 30
-"""Where the previous cause leaves only this of the residual, no other is looked for."""
-_LINEAR = 0.02
-"""Up to this residual, a ranking by derivatives can be trusted."""
+"""If the previous segment's cause leaves only this fraction of the residual, no other is looked for."""
+_LINEAR_RANGE = 0.02
+"""Up to this residual, the first-order ranking of the screen can be trusted."""
 
 
 def explain(problem: Problem) -> list[Explanation]:
@@ -32,7 +32,7 @@ def explain(problem: Problem) -> list[Explanation]:
 
 
 def explain_briefly(problem: Problem) -> list[Explanation]:
-    """One cause of a large difference, before the long search among the other steps."""
+    """Looks for a single cause of a large residual, before the long search among the other steps."""
     if not (problem.thorough and problem.is_large):
         return []
     return _explanations(problem, _VariantSearch(problem, _BRIEF_SHARE, most_causes=1).run(thorough=True))
@@ -59,7 +59,7 @@ class _VariantSearch:
     def __init__(self, problem: Problem, share: float = 1, most_causes: int = _MOST_CAUSES) -> None:
         self._segment, self._fitter, self._goal = problem.segment, problem.fitter, problem.goal
         self._repeated, self._most_causes = problem.repeated, most_causes
-        self._runs_per_round = share * min(max(_FEWEST_RUNS, _WORK / self._segment.work), _MOST_RUNS)
+        self._runs_per_round = share * min(max(_FEWEST_RUNS, _BUDGET / self._segment.work), _MOST_RUNS)
 
     def run(self, thorough: bool) -> LayerFit | None:
         layers = self._segment.layers
@@ -76,9 +76,9 @@ class _VariantSearch:
 
     def _beyond_chance(self, fit: LayerFit) -> bool:
         segment = self._segment
-        spare = segment.anchor.target.numel() - sum(guess.variant.has_number for guess in fit.guesses)
+        freedom = segment.anchor.target.numel() - sum(guess.variant.has_number for guess in fit.guesses)
         guesses = (len(VARIANTS) * len(segment.layers)) ** len(fit.guesses)
-        return beyond_chance(guesses, spare, fit.leftover, segment.residual)
+        return beyond_chance(guesses, freedom, fit.leftover, segment.residual)
 
     def _from_scratch(self, groups: Sequence[tuple[str, ...]]) -> Iterator[LayerFit]:
         for layers in groups:
@@ -90,23 +90,23 @@ class _VariantSearch:
         return variants_for(replay.layers[layer], self._fitter.originals[layer], replay.actual[output].ndim)
 
     def _unscreened(self) -> Iterator[LayerFit]:
-        """The variants that take other statistics, which no derivative shows: in all layers, and then in each."""
+        """Derivatives cannot rank the variants that take other statistics. So they run in all layers, then in each."""
         originals, places = self._fitter.originals, defaultdict(list)
         for layer in (name for name, edit in originals.items() if not edit.norm.stores_statistics):
             for variant in self._variants(layer):
                 if not is_screened(originals[layer], variant.edit(originals[layer], 1.0)) and not variant.starts:
                     places[variant].append(layer)
         yield from (self._fitter.from_scratch(variant, tuple(layers)) for variant, layers in places.items())
-        for variant, layers in (each for each in places.items() if len(each[1]) > 1):
+        for variant, layers in (item for item in places.items() if len(item[1]) > 1):
             yield from (self._fitter.from_scratch(variant, (layer,)) for layer in layers)
 
     def _round(self, tries: Iterator[LayerFit], share: float = 1.0) -> list[LayerFit]:
-        """The fits until a few after the first that reaches the goal, or until the runs are spent."""
-        fits, rivals, end = [], _RIVALS, self._fitter.runs + share * self._runs_per_round
+        """Evaluates hypotheses until a few after the first that reaches the goal, or until the budget is spent."""
+        fits, patience, end = [], _PATIENCE, self._fitter.runs + share * self._runs_per_round
         for fit in tries:
             fits.append(fit)
-            rivals -= self._reached(fits)
-            if rivals < 0 or self._fitter.runs > end:
+            patience -= self._reached(fits)
+            if patience < 0 or self._fitter.runs > end:
                 break
         return fits
 
@@ -114,17 +114,17 @@ class _VariantSearch:
         return any(fit.leftover <= self._goal for fit in fits)
 
     def _pursue(self) -> list[LayerFit]:
-        """One cause if that will do; else the best so far, with another for what it leaves."""
+        """Tries single causes first. If none reaches the goal, a beam search adds causes to the best partial fits."""
         segment = self._segment
         broken = [site.layer for site in segment.sites if site.layer in segment.layers and segment.makes_nan(site)]
-        if broken or not segment.anchor.target.isfinite().all():  # nothing has a slope
+        if broken or not segment.anchor.target.isfinite().all():  # A NaN has no derivative.
             groups = [(layer,) for layer in broken[:1] or segment.layers]
             fits = self._round(self._from_scratch([*groups[:1], segment.layers, *groups[1:]]), share=2)
         else:
             fits = self._round(self._screened(()))
         if not self._reached(fits):
             fits += self._round(self._unscreened(), share=2)
-        if not self._reached(fits) and segment.residual > _LINEAR:
+        if not self._reached(fits) and segment.residual > _LINEAR_RANGE:
             norms = [edit.norm for edit in self._fitter.originals.values()]
             suited = (variant for variant in VARIANTS if any(map(variant.suits, norms)))
             variants = sorted(suited, key=lambda variant: (not variant.usually_everywhere, not variant.starts))
@@ -133,7 +133,7 @@ class _VariantSearch:
         for size in range(1, self._most_causes):
             partial = [fit for fit in fits if len(fit.guesses) == size and fit.leftover < PROGRESS * left]
             starts = {fit.guesses[-1].layers: fit for fit in sorted(partial, key=lambda fit: -fit.leftover)}
-            for start in sorted(starts.values(), key=lambda fit: fit.leftover)[:_BEAM]:
+            for start in sorted(starts.values(), key=lambda fit: fit.leftover)[:_BEAM_WIDTH]:
                 if not self._reached(fits):
                     fits += self._round(self._screened(start.guesses), share=0.5)
             left = min((fit.leftover for fit in partial), default=0)
@@ -147,21 +147,21 @@ class _VariantSearch:
         try:
             screen = Screen(self._segment, others, taken)
             guesses, blind = screen.guesses(), screen.blind
-        except (RuntimeError, NotImplementedError):  # a step without a derivative
+        except (RuntimeError, NotImplementedError):  # A step has no derivative.
             guesses, blind = [], list(others)
-        yield from (self._fitter.refine((*base, *chosen)) for chosen in guesses[:_RIVALS])
-        if blind and not base:  # each cause in every layer before the next cause, since the first are the likeliest
+        yield from (self._fitter.refine((*base, *chosen)) for chosen in guesses[:_PATIENCE])
+        if blind and not base:  # The first variants are the likeliest, so each is tried in every layer in turn.
             rounds = zip_longest(*(self._from_scratch([(layer,)]) for layer in blind))
             yield from filter(None, chain.from_iterable(rounds))
-        yield from (self._fitter.refine((*base, *chosen)) for chosen in guesses[_RIVALS:])
+        yield from (self._fitter.refine((*base, *chosen)) for chosen in guesses[_PATIENCE:])
 
     def _pruned(self, fit: LayerFit) -> LayerFit | None:
-        """Without the layers that a cause does not change, and the causes that are not needed."""
+        """Drops the layers that a cause does not change, and the causes that are not needed to reach the goal."""
         originals = self._fitter.originals
 
         def changed(guess: Guess) -> Guess:
             edits = guessed_edits([guess], originals)
-            return replace(guess, layers=tuple(each for each in guess.layers if changes(originals[each], edits[each])))
+            return replace(guess, layers=tuple(name for name in guess.layers if changes(originals[name], edits[name])))
 
         fit = self._fitter.check([guess for guess in map(changed, fit.guesses) if guess.layers])
         for guess in fit.guesses if len(fit.guesses) > 1 else ():

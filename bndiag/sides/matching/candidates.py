@@ -24,10 +24,10 @@ from bndiag.sides.matching.sketches import (
 )
 
 SHORTLIST = 24
-"""Where over twice as many values share a shape, a tensor is compared with this many by each rough measure."""
+"""If over twice this many values share a shape, a tensor is compared only with this many by each rough measure."""
 _RELUS, _CLIPS = ("Relu", "relu", "relu_"), ("Clip", "hardtanh", "hardtanh_")
 _MOST_PAIRS, _ROWS = 250_000, 32
-"""The most pairs that are compared in full, and the tensors compared at a time. They bound time and memory."""
+"""These bound time and memory: the pairs that are compared in full, and the tensors that are compared at a time."""
 
 
 @dataclass(frozen=True)
@@ -45,14 +45,14 @@ class Match:
 
 
 class _Group(NamedTuple):
-    """For one shape: the model's values, the dump's tensors that could be one, and the sketches of those."""
+    """The model's values of one shape, the dump's tensors that could be one of them, and those tensors' sketches."""
 
     values: list[str]
     readings: list[tuple[str, Orientation]]
     dumped: Array
 
 
-class _Compared(NamedTuple):
+class _CachedComparison(NamedTuple):
     """A group's latest comparison, which holds until one of its `sketches` changes."""
 
     sketches: list[Array]
@@ -77,7 +77,7 @@ class Candidates:
         by_shape: dict[Shape, list[str]] = defaultdict(list)
         for value, shape in replay.shapes.items():
             by_shape[shape].append(value)
-            part = replay.part(value)  # an exporter names the node "/module/Operator"
+            part = replay.part(value)  # An exporter names the node "/module/Operator".
             for name in (value, part, part.removesuffix(f"/{replay.producers[value].op}")):
                 self._names[_plain(name)].add(value)
         for label, value in replay.program.outputs.items():
@@ -87,7 +87,7 @@ class Candidates:
         self._rectified = {key for key, array in arrays.items() if array.min() == 0 < array.max()}
         self._around_relus = {step.inputs[0] for step in relus}, {step.outputs[0] for step in relus}
         self._groups = []
-        self._last: dict[int, _Compared] = {}
+        self._last: dict[int, _CachedComparison] = {}
         for key, value in (counterparts or {}).items():
             if key in arrays and value in replay.shapes:
                 sketch = np.atleast_1d(arrays[key])[sample_index(replay.shapes[value])].astype(float)
@@ -100,7 +100,7 @@ class Candidates:
                 if orientation != {True: "channels_first", False: "channels_last", None: ""}[channels_last.get(key)]
             ]
             if readings:
-                with np.errstate(invalid="ignore"):  # raw bytes in the wrong type can be a signalling NaN
+                with np.errstate(invalid="ignore"):  # Raw bytes in the wrong type can be a signalling NaN.
                     dumped = np.stack([array_sketch(arrays[key], shape, how) for key, how in readings])
                 self._groups.append(_Group(values, readings, dumped))
 
@@ -109,12 +109,14 @@ class Candidates:
         return any(len(group.values) > 2 * SHORTLIST for group in self._groups)
 
     def compare(self, sketches: Mapping[str, Array], in_full: Collection[str] = ()) -> dict[str, list[Match]]:
-        """Each tensor's likely pairs, nearest first. Those `in_full` get no shortlist, unless they are too many."""
+        """Returns each tensor's likely pairs, nearest first. Those `in_full` skip the shortlist, unless too many."""
         found: dict[str, list[Match]] = defaultdict(list)
         for number, group in enumerate(self._groups):
             own, last = [sketches[value] for value in group.values], self._last.get(number)
             if not (last and last.in_full == len(in_full) and all(map(operator.is_, own, last.sketches))):
-                last = self._last[number] = _Compared(own, len(in_full), self._compare(group, np.stack(own), in_full))
+                last = self._last[number] = _CachedComparison(
+                    own, len(in_full), self._compare(group, np.stack(own), in_full)
+                )
             for key, matches in last.matches.items():
                 found[key] += matches
         return {key: sorted(found[key], key=lambda match: match.distance) for key in self._keys if key in found}
@@ -138,7 +140,7 @@ class Candidates:
     def _blocks(
         self, group: _Group, computed: Array, in_full: Collection[str]
     ) -> Iterator[tuple[list[int], list[int]]]:
-        """The readings and the values to compare them with. Outputs and named values always take part."""
+        """Yields the readings with the values to compare them with. Outputs and named values always take part."""
         rows, columns = list(range(len(group.readings))), list(range(len(group.values)))
         if len(columns) <= 2 * SHORTLIST:
             yield rows, columns
@@ -149,7 +151,7 @@ class Candidates:
         rows, places = sorted(set(rows) - set(whole)), {value: at for at, value in enumerate(group.values)}
         for row, likely in zip(rows, shortlists(group.dumped[rows], computed, SHORTLIST) if rows else (), strict=True):
             always = self._outputs | self._names.get(_plain(group.readings[row][0]), set())
-            yield [row], sorted({*likely.tolist(), *(places[alway] for alway in always if alway in places)})
+            yield [row], sorted({*likely.tolist(), *(places[value] for value in always if value in places)})
 
     def is_a_step_early(self, match: Match) -> bool:
         """A ReLU's output fits in before a ReLU as well as after it, so a trial cannot tell."""

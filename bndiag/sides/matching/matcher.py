@@ -24,21 +24,23 @@ from bndiag.sides.matching.sketches import Observation, array_sketch, inner_orie
 from bndiag.support.wording import some, spell_shape
 
 _SAME, _CLOSE, _NEAR = 1e-5, 1e-3, 0.05
-"""Relative distances: float32's rounding, fp16's, and what still shows one tensor if no other is near."""
+"""These relative distances are float32's rounding, fp16's, and the most at which an unrivalled pair is accepted."""
 _ALIKE, _RELATED = 0.05, 0.75
-"""Dissimilarities: the same but for a gain and a shift in each channel, and more alike than chance."""
+"""Below the first dissimilarity, tensors are equal up to a gain and a shift. Below the second, they correlate."""
 _LEAST_DISSIMILARITY = 0.01
-"""Any tensor that is forced in before a norm makes its neighbours alike, so that counts for less than being equal."""
+"""Forcing any tensor in before a norm makes its neighbours alike. This floor makes that count less than equality."""
 _BETTER, _DECISIVE = math.log(2), math.log(1000)
-"""By how much a trial pair must bring the other tensors nearer to count, and to end the trials."""
+"""A trial pair must lower the misfit by the first amount to be accepted, and by the second to end the trials."""
 _BEYOND_CHANCE = math.log(20)
-"""The same for a pair that has nothing in common: forcing any tensor in moves the later ones a little."""
-_MOST_TRIALS, _BY_ORDER, _NEAREST = 5, 3, 4
-"""The pairs tried in one place, each at the cost of a run; those taken by order; and the twins of an output."""
+"""An uncorrelated pair must lower the misfit by this, since forcing any tensor in moves the later ones a little."""
+_MOST_TRIALS, _BY_ORDER = 5, 3
+"""Each trial pair costs a run, so only this many are tried in one place, and this many values are proposed by order."""
+_NEAREST = 4
+"""An output can equal other values, so it is looked for among this many of a tensor's nearest."""
 _TIED, _SECOND_BEST, _DISTINCT = 1.5, 2, 4
-"""Ratios of distances: a tie; a fallback that is too much worse than the first choice; a clear lead."""
+"""These ratios of distances mark a tie, a second choice that is too much worse than the first, and a clear lead."""
 _ROUNDING, _SAME_DISTANCE = 1e-7, 1e-6
-"""Distances below the first say nothing. Two within the second are to one tensor under two names."""
+"""Distances below the first are noise. Two that agree within the second are to one tensor under two names."""
 _FEWEST_ELEMENTS, _SAME_IF_SMALL = 8, 1e-4
 """A smaller tensor is near many by chance, so it must be all but equal."""
 _INPUT_RELATIVE, _INPUT_ABSOLUTE = 1e-2, 1e-3
@@ -66,7 +68,7 @@ def is_input(array: Array, program: Program) -> bool:
 
 
 def _of_first_values(matches: Sequence[Match]) -> list[Match]:
-    """In all their layouts."""
+    """Keeps the matches of the first few values, in all their layouts."""
     values = list(dict.fromkeys(match.value for match in matches))[:_BY_ORDER]
     return [match for match in matches if match.value in values]
 
@@ -121,7 +123,7 @@ class Matcher:
             self._unseen += [match.value] if match.distance > _SAME else []
 
     def _free(self, key: str, *, every: bool = False) -> list[Match]:
-        """The likely pairs that are still open, or `every` one."""
+        """Returns the tensor's likely pairs whose values are not yet taken, or `every` such pair."""
         if key in self.matches:
             return []
         pairs = self._every(key) if every else self._candidates.get(key, [])
@@ -133,7 +135,7 @@ class Matcher:
         return self._shortlist.every(key, self._candidates.get(key, []))
 
     def impose(self, pairs: Mapping[str, str]) -> None:
-        """The user's pairs, from a dump's name to the model's."""
+        """Accepts the user's pairs, which map a dump's names to the model's."""
         for key, name in pairs.items():
             if key not in self._arrays:
                 raise BndiagError(f"--map: the dump has no activation {key!r}; it has {some(self._arrays)}")
@@ -147,7 +149,7 @@ class Matcher:
             self._accept(replace(min(fitting, key=lambda match: match.dissimilarity), by="option"))
 
     def settle(self, matches: Sequence[Match]) -> None:
-        """Pairs that are already known, as those of the outputs are."""
+        """Accepts pairs that are already known, such as those of the outputs."""
         for match in matches:
             if match.key in self._arrays and match.key not in self.matches and match.value not in self._taken:
                 self._accept(match)
@@ -160,16 +162,16 @@ class Matcher:
     def resemblance(self) -> int:
         """How many tensors are like some value, before any is paired."""
         return sum(
-            any(m.distance < _NEAR or m.dissimilarity < _ALIKE for m in each) for each in self._candidates.values()
+            any(m.distance < _NEAR or m.dissimilarity < _ALIKE for m in pairs) for pairs in self._candidates.values()
         )
 
     def match(self) -> None:
         if self._are_known:
             self.settle([candidate[0] for candidate in self._candidates.values()])
             return
-        outputs = {m.value for each in self._candidates.values() for m in each[:_NEAREST] if m.distance < _SAME}
-        agrees = bool(self._outputs) and outputs.issuperset(self._outputs)  # then what is left has no counterpart
-        for label, value in self._replay.program.outputs.items():  # or two outputs could be swapped unseen
+        outputs = {m.value for pairs in self._candidates.values() for m in pairs[:_NEAREST] if m.distance < _SAME}
+        agrees = bool(self._outputs) and outputs.issuperset(self._outputs)  # Then what is left has no counterpart.
+        for label, value in self._replay.program.outputs.items():  # Two outputs must not be swapped unseen.
             if named := [match for match in self._free(label) if match.value == value]:
                 self._accept(named[0])
         refused: set[tuple[str, str]] = set()
@@ -185,7 +187,7 @@ class Matcher:
         """Finds some more pairs, or rules some out. False when there is nothing left to do."""
         close = self._accept_close()
         if not close and not self._in_full and self._shortlist.are_shortlisted and self.unmatched:
-            self._in_full = set(self.unmatched)  # after a large fault, the rough measures mislead
+            self._in_full = set(self.unmatched)  # After a large fault, the rough measures mislead.
             self._refresh()
             return True
         if not any(self._free(key, every=not self._in_full) for key in self.unmatched if key not in self.unwritten):
@@ -205,11 +207,11 @@ class Matcher:
 
     def _accept_close(self) -> list[Match]:
         accepted = []
-        nearest = {key: each[0].distance for key, each in self._candidates.items() if key not in self.matches}
+        nearest = {key: pairs[0].distance for key, pairs in self._candidates.items() if key not in self.matches}
         for key in sorted(nearest, key=nearest.__getitem__):
             free = self._free(key)
             if not free or key in self.unwritten or free[0].distance > _SECOND_BEST * nearest[key] + _ROUNDING:
-                continue  # what it resembles is taken
+                continue  # What it resembles is taken.
             least = free[0].distance
             tied = [match for match in free if match.distance <= _TIED * least + _ROUNDING]
             distinct = len(tied) == len(free) or free[len(tied)].distance > _DISTINCT * least
@@ -221,7 +223,7 @@ class Matcher:
         return accepted
 
     def _preference(self, match: Match) -> tuple[bool, bool, bool, int]:
-        """Among values that fit equally well: the named one, an output, a layer's, the first."""
+        """Breaks ties between values: the named one comes first, then an output, a layer's, and the earliest."""
         is_layer = self._replay.part(match.value) in self._replay.layers
         return match.by != "name", match.value not in self._outputs, not is_layer, self._replay.position(match.value)
 
@@ -240,7 +242,7 @@ class Matcher:
             by_order = [
                 m for key in first for m in _of_first_values(self._by_order(key)) if (m.key, m.value) not in refused
             ]
-            best = {match.key: match for match in sorted(related, key=lambda each: each.unlikeness, reverse=True)}
+            best = {match.key: match for match in sorted(related, key=lambda pair: pair.unlikeness, reverse=True)}
             pool = [*best.values(), *by_order]
         if not pool:
             return []
@@ -253,28 +255,28 @@ class Matcher:
 
         pooled, places = set(pool), {key: place for place, key in enumerate(self._arrays)}
 
-        def rank(each: Match) -> tuple[object, ...]:
-            unlikeness = max(each.unlikeness, _ALIKE)
+        def rank(pair: Match) -> tuple[object, ...]:
+            unlikeness = max(pair.unlikeness, _ALIKE)
             return (
-                each not in pooled,
-                each.by != "name",
+                pair not in pooled,
+                pair.by != "name",
                 unlikeness,
-                *self._preference(each)[:-1],
-                places[each.key],
-                each.distance,
+                *self._preference(pair)[:-1],
+                places[pair.key],
+                pair.distance,
             )
 
         unique = {(match.key, match.value): match for match in sorted(rivals, key=rank, reverse=True)}
         return sorted(unique.values(), key=rank)[: _MOST_TRIALS if self._reach else 2 * _MOST_TRIALS]
 
     def _misfit(self, candidates: Mapping[str, Sequence[Match]], leave_out: str) -> float:
-        """How badly the dump's other tensors fit a run: a sum of logarithms."""
+        """Sums the logarithms of the distances of the dump's other tensors from a run."""
         total = 0.0
-        for key, each in candidates.items():
+        for key, pairs in candidates.items():
             if key != leave_out and key not in self.unwritten:
-                paired = [m.distance for m in each if key in self.matches and m.value == self.matches[key].value]
-                nearest = min(each[0].distance, 1)
-                unlikeness = min(nearest, max(min(m.dissimilarity for m in each), _LEAST_DISSIMILARITY))
+                paired = [m.distance for m in pairs if key in self.matches and m.value == self.matches[key].value]
+                nearest = min(pairs[0].distance, 1)
+                unlikeness = min(nearest, max(min(m.dissimilarity for m in pairs), _LEAST_DISSIMILARITY))
                 best = min(paired) if paired else math.sqrt(unlikeness * nearest)
                 total += math.log(min(max(best, _SAME), 1))
         return total
@@ -290,14 +292,14 @@ class Matcher:
             after = self._shortlist.compare(seen.sketches, self._in_full)
             outcomes.append((self._misfit(self._candidates, trial.key) - self._misfit(after, trial.key), trial, seen))
             open_pairs = (
-                each[0] for key, each in after.items() if each and key != trial.key and key not in self.matches
+                pairs[0] for key, pairs in after.items() if pairs and key != trial.key and key not in self.matches
             )
             is_confirmed = any(match.distance < _CLOSE for match in open_pairs)
             if outcomes[-1][0] > _DECISIVE and is_confirmed and (trial.by == "name" or trial.unlikeness < _ALIKE):
                 break
         most = max(gain for gain, _, _ in outcomes)
         tied = [outcome for outcome in outcomes if outcome[0] > most - _BETTER]
-        gain, trial, seen = next((each for each in tied if _follows_a_norm(each[1], tied[0][1])), tied[0])
+        gain, trial, seen = next((tie for tie in tied if _follows_a_norm(tie[1], tied[0][1])), tied[0])
         is_likely = trial.by == "name" or trial.unlikeness < _ALIKE
         if gain > (-_BETTER if is_likely else _BETTER if trial.unlikeness < _RELATED else _BEYOND_CHANCE):
             self._accept(trial)
@@ -307,19 +309,19 @@ class Matcher:
         return False
 
     def _by_order(self, key: str) -> list[Match]:
-        """The values between those of the dump's neighbouring tensors, the dump's usual kind and layout first."""
+        """Returns the values between those of the tensor's neighbours. The dump's usual kind and layout come first."""
         keys, position = list(self._arrays), self._replay.position
         before, after = (
-            [position(self.matches[each].value) for each in side if each in self.matches]
+            [position(self.matches[name].value) for name in side if name in self.matches]
             for side in (keys[: keys.index(key)], keys[keys.index(key) + 1 :])
         )
         low, high = before[-1] if before else -1, after[0] if after else math.inf
         roles = Counter(self._replay.producers[match.value].op for match in self.matches.values())
         layouts = Counter(match.orientation for match in self.matches.values())
 
-        def rank(each: Match) -> tuple[int, bool, int, int]:
-            step = self._replay.producers[each.value]
-            return -min(roles[step.op], 2), step.role != "batch norm", position(each.value), -layouts[each.orientation]
+        def rank(pair: Match) -> tuple[int, bool, int, int]:
+            step = self._replay.producers[pair.value]
+            return -min(roles[step.op], 2), step.role != "batch norm", position(pair.value), -layouts[pair.orientation]
 
         between = [match for match in self._free(key, every=True) if low < position(match.value) < high]
         return [replace(match, by="order") for match in sorted(between, key=rank)]

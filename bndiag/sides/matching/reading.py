@@ -1,4 +1,4 @@
-"""Matching one batch of a side's tensors to the model, in the way in which they are best read."""
+"""Matching one batch of a side's tensors to the model, with raw files read in the type that fits best."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from bndiag.sides.model import ModelSide
 from bndiag.sides.side import Side, Tensors
 
 _FEW_WEIGHTS, _SAME_OUTPUTS = 2, 1e-6
-"""Where more weights differ, or the outputs agree, other weights may make up for them. Then values must pair."""
+"""If more weights differ, or the outputs agree, differences may cancel. Tensors are then paired by their values."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def replay_with_sketches(program: Program, actual: Mapping[str, Value]) -> tuple
 def activations(
     arrays: Mapping[str, Array], program: Program, outputs: Collection[str], imposed: Mapping[str, str]
 ) -> dict[str, Array]:
-    """Without a dump's copies of the inputs, and without what the user has left out. `outputs` are the side's."""
+    """Drops a dump's copies of the inputs, and the tensors that the user has left out. `outputs` are the side's."""
     return {
         key: array
         for key, array in arrays.items()

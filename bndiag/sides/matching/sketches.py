@@ -21,9 +21,9 @@ Orientation = Literal["same", "channels_last", "channels_first"]
 """How a dump's array is laid out: as the model's value, or with the channels at the other end."""
 
 _CHANNELS, _POSITIONS, _FEWEST_POSITIONS = 32, 48, 4
-"""The size of a sketch, which keeps thousands in a few megabytes; and the least that shows a channel's pattern."""
+"""Thousands of sketches of this size take a few megabytes. Fewer positions than the last show no pattern."""
 _RECTIFIED = 0.05
-"""Only a ReLU leaves this part of a tensor exactly 0."""
+"""Only a ReLU leaves this fraction of a tensor exactly 0."""
 
 
 def _stored_shape(shape: Shape, orientation: Orientation) -> Shape:
@@ -59,7 +59,7 @@ def orient(array: Array, shape: Shape, orientation: Orientation) -> Array:
 
 
 def channel_axis(shape: Shape) -> int:
-    """The likely one: the last of a square image that has another number there, else 1."""
+    """Guesses the channel axis: the last for a square image whose last size differs, and otherwise 1."""
     return 3 if len(shape) == 4 and shape[1] == shape[2] != shape[3] else min(1, len(shape) - 1)
 
 
@@ -168,12 +168,12 @@ class Observation:
     stale: frozenset[str] = frozenset()
 
     def forcing(self, values: Collection[str], forced: Collection[str]) -> "Observation":
-        """Once these values are among the `forced` ones. Nothing runs yet."""
+        """Marks the steps after these newly `forced` values as stale. Nothing runs yet."""
         readers = [step.name for value in values for step in self.replay.readers.get(value, ())]
         return replace(self, stale=self.stale | {step.name for step in downstream(self.replay.steps, readers, forced)})
 
     def refreshed(self, forced: Mapping[str, Tensor], start: int = 0, most: int | None = None) -> "Observation":
-        """With the stale steps run again: at `most` so many, from the place `start` on."""
+        """Runs the stale steps again, from the position `start` on, and at `most` this many of them."""
         replay, sketches = self.replay, dict(self.sketches)
         due = [step for step in replay.steps[start:] if step.name in self.stale][:most]
         wanted = {name for step in due for name in step.outputs if name in replay.shapes}

@@ -30,6 +30,6 @@ VARIANTS: list[Variant] = [
 
 
 def variants_for(layer: Layer, original: LayerEdit, rank: int = 0) -> list[Variant]:
-    """With the `rank` of its input, other groups too."""
+    """Returns the variants that can change this layer. With the `rank` of its input, other groupings are included."""
     regroupings = own_statistics.regroupings(original.norm, layer.channel_count, rank) if rank else ()
-    return [each for each in (*VARIANTS, *regroupings) if each.applies_to(layer, original)]
+    return [variant for variant in (*VARIANTS, *regroupings) if variant.applies_to(layer, original)]

@@ -13,7 +13,7 @@ from bndiag.layers.norm import Norm
 from bndiag.numerics.batch_norm import Formula, Parameters
 
 _USUAL_EPSILONS = (1e-5, 1e-6, 1e-12, 1e-3, 1e-8, 0.0)
-"""Of PyTorch; of T5, Llama, ViT and Flax; of BERT; of Keras; of the RMSNorm paper; and none."""
+"""These are the defaults of PyTorch; of T5, Llama, ViT and Flax; of BERT; of Keras; of the RMSNorm paper; and 0."""
 _Change = Callable[[Parameters, float], Parameters]
 
 
@@ -103,11 +103,11 @@ def _regrouping(norm: Norm, other: Norm, own_words: str, words: str) -> Variant:
     cause = "groups" if other.kind in ("group_norm", "instance_norm") else "axes"
     return _OtherNorm(
         cause, how, partial(_unchanged), rule="variance-formula", own_statistics=True,
-        renorm=lambda each: other if each == norm else each,
+        renorm=lambda given: other if given == norm else given,
     )  # fmt: skip
 
 
 def regroupings(norm: Norm, channel_count: int, rank: int) -> Iterator[Variant]:
-    """Each applies to the norms that have the same groups as this one."""
+    """Yields a variant for each other grouping. It applies to all norms that have the same groups as this one."""
     for words, other in norm.regrouped(channel_count, rank):
         yield _regrouping(norm, other, norm.grouping(rank), words)

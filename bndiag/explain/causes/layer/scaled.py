@@ -7,7 +7,7 @@ from bndiag.exact.edits import LayerEdit
 from bndiag.explain.causes.variant import Variant
 
 _MANY_VALUES = 50
-"""Beyond this, the fit is too coarse to show whether the number of values is whole."""
+"""Beyond this sample size, the fit is too coarse to show whether the size is a whole number."""
 _FEWEST_VALUES, _NEARLY_WHOLE = 1.9, 0.02
 
 

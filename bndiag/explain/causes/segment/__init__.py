@@ -23,7 +23,7 @@ CAUSES: list[Callable[[Problem], list[Explanation]]] = [
 
 
 def explain(problem: Problem) -> list[Explanation]:
-    """Empty if nothing fits."""
+    """Returns the explanations of the first cause that fits, or an empty list."""
     for cause in CAUSES:
         if found := cause(problem):
             if cause in (correction_search.explain_briefly, correction_search.explain_large):

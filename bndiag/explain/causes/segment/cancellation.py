@@ -11,9 +11,9 @@ from bndiag.explain.search.segment import Problem
 from bndiag.numerics.formats import FP32, Array
 
 _MOST_ULPS = 8
-"""No order of evaluation loses more."""
+"""No order of evaluation loses more ulps of mean * gain than this."""
 _LEAST_ULPS = 0.01
-"""A layer whose channels are off by less has no part in it."""
+"""A layer whose channels are off by less than this is not reported."""
 
 
 def explain(problem: Problem) -> list[Explanation]:
@@ -21,9 +21,9 @@ def explain(problem: Problem) -> list[Explanation]:
     channels = {layer: parameters.cancelling for layer, parameters in stored.items() if parameters.cancelling.size}
     edits, ulps, leftover = problem.fit_channels(channels, _shifted)
     worst = {layer: np.abs(array).max() for layer, array in ulps.items()}
-    if leftover <= problem.goal and all(each <= _MOST_ULPS for each in worst.values()):
+    if leftover <= problem.goal and all(size <= _MOST_ULPS for size in worst.values()):
         layers = [layer for layer in channels if worst[layer] > _LEAST_ULPS]
-    else:  # a channel that is not constant rounds differently in each element
+    else:  # A channel that is not constant rounds differently in each element.
         last = problem.segment.replay.part(problem.segment.anchor.value)
         leftover = _left_beside(problem, last, channels[last]) if last in channels else math.inf
         layers, edits = [last] if leftover <= problem.goal else [], problem.originals
@@ -42,7 +42,7 @@ def _shifted(layer: LayerEdit, channels: Array, ulps: Array) -> LayerEdit:
 
 
 def _left_beside(problem: Problem, layer: str, channels: Array) -> float:
-    """The error of the other channels; Inf if these are off by more than cancellation explains."""
+    """Returns the error of the other channels, or Inf if these are off by more than cancellation explains."""
     whole = problem.segment.error({})
     error = whole.movedim(problem.originals[layer].norm.channel_axis(whole.ndim), 0).flatten(1).cpu().numpy()
     bound = _MOST_ULPS * _ulp(problem.originals[layer]) / problem.segment.anchor.size

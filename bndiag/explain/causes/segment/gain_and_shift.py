@@ -29,12 +29,12 @@ _FEWEST_FOR_A_GAIN = 4
 _CONSTANT = 1e-7
 """A channel whose spread is this small beside its mean varies by rounding alone."""
 _NUDGE = 1e-6
-"""The relative step of the finite differences."""
+"""This is the relative step of the finite differences."""
 
 
 def explain(problem: Problem) -> list[Explanation]:
     segment, target = problem.segment, problem.segment.anchor.target
-    if target.min() == target.max():  # a gain of 0 would fit, and say nothing
+    if target.min() == target.max():  # A gain of 0 would fit, and say nothing.
         return []
     for part in [part for part in _last_parts(segment) if part not in segment.accepted][:_MOST_PARTS]:
         step = segment.last_step(part)
@@ -57,7 +57,7 @@ def explain(problem: Problem) -> list[Explanation]:
 
 
 def _scaled_axis(segment: Segment, step: Step, y: Tensor) -> int:
-    """That along which its constant runs."""
+    """Returns the axis of the result along which the step's constant varies."""
     place = Place(segment.replay, step, segment.values)
     for shape in (place.shape(name) for name in step.inputs if place.is_constant(name)):
         if len(axes := [axis for axis, size in enumerate(shape) if size > 1]) == 1:
@@ -66,7 +66,7 @@ def _scaled_axis(segment: Segment, step: Step, y: Tensor) -> int:
 
 
 def _axis_at_the_end(segment: Segment, step: Step, axis: int, rank: int) -> int:
-    """Where the Transposes after this step take an axis of its result."""
+    """Follows an axis of this step's result through the later Transposes of the segment."""
     for later in downstream(segment.steps, [step.name]):
         node = segment.replay.program.node(later) if later.role == "view" else None
         if node and node.op == "Transpose" and len(order := list(node.attributes.get("perm", ()))) == rank:
@@ -130,7 +130,10 @@ def _describe(problem: Problem, part: str, edit: AffineEdit, leftover: float, ta
 
 
 def fit_affine(segment: Segment, part: str, y: Tensor, axis: int, target_axis: int) -> tuple[AffineEdit, float]:
-    """The edit of `part`, whose output is `y`, and what it leaves. A channel's error must depend on it alone."""
+    """Fits a gain and a shift to `y`, the output of `part`, and returns the edit and its leftover.
+
+    The channels are fitted independently, so each channel's error must depend on that channel alone.
+    """
     target = segment.anchor.target
 
     def rows(x: Tensor) -> Tensor:
@@ -152,7 +155,7 @@ def fit_affine(segment: Segment, part: str, y: Tensor, axis: int, target_axis: i
         gain, shift = torch.where(better, new_gain, gain), torch.where(better, new_shift, shift)
         current = torch.where(better[:, None], trial, current)
 
-    if y.shape == target.shape and axis == target_axis:  # a start from which a ReLU lets errors through
+    if y.shape == target.shape and axis == target_axis:  # From this start, a ReLU lets errors through.
         weights = (rows(target) != 0).double()
         slope, offset = _solve(
             weights * (rows(y) - centre[:, None]), weights, rows(target).double(), varies & with_gain
@@ -171,7 +174,7 @@ def fit_affine(segment: Segment, part: str, y: Tensor, axis: int, target_axis: i
 
 
 def _solve(a: Tensor, b: Tensor, target: Tensor, use_a: Tensor) -> tuple[Tensor, Tensor]:
-    """Per row, the multiples of `a` and `b` whose sum is nearest to `target`."""
+    """Solves least squares for each row: the multiples of `a` and `b` whose sum is nearest to `target`."""
     aa, ab, bb = (a * a).sum(1), (a * b).sum(1), (b * b).sum(1)
     at, bt = (a * target).sum(1), (b * target).sum(1)
     determinant = aa * bb - ab * ab

@@ -7,11 +7,11 @@ from bndiag.explain.search.segment import Problem
 from bndiag.numerics.formats import FP32
 
 _MOST_ROUNDINGS = 16
-"""Of the mean square. Long sums in float32 lose no more."""
+"""A long sum in float32 loses no more than this many roundings of the mean square."""
 
 
 def explain(problem: Problem) -> list[Explanation]:
-    """Each group is then off by one gain, within what those roundings can do to its variance."""
+    """A one-pass variance leaves each group off by one gain, within what those roundings can do to it."""
     segment = problem.segment
     site = segment.replay.sites.get(segment.steps[-1].name)
     own = problem.originals.get(site.layer) if site else None
@@ -24,7 +24,7 @@ def explain(problem: Problem) -> list[Explanation]:
     mean, variance = own.norm.moments(x, axes)
     bias = torch.from_numpy(own.parameters.bias).to(y)[:, None]
     ours, theirs = (
-        (own.norm.channels(each.double(), size) - bias).reshape(x.shape) for each in (y, segment.anchor.target)
+        (own.norm.channels(side.double(), size) - bias).reshape(x.shape) for side in (y, segment.anchor.target)
     )
     gains = (ours * theirs).sum(axes, keepdim=True) / ours.square().sum(axes, keepdim=True).clamp(
         min=FP32.smallest_normal
@@ -32,7 +32,7 @@ def explain(problem: Problem) -> list[Explanation]:
     allowed = _MOST_ROUNDINGS * FP32.unit_roundoff * (mean**2 + variance) / (variance + own.parameters.epsilon)
     leftover = (theirs - gains * ours).norm().item() / segment.anchor.size
     is_within = ((gains**-2 - 1).abs() <= allowed) | (ours.abs().amax(axes, keepdim=True) == 0)
-    is_one_way = (gains > 1).all() or (gains < 1).all()  # as another epsilon would be
+    is_one_way = (gains > 1).all() or (gains < 1).all()  # Another epsilon would move all gains one way.
     if is_one_way or not (leftover <= problem.goal and is_within.all()):
         return []
     how = f"the mean is up to {(mean.abs() / own.norm.divisor(variance, own.parameters.epsilon)).max():,.0f} deviations"

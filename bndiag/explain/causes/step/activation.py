@@ -14,7 +14,7 @@ RULE = "activation-mismatch"
 _SAME_NUMBER = 1e-3
 """A slope may have been written with few digits, or rounded to fp16."""
 _LAST_STEPS = ("Sigmoid", "Tanh")
-"""After an output, these are another rule's."""
+"""After an output, these functions belong to the rule for last steps."""
 _RELU6 = Activation(CLIP, (0, 6))
 
 
@@ -23,7 +23,7 @@ def corrections(place: Place) -> Iterator[Correction]:
         own = written.activation
         for other in (activation for activation in usual_activations() if activation != own):
             yield _replaced(written, other.kind, other.numbers)
-        if own.numbers:  # as a start for fitting them
+        if own.numbers:  # They are the start of a fit.
             yield _replaced(written, own.kind, own.numbers, must_fit=True)
         words = f"applies {own.name}", "applies no activation there", "remove it"
         rewrites = _in_place_of(written, ())
@@ -35,8 +35,8 @@ def corrections(place: Place) -> Iterator[Correction]:
 
 
 def unlike(own: Mapping[str, Written], theirs: Mapping[str, Activation]) -> Iterator[Correction]:
-    """For the activations that are not those of the other side. Both go by the model's values."""
-    for value in (each for each in own if each in theirs):
+    """Yields a correction for each activation that differs from the other side's. Both are keyed by value."""
+    for value in (name for name in own if name in theirs):
         activation, other = own[value].activation, theirs[value]
         if activation.kind is not other.kind or not np.allclose(activation.numbers, other.numbers, _SAME_NUMBER, 0):
             yield _replaced(own[value], other.kind, other.numbers)
@@ -57,7 +57,7 @@ def _in_place_of(written: Written, chain: Chain) -> tuple[Rewrite, ...]:
 
 def _replaced(written: Written, kind: ActivationKind, numbers: Sequence[float], must_fit: bool = False) -> Correction:
     own, other = written.activation, Activation(kind, tuple(numbers))
-    confused = any(own.kind in each and kind in each for each in CONFUSED)
+    confused = any(own.kind in group and kind in group for group in CONFUSED)
     return Correction(
         RULE,
         "slope" if kind is own.kind and kind is not CLIP else "function",
@@ -87,18 +87,18 @@ def _drops_out(place: Place) -> bool:
 
 
 def missing(place: Place) -> Iterator[Correction]:
-    """Before the step, or after it if its result is the one being compared."""
+    """An activation may be missing before the step, or after it if its result is the one being compared."""
     replay, step = place.replay, place.step
     hidden, site_steps = inner_values(replay), {name for site in replay.sites.values() for name in site.steps[1:]}
     values = [name for name in place.variables if name in replay.computing and step.name not in site_steps]
-    follows = [each.name in activations(replay) for each in replay.readers.get(step.outputs[0], ())]
-    may_end = place.is_last and not (follows and all(follows))  # else the tensor is rather that of the next step
+    follows = [reader.name in activations(replay) for reader in replay.readers.get(step.outputs[0], ())]
+    may_end = place.is_last and not (follows and all(follows))  # Otherwise the tensor is likely the next step's.
     for value in [*values, *(step.outputs[:1] if may_end else ())]:
-        if replay.producers[value].op in ("FusedConv", "FusedGemm"):  # it has an activation of its own
+        if replay.producers[value].op in ("FusedConv", "FusedGemm"):  # It has an activation of its own.
             continue
         if value not in hidden and step.outputs[0] not in hidden:
             is_output = value in replay.program.outputs.values()
-            others = (each for each in usual_activations() if not (is_output and each.name in _LAST_STEPS))
+            others = (usual for usual in usual_activations() if not (is_output and usual.name in _LAST_STEPS))
             yield from (_inserted(place, value, activation.kind, activation.numbers) for activation in others)
 
 

@@ -13,7 +13,7 @@ from bndiag.runtimes.rewritten import run_chain
 
 _FAR = 1e6
 GRID = (-_FAR, -40, -7, -3.3, -2.7, -1.9, -1, -0.6, -0.2, 0, 0.1, 0.5, 1, 1.4, 2.2, 2.8, 3.5, 5.5, 6.5, 40, _FAR)
-"""Where a function is sampled: on both sides of every usual bend."""
+"""A function is sampled at these points, which lie on both sides of every usual bend."""
 _SAME = 2e-6
 """Constants are stored in float32, and GELU's two forms are a hundred times further apart."""
 _DIGITS = 7
@@ -118,7 +118,7 @@ HARD_SWISH = ActivationKind(
 SWISH = ActivationKind(
     _swish,
     _spell_swish,
-    ((1,), (1.702,)),  # the second is CLIP's "quick GELU"
+    ((1,), (1.702,)),  # The second is CLIP's "quick GELU".
     lambda at: (math.log(at(1) / (1 - at(1))) if 0 < at(1) < 1 else 1,),
     lambda factor: 0.5 <= factor <= 10,
 )
@@ -154,7 +154,7 @@ CONFUSED: tuple[tuple[ActivationKind, ...], ...] = (
     (HARD_SWISH, SWISH),
     (HARD_SIGMOID, SIGMOID),
 )
-"""Those that ports often take for each other."""
+"""Ports often mistake the functions within one of these groups for each other."""
 
 
 def usual_activations() -> Iterator[Activation]:
@@ -162,7 +162,7 @@ def usual_activations() -> Iterator[Activation]:
 
 
 def recognise(results: Tensor) -> Activation | None:
-    """The function that gives these results on `GRID`, unless it is a straight line."""
+    """Returns the known function that gives these results on `GRID`. A straight line is no activation."""
     samples = dict(zip(GRID, results.tolist(), strict=True))
     if not results.isfinite().all() or samples[_FAR] == samples[-_FAR] or samples[-_FAR] == -samples[_FAR] == -_FAR:
         return None
@@ -175,5 +175,5 @@ def recognise(results: Tensor) -> Activation | None:
 
 
 def _tidied(kind: ActivationKind, numbers: Sequence[float]) -> tuple[float, ...]:
-    usual = (each for each in kind.usual if np.allclose(each, numbers, rtol=_SAME, atol=0))
+    usual = (setting for setting in kind.usual if np.allclose(setting, numbers, rtol=_SAME, atol=0))
     return next(usual, tuple(float(f"{number:.{_DIGITS}g}") for number in numbers))

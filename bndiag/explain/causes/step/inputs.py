@@ -22,12 +22,12 @@ from bndiag.runtimes.program import is_float
 
 RULE = "input-mismatch"
 _LEAST_FITTED_CHANGE = 0.1
-"""A smaller one that is no known convention is rather a fault in the first layer's weights."""
+"""A smaller change that is no known convention is more likely a fault in the first layer's weights."""
 _USUAL = list(CONVENTIONS)[:5]
 
 
 def corrections(place: Place) -> Iterator[Correction]:
-    """They are offered at the first step that they change."""
+    """The corrections of an input are offered at the first step that reads it."""
     for name in place.replay.program.inputs:
         preprocessing = InputScaling.of(place.replay, name)
         readers = place.replay.readers.get(name, ())
@@ -81,12 +81,12 @@ class _Input:
         return Correction(RULE, cause, part, own, theirs, line, rewrites, (self.preprocessing.input, cause), groups=())
 
     def scales(self) -> Iterator[Correction]:
-        """Those from the range that the input has are tried first. Last come the starts for a free fit."""
+        """Conversions from the input's likely range come first. The starting values for a free fit come last."""
         channels, likely = self._end.shape[self._axis] if self._axis else 1, range_of(self._x) or "0..1"
         found = [(likely, likely, UNSCALED), *sorted(conversions(channels), key=lambda each: each[0] != likely)]
         seen = [self._own]
         for source, target, scale in found:
-            if not any(scale.is_like(each) for each in seen):
+            if not any(scale.is_like(other) for other in seen):
                 seen.append(scale)
                 known_as = f" (from {source} to {target})" if source != target else ""
                 yield replace(self._scaled(scale, known_as), common=source == likely and target in _USUAL)
@@ -95,7 +95,7 @@ class _Input:
             yield replace(self._scaled(Scale(*own)), must_fit=True)
 
     def _fitted(self, numbers: Sequence[float]) -> Correction:
-        """The numbers are each gain's logarithm, and each shift as a part of the size of the scaled input."""
+        """The numbers are each gain's logarithm, and each shift as a fraction of the size of the scaled input."""
         logarithms, shifts = np.reshape(numbers, (2, -1))
         gain = np.exp(logarithms)
         scale = Scale(gain, shifts * gain * self._size)
@@ -141,14 +141,14 @@ class _Input:
 
     def layouts(self) -> Iterator[Correction]:
         shape, rank, axis = tuple(self._x.shape), self._x.ndim, channel_axis(self._x)
-        spatial = [each for each in range(1, rank) if each != (axis or 1)]
+        spatial = [other for other in range(1, rank) if other != (axis or 1)]
         options: list[tuple[str, str, Chain]] = []
         if len(spatial) > 1 and shape[spatial[-2]] == shape[spatial[-1]]:
             order = list(range(rank))
             order[spatial[-2]], order[spatial[-1]] = spatial[-1], spatial[-2]
             options.append(("swaps height and width", f"x.permute{tuple(order)}", (link("Transpose", perm=order),)))
         for order in ([0, *range(2, rank), 1], [0, rank - 1, *range(1, rank - 1)]) if rank > 2 else ():
-            stored, back = (-1, *(shape[each] for each in order[1:])), np.argsort(order).tolist()
+            stored, back = (-1, *(shape[other] for other in order[1:])), np.argsort(order).tolist()
             how, whole = "reads the same numbers with the channels at the other end", (-1, *shape[1:])
             there = link("Reshape", np.array(stored)), link("Transpose", perm=back)
             and_back = link("Transpose", perm=order), link("Reshape", np.array(whole))

@@ -17,15 +17,15 @@ def corrections(place: Place) -> Iterator[Correction]:
         return
     others = [step for step in last_steps(result.ndim) if step.role != "ranking" and step.node.op != "Relu"]
     if step.op.lower().replace("_", "") not in _LAST_OPS:
-        for each in others:
-            words = "ends the model", f"goes on with {each.name}", f"return {each.code}"
-            rewrite = Rewrite(step.name, after=(each.node,), stage=LAST)
-            yield Correction(RULE, "last-step-missing", place.part, *words, (rewrite,), common=each.role != "other")
+        for other in others:
+            words = "ends the model", f"goes on with {other.name}", f"return {other.code}"
+            rewrite = Rewrite(step.name, after=(other.node,), stage=LAST)
+            yield Correction(RULE, "last-step-missing", place.part, *words, (rewrite,), common=other.role != "other")
         return
     own, dropped = f"ends the model in {step.op}", Rewrite(step.name, source=step.inputs[0])
     yield Correction(RULE, "last-step-added", place.part, own, "has no such step", "remove it", (dropped,), common=True)
-    for each in others:
-        rewrite = Rewrite(step.name, source=step.inputs[0], instead=(each.node,))
+    for other in others:
+        rewrite = Rewrite(step.name, source=step.inputs[0], instead=(other.node,))
         yield Correction(
-            RULE, "last-step-other", place.part, own, f"ends in {each.name}", f"return {each.code}", (rewrite,)
+            RULE, "last-step-other", place.part, own, f"ends in {other.name}", f"return {other.code}", (rewrite,)
         )

@@ -17,7 +17,7 @@ _FILLS = {
     "edge": ("copies of the edge", "replicate"),
     "wrap": ("the opposite edge", "circular"),
 }
-"""By ONNX's mode: what fills the padding, and PyTorch's name for that."""
+"""For each of ONNX's modes, this says what fills the padding, and PyTorch's name for that."""
 _DILATIONS = (1, 2, 3, 4)
 _AS_TENSORFLOW = ", as TensorFlow's `same` does"
 
@@ -64,7 +64,7 @@ def _padding_line(place: Place, window: Window) -> str:
 
 
 def _other_amounts(own: Window) -> Iterator[tuple[Window, str]]:
-    """Each with the name of its convention, which is also the finding's cause."""
+    """Yields each other padding with the name of its convention, which is also the finding's cause."""
     none, whole = tuple(0 for _ in own.sizes), tuple(span - 1 for span in own.spans)
     yield own.same(), "tensorflow-same"
     yield own.symmetric(), "symmetric"
@@ -86,7 +86,7 @@ def _amounts(place: Place, own: Window) -> Iterator[Correction]:
         if other.before == other.after and cause == "tensorflow-same" and other.before == own.symmetric().before:
             cause = "symmetric"
         attributes: dict[str, object] = {"pads": other.pads, "auto_pad": None}
-        if cause == "tensorflow-same" and other.suits_auto_pad:  # which holds for inputs of any size
+        if cause == "tensorflow-same" and other.suits_auto_pad:  # This holds for inputs of any size.
             attributes = {"pads": None, "auto_pad": "SAME_UPPER"}
         yield Correction(
             RULE,
@@ -110,7 +110,7 @@ def _fills(place: Place, window: Window, own: Window) -> Iterator[Correction]:
     for mode in ["constant"] if is_pool else [fill for fill in _FILLS if fill != "constant"]:
         fill, torch_name = _FILLS[mode]
         line = f'F.pad(x, {_for_torch(window.before, window.after)}, mode="{torch_name}") and padding=0'
-        where, own_where = (f" {_spell(each.before, each.after)}" * (window != own) for each in (window, own))
+        where, own_where = (f" {_spell(side.before, side.after)}" * (window != own) for side in (window, own))
         rewrite = Rewrite(
             place.step.name,
             attributes={"pads": [0] * len(window.pads), "auto_pad": None},
@@ -130,7 +130,7 @@ def _fills(place: Place, window: Window, own: Window) -> Iterator[Correction]:
 
 
 def _dilations(place: Place, own: Window) -> Iterator[Correction]:
-    """The padding grows or shrinks with it, so that the output keeps its size."""
+    """The padding grows or shrinks with the dilation, so that the output keeps its size."""
     for dilation in _DILATIONS if max(own.kernel) > 1 else ():
         other = replace(own, dilations=tuple(dilation if size > 1 else 1 for size in own.kernel))
         growth = [new - old for new, old in zip(other.spans, own.spans, strict=True)]
@@ -191,9 +191,9 @@ def _crops(place: Place) -> Iterator[Correction]:
     for before in map(list, dict.fromkeys(map(tuple, starts))):
         if before == own or min(totals) < 0:
             continue
-        after, own_after = ([total - each for total, each in zip(totals, side, strict=True)] for side in (before, own))
+        after, own_after = ([total - cut for total, cut in zip(totals, side, strict=True)] for side in (before, own))
         attributes = {"pads": [*before, *after], "auto_pad": None, "output_padding": None, "output_shape": None}
-        cut = _for_torch([-each for each in before], [-each for each in after])
+        cut = _for_torch([-amount for amount in before], [-amount for amount in after])
         yield Correction(
             RULE,
             "tensorflow-same" if before == halves else "amount",

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from bndiag.exact.replay import Replay
 
 MOST_CHANNELS = 4
-"""An axis of an input that is no longer is taken for colours."""
+"""An axis of an input is taken for colours if it is no longer than this."""
 _SAME, _FITTED_DIGITS = 1e-5, 4
 _CAFFE_MEANS = np.array([123.68, 116.779, 103.939])
 _IMAGENET = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
@@ -43,8 +43,8 @@ class Scale:
         return Scale(gain, self.shift - other.shift * gain)
 
     def rounded(self) -> "Scale":
-        """A fitted one, without the digits that are noise."""
-        gain = np.array([float(f"{each:.{_FITTED_DIGITS + 2}g}") for each in self.gain])
+        """Drops the digits of a fitted scale that are noise."""
+        gain = np.array([float(f"{number:.{_FITTED_DIGITS + 2}g}") for number in self.gain])
         return Scale(gain, self.shift.round(_FITTED_DIGITS))
 
     def is_like(self, other: "Scale") -> bool:
@@ -76,7 +76,7 @@ CONVENTIONS = {
     "(x - 127.5) / 128": Scale.normalising(0.5, 128 / 255),
     "(x - 128) / 128": Scale.normalising(128 / 255, 128 / 255),
 }
-"""Each from pixels in 0..1. The most usual come first."""
+"""Each scale starts from pixels in 0..1. The most usual come first."""
 RANGES = {"0..1": (0, 1), "-1..1": (-1, 1), "0..255": (0, 255)}
 
 
@@ -85,7 +85,7 @@ def channel_axis(x: Tensor) -> int | None:
 
 
 def conversions(channels: int) -> Iterator[tuple[str, str, Scale]]:
-    """From each usual convention to each other."""
+    """Yields the scale from each usual convention to every other, with their names."""
     fitting = {name: scale for name, scale in CONVENTIONS.items() if scale.gain.size in (1, channels)}
     for source in list(fitting)[:4]:
         yield from (
@@ -147,6 +147,6 @@ def _scales(replay: "Replay", step: Step, value: str) -> bool:
 
 
 def inner_values(replay: "Replay") -> set[str]:
-    """The values on the way, which mean nothing once the scale is another."""
+    """Returns the values between an input and the end of its scaling. With another scale, they cannot be compared."""
     every = (InputScaling.of(replay, name) for name in replay.program.inputs)
     return {step.outputs[0] for preprocessing in every if preprocessing.scalings for step in preprocessing.steps[:-1]}

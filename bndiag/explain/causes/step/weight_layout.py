@@ -15,9 +15,9 @@ from bndiag.runtimes.program import is_float
 
 RULE = "weight-layout"
 _MOST_PERMUTED = 4
-"""More joined tensors are only tried in reverse."""
+"""A Concat of more tensors than this is only tried in reverse order."""
 _MOST_FITTED_BIASES = 16
-"""Each costs a run in every iteration. A longer bias is found only where a tensor of the other side follows it."""
+"""Each number costs a run per iteration. So a longer bias is found only where an anchor follows it."""
 
 
 class _Layout(NamedTuple):
@@ -86,7 +86,7 @@ def _matrix_layouts(shape: Sequence[int]) -> Iterator[_Layout]:
     if len(shape) == 2 and shape[0] == shape[1] > 1:
         yield _Layout("transposed", "transposed", "w.T", lambda w: w.T, common=True)
     elif len(shape) == 2 and min(shape) > 1:
-        code = "the original's weight.T, not its reshape"  # a recorded Linear reads its weight transposed
+        code = "the original's weight.T, not its reshape"  # A recorded Linear reads its weight transposed.
         yield from (layout._replace(code=code) for layout in _reshaped(shape, (1, 0)))
 
 
@@ -113,7 +113,7 @@ def _bias(place: Place) -> Iterator[Correction]:
     step, bias = place.step, place.node.operand(2)
     readers = place.replay.readers.get(step.outputs[0], ())
     if has_bias(place):
-        rewrite = Rewrite(step.name, operands={2: Derived(str(bias), lambda each: 0 * each)})
+        rewrite = Rewrite(step.name, operands={2: Derived(str(bias), lambda values: 0 * values)})
         if place.is_constant(bias):
             yield Correction(
                 RULE, "bias-added", place.part, "adds a bias", "has none", "use bias=False", (rewrite,), "bias"
@@ -126,8 +126,8 @@ def _bias(place: Place) -> Iterator[Correction]:
 
 
 def has_bias(place: Place) -> bool:
-    """In the step itself, or in an Add after it."""
-    if place.step.op in ("FusedConv", "FusedGemm"):  # which have no `node` to ask
+    """Whether the step adds a bias, either itself or in an Add after it."""
+    if place.step.op in ("FusedConv", "FusedGemm"):  # These have no `node` to ask.
         return True
     bias = place.value(place.node.operand(2))
     readers = place.replay.readers.get(place.step.outputs[0], ())
@@ -158,8 +158,8 @@ def _concat_orders(place: Place) -> Iterator[Correction]:
     operands = place.node.operands
     own = tuple(range(len(operands)))
     for order in list(permutations(own))[1:] if len(own) <= _MOST_PERMUTED else [own[::-1]]:
-        rewrite = Rewrite(place.step.name, operands={at: operands[each] for at, each in enumerate(order)})
-        spelt = ", ".join(str(each + 1) for each in order)
+        rewrite = Rewrite(place.step.name, operands={at: operands[index] for at, index in enumerate(order)})
+        spelt = ", ".join(str(index + 1) for index in order)
         words = "joins its inputs as they come", f"joins them in the order {spelt}", f"give torch.cat the order {spelt}"
         yield Correction(RULE, "concat-order", place.part, *words, (rewrite,))
 
@@ -183,7 +183,7 @@ def _pixel_shuffle(place: Place) -> Correction:
 
 
 def _flatten_orders(place: Place) -> Iterator[Correction]:
-    """For a step that makes one axis of an image's channels and positions."""
+    """A step that flattens an image's channels and positions into one axis may take them in another order."""
     x, result = place.step.inputs[0], place.value(place.step.outputs[0])
     if not (is_float(place.value(x)) and is_float(result)):
         return

@@ -62,10 +62,10 @@ class Window:
         return replace(self, before=before, after=after)
 
     def same(self) -> "Window":
-        """As TensorFlow pads: as little as gives size / stride results, with the odd one at the end."""
+        """Pads as TensorFlow does: just enough for size / stride results, with the odd element at the end."""
         axes = zip(self.sizes, self.spans, self.strides, strict=True)
         totals = [max(0, (math.ceil(size / stride) - 1) * stride + span - size) for size, span, stride in axes]
-        return self.padded(tuple(total // 2 for total in totals), tuple(each - each // 2 for each in totals))
+        return self.padded(tuple(total // 2 for total in totals), tuple(total - total // 2 for total in totals))
 
     def mirrored(self) -> "Window":
         return self.padded(self.after, self.before)

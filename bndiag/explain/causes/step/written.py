@@ -40,21 +40,21 @@ class Written:
 
 
 def plain_op(step: Step) -> str:
-    """The same for an ONNX operator, for PyTorch's, and for that in place."""
+    """Returns one spelling for an ONNX operator, for PyTorch's, and for its in-place form."""
     return step.op.lower().replace("_", "")
 
 
 def activations(replay: "Replay") -> dict[str, list[Written]]:
-    """By their last step. A step that is one by itself is listed even if it is part of a longer one."""
+    """Returns the activations by their last step. A one-step activation is listed even within a longer one."""
     program = replay.as_stored.program
     if "activations" not in program.cache:
         found = program.cache["activations"] = dict[str, list[Written]]()
         inner: set[str] = set()
         for source in (*program.inputs, *replay.shapes):
             written = list(_starting_at(replay, program, source))
-            longer = [each for each in written if len(each.steps) > 1 and source not in inner][-1:]
-            inner.update(step.outputs[0] for each in longer for step in each.steps[:-1])
-            for activation in [*(each for each in written if len(each.steps) == 1), *longer]:
+            longer = [chain for chain in written if len(chain.steps) > 1 and source not in inner][-1:]
+            inner.update(step.outputs[0] for chain in longer for step in chain.steps[:-1])
+            for activation in [*(chain for chain in written if len(chain.steps) == 1), *longer]:
                 found.setdefault(activation.steps[-1].name, []).append(activation)
     return program.cache["activations"]
 
@@ -72,8 +72,8 @@ def _starting_at(replay: "Replay", program: Program, source: str) -> Iterator[Wr
     values = {source: torch.tensor(GRID, dtype=torch.float64, device=like.device)}
     pending = list(replay.readers.get(source, ()))
     while pending and len(values) <= _LONGEST:
-        step = min(pending, key=lambda each: replay.order[each.name])
-        pending = [each for each in pending if each is not step]
+        step = min(pending, key=lambda other: replay.order[other.name])
+        pending = [other for other in pending if other is not step]
         if plain_op(step) not in _ELEMENTWISE or step.name in replay.part_of:
             continue
         if not all(name in values or _is_number(replay, name) for name in step.inputs):

@@ -27,12 +27,12 @@ from bndiag.sides.matching.sketches import array_sketch, distances, inner_orient
 _MOST_ROUNDS = 5
 _FIRST_STEPS, _STEPS_AHEAD = 6, 6
 """A correction is tried in the first steps after the last sound tensors, and followed for a few more."""
-_NEAR, _NEARER = 0.02, 30
-"""It counts if a value comes so near to a tensor, and so many times nearer to it than any was."""
+_NEAR_DISTANCE, _LEAST_IMPROVEMENT = 0.02, 30
+"""A correction counts if it brings a value this near to a tensor, and this many times nearer than any was."""
 _FEWEST_ELEMENTS = 8
 
 Diagnose = Callable[[Sequence[Anchor], Sequence[Explanation], bool], Diagnosis]
-"""Takes the anchors, further known explanations, and whether to be hasty."""
+"""It takes the anchors, further known explanations, and whether to be hasty."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Dumped:
 def best_diagnosis(
     replay: Replay, dumped: Dumped, anchors: Sequence[Anchor], diagnose: Diagnose
 ) -> tuple[Sequence[Anchor], Diagnosis]:
-    """What the corrected model pairs with is used only as anchors: each diagnosis finds its causes anew."""
+    """Alternates pairing and diagnosis. Only the anchors carry over, so each diagnosis finds its causes anew."""
     if len(dumped.arrays) == len(dumped.fixed):
         return anchors, diagnose(anchors, (), False)
     rounds = _Rounds(replay, dumped, diagnose, anchors)
@@ -64,7 +64,7 @@ def best_diagnosis(
     if not diagnosis.doubted:
         return rounds.without_feigned_shifts(anchors, diagnosis)
     thorough = diagnose(anchors, [explanation for explanation in diagnosis.explanations if explanation.reshapes], False)
-    if [explanation.cause for explanation in thorough.explanations] == [each.cause for each in diagnosis.explanations]:
+    if [explanation.cause for explanation in thorough.explanations] == [old.cause for old in diagnosis.explanations]:
         return anchors, thorough
     return rounds.improved(anchors, thorough, hasty=False)
 
@@ -79,19 +79,19 @@ class _Rounds:
         self, anchors: Sequence[Anchor], diagnosis: Diagnosis, hasty: bool
     ) -> tuple[Sequence[Anchor], Diagnosis]:
         best = anchors, diagnosis
-        with suppress(Unsupported):  # a later step cannot take a new shape
+        with suppress(Unsupported):  # A later step may not take a new shape.
             for _ in range(_MOST_ROUNDS if hasty else 1):
                 if not _is_in_doubt(self._replay, self._dumped, anchors, diagnosis):
                     break
                 anchors, diagnosis = self._with_one_moved(anchors, diagnosis, hasty)
-                best = min((anchors, diagnosis), best, key=lambda each: _badness(*each))
+                best = min((anchors, diagnosis), best, key=lambda pair: _badness(*pair))
                 pairings = self._pairings(anchors, diagnosis)
-                if not (anchors := next((each for each in pairings if each and _pairs(each) not in self._seen), [])):
+                if not (anchors := next((new for new in pairings if new and _pairs(new) not in self._seen), [])):
                     break
                 self._seen.append(_pairs(anchors))
                 reshaping = [Explanation.of([hint], None) for hint in self._hints.values() if hint.reshapes]
                 diagnosis = self._diagnose(anchors, reshaping, hasty)
-                best = min((anchors, diagnosis), best, key=lambda each: _badness(*each))
+                best = min((anchors, diagnosis), best, key=lambda pair: _badness(*pair))
         return best
 
     def without_feigned_shifts(
@@ -115,7 +115,7 @@ class _Rounds:
         self, anchors: Sequence[Anchor], diagnosis: Diagnosis, hasty: bool
     ) -> tuple[Sequence[Anchor], Diagnosis]:
         """A gain and a shift make a tensor fit on either side of a step that only scales and shifts."""
-        best, reshaping = (anchors, diagnosis), [each for each in diagnosis.explanations if each.reshapes]
+        best, reshaping = (anchors, diagnosis), [known for known in diagnosis.explanations if known.reshapes]
         for vague in diagnosis.scaled[:1] if diagnosis.failed else ():
             matches = [anchor.match for anchor in anchors if anchor is not vague]
             for value in _across_scalings(self._replay, vague.value):
@@ -123,11 +123,14 @@ class _Rounds:
                 is_free = vague.match not in self._dumped.fixed and all(match.value != value for match in matches)
                 if is_free and not reshaping and _pairs(moved) not in self._seen:
                     self._seen.append(_pairs(moved))
-                    best = min(best, (moved, self._diagnose(moved, (), hasty)), key=lambda each: _badness(*each))
+                    best = min(best, (moved, self._diagnose(moved, (), hasty)), key=lambda pair: _badness(*pair))
         return best
 
     def _pairings(self, anchors: Sequence[Anchor], diagnosis: Diagnosis) -> Iterator[Sequence[Anchor]]:
-        """A tensor that the model lacks, as one before a norm that was folded, fails and makes the next one fail."""
+        """Yields other sets of anchors: those of the corrected model, and then these without a doubtful one.
+
+        A tensor that the model lacks, such as one before a folded norm, fails and makes the next one fail too.
+        """
         yield from (_paired(replay, self._dumped) for replay in self._corrected(anchors, diagnosis))
         for doubtful in [*diagnosis.doubted[:-1][:1], *diagnosis.bent[:1]]:
             is_of_norm = self._replay.producers[doubtful.value].name in self._replay.in_norms
@@ -136,12 +139,12 @@ class _Rounds:
                 yield [anchor for anchor in anchors if anchor is not doubtful]
 
     def _corrected(self, anchors: Sequence[Anchor], diagnosis: Diagnosis) -> Iterator[Replay]:
-        """The model with its known faults corrected; and with those left out that a wrong pair can feign."""
+        """Yields the model with its known faults corrected, both without and with those that a wrong pair can mimic."""
         found = {correction.slot: correction for correction in all_corrections(diagnosis.explanations)}
-        self._hints = {slot: each for slot, each in found.items() if not each.may_be_mispaired} | self._hints
+        self._hints = {slot: fix for slot, fix in found.items() if not fix.may_be_mispaired} | self._hints
         edits = all_edits(diagnosis.explanations)
         with_all = self._replay.changed(rewrites_of([*(found | self._hints).values()]), edits)
-        self._hints |= {each.slot: each for each in _next_correction(with_all, self._dumped, anchors, diagnosis)}
+        self._hints |= {hint.slot: hint for hint in _next_correction(with_all, self._dumped, anchors, diagnosis)}
         firm, every = tuple(self._hints.values()), tuple((found | self._hints).values())
         for corrections, with_edits in dict.fromkeys(product((firm, every), (bool(edits), False))):
             if corrections or with_edits:
@@ -149,9 +152,9 @@ class _Rounds:
 
 
 def _across_scalings(replay: Replay, value: str) -> Iterator[str]:
-    """The values of the same shape just after and before it, beyond a layer or a step with a constant."""
+    """Yields the neighbouring values of the same shape that only a layer or a constant scaling separates from it."""
     for step in (*replay.readers.get(value, ()), replay.producers[value]):
-        site = next((each for each in replay.sites.values() if step.name in each.steps and not each.folded), None)
+        site = next((site for site in replay.sites.values() if step.name in site.steps and not site.folded), None)
         data = [name for name in step.inputs if name in replay.shapes]
         if site or (step.op in SCALING_OPS and len(data) == 1):
             ends = (site.input, site.output) if site else (data[0], step.outputs[0])
@@ -159,7 +162,7 @@ def _across_scalings(replay: Replay, value: str) -> Iterator[str]:
 
 
 def _is_in_doubt(replay: Replay, dumped: Dumped, anchors: Sequence[Anchor], diagnosis: Diagnosis) -> bool:
-    keys, values = {anchor.match.key for anchor in anchors}, {each.value for each in anchors}
+    keys, values = {anchor.match.key for anchor in anchors}, {anchor.value for anchor in anchors}
     unpaired = {array.size for key, array in dumped.arrays.items() if key not in keys}
     could_pair = any(math.prod(shape) in unpaired for value, shape in replay.shapes.items() if value not in values)
     outputs = replay.shapes.keys() & replay.program.outputs.values()
@@ -174,7 +177,7 @@ def _pairs(anchors: Sequence[Anchor]) -> set[tuple[str, str, str]]:
 
 
 def _badness(anchors: Sequence[Anchor], diagnosis: Diagnosis) -> tuple[int, float]:
-    """To explain all by gains and shifts is better than to fail, and by known causes best, if few are doubtful."""
+    """Ranks diagnoses: known causes, then gains and shifts, then failures. Within each, more anchors are better."""
     vague = sum(anchor not in diagnosis.failed for anchor in diagnosis.doubted)
     if diagnosis.failed:
         return 2, 2 * len(diagnosis.failed) + vague / 2 - len(anchors)
@@ -202,14 +205,14 @@ def _paired(replay: Replay, dumped: Dumped) -> list[Anchor]:
 def _next_correction(
     replay: Replay, dumped: Dumped, anchors: Sequence[Anchor], diagnosis: Diagnosis
 ) -> list[Correction]:
-    """One in the first steps that go wrong, with which a value equals a tensor that has no sound pair yet."""
+    """Looks among the first faulty steps for a correction that makes a value equal a tensor without a sound pair."""
     ends = [anchor.value for anchor in diagnosis.failed[:1]] or list(replay.program.outputs.values())
     last = replay.position(ends[0]) if diagnosis.failed else len(replay.steps)
     sound = {anchor.value: anchor for anchor in anchors if replay.position(anchor.value) < last}
     keys = dumped.arrays.keys() - {anchor.match.key for anchor in sound.values()}
     arrays = {key: array for key, array in dumped.arrays.items() if key in keys and array.size >= _FEWEST_ELEMENTS}
     segment = [step for step in replay.upstream(ends, sound) if not step.given]
-    if not arrays or not segment or (len(arrays) == 1 and diagnosis.failed):  # that one has been searched for
+    if not arrays or not segment or (len(arrays) == 1 and diagnosis.failed):  # That one was searched for.
         return []
     forced = {name: anchor.target for name, anchor in sound.items()}
     onward = downstream(replay.steps, [step.name for step in segment], sound)
@@ -220,15 +223,15 @@ def _next_correction(
     nearest = _nearest(
         arrays, {name: values[name] for step in onward for name in step.outputs if name in replay.shapes}
     )
-    best: tuple[float, list[Correction]] = _NEAR, []
+    best: tuple[float, list[Correction]] = _NEAR_DISTANCE, []
     for correction, steps in _candidates(replay, segment, first, onward, values):
         results: dict[str, Tensor] = {}
         try:
             replay.changed(correction.rewrites).run(steps=steps, known=values, observe=results.__setitem__)
-        except (Unsupported, LookupError, RuntimeError):  # a later step cannot take what has changed
+        except (Unsupported, LookupError, RuntimeError):  # A later step cannot take what has changed.
             continue
         found = _nearest(arrays, results)
-        gains = [far for key, far in found.items() if _NEARER * far < nearest.get(key, np.inf)]
+        gains = [far for key, far in found.items() if _LEAST_IMPROVEMENT * far < nearest.get(key, np.inf)]
         if 2 * min(gains, default=np.inf) < best[0]:
             best = min(gains), [correction]
     return best[1]
@@ -237,17 +240,17 @@ def _next_correction(
 def _candidates(
     replay: Replay, segment: Sequence[Step], first: Sequence[Step], onward: Sequence[Step], values: Mapping[str, Tensor]
 ) -> Iterator[tuple[Correction, list[Step]]]:
-    """Each with the steps to run for it. One that changes a shape may show anywhere."""
+    """Yields each correction with the steps to run for it. One that changes a shape may show in any later step."""
     limit = replay.order[first[-1].name] if first else 0
-    for each in corrections_at(Place(replay, step, values) for step in segment):
-        starts = [rewrite.step for rewrite in each.rewrites]
-        if not each.must_fit and (each.reshapes or replay.order[starts[0]] <= limit):
+    for correction in corrections_at(Place(replay, step, values) for step in segment):
+        starts, reshapes = [rewrite.step for rewrite in correction.rewrites], correction.reshapes
+        if not correction.must_fit and (reshapes or replay.order[starts[0]] <= limit):
             steps = downstream(onward, starts)
-            yield each, steps if each.reshapes and each.common else steps[: len(starts) + _STEPS_AHEAD]
+            yield correction, steps if reshapes and correction.common else steps[: len(starts) + _STEPS_AHEAD]
 
 
 def _nearest(arrays: Mapping[str, Array], values: Mapping[str, Tensor]) -> dict[str, float]:
-    """For each array that has the shape of some value, its distance from the nearest."""
+    """Returns each array's distance from the nearest value of its shape, if there is one."""
     found: dict[str, float] = {}
     for value in (value for value in values.values() if value.numel() >= _FEWEST_ELEMENTS):
         shape, own = tuple(value.shape), None

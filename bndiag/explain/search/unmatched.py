@@ -1,4 +1,4 @@
-"""Telling the tensors that the model lacks only because a batch norm was folded into the step that gave them."""
+"""Filtering out the unmatched tensors that the model lacks for a harmless reason, such as a folded batch norm."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,23 +15,23 @@ from bndiag.runtimes.batch_norm import unfolded
 from bndiag.sides.matching.sketches import orient, orientations
 
 _CHANNELS, _VALUES = 16, 256
-"""So many are looked at, and so many values of each."""
+"""A sample has about this many channels, and this many values of each."""
 _FEWEST_VALUES = 4
-"""Fewer lie on a line by chance."""
+"""Fewer values could be correlated by chance."""
 _CORRELATED, _NEAR = 0.999, 0.02
-"""Both allow for bf16."""
+"""Both thresholds allow for the rounding of bf16."""
 
 
 def without_the_folded_away(
     keys: Sequence[str], arrays: Mapping[str, Array], replay: Replay, anchors: Sequence[Anchor]
 ) -> list[str]:
-    """Such a tensor is, but for a gain and a shift in each channel, the result of that step on either side."""
+    """A tensor before a folded batch norm is the folded step's result, up to a gain and a shift per channel."""
     results = list(_results(replay, anchors)) if keys else []
     return [key for key in keys if not any(_precedes(arrays[key], *result) for result in results)]
 
 
 def without_the_inner(keys: Sequence[str], replay: Replay) -> list[str]:
-    """Without those that are named as a step within a written-out norm, or as its result. The norm is judged whole."""
+    """A written-out norm is judged whole, so the tensors that are named after its inner steps are dropped."""
     sites = (site for site in replay.sites.values() if not replay.layers[site.layer].norm.stores_statistics)
     steps = [replay.steps[replay.order[name]] for site in sites for name in site.steps[:-1]]
     inner = {name for step in steps for name in (step.name, *step.outputs)}
@@ -39,7 +39,7 @@ def without_the_inner(keys: Sequence[str], replay: Replay) -> list[str]:
 
 
 def without_the_statistics(keys: Sequence[str], arrays: Mapping[str, Array], replay: Replay) -> list[str]:
-    """Without the mean and the inverse deviation that torch's norms give too, and that dumps may hold as `name#2`."""
+    """torch's norms also return a mean and an inverse deviation, which dumps may hold as `name#2`."""
     results = {step.name: step.outputs[0] for step in replay.steps if step.role == "norm"}
     shapes = {
         _unnumbered(name): tuple(replay.actual[value].shape)
@@ -62,7 +62,7 @@ def _is_one_for_each_group(shape: tuple[int, ...], result: tuple[int, ...] | Non
 
 
 def _results(replay: Replay, anchors: Sequence[Anchor]) -> Iterator[tuple[Tensor, int, Layer | None]]:
-    """Each with the axis of its channels, and the folded layer that gives it, if that is known."""
+    """Yields each result that may hold a folded norm, with its channel axis and, if it is known, the layer."""
     targets = {anchor.value: anchor.target for anchor in anchors}
     for value in replay.shapes:
         step = replay.producers[value]
@@ -70,7 +70,7 @@ def _results(replay: Replay, anchors: Sequence[Anchor]) -> Iterator[tuple[Tensor
         layer = replay.layers[site.layer] if site and site.folded else None
         if layer or step.role in ("convolution", "matrix product"):
             biased = (step.outputs[0] for step in replay.readers.get(value, ()) if step.op == "Add" and not layer)
-            theirs = (targets[each] for each in (value, *biased) if each in targets)
+            theirs = (targets[name] for name in (value, *biased) if name in targets)
             y: Tensor = next(theirs, replay.actual[value])
             axis = layer.norm.channel_axis(y.ndim) if layer else 1 if step.role == "convolution" else y.ndim - 1
             yield from [(y, axis, layer)] if y.ndim > 1 else ()
@@ -82,7 +82,7 @@ def _precedes(array: Array, y: Tensor, axis: int, layer: Layer | None) -> bool:
         theirs, ours = _sample(orient(array, shape, how), axis), _sample(to_array(y), axis)
         with np.errstate(all="ignore"):
             if ours.shape[1] >= _FEWEST_VALUES:
-                theirs, ours = (each - each.mean(1, keepdims=True) for each in (theirs, ours))
+                theirs, ours = (rows - rows.mean(1, keepdims=True) for rows in (theirs, ours))
                 cosines = np.abs((theirs * ours).sum(1)) / np.linalg.norm(theirs, axis=1) / np.linalg.norm(ours, axis=1)
                 fits = cosines[np.isfinite(cosines)] > _CORRELATED
             elif layer:
