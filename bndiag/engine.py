@@ -130,9 +130,9 @@ def _measure(model: Model, inputs: object, settings: Settings, blames_rounding: 
         what = "recomputation, drift and shares" + (", and the given inputs" if inputs is not None else "")
         measured = Measurements(model.layers, run, skipped=[Skipped(what, "--static runs nothing", "static")])
     elif runs_quantized(model, settings):
-        from bndiag.explain.quantization.examination import scan  # imports torch
+        from bndiag.explain.quantization.examination import measure_int8  # imports torch
 
-        measured = scan(model, inputs, settings)
+        measured = measure_int8(model, inputs, settings)
     else:
         from bndiag.explain.rounding.measure import measure  # imports torch
 

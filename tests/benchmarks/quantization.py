@@ -17,7 +17,7 @@ from onnxruntime.quantization import QuantFormat, QuantType
 from onnxruntime.quantization import qdq_loss_debug as debug
 
 import bndiag
-from bndiag.explain.quantization.quantized_model import Subject
+from bndiag.explain.quantization.quantized_model import QuantizedModel
 from bndiag.formats import load_model
 from bndiag.options.settings import Settings
 from tests.published import MODELS, prepared
@@ -62,7 +62,7 @@ def by_signal_to_noise(original, path, x, folder):
 
 
 def with_tensors_in_float(original, path, names, output, count):
-    subject = Subject(load_model(path, Settings()), [load_model(original, Settings())])
+    subject = QuantizedModel(load_model(path, Settings()), [load_model(original, Settings())])
     by_name = {each.name: each for each in subject.known}
     tensors = [by_name[name] for name in names if name in by_name]
     subject.in_float(set(tensors[:count])).save(output, all_outside=False)

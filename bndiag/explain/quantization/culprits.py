@@ -11,9 +11,9 @@ from torch import Tensor
 from bndiag.errors import BndiagError
 from bndiag.explain.quantization.constants import Originals, product_of
 from bndiag.explain.quantization.grids import Grid
+from bndiag.explain.quantization.scan import QuantizationScan
 from bndiag.explain.quantization.shares import CLIPPING, KERNEL, Blame, Shares
-from bndiag.explain.quantization.survey import Survey
-from bndiag.explain.quantization.trials import Trials
+from bndiag.explain.quantization.trials import FloatTrials
 from bndiag.formats import load_model
 from bndiag.formats.onnx.graphs import is_op
 from bndiag.formats.onnx.products import Product
@@ -34,9 +34,9 @@ _MATTERS = 0.9
 _SPREAD_OVER = (5, 10, 25, 50)
 
 
-def masks(survey: Survey) -> set[Quantized]:
+def masks(scan: QuantizationScan) -> set[Quantized]:
     """The activations that hold a mask's fill values."""
-    assert survey.twin is not None
+    assert scan.twin is not None
     found = set[Quantized]()
 
     def observe(tensor: Quantized, value: str, x: Tensor) -> Tensor:
@@ -45,19 +45,21 @@ def masks(survey: Survey) -> set[Quantized]:
         return x
 
     with torch.no_grad():
-        for sample in survey.samples:
-            survey.twin.run(sample.inputs, observe)
+        for sample in scan.samples:
+            scan.twin.run(sample.inputs, observe)
     return found
 
 
-def with_invalid_scales(survey: Survey) -> set[Quantized]:
+def with_invalid_scales(scan: QuantizationScan) -> set[Quantized]:
     """The activations with a scale of 0, Inf or NaN."""
-    static = (tensor for tensor in survey.subject.tensors if not (tensor.is_constant or tensor.is_dynamic))
-    scales = {tensor: survey.subject.grids(tensor, CPU)[0].scale for tensor in static}
+    static = (tensor for tensor in scan.quantized.tensors if not (tensor.is_constant or tensor.is_dynamic))
+    scales = {tensor: scan.quantized.grids(tensor, CPU)[0].scale for tensor in static}
     return {tensor for tensor, scale in scales.items() if not (scale.isfinite() & (scale != 0)).all()}
 
 
-def together(trials: Trials, suspects: Collection[Quantized], goal: float) -> tuple[list[Quantized], Effect] | None:
+def together(
+    trials: FloatTrials, suspects: Collection[Quantized], goal: float
+) -> tuple[list[Quantized], Effect] | None:
     """If a run with all of them in float drifts less. Each may do the whole harm, so one alone changes nothing."""
     found = [candidate for candidate in trials.candidates if candidate in suspects and candidate not in trials.settled]
     if not found or trials.drift(()) <= goal:
@@ -67,7 +69,7 @@ def together(trials: Trials, suspects: Collection[Quantized], goal: float) -> tu
 
 
 def confirmed(
-    trials: Trials, blame: Blame, first: Shares, goal: float
+    trials: FloatTrials, blame: Blame, first: Shares, goal: float
 ) -> tuple[dict[Quantized, tuple[Effect, Shares]], Shares]:
     """The tensors with large shares that keep the drift over `goal`, each with the shares that have shown it.
 
@@ -92,13 +94,13 @@ def confirmed(
     return {each: (effects[each], own) for each, own in found.items()}, shares
 
 
-def _ranked(trials: Trials, shares: Shares, left_out: Collection[Quantized]) -> list[Quantized]:
+def _ranked(trials: FloatTrials, shares: Shares, left_out: Collection[Quantized]) -> list[Quantized]:
     left = (tensor for tensor in trials.candidates if tensor not in left_out and tensor not in trials.settled)
     return sorted(left, key=lambda tensor: -trials.share(shares, tensor))
 
 
 def spread(
-    trials: Trials, shares: Shares, culprits: Collection[Quantized], goal: float
+    trials: FloatTrials, shares: Shares, culprits: Collection[Quantized], goal: float
 ) -> tuple[list[Quantized], Effect] | None:
     """So many of the other tensors with the largest shares as bring the drift to `goal`, or as help most."""
     ranked, before, tried = _ranked(trials, shares, culprits), trials.drift(culprits), []
@@ -113,14 +115,14 @@ def spread(
 class Facts:
     """What the float values and the batch norms say of some `tensors`."""
 
-    def __init__(self, survey: Survey, tensors: Sequence[Quantized]) -> None:
-        assert survey.twin is not None
-        self._subject, self._settings = survey.subject, survey.settings
+    def __init__(self, scan: QuantizationScan, tensors: Sequence[Quantized]) -> None:
+        assert scan.twin is not None
+        self._quantized, self._settings = scan.quantized, scan.settings
         self._ends: dict[Quantized, list[Tensor]] = {tensor: [] for tensor in tensors if not tensor.is_constant}
-        self._has_convolutions = any(is_op(node, "Conv") for node in survey.subject.inventory.graph.node)
+        self._has_convolutions = any(is_op(node, "Conv") for node in scan.quantized.inventory.graph.node)
         with torch.no_grad():
-            for sample in survey.samples if self._ends else ():
-                survey.twin.run(sample.inputs, self._observe)
+            for sample in scan.samples if self._ends else ():
+                scan.twin.run(sample.inputs, self._observe)
 
     def _observe(self, tensor: Quantized, value: str, x: Tensor) -> Tensor:
         if tensor in self._ends and x.numel():
@@ -131,16 +133,20 @@ class Facts:
 
     def culprit(self, tensor: Quantized, result: TensorResult, effect: Effect, shares: Shares) -> Culprit:
         """The `shares` are those in which it stood out."""
-        subject, scale_ratio = self._subject, None
+        quantized, scale_ratio = self._quantized, None
         if tensor.is_constant:
-            values, grid, product = subject.floats.constants[tensor], subject.stored[tensor].grid, self._product(tensor)
+            values, grid, product = (
+                quantized.floats.constants[tensor],
+                quantized.stored[tensor].grid,
+                self._product(tensor),
+            )
             seen = float(values.min()), float(values.max())
             peaks = (
                 np.abs(product.filters(values)).reshape(len(product.filters(values)), -1).max(1) if product else None
             )
         else:
             seen, peaks = _extent(self._ends[tensor])
-            grid, *readings = [Grid.dynamic(torch.tensor(seen))] if tensor.is_dynamic else subject.grids(tensor, CPU)
+            grid, *readings = [Grid.dynamic(torch.tensor(seen))] if tensor.is_dynamic else quantized.grids(tensor, CPU)
             if other := next((reading for reading in readings if not reading.equals(grid)), None):
                 scale_ratio = (other.scale.abs().max() / grid.scale.abs().max()).item()
         whole = shares.of(tensor) or 1
@@ -159,25 +165,25 @@ class Facts:
         )
 
     def _product(self, tensor: Quantized) -> Product | None:
-        return product_of(tensor, self._subject.inventory)
+        return product_of(tensor, self._quantized.inventory)
 
     def _layer(self, tensor: Quantized) -> Layer | None:
         """The batch norm that is its node, or that is folded into that."""
-        subject, node = self._subject, tensor.node
+        quantized, node = self._quantized, tensor.node
         if node is None:
             return None
-        weight = subject.inventory.by_value.get(node.input[1]) if len(node.input) > 1 else None
-        if found := _layer_of(subject.model, node.name):
+        weight = quantized.inventory.by_value.get(node.input[1]) if len(node.input) > 1 else None
+        if found := _layer_of(quantized.model, node.name):
             return found
-        if (original := subject.originals.get(weight) if weight else None) and original.layer:
+        if (original := quantized.originals.get(weight) if weight else None) and original.layer:
             return original.layer
         if self._settings.source is None or weight is None or not weight.is_constant:
             return None
         source = load_model(self._settings.source, self._settings)
-        for other in (model for model in subject.others[:1] if model.framework == "onnx"):
+        for other in (model for model in quantized.others[:1] if model.framework == "onnx"):
             with suppress(BndiagError):  # coarse levels can hide a fold that the float model shows
-                return _layer_of(with_source(other, source), subject.step(tensor))
-        original = Originals(source).paired(subject.inventory, {weight: subject.stored[weight]}).get(weight)
+                return _layer_of(with_source(other, source), quantized.step(tensor))
+        original = Originals(source).paired(quantized.inventory, {weight: quantized.stored[weight]}).get(weight)
         return original.layer if original else None
 
 
@@ -193,12 +199,12 @@ def _extent(ends: Sequence[Tensor]) -> tuple[tuple[float, float], Array | None]:
     return seen, torch.stack(list(ends)).abs().amax((0, 1)).numpy() if has_channels else None
 
 
-def results(survey: Survey, shares: Shares | None) -> Mapping[Quantized, TensorResult]:
+def results(scan: QuantizationScan, shares: Shares | None) -> Mapping[Quantized, TensorResult]:
     """Largest share first. The shares are of the drift from the reference, if there is one."""
-    found, factor = {}, survey.explained
-    for tensor in survey.subject.tensors:
-        found[tensor] = survey.subject.described(tensor)
-        if shares and survey.subject.floats.has(tensor) and (local := shares.local.get(tensor)):
+    found, factor = {}, scan.explained
+    for tensor in scan.quantized.tensors:
+        found[tensor] = scan.quantized.described(tensor)
+        if shares and scan.quantized.floats.has(tensor) and (local := shares.local.get(tensor)):
             found[tensor] = replace(
                 found[tensor],
                 local_error=local.relative_error,

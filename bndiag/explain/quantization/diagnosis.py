@@ -1,4 +1,4 @@
-"""From a survey to the ranked tensors, and the culprits among them."""
+"""From a scan to the ranked tensors, and the culprits among them."""
 
 import math
 from collections import defaultdict
@@ -10,9 +10,9 @@ import torch
 from bndiag.errors import Unsupported, describe, wants_traceback
 from bndiag.explain.quantization import culprits
 from bndiag.explain.quantization.runs import Bench, Sample, engine_for
+from bndiag.explain.quantization.scan import QuantizationScan
 from bndiag.explain.quantization.shares import KERNEL, Blame, Shares
-from bndiag.explain.quantization.survey import Survey
-from bndiag.explain.quantization.trials import Trials
+from bndiag.explain.quantization.trials import FloatTrials
 from bndiag.graph.quantized import Quantization
 from bndiag.records import Skipped, StepResult, TensorResult
 from bndiag.rules.evidence import Measurements
@@ -23,16 +23,16 @@ _SUSPECT_KERNELS = 1.25
 _KERNELS_SHARE = 0.1
 
 
-def diagnosed(survey: Survey, measured: Measurements) -> Measurements:
+def diagnosed(scan: QuantizationScan, measured: Measurements) -> Measurements:
     """With the shares and their causes. Whatever goes wrong here leaves the verdict as it is."""
-    shares, found = None, Quantization(tensors=(), elsewhere=survey.elsewhere)
-    ranking = "never" if survey.settings.verdict_only else survey.settings.ranking
+    shares, found = None, Quantization(tensors=(), elsewhere=scan.elsewhere)
+    ranking = "never" if scan.settings.verdict_only else scan.settings.ranking
     is_wanted = ranking == "always" or (ranking == "on-failure" and measured.coverage.different)
     try:
-        if survey.twin and measured.drift and is_wanted:
-            blame = Blame(survey.twin, survey.judged, survey.samples)
-            shares = _shares_as_run(survey, blame)
-            found = _with_causes(found, survey, blame, shares, measured)
+        if scan.twin and measured.drift and is_wanted:
+            blame = Blame(scan.twin, scan.judged, scan.samples)
+            shares = _shares_as_run(scan, blame)
+            found = _with_causes(found, scan, blame, shares, measured)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
@@ -41,8 +41,8 @@ def diagnosed(survey: Survey, measured: Measurements) -> Measurements:
         reason = str(error) if isinstance(error, Unsupported) else describe(error)
         skipped = Skipped("the causes", reason, "explanation") if shares else Skipped("the shares", reason, "shares")
         measured = replace(measured, skipped=[*measured.skipped, skipped])
-    tensors = list(culprits.results(survey, shares).values())
-    measured = replace(measured, quantization=replace(found, tensors=tensors), parts=_parts(survey, tensors, measured))
+    tensors = list(culprits.results(scan, shares).values())
+    measured = replace(measured, quantization=replace(found, tensors=tensors), parts=_parts(scan, tensors, measured))
     if not (shares and shares.total and measured.drift):
         return measured
     by_kind = _summed(("activations" if result.kind == "activation" else "weights", result) for result in tensors)
@@ -50,44 +50,44 @@ def diagnosed(survey: Survey, measured: Measurements) -> Measurements:
     return replace(measured, drift=drift)
 
 
-def _shares_as_run(survey: Survey, blame: Blame) -> Shares:
-    subject, engine = survey.subject, engine_for(survey.subject.model.source, survey.target)
-    made = {name for node in subject.model.source.proto.graph.node for name in node.output}
-    quantizers = (tensor.quantizer for tensor in subject.tensors if tensor.quantizer and not tensor.is_constant)
+def _shares_as_run(scan: QuantizationScan, blame: Blame) -> Shares:
+    quantized, engine = scan.quantized, engine_for(scan.quantized.model.source, scan.target)
+    made = {name for node in quantized.model.source.proto.graph.node for name in node.output}
+    quantizers = (tensor.quantizer for tensor in quantized.tensors if tensor.quantizer and not tensor.is_constant)
     levels = [name for node in quantizers for name in node.output if name in made]
 
     def seen(sample: Sample) -> Mapping[str, Value]:
-        return engine.run(sample.inputs, [*levels, *survey.judged], {}, optimize=False)
+        return engine.run(sample.inputs, [*levels, *scan.judged], {}, optimize=False)
 
-    return blame.as_run(seen, survey.sums, survey.settings.progress)
+    return blame.as_run(seen, scan.sums, scan.settings.progress)
 
 
 def _with_causes(
-    found: Quantization, survey: Survey, blame: Blame, shares: Shares, measured: Measurements
+    found: Quantization, scan: QuantizationScan, blame: Blame, shares: Shares, measured: Measurements
 ) -> Quantization:
     assert measured.drift is not None
-    trials = Trials(survey.subject, Bench(survey.target, survey.samples, survey.judged))
+    trials = FloatTrials(scan.quantized, Bench(scan.target, scan.samples, scan.judged))
     tolerance, elsewhere = measured.run.tolerance, found.elsewhere or 0.0
-    results = culprits.results(survey, shares)
+    results = culprits.results(scan, shares)
     traced = max(output.traced_error for output in measured.drift.outputs)
-    by_kernels = sum(shares.of(tensor, KERNEL) for tensor in survey.subject.tensors)
+    by_kernels = sum(shares.of(tensor, KERNEL) for tensor in scan.quantized.tensors)
     if measured.drift.relative_error > _SUSPECT_KERNELS * traced or by_kernels > _KERNELS_SHARE:
         found = replace(found, unsigned=trials.try_unsigned())
         shares = blame.simulated(()) if found.unsigned and by_kernels > _KERNELS_SHARE else shares
     # Beside a difference that is over tolerance itself, quantisation is judged as if that had been put right.
     goal = tolerance if elsewhere > tolerance else math.sqrt(tolerance**2 - elsewhere**2)
-    if not measured.drift.relative_error > tolerance or survey.own_drift <= goal:
+    if not measured.drift.relative_error > tolerance or scan.own_drift <= goal:
         return found
-    survey.settings.progress("confirming", 0, 1)
+    scan.settings.progress("confirming", 0, 1)
     groups = {}
-    for cause, suspects in (("mask", culprits.masks(survey)), ("invalid-scale", culprits.with_invalid_scales(survey))):
+    for cause, suspects in (("mask", culprits.masks(scan)), ("invalid-scale", culprits.with_invalid_scales(scan))):
         if group := culprits.together(trials, suspects, goal):
             trials.settled = [*trials.settled, *group[0]]
             groups[cause] = [results[tensor] for tensor in group[0]], group[1]
     if groups:
         shares = blame.simulated(trials.with_copies(trials.settled))
     guilty, latest = culprits.confirmed(trials, blame, shares, goal)
-    facts, rest = culprits.Facts(survey, list(guilty)), culprits.spread(trials, latest, guilty, goal)
+    facts, rest = culprits.Facts(scan, list(guilty)), culprits.spread(trials, latest, guilty, goal)
     return replace(
         found,
         groups=groups,
@@ -105,13 +105,13 @@ def _summed(tensors: Iterable[tuple[str, TensorResult]]) -> dict[str, float]:
     return dict(sorted(sums.items(), key=lambda pair: -pair[1]))
 
 
-def _parts(survey: Survey, tensors: list[TensorResult], measured: Measurements) -> dict[str, StepResult]:
+def _parts(scan: QuantizationScan, tensors: list[TensorResult], measured: Measurements) -> dict[str, StepResult]:
     """Each step with the shares of its tensors. A folded layer has those of its steps."""
-    subject = survey.subject
+    quantized = scan.quantized
     layers = {step: layer.id for layer in measured.layers if layer.fold for step in layer.fold.steps}
-    places = {node.name: place for place, node in enumerate(subject.inventory.graph.node)}
-    in_order = sorted(subject.tensors, key=lambda tensor: places[tensor.node.name] if tensor.node else -1)
-    ops = {subject.step(tensor): tensor.node.op_type if tensor.node else "input" for tensor in in_order}
+    places = {node.name: place for place, node in enumerate(quantized.inventory.graph.node)}
+    in_order = sorted(quantized.tensors, key=lambda tensor: places[tensor.node.name] if tensor.node else -1)
+    ops = {quantized.step(tensor): tensor.node.op_type if tensor.node else "input" for tensor in in_order}
     shares = _summed((layers.get(result.step, result.step), result) for result in tensors)
     return {
         name: StepResult(name=name, op=op, local_error=None, accumulated_error=None, share=shares.get(name))

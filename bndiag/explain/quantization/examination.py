@@ -14,8 +14,8 @@ from bndiag.explain.examination import Examination
 from bndiag.explain.outcome import Outcome, without_quantization
 from bndiag.explain.quantization.diagnosis import diagnosed
 from bndiag.explain.quantization.other_faults import other_faults, other_scales
-from bndiag.explain.quantization.quantized_model import Subject
-from bndiag.explain.quantization.survey import Survey
+from bndiag.explain.quantization.quantized_model import QuantizedModel
+from bndiag.explain.quantization.scan import QuantizationScan
 from bndiag.explain.rounding.measure import measure
 from bndiag.formats import load_model
 from bndiag.formats.onnx.quantized.inventory import PRODUCTS
@@ -39,52 +39,52 @@ Complete = Callable[[Model, Measurements], Measurements]
 
 
 @dataclass(frozen=True)
-class Followed:
+class FloatComparison:
     """The `inputs` may be those of a dump."""
 
-    survey: Survey
+    scan: QuantizationScan
     outcome: Outcome
     inputs: object
 
 
 @torch.inference_mode(False)
-def scan(model: Model, inputs: object, settings: Settings) -> Measurements:
+def measure_int8(model: Model, inputs: object, settings: Settings) -> Measurements:
     """Against the same model with its activations in float.
 
     If none is quantised, or the outputs hold NaN, the scan of a float model says more.
     """
-    subject = Subject(model, ())
-    if all(tensor.is_constant for tensor in subject.tensors):
-        return _as_float(subject, inputs, settings)
+    quantized = QuantizedModel(model, ())
+    if all(tensor.is_constant for tensor in quantized.tensors):
+        return _as_float(quantized, inputs, settings)
     try:
-        survey = _surveyed(subject, inputs, settings)
+        scan = _scanned(quantized, inputs, settings)
     except BndiagError:
         if inputs is not None or settings.shapes:
             raise
         return _as_int8(measure(model, None, settings), settings)  # which says why, and checks the layers alone
-    measured = survey.measurements()
+    measured = scan.measurements()
     if measured.drift and math.isnan(measured.drift.relative_error):
-        return _as_float(subject, inputs, settings)
-    return diagnosed(survey, measured)
+        return _as_float(quantized, inputs, settings)
+    return diagnosed(scan, measured)
 
 
-def _as_float(subject: Subject, inputs: object, settings: Settings) -> Measurements:
+def _as_float(quantized: QuantizedModel, inputs: object, settings: Settings) -> Measurements:
     """Deployed, onnxruntime may round the activations of a product with quantised weights. Then it is int8."""
-    measured = measure(subject.model, inputs, settings)
-    measured = replace(measured, skipped=[*subject.skipped(), *measured.skipped])
+    measured = measure(quantized.model, inputs, settings)
+    measured = replace(measured, skipped=[*quantized.skipped(), *measured.skipped])
     outputs, tolerance = measured.drift.outputs if measured.drift else (), measured.run.tolerance
     only_as_deployed = measured.coverage.different and all(output.traced_error <= tolerance for output in outputs)
     return _as_int8(measured, settings) if only_as_deployed else measured
 
 
 @torch.inference_mode(False)
-def _surveyed(subject: Subject, inputs: object, settings: Settings) -> Survey:
-    survey, model = Survey(subject, settings), subject.model
-    survey.begin(started := start_model(model, inputs, in_small_batches(model, inputs, settings))[0])
+def _scanned(quantized: QuantizedModel, inputs: object, settings: Settings) -> QuantizationScan:
+    scan, model = QuantizationScan(quantized, settings), quantized.model
+    scan.begin(started := start_model(model, inputs, in_small_batches(model, inputs, settings))[0])
     for batch in batches(started):
         settings.progress("samples", batch.first, batch.total)
-        survey.scan(batch)
-    return survey
+        scan.add_alone(batch)
+    return scan
 
 
 def _as_int8(measured: Measurements, settings: Settings) -> Measurements:
@@ -98,7 +98,7 @@ def compare(model: Model, job: Job, complete: Complete) -> Examination:
     if theirs and job.actual is None and theirs.gives_outputs and not theirs.is_quantized(model):
         followed = follow(model, job.inputs, theirs, settings)
         report, differences = _report_on(followed, job.reference, complete)
-        model, paired = followed.survey.subject.model, followed.outcome.correspondence
+        model, paired = followed.scan.quantized.model, followed.outcome.correspondence
         return Examination(report, model, differences, followed.inputs, paired, inner_steps(model.layers, {}))
     # Both sides round to levels, or one is not run. Quantisation is then no cause, and only blurs the others.
     compared = comparison.compare(model, replace(job, reference=theirs))
@@ -107,7 +107,7 @@ def compare(model: Model, job: Job, complete: Complete) -> Examination:
     main = outcomes[0]
     own = Measurements(main.verdict.layers or model.layers, main.verdict.run or Run(precision=INT8, tolerance=0))
     if theirs and theirs.gives_outputs and job.actual is None:
-        own = replace(_surveyed(Subject(model, ()), inputs, settings).measurements(), drift=None, skipped=())
+        own = replace(_scanned(QuantizedModel(model, ()), inputs, settings).measurements(), drift=None, skipped=())
     evidence = Evidence("onnx", None, complete(model, _as_int8(own, settings)))
     report = conclude(model.path, evidence, outcomes, settings.layer)
     if theirs and theirs.model and theirs.model.is_quantized:
@@ -122,23 +122,25 @@ def _in_order(report: ModelReport) -> ModelReport:
 
 
 @torch.inference_mode(False)
-def follow(model: Model, inputs: object, reference: Side, settings: Settings) -> Followed:
+def follow(model: Model, inputs: object, reference: Side, settings: Settings) -> FloatComparison:
     """The verdict against a reference in float, and all that the ranking needs."""
     others = [reference.model] if reference.model else []
     if not others and settings.source:
         others = [load_model(settings.source, settings)]
-    survey = Survey(Subject(model, others), settings)
+    scan = QuantizationScan(QuantizedModel(model, others), settings)
     own = settings if reference.is_saved else in_small_batches(model, inputs, settings)
-    compared = comparison.compare(model, Job(model, inputs, own, reference), survey)
-    survey.subject.model = compared.model
-    return Followed(survey, compared.outcomes[0], compared.inputs)
+    compared = comparison.compare(model, Job(model, inputs, own, reference), scan)
+    scan.quantized.model = compared.model
+    return FloatComparison(scan, compared.outcomes[0], compared.inputs)
 
 
 @torch.inference_mode(False)
-def _report_on(compared: Followed, reference: object, complete: Complete) -> tuple[ModelReport, Sequence[Difference]]:
+def _report_on(
+    compared: FloatComparison, reference: object, complete: Complete
+) -> tuple[ModelReport, Sequence[Difference]]:
     """`reference` is as the user gave it."""
-    survey, outcome, model = compared.survey, compared.outcome, compared.survey.subject.model
-    own = survey.measurements()
+    scan, outcome, model = compared.scan, compared.outcome, compared.scan.quantized.model
+    own = scan.measurements()
     measured = replace(
         own,
         run=replace(own.run, assumptions=tuple(dict.fromkeys((*own.run.assumptions, *outcome.assumptions)))),
@@ -147,27 +149,27 @@ def _report_on(compared: Followed, reference: object, complete: Complete) -> tup
         not_compared=outcome.verdict.not_compared,
         skipped=[*own.skipped, *(skipped for skipped in outcome.skipped if skipped.kind != "unmatched")],
     )
-    measured = complete(model, diagnosed(survey, measured))
-    causes, skipped, differences = other_faults(survey, measured, reference, compared.inputs)
+    measured = complete(model, diagnosed(scan, measured))
+    causes, skipped, differences = other_faults(scan, measured, reference, compared.inputs)
     if measured.drift and math.isnan(measured.drift.relative_error):
-        in_float = Evidence("onnx", None, measure(model, compared.inputs, survey.settings))
+        in_float = Evidence("onnx", None, measure(model, compared.inputs, scan.settings))
         causes += [rule for rule in apply_rules(in_float) if rule.rule in _MAKE_NAN and rule.severity == "error"]
     if not any(finding.rule == "output-mismatch" for finding in causes):
         certain = (difference for difference in outcome.differences if difference.cause in _AT_ANY_TOLERANCE)
         found = report_differences(certain, Evidence("onnx", None, measured))
         causes += [replace(finding, remedy=_FOR_LABELS) if finding.cause == "labels" else finding for finding in found]
-    report = _report(model, replace(measured, skipped=[*measured.skipped, *skipped]), causes, survey.settings)
+    report = _report(model, replace(measured, skipped=[*measured.skipped, *skipped]), causes, scan.settings)
     findings = (replace(each, severity="note") if each.rule == "no-batch-norm" else each for each in report.findings)
-    paired = replace(outcome.comparison, coverage=_coverage(survey.subject, report))
+    paired = replace(outcome.comparison, coverage=_coverage(scan.quantized, report))
     return _in_order(replace(report, findings=tuple(findings), comparisons=(paired,))), differences
 
 
-def _coverage(subject: Subject, report: ModelReport) -> dict[str, tuple[int, int]]:
+def _coverage(quantized: QuantizedModel, report: ModelReport) -> dict[str, tuple[int, int]]:
     """A product is checked alone if each quantised tensor that it reads has a share."""
-    inventory, unranked = subject.inventory, {result.name for result in report.tensors if result.share is None}
+    inventory, unranked = quantized.inventory, {result.name for result in report.tensors if result.share is None}
     products = [node for node in inventory.graph.node if node.op_type in PRODUCTS]
     tensors = ([inventory.by_value.get(name) for name in node.input] for node in products)
-    ranked = sum(all(subject.name(tensor) not in unranked for tensor in own if tensor) for own in tensors)
+    ranked = sum(all(quantized.name(tensor) not in unranked for tensor in own if tensor) for own in tensors)
     return {"products": (ranked, len(products) + len(inventory.lowered.unread))} if products else {}
 
 

@@ -7,8 +7,8 @@ from bndiag.errors import describe, wants_traceback
 from bndiag.explain.comparison import compare
 from bndiag.explain.conclusion import conclude
 from bndiag.explain.outcome import Outcome
-from bndiag.explain.quantization.quantized_model import Subject
-from bndiag.explain.quantization.survey import Survey
+from bndiag.explain.quantization.quantized_model import QuantizedModel
+from bndiag.explain.quantization.scan import QuantizationScan
 from bndiag.formats.onnx.file import model_of
 from bndiag.graph.model import Model
 from bndiag.job import Job
@@ -29,28 +29,28 @@ _SAME = 1.01
 
 
 def other_faults(
-    survey: Survey, measured: Measurements, reference: object, inputs: object
+    scan: QuantizationScan, measured: Measurements, reference: object, inputs: object
 ) -> tuple[list[Finding], list[Skipped], Sequence[Difference]]:
     """With the differences that were named. Nothing is searched if the model in float is as near as it can be."""
-    if measured.drift is None or survey.settings.verdict_only:
+    if measured.drift is None or scan.settings.verdict_only:
         return [], [], []
-    subject, elsewhere, tolerance = survey.subject, survey.elsewhere or 0.0, measured.run.tolerance
-    is_blurred = bool(subject.unknown or subject.inventory.lowered.unread)
+    quantized, elsewhere, tolerance = scan.quantized, scan.elsewhere or 0.0, measured.run.tolerance
+    is_blurred = bool(quantized.unknown or quantized.inventory.lowered.unread)
     is_over = measured.drift.differs(tolerance)
     matters = is_over and elsewhere > _OF_THE_TOLERANCE * tolerance
     departs = any(layer.departure and layer.departure.is_certain for layer in measured.layers)
     unequal = any(output.mismatch for output in measured.drift.outputs)
-    float_tolerance = DEFAULT_TOLERANCES[subject.model.stored_format.name]
+    float_tolerance = DEFAULT_TOLERANCES[quantized.model.stored_format.name]
     if not (matters or departs or unequal or (elsewhere > float_tolerance and not is_blurred)):
         return [], [], []
     try:
-        outcome, found = _searched(survey, reference, inputs, float_tolerance)
+        outcome, found = _searched(scan, reference, inputs, float_tolerance)
     except Exception as error:
         if wants_traceback(error):
             raise
         return [], [Skipped("the search for other causes", describe(error), "explanation")], []
-    assumed = {tensor.node.name for tensor in subject.assumed if tensor.node}
-    assumed |= {f"{tensor.name}_activated_{op}" for tensor in subject.assumed for op in ("Relu", "Clip")}
+    assumed = {tensor.node.name for tensor in quantized.assumed if tensor.node}
+    assumed |= {f"{tensor.name}_activated_{op}" for tensor in quantized.assumed for op in ("Relu", "Clip")}
     named = [finding for finding in found if finding.rule not in _UNNAMED]
     named = [finding for finding in named if finding.rule != "activation-mismatch" or assumed.isdisjoint(finding.steps)]
     left = outcome.corrected_drift
@@ -63,15 +63,17 @@ def other_faults(
         elsewhere, matters = left, is_over and left > _OF_THE_TOLERANCE * tolerance
     if matters or (elsewhere > float_tolerance and not is_blurred):
         first = next((finding for finding in found if finding.rule == "unexplained-drift" and finding.layer), None)
-        findings.append(_unexplained(survey, measured, elsewhere, None if is_blurred else first, matters))
+        findings.append(_unexplained(scan, measured, elsewhere, None if is_blurred else first, matters))
     confirmed = {(finding.rule, finding.cause) for finding in named if finding.severity == "error"}
     return findings, [], [each for each in outcome.differences if (each.rule, each.cause) in confirmed]
 
 
-def _searched(survey: Survey, reference: object, inputs: object, tolerance: float) -> tuple[Outcome, list[Finding]]:
-    subject = survey.subject
-    model = replace(model_of(subject.in_float(set(subject.known))), inputs=subject.model.inputs)
-    settings = replace(survey.settings, precision=None, tolerance=None)
+def _searched(
+    scan: QuantizationScan, reference: object, inputs: object, tolerance: float
+) -> tuple[Outcome, list[Finding]]:
+    quantized = scan.quantized
+    model = replace(model_of(quantized.in_float(set(quantized.known))), inputs=quantized.model.inputs)
+    settings = replace(scan.settings, precision=None, tolerance=None)
     compared = compare(model, Job(model, inputs, settings, reference))
     model, outcomes = compared.model, compared.outcomes
     run = Run(precision=model.stored_format.name, tolerance=tolerance)
@@ -81,16 +83,18 @@ def _searched(survey: Survey, reference: object, inputs: object, tolerance: floa
     return outcomes[0], [finding for finding in findings if finding.rule in rules and finding.severity != "note"]
 
 
-def _unexplained(survey: Survey, measured: Measurements, drift: float, first: Finding | None, matters: bool) -> Finding:
+def _unexplained(
+    scan: QuantizationScan, measured: Measurements, drift: float, first: Finding | None, matters: bool
+) -> Finding:
     assert measured.drift is not None
-    subject = survey.subject
-    what = "activation" if subject.unknown and not subject.originals else "tensor"
-    unread = some((node.name for node in subject.inventory.lowered.unread), 2)
-    but = f" but those within {unread}" if subject.inventory.lowered.unread else ""
+    quantized = scan.quantized
+    what = "activation" if quantized.unknown and not quantized.originals else "tensor"
+    unread = some((node.name for node in quantized.inventory.lowered.unread), 2)
+    but = f" but those within {unread}" if quantized.inventory.lowered.unread else ""
     message = f"with every {what} in float{but}, a drift of {drift:.1e} from {measured.drift.against} is left"
     remedy = "check that the reference is the model that was quantised"
-    if subject.unknown:
-        message += f"; it may be the rounding of the {count(len(subject.unknown), 'weight')} without float values"
+    if quantized.unknown:
+        message += f"; it may be the rounding of the {count(len(quantized.unknown), 'weight')} without float values"
         remedy = "pass the very model that was quantised as --ref, so that the weights are ranked too"
     elif but:
         message += "; it may be their rounding"
@@ -109,9 +113,9 @@ def _unexplained(survey: Survey, measured: Measurements, drift: float, first: Fi
 
 def _ranges(model: Model) -> dict[str, float]:
     """The width of each static activation's range, by the step that computes it."""
-    subject = Subject(model, ())
-    static = (tensor for tensor in subject.tensors if not (tensor.is_constant or tensor.is_dynamic))
-    ends = {subject.step(tensor): subject.grids(tensor, CPU)[0].covered for tensor in static}
+    quantized = QuantizedModel(model, ())
+    static = (tensor for tensor in quantized.tensors if not (tensor.is_constant or tensor.is_dynamic))
+    ends = {quantized.step(tensor): quantized.grids(tensor, CPU)[0].covered for tensor in static}
     return {step: high - low for step, (low, high) in ends.items() if high > low}
 
 

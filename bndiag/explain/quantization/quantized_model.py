@@ -18,7 +18,7 @@ from bndiag.runtimes.devices import CPU
 from bndiag.support.wording import count, some
 
 
-class Subject:
+class QuantizedModel:
     """`others` are float models of it, the reference first. `assumed` are the tensors whose Relu no graph has shown."""
 
     def __init__(self, model: Model, others: Sequence[Model]) -> None:

@@ -62,7 +62,7 @@ class Blame:
         """
         if not (logits := [logit for logit in twin.logits() if logit not in metrics]):
             return cls(twin, metrics, samples)
-        twin = Twin(twin.subject, [*metrics, *logits], device)
+        twin = Twin(twin.quantized, [*metrics, *logits], device)
         metrics = {**metrics, **{logit: {"logits": Metric(LOGIT_FLOOR)} for logit in logits}}
 
         def quantize(tensor: Quantized, value: str, x: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from bndiag.explain.quantization.constants import Stored
 from bndiag.explain.quantization.grids import Grid, in_torch
-from bndiag.explain.quantization.quantized_model import Subject
+from bndiag.explain.quantization.quantized_model import QuantizedModel
 from bndiag.formats.onnx.building import drop_unused
 from bndiag.formats.onnx.quantized.inventory import Quantized
 from bndiag.formats.onnx.quantized.restoring import Bias
@@ -47,26 +47,26 @@ class Twin:
     `tensors` has the quantised tensor that is charged for the error in a value.
     """
 
-    def __init__(self, subject: Subject, judged: Collection[str], device: torch.device) -> None:
-        self.subject, self.judged, self._device = subject, list(judged), device
-        source, self.tensors = subject.inventory.source, dict(subject.inventory.by_value)
+    def __init__(self, quantized: QuantizedModel, judged: Collection[str], device: torch.device) -> None:
+        self.quantized, self.judged, self._device = quantized, list(judged), device
+        source, self.tensors = quantized.inventory.source, dict(quantized.inventory.by_value)
         self._interpreter = Interpreter(source, device, torch.float32, runtime=NodeRuntime(source, CPU))
         self._constants = Constants(self._interpreter)
         graph = onnx.GraphProto(output=[onnx.ValueInfoProto(name=name) for name in judged])
         nodes = list(map(self._as_float, source.proto.graph.node))
         self._weights = {
-            _float_name(tensor): in_torch(subject.floats.constants.get(tensor, found.values), device)
-            for tensor, found in subject.stored.items()
+            _float_name(tensor): in_torch(quantized.floats.constants.get(tensor, found.values), device)
+            for tensor, found in quantized.stored.items()
         }
         self._weight_errors: dict[str, LocalError] = {}
-        graph.node.extend(self._corrected(weight, bias) for weight, bias in subject.floats.biases.items())
+        graph.node.extend(self._corrected(weight, bias) for weight, bias in quantized.floats.biases.items())
         graph.node.extend(nodes)
-        biases = {bias.node: bias for bias in subject.floats.biases.values()}
+        biases = {bias.node: bias for bias in quantized.floats.biases.values()}
         for node in (each for each in graph.node if each.name in biases):
             node.input[biases[node.name].place] = f"{node.name}:bias"
         drop_unused(graph)
         self._nodes = {node.name: node for node in graph.node}
-        self.steps = graph_steps(graph, [*(spec.name for spec in subject.model.inputs), *self._weights])
+        self.steps = graph_steps(graph, [*(spec.name for spec in quantized.model.inputs), *self._weights])
         self._last_use = {name: step.name for step in self.steps for name in step.inputs}
         self._grids: dict[Quantized, list[Grid]] = {}
 
@@ -93,7 +93,7 @@ class Twin:
                 operands = [values[name] if name in values else self._constants[name] for name in step.inputs]
                 if tensor := self.tensors.get(step.outputs[0]):
                     x = operands[0]
-                    x = x.clamp(*bounds) if (bounds := self.subject.floats.bounds.get(tensor)) else x
+                    x = x.clamp(*bounds) if (bounds := self.quantized.floats.bounds.get(tensor)) else x
                     values[step.outputs[0]] = at(tensor, step.outputs[0], x) if at else x
                 else:
                     results = self._interpreter.node(self._nodes[step.name], operands)
@@ -141,7 +141,7 @@ class Twin:
 
     def _weight_error(self, tensor: Quantized, value: str, x: Tensor) -> LocalError:
         node = next(dequantizer for dequantizer in tensor.dequantizers if dequantizer.output[0] == value)
-        stored = Stored.of(tensor, node, self.subject.inventory.scope)
+        stored = Stored.of(tensor, node, self.quantized.inventory.scope)
         error = in_torch(stored.values, self._device) - x
         is_clipped = (error.abs() > in_torch(stored.steps, self._device)) & (tensor.kind == "weight")
         return LocalError(error, error * is_clipped if is_clipped.any() else None)
@@ -156,7 +156,7 @@ class Twin:
                 grid = Grid(scale, zero, grid.dtype)
             return grid, grid
         if tensor not in self._grids:
-            self._grids[tensor] = self.subject.grids(tensor, self._device)
+            self._grids[tensor] = self.quantized.grids(tensor, self._device)
         own, *readings = self._grids[tensor]
         return own, readings[[node.output[0] for node in tensor.dequantizers].index(value)]
 

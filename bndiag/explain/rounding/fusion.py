@@ -12,7 +12,7 @@ import torch
 
 from bndiag.exact.exact_run import exact_run
 from bndiag.explain.rounding.local_error import local_errors
-from bndiag.explain.rounding.substitution import Bench
+from bndiag.explain.rounding.substitution import JudgedBatch
 from bndiag.graph.steps import Step
 from bndiag.records import Rerun
 from bndiag.rules.evidence import DEPLOYED_MARGIN
@@ -32,27 +32,27 @@ _LIKE_THE_WORST = 1 / 10
 class FusionSearch:
     """A drift up to `limit` is as good as the one step by step. Raises `CannotRun` and `Unsupported`."""
 
-    def __init__(self, bench: Bench, limit: float, progress: Callable[[int], None]) -> None:
-        self._bench, self._limit, self._progress = bench, limit, progress
+    def __init__(self, batch: JudgedBatch, limit: float, progress: Callable[[int], None]) -> None:
+        self._batch, self._limit, self._progress = batch, limit, progress
         self._drifts: dict[frozenset[str], float] = {}
-        of_outputs = [term for term in bench.terms if term.value in bench.program.outputs.values()]
-        if 0 < len(of_outputs) < len(bench.terms):  # asking for the logits may itself stop the fusion
-            self._bench = replace(bench, terms=of_outputs)
+        of_outputs = [term for term in batch.terms if term.value in batch.program.outputs.values()]
+        if 0 < len(of_outputs) < len(batch.terms):  # asking for the logits may itself stop the fusion
+            self._batch = replace(batch, terms=of_outputs)
             if self._drift(()) <= limit:
-                self._bench, self._drifts = bench, {}
-        self._judged = [term.value for term in self._bench.terms]
-        computed = (name for step in bench.steps if not step.given for name in step.outputs)
+                self._batch, self._drifts = batch, {}
+        self._judged = [term.value for term in self._batch.terms]
+        computed = (name for step in batch.steps if not step.given for name in step.outputs)
         self._tensors = [name for name in computed if name not in self._judged]
 
     def _run(self, exposed: Collection[str]) -> dict[str, Value]:
         self._progress(len(self._drifts))
-        program = self._bench.program
-        return program.optimized([*program.outputs.values(), *(term.value for term in self._bench.terms), *exposed])
+        program = self._batch.program
+        return program.optimized([*program.outputs.values(), *(term.value for term in self._batch.terms), *exposed])
 
     def _drift(self, exposed: Collection[str]) -> float:
         """Inf for NaN too, so that it compares as large."""
         if (key := frozenset(exposed)) not in self._drifts:
-            self._drifts[key] = self._bench.drift_of(self._run(exposed))
+            self._drifts[key] = self._batch.drift_of(self._run(exposed))
         return self._drifts[key]
 
     def explain(self) -> tuple[list[Rerun], str]:
@@ -91,7 +91,7 @@ class FusionSearch:
 
     def _group(self, place: int, exposed: Sequence[str], threshold: float) -> Rerun:
         """The steps around the tensor at `place`, and around each one before it that cures as well."""
-        graph, others = self._bench.program.graph, [*exposed, *self._tensors[place + 1 :]]
+        graph, others = self._batch.program.graph, [*exposed, *self._tensors[place + 1 :]]
         untried, inner = set(self._tensors[:place]) - set(exposed), [self._tensors[place]]
         steps: dict[str, Step] = {}
         for name in inner:  # which grows
@@ -114,9 +114,9 @@ class FusionSearch:
     @torch.no_grad()
     def _kernels(self) -> list[Rerun]:
         """The steps that err most when optimised. Their errors alone, put into the exact run, must give the drift."""
-        bench = self._bench
-        optimized = self._run([name for step in bench.program.steps for name in step.outputs])
-        local = local_errors(bench.program, optimized)
+        batch = self._batch
+        optimized = self._run([name for step in batch.program.steps for name in step.outputs])
+        local = local_errors(batch.program, optimized)
         errors = {step: _size(total.relative_error) for step, total in local.sums.items()}
         worst = max(errors.values(), default=0)
         named = list(local.non_finite)[:1] or [step for step in errors if errors[step] >= _LIKE_THE_WORST * worst]
@@ -125,10 +125,10 @@ class FusionSearch:
             if step.name in named:
                 results.update({name: results[name] + local.tensors[name] for name in results if name in local.tensors})
 
-        alone = bench.drift_of(exact_run(bench.program, bench.steps, bench.given, self._judged, add_errors))
+        alone = batch.drift_of(exact_run(batch.program, batch.steps, batch.given, self._judged, add_errors))
         confirmed = alone > self._limit and alone >= min(self._drift(self._tensors), 1) / 2
         found = Rerun(
-            change="kernel", steps=tuple(named), drift_before=alone, drift_after=bench.drift, confirmed=confirmed
+            change="kernel", steps=tuple(named), drift_before=alone, drift_after=batch.drift, confirmed=confirmed
         )
         return [found] if named else []
 

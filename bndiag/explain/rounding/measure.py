@@ -15,11 +15,11 @@ from bndiag.cases.footprint import is_worth_spilling
 from bndiag.cases.starting import Started, failure_to_run, start
 from bndiag.errors import BndiagError, CannotLoad, CannotRun, Unsupported
 from bndiag.exact.spilling import spill, spilling
-from bndiag.explain.rounding.growth import downstream_paths
+from bndiag.explain.rounding.error_paths import downstream_paths
 from bndiag.explain.rounding.layer_checks import LayerChecks
 from bndiag.explain.rounding.moments import add_moments, renormalized_moments
 from bndiag.explain.rounding.reruns import with_reruns
-from bndiag.explain.rounding.survey import FAKE_QUANTIZED, Survey
+from bndiag.explain.rounding.scan import FAKE_QUANTIZED, RoundingScan
 from bndiag.explain.rounding.suspects import conclude
 from bndiag.graph.model import Layer, Model
 from bndiag.judge.verdict import tolerance_of
@@ -119,7 +119,7 @@ def _follow(
     started: Started, settings: Settings, notes: tuple[str, ...], stack: ExitStack, blames_rounding: bool
 ) -> Measurements:
     target, feed = started.runner.target, started.feed
-    checks, survey = LayerChecks(target, settings), Survey(target.precision, settings, blames_rounding)
+    checks, scan = LayerChecks(target, settings), RoundingScan(target.precision, settings, blames_rounding)
     in_runtime: dict[str, str] = {}
     layers: dict[str, Layer] = {}
     seen: dict[str, Moments] = {}
@@ -140,38 +140,38 @@ def _follow(
         if explains and feed.source == "given":
             add_moments(seen, program, actual, samples)
         if program.opaque:
-            survey.skip("drift and shares", f"the module cannot be followed: {program.opaque}", "exact-run")
+            scan.skip("drift and shares", f"the module cannot be followed: {program.opaque}", "exact-run")
         else:
             guessed |= {layer.id for layer in program.layers if layer.is_guessed}
-            trace = survey.add(program, actual)
+            trace = scan.add(program, actual)
             if explains and feed.source == "given" and not batch.first:
                 try:
                     renormalized = renormalized_moments(trace, samples)
                 except Unsupported as error:
-                    survey.skip("the run with batch statistics", str(error), "statistics")
+                    scan.skip("the run with batch statistics", str(error), "statistics")
             del trace
-        survey.skipped |= dict.fromkeys(program.skipped)
+        scan.skipped |= dict.fromkeys(program.skipped)
         in_runtime |= {step.name: step.op for step in program.steps if step.name in program.in_runtime}
         del batch, program, actual  # Only one batch is in memory at a time.
     settings.progress("samples", feed.samples, feed.samples)
 
     layers = {name: layer for name, layer in layers.items() if name in checks.recomputed or name not in guessed}
-    parts = survey.parts(checks.recomputed)
-    tolerance = tolerance_of(survey.expected, target, settings)
-    drift, suspects = conclude(survey, list(layers.values()), parts, checks.recomputed, tolerance)
+    parts = scan.parts(checks.recomputed)
+    tolerance = tolerance_of(scan.expected, target, settings)
+    drift, suspects = conclude(scan, list(layers.values()), parts, checks.recomputed, tolerance)
     if drift and explains:
-        drift = with_reruns(drift, survey, target, list(layers.values()), checks.recomputed, settings.progress)
-    not_compared = survey.not_compared
+        drift = with_reruns(drift, scan, target, list(layers.values()), checks.recomputed, settings.progress)
+    not_compared = scan.not_compared
     if drift is None and not not_compared:
-        not_compared = {ALL_OUTPUTS: next(skipped.reason for skipped in survey.skipped if skipped.kind == "exact-run")}
-    assumptions = (*started.assumptions, *notes, *survey.expected.assumptions, *survey.assumptions)
+        not_compared = {ALL_OUTPUTS: next(skipped.reason for skipped in scan.skipped if skipped.kind == "exact-run")}
+    assumptions = (*started.assumptions, *notes, *scan.expected.assumptions, *scan.assumptions)
     if in_runtime:
         operators = some(dict.fromkeys(in_runtime.values()))
         assumptions += (f"the runtime's own result is taken as exact for {operators}, which bndiag cannot recompute",)
     paths: Mapping[str, Sequence[str]] = {}
-    if bench := survey.worst_batch:
-        paths = downstream_paths(bench.steps, bench.program.sites, bench.exact, survey.part_of)
-    skipped = list(survey.skipped)
+    if worst := scan.worst_batch:
+        paths = downstream_paths(worst.steps, worst.program.sites, worst.exact, scan.part_of)
+    skipped = list(scan.skipped)
     if idle := [
         layer for layer in layers.values() if layer.id not in checks.recomputed and not layer.fold and explains
     ]:
@@ -181,7 +181,7 @@ def _follow(
             Skipped(f"the real inputs and share of {some((layer.id for layer in idle), 2)}", reason, "shares")
         )
     run = describe_run(target, checks, settings, assumptions)
-    run = replace(run, precision=survey.expected.name, tolerance=tolerance, placement=dict(started.runner.placement))
+    run = replace(run, precision=scan.expected.name, tolerance=tolerance, placement=dict(started.runner.placement))
     return Measurements(
         layers=list(layers.values()),
         run=replace(run, input_source=feed.source, inputs=feed.description, samples=feed.samples),
@@ -190,11 +190,11 @@ def _follow(
         paths=paths,
         drift=drift,
         suspects=suspects,
-        non_finite=survey.non_finite,
-        overflowed=survey.overflowed,
-        part_of=survey.part_of,
-        fake_quantized=[part for part, kind in survey.kinds.items() if kind == FAKE_QUANTIZED],
-        peaks=survey.peaks,
+        non_finite=scan.non_finite,
+        overflowed=scan.overflowed,
+        part_of=scan.part_of,
+        fake_quantized=[part for part, kind in scan.kinds.items() if kind == FAKE_QUANTIZED],
+        peaks=scan.peaks,
         seen=seen,
         seen_renormalized=renormalized,
         skipped=skipped + checks.skipped,

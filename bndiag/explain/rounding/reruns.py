@@ -9,8 +9,8 @@ from torch import Tensor
 
 from bndiag.errors import CannotRun, Unsupported
 from bndiag.explain.rounding.fusion import FusionSearch
-from bndiag.explain.rounding.substitution import Bench
-from bndiag.explain.rounding.survey import Survey
+from bndiag.explain.rounding.scan import RoundingScan
+from bndiag.explain.rounding.substitution import JudgedBatch
 from bndiag.graph.model import Layer, batch_norms
 from bndiag.numerics.formats import FORMATS
 from bndiag.options.settings import Progress
@@ -29,45 +29,45 @@ _RUNS_BESIDE_BISECTION = 8
 
 def with_reruns(
     drift: Drift,
-    survey: Survey,
+    scan: RoundingScan,
     target: Target,
     layers: Sequence[Layer],
     recomputed: Mapping[str, Recomputed],
     progress: Progress,
 ) -> Drift:
-    """They only explain, so one that fails is added to `survey.skipped`."""
-    assert survey.worst_batch is not None
+    """They only explain, so one that fails is added to `scan.skipped`."""
+    assert scan.worst_batch is not None
     reruns, sentence = list[Rerun](), ""
     try:
-        reruns += _in_other_layouts(survey.worst_batch, target, layers, recomputed)
+        reruns += _in_other_layouts(scan.worst_batch, target, layers, recomputed)
     except (CannotRun, Unsupported) as error:
-        survey.skip("the drift in the other layout", str(error), "explanation")
+        scan.skip("the drift in the other layout", str(error), "explanation")
     try:
         if target.narrowed_from:
-            reruns.append(_in_precision_asked(survey.worst_deployed or survey.worst_batch, target))
-        if survey.worst_deployed and survey.worst_deployed.program.has_optimizer:
-            groups, sentence = _search(survey.worst_deployed, survey.rounding_level, progress)
+            reruns.append(_in_precision_asked(scan.worst_deployed or scan.worst_batch, target))
+        if scan.worst_deployed and scan.worst_deployed.program.has_optimizer:
+            groups, sentence = _search(scan.worst_deployed, scan.rounding_level, progress)
             reruns += groups
     except (CannotRun, Unsupported) as error:
-        survey.skip("the cause of the deployed run's drift", str(error), "explanation")
+        scan.skip("the cause of the deployed run's drift", str(error), "explanation")
     return replace(drift, reruns=tuple(reruns), summary=f"{drift.summary} {sentence}".strip())
 
 
-def _search(bench: Bench, rounding_level: float, progress: Progress) -> tuple[list[Rerun], str]:
-    task, expected = "optimised runs", math.ceil(math.log2(len(bench.steps))) + _RUNS_BESIDE_BISECTION
-    limit = max(DEPLOYED_MARGIN * bench.drift, rounding_level)
-    found = FusionSearch(bench, limit, lambda done: progress(task, min(done, expected - 1), expected)).explain()
+def _search(batch: JudgedBatch, rounding_level: float, progress: Progress) -> tuple[list[Rerun], str]:
+    task, expected = "optimised runs", math.ceil(math.log2(len(batch.steps))) + _RUNS_BESIDE_BISECTION
+    limit = max(DEPLOYED_MARGIN * batch.drift, rounding_level)
+    found = FusionSearch(batch, limit, lambda done: progress(task, min(done, expected - 1), expected)).explain()
     progress(task, expected, expected)
     return found
 
 
-def _in_precision_asked(bench: Bench, target: Target) -> Rerun:
+def _in_precision_asked(batch: JudgedBatch, target: Target) -> Rerun:
     """For a runtime that has chosen a narrower one by itself."""
     assert target.narrowed_from is not None
     wide = replace(target, precision=target.narrowed_from, converted=False, narrowed_from=None)
-    judged = [term.value for term in bench.terms]
-    before = max(bench.drift_of(bench.program.deployed(judged)), bench.drift_of(bench.program.run(judged)))
-    after = bench.drift_of(bench.program.optimized(judged, wide))
+    judged = [term.value for term in batch.terms]
+    before = max(batch.drift_of(batch.program.deployed(judged)), batch.drift_of(batch.program.run(judged)))
+    after = batch.drift_of(batch.program.optimized(judged, wide))
     confirmed = DEPLOYED_MARGIN * after < before
     return Rerun(
         change="precision", setting=wide.precision, drift_before=before, drift_after=after, confirmed=confirmed
@@ -75,7 +75,7 @@ def _in_precision_asked(bench: Bench, target: Target) -> Rerun:
 
 
 def _in_other_layouts(
-    bench: Bench, target: Target, layers: Sequence[Layer], recomputed: Mapping[str, Recomputed]
+    batch: JudgedBatch, target: Target, layers: Sequence[Layer], recomputed: Mapping[str, Recomputed]
 ) -> Iterator[Rerun]:
     """For the layers whose kernel for the other layout errs far more than the one that ran."""
     other, roundoff = LAYOUTS[0 if target.channels_last else 1], FORMATS[target.precision].unit_roundoff
@@ -87,20 +87,20 @@ def _in_other_layouts(
             if math.isfinite(own) and not error <= FAR_WORSE * max(own, roundoff):
                 fragile.append((math.inf if math.isnan(error) else error, layer))
     for _, layer in sorted(fragile, key=lambda each: -each[0])[:_MOST_LAYERS]:
-        after = _drift_in_layout(bench, target, layer, other)
+        after = _drift_in_layout(batch, target, layer, other)
         yield Rerun(
             change="layout",
             setting=other,
             steps=(layer.id,),
-            drift_before=bench.drift,
+            drift_before=batch.drift,
             drift_after=after,
-            confirmed=after > DEPLOYED_MARGIN * bench.drift,
+            confirmed=after > DEPLOYED_MARGIN * batch.drift,
         )
 
 
 @torch.no_grad()
-def _drift_in_layout(bench: Bench, target: Target, layer: Layer, layout: Layout) -> float:
-    program, runtime, changed = bench.program, runtime_for(target), dict[str, Tensor]()
+def _drift_in_layout(batch: JudgedBatch, target: Target, layer: Layer, layout: Layout) -> float:
+    program, runtime, changed = batch.program, runtime_for(target), dict[str, Tensor]()
     for site in (site for site in program.sites if site.layer == layer.id):
         actual = program.run([site.input, site.output, *filter(None, site.operands)], changed)
         y = actual[site.output].clone()
@@ -111,4 +111,4 @@ def _drift_in_layout(bench: Bench, target: Target, layer: Layer, layout: Layout)
         result = runtime.batch_norm(layer, parameters, x, layout, uses_batch_statistics(site, layer)).output
         batch_norm.channel_first(y, layer).copy_(result)
         changed[site.output] = y
-    return bench.drift_of(program.run([term.value for term in bench.terms], changed))
+    return batch.drift_of(program.run([term.value for term in batch.terms], changed))

@@ -20,7 +20,7 @@ _MOST_LEFT = 0.5
 
 
 @dataclass(frozen=True)
-class Bench:
+class JudgedBatch:
     """One batch, with what is needed to judge another actual run of it."""
 
     program: Program

@@ -1,4 +1,4 @@
-"""From a survey to the drift, its suspects and their confirmation."""
+"""From a scan to the drift, its suspects and their confirmation."""
 
 import math
 from collections import defaultdict
@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from bndiag.errors import CannotRun, Unsupported
-from bndiag.explain.rounding.substitution import Bench
-from bndiag.explain.rounding.survey import FAKE_QUANTIZED, FLIPPED, Survey
+from bndiag.explain.rounding.scan import FAKE_QUANTIZED, FLIPPED, RoundingScan
+from bndiag.explain.rounding.substitution import JudgedBatch
 from bndiag.graph.model import Layer, batch_norms
 from bndiag.measures.error_sums import worst
 from bndiag.measures.output_sums import NO_OUTPUTS, with_outputs
@@ -40,14 +40,14 @@ _KIND_NAMES = {
 
 
 def find_suspects(
-    survey: Survey, parts: Mapping[str, StepResult], recomputed: Mapping[str, Recomputed], drift: float
+    scan: RoundingScan, parts: Mapping[str, StepResult], recomputed: Mapping[str, Recomputed], drift: float
 ) -> list[str]:
     """The parts with a large share, alone or together, and an error beyond ordinary rounding; largest share first."""
-    above_rounding = drift > survey.rounding_level
+    above_rounding = drift > scan.rounding_level
 
     def unusual(part: StepResult) -> bool:
-        error, roundoff = part.local_error or 0, survey.roundoff(part.name)
-        layer_roundoff = FP32.unit_roundoff if survey.precision == "tf32" else roundoff
+        error, roundoff = part.local_error or 0, scan.roundoff(part.name)
+        layer_roundoff = FP32.unit_roundoff if scan.precision == "tf32" else roundoff
         if part.name not in recomputed:
             return above_rounding and error >= min(_UNUSUAL_FOR_A_STEP * roundoff, _ALWAYS_UNUSUAL)
         in_one_channel = above_rounding and recomputed[part.name].residuals.error_ulps.max() >= _UNUSUAL_ULPS
@@ -61,11 +61,15 @@ def find_suspects(
 
 
 def _substitutions(
-    bench: Bench, suspects: Sequence[str], layers: Sequence[Layer], parts: Mapping[str, StepResult], too_large: bool
+    batch: JudgedBatch,
+    suspects: Sequence[str],
+    layers: Sequence[Layer],
+    parts: Mapping[str, StepResult],
+    too_large: bool,
 ) -> Iterator[Substitution]:
     confirmed = False
     for group in [[suspect] for suspect in suspects] + ([list(suspects)] if len(suspects) > 1 else []):
-        result = bench.with_exact(group)
+        result = batch.with_exact(group)
         confirmed |= result.confirmed
         yield result
     if confirmed or not too_large:
@@ -74,37 +78,37 @@ def _substitutions(
     fragile = [layer for layer in layers if not layer.missing and layer.cancelling.size]
     ran = [layer for layer in fragile if layer.id in parts and parts[layer.id].share is not None]
     for layer in sorted(ran, key=lambda layer: -layer.cancellation.max())[:_MOST_SUSPECTS]:
-        yield bench.with_exact_channels(layer, layer.cancelling.tolist())
+        yield batch.with_exact_channels(layer, layer.cancelling.tolist())
 
 
 def conclude(
-    survey: Survey,
+    scan: RoundingScan,
     layers: Sequence[Layer],
     parts: Mapping[str, StepResult],
     recomputed: Mapping[str, Recomputed],
     tolerance: float,
 ) -> tuple[Drift | None, list[str]]:
-    """The drift and its suspects. What cannot be confirmed is added to `survey.skipped`."""
-    outputs = [sums.drift() for sums in survey.outputs.values()]
-    if not outputs or survey.worst_batch is None:
+    """The drift and its suspects. What cannot be confirmed is added to `scan.skipped`."""
+    outputs = [sums.drift() for sums in scan.outputs.values()]
+    if not outputs or scan.worst_batch is None:
         return None, []
     layer_ids = [layer.id for layer in batch_norms(layers) if layer.id in parts]
-    if survey.partial and layer_ids and all(parts[each].accumulated_error is None for each in layer_ids):
-        survey.skip("drift and shares", "the exact run stops before the first batch norm", "exact-run")
+    if scan.partial and layer_ids and all(parts[each].accumulated_error is None for each in layer_ids):
+        scan.skip("drift and shares", "the exact run stops before the first batch norm", "exact-run")
         return None, []
     drift, traced = (worst(*(each.relative_error for each in outputs)), worst(*(each.traced_error for each in outputs)))
-    suspects, substitutions = find_suspects(survey, parts, recomputed, traced), list[Substitution]()
+    suspects, substitutions = find_suspects(scan, parts, recomputed, traced), list[Substitution]()
     try:
-        too_large = math.isfinite(traced) and traced > max(tolerance, survey.rounding_level)
-        substitutions += _substitutions(survey.worst_batch, suspects, layers, parts, too_large)
+        too_large = math.isfinite(traced) and traced > max(tolerance, scan.rounding_level)
+        substitutions += _substitutions(scan.worst_batch, suspects, layers, parts, too_large)
     except (CannotRun, Unsupported) as error:
-        survey.skip("confirmation by substitution", str(error), "explanation")
+        scan.skip("confirmation by substitution", str(error), "explanation")
     shares: dict[str, float] = defaultdict(float)
     for part in parts.values():
         if part.share is not None:
-            shares[_KIND_NAMES.get(survey.kinds[part.name], "other steps")] += part.share
-    sentences = [_cause(survey, suspects, substitutions, shares)]
-    if not drift <= max(DEPLOYED_MARGIN * traced, survey.rounding_level) and math.isfinite(traced):
+            shares[_KIND_NAMES.get(scan.kinds[part.name], "other steps")] += part.share
+    sentences = [_cause(scan, suspects, substitutions, shares)]
+    if not drift <= max(DEPLOYED_MARGIN * traced, scan.rounding_level) and math.isfinite(traced):
         sentences = sentences[: traced > tolerance]  # else the shares are of a drift that does not matter
         if not any(output.mismatch for output in outputs):
             sentences.append(
@@ -113,20 +117,20 @@ def conclude(
     found = replace(
         with_outputs(NO_OUTPUTS, outputs),
         explained=sum(shares.values()) if shares else None,
-        partial=survey.partial,
+        partial=scan.partial,
         shares=dict(sorted(shares.items(), key=lambda item: -item[1])),
         substitutions=tuple(substitutions),
-        first_non_finite=survey.non_finite.part if survey.non_finite else None,
+        first_non_finite=scan.non_finite.part if scan.non_finite else None,
         summary=" ".join(filter(None, sentences)),
     )
     return found, suspects
 
 
 def _cause(
-    survey: Survey, suspects: Sequence[str], substitutions: Sequence[Substitution], shares: Mapping[str, float]
+    scan: RoundingScan, suspects: Sequence[str], substitutions: Sequence[Substitution], shares: Mapping[str, float]
 ) -> str:
-    if survey.non_finite:
-        return f"The first NaN or Inf came from {survey.non_finite.part} ({survey.non_finite.op})."
+    if scan.non_finite:
+        return f"The first NaN or Inf came from {scan.non_finite.part} ({scan.non_finite.op})."
     if confirmed := [substitution for substitution in substitutions if substitution.confirmed]:
         least = min(substitution.drift_after for substitution in confirmed)
         best = next(each for each in confirmed if each.drift_after <= _AS_GOOD * least)  # one part, if one will do
@@ -144,6 +148,6 @@ def _cause(
         return f"{' and '.join(suspects)} stood out, but computing that exactly did not halve the drift."
     multiplying = [kind for kind, _ in ranked if kind in (_CONVOLUTIONS, _PRODUCTS)]
     if sum(shares[kind] for kind in multiplying) > max(_MOST, _CLEAR_LEAD * shares.get(_BATCH_NORMS, 0)):
-        rounding = "Rounding to TF32" if survey.precision == "tf32" else "Rounding"
+        rounding = "Rounding to TF32" if scan.precision == "tf32" else "Rounding"
         return f"{rounding} in {kind_of_step(multiplying[0])} causes most of the drift, not batch norm."
     return f"No step rounds worse than usual. The largest share of the drift comes from {largest}."

@@ -29,7 +29,7 @@ _FEWEST_VALUES = 16
 """Fewer values in a channel say too little of its spread."""
 
 
-class Activations:
+class ActivationRanges:
     """`shapes` and `peaks` are those of the float32 values that depend on the inputs.
 
     A branch that no sample takes has none, so nothing is known of its range.

@@ -21,7 +21,7 @@ from bndiag.measures.metric import distance
 from bndiag.numerics.formats import BF16, Array, FloatFormat
 from bndiag.options.settings import DEFAULT_TOLERANCES, Settings
 from bndiag.records import Change, MixedPrecision
-from bndiag.repair.precision.activations import Activations
+from bndiag.repair.precision.activations import ActivationRanges
 from bndiag.repair.precision.selection import Plan, choose, fraction, multiply_adds, split
 from bndiag.runtimes.devices import torch_dtype
 from bndiag.runtimes.program import Program, Target, Value, arrays_of
@@ -50,7 +50,7 @@ class _Nodes:
         self, model: Model, inputs: object, settings: Settings, narrow: FloatFormat, ends: Collection[str]
     ) -> None:
         self.samples: list[_Sample] = []
-        self._types, self._seen = dict.fromkeys(ends, torch_dtype(narrow.name)), Activations(model)
+        self._types, self._seen = dict.fromkeys(ends, torch_dtype(narrow.name)), ActivationRanges(model)
         for batch in batches(start_model(model, inputs, in_small_batches(model, inputs, settings))[0]):
             settings.progress("samples", batch.first, batch.total)
             self._seen.add(batch)

@@ -51,8 +51,8 @@ def dequantized(model: Model, inputs: object, request: Request, settings: Settin
             )
         return patched(model, inputs, request, settings, file)
     compared, repaired = follow(model, inputs, theirs, settings), None
-    differs = not (compared.survey.elsewhere or 0) <= DEFAULT_TOLERANCES[model.stored_format.name]
-    if batch_norms(model.layers) or request.skip or (differs and not compared.survey.subject.unknown):
+    differs = not (compared.scan.elsewhere or 0) <= DEFAULT_TOLERANCES[model.stored_format.name]
+    if batch_norms(model.layers) or request.skip or (differs and not compared.scan.quantized.unknown):
         repaired = _repaired(model, inputs, request, replace(settings, ranking="never"), file)
     if repaired and repaired.record.changes:
         base = load_model(repaired.files[-1], settings)

@@ -11,7 +11,7 @@ from torch import Tensor
 from bndiag.errors import CannotRun, Unsupported, not_deployable, summarize
 from bndiag.exact.exact_run import borrowed, exact_results
 from bndiag.exact.rounding import Expectation, expectation
-from bndiag.explain.rounding.substitution import Bench
+from bndiag.explain.rounding.substitution import JudgedBatch
 from bndiag.explain.rounding.trace import Trace
 from bndiag.graph.steps import Step
 from bndiag.measures.drift import unreadable_outputs, wanted_outputs
@@ -38,7 +38,7 @@ _FEW_LABELS = 0.01
 """Of very many near ties, some pass for clear."""
 
 
-class Survey:
+class RoundingScan:
     """Its figures go by part: a layer's id, or the name of a step outside all layers.
 
     The first batch settles what is `expected` of the model's precision. `worst_deployed` is the batch that drifts
@@ -59,8 +59,8 @@ class Survey:
         self.assumptions: dict[str, None] = {}
         self.partial = False
         self.skipped: dict[Skipped, None] = {}
-        self.worst_batch: Bench | None = None
-        self.worst_deployed: Bench | None = None
+        self.worst_batch: JudgedBatch | None = None
+        self.worst_deployed: JudgedBatch | None = None
         self._deployed_drift, self._spares_blame = 0.0, not blames_rounding
         self._ops: dict[str, str] = {}
         self._last_steps: dict[str, str] = {}
@@ -110,13 +110,13 @@ class Survey:
             self.not_compared |= dict.fromkeys(wanted, not_deployable(error))
         self._add_outputs("deployed", trace, deployed)
         given = {name: value for step in trace.steps for name, value in borrowed(step, actual).items()}
-        bench = Bench(program, trace.steps, trace.terms, trace.exact, given, trace.drift)
-        self._add_labels(bench, wanted, [actual, deployed] if deployed else [actual])
-        if self.worst_batch is None or bench.drift > self.worst_batch.drift:
-            self.worst_batch = bench
-        drift = bench.drift_of(deployed)
-        if drift > max(DEPLOYED_MARGIN * bench.drift, self.rounding_level, self._deployed_drift):
-            self.worst_deployed, self._deployed_drift = bench, drift
+        batch = JudgedBatch(program, trace.steps, trace.terms, trace.exact, given, trace.drift)
+        self._add_labels(batch, wanted, [actual, deployed] if deployed else [actual])
+        if self.worst_batch is None or batch.drift > self.worst_batch.drift:
+            self.worst_batch = batch
+        drift = batch.drift_of(deployed)
+        if drift > max(DEPLOYED_MARGIN * batch.drift, self.rounding_level, self._deployed_drift):
+            self.worst_deployed, self._deployed_drift = batch, drift
         return trace
 
     def _traced(self, program: Program, actual: Mapping[str, Value], wanted: Mapping[str, str]) -> tuple[Trace, bool]:
@@ -131,14 +131,14 @@ class Survey:
             self._spares_blame = False
         return Trace(program, actual, wanted, is_fp32), True
 
-    def _add_labels(self, bench: Bench, wanted: Mapping[str, str], runs: Sequence[Mapping[str, Value]]) -> None:
+    def _add_labels(self, batch: JudgedBatch, wanted: Mapping[str, str], runs: Sequence[Mapping[str, Value]]) -> None:
         """The scores that stand in for an integer output can be sound where the deployed output is not."""
         for name, value in wanted.items():
             labels = runs[-1].get(value)
             if not isinstance(labels, torch.Tensor) or is_inexact(labels):
                 continue
             with suppress(Unsupported):
-                if wrong := wrong_labels(bench, value, runs, self.expected.tolerance):
+                if wrong := wrong_labels(batch, value, runs, self.expected.tolerance):
                     mismatch = f"in one batch, {wrong:,} of its {labels.numel():,} values do not follow from its scores"
                     self.outputs.setdefault(name, OutputSums(name, mismatch=mismatch))
 
@@ -246,20 +246,20 @@ class Survey:
 
 
 @torch.no_grad()
-def wrong_labels(bench: Bench, value: str, runs: Sequence[Mapping[str, Value]], tolerance: float) -> int:
+def wrong_labels(batch: JudgedBatch, value: str, runs: Sequence[Mapping[str, Value]], tolerance: float) -> int:
     """How many labels of an integer output, in the last of the runs, no rounding of their scores can explain."""
-    program, steps, scores = bench.program, list[Step](), value
-    while scores not in bench.exact:
+    program, steps, scores = batch.program, list[Step](), value
+    while scores not in batch.exact:
         step = program.graph.computing.get(scores)
         if step is None or not (step.role == "view" or step.op.lower() in _DECIDING):
             return 0
         steps, scores = [step, *steps], step.inputs[0]
     if not steps or steps[0].role == "view":  # a cast, which is undefined out of range
         return 0
-    exact, labels = bench.exact[scores], runs[-1][value]
+    exact, labels = batch.exact[scores], runs[-1][value]
     others = {name for step in steps for name in step.inputs[1:]}
     varies = any(name in program.graph.computing or name in program.inputs for name in others)
-    if varies or any(term.padding for term in bench.terms if term.value == scores):
+    if varies or any(term.padding for term in batch.terms if term.value == scores):
         return 0
 
     def decide(x: Tensor) -> Tensor:

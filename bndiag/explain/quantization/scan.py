@@ -9,7 +9,7 @@ from torch import Tensor
 from bndiag.cases.batches import Batch
 from bndiag.cases.starting import Started
 from bndiag.errors import CannotRun, Unsupported, not_deployable
-from bndiag.explain.quantization.quantized_model import Subject
+from bndiag.explain.quantization.quantized_model import QuantizedModel
 from bndiag.explain.quantization.runs import Metrics, Sample, Sums, added, drift_of, error_sums
 from bndiag.explain.quantization.twin import Twin
 from bndiag.explain.rounding.layer_checks import LayerChecks
@@ -41,13 +41,13 @@ class _Kept:
         return sum(tensor.numel() for tensor in (*self.own.inputs.values(), *self.own.expected.values()))
 
 
-class Survey:
+class QuantizationScan:
     """It follows a scan or a comparison. `problem` says why the model does not run in float, if it does not."""
 
     started: Started
 
-    def __init__(self, subject: Subject, settings: Settings) -> None:
-        self.subject, self.settings = subject, settings
+    def __init__(self, quantized: QuantizedModel, settings: Settings) -> None:
+        self.quantized, self.settings = quantized, settings
 
     def begin(self, started: Started) -> None:
         self.started, self.target = started, started.runner.target
@@ -71,7 +71,7 @@ class Survey:
         try:
             if not values:
                 raise Unsupported("no output is a tensor of floats; name one with --outputs")
-            twin = Twin(self.subject, dict.fromkeys(values.values()), self.target.exact_device)
+            twin = Twin(self.quantized, dict.fromkeys(values.values()), self.target.exact_device)
             with torch.no_grad():
                 whole = twin.run(batch.program.inputs, whole=True)
             self.judged, self.gives_maps = twin.metrics(whole), twin.gives_maps(whole)
@@ -122,7 +122,7 @@ class Survey:
         while len(self._kept) > 1 and sum(kept.size for kept in self._kept) > _MOST_KEPT:
             self._kept.remove(min(self._kept, key=lambda kept: kept.drift))
 
-    def scan(self, batch: Batch) -> None:
+    def add_alone(self, batch: Batch) -> None:
         """Adds a batch for which there is no reference."""
         if batch.first == 0:
             self.metrics(batch, wanted_outputs(batch.program, self.settings.outputs))
@@ -171,9 +171,9 @@ class Survey:
 
     def measurements(self) -> Measurements:
         """With the drift from the model in float."""
-        feed, model = self.started.feed, self.subject.model
+        feed, model = self.started.feed, self.quantized.model
         notes, kept = (
-            (*self.started.assumptions, *self.subject.assumptions, *self._notes),
+            (*self.started.assumptions, *self.quantized.assumptions, *self._notes),
             sum(each.own.count for each in self._kept),
         )
         if 0 < kept < feed.samples and feed.source == "given":
@@ -189,7 +189,7 @@ class Survey:
             samples=feed.samples,
             placement=dict(self.started.runner.placement),
         )
-        skipped = [*self.subject.skipped(), *self._checks.skipped]
+        skipped = [*self.quantized.skipped(), *self._checks.skipped]
         measured = Measurements(model.layers, run, self._checks.recomputed, skipped=skipped, compared="outputs")
         if self.problem:
             reason = f"the model does not run with its tensors in float: {self.problem}"
