@@ -1,7 +1,6 @@
 """The way of one model from its file to its report."""
 
 import os
-import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -9,18 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 from bndiag.errors import BndiagError, describe, wants_traceback
 from bndiag.explain.examination import Examination
+from bndiag.explain.loader_notes import with_loader_notes
 from bndiag.formats import find_models, load_model
 from bndiag.formats.originals.files import preparing
 from bndiag.graph.model import Model
 from bndiag.job import Job
 from bndiag.numerics.formats import FORMATS, format_of
-from bndiag.options.settings import DEFAULT_EPSILON, INT8, Settings
+from bndiag.options.settings import INT8, Settings
 from bndiag.records import Run, Skipped
 from bndiag.rules import apply_rules
 from bndiag.rules.evidence import Evidence, Measurements
 from bndiag.rules.ranking import find_part, model_report
-from bndiag.support.wording import count
-from bndiag.version import __version__
 
 if TYPE_CHECKING:
     from bndiag.judge.verdict import Verdict
@@ -87,7 +85,7 @@ def _compare(model: Model, job: Job) -> Examination:
     if runs_quantized(model, job.settings):
         from bndiag.explain.quantization import examination  # imports torch
 
-        return examination.compare(model, job, _completed)
+        return examination.compare(model, job)
     from bndiag.explain.comparison import compare  # these import torch
     from bndiag.explain.conclusion import conclude
 
@@ -109,7 +107,7 @@ def _own_scan(model: Model, inputs: object, settings: Settings, verdict: "Verdic
                 raise
             skipped.append(Skipped("the model's own scan", describe(error), "explanation"))
     assert verdict.run is not None
-    return _completed(model, Measurements(verdict.layers, verdict.run, skipped=skipped))
+    return with_loader_notes(model, Measurements(verdict.layers, verdict.run, skipped=skipped))
 
 
 def runs_quantized(model: Model, settings: Settings) -> bool:
@@ -137,31 +135,4 @@ def _measure(model: Model, inputs: object, settings: Settings, blames_rounding: 
         from bndiag.explain.rounding.measure import measure  # imports torch
 
         measured = measure(model, inputs, settings, blames_rounding)
-    return _completed(model, measured)
-
-
-def _completed(model: Model, measured: Measurements) -> Measurements:
-    """With what the loader assumed and skipped."""
-    unread = [layer for layer in model.layers if layer.missing and layer.mode == "inference"]
-    if unread and len(unread) == len(model.layers) and not measured.recomputed:
-        raise BndiagError(
-            f"{model.path}: nothing to check, since its batch norms' parameters are not in the file; "
-            "export it with its weights, or pass them with --input"
-        )
-    assumptions = model.assumptions + measured.run.assumptions
-    if assumed := sum(layer.epsilon_source == "assumed" for layer in measured.layers):
-        assumptions += (
-            f"epsilon {DEFAULT_EPSILON:g} is assumed for {count(assumed, 'layer')}, since the file stores none; "
-            "set it with --assume-epsilon",
-        )
-    if hidden := sum(layer.epsilon_source == "unknown" for layer in measured.layers):
-        assumptions += (f"the weights do not show the epsilon of {count(hidden, 'folded layer')}",)
-    libraries = ["numpy", "onnx"] if model.framework == "onnx" else ["numpy"]
-    versions = {"bndiag": __version__} | {name: sys.modules[name].__version__ for name in libraries}
-    run = replace(measured.run, assumptions=assumptions, versions=versions | measured.run.versions)
-    measured = replace(measured, run=run, skipped=[*model.skipped, *measured.skipped], origin=model.origin)
-    if model.framework != "onnx" or model.origin.had_batch_norms is False:
-        return measured
-    from bndiag.formats.onnx.products import folded_weights
-
-    return replace(measured, folded_weights=list(folded_weights(model)))
+    return with_loader_notes(model, measured)

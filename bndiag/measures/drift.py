@@ -40,6 +40,10 @@ class Term:
     def difference(self, actual: Mapping[str, Value], exact: Mapping[str, Value]) -> tuple[Tensor, ErrorSum]:
         return self.metric.difference(zeroed(actual[self.value], self.padding), zeroed(exact[self.value], self.padding))
 
+    def weight(self, total: ErrorSum) -> float:
+        """The factor that turns this term's squared error into its squared drift."""
+        return 1 / (self.metric.squared_size(total) or 1)
+
 
 def wanted_outputs(program: Program, names: Sequence[str]) -> dict[str, str]:
     wanted = {}

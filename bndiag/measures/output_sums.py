@@ -2,9 +2,9 @@
 
 import math
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from typing import Generic, TypeVar
 
 from torch import Tensor
 
@@ -17,6 +17,37 @@ from bndiag.records import Drift, OutputDrift
 _SUM_SLACK = 1e-2
 """How far from 1 probabilities may sum. bf16 keeps little more than two digits."""
 _NOT_SCORES = re.compile("embed|feat|hidden|pool|box|coord", re.IGNORECASE)
+Key = TypeVar("Key")
+
+
+class RunSums(Generic[Key]):
+    """Errors added up over batches. `runs` holds them by run and then by key, and each key has one of the `metrics`."""
+
+    def __init__(self, batches: Iterable["RunSums[Key]"] = ()) -> None:
+        self.runs: dict[str, dict[Key, ErrorSum]] = {}
+        self.metrics: dict[Key, Metric] = {}
+        for batch in batches:
+            self.merge(batch)
+
+    def add(self, run: str, key: Key, metric: Metric, total: ErrorSum) -> None:
+        self.metrics[key] = metric
+        self.runs.setdefault(run, {})[key] = self.get(run, key) + total
+
+    def merge(self, other: "RunSums[Key]") -> None:
+        for run, totals in other.runs.items():
+            for key, total in totals.items():
+                self.add(run, key, other.metrics[key], total)
+
+    def get(self, run: str, key: Key) -> ErrorSum:
+        return self.runs.get(run, {}).get(key, ErrorSum())
+
+    def drifts(self, run: str) -> dict[Key, float]:
+        return {key: self.metrics[key].drift(total) for key, total in self.runs.get(run, {}).items()}
+
+    def worst_drift(self, *runs: str) -> float:
+        """The largest drift in these runs, or in all. NaN counts as infinite."""
+        found = worst(0.0, *(drift for run in runs or self.runs for drift in self.drifts(run).values()))
+        return math.inf if math.isnan(found) else found
 
 
 class OutputSums:
@@ -26,8 +57,7 @@ class OutputSums:
         self.name, self.activation, self.mismatch = name, activation, mismatch
         self.elements = 0
         self._max_abs = 0.0
-        self._metrics: dict[str, Metric] = {}
-        self._sums: dict[str, dict[str, ErrorSum]] = defaultdict(lambda: defaultdict(ErrorSum))
+        self._sums = RunSums[str]()
         self._wrong: dict[str, tuple[int, int]] = {}
         self._agreement = Agreement(name)
 
@@ -36,8 +66,7 @@ class OutputSums:
         drifts = []
         for kind, metric in metrics.items():
             error, total = metric.difference(actual, expected)
-            self._metrics[kind] = metric
-            self._sums[run][kind] += total
+            self._sums.add(run, kind, metric, total)
             drifts.append(metric.drift(total))
             if kind == WHOLE:
                 self._add_size(error)
@@ -57,8 +86,7 @@ class OutputSums:
         if run in self._wrong:
             wrong, total = self._wrong[run]
             return wrong / max(total, 1)
-        errors = [self._metrics[kind].drift(total) for kind, total in self._sums.get(run, {}).items()]
-        return worst(*errors) if errors else None
+        return worst(*self._sums.drifts(run).values()) if run in self._sums.runs else None
 
     @property
     def unequal(self) -> str | None:
@@ -70,7 +98,7 @@ class OutputSums:
         """Inf where the two sides could not be subtracted."""
         traced, deployed = self._error("traced"), self._error("deployed")
         errors = [each for each in (traced, deployed) if each is not None] or [math.inf]
-        of_values = [self._metrics[WHOLE].drift(each[WHOLE]) for each in self._sums.values() if WHOLE in each]
+        of_values = [drifts[WHOLE] for drifts in map(self._sums.drifts, self._sums.runs) if WHOLE in drifts]
         sound = self.mismatch is None
         return OutputDrift(
             name=self.name,
@@ -80,7 +108,7 @@ class OutputSums:
             deployed_error=deployed if sound else None,
             activation=self.activation,
             mismatch=self.mismatch or self.unequal,
-            value_error=worst(*of_values) if len(self._metrics) > 1 else None,
+            value_error=worst(*of_values) if len(self._sums.metrics) > 1 else None,
             cosine_similarity=self._agreement.cosine_similarity if sound else None,
             top1_agreement=self._agreement.top1_agreement if sound else None,
         )

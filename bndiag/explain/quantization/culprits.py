@@ -12,11 +12,10 @@ from bndiag.errors import BndiagError
 from bndiag.explain.quantization.constants import Originals, product_of
 from bndiag.explain.quantization.grids import Grid
 from bndiag.explain.quantization.scan import QuantizationScan
-from bndiag.explain.quantization.shares import CLIPPING, KERNEL, Blame, Shares
+from bndiag.explain.quantization.shares import CLIPPING, KERNEL, Blame, TensorShares
 from bndiag.explain.quantization.trials import FloatTrials
 from bndiag.formats import load_model
 from bndiag.formats.onnx.graphs import is_op
-from bndiag.formats.onnx.products import Product
 from bndiag.formats.onnx.quantized.inventory import Quantized
 from bndiag.graph.model import Layer, Model
 from bndiag.graph.quantized import Culprit, Effect
@@ -69,17 +68,17 @@ def together(
 
 
 def confirmed(
-    trials: FloatTrials, blame: Blame, first: Shares, goal: float
-) -> tuple[dict[Quantized, tuple[Effect, Shares]], Shares]:
+    trials: FloatTrials, blame: Blame, first: TensorShares, goal: float
+) -> tuple[dict[Quantized, tuple[Effect, TensorShares]], TensorShares]:
     """The tensors with large shares that keep the drift over `goal`, each with the shares that have shown it.
 
     Then the latest shares.
     """
-    found: dict[Quantized, Shares] = {}
+    found: dict[Quantized, TensorShares] = {}
     shares = first
     for _ in range(_MOST_ROUNDS):
         ranked = _ranked(trials, shares, found)[:_MOST_IN_A_ROUND]
-        large = [each for each in ranked if trials.share(shares, each) >= _LARGE_SHARE]
+        large = [tensor for tensor in ranked if shares.of_all(trials.with_copies([tensor])) >= _LARGE_SHARE]
         for tensor in large:
             if trials.drift(found) > goal:
                 found[tensor] = shares
@@ -94,13 +93,13 @@ def confirmed(
     return {each: (effects[each], own) for each, own in found.items()}, shares
 
 
-def _ranked(trials: FloatTrials, shares: Shares, left_out: Collection[Quantized]) -> list[Quantized]:
+def _ranked(trials: FloatTrials, shares: TensorShares, left_out: Collection[Quantized]) -> list[Quantized]:
     left = (tensor for tensor in trials.candidates if tensor not in left_out and tensor not in trials.settled)
-    return sorted(left, key=lambda tensor: -trials.share(shares, tensor))
+    return sorted(left, key=lambda tensor: -shares.of_all(trials.with_copies([tensor])))
 
 
 def spread(
-    trials: FloatTrials, shares: Shares, culprits: Collection[Quantized], goal: float
+    trials: FloatTrials, shares: TensorShares, culprits: Collection[Quantized], goal: float
 ) -> tuple[list[Quantized], Effect] | None:
     """So many of the other tensors with the largest shares as bring the drift to `goal`, or as help most."""
     ranked, before, tried = _ranked(trials, shares, culprits), trials.drift(culprits), []
@@ -131,19 +130,14 @@ class Facts:
             self._ends[tensor].append(torch.stack(torch.aminmax(rows, dim=1)).cpu())
         return x
 
-    def culprit(self, tensor: Quantized, result: TensorResult, effect: Effect, shares: Shares) -> Culprit:
+    def culprit(self, tensor: Quantized, result: TensorResult, effect: Effect, shares: TensorShares) -> Culprit:
         """The `shares` are those in which it stood out."""
         quantized, scale_ratio = self._quantized, None
         if tensor.is_constant:
-            values, grid, product = (
-                quantized.floats.constants[tensor],
-                quantized.stored[tensor].grid,
-                self._product(tensor),
-            )
+            values, grid = quantized.floats.constants[tensor], quantized.stored[tensor].grid
             seen = float(values.min()), float(values.max())
-            peaks = (
-                np.abs(product.filters(values)).reshape(len(product.filters(values)), -1).max(1) if product else None
-            )
+            filters = product.filters(values) if (product := product_of(tensor, quantized.inventory)) else None
+            peaks = None if filters is None else np.abs(filters).reshape(len(filters), -1).max(1)
         else:
             seen, peaks = _extent(self._ends[tensor])
             grid, *readings = [Grid.dynamic(torch.tensor(seen))] if tensor.is_dynamic else quantized.grids(tensor, CPU)
@@ -163,9 +157,6 @@ class Facts:
             by_kernel=shares.of(tensor, KERNEL) / whole,
             is_dynamic=tensor.is_dynamic,
         )
-
-    def _product(self, tensor: Quantized) -> Product | None:
-        return product_of(tensor, self._quantized.inventory)
 
     def _layer(self, tensor: Quantized) -> Layer | None:
         """The batch norm that is its node, or that is folded into that."""
@@ -199,7 +190,7 @@ def _extent(ends: Sequence[Tensor]) -> tuple[tuple[float, float], Array | None]:
     return seen, torch.stack(list(ends)).abs().amax((0, 1)).numpy() if has_channels else None
 
 
-def results(scan: QuantizationScan, shares: Shares | None) -> Mapping[Quantized, TensorResult]:
+def results(scan: QuantizationScan, shares: TensorShares | None) -> Mapping[Quantized, TensorResult]:
     """Largest share first. The shares are of the drift from the reference, if there is one."""
     found, factor = {}, scan.explained
     for tensor in scan.quantized.tensors:

@@ -9,10 +9,9 @@ import torch
 
 from bndiag.errors import Unsupported, describe, wants_traceback
 from bndiag.explain.quantization import culprits
-from bndiag.explain.quantization.runs import Bench, Sample, engine_for
 from bndiag.explain.quantization.scan import QuantizationScan
-from bndiag.explain.quantization.shares import KERNEL, Blame, Shares
-from bndiag.explain.quantization.trials import FloatTrials
+from bndiag.explain.quantization.shares import KERNEL, Blame, TensorShares
+from bndiag.explain.quantization.trials import FloatTrials, Sample, engine_for
 from bndiag.graph.quantized import Quantization
 from bndiag.records import Skipped, StepResult, TensorResult
 from bndiag.rules.evidence import Measurements
@@ -50,7 +49,7 @@ def diagnosed(scan: QuantizationScan, measured: Measurements) -> Measurements:
     return replace(measured, drift=drift)
 
 
-def _shares_as_run(scan: QuantizationScan, blame: Blame) -> Shares:
+def _shares_as_run(scan: QuantizationScan, blame: Blame) -> TensorShares:
     quantized, engine = scan.quantized, engine_for(scan.quantized.model.source, scan.target)
     made = {name for node in quantized.model.source.proto.graph.node for name in node.output}
     quantizers = (tensor.quantizer for tensor in quantized.tensors if tensor.quantizer and not tensor.is_constant)
@@ -63,10 +62,10 @@ def _shares_as_run(scan: QuantizationScan, blame: Blame) -> Shares:
 
 
 def _with_causes(
-    found: Quantization, scan: QuantizationScan, blame: Blame, shares: Shares, measured: Measurements
+    found: Quantization, scan: QuantizationScan, blame: Blame, shares: TensorShares, measured: Measurements
 ) -> Quantization:
     assert measured.drift is not None
-    trials = FloatTrials(scan.quantized, Bench(scan.target, scan.samples, scan.judged))
+    trials = FloatTrials(scan.quantized, scan.target, scan.samples, scan.judged)
     tolerance, elsewhere = measured.run.tolerance, found.elsewhere or 0.0
     results = culprits.results(scan, shares)
     traced = max(output.traced_error for output in measured.drift.outputs)

@@ -1,30 +1,33 @@
 """Scanning a quantised model, and comparing it with a float one."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import replace
 
 import torch
 
-from bndiag.cases.batches import batches, in_small_batches, start_model
+from bndiag.cases.batches import in_small_batches
 from bndiag.errors import BndiagError
 from bndiag.explain import comparison
 from bndiag.explain.conclusion import conclude
 from bndiag.explain.examination import Examination
-from bndiag.explain.outcome import Outcome, without_quantization
+from bndiag.explain.loader_notes import with_loader_notes
+from bndiag.explain.outcome import without_quantization
 from bndiag.explain.quantization.diagnosis import diagnosed
 from bndiag.explain.quantization.other_faults import other_faults, other_scales
 from bndiag.explain.quantization.quantized_model import QuantizedModel
 from bndiag.explain.quantization.scan import QuantizationScan
 from bndiag.explain.rounding.measure import measure
+from bndiag.explain.scanning import batches_with_progress, start_in_small_batches
 from bndiag.formats import load_model
 from bndiag.formats.onnx.quantized.inventory import PRODUCTS
 from bndiag.graph.model import Model, inner_steps
 from bndiag.job import Job
+from bndiag.measures.drift import wanted_outputs
 from bndiag.options.settings import INT8, Settings
 from bndiag.records import SEVERITIES, Finding, ModelReport, Run
 from bndiag.rules import apply_rules, quantization_error, report_differences
-from bndiag.rules.evidence import Difference, Evidence, Measurements
+from bndiag.rules.evidence import Evidence, Measurements
 from bndiag.rules.ranking import model_report
 from bndiag.sides.readers import read_side
 from bndiag.sides.side import Side
@@ -33,18 +36,6 @@ _AT_ANY_TOLERANCE = ("labels", "shape", "order", "count")
 """The causes of `output-mismatch` that rest on no fit, which a large error of quantisation could mislead."""
 _FOR_LABELS = "quantisation changes a label wherever two scores are close; judge the scores before it with --outputs"
 _MAKE_NAN = ("precision-overflow", "non-finite-output")
-
-Complete = Callable[[Model, Measurements], Measurements]
-"""Adds what the loader has assumed and skipped."""
-
-
-@dataclass(frozen=True)
-class FloatComparison:
-    """The `inputs` may be those of a dump."""
-
-    scan: QuantizationScan
-    outcome: Outcome
-    inputs: object
 
 
 @torch.inference_mode(False)
@@ -79,11 +70,12 @@ def _as_float(quantized: QuantizedModel, inputs: object, settings: Settings) -> 
 
 @torch.inference_mode(False)
 def _scanned(quantized: QuantizedModel, inputs: object, settings: Settings) -> QuantizationScan:
-    scan, model = QuantizationScan(quantized, settings), quantized.model
-    scan.begin(started := start_model(model, inputs, in_small_batches(model, inputs, settings))[0])
-    for batch in batches(started):
-        settings.progress("samples", batch.first, batch.total)
-        scan.add_alone(batch)
+    scan = QuantizationScan(quantized, settings)
+    scan.begin(start_in_small_batches(quantized.model, inputs, settings))
+    for batch in batches_with_progress(scan.started, settings):
+        if batch.first == 0:
+            scan.metrics(batch, wanted_outputs(batch.program, settings.outputs))
+        scan.add(batch, {})
     return scan
 
 
@@ -91,15 +83,12 @@ def _as_int8(measured: Measurements, settings: Settings) -> Measurements:
     return replace(measured, run=replace(measured.run, precision=INT8, tolerance=settings.tolerance_for(INT8)))
 
 
-def compare(model: Model, job: Job, complete: Complete) -> Examination:
+def compare(model: Model, job: Job) -> Examination:
     """Its differences are those other than quantisation."""
     settings = job.settings
     theirs = None if job.reference is None else read_side(job.reference, "reference", model, settings)
     if theirs and job.actual is None and theirs.gives_outputs and not theirs.is_quantized(model):
-        followed = follow(model, job.inputs, theirs, settings)
-        report, differences = _report_on(followed, job.reference, complete)
-        model, paired = followed.scan.quantized.model, followed.outcome.correspondence
-        return Examination(report, model, differences, followed.inputs, paired, inner_steps(model.layers, {}))
+        return _report_on(*follow(model, job.inputs, theirs, settings), job.reference)
     # Both sides round to levels, or one is not run. Quantisation is then no cause, and only blurs the others.
     compared = comparison.compare(model, replace(job, reference=theirs))
     model, inputs = compared.model, compared.inputs
@@ -108,21 +97,21 @@ def compare(model: Model, job: Job, complete: Complete) -> Examination:
     own = Measurements(main.verdict.layers or model.layers, main.verdict.run or Run(precision=INT8, tolerance=0))
     if theirs and theirs.gives_outputs and job.actual is None:
         own = replace(_scanned(QuantizedModel(model, ()), inputs, settings).measurements(), drift=None, skipped=())
-    evidence = Evidence("onnx", None, complete(model, _as_int8(own, settings)))
+    evidence = Evidence("onnx", None, with_loader_notes(model, _as_int8(own, settings)))
     report = conclude(model.path, evidence, outcomes, settings.layer)
-    if theirs and theirs.model and theirs.model.is_quantized:
-        report = replace(report, findings=(*report.findings, *other_scales(model, theirs.model)))
-    return Examination(
-        _in_order(report), model, main.differences, inputs, main.correspondence, inner_steps(model.layers, {})
-    )
+    scales = other_scales(model, theirs.model) if theirs and theirs.model and theirs.model.is_quantized else ()
+    report = replace(report, findings=_by_severity([*report.findings, *scales]))
+    return Examination(report, model, main.differences, inputs, main.correspondence, inner_steps(model.layers, {}))
 
 
-def _in_order(report: ModelReport) -> ModelReport:
-    return replace(report, findings=tuple(sorted(report.findings, key=lambda each: SEVERITIES.index(each.severity))))
+def _by_severity(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    return tuple(sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity)))
 
 
 @torch.inference_mode(False)
-def follow(model: Model, inputs: object, reference: Side, settings: Settings) -> FloatComparison:
+def follow(
+    model: Model, inputs: object, reference: Side, settings: Settings
+) -> tuple[QuantizationScan, comparison.Compared]:
     """The verdict against a reference in float, and all that the ranking needs."""
     others = [reference.model] if reference.model else []
     if not others and settings.source:
@@ -131,16 +120,13 @@ def follow(model: Model, inputs: object, reference: Side, settings: Settings) ->
     own = settings if reference.is_saved else in_small_batches(model, inputs, settings)
     compared = comparison.compare(model, Job(model, inputs, own, reference), scan)
     scan.quantized.model = compared.model
-    return FloatComparison(scan, compared.outcomes[0], compared.inputs)
+    return scan, compared
 
 
 @torch.inference_mode(False)
-def _report_on(
-    compared: FloatComparison, reference: object, complete: Complete
-) -> tuple[ModelReport, Sequence[Difference]]:
+def _report_on(scan: QuantizationScan, compared: comparison.Compared, reference: object) -> Examination:
     """`reference` is as the user gave it."""
-    scan, outcome, model = compared.scan, compared.outcome, compared.scan.quantized.model
-    own = scan.measurements()
+    model, outcome, own = compared.model, compared.outcomes[0], scan.measurements()
     measured = replace(
         own,
         run=replace(own.run, assumptions=tuple(dict.fromkeys((*own.run.assumptions, *outcome.assumptions)))),
@@ -149,7 +135,7 @@ def _report_on(
         not_compared=outcome.verdict.not_compared,
         skipped=[*own.skipped, *(skipped for skipped in outcome.skipped if skipped.kind != "unmatched")],
     )
-    measured = complete(model, diagnosed(scan, measured))
+    measured = with_loader_notes(model, diagnosed(scan, measured))
     causes, skipped, differences = other_faults(scan, measured, reference, compared.inputs)
     if measured.drift and math.isnan(measured.drift.relative_error):
         in_float = Evidence("onnx", None, measure(model, compared.inputs, scan.settings))
@@ -161,7 +147,10 @@ def _report_on(
     report = _report(model, replace(measured, skipped=[*measured.skipped, *skipped]), causes, scan.settings)
     findings = (replace(each, severity="note") if each.rule == "no-batch-norm" else each for each in report.findings)
     paired = replace(outcome.comparison, coverage=_coverage(scan.quantized, report))
-    return _in_order(replace(report, findings=tuple(findings), comparisons=(paired,))), differences
+    report = replace(report, findings=_by_severity(findings), comparisons=(paired,))
+    return Examination(
+        report, model, differences, compared.inputs, outcome.correspondence, inner_steps(model.layers, {})
+    )
 
 
 def _coverage(quantized: QuantizedModel, report: ModelReport) -> dict[str, tuple[int, int]]:
@@ -180,5 +169,5 @@ def _report(model: Model, measured: Measurements, causes: list[Finding], setting
     findings = [finding for finding in findings if (finding.rule, finding.cause) not in stated]
     own = [finding for finding in findings if finding.rule == quantization_error.NAME and finding.severity == "error"]
     leads = not measured.drift or (measured.drift.explained or 0) > 1 / 2
-    causes = sorted([*own, *causes] if leads else [*causes, *own], key=lambda each: SEVERITIES.index(each.severity))
-    return model_report(model.path, measured, [each for each in findings if each not in own], settings.layer, causes)
+    first = _by_severity([*own, *causes] if leads else [*causes, *own])
+    return model_report(model.path, measured, [other for other in findings if other not in own], settings.layer, first)

@@ -1,4 +1,4 @@
-"""Each quantised tensor's share of the output error, by the path integral of `analysis.blame`."""
+"""Each quantised tensor's share of the output error, by the path integral of `rounding.blame`."""
 
 import math
 from collections import Counter, defaultdict
@@ -10,18 +10,17 @@ import torch
 from torch import Tensor
 
 from bndiag.errors import Unsupported
-from bndiag.explain.quantization.runs import Metrics, Sample, Sums, added, error_sums
+from bndiag.explain.quantization.trials import Metrics, Sample, TermSums
 from bndiag.explain.quantization.twin import LocalError, Twin
+from bndiag.explain.rounding.attribution import NOT_FINITE, Shares, contributions_at, weighted_error
 from bndiag.explain.rounding.blame import Nudge, Probes, integrate
 from bndiag.formats.onnx.quantized.inventory import Quantized
 from bndiag.measures.error_sums import ErrorSum, dot
 from bndiag.measures.metric import LOGIT_FLOOR, Metric
-from bndiag.measures.padding import padding_at, zeroed
 from bndiag.options.settings import Progress
 from bndiag.runtimes.program import Value
 
 WHOLE, CLIPPING, KERNEL = "whole", "clipping", "kernel"
-_NOT_FINITE = "the outputs hold NaN or Inf"
 _LOGITS_WEIGHT = 9
 """Against the outputs' 1."""
 _MOST_SLACK = 2
@@ -29,21 +28,22 @@ _MOST_SLACK = 2
 
 
 @dataclass
-class Shares:
-    """`parts` has each tensor's contribution to the squared error `total`: as a whole, and by clipping and by kernels.
+class TensorShares(Shares[tuple[Quantized, str]]):
+    """Each tensor contributes to the error as a whole, and within that by clipping and by its kernel.
 
-    `local` is its own error, and `clipped` counts its values that are. The errors of the `unbounded` tensors are not
-    finite, as with a mask of -Inf, so no path leads through them: the others' shares are with these in float.
+    `local` holds each tensor's own error, and `clipped` counts its clipped values. The errors of `unbounded` tensors
+    are not finite, as with a mask of -Inf, so no path leads through them: the other shares are with these in float.
     """
 
-    total: float = 0.0
-    parts: dict[tuple[Quantized, str], float] = field(default_factory=lambda: defaultdict(float))
     local: dict[Quantized, ErrorSum] = field(default_factory=lambda: defaultdict(ErrorSum))
     clipped: Counter[Quantized] = field(default_factory=Counter)
     unbounded: set[Quantized] = field(default_factory=set)
 
     def of(self, tensor: Quantized, part: str = WHOLE) -> float:
-        return self.parts.get((tensor, part), 0.0) / self.total if self.total else 0.0
+        return self.share((tensor, part))
+
+    def of_all(self, tensors: Collection[Quantized]) -> float:
+        return sum(map(self.of, tensors))
 
 
 class Blame:
@@ -51,8 +51,9 @@ class Blame:
 
     def __init__(self, twin: Twin, metrics: Metrics, samples: Sequence[Sample]) -> None:
         self._twin, self._metrics, self._samples = twin, metrics, samples
-        sizes = added(error_sums({"": sample.expected}, sample, metrics) for sample in samples)
-        self._weights = {key[1:]: 1 / (metrics[key[1]][key[2]].squared_size(sums) or 1) for key, sums in sizes.items()}
+        sizes = TermSums(sample.error_sums({"float": sample.expected}, metrics) for sample in samples)
+        terms = (term for sample in samples[:1] for term in sample.terms(metrics))
+        self._weights = {term.key: term.weight(sizes.get("float", term.key)) for term in terms}
 
     @classmethod
     def with_logits(cls, twin: Twin, metrics: Metrics, samples: Sequence[Sample], device: torch.device) -> "Blame":
@@ -70,43 +71,45 @@ class Blame:
 
         with torch.no_grad():
             samples = [replace(sample, expected=twin.run(sample.inputs)) for sample in samples]
-            errors = added(error_sums({"": twin.run(s.inputs, quantize)}, s, metrics) for s in samples)
+            errors = TermSums(
+                sample.error_sums({"int8": twin.run(sample.inputs, quantize)}, metrics) for sample in samples
+            )
         blame = cls(twin, metrics, samples)
-        drifts = {key[1:]: blame._weights[key[1:]] * sums.squared_error for key, sums in errors.items()}
-        of_logits = sum(each for key, each in drifts.items() if key[0] in logits)
+        drifts = {key: weight * errors.get("int8", key).squared_error for key, weight in blame._weights.items()}
+        of_logits = sum(drift for (value, _), drift in drifts.items() if value in logits)
         for name in logits if of_logits else ():
             blame._weights[name, "logits"] *= _LOGITS_WEIGHT * (sum(drifts.values()) - of_logits) / of_logits
         return blame
 
-    def as_run(self, seen: Callable[[Sample], Mapping[str, Value]], sums: Sums, progress: Progress) -> Shares:
+    def as_run(self, seen: Callable[[Sample], Mapping[str, Value]], sums: TermSums, progress: Progress) -> TensorShares:
         """Of a real run, whose levels `seen` gives, and whose errors have these `sums`. Raises `Unsupported`."""
-        shares, count = Shares(), len(self._samples)
-        total = sum(weight * sums["traced", *key].squared_error for key, weight in self._weights.items())
+        shares, count = TensorShares(), len(self._samples)
+        total = sum(weight * sums.get("traced", key).squared_error for key, weight in self._weights.items())
         for done, sample in enumerate(self._samples):
             progress("shares", done, count)
             self._add(shares, sample, (), seen(sample), total / count * min(math.sqrt(count), _MOST_SLACK))
         if shares.unbounded and not math.isfinite(total):
-            raise Unsupported(_NOT_FINITE)
+            raise Unsupported(NOT_FINITE)
         rest = max(total - shares.total, 0.0)
         for tensor in shares.unbounded:
-            shares.parts[tensor, WHOLE] += rest / len(shares.unbounded)
+            shares.contributions[tensor, WHOLE] += rest / len(shares.unbounded)
             shares.total += rest / len(shares.unbounded)
             shares.local[tensor] = ErrorSum(math.inf, 1.0, 1)
         return shares
 
-    def simulated(self, in_float: Collection[Quantized]) -> Shares:
+    def simulated(self, in_float: Collection[Quantized]) -> TensorShares:
         """With these tensors in float. It is good for ranking, and takes one point of the path."""
-        shares = Shares()
+        shares = TensorShares()
         for sample in self._samples:
             self._add(shares, sample, in_float, {}, None)
         shares.total = shares.total or float(bool(shares.unbounded))
         for tensor in shares.unbounded:  # they rank first
-            shares.parts[tensor, WHOLE] = shares.total
+            shares.contributions[tensor, WHOLE] = shares.total
         return shares
 
     def _add(
         self,
-        shares: Shares,
+        shares: TensorShares,
         sample: Sample,
         in_float: Collection[Quantized],
         seen: Mapping[str, Value],
@@ -139,48 +142,35 @@ class Blame:
             shares.local[tensor] += sums
             shares.clipped[tensor] += clipped
         if not math.isfinite(total):
-            raise Unsupported(_NOT_FINITE)
+            raise Unsupported(NOT_FINITE)
         if total == 0:
             return
-        found: dict[float, dict[tuple[str, str], float]] = {}
+        passes: list[dict[tuple[str, str], float]] = []
+
+        def run(probes: Probes[tuple[str, str]]) -> dict[str, Value]:
+            return self._twin.run(sample.inputs, partial(_nudged, probes, errors))
 
         def at(t: float) -> dict[str, float]:
-            found[t] = self._contributions(sample, errors, directions, t)
-            return {value: each for (value, part), each in found[t].items() if part == WHOLE}
+            passes.append(contributions_at(run, directions, t))
+            return {value: contribution for (value, part), contribution in passes[-1].items() if part == WHOLE}
 
         if size is None:
             at(0.5)
         else:
             integrate(at, total, None, size)
-        shares.total += total
-        for (value, part), contribution in ((key, each) for one in found.values() for key, each in one.items()):
-            shares.parts[self._twin.tensors[value], part] += contribution / len(found)
+        averaged = (
+            ((self._twin.tensors[value], part), contribution / len(passes))
+            for found in passes
+            for (value, part), contribution in found.items()
+        )
+        shares.add(averaged, total)
 
     def _directions(self, outputs: Mapping[str, Value], sample: Sample) -> tuple[dict[str, Tensor], float]:
-        """The error, weighted so that each part of each output counts by its drift; and its square."""
-        directions, total = {}, 0.0
         for name, expected in sample.expected.items():
             if outputs[name].shape != expected.shape:
                 raise Unsupported(f"the shape of {name} depends on the values; name an earlier tensor with --outputs")
-            directions[name], padding = torch.zeros_like(outputs[name]), padding_at(name, sample.padding)
-            for part, metric in self._metrics[name].items():
-                pair = outputs[name], expected.to(outputs[name].device, torch.float64)
-                error = metric.difference(*(zeroed(each, padding) for each in pair))[0]
-                directions[name][metric.index] += self._weights[name, part] * error
-                total += self._weights[name, part] * dot(error, error).item()
-        return directions, total
-
-    def _contributions(
-        self, sample: Sample, errors: Mapping[str, LocalError], directions: Mapping[str, Tensor], t: float
-    ) -> dict[tuple[str, str], float]:
-        for guarded in (False, True):
-            probes = Probes[tuple[str, str]](t, guarded)
-            with torch.enable_grad():
-                outputs = self._twin.run(sample.inputs, partial(_nudged, probes, errors))
-                found = probes.contributions(outputs, directions)
-            if math.isfinite(sum(found.values())):
-                break
-        return found
+        errors = ((term, sample.error(term, outputs)[0]) for term in sample.terms(self._metrics))
+        return weighted_error(errors, self._weights, outputs)
 
 
 def _nudged(
@@ -189,6 +179,6 @@ def _nudged(
     if (error := errors.get(value)) is None:
         return x
     x = probes.nudge(x, Nudge((value, WHOLE), error.whole))
-    for part, each in ((CLIPPING, error.clipping), (KERNEL, error.kernel)):
-        x = x if each is None else probes.watch(x, Nudge((value, part), each))
+    for part, portion in ((CLIPPING, error.clipping), (KERNEL, error.kernel)):
+        x = x if portion is None else probes.watch(x, Nudge((value, part), portion))
     return x

@@ -1,31 +1,85 @@
-"""Running a quantised model with some of its tensors in float."""
+"""Running a quantised model with some of its tensors in float, on samples that are kept in memory."""
 
-from collections.abc import Collection, Sequence
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
+
+from torch import Tensor
 
 from bndiag.errors import CannotRun
 from bndiag.explain.quantization.quantized_model import QuantizedModel
-from bndiag.explain.quantization.runs import Bench, Sample, Sums, drift_of
-from bndiag.explain.quantization.shares import Shares
 from bndiag.formats.onnx.file import OnnxSource
 from bndiag.formats.onnx.quantized.inventory import Quantized
 from bndiag.formats.onnx.quantized.restoring import with_unsigned_weights
 from bndiag.graph.quantized import Effect
+from bndiag.measures.drift import Term
+from bndiag.measures.error_sums import ErrorSum
+from bndiag.measures.metric import Metric
+from bndiag.measures.output_sums import RunSums
+from bndiag.measures.padding import Padding, padding_at
+from bndiag.runtimes.onnx.program import graph_steps
+from bndiag.runtimes.program import Target, Value
+from bndiag.runtimes.runtime import Engine, runtime_for
 
 _WORTH_UINT8 = 0.75
 """The most of the drift that may be left. Another kernel also rounds otherwise, which changes it a little."""
+Metrics = Mapping[str, Mapping[str, Metric]]
+"""The metrics of each judged value, by the name of the part that they measure."""
+TermSums = RunSums[tuple[str, str]]
+"""The errors of each run, by `Term.key`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """One batch of `count` samples, and the values that the model should give for it."""
+
+    inputs: Mapping[str, Tensor]
+    expected: Mapping[str, Tensor]
+    count: int
+    padding: Padding | None = None
+
+    def terms(self, metrics: Metrics) -> list[Term]:
+        return [
+            Term(name, name, metric, kind=part, padding=padding_at(name, self.padding))
+            for name in metrics
+            if name in self.expected
+            for part, metric in metrics[name].items()
+        ]
+
+    def error(self, term: Term, values: Mapping[str, Value]) -> tuple[Tensor, ErrorSum]:
+        expected = self.expected[term.value].double()
+        return term.difference({term.value: values[term.value].to(expected)}, {term.value: expected})
+
+    def error_sums(self, runs: Mapping[str, Mapping[str, Value]], metrics: Metrics) -> TermSums:
+        """A value of another shape has an infinite error."""
+        sums = TermSums()
+        for run, values in runs.items():
+            for term in (term for term in self.terms(metrics) if term.value in values):
+                fits = values[term.value].shape == self.expected[term.value].shape
+                sums.add(run, term.key, term.metric, self.error(term, values)[1] if fits else ErrorSum(math.inf, 1, 1))
+        return sums
+
+
+def engine_for(source: OnnxSource, target: Target) -> Engine:
+    """Raises `CannotRun`."""
+    graph = source.proto.graph
+    inputs = {value.name for value in graph.input} - {weight.name for weight in graph.initializer}
+    return runtime_for(target).engine(source, graph_steps(graph, inputs))
 
 
 class FloatTrials:
-    """A tensor always goes into float with its copies. With `unsigned`, the int8 weights are stored as uint8.
+    """Measures the model's drift with chosen tensors in float, both step by step and as deployed.
 
-    The `settled` tensors are in float in every run.
+    A tensor always goes into float with its copies, and the `settled` tensors are in float in every run. With
+    `unsigned`, the int8 weights are stored as uint8.
     """
 
-    def __init__(self, quantized: QuantizedModel, bench: Bench) -> None:
-        self.quantized, self.bench, self.unsigned = quantized, bench, False
+    def __init__(self, quantized: QuantizedModel, target: Target, samples: Sequence[Sample], metrics: Metrics) -> None:
+        self.quantized, self.samples, self.unsigned = quantized, samples, False
+        self._target, self._metrics = target, metrics
         self.settled: Sequence[Quantized] = ()
-        self._sums: dict[tuple[frozenset[Quantized], bool], dict[Sample, Sums]] = {}
+        self._sums: dict[tuple[frozenset[Quantized], bool], dict[Sample, TermSums]] = {}
 
     def with_copies(self, tensors: Collection[Quantized]) -> list[Quantized]:
         return [copy for tensor in tensors for copy in self.quantized.inventory.with_copies(tensor)]
@@ -34,18 +88,22 @@ class FloatTrials:
     def candidates(self) -> list[Quantized]:
         return [tensor for tensor in self.quantized.known if tensor not in self.quantized.inventory.origins]
 
-    def share(self, shares: Shares, tensor: Quantized) -> float:
-        return sum(map(shares.of, self.with_copies([tensor])))
-
     def source(self, tensors: Collection[Quantized]) -> OnnxSource:
         source = self.quantized.in_float(set(self.with_copies([*self.settled, *tensors])))
         return (self.unsigned and with_unsigned_weights(source)) or source
 
     def drift(self, tensors: Collection[Quantized], samples: Sequence[Sample] | None = None) -> float:
-        """On these of the bench's samples, or on all. Raises `CannotRun`."""
+        """The drift on these `samples`, or on all. Raises `CannotRun`."""
         if (key := (frozenset((*self.settled, *tensors)), self.unsigned)) not in self._sums:
-            self._sums[key] = self.bench.sums(self.source(tensors))
-        return drift_of((self._sums[key][sample] for sample in samples or self.bench.samples), self.bench.metrics)
+            self._sums[key] = self._run(self.source(tensors))
+        return TermSums(self._sums[key][sample] for sample in samples or self.samples).worst_drift()
+
+    def _run(self, source: OnnxSource) -> dict[Sample, TermSums]:
+        engine, keep, found = engine_for(source, self._target), list(self._metrics), {}
+        for sample in self.samples:
+            runs = {run: engine.run(sample.inputs, keep, {}, run == "deployed") for run in ("traced", "deployed")}
+            found[sample] = sample.error_sums(runs, self._metrics)
+        return found
 
     def try_unsigned(self) -> Effect | None:
         """Keeps the weights in uint8 from now on, if that helps."""

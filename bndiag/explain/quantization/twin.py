@@ -67,6 +67,7 @@ class Twin:
         drop_unused(graph)
         self._nodes = {node.name: node for node in graph.node}
         self.steps = graph_steps(graph, [*(spec.name for spec in quantized.model.inputs), *self._weights])
+        self._producers = Graph(self.steps).producers
         self._last_use = {name: step.name for step in self.steps for name in step.inputs}
         self._grids: dict[Quantized, list[Grid]] = {}
 
@@ -105,19 +106,16 @@ class Twin:
 
     def metrics(self, values: Mapping[str, Value]) -> dict[str, dict[str, Metric]]:
         """For each judged value, given a `whole` run. Quantised probabilities are too coarse to give their logits."""
-        producers = Graph(self.steps).producers
-        return {name: output_metrics(name, producers, values, _QUANTIZED_FLOOR) for name in self.judged}
+        return {name: output_metrics(name, self._producers, values, _QUANTIZED_FLOOR) for name in self.judged}
 
     def logits(self) -> list[str]:
         """Those of the judged values that are probabilities."""
-        producers = Graph(self.steps).producers
-        steps = filter(None, (activation_before(name, producers) for name in self.judged))
-        return [step.inputs[0] for step in steps if step.inputs[0] in producers]
+        steps = filter(None, (activation_before(name, self._producers) for name in self.judged))
+        return [step.inputs[0] for step in steps if step.inputs[0] in self._producers]
 
     def gives_maps(self, values: Mapping[str, Value]) -> bool:
         """Whether each judged value is a Sigmoid at every position of an image."""
-        producers = Graph(self.steps).producers
-        steps = (activation_before(name, producers) for name in self.judged)
+        steps = (activation_before(name, self._producers) for name in self.judged)
         are_sigmoids = all(step and step.role == "sigmoid" for step in steps)
         return are_sigmoids and all(
             values[name].ndim > 3 and min(values[name].shape[1:][-2:]) > 1 for name in self.judged

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Literal
 
+import mpmath
 import numpy as np
 import torch
 from torch import Tensor
@@ -17,10 +18,12 @@ from bndiag.graph.model import Layer
 from bndiag.numerics.batch_norm import PARAMETER_NAMES, Parameters
 from bndiag.numerics.oracle import Oracle
 from bndiag.options.settings import Settings
-from bndiag.records import Skipped
+from bndiag.records import Run, Skipped
 from bndiag.rules.evidence import Recomputed
 from bndiag.runtimes import batch_norm, norm_kernels
 from bndiag.runtimes.batch_norm import site_parameters, uses_batch_statistics
+from bndiag.runtimes.devices import device_name
+from bndiag.runtimes.onnxruntime.providers import CUDA
 from bndiag.runtimes.program import Program, Target, Value, is_float
 from bndiag.runtimes.runtime import LAYOUTS, runtime_for
 from bndiag.support.wording import some
@@ -45,6 +48,30 @@ class LayerChecks:
             Skipped(f"{what} of {some(ids, 2)}", reason, "recomputation")
             for (what, reason), ids in self._failures.items()
         ]
+
+    def describe(self, assumptions: tuple[str, ...]) -> Run:
+        versions = {"torch": str(torch.__version__), "mpmath": mpmath.__version__}
+        target, runtime, provider = self._target, self._runtime, self._target.provider
+        versions[target.backend] = runtime.version()
+        if target.device.type == "cuda":
+            versions |= {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
+            if target.precision == "fp32" and (provider is None or provider.name == CUDA):
+                assumptions += ("TF32 is off, unlike the runtime's default; see its effect with --precision tf32",)
+        return Run(
+            backend=target.backend,
+            device=runtime.place(),
+            device_name=device_name(target.device),
+            exact_device=str(target.exact_device),
+            precision=target.precision,
+            simulated=target.simulated,
+            tolerance=self._settings.tolerance_for(target.precision),
+            elements=sum(result.elements for result in self.recomputed.values()),
+            mpmath_checked=sum(result.mpmath_checked for result in self.recomputed.values()),
+            versions=versions,
+            assumptions=assumptions,
+            layout=LAYOUTS[1 if target.channels_last else 0],
+            provider=provider.name if provider else None,
+        )
 
     def add_run(self, program: Program, actual: Mapping[str, Value]) -> None:
         layers, values = {layer.id: layer for layer in program.layers}, {**actual, **program.inputs}

@@ -5,10 +5,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
-import mpmath
 import torch
 
-from bndiag.cases.batches import batches
 from bndiag.cases.candidates import candidate_feeds
 from bndiag.cases.feed import Feed
 from bndiag.cases.footprint import is_worth_spilling
@@ -21,15 +19,14 @@ from bndiag.explain.rounding.moments import add_moments, renormalized_moments
 from bndiag.explain.rounding.reruns import with_reruns
 from bndiag.explain.rounding.scan import FAKE_QUANTIZED, RoundingScan
 from bndiag.explain.rounding.suspects import conclude
+from bndiag.explain.scanning import batches_with_progress
 from bndiag.graph.model import Layer, Model
 from bndiag.judge.verdict import tolerance_of
 from bndiag.options.settings import Settings
 from bndiag.records import Run, Skipped
 from bndiag.rules.evidence import ALL_OUTPUTS, Measurements, Moments
-from bndiag.runtimes.devices import batch_elements, device_name
-from bndiag.runtimes.onnxruntime.providers import CUDA
+from bndiag.runtimes.devices import batch_elements
 from bndiag.runtimes.program import Target
-from bndiag.runtimes.runtime import LAYOUTS, runtime_for
 from bndiag.runtimes.targets import candidate_targets, close_runner
 from bndiag.support.memory import release_memory
 from bndiag.support.wording import some
@@ -58,7 +55,7 @@ def _in_batches_that_fit(
         try:
             with ExitStack() as stack:
                 started = start(model, targets, feeds, settings.seed, elements)
-                return _follow(started, settings, notes, stack, blames_rounding)
+                return _scanned(started, settings, notes, stack, blames_rounding)
         except torch.OutOfMemoryError:
             samples = min(feed.samples, elements // feed.sample_elements)
             if settings.batch_size or feed.sample_elements == 1 or samples <= 1:
@@ -104,7 +101,7 @@ def _drawn_only(model: Model, targets: Sequence[Target], settings: Settings, ski
         checks.add_drawn([layer for layer in model.layers if not layer.fold])
         if checks.recomputed:
             notes = [f"{targets[0].backend} on {targets[0].device} failed: {each.reason}" for each in failures[:1]]
-            run = describe_run(target, checks, settings, (*notes, *target.assumptions))
+            run = checks.describe((*notes, *target.assumptions))
             run = replace(run, input_source="statistics", inputs="drawn from each layer's stored statistics")
             return Measurements(model.layers, run, checks.recomputed, skipped=skipped + checks.skipped)
         failures = failures or checks.skipped
@@ -115,19 +112,18 @@ def _drawn_only(model: Model, targets: Sequence[Target], settings: Settings, ski
     return Measurements(model.layers, run, skipped=skipped + failures)
 
 
-def _follow(
+def _scanned(
     started: Started, settings: Settings, notes: tuple[str, ...], stack: ExitStack, blames_rounding: bool
 ) -> Measurements:
-    target, feed = started.runner.target, started.feed
-    checks, scan = LayerChecks(target, settings), RoundingScan(target.precision, settings, blames_rounding)
+    scan, feed = RoundingScan(started, settings, blames_rounding), started.feed
+    target, checks = scan.target, scan.checks
     in_runtime: dict[str, str] = {}
     layers: dict[str, Layer] = {}
     seen: dict[str, Moments] = {}
     renormalized: dict[str, Moments] = {}
     guessed, explains = set[str](), not settings.verdict_only
-    for batch in batches(started):
+    for batch in batches_with_progress(started, settings):
         program, actual, samples = batch.program, batch.actual, batch.samples
-        settings.progress("samples", batch.first, batch.total)
         if not batch.first and is_worth_spilling(program, actual):
             stack.enter_context(spilling())
         spill(actual.values())
@@ -156,15 +152,15 @@ def _follow(
     settings.progress("samples", feed.samples, feed.samples)
 
     layers = {name: layer for name, layer in layers.items() if name in checks.recomputed or name not in guessed}
-    parts = scan.parts(checks.recomputed)
+    parts = scan.parts()
     tolerance = tolerance_of(scan.expected, target, settings)
-    drift, suspects = conclude(scan, list(layers.values()), parts, checks.recomputed, tolerance)
+    drift, suspects = conclude(scan, list(layers.values()), parts, tolerance)
     if drift and explains:
-        drift = with_reruns(drift, scan, target, list(layers.values()), checks.recomputed, settings.progress)
+        drift = with_reruns(drift, scan, list(layers.values()))
     not_compared = scan.not_compared
     if drift is None and not not_compared:
         not_compared = {ALL_OUTPUTS: next(skipped.reason for skipped in scan.skipped if skipped.kind == "exact-run")}
-    assumptions = (*started.assumptions, *notes, *scan.expected.assumptions, *scan.assumptions)
+    assumptions = (*notes, *scan.expected.assumptions, *scan.assumptions)
     if in_runtime:
         operators = some(dict.fromkeys(in_runtime.values()))
         assumptions += (f"the runtime's own result is taken as exact for {operators}, which bndiag cannot recompute",)
@@ -172,19 +168,16 @@ def _follow(
     if worst := scan.worst_batch:
         paths = downstream_paths(worst.steps, worst.program.sites, worst.exact, scan.part_of)
     skipped = list(scan.skipped)
-    if idle := [
-        layer for layer in layers.values() if layer.id not in checks.recomputed and not layer.fold and explains
-    ]:
+    idle = [layer for layer in layers.values() if layer.id not in checks.recomputed and not layer.fold]
+    if idle and explains:
         checks.add_drawn(idle)
         reason = "no step of the run is this layer alone, so its inputs were drawn from its statistics"
         skipped.append(
             Skipped(f"the real inputs and share of {some((layer.id for layer in idle), 2)}", reason, "shares")
         )
-    run = describe_run(target, checks, settings, assumptions)
-    run = replace(run, precision=scan.expected.name, tolerance=tolerance, placement=dict(started.runner.placement))
     return Measurements(
         layers=list(layers.values()),
-        run=replace(run, input_source=feed.source, inputs=feed.description, samples=feed.samples),
+        run=scan.describe(scan.expected.name, tolerance, assumptions),
         recomputed=checks.recomputed,
         parts=parts,
         paths=paths,
@@ -200,29 +193,4 @@ def _follow(
         skipped=skipped + checks.skipped,
         compared="outputs",
         not_compared=not_compared,
-    )
-
-
-def describe_run(target: Target, checks: LayerChecks, settings: Settings, assumptions: tuple[str, ...]) -> Run:
-    versions = {"torch": str(torch.__version__), "mpmath": mpmath.__version__}
-    runtime, provider = runtime_for(target), target.provider
-    versions[target.backend] = runtime.version()
-    if target.device.type == "cuda":
-        versions |= {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
-        if target.precision == "fp32" and (provider is None or provider.name == CUDA):
-            assumptions += ("TF32 is off, unlike the runtime's default; see its effect with --precision tf32",)
-    return Run(
-        backend=target.backend,
-        device=runtime.place(),
-        device_name=device_name(target.device),
-        exact_device=str(target.exact_device),
-        precision=target.precision,
-        simulated=target.simulated,
-        tolerance=settings.tolerance_for(target.precision),
-        elements=sum(result.elements for result in checks.recomputed.values()),
-        mpmath_checked=sum(each.mpmath_checked for each in checks.recomputed.values()),
-        versions=versions,
-        assumptions=assumptions,
-        layout=LAYOUTS[1 if target.channels_last else 0],
-        provider=provider.name if provider else None,
     )

@@ -53,10 +53,8 @@ def add_moments(seen: dict[str, Moments], program: Program, actual: Mapping[str,
     for site, layer in _comparable(program):
         evict()
         if site.input in actual and (y := actual.get(site.output)) is not None:
-            x, roundoff = (
-                batch_norm.input_of(layer, site, actual, y),
-                format_of(y.dtype).unit_roundoff if layer.fold else 0,
-            )
+            x = batch_norm.input_of(layer, site, actual, y)
+            roundoff = format_of(y.dtype).unit_roundoff if layer.fold else 0
             _add(seen, layer, without_repeats(x, program, samples), roundoff)
 
 

@@ -27,26 +27,19 @@ _RUNS_BESIDE_BISECTION = 8
 """A guess, for the progress that is shown."""
 
 
-def with_reruns(
-    drift: Drift,
-    scan: RoundingScan,
-    target: Target,
-    layers: Sequence[Layer],
-    recomputed: Mapping[str, Recomputed],
-    progress: Progress,
-) -> Drift:
+def with_reruns(drift: Drift, scan: RoundingScan, layers: Sequence[Layer]) -> Drift:
     """They only explain, so one that fails is added to `scan.skipped`."""
     assert scan.worst_batch is not None
-    reruns, sentence = list[Rerun](), ""
+    reruns, sentence, target = list[Rerun](), "", scan.target
     try:
-        reruns += _in_other_layouts(scan.worst_batch, target, layers, recomputed)
+        reruns += _in_other_layouts(scan.worst_batch, target, layers, scan.checks.recomputed)
     except (CannotRun, Unsupported) as error:
         scan.skip("the drift in the other layout", str(error), "explanation")
     try:
         if target.narrowed_from:
             reruns.append(_in_precision_asked(scan.worst_deployed or scan.worst_batch, target))
         if scan.worst_deployed and scan.worst_deployed.program.has_optimizer:
-            groups, sentence = _search(scan.worst_deployed, scan.rounding_level, progress)
+            groups, sentence = _search(scan.worst_deployed, scan.rounding_level, scan.settings.progress)
             reruns += groups
     except (CannotRun, Unsupported) as error:
         scan.skip("the cause of the deployed run's drift", str(error), "explanation")

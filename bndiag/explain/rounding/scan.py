@@ -8,22 +8,24 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
+from bndiag.cases.starting import Started
 from bndiag.errors import CannotRun, Unsupported, not_deployable, summarize
 from bndiag.exact.exact_run import borrowed, exact_results
 from bndiag.exact.rounding import Expectation, expectation
+from bndiag.explain.rounding.attribution import NOT_FINITE, Shares, Weights
 from bndiag.explain.rounding.substitution import JudgedBatch
 from bndiag.explain.rounding.trace import Trace
+from bndiag.explain.scanning import Scan
 from bndiag.graph.steps import Step
 from bndiag.measures.drift import unreadable_outputs, wanted_outputs
 from bndiag.measures.error_sums import ErrorSum, peak
 from bndiag.measures.output_sums import OutputSums
-from bndiag.measures.padding import dropped
 from bndiag.numerics.formats import FORMATS
 from bndiag.options.settings import DEFAULT_TOLERANCES, Settings, rounding_level
 from bndiag.records import SkipKind, Skipped, StepResult
-from bndiag.rules.evidence import DEPLOYED_MARGIN, NonFinite, Recomputed
+from bndiag.rules.evidence import DEPLOYED_MARGIN, NonFinite
 from bndiag.runtimes.program import Program, Value, is_inexact
-from bndiag.support.wording import some, spell_shape
+from bndiag.support.wording import some
 
 FLIPPED = "flipped choice"
 """The kind of a step that read an index, mask or quantised level which rounding had changed."""
@@ -38,7 +40,7 @@ _FEW_LABELS = 0.01
 """Of very many near ties, some pass for clear."""
 
 
-class RoundingScan:
+class RoundingScan(Scan):
     """Its figures go by part: a layer's id, or the name of a step outside all layers.
 
     The first batch settles what is `expected` of the model's precision. `worst_deployed` is the batch that drifts
@@ -46,17 +48,18 @@ class RoundingScan:
     is not split into shares.
     """
 
-    def __init__(self, precision: str, settings: Settings, blames_rounding: bool) -> None:
-        self._asked, self._settings = FORMATS[precision], settings
-        self.expected = Expectation(self._asked, DEFAULT_TOLERANCES[precision])
-        self.not_compared: dict[str, str] = {}
-        self.outputs: dict[str, OutputSums] = {}
+    shape_mismatch = "its shape is {} as deployed and {} step by step"
+
+    def __init__(self, started: Started, settings: Settings, blames_rounding: bool) -> None:
+        self.settings = settings
+        self.begin(started)
+        self._asked = FORMATS[self.target.precision]
+        self.expected = Expectation(self._asked, DEFAULT_TOLERANCES[self.target.precision])
         self.part_of: dict[str, str] = {}
         self.kinds: dict[str, str] = {}
         self.peaks: dict[str, float] = {}
         self.non_finite: NonFinite | None = None
         self.overflowed: set[str] = set()
-        self.assumptions: dict[str, None] = {}
         self.partial = False
         self.skipped: dict[Skipped, None] = {}
         self.worst_batch: JudgedBatch | None = None
@@ -66,10 +69,8 @@ class RoundingScan:
         self._last_steps: dict[str, str] = {}
         self._local: dict[str, ErrorSum] = defaultdict(ErrorSum)
         self._accumulated: dict[str, ErrorSum] = defaultdict(ErrorSum)
-        self._weights: dict[tuple[str, str], float] = {}
-        self._contributions: dict[str, float] | None = defaultdict(float)
-        self._reached: set[str] = set()
-        self._total = 0.0
+        self._weights: Weights = {}
+        self._shares: Shares[str] | None = Shares()
 
     @property
     def precision(self) -> str:
@@ -87,18 +88,17 @@ class RoundingScan:
         self.skipped[Skipped(what, reason, kind)] = None
 
     def add(self, program: Program, actual: Mapping[str, Value]) -> Trace:
-        wanted = wanted_outputs(program, self._settings.outputs)
+        wanted = wanted_outputs(program, self.settings.outputs)
         if not self._ops:
-            self.expected = expectation(program, actual, self._asked, self._settings.outputs)
+            self.expected = expectation(program, actual, self._asked, self.settings.outputs)
         trace, blames = self._traced(program, actual, wanted)
         self._add_steps(trace)
         self._add_stops(trace)
-        self.not_compared |= {} if self._settings.outputs else unreadable_outputs(program.unreadable)
+        self.not_compared |= {} if self.settings.outputs else unreadable_outputs(program.unreadable)
         if not trace.terms:
             reason = "the exact run reaches no float output; name a tensor with --outputs"
             self.skip("drift and shares", reason, "exact-run")
             return trace
-        self.assumptions |= {term.padding.note: None for term in trace.terms if term.padding}
         self._add_outputs("traced", trace, actual)
         if blames:
             self._add_blame(trace)  # first, since it frees what the backward pass needed
@@ -122,10 +122,10 @@ class RoundingScan:
     def _traced(self, program: Program, actual: Mapping[str, Value], wanted: Mapping[str, str]) -> tuple[Trace, bool]:
         """And whether it is ready for blame. That is spared for a drift that no one will ask about."""
         is_fp32 = self.precision == "fp32"
-        if self._settings.verdict_only:
+        if self.settings.verdict_only:
             return Trace(program, actual, wanted, linear=False, blames=False), False
         if is_fp32 and self._spares_blame:
-            trace, tolerance = Trace(program, actual, wanted, linear=False, blames=False), self._settings.tolerance
+            trace, tolerance = Trace(program, actual, wanted, linear=False, blames=False), self.settings.tolerance
             if trace.drift <= min(self.rounding_level, math.inf if tolerance is None else tolerance / DEPLOYED_MARGIN):
                 return trace, False
             self._spares_blame = False
@@ -144,14 +144,9 @@ class RoundingScan:
 
     def _add_outputs(self, run: str, trace: Trace, actual: Mapping[str, Value]) -> None:
         for term in (term for term in trace.terms if term.value in actual):
-            sums = self.outputs.setdefault(term.output, OutputSums(term.output, term.activation))
-            computed, exact = actual[term.value], trace.exact[term.value]
-            if computed.shape == exact.shape:
-                computed, exact = (dropped(each, term.padding) for each in (computed, exact))
-                sums.add(run, computed, exact, {term.kind: term.metric})
-            else:
-                shapes = spell_shape(computed.shape), spell_shape(exact.shape)
-                sums.mismatch = "its shape is {} as deployed and {} step by step".format(*shapes)
+            self.outputs.setdefault(term.output, OutputSums(term.output, term.activation))
+            metrics = {term.kind: term.metric}
+            self._add_output(term.output, run, actual[term.value], trace.exact[term.value], metrics, term.padding)
 
     def _add_steps(self, trace: Trace) -> None:
         program = trace.program
@@ -182,7 +177,6 @@ class RoundingScan:
                 self._local[part] += trace.local.sums[step.name]
             if step.name in trace.accumulated and step.name not in inner:
                 self._accumulated[part] += trace.accumulated[step.name]
-                self._reached.add(part)
         self.overflowed |= {
             self.part_of.get(step, step) for step, finite in trace.local.non_finite.items() if finite.overflow
         }
@@ -206,33 +200,31 @@ class RoundingScan:
             self.not_compared |= dict.fromkeys(trace.unreached, reason)
 
     def _add_blame(self, trace: Trace) -> None:
-        if self._contributions is None:
+        if self._shares is None:
             return
         try:
             if self.precision == "fp64":
                 raise Unsupported("the exact run is float64 too, so only mpmath's local errors are finer")
             if not math.isfinite(trace.drift):
-                raise Unsupported("the outputs hold NaN or Inf")
-            for term in trace.terms:  # so that each term counts by its drift
-                self._weights.setdefault(term.key, 1 / (term.metric.squared_size(trace.term_sum(term)) or 1))
+                raise Unsupported(NOT_FINITE)
             contributions, total = trace.blame(self._weights)
         except torch.OutOfMemoryError:
             raise
         except (Unsupported, NotImplementedError, RuntimeError) as error:
             self.skip("shares", summarize(error), "shares")
-            self._contributions = None
+            self._shares = None
             return
-        self._total += total
-        for step, contribution in contributions.items():
-            self._contributions[self.part_of.get(step, step)] += contribution
+        self._shares.add(((self.part_of.get(step, step), amount) for step, amount in contributions.items()), total)
 
-    def parts(self, recomputed: Mapping[str, Recomputed]) -> dict[str, StepResult]:
+    def parts(self) -> dict[str, StepResult]:
         """In running order. A layer's local error is the recomputation's, which mpmath has checked."""
         local = {part: total.relative_error for part, total in self._local.items()}
-        local |= {part: result.residuals.relative_error for part, result in recomputed.items()}
-        shares = {}
-        if self._contributions is not None and self._total:
-            shares = {part: self._contributions.get(part, 0) / self._total for part in self._reached}
+        local |= {part: result.residuals.relative_error for part, result in self.checks.recomputed.items()}
+        shares = (
+            {part: self._shares.share(part) for part in self._accumulated}
+            if self._shares and self._shares.total
+            else {}
+        )
         return {
             part: StepResult(
                 name=part,
@@ -275,9 +267,9 @@ def wrong_labels(batch: JudgedBatch, value: str, runs: Sequence[Mapping[str, Val
     if not wrong.any():
         return 0
     seen = [run[scores] for run in runs if scores in run and run[scores].shape == exact.shape]
-    if any(each.isnan().any() for each in (exact, *seen)):
+    if any(tensor.isnan().any() for tensor in (exact, *seen)):
         return 0
-    error = max((peak((each - exact).nan_to_num(0)) for each in seen), default=0.0)
+    error = max((peak((actual - exact).nan_to_num(0)) for actual in seen), default=0.0)
     size = _CLEAR_LEAD * error + tolerance * (peak(exact.nan_to_num(0, 0, 0)) or 1)
     if not math.isfinite(size):
         return 0

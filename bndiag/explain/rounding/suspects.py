@@ -13,7 +13,7 @@ from bndiag.measures.error_sums import worst
 from bndiag.measures.output_sums import NO_OUTPUTS, with_outputs
 from bndiag.numerics.formats import FP32
 from bndiag.records import Drift, StepResult, Substitution
-from bndiag.rules.evidence import DEPLOYED_MARGIN, Recomputed, shares_are_whole
+from bndiag.rules.evidence import DEPLOYED_MARGIN, shares_are_whole
 from bndiag.rules.wording import kind_of_step
 
 _MOST_SUSPECTS = 3
@@ -39,11 +39,9 @@ _KIND_NAMES = {
 }
 
 
-def find_suspects(
-    scan: RoundingScan, parts: Mapping[str, StepResult], recomputed: Mapping[str, Recomputed], drift: float
-) -> list[str]:
+def find_suspects(scan: RoundingScan, parts: Mapping[str, StepResult], drift: float) -> list[str]:
     """The parts with a large share, alone or together, and an error beyond ordinary rounding; largest share first."""
-    above_rounding = drift > scan.rounding_level
+    above_rounding, recomputed = drift > scan.rounding_level, scan.checks.recomputed
 
     def unusual(part: StepResult) -> bool:
         error, roundoff = part.local_error or 0, scan.roundoff(part.name)
@@ -82,11 +80,7 @@ def _substitutions(
 
 
 def conclude(
-    scan: RoundingScan,
-    layers: Sequence[Layer],
-    parts: Mapping[str, StepResult],
-    recomputed: Mapping[str, Recomputed],
-    tolerance: float,
+    scan: RoundingScan, layers: Sequence[Layer], parts: Mapping[str, StepResult], tolerance: float
 ) -> tuple[Drift | None, list[str]]:
     """The drift and its suspects. What cannot be confirmed is added to `scan.skipped`."""
     outputs = [sums.drift() for sums in scan.outputs.values()]
@@ -97,7 +91,7 @@ def conclude(
         scan.skip("drift and shares", "the exact run stops before the first batch norm", "exact-run")
         return None, []
     drift, traced = (worst(*(each.relative_error for each in outputs)), worst(*(each.traced_error for each in outputs)))
-    suspects, substitutions = find_suspects(scan, parts, recomputed, traced), list[Substitution]()
+    suspects, substitutions = find_suspects(scan, parts, traced), list[Substitution]()
     try:
         too_large = math.isfinite(traced) and traced > max(tolerance, scan.rounding_level)
         substitutions += _substitutions(scan.worst_batch, suspects, layers, parts, too_large)

@@ -12,11 +12,12 @@ from torch import Tensor
 from bndiag.errors import Unsupported
 from bndiag.exact.exact_run import exact_results, exact_run
 from bndiag.exact.spilling import spilling_what_autograd_saves
+from bndiag.explain.rounding.attribution import Weights, contributions_at, weighted_error
 from bndiag.explain.rounding.blame import Nudge, Probes, integrate
 from bndiag.explain.rounding.local_error import check_shapes, local_errors
 from bndiag.graph.steps import Step
-from bndiag.measures.drift import Term, batch_drift, judged_terms
-from bndiag.measures.error_sums import ErrorSum, compact, difference, dot, start_difference
+from bndiag.measures.drift import batch_drift, judged_terms
+from bndiag.measures.error_sums import ErrorSum, compact, difference, start_difference
 from bndiag.rules.evidence import NonFinite
 from bndiag.runtimes.program import Program, Value, is_float, is_inexact
 
@@ -163,43 +164,35 @@ class Trace:
         ]
         return candidates[0] if candidates else None
 
-    def term_sum(self, term: Term) -> ErrorSum:
-        return term.difference(self.actual, self.exact)[1]
+    def blame(self, weights: Weights) -> tuple[Mapping[str, float], float]:
+        """Returns each step's contribution to the weighted squared error of the terms, and that error itself.
 
-    def blame(self, weights: Mapping[tuple[str, str], float]) -> tuple[Mapping[str, float], float]:
-        """Each step's contribution to the weighted squared error of the terms, and that error itself.
-
-        It uses up the local errors' tensors, so it can be called once.
+        A term that `weights` lacks is entered with the weight that it has in this batch. The local errors' tensors are
+        freed, so this can be called once.
         """
-        directions: dict[str, Tensor] = {}
-        total = 0.0
-        for term in self.terms:
-            error = term.difference(self.actual, self.exact)[0]
-            direction = directions.setdefault(term.value, torch.zeros_like(self.exact[term.value]))
-            direction[term.metric.index] += weights[term.key] * error
-            total += weights[term.key] * dot(error, error).item()
+        for term in (term for term in self.terms if term.key not in weights):
+            weights[term.key] = term.weight(term.difference(self.actual, self.exact)[1])
+        errors = ((term, term.difference(self.actual, self.exact)[0]) for term in self.terms)
+        directions, total = weighted_error(errors, weights, self.exact)
         if total == 0:
             return {}, 0.0
 
+        at = partial(contributions_at, self._nudged_run, directions)
         at_zero = self._probes.contributions(self._outputs, directions) if self._probes else None
-        if at_zero and not math.isfinite(sum(at_zero.values())):
-            at_zero = self._contributions(directions, 0.0, guarded=True)
-        found = integrate(partial(self._contributions, directions), total, at_zero)
+        with spilling_what_autograd_saves():
+            if at_zero and not math.isfinite(sum(at_zero.values())):
+                at_zero = at(0.0, guarded=True)
+            found = integrate(at, total, at_zero)
         self._nudges, self._secants, self.local.tensors, self._outputs, self._probes = {}, {}, {}, {}, None
         return found, total
 
-    def _contributions(self, directions: Mapping[str, Tensor], t: float, guarded: bool = False) -> dict[str, float]:
-        probes = Probes[str](t, guarded)
-
+    def _nudged_run(self, probes: Probes[str]) -> dict[str, Value]:
         def visit(step: Step, values: Mapping[str, Value], results: dict[str, Value]) -> None:
             results.update({name: self._discrete[name] for name in results if name in self._discrete})
             results.update({name: self._secants[name].at(values) for name in results if name in self._secants})
             results.update({name: probes.nudge(value, self._nudges.get(name)) for name, value in results.items()})
 
-        with torch.enable_grad(), spilling_what_autograd_saves():
-            outputs = exact_run(self.program, self.steps, self.actual, directions, visit)
-            found = probes.contributions(outputs, directions)
-        return found if guarded or math.isfinite(sum(found.values())) else self._contributions(directions, t, True)
+        return exact_run(self.program, self.steps, self.actual, self._judged, visit)
 
 
 @dataclass(frozen=True)

@@ -75,10 +75,8 @@ class ActivationRanges:
 def _nodes_on_data(graph: onnx.GraphProto, data: Collection[str]) -> set[str]:
     """Arithmetic on shapes is not among them."""
     steps = [step for step in graph_steps(graph, data) if not step.given or step.op in ("Shape", "Size")]
-    found, values = (
-        {step.name for step in steps},
-        {*data, *(name for step in steps if not step.given for name in step.outputs)},
-    )
+    found = {step.name for step in steps}
+    values = {*data, *(name for step in steps if not step.given for name in step.outputs)}
     for node in (each for each in graph.node if each.name in found):
         for inner in subgraphs(node):
             counters = 2 if is_op(node, "Loop") else 0

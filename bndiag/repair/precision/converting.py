@@ -1,7 +1,6 @@
 """Converting a float32 model to fp16 or bf16, with the fewest nodes left in float32."""
 
 import math
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -9,8 +8,10 @@ import torch
 
 from bndiag.cases.batches import Batch, batches, in_small_batches, start_model
 from bndiag.errors import BndiagError, CannotRun, Unsupported
-from bndiag.explain.quantization.runs import engine_for
+from bndiag.explain.quantization.trials import engine_for
+from bndiag.explain.rounding.attribution import Shares
 from bndiag.explain.rounding.trace import Trace
+from bndiag.explain.scanning import batches_with_progress, start_in_small_batches
 from bndiag.formats.onnx.constants import Scope
 from bndiag.formats.onnx.file import model_of
 from bndiag.formats.onnx.narrowing import BF16_SINCE, Narrowing, cannot_raise, raised
@@ -24,7 +25,7 @@ from bndiag.records import Change, MixedPrecision
 from bndiag.repair.precision.activations import ActivationRanges
 from bndiag.repair.precision.selection import Plan, choose, fraction, multiply_adds, split
 from bndiag.runtimes.devices import torch_dtype
-from bndiag.runtimes.program import Program, Target, Value, arrays_of
+from bndiag.runtimes.program import Program, Value, arrays_of
 
 _MOST_BATCHES = 64
 """The choice rests on the first so many, and the proof on all."""
@@ -51,16 +52,13 @@ class _Nodes:
     ) -> None:
         self.samples: list[_Sample] = []
         self._types, self._seen = dict.fromkeys(ends, torch_dtype(narrow.name)), ActivationRanges(model)
-        for batch in batches(start_model(model, inputs, in_small_batches(model, inputs, settings))[0]):
-            settings.progress("samples", batch.first, batch.total)
+        for batch in batches_with_progress(start_in_small_batches(model, inputs, settings), settings):
             self._seen.add(batch)
             if not self.samples:
                 self._wanted = wanted_outputs(batch.program, settings.outputs)
             if len(self.samples) < _MOST_BATCHES:
-                expected, joined = (
-                    arrays_of(self._wanted, [batch.actual]),
-                    joined_values(batch.program, self._wanted.values(), batch.actual),
-                )
+                expected = arrays_of(self._wanted, [batch.actual])
+                joined = joined_values(batch.program, self._wanted.values(), batch.actual)
                 self.samples.append(_Sample(batch.program, expected, batch.samples, joined))
         self.narrowing = narrowing = Narrowing(model.source, narrow, self._seen.shapes, self._seen.nodes, ends)
         beyond = {name for name, size in self._seen.peaks.items() if size > narrow.largest / _HEADROOM}
@@ -71,26 +69,17 @@ class _Nodes:
             and (narrowing.beyond_range(node) or not beyond.isdisjoint((*node.input, *node.output)))
         ]
         self.forced = [each for each in self.samples[0].program.with_whole_layers(forced) if each in narrowing.places]
-        self._target = self._target_for(model, inputs, settings, narrow)
+        converted = replace(model_of(narrowing.converted(()).source), stored_format=narrow)
+        self._target = start_model(converted, inputs, in_small_batches(model, inputs, settings))[0].runner.target
         self._outputs: dict[frozenset[str], list[dict[str, Value]]] = {}
-
-    @property
-    def _judged(self) -> dict[str, Judged]:
-        return {label: Judged(value, label, "same") for label, value in self._wanted.items()}
-
-    def _target_for(self, model: Model, inputs: object, settings: Settings, narrow: FloatFormat) -> Target:
-        converted = replace(model_of(self.narrowing.converted(()).source), stored_format=narrow)
-        return start_model(converted, inputs, in_small_batches(model, inputs, settings))[0].runner.target
 
     def _runs(
         self, wide: Collection[str], samples: Sequence[_Sample], keep: Collection[str]
     ) -> Iterator[dict[str, Value]]:
         """With the values under the names that they have in the float32 model."""
         converted = self.narrowing.converted(wide)
-        engine, names = (
-            engine_for(converted.source, self._target),
-            {each: converted.names.get(each, each) for each in keep},
-        )
+        engine = engine_for(converted.source, self._target)
+        names = {name: converted.names.get(name, name) for name in keep}
         for sample in samples:
             inputs = {name: x.to(self._types.get(name, x.dtype)) for name, x in sample.program.inputs.items()}
             found = engine.run(inputs, list(names.values()), {}, optimize=False)
@@ -105,7 +94,7 @@ class _Nodes:
     def _drift(self, wide: frozenset[str], samples: Sequence[_Sample]) -> float:
         if wide not in self._outputs:
             self._outputs[wide] = list(self._runs(wide, self.samples, self._wanted.values()))
-        check = OutputCheck(self._judged)
+        check = OutputCheck({label: Judged(value, label, "same") for label, value in self._wanted.items()})
         for sample, outputs in zip(self.samples, self._outputs[wide], strict=True):
             if sample in samples:
                 check.add(Batch(sample.program, sample.joined, 0, 1, 1), {"traced": outputs}, sample.expected, {})
@@ -120,18 +109,15 @@ class _Nodes:
     def shares(self, chosen: Collection[str]) -> Mapping[str, float]:
         """The float32 model's exact run, against the converted model's values."""
         shares = dict.fromkeys((choice for choice in self.narrowing.choices if choice not in self.forced), 0.0)
-        ranked, sums, whole = split(self.samples)[0], defaultdict[str, float](float), 0.0
+        ranked, found = split(self.samples)[0], Shares[str]()
         keep = [name for step in ranked[0].program.steps for name in step.outputs]
         for sample, actual in zip(ranked, self._runs([*self.forced, *chosen], ranked, keep), strict=True):
             trace = Trace(sample.program, {**sample.program.inputs, **actual}, self._wanted, linear=False)
             if not math.isfinite(trace.drift) and (first := trace.first_non_finite()):
                 return shares | {each: _NAN_SHARE for each in self._around(first.part) if each in shares}
-            weights = {term.key: 1 / (term.metric.squared_size(trace.term_sum(term)) or 1) for term in trace.terms}
-            contributions, total = trace.blame(weights)
-            whole += total
-            for step, contribution in contributions.items():
-                sums[step] += contribution
-        return {share: sums[share] / whole if whole else 0.0 for share in shares}
+            contributions, total = trace.blame({})
+            found.add(contributions.items(), total)
+        return {node: found.share(node) for node in shares}
 
     def _around(self, step: str) -> list[str]:
         """The step, and those before it: a divisor or a variance may have lost its digits there."""

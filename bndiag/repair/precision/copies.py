@@ -50,15 +50,17 @@ def dequantized(model: Model, inputs: object, request: Request, settings: Settin
                 "and real samples with --input"
             )
         return patched(model, inputs, request, settings, file)
-    compared, repaired = follow(model, inputs, theirs, settings), None
-    differs = not (compared.scan.elsewhere or 0) <= DEFAULT_TOLERANCES[model.stored_format.name]
-    if batch_norms(model.layers) or request.skip or (differs and not compared.scan.quantized.unknown):
+    scan, compared = follow(model, inputs, theirs, settings)
+    before, repaired = compared.outcomes[0].verdict.drift, None
+    differs = not (scan.elsewhere or 0) <= DEFAULT_TOLERANCES[model.stored_format.name]
+    if batch_norms(model.layers) or request.skip or (differs and not scan.quantized.unknown):
         repaired = _repaired(model, inputs, request, replace(settings, ranking="never"), file)
     if repaired and repaired.record.changes:
         base = load_model(repaired.files[-1], settings)
-        again = follow(base, inputs, read_side(request.reference, "reference", base, settings), settings)
-        compared = replace(again, outcome=compared.outcome)
-    return _proved(dequantizing.plan(compared, request.keep_float), repaired, model, inputs, request, settings, file)
+        scan, _ = follow(base, inputs, read_side(request.reference, "reference", base, settings), settings)
+    return _proved(
+        dequantizing.plan(scan, before, request.keep_float), repaired, model, inputs, request, settings, file
+    )
 
 
 def _repaired(model: Model, inputs: object, request: Request, settings: Settings, file: Path) -> Copy | None:
@@ -91,11 +93,7 @@ def converted(
     if not repaired or all(change.kind in _KEEP_THE_FUNCTION for change in repaired.record.changes):
         return _proved(plan, repaired, model, inputs, replace(request, reference=Path(model.path)), settings, file)
     named = repaired.files[-1].rename(repaired.files[-1].with_name("repaired-float32.onnx"))
-    copy = _proved(plan, repaired, model, inputs, replace(request, reference=named), settings, file)
-    assert copy.report.drift is not None
-    report = replace(copy.report, drift=replace(copy.report.drift, against=_REPAIRED), comparisons=())
-    proved = tuple(each.replace(str(named), _REPAIRED) for each in copy.record.proved)
-    return Copy(copy.files, report, replace(copy.record, proved=proved))
+    return _proved(plan, repaired, model, inputs, replace(request, reference=named), settings, file, _REPAIRED)
 
 
 def float32_original(model: Model, reference: object, settings: Settings) -> Model | None:
@@ -159,8 +157,16 @@ def _check_no_worse(before: float | None, report: ModelReport) -> None:
 
 
 def _proved(
-    plan: Plan, repaired: Copy | None, model: Model, inputs: object, request: Request, settings: Settings, file: Path
+    plan: Plan,
+    repaired: Copy | None,
+    model: Model,
+    inputs: object,
+    request: Request,
+    settings: Settings,
+    file: Path,
+    against: str | None = None,
 ) -> Copy:
+    """Writes and checks the planned model. `against` names a reference whose file is only temporary."""
     proof, mixed = Proof(), plan.record
     files = plan.source.save(file, all_outside=bool(model.source.data_files() - {model.source.path}))
     settings = replace(settings, precision=None, tolerance=plan.tolerance, source=None, ranking="on-failure")
@@ -181,8 +187,9 @@ def _proved(
         raise nothing_proved(f"in {mixed.precision}, its outputs would not be finite; bndiag scan --precision says why")
     if mixed.precision == FP16.name and report.run and report.run.input_source != "given":
         proof.not_proved.append(RANGE_ON_REAL_INPUTS)
+    drift = replace(report.drift, against=against or report.drift.against)
     if not report.coverage.different:
-        proof.proved.append(f"it is within {plan.tolerance:.2g} of {report.drift.against}")
+        proof.proved.append(f"it is within {plan.tolerance:.2g} of {drift.against}")
     if mixed.precision == BF16.name:
         proof.not_proved.append("that onnxruntime loads it (its CPU provider has few bf16 kernels)")
     if mixed.in_float and (mixed.unseen_drift is None or mixed.unseen_drift > plan.tolerance):
@@ -194,11 +201,12 @@ def _proved(
         source_changes=(),
         keep_in_fp32=() if mixed.precision == INT8 else mixed.in_float,
         drift_before=plan.drift_before,
-        drift_after=report.drift.relative_error,
+        drift_after=drift.relative_error,
         function_change=None,
         proved=tuple(proof.proved),
         not_proved=tuple(proof.not_proved),
         mixed_precision=mixed,
     )
     left = [skipped for skipped in repaired.report.skipped if skipped.kind == "repair"] if repaired else []
-    return Copy(files, replace(report, skipped=(*report.skipped, *left)), record)
+    comparisons = () if against else report.comparisons
+    return Copy(files, replace(report, drift=drift, comparisons=comparisons, skipped=(*report.skipped, *left)), record)

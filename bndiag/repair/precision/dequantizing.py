@@ -5,16 +5,14 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 import torch
 
 from bndiag.errors import BndiagError, Unsupported
-from bndiag.explain.quantization.examination import FloatComparison
 from bndiag.explain.quantization.quantized_model import QuantizedModel
-from bndiag.explain.quantization.runs import Bench
 from bndiag.explain.quantization.scan import QuantizationScan
 from bndiag.explain.quantization.shares import Blame
 from bndiag.explain.quantization.trials import FloatTrials
 from bndiag.formats.onnx.graphs import is_op
 from bndiag.formats.onnx.quantized.inventory import Quantized
 from bndiag.options.settings import INT8
-from bndiag.records import Change, MixedPrecision
+from bndiag.records import Change, Drift, MixedPrecision
 from bndiag.repair.precision.selection import Plan, choose, fraction, multiply_adds, split
 
 _FUSED_WITH_ITS_QUANTIZER = ("Conv", "ConvTranspose", "Gemm")
@@ -27,7 +25,7 @@ class _Tensors:
 
     def shares(self, chosen: Collection[Quantized]) -> Mapping[Quantized, float]:
         shares = self._blame.simulated(self._trials.with_copies(chosen))
-        return {candidate: self._trials.share(shares, candidate) for candidate in self._trials.candidates}
+        return {tensor: shares.of_all(self._trials.with_copies([tensor])) for tensor in self._trials.candidates}
 
     def cost(self, part: Quantized) -> int:
         return len(self._trials.with_copies([part]))
@@ -37,13 +35,12 @@ class _Tensors:
 
 
 @torch.inference_mode(False)
-def plan(compared: FloatComparison, most: int | None) -> Plan:
+def plan(scan: QuantizationScan, before: Drift | None, most: int | None) -> Plan:
     """With `most` and no tolerance of the user's, it takes the best so many."""
-    scan, tolerance = compared.scan, compared.scan.tolerance
-    model, settings = scan.quantized.model, scan.settings
+    model, settings, tolerance = scan.quantized.model, scan.settings, scan.tolerance
     _check(scan, most)
     assert scan.twin is not None
-    trials = FloatTrials(scan.quantized, Bench(scan.target, scan.reference_samples, scan.judged))
+    trials = FloatTrials(scan.quantized, scan.target, scan.reference_samples, scan.judged)
     is_wanted = most is not None or trials.drift(()) > tolerance
     unsigned = trials.try_unsigned() if is_wanted else None
     ranked = scan.twin, scan.judged, split(scan.samples)[0]
@@ -53,7 +50,7 @@ def plan(compared: FloatComparison, most: int | None) -> Plan:
         chosen = choose(_Tensors(trials, blame), goal, most, settings.progress)
     except Unsupported as reason:
         raise BndiagError(f"{model.path}: its tensors cannot be ranked, since {reason}") from None
-    quantized, in_float, unseen = scan.quantized, trials.with_copies(chosen), split(trials.bench.samples)[1]
+    quantized, in_float, unseen = scan.quantized, trials.with_copies(chosen), split(trials.samples)[1]
     record = MixedPrecision(
         precision=INT8,
         in_float=tuple(map(quantized.name, in_float)),
@@ -67,7 +64,6 @@ def plan(compared: FloatComparison, most: int | None) -> Plan:
     if unsigned:
         description = "stored the int8 weights as uint8, whose kernel does not saturate; their values are the same"
         changes.insert(0, Change(layer="all weights", kind="unsigned", channels=(), description=description))
-    before = compared.outcome.verdict.drift
     return Plan(trials.source(chosen), changes, record, before.relative_error if before else None, tolerance)
 
 

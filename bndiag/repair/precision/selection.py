@@ -26,7 +26,6 @@ _MOST_PRUNED = 12
 """Each costs a run."""
 _HELD_BACK = 4
 """One batch in so many."""
-Key = TypeVar("Key")
 
 
 @dataclass(frozen=True)
@@ -108,6 +107,6 @@ def multiply_adds(nodes: Iterable[onnx.NodeProto], shape_of: Callable[[str], Seq
     return found
 
 
-def fraction(sizes: Mapping[Key, int], narrow: Collection[Key]) -> float | None:
+def fraction(sizes: Mapping[Item, int], narrow: Collection[Item]) -> float | None:
     total = sum(sizes.values())
     return sum(size for key, size in sizes.items() if key in narrow) / total if total else None
