@@ -25,14 +25,14 @@ if TYPE_CHECKING:
 
 
 def expand(sources: Iterable[Any]) -> Iterator[Any]:
-    """Each folder as the model files in it. One that has none stays, to be refused in its turn."""
+    """Replaces each folder by the model files in it. A folder without any stays, to be refused in its turn."""
     for source in sources:
         is_folder = isinstance(source, str | os.PathLike) and os.path.isdir(source)  # noqa: PTH112
         yield from (find_models(Path(source)) if is_folder else None) or [source]
 
 
 def load(source: object, settings: Settings) -> Model:
-    """The model, with the batch norms that --source shows to be folded into it."""
+    """Loads the model, with the batch norms that --source shows to be folded into it."""
     model = load_model(source, settings)
     if settings.precision == INT8 and model.framework != "onnx":
         raise BndiagError(f"{model.path}: --precision int8 is for ONNX files; a module's fake quantisers need no flag")
@@ -51,7 +51,7 @@ def load(source: object, settings: Settings) -> Model:
 
 
 def run(job: Job) -> Examination:
-    """Every command's way to a report: open the sides, run each batch on both, judge, and then explain."""
+    """Every command gets its report here: open the sides, run each batch on both, judge, and then explain."""
     with preparing(job.reference, job.actual):
         settings = job.settings
         model = job.model if isinstance(job.model, Model) else load(job.model, settings)
@@ -97,7 +97,7 @@ def _compare(model: Model, job: Job) -> Examination:
 
 
 def _own_scan(model: Model, inputs: object, settings: Settings, verdict: "Verdict") -> Measurements:
-    """Once the outputs have been compared it only explains, and may fail. A suspect's runtime is not this machine's."""
+    """After a comparison this scan only explains, so it may fail. It is left out for a suspect from elsewhere."""
     skipped = []
     if verdict.role == "reference" and not (settings.verdict_only and verdict.run):
         try:

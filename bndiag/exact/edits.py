@@ -48,4 +48,4 @@ class AffineEdit:
 
 
 Edits = Mapping[str, LayerEdit | AffineEdit]
-"""By part: a layer's id or a step's name."""
+"""The keys are parts: a layer's id or a step's name."""

@@ -58,7 +58,7 @@ class Replay(Graph):
                 return steps
 
     def changed(self, rewrites: Sequence[Rewrite], edits: Edits | None = None) -> "Replay":
-        """That of the model with these rewrites, and with these edits in every run."""
+        """Returns the replay of the model with these rewrites, which makes these edits in every run."""
         if not (rewrites or edits):
             return self
         other = copy.copy(self)
@@ -68,14 +68,14 @@ class Replay(Graph):
         return other
 
     def with_shapes(self, shapes: dict[str, tuple[int, ...]]) -> "Replay":
-        """For a model whose rewrites give its values these."""
+        """Returns a copy for a model whose rewrites have changed the shapes of its values."""
         other = copy.copy(self)
         other.shapes, other._origin = shapes, self.as_stored
         return other
 
     @property
     def as_stored(self) -> "Replay":
-        """Without all that was `changed`."""
+        """The replay before any rewrite or standing edit."""
         return self._origin or self
 
     def forget_run(self, borrowed: Mapping[str, Value]) -> None:
@@ -106,7 +106,7 @@ class Replay(Graph):
         return LayerEdit(parameters, uses_batch_statistics(site, stored), stored.norm)
 
     def layer_input(self, site: Site, values: Mapping[str, Value], results: Mapping[str, Value]) -> Tensor:
-        """While the site's last step is visited."""
+        """This works only while the site's last step is being visited."""
         first, last = (self.steps[self.order[site.steps[place]]] for place in (0, -1))
         if site.addends:
             return sum_before(self.program, site, values)

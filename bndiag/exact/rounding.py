@@ -24,7 +24,7 @@ WEIGHTED_ROLES = ("convolution", "matrix product", "batch norm")
 _NEARLY_ALL = 0.9
 """A model with this share of its weighted steps in a narrow format is simply a model of that format."""
 _MARGIN = 3
-"""Another sound implementation rounds other values, so its error is of the same size, and not the same."""
+"""Another sound implementation rounds other values, so its error is only of the same order as the simulated one."""
 
 
 def rounded(value: Value, narrow: FloatFormat) -> Value:
@@ -37,7 +37,7 @@ def rounded(value: Value, narrow: FloatFormat) -> Value:
 
 
 def jittered(value: Value, narrow: FloatFormat, random: torch.Generator) -> Value:
-    """With a random error of up to half an ulp. Unlike rounding, it also moves what the format already holds."""
+    """Adds a random error of up to half an ulp. Unlike rounding, this also moves values that the format holds."""
     if not is_float(value):
         return value
     power = torch.exp2(value.abs().clamp(min=narrow.smallest_normal).log2().floor())
@@ -58,7 +58,7 @@ def step_formats(program: Program, actual: Mapping[str, Value]) -> dict[str, Flo
 
 
 def narrowest(*formats: FloatFormat) -> FloatFormat:
-    return min(formats, key=lambda each: each.fraction_bits, default=FP64)
+    return min(formats, key=lambda candidate: candidate.fraction_bits, default=FP64)
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Expectation:
 
     @property
     def name(self) -> str:
-        """Of the run's precision."""
+        """The name of the run's precision, as reports show it."""
         return INT8 if self.is_quantized else self.precision.name
 
     @property
@@ -113,7 +113,7 @@ def _wider_part(program: Program, formats: Mapping[str, FloatFormat], narrow: Fl
     """The wider format in which a good part of the model computes, if there is one."""
     weighted = [formats[step.name] for step in program.steps if step.role in WEIGHTED_ROLES and step.name in formats]
     every = weighted or list(formats.values())
-    wider = Counter(each for each in every if each.fraction_bits > narrow.fraction_bits)
+    wider = Counter(own for own in every if own.fraction_bits > narrow.fraction_bits)
     return wider.most_common(1)[0][0] if wider.total() > (1 - _NEARLY_ALL) * len(every) else None
 
 
@@ -132,7 +132,7 @@ def _narrowing(
         weights = narrowest(own, stored)
         if step.role in WEIGHTED_ROLES and weights.fraction_bits < wide.fraction_bits:
             named = zip(step.inputs, operands(program, step, values), strict=True)
-            inputs = [each if name in values else change(each, weights) for name, each in named]
+            inputs = [operand if name in values else change(operand, weights) for name, operand in named]
             results.update(zip(step.outputs, program.exact(step, inputs), strict=False))
         only_moves = step.role == "view" and step.inputs[0] in actual and _format(actual[step.inputs[0]]) is own
         if own.fraction_bits < wide.fraction_bits and not only_moves:

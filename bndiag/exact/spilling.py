@@ -58,7 +58,7 @@ _store: ContextVar[_Store | None] = ContextVar("store", default=None)
 
 @contextmanager
 def spilling() -> Iterator[None]:
-    """Within it, this module's functions work. Outside, they do nothing."""
+    """This module's functions take effect only within this context."""
     token = _store.set(store := _Store())
     try:
         yield
@@ -68,7 +68,7 @@ def spilling() -> Iterator[None]:
 
 
 def spilling_what_autograd_saves() -> AbstractContextManager[object]:
-    """Not for a user's code, since torch.func refuses such hooks."""
+    """This must not be used around a user's code, since torch.func refuses such hooks."""
     return torch.autograd.graph.saved_tensors_hooks(_pack, _unpack) if _store.get() else nullcontext()
 
 
@@ -88,7 +88,7 @@ def _suits(value: Tensor) -> bool:
 
 
 def spilled(tensor: Tensor) -> Tensor:
-    """The same values, detached. The original is left as it is."""
+    """Returns a detached tensor that is spilled if possible. The original is left as it is."""
     tensor = tensor.detach()
     if _store.get() and tensor.untyped_storage().nbytes() > tensor.nbytes:  # a small view of a large tensor
         tensor = tensor.clone()
@@ -101,13 +101,13 @@ def spill(values: Iterable[object]) -> None:
     if (store := _store.get()) is None:
         return
     moved: dict[int, list[Tensor]] = {}
-    for each in values:
-        if isinstance(each, Tensor) and _suits(each):
-            moved.setdefault(each.untyped_storage().data_ptr(), []).append(each)
+    for tensor in values:
+        if isinstance(tensor, Tensor) and _suits(tensor):
+            moved.setdefault(tensor.untyped_storage().data_ptr(), []).append(tensor)
     for views in moved.values():
         storage = store.copy(views[0].untyped_storage())
-        for each in views:
-            each.data = each.new_empty(0).set_(storage, each.storage_offset(), each.shape, each.stride())
+        for view in views:
+            view.data = view.new_empty(0).set_(storage, view.storage_offset(), view.shape, view.stride())
     evict()
 
 

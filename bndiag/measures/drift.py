@@ -18,7 +18,7 @@ _PART_FLOOR = 0.01
 """The least size of an element in a part of a joined output, unless the whole is smaller."""
 
 Ranges = dict[int, tuple[int, int]]
-"""By axis, the first index and the one after the last."""
+"""Maps an axis to the first index of a part and the index after its last."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Term:
 
     @property
     def key(self) -> tuple[str, str]:
-        """The same in every batch, unlike a recorded value's name."""
+        """The key is the same in every batch, unlike a recorded value's name."""
         return self.output, self.kind
 
     def difference(self, actual: Mapping[str, Value], exact: Mapping[str, Value]) -> tuple[Tensor, ErrorSum]:
@@ -58,7 +58,7 @@ def wanted_outputs(program: Program, names: Sequence[str]) -> dict[str, str]:
 
 
 def unreadable_outputs(types: Mapping[str, str]) -> dict[str, str]:
-    """Why each is not compared."""
+    """Gives the reason why each of these outputs is not compared."""
     remedy = "register that type with torch's pytree, or name the outputs to judge with --outputs"
     return {label: f"it is a {name}, whose numbers cannot be read; {remedy}" for label, name in types.items()}
 
@@ -117,7 +117,7 @@ def output_metrics(
 
 
 def joined_values(program: Program, outputs: Iterable[str], actual: Mapping[str, Value]) -> dict[str, Value]:
-    """All of a run that `output_metrics` reads for these outputs."""
+    """Picks from a run the values that `output_metrics` reads for these outputs."""
     found, pending = {}, list(outputs)
     while pending:
         if (name := pending.pop()) in actual and name not in found:
@@ -129,9 +129,9 @@ def joined_values(program: Program, outputs: Iterable[str], actual: Mapping[str,
 def _joined_parts(
     value: str, producers: Mapping[str, Step], actual: Mapping[str, Value], probability_floor: float
 ) -> list[Metric]:
-    """Of an output that joins several tensors, as a detector joins boxes in pixels and scores below 1.
+    """An output can join several tensors, as a detector joins boxes in pixels and scores below 1.
 
-    Judged as a whole, the larger would hide any error in the smaller.
+    Judged as a whole, the larger would hide any error in the smaller, so each gets its own metric.
     """
     parts = list(_parts(value, producers, actual))
     if len(parts) < 2:
@@ -156,7 +156,7 @@ def _parts(value: str, producers: Mapping[str, Step], actual: Mapping[str, Value
         axes = {axis: _same_axis(actual[inputs[0]], axis, actual[value]) for _, ranges in parts for axis in ranges}
         moved = {old: new for old, new in axes.items() if new is not None}
         for name, ranges in parts if moved and moved == axes else [(value, {})]:
-            yield name, {moved[axis]: each for axis, each in ranges.items()}
+            yield name, {moved[axis]: span for axis, span in ranges.items()}
     elif step.role == "join" and (axis := _joined_axis(actual[value], [actual[name] for name in inputs])) is not None:
         start = 0
         for joined in inputs:
@@ -179,7 +179,7 @@ def _same_axis(before: Tensor, axis: int, after: Tensor) -> int | None:
     def peaks(x: Tensor, axis: int) -> Tensor:
         return x.movedim(axis, 0).reshape(x.shape[axis], -1).nan_to_num().amax(1).to(after.dtype)
 
-    return next((each for each in range(after.ndim) if peaks(after, each).equal(peaks(before, axis))), None)
+    return next((new for new in range(after.ndim) if peaks(after, new).equal(peaks(before, axis))), None)
 
 
 def _terms(label: str, value: str, producers: Mapping[str, Step], actual: Mapping[str, Value]) -> list[Term]:

@@ -32,7 +32,7 @@ def _real(x: Tensor) -> Tensor:
 
 
 def dot(a: Tensor, b: Tensor) -> Tensor:
-    """In the type of `a`. A complex number counts as its two parts."""
+    """The product is computed in the type of `a`. A complex number counts as its two parts."""
     if (in_one_pass := fused.dot(a, b)) is not None:
         return in_one_pass
     return torch.dot(_real(a).reshape(-1), _real(b.to(a.dtype)).reshape(-1))

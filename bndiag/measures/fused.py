@@ -24,10 +24,10 @@ failures: list[str] = []
 
 
 class PartFigures(NamedTuple):
-    """Of parts of each channel, shaped (parts, channels, more parts).
+    """The figures for slices of each channel, shaped (slices, channels, more slices).
 
-    `sums` stacks the squared error and the squared size. `maxima` stacks the absolute error, the same over the power
-    of two below the exact result, and the peak of the input.
+    `sums` stacks the squared error and the squared size. `maxima` stacks the absolute error, that error divided by the
+    power of two below the exact result, and the peak of the input.
     """
 
     sums: Tensor
@@ -62,9 +62,9 @@ def batch_norm_parts(x: Tensor, y: Tensor, constants: Tensor) -> PartFigures | N
     tensors = x.contiguous(), y.contiguous(), constants
     if by_columns:
         columns, unroll, warps = _COLUMN_TILING
-        each = min(samples, max(_LEAST_RUN, x.numel() // _THREADS))
-        figures = constants.new_empty(_FIGURES, math.ceil(samples / each), channels, length)
-        blocks, sizes = (math.ceil(channels * length / columns), figures.shape[1]), (samples, channels, length, each)
+        run = min(samples, max(_LEAST_RUN, x.numel() // _THREADS))
+        figures = constants.new_empty(_FIGURES, math.ceil(samples / run), channels, length)
+        blocks, sizes = (math.ceil(channels * length / columns), figures.shape[1]), (samples, channels, length, run)
         ran = _launch("batch_norm_columns", blocks, *tensors, figures, *sizes, columns, unroll, warps=warps)
     else:
         rows, columns, warps = (1, 128, 1) if length >= 512 else (32, 8, 4)  # the fastest of fifteen on an H200
@@ -76,7 +76,7 @@ def batch_norm_parts(x: Tensor, y: Tensor, constants: Tensor) -> PartFigures | N
 
 
 def difference(actual: Tensor, exact: Tensor, keep: bool) -> tuple[Tensor | None, Tensor] | None:
-    """As `error_sums.start_difference`."""
+    """Gives the same results as `error_sums.start_difference`."""
     if not _suits(actual) or exact.dtype != torch.float64:
         return None
     blocks, actual = math.ceil(actual.numel() / _BLOCK), actual.contiguous()

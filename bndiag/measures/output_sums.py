@@ -62,7 +62,7 @@ class OutputSums:
         self._agreement = Agreement(name)
 
     def add(self, run: str, actual: Tensor, expected: Tensor, metrics: Mapping[str, Metric]) -> float:
-        """Returns the drift of these alone."""
+        """Returns the drift of this batch alone."""
         drifts = []
         for kind, metric in metrics.items():
             error, total = metric.difference(actual, expected)
@@ -95,9 +95,9 @@ class OutputSums:
         return f"{wrong:,} of its {total:,} values are wrong" if wrong else None
 
     def drift(self) -> OutputDrift:
-        """Inf where the two sides could not be subtracted."""
+        """The errors are Inf where the two sides could not be subtracted."""
         traced, deployed = self._error("traced"), self._error("deployed")
-        errors = [each for each in (traced, deployed) if each is not None] or [math.inf]
+        errors = [error for error in (traced, deployed) if error is not None] or [math.inf]
         of_values = [drifts[WHOLE] for drifts in map(self._sums.drifts, self._sums.runs) if WHOLE in drifts]
         sound = self.mismatch is None
         return OutputDrift(
@@ -124,7 +124,7 @@ def with_outputs(drift: Drift, more: Iterable[OutputDrift]) -> Drift:
         drift,
         outputs=outputs,
         relative_error=worst(*(output.relative_error for output in outputs)),
-        max_abs_error=worst(*(each.max_abs_error for each in outputs)),
+        max_abs_error=worst(*(output.max_abs_error for output in outputs)),
     )
 
 
@@ -146,7 +146,7 @@ class _Sums:
 
 
 class Agreement:
-    """Of the output `name`, over all batches. Each figure is that of the worse run."""
+    """The cosine similarity and top-1 agreement of one output over all batches, each from the worse run."""
 
     def __init__(self, name: str) -> None:
         self._name, self._runs = name, dict[str, _Sums]()

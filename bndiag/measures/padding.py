@@ -14,7 +14,7 @@ from bndiag.runtimes.program import Program
 
 _MASK_NAME = re.compile(r"(?i)(attention|attn|input)_?mask|mask")
 _ALSO_ON_THE_LEFT = re.compile(r"(?i)attention_?mask")
-"""Under the other names, zeros and then ones are as likely PyTorch's mask, which is True at the padding."""
+"""Only this name allows left padding. Elsewhere, leading zeros may be PyTorch's mask, which is True at padding."""
 _ELEMENTWISE = (
     *("add", "sub", "mul", "div", "tanh", "relu", "gelu", "sigmoid", "softmax", "_softmax", "logsoftmax"),
     *("_log_softmax", "cast", "_to_copy", "identity", "clone", "quantizelinear", "dequantizelinear"),

@@ -1,4 +1,4 @@
-"""From the shares to the tensors that a run confirms, with the facts that say why."""
+"""Confirming by real runs which tensors cause the drift, and collecting the facts that say why."""
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
@@ -34,7 +34,7 @@ _SPREAD_OVER = (5, 10, 25, 50)
 
 
 def masks(scan: QuantizationScan) -> set[Quantized]:
-    """The activations that hold a mask's fill values."""
+    """Finds the activations that hold an attention mask's fill values."""
     assert scan.twin is not None
     found = set[Quantized]()
 
@@ -50,7 +50,7 @@ def masks(scan: QuantizationScan) -> set[Quantized]:
 
 
 def with_invalid_scales(scan: QuantizationScan) -> set[Quantized]:
-    """The activations with a scale of 0, Inf or NaN."""
+    """Finds the activations with a scale of 0, Inf or NaN."""
     static = (tensor for tensor in scan.quantized.tensors if not (tensor.is_constant or tensor.is_dynamic))
     scales = {tensor: scan.quantized.grids(tensor, CPU)[0].scale for tensor in static}
     return {tensor for tensor, scale in scales.items() if not (scale.isfinite() & (scale != 0)).all()}
@@ -59,7 +59,7 @@ def with_invalid_scales(scan: QuantizationScan) -> set[Quantized]:
 def together(
     trials: FloatTrials, suspects: Collection[Quantized], goal: float
 ) -> tuple[list[Quantized], Effect] | None:
-    """If a run with all of them in float drifts less. Each may do the whole harm, so one alone changes nothing."""
+    """The suspects are tried in float as a group, since each may do the whole harm and one alone changes nothing."""
     found = [candidate for candidate in trials.candidates if candidate in suspects and candidate not in trials.settled]
     if not found or trials.drift(()) <= goal:
         return None
@@ -70,9 +70,9 @@ def together(
 def confirmed(
     trials: FloatTrials, blame: Blame, first: TensorShares, goal: float
 ) -> tuple[dict[Quantized, tuple[Effect, TensorShares]], TensorShares]:
-    """The tensors with large shares that keep the drift over `goal`, each with the shares that have shown it.
+    """Finds the tensors with large shares that keep the drift over `goal`.
 
-    Then the latest shares.
+    Each comes with its effect and the ranking in which it stood out. The latest ranking is returned too.
     """
     found: dict[Quantized, TensorShares] = {}
     shares = first
@@ -89,8 +89,8 @@ def confirmed(
         without = trials.drift(found.keys() - {tensor})
         if without <= goal or not trials.drift(found) < _MATTERS * without:
             del found[tensor]
-    effects = {each: Effect(trials.drift(found.keys() - {each}), trials.drift(found)) for each in found}
-    return {each: (effects[each], own) for each, own in found.items()}, shares
+    effects = {tensor: Effect(trials.drift(found.keys() - {tensor}), trials.drift(found)) for tensor in found}
+    return {tensor: (effects[tensor], own) for tensor, own in found.items()}, shares
 
 
 def _ranked(trials: FloatTrials, shares: TensorShares, left_out: Collection[Quantized]) -> list[Quantized]:
@@ -101,18 +101,18 @@ def _ranked(trials: FloatTrials, shares: TensorShares, left_out: Collection[Quan
 def spread(
     trials: FloatTrials, shares: TensorShares, culprits: Collection[Quantized], goal: float
 ) -> tuple[list[Quantized], Effect] | None:
-    """So many of the other tensors with the largest shares as bring the drift to `goal`, or as help most."""
+    """Tries ever more of the remaining tensors in float, by share, until the drift reaches `goal`. The best wins."""
     ranked, before, tried = _ranked(trials, shares, culprits), trials.drift(culprits), []
     for number in _SPREAD_OVER if before > goal else ():
         tried.append((ranked[:number], Effect(before, trials.drift([*culprits, *ranked[:number]]))))
         if tried[-1][1].after <= goal or number >= len(ranked):
             break
-    best = min(tried, key=lambda each: each[1].after, default=None)
+    best = min(tried, key=lambda trial: trial[1].after, default=None)
     return best if best and best[0] and (best[1].after < _MATTERS * before or best[1].after <= goal) else None
 
 
 class Facts:
-    """What the float values and the batch norms say of some `tensors`."""
+    """Collects the float ranges of some `tensors`, and the batch norms that they belong to."""
 
     def __init__(self, scan: QuantizationScan, tensors: Sequence[Quantized]) -> None:
         assert scan.twin is not None
@@ -159,7 +159,7 @@ class Facts:
         )
 
     def _layer(self, tensor: Quantized) -> Layer | None:
-        """The batch norm that is its node, or that is folded into that."""
+        """Returns the batch norm that is the tensor's node, or that is folded into that node."""
         quantized, node = self._quantized, tensor.node
         if node is None:
             return None
@@ -184,14 +184,14 @@ def _layer_of(model: Model, node: str) -> Layer | None:
 
 
 def _extent(ends: Sequence[Tensor]) -> tuple[tuple[float, float], Array | None]:
-    """From each batch's least and largest values by channel: those of all, and each channel's peak."""
+    """`ends` holds each batch's minima and maxima by channel. Returns the whole range and each channel's peak."""
     seen = min(end.min().item() for end in ends), max(tensor.max().item() for tensor in ends)
     has_channels = len({end.shape for end in ends}) == 1
     return seen, torch.stack(list(ends)).abs().amax((0, 1)).numpy() if has_channels else None
 
 
 def results(scan: QuantizationScan, shares: TensorShares | None) -> Mapping[Quantized, TensorResult]:
-    """Largest share first. The shares are of the drift from the reference, if there is one."""
+    """The largest share comes first. Shares are of the drift from the reference, if there is one."""
     found, factor = {}, scan.explained
     for tensor in scan.quantized.tensors:
         found[tensor] = scan.quantized.described(tensor)

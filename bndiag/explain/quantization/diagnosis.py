@@ -1,4 +1,4 @@
-"""From a scan to the ranked tensors, and the culprits among them."""
+"""Ranking the tensors of a scanned quantised model, and finding the culprits among them."""
 
 import math
 from collections import defaultdict
@@ -23,7 +23,7 @@ _KERNELS_SHARE = 0.1
 
 
 def diagnosed(scan: QuantizationScan, measured: Measurements) -> Measurements:
-    """With the shares and their causes. Whatever goes wrong here leaves the verdict as it is."""
+    """Adds the shares and their causes. Whatever goes wrong here leaves the verdict as it is."""
     shares, found = None, Quantization(tensors=(), elsewhere=scan.elsewhere)
     ranking = "never" if scan.settings.verdict_only else scan.settings.ranking
     is_wanted = ranking == "always" or (ranking == "on-failure" and measured.coverage.different)
@@ -91,12 +91,12 @@ def _with_causes(
         found,
         groups=groups,
         culprits=[facts.culprit(tensor, results[tensor], *evidence) for tensor, evidence in guilty.items()],
-        spread=([results[each] for each in rest[0]], rest[1]) if rest else None,
+        spread=([results[tensor] for tensor in rest[0]], rest[1]) if rest else None,
     )
 
 
 def _summed(tensors: Iterable[tuple[str, TensorResult]]) -> dict[str, float]:
-    """Largest first."""
+    """Adds up the shares by key, and puts the largest first."""
     sums: dict[str, float] = defaultdict(float)
     for key, result in tensors:
         if result.share is not None:
@@ -105,7 +105,7 @@ def _summed(tensors: Iterable[tuple[str, TensorResult]]) -> dict[str, float]:
 
 
 def _parts(scan: QuantizationScan, tensors: list[TensorResult], measured: Measurements) -> dict[str, StepResult]:
-    """Each step with the shares of its tensors. A folded layer has those of its steps."""
+    """A step's share is that of its tensors, and a folded layer's is that of its steps."""
     quantized = scan.quantized
     layers = {step: layer.id for layer in measured.layers if layer.fold for step in layer.fold.steps}
     places = {node.name: place for place, node in enumerate(quantized.inventory.graph.node)}

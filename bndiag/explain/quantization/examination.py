@@ -40,7 +40,7 @@ _MAKE_NAN = ("precision-overflow", "non-finite-output")
 
 @torch.inference_mode(False)
 def measure_int8(model: Model, inputs: object, settings: Settings) -> Measurements:
-    """Against the same model with its activations in float.
+    """The model is judged against itself with its activations in float.
 
     If none is quantised, or the outputs hold NaN, the scan of a float model says more.
     """
@@ -52,7 +52,7 @@ def measure_int8(model: Model, inputs: object, settings: Settings) -> Measuremen
     except BndiagError:
         if inputs is not None or settings.shapes:
             raise
-        return _as_int8(measure(model, None, settings), settings)  # which says why, and checks the layers alone
+        return _as_int8(measure(model, None, settings), settings)  # This says why, and checks the layers alone.
     measured = scan.measurements()
     if measured.drift and math.isnan(measured.drift.relative_error):
         return _as_float(quantized, inputs, settings)
@@ -84,7 +84,7 @@ def _as_int8(measured: Measurements, settings: Settings) -> Measurements:
 
 
 def compare(model: Model, job: Job) -> Examination:
-    """Its differences are those other than quantisation."""
+    """The `differences` of the result are those that quantisation does not cause."""
     settings = job.settings
     theirs = None if job.reference is None else read_side(job.reference, "reference", model, settings)
     if theirs and job.actual is None and theirs.gives_outputs and not theirs.is_quantized(model):
@@ -112,7 +112,7 @@ def _by_severity(findings: Iterable[Finding]) -> tuple[Finding, ...]:
 def follow(
     model: Model, inputs: object, reference: Side, settings: Settings
 ) -> tuple[QuantizationScan, comparison.Compared]:
-    """The verdict against a reference in float, and all that the ranking needs."""
+    """Compares the model with a float reference, while a scan keeps what the ranking of its tensors needs."""
     others = [reference.model] if reference.model else []
     if not others and settings.source:
         others = [load_model(settings.source, settings)]
@@ -145,7 +145,7 @@ def _report_on(scan: QuantizationScan, compared: comparison.Compared, reference:
         found = report_differences(certain, Evidence("onnx", None, measured))
         causes += [replace(finding, remedy=_FOR_LABELS) if finding.cause == "labels" else finding for finding in found]
     report = _report(model, replace(measured, skipped=[*measured.skipped, *skipped]), causes, scan.settings)
-    findings = (replace(each, severity="note") if each.rule == "no-batch-norm" else each for each in report.findings)
+    findings = (replace(one, severity="note") if one.rule == "no-batch-norm" else one for one in report.findings)
     paired = replace(outcome.comparison, coverage=_coverage(scan.quantized, report))
     report = replace(report, findings=_by_severity(findings), comparisons=(paired,))
     return Examination(

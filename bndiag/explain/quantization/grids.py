@@ -27,19 +27,19 @@ class Grid:
 
     @classmethod
     def of(cls, node: onnx.NodeProto, scope: Scope, dtype: np.dtype[Any] | None, device: torch.device) -> "Grid":
-        """That of a quantiser or a dequantiser with constant parameters. `dtype` is that of its levels, if known."""
+        """Reads a quantiser or dequantiser with constant parameters. `dtype` is the type of its levels, if known."""
         options: dict[str, Any] = attributes(node)
         scale, zero = scope.value(node.input[1]), scope.value(node.input[2]) if any(node.input[2:]) else None
         assert scale is not None
         if dtype is None:
             declared = onnx.helper.tensor_dtype_to_np_dtype(options.get("output_dtype") or onnx.TensorProto.UINT8)
             dtype = declared if zero is None else zero.dtype
-        numbers = (in_torch(each, device) for each in (scale, np.zeros(()) if zero is None else zero))
+        numbers = (in_torch(array, device) for array in (scale, np.zeros(()) if zero is None else zero))
         return cls(next(numbers), next(numbers), dtype, options.get("axis", 1), options.get("block_size", 0))
 
     @classmethod
     def dynamic(cls, x: Tensor) -> "Grid":
-        """As DynamicQuantizeLinear chooses it."""
+        """Returns the grid that DynamicQuantizeLinear chooses for these values."""
         _, scale, zero = quantize_dynamically(torch.stack(torch.aminmax(x)) if x.numel() else x.new_zeros(1))
         return cls(scale, zero.to(scale), np.dtype(np.uint8))
 
@@ -65,7 +65,7 @@ class Grid:
         return spread(self.zero, like, self.axis, self.block).to(like)
 
     def unclipped(self, x: Tensor) -> Tensor:
-        """The nearest levels, if there were no end to them."""
+        """Rounds to the nearest levels, without clipping them to the type's range."""
         return (x / self.step(x)).round_().add_(self._offset(x))
 
     def real(self, levels: Tensor) -> Tensor:
@@ -77,5 +77,5 @@ class Grid:
 
 
 def in_torch(array: Array, device: torch.device) -> Tensor:
-    """In float32, which has kernels for all that the narrow types lack."""
+    """Converts to float32, since the narrow types lack many kernels."""
     return torch.from_numpy(np.array(array, np.float32)).to(device)

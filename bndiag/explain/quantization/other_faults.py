@@ -25,13 +25,13 @@ _OF_THE_TOLERANCE = 1 / 2
 _CONFIRMED = 0.7
 """The most of the difference that the causes may leave, where the rounding of some weights is part of it."""
 _SAME = 1.01
-"""Calibration on another machine gives scales this close."""
+"""Calibration on another machine gives scales that agree within this factor."""
 
 
 def other_faults(
     scan: QuantizationScan, measured: Measurements, reference: object, inputs: object
 ) -> tuple[list[Finding], list[Skipped], Sequence[Difference]]:
-    """With the differences that were named. Nothing is searched if the model in float is as near as it can be."""
+    """Also returns the confirmed differences. Nothing is searched if the float twin matches the reference."""
     if measured.drift is None or scan.settings.verdict_only:
         return [], [], []
     quantized, elsewhere, tolerance = scan.quantized, scan.elsewhere or 0.0, measured.run.tolerance
@@ -57,7 +57,7 @@ def other_faults(
     if is_blurred and left is not None and not left < _CONFIRMED * (outcome.exact_drift or elsewhere):
         named = [finding for finding in named if finding.rule == "output-mismatch"]
     if not matters:  # quantisers move gains and biases on purpose
-        named = [replace(each, severity="warning") if each.rule == "fold-mismatch" else each for each in named]
+        named = [replace(one, severity="warning") if one.rule == "fold-mismatch" else one for one in named]
     findings = [replace(finding, message=f"apart from quantisation, {finding.message}") for finding in named]
     if named and left is not None:
         elsewhere, matters = left, is_over and left > _OF_THE_TOLERANCE * tolerance
@@ -65,7 +65,7 @@ def other_faults(
         first = next((finding for finding in found if finding.rule == "unexplained-drift" and finding.layer), None)
         findings.append(_unexplained(scan, measured, elsewhere, None if is_blurred else first, matters))
     confirmed = {(finding.rule, finding.cause) for finding in named if finding.severity == "error"}
-    return findings, [], [each for each in outcome.differences if (each.rule, each.cause) in confirmed]
+    return findings, [], [found for found in outcome.differences if (found.rule, found.cause) in confirmed]
 
 
 def _searched(
@@ -122,7 +122,7 @@ def _ranges(model: Model) -> dict[str, float]:
 def other_scales(model: Model, reference: Model) -> Iterator[Finding]:
     own, theirs = _ranges(model), _ranges(reference)
     ratios = {step: own[step] / theirs[step] for step in own if step in theirs}
-    gaps = {step: max(each, 1 / each) for step, each in ratios.items() if max(each, 1 / each) > _SAME}
+    gaps = {step: max(ratio, 1 / ratio) for step, ratio in ratios.items() if max(ratio, 1 / ratio) > _SAME}
     if steps := sorted(gaps, key=lambda step: -gaps[step]):
         yield Finding(
             rule=quantization_error.NAME,

@@ -1,4 +1,4 @@
-"""A quantised model's batches, each beside the same model in float."""
+"""Running each batch of a quantised model beside its float twin."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -41,7 +41,7 @@ class _Kept:
 
 
 class QuantizationScan(Scan):
-    """It follows a scan or a comparison. `problem` says why the model does not run in float, if it does not."""
+    """Sees every batch of a scan or a comparison. `problem` says why the twin does not run, if it does not."""
 
     shape_mismatch = "its shape is another than with float activations"
 
@@ -110,7 +110,7 @@ class QuantizationScan(Scan):
 
     @property
     def samples(self) -> list[Sample]:
-        """Each expects the outputs of the model in float."""
+        """These samples expect the outputs of the float twin."""
         return [kept.own for kept in self._kept]
 
     @property
@@ -124,17 +124,17 @@ class QuantizationScan(Scan):
 
     @property
     def sums(self) -> TermSums:
-        """Of the errors against the model in float, on the `samples`."""
+        """The errors against the float twin, added up over the `samples`."""
         return TermSums(kept.sums for kept in self._kept)
 
     @property
     def own_drift(self) -> float:
-        """What quantisation does alone."""
+        """The drift from the float twin, which quantisation alone causes."""
         return self._own.worst_drift()
 
     @property
     def elsewhere(self) -> float | None:
-        """The drift of the model in float from the reference."""
+        """The drift of the float twin from the reference, which quantisation does not cause."""
         return self._against_reference.worst_drift("float") if self._against_reference.runs else None
 
     @property
@@ -149,7 +149,7 @@ class QuantizationScan(Scan):
         return along / whole if whole else 1.0
 
     def measurements(self) -> Measurements:
-        """With the drift from the model in float."""
+        """Their drift is the one from the float twin."""
         feed, model = self.started.feed, self.quantized.model
         notes, kept = (*self.quantized.assumptions, *self.assumptions), sum(sample.count for sample in self.samples)
         if 0 < kept < feed.samples and feed.source == "given":

@@ -22,9 +22,9 @@ from bndiag.runtimes.program import Value
 
 WHOLE, CLIPPING, KERNEL = "whole", "clipping", "kernel"
 _LOGITS_WEIGHT = 9
-"""Against the outputs' 1."""
+"""In a ranking with logits, their error weighs this many times as much as that of the outputs."""
 _MOST_SLACK = 2
-"""The misses of the batches' integrals mostly cancel, so each may be this many times what one batch alone may have."""
+"""The integration errors of the batches mostly cancel, so each may be this multiple of a lone batch's limit."""
 
 
 @dataclass
@@ -47,7 +47,7 @@ class TensorShares(Shares[tuple[Quantized, str]]):
 
 
 class Blame:
-    """Of the error against the samples' expected values, which must be those of the model in float."""
+    """Splits the error among the tensors. The samples must expect the values of the float twin."""
 
     def __init__(self, twin: Twin, metrics: Metrics, samples: Sequence[Sample]) -> None:
         self._twin, self._metrics, self._samples = twin, metrics, samples
@@ -57,7 +57,7 @@ class Blame:
 
     @classmethod
     def with_logits(cls, twin: Twin, metrics: Metrics, samples: Sequence[Sample], device: torch.device) -> "Blame":
-        """For a ranking that must hold on other samples.
+        """Judges the logits too, so that the ranking holds on other samples.
 
         Only the few samples near a decision show an error in a classifier's probabilities, and all do in its logits.
         """
@@ -82,7 +82,7 @@ class Blame:
         return blame
 
     def as_run(self, seen: Callable[[Sample], Mapping[str, Value]], sums: TermSums, progress: Progress) -> TensorShares:
-        """Of a real run, whose levels `seen` gives, and whose errors have these `sums`. Raises `Unsupported`."""
+        """Splits the error `sums` of a real run, whose quantised levels `seen` gives. Raises `Unsupported`."""
         shares, count = TensorShares(), len(self._samples)
         total = sum(weight * sums.get("traced", key).squared_error for key, weight in self._weights.items())
         for done, sample in enumerate(self._samples):
@@ -98,7 +98,7 @@ class Blame:
         return shares
 
     def simulated(self, in_float: Collection[Quantized]) -> TensorShares:
-        """With these tensors in float. It is good for ranking, and takes one point of the path."""
+        """Simulates a run with these tensors in float. One point of the path is enough for a ranking."""
         shares = TensorShares()
         for sample in self._samples:
             self._add(shares, sample, in_float, {}, None)
@@ -115,7 +115,7 @@ class Blame:
         seen: Mapping[str, Value],
         size: float | None,
     ) -> None:
-        """The integral is made right to a small part of `size`. Without one, it has a single point."""
+        """The integral is refined until it is right to a small part of `size`. Without a size, it has one point."""
         errors: dict[str, LocalError] = {}
         unbounded, own = set[Quantized](), list[tuple[Quantized, ErrorSum, int]]()
 

@@ -23,7 +23,7 @@ from bndiag.runtimes.program import Target, Value
 from bndiag.runtimes.runtime import Engine, runtime_for
 
 _WORTH_UINT8 = 0.75
-"""The most of the drift that may be left. Another kernel also rounds otherwise, which changes it a little."""
+"""uint8 weights may leave at most this part of the drift. Any other kernel changes it a little by rounding."""
 Metrics = Mapping[str, Mapping[str, Metric]]
 """The metrics of each judged value, by the name of the part that they measure."""
 TermSums = RunSums[tuple[str, str]]

@@ -23,17 +23,17 @@ from bndiag.runtimes.onnxruntime.node import NodeRuntime
 from bndiag.runtimes.program import Value, cast_floats
 
 _QUANTIZED_FLOOR = 0.01
-"""A few levels of a quantised probability. With more, a detector that has lost its few high scores would pass."""
+"""This is a few levels of a quantised probability. With more, a detector that lost its high scores would pass."""
 
 AtTensor = Callable[[Quantized, str, Tensor], Tensor]
-"""Given a tensor, the value that one of its dequantisers gives and its float values, what that value is to be."""
+"""Gets a tensor, the name of a dequantised value and its float values. It returns the values to go on with."""
 
 
 @dataclass(frozen=True)
 class LocalError:
-    """A dequantised value less the float one. `clipping` and `kernel` are parts of the `whole`, if it has any.
+    """A dequantised value minus the float one. `clipping` and `kernel` are parts of the `whole`, if it has any.
 
-    The last is what is no rounding of the float result, as where an integer kernel's sums overflow.
+    The kernel's part is what rounding the float result cannot give, as when an integer kernel's sums overflow.
     """
 
     whole: Tensor
@@ -62,7 +62,7 @@ class Twin:
         graph.node.extend(self._corrected(weight, bias) for weight, bias in quantized.floats.biases.items())
         graph.node.extend(nodes)
         biases = {bias.node: bias for bias in quantized.floats.biases.values()}
-        for node in (each for each in graph.node if each.name in biases):
+        for node in (node for node in graph.node if node.name in biases):
             node.input[biases[node.name].place] = f"{node.name}:bias"
         drop_unused(graph)
         self._nodes = {node.name: node for node in graph.node}
@@ -86,7 +86,7 @@ class Twin:
         return onnx.helper.make_node("Identity", [source], node.output, node.name)
 
     def run(self, inputs: Mapping[str, Tensor], at: AtTensor | None = None, whole: bool = False) -> dict[str, Value]:
-        """The judged values, or with `whole` all of them. Raises `Unsupported`."""
+        """Returns the judged values, or with `whole` all values. Raises `Unsupported`."""
         values = {name: cast_floats(tensor.to(self._device), torch.float32) for name, tensor in inputs.items()}
         values |= self._weights
         with tf32(False):
@@ -105,11 +105,11 @@ class Twin:
         return values if whole else {name: values[name] for name in self.judged if name in values}
 
     def metrics(self, values: Mapping[str, Value]) -> dict[str, dict[str, Metric]]:
-        """For each judged value, given a `whole` run. Quantised probabilities are too coarse to give their logits."""
+        """`values` is a `whole` run. Quantised probabilities are too coarse to be judged by their logits."""
         return {name: output_metrics(name, self._producers, values, _QUANTIZED_FLOOR) for name in self.judged}
 
     def logits(self) -> list[str]:
-        """Those of the judged values that are probabilities."""
+        """Returns the inputs of the Sigmoids and Softmaxes that give judged values."""
         steps = filter(None, (activation_before(name, self._producers) for name in self.judged))
         return [step.inputs[0] for step in steps if step.inputs[0] in self._producers]
 
@@ -122,7 +122,7 @@ class Twin:
         )
 
     def local_error(self, tensor: Quantized, value: str, x: Tensor, seen: Mapping[str, Value]) -> LocalError:
-        """Of the float values `x`. Levels that a real run has `seen` stand in for those that `x` rounds to."""
+        """Quantises the float values `x`. Levels that a real run has `seen` replace those that `x` rounds to."""
         if tensor.is_constant:
             if value not in self._weight_errors:
                 self._weight_errors[value] = self._weight_error(tensor, value, x)
@@ -145,7 +145,7 @@ class Twin:
         return LocalError(error, error * is_clipped if is_clipped.any() else None)
 
     def _grids_of(self, tensor: Quantized, value: str, x: Tensor, seen: Mapping[str, Value]) -> Sequence[Grid]:
-        """The quantiser's, and that of the dequantiser which gives this value."""
+        """Returns the quantiser's grid, and that of the dequantiser which gives this value."""
         assert tensor.quantizer is not None
         if tensor.is_dynamic:
             grid = Grid.dynamic(x)

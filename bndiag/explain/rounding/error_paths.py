@@ -31,7 +31,7 @@ class _Paths(Mapping[str, list[str]]):
 def downstream_paths(
     steps: Sequence[Step], sites: Sequence[Site], ends: Collection[str], part_of: Mapping[str, str]
 ) -> Mapping[str, list[str]]:
-    """For each part, the parts on the longest chain from it to one of the values `ends`, itself first."""
+    """Maps each part to the longest chain of parts from it to one of the values `ends`, starting with itself."""
     following: dict[str, tuple[int, Step | None]] = dict.fromkeys(ends, (0, None))  # by value
     best_output: dict[str, str] = {}
     for step in reversed(steps):

@@ -92,13 +92,13 @@ class LayerChecks:
                 else batch_norm.input_of(layer, site, actual, y)
             )
             if layer.norm.stores_statistics:
-                x, y = (batch_norm.channel_first(each, layer) for each in (x, y))
+                x, y = (batch_norm.channel_first(tensor, layer) for tensor in (x, y))
                 self._check(layer, parameters, x, y, uses_batch_statistics(site, layer))
             else:
                 self._check_groups(layer, x, y, "run")
 
     def add_drawn(self, layers: Sequence[Layer]) -> None:
-        """For layers that did not run: inputs drawn from the normal distribution that their statistics give."""
+        """A layer that did not run gets inputs drawn from the normal distribution that its statistics describe."""
         shapes = {layer.id: _DRAWN_SHAPES.get(layer.rank or 4, _DRAWN_SHAPES[4]) for layer in layers}
         self._done, self._total = 0, sum(layer.channel_count * math.prod(shapes[layer.id]) for layer in layers)
         for layer in layers:
@@ -141,7 +141,7 @@ class LayerChecks:
         self.recomputed[layer.id] = found
 
     def _check_drawn_groups(self, layer: Layer) -> None:
-        """In torch's kernel, on standard normal values, and over the usual axes."""
+        """Runs torch's kernel on standard normal values, over the axes that are usual for this norm."""
         norm, shape = norm_kernels.usual_form(layer.norm, layer.channel_count)
         arrays = self._random.standard_normal(shape), layer.parameters.scale, layer.parameters.bias
         x, scale, bias = (

@@ -1,4 +1,4 @@
-"""Running a model on all its batches, and measuring it."""
+"""The scan of a float model: starting it, running all its batches, and collecting the measurements."""
 
 import gc
 from collections.abc import Mapping, Sequence
@@ -36,7 +36,7 @@ _SHRINK = 4
 
 
 def measure(model: Model, inputs: object, settings: Settings, blames_rounding: bool = True) -> Measurements:
-    """Unless it `blames_rounding`, a drift of mere rounding is not split into shares."""
+    """Without `blames_rounding`, a drift that is ordinary rounding is not split into shares."""
     try:
         with torch.inference_mode(False):
             return _measure(model, inputs, settings, blames_rounding)
@@ -49,7 +49,7 @@ def measure(model: Model, inputs: object, settings: Settings, blames_rounding: b
 def _in_batches_that_fit(
     model: Model, targets: Sequence[Target], feeds: Sequence[Feed], settings: Settings, blames_rounding: bool
 ) -> Measurements:
-    """Out of GPU memory, it starts again with smaller batches, unless the user has chosen their size."""
+    """When the GPU runs out of memory, the scan restarts with smaller batches, unless the user chose their size."""
     feed, elements, notes = feeds[0], batch_elements(targets[0].exact_device), tuple[str, ...]()
     while True:
         try:
@@ -89,18 +89,18 @@ def _measure(model: Model, inputs: object, settings: Settings, blames_rounding: 
 
 
 def _takes_statistics(layer: Layer) -> bool:
-    """A random variance would be negative half the time."""
+    """A layer whose variance is an input cannot get random values, since half of them would be negative."""
     return "variance" in layer.missing and layer.mode == "inference"
 
 
 def _drawn_only(model: Model, targets: Sequence[Target], settings: Settings, skipped: list[Skipped]) -> Measurements:
-    """For a model that cannot run: each layer alone, on the first target that has a kernel for it."""
+    """A model that cannot run has each layer checked alone, on the first target that has a kernel for it."""
     failures: list[Skipped] = []
     for target in targets:
         checks = LayerChecks(target, settings)
         checks.add_drawn([layer for layer in model.layers if not layer.fold])
         if checks.recomputed:
-            notes = [f"{targets[0].backend} on {targets[0].device} failed: {each.reason}" for each in failures[:1]]
+            notes = [f"{targets[0].backend} on {targets[0].device} failed: {first.reason}" for first in failures[:1]]
             run = checks.describe((*notes, *target.assumptions))
             run = replace(run, input_source="statistics", inputs="drawn from each layer's stored statistics")
             return Measurements(model.layers, run, checks.recomputed, skipped=skipped + checks.skipped)

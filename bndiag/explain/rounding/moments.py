@@ -29,7 +29,7 @@ def moments_of(x: Tensor, layer: Layer) -> Moments:
 
 
 def without_repeats(x: Tensor, program: Program, samples: int) -> Tensor:
-    """An activation of the first `samples` alone, where others repeat them to fill a fixed batch."""
+    """Drops the copies that fill up a batch of fixed size, and keeps the first `samples`."""
     size = program.batch_size
     return x[: len(x) // size * samples] if samples < size and x.ndim and len(x) % size == 0 else x
 
@@ -60,7 +60,7 @@ def add_moments(seen: dict[str, Moments], program: Program, actual: Mapping[str,
 
 @torch.no_grad()
 def renormalized_moments(trace: Trace, samples: int) -> dict[str, Moments]:
-    """What each layer sees when those before it use their batch's statistics, and so pass no staleness on."""
+    """Every layer normalises with its batch's statistics here, so stale ones do not distort later layers' inputs."""
     seen: dict[str, Moments] = {}
     ends = {site.steps[-1]: (site, layer) for site, layer in _comparable(trace.program)}
 

@@ -17,7 +17,7 @@ from bndiag.rules.evidence import Residuals, Spread
 from bndiag.runtimes import batch_norm
 
 SAMPLED_ELEMENTS, SAMPLED_LATER = 32, 2
-"""In a layer's first batch, and in the others. mpmath is slow, and a fault in the bulk would touch most elements."""
+"""The elements checked in a layer's first batch and in later ones. mpmath is slow, and a bug would touch most."""
 _AGREEMENT = 1e-11
 """How far, against the size of its terms, the bulk result may lie from mpmath's."""
 _EXPONENT_BITS = 0x7FF << 52
@@ -57,7 +57,7 @@ class ExactLayer:
 
     @cached_property
     def _exact(self) -> tuple[Tensor, Tensor | None]:
-        """As a high part and, since float64 cannot judge itself, for that type a low one."""
+        """The result has a high part and, for a float64 layer, a low one, since float64 cannot judge itself."""
         vectors = self._on_device(self._mean, self._gain, self._gain_low, self._oracle.parameters.bias)
         mean, gain, gain_low, bias = vectors[..., None]
         plain = self._x.to(torch.float64, copy=True).sub_(mean)
@@ -128,7 +128,7 @@ class ExactLayer:
         index = tuple(torch.from_numpy(picked).to(self._x.device))
         x, bulk = torch.stack([reduction.x[index].double(), reduction.exact[index]]).cpu().numpy()
         lines = {channel: self._oracle.line(channel, batch) for channel in set(picked[1].tolist())}
-        exact = np.array([nearest_float(lines[at].at(each)) for at, each in zip(picked[1], x.tolist(), strict=True)])
+        exact = np.array([nearest_float(lines[at].at(value)) for at, value in zip(picked[1], x.tolist(), strict=True)])
         self.checked = x.size
         with np.errstate(invalid="ignore"):
             close = np.abs(bulk - exact) <= _AGREEMENT * reduction.term_size[picked[1]]
@@ -145,7 +145,7 @@ class ExactLayer:
     def residuals(
         self, outputs: Sequence[Tensor], random: np.random.Generator | None, advance: Callable[[int], None]
     ) -> list[Residuals]:
-        """Checked by mpmath: on a sample, or without `random` or if that disagrees, on every element.
+        """mpmath checks a sample of the elements, or all of them if it disagrees or if `random` is None.
 
         Outputs that are equal, as two layouts often give, are reduced once.
         """
@@ -160,7 +160,7 @@ class ExactLayer:
 
 
 class ExactGroups(ExactLayer):
-    """The same for a norm whose statistics go by groups that are not its channels."""
+    """The exact output of a norm that takes its statistics over groups other than its channels."""
 
     def __init__(self, oracle: Oracle, x: Tensor, norm: Norm, judges_itself: bool, one_pass: bool) -> None:
         """With `judges_itself`, the run is in float64 too. With `one_pass`, it squares `x` itself."""
@@ -180,7 +180,7 @@ class ExactGroups(ExactLayer):
             self._mean, self._gain = np.full_like(p.scale, subtracted.max().item()), p.scale / np.float64(figures[4])
 
     def _by_mpmath(self, members: Tensor, picked: Tensor) -> Tensor:
-        """The high and the low parts, stacked. Both arguments are flat indices into one group."""
+        """Returns the high and the low parts, stacked. Both arguments are flat indices into one group."""
         group, values = (self._x.flatten()[tensor].double().cpu().numpy() for tensor in (members, picked))
         channels = (picked // self._x.shape[2] % self._x.shape[1]).cpu().numpy()
         return self._on_device(*self._oracle.group_outputs(group, channels, values, self._norm.formula))

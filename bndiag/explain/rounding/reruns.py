@@ -22,13 +22,13 @@ from bndiag.runtimes.program import Target
 from bndiag.runtimes.runtime import LAYOUTS, Layout, runtime_for
 
 _MOST_LAYERS = 3
-"""Each costs two actual runs."""
+"""Each layer that is tried in the other layout costs two actual runs."""
 _RUNS_BESIDE_BISECTION = 8
-"""A guess, for the progress that is shown."""
+"""This is a guess, which only the progress bar uses."""
 
 
 def with_reruns(drift: Drift, scan: RoundingScan, layers: Sequence[Layer]) -> Drift:
-    """They only explain, so one that fails is added to `scan.skipped`."""
+    """Reruns only explain the drift, so one that fails is added to `scan.skipped`."""
     assert scan.worst_batch is not None
     reruns, sentence, target = list[Rerun](), "", scan.target
     try:
@@ -55,7 +55,7 @@ def _search(batch: JudgedBatch, rounding_level: float, progress: Progress) -> tu
 
 
 def _in_precision_asked(batch: JudgedBatch, target: Target) -> Rerun:
-    """For a runtime that has chosen a narrower one by itself."""
+    """The runtime has chosen a narrower precision by itself, so the batch is run again in the one asked for."""
     assert target.narrowed_from is not None
     wide = replace(target, precision=target.narrowed_from, converted=False, narrowed_from=None)
     judged = [term.value for term in batch.terms]
@@ -70,7 +70,7 @@ def _in_precision_asked(batch: JudgedBatch, target: Target) -> Rerun:
 def _in_other_layouts(
     batch: JudgedBatch, target: Target, layers: Sequence[Layer], recomputed: Mapping[str, Recomputed]
 ) -> Iterator[Rerun]:
-    """For the layers whose kernel for the other layout errs far more than the one that ran."""
+    """A layer is rerun if its kernel for the other memory layout errs far more than the one that ran."""
     other, roundoff = LAYOUTS[0 if target.channels_last else 1], FORMATS[target.precision].unit_roundoff
     fragile = []
     for layer in (layer for layer in batch_norms(layers) if not (layer.site or layer.fold)):
@@ -79,7 +79,7 @@ def _in_other_layouts(
             error, own = found.layouts[other][1].relative_error, found.residuals.relative_error
             if math.isfinite(own) and not error <= FAR_WORSE * max(own, roundoff):
                 fragile.append((math.inf if math.isnan(error) else error, layer))
-    for _, layer in sorted(fragile, key=lambda each: -each[0])[:_MOST_LAYERS]:
+    for _, layer in sorted(fragile, key=lambda pair: -pair[0])[:_MOST_LAYERS]:
         after = _drift_in_layout(batch, target, layer, other)
         yield Rerun(
             change="layout",

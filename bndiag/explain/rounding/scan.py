@@ -1,4 +1,4 @@
-"""The traces of all batches, added up."""
+"""The traces of a float model's batches, added up."""
 
 import math
 from collections import defaultdict
@@ -35,17 +35,17 @@ _DECIDING = (
 )  # fmt: skip
 """Operators that turn scores into labels, each label by itself."""
 _CLEAR_LEAD, _SHAKES = 16, 4
-"""A label is clear if it stays when its scores move by this multiple of their largest error, so often in each way."""
+"""A label is clear if it survives noise of this multiple of its scores' largest error, drawn so many times."""
 _FEW_LABELS = 0.01
-"""Of very many near ties, some pass for clear."""
+"""Among very many near ties a few pass for clear, so this fraction of wrong labels is ignored."""
 
 
 class RoundingScan(Scan):
-    """Its figures go by part: a layer's id, or the name of a step outside all layers.
+    """Figures are kept by part: a layer's id, or the name of a step outside all layers.
 
     The first batch settles what is `expected` of the model's precision. `worst_deployed` is the batch that drifts
-    most as deployed, of those that drift far less step by step. Unless it `blames_rounding`, a drift of mere rounding
-    is not split into shares.
+    most as deployed, of those that drift far less step by step. Without `blames_rounding`, a drift that is ordinary
+    rounding is not split into shares.
     """
 
     shape_mismatch = "its shape is {} as deployed and {} step by step"
@@ -81,7 +81,7 @@ class RoundingScan(Scan):
         return min(rounding_level(self.precision), self.expected.tolerance)
 
     def roundoff(self, part: str) -> float:
-        """Of the format in which this part computes."""
+        """Returns the unit roundoff of the format in which this part computes."""
         return self.expected.formats.get(self._last_steps.get(part, part), self.expected.precision).unit_roundoff
 
     def skip(self, what: str, reason: str, kind: SkipKind) -> None:
@@ -101,7 +101,7 @@ class RoundingScan(Scan):
             return trace
         self._add_outputs("traced", trace, actual)
         if blames:
-            self._add_blame(trace)  # first, since it frees what the backward pass needed
+            self._add_blame(trace)  # This comes first, since it frees what the backward pass needed.
         try:
             deployed = program.deployed([term.value for term in trace.terms])
         except CannotRun as error:
@@ -120,7 +120,7 @@ class RoundingScan(Scan):
         return trace
 
     def _traced(self, program: Program, actual: Mapping[str, Value], wanted: Mapping[str, str]) -> tuple[Trace, bool]:
-        """And whether it is ready for blame. That is spared for a drift that no one will ask about."""
+        """Also returns whether the trace can give shares. They are spared for a drift that is too small to matter."""
         is_fp32 = self.precision == "fp32"
         if self.settings.verdict_only:
             return Trace(program, actual, wanted, linear=False, blames=False), False
@@ -217,7 +217,7 @@ class RoundingScan(Scan):
         self._shares.add(((self.part_of.get(step, step), amount) for step, amount in contributions.items()), total)
 
     def parts(self) -> dict[str, StepResult]:
-        """In running order. A layer's local error is the recomputation's, which mpmath has checked."""
+        """The parts are in running order. A layer's local error is the recomputed one, which mpmath has checked."""
         local = {part: total.relative_error for part, total in self._local.items()}
         local |= {part: result.residuals.relative_error for part, result in self.checks.recomputed.items()}
         shares = (
@@ -239,14 +239,14 @@ class RoundingScan(Scan):
 
 @torch.no_grad()
 def wrong_labels(batch: JudgedBatch, value: str, runs: Sequence[Mapping[str, Value]], tolerance: float) -> int:
-    """How many labels of an integer output, in the last of the runs, no rounding of their scores can explain."""
+    """Counts the labels of an integer output, in the last of the runs, that no rounding of their scores explains."""
     program, steps, scores = batch.program, list[Step](), value
     while scores not in batch.exact:
         step = program.graph.computing.get(scores)
         if step is None or not (step.role == "view" or step.op.lower() in _DECIDING):
             return 0
         steps, scores = [step, *steps], step.inputs[0]
-    if not steps or steps[0].role == "view":  # a cast, which is undefined out of range
+    if not steps or steps[0].role == "view":  # A cast is undefined out of range.
         return 0
     exact, labels = batch.exact[scores], runs[-1][value]
     others = {name for step in steps for name in step.inputs[1:]}

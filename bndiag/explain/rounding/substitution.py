@@ -21,7 +21,7 @@ _MOST_LEFT = 0.5
 
 @dataclass(frozen=True)
 class JudgedBatch:
-    """One batch, with what is needed to judge another actual run of it."""
+    """One batch with its `exact` values and its `drift`, against which another actual run of it is judged."""
 
     program: Program
     steps: Sequence[Step]
@@ -31,7 +31,7 @@ class JudgedBatch:
     drift: float
 
     def drift_of(self, values: Mapping[str, Value]) -> float:
-        """Of another run, in the terms that it gives. Inf for NaN, or for another shape."""
+        """Only the terms that the other run gives are judged. NaN or a wrong shape counts as an infinite drift."""
         terms = [term for term in self.terms if term.value in values]
         if any(values[term.value].shape != self.exact[term.value].shape for term in terms):
             return math.inf
@@ -86,5 +86,5 @@ class JudgedBatch:
 
 
 def _like(actual: Tensor, exact: Tensor) -> Tensor:
-    """Rounded to the actual dtype and in its memory layout, so that the same kernels run next."""
+    """The exact values take the actual dtype and memory layout, so that the same kernels run next."""
     return torch.empty_like(actual).copy_(exact)

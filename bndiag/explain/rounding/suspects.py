@@ -1,4 +1,4 @@
-"""From a scan to the drift, its suspects and their confirmation."""
+"""Finding the parts that a scan makes suspect, confirming them, and summarising the drift."""
 
 import math
 from collections import defaultdict
@@ -17,13 +17,13 @@ from bndiag.rules.evidence import DEPLOYED_MARGIN, shares_are_whole
 from bndiag.rules.wording import kind_of_step
 
 _MOST_SUSPECTS = 3
-"""Each costs an actual run."""
+"""Confirming a suspect costs an actual run."""
 _LEAST_SHARE, _LEAST_JOINT_SHARE = 0.1, 0.5
-"""Correcting less, alone or together, would not be seen in the drift."""
+"""Correcting a smaller share, of one part or of several together, would not show in the drift."""
 _UNUSUAL_FOR_A_LAYER, _UNUSUAL_FOR_A_STEP, _UNUSUAL_ULPS = 16, 128, 32
 """Local errors in unit roundoffs, and in ulps. A sound batch norm has one or two; long sums have more."""
 _ALWAYS_UNUSUAL = 0.1
-"""In bf16, that many roundoffs would be half the value."""
+"""This error is unusual in any format. In bf16, the limit in roundoffs would be half the value."""
 _AS_GOOD = 2
 """One part is named in place of several if it leaves at most this multiple of their drift."""
 _MOST, _CLEAR_LEAD = 0.5, 2
@@ -40,7 +40,7 @@ _KIND_NAMES = {
 
 
 def find_suspects(scan: RoundingScan, parts: Mapping[str, StepResult], drift: float) -> list[str]:
-    """The parts with a large share, alone or together, and an error beyond ordinary rounding; largest share first."""
+    """A suspect has a large share, alone or with others, and errs beyond ordinary rounding. The largest leads."""
     above_rounding, recomputed = drift > scan.rounding_level, scan.checks.recomputed
 
     def unusual(part: StepResult) -> bool:
@@ -82,15 +82,16 @@ def _substitutions(
 def conclude(
     scan: RoundingScan, layers: Sequence[Layer], parts: Mapping[str, StepResult], tolerance: float
 ) -> tuple[Drift | None, list[str]]:
-    """The drift and its suspects. What cannot be confirmed is added to `scan.skipped`."""
+    """Returns the drift and its suspects. What cannot be confirmed is added to `scan.skipped`."""
     outputs = [sums.drift() for sums in scan.outputs.values()]
     if not outputs or scan.worst_batch is None:
         return None, []
     layer_ids = [layer.id for layer in batch_norms(layers) if layer.id in parts]
-    if scan.partial and layer_ids and all(parts[each].accumulated_error is None for each in layer_ids):
+    if scan.partial and layer_ids and all(parts[name].accumulated_error is None for name in layer_ids):
         scan.skip("drift and shares", "the exact run stops before the first batch norm", "exact-run")
         return None, []
-    drift, traced = (worst(*(each.relative_error for each in outputs)), worst(*(each.traced_error for each in outputs)))
+    drift = worst(*(output.relative_error for output in outputs))
+    traced = worst(*(output.traced_error for output in outputs))
     suspects, substitutions = find_suspects(scan, parts, traced), list[Substitution]()
     try:
         too_large = math.isfinite(traced) and traced > max(tolerance, scan.rounding_level)
@@ -103,7 +104,7 @@ def conclude(
             shares[_KIND_NAMES.get(scan.kinds[part.name], "other steps")] += part.share
     sentences = [_cause(scan, suspects, substitutions, shares)]
     if not drift <= max(DEPLOYED_MARGIN * traced, scan.rounding_level) and math.isfinite(traced):
-        sentences = sentences[: traced > tolerance]  # else the shares are of a drift that does not matter
+        sentences = sentences[: traced > tolerance]  # The shares of a smaller drift do not matter.
         if not any(output.mismatch for output in outputs):
             sentences.append(
                 f"Step by step the drift is only {traced:.1e}; the runtime's optimisations cause the rest."
@@ -126,8 +127,9 @@ def _cause(
     if scan.non_finite:
         return f"The first NaN or Inf came from {scan.non_finite.part} ({scan.non_finite.op})."
     if confirmed := [substitution for substitution in substitutions if substitution.confirmed]:
+        # Single parts come first, so one is named if it will do.
         least = min(substitution.drift_after for substitution in confirmed)
-        best = next(each for each in confirmed if each.drift_after <= _AS_GOOD * least)  # one part, if one will do
+        best = next(tried for tried in confirmed if tried.drift_after <= _AS_GOOD * least)
         what = ("the cancelling channels of " if best.channels else "") + " and ".join(best.layers)
         return f"With {what} computed exactly, the drift falls from {best.drift_before:.1e} to {best.drift_after:.1e}."
     if not shares:

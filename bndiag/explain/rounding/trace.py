@@ -45,7 +45,7 @@ class Trace:
             pass
 
     def _run(self, wanted: Mapping[str, str]) -> bool:
-        """False if it met a new stop: a shape that depends on the values, and differs between the runs."""
+        """Returns False if it met a new stop: a shape that depends on the values, and differs between the runs."""
         self.steps, reached = self._reachable()
         self.terms = judged_terms(self.program, wanted, reached, self.actual)
         variables = self.program.graph.producers
@@ -127,8 +127,8 @@ class Trace:
         return exact_results(self.program, step, {**self.actual, **self.program.inputs, **instead})
 
     def _bridge(self, step: Step, name: str, values: Mapping[str, Value], exact: Tensor, own: Nudge | None) -> Tensor:
-        """The same value, with a secant in place of the derivative that the runtime does not give."""
-        operands = {each: values[each] for each in step.inputs if each in values and each not in self.program.inputs}
+        """The runtime gives no derivative for this step, so a secant through the same value takes its place."""
+        operands = {key: values[key] for key in step.inputs if key in values and key not in self.program.inputs}
         from_actual = self.actual[name].to(exact.dtype) - (own.error if own else 0)
         if secant := Secant.of(operands, self.actual, exact, from_actual):
             self._secants[name] = secant
@@ -148,7 +148,7 @@ class Trace:
             at_end = self._from_actual(step, {})[name]
         if any(jump not in origins for jump in jumps):
             self.flipped.add(step.name)
-        charged = next((origins[each] for each in (*jumps, name) if each in origins), step.name)
+        charged = next((origins[value] for value in (*jumps, name) if value in origins), step.name)
         return Nudge(charged, compact((end - at_end).nan_to_num(0, 0, 0), actual))
 
     @property
@@ -156,11 +156,11 @@ class Trace:
         return batch_drift(self.terms, self.actual, self.exact) if self.terms else 0.0
 
     def first_non_finite(self) -> NonFinite | None:
-        """The origin of a NaN or Inf in the outputs; else the first overflow, which later steps hid."""
+        """Returns the origin of a NaN or Inf in the outputs, or else the first overflow that later steps hid."""
         found, origins = self.local.non_finite, self.local.origins
         visible = {origins[name] for name in self._judged if name in origins}
         candidates = [finite for step, finite in found.items() if step in visible] or [
-            each for each in found.values() if each.overflow or not math.isfinite(self.drift)
+            origin for origin in found.values() if origin.overflow or not math.isfinite(self.drift)
         ]
         return candidates[0] if candidates else None
 
@@ -217,10 +217,10 @@ class Secant:
         None if the operands have no error to pass on.
         """
         starts = {name: value.detach() for name, value in exact.items() if is_float(value) and name in actual}
-        errors = {name: (actual[name] - each).nan_to_num(0, 0, 0) for name, each in starts.items()}
+        errors = {name: (actual[name] - start).nan_to_num(0, 0, 0) for name, start in starts.items()}
         if not (squared := sum(float(error.square().sum()) for error in errors.values())):
             return None
-        directions = {name: each / squared for name, each in errors.items()}
+        directions = {name: error / squared for name, error in errors.items()}
         return cls(starts, directions, result, (from_actual - result).nan_to_num(0, 0, 0))
 
     def at(self, values: Mapping[str, Value]) -> Tensor:

@@ -47,7 +47,7 @@ class ActivationRanges:
 
     @property
     def nodes(self) -> set[str]:
-        """Those that ran, and that compute on data or read its shape."""
+        """The nodes that ran, and that compute on data or read its shape."""
         return self._ran & self._on_data
 
     def add(self, batch: Batch) -> None:
@@ -58,7 +58,7 @@ class ActivationRanges:
                 operands = [
                     batch.actual[name] if name in batch.actual else self._constants[name] for name in reads(node)
                 ]
-                self._interpreter.node(node, [each.cpu() if isinstance(each, Tensor) else each for each in operands])
+                self._interpreter.node(node, [x.cpu() if isinstance(x, Tensor) else x for x in operands])
 
     def _observe(self, node: onnx.NodeProto, values: Mapping[str, Value]) -> None:
         self._ran.add(node.name)
@@ -73,14 +73,14 @@ class ActivationRanges:
 
 
 def _nodes_on_data(graph: onnx.GraphProto, data: Collection[str]) -> set[str]:
-    """Arithmetic on shapes is not among them."""
+    """Finds the nodes that depend on the data, in subgraphs too. Arithmetic on shapes does not count."""
     steps = [step for step in graph_steps(graph, data) if not step.given or step.op in ("Shape", "Size")]
     found = {step.name for step in steps}
     values = {*data, *(name for step in steps if not step.given for name in step.outputs)}
-    for node in (each for each in graph.node if each.name in found):
+    for node in (node for node in graph.node if node.name in found):
         for inner in subgraphs(node):
             counters = 2 if is_op(node, "Loop") else 0
-            found |= _nodes_on_data(inner, values | {each.name for each in inner.input[counters:]})
+            found |= _nodes_on_data(inner, values | {value.name for value in inner.input[counters:]})
     return found
 
 

@@ -28,7 +28,7 @@ from bndiag.runtimes.devices import torch_dtype
 from bndiag.runtimes.program import Program, Value, arrays_of
 
 _MOST_BATCHES = 64
-"""The choice rests on the first so many, and the proof on all."""
+"""The nodes are chosen on this many batches at most. The proof uses all."""
 _HEADROOM = 2
 """Other inputs give somewhat larger activations than those that were seen."""
 _NAN_SHARE = 1e3
@@ -68,7 +68,7 @@ class _Nodes:
             if node.name in narrowing.places
             and (narrowing.beyond_range(node) or not beyond.isdisjoint((*node.input, *node.output)))
         ]
-        self.forced = [each for each in self.samples[0].program.with_whole_layers(forced) if each in narrowing.places]
+        self.forced = [name for name in self.samples[0].program.with_whole_layers(forced) if name in narrowing.places]
         converted = replace(model_of(narrowing.converted(()).source), stored_format=narrow)
         self._target = start_model(converted, inputs, in_small_batches(model, inputs, settings))[0].runner.target
         self._outputs: dict[frozenset[str], list[dict[str, Value]]] = {}
@@ -76,7 +76,7 @@ class _Nodes:
     def _runs(
         self, wide: Collection[str], samples: Sequence[_Sample], keep: Collection[str]
     ) -> Iterator[dict[str, Value]]:
-        """With the values under the names that they have in the float32 model."""
+        """Runs the model with the `wide` nodes in float32. Values keep the names of the float32 model."""
         converted = self.narrowing.converted(wide)
         engine = engine_for(converted.source, self._target)
         names = {name: converted.names.get(name, name) for name in keep}
@@ -107,26 +107,26 @@ class _Nodes:
         return 1
 
     def shares(self, chosen: Collection[str]) -> Mapping[str, float]:
-        """The float32 model's exact run, against the converted model's values."""
+        """The converted model's values are traced against the exact run of the float32 model."""
         shares = dict.fromkeys((choice for choice in self.narrowing.choices if choice not in self.forced), 0.0)
         ranked, found = split(self.samples)[0], Shares[str]()
         keep = [name for step in ranked[0].program.steps for name in step.outputs]
         for sample, actual in zip(ranked, self._runs([*self.forced, *chosen], ranked, keep), strict=True):
             trace = Trace(sample.program, {**sample.program.inputs, **actual}, self._wanted, linear=False)
             if not math.isfinite(trace.drift) and (first := trace.first_non_finite()):
-                return shares | {each: _NAN_SHARE for each in self._around(first.part) if each in shares}
+                return shares | {node: _NAN_SHARE for node in self._around(first.part) if node in shares}
             contributions, total = trace.blame({})
             found.add(contributions.items(), total)
         return {node: found.share(node) for node in shares}
 
     def _around(self, step: str) -> list[str]:
-        """The step, and those before it: a divisor or a variance may have lost its digits there."""
+        """The steps just before are suspect too, since a divisor or a variance may have lost its digits there."""
         graph = self.samples[0].program.graph
         operands = graph.steps[graph.order[step]].inputs
         return [step, *(graph.computing[name].name for name in operands if name in graph.computing)]
 
     def narrow_fractions(self, wide: Collection[str]) -> tuple[float | None, float | None]:
-        """Of the weights, and of the multiply-adds."""
+        """Returns the fractions of the weights and of the multiply-adds that are in the narrow format."""
         narrow, sizes, work = self.narrowing.narrow_nodes(wide), {}, dict[str, int]()
         given = {step.name for step in self.samples[0].program.steps if step.given}
         for node, scope in self.narrowing.nodes:
@@ -146,8 +146,8 @@ def _in_opset_for(model: Model, narrow: FloatFormat, inputs: object, settings: S
         return model
     newer = replace(model_of(raised(model.source, BF16_SINCE)), inputs=model.inputs)
     old, new = (
-        next(batches(start_model(each, inputs, in_small_batches(model, inputs, settings))[0]))
-        for each in (model, newer)
+        next(batches(start_model(version, inputs, in_small_batches(model, inputs, settings))[0]))
+        for version in (model, newer)
     )
     expected, found = (arrays_of(batch.program.outputs, [batch.actual]) for batch in (old, new))
     for name, array in expected.items():

@@ -40,7 +40,7 @@ _REPAIRED = "the repaired float32 model"
 
 
 def dequantized(model: Model, inputs: object, request: Request, settings: Settings, file: Path) -> Copy:
-    """After the usual repairs. Without a reference in float, there are only those."""
+    """Makes the usual repairs, and then puts tensors back in float if the reference is a float model."""
     settings = replace(settings, precision=INT8)
     theirs = None if request.reference is None else read_side(request.reference, "reference", model, settings)
     if theirs is None or not theirs.gives_outputs or theirs.is_quantized(model):
@@ -64,7 +64,7 @@ def dequantized(model: Model, inputs: object, request: Request, settings: Settin
 
 
 def _repaired(model: Model, inputs: object, request: Request, settings: Settings, file: Path) -> Copy | None:
-    """With the usual repairs, in a folder of its own beside `file`."""
+    """Writes a copy with the usual repairs into a new folder beside `file`, if there is anything to repair."""
     folder = Path(tempfile.mkdtemp(dir=file.parent))
     try:
         return patched(model, inputs, request, settings, folder / file.name)
@@ -75,7 +75,7 @@ def _repaired(model: Model, inputs: object, request: Request, settings: Settings
 def converted(
     model: Model, inputs: object, request: Request, settings: Settings, file: Path, ends: tuple[str, ...] = ()
 ) -> Copy:
-    """After the usual repairs, and proved against the model itself unless there is a reference."""
+    """Makes the usual repairs and converts. Without a reference, the proof is against the model itself."""
     assert settings.precision is not None
     if model.is_quantized or model.stored_format is not FP32:
         raise BndiagError(f"{model.path}: --convert takes a float32 model; pass the one that this was made from")
@@ -97,27 +97,27 @@ def converted(
 
 
 def float32_original(model: Model, reference: object, settings: Settings) -> Model | None:
-    """The reference, if the model is a conversion of it to a narrow format."""
+    """Returns the reference if the model is its conversion to a narrow format."""
     if model.stored_format not in (FP16, BF16) or not isinstance(reference, str | Path):
         return None
     if Path(reference).suffix.lower() != ".onnx" or not is_model_file(Path(reference)):
         return None
     original = load_model(reference, settings)
     own, theirs = (
-        {(node.name, node.op_type) for node in each.source.proto.graph.node if not is_op(node, "Cast", "Constant")}
-        for each in (model, original)
+        {(node.name, node.op_type) for node in side.source.proto.graph.node if not is_op(node, "Cast", "Constant")}
+        for side in (model, original)
     )
     is_alike = len(own & theirs) >= _SAME_NODES * len(own | theirs)
     if not is_alike or original.stored_format is not FP32 or original.is_quantized:
         return None
     lengths = _lengths(original)
-    own_lengths = ((shape, each) for shape, group in _lengths(model).items() for each in group)
-    found = [np.isclose(each, lengths.get(shape, []), _SAME_WEIGHTS).any() for shape, each in own_lengths]
+    own_lengths = ((shape, length) for shape, group in _lengths(model).items() for length in group)
+    found = [np.isclose(length, lengths.get(shape, []), _SAME_WEIGHTS).any() for shape, length in own_lengths]
     return original if sum(found) >= _SAME_NODES * len(found) else None
 
 
 def _lengths(model: Model) -> dict[tuple[int, ...], list[float]]:
-    """Of its matrices and filters, by their shape."""
+    """Returns the L2 norms of the model's matrices and filters, by their shape."""
     found = defaultdict(list)
     for _, weight in model.weights():
         if weight.ndim > 1:
@@ -138,7 +138,7 @@ def repaired_or_converted_again(
             pass
     graph = model.source.proto.graph
     narrow = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
-    ends = tuple(each.name for each in (*graph.input, *graph.output) if each.type.tensor_type.elem_type in narrow)
+    ends = tuple(end.name for end in (*graph.input, *graph.output) if end.type.tensor_type.elem_type in narrow)
     before = run(Job(model, inputs, settings, request.reference)).report.drift
     settings = replace(settings, precision=model.stored_format.name)
     copy = converted(original, inputs, replace(request, reference=None), settings, file, ends)
@@ -150,7 +150,7 @@ def repaired_or_converted_again(
 
 
 def _check_no_worse(before: float | None, report: ModelReport) -> None:
-    """For a model that is narrow already. A first conversion is meant to cost some digits."""
+    """This applies only to a model that is narrow already, since a first conversion is meant to cost some digits."""
     after = report.drift.relative_error if report.drift else math.nan
     if before is not None and math.isfinite(before) and not after <= before * _REDRAWN_ROUNDING:
         raise nothing_proved(f"the drift would go from {before:.1e} to {after:.1e}")

@@ -36,7 +36,7 @@ class _Tensors:
 
 @torch.inference_mode(False)
 def plan(scan: QuantizationScan, before: Drift | None, most: int | None) -> Plan:
-    """With `most` and no tolerance of the user's, it takes the best so many."""
+    """With `most` and no tolerance from the user, the best `most` tensors go into float whatever the drift."""
     model, settings, tolerance = scan.quantized.model, scan.settings, scan.tolerance
     _check(scan, most)
     assert scan.twin is not None

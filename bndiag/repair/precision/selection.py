@@ -17,15 +17,15 @@ from bndiag.records import Change, MixedPrecision
 Part = TypeVar("Part")
 Item = TypeVar("Item")
 _FIRST_ROUND = 3
-"""So many are chosen before the rest are ranked again. Each later round doubles the number."""
+"""This many parts are chosen before the rest are ranked again. Each later round doubles the number."""
 _MEMORY = 0.5
-"""The weight of the ranking before. Each is one draw of the rounding errors."""
+"""Earlier rankings keep this weight, since each is only one draw of the rounding errors."""
 _DOMINANT, _HIDDEN = 0.5, 0.1
-"""Beside a share of the first size, those below the second part of it mean nothing until that is out of the way."""
+"""When one share exceeds the first number, shares below the second fraction of it are noise until it is in float."""
 _MOST_PRUNED = 12
-"""Each costs a run."""
+"""Trying to drop a chosen part costs a run."""
 _HELD_BACK = 4
-"""One batch in so many."""
+"""One batch in this many is held back from the ranking, to test the choice on."""
 
 
 @dataclass(frozen=True)
@@ -41,22 +41,22 @@ class Plan:
 
 class Choices(Protocol[Part]):
     def shares(self, chosen: Collection[Part]) -> Mapping[Part, float]:
-        """Of the drift that is left with the `chosen` in float, for all that can be chosen."""
+        """Returns each candidate's share of the drift that is left with the `chosen` parts in float."""
 
     def cost(self, part: Part) -> int: ...
 
     def drift(self, chosen: Collection[Part]) -> float:
-        """Of a real run on all samples."""
+        """Returns the drift of a real run on all samples."""
 
 
 def split(batches: Sequence[Item]) -> tuple[list[Item], list[Item]]:
-    """Those to rank on, and those to hold back. A lone batch is for the ranking."""
+    """Returns the batches to rank on and those to hold back. A lone batch is used for the ranking."""
     held = set(range(len(batches) - 1, 0, -_HELD_BACK))
     return [batch for at, batch in enumerate(batches) if at not in held], [batches[at] for at in sorted(held)]
 
 
 def choose(choices: Choices[Part], goal: float | None, most: int | None, progress: Progress) -> list[Part]:
-    """The fewest that bring the drift to `goal`, as far as a greedy search finds them, and that cost `most` at most."""
+    """Searches greedily for the fewest parts that bring the drift to `goal`, at a cost of `most` or less."""
     chosen: list[Part] = []
     scores: dict[Part, float] = defaultdict(float)
     budget, round_ends = math.inf if most is None else most, [0]
@@ -65,9 +65,9 @@ def choose(choices: Choices[Part], goal: float | None, most: int | None, progres
         progress("tensors in float", start, most or len(shares))
         for part, share in shares.items():
             scores[part] = _MEMORY * scores[part] + share / choices.cost(part)
-        left = [share for share in shares if share not in chosen and choices.cost(share) <= budget]
-        least = _HIDDEN * max((shares[each] for each in left), default=0)
-        for part in sorted(left, key=lambda each: -scores[each]):
+        left = [part for part in shares if part not in chosen and choices.cost(part) <= budget]
+        least = _HIDDEN * max((shares[part] for part in left), default=0)
+        for part in sorted(left, key=lambda part: -scores[part]):
             if len(chosen) > start and shares[part] < least and least > _HIDDEN * _DOMINANT:
                 break
             if len(chosen) < max(_FIRST_ROUND, 2 * start + 1) and choices.cost(part) <= budget:
@@ -84,17 +84,17 @@ def choose(choices: Choices[Part], goal: float | None, most: int | None, progres
 
 
 def _fewest(choices: Choices[Part], chosen: Sequence[Part], too_few: int, goal: float) -> list[Part]:
-    """Of these, which reach the goal: the shortest start that does, without those that it can do without."""
+    """Bisects for the shortest prefix of `chosen` that reaches the goal, and drops the parts that it does not need."""
     lengths = range(too_few + 1, len(chosen))
     kept = list(chosen[: too_few + 1 + bisect_left(lengths, True, key=lambda n: choices.drift(chosen[:n]) <= goal)])
     for part in kept[-2::-1][:_MOST_PRUNED]:
-        if choices.drift(fewer := [each for each in kept if each != part]) <= goal:
+        if choices.drift(fewer := [other for other in kept if other != part]) <= goal:
             kept = fewer
     return kept
 
 
 def multiply_adds(nodes: Iterable[onnx.NodeProto], shape_of: Callable[[str], Sequence[int] | None]) -> dict[str, int]:
-    """Of each convolution and matrix multiplication whose shapes are known."""
+    """Counts the multiply-adds of each convolution and matrix product whose shapes are known."""
     found = {}
     for node in (node for node in nodes if is_op(node, "Conv", "ConvTranspose", "Gemm", "MatMul")):
         x, weight, y = map(shape_of, (*node.input[:2], node.output[0]))
