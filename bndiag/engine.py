@@ -12,7 +12,7 @@ from bndiag.explain.loader_notes import with_loader_notes
 from bndiag.formats import find_models, load_model
 from bndiag.formats.originals.files import preparing
 from bndiag.graph.model import Model
-from bndiag.job import Job
+from bndiag.job import Inputs, Job, ModelSource
 from bndiag.numerics.formats import FORMATS, format_of
 from bndiag.options.settings import INT8, Settings
 from bndiag.records import Run, Skipped
@@ -31,7 +31,7 @@ def expand(sources: Iterable[Any]) -> Iterator[Any]:
         yield from (find_models(Path(source)) if is_folder else None) or [source]
 
 
-def load(source: object, settings: Settings) -> Model:
+def load(source: ModelSource, settings: Settings) -> Model:
     """Loads the model, with the batch norms that --source shows to be folded into it."""
     model = load_model(source, settings)
     if settings.precision == INT8 and model.framework != "onnx":
@@ -96,7 +96,7 @@ def _compare(model: Model, job: Job) -> Examination:
     return Examination(report, model, main.differences, compared.inputs, main.correspondence, own.inner_steps)
 
 
-def _own_scan(model: Model, inputs: object, settings: Settings, verdict: "Verdict") -> Measurements:
+def _own_scan(model: Model, inputs: Inputs, settings: Settings, verdict: "Verdict") -> Measurements:
     """After a comparison this scan only explains, so it may fail. It is left out for a suspect from elsewhere."""
     skipped = []
     if verdict.role == "reference" and not (settings.verdict_only and verdict.run):
@@ -121,7 +121,7 @@ def _evidence(model: Model, measured: Measurements, settings: Settings) -> Evide
     return Evidence(model.framework, None if chosen is model.stored_format else chosen, measured)
 
 
-def _measure(model: Model, inputs: object, settings: Settings, blames_rounding: bool = True) -> Measurements:
+def _measure(model: Model, inputs: Inputs, settings: Settings, blames_rounding: bool = True) -> Measurements:
     if settings.static:
         precision = settings.precision or model.stored_format.name
         run = Run(precision=precision, tolerance=settings.tolerance_for(precision))

@@ -9,6 +9,7 @@ from bndiag.cases.candidates import candidate_feeds
 from bndiag.cases.starting import Started, failure_to_run, start, unsuited_image
 from bndiag.errors import BndiagError, CannotRun
 from bndiag.graph.model import Model
+from bndiag.job import Inputs
 from bndiag.options.settings import Settings
 from bndiag.runtimes.devices import batch_elements, choose_device
 from bndiag.runtimes.program import Program, Value
@@ -44,7 +45,7 @@ def check_runnable(model: Model) -> None:
         raise BndiagError(f"{model.path}: cannot be run, so it cannot be compared with a dump; {how}")
 
 
-def in_small_batches(model: Model, inputs: object, settings: Settings) -> Settings:
+def in_small_batches(model: Model, inputs: Inputs, settings: Settings) -> Settings:
     """For a ranking, whose backward pass holds every tensor of a batch several times."""
     if settings.batch_size or inputs is None:
         return settings
@@ -53,7 +54,7 @@ def in_small_batches(model: Model, inputs: object, settings: Settings) -> Settin
     return replace(settings, batch_size=min(most, math.ceil(feed.samples / _FEWEST_BATCHES)))
 
 
-def start_model(model: Model, inputs: object, settings: Settings, runs: int = 1) -> tuple[Started, Settings]:
+def start_model(model: Model, inputs: Inputs, settings: Settings, runs: int = 1) -> tuple[Started, Settings]:
     """The model running on its first batch, and the settings that give such batches."""
     check_runnable(model)
     feeds = candidate_feeds(model, inputs, settings)

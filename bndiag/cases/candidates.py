@@ -17,13 +17,14 @@ from bndiag.cases.sources import InputSource, array_names, array_source, input_s
 from bndiag.errors import BndiagError
 from bndiag.formats.pytorch.weights import is_tensor
 from bndiag.graph.model import InputSpec, Model
+from bndiag.job import Inputs
 from bndiag.numerics.formats import Array, numpy_dtype
 from bndiag.options.settings import Settings
 from bndiag.runtimes.pytorch.module_calls import Call
 from bndiag.support.wording import count, some, spell_shape
 
 
-def candidate_feeds(model: Model, inputs: object, settings: Settings) -> list[Feed]:
+def candidate_feeds(model: Model, inputs: Inputs, settings: Settings) -> list[Feed]:
     """Readings of the inputs to try in turn, since only a run tells whether a guessed shape works."""
     if inputs is None:
         return random_feeds(model, settings)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from bndiag.errors import BndiagError
 from bndiag.graph.model import InputSpec
+from bndiag.job import Inputs
 from bndiag.numerics.formats import Array
 from bndiag.support.wording import some
 
@@ -50,7 +51,7 @@ class InputArrays:
 class ConfiguredInputs:
     """Inputs from the configuration, which give way to those of a dump that a flag names."""
 
-    given: object
+    given: Inputs
 
 
 def check_names(names: Iterable[str], specs: Sequence[InputSpec], option: str) -> None:

@@ -15,6 +15,7 @@ from bndiag.formats.dumps.dump import MANIFEST_NAME, Dump, array_name, dump_file
 from bndiag.formats.pytorch.weights import is_tensor, to_array
 from bndiag.formats.sniff import sniff
 from bndiag.graph.model import InputSpec, Model
+from bndiag.job import Inputs
 from bndiag.numerics.formats import Array
 from bndiag.support.wording import count, some, spell_shape
 
@@ -41,7 +42,7 @@ def array_source(name: str, tensor: object) -> InputSource:
     return InputSource(name, "given", [("the input", partial(dict, array=to_array(tensor)))])
 
 
-def input_sources(model: Model, inputs: object, image_options: Mapping[str, object]) -> list[InputSource] | None:
+def input_sources(model: Model, inputs: Inputs, image_options: Mapping[str, object]) -> list[InputSource] | None:
     """None for objects that are to be passed to a module as they are."""
     if not model.inputs:
         raise BndiagError(f"{model.path}: the model takes no inputs; drop --input")

@@ -15,6 +15,7 @@ from bndiag.cases.images import Preprocessing, image_files
 from bndiag.cases.random_inputs import SIZE_GUESSES
 from bndiag.errors import BndiagError, CannotLoad, CannotRun
 from bndiag.graph.model import Model
+from bndiag.job import Inputs
 from bndiag.options.settings import Settings
 from bndiag.runtimes.devices import batch_elements
 from bndiag.runtimes.program import Program, Runner, Target, Value
@@ -92,7 +93,7 @@ def start(
     raise failures[0][1]
 
 
-def failure_to_run(model: Model, error: CannotRun, settings: Settings, inputs: object = None) -> BndiagError:
+def failure_to_run(model: Model, error: CannotRun, settings: Settings, inputs: Inputs = None) -> BndiagError:
     if isinstance(error, CannotLoad):
         return BndiagError(f"{model.path} does not load ({error}); try another --backend or --device, or scan --static")
     where = f"in {settings.precision} " if settings.precision else ""
@@ -100,7 +101,7 @@ def failure_to_run(model: Model, error: CannotRun, settings: Settings, inputs: o
     return unsuited_image(model, inputs, settings) or general
 
 
-def unsuited_image(model: Model, inputs: object, settings: Settings) -> BndiagError | None:
+def unsuited_image(model: Model, inputs: Inputs, settings: Settings) -> BndiagError | None:
     """The error for an image on which the model does not run, if it does once that is resized."""
     images = islice(one_of_each_size(model, inputs, settings), _MOST_SIZES)
     image = next((sample for sample in images if not _runs_on(model, sample.inputs, settings)), None)
@@ -135,7 +136,7 @@ class SizedImage:
     inputs: InputFiles
 
 
-def one_of_each_size(model: Model, inputs: object, settings: Settings) -> Iterator[SizedImage]:
+def one_of_each_size(model: Model, inputs: Inputs, settings: Settings) -> Iterator[SizedImage]:
     """As the model gets them, and only for inputs that leave their sides open."""
     paths, seen = list(named_paths(inputs)), set[Size]()
     for name, path in paths:

@@ -9,7 +9,7 @@ from typing import Any
 from bndiag.cases.feed import ConfiguredInputs
 from bndiag.errors import BndiagError
 from bndiag.formats import MODEL_SUFFIXES, is_model_file
-from bndiag.job import Job
+from bndiag.job import Job, ModelSource
 from bndiag.judge.decision import Policy, policy_from
 from bndiag.options.configuration import Configuration, ConfiguredKeys, settings_from
 from bndiag.support.wording import some
@@ -23,41 +23,40 @@ def _same_file(flagged: object, configured: Path) -> bool:
 
 @dataclass(frozen=True)
 class Check:
-    job: Job
+    """How a job's report is judged. `blame` has the options that come from the configuration."""
+
     policy: Policy
     allows_no_batch_norm: bool
     blame: ConfiguredKeys
 
-    @classmethod
-    def of(
-        cls,
-        source: object,
-        configured: Mapping[str, Any],
-        flags: Mapping[str, Any],
-        options: Mapping[str, Any],
-        file: Path | None,
-    ) -> "Check":
-        """A reference outranks a configured `static`. Only the flag --static leaves out a configured reference."""
-        flagged, values = "ref" in flags or "actual" in flags, {**configured, **flags}
-        if flagged and options.get("static"):
-            raise BndiagError("--static runs nothing, so it cannot compare; drop it, or --ref and --actual")
-        if any(
-            key in flags and key in configured and not _same_file(flags[key], configured[key])
-            for key in ("ref", "actual")
-        ):
-            configured = {key: value for key, value in configured.items() if key not in _OF_THE_REFERENCE}
-        if "ref" in values or "actual" in values:
-            configured = {**configured, "static": False}
-        inputs = values.get("input")
-        if flagged and "input" in configured and "input" not in flags:
-            inputs = ConfiguredInputs(inputs)
-        given = {key.replace("_", "-") for key, value in options.items() if value is not None}
-        given |= {key for key in flags if key != "ignore" or flags[key]}
-        blame = ConfiguredKeys(file, [key for key, value in configured.items() if key not in given and value != []])
-        with blame.noted():
-            settings, policy = settings_from(options, configured), policy_from(configured, flags)
-        allowed = bool(values.get("allow-no-batch-norm"))
-        return cls(Job(source, inputs, settings, values.get("ref"), values.get("actual")), policy, allowed, blame)
+
+def checked_job(
+    source: ModelSource,
+    configured: Mapping[str, Any],
+    flags: Mapping[str, Any],
+    options: Mapping[str, Any],
+    file: Path | None,
+) -> tuple[Job, Check]:
+    """A reference outranks a configured `static`. Only the flag --static leaves out a configured reference."""
+    flagged, values = "ref" in flags or "actual" in flags, {**configured, **flags}
+    if flagged and options.get("static"):
+        raise BndiagError("--static runs nothing, so it cannot compare; drop it, or --ref and --actual")
+    if any(
+        key in flags and key in configured and not _same_file(flags[key], configured[key]) for key in ("ref", "actual")
+    ):
+        configured = {key: value for key, value in configured.items() if key not in _OF_THE_REFERENCE}
+    if "ref" in values or "actual" in values:
+        configured = {**configured, "static": False}
+    inputs = values.get("input")
+    if flagged and "input" in configured and "input" not in flags:
+        inputs = ConfiguredInputs(inputs)
+    given = {key.replace("_", "-") for key, value in options.items() if value is not None}
+    given |= {key for key in flags if key != "ignore" or flags[key]}
+    blame = ConfiguredKeys(file, [key for key, value in configured.items() if key not in given and value != []])
+    with blame.noted():
+        settings, policy = settings_from(options, configured), policy_from(configured, flags)
+    allowed = bool(values.get("allow-no-batch-norm"))
+    return Job(source, inputs, settings, values.get("ref"), values.get("actual")), Check(policy, allowed, blame)
 
 
 def find_model(configuration: Configuration, others: Sequence[Path]) -> tuple[Path, str]:

@@ -6,20 +6,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from bndiag.commands.checks import Check, find_model
+from bndiag.commands.checks import Check, checked_job, find_model
 from bndiag.commands.supervision import supervised
 from bndiag.engine import run
 from bndiag.errors import BndiagError
-from bndiag.job import Job
-from bndiag.judge.decision import Policy, decide
-from bndiag.options.configuration import Configuration, ConfiguredKeys
+from bndiag.job import Job, ModelSource
+from bndiag.judge.decision import decide
+from bndiag.options.configuration import Configuration
 from bndiag.records import ModelReport, Report
 
 _SIDES = ("ref", "actual")
 
 
 def run_compare(
-    model: object, configuration: Configuration, flags: Mapping[str, Any], options: Mapping[str, Any]
+    model: "ModelSource | None", configuration: Configuration, flags: Mapping[str, Any], options: Mapping[str, Any]
 ) -> Report:
     """`flags` and `options` override the configuration. Raises `BndiagError` if there is no verdict."""
     chosen = None
@@ -30,10 +30,10 @@ def run_compare(
     configured = next((entry for entry in entries if entry.keys() & _SIDES), entries[0])
     if flags.keys() & _SIDES:
         configured = {key: value for key, value in configured.items() if key not in _SIDES or key in flags}
-    check = Check.of(model, configured, flags, options, configuration.path)
-    if not check.job.has_other_side:
+    job, check = checked_job(model, configured, flags, options, configuration.path)
+    if not job.has_other_side:
         raise BndiagError("there is nothing to compare with; pass --ref or --actual, or use `bndiag scan`")
-    report = supervised(_judged, check.job, check.policy, check.blame)
+    report = supervised(_judged, job, check)
     if report.error:
         raise BndiagError(report.error)
     if chosen and report.run:
@@ -41,7 +41,7 @@ def run_compare(
     return Report(command="compare", models=(report,))
 
 
-def _judged(job: Job, policy: Policy, blame: ConfiguredKeys) -> ModelReport:
-    with blame.noted():
+def _judged(job: Job, check: Check) -> ModelReport:
+    with check.blame.noted():
         examined = run(job)
-    return decide(examined.report, policy.with_whole_norms(examined.inner_steps))
+    return decide(examined.report, check.policy.with_whole_norms(examined.inner_steps))

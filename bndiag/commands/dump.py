@@ -16,6 +16,7 @@ from bndiag.formats.dumps.writing import Recording
 from bndiag.formats.originals.files import OriginalFile, preparing
 from bndiag.formats.pytorch.weights import to_array
 from bndiag.graph.model import InputSpec, Model, batch_norms
+from bndiag.job import Inputs
 from bndiag.numerics.formats import FP32, Array
 from bndiag.options.settings import Settings
 from bndiag.runtimes.program import Program, Value, is_float
@@ -38,7 +39,7 @@ def joined_batches(parts: Mapping[str, list[Array]]) -> dict[str, Array]:
         raise BndiagError("the samples differ in size, so they do not fit one dump; dump each on its own") from None
 
 
-def record(model: Model, inputs: object, selection: str, settings: Settings) -> Recording:
+def record(model: Model, inputs: Inputs, selection: str, settings: Settings) -> Recording:
     check_selection(selection)
     started, settings = start_model(model, inputs, settings)
     parts: dict[str, list[Array]] = defaultdict(list)
@@ -93,7 +94,7 @@ def _selected(program: Program, selection: str) -> list[str]:
     return [*program.outputs.values(), *(around_layers if selection == "batch-norms" else ())]
 
 
-def record_original(path: Path, library: str, inputs: object, selection: str, settings: Settings) -> Recording:
+def record_original(path: Path, library: str, inputs: Inputs, selection: str, settings: Settings) -> Recording:
     check_selection(selection)
     as_usual = settings.backend in ("auto", library) and settings.layout == "channels-first"
     if settings.precision or settings.provider or not as_usual or settings.device not in ("auto", "cpu"):

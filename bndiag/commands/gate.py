@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from bndiag.commands.checks import Check, find_model
+from bndiag.commands.checks import Check, checked_job, find_model
 from bndiag.commands.job_files import check_place
 from bndiag.commands.many import for_each
 from bndiag.commands.snapshot_check import SnapshotCheck
@@ -20,6 +20,7 @@ from bndiag.judge.baseline import Baseline
 from bndiag.judge.baseline_file import Entry, Key
 from bndiag.judge.decision import decide
 from bndiag.options.configuration import Configuration
+from bndiag.options.settings import Settings
 from bndiag.records import ModelReport, Report, Skipped
 
 
@@ -28,7 +29,7 @@ def run_gate(
 ) -> Report:
     """`flags` and `options` override the configuration. All is validated before any model runs."""
     checks = [
-        Check.of(source, own, flags, options, configuration.path)
+        checked_job(source, own, flags, options, configuration.path)
         for source, own in _entries(model, configuration, flags)
     ]
     path = flags.get("baseline") or configuration.defaults.get("baseline")
@@ -38,9 +39,7 @@ def run_gate(
         check_place(Path(path))
     baseline = Baseline(path, must_exist=not update) if path else None
     reports, recorded = [], dict[Key, Entry]()
-    # The job is passed on its own, since it may be changed on its way.
-    tasks = [(partial(_verdict, replace(check, job=Job(None)), baseline, update), check.job) for check in checks]
-    for result in for_each(tasks):
+    for result in for_each([(partial(_verdict, check, baseline, update), job) for job, check in checks]):
         report, entries = (result, {}) if isinstance(result, ModelReport) else result
         reports.append(report)
         recorded |= entries
@@ -52,16 +51,16 @@ def run_gate(
 def _verdict(check: Check, baseline: Baseline | None, update: bool, job: Job) -> tuple[ModelReport, dict[Key, Entry]]:
     """With the entries to record, since a worker has only a copy of the baseline."""
     with check.blame.noted():
-        return _judged(replace(check, job=job), baseline, update), dict(baseline.recorded) if baseline else {}
+        return _judged(job, check, baseline, update), dict(baseline.recorded) if baseline else {}
 
 
-def _judged(check: Check, baseline: Baseline | None, update: bool) -> ModelReport:
-    model, settings = load(check.job.model, check.job.settings), check.job.settings
-    examined = _examine(replace(check.job, model=model))
+def _judged(job: Job, check: Check, baseline: Baseline | None, update: bool) -> ModelReport:
+    model, settings = load(job.model, job.settings), job.settings
+    examined = _examine(replace(job, model=model))
     report, policy = examined.report, check.policy.with_whole_norms(examined.inner_steps)
     has_no_layer = not (report.comparisons or _has_its_norms(report, model))
     if has_no_layer:
-        report = _without_batch_norm(report, model, check, _has_snapshot(report, check, baseline, update))
+        report = _without_batch_norm(report, model, check, settings, _has_snapshot(report, settings, baseline, update))
     assert report.coverage is not None
     if baseline is None:
         return decide(report, policy)
@@ -103,11 +102,9 @@ def _examine(job: Job) -> Examination:
     return replace(examined, report=replace(examined.report, skipped=skipped))
 
 
-def _has_snapshot(report: ModelReport, check: Check, baseline: Baseline | None, update: bool) -> bool:
+def _has_snapshot(report: ModelReport, settings: Settings, baseline: Baseline | None, update: bool) -> bool:
     """Whether the outputs will be recorded, or compared with recorded ones."""
-    return bool(
-        baseline and report.drift and not check.job.settings.static and (update or baseline.snapshot_for(report))
-    )
+    return bool(baseline and report.drift and not settings.static and (update or baseline.snapshot_for(report)))
 
 
 def _nothing_to_check(report: ModelReport, model: Model) -> BndiagError:
@@ -117,10 +114,12 @@ def _nothing_to_check(report: ModelReport, model: Model) -> BndiagError:
     return BndiagError(f"{report.path}: {problem} a dump with --ref or a --baseline, or pass --allow-no-batch-norm")
 
 
-def _without_batch_norm(report: ModelReport, model: Model, check: Check, has_snapshot: bool) -> ModelReport:
+def _without_batch_norm(
+    report: ModelReport, model: Model, check: Check, settings: Settings, has_snapshot: bool
+) -> ModelReport:
     if not (check.allows_no_batch_norm or has_snapshot):
         raise _nothing_to_check(report, model)
-    if report.drift is None and not check.job.settings.static:
+    if report.drift is None and not settings.static:
         raise BndiagError(f"{report.path}: nothing was checked, since it has no batch norm and was not run")
     reason = "by --allow-no-batch-norm" if check.allows_no_batch_norm else "the baseline holds its outputs"
     allowed = (

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from bndiag.errors import BndiagError, Unsupported
 from bndiag.graph.model import Model
+from bndiag.job import Inputs
 from bndiag.judge.snapshot import NOTICEABLE, Movement, Snapshot
 from bndiag.options.settings import Settings
 from bndiag.records import ModelReport, Skipped
@@ -17,7 +18,7 @@ _WHAT = "the baseline's outputs"
 class SnapshotCheck:
     """Runs the model only as far as needed: on this run's inputs, and on the recorded ones if they are others."""
 
-    def __init__(self, model: Model, inputs: object, settings: Settings) -> None:
+    def __init__(self, model: Model, inputs: Inputs, settings: Settings) -> None:
         self._model, self._inputs, self._settings = model, inputs, settings
         self._tolerance = settings.tolerance_for(model.stored_format.name)  # the float64 run knows no --precision
         self._runs = model.source is not None and not settings.static

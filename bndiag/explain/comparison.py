@@ -14,7 +14,7 @@ from bndiag.explain.knowledge import Knowledge
 from bndiag.explain.outcome import Outcome, without_quantization, without_their_rounding
 from bndiag.explain.weights.comparison import compare_weights
 from bndiag.graph.model import Model
-from bndiag.job import Job
+from bndiag.job import Inputs, Job, SideSource
 from bndiag.judge.comparison import Judgement, judge
 from bndiag.judge.side_check import Follower, SideCheck, WorstBatch
 from bndiag.judge.verdict import Verdict
@@ -36,7 +36,7 @@ class Compared:
     """An outcome for each side, the one that gives the drift first; and the `model` and `inputs` as they were used."""
 
     model: Model
-    inputs: object
+    inputs: Inputs
     outcomes: Sequence[Outcome]
 
 
@@ -77,7 +77,7 @@ def compare(model: Model, job: Job, follower: Follower | None = None) -> Compare
 
 
 def _open_sides(model: Model, job: Job) -> dict[Role, Side]:
-    sources: dict[Role, object] = {"actual": job.actual, "reference": job.reference}
+    sources: dict[Role, SideSource] = {"actual": job.actual, "reference": job.reference}
     sides = {role: read_side(each, role, model, job.settings) for role, each in sources.items() if each is not None}
     if isinstance(suspect := sides.get("actual"), ModelSide) and not suspect.gives_outputs:
         check_runnable(model)

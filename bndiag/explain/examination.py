@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from bndiag.graph.model import Model
+from bndiag.job import Inputs
 from bndiag.records import ModelReport
 from bndiag.rules.evidence import Difference
 
@@ -23,6 +24,6 @@ class Examination:
     report: ModelReport
     model: Model
     differences: Sequence[Difference] = ()
-    inputs: object = None
+    inputs: Inputs = None
     correspondence: "Correspondence | None" = None
     inner_steps: Mapping[str, str] = field(default_factory=dict)

@@ -9,6 +9,7 @@ from bndiag.cases.batches import Batch, batches, in_small_batches, start_model
 from bndiag.cases.starting import Started
 from bndiag.explain.rounding.layer_checks import LayerChecks
 from bndiag.graph.model import Model
+from bndiag.job import Inputs
 from bndiag.measures.metric import Metric
 from bndiag.measures.output_sums import OutputSums
 from bndiag.measures.padding import Padding, dropped
@@ -64,7 +65,7 @@ class Scan:
         )
 
 
-def start_in_small_batches(model: Model, inputs: object, settings: Settings) -> Started:
+def start_in_small_batches(model: Model, inputs: Inputs, settings: Settings) -> Started:
     return start_model(model, inputs, in_small_batches(model, inputs, settings))[0]
 
 

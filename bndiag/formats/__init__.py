@@ -9,6 +9,7 @@ from bndiag.formats.keras import files as keras_layout
 from bndiag.formats.shards import indexed_names, is_later_shard
 from bndiag.formats.sniff import saved_model_folder, sniff
 from bndiag.graph.model import Model
+from bndiag.job import ModelSource
 from bndiag.options.settings import Settings
 
 MODEL_SUFFIXES = (".onnx", ".pt", ".pth", ".pt2", ".ckpt", ".safetensors", ".torchscript", ".pth.tar", ".keras", ".h5")
@@ -17,7 +18,7 @@ _MAYBE_RAW = (".bin", ".raw", ".dat", ".data", ".pb")
 _ONLY_RUN = "can be run, but not analysed; pass it as --ref or --actual, with an ONNX or PyTorch model as MODEL"
 
 
-def load_model(source: object, settings: Settings) -> Model:
+def load_model(source: ModelSource, settings: Settings) -> Model:
     """From a path or a live `nn.Module`."""
     if not isinstance(source, str | os.PathLike):
         from bndiag.formats.pytorch import weights

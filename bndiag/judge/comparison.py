@@ -11,6 +11,7 @@ from bndiag.cases.feed import ConfiguredInputs
 from bndiag.errors import BndiagError
 from bndiag.formats.pytorch.module import to_tensor
 from bndiag.graph.model import Model
+from bndiag.job import Inputs
 from bndiag.judge.output_check import OutputCheck
 from bndiag.judge.side_check import Follower, SideCheck
 from bndiag.judge.verdict import Verdict, run_of
@@ -32,7 +33,7 @@ class Judgement:
     """A verdict for each side, with the check that gave it; and the `model` and the `inputs` as they were used."""
 
     model: Model
-    inputs: object
+    inputs: Inputs
     verdicts: Sequence[tuple[Verdict, SideCheck]]
 
     @property
@@ -44,7 +45,7 @@ class Judgement:
 
 
 def judge(
-    model: Model, sides: Mapping[Role, Side], inputs: object, settings: Settings, follower: Follower | None = None
+    model: Model, sides: Mapping[Role, Side], inputs: Inputs, settings: Settings, follower: Follower | None = None
 ) -> Judgement:
     """The verdict that gives the drift comes first. A `follower` gets the run against the reference that counts.
 
@@ -71,7 +72,7 @@ def judge(
 
 
 def _run(
-    model: Model, sides: Mapping[Role, Side], inputs: object, settings: Settings, follower: Follower | None
+    model: Model, sides: Mapping[Role, Side], inputs: Inputs, settings: Settings, follower: Follower | None
 ) -> Judgement:
     started, settings = start_model(model, inputs, settings, runs=max(len(side.dump.runs) for side in sides.values()))
     if follower:
@@ -118,7 +119,7 @@ def _with_random_inputs(
 
 
 def _with_likeliest_inputs(
-    model: Model, sides: Mapping[Role, Side], inputs: object, settings: Settings, follower: Follower | None
+    model: Model, sides: Mapping[Role, Side], inputs: Inputs, settings: Settings, follower: Follower | None
 ) -> Judgement:
     """With the reading of the inputs for which the first matched tensor differs least."""
     dumps, failures = [side.dump for side in sides.values() if side.is_saved], []

@@ -15,6 +15,7 @@ from bndiag.exact.rounding import WEIGHTED_ROLES
 from bndiag.formats.pytorch.weights import to_array
 from bndiag.graph.model import Model
 from bndiag.graph.steps import Step
+from bndiag.job import Inputs
 from bndiag.judge.snapshot import Fingerprint, Recipe, Snapshot
 from bndiag.measures.drift import LOGITS, WHOLE, judged_terms, output_metrics, wanted_outputs
 from bndiag.options.settings import Settings
@@ -30,7 +31,7 @@ _SUPPRESSIONS = ("NonMaxSuppression", "torchvision::nms")
 _RANDOM_OPERATORS = ("Random", "Bernoulli", "Multinomial")
 
 
-def take_snapshot(model: Model, inputs: object, settings: Settings) -> Snapshot:
+def take_snapshot(model: Model, inputs: Inputs, settings: Settings) -> Snapshot:
     """Raises `CannotRun`, or `Unsupported` if the model has no repeatable float64 run."""
     settings = replace(settings, precision=None, batch_size=None)
     feeds = candidate_feeds(model, inputs, settings)

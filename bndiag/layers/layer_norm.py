@@ -55,6 +55,6 @@ class LayerNorm(Norm):
         """Each axis of a sample alone, and each run of them from the first or to the last."""
         every = range(1, rank)
         choices = [*((each,) for each in every), *(tuple(every[at:]) for at in every), tuple(every), tuple(every[:-1])]
-        for axes in (fromkey for fromkey in dict.fromkeys(choices) if fromkey and fromkey != self._axes(rank)):
+        for axes in (axes for axes in dict.fromkeys(choices) if axes and axes != self._axes(rank)):
             other = replace(self, axes=axes, onward=False)
             yield other.grouping(rank), other

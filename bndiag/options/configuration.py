@@ -55,7 +55,7 @@ class ConfiguredKeys:
         except BndiagError as error:
             message = str(error)
             flags = re.findall(r"--([a-z-]+)", message) + re.findall(r"\bignore\b", message)
-            if not (keys := [fromkey for fromkey in dict.fromkeys(flags) if fromkey in self.keys]):
+            if not (keys := [flag for flag in dict.fromkeys(flags) if flag in self.keys]):
                 raise
             if message.startswith(f"--{keys[0]}"):
                 raise BndiagError(f"{self.path}: {message.removeprefix('--')}") from error

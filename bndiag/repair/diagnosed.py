@@ -10,6 +10,7 @@ from bndiag.cases.batches import Batch, batches, followed_batches, in_small_batc
 from bndiag.cases.candidates import candidate_feeds, fixed_batch
 from bndiag.explain.examination import Examination
 from bndiag.graph.model import Model
+from bndiag.job import Inputs
 from bndiag.numerics.formats import Array
 from bndiag.options.settings import Settings
 from bndiag.repair.request import Request
@@ -29,7 +30,7 @@ class Diagnosed:
 
     model: Model
     before: Examination
-    inputs: object
+    inputs: Inputs
     request: Request
     settings: Settings
     search_batch_size: int | None = None

@@ -6,6 +6,7 @@ from pathlib import Path
 from bndiag.engine import load, runs_quantized
 from bndiag.errors import BndiagError
 from bndiag.graph.model import Model
+from bndiag.job import Inputs, ModelSource
 from bndiag.options.settings import INT8, Settings
 from bndiag.repair.patching import patched
 from bndiag.repair.repairs import REPAIRS
@@ -15,7 +16,7 @@ from bndiag.support.wording import suggestion
 KINDS = [kind for repair in REPAIRS for kind in repair.KINDS]
 
 
-def make_copy(path: object, inputs: object, request: Request, settings: Settings, file: Path) -> Copy:
+def make_copy(path: ModelSource, inputs: Inputs, request: Request, settings: Settings, file: Path) -> Copy:
     """Writes it as `file`. Its report has the original's path."""
     _check_request(request, inputs, settings)
     model = load(path, replace(settings, precision=settings.float_precision))
@@ -23,7 +24,7 @@ def make_copy(path: object, inputs: object, request: Request, settings: Settings
     return replace(copy, report=replace(copy.report, path=model.path))
 
 
-def _check_request(request: Request, inputs: object, settings: Settings) -> None:
+def _check_request(request: Request, inputs: Inputs, settings: Settings) -> None:
     for kind in (kind for each in request.skip if (kind := each.partition(":")[0]) not in KINDS):
         raise BndiagError(f"--skip: {kind!r} is no kind of repair; {suggestion(kind, KINDS)}")
     if request.recalibrate and inputs is None:
@@ -35,7 +36,7 @@ def _check_request(request: Request, inputs: object, settings: Settings) -> None
         raise BndiagError(f"--keep-float must be a whole number, 0 or more; got {most!r}")
 
 
-def _copy(model: Model, inputs: object, request: Request, settings: Settings, file: Path) -> Copy:
+def _copy(model: Model, inputs: Inputs, request: Request, settings: Settings, file: Path) -> Copy:
     if model.framework != "onnx":
         if request.convert or settings.precision == INT8 or request.keep_float is not None:
             raise BndiagError(f"{model.path}: --convert, --keep-float and int8 need an ONNX file; export it first")

@@ -8,7 +8,7 @@ from bndiag import engine
 from bndiag.cases.batches import Batch
 from bndiag.errors import BndiagError
 from bndiag.graph.model import Model
-from bndiag.job import Job
+from bndiag.job import Inputs, Job
 from bndiag.measures.error_sums import peak
 from bndiag.numerics.formats import FP16, FP32
 from bndiag.options.settings import DEFAULT_TOLERANCES, Settings
@@ -38,7 +38,7 @@ class NothingToRepair(BndiagError):
 
 
 def patched(
-    model: Model, inputs: object, request: Request, settings: Settings, file: Path, for_int8: bool = False
+    model: Model, inputs: Inputs, request: Request, settings: Settings, file: Path, for_int8: bool = False
 ) -> Copy:
     """Writes the copy as `file`."""
     editor = _editor(model, settings)

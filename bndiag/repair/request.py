@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from bndiag.job import SideSource
 from bndiag.records import Drift, ModelReport, Repair
 
 RANGE_ON_REAL_INPUTS = "that real inputs stay within fp16's range (pass them with --input)"
@@ -20,7 +21,7 @@ class Request:
     """`protected` are the other files that this run reads, and `skip` the repairs to leave out, as KIND[:LAYER]."""
 
     output: Path
-    reference: object = None
+    reference: SideSource = None
     recalibrate: bool = False
     force: bool = False
     dry_run: bool = False

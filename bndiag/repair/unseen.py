@@ -21,6 +21,7 @@ from bndiag.formats.originals.files import library_for
 from bndiag.formats.pytorch.module import to_tensor
 from bndiag.formats.pytorch.weights import to_array
 from bndiag.graph.model import Model
+from bndiag.job import Inputs, SideSource
 from bndiag.measures.metric import distance
 from bndiag.numerics.formats import Array
 from bndiag.options.settings import DEFAULT_TOLERANCES, Settings
@@ -44,7 +45,7 @@ class UnseenCase:
     """
 
     label: str
-    inputs: object
+    inputs: Inputs
     is_resized: bool
     drift: Drift | None = None
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
@@ -100,7 +101,7 @@ def _drift(paired: Correspondence, batch: Batch) -> Drift | None:
         return None
 
 
-def _dump_of(model: Model, reference: object, settings: Settings) -> Dump | None:
+def _dump_of(model: Model, reference: SideSource, settings: Settings) -> Dump | None:
     is_path = isinstance(reference, str | os.PathLike)
     if is_path and (library_for(reference) or is_model_file(Path(reference))):  # type: ignore[arg-type]
         return None
@@ -109,13 +110,13 @@ def _dump_of(model: Model, reference: object, settings: Settings) -> Dump | None
     )
 
 
-def real_inputs(model: Model, inputs: object, reference: object, settings: Settings) -> object:
+def real_inputs(model: Model, inputs: Inputs, reference: SideSource, settings: Settings) -> Inputs:
     """The user's, or else those of a dump that is the reference. None stands for random ones."""
     dump = _dump_of(model, reference, settings) if inputs is None else None
     return next(dumped_inputs(model, [dump]), None) if dump else inputs
 
 
-def holding_samples_back(model: Model, inputs: object, reference: object, settings: Settings) -> Settings:
+def holding_samples_back(model: Model, inputs: Inputs, reference: SideSource, settings: Settings) -> Settings:
     """Settings that split a dump's samples in two batches. Causes are fitted to one, so the other is unseen.
 
     The settings are unchanged where the samples cannot be told apart, or depend on each other.
@@ -138,7 +139,7 @@ def holding_samples_back(model: Model, inputs: object, reference: object, settin
     return halved if halved.batch_size == most or _are_independent(model, inputs, settings, halved) else settings
 
 
-def _are_independent(model: Model, inputs: object, whole: Settings, halved: Settings) -> bool:
+def _are_independent(model: Model, inputs: Inputs, whole: Settings, halved: Settings) -> bool:
     """Whether the halves give the outputs of the whole. They do not in training mode, or where axis 0 is time."""
 
     def outputs(settings: Settings) -> dict[str, Array]:

@@ -17,6 +17,7 @@ from bndiag.errors import BndiagError
 from bndiag.formats.dumps.dump import Dump, read_dump
 from bndiag.formats.pytorch.weights import is_tensor, to_array
 from bndiag.graph.model import InputSpec, Model
+from bndiag.job import SideSource
 from bndiag.numerics.formats import Array
 from bndiag.options.settings import Settings
 from bndiag.runtimes.program import arrays_of
@@ -29,7 +30,7 @@ _SAME_RELATIVE, _SAME_ABSOLUTE = 1e-2, 1e-3
 """Two dumps hold the same inputs even if one has them in bf16, or as text."""
 
 
-def read(source: object, role: Role, model: Model, settings: Settings) -> Side | None:
+def read(source: SideSource, role: Role, model: Model, settings: Settings) -> Side | None:
     if isinstance(source, Mapping):
         arrays = {str(key): to_array(value) for key, value in source.items() if is_tensor(value)}
         return DumpSide(Dump("the given arrays", [arrays]))

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import torch
 
@@ -20,6 +20,7 @@ from bndiag.formats.originals.original import NotRunnable
 from bndiag.formats.pytorch.module import VARIADIC, forward_signature
 from bndiag.formats.pytorch.weights import is_averaged, is_module, to_array
 from bndiag.graph.model import InputSpec, Model
+from bndiag.job import Inputs, ModelSource, SideSource
 from bndiag.options.settings import Settings
 from bndiag.records import Skipped
 from bndiag.runtimes.program import Program, Value, arrays_of, cast_floats
@@ -36,7 +37,7 @@ class Binding:
     """The `reference` as it takes these `inputs`. Those that are `unnamed` go into its *args or **kwargs."""
 
     reference: Model
-    inputs: object
+    inputs: Inputs
     unnamed: tuple[str, ...] = ()
     assumptions: tuple[str, ...] = ()
 
@@ -93,11 +94,11 @@ def _not_taken(reference: Model, names: list[str]) -> BndiagError:
     )
 
 
-def read(source: object, role: Role, model: Model, settings: Settings) -> Side | None:
+def read(source: SideSource, role: Role, model: Model, settings: Settings) -> Side | None:
     if not (is_module(source) or (isinstance(source, str | os.PathLike) and is_model_file(Path(source)))):
         return None
     own = settings.of_side(role, model.framework == "pytorch" and os.path.isfile(model.path))  # noqa: PTH113
-    other = load_model(source, own)
+    other = load_model(cast(ModelSource, source), own)
     if other.source is None and not any(is_averaged(layer.id) for layer in model.layers):
         other = _without_averages(other)
     if (model.framework, other.framework) != ("onnx", "onnx") or model.is_quantized:

@@ -19,6 +19,7 @@ from bndiag.formats.originals.live import LiveKeras
 from bndiag.formats.originals.original import NotRunnable, Original
 from bndiag.formats.pytorch.weights import to_array
 from bndiag.graph.model import InputSpec, Model
+from bndiag.job import SideSource
 from bndiag.numerics.formats import Array
 from bndiag.options.settings import INT8, Settings
 from bndiag.runtimes.program import Program
@@ -175,7 +176,7 @@ def _is_channel_first(program: Program, value: str) -> bool:
     return False
 
 
-def read(source: object, role: Role, model: Model, settings: Settings) -> Side | None:
+def read(source: SideSource, role: Role, model: Model, settings: Settings) -> Side | None:
     if is_keras_model(source):
         live = LiveKeras(source)
         return OriginalSide(live.label, live, live.weights(), model, settings)

@@ -4,15 +4,16 @@ from collections.abc import Callable
 
 from bndiag.errors import BndiagError
 from bndiag.graph.model import Model
+from bndiag.job import SideSource
 from bndiag.options.settings import Settings
 from bndiag.sides import dump, model, original
 from bndiag.sides.side import Role, Side
 
-READERS: list[Callable[[object, Role, Model, Settings], Side | None]] = [original.read, model.read, dump.read]
+READERS: list[Callable[[SideSource, Role, Model, Settings], Side | None]] = [original.read, model.read, dump.read]
 """Each gives None for what is not of its kind. The last takes any path."""
 
 
-def read_side(source: object, role: Role, under_test: Model, settings: Settings) -> Side:
+def read_side(source: SideSource, role: Role, under_test: Model, settings: Settings) -> Side:
     if isinstance(source, Side):
         return source
     for read in READERS:

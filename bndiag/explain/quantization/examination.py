@@ -22,7 +22,7 @@ from bndiag.explain.scanning import batches_with_progress, start_in_small_batche
 from bndiag.formats import load_model
 from bndiag.formats.onnx.quantized.inventory import PRODUCTS
 from bndiag.graph.model import Model, inner_steps
-from bndiag.job import Job
+from bndiag.job import Inputs, Job, SideSource
 from bndiag.measures.drift import wanted_outputs
 from bndiag.options.settings import INT8, Settings
 from bndiag.records import SEVERITIES, Finding, ModelReport, Run
@@ -39,7 +39,7 @@ _MAKE_NAN = ("precision-overflow", "non-finite-output")
 
 
 @torch.inference_mode(False)
-def measure_int8(model: Model, inputs: object, settings: Settings) -> Measurements:
+def measure_int8(model: Model, inputs: Inputs, settings: Settings) -> Measurements:
     """The model is judged against itself with its activations in float.
 
     If none is quantised, or the outputs hold NaN, the scan of a float model says more.
@@ -59,7 +59,7 @@ def measure_int8(model: Model, inputs: object, settings: Settings) -> Measuremen
     return diagnosed(scan, measured)
 
 
-def _as_float(quantized: QuantizedModel, inputs: object, settings: Settings) -> Measurements:
+def _as_float(quantized: QuantizedModel, inputs: Inputs, settings: Settings) -> Measurements:
     """Deployed, onnxruntime may round the activations of a product with quantised weights. Then it is int8."""
     measured = measure(quantized.model, inputs, settings)
     measured = replace(measured, skipped=[*quantized.skipped(), *measured.skipped])
@@ -69,7 +69,7 @@ def _as_float(quantized: QuantizedModel, inputs: object, settings: Settings) -> 
 
 
 @torch.inference_mode(False)
-def _scanned(quantized: QuantizedModel, inputs: object, settings: Settings) -> QuantizationScan:
+def _scanned(quantized: QuantizedModel, inputs: Inputs, settings: Settings) -> QuantizationScan:
     scan = QuantizationScan(quantized, settings)
     scan.begin(start_in_small_batches(quantized.model, inputs, settings))
     for batch in batches_with_progress(scan.started, settings):
@@ -110,7 +110,7 @@ def _by_severity(findings: Iterable[Finding]) -> tuple[Finding, ...]:
 
 @torch.inference_mode(False)
 def follow(
-    model: Model, inputs: object, reference: Side, settings: Settings
+    model: Model, inputs: Inputs, reference: Side, settings: Settings
 ) -> tuple[QuantizationScan, comparison.Compared]:
     """Compares the model with a float reference, while a scan keeps what the ranking of its tensors needs."""
     others = [reference.model] if reference.model else []
@@ -124,7 +124,7 @@ def follow(
 
 
 @torch.inference_mode(False)
-def _report_on(scan: QuantizationScan, compared: comparison.Compared, reference: object) -> Examination:
+def _report_on(scan: QuantizationScan, compared: comparison.Compared, reference: SideSource) -> Examination:
     """`reference` is as the user gave it."""
     model, outcome, own = compared.model, compared.outcomes[0], scan.measurements()
     measured = replace(

@@ -11,7 +11,7 @@ from bndiag.explain.quantization.quantized_model import QuantizedModel
 from bndiag.explain.quantization.scan import QuantizationScan
 from bndiag.formats.onnx.file import model_of
 from bndiag.graph.model import Model
-from bndiag.job import Job
+from bndiag.job import Inputs, Job, SideSource
 from bndiag.options.settings import DEFAULT_TOLERANCES
 from bndiag.records import Finding, Run, Skipped
 from bndiag.rules import quantization_error
@@ -29,7 +29,7 @@ _SAME = 1.01
 
 
 def other_faults(
-    scan: QuantizationScan, measured: Measurements, reference: object, inputs: object
+    scan: QuantizationScan, measured: Measurements, reference: SideSource, inputs: Inputs
 ) -> tuple[list[Finding], list[Skipped], Sequence[Difference]]:
     """Also returns the confirmed differences. Nothing is searched if the float twin matches the reference."""
     if measured.drift is None or scan.settings.verdict_only:
@@ -69,7 +69,7 @@ def other_faults(
 
 
 def _searched(
-    scan: QuantizationScan, reference: object, inputs: object, tolerance: float
+    scan: QuantizationScan, reference: SideSource, inputs: Inputs, tolerance: float
 ) -> tuple[Outcome, list[Finding]]:
     quantized = scan.quantized
     model = replace(model_of(quantized.in_float(set(quantized.known))), inputs=quantized.model.inputs)

@@ -21,6 +21,7 @@ from bndiag.explain.rounding.scan import FAKE_QUANTIZED, RoundingScan
 from bndiag.explain.rounding.suspects import conclude
 from bndiag.explain.scanning import batches_with_progress
 from bndiag.graph.model import Layer, Model
+from bndiag.job import Inputs
 from bndiag.judge.verdict import tolerance_of
 from bndiag.options.settings import Settings
 from bndiag.records import Run, Skipped
@@ -35,7 +36,7 @@ _SHRINK = 4
 """Each attempt that runs out of memory costs a start, so batches shrink fast."""
 
 
-def measure(model: Model, inputs: object, settings: Settings, blames_rounding: bool = True) -> Measurements:
+def measure(model: Model, inputs: Inputs, settings: Settings, blames_rounding: bool = True) -> Measurements:
     """Without `blames_rounding`, a drift that is ordinary rounding is not split into shares."""
     try:
         with torch.inference_mode(False):
@@ -67,7 +68,7 @@ def _in_batches_that_fit(
         torch.cuda.empty_cache()
 
 
-def _measure(model: Model, inputs: object, settings: Settings, blames_rounding: bool) -> Measurements:
+def _measure(model: Model, inputs: Inputs, settings: Settings, blames_rounding: bool) -> Measurements:
     targets = candidate_targets(model, settings)
     if model.source is None:
         unused = Skipped("the given inputs", "the model cannot be run from this file", "not-run")

@@ -15,6 +15,7 @@ from bndiag.explain.weights.differences import explain_departures, explain_pairs
 from bndiag.explain.weights.pairing import LayerPair, pair_layers, unmatched_weights
 from bndiag.formats.pytorch.weights import to_array
 from bndiag.graph.model import Layer, Model, batch_norms
+from bndiag.job import Inputs
 from bndiag.judge.verdict import Verdict
 from bndiag.measures.drift import judged_terms, wanted_outputs
 from bndiag.options.settings import Settings
@@ -28,7 +29,7 @@ _CAN_BE_MADE_UP_FOR = ("values", "variance-scaled", "biased-variance", "sums-not
 
 
 def compare_weights(
-    model: Model, reference: Model, inputs: object, settings: Settings, why_unrun: str | None
+    model: Model, reference: Model, inputs: Inputs, settings: Settings, why_unrun: str | None
 ) -> Outcome:
     """Where the model runs, each difference's effect is measured by giving it the reference's batch norms.
 

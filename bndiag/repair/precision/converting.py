@@ -16,6 +16,7 @@ from bndiag.formats.onnx.constants import Scope
 from bndiag.formats.onnx.file import model_of
 from bndiag.formats.onnx.narrowing import BF16_SINCE, Narrowing, cannot_raise, raised
 from bndiag.graph.model import Model
+from bndiag.job import Inputs
 from bndiag.judge.output_check import Judged, OutputCheck
 from bndiag.measures.drift import joined_values, wanted_outputs
 from bndiag.measures.metric import distance
@@ -48,7 +49,7 @@ class _Nodes:
     """The `forced` nodes are always in float32: they read or give a value that the narrow format cannot hold."""
 
     def __init__(
-        self, model: Model, inputs: object, settings: Settings, narrow: FloatFormat, ends: Collection[str]
+        self, model: Model, inputs: Inputs, settings: Settings, narrow: FloatFormat, ends: Collection[str]
     ) -> None:
         self.samples: list[_Sample] = []
         self._types, self._seen = dict.fromkeys(ends, torch_dtype(narrow.name)), ActivationRanges(model)
@@ -141,7 +142,7 @@ class _Nodes:
         return fraction(sizes, narrow), fraction(work, narrow)
 
 
-def _in_opset_for(model: Model, narrow: FloatFormat, inputs: object, settings: Settings) -> Model:
+def _in_opset_for(model: Model, narrow: FloatFormat, inputs: Inputs, settings: Settings) -> Model:
     if narrow is not BF16 or model.source.opset >= BF16_SINCE:
         return model
     newer = replace(model_of(raised(model.source, BF16_SINCE)), inputs=model.inputs)
@@ -159,7 +160,7 @@ def _in_opset_for(model: Model, narrow: FloatFormat, inputs: object, settings: S
 
 @torch.inference_mode(False)
 def plan(
-    model: Model, inputs: object, settings: Settings, narrow: FloatFormat, most: int | None, ends: Collection[str] = ()
+    model: Model, inputs: Inputs, settings: Settings, narrow: FloatFormat, most: int | None, ends: Collection[str] = ()
 ) -> Plan:
     """`most` does not count the nodes that would overflow. The inputs and outputs in `ends` become narrow too."""
     model = _in_opset_for(model, narrow, inputs, replace(settings, precision=None))

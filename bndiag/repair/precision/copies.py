@@ -15,7 +15,7 @@ from bndiag.explain.quantization.examination import follow
 from bndiag.formats import is_model_file, load_model
 from bndiag.formats.onnx.graphs import is_op
 from bndiag.graph.model import Model, batch_norms
-from bndiag.job import Job
+from bndiag.job import Inputs, Job, SideSource
 from bndiag.numerics.formats import BF16, FORMATS, FP16, FP32
 from bndiag.options.settings import DEFAULT_TOLERANCES, INT8, Settings
 from bndiag.records import Change, ModelReport, Repair
@@ -39,7 +39,7 @@ _KEEP_THE_FUNCTION = (centring.KIND, rescaling.KIND, *flushing.KINDS)
 _REPAIRED = "the repaired float32 model"
 
 
-def dequantized(model: Model, inputs: object, request: Request, settings: Settings, file: Path) -> Copy:
+def dequantized(model: Model, inputs: Inputs, request: Request, settings: Settings, file: Path) -> Copy:
     """Makes the usual repairs, and then puts tensors back in float if the reference is a float model."""
     settings = replace(settings, precision=INT8)
     theirs = None if request.reference is None else read_side(request.reference, "reference", model, settings)
@@ -63,7 +63,7 @@ def dequantized(model: Model, inputs: object, request: Request, settings: Settin
     )
 
 
-def _repaired(model: Model, inputs: object, request: Request, settings: Settings, file: Path) -> Copy | None:
+def _repaired(model: Model, inputs: Inputs, request: Request, settings: Settings, file: Path) -> Copy | None:
     """Writes a copy with the usual repairs into a new folder beside `file`, if there is anything to repair."""
     folder = Path(tempfile.mkdtemp(dir=file.parent))
     try:
@@ -73,7 +73,7 @@ def _repaired(model: Model, inputs: object, request: Request, settings: Settings
 
 
 def converted(
-    model: Model, inputs: object, request: Request, settings: Settings, file: Path, ends: tuple[str, ...] = ()
+    model: Model, inputs: Inputs, request: Request, settings: Settings, file: Path, ends: tuple[str, ...] = ()
 ) -> Copy:
     """Makes the usual repairs and converts. Without a reference, the proof is against the model itself."""
     assert settings.precision is not None
@@ -96,7 +96,7 @@ def converted(
     return _proved(plan, repaired, model, inputs, replace(request, reference=named), settings, file, _REPAIRED)
 
 
-def float32_original(model: Model, reference: object, settings: Settings) -> Model | None:
+def float32_original(model: Model, reference: SideSource, settings: Settings) -> Model | None:
     """Returns the reference if the model is its conversion to a narrow format."""
     if model.stored_format not in (FP16, BF16) or not isinstance(reference, str | Path):
         return None
@@ -126,7 +126,7 @@ def _lengths(model: Model) -> dict[tuple[int, ...], list[float]]:
 
 
 def repaired_or_converted_again(
-    model: Model, original: Model, inputs: object, request: Request, settings: Settings, file: Path
+    model: Model, original: Model, inputs: Inputs, request: Request, settings: Settings, file: Path
 ) -> Copy:
     """A narrow model has lost its weights' digits, so nodes in float32 come from the `original`."""
     if request.keep_float is None:
@@ -160,7 +160,7 @@ def _proved(
     plan: Plan,
     repaired: Copy | None,
     model: Model,
-    inputs: object,
+    inputs: Inputs,
     request: Request,
     settings: Settings,
     file: Path,

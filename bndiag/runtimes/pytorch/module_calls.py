@@ -22,6 +22,7 @@ from bndiag.formats.pytorch.module import (
     users_code,
 )
 from bndiag.graph.model import Model
+from bndiag.job import Inputs
 from bndiag.numerics.formats import Array
 from bndiag.runtimes.devices import tf32
 from bndiag.runtimes.program import Target
@@ -54,7 +55,7 @@ class Call:
         return cls(tuple(args), tensors)
 
     @classmethod
-    def of_inputs(cls, model: Model, inputs: object) -> "Call":
+    def of_inputs(cls, model: Model, inputs: Inputs) -> "Call":
         """A tuple is the arguments, and a dict whose keys name parameters of `forward` is the keywords.
 
         Anything else is the one argument, and so is a tuple that is too long for `forward`.
