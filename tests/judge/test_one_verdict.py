@@ -83,6 +83,19 @@ def test_the_tensors_in_a_type_that_pytree_knows_are_compared():
     assert statuses == ["passed", "failed"]
 
 
+class Layers(Cache):
+    def __len__(self):
+        return 1
+
+    def __iter__(self):
+        yield self.keys, None
+
+
+def test_the_tensors_in_any_container_are_compared():
+    statuses = [compared(with_cache(factor, Layers), batch(), ref=with_cache(1, Layers)).status for factor in (1, 5)]
+    assert statuses == ["passed", "failed"]
+
+
 def test_an_output_that_cannot_be_read_is_not_compared():
     module, reference = with_cache(5, Cache), with_cache(1, Cache)
     with pytest.raises(BndiagError, match="cache could not be compared"):

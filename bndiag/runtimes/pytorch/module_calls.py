@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager
 from itertools import takewhile
 from typing import Any
@@ -26,6 +26,8 @@ from bndiag.job import Inputs
 from bndiag.numerics.formats import Array
 from bndiag.runtimes.devices import tf32
 from bndiag.runtimes.program import Target
+
+_NO_CONTAINERS = Tensor | np.ndarray | str | bytes | set | frozenset
 
 
 @dataclasses.dataclass(frozen=True)
@@ -148,14 +150,14 @@ def output_leaves(result: object) -> tuple[dict[str, Tensor], dict[str, str]]:
 
 
 def _leaves(node: Any, name: str) -> Iterator[tuple[str, Any]]:
-    """As torch's pytree has them. It does not enter a dataclass, or a subclass of a container, unless told to."""
+    """As torch's pytree has them. Unless told to, it enters no dataclass and no other container, such as a cache."""
     if isinstance(node, Mapping):
         children = [(f".{key}", child) for key, child in node.items()]
     elif dataclasses.is_dataclass(node):
         children = [(f".{field.name}", getattr(node, field.name)) for field in dataclasses.fields(node)]
     elif hasattr(node, "_asdict"):
         children = [(f".{key}", child) for key, child in node._asdict().items()]
-    elif isinstance(node, list | tuple):
+    elif isinstance(node, Sized) and isinstance(node, Iterable) and not isinstance(node, _NO_CONTAINERS):
         children = [(f"[{index}]", child) for index, child in enumerate(node)]
     elif tree_is_leaf(node):
         yield name, node
