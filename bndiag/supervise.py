@@ -50,19 +50,17 @@ class Child:
 
     def __init__(self, environment: Mapping[str, str] | None = None, shows_output: bool = False) -> None:
         paths = [str(Path(__file__).parents[1]), *filter(None, sys.path)]
-        self._log = None if shows_output else tempfile.TemporaryFile()  # noqa: SIM115 (closed with the process)
-        self._folder = tempfile.TemporaryDirectory(prefix="bndiag-", ignore_cleanup_errors=True)
+        own = {**os.environ, **(environment or {}), "PYTHONPATH": os.pathsep.join(paths)}
+        self._log, self._folder = None, ""
+        with suppress(OSError):  # On a read-only machine, whatever needs no temporary file still works.
+            self._folder = own["TMPDIR"] = tempfile.mkdtemp(prefix="bndiag-")
+            self._log = None if shows_output else tempfile.TemporaryFile()  # noqa: SIM115 (closed with the process)
         self._process: Any = subprocess.Popen(
-            [sys.executable, "-P", "-c", PROGRAM],
+            [sys.executable, "-P", "-c", PROGRAM, self._folder],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
-            env={
-                **os.environ,
-                **(environment or {}),
-                "PYTHONPATH": os.pathsep.join(paths),
-                "TMPDIR": self._folder.name,
-            },
+            env=own,
             close_fds=False,  # A path may name one that the shell has opened.
         )
 
@@ -134,7 +132,7 @@ class Child:
         for file in filter(None, (self._process.stdin, self._process.stdout, self._log)):
             with suppress(OSError):
                 file.close()
-        self._folder.cleanup()
+        shutil.rmtree(self._folder, ignore_errors=True)
 
 
 def _kill_descendants(pid: int) -> None:
@@ -219,7 +217,7 @@ def _read_requests(source: BinaryIO, requests: queue.SimpleQueue[tuple[bytes, bo
 
 
 def serve() -> None:
-    """The child's program."""
+    """The child's program. Its argument is its temporary folder."""
     global _to_parent
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C reaches the parent too, which speaks for both.
@@ -228,7 +226,7 @@ def serve() -> None:
     os.dup2(2, 1)  # What the libraries print must not get into the answers.
     sys.stdout = sys.stderr
     requests: queue.SimpleQueue[tuple[bytes, bool]] = queue.SimpleQueue()
-    threading.Thread(target=_read_requests, args=(source, requests, os.environ["TMPDIR"]), daemon=True).start()
+    threading.Thread(target=_read_requests, args=(source, requests, sys.argv[1]), daemon=True).start()
     with shared_children():
         while True:
             _carry_out(*requests.get())

@@ -114,3 +114,10 @@ def test_an_endless_loop_is_stopped(cli, monkeypatch):
     graph.add("Loop", np.int64(2**62), np.bool_(True), "head_out", body=body)
     monkeypatch.setenv("BNDIAG_LOOP_SECONDS", "0.2")
     cli("gate", graph.save(Path("endless.onnx"))).assert_refused("onnxruntime did not get to the end of a Loop")
+    monkeypatch.setenv("BNDIAG_LOOP_SECONDS", "long")
+    cli("gate", "endless.onnx").assert_refused("set it to a number")
+
+
+def test_it_needs_no_temporary_folder():
+    ended = process("gate", chain().save(Path("a.onnx")), before="import tempfile; tempfile.tempdir = 'missing'")
+    assert ended.returncode == 0

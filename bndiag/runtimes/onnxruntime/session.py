@@ -32,6 +32,13 @@ _LOOP_LIMIT, _LOOP_SECONDS = "BNDIAG_LOOP_SECONDS", 60
 """The variable that sets the longest run of a graph with a Loop, and its default."""
 
 
+def _loop_seconds() -> float:
+    text = os.environ.get(_LOOP_LIMIT) or str(_LOOP_SECONDS)
+    if not re.fullmatch(r"\d{1,9}(\.\d+)?", text):
+        raise BndiagError(f"{_LOOP_LIMIT} is {text!r}; set it to a number of seconds")
+    return float(text)
+
+
 @contextlib.contextmanager
 def _failures() -> Iterator[None]:
     try:
@@ -138,7 +145,7 @@ class Session:
             with _failures():
                 yield None
             return
-        options, seconds = onnxruntime.RunOptions(), float(os.environ.get(_LOOP_LIMIT) or _LOOP_SECONDS)
+        options, seconds = onnxruntime.RunOptions(), _loop_seconds()
         timer = threading.Timer(seconds, setattr, (options, "terminate", True))
         timer.start()
         try:
