@@ -23,7 +23,7 @@ from typing import Any, BinaryIO, TypeVar
 from bndiag.errors import BndiagError, describe, summarize, wants_traceback
 
 Result = TypeVar("Result")
-PROGRAM = "from bndiag.supervise import serve; serve()"
+_PROGRAM = "from bndiag.supervise import serve; serve()"
 _NOTE, _RUNTIME, _RESULT, _ERROR = "note", "runtime", "result", "error"
 _KILLED = -9
 
@@ -56,7 +56,7 @@ class Child:
             self._folder = own["TMPDIR"] = tempfile.mkdtemp(prefix="bndiag-")
             self._log = None if shows_output else tempfile.TemporaryFile()  # noqa: SIM115 (closed with the process)
         self._process: Any = subprocess.Popen(
-            [sys.executable, "-P", "-c", PROGRAM, self._folder],
+            [sys.executable, "-P", "-c", _PROGRAM, self._folder],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,

@@ -73,7 +73,7 @@ class ChannelLast(torch.nn.Module):
     ("program", "words"),
     [
         ("import os; os.abort()", "crashed with signal"),
-        ("import sys; sys.exit('no such library')", "no such library"),
+        ("import os; os.write(2, b'no such library'); os._exit(1)", "no such library"),
         ("import time; time.sleep(10**6)", "gave no answer in 2 s"),
     ],
 )
@@ -82,7 +82,8 @@ def test_a_child_that_dies_or_hangs_gives_no_verdict(tmp_path, cli, monkeypatch,
     model = exported(port(), tmp_path / "port.onnx", channel_first(pixels()))
     started, popen = [], subprocess.Popen
     monkeypatch.setattr(subprocess, "Popen", lambda *a, **k: started.append(popen(*a, **k)) or started[-1])
-    monkeypatch.setattr(supervise, "PROGRAM", program)
+    begin = supervise.Child.begin
+    monkeypatch.setattr(supervise.Child, "begin", lambda child, *_: begin(child, exec, program))
     if "sleep" in program:
         monkeypatch.setattr(files, "ANSWER_SECONDS", 2)
     without_the_shared_child = contextvars.Context()
