@@ -15,6 +15,7 @@ from bndiag.explain.search.amended import AmendedProgram
 from bndiag.measures.padding import Padding
 from bndiag.options.settings import Settings
 from tests.graphs import Graph, images, run_onnx
+from tests.nets import randomized
 from tests.reading import alarms, causes, compared, scanned
 
 TOKENS = np.random.default_rng(0).integers(1, 40, (4, 8))
@@ -112,7 +113,7 @@ class Masked(nn.Module):
 
     def __init__(self, *layers):
         super().__init__()
-        self.layers = nn.Sequential(*layers).eval()
+        self.layers = randomized(nn.Sequential(*layers))
 
     def forward(self, x, mask):
         return self.layers(x)
