@@ -69,7 +69,6 @@ def compare(
     """
     flags = {"input": inputs, "ref": ref, "actual": actual, "strict": strict}
     configuration = find_configuration(Path(config) if config else None)
-    options = {**options, "static": False}
     return run_compare(model, configuration, {key: value for key, value in flags.items() if value is not None}, options)
 
 
@@ -131,7 +130,7 @@ def fix(
     """
     if not isinstance(model, str | os.PathLike):
         raise BndiagError("fix repairs a file; save the module's state dict first")
-    protected = [*paths_in(inputs), *paths_in(ref), *paths_in(options.get("source"))]
+    protected = [*paths_in(inputs), *paths_in(ref), *paths_in([options.get("source"), options.get("labels")])]
     skipped = [skip] if isinstance(skip, str) else skip
     request = Request(Path(output), ref, recalibrate, force, dry_run, protected, skipped, keep_float, convert)
     return Report(command="fix", models=(repair(Job(Path(model), inputs, settings_from(options), ref), request),))

@@ -82,7 +82,7 @@ def _scan(model: Model, job: Job) -> Examination:
 
 
 def _compare(model: Model, job: Job) -> Examination:
-    if runs_quantized(model, job.settings):
+    if runs_quantized(model, job.settings) and not job.settings.static:
         from bndiag.explain.quantization import examination  # imports torch
 
         return examination.compare(model, job)

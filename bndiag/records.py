@@ -5,6 +5,7 @@ unless their name says otherwise. A `module_path` is the name that a step has in
 PyTorch source, where an ONNX file records it. docs/report.md describes them.
 """
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -18,6 +19,7 @@ EpsilonSource = Literal["model", "option", "assumed", "fitted", "unknown"]
 Mode = Literal["inference", "training", "batch"]
 """Stored statistics are used; they are updated while the batch's are used; or there are none."""
 Compared = Literal["outputs", "inner-tensors", "weights", "statistics"]
+PredictionKind = Literal["classes", "tokens", "labels", "detections"]
 TensorKind = Literal["weight", "bias", "activation"]
 SkipKind = Literal[
     "static",
@@ -175,8 +177,57 @@ class TensorResult:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Measure:
+    """What an output is held to besides the tolerance. It differs if `value` is over `limit`."""
+
+    name: str
+    value: float
+    limit: float
+    message: str
+
+    @property
+    def excess(self) -> float:
+        """The value as a multiple of the limit."""
+        return self.value / self.limit if self.limit else math.inf if self.value else 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Predictions:
+    """How many the two sides make, and how many `changed`. The `clear` ones are no near ties."""
+
+    kind: PredictionKind
+    total: int
+    changed: int
+    clear: int
+    clear_changed: int
+    same_up_to_nms: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorstSample:
+    """`index` counts from 0, and `name` is its file if it has one. `error` is relative to the sample's own spread."""
+
+    index: int
+    name: str
+    error: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Score:
+    """The accuracy, or the user's metric, on both sides. The true drop lies between the least and the most, at 95%."""
+
+    name: str
+    model: float
+    reference: float
+    samples: int
+    least_drop: float
+    most_drop: float
+    max_drop: float
+
+
+@dataclass(frozen=True, kw_only=True)
 class OutputDrift:
-    """One judged output. `relative_error` is the worse of the two runs; of integers, the fraction that differ.
+    """One judged output. `relative_error` is the worse of the two runs; of integers, the fraction that clearly differ.
 
     `mismatch` says how it differs at any tolerance: in shape, in integers, or by having no counterpart.
     `value_error` is the error of the whole output, where its logits or its parts are judged too.
@@ -193,9 +244,17 @@ class OutputDrift:
     value_error: float | None = None
     cosine_similarity: float | None = None
     top1_agreement: float | None = None
+    predictions: Predictions | None = None
+    worst_sample: WorstSample | None = None
+    measures: tuple[Measure, ...] = ()
+
+    @property
+    def exceeded(self) -> Measure | None:
+        """The measure that is furthest over its limit, if any is."""
+        return max((measure for measure in self.measures if measure.excess > 1), key=lambda m: m.excess, default=None)
 
     def differs(self, tolerance: float) -> bool:
-        return self.mismatch is not None or not self.relative_error <= tolerance
+        return self.mismatch is not None or not self.relative_error <= tolerance or self.exceeded is not None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -244,6 +303,12 @@ class Drift:
     summary: str = ""
     against: str = OWN_EXACT_RUN
     reruns: tuple[Rerun, ...] = ()
+    score: Score | None = None
+
+    @property
+    def excess(self) -> float:
+        """The largest of the outputs' measures, as a multiple of its limit."""
+        return max((measure.excess for output in self.outputs for measure in output.measures), default=0.0)
 
     def differs(self, tolerance: float) -> bool:
         return any(output.differs(tolerance) for output in self.outputs)
@@ -328,12 +393,21 @@ class Change:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Cost:
+    """The size of a model's files, and the seconds that one batch takes as deployed."""
+
+    bytes: int
+    latency: float
+
+
+@dataclass(frozen=True, kw_only=True)
 class MixedPrecision:
     """A copy that computes in `precision`, but for the tensors or nodes `in_float`.
 
     `unseen_drift` is on the `unseen_samples`, which the ranking did not use. `narrow_weights` and
     `narrow_multiply_adds` are the fractions that stay in `precision`. `nodes_to_exclude` gives a like result if the
-    float model is quantised again.
+    float model is quantised again. `costs` are those of the "input", the "copy" and an ONNX "reference", and
+    `predictions_before` those of the input.
     """
 
     precision: str
@@ -343,6 +417,8 @@ class MixedPrecision:
     narrow_weights: float | None
     narrow_multiply_adds: float | None
     nodes_to_exclude: tuple[str, ...] = ()
+    costs: dict[str, Cost] = field(default_factory=dict)
+    predictions_before: Predictions | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

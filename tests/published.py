@@ -97,3 +97,44 @@ def prepared(folder, name):
             model = onnx.version_converter.convert_version(model, 13)
         folded(model, path)
     return path
+
+
+SENTENCES = (
+    *("The capital of Germany is", "The weather was cold and the streets were empty that night"),
+    *("I really loved this film, it was wonderful", "This is the worst meal that I have ever eaten"),
+    *("Prices rose by three percent in the last quarter of the year", "The service was slow but the food was fine"),
+    *("She opened the door and saw a small dog on the step", "Water boils at one hundred degrees at sea level"),
+)
+TEXT_MODELS = {
+    "gpt2": ("distilbert/distilgpt2", "AutoModelForCausalLM", {"use_cache": False}),
+    "sst2": ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "AutoModelForSequenceClassification", {}),
+    "minilm": ("sentence-transformers/all-MiniLM-L6-v2", "AutoModel", {}),
+}
+
+
+class FirstOutput(torch.nn.Module):
+    def __init__(self, net):
+        super().__init__()
+        self.net = net
+
+    def forward(self, input_ids, attention_mask):
+        return self.net(input_ids=input_ids, attention_mask=attention_mask)[0]
+
+
+def text_model(folder, name, sentences=SENTENCES):
+    """Its ONNX file, and its inputs for these sentences."""
+    import transformers
+
+    hub, kind, options = TEXT_MODELS[name]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(hub)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    names = ["input_ids", "attention_mask"]
+    if not (path := folder / f"{name}.onnx").exists():
+        net, example = getattr(transformers, kind).from_pretrained(hub, **options), tokenizer(SENTENCES, padding=True)
+        torch.onnx.export(
+            FirstOutput(net).eval(), tuple(torch.tensor(example[key]) for key in names), path, dynamo=False,
+            input_names=names, output_names=["last_hidden_state" if name == "minilm" else "logits"],
+            dynamic_axes={key: {0: "batch", 1: "length"} for key in names},
+        )  # fmt: skip
+    tokens = tokenizer(sentences, padding=True)
+    return path, {key: np.array(tokens[key]) for key in names}

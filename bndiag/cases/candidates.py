@@ -78,7 +78,7 @@ def _files(specs: Sequence[InputSpec], sources: Sequence[InputSource], unused: s
                 holds = some(f"{key} {spell_shape(array.shape)}" for key, array in arrays.items()) or "no numbers"
                 takes = some(f"{spec.name} {spell_shape(spec.shape or ())}" for spec in wanted or specs)
                 raise BndiagError(f"{label}: no array has the shape of the model's input {takes}; it holds {holds}")
-            fits |= found
+            fits |= {name: replace(chosen, file=label) for name, chosen in found.items()}
             unused.update(arrays.keys() - {chosen.key for chosen in found.values()})
         if len(specs) == 1 and (rivals := [rival for key in arrays if (rival := fit(key, arrays[key], specs[0]))])[1:]:
             if len(rivals) == len(arrays) and not any(is_input_name(key, specs) for key in arrays):
@@ -89,11 +89,13 @@ def _files(specs: Sequence[InputSpec], sources: Sequence[InputSource], unused: s
 
 
 def given_feed(specs: Sequence[InputSpec], sources: Sequence[InputSource], settings: Settings) -> Feed:
-    samples, largest, unused = 0, 1, set[str]()
+    samples, largest, unused, files = 0, 1, set[str](), list[str]()
     notes, shapes, absent = dict[str, str](), dict[str, str](), dict[str, InputSpec]()
     for fits in _files(specs, sources, unused):
         first = next(iter(fits.values())).array
         samples, largest = samples + _sample_count(first), max(largest, first.size // _sample_count(first))
+        file, rows = next(iter(fits.values())).file, _sample_count(first)
+        files += [file] if rows == 1 else [f"{file}[{row}]" for row in range(rows)]
         for name, chosen in fits.items():
             shapes.setdefault(name, f"{name} {spell_shape(chosen.array.shape)}")
             if chosen.change:
@@ -114,9 +116,9 @@ def given_feed(specs: Sequence[InputSpec], sources: Sequence[InputSource], setti
     labels = some(dict.fromkeys(source.label for source in sources))
     description = f"{labels}, {count(samples, 'sample')}: {some(shapes.values())}"
     batches = partial(_given_batches, specs, sources, settings)
-    return Feed(
-        "given", description, samples, batches, tuple(assumptions), tuple(absent), largest, tuple(sorted(unused))
-    )
+    are_named = len({label for source in sources for label, _ in source.readers}) > len(specs)
+    feed = Feed("given", description, samples, batches, tuple(assumptions), tuple(absent), largest)
+    return replace(feed, unused=tuple(sorted(unused)), files=tuple(files) if are_named else ())
 
 
 def _sample_count(array: Array) -> int:

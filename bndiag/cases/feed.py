@@ -19,7 +19,8 @@ Arrays = dict[str, Array]
 class Feed:
     """`batches(input elements in a batch)` yields each batch with its number of new samples.
 
-    `left_out` names the inputs that the user left out, and `unused` the arrays that no input took.
+    `left_out` names the inputs that the user left out, and `unused` the arrays that no input took. `files` has each
+    sample's file, where the samples come from several.
     """
 
     source: Literal["given", "random"]
@@ -30,6 +31,7 @@ class Feed:
     left_out: tuple[str, ...] = ()
     sample_elements: int = 1
     unused: tuple[str, ...] = ()
+    files: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ class Fit:
     array: Array
     change: str | None = None
     rivals: int = 0
+    file: str = ""
 
 
 def _forms(array: Array, rank: int) -> Iterator[tuple[Array, str | None]]:

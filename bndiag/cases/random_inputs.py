@@ -20,8 +20,9 @@ _MOST_ELEMENTS = 2**28
 """2 GiB as it is drawn, in float64."""
 SIZE_GUESSES = (224, 48, 32, 28, 64, 256, 299, 128, 96, 16, 8)
 _VOLUME_GUESSES = (32, 16, 64)
+_DEVIATIONS_IN_RANGE = 8
 _BATCH_SAMPLES = 4
-"""Arrays statistics of one sample can be a single value, whose variance is 0."""
+"""The batch statistics of one sample can be a single value, whose variance is 0."""
 
 
 def random_feeds(model: Model, settings: Settings) -> list[Feed]:
@@ -39,13 +40,14 @@ def _feeds_of(cases: Sequence[Sequence[InputSpec]], model: Model, settings: Sett
     """One for each guess of the open sizes. A feed has a batch for each case."""
     feeds, specs = {}, cases[0]
     samples = 1 if all(layer.mode == "inference" for layer in batch_norms(model.layers)) else _BATCH_SAMPLES
+    spread = "within the calibrated range" if any(spec.calibrated for spec in specs) else "N(0,1)"
     guessed = [spec.name for spec in specs if spec.shape is None or None in spec.shape[1:]]
     for size in _VOLUME_GUESSES if any(len(spec.shape or ()) > 4 for spec in specs) else SIZE_GUESSES:
         shapes = [{spec.name: guess_shape(spec, samples, size) for spec in case} for case in cases]
         listed = "; ".join(some(f"{name} {spell_shape(shape)}" for name, shape in case.items()) for case in shapes)
         feeds[listed] = Feed(
             "random",
-            f"random, N(0,1) with seed {settings.seed}: {listed}",
+            f"random, {spread} with seed {settings.seed}: {listed}",
             sum(map(_samples_in, shapes)),
             partial(_random_batches, specs, shapes, settings.seed),
             (f"the shape of {some(guessed)} is a guess; set it with --shape",) if guessed else (),
@@ -91,10 +93,16 @@ def guess_shape(spec: InputSpec, samples: int, size: int) -> tuple[int, ...]:
 
 
 def random_array(spec: InputSpec, shape: tuple[int, ...], random: np.random.Generator) -> Array:
-    """Floats are N(0,1), and tokens any rows of their table. Ones are the safest for masks, lengths and indices."""
+    """Floats are N(0,1), and tokens any rows of their table. Ones are the safest for masks, lengths and indices.
+
+    A quantised model would clip N(0,1), so its floats are moved into the range that it was calibrated on.
+    """
     if spec.tokens and "int" in spec.dtype:
         return random.integers(min(spec.tokens, np.iinfo(spec.dtype).max), size=shape).astype(spec.dtype)
     values = random.standard_normal(shape) if "float" in spec.dtype else np.ones(shape)
+    if spec.calibrated:
+        low, high = spec.calibrated
+        values = np.clip((low + high) / 2 + values * (high - low) / _DEVIATIONS_IN_RANGE, low, high)
     return np.asarray(values).astype(numpy_dtype(spec.dtype))
 
 

@@ -28,6 +28,7 @@ class Check:
     policy: Policy
     allows_no_batch_norm: bool
     blame: ConfiguredKeys
+    has_flagged_side: bool
 
 
 def checked_job(
@@ -37,10 +38,8 @@ def checked_job(
     options: Mapping[str, Any],
     file: Path | None,
 ) -> tuple[Job, Check]:
-    """A reference outranks a configured `static`. Only the flag --static leaves out a configured reference."""
+    """A reference outranks a configured `static`."""
     flagged, values = "ref" in flags or "actual" in flags, {**configured, **flags}
-    if flagged and options.get("static"):
-        raise BndiagError("--static runs nothing, so it cannot compare; drop it, or --ref and --actual")
     if any(
         key in flags and key in configured and not _same_file(flags[key], configured[key]) for key in ("ref", "actual")
     ):
@@ -56,7 +55,9 @@ def checked_job(
     with blame.noted():
         settings, policy = settings_from(options, configured), policy_from(configured, flags)
     allowed = bool(values.get("allow-no-batch-norm"))
-    return Job(source, inputs, settings, values.get("ref"), values.get("actual")), Check(policy, allowed, blame)
+    return Job(source, inputs, settings, values.get("ref"), values.get("actual")), Check(
+        policy, allowed, blame, flagged
+    )
 
 
 def find_model(configuration: Configuration, others: Sequence[Path]) -> tuple[Path, str]:

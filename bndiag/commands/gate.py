@@ -56,7 +56,7 @@ def _verdict(check: Check, baseline: Baseline | None, update: bool, job: Job) ->
 
 def _judged(job: Job, check: Check, baseline: Baseline | None, update: bool) -> ModelReport:
     model, settings = load(job.model, job.settings), job.settings
-    examined = _examine(replace(job, model=model))
+    examined = _examine(replace(job, model=model), check)
     report, policy = examined.report, check.policy.with_whole_norms(examined.inner_steps)
     has_no_layer = not (report.comparisons or _has_its_norms(report, model))
     if has_no_layer:
@@ -94,8 +94,9 @@ def _entries(
     return [(find_model(configuration, others)[0], configuration.merged({}))]
 
 
-def _examine(job: Job) -> Examination:
-    if not (job.has_other_side and job.settings.static):
+def _examine(job: Job, check: Check) -> Examination:
+    """--static leaves out a configured reference, and compares the weights of one that a flag names."""
+    if check.has_flagged_side or not (job.has_other_side and job.settings.static):
         return run(job)
     examined = run(replace(job, reference=None, actual=None))
     skipped = (*examined.report.skipped, Skipped("the comparison", "--static runs nothing", "static"))

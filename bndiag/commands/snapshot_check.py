@@ -55,7 +55,7 @@ class SnapshotCheck:
     def to_record(self, recorded: Snapshot | None) -> Snapshot | None:
         """The `recorded` one if nothing has changed, so that the file does not."""
         current = self._current if self._runs else None
-        if not (recorded and current and _is_as_good(recorded, current)):
+        if not (recorded and recorded.survey and current and _is_as_good(recorded, current)):
             return current
         now = self._on_recorded_inputs(recorded)
         if now is None or (list(now.layers), list(now.outputs)) != (list(recorded.layers), list(recorded.outputs)):
@@ -80,6 +80,9 @@ class SnapshotCheck:
         if recorded.recipe.outputs and not set(recorded.recipe.outputs) >= set(self._settings.outputs or [""]):
             report = _skipping(report, f"only {some(recorded.recipe.outputs)} was recorded; run with --update-baseline")
         if now := self._on_recorded_inputs(recorded):
+            if recorded.survey is None and report.run and now.survey and now.survey.samples > 1:
+                note = f"{baseline} holds the outputs of the first batch alone; --update-baseline adds all samples"
+                report = replace(report, run=replace(report.run, assumptions=(*report.run.assumptions, note)))
             return report, Movement.between(recorded, now, self._tolerance)
         reason = f"{self._problem}; if that is meant, run the gate with --update-baseline"
         assert report.coverage is not None

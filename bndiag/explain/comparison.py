@@ -59,19 +59,17 @@ def compare(model: Model, job: Job, follower: Follower | None = None) -> Compare
         with may_fail("the search for folded layers", skipped):
             model = with_original(model, reference.model)
         model = replace(model, skipped=(*model.skipped, *skipped)) if skipped else model
-    unrun = (
-        reference
-        if isinstance(reference, ModelSide) and not (reference.gives_outputs and model.source is not None)
-        else None
-    )
+    cannot_run = isinstance(reference, ModelSide) and not (reference.gives_outputs and model.source is not None)
+    unrun = reference if settings.static or cannot_run else None
     running = {role: side for role, side in sides.items() if side is not unrun}
     inputs = job.inputs.given if isinstance(job.inputs, ConfiguredInputs) else job.inputs
     found = judge(model, running, job.inputs, settings, follower) if running else Judgement(model, inputs, ())
     searches = not (follower or settings.verdict_only)
     outcomes = [_explained(verdict, check, found.model, settings, searches) for verdict, check in found.verdicts]
     if unrun:
-        why = unrun.not_runnable.reason if unrun.not_runnable else None
-        by_weights = compare_weights(model, unrun.model, found.inputs, settings, why)
+        assert unrun.model is not None
+        why = unrun.not_runnable.reason if isinstance(unrun, ModelSide) and unrun.not_runnable else None
+        by_weights = compare_weights(model, unrun.model, found.inputs, settings, why, is_alone=not running)
         outcomes.append(replace(by_weights, assumptions=list(unrun.assumptions)))
     return Compared(found.model, found.inputs, outcomes)
 
@@ -83,6 +81,8 @@ def _open_sides(model: Model, job: Job) -> dict[Role, Side]:
         check_runnable(model)
         refusal = f"--actual {suspect.dump.path} holds weights alone; pass it as MODEL, and the other as --ref"
         raise suspect.not_runnable or BndiagError(refusal)
+    if job.settings.static and ("actual" in sides or sides["reference"].model is None):
+        raise BndiagError("--static runs nothing, so it compares weights alone; drop it, or give a model as --ref")
     return sides
 
 

@@ -44,10 +44,10 @@ class Correspondence:
         program, reference, runs = batch.program, self.reference, {"traced": batch.actual}
         with suppress(CannotRun):
             runs["deployed"] = program.deployed([output.value for output in self.judged.values()])
-        check, tensors = OutputCheck(self.judged, self.unequal), reference.tensors(batch)
+        check, tensors = OutputCheck(self.judged, unequal=self.unequal), reference.tensors(batch)
         inner = {} if program.outputs.keys() >= self.judged.keys() else tensors.inner
         check.add(batch, runs, {**inner, **tensors.arrays}, reference.dump.text_errors)
-        return check.drift(reference.dump.path, partial=False)
+        return check.drift(reference.dump.path)
 
     def unsettled(
         self, batch: Batch, parts: Collection[str], edits: Edits, rewrites: Sequence[Rewrite]

@@ -10,9 +10,9 @@ from bndiag.cases.starting import Started
 from bndiag.explain.rounding.layer_checks import LayerChecks
 from bndiag.graph.model import Model
 from bndiag.job import Inputs
+from bndiag.measures.criteria import Criteria
 from bndiag.measures.metric import Metric
-from bndiag.measures.output_sums import OutputSums
-from bndiag.measures.padding import Padding, dropped
+from bndiag.measures.output_sums import OutputSums, Rows
 from bndiag.options.settings import Settings
 from bndiag.records import Run
 from bndiag.support.wording import spell_shape
@@ -25,6 +25,7 @@ class Scan:
     """
 
     settings: Settings
+    criteria: Criteria
     shape_mismatch: str
     """The message for an output of the wrong shape. It is formatted with that shape and the expected one."""
 
@@ -36,19 +37,13 @@ class Scan:
         self.assumptions: dict[str, None] = {}
 
     def _add_output(
-        self,
-        label: str,
-        run: str,
-        actual: Tensor,
-        expected: Tensor,
-        metrics: Mapping[str, Metric],
-        padding: Padding | None,
+        self, label: str, run: str, actual: Tensor, expected: Tensor, metrics: Mapping[str, Metric], rows: Rows
     ) -> None:
         sums = self.outputs[label]
-        if padding and padding.applies_to(expected):
-            self.assumptions[padding.note] = None
+        if rows.padding:
+            self.assumptions[rows.padding.note] = None
         if actual.shape == expected.shape:
-            sums.add(run, dropped(actual, padding), dropped(expected, padding), metrics)
+            sums.add(run, actual, expected, metrics, rows)
         else:
             sums.mismatch = self.shape_mismatch.format(spell_shape(actual.shape), spell_shape(expected.shape))
 

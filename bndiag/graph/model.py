@@ -191,6 +191,8 @@ class InputSpec:
     guessed: bool = False
     tokens: int | None = None
     """The number of rows of the embedding table that the input indexes, if there is one."""
+    calibrated: tuple[float, float] | None = None
+    """The range of the quantiser that reads the input, if one does."""
 
 
 @dataclass(frozen=True)

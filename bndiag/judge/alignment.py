@@ -9,6 +9,7 @@ from bndiag.cases.fitting import is_output_name, output_number, plain_name
 from bndiag.formats.pytorch.module import to_tensor
 from bndiag.graph.nodes import Rewrite
 from bndiag.graph.steps import Step
+from bndiag.judge.ambiguity import open_questions
 from bndiag.judge.last_steps import Ending, find_ending, tail
 from bndiag.judge.pairing import (
     OutputPair,
@@ -17,6 +18,7 @@ from bndiag.judge.pairing import (
     pair_outputs,
     repeats,
 )
+from bndiag.measures.detections import find_detections
 from bndiag.measures.drift import activation_before
 from bndiag.measures.metric import PROBABILITY_FLOOR, distance
 from bndiag.numerics.formats import Array
@@ -87,11 +89,26 @@ class Aligner:
             self._pair_where_the_dump_ends()
             self._pair_what_the_dump_goes_on_to()
             self._doubt_beside_strays()
+        in_other_order = self._reordered_detections()
         for label, pair in self.found.pairs.items():
-            self._check_ending(label, pair)
+            if label in in_other_order:
+                self.found.set_aside.add(pair.key)
+            else:
+                self._check_ending(label, pair)
         if not chosen:
             self._check_count()
             self._check_order(imposed)
+        if not chosen and theirs.outputs is None and not self.found.mismatches:
+            self.found.doubts |= open_questions(outputs, self.found.pairs, theirs)
+
+    def _reordered_detections(self) -> set[str]:
+        """The outputs of those whose rows are not the other side's one for one. They are compared as sets."""
+        own = {label: self._outputs[label] for label in self.found.pairs}
+        theirs = {label: self._theirs.arrays[pair.key] for label, pair in self.found.pairs.items()}
+        matchings = (
+            (found, found.match(own, theirs, 0)) for found in find_detections(self._program, self._wanted, own)
+        )
+        return {label for found, rows in matchings if rows and not rows.is_in_order for label in found.labels}
 
     def _add(self, cause: str, how: str, label: str | None = None, ending: Ending | None = None) -> None:
         step = self._producers.get(self._wanted[label]) if label else None

@@ -11,10 +11,12 @@ from bndiag.judge.baseline_file import Entry, Key, Known, portable, read_entries
 from bndiag.judge.decision import Policy
 from bndiag.judge.snapshot import Movement, Snapshot
 from bndiag.options.settings import INT8, Settings, rounding_level
+from bndiag.outcomes import spell_score
 from bndiag.records import SEVERITIES, Finding, LayerResult, ModelReport, Skipped
 from bndiag.rules import quantization_error
 from bndiag.rules.baseline_change import finding as change
 from bndiag.support.files import locked
+from bndiag.support.wording import count
 
 _GROWTH = 3
 """Another machine's rounding does not make a drift this many times larger."""
@@ -89,13 +91,13 @@ class Baseline:
         renamed = movement and Counter(entry.epsilons.values()) == Counter(now.epsilons.values())
         changes = [finding for finding in _layer_changes(entry, now) if not (renamed and finding.cause == "lost-layer")]
         if movement:
-            changes = _with_movement(changes, movement, now)
+            changes = _with_movement(changes, movement, now, _for_review(movement, entry, report))
             report = replace(report, coverage=replace(report.coverage, baseline_drift=movement.outputs))
         if key in self.entries and entry.drift is not None and (report.drift or not report.comparisons):
             grown = _drift_change(entry.drift, now.drift, key[1])
             changes += grown
             mismatched = any(known.rule == "output-mismatch" for known in entry.findings)
-            was_over = mismatched or not entry.drift < entry.tolerance
+            was_over = mismatched or entry.differs or not entry.drift < entry.tolerance
             tightened = settings.tolerance is not None and now.tolerance < entry.tolerance
             policy = replace(policy, drift_accepted=was_over and not (grown or tightened))
         elif movement and not settings.precision and not any(entry[:2] == key[:2] for entry in self.entries):
@@ -120,6 +122,8 @@ def _entry_of(report: ModelReport, settings: Settings) -> Entry:
         report.run.tolerance,
         {result.id: _recorded_epsilon(result) for result in layers},
         tuple(sorted(known, key=str)),
+        differs=bool(report.drift and report.drift.excess > 1),
+        score=float(f"{report.drift.score.model:.4g}") if report.drift and report.drift.score else None,
     )
 
 
@@ -154,12 +158,15 @@ def _layer_changes(before: Entry, now: Entry) -> list[Finding]:
     return changes
 
 
-def _with_movement(changes: Sequence[Finding], movement: Movement, now: Entry) -> list[Finding]:
+def _with_movement(changes: Sequence[Finding], movement: Movement, now: Entry, review: str) -> list[Finding]:
     """A layer that is known to have changed, and is the first that moved, gets no second finding."""
     if not movement.is_too_large(now.epsilons):
         return list(changes)
     first = movement.first_layer(now.epsilons)
     moved = movement.reshaped or f"the outputs have moved by {movement.outputs:.1e} since the baseline was recorded"
+    if movement.is_in_small_columns and not movement.reshaped:
+        moved = "a column that is small beside the others has moved since the baseline was recorded"
+    moved += review
     if first and first in (finding.layer for finding in changes):
         return [
             replace(change, message=f"{change.message}, and {moved}") if change.layer == first else change
@@ -172,6 +179,18 @@ def _with_movement(changes: Sequence[Finding], movement: Movement, now: Entry) -
     elif movement.layers:
         moved += "; no batch norm, convolution or matrix multiplication has, so look at the steps after them"
     return [change("outputs", moved, first), *changes]
+
+
+def _for_review(movement: Movement, before: Entry, report: ModelReport) -> str:
+    """What someone who has retrained the model wants to know."""
+    words = [f"{movement.flipped:,} of {count(movement.predictions, 'prediction')} flipped"] * bool(
+        movement.predictions
+    )
+    if report.drift and (score := report.drift.score) and before.score is not None:
+        words.append(
+            f"the {score.name} went from {spell_score(score, before.score)} to {spell_score(score, score.model)}"
+        )
+    return f" ({', and '.join(words)})" if words else ""
 
 
 def _drift_change(before: float, now: float | None, precision: str) -> list[Finding]:

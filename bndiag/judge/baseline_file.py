@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from bndiag.errors import BndiagError, summarize
-from bndiag.judge.snapshot import Fingerprint, Recipe, Snapshot
+from bndiag.judge.snapshot import Fingerprint, Recipe, Snapshot, Survey
 from bndiag.records import SEVERITIES, Severity
 from bndiag.support.files import atomic_file
 from bndiag.support.wording import decode, spell_shape
 
-BASELINE_VERSION = 2
-_READABLE_VERSIONS = (1, 2)
-"""Format 1 is format 2 without snapshots."""
+BASELINE_VERSION = 3
+_READABLE_VERSIONS = (1, 2, 3)
+"""Format 2 has no surveys and no scores, and format 1 no snapshots at all."""
 
 Key = tuple[str, str, str]
 """The model's path, the precision, and what it ran against: "static", "exact", or the other side's path."""
@@ -34,13 +34,18 @@ class Known:
 
 @dataclass(frozen=True)
 class Entry:
-    """One model in one precision, against one reference. `drift` is None where it was not measured."""
+    """One model in one precision, against one reference. `drift` is None where it was not measured.
+
+    `differs` says that another measure than the drift was over its limit, and was accepted.
+    """
 
     drift: float | None
     tolerance: float
     epsilons: dict[str, float | None]
     findings: tuple[Known, ...]
     snapshot: Snapshot | None = None
+    score: float | None = None
+    differs: bool = False
 
 
 def portable(path: str | Path, baseline: Path) -> str:
@@ -83,6 +88,8 @@ def _entry(item: Mapping[str, Any], path: Path) -> Entry:
         {layer: _number(value) for layer, value in item["epsilons"].items()},
         tuple(map(_known, item["findings"])),
         _snapshot(item["snapshot"], path) if item.get("snapshot") else None,
+        _number(item.get("score")),
+        bool(item.get("differs")),
     )
 
 
@@ -109,8 +116,19 @@ def _snapshot(item: Mapping[str, Any], path: Path) -> Snapshot:
         outputs=tuple(map(str, run.get("outputs", ()))),
         weights=run.get("weights"),
     )
-    outputs, layers = ({name: _fingerprint(line) for name, line in item[key].items()} for key in ("outputs", "layers"))
-    return Snapshot(recipe, tuple(map(_fingerprint, item["inputs"])), outputs, layers)
+    inputs, survey = tuple(map(_fingerprint, item["inputs"])), item.get("survey")
+    outputs, layers = _fingerprints(item["outputs"]), _fingerprints(item["layers"])
+    return Snapshot(recipe, inputs, outputs, layers, _survey(survey) if survey else None)
+
+
+def _survey(item: Mapping[str, Any]) -> Survey:
+    outputs, columns = _fingerprints(item["outputs"]), _fingerprints(item["columns"])
+    predictions = tuple(map(int, item["predictions"].split()))
+    return Survey(int(item["samples"]), _fingerprint(item["inputs"]), outputs, columns, predictions)
+
+
+def _fingerprints(lines: Mapping[str, str]) -> dict[str, Fingerprint]:
+    return {name: _fingerprint(line) for name, line in lines.items()}
 
 
 def _shape(text: str) -> tuple[int, ...]:
@@ -142,6 +160,8 @@ def _plain(key: Key, entry: Entry, path: Path) -> dict[str, Any]:
         **dict(zip(("path", "precision", "against"), key, strict=True)),
         "tolerance": entry.tolerance,
         "drift": _json_number(entry.drift),
+        "differs": entry.differs,
+        "score": _json_number(entry.score),
         "findings": [{**vars(known), "channels": " ".join(map(str, known.channels))} for known in entry.findings],
         "epsilons": {layer: _json_number(epsilon) for layer, epsilon in entry.epsilons.items()},
         "snapshot": entry.snapshot and _plain_snapshot(entry.snapshot, path),
@@ -160,6 +180,21 @@ def _plain_snapshot(snapshot: Snapshot, path: Path) -> dict[str, Any]:
     return {
         "run": {key: value for key, value in run.items() if value} | {"seed": recipe.seed},
         "inputs": [_line(fingerprint) for fingerprint in snapshot.inputs],
-        "outputs": {name: _line(value) for name, value in snapshot.outputs.items()},
-        "layers": {name: _line(value) for name, value in snapshot.layers.items()},
+        "outputs": _lines(snapshot.outputs),
+        "layers": _lines(snapshot.layers),
+        "survey": snapshot.survey and _plain_survey(snapshot.survey),
     }
+
+
+def _plain_survey(survey: Survey) -> dict[str, Any]:
+    return {
+        "samples": survey.samples,
+        "inputs": _line(survey.inputs),
+        "outputs": _lines(survey.outputs),
+        "columns": _lines(survey.columns),
+        "predictions": " ".join(map(str, survey.predictions)),
+    }
+
+
+def _lines(fingerprints: Mapping[str, Fingerprint]) -> dict[str, str]:
+    return {name: _line(fingerprint) for name, fingerprint in fingerprints.items()}

@@ -15,6 +15,7 @@ from bndiag.job import Inputs
 from bndiag.judge.output_check import OutputCheck
 from bndiag.judge.side_check import Follower, SideCheck
 from bndiag.judge.verdict import Verdict, run_of
+from bndiag.measures.criteria import Criteria
 from bndiag.measures.output_sums import with_outputs
 from bndiag.numerics.formats import Array
 from bndiag.options.settings import Settings
@@ -77,11 +78,13 @@ def _run(
     started, settings = start_model(model, inputs, settings, runs=max(len(side.dump.runs) for side in sides.values()))
     if follower:
         follower.begin(started)
-    checks, between = [SideCheck(side, role, settings, follower) for role, side in sides.items()], None
+    checks, between = list[SideCheck](), None
     for batch in batches(started):
         settings.progress("samples", batch.first, batch.total)
         if not batch.first:
             run = run_of(started, batch, settings)
+            criteria = Criteria.of(run.precision, run.tolerance, settings, started.feed)
+            checks = [SideCheck(side, role, settings, run, criteria, follower) for role, side in sides.items()]
             for dump in (side.dump for side in sides.values() if side.is_saved):
                 check_all_given(model, dump, batch.program.named_inputs, settings.pairs)
                 if started.feed.source == "given":
@@ -91,7 +94,7 @@ def _run(
         arrays = [check.add(batch) for check in checks]
         if len(checks) == 2:
             between = _between_sides(between, batch, checks, arrays)
-    verdicts = [check.verdict(run) for check in checks]
+    verdicts = [check.verdict() for check in checks]
     return Judgement(model, inputs, list(zip(_against_each_other(verdicts, between), checks, strict=True)))
 
 
@@ -150,7 +153,7 @@ def _between_sides(
     if between is None:
         sound = [label for label in suspect.judged if label in reference.judged]
         sound = [label for label in sound if not (suspect.sums[label].mismatch or reference.sums[label].mismatch)]
-        between = OutputCheck({label: reference.judged[label] for label in sound})
+        between = OutputCheck({label: reference.judged[label] for label in sound}, reference.criteria)
     dumped = {}
     for judged in (suspect.judged[label] for label in between.judged):
         like, array = batch.actual.get(judged.value), arrays[0].get(judged.key)
@@ -165,7 +168,8 @@ def _against_each_other(verdicts: Sequence[Verdict], between: OutputCheck | None
     if between is None:
         return verdicts
     suspect, reference = verdicts
-    if suspect.drift and (drift := between.drift(reference.path, suspect.drift.partial)):
+    if suspect.drift and (drift := between.drift(reference.path)):
+        drift = replace(drift, partial=suspect.drift.partial)
         others = [output for output in suspect.drift.outputs if output.name not in between.judged]
         return replace(suspect, drift=with_outputs(drift, others)), replace(reference, drift=None)
     reason = "the two dumps share no output, so each is judged against the model"

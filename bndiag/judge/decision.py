@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from bndiag.errors import BndiagError
+from bndiag.outcomes import deciding_measure
 from bndiag.records import Coverage, Finding, ModelReport
 from bndiag.rules import RULES
 from bndiag.support.wording import some, suggestion
@@ -113,7 +114,9 @@ def _different_outputs(report: ModelReport) -> Iterator[str]:
         return
     different = [output for output in report.drift.outputs if output.name in report.coverage.different]
     yield from (f"the output {output.name} differs: {output.mismatch}" for output in different if output.mismatch)
-    if not all(output.mismatch for output in different):
+    if deciding := deciding_measure(report.drift, report.run.tolerance):
+        yield deciding
+    if not all(output.mismatch or output.relative_error <= report.run.tolerance for output in different):
         drift = f"drift {report.drift.relative_error:.1e} from {report.drift.against}"
         yield f"{drift} is over the tolerance of {report.run.tolerance:.2g}"
 

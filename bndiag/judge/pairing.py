@@ -16,11 +16,15 @@ from bndiag.sides.matching.candidates import Match
 from bndiag.sides.matching.sketches import Orientation, orient, orientations
 
 _LIKELY_OUTPUT_NAME = re.compile(r"y|y_?pred|preds?|predictions?")
-_GROUND_TRUTH_NAME = re.compile(r"y|y_?true|gt|.*(labels?|targets?|truth|classes|loss).*")
+_GROUND_TRUTH_NAME = re.compile(
+    r"y|y_?true|gt|ground_?truth|truth|((true|gt|test|val|class)_?)?(labels?|targets?|classes)|(.*_)?loss"
+)
 _CLOSE = 1e-3
 """A tensor this near to an output is that output, whatever it is called."""
 _EQUALLY_NEAR, _EQUALLY_FAR = 1e-5, 0.1
 """Beyond these, distances do not tell which output a tensor is, and its place does."""
+_CLEARLY_NEARER = 2
+"""Where a shape allows several layouts, another than the model's must fit this many times better."""
 
 By = Literal["name", "value", "shape", "order", "option"]
 
@@ -44,6 +48,12 @@ class Theirs:
     """Whether the order of its outputs means anything, which in a dict it does not."""
     find_matches: Callable[[], Mapping[str, Match] | None]
     find_inner: Callable[[], Mapping[str, Array]]
+    written_in_order: bool = True
+    """False for a folder, whose files are only sorted by name."""
+    has_models_layout: bool = False
+    """Whether it holds an input with channels and positions, just as the model takes it."""
+    shapeless: Collection[str] = ()
+    """The tensors from raw or text files."""
 
     @cached_property
     def _matches(self) -> Mapping[str, Match] | None:
@@ -64,7 +74,9 @@ class Theirs:
             orientations(array, shape) if self.any_layout else ["same"] * (array.shape == shape)
         )
         fits = ((distance(computed, orient(array, shape, layout)), layout) for layout in layouts)
-        return min(fits, key=lambda fit: fit[0], default=(math.inf, None))
+        return min(
+            fits, key=lambda fit: fit[0] * (1 if fit[1] == "same" else _CLEARLY_NEARER), default=(math.inf, None)
+        )
 
     def named_outputs(self, values: Collection[str]) -> list[str]:
         """The tensors named like outputs, unless the dump numbers its layers so. `values` are the model's outputs."""
@@ -188,9 +200,7 @@ def pair_outputs(
     pairing.by_value(declared, math.inf, "shape")
     pairing.by_matches()
     likely = [key for key in keys if _LIKELY_OUTPUT_NAME.fullmatch(key.lower()) and has_fractions(theirs.arrays[key])]
-    unmatched = [
-        key for key in keys if key not in theirs.matches and ("label" in key.lower() or not is_ground_truth(key))
-    ]
+    unmatched = [key for key in keys if key not in theirs.matches and not is_ground_truth(key)]
     for label in pairing.open:  # labels can only be labels, and scores only scores
         floats = is_float(outputs[label])
         fitting = [key for key in pairing.free([*unmatched, *likely]) if has_fractions(theirs.arrays[key]) == floats]

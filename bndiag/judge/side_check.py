@@ -2,19 +2,23 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Protocol
 
+import numpy as np
 from torch import Tensor
 
 from bndiag.cases.batches import Batch
 from bndiag.cases.starting import Started
 from bndiag.errors import BndiagError, CannotRun, not_deployable, wants_traceback
 from bndiag.exact.replay import Replay
+from bndiag.formats.pytorch.weights import to_array
 from bndiag.judge.alignment import Aligner, Alignment
 from bndiag.judge.output_check import Judged, OutputCheck
 from bndiag.judge.pairing import Theirs
 from bndiag.judge.verdict import Verdict, allowing, storage_error
+from bndiag.measures.criteria import Criteria
 from bndiag.measures.drift import WHOLE, output_metrics, unreadable_outputs, wanted_outputs
 from bndiag.measures.metric import Metric, distance
 from bndiag.numerics.formats import Array, is_float
@@ -62,6 +66,11 @@ def last_before(program: Program, output: str, known: Iterable[str]) -> list[str
     return found
 
 
+def _holds(arrays: Mapping[str, Array], x: Tensor) -> bool:
+    own = to_array(x)
+    return any(array.shape == own.shape and np.array_equal(array.astype(own.dtype), own) for array in arrays.values())
+
+
 class SideCheck:
     """Pairs the outputs on the first batch, and compares those of all.
 
@@ -71,8 +80,11 @@ class SideCheck:
     alignment: Alignment
     outputs: OutputCheck
 
-    def __init__(self, side: Side, role: Role, settings: Settings, follower: Follower | None = None) -> None:
+    def __init__(
+        self, side: Side, role: Role, settings: Settings, run: Run, criteria: Criteria, follower: Follower | None = None
+    ) -> None:
         self.side, self.role, self._settings, self._follower = side, role, settings, follower
+        self._run, self._criteria = run, criteria
         self.worst: WorstBatch | None = None
         self.first_errors: list[float] = []
         """Of the matched tensors, in running order."""
@@ -141,13 +153,16 @@ class SideCheck:
         judged = self._judged(program, wanted, outputs, saved, theirs)
         values = {label: output.value for label, output in judged.items()}
         metrics = self._follower.metrics(batch, values) if self._follower else None
-        self.outputs = OutputCheck(judged, self.alignment.unequal, metrics)
+        self._measure_matches(batch, judged, theirs.arrays)
+        criteria = replace(
+            self._criteria, tolerance=self._allowing(self._run).tolerance, trusts_model=self.role == "actual"
+        )
+        self.outputs = OutputCheck(judged, criteria, self.alignment.unequal, metrics)
         self._refuse_unusable(batch, outputs, theirs)
-        self._measure_matches(batch, theirs.arrays)
         return tensors
 
     def _theirs(self, batch: Batch, tensors: Tensors) -> Theirs:
-        program, imposed = batch.program, self._settings.pairs
+        program, imposed, dump = batch.program, self._settings.pairs, self.side.dump
 
         def live_matches() -> dict[str, Match] | None:
             """A match with a step that leads to no output does not count: the model may return the wrong tensor."""
@@ -158,7 +173,7 @@ class SideCheck:
             return {key: match for key, match in reading.matcher.matches.items() if match.value in live}
 
         return Theirs(
-            "the reference" if self.role == "reference" else "the dump",
+            "the reference" if self.role == "reference" else "the suspect",
             activations(self._arrays(tensors), program, tensors.outputs or (), imposed),
             program.batch_size,
             None if tensors.outputs is None else [key for key in tensors.outputs if imposed.get(key) != ""],
@@ -166,6 +181,9 @@ class SideCheck:
             self.side.dump.ordered_outputs,
             live_matches,
             lambda: activations(tensors.arrays if self._follower else tensors.inner, program, (), imposed),
+            not Path(dump.path).is_dir(),
+            self.side.is_saved and any(_holds(tensors.arrays, x) for x in program.inputs.values() if x.ndim > 2),
+            {*dump.untyped, *dump.text_errors, *dump.channels_last},
         )
 
     def _judged(
@@ -225,14 +243,14 @@ class SideCheck:
                 "or a layer's, computed from these same inputs, or pair one with --map"
             )
 
-    def _measure_matches(self, batch: Batch, arrays: Mapping[str, Array]) -> None:
+    def _measure_matches(self, batch: Batch, judged: Mapping[str, Judged], arrays: Mapping[str, Array]) -> None:
         """What the matched tensors say of the dump's digits, and of how the inputs were read."""
         producers, order = batch.program.graph.producers, batch.program.graph.order
         matches = (
             [match for match in self._reading.matcher.matches.values() if match.key in arrays] if self._reading else []
         )
         values = {match.key: match.value for match in matches}
-        values |= {judged.key: judged.value for judged in self.outputs.judged.values()}
+        values |= {output.key: output.value for output in judged.values()}
         values = {key: value for key, value in values.items() if is_float(arrays[key])}
         floors = {key: output_metrics(value, producers, {})[WHOLE].floor for key, value in values.items()}
         text_errors = self.side.dump.text_errors
@@ -243,24 +261,41 @@ class SideCheck:
                 distance(own, orient(arrays[match.key], own.shape, match.orientation), floors[match.key])
             )
 
-    def verdict(self, run: Run) -> Verdict:
-        dump, skipped = self.side.dump, []
-        drift = self.outputs.drift(dump.path, bool(self._stopped_before))
-        if dump.unread:
-            what = f"{count(len(dump.unread), 'file')} of {dump.path} ({some(dump.unread, 2)})"
-            skipped.append(Skipped(what, "in no known format; name raw floats *.bin", "unmatched"))
-        if self._stopped_before:
-            reason = f"the dump stops before it; judged instead: {some(self.outputs.judged)}"
-            skipped.append(Skipped(f"the drift of {some(self._stopped_before)}", reason, "outputs"))
+    def _allowing(self, run: Run) -> Run:
+        """With the default tolerance raised for what the other side has lost."""
         if self._settings.tolerance is None:
             run = allowing(run, self._storage_error, "the digits that the dump has lost")
             if precision := self.side.asked_precision:
                 run = allowing(run, DEFAULT_TOLERANCES[precision], f"the reference's {precision}")
+        return run
+
+    def verdict(self) -> Verdict:
+        dump, skipped, run = self.side.dump, [], self._allowing(self._run)
+        drift, not_compared = self.outputs.drift(dump.path), self._not_compared
+        if dump.unread:
+            what = f"{count(len(dump.unread), 'file')} of {dump.path} ({some(dump.unread, 2)})"
+            skipped.append(Skipped(what, "in no known format; name raw floats *.bin", "unmatched"))
+        assert self.worst is not None
+        if self.worst.batch.program.draws_noise:
+            self.side.assumptions["the model draws random numbers, so it was given fixed ones"] = None
+            is_foreign = self.side.is_original or (self.side.is_saved and dump.outputs is None)
+            if is_foreign and drift and drift.differs(run.tolerance):
+                reason = (
+                    f"the model draws other random numbers than {dump.path} did; judge earlier tensors with --outputs"
+                )
+                if not self._settings.outputs:
+                    drift, not_compared = None, not_compared | dict.fromkeys(self.outputs.judged, reason)
+        if self._stopped_before:
+            last = ",".join(self.outputs.judged)
+            reason = f"the dump stops before it; add it, or judge what it has with --outputs {last}"
+            drift = drift and replace(drift, partial=True)
+            if dump.floats_only:  # It could not hold labels, so their scores stand in.
+                skipped.append(Skipped(f"the drift of {some(self._stopped_before)}", reason, "outputs"))
+            not_compared = not_compared | dict.fromkeys(() if dump.floats_only else self._stopped_before, reason)
         pairs = tuple(
             Pair(other=pair.key, model=label, matched_by=pair.by, transposed=pair.orientation not in (None, "same"))
             for label, pair in self.alignment.pairs.items()
         )
-        assert self.worst is not None
         return Verdict(
             self.role,
             dump.path,
@@ -268,7 +303,7 @@ class SideCheck:
             self.worst.batch.program.layers,
             drift,
             "inner-tensors" if self._stopped_before else "outputs",
-            self.outputs.not_compared | self.alignment.doubts | self._not_compared,
+            self.outputs.not_compared | self.alignment.doubts | not_compared,
             pairs,
             tuple(self._mismatches()),
             tuple(self._unequal()),

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +18,8 @@ _COLUMNS = 4093
 """A prime, so that no tensor's own rows line up with those of the projection."""
 _SPREAD, _USUAL_SQUARED_GAP = (5**0.5 - 1) / 2, 0.25
 """Integers are spread over 0 to 1 by their multiples of the golden ratio, so that any two lie about as far apart."""
+_LEAST_IN_COLUMNS = 3e-3
+"""At one size, a small column magnifies the rounding of a new export's weights."""
 NOTICEABLE = 1e-5
 """Beyond the digits that are stored, and the rounding of the steps that only a runtime can compute."""
 
@@ -65,14 +67,38 @@ class Fingerprint:
         return math.dist(self.values, now.values) / self.size if self.size else math.inf
 
 
+class Projection:
+    """The fingerprint of many arrays as one, made without keeping them."""
+
+    def __init__(self, length: int) -> None:
+        self._sums, self._arrays = np.zeros(length), 0
+        self._elements, self._squared_size, self._non_finite, self._are_floats = 0, 0.0, 0, True
+
+    def add(self, array: Array, floor: float = 0.0) -> None:
+        flat, self._are_floats = array.astype(np.float64).ravel(), is_float(array)
+        finite, masked = np.isfinite(flat), masked_entries(flat, flat)
+        flat = (
+            np.where(finite if masked is None else finite & ~masked, flat, 0) if is_float(array) else flat * _SPREAD % 1
+        )
+        self._sums += _projected(flat, len(self._sums), self._arrays)
+        self._squared_size += max(float(flat @ flat), floor**2 * flat.size)
+        self._arrays, self._elements = self._arrays + 1, self._elements + flat.size
+        self._non_finite += int(np.count_nonzero(~finite))
+
+    def fingerprint(self) -> Fingerprint:
+        """That of integers has a size too, by which a movement is about the root of the fraction that differ."""
+        size = math.sqrt(self._squared_size if self._are_floats else _USUAL_SQUARED_GAP * self._elements)
+        return Fingerprint((self._elements,), _short(size), tuple(map(_short, self._sums.tolist())), self._non_finite)
+
+
 def _short(value: float) -> float:
     return float(f"{value:.{DIGITS}g}")
 
 
-def _projected(flat: Array, length: int) -> Array:
+def _projected(flat: Array, length: int, seed: int = 0) -> Array:
     """An element's sign is its row's times its column's. NumPy guarantees the stream of `RandomState` for good."""
     table = np.pad(flat, (0, -flat.size % _COLUMNS)).reshape(-1, _COLUMNS)
-    random = np.random.RandomState(0)
+    random = np.random.RandomState(seed)
     columns, rows = (np.sign(random.random_sample((length, size)) - 0.5) for size in (_COLUMNS, len(table)))
     return ((rows @ table) * columns).sum(1) / math.sqrt(length)
 
@@ -90,15 +116,32 @@ class Recipe:
 
 
 @dataclass(frozen=True)
+class Survey:
+    """Of all `samples`. `columns` has each output with every column at one size, and `predictions` the best classes."""
+
+    samples: int
+    inputs: Fingerprint
+    outputs: Mapping[str, Fingerprint]
+    columns: Mapping[str, Fingerprint]
+    predictions: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Snapshot:
-    """Of the float64 run, which is the same on every machine. `layers` are in running order, convolutions included."""
+    """Of the float64 run, which is the same on every machine. `layers` are in running order, convolutions included.
+
+    All but the `survey` are of the first batch. A baseline of format 2 has no survey.
+    """
 
     recipe: Recipe
     inputs: tuple[Fingerprint, ...]
     outputs: Mapping[str, Fingerprint]
     layers: Mapping[str, Fingerprint]
+    survey: Survey | None = None
 
     def has_inputs_of(self, other: "Snapshot") -> bool:
+        if self.survey and other.survey and self.survey.inputs.movement(other.survey.inputs) > RESOLUTION:
+            return False
         if len(self.inputs) != len(other.inputs) or self.recipe.outputs != other.recipe.outputs:
             return False
         return all(a.movement(b) <= RESOLUTION for a, b in zip(self.inputs, other.inputs, strict=True))
@@ -108,13 +151,17 @@ class Snapshot:
 class Movement:
     """`outputs` is that of the output that moved most, and `layers` each common layer's, in running order.
 
-    `reshaped` says how the outputs differ in kind, if they do.
+    `reshaped` says how the outputs differ in kind, if they do. `columns` is the movement with every column at one size,
+    and `flipped` counts the predictions that have changed, of so many `predictions`.
     """
 
     outputs: float
     layers: Mapping[str, float]
     reshaped: str | None
     tolerance: float
+    columns: float = 0.0
+    flipped: int = 0
+    predictions: int = 0
 
     @classmethod
     def between(cls, before: Snapshot, now: Snapshot, tolerance: float) -> "Movement":
@@ -128,12 +175,28 @@ class Movement:
             return cls(math.inf, layers, reshaped, tolerance)
         pairs = list(zip(now.outputs, before.outputs.values(), now.outputs.values(), strict=True))
         moved = max((old.movement(new) for _, old, new in pairs), default=0.0)
-        return cls(moved, layers, next(filter(None, (_reshaped(*pair) for pair in pairs)), None), tolerance)
+        found = cls(moved, layers, next(filter(None, (_reshaped(*pair) for pair in pairs)), None), tolerance)
+        if not (before.survey and now.survey) or found.reshaped:
+            return found
+        old, new = before.survey, now.survey
+        are_alike = len(old.predictions) == len(new.predictions)
+        return replace(
+            found,
+            outputs=max(moved, _largest_movement(old.outputs, new.outputs)),
+            columns=_largest_movement(old.columns, new.columns),
+            flipped=int(np.count_nonzero(np.array(old.predictions) != new.predictions)) if are_alike else 0,
+            predictions=len(new.predictions) * are_alike,
+        )
+
+    @property
+    def is_in_small_columns(self) -> bool:
+        return self.outputs <= self.tolerance and self.columns > max(self.tolerance, _LEAST_IN_COLUMNS)
 
     def is_too_large(self, batch_norms: Collection[str]) -> bool:
         """A convolution alone does not count, since a repair may move a term between it and its batch norm."""
         largest = max([self.outputs, *(moved for name, moved in self.layers.items() if name in batch_norms)])
-        return largest > max(self.tolerance, RESOLUTION)
+        many_flipped = self.flipped - math.sqrt(self.flipped) > self.tolerance * self.predictions
+        return largest > max(self.tolerance, RESOLUTION) or self.is_in_small_columns or many_flipped
 
     def first_layer(self, batch_norms: Collection[str]) -> str | None:
         """The first that moved, unless the batch norm after it did not."""
@@ -146,6 +209,11 @@ class Movement:
             elif name in batch_norms:
                 first = None
         return first
+
+
+def _largest_movement(before: Mapping[str, Fingerprint], now: Mapping[str, Fingerprint]) -> float:
+    """Outputs go by their place, since an export may name them anew."""
+    return max((old.movement(new) for old, new in zip(before.values(), now.values(), strict=False)), default=0.0)
 
 
 def _reshaped(name: str, before: Fingerprint, now: Fingerprint) -> str | None:

@@ -9,7 +9,7 @@ from bndiag.errors import BndiagError
 from bndiag.graph.steps import Step
 from bndiag.measures.error_sums import ErrorSum, worst
 from bndiag.measures.metric import LOGIT_FLOOR, PROBABILITY_FLOOR, Metric
-from bndiag.measures.padding import Padding, zeroed
+from bndiag.measures.padding import Padding, paddings, zeroed
 from bndiag.runtimes.program import Program, Value, is_float
 from bndiag.support.wording import some
 
@@ -90,13 +90,7 @@ def judged_terms(
         elif actual[value].numel():
             index = f"[{step.outputs.index(value)}]" if len(step.outputs) > 1 else ""
             terms += _terms(labels.get(value, step.name + index), value, producers, actual)
-    padding = Padding.of(program)
-    return [_with_padding(term, padding, actual) for term in terms] if padding else terms
-
-
-def _with_padding(term: Term, padding: Padding, actual: Mapping[str, Value]) -> Term:
-    own = padding.at(term.value)
-    return replace(term, padding=own) if own.applies_to(actual.get(term.value)) else term
+    return [replace(term, padding=paddings(program).get(term.value)) for term in terms]
 
 
 def activation_before(value: str, producers: Mapping[str, Step]) -> Step | None:

@@ -1,136 +1,127 @@
-"""The positions of a sequence that only fill its batch. What a model gives there means nothing."""
+"""The positions of a sequence that only fill its batch. What a model gives there means nothing.
+
+A name does not show that: an imputer's mask marks the very positions that it predicts. So the model is run with other
+inputs at the masked positions. They are padding if it computes on what is there, and keeps that from the other
+positions.
+"""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from bndiag.graph.steps import Step
-from bndiag.layers.layer_norm import LayerNorm
-from bndiag.runtimes.program import Program
+from bndiag.errors import CannotRun
+from bndiag.graph.steps import downstream
+from bndiag.runtimes.program import Program, Value, is_float
 
-_MASK_NAME = re.compile(r"(?i)(attention|attn|input)_?mask|mask")
-_ALSO_ON_THE_LEFT = re.compile(r"(?i)attention_?mask")
-"""Only this name allows left padding. Elsewhere, leading zeros may be PyTorch's mask, which is True at padding."""
-_ELEMENTWISE = (
-    *("add", "sub", "mul", "div", "tanh", "relu", "gelu", "sigmoid", "softmax", "_softmax", "logsoftmax"),
-    *("_log_softmax", "cast", "_to_copy", "identity", "clone", "quantizelinear", "dequantizelinear"),
-)
-"""Steps of either framework, in lower case, that leave each axis where it is."""
-_Layout = Literal["features last", "channels first", "unknown"]
-
-
-@dataclass(frozen=True, eq=False)
-class _Layouts:
-    """What the steps before a value show of its axes. `normed` are the results of norms over the last axis."""
-
-    producers: Mapping[str, Step]
-    inputs: Collection[str]
-    normed: Collection[str]
-
-    @classmethod
-    def of(cls, program: Program) -> "_Layouts":
-        norms = {layer.id: layer.norm for layer in program.layers}
-        over_the_last = {name for name, norm in norms.items() if isinstance(norm, LayerNorm) and norm.axes == (-1,)}
-        normed = {site.output for site in program.sites if site.layer in over_the_last}
-        return cls(program.graph.producers, set(program.inputs), normed)
-
-    def at(self, value: str) -> _Layout:
-        while step := self.producers.get(value):
-            if value in self.normed or self._is_dense(step):
-                return "features last"
-            if step.role in ("convolution", "batch norm"):
-                return "channels first"
-            variables = self._variables(step)
-            if step.op.lower() not in _ELEMENTWISE or len(variables) != 1:
-                break
-            value = variables[0]
-        return "unknown"
-
-    def _variables(self, step: Step) -> Sequence[str]:
-        return [name for name in step.inputs if name in self.producers or name in self.inputs]
-
-    def _is_dense(self, step: Step) -> bool:
-        """A product with weights on the right. torch views a sequence as a matrix for that, and back."""
-        if step.op in ("view", "_unsafe_view"):
-            step = self.producers.get(step.inputs[0], step)
-        return step.role == "matrix product" and step.inputs[-1] not in self._variables(step)
+_MASK_NAME = re.compile(r"(?i)((attention|attn)_?mask)|(input_?)?mask")
+_ATTENTION = re.compile(r"(?i).*(softmax|attention|transformer)")
+_MIXING_ROLES = ("matrix product", "convolution", "norm")
+_LEAK = 0.5
+"""The real positions may change by this fraction of the others, since dynamic quantisation rounds them anew."""
 
 
 @dataclass(frozen=True, eq=False)
 class Padding:
-    """`real` is true, by sample and position, where the input called `name` is 1.
-
-    `layout` is that of the one value that it is for, if it is for one.
-    """
+    """Of one value, whose positions lie along `axis`. `real` is true, by sample and position, where `name` is 1."""
 
     name: str
     real: Tensor
-    layouts: _Layouts
-    layout: _Layout = "unknown"
-
-    @classmethod
-    def of(cls, program: Program) -> "Padding | None":
-        """None if there is no attention mask, or nothing is padded. A decoder's outputs go by its own mask."""
-        names = {value: name.removesuffix(":0") for value, name in program.input_names.items()}
-        prefix = "decoder_" * any(name.startswith("decoder_") for name in names.values())
-        masks = (
-            v for v, name in names.items() if name.startswith(prefix) and _MASK_NAME.fullmatch(name[len(prefix) :])
-        )
-        for value in masks:
-            mask = program.inputs[value]
-            also_on_the_left = bool(_ALSO_ON_THE_LEFT.fullmatch(names[value].removeprefix(prefix)))
-            if mask.ndim == 2 and not mask.all() and _marks_padding(mask, also_on_the_left):
-                return cls(names[value], mask != 0, _Layouts.of(program))
-        return None
-
-    def at(self, value: str) -> "Padding":
-        return replace(self, layout=self.layouts.at(value))
+    axis: int
 
     @property
     def note(self) -> str:
         return f"the positions that {self.name} marks as padding do not count in the drift"
 
-    def applies_to(self, x: object) -> bool:
-        """A matrix of the mask's shape may as well be one vector for each sample."""
-        return isinstance(x, Tensor) and self._may_be_a_sequence(x) and not self.is_unsure_of(x)
-
-    def is_unsure_of(self, x: Tensor) -> bool:
-        """If a later axis is as long, that may be the positions, and masking the first would hide whole channels."""
-        later_sizes = x.shape[2:-1] if self.layout == "features last" else x.shape[2:]
-        return self._may_be_a_sequence(x) and x.shape[1] in later_sizes
-
-    def _may_be_a_sequence(self, x: Tensor) -> bool:
-        return x.ndim > 2 and x.shape[:2] == self.real.shape and self.layout != "channels first"
+    def fits(self, x: Tensor) -> bool:
+        return x.ndim > self.axis and (len(x), x.shape[self.axis]) == self.real.shape
 
     def zeroed(self, x: Tensor) -> Tensor:
-        if not self.applies_to(x):
-            return x
-        return torch.where(self.real.to(x.device).reshape(*x.shape[:2], *[1] * (x.ndim - 2)), x, 0)
+        shape = [size if axis in (0, self.axis) else 1 for axis, size in enumerate(x.shape)]
+        return x.masked_fill(~self.real.to(x.device).reshape(shape), 0) if self.fits(x) else x
 
     def dropped(self, x: Tensor) -> Tensor:
-        """The real positions, as one long sample."""
-        return x[self.real.to(x.device)][None] if self.applies_to(x) else x
-
-
-def _marks_padding(mask: Tensor, also_on_the_left: bool) -> bool:
-    """Padding lies at a sequence's end or its start. Another mask, such as one of pixels, is not taken for it."""
-    changes = (mask[:, 1:] != mask[:, :-1]).sum(1)
-    is_a_run_of_ones = ((mask == 0) | (mask == 1)).all() and (changes <= 1).all()
-    has_a_real_position = (mask != 0).any(1) if also_on_the_left else mask[:, 0] != 0
-    return bool(is_a_run_of_ones and has_a_real_position.all())
-
-
-def padding_at(value: str, padding: Padding | None) -> Padding | None:
-    return padding.at(value) if padding else None
-
-
-def dropped(x: Tensor, padding: Padding | None) -> Tensor:
-    return padding.dropped(x) if padding else x
+        """The real positions, each as a sample of length 1. The other axes stay where they are."""
+        return x.movedim(self.axis, 1)[self.real.to(x.device)].unsqueeze(self.axis)
 
 
 def zeroed(x: Tensor, padding: Padding | None) -> Tensor:
     return padding.zeroed(x) if padding else x
+
+
+def paddings(program: Program) -> Mapping[str, Padding]:
+    """Those of the values that are shown to have any."""
+    program = program.as_run
+    if "paddings" not in program.cache:
+        mask = _attention_mask(program)
+        try:
+            program.cache["paddings"] = _shown(program, mask) if mask else {}
+        except CannotRun:
+            program.cache["paddings"] = {}
+    return program.cache["paddings"]
+
+
+def _attention_mask(program: Program) -> str | None:
+    """An input that marks the ends of sequences, and that attention reads. A decoder's outputs go by its own."""
+    names = {value: name.removesuffix(":0") for value, name in program.input_names.items()}
+    prefix = "decoder_" * any(name.startswith("decoder_") for name in names.values())
+    for value, name in names.items():
+        found = _MASK_NAME.fullmatch(name.removeprefix(prefix)) if name.startswith(prefix) else None
+        if found and _marks_ends(program.inputs[value]):
+            readers = [step.name for step in program.graph.readers.get(value, ())]
+            if any(found[1] or _ATTENTION.match(step.op) for step in downstream(program.steps, readers)):
+                return value
+    return None
+
+
+def _marks_ends(mask: Tensor) -> bool:
+    """Each row is one run of ones, and some rows have zeros before or after it."""
+    if mask.ndim != 2 or mask.all() or not ((mask == 0) | (mask == 1)).all():
+        return False
+    return bool(((mask[:, 1:] != mask[:, :-1]).sum(1) <= 1).all() and mask.any(1).all())
+
+
+def _shown(program: Program, mask: str) -> dict[str, Padding]:
+    real, name = program.inputs[mask] != 0, program.input_names[mask]
+    others = {value: x for value, x in program.inputs.items() if value != mask and len(x.shape) > 1}
+    replaced = {value: _refilled(x, own) for value, x in others.items() for own in _readings(name, real, x)[:1]}
+    if not replaced:
+        return {}
+    before, after = program.run(), program.run(replace=replaced)
+    changed, blank = {}, {}
+    for value, x in before.items():
+        if is_float(x) and x.ndim > 2 and value in after and after[value].shape == x.shape:
+            if padding := _confined(x, after[value], _readings(name, real, x)):
+                changed[value] = padding
+            elif padding := next((own for own in _readings(name, real, x) if own.zeroed(x).equal(x)), None):
+                blank[value] = padding
+    producers = program.graph.producers
+    computes_there = any(producers[value].role in _MIXING_ROLES for value in changed if value in producers)
+    return changed | blank if computes_there else changed
+
+
+def _readings(name: str, real: Tensor, x: Tensor) -> list[Padding]:
+    return [own for own in (Padding(name, real, axis) for axis in range(1, x.ndim)) if own.fits(x)]
+
+
+def _refilled(x: Tensor, padding: Padding) -> Tensor:
+    """Floats get noise in the padding, and integers the largest value that they have, which is a valid token too."""
+    other = x.max()
+    if x.is_floating_point():
+        noise = torch.randn(x.shape, generator=torch.Generator().manual_seed(0)).to(x)
+        other = x + noise * x.abs().mean()
+    return torch.where(padding.zeroed(torch.ones_like(x, dtype=torch.bool)), x, other)
+
+
+def _confined(before: Tensor, after: Value, readings: list[Padding]) -> Padding | None:
+    """The reading in which the change stays within the padding, if there is one."""
+    change, leaks = (after.float() - before.float()).nan_to_num_(0, 0, 0).square_() if readings else before, []
+    for padding in readings:
+        by_position = change.movedim(padding.axis, 1).flatten(2).mean(2)
+        real = padding.real.to(change.device)
+        inside, outside = by_position[~real].mean(), by_position[real & ~real.all(1, keepdim=True)].mean()
+        if outside < _LEAK**2 * inside:
+            leaks.append((float(outside / inside), padding))
+    return min(leaks, key=lambda leak: leak[0])[1] if leaks else None

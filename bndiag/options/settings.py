@@ -112,11 +112,20 @@ class Settings:
         None, "judging", float, "T",
         "The limit on drift. Default: 1e-4 in fp32, 1e-2 in tf32, 5e-2 in fp16, 0.3 in bf16, 0.15 in int8.", _SIZE,
     )  # fmt: skip
+    labels: Any = _row(  # noqa: RUF009 (it gives a field)
+        None, "judging", Path, "PATH", "The true class of each sample: gives both sides' accuracy.", holds_paths=True
+    )
+    metric: str | Callable[..., Any] | None = _row(  # noqa: RUF009 (it gives a field)
+        None, "judging", str, "MODULE:FUNCTION", "Your own score, from outputs and labels. Higher is better."
+    )
+    max_drop: float = _row(
+        0.01, "judging", float, "D", "How much accuracy, or of that score, may be lost. Default: 0.01.", _SIZE
+    )
     assume_epsilon: float | None = _row(
         None, "judging", float, "E", "Epsilon for files that store none. Default: 1e-5.", _SIZE
     )
     jobs: int = _row(1, None, int, "N", "Check so many models side by side; -1 for all cores.", _JOBS)
-    static: bool = _row(False, None, bool, None, "Check the stored statistics alone, and run nothing.")
+    static: bool = _row(False, None, bool, None, "Run nothing: check the stored statistics, and compare weights.")
     verdict_only: bool = _row(False, None, bool, None, "Judge the outputs, and look for no cause.", configured=False)
     exact: bool = _row(False, None, bool, None, "Check every batch-norm output with mpmath.", configured=False)
     layer: str | None = _row(None, None, str, "NAME", "Show one layer or step, and its path.", configured=False)

@@ -13,7 +13,7 @@ from bndiag.repair.repairs import REPAIRS
 from bndiag.repair.request import Copy, Request
 from bndiag.support.wording import suggestion
 
-KINDS = [kind for repair in REPAIRS for kind in repair.KINDS]
+KINDS = [*(kind for repair in REPAIRS for kind in repair.KINDS), "per-channel", "ranges"]
 
 
 def make_copy(path: ModelSource, inputs: Inputs, request: Request, settings: Settings, file: Path) -> Copy:

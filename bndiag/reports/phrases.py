@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 
+from bndiag.outcomes import deciding_measure, in_task_terms
 from bndiag.records import Finding, MixedPrecision, ModelReport, OutputDrift, Repair, Report, Run, TensorResult, Trend
 from bndiag.support.wording import count, some
 
@@ -36,6 +37,8 @@ def verdict(model: ModelReport) -> str:
     drift_is_the_reason = bool(model.failures and model.coverage and model.coverage.different) and not _failing(model)
     if not drift_is_the_reason or (model.coverage and model.coverage.compared != "outputs"):
         parts.append(_evidence(model, model.run.tolerance))
+    elif model.drift:
+        parts += (words for words in in_task_terms(model.drift, True) if words not in parts[0])
     changed = any((finding.rule, finding.cause) == ("baseline-change", "outputs") for finding in model.findings)
     if changed and model.coverage and (moved := model.coverage.baseline_drift):
         parts.insert(
@@ -94,6 +97,11 @@ def mixed_precision(mixed: MixedPrecision) -> Iterator[tuple[str, str]]:
     fractions = [f"{math.floor(each * 1000) / 10:g}% of the {what}" for what, each in parts.items() if each is not None]
     if fractions:
         yield mixed.precision, f"{' and '.join(fractions)} are in {mixed.precision}"
+    if mixed.costs:
+        costs = (
+            f"{role} {cost.bytes / 1e6:.3g} MB and {cost.latency * 1e3:.3g} ms" for role, cost in mixed.costs.items()
+        )
+        yield "cost", f"size, and latency of a batch here: {', '.join(costs)}"
     if mixed.unseen_drift is not None:
         unseen = count(mixed.unseen_samples, "sample")
         yield "unseen", f"drift {figure(mixed.unseen_drift)} on the {unseen} held back from the ranking"
@@ -112,12 +120,16 @@ def _evidence(model: ModelReport, tolerance: float) -> str:
     against = short_name(drift.against)
     if unequal := next((output for output in drift.outputs if output.mismatch), None):
         return f"the output {unequal.name} differs from {against}: {unequal.mismatch}"
-    side = "over" if drift.differs(tolerance) else "within"
+    side = "within" if drift.relative_error <= tolerance else "over"
     limit = f"{tolerance:.1e}".replace(".0e", "e") if tolerance else "0"
     found = f"drift {drift.relative_error:.1e} from {against}, {side} the tolerance of {limit}"
     if math.isnan(drift.relative_error):
         found = f"NaN or Inf in the outputs, compared with {against}"
-    if side == "over" and model.status == "passed" and not model.repair:
+    terms = in_task_terms(drift, bool(model.comparisons and model.run and model.run.input_source == "given"))
+    if deciding := deciding_measure(drift, tolerance):
+        terms = [deciding, *(words for words in terms if words not in deciding)]
+    found = "; ".join([*terms, found] if deciding else [found, *terms])
+    if drift.differs(tolerance) and model.status == "passed" and not model.repair:
         found += ", but accepted by the baseline"
     if coverage and coverage.compared == "inner-tensors":
         return f"compared only as far as {some((output.name for output in drift.outputs), 2)}: {found}"
@@ -198,16 +210,18 @@ def drift_lines(model: ModelReport, everything: bool = False) -> Iterator[tuple[
     outputs = sorted(drift.outputs, key=_badness, reverse=True)
     shown = outputs if everything else outputs[:_MOST_OUTPUTS]
     for each in shown:
-        yield "output", f"{each.name}: {', '.join(_measures(each, len(outputs) > 1, with_runs=bool(model.tensors)))}"
+        measures = _measures(each, short_name(drift.against), len(outputs) > 1, with_runs=bool(model.tensors))
+        yield "output", f"{each.name}: {', '.join(measures)}"
     if len(outputs) > len(shown):
         yield "output", f"{count(len(outputs) - len(shown), 'more output')}, with less drift"
 
 
-def _badness(output: OutputDrift) -> float:
-    return math.inf if output.mismatch or math.isnan(output.relative_error) else output.relative_error
+def _badness(output: OutputDrift) -> tuple[bool, float]:
+    is_broken = output.mismatch is not None or math.isnan(output.relative_error)
+    return is_broken or output.exceeded is not None, math.inf if is_broken else output.relative_error
 
 
-def _measures(output: OutputDrift, with_drift: bool, with_runs: bool) -> Iterator[str]:
+def _measures(output: OutputDrift, against: str, with_drift: bool, with_runs: bool) -> Iterator[str]:
     if output.mismatch:
         yield output.mismatch
         return
@@ -220,7 +234,10 @@ def _measures(output: OutputDrift, with_drift: bool, with_runs: bool) -> Iterato
         yield f"cosine similarity {output.cosine_similarity:.6f}"
     if output.top1_agreement is not None:
         rounded_down = math.floor(round(output.top1_agreement * 1e4, 6)) / 100  # so that 100% means all
-        yield f"top-1 agreement {rounded_down:g}%"
+        yield f"top-1 agreement with {against} {rounded_down:g}%"
+    if output.worst_sample and output.predictions and output.predictions.changed and not output.exceeded:
+        yield f"worst in {output.worst_sample.name}"
+    yield from (measure.message for measure in output.measures if measure.name == "column" and measure.excess > 1)
 
 
 TENSOR_HEADERS = ("step", "quantised tensor", "stored as", "own error", "clipped", "share")

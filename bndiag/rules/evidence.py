@@ -202,6 +202,13 @@ class Measurements:
         return inner_steps(self.layers, self.part_of)
 
     @property
+    def allowed_drift(self) -> float:
+        """The tolerance, or less where another measure is over its limit. Those fall about as the drift does."""
+        if self.drift is None or not self.drift.excess > 1:
+            return self.run.tolerance
+        return min(self.run.tolerance, self.drift.relative_error / self.drift.excess)
+
+    @property
     def coverage(self) -> Coverage:
         outputs = self.drift.outputs if self.drift else ()
         different = tuple(output.name for output in outputs if output.differs(self.run.tolerance))
@@ -247,6 +254,10 @@ class Evidence:
     def over_tolerance(self) -> bool:
         drift = self.measured.drift
         return drift is not None and drift.differs(self.measured.run.tolerance)
+
+    @property
+    def allowed_drift(self) -> float:
+        return self.measured.allowed_drift
 
     def confirmation(self, part: str) -> Substitution | None:
         """The substitution that showed this part to cause the drift, if one did."""

@@ -72,7 +72,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
             cause="saturation",
         )
     yield from (_group(cause, *each) for cause, each in found.groups.items())
-    has_other_fault = (found.elsewhere or 0) > evidence.measured.run.tolerance
+    has_other_fault = (found.elsewhere or 0) > evidence.allowed_drift
     for culprit in found.culprits:
         why, tensor = _why(culprit), culprit.tensor
         is_unsure = has_other_fault and (why.cause, tensor.kind) == ("clipping", "activation")

@@ -44,7 +44,11 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         return  # the shares describe the traced run, and the deployed one is much worse
     if evidence.over_tolerance or precision in ("tf32", "fp16", "bf16"):
         # Sound steps can still add up to more than rounding should, where the model magnifies their errors.
-        modest = evidence.over_tolerance and drift.relative_error <= _HEADROOM * DEFAULT_TOLERANCES[precision]
+        modest = (
+            evidence.over_tolerance
+            and drift.excess <= 1
+            and drift.relative_error <= _HEADROOM * DEFAULT_TOLERANCES[precision]
+        )
         accept = f", or accept it with --tolerance {_HEADROOM * drift.relative_error:.0e}" if modest else ""
         kind = next(iter(drift.shares))
         wider = "turn TF32 off" if precision == "tf32" else "use a wider precision"
@@ -78,6 +82,8 @@ def report(difference: Difference, evidence: Evidence) -> Finding:
     ):
         message += "; no layer is at fault"
         remedy += (
-            f", or accept it with --tolerance {_HEADROOM * drift.relative_error:.0e}" if evidence.over_tolerance else ""
+            f", or accept it with --tolerance {_HEADROOM * drift.relative_error:.0e}"
+            if evidence.over_tolerance and drift.excess <= 1
+            else ""
         )
     return Finding(rule=NAME, severity="note" if expected else "warning", message=message, remedy=remedy, cause=cause)

@@ -14,6 +14,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from bndiag.outcomes import why_different
 from bndiag.records import OWN_EXACT_RUN, Finding
 from bndiag.rules import wrong_steps
 from bndiag.rules.evidence import Difference, Evidence
@@ -30,10 +31,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     if measured.drift is None or not evidence.over_tolerance or explained:
         return
     drift = measured.drift
-    message = f"the drift of {drift.relative_error:.1e} from {drift.against} "
-    message += f"is over the tolerance of {measured.run.tolerance:.2g}"
-    if unequal := next((output for output in drift.outputs if output.mismatch), None):
-        message = f"the output {unequal.name} differs: {unequal.mismatch}"
+    message = why_different(drift, measured.run.tolerance)
     remedy = "try another --backend, --device or --precision, to see whether the runtime or the model causes it"
     if drift.against != OWN_EXACT_RUN and not drift.shares:
         remedy = "check that both sides had the same inputs; a dump of more layers narrows it down"
@@ -51,12 +49,14 @@ def check(evidence: Evidence) -> Iterator[Finding]:
 
 
 def report(difference: Difference, evidence: Evidence) -> Finding:
-    left, tolerance = evidence.corrected_drift, evidence.measured.run.tolerance
+    left = evidence.corrected_drift
     if difference.own:  # a plain difference from the reference's step, which may be a converter's rounding
         finding = wrong_steps.report(difference, evidence)
-        matters = evidence.over_tolerance and not (difference.effect or math.inf) < _SIDE_ISSUE * tolerance
+        matters = evidence.over_tolerance and not (difference.effect or math.inf) < _SIDE_ISSUE * evidence.allowed_drift
         return replace(finding, severity=finding.severity if matters else "warning")
-    unaccounted = difference.cause != "unexplained" or (evidence.over_tolerance and not (left or 0) <= tolerance)
+    unaccounted = difference.cause != "unexplained" or (
+        evidence.over_tolerance and not (left or 0) <= evidence.allowed_drift
+    )
     minor = difference.effect is not None and left is not None and difference.effect < _SIDE_ISSUE * left
     remedy = "compare that step's weights, attributes and inputs on both sides; a dump of more layers narrows it down"
     if difference.cause == "reference-runtime":

@@ -55,7 +55,7 @@ def if_used(layer: Layer) -> Severity:
 
 
 def other_side(difference: Difference) -> str:
-    return "the reference" if difference.side == "reference" else "the dump"
+    return "the reference" if difference.side == "reference" else "the suspect"
 
 
 def to_change(difference: Difference) -> str:

@@ -81,6 +81,8 @@ class Program(ABC):
     """Whether `optimized` works."""
     fake_quantized: Collection[str] = ()
     """The steps that are fake quantisers, or whose weights pass through one. Their exact form is in float."""
+    draws_noise: bool = False
+    """Whether it has random operators, which give the fixed draws."""
     opaque: str | None = None
     """Why the steps are not the whole computation, if they are not. Only sites can be judged then."""
 
@@ -93,7 +95,7 @@ class Program(ABC):
     def run(self, keep: Collection[str] | None = None, replace: Mapping[str, Tensor] | None = None) -> dict[str, Value]:
         """The actual run, step by step: at least the values in `keep`, or all of them.
 
-        A value in `replace` stands in for the one that its step would give. The values that the
+        A value in `replace` stands in for an input, or for the one that its step would give. The values that the
         backend cannot compute are left out. Raises `CannotRun`.
         """
 
@@ -134,6 +136,11 @@ class Program(ABC):
     def unfinished(self, step: Step, inputs: Callable[[], Sequence[Value]], result: Value) -> Value:
         """The step's own result, given its finished `result`."""
         return result
+
+    @property
+    def as_run(self) -> "Program":
+        """The program whose actual run this one's exact run goes with."""
+        return self
 
     @property
     def batch_size(self) -> int:

@@ -26,6 +26,10 @@ class RewrittenProgram(Program):
         self.inputs, self.outputs, self.in_runtime = program.inputs, program.outputs, program.in_runtime
         self.input_names, self.call = program.input_names, program.call
 
+    @property
+    def as_run(self) -> Program:
+        return self.original
+
     def run(self, keep: Collection[str] | None = None, replace: Mapping[str, Tensor] | None = None) -> dict[str, Value]:
         raise CannotRun("a rewritten model has no actual run")
 

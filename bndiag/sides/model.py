@@ -13,7 +13,7 @@ from bndiag.cases.batches import Batch, batches, start_model
 from bndiag.cases.candidates import fixed_batch
 from bndiag.cases.feed import InputArrays
 from bndiag.cases.starting import Started
-from bndiag.errors import BndiagError, CannotRun
+from bndiag.errors import BndiagError, CannotRun, not_deployable
 from bndiag.formats import is_model_file, load_model
 from bndiag.formats.dumps.dump import Dump
 from bndiag.formats.originals.original import NotRunnable
@@ -102,14 +102,14 @@ def read(source: SideSource, role: Role, model: Model, settings: Settings) -> Si
     if other.source is None and not any(is_averaged(layer.id) for layer in model.layers):
         other = _without_averages(other)
     if (model.framework, other.framework) != ("onnx", "onnx") or model.is_quantized:
-        return ModelSide(other, own)
+        return ModelSide(other, own, role=role)
     from bndiag.formats.onnx.likeness import likeness  # imports onnx
 
     alike = likeness(model.source, other.source)
-    asks_for_more = settings.outputs or settings.pairs or settings.layer or model.origin.source
+    asks_for_more = settings.static or settings.outputs or settings.pairs or settings.layer or model.origin.source
     if alike and alike.is_identical and role == "reference" and own.runs_as(settings) and not asks_for_more:
         return IdenticalSide(other)
-    return ModelSide(other, own, likeness=alike)
+    return ModelSide(other, own, likeness=alike, role=role)
 
 
 def _without_averages(other: Model) -> Model:
@@ -139,8 +139,10 @@ class ModelSide(Side):
         settings: Settings,
         not_runnable: NotRunnable | None = None,
         likeness: "Likeness | None" = None,
+        role: Role = "reference",
     ) -> None:
         super().__init__(Dump(model.path, [{}]))
+        self._role = role
         self.model, self.not_runnable, self.likeness, self._settings = model, not_runnable, likeness, settings
         self.batch_size = fixed_batch(model.inputs) if model.inputs else None
         self.asked_precision = settings.precision
@@ -181,6 +183,8 @@ class ModelSide(Side):
         try:
             return run.program.deployed(list(run.program.outputs.values()))
         except CannotRun as error:
+            if self._role == "actual":
+                raise BndiagError(f"{self.dump.path} could not be compared: {not_deployable(error)}") from error
             self.assumptions[f"the reference ran step by step, since it does not run as deployed ({error})"] = None
             return {}
 

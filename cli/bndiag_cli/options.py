@@ -82,7 +82,7 @@ class Given:
     def paths(self) -> list[Path]:
         """The files that they name, which a command reads and so must not write."""
         inputs = [path for _, path in self.inputs.paths] if self.inputs else []
-        return [*inputs, *filter(None, (self.get("ref"), self.get("actual"), self.get("source")))]
+        return [*inputs, *filter(None, map(self.get, ("ref", "actual", "source", "labels")))]
 
     def configured_paths(self) -> Iterator[Path]:
         """The same for the configuration, the baseline and all that the configuration names."""

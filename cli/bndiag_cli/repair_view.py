@@ -6,6 +6,7 @@ from pathlib import PurePath
 
 from rich.console import Console
 
+from bndiag.outcomes import deciding_measure, in_task_terms, scores
 from bndiag.records import Change, ModelReport, Repair
 from bndiag.reports.phrases import figure, mixed_precision, place, short_name, unproved
 from bndiag.support.wording import count
@@ -26,8 +27,14 @@ def show_repair_verdict(console: Console, model: ModelReport) -> None:
         line += f"{figure(repair.drift_before)} before, {figure(repair.drift_after)} after"
     else:
         line += "drift not measured"
-    if repair.mixed_precision and model.run and model.coverage and model.coverage.different:
-        line += f", over the tolerance of {model.run.tolerance:.2g}"
+    if (mixed := repair.mixed_precision) and model.run and model.drift:
+        if not model.drift.relative_error <= model.run.tolerance:
+            line += f", over the tolerance of {model.run.tolerance:.2g}"
+        deciding = deciding_measure(model.drift, model.run.tolerance)
+        line += "".join(f"; {words}" for words in ([deciding] if deciding else in_task_terms(model.drift, True)))
+        line += f" ({mixed.predictions_before.changed:,} before)" if mixed.predictions_before else ""
+    elif model.drift and model.drift.score:
+        line += f"; {scores(model.drift.score)}"
     colour = "red" if model.status == "failed" else "yellow" if repair.not_proved else "green"
     print_verdict(console, "; ".join([line, *unproved(repair)]), f"bold {colour}")
 

@@ -135,7 +135,7 @@ def _show_verdict(console: Console, model: ModelReport) -> None:
 def _show_run(console: Console, run: Run, everything: bool) -> None:
     if run.backend is None and run.exact_device:
         print_labelled(
-            console, "ran", f"the model in float64 on {run.exact_device}, to judge the dump as {run.precision}"
+            console, "ran", f"the model in float64 on {run.exact_device}, to judge the suspect as {run.precision}"
         )
         print_labelled(console, "inputs", run.inputs or "")
     elif run.backend is None:

@@ -45,7 +45,12 @@ FORMS = {
 def test_every_form_gives_the_same_result(tmp_path, form):
     path = chain().save(tmp_path)
     report = scanned(path, FORMS[form](tmp_path / "inputs"))
-    assert (report.run.samples, report.drift) == (5, scanned(path, X).drift)
+    expected = scanned(path, X).drift
+    assert (report.run.samples, report.drift.relative_error, report.drift.shares) == (
+        5,
+        expected.relative_error,
+        expected.shares,
+    )
     assert any("transposed from channel-last" in each for each in report.run.assumptions) == (form == "channel-last")
 
 

@@ -233,7 +233,7 @@ def test_a_baseline_of_format_1_still_opens_whole_also_from_windows(cli):
     assert cli("gate", "model.onnx", *BASELINE, "--strict").status == 0
     chain(1, epsilon=1e-3).save(Path("model.onnx"))
     assert cli("gate", "model.onnx", *BASELINE).status == 1
-    Path("base.json").write_text('{"bndiag_baseline": 3}')
+    Path("base.json").write_text('{"bndiag_baseline": 4}')
     cli("gate", "model.onnx", *BASELINE).assert_refused("upgrade bndiag")
 
 

@@ -220,5 +220,5 @@ def test_a_reference_with_an_averaged_copy_and_a_weighted_loss(tmp_path, factor,
     state["3.weight"] *= factor
     content = prefixed(state, "ema.") | prefixed(state, "model.") | {"criterion.weight": torch.rand(7)}
     torch.save({"state_dict": content}, tmp_path / "ref.ckpt")
-    report = compared(small_net(), batch(), ref=tmp_path / "ref.ckpt")
+    report = compared(small_net(), ref=tmp_path / "ref.ckpt", static=True)
     assert (report.status, any("averaged copy" in each for each in report.run.assumptions)) == (status, True)

@@ -95,13 +95,13 @@ def test_another_shape_fails_and_the_verdict_gives_both(cli, form):
     assert (result.status, "its shape is 3x5, not 3x7" in result.words) == (1, True)
 
 
-def test_a_single_wrong_label_fails_at_any_tolerance(tmp_path):
+def test_a_single_wrong_label_fails(tmp_path):
     graph = chain()
     graph.add("ArgMax", "head_out", axis=1)
     (labels,) = graph.run(X)
     assert compared(graph.save(tmp_path), ref={"x": X, "output": labels}).status == "passed"
     labels[0, 0, 0, 0] ^= 1
-    report = compared(graph.save(tmp_path), ref={"x": X, "output": labels}, tolerance=0.5)
+    report = compared(graph.save(tmp_path), ref={"x": X, "output": labels})
     assert (causes(report), "1 of its 108 values" in report.findings[0].message) == (
         [("output-mismatch", None, "labels")],
         True,
@@ -134,8 +134,8 @@ def test_an_output_that_the_dump_lacks_is_not_a_pass(cli):
 def test_a_dump_that_stops_early_says_how_far_it_was_compared(cli):
     np.savez("ref.npz", x=X, first=chain().run(X, "bn0_out")[0], second=chain().run(X, "bn1_out")[0])
     arguments = ("compare", chain().save(Path("m.onnx")), "--ref", "ref.npz")
-    assert "PASSED; compared only as far as bn1: drift" in cli(*arguments).words
-    assert cli(*arguments, "--strict").status == 1
+    cli(*arguments).assert_refused("stops before it", "--outputs bn1")
+    assert cli(*arguments, "--outputs", "bn1").status == 0
 
 
 def test_extras_in_a_dump_are_no_outputs(tmp_path):
@@ -252,7 +252,7 @@ def test_the_models_factory_never_builds_the_reference(cli):
     port = ("compare", "port.pt", "--input", "batch.npy", "--factory", f"{__name__}:other_epsilon")
     assert "epsilon-mismatch at 4" in cli(*port, "--ref", "traced.pt", "--trust").words
     assert "epsilon-mismatch at 4" in cli(*port, "--ref", "port.pt", "--ref-factory", "tests.nets:small_net").words
-    assert "outputs not compared" in cli(*port, "--ref", "port.pt").words
+    cli(*port, "--ref", "port.pt").assert_refused("read and not run")
     # An ONNX model has no use for a factory, so there the option still means the reference.
     export(small_net(), Path("m.onnx"))
     assert "epsilon-mismatch" in cli("compare", "m.onnx", *port[2:], "--ref", "port.pt").words
@@ -263,13 +263,15 @@ def test_matching_weights_are_not_called_matching_outputs(cli):
     port = small_net()
     port[2] = torch.nn.Tanh()
     arguments = ("gate", export(port, Path("m.onnx")), "--ref", "original.pt", "--assume-epsilon", "1e-5")
-    result = cli(*arguments)
-    assert (result.status, "weights match; outputs not compared" in result.words, "drift" in result.out) == (
+    cli("compare", *arguments[1:]).assert_refused("--static")
+    assert cli(*arguments).status == 2
+    result = cli(*arguments, "--static")
+    assert (result.status, "weights match; outputs not compared" in result.words, "drift from" in result.out) == (
         0,
         True,
         False,
     )
-    assert cli(*arguments, "--strict").status == cli("compare", *arguments[1:], "--strict").status == 1
+    assert cli("compare", *arguments[1:], "--static", "--strict").status == 0
 
 
 @pytest.mark.parametrize("changed", [[3], [0, 3]])

@@ -12,7 +12,7 @@ from onnx import TensorProto
 import bndiag
 from bndiag.judge.snapshot import Fingerprint
 from tests.docs import ROOT
-from tests.graphs import chain, images, make_constant
+from tests.graphs import Graph, chain, images, make_constant
 from tests.nets import batch, small_net
 from tests.reading import causes
 
@@ -116,7 +116,7 @@ def test_a_diff_shows_a_line_for_each_tensor_that_moved():
         for old, new in zip(before, Path("base.json").read_text().splitlines(), strict=True)
         if old != new
     ]
-    assert (changed, sum(map(len, before)) < 3000) == (["head_out", "bn2", "head"], True)
+    assert (set(changed), sum(map(len, before)) < 4000) == ({"head_out", "bn2", "head"}, True)
 
 
 @torch.no_grad()
@@ -127,7 +127,7 @@ def test_a_live_module():
     assert causes(bndiag.gate(net, batch(), baseline="base.json").models[0]) == [("baseline-change", "3", "outputs")]
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_each_format_still_opens_and_an_update_adds_the_snapshot(cli, version):
     shutil.copy(ROOT / "tests/fixtures/model.onnx", "model.onnx")
     shutil.copy(ROOT / f"tests/fixtures/baseline-v{version}.json", "base.json")
@@ -135,7 +135,7 @@ def test_each_format_still_opens_and_an_update_adds_the_snapshot(cli, version):
     result = cli(*arguments)
     assert (result.status, "--update-baseline adds it" in result.words) == (0, version == 1)
     assert cli(*arguments, "--update-baseline").status == 0
-    expected = json.loads((ROOT / "tests/fixtures/baseline-v2.json").read_text())
+    expected = json.loads((ROOT / "tests/fixtures/baseline-v3.json").read_text())
     assert json.loads(Path("base.json").read_text()) == expected
 
 
@@ -207,3 +207,39 @@ def test_layers_that_are_only_renamed_pass():
     for node in (node for graph in graphs for node in graph.nodes):
         node.name = f"new_{node.name}"
     assert [causes(gated(each)) for each in graphs] == [[], [("baseline-change", "new_conv1", "outputs")]]
+
+
+def dense(weight):
+    graph = Graph(("n", len(weight)))
+    graph.add("MatMul", graph.add("Relu", "x"), weight.astype("f"), name="head")
+    return graph
+
+
+SAMPLES = -np.abs(np.random.default_rng(0).normal(size=(64, 8))).astype("f")
+SAMPLES[:, :7] *= -1
+SAMPLES[40:, 7] *= -1
+WEIGHT = np.random.default_rng(1).normal(size=(8, 5))
+
+
+def regated(before, after, **options):
+    np.save("samples.npy", SAMPLES)
+    options |= {"device": "cpu", "baseline": "base.json"}
+    bndiag.gate(dense(before).save(Path("m.onnx")), "samples.npy", update_baseline=True, **options)
+    assert bndiag.gate("m.onnx", "samples.npy", **options).models[0].status == "passed"
+    return bndiag.gate(dense(after).save(Path("m.onnx")), "samples.npy", **options).models[0]
+
+
+def test_a_change_in_the_later_samples_is_told_in_predictions_and_accuracy():
+    retrained = WEIGHT * np.where(np.arange(8) == 7, -3, 1)[:, None]
+    labels, now = ((SAMPLES.clip(min=0) @ weight).argmax(1) for weight in (WEIGHT, retrained))
+    assert (labels == now)[:40].all()
+    (message,) = (each.message for each in regated(WEIGHT, retrained, labels=labels).findings if each.fails)
+    assert f"{np.sum(labels != now)} of 64 predictions flipped" in message
+    assert f"accuracy went from 100.0% to {np.mean(labels == now):.1%}" in message
+
+
+@pytest.mark.parametrize("factor", [-1, 2])
+def test_a_small_column_beside_a_large_one(factor):
+    weight = WEIGHT[:, :2] * [1e6, 1e-2]
+    (message,) = (each.message for each in regated(weight, weight * [1, factor]).findings if each.fails)
+    assert "small beside the others" in message

@@ -48,7 +48,7 @@ def test_weights_are_compared_beside_a_norm_without_parameters(tmp_path, form):
     path, saved = exported(net, tmp_path), tmp_path / "net.pt"
     for content in (net, net.state_dict()):
         torch.save(content, saved)
-        assert compared(path, ref=saved).status == "passed"
+        assert compared(path, ref=saved, static=True).status == "passed"
     net.norms[1].eps = 0.125
     torch.save(net, saved)
     assert only(compared(path, ref=saved), "epsilon-mismatch").fitted_epsilon == 0.125
@@ -59,7 +59,7 @@ def test_a_norm_on_one_side_is_not_taken_for_a_folded_batch_norm(tmp_path):
     path = exported(net, tmp_path)
     net.unused = nn.InstanceNorm2d(WIDTH)
     torch.save(net, tmp_path / "net.pt")
-    report = compared(path, ref=tmp_path / "net.pt")
+    report = compared(path, ref=tmp_path / "net.pt", static=True)
     assert (report.status, "epsilon in unused" in skipped_text(report)) == ("passed", True)
 
 

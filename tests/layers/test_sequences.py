@@ -12,10 +12,9 @@ import bndiag
 from bndiag.cases.batches import start_model
 from bndiag.engine import load
 from bndiag.explain.search.amended import AmendedProgram
-from bndiag.measures.padding import Padding
+from bndiag.measures.padding import paddings
 from bndiag.options.settings import Settings
 from tests.graphs import Graph, images, run_onnx
-from tests.nets import randomized
 from tests.reading import alarms, causes, compared, scanned
 
 TOKENS = np.random.default_rng(0).integers(1, 40, (4, 8))
@@ -109,26 +108,41 @@ def test_a_masks_fill_is_harmless_unless_a_whole_row_becomes_minus_infinity(scor
 
 
 class Masked(nn.Module):
-    """It takes a mask, and computes every position all the same."""
+    """It computes every position, and then attends to the real ones."""
 
-    def __init__(self, *layers):
+    def __init__(self, *layers, seed=0, blanks=False):
         super().__init__()
-        self.layers = randomized(nn.Sequential(*layers))
+        torch.manual_seed(seed)
+        self.layers, self.blanks = nn.Sequential(*layers), blanks
+        for layer in layers:
+            getattr(layer, "reset_parameters", list)()
 
     def forward(self, x, mask):
-        return self.layers(x)
+        x = self.layers(x * mask[..., None] if self.blanks else x)
+        weights = (x @ x.transpose(1, 2) - 1e4 * (1 - mask[:, None].float())).softmax(-1)
+        return x + weights @ x
+
+
+class Unmasked(Masked):
+    def forward(self, x, mask):
+        return self.layers(x) + mask[:, :1, None]
 
 
 def with_a_fault(net, shape, mask, at):
     x = images(len(mask), shape=shape)
-    y = net(torch.tensor(x), mask).detach().numpy()
+    y = net(torch.tensor(x), torch.tensor(mask)).detach().numpy()
     y[at] += 9
-    return compared(net, {"x": x, "mask": mask}, ref={"output": y})
+    return compared(net, {"x": x, "mask": mask}, ref={"output": y}, verdict_only=True)
 
 
 @pytest.mark.parametrize("mask", [MASK[1:] == 0, MASK * [[1], [0], [1], [1]]], ids=["inverted", "empty row"])
 def test_a_mask_that_may_mean_something_else_hides_nothing(mask):
-    assert with_a_fault(Masked(nn.LayerNorm(5)), (8, 5), mask, at=mask == 0).status == "failed"
+    assert with_a_fault(Unmasked(nn.LayerNorm(5)), (8, 5), mask, at=mask == 0).status == "failed"
+
+
+@pytest.mark.parametrize("net", [Masked(nn.Linear(5, 5), blanks=True), Unmasked(nn.Linear(5, 5))])
+def test_the_positions_that_a_model_predicts_are_no_padding(net):
+    assert with_a_fault(net, (8, 5), MASK, at=MASK == 0).status == "failed"
 
 
 def test_an_attention_mask_may_pad_on_the_left():
@@ -140,12 +154,13 @@ def test_an_attention_mask_may_pad_on_the_left():
 
 @pytest.mark.parametrize("layer", [nn.Conv1d(8, 8, 1), nn.Conv1d(8, 8, 1, stride=2), nn.Tanh()])
 def test_channels_are_not_taken_for_as_many_positions(layer):
-    assert with_a_fault(Masked(layer), (8, 8), MASK[1:], at=np.s_[:, 7, 0]).status == "failed"
+    assert with_a_fault(Unmasked(layer), (8, 8), MASK[1:], at=np.s_[:, 7, 0]).status == "failed"
 
 
+@pytest.mark.parametrize("seed", range(15))
 @pytest.mark.parametrize("layer", [nn.LayerNorm(8), nn.Linear(8, 8)])
-def test_a_hidden_size_may_equal_the_length(layer):
-    net = Masked(layer, nn.Tanh())
+def test_a_hidden_size_may_equal_the_length(layer, seed):
+    net = Masked(layer, nn.Tanh(), seed=seed)
     assert with_a_fault(net, (8, 8), MASK, at=MASK == 0).status == "passed"
     assert with_a_fault(net, (8, 8), MASK, at=np.s_[1, 0, 7]).status == "failed"
 
@@ -153,7 +168,7 @@ def test_a_hidden_size_may_equal_the_length(layer):
 def test_padding_does_not_count_after_the_other_sides_last_step():
     settings = Settings(device="cpu")
     program, _, _ = next(start_model(load(Encoder(), settings), INPUTS, settings)[0].runs())
-    assert Padding.of(AmendedProgram(program, {})).real.tolist() == (MASK == 1).tolist()
+    assert paddings(AmendedProgram(program, {}))[program.outputs["output"]].real.tolist() == (MASK == 1).tolist()
 
 
 def test_random_tokens_fit_the_smallest_table():

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+from onnxruntime.quantization import QuantFormat, QuantType
 
 import bndiag
 from bndiag.errors import BndiagError
@@ -23,12 +24,13 @@ from tests.graphs import Graph, run_onnx
 from tests.quantizers import folded, quantized
 from tests.reading import alarms, compared
 
+CURES = ("per-channel", "ranges")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def fixed(path, inputs=X, **options):
     output = path.with_name("fixed.onnx")
-    (report,) = bndiag.fix(path, output, inputs, **{"device": "cpu", "force": True, **options}).models
+    (report,) = bndiag.fix(path, output, inputs, **{"device": "cpu", "force": True, "skip": CURES, **options}).models
     return output, report
 
 
@@ -218,3 +220,39 @@ def test_a_dump_gives_the_inputs_and_lets_activations_go_back_in_float(tmp_path)
     output, report = fixed(with_scale(files.quantized(), "relu2_out", 100), None, ref=dump)
     assert report.repair.mixed_precision.in_float == ("relu2_out",)
     assert drift(output, files.folded) < 0.15
+
+
+def ops(path):
+    return sorted(node.op_type for node in onnx.load(path).graph.node)
+
+
+@pytest.mark.parametrize("kind", ["default", "uint8", "pairs", "operators"])
+def test_scales_per_channel_come_before_any_float(kind, tmp_path):
+    files = Files.of(with_dead_input(graph()), tmp_path)
+    output, report = fixed(path := files.quantized(kind), ref=files.kept, skip=())
+    assert drift(output, files.kept, UNSEEN) < 0.15 < drift(path, files.kept, UNSEEN)
+    mixed, kinds = report.repair.mixed_precision, [each.kind for each in report.repair.changes]
+    assert (mixed.in_float, ops(output), "per-channel" in kinds) == ((), ops(path), True) or kind == "pairs"
+    assert (mixed.costs["copy"].bytes, mixed.costs["copy"].latency > 0) == (output.stat().st_size, True)
+
+
+@pytest.mark.parametrize("form", [QuantFormat.QDQ, QuantFormat.QOperator])
+@pytest.mark.parametrize("gain", [0.05, 60])
+def test_ranges_come_from_the_given_samples(form, gain, tmp_path):
+    files, unsigned = Files.of(graph(), tmp_path), QuantType.QUInt8
+    options = {"per_channel": True, "activation_type": unsigned, "weight_type": unsigned, "quant_format": form}
+    path = quantized(folded(graph().model(), tmp_path / "f.onnx"), CALIBRATION * gain, **options)
+    output, report = fixed(path, ref=files.kept, skip=())
+    assert drift(output, files.kept, UNSEEN) < 0.15 < drift(path, files.kept, UNSEEN)
+    assert (report.repair.changes[0].kind, ops(output)) == ("ranges", ops(path))
+
+
+def test_a_dynamic_models_matrices_get_scales_per_channel(tmp_path):
+    net, random = Graph(("n", 32)), np.random.default_rng(0)
+    first, second = random.normal(size=(2, 32, 32)).astype("f")
+    first[:, 0], second[0] = first[:, 0] * 300, 0
+    net.add("MatMul", net.add("Tanh", net.add("MatMul", "x", first / 6)), second)
+    x, original = random.normal(size=(32, 32)).astype("f"), folded(net.model(), tmp_path / "f.onnx")
+    output, report = fixed(path := quantized(original, None, weight_type=QuantType.QUInt8), x, ref=original, skip=())
+    assert drift(output, original, x) < 0.05 < 0.15 < drift(path, original, x)
+    assert ([each.kind for each in report.repair.changes], ops(output)) == (["per-channel"], ops(path))

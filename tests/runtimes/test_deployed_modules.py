@@ -139,7 +139,8 @@ def test_compiled_code_that_changes_from_call_to_call_is_judged():
     calls = itertools.count(1)
     net = torch.compile(small_net(), backend=compiler_with(lambda y: y + next(calls)))
     assert gated(net).status == "failed"
-    assert "as compiled" in skipped_text(gated(net, precision="tf32"))
+    report = gated(net, precision="tf32")
+    assert (report.status, "needs a GPU" in report.error) == ("error", True)
 
 
 def test_learnable_quantizers_are_frozen_too():

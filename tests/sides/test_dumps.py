@@ -12,6 +12,7 @@ import pytest
 import torch
 from safetensors.numpy import save_file
 
+import bndiag
 from bndiag import BndiagError
 from bndiag.formats.dumps.dump import read_dump
 from tests.graphs import chain, images
@@ -170,9 +171,10 @@ def test_every_sample_counts_when_the_model_takes_fewer_at_a_time(tmp_path):
 
 def test_a_dump_without_the_output_says_what_was_judged(model):
     arrays = other_side(NET, X, kept="norms")
-    report = compared(model, ref={key: arrays[key] for key in ("input", "t1", "t2")})
-    assert (report.status, report.drift.partial) == ("passed", True)
-    assert "judged instead" in skipped_text(report)
+    dump = {key: arrays[key] for key in ("input", "t1", "t2")}
+    (report,) = bndiag.gate(model, ref=dump, device="cpu").models
+    assert (report.status, report.drift.partial) == ("error", True)
+    assert compared(model, ref=dump, outputs=report.error.rpartition(" ")[2].split(",")).status == "passed"
     assert report.comparisons[0].coverage["batch norms"] == (2, 5)
 
 
@@ -308,7 +310,8 @@ def test_a_dump_whose_output_is_cut_short_does_not_pass_on_the_rest(model, tmp_p
     WRITERS[form](tmp_path / "dump", {"t1": arrays["t1"], "result": arrays["result"].ravel()[:13]})
     with pytest.raises(BndiagError, match=r"result holds 13 values.*truncated"):
         compared(model, X, ref=tmp_path / "dump")
-    assert compared(model, X, ref=tmp_path / "dump", map={"result": ""}).drift.partial
+    with pytest.raises(BndiagError, match="stops before it"):
+        compared(model, X, ref=tmp_path / "dump", map={"result": ""})
 
 
 def test_an_archive_and_a_backup_beside_a_dump_are_no_part_of_it(model, tmp_path):

@@ -47,6 +47,12 @@ def saved(tmp_path, one_child):
     return save
 
 
+def unrun(path, **options):
+    (report,) = bndiag.gate(port(), ref=path, device="cpu", **options).models
+    assert report.status == "error"
+    return report
+
+
 def passes(report):
     return report.status == "passed" and report.coverage.compared == "outputs" and report.drift.relative_error < 1e-5
 
@@ -218,7 +224,7 @@ def test_a_lambda_runs_only_with_trust(saved, tmp_path, name):
     touch = eval(f"lambda x: (open({str(mark)!r}, 'w').close(), x)[1]")
     path = saved(classifier(extra=[layers.Lambda(touch, output_shape=(10, 12, 3))]), name)
     mark.unlink(missing_ok=True)
-    report = compared(port(), ref=path)
+    report = unrun(path)
     assert (report.coverage.compared, mark.exists()) == ("weights", False)
     assert "a Lambda layer, which can run code; pass --trust" in skipped_text(report)
     with pytest.raises(bndiag.BndiagError, match="pass --trust"):
@@ -234,13 +240,13 @@ def test_a_configuration_that_names_other_functions_is_not_loaded(saved, tmp_pat
         config["config"]["layers"][-1]["config"]["activation"] = function
         target.writestr("config.json", json.dumps(config))
         target.writestr("model.weights.h5", source.read("model.weights.h5"))
-    assert "normalize from keras.utils" in skipped_text(compared(port(), ref=tmp_path / "odd.keras"))
+    assert "normalize from keras.utils" in skipped_text(unrun(tmp_path / "odd.keras"))
 
 
 def test_the_users_layers_are_imported_with_trust(saved, monkeypatch):
     monkeypatch.chdir(ROOT)
     path = saved(with_custom_layer())
-    assert "Doubled from tests.originals" in skipped_text(compared(port(), ref=path))
+    assert "Doubled from tests.originals" in skipped_text(unrun(path))
     assert passes(compared(port(), ref=path, trust=True))
 
 
@@ -248,7 +254,7 @@ def test_the_users_layers_are_imported_with_trust(saved, monkeypatch):
 def test_a_factory_builds_what_the_file_cannot(saved, monkeypatch, name):
     monkeypatch.chdir(ROOT)
     path = saved(with_custom_layer(), name)
-    report = compared(port(), ref=path, trust=True, assume_epsilon=1e-3)
+    report = unrun(path, trust=True, assume_epsilon=1e-3)
     assert (report.coverage.compared, "--ref-factory" in skipped_text(report)) == ("weights", True)
     assert passes(compared(port(), ref=path, ref_factory="tests.originals:with_custom_layer"))
     with pytest.raises(bndiag.BndiagError, match="not a Keras model"):
@@ -261,8 +267,8 @@ def test_without_keras_the_weights_are_compared(saved, tmp_path, cli, monkeypatc
     report = compared(port(1e-5), ref=path)
     assert (causes(report), report.coverage.compared, line in skipped_text(report)) == (WRONG_EPSILON, "weights", True)
     folded = exported(port(), tmp_path / "port.onnx", channel_first(pixels()), folded=True)
-    report = compared(folded, ref=path)
-    assert (report.status, report.coverage.compared, line in skipped_text(report)) == ("passed", "weights", True)
+    cli("compare", folded, "--ref", path).assert_refused(line)
+    assert compared(folded, ref=path, static=True).status == "passed"
     cli("compare", folded, "--actual", path).assert_refused(line)
     cli("dump", path, "-o", tmp_path / "ref.npz").assert_refused(line)
 

@@ -25,8 +25,8 @@ FORMS = ["onnx", "live", "pickled"]
 
 @pytest.mark.parametrize("form", FORMS)
 def test_the_same_model_passes(tmp_path, form):
-    report = compared(NET, X, ref=reference(form, NET, tmp_path))
-    skipped = ["outputs"] if form == "pickled" else []
+    report = compared(NET, X, ref=reference(form, NET, tmp_path), static=form == "pickled")
+    skipped = ["static"] * 2 if form == "pickled" else []
     assert (report.status, alarms(report), [each.kind for each in report.skipped]) == ("passed", [], skipped)
     assert report.drift is None if form == "pickled" else report.drift.relative_error < 2e-6
 
@@ -70,7 +70,7 @@ def test_other_values_and_other_weights(tmp_path, form):
 def test_the_same_function_in_other_numbers_passes(tmp_path):
     port = damaged(NET, None)
     port[1].bn.running_var.add_(1e-5).div_(16).sub_(1e-5), port[1].bn.weight.div_(4)
-    assert compared(port, X, ref=reference("pickled", NET, tmp_path)).status == "passed"
+    assert compared(port, ref=reference("pickled", NET, tmp_path), static=True).status == "passed"
     port[2].bn.running_mean.sub_(port[2].conv.bias), port[2].conv.bias.zero_()
     assert compared(port, X, ref=NET).status == "passed"
 
@@ -83,7 +83,7 @@ def test_a_folded_model_against_its_original(tmp_path):
 
 def test_an_epsilon_that_the_reference_does_not_store_is_not_guessed(tmp_path):
     torch.save(NET.state_dict(), tmp_path / "ref.pth")
-    report = compared(with_epsilon(*range(5)), X, ref=tmp_path / "ref.pth")
+    report = compared(with_epsilon(*range(5)), ref=tmp_path / "ref.pth", static=True)
     assert (causes(report), "epsilon in 5 layers" in skipped_text(report)) == ([], True)
     assert (
         compared(with_epsilon(1), X, ref=tmp_path / "ref.pth", assume_epsilon=1e-5).findings[0].fitted_epsilon == 1e-5

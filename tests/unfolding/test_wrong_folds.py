@@ -91,7 +91,7 @@ def test_a_right_fold_passes_against_every_reference(narrow, tmp_path):
     for options in ({"ref": NET.original(tmp_path)}, {"ref": NET.dump()}, {"ref": NET.dump(), "source": weights}):
         report = compared(path, X, strict=True, **options)
         assert (report.status, skipped_text(report), alarms(report)) == ("passed", "", [])
-    report = compared(path, X, ref=weights)
+    report = compared(path, ref=weights, static=True)
     assert (report.status, len(report.layers), alarms(report)) == ("passed", 6, [])
 
 

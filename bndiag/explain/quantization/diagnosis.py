@@ -11,7 +11,7 @@ from bndiag.errors import Unsupported, describe, wants_traceback
 from bndiag.explain.quantization import culprits
 from bndiag.explain.quantization.scan import QuantizationScan
 from bndiag.explain.quantization.shares import KERNEL, Blame, TensorShares
-from bndiag.explain.quantization.trials import FloatTrials, Sample, engine_for
+from bndiag.explain.quantization.trials import Sample, engine_for
 from bndiag.graph.quantized import Quantization
 from bndiag.records import Skipped, StepResult, TensorResult
 from bndiag.rules.evidence import Measurements
@@ -65,8 +65,8 @@ def _with_causes(
     found: Quantization, scan: QuantizationScan, blame: Blame, shares: TensorShares, measured: Measurements
 ) -> Quantization:
     assert measured.drift is not None
-    trials = FloatTrials(scan.quantized, scan.target, scan.samples, scan.judged)
-    tolerance, elsewhere = measured.run.tolerance, found.elsewhere or 0.0
+    trials = scan.trials(scan.samples)
+    tolerance, elsewhere = measured.allowed_drift, found.elsewhere or 0.0
     results = culprits.results(scan, shares)
     traced = max(output.traced_error for output in measured.drift.outputs)
     by_kernels = sum(shares.of(tensor, KERNEL) for tensor in scan.quantized.tensors)

@@ -159,7 +159,8 @@ def _coverage(quantized: QuantizedModel, report: ModelReport) -> dict[str, tuple
     products = [node for node in inventory.graph.node if node.op_type in PRODUCTS]
     tensors = ([inventory.by_value.get(name) for name in node.input] for node in products)
     ranked = sum(all(quantized.name(tensor) not in unranked for tensor in own if tensor) for own in tensors)
-    return {"products": (ranked, len(products) + len(inventory.lowered.unread))} if products else {}
+    is_ranked = products and len(unranked) < len(report.tensors)
+    return {"products": (ranked, len(products) + len(inventory.lowered.unread))} if is_ranked else {}
 
 
 def _report(model: Model, measured: Measurements, causes: list[Finding], settings: Settings) -> ModelReport:

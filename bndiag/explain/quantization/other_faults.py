@@ -1,7 +1,11 @@
 """What is wrong with a quantised model besides its quantisation: the search for causes, on the model in float."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+
+import torch
+from torch import Tensor
 
 from bndiag.errors import describe, wants_traceback
 from bndiag.explain.comparison import compare
@@ -9,7 +13,9 @@ from bndiag.explain.conclusion import conclude
 from bndiag.explain.outcome import Outcome
 from bndiag.explain.quantization.quantized_model import QuantizedModel
 from bndiag.explain.quantization.scan import QuantizationScan
+from bndiag.explain.quantization.trials import TermSums
 from bndiag.formats.onnx.file import model_of
+from bndiag.formats.onnx.quantized.inventory import Quantized
 from bndiag.graph.model import Model
 from bndiag.job import Inputs, Job, SideSource
 from bndiag.options.settings import DEFAULT_TOLERANCES
@@ -22,6 +28,11 @@ from bndiag.support.wording import count, some
 _UNNAMED = ("unexplained-drift", "rounding-noise")
 _OF_THE_TOLERANCE = 1 / 2
 """A smaller difference without a known cause is not what takes the drift over tolerance."""
+_LEAST_FAULT, _ROUNDING_MARGIN = 5e-3, 5
+"""A quantiser's own rewrites stay below the first drift.
+
+The second is how much one draw of rounding errors can vary.
+"""
 _CONFIRMED = 0.7
 """The most of the difference that the causes may leave, where the rounding of some weights is part of it."""
 _SAME = 1.01
@@ -34,10 +45,13 @@ def other_faults(
     """Also returns the confirmed differences. Nothing is searched if the float twin matches the reference."""
     if measured.drift is None or scan.settings.verdict_only:
         return [], [], []
-    quantized, elsewhere, tolerance = scan.quantized, scan.elsewhere or 0.0, measured.run.tolerance
+    quantized, elsewhere, tolerance = scan.quantized, scan.elsewhere or 0.0, measured.allowed_drift
     is_blurred = bool(quantized.unknown or quantized.inventory.lowered.unread)
-    is_over = measured.drift.differs(tolerance)
-    matters = is_over and elsewhere > _OF_THE_TOLERANCE * tolerance
+    # With every tensor in float, the two models should compute the same, whatever int8 allows.
+    limit = max(_LEAST_FAULT, _ROUNDING_MARGIN * _unknown_rounding(scan)) if elsewhere > _LEAST_FAULT else _LEAST_FAULT
+    if measured.drift.differs(tolerance):
+        limit = min(limit, _OF_THE_TOLERANCE * tolerance)
+    matters = elsewhere > limit
     departs = any(layer.departure and layer.departure.is_certain for layer in measured.layers)
     unequal = any(output.mismatch for output in measured.drift.outputs)
     float_tolerance = DEFAULT_TOLERANCES[quantized.model.stored_format.name]
@@ -49,6 +63,8 @@ def other_faults(
         if wants_traceback(error):
             raise
         return [], [Skipped("the search for other causes", describe(error), "explanation")], []
+    if any(finding.rule == "rounding-noise" for finding in found) and not measured.drift.differs(tolerance):
+        limit, matters = math.inf, False
     assumed = {tensor.node.name for tensor in quantized.assumed if tensor.node}
     assumed |= {f"{tensor.name}_activated_{op}" for tensor in quantized.assumed for op in ("Relu", "Clip")}
     named = [finding for finding in found if finding.rule not in _UNNAMED]
@@ -60,12 +76,35 @@ def other_faults(
         named = [replace(one, severity="warning") if one.rule == "fold-mismatch" else one for one in named]
     findings = [replace(finding, message=f"apart from quantisation, {finding.message}") for finding in named]
     if named and left is not None:
-        elsewhere, matters = left, is_over and left > _OF_THE_TOLERANCE * tolerance
+        elsewhere, matters = left, left > limit
     if matters or (elsewhere > float_tolerance and not is_blurred):
         first = next((finding for finding in found if finding.rule == "unexplained-drift" and finding.layer), None)
         findings.append(_unexplained(scan, measured, elsewhere, None if is_blurred else first, matters))
     confirmed = {(finding.rule, finding.cause) for finding in named if finding.severity == "error"}
     return findings, [], [found for found in outcome.differences if (found.rule, found.cause) in confirmed]
+
+
+@torch.no_grad()
+def _unknown_rounding(scan: QuantizationScan) -> float:
+    """The drift that rounding can cause in the weights whose float values are not known, by rounding them anew.
+
+    It is infinite where part of the quantisation is not read, or a reference's weights are mostly others, as after
+    quantisation-aware training.
+    """
+    quantized, random = scan.quantized, torch.Generator().manual_seed(0)
+    is_retrained = quantized.others and len(quantized.unknown) > len(quantized.originals)
+    if scan.twin is None or quantized.inventory.lowered.unread or is_retrained:
+        return math.inf
+
+    def rounded_anew(tensor: Quantized, value: str, x: Tensor) -> Tensor:
+        if tensor not in quantized.unknown:
+            return x
+        return x + quantized.stored[tensor].grid.step(x) * (torch.rand(x.shape, generator=random).to(x) - 0.5)
+
+    sums = TermSums()
+    for sample in scan.samples if quantized.unknown else ():
+        sums.merge(sample.error_sums({"rounded": scan.twin.run(sample.inputs, rounded_anew)}, scan.judged))
+    return sums.worst_drift()
 
 
 def _searched(
@@ -93,7 +132,9 @@ def _unexplained(
     but = f" but those within {unread}" if quantized.inventory.lowered.unread else ""
     message = f"with every {what} in float{but}, a drift of {drift:.1e} from {measured.drift.against} is left"
     remedy = "check that the reference is the model that was quantised"
-    if quantized.unknown:
+    if quantized.unknown and drift > _ROUNDING_MARGIN * _unknown_rounding(scan):
+        message += f", far more than the rounding of its {count(len(quantized.unknown), 'weight')} can cause"
+    elif quantized.unknown:
         message += f"; it may be the rounding of the {count(len(quantized.unknown), 'weight')} without float values"
         remedy = "pass the very model that was quantised as --ref, so that the weights are ranked too"
     elif but:

@@ -1,6 +1,6 @@
 """Running each batch of a quantised model beside its float twin."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -10,13 +10,14 @@ from bndiag.cases.batches import Batch
 from bndiag.cases.starting import Started
 from bndiag.errors import CannotRun, Unsupported, not_deployable
 from bndiag.explain.quantization.quantized_model import QuantizedModel
-from bndiag.explain.quantization.trials import Metrics, Sample, TermSums
+from bndiag.explain.quantization.trials import FloatTrials, Metrics, Sample, TermSums
 from bndiag.explain.quantization.twin import Twin
 from bndiag.explain.scanning import Scan
+from bndiag.measures.criteria import Criteria
 from bndiag.measures.drift import judged_terms
 from bndiag.measures.metric import Metric
-from bndiag.measures.output_sums import NO_OUTPUTS, OutputSums, with_outputs
-from bndiag.measures.padding import Padding, padding_at
+from bndiag.measures.output_sums import OutputSums, Rows, drift_of
+from bndiag.measures.padding import paddings
 from bndiag.options.settings import INT8, PROBABILITY_MAP_TOLERANCE, Settings
 from bndiag.records import OWN_FLOAT_RUN, Skipped
 from bndiag.rules.evidence import ALL_OUTPUTS, Measurements
@@ -54,6 +55,8 @@ class QuantizationScan(Scan):
         self.problem: str | None = None
         self.judged: Metrics = {}
         self.gives_maps = False
+        self.criteria = Criteria.of(INT8, self.tolerance, self.settings, started.feed)
+        self.activations: dict[str, str | None] = {}
         self._kept: list[_Kept] = []
         self._own, self._against_reference = TermSums(), TermSums()
         self._values: dict[str, str] = {}
@@ -62,7 +65,7 @@ class QuantizationScan(Scan):
         """For an output that is no float, the last floats before it are followed."""
         terms = judged_terms(batch.program, judged, batch.actual.keys(), batch.actual)
         self._values = values = {term.output: term.value for term in terms if not term.metric.is_logits}
-        self.outputs = {label: OutputSums(label) for label in values}
+        self.outputs = {label: OutputSums(label, self.criteria) for label in values}
         try:
             if not values:
                 raise Unsupported("no output is a tensor of floats; name one with --outputs")
@@ -70,7 +73,9 @@ class QuantizationScan(Scan):
             with torch.no_grad():
                 whole = twin.run(batch.program.inputs, whole=True)
             self.judged, self.gives_maps = twin.metrics(whole), twin.gives_maps(whole)
-            self.twin = twin
+            self.twin, self.activations = twin, twin.activations()
+            for label, value in values.items():
+                self.outputs[label].activation = self.activations[value]
         except Unsupported as reason:
             self.problem = str(reason)
         return self.judged
@@ -86,15 +91,19 @@ class QuantizationScan(Scan):
             self.twin, self.problem = None, str(reason)
             return
         runs = {"traced": batch.actual, "deployed": self._deployed(batch)}
-        own = Sample(batch.program.inputs, in_float, batch.samples, Padding.of(batch.program))
+        own = Sample(batch.program.inputs, in_float, Rows.of(batch), paddings(batch.program))
         theirs = replace(own, expected={name: tensor.to(self.target.exact_device) for name, tensor in expected.items()})
         self._own.merge(sums := own.error_sums(runs, self.judged))
         self._against_reference.merge(theirs.error_sums({"traced": batch.actual, "float": in_float}, self.judged))
         for label, value in self._values.items():
-            wanted, padding = in_float[value].double(), padding_at(value, own.padding)
+            wanted = in_float[value].double()
             for run in (run for run in runs if value in runs[run]):
-                self._add_output(label, run, runs[run][value], wanted, self.judged[value], padding)
+                self._add_output(label, run, runs[run][value], wanted, self.judged[value], own.rows_of(value))
         self._keep(_Kept(own, theirs, sums, sums.worst_drift()))
+
+    def trials(self, samples: Sequence[Sample]) -> FloatTrials:
+        outputs = {label: (value, self.activations[value]) for label, value in self._values.items()}
+        return FloatTrials(self.quantized, self.target, samples, self.judged, outputs, self.criteria)
 
     def _deployed(self, batch: Batch) -> Mapping[str, Value]:
         try:
@@ -163,6 +172,5 @@ class QuantizationScan(Scan):
             reason = f"the model does not run with its tensors in float: {self.problem}"
             skipped.append(Skipped("the shares", reason, "shares"))
             return replace(measured, not_compared={ALL_OUTPUTS: reason})
-        outputs = (sums.drift() for sums in self.outputs.values())
-        drift = with_outputs(replace(NO_OUTPUTS, against=OWN_FLOAT_RUN), outputs)
+        drift = replace(drift_of(self.outputs.values(), self.criteria), against=OWN_FLOAT_RUN)
         return replace(measured, drift=drift, not_compared=self.not_compared)

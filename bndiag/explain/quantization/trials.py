@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import product
 
 from torch import Tensor
 
@@ -13,11 +14,14 @@ from bndiag.formats.onnx.file import OnnxSource
 from bndiag.formats.onnx.quantized.inventory import Quantized
 from bndiag.formats.onnx.quantized.restoring import with_unsigned_weights
 from bndiag.graph.quantized import Effect
+from bndiag.measures.criteria import Criteria
 from bndiag.measures.drift import Term
 from bndiag.measures.error_sums import ErrorSum
 from bndiag.measures.metric import Metric
-from bndiag.measures.output_sums import RunSums
-from bndiag.measures.padding import Padding, padding_at
+from bndiag.measures.output_sums import OutputSums, Rows, drift_of
+from bndiag.measures.padding import Padding
+from bndiag.measures.run_sums import RunSums
+from bndiag.records import Drift
 from bndiag.runtimes.onnx.program import graph_steps
 from bndiag.runtimes.program import Target, Value
 from bndiag.runtimes.runtime import Engine, runtime_for
@@ -32,16 +36,23 @@ TermSums = RunSums[tuple[str, str]]
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """One batch of `count` samples, and the values that the model should give for it."""
+    """One batch, and the values that the model should give for it."""
 
     inputs: Mapping[str, Tensor]
     expected: Mapping[str, Tensor]
-    count: int
-    padding: Padding | None = None
+    rows: Rows
+    paddings: Mapping[str, Padding]
+
+    @property
+    def count(self) -> int:
+        return self.rows.samples
+
+    def rows_of(self, value: str) -> Rows:
+        return replace(self.rows, padding=self.paddings.get(value))
 
     def terms(self, metrics: Metrics) -> list[Term]:
         return [
-            Term(name, name, metric, kind=part, padding=padding_at(name, self.padding))
+            Term(name, name, metric, kind=part, padding=self.paddings.get(name))
             for name in metrics
             if name in self.expected
             for part, metric in metrics[name].items()
@@ -68,18 +79,39 @@ def engine_for(source: OnnxSource, target: Target) -> Engine:
     return runtime_for(target).engine(source, graph_steps(graph, inputs))
 
 
+@dataclass(frozen=True)
+class Trial:
+    """The errors of one run of each sample, and the `outputs` as a verdict has them."""
+
+    sums: Mapping[Sample, TermSums]
+    outputs: Drift
+
+    def drift(self, samples: Sequence[Sample] | None = None) -> float:
+        return TermSums(self.sums[sample] for sample in samples or self.sums).worst_drift()
+
+
 class FloatTrials:
     """Measures the model's drift with chosen tensors in float, both step by step and as deployed.
 
     A tensor always goes into float with its copies, and the `settled` tensors are in float in every run. With
-    `unsigned`, the int8 weights are stored as uint8.
+    `unsigned`, the int8 weights are stored as uint8. `outputs` has the value of each output, and its activation.
     """
 
-    def __init__(self, quantized: QuantizedModel, target: Target, samples: Sequence[Sample], metrics: Metrics) -> None:
+    def __init__(
+        self,
+        quantized: QuantizedModel,
+        target: Target,
+        samples: Sequence[Sample],
+        metrics: Metrics,
+        outputs: Mapping[str, tuple[str, str | None]],
+        criteria: Criteria,
+    ) -> None:
         self.quantized, self.samples, self.unsigned = quantized, samples, False
-        self._target, self._metrics = target, metrics
+        self._target, self._metrics, self._outputs, self._criteria = target, metrics, outputs, criteria
+        if criteria.truth and sum(sample.count for sample in samples) != criteria.truth.samples:
+            self._criteria = replace(criteria, truth=None)
         self.settled: Sequence[Quantized] = ()
-        self._sums: dict[tuple[frozenset[Quantized], bool], dict[Sample, TermSums]] = {}
+        self._trials: dict[tuple[frozenset[Quantized], bool], Trial] = {}
 
     def with_copies(self, tensors: Collection[Quantized]) -> list[Quantized]:
         return [copy for tensor in tensors for copy in self.quantized.inventory.with_copies(tensor)]
@@ -92,18 +124,26 @@ class FloatTrials:
         source = self.quantized.in_float(set(self.with_copies([*self.settled, *tensors])))
         return (self.unsigned and with_unsigned_weights(source)) or source
 
-    def drift(self, tensors: Collection[Quantized], samples: Sequence[Sample] | None = None) -> float:
-        """The drift on these `samples`, or on all. Raises `CannotRun`."""
-        if (key := (frozenset((*self.settled, *tensors)), self.unsigned)) not in self._sums:
-            self._sums[key] = self._run(self.source(tensors))
-        return TermSums(self._sums[key][sample] for sample in samples or self.samples).worst_drift()
+    def trial(self, tensors: Collection[Quantized]) -> Trial:
+        """Raises `CannotRun`."""
+        if (key := (frozenset((*self.settled, *tensors)), self.unsigned)) not in self._trials:
+            self._trials[key] = self.run(self.source(tensors))
+        return self._trials[key]
 
-    def _run(self, source: OnnxSource) -> dict[Sample, TermSums]:
+    def drift(self, tensors: Collection[Quantized]) -> float:
+        return self.trial(tensors).drift()
+
+    def run(self, source: OnnxSource) -> Trial:
         engine, keep, found = engine_for(source, self._target), list(self._metrics), {}
+        outputs = {label: OutputSums(label, self._criteria, how) for label, (_, how) in self._outputs.items()}
         for sample in self.samples:
             runs = {run: engine.run(sample.inputs, keep, {}, run == "deployed") for run in ("traced", "deployed")}
             found[sample] = sample.error_sums(runs, self._metrics)
-        return found
+            for (label, (name, _)), (run, values) in product(self._outputs.items(), runs.items()):
+                if name in values and name in sample.expected and values[name].shape == sample.expected[name].shape:
+                    expected = sample.expected[name].double()
+                    outputs[label].add(run, values[name], expected, self._metrics[name], sample.rows_of(name))
+        return Trial(found, drift_of((sums for sums in outputs.values() if sums.elements), self._criteria))
 
     def try_unsigned(self) -> Effect | None:
         """Keeps the weights in uint8 from now on, if that helps."""

@@ -108,6 +108,10 @@ class Twin:
         """`values` is a `whole` run. Quantised probabilities are too coarse to be judged by their logits."""
         return {name: output_metrics(name, self._producers, values, _QUANTIZED_FLOOR) for name in self.judged}
 
+    def activations(self) -> dict[str, str | None]:
+        """For each judged value, "sigmoid" or "softmax" if it comes from one."""
+        return {name: step.role if (step := activation_before(name, self._producers)) else None for name in self.judged}
+
     def logits(self) -> list[str]:
         """Returns the inputs of the Sigmoids and Softmaxes that give judged values."""
         steps = filter(None, (activation_before(name, self._producers) for name in self.judged))
@@ -115,9 +119,7 @@ class Twin:
 
     def gives_maps(self, values: Mapping[str, Value]) -> bool:
         """Whether each judged value is a Sigmoid at every position of an image."""
-        steps = (activation_before(name, self._producers) for name in self.judged)
-        are_sigmoids = all(step and step.role == "sigmoid" for step in steps)
-        return are_sigmoids and all(
+        return set(self.activations().values()) == {"sigmoid"} and all(
             values[name].ndim > 3 and min(values[name].shape[1:][-2:]) > 1 for name in self.judged
         )
 

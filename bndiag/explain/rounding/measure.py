@@ -140,7 +140,7 @@ def _scanned(
             scan.skip("drift and shares", f"the module cannot be followed: {program.opaque}", "exact-run")
         else:
             guessed |= {layer.id for layer in program.layers if layer.is_guessed}
-            trace = scan.add(program, actual)
+            trace = scan.add(batch)
             if explains and feed.source == "given" and not batch.first:
                 try:
                     renormalized = renormalized_moments(trace, samples)

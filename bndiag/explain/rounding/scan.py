@@ -4,22 +4,25 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import groupby
 
 import torch
-from torch import Tensor
 
+from bndiag.cases.batches import Batch
 from bndiag.cases.starting import Started
 from bndiag.errors import CannotRun, Unsupported, not_deployable, summarize
-from bndiag.exact.exact_run import borrowed, exact_results
+from bndiag.exact.exact_run import borrowed
 from bndiag.exact.rounding import Expectation, expectation
 from bndiag.explain.rounding.attribution import NOT_FINITE, Shares, Weights
 from bndiag.explain.rounding.substitution import JudgedBatch
 from bndiag.explain.rounding.trace import Trace
 from bndiag.explain.scanning import Scan
-from bndiag.graph.steps import Step
+from bndiag.judge.ties import Decision
+from bndiag.judge.verdict import tolerance_of
+from bndiag.measures.criteria import Criteria
 from bndiag.measures.drift import unreadable_outputs, wanted_outputs
 from bndiag.measures.error_sums import ErrorSum, peak
-from bndiag.measures.output_sums import OutputSums
+from bndiag.measures.output_sums import OutputSums, Rows
 from bndiag.numerics.formats import FORMATS
 from bndiag.options.settings import DEFAULT_TOLERANCES, Settings, rounding_level
 from bndiag.records import SkipKind, Skipped, StepResult
@@ -34,8 +37,8 @@ _DECIDING = (
     "argmax", "argmin", "max", "min", "greater", "greaterorequal", "less", "lessorequal", "gt", "ge", "lt", "le",
 )  # fmt: skip
 """Operators that turn scores into labels, each label by itself."""
-_CLEAR_LEAD, _SHAKES = 16, 4
-"""A label is clear if it survives noise of this multiple of its scores' largest error, drawn so many times."""
+_CLEAR_LEAD = 16
+"""A label is clear if it survives noise of this multiple of its scores' largest error."""
 _FEW_LABELS = 0.01
 """Among very many near ties a few pass for clear, so this fraction of wrong labels is ignored."""
 
@@ -87,10 +90,13 @@ class RoundingScan(Scan):
     def skip(self, what: str, reason: str, kind: SkipKind) -> None:
         self.skipped[Skipped(what, reason, kind)] = None
 
-    def add(self, program: Program, actual: Mapping[str, Value]) -> Trace:
+    def add(self, run: Batch) -> Trace:
+        program, actual = run.program, run.actual
         wanted = wanted_outputs(program, self.settings.outputs)
         if not self._ops:
             self.expected = expectation(program, actual, self._asked, self.settings.outputs)
+            tolerance = tolerance_of(self.expected, self.target, self.settings)
+            self.criteria = Criteria.of(self.expected.name, tolerance, self.settings, self.started.feed)
         trace, blames = self._traced(program, actual, wanted)
         self._add_steps(trace)
         self._add_stops(trace)
@@ -99,7 +105,7 @@ class RoundingScan(Scan):
             reason = "the exact run reaches no float output; name a tensor with --outputs"
             self.skip("drift and shares", reason, "exact-run")
             return trace
-        self._add_outputs("traced", trace, actual)
+        self._add_outputs("traced", trace, actual, run)
         if blames:
             self._add_blame(trace)  # This comes first, since it frees what the backward pass needed.
         try:
@@ -108,7 +114,7 @@ class RoundingScan(Scan):
             deployed = {}
             self.skip("the drift as deployed", str(error), "deployed")
             self.not_compared |= dict.fromkeys(wanted, not_deployable(error))
-        self._add_outputs("deployed", trace, deployed)
+        self._add_outputs("deployed", trace, deployed, run)
         given = {name: value for step in trace.steps for name, value in borrowed(step, actual).items()}
         batch = JudgedBatch(program, trace.steps, trace.terms, trace.exact, given, trace.drift)
         self._add_labels(batch, wanted, [actual, deployed] if deployed else [actual])
@@ -140,13 +146,15 @@ class RoundingScan(Scan):
             with suppress(Unsupported):
                 if wrong := wrong_labels(batch, value, runs, self.expected.tolerance):
                     mismatch = f"in one batch, {wrong:,} of its {labels.numel():,} values do not follow from its scores"
-                    self.outputs.setdefault(name, OutputSums(name, mismatch=mismatch))
+                    self.outputs.setdefault(name, OutputSums(name, None, mismatch=mismatch))
 
-    def _add_outputs(self, run: str, trace: Trace, actual: Mapping[str, Value]) -> None:
-        for term in (term for term in trace.terms if term.value in actual):
-            self.outputs.setdefault(term.output, OutputSums(term.output, term.activation))
-            metrics = {term.kind: term.metric}
-            self._add_output(term.output, run, actual[term.value], trace.exact[term.value], metrics, term.padding)
+    def _add_outputs(self, run: str, trace: Trace, actual: Mapping[str, Value], batch: Batch) -> None:
+        for (label, value), group in groupby(trace.terms, lambda term: (term.output, term.value)):
+            if value in actual:
+                terms = list(group)
+                self.outputs.setdefault(label, OutputSums(label, self.criteria, terms[0].activation))
+                metrics, rows = {term.kind: term.metric for term in terms}, Rows.of(batch, terms[0].padding)
+                self._add_output(label, run, actual[value], trace.exact[value], metrics, rows)
 
     def _add_steps(self, trace: Trace) -> None:
         program = trace.program
@@ -240,41 +248,26 @@ class RoundingScan(Scan):
 @torch.no_grad()
 def wrong_labels(batch: JudgedBatch, value: str, runs: Sequence[Mapping[str, Value]], tolerance: float) -> int:
     """Counts the labels of an integer output, in the last of the runs, that no rounding of their scores explains."""
-    program, steps, scores = batch.program, list[Step](), value
-    while scores not in batch.exact:
-        step = program.graph.computing.get(scores)
-        if step is None or not (step.role == "view" or step.op.lower() in _DECIDING):
-            return 0
-        steps, scores = [step, *steps], step.inputs[0]
-    if not steps or steps[0].role == "view":  # A cast is undefined out of range.
+    decision, labels = Decision.behind(batch.program, value, batch.exact), runs[-1][value]
+    is_plain = all(step.role == "view" or step.op.lower() in _DECIDING for step in decision.steps)
+    if (
+        len(decision.scores) != 1 or not is_plain or decision.steps[0].role == "view"
+    ):  # A cast is undefined out of range.
         return 0
-    exact, labels = batch.exact[scores], runs[-1][value]
-    others = {name for step in steps for name in step.inputs[1:]}
-    varies = any(name in program.graph.computing or name in program.inputs for name in others)
-    if varies or any(term.padding for term in batch.terms if term.value == scores):
+    (scores,) = decision.scores
+    if any(term.padding for term in batch.terms if term.value == scores):
         return 0
-
-    def decide(x: Tensor) -> Tensor:
-        values = {**runs[0], scores: x}
-        for step in steps:
-            values |= exact_results(program, step, values)
-        return values[value]
-
-    expected = decide(exact)
+    exact, values = batch.exact[scores], {**runs[0], scores: batch.exact[scores]}
+    expected = decision.labels(values)
     if expected.shape != labels.shape:
         return labels.numel() or expected.numel()
     wrong = labels.to(expected.device) != expected
-    if not wrong.any():
-        return 0
     seen = [run[scores] for run in runs if scores in run and run[scores].shape == exact.shape]
-    if any(tensor.isnan().any() for tensor in (exact, *seen)):
+    if not wrong.any() or any(tensor.isnan().any() for tensor in (exact, *seen)):
         return 0
     error = max((peak((actual - exact).nan_to_num(0)) for actual in seen), default=0.0)
     size = _CLEAR_LEAD * error + tolerance * (peak(exact.nan_to_num(0, 0, 0)) or 1)
-    if not math.isfinite(size):
+    if not math.isfinite(size) or (clear := decision.clear(values, {scores: size})) is None:
         return 0
-    random = torch.Generator().manual_seed(0)
-    for _ in range(_SHAKES):
-        noise = size * torch.randn(exact.shape, generator=random, dtype=torch.float64).to(exact.device)
-        wrong &= (decide(exact + noise) == expected) & (decide(exact - noise) == expected)
-    return int(wrong.sum()) if wrong.sum() > _FEW_LABELS * wrong.numel() else 0
+    count = int((wrong & clear).sum())
+    return count if count > _FEW_LABELS * wrong.numel() else 0

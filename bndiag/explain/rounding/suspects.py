@@ -10,7 +10,7 @@ from bndiag.explain.rounding.scan import FAKE_QUANTIZED, FLIPPED, RoundingScan
 from bndiag.explain.rounding.substitution import JudgedBatch
 from bndiag.graph.model import Layer, batch_norms
 from bndiag.measures.error_sums import worst
-from bndiag.measures.output_sums import NO_OUTPUTS, with_outputs
+from bndiag.measures.output_sums import drift_of
 from bndiag.numerics.formats import FP32
 from bndiag.records import Drift, StepResult, Substitution
 from bndiag.rules.evidence import DEPLOYED_MARGIN, shares_are_whole
@@ -83,9 +83,10 @@ def conclude(
     scan: RoundingScan, layers: Sequence[Layer], parts: Mapping[str, StepResult], tolerance: float
 ) -> tuple[Drift | None, list[str]]:
     """Returns the drift and its suspects. What cannot be confirmed is added to `scan.skipped`."""
-    outputs = [sums.drift() for sums in scan.outputs.values()]
-    if not outputs or scan.worst_batch is None:
+    if not scan.outputs or scan.worst_batch is None:
         return None, []
+    measured = drift_of(scan.outputs.values(), scan.criteria)
+    outputs = measured.outputs
     layer_ids = [layer.id for layer in batch_norms(layers) if layer.id in parts]
     if scan.partial and layer_ids and all(parts[name].accumulated_error is None for name in layer_ids):
         scan.skip("drift and shares", "the exact run stops before the first batch norm", "exact-run")
@@ -110,7 +111,7 @@ def conclude(
                 f"Step by step the drift is only {traced:.1e}; the runtime's optimisations cause the rest."
             )
     found = replace(
-        with_outputs(NO_OUTPUTS, outputs),
+        measured,
         explained=sum(shares.values()) if shares else None,
         partial=scan.partial,
         shares=dict(sorted(shares.items(), key=lambda item: -item[1])),

@@ -7,6 +7,7 @@ from torch import Tensor
 from bndiag.graph.nodes import Node
 from bndiag.graph.steps import Step
 from bndiag.judge.last_steps import Ending, LastStep
+from bndiag.measures.padding import paddings
 from bndiag.runtimes.program import Program, Value
 
 
@@ -18,12 +19,14 @@ class AmendedProgram(Program):
         self.sites, self.inputs, self.layers = program.sites, program.inputs, program.layers
         self.input_names, self.call = program.input_names, program.call
         self.in_runtime, self.steps, self.outputs = program.in_runtime, list(program.steps), dict(program.outputs)
+        self.cache["paddings"] = known = dict(paddings(program))
         for label, ending in endings.items():
             self.outputs[label] = ending.value
             if ending.step and ending.step.role != "ranking":
                 self.outputs[label] = name = f"{ending.step.name} of {label}"
                 self.steps.append(Step(name, ending.step.name, (ending.value,), (name,), ending.step.role))
                 self._added[name] = ending.step
+                known |= {name: known[ending.value]} if ending.value in known else {}
 
     def completed(self, values: Mapping[str, Value]) -> dict[str, Value]:
         """Adds the results of the added steps to the values of a run of the model itself."""

@@ -15,7 +15,7 @@ from bndiag.graph.steps import downstream
 from bndiag.measures.drift import activation_before
 from bndiag.measures.error_sums import ErrorSum, dot
 from bndiag.measures.metric import LOGIT_FLOOR, PROBABILITY_FLOOR, Metric, class_axis
-from bndiag.measures.padding import Padding, padding_at, zeroed
+from bndiag.measures.padding import Padding, paddings, zeroed
 from bndiag.numerics.filled_values import is_silenced, masked_entries
 from bndiag.numerics.formats import FP32, Array, FloatFormat, stored_as
 from bndiag.runtimes.program import widen
@@ -46,7 +46,7 @@ class Anchor:
             dumped_tensor(replay, array, match),
             text_error,
             step.role if step else None,
-            padding_at(match.value, Padding.of(replay.program)),
+            paddings(replay.program).get(match.value),
         )
 
     @property

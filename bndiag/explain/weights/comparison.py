@@ -29,13 +29,14 @@ _CAN_BE_MADE_UP_FOR = ("values", "variance-scaled", "biased-variance", "sums-not
 
 
 def compare_weights(
-    model: Model, reference: Model, inputs: Inputs, settings: Settings, why_unrun: str | None
+    model: Model, reference: Model, inputs: Inputs, settings: Settings, why_unrun: str | None, is_alone: bool
 ) -> Outcome:
     """Where the model runs, each difference's effect is measured by giving it the reference's batch norms.
 
-    `why_unrun` is the reason that an original is not run, with the next step.
+    `why_unrun` is the reason that an original is not run, with the next step. If this comparison `is_alone`,
+    the outputs are not compared, unless --static asks for no more.
     """
-    batch = None if model.source is None else next(batches(start_model(model, inputs, settings)[0]))
+    batch = None if model.source is None or settings.static else next(batches(start_model(model, inputs, settings)[0]))
     layers = batch.program.layers if batch else model.layers
     if len(batch_norms(layers)) == len(layers) or len(batch_norms(reference.layers)) == len(reference.layers):
         # Bare tensors show only batch norms. The others' scales and biases are compared as weights in any case.
@@ -56,7 +57,18 @@ def compare_weights(
             weighed = weigh(replay, list(ends.values()), explanations, "reference")[0]
             # With no outputs to vouch for the model, a difference counts even if these inputs do not show it.
             outcome.differences = [replace(found, effect=None) if is_harmless(found) else found for found in weighed]
-    return _with_other_weights(outcome, model, reference, pairs, why_unrun)
+    unrun = model if model.source is None else reference
+    how = why_unrun or {"keras": "export it to ONNX, or pass it as --ref"}.get(unrun.framework)
+    how = how or f"pass {'--factory' if unrun is model else '--ref-factory'}, or --trust for a whole module"
+    reason = f"{PurePath(unrun.path).name} is read and not run; {how}"
+    if settings.static:
+        how = how if unrun.source is None else "drop --static"
+        outcome.skipped.append(Skipped("the outputs", "--static runs nothing", "static"))
+    else:
+        outcome.skipped.append(Skipped("the outputs", reason, "outputs"))
+        not_compared = {ALL_OUTPUTS: f"{reason}; or compare the weights alone with --static"} if is_alone else {}
+        outcome.verdict = replace(outcome.verdict, not_compared=not_compared)
+    return _with_other_weights(outcome, model, reference, pairs, why_unrun, how)
 
 
 def _pairs(
@@ -69,7 +81,7 @@ def _pairs(
     own = [layer for layer in layers if layer not in folded]
     pairs = pair_layers(own, others, settings.pairs, names_first=same_names)
     pairs += [LayerPair(a, b, Pair(other=b.id, model=a.id, matched_by="value")) for a, b in folded.items()]
-    if not pairs:
+    if not pairs and (layers or reference.layers):
         raise BndiagError(
             f"{reference.path}: none of its {count(len(reference.layers), 'batch norm')} pairs with one of the "
             f"{len(layers)} in {model.path}, and the two cannot both be run; "
@@ -79,14 +91,10 @@ def _pairs(
 
 
 def _with_other_weights(
-    outcome: Outcome, model: Model, reference: Model, pairs: Sequence[LayerPair], why_unrun: str | None
+    outcome: Outcome, model: Model, reference: Model, pairs: Sequence[LayerPair], why_unrun: str | None, how: str
 ) -> Outcome:
     """A reference that is not run can show a difference, but never that the outputs agree."""
-    not_compared: dict[str, str] = {}
-    unrun = model if model.source is None else reference
-    how = why_unrun or {"keras": "export it to ONNX, or pass it as --ref"}.get(unrun.framework)
-    how = how or f"pass {'--factory' if unrun is model else '--ref-factory'}, or --trust for a whole module"
-    outcome.skipped.append(Skipped("the outputs", f"{PurePath(unrun.path).name} is read and not run; {how}", "outputs"))
+    not_compared = dict(outcome.verdict.not_compared)
     if unknown := sum(not _epsilons_known(pair) for pair in pairs):
         reason = "one side stores none; give it with --assume-epsilon"
         if all(pair.other.has_epsilon and pair.own.fold for pair in pairs if not _epsilons_known(pair)):

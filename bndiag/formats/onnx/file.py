@@ -4,11 +4,12 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
@@ -213,8 +214,21 @@ def _inputs(graph: onnx.GraphProto) -> tuple[InputSpec, ...]:
     for value in fed_inputs(graph):
         element = value.type.tensor_type.elem_type
         dtype = onnx.helper.tensor_dtype_to_np_dtype(element).name if element else "object"
-        specs.append(InputSpec(value.name, dtype, declared_shape(value), tokens=_table_rows(graph, value.name)))
+        spec = InputSpec(value.name, dtype, declared_shape(value), tokens=_table_rows(graph, value.name))
+        specs.append(replace(spec, calibrated=_calibrated_range(graph, value.name)))
     return tuple(specs)
+
+
+def _calibrated_range(graph: onnx.GraphProto, name: str) -> tuple[float, float] | None:
+    quantizer = next((node for node in graph.node if node.op_type == "QuantizeLinear" and node.input[0] == name), None)
+    if quantizer is None:
+        return None
+    stored = {tensor.name: tensor for tensor in graph.initializer if not tensor.data_location}
+    numbers = [onnx.numpy_helper.to_array(stored[name]) for name in quantizer.input[1:] if name in stored]
+    if len(numbers) != 2 or numbers[0].size != 1 or numbers[1].dtype.kind not in "iu" or not 0 < numbers[0] < math.inf:
+        return None
+    scale, zero, levels = numbers[0].item(), numbers[1].item(), np.iinfo(numbers[1].dtype)
+    return (levels.min - zero) * scale, (levels.max - zero) * scale
 
 
 def _table_rows(graph: onnx.GraphProto, name: str) -> int | None:

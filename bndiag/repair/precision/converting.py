@@ -99,7 +99,7 @@ class _Nodes:
         for sample, outputs in zip(self.samples, self._outputs[wide], strict=True):
             if sample in samples:
                 check.add(Batch(sample.program, sample.joined, 0, 1, 1), {"traced": outputs}, sample.expected, {})
-        if (drift := check.drift("", partial=False)) is None:
+        if (drift := check.drift("")) is None:
             raise Unsupported("it gives no output that can be compared")
         is_broken = math.isnan(drift.relative_error) or any(output.mismatch for output in drift.outputs)
         return math.inf if is_broken else drift.relative_error

@@ -3,6 +3,7 @@
 import math
 import tempfile
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,10 +11,12 @@ import numpy as np
 import onnx
 
 from bndiag.engine import run
-from bndiag.errors import BndiagError
+from bndiag.errors import BndiagError, CannotRun
 from bndiag.explain.quantization.examination import follow
+from bndiag.explain.quantization.scan import QuantizationScan
 from bndiag.formats import is_model_file, load_model
 from bndiag.formats.onnx.graphs import is_op
+from bndiag.formats.onnx.quantized.restoring import with_unsigned_weights
 from bndiag.graph.model import Model, batch_norms
 from bndiag.job import Inputs, Job, SideSource
 from bndiag.numerics.formats import BF16, FORMATS, FP16, FP32
@@ -23,6 +26,8 @@ from bndiag.repair.file_check import check_file
 from bndiag.repair.patching import NothingToRepair, nothing_proved, patched
 from bndiag.repair.precision import converting, dequantizing
 from bndiag.repair.precision.activations import check_random_inputs_suit
+from bndiag.repair.precision.costs import cost_of
+from bndiag.repair.precision.requantizing import CURES
 from bndiag.repair.precision.selection import Plan
 from bndiag.repair.repairs import centring, flushing, rescaling
 from bndiag.repair.request import RANGE_ON_REAL_INPUTS, Copy, Disproved, Proof, Request
@@ -35,6 +40,8 @@ _SAME_WEIGHTS = 0.01
 """Rounding changes the length of a weight by less than this."""
 _REDRAWN_ROUNDING = 1.05
 """Any change draws the rounding errors anew, so a drift may grow by this factor without being worse."""
+_HELPS = 0.9
+"""A cure is kept if it leaves at most this part of the drift."""
 _KEEP_THE_FUNCTION = (centring.KIND, rescaling.KIND, *flushing.KINDS)
 _REPAIRED = "the repaired float32 model"
 
@@ -53,14 +60,46 @@ def dequantized(model: Model, inputs: Inputs, request: Request, settings: Settin
     scan, compared = follow(model, inputs, theirs, settings)
     before, repaired = compared.outcomes[0].verdict.drift, None
     differs = not (scan.elsewhere or 0) <= DEFAULT_TOLERANCES[model.stored_format.name]
-    if batch_norms(model.layers) or request.skip or (differs and not scan.quantized.unknown):
+    if batch_norms(model.layers) or set(request.skip) - CURES.keys() or (differs and not scan.quantized.unknown):
         repaired = _repaired(model, inputs, request, replace(settings, ranking="never"), file)
     if repaired and repaired.record.changes:
         base = load_model(repaired.files[-1], settings)
         scan, _ = follow(base, inputs, read_side(request.reference, "reference", base, settings), settings)
-    return _proved(
-        dequantizing.plan(scan, before, request.keep_float), repaired, model, inputs, request, settings, file
-    )
+    dequantizing.check(scan, request.keep_float)
+    scan, cures = _cured(scan, inputs, request, settings, file) if request.keep_float is None else (scan, [])
+    plan = dequantizing.plan(scan, before, request.keep_float, bool(cures))
+    copy = _proved(replace(plan, changes=[*cures, *plan.changes]), repaired, model, inputs, request, settings, file)
+    sources = {"input": model, "copy": load_model(file, settings), "reference": theirs.model}
+    costs = {}
+    for role, other in sources.items():
+        if other and other.framework == "onnx":
+            with suppress(CannotRun, KeyError):  # A reference may take other inputs.
+                costs[role] = cost_of(other.source, scan.target, scan.samples[0].inputs)
+    return replace(copy, record=replace(copy.record, mixed_precision=replace(plan.record, costs=costs)))
+
+
+def _cured(
+    scan: QuantizationScan, inputs: Inputs, request: Request, settings: Settings, file: Path
+) -> tuple[QuantizationScan, list[Change]]:
+    """While the model fails, makes each cure in int8 that clearly helps. Returns the scan of the result."""
+    changes, tolerance = [], scan.tolerance
+    for kind, propose in CURES.items():
+        trials = scan.trials(scan.reference_samples)
+        if not trials.trial(()).outputs.differs(tolerance):
+            break
+        if kind in request.skip or (cure := propose(scan)) is None:
+            continue
+        trials.try_unsigned()  # Finer weights can saturate a kernel, which the plan then mends in the same way.
+        after = math.inf
+        for source in filter(None, (cure.source, with_unsigned_weights(cure.source))):
+            with suppress(CannotRun):
+                after = min(after, dequantizing.judged_drift(trials.run(source), tolerance))
+        if after < _HELPS * dequantizing.judged_drift(trials.trial(()), tolerance) or after <= tolerance:
+            path = cure.source.save(Path(tempfile.mkdtemp(dir=file.parent), file.name), all_outside=False)[-1]
+            base = load_model(path, settings)
+            scan, _ = follow(base, inputs, read_side(request.reference, "reference", base, settings), settings)
+            changes.append(cure.change)
+    return scan, changes
 
 
 def _repaired(model: Model, inputs: Inputs, request: Request, settings: Settings, file: Path) -> Copy | None:

@@ -8,7 +8,7 @@ from bndiag.errors import BndiagError, Unsupported
 from bndiag.explain.quantization.quantized_model import QuantizedModel
 from bndiag.explain.quantization.scan import QuantizationScan
 from bndiag.explain.quantization.shares import Blame
-from bndiag.explain.quantization.trials import FloatTrials
+from bndiag.explain.quantization.trials import FloatTrials, Trial
 from bndiag.formats.onnx.graphs import is_op
 from bndiag.formats.onnx.quantized.inventory import Quantized
 from bndiag.options.settings import INT8
@@ -17,11 +17,13 @@ from bndiag.repair.precision.selection import Plan, choose, fraction, multiply_a
 
 _FUSED_WITH_ITS_QUANTIZER = ("Conv", "ConvTranspose", "Gemm")
 """onnxruntime runs these on integers if, and only if, their input and their result are quantised."""
+_MARGIN = 1.25
+"""Counts of predictions scatter, so a copy that only just meets their limits would miss them on other samples."""
 
 
 class _Tensors:
-    def __init__(self, trials: FloatTrials, blame: Blame) -> None:
-        self._trials, self._blame = trials, blame
+    def __init__(self, trials: FloatTrials, blame: Blame, tolerance: float) -> None:
+        self._trials, self._blame, self._tolerance = trials, blame, tolerance
 
     def shares(self, chosen: Collection[Quantized]) -> Mapping[Quantized, float]:
         shares = self._blame.simulated(self._trials.with_copies(chosen))
@@ -31,23 +33,30 @@ class _Tensors:
         return len(self._trials.with_copies([part]))
 
     def drift(self, chosen: Collection[Quantized]) -> float:
-        return self._trials.drift(chosen)
+        return judged_drift(self._trials.trial(chosen), self._tolerance)
+
+
+def judged_drift(trial: Trial, tolerance: float) -> float:
+    """One number that is within the tolerance if all measures are within their limits, with a margin."""
+    return max(trial.drift(), tolerance * trial.outputs.excess * _MARGIN if trial.outputs.excess * _MARGIN > 1 else 0)
 
 
 @torch.inference_mode(False)
-def plan(scan: QuantizationScan, before: Drift | None, most: int | None) -> Plan:
-    """With `most` and no tolerance from the user, the best `most` tensors go into float whatever the drift."""
+def plan(scan: QuantizationScan, before: Drift | None, most: int | None, is_cured: bool) -> Plan:
+    """With `most` and no tolerance from the user, the best `most` tensors go into float whatever the drift.
+
+    A model that passes is left alone, unless it `is_cured` in part already.
+    """
     model, settings, tolerance = scan.quantized.model, scan.settings, scan.tolerance
-    _check(scan, most)
     assert scan.twin is not None
-    trials = FloatTrials(scan.quantized, scan.target, scan.reference_samples, scan.judged)
-    is_wanted = most is not None or trials.drift(()) > tolerance
+    trials = scan.trials(scan.reference_samples)
+    is_wanted = most is not None or is_cured or trials.trial(()).outputs.differs(tolerance)
     unsigned = trials.try_unsigned() if is_wanted else None
     ranked = scan.twin, scan.judged, split(scan.samples)[0]
     blame = Blame(*ranked) if scan.gives_maps else Blame.with_logits(*ranked, scan.target.exact_device)
     goal = None if most is not None and settings.tolerance is None else tolerance
     try:
-        chosen = choose(_Tensors(trials, blame), goal, most, settings.progress)
+        chosen = choose(_Tensors(trials, blame, tolerance), goal, most, settings.progress) if is_wanted else []
     except Unsupported as reason:
         raise BndiagError(f"{model.path}: its tensors cannot be ranked, since {reason}") from None
     quantized, in_float, unseen = scan.quantized, trials.with_copies(chosen), split(trials.samples)[1]
@@ -55,10 +64,13 @@ def plan(scan: QuantizationScan, before: Drift | None, most: int | None) -> Plan
         precision=INT8,
         in_float=tuple(map(quantized.name, in_float)),
         unseen_samples=sum(sample.count for sample in unseen),
-        unseen_drift=trials.drift(chosen, unseen) if unseen else None,
+        unseen_drift=trials.trial(chosen).drift(unseen) if unseen else None,
         narrow_weights=_quantized_weights(quantized, in_float),
         narrow_multiply_adds=_quantized_work(scan, in_float),
         nodes_to_exclude=tuple(dict.fromkeys(_to_exclude(quantized, in_float))),
+        predictions_before=next((output.predictions for output in before.outputs if output.predictions), None)
+        if before
+        else None,
     )
     changes = [_change(quantized, tensor) for tensor in in_float]
     if unsigned:
@@ -67,7 +79,7 @@ def plan(scan: QuantizationScan, before: Drift | None, most: int | None) -> Plan
     return Plan(trials.source(chosen), changes, record, before.relative_error if before else None, tolerance)
 
 
-def _check(scan: QuantizationScan, most: int | None) -> None:
+def check(scan: QuantizationScan, most: int | None) -> None:
     path, elsewhere = scan.quantized.model.path, scan.elsewhere
     if scan.started.feed.source != "given":
         raise BndiagError(

@@ -16,6 +16,7 @@ from torch import Tensor
 from bndiag.errors import CannotRun
 from bndiag.formats.onnx.file import OnnxSource
 from bndiag.formats.onnx.graphs import STANDARD_DOMAINS, all_nodes, attributes, names_in, reads
+from bndiag.formats.onnx.random_nodes import fix_draws
 from bndiag.formats.pytorch.weights import to_array
 from bndiag.numerics.batch_norm import PARAMETER_NAMES, Parameters
 from bndiag.runtimes.batch_norm import vectors_of
@@ -83,6 +84,7 @@ class GraphEngine(Engine, Generic[Loaded]):
             node.output[:] = [f"{name}:replaced" if name in replacements else name for name in node.output]
         for name, tensor in replacements.items():
             graph.input.append(helper.make_tensor_value_info(name, element_type(tensor), tuple(tensor.shape)))
+        fix_draws(graph, self._opsets[0].version)
         return model
 
 

@@ -11,6 +11,7 @@ from bndiag.errors import CannotRun, Unsupported
 from bndiag.formats.onnx.file import OnnxSource
 from bndiag.formats.onnx.graphs import inferred_shapes, is_op, reads
 from bndiag.formats.onnx.norms import NORM_OPERATORS
+from bndiag.formats.onnx.random_nodes import RANDOM_OPERATORS
 from bndiag.formats.onnx.rewriting import described
 from bndiag.graph.model import Model
 from bndiag.graph.nodes import Node
@@ -125,13 +126,16 @@ class OnnxProgram(Program):
         self.steps, self.sites, self.layers, self.inputs = runner.steps, runner.sites, runner.layers, inputs
         self.outputs, self.in_runtime = runner.outputs, runner.in_runtime
         self.input_names = {name: name for name in inputs}
+        self.draws_noise = any(step.op in RANDOM_OPERATORS for step in self.steps)
 
     def run(self, keep: Collection[str] | None = None, replace: Mapping[str, Tensor] | None = None) -> dict[str, Value]:
         if keep is None:
             keep = [name for step in self.steps for name in step.outputs]
             if not replace:
                 return self._runner.run(self.inputs, keep, optimize=False)
-        return self._runner.engine.run(self.inputs, keep, replace or {}, optimize=False)
+        inner = dict(replace or {})
+        inputs = {name: inner.pop(name, x) for name, x in self.inputs.items()}
+        return self._runner.engine.run(inputs, keep, inner, optimize=False)
 
     def deployed(self, keep: Collection[str]) -> dict[str, Value]:
         """Asking for an inner tensor changes what is fused, so the outputs come from a run of their own."""

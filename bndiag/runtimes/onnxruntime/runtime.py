@@ -18,7 +18,8 @@ from bndiag.errors import BndiagError, CannotRun, summarize
 from bndiag.formats.onnx.constants import tensor_array
 from bndiag.formats.onnx.external_data import place_of
 from bndiag.formats.onnx.file import OnnxSource
-from bndiag.formats.onnx.graphs import STANDARD_DOMAINS, all_tensors, copy_of, names_in, reads
+from bndiag.formats.onnx.graphs import STANDARD_DOMAINS, all_nodes, all_tensors, copy_of, names_in, reads
+from bndiag.formats.onnx.random_nodes import RANDOM_OPERATORS
 from bndiag.formats.pytorch.module import has_torch_dtype
 from bndiag.graph.model import Layer, Model, batch_norms
 from bndiag.graph.steps import Step
@@ -45,7 +46,8 @@ class OrtEngine(GraphEngine[Session]):
         if target.converted and target.precision == "fp16":
             source = replace(source, proto=_to_float16(source), is_derived=True)
         super().__init__(source, target)
-        self._outputs, self._file_runs = names_in(self._graph.output), source.runs_as_file
+        draws_noise = any(node.op_type in RANDOM_OPERATORS for node in all_nodes(self._graph))
+        self._outputs, self._file_runs = names_in(self._graph.output), source.runs_as_file and not draws_noise
         everything = [name for step in steps for name in step.outputs]
         if steps and target.provider:
             self._prepare_provider(everything, target.provider)

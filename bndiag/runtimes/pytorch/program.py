@@ -4,7 +4,7 @@ Their exact run is the one in float, so a quantiser's rounding is its own error,
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +23,7 @@ from bndiag.runtimes.program import Program, Runner, Target, Value, cast_floats,
 from bndiag.runtimes.pytorch.compilation import compile_alike, eagerly, has_compiled_parts, without_falling_back
 from bndiag.runtimes.pytorch.module_calls import Call, forward_pass, output_leaves, private_copy
 from bndiag.runtimes.pytorch.nodes import described
+from bndiag.runtimes.pytorch.noise import FixedDraws
 from bndiag.runtimes.pytorch.operations import Operation, is_fake_quantizer, role_of
 from bndiag.runtimes.pytorch.recorder import Recorder
 from bndiag.runtimes.pytorch.sites import SiteFinder
@@ -114,6 +115,7 @@ class TorchProgram(Program):
         finder = SiteFinder(recorder, runner.weights, runner.model.layers, self.constant, runner.peaks)
         self.sites = finder.sites({step.outputs[0]: step.name for step in self.steps}, list(self.outputs.values()))
         self.layers = tuple(finder.layers.values())
+        self.draws_noise = recorder.draws_noise
         self.opaque = recorder.escape or self._why_not_repeatable()
 
     def _name_operations(self) -> dict[str, Operation]:
@@ -149,6 +151,7 @@ class TorchProgram(Program):
 
     def _replay(self, replace: Mapping[str, Tensor]) -> dict[str, Value]:
         values = dict(self._recorder.values)
+        values |= {name: self._runner.converted(x) for name, x in replace.items() if name in self.inputs}
         with forward_pass(self._runner.target, self._runner.seed + 1):
             for operation in self._operations.values():
                 results = operation.replay(
@@ -163,15 +166,17 @@ class TorchProgram(Program):
         return {name: values[name] for name in self._recorder.variables}
 
     def deployed(self, keep: Collection[str]) -> dict[str, Value]:
-        if self._runner.target.simulated:  # only the recorder rounds to TF32
-            if has_compiled_parts(self._runner.module):
-                self.skipped = (Skipped("the drift as compiled", "TF32 can be simulated only eagerly", "deployed"),)
+        is_compiled = has_compiled_parts(self._runner.module)
+        if self._runner.target.simulated:  # Only the recorder rounds to TF32.
+            if is_compiled:
+                raise CannotRun("TF32 can be simulated only eagerly, so the compiled module needs a GPU for it")
             return {}
         first = self._plain_run()
         if not _identical(first, self._recorder.values) and self._changes_by_itself(first):
-            self.skipped = (
-                Skipped("the drift of a plain run", "the module's outputs change from call to call", "deployed"),
-            )
+            reason = "the module's outputs change from call to call"
+            if is_compiled:
+                raise CannotRun(f"{reason}, so its compiled run has nothing to be held against")
+            self.skipped = (Skipped("the drift of a plain run", reason, "deployed"),)
             return {}
         return first
 
@@ -183,7 +188,8 @@ class TorchProgram(Program):
             return not _identical(self._plain_run(), self._recorder.values)
 
     def _plain_run(self) -> dict[str, Any]:
-        result = self._runner.call(self.call)
+        with FixedDraws() if self.draws_noise else nullcontext():
+            result = self._runner.call(self.call)
         return {self.outputs[name]: tensor for name, tensor in output_leaves(result)[0].items() if name in self.outputs}
 
     def constant(self, name: str) -> Value:

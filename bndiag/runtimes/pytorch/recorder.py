@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from bndiag.runtimes.pytorch.compilation import eagerly
+from bndiag.runtimes.pytorch.noise import NOISE, with_fixed_draws
 from bndiag.runtimes.pytorch.operations import (
     RECURRENT,
     Operation,
@@ -88,6 +89,7 @@ class Recorder:
         self.variables: set[str] = set()
         self.origins: dict[str, frozenset[str]] = {}
         self.escape: str | None = None
+        self.draws_noise = False
         self._keys = {Region.of(tensor): key for key, tensor in state.items()}
         self._simulate_tf32 = simulate_tf32
         self._current: dict[Region, tuple[str, int]] = {}  # the value, and how many writes it has seen
@@ -182,7 +184,8 @@ class Recorder:
                 self.values[name] = self.values[name].clone()
         source = Region.of(args[0]) if op.startswith("as_strided") else None
 
-        result = function(*(with_tf32_operands(op, args) if self._simulate_tf32 else args), **kwargs)
+        result = with_fixed_draws(op, function, with_tf32_operands(op, args) if self._simulate_tf32 else args, kwargs)
+        self.draws_noise |= op in NOISE
 
         results = tensors_in(result)[: 1 if only_first_result(op) else None]
         results += [tensor for tensor in written if not any(tensor is other for other in results)]

@@ -9,6 +9,7 @@ from bndiag.runtimes.onnx.operators import (  # noqa: F401
     deformable,
     fused,
     indexing,
+    noise,
     normalization,
     quantization,
     recurrent,

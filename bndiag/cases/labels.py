@@ -1,0 +1,95 @@
+"""What is right for each sample, and the user's own score."""
+
+import os
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bndiag.cases.feed import Feed
+from bndiag.errors import BndiagError, summarize
+from bndiag.formats.dumps.dump import read_dump
+from bndiag.formats.pytorch.module import users_code
+from bndiag.formats.pytorch.weights import is_tensor, to_array
+from bndiag.numerics.formats import Array
+from bndiag.options.settings import Settings
+from bndiag.support.imports import importable
+from bndiag.support.wording import count, some
+
+_LABEL_NAMES = ("labels", "label", "y", "targets", "target", "y_true", "classes")
+
+
+@dataclass(frozen=True)
+class Truth:
+    """`labels` has a row for each sample. Without a `metric`, the score is the accuracy.
+
+    `classes` is the number of class folders, where their order gave the labels. Unless the labels were `asked` for,
+    they are dropped if they do not suit the outputs.
+    """
+
+    labels: Array | None
+    metric: Callable[..., Any] | None
+    max_drop: float
+    samples: int
+    classes: int | None = None
+    asked: bool = True
+
+    @property
+    def name(self) -> str:
+        return getattr(self.metric, "__name__", "score") if self.metric else "accuracy"
+
+
+def read_truth(settings: Settings, feed: Feed) -> Truth | None:
+    given, metric = settings.labels, _metric(settings.metric)
+    if feed.source != "given" and (given is not None or metric):
+        raise BndiagError(f"--{'metric' if given is None else 'labels'} needs real samples; pass them with --input")
+    is_folder = isinstance(given, str | os.PathLike) and Path(given).is_dir()
+    if given is not None and not is_folder:
+        return Truth(_fitted(given, feed.samples), metric, settings.max_drop, feed.samples)
+    folders = [Path(file).parent for file in feed.files]
+    if len({folder.parent for folder in folders}) == 1 and len(set(folders)) > 1:
+        labels, classes = _by_folder(folders)
+        return Truth(labels, metric, settings.max_drop, feed.samples, classes, asked=is_folder or bool(metric))
+    if is_folder:
+        raise BndiagError(f"--labels {given}: a folder gives labels if it is the --input, and has a folder per class")
+    return Truth(None, metric, settings.max_drop, feed.samples) if metric else None
+
+
+def _by_folder(folders: list[Path]) -> tuple[Array, int | None]:
+    """A number is the class itself. Names count in sorted order, as in torchvision's ImageFolder."""
+    if all(folder.name.isdecimal() for folder in folders):
+        return np.array([int(folder.name) for folder in folders]), None
+    names = sorted(path.name for path in folders[0].parent.iterdir() if path.is_dir() and not path.name.startswith("."))
+    return np.array([names.index(folder.name) for folder in folders]), len(names)
+
+
+def _fitted(given: object, samples: int) -> Array:
+    if isinstance(given, str | os.PathLike):
+        arrays = read_dump(Path(given)).runs[0]
+        keys = list(arrays) if len(arrays) == 1 else [key for key in arrays if key.lower() in _LABEL_NAMES]
+        if len(keys) != 1:
+            raise BndiagError(f"--labels {given}: it holds {some(arrays) or 'no array'}; name the one meant `labels`")
+        labels = arrays[keys[0]]
+    else:
+        labels = to_array(given) if is_tensor(given) else np.asarray(given)
+    if labels.dtype.kind not in "biuf":
+        raise BndiagError("--labels must be numbers; give each sample the index of its class")
+    if not labels.ndim or len(labels) != samples:
+        held = count(len(labels) if labels.ndim else 1, "label")
+        raise BndiagError(f"--labels has {held}, and the inputs have {count(samples, 'sample')}; give one for each")
+    return labels
+
+
+def _metric(given: str | Callable[..., Any] | None) -> Callable[..., Any] | None:
+    if not isinstance(given, str):
+        return given
+    if ":" not in given:
+        raise BndiagError(f"--metric {given}: write it as package.module:function")
+    try:
+        with users_code(), importable(given):
+            return pkgutil.resolve_name(given)
+    except (Exception, SystemExit) as error:
+        raise BndiagError(f"--metric {given} failed: {type(error).__name__}: {summarize(error)}") from error

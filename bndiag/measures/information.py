@@ -1,0 +1,142 @@
+"""An output's error against the part of it that carries information: as a whole, by sample and by column.
+
+No prediction depends on an offset that all logits share, or on the 273 of a temperature in kelvin. A probability of
+one in a million is told by its logarithm.
+"""
+
+from collections.abc import Iterator
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bndiag.measures.criteria import Criteria
+from bndiag.measures.metric import LOGIT_FLOOR
+from bndiag.measures.slices import FEW, Slices
+from bndiag.numerics.formats import Array
+from bndiag.records import Measure, WorstSample
+
+Form = Literal["values", "logits", "probabilities", "parts"]
+"""Probabilities are of a Softmax or a Sigmoid, and parts are tensors of unlike scale that were joined."""
+
+_FEWEST_SAMPLES, _FEWEST_ELEMENTS = 8, 32
+"""Fewer say too little of a column's variation, or of a whole output's."""
+_CONSTANT = 1e-3
+"""An output that varies by less than this fraction of its size is taken as a constant."""
+_CANCELLED = 1e-6
+"""A column this much smaller than the whole may be what rounding leaves of a difference."""
+_UNLIKE = 16
+"""Columns whose sizes differ by this factor are no scores of one kind."""
+_FLOOR_PER_TOLERANCE = 5
+"""In a narrow format, a small slice errs as much as a usual one, so it is held to that one's size."""
+_OVERTURNED = 2.5
+"""Sound int8 can overturn a sample's few scores. That is an error of up to 2, and counts as a changed prediction."""
+
+
+def log_ratio(actual: Tensor, expected: Tensor, noise: float) -> Tensor:
+    """How many times larger one probability is than the other, beyond an absolute `noise`, as a logarithm."""
+    excess = ((actual - expected).abs() - noise).clamp(min=0)
+    return (excess / (torch.minimum(actual, expected).clamp(min=0) + noise)).log1p()
+
+
+class Information:
+    """Adds up one run of one output. `floor` is the least size of an element."""
+
+    def __init__(self, criteria: Criteria, form: Form, floor: float) -> None:
+        self._criteria, self._form = criteria, form
+        self._in_logarithms = form == "probabilities" and not criteria.is_coarse
+        self._floor = LOGIT_FLOOR if self._in_logarithms else floor
+        self._samples: list[tuple[Array, Slices]] = []
+        self._columns: dict[tuple[int, int], Slices] = {}
+        self._quantities: Slices | None = None
+        self._leaders = set[int]()
+
+    def add(self, actual: Tensor, expected: Tensor, owners: Array, class_axis: int | None) -> None:
+        """`owners` has the sample of each index along the first axis. Both tensors are finite, and in float64."""
+        error = actual - expected
+        is_narrow_matrix = expected.ndim == 2 and expected.shape[1] <= FEW
+        if is_narrow_matrix and self._form != "probabilities":
+            columns, known = Slices.along(1, error, expected), self._quantities
+            self._quantities = known + columns if known and len(known.count) == len(columns.count) else columns
+            self._leaders.update(expected.argmax(1).unique().tolist())
+        if self._in_logarithms:
+            near_zero, near_one = self._criteria.probability_errors
+            error = torch.maximum(log_ratio(actual, expected, near_zero), log_ratio(1 - actual, 1 - expected, near_one))
+            expected = (expected > near_zero).to(expected)
+        elif self._form == "logits" and class_axis is not None and not is_narrow_matrix:
+            error, expected = (x - x.mean(class_axis, keepdim=True) for x in (error, expected))
+        self._samples.append((owners, Slices.along(0, error, expected)))
+        if self._form in ("values", "logits") or self._in_logarithms:
+            axes = {class_axis} if class_axis else {1, 2} if expected.ndim == 3 else {1}
+            for axis in (axis for axis in axes if expected.shape[axis] > 1):
+                key, columns = (axis, expected.shape[axis]), Slices.along(axis, error, expected)
+                self._columns[key] = self._columns[key] + columns if key in self._columns else columns
+
+    def _sizes(self, slices: Slices, is_centred: bool = True) -> Array:
+        varies = is_centred and self._form in ("values", "logits") and self._varies(slices)
+        return np.maximum(slices.sizes(slices.mean if varies else 0.0), self._floor)
+
+    def _varies(self, slices: Slices) -> bool:
+        is_enough = slices.count.sum() >= _FEWEST_ELEMENTS
+        return is_enough and slices.pooled(slices.sizes(slices.mean)) > _CONSTANT * slices.pooled(slices.sizes())
+
+    def _named(self, sample: int) -> str:
+        files = self._criteria.files
+        return files[sample] if sample < len(files) else f"sample {sample}"
+
+    def worst_sample(self) -> WorstSample | None:
+        """None if there is only one, or none errs."""
+        samples = Slices.by_owner(self._samples) if self._samples else None
+        if samples is None or np.count_nonzero(samples.count) < 2 or not samples.errors.any():
+            return None
+        errors = samples.relative_errors(self._sizes(samples), 1)
+        index = int(errors.argmax())
+        return WorstSample(index=index, name=self._named(index), error=float(errors[index]))
+
+    def measures(self) -> Iterator[Measure]:
+        if not self._samples:
+            return
+        samples = Slices.by_owner(self._samples)
+        yield from self._as_a_whole(samples)
+        yield from self._by_quantity()
+        limit, floor = self._criteria.slice_limit, min(1.0, _FLOOR_PER_TOLERANCE * self._criteria.level)
+        if found := samples.outlier(self._sizes(samples), floor):
+            may_overturn = self._criteria.is_coarse and found.elements < FEW
+            own_limit = _OVERTURNED * self._criteria.slack if may_overturn else limit
+            message = f"{self._named(found.index)} is off by {found.error:.2g}, far more than the other samples"
+            yield Measure(name="sample", value=found.error, limit=own_limit, message=message)
+        for (axis, _), columns in self._columns.items():
+            if found := columns.outlier(self._sizes(columns, len(columns.count) > FEW), floor):
+                is_a_class = self._form != "values"
+                what = f"class {found.index}" if is_a_class else f"index {found.index} of axis {axis}"
+                message = f"{what} is off by {found.error:.2g}, far more than the others"
+                yield Measure(name="column", value=found.error, limit=limit, message=message)
+
+    def _as_a_whole(self, samples: Slices) -> Iterator[Measure]:
+        error, limit = samples.pooled(samples.errors), self._criteria.variation_limit
+        if self._in_logarithms:
+            message = f"the probabilities are off by a factor of {np.exp(error):.3g}, on average"
+            yield Measure(name="log-probability", value=error, limit=limit, message=message)
+        elif self._form in ("values", "logits") and self._varies(samples):
+            value = error / samples.pooled(self._sizes(samples))
+            message = f"the error is {value:.2g} of the spread of the {self._form}, which their offset hides"
+            yield Measure(name="variation", value=value, limit=limit, message=message)
+
+    def _by_quantity(self) -> Iterator[Measure]:
+        """A regressor's columns are each held to their variation between the samples."""
+        if (columns := self._quantities) is None or columns.count.min() < _FEWEST_SAMPLES:
+            return
+        sizes, spreads = columns.sizes(), columns.sizes(columns.total / columns.count)
+        are_scores = self._form == "logits" and len(self._leaders) > 1 and sizes.max() < _UNLIKE * sizes.min()
+        varies = (spreads > _CONSTANT * sizes) & (spreads > _CANCELLED * sizes.max())
+        varies &= 2 * columns.nonzero > columns.count
+        if are_scores or not varies.any():
+            return
+        errors = np.where(varies, columns.errors, 0) / np.where(varies, spreads, 1)
+        index = int(errors.argmax())
+        where = f" in column {index}" * (len(errors) > 1)
+        message = f"the error{where} is {errors[index]:.2g} of the variation between the samples"
+        yield Measure(
+            name="regression", value=float(errors[index]), limit=self._criteria.variation_limit, message=message
+        )
