@@ -33,12 +33,15 @@ def other_side(graph, kind, folder):
     return {"actual" if kind == "actual" else "ref": arrays}
 
 
-def error(actual, expected):
-    """As docs/method.md has it for a Sigmoid, which is the most lenient. Inf for another shape or other integers."""
+def error(actual, expected, labels=0):
+    """As docs/method.md has it for a Sigmoid, which is the most lenient.
+
+    Inf for another shape, or more other `labels`.
+    """
     if actual.shape != expected.shape or actual.dtype.kind != expected.dtype.kind:
         return np.inf
     if actual.dtype.kind != "f":
-        return np.inf if (actual != expected).any() else 0
+        return np.inf if np.sum(actual != expected) > (1 + labels * actual.size) * bool(labels) else 0
     floor = 0.1 * expected.size**0.5 if ((actual >= 0) & (actual <= 1)).all() else 1e-30
     with np.errstate(all="ignore"):
         return np.nan_to_num(
@@ -46,5 +49,9 @@ def error(actual, expected):
         )
 
 
-def worst_error(actual, expected):
-    return max(map(error, actual, expected)) if len(actual) == len(expected) else np.inf
+def worst_error(actual, expected, labels=0):
+    return (
+        max(error(*pair, labels) for pair in zip(actual, expected, strict=True))
+        if len(actual) == len(expected)
+        else np.inf
+    )

@@ -21,6 +21,8 @@ _MOST_ELEMENTS = 2**28
 SIZE_GUESSES = (224, 48, 32, 28, 64, 256, 299, 128, 96, 16, 8)
 _VOLUME_GUESSES = (32, 16, 64)
 _DEVIATIONS_IN_RANGE = 8
+_CALIBRATED_RUNS, _CALIBRATED_ELEMENTS = 8, 1_250_000
+"""The error of a quantised model scatters widely between samples, so it gets several, up to so many elements."""
 _BATCH_SAMPLES = 4
 """The batch statistics of one sample can be a single value, whose variance is 0."""
 
@@ -40,11 +42,15 @@ def _feeds_of(cases: Sequence[Sequence[InputSpec]], model: Model, settings: Sett
     """One for each guess of the open sizes. A feed has a batch for each case."""
     feeds, specs = {}, cases[0]
     samples = 1 if all(layer.mode == "inference" for layer in batch_norms(model.layers)) else _BATCH_SAMPLES
-    spread = "within the calibrated range" if any(spec.calibrated for spec in specs) else "N(0,1)"
+    is_calibrated = any(spec.calibrated for spec in specs)
+    spread = "within the calibrated range" if is_calibrated else "N(0,1)"
     guessed = [spec.name for spec in specs if spec.shape is None or None in spec.shape[1:]]
     for size in _VOLUME_GUESSES if any(len(spec.shape or ()) > 4 for spec in specs) else SIZE_GUESSES:
         shapes = [{spec.name: guess_shape(spec, samples, size) for spec in case} for case in cases]
         listed = "; ".join(some(f"{name} {spell_shape(shape)}" for name, shape in case.items()) for case in shapes)
+        if is_calibrated:
+            elements = sum(math.prod(shape) for case in shapes for shape in case.values())
+            shapes *= max(1, min(_CALIBRATED_RUNS // sum(map(_samples_in, shapes)), _CALIBRATED_ELEMENTS // elements))
         feeds[listed] = Feed(
             "random",
             f"random, {spread} with seed {settings.seed}: {listed}",

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from bndiag.explain.outcome import Outcome
 from bndiag.measures.output_sums import with_outputs
-from bndiag.options.settings import INT8
+from bndiag.options.settings import DEFAULT_TOLERANCES, INT8, rounding_level
 from bndiag.records import SEVERITIES, Drift, Finding, ModelReport, StepResult
 from bndiag.rules import apply_rules, report_differences, unexplained_drift
 from bndiag.rules.evidence import Difference, Evidence, Measurements
@@ -14,6 +14,8 @@ from bndiag.rules.ranking import model_report
 from bndiag.support.wording import count
 
 _ABOUT_THE_DRIFT = ("rounding-noise", "unexplained-drift")
+_NARROW = ("tf32", "fp16", "bf16")
+_LIKE_ROUNDING = ("unexplained-drift", "parameter-mismatch", "fold-mismatch")
 _OF_THE_SCAN = ("explained", "shares", "substitutions", "first_non_finite", "reruns")
 _MOST_OF_IT = 1 / 2
 """A runtime is blamed where its own drift is at least this fraction of the drift against the other side."""
@@ -26,9 +28,13 @@ def conclude(path: str, scanned: Evidence, outcomes: Sequence[Outcome], detailed
     measured = _measurements(own, outcomes, runtime_at_fault)
     evidence = replace(scanned, measured=measured)
     causes = [
-        finding
+        _beside_rounding(finding, difference, evidence)
         for side in outcomes
-        for finding in report_differences(side.differences, replace(evidence, corrected_drift=side.corrected_drift))
+        for finding, difference in zip(
+            report_differences(side.differences, replace(evidence, corrected_drift=side.corrected_drift)),
+            side.differences,
+            strict=True,
+        )
     ]
     causes.sort(key=lambda finding: SEVERITIES.index(finding.severity))
     findings = [
@@ -44,6 +50,16 @@ def conclude(path: str, scanned: Evidence, outcomes: Sequence[Outcome], detailed
         causes = [*_last_resort(main, replace(evidence, earlier=causes)), *causes]
     report = model_report(path, measured, findings, detailed, causes)
     return replace(report, comparisons=tuple(outcome.comparison for outcome in outcomes))
+
+
+def _beside_rounding(finding: Finding, difference: Difference, evidence: Evidence) -> Finding:
+    """A narrow format's tolerance is wide. Far below it, rounding can mimic a difference; near it, it cannot."""
+    precision, effect = evidence.measured.run.precision, difference.effect
+    if evidence.over_tolerance or precision not in _NARROW or effect is None or finding.rule not in _LIKE_ROUNDING:
+        return finding
+    if effect < rounding_level(precision):
+        return replace(finding, severity="note")
+    return replace(finding, severity="error") if (difference.residual or 0) > DEFAULT_TOLERANCES[precision] else finding
 
 
 def _runtime_is_at_fault(main: Outcome, scanned: Evidence) -> bool:

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from bndiag.cases.batches import Batch
+from bndiag.cases.feed import Feed
 from bndiag.cases.starting import Started
 from bndiag.exact.rounding import Expectation, expectation
 from bndiag.graph.model import Layer
 from bndiag.numerics.formats import FORMATS, Array
-from bndiag.options.settings import DEFAULT_TOLERANCES, INT8, Settings
+from bndiag.options.settings import DEFAULT_TOLERANCES, INT8, RANDOM_INT8_TOLERANCE, Settings
 from bndiag.records import Compared, Drift, Pair, Run, Skipped
 from bndiag.rules.evidence import Difference
 from bndiag.runtimes.program import Target
@@ -49,12 +50,16 @@ def tolerance_of(expected: Expectation, target: Target, settings: Settings) -> f
     return expected.tolerance if settings.tolerance is None else settings.tolerance
 
 
+def int8_tolerance(feed: Feed) -> float:
+    return RANDOM_INT8_TOLERANCE if feed.source == "random" else DEFAULT_TOLERANCES[INT8]
+
+
 def run_of(started: Started, first: Batch, settings: Settings) -> Run:
     """The precision and the tolerance, which the first batch settles, and the inputs."""
     target, feed = started.runner.target, started.feed
     expected = expectation(first.program, first.actual, FORMATS[target.precision], settings.outputs)
     if settings.precision == INT8:
-        expected = Expectation(expected.precision, DEFAULT_TOLERANCES[INT8], is_quantized=True)
+        expected = Expectation(expected.precision, int8_tolerance(feed), is_quantized=True)
     return Run(
         exact_device=str(target.exact_device),
         precision=expected.name,

@@ -19,6 +19,8 @@ DEFAULT_EPSILON = 1e-5
 DEFAULT_TOLERANCES = {"fp64": 1e-10, "fp32": 1e-4, "tf32": 1e-2, "fp16": 5e-2, "bf16": 0.3, INT8: 0.15}
 PROBABILITY_MAP_TOLERANCE = 0.25
 """In int8, for outputs that are a Sigmoid at each position. Where an edge moves by a pixel, the error there is 1."""
+RANDOM_INT8_TOLERANCE = 0.3
+"""Random inputs are unlike those that a model was trained and calibrated on, so a sound one errs more on them."""
 
 Progress = Callable[[str, int, int], None]
 """Called with what is being done, how much of it is done, and the total."""

@@ -2,7 +2,9 @@
 
 import numpy as np
 import pytest
+from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
+import bndiag
 from bndiag.formats import load_model
 from bndiag.formats.onnx.quantized.lowering import lower
 from bndiag.options.settings import Settings
@@ -57,3 +59,15 @@ def test_weights_that_cannot_be_unpacked_are_listed_as_unread(tmp_path, case):
     else:
         graph.add("MatMulBnb4", "x", packed.ravel(), scales, quant_type=1, **options)
     assert len(lowered(graph, tmp_path).unread) == 1
+
+
+def test_a_kernel_that_quantises_its_input_is_judged_as_int8(tmp_path):
+    graph, random = Graph(("n", 64)), np.random.default_rng(0)
+    graph.add("MatMul", "x", random.normal(size=(64, 32)).astype("f"))
+    quantizer = MatMulNBitsQuantizer(graph.model(), block_size=32, is_symmetric=True, accuracy_level=4)
+    quantizer.process()
+    quantizer.model.save_model_to_file(str(path := tmp_path / "int4.onnx"))
+    x = random.normal(size=(16, 64)).astype("f")
+    (report,) = bndiag.gate(path, x, device="cpu", allow_no_batch_norm=True).models
+    assert (report.status, report.run.precision) == ("passed", "int8")
+    assert bndiag.compare(path, x, ref=graph.save(tmp_path), device="cpu").models[0].status == "passed"

@@ -31,6 +31,12 @@ TOLERANCE, WITH_A_CAST = 1e-4, 1e-2
 LIMITS = {"fp32": 1.1 * TOLERANCE, "fp16": 0.055, "int8": 0.275}
 UINT8, QUIET = QuantType.QUInt8, onnxruntime.SessionOptions()
 QUIET.log_severity_level = 4
+QUANTIZER = {
+    "per_channel": True,
+    "activation_type": UINT8,
+    "weight_type": UINT8,
+    "op_types_to_quantize": ["Conv", "Gemm", "Add", "Mul", "Sigmoid", "Softmax"],  # With all, it can loop forever.
+}
 REFERENCES = ["model", "all", "some", "outputs", "anonymous", "channel-last", "folder", "bndiag dump", "actual"]
 TORCH_REFERENCES = ["live", "traced", "state dict", "exported", "weights alone"]
 COUNTS = Counter()
@@ -71,7 +77,7 @@ def narrowed(graph, precision, folder):
             onnx.save(convert_float_to_float16(graph.model(), keep_io_types=True), path)
         elif precision == "int8":
             calibration = np.concatenate([graph.x, images(16, shape=graph.x.shape[1:])])
-            path = quantized(path, calibration, per_channel=True, activation_type=UINT8, weight_type=UINT8)
+            path = quantized(path, calibration, **QUANTIZER)
         return path, onnxruntime.InferenceSession(path, QUIET, ["CPUExecutionProvider"]).run(None, {"x": graph.x})
     except Exception:  # Their errors have no common base.
         return None
@@ -90,8 +96,9 @@ def test_outputs_that_differ_never_pass(seed, precision, tmp_path):
         return
     path, actual = converted
     limit = max(LIMITS[precision], WITH_A_CAST * original.has_cast)
-    # Rounding alone changes labels, so in a narrow format it is the fault that must show too.
-    differs = min(worst_error(found, expected) for found in (actual, port.deployed())) > limit
+    # In a narrow format, the fault itself must show too, and rounding alone changes some labels.
+    labels = 0 if precision == "fp32" and not original.has_cast else limit
+    differs = min(worst_error(found, expected, labels) for found in (actual, port.deployed())) > limit
     keywords = other_side(original, kind, tmp_path)
     report = verdict(path, **keywords, verdict_only=bool(VERDICT_ONLY)) if differs or not VERDICT_ONLY else None
     status = report.status if report else "not compared" if differs or not VERDICT_ONLY else "not run"

@@ -20,6 +20,7 @@ from bndiag.explain.quantization.scan import QuantizationScan
 from bndiag.explain.rounding.measure import measure
 from bndiag.explain.scanning import batches_with_progress, start_in_small_batches
 from bndiag.formats import load_model
+from bndiag.formats.onnx.graphs import all_nodes, attributes
 from bndiag.formats.onnx.quantized.inventory import PRODUCTS
 from bndiag.graph.model import Model, inner_steps
 from bndiag.job import Inputs, Job, SideSource
@@ -35,6 +36,8 @@ from bndiag.sides.side import Side
 _AT_ANY_TOLERANCE = ("labels", "shape", "order", "count")
 """The causes of `output-mismatch` that rest on no fit, which a large error of quantisation could mislead."""
 _FOR_LABELS = "quantisation changes a label wherever two scores are close; judge the scores before it with --outputs"
+_IN_FLOAT32 = 1
+"""The highest `accuracy_level` at which MatMulNBits leaves its input as it is."""
 _MAKE_NAN = ("precision-overflow", "non-finite-output")
 
 
@@ -60,12 +63,19 @@ def measure_int8(model: Model, inputs: Inputs, settings: Settings) -> Measuremen
 
 
 def _as_float(quantized: QuantizedModel, inputs: Inputs, settings: Settings) -> Measurements:
-    """Deployed, onnxruntime may round the activations of a product with quantised weights. Then it is int8."""
-    measured = measure(quantized.model, inputs, settings)
-    measured = replace(measured, skipped=[*quantized.skipped(), *measured.skipped])
-    outputs, tolerance = measured.drift.outputs if measured.drift else (), measured.run.tolerance
-    only_as_deployed = measured.coverage.different and all(output.traced_error <= tolerance for output in outputs)
-    return _as_int8(measured, settings) if only_as_deployed else measured
+    """It is int8 if a kernel rounds its activations: as the file asks for, or as onnxruntime chooses to when deployed.
+    """
+    model, as_int8 = quantized.model, replace(settings, tolerance=settings.tolerance_for(INT8))
+    blocked = (node for node in all_nodes(model.source.proto.graph) if node.op_type == "MatMulNBits")
+    measured = None
+    if all(attributes(node).get("accuracy_level", 0) <= _IN_FLOAT32 for node in blocked):
+        measured = measure(model, inputs, settings)
+    outputs = measured.drift.outputs if measured and measured.drift else ()
+    if measured is None or (
+        measured.coverage.different and all(output.traced_error <= measured.run.tolerance for output in outputs)
+    ):
+        measured = _as_int8(measure(model, inputs, as_int8, blames_rounding=False), settings)
+    return replace(measured, skipped=[*quantized.skipped(), *measured.skipped])
 
 
 @torch.inference_mode(False)

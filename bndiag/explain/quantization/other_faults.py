@@ -144,7 +144,7 @@ def _unexplained(
         message, remedy = f"{message}; {first.message}", first.remedy
     return Finding(
         rule="unexplained-drift",
-        severity="error" if matters else "warning",
+        severity="error" if matters else "note",
         layer=first.layer if first else None,
         message=message,
         remedy=remedy,

@@ -13,6 +13,7 @@ from bndiag.explain.quantization.quantized_model import QuantizedModel
 from bndiag.explain.quantization.trials import FloatTrials, Metrics, Sample, TermSums
 from bndiag.explain.quantization.twin import Twin
 from bndiag.explain.scanning import Scan
+from bndiag.judge.verdict import int8_tolerance
 from bndiag.measures.criteria import Criteria
 from bndiag.measures.drift import judged_terms
 from bndiag.measures.metric import Metric
@@ -128,8 +129,9 @@ class QuantizationScan(Scan):
 
     @property
     def tolerance(self) -> float:
-        is_for_maps = self.gives_maps and self.settings.tolerance is None
-        return PROBABILITY_MAP_TOLERANCE if is_for_maps else self.settings.tolerance_for(INT8)
+        if self.settings.tolerance is not None:
+            return self.settings.tolerance
+        return max(PROBABILITY_MAP_TOLERANCE * self.gives_maps, int8_tolerance(self.started.feed))
 
     @property
     def sums(self) -> TermSums:

@@ -7,6 +7,7 @@ import onnx
 import pytest
 import torch
 from onnx import numpy_helper
+from onnxruntime.quantization import QuantType
 from torch import nn
 
 import bndiag
@@ -22,7 +23,7 @@ from tests.explain.quantization.nets import (
     with_scale,
 )
 from tests.graphs import Graph, chain, images, make_constant, run_onnx
-from tests.quantizers import quantized
+from tests.quantizers import folded, quantized
 from tests.reading import alarms, causes, compared, only, scanned, skipped_text
 
 RULE = "quantization-error"
@@ -295,3 +296,19 @@ def test_bias_correction_is_no_fault_and_a_wrong_bias_is(files, quantize_bias, s
         assert (report.drift.explained, report.skipped) == (pytest.approx(1, abs=0.1), ())
         bndiag.fix(path, tmp_path / "fixed.onnx", X, ref=files.folded, keep_float=99, device="cpu")
         assert drift(tmp_path / "fixed.onnx", files.folded) < 1e-5
+
+
+@pytest.mark.parametrize("is_dump", [False, True])
+def test_another_function_fails_within_the_tolerance_of_int8(is_dump, tmp_path):
+    original, port = graph(), graph()
+    port.add("Mul", port.add("Sin", port.nodes[-1].output[0]), np.float32(0.15), name="wobble")
+    port.add("Add", original.nodes[-1].output[0], "wobble_out")
+    options = {"per_channel": True, "activation_type": QuantType.QUInt8, "weight_type": QuantType.QUInt8}
+    sound, faulty = (
+        quantized(folded(net.model(), tmp_path / f"{name}.onnx"), CALIBRATION, **options)
+        for name, net in (("original", original), ("port", port))
+    )
+    reference = {"x": X, "output": original.run(X)[0]} if is_dump else tmp_path / "original.onnx"
+    assert compared(sound, X, ref=reference).status == "passed"
+    report = compared(faulty, X, ref=reference)
+    assert (report.status, report.drift.relative_error < 0.15) == ("failed", True)
