@@ -43,6 +43,17 @@ OWN_FLOAT_RUN = "its own run with float activations"
 
 
 @dataclass(frozen=True, kw_only=True)
+class ShownStep:
+    """A step where two models differ. `computes` is its operator, with the settings that matter there."""
+
+    computes: str
+    name: str
+    module_path: str | None = None
+    source: str | None = None
+    """The file and line of its source code."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Finding:
     """Something that a rule found. `layer` is a layer's id, a step's name, or None for the whole model.
 
@@ -62,6 +73,9 @@ class Finding:
     module_path: str | None = None
     steps: tuple[str, ...] = ()
     """In a comparison: all the layers and steps with this mistake or, if it is unexplained, where its cause can lie."""
+    model_steps: tuple[ShownStep, ...] = ()
+    other_steps: tuple[ShownStep, ...] = ()
+    """Where two models take other steps between tensors that agree: the model's, and those of the other side."""
 
 
 @dataclass(frozen=True)

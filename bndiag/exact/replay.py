@@ -13,6 +13,7 @@ from bndiag.graph.nodes import Rewrite
 from bndiag.graph.steps import Graph, Site, Step, downstream
 from bndiag.records import Skipped
 from bndiag.runtimes.batch_norm import input_of, site_parameters, sum_before, unfolded, uses_batch_statistics
+from bndiag.runtimes.grafted import Graft, GraftedProgram
 from bndiag.runtimes.program import Program, Value, is_float, widen
 from bndiag.runtimes.rewritten import RewrittenProgram
 
@@ -65,6 +66,17 @@ class Replay(Graph):
         other.program, other._plain = RewrittenProgram(self.program, rewrites), {}
         other._origin = self.as_stored
         other._standing = {**self._standing, **(edits or {})}
+        return other
+
+    def grafted(self, grafts: Sequence[Graft]) -> "Replay":
+        """Returns the replay of the model with these grafts. It can only be run. Raises `Unsupported`."""
+        if not grafts:
+            return self
+        other = copy.copy(self)
+        other.program, other._plain, other._origin = GraftedProgram(self.program, grafts), {}, self.as_stored
+        lost = {step.name for step in self.program.steps}.difference(self.order)
+        Graph.__init__(other, [step for step in other.program.steps if step.name not in lost])
+        other.sites = {site.steps[-1]: site for site in other.program.sites}
         return other
 
     def with_shapes(self, shapes: dict[str, tuple[int, ...]]) -> "Replay":

@@ -9,7 +9,9 @@ from bndiag.cases.batches import check_runnable
 from bndiag.cases.feed import ConfiguredInputs
 from bndiag.errors import BndiagError, describe, wants_traceback
 from bndiag.explain.correspondence import Correspondence
-from bndiag.explain.explainer import Explainer, kinds_of_parts
+from bndiag.explain.coverage import kinds_of_parts
+from bndiag.explain.diff.differ import Differ
+from bndiag.explain.explainer import Explainer
 from bndiag.explain.knowledge import Knowledge
 from bndiag.explain.outcome import Outcome, without_quantization, without_their_rounding
 from bndiag.explain.weights.comparison import compare_weights
@@ -110,8 +112,13 @@ def _explained(verdict: Verdict, check: SideCheck, model: Model, settings: Setti
             release_memory()
             if problem := worst.tensors.exact.problem:
                 outcome.assumptions.append(f"only the reference's outputs are compared ({problem})")
-            outcome = Explainer(check, worst, settings).explain(outcome, knowledge)
             is_quantized = is_quantized or knowledge.is_fake_quantized
+            theirs = worst.tensors.exact.replay
+            if theirs and theirs.program.batch_size == program.batch_size:
+                is_blurred = bool(is_quantized or model.is_quantized or program.fake_quantized)
+                outcome = Differ(check, worst, settings, knowledge.precisions, is_blurred).explain(outcome)
+            else:
+                outcome = Explainer(check, worst, settings).explain(outcome, knowledge)
             outcome.reference_drift = 0.0 if is_quantized else knowledge.own_drift
     if all(difference.rule == "rounding-noise" for difference in outcome.differences):
         outcome.differences += verdict.unequal

@@ -15,7 +15,8 @@ from bndiag.support.wording import count
 
 _ABOUT_THE_DRIFT = ("rounding-noise", "unexplained-drift")
 _NARROW = ("tf32", "fp16", "bf16")
-_LIKE_ROUNDING = ("unexplained-drift", "parameter-mismatch", "fold-mismatch")
+_LIKE_ROUNDING = ("unexplained-drift", "parameter-mismatch", "fold-mismatch", "weight-mismatch", "graph-mismatch")
+_CHANGE_WHAT_NORMS_SEE = {"weight-mismatch", "weight-layout", "graph-mismatch", "activation-mismatch", "input-mismatch"}
 _OF_THE_SCAN = ("explained", "shares", "substitutions", "first_non_finite", "reruns")
 _MOST_OF_IT = 1 / 2
 """A runtime is blamed where its own drift is at least this fraction of the drift against the other side."""
@@ -92,6 +93,12 @@ def _beside(finding: Finding, causes: Sequence[Finding], outcomes: Sequence[Outc
     if finding.rule == "no-batch-norm":  # With another side to check it against, a folded model is no surprise.
         return replace(finding, severity="note")
     confirmed = {cause.rule for cause in causes if cause.severity == "error"}
+    if finding.rule == "stale-statistics" and confirmed & _CHANGE_WHAT_NORMS_SEE:
+        return replace(finding, severity="note")
+    left = outcomes[0].corrected_drift
+    is_explained = outcomes[0].verdict.role == "reference" and left is not None and left <= rounding_level("fp32")
+    if (finding.rule, finding.severity) == ("epsilon-mismatch", "warning") and is_explained:
+        return replace(finding, severity="note")  # It is unlike the other layers', but the reference's is so too.
     for outcome in outcomes:
         corrected = outcome.corrected_drift is None or math.isfinite(outcome.corrected_drift)
         for difference in (each for each in outcome.differences if each.side == "reference" and each.rule in confirmed):
@@ -160,7 +167,9 @@ def _measurements(own: Measurements, outcomes: Sequence[Outcome], runtime_at_fau
 
 
 def _summary(outcome: Outcome, drift: Drift) -> str:
-    corrected = sum(bool(each.edits or each.rewrites) or each.leftover is not None for each in outcome.differences)
+    corrected = sum(
+        bool(each.edits or each.rewrites or each.grafts) or each.leftover is not None for each in outcome.differences
+    )
     left = outcome.corrected_drift
     if corrected < 2 or left is None or not math.isfinite(left):
         return ""

@@ -1,16 +1,13 @@
 """Matching the other side's tensors to the model's, and finding the causes of what differs."""
 
-from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from bndiag.exact.replay import Replay
 from bndiag.explain.causes import folded_training
-from bndiag.explain.causes.step import activation, written
+from bndiag.explain.coverage import with_pairs
 from bndiag.explain.knowledge import Knowledge
 from bndiag.explain.outcome import Outcome, weigh
 from bndiag.explain.search.amended import AmendedProgram
@@ -21,26 +18,21 @@ from bndiag.explain.search.other_inputs import OTHER_INPUT, OtherInputs
 from bndiag.explain.search.rematching import Dumped, best_diagnosis
 from bndiag.explain.search.unmatched import without_the_folded_away, without_the_inner, without_the_statistics
 from bndiag.explain.weights.differences import confirmed_departures
-from bndiag.graph.steps import Step, downstream
+from bndiag.graph.steps import downstream
 from bndiag.judge.alignment import Alignment
 from bndiag.judge.pairing import repeats
 from bndiag.judge.side_check import SideCheck, WorstBatch, last_before
 from bndiag.measures.drift import wanted_outputs
 from bndiag.numerics.formats import Array, is_float
 from bndiag.options.settings import DEFAULT_TOLERANCES, Settings
-from bndiag.records import Comparison, Pair, Skipped
+from bndiag.records import Skipped
 from bndiag.rules.evidence import Difference
-from bndiag.runtimes.program import Program
 from bndiag.runtimes.rewritten import run_chain
 from bndiag.sides.matching.candidates import Match
 from bndiag.sides.matching.matcher import Matcher
 from bndiag.sides.matching.reading import activations, best_reading, imposed_pairs, replay_with_sketches
 from bndiag.support.wording import count, some
 
-_INTEGER_PRODUCTS = (
-    *("ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul", "QGemm"),
-    *("DynamicQuantizeMatMul", "MatMulIntegerToFloat", "MatMulNBits"),
-)
 _SAID_FIRST = (OTHER_INPUT, folded_training.CAUSE)
 """These causes put all other differences in doubt, so they are reported first."""
 
@@ -125,13 +117,15 @@ class Explainer:
         if outcome.differences:  # The shares would be of the drift with the last steps corrected.
             differences = [replace(difference, share=None) for difference in differences]
         assert outcome.correspondence is not None
+        paired = list(self.matches.values())
+        comparison = with_pairs(outcome.comparison, replay, paired, self._anchors, diagnosis.residuals)
         matches = [anchor.match for anchor in self._anchors if anchor.value in diagnosis.residuals]
         return replace(
             outcome,
             correspondence=replace(
                 outcome.correspondence, matches=matches, rounding=diagnosis.rounding, precisions=knowledge.precisions
             ),
-            comparison=self._comparison(diagnosis.residuals, outcome.comparison),
+            comparison=replace(comparison, unmatched=tuple(self.unmatched)),
             differences=sorted(
                 [*self._garbage(), *outcome.differences, *differences],
                 key=lambda difference: difference.cause not in _SAID_FIRST,
@@ -182,7 +176,7 @@ class Explainer:
             known += confirmed_departures(replay, judges, known, named=False)
 
         def diagnose(anchors: Sequence[Anchor], more: Sequence[Explanation], hasty: bool) -> Diagnosis:
-            return Diagnosis(replay, anchors, precisions, [*known, *more], hopeless, knowledge.plain_differences, hasty)
+            return Diagnosis(replay, anchors, precisions, [*known, *more], hopeless, hasty)
 
         anchors, diagnosis = best_diagnosis(replay, self._dumped, self._anchors, diagnose)
         if anchors is not self._anchors:
@@ -194,8 +188,6 @@ class Explainer:
         self.unmatched = without_the_inner(self.unmatched, replay)
         self.unmatched = without_the_statistics(self.unmatched, self._given, replay)
         self.unmatched = without_the_folded_away(self.unmatched, self._given, replay, anchors)
-        theirs = {anchor.value: found for anchor in anchors if (found := knowledge.activations.get(anchor.match.key))}
-        diagnosis.add_unseen(activation.unlike(written.by_result(replay), theirs) if theirs else ())
         self._anchors = anchors
         return diagnosis, []
 
@@ -209,66 +201,9 @@ class Explainer:
                 how=f"{key} holds {value:.6g} in {count(elements, 'element')}",
             )
 
-    def _accumulated(self) -> dict[str, float]:
-        """Measures against the same run as the drift: the actual one for a reference, the exact one for a suspect."""
-        anchors, found = {anchor.value: anchor for anchor in self._anchors}, dict[str, float]()
-
-        def observe(name: str, value: Tensor) -> None:
-            if name in anchors and value.shape == anchors[name].target.shape:
-                found[name] = anchors[name].residual(value)
-
-        if self._role == "actual":
-            self._replay.run(observe=observe)
-        else:
-            for name in anchors:
-                observe(name, self._replay.actual[name])
-        return found
-
-    def _comparison(self, residuals: Mapping[str, float], of_outputs: Comparison) -> Comparison:
-        """Lists the pairs in running order. Outputs that are no anchors, such as integers, come last."""
-        replay, accumulated = self._replay, self._accumulated()
-        matches: list[Match] = [match for match in self.matches.values() if match.value in replay.producers]
-        pairs = [
-            Pair(
-                other=match.key,
-                model=replay.part(match.value),
-                matched_by=match.by,
-                transposed=match.orientation != "same",
-                residual=residuals.get(match.value),
-                accumulated_error=accumulated.get(match.value),
-            )
-            for match in sorted(matches, key=lambda match: replay.position(match.value))
-        ]
-        pairs += [pair for pair in of_outputs.pairs if pair.other not in self.matches]
-        coverage = _coverage(replay, [anchor.value for anchor in self._anchors])
-        return replace(of_outputs, pairs=tuple(pairs), unmatched=tuple(self.unmatched), coverage=coverage)
-
 
 def _output_matches(found: Alignment, wanted: Mapping[str, str], arrays: Mapping[str, Array]) -> Iterator[Match]:
     for label, pair in found.pairs.items():
         how = found.endings[label].orientation if label in found.endings else pair.orientation
         if how and pair.key not in found.set_aside and pair.key in arrays and is_float(arrays[pair.key]):
             yield Match(pair.key, wanted[label], how, by="value" if label in found.endings else pair.by)
-
-
-def kinds_of_parts(program: Program, steps: Sequence[Step]) -> dict[str, str]:
-    """Returns the kind of each layer and product among these steps, as `Comparison.coverage` counts them."""
-    layers = {step: site.layer for site in program.sites for step in site.steps}
-    kinds = {layer.id: "batch norms" if layer.norm.stores_statistics else "other norms" for layer in program.layers}
-    return {
-        layers.get(step.name, step.name): kinds[layers[step.name]] if step.name in layers else "products"
-        for step in steps
-        if step.name in layers or step.role in ("convolution", "matrix product") or step.op in _INTEGER_PRODUCTS
-    }
-
-
-def _coverage(replay: Replay, values: Iterable[str]) -> dict[str, tuple[int, int]]:
-    """A layer or product is judged alone if no other of its kind lies between it and a matched tensor."""
-    kinds = kinds_of_parts(replay.program, replay.steps)
-    anchored, alone = set(values), set[str]()
-    for value in anchored:
-        parts = {replay.owner(step) for step in replay.upstream([value], anchored)} & kinds.keys()
-        sizes = Counter(kinds[part] for part in parts)
-        alone.update(part for part in parts if sizes[kinds[part]] == 1)
-    judged, totals = Counter(kinds[part] for part in alone), Counter(kinds.values())
-    return {kind: (judged[kind], total) for kind, total in sorted(totals.items())}

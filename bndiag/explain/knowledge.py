@@ -2,40 +2,30 @@
 
 from collections.abc import Sequence
 
-from bndiag.cases.batches import Batch, batches
 from bndiag.exact.rounding import narrowest
-from bndiag.explain.causes.step import written
 from bndiag.explain.search.explanation import Explanation
-from bndiag.explain.search.node_differences import NodeDifferences
 from bndiag.explain.search.noise import NARROW_FORMATS, Precisions
-from bndiag.explain.search.segment import Problem
 from bndiag.explain.weights.differences import explain_departures, explain_pairs
 from bndiag.explain.weights.pairing import pair_layers, weights_format
 from bndiag.graph.model import Layer, Model
 from bndiag.measures.metric import distance
 from bndiag.numerics.formats import FORMATS, FP32, FloatFormat, is_float
 from bndiag.options.settings import Settings
-from bndiag.sides.model import ModelSide
 from bndiag.sides.original import OriginalSide
 from bndiag.sides.side import Side, Tensors
 
 
 class Knowledge:
-    """`activations` names the function that gave each tensor. `own_drift` is the side's drift from its exact run."""
+    """`own_drift` is the side's drift from its exact run."""
 
     def __init__(self, side: Side, tensors: Tensors, model: Model, settings: Settings) -> None:
-        self._side, self._model, self.is_saved = side, model, side.is_saved
+        self._model, self.is_saved = model, side.is_saved
         self.precisions = _precisions(side, model, settings)
         exact, programs = tensors.exact, [run.program for run in tensors.runs or ()]
         self._layers = programs[0].layers if programs else side.model.layers if side.model else None
         self.is_fake_quantized = any(program.fake_quantized for program in programs)
-        functions = written.by_result(tensors.replay) if tensors.replay else {}
-        self.activations = {
-            key: functions[value].activation for key, value in exact.values.items() if value in functions
-        }
         pairs = ((output, exact.arrays.get(key)) for key, output in tensors.arrays.items() if is_float(output))
         self.own_drift = max((distance(a, b) for a, b in pairs if b is not None and a.shape == b.shape), default=0.0)
-        self._nodes: NodeDifferences | None = None
 
     def known_differences(self, layers: Sequence[Layer]) -> list[Explanation]:
         """The differences that the parameters of the model's `layers` show without a search.
@@ -51,18 +41,6 @@ class Knowledge:
         own = [pair for pair in certain if not pair.own.fold or (source and not pair.own.departure)]
         found = [difference for difference in explain_pairs(own) if difference.source or difference.cause == "clamped"]
         return found if source else [*found, *explain_departures(layers, named=True)]
-
-    def plain_differences(self, problem: Problem) -> list[Explanation]:
-        """How the two models' nodes differ in a segment with no known cause. This runs the other model once more."""
-        if not isinstance(self._side, ModelSide):
-            return []
-        if self._nodes is None:
-            replay = problem.segment.replay
-            run = next(batches(self._side.start(Batch(replay.program, replay.actual, 0, 1, 1))[0]))
-            if run.program.opaque:
-                return []
-            self._nodes = NodeDifferences(run)
-        return self._nodes.explain(problem)
 
 
 def _precisions(side: Side, model: Model, settings: Settings) -> Precisions:

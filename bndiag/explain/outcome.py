@@ -13,7 +13,7 @@ from bndiag.errors import Unsupported
 from bndiag.exact.edits import LayerEdit
 from bndiag.exact.replay import Replay
 from bndiag.explain.search.anchors import Anchor
-from bndiag.explain.search.explanation import Explanation, all_edits, all_rewrites
+from bndiag.explain.search.explanation import Explanation, all_edits, all_grafts, all_rewrites
 from bndiag.formats.originals.original import Description
 from bndiag.graph.steps import Step
 from bndiag.judge.verdict import Verdict
@@ -34,9 +34,9 @@ _NEGLIGIBLE = 0.01
 """A difference counts as the only one if the next has less than this fraction of its effect."""
 _MOST_RUNS = 8
 """Measuring an effect takes a run of the whole model, so only this many differences are measured."""
-_INT8_STEP_ERROR = 0.1
+INT8_STEP_ERROR = 0.1
 """The steps of a sound int8 MobileNetV2 each differ by up to 0.035."""
-_LIKE_ROUNDING = ("unexplained-drift", "fold-mismatch", "rounding-noise")
+_LIKE_ROUNDING = ("unexplained-drift", "fold-mismatch", "rounding-noise", "weight-mismatch", "graph-mismatch")
 
 
 @dataclass
@@ -81,7 +81,7 @@ def weigh(
             results.update({name: results[name] + offsets[name] for name in results if name in offsets})
 
         try:
-            corrected = replay.changed(all_rewrites(chosen))
+            corrected = replay.changed(all_rewrites(chosen)).grafted(all_grafts(chosen))
             return corrected.run(keep, edits=all_edits(chosen), also=shift) if chosen else replay.plain(keep)
         except Unsupported:  # A step cannot take the shape that only some of the corrections give.
             return replay.plain(keep)
@@ -92,7 +92,8 @@ def weigh(
     total = sum(dot(error, error).item() for error in errors)
     ranked = list(explanations)
     if len(ranked) > _MOST_RUNS:  # A wrong step counts for more than first order can tell.
-        of_steps, others = ([cause for cause in ranked if bool(cause.corrections) == kind] for kind in (True, False))
+        of_steps = [cause for cause in ranked if cause.corrections or cause.grafts]
+        others = [cause for cause in ranked if cause not in of_steps]
         ranked = [*of_steps, *_by_likely_effect(replay.changed(all_rewrites(of_steps)), ends, others)]
     differences = []
     for explanation in ranked[:_MOST_RUNS]:
@@ -163,7 +164,7 @@ def without_quantization(outcome: Outcome, path: str) -> Outcome:
     """Joins all differences that the rounding in the quantised file `path` can explain into one."""
     small, kept = list[Difference](), list[Difference]()
     for difference in outcome.differences:
-        is_rounding = any(_is_small(difference, rule, _INT8_STEP_ERROR) for rule in _LIKE_ROUNDING)
+        is_rounding = any(_is_small(difference, rule, INT8_STEP_ERROR) for rule in _LIKE_ROUNDING)
         (small if is_rounding else kept).append(difference)
     if not small:
         return outcome

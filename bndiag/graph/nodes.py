@@ -74,6 +74,8 @@ class Rewrite:
     stage: int = 0
     reshapes: bool = False
     """Whether the step's result gets another shape."""
+    constants: Mapping[str, Array | Derived] = field(default_factory=dict)
+    """Other numbers for these constants, as this step reads them. It works for a step that ONNX has no node for too."""
 
     @property
     def changes_node(self) -> bool:
@@ -100,6 +102,7 @@ class Rewrite:
             {value: (*self.before.get(value, ()), *other.before.get(value, ())) for value in values},
             (*self.after, *other.after),
             reshapes=self.reshapes or other.reshapes,
+            constants={**self.constants, **other.constants},
         )
 
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -107,3 +107,19 @@ def downstream(steps: Sequence[Step], starts: Collection[str], stop_at: Collecti
             found.append(step)
             changed.update(name for name in step.outputs if name not in stop_at)
     return found
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """What a step is to the user: the path of its `module`, and the file and line of its `source`, where known.
+
+    `settings` are its attributes or its arguments, with a value's name in a `Reads` for each tensor.
+    """
+
+    module: str | None = None
+    source: str | None = None
+    settings: Mapping[str, object] = field(default_factory=dict)
+
+
+class Reads(NamedTuple):
+    value: str

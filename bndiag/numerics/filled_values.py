@@ -6,7 +6,7 @@ import numpy as np
 
 from bndiag.numerics.formats import CLAMPS, Array
 
-_HIGHEST_FILL = -9e3
+HIGHEST_FILL = -9e3
 """Masks are filled with -1e4 or less, to which a score may be added."""
 _SURELY_A_FILL = -1e6
 """Beside small scores, such an entry is a fill even if it is the only one, or masks have added up in it."""
@@ -31,7 +31,7 @@ def masked_entries(actual: Any, expected: Any) -> Any | None:
     A fill of -1e9 would hide every error beside it, and fp16 holds it as -65504 or -Inf, which is no error.
     To count as a fill, an entry must lie far below all others, and unless it is surely one, be one of several alike.
     """
-    low = expected <= _HIGHEST_FILL
+    low = expected <= HIGHEST_FILL
     if not bool(low.any()) or bool(low.all()) or not float(abs(expected[~low]).max()) < _LARGEST_SCORE:
         return None
     doubtful = expected[low & (expected > _SURELY_A_FILL)]
@@ -56,7 +56,7 @@ def with_small_fills(expected: Array, others: Array) -> tuple[Array, Array]:
     if (masked := masked_entries(expected, expected)) is None:
         return expected, others
     fill = -max(float(np.abs(expected[~masked]).max()), 1.0)
-    return np.where(masked, fill, expected), np.where(others <= _HIGHEST_FILL, fill, others)
+    return np.where(masked, fill, expected), np.where(others <= HIGHEST_FILL, fill, others)
 
 
 def fill_pattern(array: Array) -> tuple[str, float, int] | None:

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
+from typing import TYPE_CHECKING
 
 from bndiag.cases.batches import Batch, batches, followed_batches, in_small_batches, start_model
 from bndiag.cases.candidates import candidate_feeds, fixed_batch
+from bndiag.errors import Unsupported
 from bndiag.explain.examination import Examination
 from bndiag.graph.model import Model
 from bndiag.job import Inputs
@@ -17,6 +19,10 @@ from bndiag.repair.request import Request
 from bndiag.repair.size_dependence import may_depend_on_size
 from bndiag.repair.unseen import UnseenCase, shapes_in, unseen_cases
 from bndiag.rules.evidence import Difference
+from bndiag.sides.model import ModelSide
+
+if TYPE_CHECKING:
+    from bndiag.repair.donor import Donor
 
 _CALIBRATION_BATCHES = 16
 
@@ -98,6 +104,18 @@ class Diagnosed:
     def differences(self) -> list[Difference]:
         """Those that may be repaired."""
         return [each for each in self.before.differences if not any(each is doubted for doubted, _ in self.doubts)]
+
+    @cached_property
+    def donor(self) -> "Donor | str":
+        """The export of a reference that is a module, or why there is none."""
+        from bndiag.repair.donor import Donor  # imports the exporter
+
+        paired, batch = self.before.correspondence, self.first_batch
+        assert paired is not None and batch is not None and isinstance(paired.reference, ModelSide)  # noqa: PT018
+        try:
+            return Donor(self.model, batch, paired.reference, self.before.inputs, self.settings)
+        except Unsupported as reason:
+            return str(reason)
 
     @cached_property
     def calibration(self) -> list[dict[str, Array]]:

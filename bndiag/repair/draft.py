@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from bndiag.graph.model import Layer
 from bndiag.graph.nodes import Rewrite
 from bndiag.numerics.formats import Array
 from bndiag.records import Change, Skipped
+from bndiag.runtimes.grafted import Graft
 
 
 class Editor(Protocol):
@@ -61,6 +62,8 @@ class Draft:
         self.skipped: list[Skipped] = []
         self.intended: dict[str, LayerEdit] = {}
         self.rewrites: list[Rewrite] = []
+        self.grafts: dict[Graft, Any] = {}
+        """The reference's steps that the file gets, each with its nodes."""
         self.epsilons: dict[str, float] = {}
         self.source_rewrites: list[Rewrite] = []
         self.recalibrated: dict[str, tuple[Layer, Array]] = {}

@@ -31,7 +31,7 @@ from bndiag.support.wording import some
 def check_beyond_the_fit(diagnosed: Diagnosed, proof: Proof, draft: Draft, after: Examination) -> None:
     """`after` is the copy's examination on the given inputs. Raises `Disproved`."""
     paired, settings = after.correspondence, diagnosed.settings
-    if paired is None or not draft.corrected:
+    if paired is None or not (draft.corrected or draft.grafts):
         return
     assert after.report.run is not None
     slack, regions = rounding_level(after.report.run.precision), _Regions(diagnosed, draft, after, paired)
@@ -92,7 +92,8 @@ class _Regions:
         draft, program = self._draft, batch.program
         if self._is_quantized or self._old_steps is None:  # Quantisation blurs every tensor.
             return
-        added = {step.name for step in program.steps if draft.rewrites and step.name not in self._old_steps}
+        adds = draft.rewrites or draft.grafts
+        added = {step.name for step in program.steps if adds and step.name not in self._old_steps}
         edits = {
             layer.id: LayerEdit(
                 replace(layer.parameters, epsilon=draft.epsilons[layer.id]), layer.mode != "inference", layer.norm

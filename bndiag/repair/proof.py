@@ -27,6 +27,7 @@ from bndiag.repair.file_check import check_file
 from bndiag.repair.generalization import check_beyond_the_fit
 from bndiag.repair.repairs import recalibration
 from bndiag.repair.request import RANGE_ON_REAL_INPUTS, Disproved, Proof, check_no_worse
+from bndiag.runtimes.grafted import Graft
 from bndiag.support.wording import some
 
 _WORSE_IN_INT8 = 1.25
@@ -126,9 +127,9 @@ def _check_function(diagnosed: Diagnosed, proof: Proof, draft: Draft, written: M
     if diagnosed.first_batch is None:
         proof.not_proved.append("its outputs (it was not run)")
         return
-    old = _exact_outputs(diagnosed.first_batch, draft.intended, draft.rewrites, diagnosed.settings)
+    old = _exact_outputs(diagnosed.first_batch, draft.intended, draft.rewrites, diagnosed.settings, list(draft.grafts))
     new = _exact_outputs(diagnosed.first_batch_of(written), {}, (), diagnosed.settings)
-    if draft.rewrites:  # another last step changes which tensors count beside the outputs
+    if draft.rewrites or draft.grafts:  # another last step changes which tensors count beside the outputs
         old, new = ({key: each[key] for key in old.keys() & new.keys()} for each in (old, new))
     if old.keys() != new.keys() or any(value.shape != new[key][1].shape for key, (_, value) in old.items()):
         raise Disproved("the copy has other outputs")
@@ -174,9 +175,13 @@ def _check_layers(draft: Draft, written: Model) -> None:
 
 
 def _exact_outputs(
-    batch: Batch, edits: Mapping[str, LayerEdit], rewrites: Sequence[Rewrite], settings: Settings
+    batch: Batch,
+    edits: Mapping[str, LayerEdit],
+    rewrites: Sequence[Rewrite],
+    settings: Settings,
+    grafts: Sequence[Graft] = (),
 ) -> dict[Any, Any]:
     replay, program = Replay(batch.program, batch.actual), batch.program
     terms = judged_terms(program, wanted_outputs(program, settings.outputs), replay.producers, batch.actual)
-    values = replay.changed(rewrites).run([term.value for term in terms], edits=edits)
+    values = replay.changed(rewrites).grafted(grafts).run([term.value for term in terms], edits=edits)
     return {term.key: (term, values[term.value]) for term in terms}

@@ -35,6 +35,8 @@ RULES = (
     "pooling-mismatch",
     "resize-mismatch",
     "weight-layout",
+    "weight-mismatch",
+    "graph-mismatch",
     "epsilon-mismatch",
     "epsilon-formula",
     "variance-formula",

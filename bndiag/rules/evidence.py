@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, astuple, dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from bndiag.graph.nodes import Rewrite
 from bndiag.graph.quantized import Quantization
 from bndiag.numerics.batch_norm import Parameters
 from bndiag.numerics.formats import FP64, Array, FloatFormat, format_of
-from bndiag.records import Compared, Coverage, Drift, Finding, Rerun, Run, Skipped, StepResult, Substitution
+from bndiag.records import Compared, Coverage, Drift, Finding, Rerun, Run, ShownStep, Skipped, StepResult, Substitution
 
 ALL_OUTPUTS = "the outputs"
 """Stands for every output in `Measurements.not_compared`, where the model did not run."""
@@ -158,6 +158,12 @@ class Difference:
     """Where nothing was fitted: the parts in which the cause can lie."""
     is_departure: bool = False
     """Whether it is the `departure` of each of these layers."""
+    grafts: Sequence[Any] = ()
+    """The other model's steps that cure it, for the repair."""
+    module_path: str | None = None
+    """Where it lies, if that is not where its first part does."""
+    model_steps: tuple[ShownStep, ...] = ()
+    other_steps: tuple[ShownStep, ...] = ()
 
 
 @dataclass(frozen=True)

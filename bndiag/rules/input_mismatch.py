@@ -12,7 +12,7 @@ Remedy: Apply the preprocessing that the finding gives, in the model or before i
 from bndiag.records import Finding
 from bndiag.rules import wrong_steps
 from bndiag.rules.evidence import Difference, Evidence
-from bndiag.rules.wording import mismatch
+from bndiag.rules.wording import mismatch, or_by_fix
 
 NAME = "input-mismatch"
 
@@ -20,4 +20,8 @@ NAME = "input-mismatch"
 def report(difference: Difference, evidence: Evidence) -> Finding:
     if difference.cause == "other-input":
         return mismatch(difference, evidence, f"--input is not the dump's own input: {difference.how}", difference.line)
+    if difference.cause == "swapped":
+        return mismatch(
+            difference, evidence, difference.how, difference.line + or_by_fix(difference, evidence), layer=None
+        )
     return wrong_steps.report(difference, evidence, "the model")

@@ -4,7 +4,8 @@ Why: Formats store the four vectors in different orders and forms, and a loader 
 wrong one still runs. It is an error. The finding's `cause` is swapped, scale-ignored, bias-ignored,
 mean-ignored, statistics-ignored, std-as-variance, inverse-std-as-variance, biased-variance,
 variance-scaled, sums-not-divided, clamped or overflowed; in a layer or RMS norm also scale-plus-one
-or scale-minus-one, as Gemma stores w and multiplies by 1 + w. Where none of these fits, it is values,
+or scale-minus-one, as Gemma stores w and multiplies by 1 + w. It is statistics where the running mean and
+variance alone have moved. Where none of these fits, it is values,
 gain, shift or gain-and-shift, and names the channels. Against the source of a folded model it can also
 be filters, misplaced for a layer that follows another one's filters, twice, or absent for one that is lost.
 
@@ -47,6 +48,13 @@ def report(difference: Difference, evidence: Evidence) -> Finding:
         message = f"{place} differs, for no known reason, by {difference.how}"
         remedy = "compare this layer's parameters on both sides, and the bias and scale of the step before it"
         return mismatch(difference, evidence, message, remedy, severity=matters(difference, evidence))
+    if difference.cause == "statistics":
+        layers = "this layer" if len(difference.parts) == 1 else f"{count(len(difference.parts), 'layer')}"
+        message = f"in {layers}, the running statistics are not {other_side(difference)}'s, and the scale and bias are"
+        remedy = (
+            "a forward pass in training mode moves them, even under no_grad; call eval() first, and load them again"
+        )
+        return mismatch(difference, evidence, message, remedy, layer=difference.parts[0])
     remedy = f"correct that where the parameters are copied into {to_change(difference)}"
     if difference.cause in ("clamped", "overflowed"):
         remedy = "run bndiag fix --precision fp16 on the fp32 model before converting it, or keep this layer in fp32"

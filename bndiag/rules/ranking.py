@@ -77,7 +77,10 @@ def model_report(
         layers=tuple(result for result in results if result.id not in incomplete),
         layers_without_statistics=tuple(result for result in results if result.id in incomplete),
         steps=_steps_that_matter(measured, {part for part in order if part}),
-        findings=tuple(replace(finding, module_path=paths.get(finding.layer or "")) for finding in (*causes, *ranked)),
+        findings=tuple(
+            replace(finding, module_path=finding.module_path or paths.get(finding.layer or ""))
+            for finding in (*causes, *ranked)
+        ),
         drift=measured.drift,
         skipped=tuple(measured.skipped),
         trace=tuple(measured.parts.values()),

@@ -12,11 +12,9 @@ whether the error follows the runtime or the model.
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 
 from bndiag.outcomes import why_different
 from bndiag.records import OWN_EXACT_RUN, Finding
-from bndiag.rules import wrong_steps
 from bndiag.rules.evidence import Difference, Evidence
 from bndiag.rules.wording import is_harmless
 
@@ -50,10 +48,6 @@ def check(evidence: Evidence) -> Iterator[Finding]:
 
 def report(difference: Difference, evidence: Evidence) -> Finding:
     left = evidence.corrected_drift
-    if difference.own:  # a plain difference from the reference's step, which may be a converter's rounding
-        finding = wrong_steps.report(difference, evidence)
-        matters = evidence.over_tolerance and not (difference.effect or math.inf) < _SIDE_ISSUE * evidence.allowed_drift
-        return replace(finding, severity=finding.severity if matters else "warning")
     unaccounted = difference.cause != "unexplained" or (
         evidence.over_tolerance and not (left or 0) <= evidence.allowed_drift
     )

@@ -63,6 +63,12 @@ def to_change(difference: Difference) -> str:
     return "the model" if difference.side == "reference" else "the port"
 
 
+def or_by_fix(difference: Difference, evidence: Evidence) -> str:
+    """The end of a remedy, if `fix` can copy the cure from the reference. A checkpoint holds no steps."""
+    can = difference.rewrites or (difference.grafts and evidence.framework == "onnx")
+    return "; or let bndiag fix transplant the reference's" if can and difference.side == "reference" else ""
+
+
 def where(difference: Difference) -> str:
     """For example "this layer" or "all 45 layers"."""
     if len(difference.parts) == 1:

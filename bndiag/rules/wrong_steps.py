@@ -1,6 +1,7 @@
 """The finding for steps that differ from the other side's in a known way. Several rules share it."""
 
 from bndiag.records import Finding
+from bndiag.rules import other_steps
 from bndiag.rules.evidence import Difference, Evidence
 from bndiag.rules.wording import mismatch, other_side
 from bndiag.support.wording import count, some
@@ -10,6 +11,8 @@ _MOST_NAMED = 4
 
 def report(difference: Difference, evidence: Evidence, subject: str | None = None) -> Finding:
     """It gives both settings, and the line to write."""
+    if difference.model_steps:
+        return other_steps.report(difference, evidence)
     paths = evidence.measured.origin.module_paths
     first, *others = (paths.get(part) or part for part in difference.parts)
     subject = subject or (f"step {first}" if first[0].isdigit() else first)

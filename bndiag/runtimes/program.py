@@ -14,8 +14,8 @@ from torch import Tensor
 from bndiag.errors import CannotRun
 from bndiag.formats.pytorch.weights import to_array
 from bndiag.graph.model import Layer
-from bndiag.graph.nodes import Node
-from bndiag.graph.steps import Graph, Site, Step
+from bndiag.graph.nodes import Chain, Node
+from bndiag.graph.steps import Graph, Provenance, Site, Step
 from bndiag.numerics.formats import Array
 from bndiag.options.runtimes import Provider
 from bndiag.records import Skipped
@@ -123,6 +123,17 @@ class Program(ABC):
 
     def node(self, step: Step) -> Node | None:
         """The step as an ONNX node, if it can be written as one."""
+        return None
+
+    def chain(self, step: Step) -> Chain:
+        """The step as ONNX nodes, or none if it cannot be written so."""
+        return tuple(filter(None, [self.node(step)]))
+
+    def provenance(self, step: Step) -> Provenance:
+        return Provenance()
+
+    def stored_as(self, constant: str) -> str | None:
+        """The name of the one stored tensor that a constant is computed from, if there is such a one."""
         return None
 
     def operand(self, step: Step, name: str, value: Value) -> Value:

@@ -44,6 +44,8 @@ class RewrittenProgram(Program):
 
     def operand(self, step: Step, name: str, value: Value) -> Value:
         rewrite = self._by_step.get(step.name)
+        if rewrite and (other := rewrite.constants.get(name)) is not None:
+            value = other.function(value) if isinstance(other, Derived) else torch.from_numpy(other).to(value)
         return run_chain(rewrite.before.get(name, ()), value) if rewrite else value
 
     def finished(self, step: Step, result: Value) -> Value:

@@ -24,12 +24,14 @@ Role = Literal["reference", "actual"]
 class ExactTensors:
     """Every step's result in a model's exact run, in float32, under the name of its layer, step or output.
 
-    `values` has the program's name for each. `problem` says why there are none, if that is so.
+    `values` has the program's name for each. `problem` says why there are none, if that is so. If one run gave them
+    all, its `replay` has these results, views and integers too, in place of the actual ones.
     """
 
     arrays: Mapping[str, Array] = field(default_factory=dict)
     values: Mapping[str, str] = field(default_factory=dict)
     problem: str | None = None
+    replay: Replay | None = None
 
 
 class _Results(dict[str, Tensor]):
@@ -51,24 +53,23 @@ class Tensors:
     outputs: Sequence[str] | None = None
     unreadable: Mapping[str, str] = field(default_factory=dict)
     runs: list[Batch] | None = None
-    replay: Replay | None = None
-    """The exact run of the last of the `runs`, once `exact` has been read."""
 
     @cached_property
     def exact(self) -> ExactTensors:
         """The exact run keeps the errors of the side's runtime out of the causes."""
-        parts, names = [], dict[str, str]()
+        parts, names, replay = [], dict[str, str](), None
         try:
             for run in (run for run in self.runs or () if not run.program.opaque):
                 found = _Results()
-                self.replay = Replay(run.program, run.actual, found.keep)
-                names = run.program.tensor_names(self.replay.shapes)
+                replay = Replay(run.program, run.actual, found.keep)
+                replay.actual = {**run.actual, **found}
+                names = run.program.tensor_names(replay.shapes)
                 parts.append((run, {key: to_array(found[value]) for key, value in names.items()}))
         except Exception as error:
             if wants_traceback(error):
                 raise
             return ExactTensors(problem=describe(error))
-        return ExactTensors(joined(parts), names)
+        return ExactTensors(joined(parts), names, replay=replay if len(parts) == 1 else None)
 
     @property
     def inner(self) -> Mapping[str, Array]:
@@ -77,7 +78,9 @@ class Tensors:
 
     def release_runs(self) -> None:
         """Frees a model's actual run, once its `exact` tensors are all that is needed."""
-        self.runs, self.replay = self.runs and [], None
+        if replay := self.exact.replay:
+            replay.forget_run(replay.actual)
+        self.runs = self.runs and []
 
 
 def joined(parts: Sequence[tuple[Batch, Mapping[str, Array]]]) -> dict[str, Array]:

@@ -45,8 +45,6 @@ class Correction:
     """Whether its `numbers` are only starting values."""
     credible: bool = True
     """False where its numbers are so near the model's that something else is the likelier cause."""
-    may_be_weights: bool = False
-    """Other weights in the step would look the same, so a reference model's are looked at first."""
     may_be_mispaired: bool = False
     """A tensor that was paired with the value one step away would look the same."""
     edits: Edits = field(default_factory=dict)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from torch import Tensor
 
 from bndiag.graph.nodes import Node
-from bndiag.graph.steps import Step
+from bndiag.graph.steps import Provenance, Step
 from bndiag.judge.last_steps import Ending, LastStep
 from bndiag.measures.padding import paddings
 from bndiag.runtimes.program import Program, Value
@@ -44,6 +44,12 @@ class AmendedProgram(Program):
 
     def node(self, step: Step) -> Node | None:
         return None if step.name in self._added else self._program.node(step)
+
+    def provenance(self, step: Step) -> Provenance:
+        return Provenance() if step.name in self._added else self._program.provenance(step)
+
+    def stored_as(self, constant: str) -> str | None:
+        return self._program.stored_as(constant)
 
     def exact(self, step: Step, inputs: Sequence[Value]) -> Sequence[Value]:
         if step.name in self._added:

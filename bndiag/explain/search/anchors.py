@@ -40,14 +40,14 @@ class Anchor:
 
     @classmethod
     def of(cls, replay: Replay, match: Match, array: Array, text_error: float) -> "Anchor":
-        step = activation_before(match.value, replay.producers)
-        return cls(
-            match,
-            dumped_tensor(replay, array, match),
-            text_error,
-            step.role if step else None,
-            paddings(replay.program).get(match.value),
-        )
+        return cls.at(replay, match, dumped_tensor(replay, array, match), text_error)
+
+    @classmethod
+    def at(cls, replay: Replay, match: Match, target: Tensor, text_error: float = 0.0) -> "Anchor":
+        """The `target` is in the layout of the model's value already."""
+        step, padding = activation_before(match.value, replay.producers), paddings(replay.program).get(match.value)
+        fits = match.value in replay.actual and replay.actual[match.value].shape == target.shape
+        return cls(match, target, text_error, step.role if step else None, padding if fits else None)
 
     @property
     def value(self) -> str:

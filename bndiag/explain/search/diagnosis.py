@@ -1,12 +1,10 @@
 """Going through a dump's tensors in order, and explaining each that differs from the model."""
 
 import statistics
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Hashable, Mapping, Sequence
 
 from bndiag.exact.edits import AffineEdit
 from bndiag.exact.replay import Replay
-from bndiag.explain.causes.correction import Correction
 from bndiag.explain.causes.segment import explain
 from bndiag.explain.causes.step import preprocessing, written
 from bndiag.explain.search.anchors import Anchor, AnchorResiduals
@@ -28,8 +26,6 @@ _UNRELATED_RESIDUAL = 0.5
 """A tensor that differs by this much may be of another model or other inputs."""
 _MOST_NAMED = 6
 
-LastResort = Callable[[Problem], list[Explanation]]
-
 
 class Diagnosis:
     """Explains the anchors in running order. `residuals` holds each one's error, by value, before any explanation.
@@ -49,10 +45,9 @@ class Diagnosis:
         precisions: Precisions,
         known: Sequence[Explanation] = (),
         hopeless: set[Hashable] | None = None,
-        last_resort: LastResort | None = None,
         hasty: bool = False,
     ) -> None:
-        self._replay, self._precisions, self._last_resort = replay, precisions, last_resort
+        self._replay, self._precisions = replay, precisions
         self._hopeless = set() if hopeless is None else hopeless
         self._hasty, self._vague = hasty, set[str]()
         self.doubted: list[Anchor] = []
@@ -72,16 +67,6 @@ class Diagnosis:
                 self._use(kept)
         self._explain_all()
         self.explanations = merged(self.explanations, self._residuals)
-
-    def add_unseen(self, corrections: Iterable[Correction]) -> None:
-        """Adds differences that the other side's graph shows, if the tensors agree both with and without them."""
-        taken = {correction.slot for correction in all_corrections(self.explanations)}
-        unseen = [Explanation.of([correction], None) for correction in corrections if correction.slot not in taken]
-        left = self._residuals.changed_by(unseen, [*self.explanations, *unseen]) if unseen else {}
-        if unseen and max(left.values(), default=0) <= FP32_NOISE:
-            self.explanations = merged(
-                [*self.explanations, *(replace(explanation, unseen=1) for explanation in unseen)], self._residuals
-            )
 
     def _use(self, anchors: Sequence[Anchor]) -> None:
         """A step that a known correction gives another shape must have it in every run."""
@@ -187,11 +172,7 @@ class Diagnosis:
         key = segment.anchor.match.key, segment.residual, narrow, problem.thorough
         if key in self._hopeless:
             return []
-        found = explain(problem)
-        is_doubtful = any(correction.may_be_weights for correction in all_corrections(found))
-        if self._last_resort and (is_doubtful or (problem.thorough and not found)):
-            found = self._last_resort(problem) or found
-        if not found:
+        if not (found := explain(problem)):
             self._hopeless.add(key)
         return found
 

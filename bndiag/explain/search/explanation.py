@@ -11,6 +11,7 @@ from bndiag.explain.causes.correction import Correction, rewrites_of
 from bndiag.explain.causes.variant import Variant
 from bndiag.graph.nodes import Rewrite
 from bndiag.rules.evidence import Difference
+from bndiag.runtimes.grafted import Graft
 from bndiag.sides.side import Role
 from bndiag.support.wording import some
 
@@ -36,7 +37,8 @@ class Guess:
 class Explanation(Difference):
     """A difference while it is searched for, with the guess or the corrections that account for its residual.
 
-    Its `parts`, `own`, `line` and `rewrites` follow from the other fields. `describe` sets its `side`.
+    Its `parts`, `own`, `line` and `rewrites` follow from its edits and corrections, if it has any. `describe` sets its
+    `side`.
     """
 
     edits: Edits = field(default_factory=dict)
@@ -52,9 +54,9 @@ class Explanation(Difference):
     def __post_init__(self) -> None:
         corrected = dict.fromkeys(correction.part for correction in self.corrections)
         vars(self).update(
-            parts=(self.place,) if self.place else (*self.edits, *corrected),
-            own=self.corrections[0].own if self.corrections else "",
-            line=_lines(self.corrections),
+            parts=(self.place,) if self.place else (*self.edits, *corrected) or self.parts,
+            own=self.corrections[0].own if self.corrections else self.own,
+            line=_lines(self.corrections) or self.line,
             rewrites=rewrites_of(self.corrections),
         )
 
@@ -69,7 +71,7 @@ class Explanation(Difference):
 
     @property
     def corrects(self) -> bool:
-        return bool(self.edits or self.corrections)
+        return bool(self.edits or self.corrections or self.grafts)
 
 
 def _lines(corrections: Sequence[Correction]) -> str:
@@ -94,3 +96,7 @@ def all_corrections(explanations: Sequence[Explanation]) -> list[Correction]:
 
 def all_rewrites(explanations: Sequence[Explanation]) -> list[Rewrite]:
     return rewrites_of(all_corrections(explanations))
+
+
+def all_grafts(explanations: Sequence[Explanation]) -> list[Graft]:
+    return [graft for explanation in explanations for graft in explanation.grafts]

@@ -88,15 +88,20 @@ def _only_in(explanation: Explanation, layers: Sequence[str]) -> Explanation:
     return replace(explanation, edits=edits, source=replace(explanation.source, layers=tuple(layers)))
 
 
-def _merged_corrections(explanations: Sequence[Explanation], residuals: AnchorResiduals) -> list[Explanation]:
+def joined(explanations: Sequence[Explanation], replay: Replay) -> list[Explanation]:
+    """One explanation for all the steps with one mistake."""
     families: dict[Hashable, list[Explanation]] = defaultdict(list)
     for explanation in explanations:
         families[explanation.corrections[0].family if explanation.corrections else explanation].append(explanation)
-    found = [_joined(group, residuals.replay) if group[0].corrections else group[0] for group in families.values()]
-    for index, joined in enumerate(found):
-        known = joined.corrections
+    return [_joined(group, replay) if group[0].corrections else group[0] for group in families.values()]
+
+
+def _merged_corrections(explanations: Sequence[Explanation], residuals: AnchorResiduals) -> list[Explanation]:
+    found = joined(explanations, residuals.replay)
+    for index, habit in enumerate(found):
+        known = habit.corrections
         if len(known) >= _SYSTEMATIC and (unseen := _elsewhere(known[0], found, residuals.replay)):
-            wider = replace(joined, corrections=(*known, *unseen), unseen=joined.unseen + len(unseen))
+            wider = replace(habit, corrections=(*known, *unseen), unseen=habit.unseen + len(unseen))
             trial = [*found[:index], wider, *found[index + 1 :]]
             if _is_unrefuted(wider, trial, found, residuals):
                 found[index] = wider

@@ -54,9 +54,18 @@ class Precisions:
 
 
 class Noise:
-    """Simulates each format when it is first asked about."""
+    """Simulates each format when it is first asked about: in all steps, or in some `steps` that read `known` values."""
 
-    def __init__(self, replay: Replay, anchors: Sequence[Anchor], precisions: Precisions, edits: Edits) -> None:
+    def __init__(
+        self,
+        replay: Replay,
+        anchors: Sequence[Anchor],
+        precisions: Precisions,
+        edits: Edits,
+        steps: Sequence[Step] | None = None,
+        known: Mapping[str, Value] | None = None,
+    ) -> None:
+        self._steps, self._known = steps, known
         self._replay, self._anchors, self._precisions = replay, {anchor.value: anchor for anchor in anchors}, precisions
         self._found: dict[FloatFormat, dict[str, Simulated]] = {}
         self._edits = edits
@@ -110,6 +119,8 @@ class Noise:
         self._replay.run(
             edits=self._edits,
             forced=forced,
+            steps=self._steps,
+            known=self._known,
             also=also,
             observe=lambda name, value: found.update({name: value}) if name in self._anchors else None,
         )

@@ -23,6 +23,7 @@ from bndiag.numerics.batch_norm import PARAMETER_NAMES, Parameters
 from bndiag.numerics.formats import FP16, FP32, Array, format_of
 from bndiag.rules.departures import grouped
 
+STATISTICS = "statistics"
 _ROUNDINGS = 16
 """Converting and rescaling the parameters can cost this many roundings."""
 _NEGLIGIBLE = 1e-7
@@ -136,8 +137,19 @@ class _Probe:
         channels, edit = np.flatnonzero(differing), LayerEdit(self._theirs, norm=self._own.norm)
         if set(channels) <= set(clamped_channels(start.parameters)):
             return unclamped(layer, edit, channels)
-        how = f"has another {' and '.join(self.changed(start.parameters))}"
-        return Explanation("parameter-mismatch", "values", how, {layer: edit}, channels=tuple(channels.tolist()))
+        changed = self.changed(start.parameters)
+        cause = STATISTICS if {"mean", "variance"}.issuperset(changed) else "values"
+        how = f"has another {' and '.join(changed)}"
+        return Explanation("parameter-mismatch", cause, how, {layer: edit}, channels=tuple(channels.tolist()))
+
+
+def with_statistics_joined(explanations: Sequence[Explanation]) -> list[Explanation]:
+    """Running statistics that alone have moved do so in many layers at once, which is one fault."""
+    moved = [explanation for explanation in explanations if explanation.cause == STATISTICS]
+    if len(moved) < 2:
+        return list(explanations)
+    whole = replace(moved[0], edits=all_edits(moved), channels=())
+    return [whole, *(explanation for explanation in explanations if explanation not in moved)]
 
 
 def explain_departures(layers: Sequence[Layer], named: bool) -> Iterator[Explanation]:

@@ -39,6 +39,9 @@ class Builder:
     def value(self, name: str) -> str:
         return self._values.claim(name)
 
+    def node_name(self, name: str) -> str:
+        return self._nodes.claim(name)
+
     def constant(self, name: str, values: Array) -> str:
         self.graph.initializer.append(tensor := numpy_helper.from_array(values, self.value(name)))
         if self.source.proto.ir_version < _FREE_INITIALIZERS_SINCE:
@@ -50,7 +53,7 @@ class Builder:
         given = list(inputs)
         while given and not given[-1]:
             given.pop()
-        return helper.make_node(op, given, [output], self._nodes.claim(name or f"{output}_{op}"), **options)
+        return helper.make_node(op, given, [output], self.node_name(name or f"{output}_{op}"), **options)
 
     def add(self, op: str, inputs: Sequence[str], output: str, name: str = "", **options: Any) -> str:
         """Puts a new node among the pending ones, and returns its output."""

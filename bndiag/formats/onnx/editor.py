@@ -21,6 +21,7 @@ from bndiag.formats.onnx.file import OnnxSource, inline_functions
 from bndiag.formats.onnx.graphs import all_graphs, all_nodes, attributes, is_op
 from bndiag.formats.onnx.norms import NORM_OPERATORS
 from bndiag.formats.onnx.products import Arithmetic, refolded
+from bndiag.formats.onnx.splicing import Splice, apply_splices
 from bndiag.graph.model import Layer, Model
 from bndiag.graph.nodes import Rewrite, by_step
 from bndiag.numerics.batch_norm import PARAMETER_NAMES
@@ -54,6 +55,8 @@ class OnnxEditor:
         self._uses.update(value.name for graph in self._graphs for value in graph.output)
         self._node_names = Counter(node.name for node in nodes)
         self._rewrites: list[Rewrite] = []
+        self._splices: list[Splice] = []
+        self._used_before = rewriting.used_values(proto.graph)
 
     def set_operand(self, step: str, place: int, values: Array) -> None:
         """A stored tensor is overwritten if this step alone reads it. Otherwise the step gets a copy of its own."""
@@ -194,7 +197,22 @@ class OnnxEditor:
             if self._graph_of.get(rewrite.step) is not self._graphs[0]:
                 raise Unsupported("the step lies within a function")
             rewriting.check(rewrite, self._nodes[rewrite.step], self._source.opset)
-        self._rewrites += rewrites
+        for rewrite in rewrites:
+            for place, name in enumerate(self._nodes[rewrite.step].input):
+                if isinstance(values := rewrite.constants.get(name), np.ndarray):
+                    self.set_operand(rewrite.step, place, values)
+        self._rewrites += [each for each in rewrites if each.changes_node or each.source or each.before or each.after]
+
+    def splice(self, splices: Sequence[Splice]) -> None:
+        """All or none of them. Raises `Unsupported`."""
+        known = rewriting.used_values(self._graphs[0]) | {name for node in self._graphs[0].node for name in node.output}
+        values = {each for splice in splices for each in (splice.value, *splice.inputs) if isinstance(each, str)}
+        readers = [reader for splice in splices for reader in splice.readers or ()]
+        if not known >= values or any(self._graph_of.get(reader) is not self._graphs[0] for reader in readers):
+            raise Unsupported("the steps lie within a function")
+        for reader in readers:
+            self.step_name(reader)
+        self._splices += splices
 
     def step_name(self, part: str) -> str:
         """A converter's block list goes by name, so a node without one of its own gets one."""
@@ -209,4 +227,7 @@ class OnnxEditor:
         if self._rewrites:  # They have waited until now, since those of one step are made together.
             by_output = {self._nodes[step].output[0]: rewrite for step, rewrite in by_step(self._rewrites).items()}
             rewriting.apply_rewrites(self._builder, by_output)
+        if self._splices:
+            apply_splices(self._builder, self._splices)
+        rewriting.drop_orphans(self._builder.graph, self._used_before)
         return save(self._builder.source.proto, self._source.folder, path)

@@ -1,13 +1,11 @@
 """Reading an ONNX file into a graph that the rest of bndiag can rely on."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 import onnx
@@ -39,9 +37,10 @@ from bndiag.formats.onnx.graphs import (
     set_nodes,
 )
 from bndiag.formats.onnx.layers import extract_layers
+from bndiag.formats.onnx.provenance import origin_of
 from bndiag.formats.onnx.quantized import is_quantized
 from bndiag.formats.sniff import damaged
-from bndiag.graph.model import InputSpec, Model, Origin
+from bndiag.graph.model import InputSpec, Model
 from bndiag.numerics.formats import BF16, FP16, FP32, FP64, Array, FloatFormat
 from bndiag.support.wording import UniqueNames
 
@@ -51,9 +50,6 @@ _FLOAT_TYPES: dict[int, FloatFormat] = {
     onnx.TensorProto.FLOAT16: FP16,
     onnx.TensorProto.BFLOAT16: BF16,
 }
-_COMPUTED_OPERAND = "onnx::Conv_"
-_BATCH_NORM_NAME = re.compile(rf"batch_?norm|(?<![a-z])bn(?![a-z])|{_COMPUTED_OPERAND}", re.IGNORECASE)
-"""Matches the name of a node, a tensor or a module's class. torch names a folded filter "onnx::Conv_12"."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,7 +134,7 @@ def model_of(source: OnnxSource, names: Mapping[str, str] | None = None) -> Mode
         _inputs(graph),
         skipped=skipped,
         weights=source.floats,
-        origin=_origin(source.proto),
+        origin=origin_of(source.proto),
         is_quantized=is_quantized(graph),
     )
 
@@ -256,42 +252,3 @@ def _stored_format(graph: onnx.GraphProto) -> FloatFormat:
         if tensor.data_type in _FLOAT_TYPES:
             sizes[_FLOAT_TYPES[tensor.data_type]] += math.prod(tensor.dims)
     return sizes.most_common(1)[0][0] if sizes else FP32
-
-
-def _origin(proto: onnx.ModelProto) -> Origin:
-    nodes = all_nodes(proto.graph)
-    exported_from = _exported_from(str(proto.producer_name).lower())
-    had_batch_norms = None
-    if any(_recalls_a_batch_norm(node) for node in nodes):
-        had_batch_norms = True
-    elif exported_from == "pytorch" or not any(is_op(node, "Conv", "ConvTranspose") for node in nodes):
-        had_batch_norms = False  # torch's exporters leave a trace of each fold, and most folds go into a convolution
-    return Origin(exported_from, had_batch_norms, {node.name: _module_path(node) for node in nodes})
-
-
-def _exported_from(producer: str) -> Literal["pytorch", "tensorflow"] | None:
-    if "torch" in producer:
-        return "pytorch"
-    return "tensorflow" if producer.startswith(("tf", "tensorflow", "keras")) else None
-
-
-def _recalls_a_batch_norm(node: onnx.NodeProto) -> bool:
-    inputs = list(node.input)
-    if is_op(node, "Conv") and not any(name.startswith(_COMPUTED_OPERAND) for name in inputs[2:]):
-        # A fold gives a new bias too. A new filter alone is a weight norm's.
-        inputs = [name for name in inputs if not name.startswith(_COMPUTED_OPERAND)]
-    words = (node.op_type, node.name, *inputs, _metadata(node, "class_hierarchy"))
-    return _BATCH_NORM_NAME.search(" ".join(words)) is not None
-
-
-def _metadata(node: onnx.NodeProto, key: str) -> str:
-    return next((str(prop.value) for prop in node.metadata_props if prop.key == f"pkg.torch.onnx.{key}"), "")
-
-
-def _module_path(node: onnx.NodeProto) -> str | None:
-    """The scopes read "['', 'stem', 'stem.1', 'batch_norm']": the modules from the outside in, then the operator."""
-    modules = re.findall("'([^']*)'", _metadata(node, "name_scopes"))[:-1]
-    weight = node.input[1] if is_op(node, "Conv", "ConvTranspose", "Gemm") and len(node.input) > 1 else ""
-    if weight.endswith(".weight") and "batch_norm" in _metadata(node, "class_hierarchy"):
-        return weight.removesuffix(".weight")  # with a batch norm folded in, it has that one's scopes
-    return modules[-1] if modules and modules[-1] else None

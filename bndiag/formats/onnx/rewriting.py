@@ -113,7 +113,7 @@ def apply_rewrites(builder: Builder, rewrites: Mapping[str, Rewrite]) -> None:
 
     Every output and every other node keeps its name.
     """
-    graph, used_before = builder.graph, _used(builder.graph)
+    graph, used_before = builder.graph, used_values(builder.graph)
     for node in map(copy_of, graph.node):
         if node.output and node.output[0] in rewrites:
             _add_rewritten(builder, node, rewrites[node.output[0]])
@@ -121,34 +121,39 @@ def apply_rewrites(builder: Builder, rewrites: Mapping[str, Rewrite]) -> None:
             builder.pending.append(node)
     passing = {name for name, rewrite in rewrites.items() if rewrite.source and not (rewrite.instead or rewrite.after)}
     set_nodes(graph, _bypassed(builder.take_pending(), passing - names_in(graph.output)))
-    _drop_orphans(graph, used_before)
+    drop_orphans(graph, used_before)
     if any(rewrite.reshapes for rewrite in rewrites.values()):
-        del graph.value_info[:]
-        shapes = (value.type.tensor_type.shape.dim for value in graph.output)
-        for size in (size for shape in shapes if len(shape) > 2 for size in shape[1:]):  # Only these have positions.
-            size.Clear()
+        forget_shapes(graph)
+
+
+def forget_shapes(graph: onnx.GraphProto) -> None:
+    """For a graph in which a step now gives another shape."""
+    del graph.value_info[:]
+    shapes = (value.type.tensor_type.shape.dim for value in graph.output)
+    for size in (size for shape in shapes if len(shape) > 2 for size in shape[1:]):  # Only these have positions.
+        size.Clear()
 
 
 def _add_rewritten(builder: Builder, node: onnx.NodeProto, rewrite: Rewrite) -> None:
     stem, output = node.name or node.output[0], node.output[0]
     renamed = {value: builder.value(f"{value}.fixed") for value, chain in rewrite.before.items() if chain}
     for value, fixed in renamed.items():
-        _add_chain(builder, rewrite.before[value], value, fixed, f"{stem}.before", {})
+        add_chain(builder, rewrite.before[value], value, fixed, f"{stem}.before", {})
     result = builder.value(f"{output}.unfixed") if rewrite.after else output
     if rewrite.source or rewrite.changes_node:
         chain = _changed(rewrite, node, builder.source.opset) or rewrite.instead or (Node("Identity"),)
         source = rewrite.source or node.input[0]
-        _add_chain(builder, chain, renamed.get(source, source), result, stem, renamed)
+        add_chain(builder, chain, renamed.get(source, source), result, stem, renamed)
         builder.pending[-1].name = node.name
         builder.pending[-1].metadata_props.extend(node.metadata_props)
     else:
         replace_inputs(node, renamed)
         node.output[0] = result
         builder.pending.append(node)
-    _add_chain(builder, rewrite.after, result, output, f"{stem}.after", {})
+    add_chain(builder, rewrite.after, result, output, f"{stem}.after", {})
 
 
-def _add_chain(builder: Builder, chain: Chain, start: str, result: str, stem: str, renamed: Mapping[str, str]) -> None:
+def add_chain(builder: Builder, chain: Chain, start: str, result: str, stem: str, renamed: Mapping[str, str]) -> None:
     previous = start
     for node in chain:
         parts = in_opset(node, builder.source.opset)
@@ -168,7 +173,7 @@ def _add_chain(builder: Builder, chain: Chain, start: str, result: str, stem: st
         builder.pending[-1].output[0] = result
 
 
-def _used(graph: onnx.GraphProto) -> set[str]:
+def used_values(graph: onnx.GraphProto) -> set[str]:
     return {name for node in graph.node for name in reads(node)} | names_in(graph.output)
 
 
@@ -181,10 +186,10 @@ def _bypassed(nodes: Sequence[onnx.NodeProto], outputs: set[str]) -> list[onnx.N
     return [node for node in nodes if not (node.output and node.output[0] in sources)]
 
 
-def _drop_orphans(graph: onnx.GraphProto, used_before: set[str]) -> None:
+def drop_orphans(graph: onnx.GraphProto, used_before: set[str]) -> None:
     """Removes only what the rewrites have left unused. An initializer that is also an input stays."""
-    while orphans := used_before - _used(graph):
-        used_before, used = used_before - orphans, _used(graph)
+    while orphans := used_before - used_values(graph):
+        used_before, used = used_before - orphans, used_values(graph)
         inputs = names_in(graph.input)
         for node in [node for node in graph.node if orphans.intersection(node.output) and used.isdisjoint(node.output)]:
             graph.node.remove(node)

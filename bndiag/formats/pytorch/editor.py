@@ -117,6 +117,14 @@ class CheckpointEditor:
     def rewrite(self, rewrites: Sequence[Rewrite]) -> None:
         raise Unsupported("a checkpoint holds no steps")
 
+    def weight(self, key: str) -> Array | None:
+        """The tensor that the module knows by this key, if the file has it."""
+        tensor = self._weights.tensors.get(self._prefix + key)
+        return None if tensor is None else to_array(tensor)
+
+    def set_weight(self, key: str, values: Array) -> None:
+        self._tensors[self._prefix + key] = values
+
     def step_name(self, part: str) -> str:
         return part
 

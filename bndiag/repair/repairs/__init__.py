@@ -15,6 +15,7 @@ from bndiag.repair.repairs import (
     refolding,
     rescaling,
     steps,
+    transplant,
 )
 
 
@@ -29,6 +30,7 @@ class RepairFile(Protocol):
 
 REPAIRS: list[RepairFile] = [
     steps,
+    transplant,
     reference,
     refolding,
     recalibration,

@@ -11,8 +11,10 @@ from bndiag.cases.batches import Batch
 from bndiag.errors import Unsupported
 from bndiag.exact.edits import AffineEdit
 from bndiag.explain.search.other_inputs import OTHER_INPUT
+from bndiag.formats.pytorch.editor import CheckpointEditor
 from bndiag.formats.pytorch.weights import to_array
 from bndiag.graph.nodes import Chain, Derived, Operand, Rewrite, link
+from bndiag.numerics.formats import Array
 from bndiag.records import Change
 from bndiag.repair.diagnosed import Diagnosed
 from bndiag.repair.draft import Draft, StepPatch
@@ -23,21 +25,58 @@ from bndiag.support.wording import count, some
 
 KINDS = (
     *("input-mismatch", "padding-mismatch", "activation-mismatch", "pooling-mismatch", "resize-mismatch"),
-    *("weight-layout", "output-mismatch", "fold-mismatch", "unexplained-drift"),
+    *("weight-layout", "output-mismatch", "fold-mismatch", "weight-mismatch", "unexplained-drift"),
 )
 
 
 def patches(diagnosed: Diagnosed, draft: Draft) -> Iterator[StepPatch]:
-    for difference in sorted(filter(can_repair, diagnosed.differences), key=lambda each: not each.rewrites):
-        if diagnosed.model.framework != "onnx":
+    batch, is_onnx = diagnosed.first_batch, diagnosed.model.framework == "onnx"
+    for difference in sorted(filter(_is_of_steps, diagnosed.differences), key=lambda each: not each.rewrites):
+        if batch and (is_onnx or _has_only_weights(difference)):
+            apply = partial(_in_file if is_onnx else _in_checkpoint, difference, batch)
+            yield StepPatch(difference.rule, difference.parts[0], apply)
+        elif not is_onnx:
             yield StepPatch(difference.rule, difference.parts[0], partial(_in_source, difference))
-        elif batch := diagnosed.first_batch:
-            yield StepPatch(difference.rule, difference.parts[0], partial(_in_file, difference, batch))
 
 
 def can_repair(difference: Difference) -> bool:
-    is_of_a_step = difference.rule == "fold-mismatch" and not difference.is_departure
-    return is_of_a_step or (bool(difference.rewrites) and difference.cause != OTHER_INPUT)
+    return _is_of_steps(difference) or bool(difference.grafts)
+
+
+def _is_of_steps(difference: Difference) -> bool:
+    is_a_scaling = difference.rule == "fold-mismatch" and not difference.is_departure
+    return is_a_scaling or (bool(difference.rewrites) and difference.cause != OTHER_INPUT)
+
+
+def _has_only_weights(difference: Difference) -> bool:
+    return bool(difference.rewrites) and all(rewrite.constants for rewrite in difference.rewrites)
+
+
+def _in_checkpoint(difference: Difference, batch: Batch, draft: Draft) -> None:
+    """A step may read a stored weight as it is, transposed or reshaped. One that it computes cannot be stored."""
+    assert isinstance(draft.editor, CheckpointEditor)
+    program, found = batch.program, {}
+    for name, values in (each for rewrite in difference.rewrites for each in _constants(rewrite, batch).items()):
+        key, old = program.stored_as(name), to_array(program.constant(name))
+        stored = draft.editor.weight(key) if key else None
+        ways = (np.asarray, np.transpose) if stored is not None else ()
+        way = next((way for way in ways if np.array_equal(way(old).ravel(), np.asarray(stored).ravel())), None)
+        if key is None or stored is None or way is None:
+            _in_source(difference, draft)
+            return
+        found[key] = way(values).reshape(stored.shape).astype(stored.dtype)
+    for key, values in found.items():
+        draft.editor.set_weight(key, values)
+    draft.rewrites += difference.rewrites
+    what = f"now has the reference's {some(found, 2)}"
+    draft.changes.append(Change(layer=difference.parts[0], kind=difference.rule, channels=(), description=what))
+
+
+def _constants(rewrite: Rewrite, batch: Batch) -> dict[str, Array]:
+    return {
+        name: to_array(each.function(batch.program.constant(name))) if isinstance(each, Derived) else each
+        for name, each in rewrite.constants.items()
+    }
 
 
 def _in_source(difference: Difference, draft: Draft) -> None:
@@ -60,8 +99,8 @@ def _in_file(difference: Difference, batch: Batch, draft: Draft) -> None:
     what = f"corrected a difference of {difference.how}"
     if difference.rule == "output-mismatch":
         what = "the output now has the reference's last step"
-    elif difference.rule == "unexplained-drift":
-        what = f"now has the reference's {difference.cause}"
+    elif difference.rule == "weight-mismatch":
+        what = "now has the reference's weights"
     elif difference.own:
         what = f"now does as the reference, which {difference.how}"
     what += f"; likewise {count(len(others), 'more step')}" if others else ""
@@ -110,6 +149,7 @@ def _stored(rewrite: Rewrite, batch: Batch) -> Rewrite:
     return replace(
         rewrite,
         operands={place: operand(each, result) for place, each in rewrite.operands.items()},
+        constants={name: operand(each, result) for name, each in _constants(rewrite, batch).items()},  # type: ignore[misc]
         instead=chain(rewrite.instead, result),
         before={value: chain(nodes, value) for value, nodes in rewrite.before.items()},
         after=chain(rewrite.after, result),

@@ -177,6 +177,12 @@ class Constants:
         self._values: dict[str, Value] = {}
         self._used: set[str] = set()
 
+    def stored_as(self, name: str) -> str:
+        """Follows the first operand of each node, as through a Transpose, a Cast or a DequantizeLinear."""
+        while name in self._producers and self._producers[name].input:
+            name = self._producers[name].input[0]
+        return name
+
     def __getitem__(self, name: str) -> Value:
         if name in self._values:
             return self._values[name]

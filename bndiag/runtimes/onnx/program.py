@@ -11,11 +11,12 @@ from bndiag.errors import CannotRun, Unsupported
 from bndiag.formats.onnx.file import OnnxSource
 from bndiag.formats.onnx.graphs import inferred_shapes, is_op, reads
 from bndiag.formats.onnx.norms import NORM_OPERATORS
+from bndiag.formats.onnx.provenance import provenance
 from bndiag.formats.onnx.random_nodes import RANDOM_OPERATORS
 from bndiag.formats.onnx.rewriting import described
 from bndiag.graph.model import Model
 from bndiag.graph.nodes import Node
-from bndiag.graph.steps import Role, Site, Step
+from bndiag.graph.steps import Provenance, Role, Site, Step
 from bndiag.numerics.formats import Array
 from bndiag.runtimes.devices import CPU, torch_dtype
 from bndiag.runtimes.onnx.interpreter import CONVOLUTIONS, MATRIX_PRODUCTS, Constants, Interpreter
@@ -157,6 +158,12 @@ class OnnxProgram(Program):
 
     def node(self, step: Step) -> Node | None:
         return described(self._runner.nodes[step.name], self._runner.interpreter.source.opset)
+
+    def provenance(self, step: Step) -> Provenance:
+        return provenance(self._runner.nodes[step.name], self._runner.interpreter.source.opset)
+
+    def stored_as(self, constant: str) -> str | None:
+        return self._runner.constants.stored_as(constant)
 
     def exact(self, step: Step, inputs: Sequence[Value]) -> Sequence[Value]:
         runner, runs_before = self._runner, self._runner.runtime.runs

@@ -1,5 +1,6 @@
 """The recorded operators whose settings a port can get wrong, as ONNX nodes."""
 
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from bndiag.graph.nodes import Node
+from bndiag.graph.nodes import Chain, Node, link
 from bndiag.runtimes.pytorch.operations import Operation, TensorName
 
 _PAD_MODES = {"constant": "constant", "reflection": "reflect", "replication": "edge"}
@@ -34,6 +35,18 @@ def described(operation: Operation, values: Mapping[str, Tensor]) -> Node | None
         if re.fullmatch(pattern, operation.op):
             return describe(_Call(operation, values))
     return None
+
+
+def translated(operation: Operation, values: Mapping[str, Tensor]) -> Chain:
+    """Nodes that compute the same; none if they are not known. Only a pool with a divisor takes more than one."""
+    if node := described(operation, values):
+        return (node,)
+    if not (operation.op.startswith("avg_pool") and (divisor := operation.named.get("divisor_override"))):
+        return ()
+    call = _Call(operation, values)
+    call.named |= {"divisor_override": None, "count_include_pad": True}
+    node = _pool(call)
+    return (node, link("Mul", np.array(math.prod(node.attributes["kernel_shape"]) / divisor))) if node else ()
 
 
 def _convolution(call: _Call) -> Node:

@@ -89,6 +89,7 @@ class Operation:
     outputs: tuple[str, ...] = ()
     written: tuple[str, ...] = ()
     scope: str = ""
+    source: str | None = None
 
     @property
     def named(self) -> dict[str, Any]:

@@ -14,17 +14,17 @@ from torch import Tensor
 from bndiag.errors import CannotRun, Unsupported
 from bndiag.formats.pytorch.weights import from_module, plain_key
 from bndiag.graph.model import Model, batch_norms
-from bndiag.graph.nodes import Node
-from bndiag.graph.steps import Step
+from bndiag.graph.nodes import Chain, Node
+from bndiag.graph.steps import Provenance, Reads, Step
 from bndiag.numerics.formats import Array
 from bndiag.records import Skipped
 from bndiag.runtimes.devices import in_channels_last, torch_dtype
 from bndiag.runtimes.program import Program, Runner, Target, Value, cast_floats, widen
 from bndiag.runtimes.pytorch.compilation import compile_alike, eagerly, has_compiled_parts, without_falling_back
 from bndiag.runtimes.pytorch.module_calls import Call, forward_pass, output_leaves, private_copy
-from bndiag.runtimes.pytorch.nodes import described
+from bndiag.runtimes.pytorch.nodes import described, translated
 from bndiag.runtimes.pytorch.noise import FixedDraws
-from bndiag.runtimes.pytorch.operations import Operation, is_fake_quantizer, role_of
+from bndiag.runtimes.pytorch.operations import Operation, TensorName, is_fake_quantizer, role_of
 from bndiag.runtimes.pytorch.recorder import Recorder
 from bndiag.runtimes.pytorch.sites import SiteFinder
 from bndiag.support.imports import importable
@@ -124,13 +124,17 @@ class TorchProgram(Program):
         layers = {layer.id for layer in batch_norms(self._runner.model.layers)}
         parents = {path.rpartition(".")[0] for path in modules if path}
         for operation in self._recorder.steps:
-            keys = self._recorder.keys_read_by(operation)
-            scope = operation.scope or (keys[0].rpartition(".")[0] if keys else "")  # TorchScript has no scopes
+            scope = self._scope_of(operation)
             role = role_of(operation.op)  # a layer's name is for its batch norm alone
             alone = role == "batch norm" if scope in layers else scope and scope not in parents and role != "view"
             alone = alone or (is_fake_quantizer(operation.op) and f"{scope}.activation_post_process" in modules)
             named[unique.claim(scope if alone else f"{scope}:{operation.op}".lstrip(":"))] = operation
         return named
+
+    def _scope_of(self, operation: Operation) -> str:
+        """TorchScript has no scopes, so its weights tell."""
+        keys = self._recorder.keys_read_by(operation)
+        return operation.scope or (keys[0].rpartition(".")[0] if keys else "")
 
     def _why_not_repeatable(self) -> str | None:
         """Checks that the recorded operations alone reproduce the outputs."""
@@ -210,6 +214,19 @@ class TorchProgram(Program):
 
     def node(self, step: Step) -> Node | None:
         return described(self._operations[step.name], self._recorder.values)
+
+    def chain(self, step: Step) -> Chain:
+        return translated(self._operations[step.name], self._recorder.values)
+
+    def provenance(self, step: Step) -> Provenance:
+        operation = self._operations[step.name]
+        named = operation.named if hasattr(operation.function, "_schema") else {}
+        settings = {key: Reads(x.name) if isinstance(x, TensorName) else x for key, x in named.items()}
+        return Provenance(self._scope_of(operation) or None, operation.source, settings)
+
+    def stored_as(self, constant: str) -> str | None:
+        keys = self._recorder.origins.get(constant, ())
+        return next(iter(keys)) if len(keys) == 1 else None
 
     def exact(self, step: Step, inputs: Sequence[Value]) -> Sequence[Value]:
         operation = self._operations[step.name]

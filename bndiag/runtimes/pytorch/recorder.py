@@ -6,10 +6,12 @@ the values that live in that memory are copied away; a view that is read after a
 value, made by `overlay`.
 """
 
+import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from pathlib import PurePath
 from typing import Any
 
 import torch
@@ -153,7 +155,7 @@ class Recorder:
         return name
 
     def _append(self, operation: Operation, outputs: Sequence[str]) -> None:
-        operation = replace(operation, outputs=tuple(outputs), scope=self._scopes[-1])
+        operation = replace(operation, outputs=tuple(outputs), scope=self._scopes[-1], source=_calling_line())
         self.operations.append(operation)
         self.producers.update(dict.fromkeys(outputs, operation))
         if self.variables.isdisjoint(operation.inputs):
@@ -217,6 +219,17 @@ class Recorder:
         name, _ = self._current.get(Region.of(tensor), ("", 0))
         if tensor.is_floating_point() and name in self.variables:
             self.escape = f"it takes an activation out of PyTorch with {how}()"
+
+
+def _calling_line() -> str | None:
+    """The innermost line of the module's own code. A module that is built of torch's alone has none."""
+    for frame, line in traceback.walk_stack(None):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in ("torch", "bndiag"):
+            return f"{PurePath(frame.f_code.co_filename).name}:{line}"
+        if package == "bndiag" and frame.f_code.co_name == "__init__":  # The program has called the module from here.
+            break
+    return None
 
 
 def _written(op: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:

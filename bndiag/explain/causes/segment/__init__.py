@@ -1,6 +1,6 @@
 """The causes that are looked for in a segment as a whole."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from bndiag.explain.causes.segment import cancellation, clamped_model, gain_and_shift, one_pass
@@ -22,9 +22,9 @@ CAUSES: list[Callable[[Problem], list[Explanation]]] = [
 """The first that fits is reported, so those that can fit almost anything come last. Brief searches go first."""
 
 
-def explain(problem: Problem) -> list[Explanation]:
+def explain(problem: Problem, causes: Sequence[Callable[[Problem], list[Explanation]]] = CAUSES) -> list[Explanation]:
     """Returns the explanations of the first cause that fits, or an empty list."""
-    for cause in CAUSES:
+    for cause in causes:
         if found := cause(problem):
             if cause in (correction_search.explain_briefly, correction_search.explain_large):
                 is_of_the_input = any(explanation.rule == "input-mismatch" for explanation in found)

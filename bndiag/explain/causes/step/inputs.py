@@ -103,7 +103,6 @@ class _Input:
         return replace(
             self._scaled(scale, " (as fitted on these inputs)"),
             credible=change.max() > _LEAST_FITTED_CHANGE,
-            may_be_weights=True,
         )
 
     def _scaled(self, scale: Scale, known_as: str = "") -> Correction:

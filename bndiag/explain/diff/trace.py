@@ -1,0 +1,246 @@
+"""A run of the model that takes the other side's tensor wherever it has one that agrees.
+
+So an error shows where it is made. A value that agrees is an anchor, and clears the steps before it. Where the values
+part, a cut hands the model the other side's tensor, and the steps since the last anchors are a region.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from bndiag.errors import Unsupported
+from bndiag.exact.replay import Replay
+from bndiag.exact.spilling import evict
+from bndiag.explain.diff.values import Found, TheirValues, gap
+from bndiag.explain.search.noise import FP32_NOISE
+from bndiag.graph.steps import Graph, Step
+from bndiag.runtimes.grafted import THE_OUTPUTS, Counterpart, Graft, Start
+from bndiag.runtimes.program import Value, is_float, widen
+
+_RAW_KEPT = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """Where the model gives another tensor than the other side, from the same ones.
+
+    `graft` has the other side's steps, and `steps` the model's, of which the `open` ones lead to no anchor. They read
+    the tensors `given`. A region without steps lies on the way from an anchor to some of its readers. One that
+    `is_cut` is beyond the tolerance.
+    """
+
+    graft: Graft
+    steps: tuple[Step, ...]
+    open: tuple[Step, ...]
+    given: Mapping[str, Tensor]
+    is_cut: bool
+
+    @property
+    def value(self) -> str:
+        return self.graft.value
+
+
+def ancestors(graph: Graph, value: str, stop_at: Collection[str]) -> list[Step]:
+    """The steps that give a value from those at which they stop, in running order, with all that give them sizes."""
+    found, pending = dict[str, Step](), [value]
+    while pending:
+        if (step := graph.producers.get(pending.pop())) and step.name not in found:
+            found[step.name] = step
+            pending += [name for name in step.inputs if name not in stop_at]
+    return sorted(found.values(), key=lambda step: graph.order[step.name])
+
+
+class Trace:
+    """`anchors` has the counterparts of each value that agrees, and `gaps` how well it did.
+
+    The `hidden` values are not looked up. Nor is anything computed by the `barred` steps, whose weights are known to be
+    another step's: it would agree with the wrong tensor.
+    """
+
+    def __init__(
+        self, replay: Replay, theirs: TheirValues, hidden: Collection[str], barred: Collection[str] = ()
+    ) -> None:
+        self.replay, self.theirs, self.hidden = replay, theirs, hidden
+        self.anchors: dict[str, tuple[Counterpart, ...]] = {}
+        self.gaps: dict[str, float] = {}
+        self.starts: dict[str, Start] = {}
+        """For each value of the other side that the model has too."""
+        self.cleared: set[str] = set()
+        self.regions: dict[tuple[str, str], Region] = {}
+        self.done = 0
+        self._values: dict[str, Value] = {}
+        self._raw: dict[str, Tensor] = {}
+        self._detours: dict[tuple[str, str], Counterpart] = {}
+        self._cuts: set[str] = set()
+        self._barred_steps, self._barred = barred, set[str]()
+        self._last_use = {name: at for at, step in enumerate(replay.steps) for name in step.inputs}
+        self._pair_inputs()
+
+    def _pair_inputs(self) -> None:
+        """Both sides got the same arrays. Of equal ones, that with the same name goes first, and then the earlier."""
+        own, other = self.replay.program, self.theirs.replay.program
+        free = dict(other.inputs)
+        for by_name in (True, False):
+            for value, x in own.inputs.items():
+                names = (
+                    name for name in free if not by_name or other.input_names.get(name) == own.input_names.get(value)
+                )
+                options = (each for name in names for each in self.theirs.counterparts(name, x.to(free[name].dtype)))
+                found = next((each for each in options if self.theirs.is_near(x, each)), None)
+                if found and value not in self.anchors:
+                    dtype = free.pop(found.name).dtype
+                    self._anchor(value, [found if is_float(x) or dtype == x.dtype else replace(found, dtype=dtype)])
+
+    def counterparts(self, reader: str, value: str) -> Sequence[Counterpart]:
+        """What this step gets for the value, if it is the other side's."""
+        detour = self._detours.get((reader, value))
+        return [detour] if detour else self.anchors.get(value, ())
+
+    def read(self, reader: str, value: str) -> Value:
+        """None if the step that gives it has failed."""
+        program = self.replay.program
+        if value in program.inputs and (reader, value) not in self._detours:
+            return program.inputs[value]
+        if found := self.counterparts(reader, value):
+            return self.theirs.laid_out(found[0])
+        if value not in self.replay.producers:
+            return program.constant(value)
+        if value not in self._values:  # It was freed.
+            self._values |= self.results(self.replay.producers[value], {})
+        return self._values[value]
+
+    def like(self, reader: str, value: str) -> Tensor | None:
+        """A tensor of the value's shape and type."""
+        found = self.read(reader, value)
+        found = self.replay.actual.get(value) if found is None else found
+        return found if isinstance(found, Tensor) else None
+
+    def results(self, step: Step, changed: Mapping[str, Value]) -> dict[str, Value]:
+        inputs = [changed[name] if name in changed else self.read(step.name, name) for name in step.inputs]
+        found: Sequence[Value] = ()
+        try:
+            if not any(x is None for x in inputs):
+                found = self.replay.program.exact(step, [widen(x) for x in inputs])
+        except Unsupported:  # A step cannot take the shape that a fault has left.
+            pass
+        return dict.fromkeys(step.outputs) | dict(zip(step.outputs, found, strict=False))
+
+    def trial(self, steps: Iterable[Step], given: Mapping[str, Value]) -> Iterator[tuple[Step, dict[str, Value]]]:
+        """Runs those of the steps that other tensors for some values would change."""
+        changed = dict(given)
+        for step in steps:
+            if not changed.keys().isdisjoint(step.inputs) and not given.keys() >= set(step.outputs):
+                results = self.results(step, changed)
+                changed |= {**results, **given}
+                yield step, results
+
+    def advance(self) -> Step:
+        evict()
+        self._run(step := self.replay.steps[self.done])
+        self.done += 1
+        return step
+
+    def _run(self, step: Step) -> None:
+        is_barred = step.name in self._barred_steps or not (step.given or self._barred.isdisjoint(step.inputs))
+        for name, x in self.results(step, {}).items():
+            if name in self._cuts:
+                continue
+            self._values[name] = x
+            self._barred.update([name] if is_barred else ())
+            if not (step.given or is_barred or name in self.hidden) and (found := self.theirs.find(x)):
+                self.agree(name, self._past_a_small_bias(step, name, found))
+
+    def _past_a_small_bias(self, step: Step, name: str, found: Found) -> Found:
+        """The value before a small bias is near the other side's after it. The nearer of the two is the anchor."""
+        for before in (value for value in step.inputs if value in self._raw and step.role != "view"):
+            if self.anchors[before][0].name in {equal.name for equal in found.equals}:
+                result = self.results(step, {before: self._raw[before]})[name]
+                if (size := gap(result, self.theirs.laid_out(found.equals[0]))) < self.gaps[before]:
+                    raw = self._raw[before]
+                    self._forget(before)
+                    self._values |= {before: raw, name: result}
+                    return Found(found.equals, size)
+        return found
+
+    def agree(self, value: str, found: Found) -> None:
+        if found.gap > FP32_NOISE:
+            self.regions[value, found.equals[0].name] = self._region(value, found.equals[0], None, is_cut=False)
+            self._raw = dict(list(self._raw.items())[-_RAW_KEPT:]) | {value: self._values[value]}
+        self.gaps[value] = found.gap
+        self._anchor(value, found.equals)
+
+    def _anchor(self, value: str, equals: Sequence[Counterpart]) -> None:
+        self.anchors[value] = tuple(equals)
+        self._barred.discard(value)
+        for counterpart in equals:
+            self.starts.setdefault(counterpart.name, Start(value, counterpart))
+        self._values.pop(value, None)
+        for step in self.open_steps(value):
+            self.cleared.add(step.name)
+            for name in step.inputs:
+                if self._last_use[name] <= self.done and name in self.replay.computing:
+                    self._values.pop(name, None)
+
+    def open_steps(self, value: str) -> list[Step]:
+        """The steps before a value that nothing has cleared, in running order."""
+        found, pending = dict[str, Step](), [value]
+        while pending:
+            step = self.replay.computing.get(pending.pop())
+            if step and step.name not in found and step.name not in self.cleared:
+                found[step.name] = step
+                pending += [name for name in step.inputs if name not in self.anchors]
+        return sorted(found.values(), key=lambda step: self.replay.order[step.name])
+
+    def is_sound(self, value: str) -> bool:
+        """Whether it is an anchor, or has led to one."""
+        step = self.replay.producers.get(value)
+        return value in self.anchors or step is None or (step.name in self.cleared and len(step.outputs) == 1)
+
+    def _forget(self, value: str) -> None:
+        for counterpart in self.anchors.pop(value, ()):
+            self.regions.pop((value, counterpart.name), None)
+            if counterpart.name in self.starts and self.starts[counterpart.name].value == value:
+                del self.starts[counterpart.name]
+        for table in (self.gaps, self._raw, self._values):
+            table.pop(value, None)
+        self._barred.discard(value)
+        self.cleared.discard(self.replay.producers[value].name)
+
+    def _region(self, value: str, result: Counterpart, readers: frozenset[str] | None, is_cut: bool) -> Region:
+        other, donor = self.theirs.replay, self.theirs.replay.program
+        theirs = () if result.name in self.starts else ancestors(other, result.name, self.starts)
+        read = dict.fromkeys([*(name for step in theirs for name in step.inputs), result.name])
+        starts = tuple(self.starts[name] for name in read if name in self.starts)
+        graft = Graft(value, result, readers, donor, tuple(theirs), starts)
+        steps = ancestors(self.replay, value, self.anchors) if readers is None else []
+        reads = ((step.name, name) for step in steps for name in step.inputs if name in self.anchors)
+        given = {name: self.read(reader, name) for reader, name in reads}
+        return Region(graft, tuple(steps), tuple(self.open_steps(value) if steps else ()), given, is_cut)
+
+    def cut(self, value: str, readers: Collection[str], result: Counterpart) -> None:
+        """Hands the model their tensor: to all readers if the value is at fault, and else to these alone."""
+        is_sound = self.is_sound(value)
+        steps = self.replay.steps[: self.done]
+        stale, changed = [], set[str]()
+        for step in steps:
+            reads_it = value in step.inputs and (step.name in readers or not is_sound)
+            if reads_it or not changed.isdisjoint(step.inputs):
+                stale.append(step)
+                changed.update(name for name in step.outputs if name not in self._cuts)
+        for name in changed:
+            self._forget(name)
+        key = value, result.name
+        if not is_sound:
+            self.regions[key] = self._region(value, result, None, is_cut=True)
+            self.gaps[value] = gap(self.read(THE_OUTPUTS, value), self.theirs.laid_out(result))
+            self._cuts.add(value)
+            self._anchor(value, [result])
+        else:
+            region = self.regions.get(key) or self._region(value, result, frozenset(), is_cut=True)
+            readers = (region.graft.readers or frozenset()).union(readers)
+            self.regions[key] = replace(region, graft=replace(region.graft, readers=readers))
+            self._detours |= {(reader, value): result for reader in readers}
+            self.starts.setdefault(result.name, Start(value, result))
+        for step in stale:
+            self._run(step)

@@ -1,0 +1,61 @@
+"""What it means that a weight is not the other side's, and the words for it."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from bndiag.explain.weights.directions import likeness
+from bndiag.measures.metric import distance
+from bndiag.numerics.formats import Array
+from bndiag.support.wording import count, some
+
+RULE, OTHER_CHECKPOINT = "weight-mismatch", "other-checkpoint"
+_RELATED, _BY_CHANCE = 0.5, 3
+"""Two weights are related from this cosine on, unless it is within so many deviations of what chance gives."""
+_FEWEST_FOR_A_CHECKPOINT = 3
+
+
+@dataclass(frozen=True)
+class WrongWeight:
+    """`name` is the weight that it should be, and `holder` the one that it is instead, if the other side has it."""
+
+    name: str
+    cause: str
+    error: float
+    holder: str | None = None
+    is_zero: bool = False
+
+    @classmethod
+    def of(cls, name: str, own: Array | None, theirs: Array | None, holder: str | None) -> "WrongWeight":
+        """The two arrays are in one layout, or None if that is not known."""
+        if own is None or theirs is None:
+            return cls(name, "exchanged" if holder else "not-loaded", np.nan, holder)
+        error = distance(own, theirs)
+        cosine = likeness(own, theirs)
+        is_related = error < _RELATED / 2 or cosine > max(_RELATED, min(_BY_CHANCE / own.size**0.5, 0.99))
+        cause = "values" if is_related else "exchanged" if holder else "not-loaded"
+        return cls(name, cause, error, None if is_related else holder, not own.any())
+
+
+def is_another_checkpoint(wrong: int, total: int) -> bool:
+    """Whether so many layers with wrong weights, of so many in all, are the most of them."""
+    return wrong >= _FEWEST_FOR_A_CHECKPOINT and wrong > total / 2
+
+
+def in_words(cause: str, weights: Sequence[WrongWeight], layers: tuple[int, int], other: str) -> str:
+    """`layers` counts those that differ, and all. `other` is what the other side is called."""
+    first, names = weights[0], list(dict.fromkeys(weight.name for weight in weights))
+    others = f"; likewise {some(names[1:], 3)}" if len(names) > 1 else ""
+    if cause == OTHER_CHECKPOINT:
+        errors = [weight.error for weight in weights if np.isfinite(weight.error)]
+        related = sum(weight.cause == "values" for weight in weights) > len(weights) / 2
+        how = f"by a median of {statistics.median(errors):.1e}" if related and errors else "and are unrelated to them"
+        return f"the weights of {layers[0]} of its {count(layers[1], 'layer')} differ from {other}'s, {how}"
+    if cause == "exchanged":
+        return f"in the place of {first.name} it holds {other}'s {first.holder}{others}"
+    if cause == "values":
+        return f"{first.name} differs from {other}'s by {first.error:.1e}, but is related to it{others}"
+    state = f"is all zeros, unlike {other}'s" if first.is_zero else f"is unrelated to {other}'s"
+    return f"{first.name} {state}, as if it had never been loaded{others}"

@@ -1,0 +1,31 @@
+"""A weight is not the other side's.
+
+Why: The shapes fit, so loading raises no error. The finding's `cause` is not-loaded for a weight that is unrelated to
+any of the other side's, exchanged for one that is another layer's, and values for one that is related, as after
+further training or averaging. It is other-checkpoint, in one finding, where most layers differ. It is an error once a
+run with the other side's weight confirms it, and always with `--static`.
+
+Example: `load_state_dict(strict=False)` skips a key that was renamed, and the layer keeps its random weights.
+
+Remedy: Load the weights strictly, and check the mapping of the keys that the finding names.
+"""
+
+from bndiag.records import Finding
+from bndiag.rules.evidence import Difference, Evidence
+from bndiag.rules.wording import mismatch, or_by_fix
+
+NAME = "weight-mismatch"
+_REMEDIES = {
+    "not-loaded": "load the weights with strict=True, and check the keys that it reports",
+    "exchanged": "correct the mapping of these keys where the weights are copied",
+    "values": "check whether it was trained further, averaged or rounded after the other side was saved",
+    "other-checkpoint": "check which checkpoint each side was made from, and whether it is the averaged one",
+}
+
+
+def report(difference: Difference, evidence: Evidence) -> Finding:
+    remedy = _REMEDIES[difference.cause] + or_by_fix(difference, evidence)
+    layer = difference.parts[0] if difference.parts and difference.cause != "other-checkpoint" else None
+    return mismatch(
+        difference, evidence, difference.how, remedy, layer=layer, module_path=layer and difference.module_path
+    )
