@@ -58,6 +58,7 @@ def compare(
     actual: Any = None,
     strict: bool | None = None,
     config: str | os.PathLike[str] | None = None,
+    reproducer: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> Report:
     """Say where, why and by how much a model differs from `ref`, or the dump `actual` from the model.
@@ -65,11 +66,13 @@ def compare(
     `ref` is a dump (a path, or a dict of arrays) or another model. Both it and `actual` can be a live
     Keras model, or a Keras, SavedModel, TFLite or OpenVINO file. Without `inputs`, they are taken
     from the dump. Without `model`, it is looked for as `bndiag compare` does. The keywords override
-    the configuration, which is read from `config` or else looked for.
+    the configuration, which is read from `config` or else looked for. A new folder as `reproducer`
+    gets the files for a bug report on each cause.
     """
     flags = {"input": inputs, "ref": ref, "actual": actual, "strict": strict}
     configuration = find_configuration(Path(config) if config else None)
-    return run_compare(model, configuration, {key: value for key, value in flags.items() if value is not None}, options)
+    given = {key: value for key, value in flags.items() if value is not None}
+    return run_compare(model, configuration, given, options, None if reproducer is None else Path(reproducer))
 
 
 def gate(

@@ -76,6 +76,8 @@ class Finding:
     model_steps: tuple[ShownStep, ...] = ()
     other_steps: tuple[ShownStep, ...] = ()
     """Where two models take other steps between tensors that agree: the model's, and those of the other side."""
+    reproducer: str | None = None
+    """The folder that shows it without bndiag, if one was asked for."""
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from bndiag.commands.checks import Check, checked_job, find_model
+from bndiag.commands.job_files import check_empty_folder
 from bndiag.commands.supervision import supervised
 from bndiag.engine import run
 from bndiag.errors import BndiagError
+from bndiag.formats.sniff import sniff
 from bndiag.job import Job, ModelSource
 from bndiag.judge.decision import decide
 from bndiag.options.configuration import Configuration
@@ -19,7 +21,11 @@ _SIDES = ("ref", "actual")
 
 
 def run_compare(
-    model: "ModelSource | None", configuration: Configuration, flags: Mapping[str, Any], options: Mapping[str, Any]
+    model: "ModelSource | None",
+    configuration: Configuration,
+    flags: Mapping[str, Any],
+    options: Mapping[str, Any],
+    reproducer: Path | None = None,
 ) -> Report:
     """`flags` and `options` override the configuration. Raises `BndiagError` if there is no verdict."""
     chosen = None
@@ -33,7 +39,9 @@ def run_compare(
     job, check = checked_job(model, configured, flags, options, configuration.path)
     if not job.has_other_side:
         raise BndiagError("there is nothing to compare with; pass --ref or --actual, or use `bndiag scan`")
-    report = supervised(_judged, job, check)
+    if reproducer is not None:
+        _check_reproducer(job, reproducer)
+    report = supervised(_judged, job, check, reproducer)
     if report.error:
         raise BndiagError(report.error)
     if chosen and report.run:
@@ -41,7 +49,20 @@ def run_compare(
     return Report(command="compare", models=(report,))
 
 
-def _judged(job: Job, check: Check) -> ModelReport:
+def _check_reproducer(job: Job, folder: Path) -> None:
+    if not (isinstance(job.model, str | os.PathLike) and sniff(Path(job.model)) == "onnx"):
+        raise BndiagError("--reproducer cuts steps out of an ONNX file, so give one as MODEL")
+    if job.settings.static or job.settings.verdict_only:
+        raise BndiagError("--reproducer needs the search for causes; drop --static and --verdict-only")
+    check_empty_folder(folder)
+
+
+def _judged(job: Job, check: Check, reproducer: Path | None) -> ModelReport:
     with check.blame.noted():
         examined = run(job)
-    return decide(examined.report, check.policy.with_whole_norms(examined.inner_steps))
+    report = decide(examined.report, check.policy.with_whole_norms(examined.inner_steps))
+    if reproducer is None or job.crash:
+        return report
+    from bndiag.commands.reproducer import with_reproducers  # imports onnx
+
+    return with_reproducers(report, examined, job.settings, reproducer)

@@ -82,6 +82,17 @@ def check_place(path: Path) -> None:
         raise BndiagError(f"cannot write {path}: its folder is not writable")
 
 
+def check_empty_folder(path: Path) -> None:
+    """Refuses a folder to write, unless it is empty or yet to be made."""
+    try:
+        if path.exists() and (not path.is_dir() or any(path.iterdir())):
+            raise BndiagError(f"{path} already exists and is no empty folder; name a new one")
+    except OSError as error:
+        raise BndiagError(f"cannot write {path}: {error.strerror}") from error
+    if not os.access(_real(path).parent, os.W_OK):
+        raise BndiagError(f"cannot write {path}: its folder does not exist, or is not writable")
+
+
 class JobFiles:
     """`used` are the files and folders that the job reads, or writes by other means. None of them is replaced."""
 

@@ -58,6 +58,8 @@ def compare(model: Model, job: Job, follower: Follower | None = None) -> Compare
     settings, sides, skipped = job.settings, _open_sides(model, job), list[Skipped]()
     reference = sides.get("reference")
     if reference and reference.model:
+        if settings.static and model.is_quantized and not reference.model.is_quantized:
+            model = _with_float_weights(model, reference.model)
         with may_fail("the search for folded layers", skipped):
             model = with_original(model, reference.model)
         model = replace(model, skipped=(*model.skipped, *skipped)) if skipped else model
@@ -74,6 +76,16 @@ def compare(model: Model, job: Job, follower: Follower | None = None) -> Compare
         by_weights = compare_weights(model, unrun.model, found.inputs, settings, why, is_alone=not running)
         outcomes.append(replace(by_weights, assumptions=list(unrun.assumptions)))
     return Compared(found.model, found.inputs, outcomes)
+
+
+def _with_float_weights(model: Model, reference: Model) -> Model:
+    """Each weight that is a rounding of the reference's becomes that one. The others keep their rounded numbers."""
+    from bndiag.explain.quantization.quantized_model import QuantizedModel  # these import onnx
+    from bndiag.formats.onnx.file import model_of
+
+    quantized = QuantizedModel(model, [reference])
+    quantized.floats.constants |= {each: quantized.stored[each].values.astype("float32") for each in quantized.unknown}
+    return replace(model_of(quantized.in_float(quantized.tensors)), path=model.path)
 
 
 def _open_sides(model: Model, job: Job) -> dict[Role, Side]:

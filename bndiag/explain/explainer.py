@@ -14,8 +14,9 @@ from bndiag.explain.search.amended import AmendedProgram
 from bndiag.explain.search.anchors import Anchor
 from bndiag.explain.search.diagnosis import Diagnosis
 from bndiag.explain.search.explanation import Explanation, all_edits, all_rewrites
-from bndiag.explain.search.other_inputs import OTHER_INPUT, OtherInputs
+from bndiag.explain.search.other_inputs import OF_THE_SAMPLES, OtherInputs
 from bndiag.explain.search.rematching import Dumped, best_diagnosis
+from bndiag.explain.search.swapped_inputs import swapped_inputs
 from bndiag.explain.search.unmatched import without_the_folded_away, without_the_inner, without_the_statistics
 from bndiag.explain.weights.differences import confirmed_departures
 from bndiag.graph.steps import downstream
@@ -33,7 +34,7 @@ from bndiag.sides.matching.matcher import Matcher
 from bndiag.sides.matching.reading import activations, best_reading, imposed_pairs, replay_with_sketches
 from bndiag.support.wording import count, some
 
-_SAID_FIRST = (OTHER_INPUT, folded_training.CAUSE)
+_SAID_FIRST = (*OF_THE_SAMPLES, folded_training.CAUSE)
 """These causes put all other differences in doubt, so they are reported first."""
 
 
@@ -96,6 +97,12 @@ class Explainer:
 
     def explain(self, outcome: Outcome, knowledge: Knowledge) -> Outcome:
         """Returns the outcome with the causes of its drift added."""
+        assert outcome.verdict.run is not None
+        tolerance, ends = outcome.verdict.run.tolerance, self._ends
+        differs = outcome.verdict.drift is not None and outcome.verdict.drift.differs(tolerance)
+        if differs and (swapped := swapped_inputs(self._replay, ends, tolerance)):
+            differences, exact_drift, corrected = weigh(self._replay, ends, [swapped], self._role)
+            return replace(outcome, differences=differences, exact_drift=exact_drift, corrected_drift=corrected)
         diagnosis, skipped = self._diagnose(knowledge)
         replay, skipped = self._replay, [*outcome.skipped, *self._skipped(), *skipped]
         if not self._anchors:
@@ -105,8 +112,6 @@ class Explainer:
         differences, exact_drift, corrected = weigh(replay, self._ends, explanations, self._role)
         kept = [known for known in outcome.differences if not self._is_a_consequence(known, diagnosis)]
         outcome = replace(outcome, differences=kept)
-        assert outcome.verdict.run is not None
-        tolerance = outcome.verdict.run.tolerance
         if (narrow := diagnosis.rounding) and (narrow != "text" or corrected > tolerance):
             rounding = Difference("rounding-noise", narrow, side=self._role, residual=diagnosis.rounding_size)
             if corrected <= DEFAULT_TOLERANCES.get(narrow, DEFAULT_TOLERANCES["fp16"]) or diagnosis.unexplained:

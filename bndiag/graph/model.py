@@ -210,6 +210,8 @@ class Origin:
     module_paths: Mapping[str, str | None] = field(default_factory=dict)
     source: str | None = None
     absent: tuple[str, ...] = ()
+    weight_names: Mapping[str, str] = field(default_factory=dict)
+    """The source's name for each weight that the exporter has given a number instead."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -123,3 +123,8 @@ class Provenance:
 
 class Reads(NamedTuple):
     value: str
+
+
+def is_numbered(name: str) -> bool:
+    """Whether an exporter has made the name up, as val_62 or onnx::Conv_193."""
+    return "." not in name and name.rpartition("_")[2].isdecimal()

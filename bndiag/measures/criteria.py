@@ -26,6 +26,7 @@ _COARSE = 0.1
 """A tolerance from here on is meant for quantisation, whichever side is quantised."""
 _ROUNDINGS = 4
 """onnxruntime's Sigmoid is accurate to this many roundoffs of 1, however small the probability."""
+_FEW_CHANGES = 7
 
 
 @dataclass(frozen=True)
@@ -91,4 +92,5 @@ class Criteria:
         return share * _CLEAR_CHANGES + math.sqrt(changed) / clear
 
     def changes_limit(self, changed: int, total: int) -> float:
-        return self.slack * _ALL_CHANGES + math.sqrt(changed) / total
+        """A few changes may be chance, whatever share they are."""
+        return self.slack * _ALL_CHANGES + (math.sqrt(changed) / total if changed <= _FEW_CHANGES else 0)

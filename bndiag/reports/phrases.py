@@ -4,10 +4,22 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 from pathlib import PurePath
 
 from bndiag.outcomes import deciding_measure, in_task_terms
-from bndiag.records import Finding, MixedPrecision, ModelReport, OutputDrift, Repair, Report, Run, TensorResult, Trend
+from bndiag.records import (
+    Finding,
+    MixedPrecision,
+    ModelReport,
+    OutputDrift,
+    Repair,
+    Report,
+    Run,
+    ShownStep,
+    TensorResult,
+    Trend,
+)
 from bndiag.support.wording import count, some
 
 _LARGE_SHARE = 0.05
@@ -302,3 +314,21 @@ def context(model: ModelReport) -> Iterator[tuple[str, str]]:
         yield "cause", cause(model)
     yield from (("skipped", f"{skipped.what}: {skipped.reason}") for skipped in model.skipped)
     yield from (("fails", failure) for failure in model.failures)
+
+
+def step_rows(finding: Finding, most: int | None = None) -> list[tuple[str, str]]:
+    """The model's steps beside the other side's, each with its module and its source line."""
+
+    def column(steps: Sequence[ShownStep]) -> list[str]:
+        lines = []
+        for step in steps:
+            within = (step.module_path or step.name).removeprefix(finding.module_path or "").lstrip(".")
+            place = ", ".join(filter(None, (within, step.source)))
+            lines.append(f"{step.computes}  [{place}]" if place else step.computes)
+        if most is not None and len(lines) > most:
+            lines[most - 1 :] = [f"and {len(lines) - most + 1} more"]
+        return lines or ["(no step)"]
+
+    if not (finding.model_steps or finding.other_steps):
+        return []
+    return list(zip_longest(column(finding.model_steps), column(finding.other_steps), fillvalue=""))

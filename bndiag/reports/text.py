@@ -1,13 +1,18 @@
 """The report as plain text, for an assertion's message or a log."""
 
 from bndiag.records import Finding, ModelReport, Report
-from bndiag.reports.phrases import context, title, verdict
+from bndiag.reports.phrases import context, step_rows, title, verdict
 from bndiag.support.wording import printable
+
+_MOST_STEPS = 8
 
 
 def finding_lines(finding: Finding) -> list[str]:
     last = f"  ignored: {finding.suppressed}" if finding.suppressed else f"  fix: {finding.remedy}"
-    return [f"{finding.severity} {title(finding)}", f"  {finding.message}", last]
+    rows = step_rows(finding, _MOST_STEPS)
+    width = max((len(own) for own, _ in rows), default=0)
+    steps = [f"    {own:{width}} | {other}".rstrip() for own, other in rows]
+    return [f"{finding.severity} {title(finding)}", f"  {finding.message}", *steps, last]
 
 
 def model_text(model: ModelReport) -> str:

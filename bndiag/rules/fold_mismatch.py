@@ -4,7 +4,8 @@ Why: With the original's weights, the finding's `cause` names the wrong term: ga
 root-not-taken, root-multiplied, scale-ignored, variance-ignored, sign-lost, gain-twice,
 conv-bias-dropped, conv-bias-not-scaled, mean-ignored, mean-not-scaled, mean-added, bias-ignored,
 bias-scaled, bias-not-scaled, bias-not-folded, bias-dropped or not-folded. With a dump alone it is
-gain, shift or gain-and-shift, since a fault in the layer itself looks the same. It is an error, or a
+gain, shift or gain-and-shift, since a fault in the layer itself looks the same; in a file that shows no trace of
+a batch norm, that is `unexplained-drift`. It is an error, or a
 warning if the outputs do not show it.
 
 Example: A fold scales the filters by the gain and forgets to scale the convolution's own bias.
@@ -24,13 +25,13 @@ NAME = "fold-mismatch"
 def report(difference: Difference, evidence: Evidence) -> Finding:
     channels = count(len(difference.channels), "channel")
     message = f"in {channels} of this step, {other_side(difference)} differs by {difference.how}"
-    remedy = "compare this step's weights and bias on both sides"
+    severity = matters(difference, evidence)
     if evidence.measured.origin.had_batch_norms is False:
-        remedy += "; if the other side has a batch norm here, check how it was folded"
-    else:
-        message += ", as a wrong fold, another epsilon or a wrong bias would"
-        remedy = (
-            "fold as weight * gain and (conv_bias - mean) * gain + bias; "
-            "with the checkpoint as --source, bndiag tells which term is wrong"
-        )
-    return mismatch(difference, evidence, message, remedy, severity=matters(difference, evidence))
+        remedy = "compare this step's constants on both sides; if the other has a batch norm here, the model lacks it"
+        return mismatch(difference, evidence, message, remedy, severity=severity, rule="unexplained-drift")
+    message += ", as a wrong fold, another epsilon or a wrong bias would"
+    remedy = (
+        "fold as weight * gain and (conv_bias - mean) * gain + bias; "
+        "with the checkpoint as --source, bndiag tells which term is wrong"
+    )
+    return mismatch(difference, evidence, message, remedy, severity=severity)

@@ -1,8 +1,9 @@
 """The two sides prepare the input differently: another scale, channel order or layout.
 
 Why: Every later layer is then wrong, and looks guilty. It is an error once a run with the other side's
-preprocessing confirms it. The finding's `cause` is scale, channel-order or layout. It is other-input,
-and comes first, if `--input` is not the input that the dump holds; the search then goes on with the dump's.
+preprocessing confirms it. The finding's `cause` is scale, channel-order or layout, or swapped where the model
+takes two inputs for each other. If `--input` is not the input that the dump holds, it comes first: as resize for the
+same picture through another filter, and else as other-input. The search then goes on with the dump's.
 
 Example: A Keras model has a Rescaling layer that maps 0..255 to -1..1, and its port takes the pixels as they are.
 
@@ -18,7 +19,7 @@ NAME = "input-mismatch"
 
 
 def report(difference: Difference, evidence: Evidence) -> Finding:
-    if difference.cause == "other-input":
+    if difference.cause in ("other-input", "resize"):
         return mismatch(difference, evidence, f"--input is not the dump's own input: {difference.how}", difference.line)
     if difference.cause == "swapped":
         return mismatch(

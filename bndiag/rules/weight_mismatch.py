@@ -3,7 +3,8 @@
 Why: The shapes fit, so loading raises no error. The finding's `cause` is not-loaded for a weight that is unrelated to
 any of the other side's, exchanged for one that is another layer's, and values for one that is related, as after
 further training or averaging. It is other-checkpoint, in one finding, where most layers differ. It is an error once a
-run with the other side's weight confirms it, and always with `--static`.
+run with the other side's weight confirms it, and always with `--static`, where a weight that only one side has is
+absent.
 
 Example: `load_state_dict(strict=False)` skips a key that was renamed, and the layer keeps its random weights.
 
@@ -19,13 +20,14 @@ _REMEDIES = {
     "not-loaded": "load the weights with strict=True, and check the keys that it reports",
     "exchanged": "correct the mapping of these keys where the weights are copied",
     "values": "check whether it was trained further, averaged or rounded after the other side was saved",
+    "absent": "check whether a layer was left out; a comparison that runs both sides shows whether it is used",
     "other-checkpoint": "check which checkpoint each side was made from, and whether it is the averaged one",
 }
 
 
 def report(difference: Difference, evidence: Evidence) -> Finding:
     remedy = _REMEDIES[difference.cause] + or_by_fix(difference, evidence)
-    layer = difference.parts[0] if difference.parts and difference.cause != "other-checkpoint" else None
-    return mismatch(
-        difference, evidence, difference.how, remedy, layer=layer, module_path=layer and difference.module_path
-    )
+    is_local = difference.cause != "other-checkpoint"
+    layer, module = next(iter(difference.parts), None), difference.module_path
+    place = {"layer": layer if is_local else None, "module_path": module if is_local else None}
+    return mismatch(difference, evidence, difference.how, remedy, **place)

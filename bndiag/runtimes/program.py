@@ -133,7 +133,7 @@ class Program(ABC):
         return Provenance()
 
     def stored_as(self, constant: str) -> str | None:
-        """The name of the one stored tensor that a constant is computed from, if there is such a one."""
+        """The name of the one stored tensor that a constant is, perhaps in another layout or type."""
         return None
 
     def operand(self, step: Step, name: str, value: Value) -> Value:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 import torch
 
@@ -27,9 +27,6 @@ from bndiag.runtimes.program import Program, Value, arrays_of, cast_floats
 from bndiag.runtimes.targets import close_runner
 from bndiag.sides.side import Role, Side, Tensors, joined
 from bndiag.support.wording import some
-
-if TYPE_CHECKING:
-    from bndiag.formats.onnx.likeness import Likeness
 
 
 @dataclass(frozen=True)
@@ -103,13 +100,15 @@ def read(source: SideSource, role: Role, model: Model, settings: Settings) -> Si
         other = _without_averages(other)
     if (model.framework, other.framework) != ("onnx", "onnx") or model.is_quantized:
         return ModelSide(other, own, role=role)
-    from bndiag.formats.onnx.likeness import likeness  # imports onnx
+    from bndiag.formats.onnx.likeness import are_identical  # imports onnx
 
-    alike = likeness(model.source, other.source)
     asks_for_more = settings.static or settings.outputs or settings.pairs or settings.layer or model.origin.source
-    if alike and alike.is_identical and role == "reference" and own.runs_as(settings) and not asks_for_more:
-        return IdenticalSide(other)
-    return ModelSide(other, own, likeness=alike, role=role)
+    may_skip = role == "reference" and own.runs_as(settings) and not asks_for_more
+    return (
+        IdenticalSide(other)
+        if may_skip and are_identical(model.source, other.source)
+        else ModelSide(other, own, role=role)
+    )
 
 
 def _without_averages(other: Model) -> Model:
@@ -126,10 +125,7 @@ def _without_averages(other: Model) -> Model:
 
 
 class ModelSide(Side):
-    """`settings` are its own. `not_runnable` says why only its weights are read, if it is an original.
-
-    It has a `likeness` if its graph pairs with the model's node for node.
-    """
+    """`settings` are its own. `not_runnable` says why only its weights are read, if it is an original."""
 
     model: Model
 
@@ -138,12 +134,11 @@ class ModelSide(Side):
         model: Model,
         settings: Settings,
         not_runnable: NotRunnable | None = None,
-        likeness: "Likeness | None" = None,
         role: Role = "reference",
     ) -> None:
         super().__init__(Dump(model.path, [{}]))
         self._role = role
-        self.model, self.not_runnable, self.likeness, self._settings = model, not_runnable, likeness, settings
+        self.model, self.not_runnable, self._settings = model, not_runnable, settings
         self.batch_size = fixed_batch(model.inputs) if model.inputs else None
         self.asked_precision = settings.precision
         for choice in (skipped.what for skipped in model.skipped if skipped.kind == "other-weights"):

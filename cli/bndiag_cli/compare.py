@@ -15,6 +15,10 @@ def compare(
     model: Annotated[
         Path | None, typer.Argument(help="Default: the configured one, or the only one here or beside REF.")
     ] = None,
+    reproducer: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="Write each cause's steps, inputs and results for a bug report."),
+    ] = None,
     **shared: Any,
 ) -> None:
     """Say where, why and by how much a model differs from a reference.
@@ -30,7 +34,9 @@ def compare(
     given = Given(shared)
     deliver(
         "compare",
-        lambda progress: bndiag.compare(model, given.inputs, progress=progress, **given.keywords),
+        lambda progress: bndiag.compare(
+            model, given.inputs, reproducer=reproducer, progress=progress, **given.keywords
+        ),
         given,
         [model] if model else [],
         given.configured_paths(),

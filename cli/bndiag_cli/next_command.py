@@ -19,7 +19,7 @@ _OF_STEPS = (
     *("input-mismatch", "padding-mismatch", "activation-mismatch", "pooling-mismatch", "resize-mismatch"),
     *("weight-layout", "output-mismatch", "fold-mismatch", "weight-mismatch", "graph-mismatch"),
 )
-_NOT_IN_THE_MODEL = ("other-input", "shape", "order", "count", "labels")
+_NOT_IN_THE_MODEL = ("other-input", "resize", "absent", "shape", "order", "count", "labels")
 """The causes among those that `fix` cannot correct."""
 _FROM_SAMPLES = ("negative-variance", "non-finite-statistics", "stale-statistics", "untrained-statistics")
 _NOT_REPAIRED = (".keras", ".h5", ".pt2", ".json")

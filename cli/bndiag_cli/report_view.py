@@ -33,6 +33,7 @@ from bndiag_cli.terminal import (
     SEVERITY_STYLES,
     print_hint,
     print_labelled,
+    print_side_by_side,
     print_table,
     print_verdict,
     shorten,
@@ -41,6 +42,7 @@ from bndiag_cli.terminal import (
 )
 from bndiag_cli.trend_view import show_trend
 
+_STEPS_PER_SIDE = 6
 _TOP_LAYERS, _TOP_STEPS, _FINDINGS_PER_RULE = 10, 3, 2
 _MOST_DISTINCT = 6
 _WIDE = 130
@@ -166,6 +168,10 @@ def _show_findings(console: Console, findings: Sequence[Finding], everything: bo
         for finding in shown:
             print_labelled(console, severity, phrases.title(finding), SEVERITY_STYLES.get(severity, "dim"))
             print_labelled(console, "", finding.message + (f" [{finding.suppressed}]" if finding.suppressed else ""))
+            if rows := phrases.step_rows(finding, None if everything else _STEPS_PER_SIDE):
+                print_side_by_side(console, ("the model", "the other side"), rows)
+            if finding.reproducer:
+                print_labelled(console, "files", finding.reproducer)
             if everything and len(finding.steps) > 1:
                 print_labelled(console, "steps", ", ".join(finding.steps))
             if apart and not finding.suppressed:

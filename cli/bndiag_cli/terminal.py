@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from rich.cells import cell_len
 from rich.console import Console
+from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
@@ -97,6 +98,17 @@ def print_table(
     for name, row, style in zip(names, rows, row_styles, strict=True):
         table.add_row(*(text(cell) for cell in (name, *row[1:])), style=style)
     console.print(table)
+
+
+def print_side_by_side(console: Console, headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """Columns of text, indented as a labelled line's is."""
+    grid = Table.grid(padding=(0, 3, 0, 0))
+    for _ in headers:
+        grid.add_column(overflow="fold")
+    grid.add_row(*(text(header, "dim") for header in headers))
+    for row in rows:
+        grid.add_row(*map(text, row))
+    console.print(Padding(grid, (0, 0, 0, 8), expand=False))
 
 
 def print_hint(console: Console, content: str) -> None:

@@ -142,7 +142,12 @@ def test_a_scan_ranks_the_activations_and_says_that_the_weights_are_left_out(fil
 @pytest.mark.parametrize("options", [{}, {"static": True}, {"precision": "int8"}, {"precision": "fp32"}])
 def test_a_scan_without_inputs(files, options):
     report = scanned(files.quantized("operators"), **options)
-    assert (report.run.precision, report.run.tolerance, alarms(report)) == ("int8", 0.15, [("no-batch-norm", None)])
+    tolerance = 0.15 if options.get("static") else 0.3  # Random inputs have a wider one.
+    assert (report.run.precision, report.run.tolerance, alarms(report)) == (
+        "int8",
+        tolerance,
+        [("no-batch-norm", None)],
+    )
 
 
 def test_batch_norms_that_stay_in_a_quantised_model_are_recomputed(files):

@@ -62,9 +62,14 @@ def errors(report):
 
 
 def is_a_dump_of_the_port_too(kind, actual, expected, limit):
-    """A hand-made dump keeps no axes of size 1, and without names it may as well end with the port's own outputs."""
+    """A hand-made dump keeps no axes of size 1, and without names it may as well end with the port's own outputs.
+
+    A lone label after those may be the sample's true class.
+    """
     if kind in ("model", "bndiag dump"):
         return False
+    if kind == "anonymous" and expected[-1].size == 1 and expected[-1].dtype.kind == "i" != actual[-1].dtype.kind:
+        return True
     expected = expected[-len(actual) :] if kind == "anonymous" else expected
     return worst_error([each.squeeze() for each in actual], [each.squeeze() for each in expected]) <= limit
 
@@ -101,6 +106,8 @@ def test_outputs_that_differ_never_pass(seed, precision, tmp_path):
     differs = min(worst_error(found, expected, labels) for found in (actual, port.deployed())) > limit
     keywords = other_side(original, kind, tmp_path)
     report = verdict(path, **keywords, verdict_only=bool(VERDICT_ONLY)) if differs or not VERDICT_ONLY else None
+    if VERDICT_ONLY and report and report.status == "passed":  # A confirmed cause fails a model too.
+        report = verdict(path, **keywords)
     status = report.status if report else "not compared" if differs or not VERDICT_ONLY else "not run"
     excused = bool(differs) and status == "passed" and is_a_dump_of_the_port_too(kind, actual, expected, limit)
     outcome = "passed against a dump that is the port's too" if excused else status

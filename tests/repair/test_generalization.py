@@ -35,12 +35,10 @@ def test_a_frozen_size_is_not_replaced_by_another(tmp_path, reference):
     x, original = images(16, shape=(4, 10, 10)), mean_over_area()
     path, traced = mean_over_area(36).save(tmp_path), images(2)
     references = {"model": original.save(tmp_path / "original.onnx"), "dump": {"x": x, "output": original.run(x)[0]}}
-    try:
-        report, output = fixed(path, x, ref=references[reference])
-    except BndiagError as refusal:
-        assert "on other inputs" in str(refusal)  # noqa: PT017
-        return
-    assert (report.status, any("input's size" in each.reason for each in report.skipped)) == ("failed", True)
+    report, output = fixed(path, x, ref=references[reference])
+    # A model has the steps that compute the size, and a dump only one more number.
+    is_left = any("input's size" in each.reason for each in report.skipped)
+    assert (report.status, is_left) == (("passed", False) if reference == "model" else ("failed", True))
     assert error(run_onnx(output, {"x": traced})[0], original.run(traced)[0]) < 1e-6
 
 
@@ -76,7 +74,7 @@ def test_a_change_that_only_brings_the_outputs_nearer_is_not_written(tmp_path, m
     port = chain()
     port.weights["head.bias"] += 0.1
     with pytest.raises(BndiagError, match="would still differ from the reference's"):
-        fixed(port.save(tmp_path), images(4), ref=chain().save(tmp_path / "original.onnx"))
+        fixed(port.save(tmp_path), ref={"x": images(4), "output": chain().run(images(4))[0]})
 
 
 def test_a_right_repair_is_kept_beside_a_fault_that_has_none(tmp_path):

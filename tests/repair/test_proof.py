@@ -83,11 +83,11 @@ def test_the_copy_that_was_examined_is_the_one_that_is_patched(tmp_path):
     assert changed == ["network.4.weight", "network.4.running_var"]
 
 
-def test_a_wrong_fold_is_corrected(tmp_path):
+def test_a_wrong_bias_is_corrected(tmp_path):
     port = chain()
     port.weights["head.bias"] += 0.1
     report, output = fixed(port.save(tmp_path), X, ref=chain().save(tmp_path / "original.onnx"))
-    assert [(each.kind, each.layer) for each in report.repair.changes] == [("fold-mismatch", "head")]
+    assert [(each.kind, each.layer) for each in report.repair.changes] == [("weight-mismatch", "head")]
     np.testing.assert_allclose(run_onnx(output, {"x": X})[0], chain().run(X)[0], atol=1e-5)
 
 

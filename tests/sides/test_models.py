@@ -63,7 +63,7 @@ def test_other_values_and_other_weights(tmp_path, form):
     ]
     port = damaged(NET, None)
     port[1].conv.weight[:, 0, 0] *= 1.5
-    assert [each[0] for each in causes(compared(port, X, ref=path))] == ["unexplained-drift"]
+    assert [each[0] for each in causes(compared(port, X, ref=path))] == ["weight-mismatch"]
 
 
 @torch.no_grad()

@@ -13,7 +13,7 @@ from bndiag.explain.diff.values import gap
 from bndiag.explain.search.segment import Segment
 from bndiag.formats.pytorch.weights import to_array
 from bndiag.graph.nodes import Rewrite
-from bndiag.graph.steps import Step
+from bndiag.graph.steps import Step, is_numbered
 
 _MOST_FUSED = 4
 _MOST_OWN, _MOST_OPTIONS = 8, 12
@@ -78,10 +78,12 @@ def weight_name(replay: Replay, step: Step, constant: str) -> str:
     """The name that the user knows. An exporter's own, such as val_62, gives way to that of the module."""
     program = replay.program
     stored, module = program.stored_as(constant), program.provenance(step).module
-    is_made_up = stored is None or stored.rpartition("_")[2].isdecimal() or stored.isdecimal()
-    if module and is_made_up and not (stored or "").startswith(module):
+    if stored and not is_numbered(stored):
+        return stored
+    is_of_a_layer = step.role in ("convolution", "matrix product") or program.constant(constant).ndim == 1
+    if module and is_of_a_layer:
         return f"{module}.{'weight' if program.constant(constant).squeeze().ndim > 1 else 'bias'}"
-    return stored or f"the constant of {step.name}"
+    return f"a constant of {module or step.name}"
 
 
 def _layouts(own: Tensor, theirs: Tensor) -> Iterator[Tensor]:

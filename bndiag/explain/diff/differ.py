@@ -63,6 +63,7 @@ class Differ:
             program = AmendedProgram(program, check.alignment.endings)
             actual = program.completed(actual)
         self._check, self._precisions, self._replay = check, precisions, Replay(program, actual)
+        self._is_quantized = is_quantized
         self._keys = {value: key for key, value in exact.values.items()}
         narrow = precisions.weights
         tolerance = INT8_STEP_ERROR if is_quantized else _ROUNDINGS * narrow.unit_roundoff if narrow else _SAME
@@ -125,6 +126,10 @@ class Differ:
         if rounding and corrected <= DEFAULT_TOLERANCES[rounding]:
             size = statistics.median(causes.rounding)
             differences.append(Difference("rounding-noise", rounding, side=role, residual=size))
+        if self._is_quantized:  # These become one finding on the quantisation.
+            differences += [
+                Difference("unexplained-drift", "unexplained", side=role, residual=x) for x in causes.slight
+            ]
         if kept:  # The shares would be of the drift with the last steps corrected.
             differences = [replace(difference, share=None) for difference in differences]
         residuals = {value: trace.gaps[value] for value in anchors}

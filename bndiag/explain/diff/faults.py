@@ -86,11 +86,8 @@ class Faults:
         products = {name for name, landmark in self._landmarks.items() if landmark.own.weight}
         steps = (step for region, *_ in (*causes.weights, *causes.unrelated) for step in region.open)
         layers = len(products.intersection(step.name for step in steps)), len(products)
-        is_whole = weight_causes.is_another_checkpoint(*layers) and any(w[0].cause != "exchanged" for w, _ in found)
-        groups = defaultdict(list)
-        for wrong, explanation in found:
-            groups[OTHER_CHECKPOINT if is_whole else wrong[0].cause].append((wrong, explanation))
-        for cause, group in groups.items():
+        for cause, places in weight_causes.by_cause([wrong for wrong, _ in found], layers).items():
+            group = [found[place] for place in places]
             how = weight_causes.in_words(cause, [each for wrong, _ in group for each in wrong], layers, self._other)
             first = next((each.corrections[0].rewrites[0].step for _, each in group if each.corrections), None)
             yield Explanation(

@@ -44,6 +44,7 @@ class Item:
     op: str
     steps: tuple[Step, ...]
     replay: Replay
+    is_activation: bool = False
 
     @property
     def has_weights(self) -> bool:
@@ -56,7 +57,8 @@ class Item:
     @property
     def settings(self) -> dict[str, str]:
         """Those of a single step, as text. Its data and its weights are left out."""
-        own = self.replay.program.provenance(self.steps[0]).settings if len(self.steps) == 1 else {}
+        is_plain = len(self.steps) == 1 and not self.is_activation  # An activation's name has its numbers.
+        own = self.replay.program.provenance(self.steps[0]).settings if is_plain else {}
         return {name: text for name, value in own.items() if (text := self._spelt(value)) is not None}
 
     def _spelt(self, value: object) -> str | None:
@@ -99,6 +101,7 @@ def items(replay: Replay, steps: Sequence[Step], with_views: bool = False) -> li
 def _items(replay: Replay, steps: Sequence[Step], with_views: bool) -> Iterator[Item]:
     names, by_result = {step.name for step in steps}, written.by_result(replay)
     functions = (by_result[name] for step in steps for name in step.outputs if name in by_result)
+    functions = (each for each in functions if written.plain_op(each.main_step) not in written.ARITHMETIC)
     wholes = {each.steps[-1].name: (each.activation.name, each.activation.name, each.steps) for each in functions}
     for site in (site for last, site in replay.sites.items() if last in names and not site.folded):
         kind = replay.layers[site.layer].norm.kind
@@ -112,7 +115,7 @@ def _items(replay: Replay, steps: Sequence[Step], with_views: bool) -> Iterator[
         kind = kind_of(step)
         is_shown = with_views or not (step.role == "view" or kind in _RESHAPING)
         if step.name in wholes:
-            yield Item(*wholes[step.name], replay)
+            yield Item(*wholes[step.name], replay, step.name not in replay.sites)
         elif is_shown and step.name not in within and not _is_a_bias(replay, step, names):
             yield Item(
                 kind,

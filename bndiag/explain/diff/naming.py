@@ -6,9 +6,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from bndiag.errors import Unsupported
-from bndiag.explain.causes.correction import Place
+from bndiag.exact.edits import LayerEdit
+from bndiag.explain.causes.correction import Correction, Place
 from bndiag.explain.causes.segment import clamped_model, explain
+from bndiag.explain.causes.step import activation
 from bndiag.explain.causes.step.weight_layout import dropped_bias, has_bias
+from bndiag.explain.causes.step.written import ARITHMETIC, by_result, plain_op
 from bndiag.explain.diff import listing
 from bndiag.explain.diff.constants import NewWeight, Theirs, their_constants, transplanted
 from bndiag.explain.diff.landmarks import Landmark, weighted_steps
@@ -37,6 +40,8 @@ _IN_NORMS = (
 )
 _IN_STEPS = (correction_search.explain_briefly, correction_search.explain_large, correction_search.explain_small)
 """The catalogue's causes that two graphs can differ by. A free gain and shift is none: it would fit too much."""
+_EFFORT = 1 / 16
+"""A region is a few steps, so its search gets this part of the work that a stretch of a dump does."""
 _MOST_ROUNDS = 3
 _MOST_FAILURES = 3
 """After the catalogue has failed on so many regions, only its brief searches go on."""
@@ -55,6 +60,8 @@ class Causes:
     unrelated: list[tuple[Region, Sequence[Landmark], float]] = field(default_factory=list)
     other_steps: list[tuple[Region, float]] = field(default_factory=list)
     rounding: list[float] = field(default_factory=list)
+    slight: list[float] = field(default_factory=list)
+    """The errors that are more than rounding, and too small to be told from another way to write the same."""
 
 
 class Naming:
@@ -177,14 +184,12 @@ class Naming:
             self.found.unrelated.append((region, unrelated, error))
         elif is_serious:
             self.found.other_steps.append((region, error))
+        else:
+            self.found.slight.append(error)
 
     def _has_like_steps(self, region: Region) -> bool:
-        own, theirs = (
-            listing.items(self._replay, region.open),
-            listing.items(self._trace.theirs.replay, region.graft.steps),
-        )
-        a, b = ([item.kind for item in side if item.kind != BATCH_NORM.kind] for side in (own, theirs))
-        return a == b
+        own, theirs = ([item.kind for item in side if item.kind != BATCH_NORM.kind] for side in self._items(region))
+        return own == theirs
 
     def _their_constants(self, region: Region) -> list[Theirs]:
         sites = (self._replay.sites[step.name] for step in region.open if step.name in self._replay.sites)
@@ -204,16 +209,40 @@ class Naming:
         with suppress(Unsupported):
             if segment and region.steps:
                 has_norms = any(step.name in self._replay.part_of for step in region.open)
-                is_known = self._fits_with_a_bias(region, segment, limit)
+                is_known = self._fits_as_stated(region, segment, limit)
                 is_known = is_known or self._fits(region, region.value, limit, _IN_NORMS if has_norms else _IN_STEPS)
+            elif missing := self._missing_activation(region):
+                self.found.known += missing
+                is_known = True
             else:
                 ends = self._ends_of_an_edge(region)
                 is_known = bool(ends) and all(self._fits(region, end, None, _IN_STEPS) for end in ends)
                 is_known = is_known and not all_edits(self.found.known[len(before) :])
             if is_known and len(self.found.known) > len(before):
+                self.found.known[-1] = self._curable(self.found.known[-1], region)
                 return True
         self.found.known, self._failures = before, self._failures + 1
         return False
+
+    def _curable(self, explanation: Explanation, region: Region) -> Explanation:
+        """No numbers can give a norm another formula, so their steps are the cure for that."""
+        norms = ((self._replay.layers[part].norm, edit) for part, edit in explanation.edits.items())
+        if len(explanation.edits) == 1 and any(
+            isinstance(edit, LayerEdit) and edit.norm != norm for norm, edit in norms
+        ):
+            return replace(explanation, edits={}, grafts=(region.graft,))
+        return explanation
+
+    def _missing_activation(self, region: Region) -> list[Explanation]:
+        """If all that the model lacks is one of their activations, it is that very one."""
+        replay, graft = self._replay, region.graft
+        theirs, readers = by_result(self._trace.theirs.replay).get(graft.result.name), sorted(graft.readers or ())
+        is_whole = theirs and theirs.steps == graft.steps and [start.value for start in graft.starts] == [graft.value]
+        if not (theirs and is_whole and graft.value in replay.computing and replay.order.keys() >= set(readers)):
+            return []
+        places = (Place(replay, replay.steps[replay.order[name]], {}) for name in readers)
+        kind, numbers = theirs.activation.kind, theirs.activation.numbers
+        return [Explanation.of([activation.inserted(place, graft.value, kind, numbers)], 0.0) for place in places]
 
     def _ends_of_an_edge(self, region: Region) -> list[str]:
         """The first anchor behind each reader of a value that lacks some steps."""
@@ -235,11 +264,23 @@ class Naming:
             if segment.residual <= (goal := limit or self._limit(segment)):
                 return True
             cleared = {step.name for step in segment.steps if not self._is_suspect(region, step)}
-            found = explain(Problem(segment, goal, self.found.known, self._failures < _MOST_FAILURES, cleared), causes)
-            if not found:
+            problem = Problem(segment, goal, self.found.known, self._failures < _MOST_FAILURES, cleared, _EFFORT)
+            if not (found := explain(problem, causes)) or not all(self._is_shown(each, region) for each in found):
                 return False
             self.found.known += found
         return False
+
+    def _is_shown(self, explanation: Explanation, region: Region) -> bool:
+        """A fitted number can mimic other steps, so the other side's graph must bear the cause out."""
+        if explanation.rule == activation.RULE and explanation.cause not in ("extra", "dropout"):
+            return any(item.is_activation and item.op in explanation.how for item in self._items(region)[1])
+        if explanation.rule == "input-mismatch":
+            steps = (step for value, _ in region.graft.starts for step in self._replay.upstream([value]))
+            return all(step.role == "view" or plain_op(step) in ARITHMETIC for step in steps)
+        return True
+
+    def _items(self, region: Region) -> tuple[list[listing.Item], list[listing.Item]]:
+        return listing.items(self._replay, region.open), listing.items(self._trace.theirs.replay, region.graft.steps)
 
     def _is_suspect(self, region: Region, step: Step) -> bool:
         return (
@@ -249,17 +290,21 @@ class Naming:
             or (region.value in step.outputs)
         )
 
-    def _fits_with_a_bias(self, region: Region, segment: Segment, limit: float) -> bool:
-        """Whether the model only lacks one of their vectors, as the bias of its last product."""
-        step = next((step for step in reversed(region.open) if step.role in ("convolution", "matrix product")), None)
-        if step is None or has_bias(place := Place(segment.replay, step, segment.values)):
-            return False
-        shape = place.shape(step.outputs[0])
-        later_axes = len(shape) - 2 if step.role == "convolution" else 0
-        vectors = (each.values.flatten() for each in self._their_constants(region) if not each.folded)
-        for bias in (vector for vector in vectors if len(vector) == shape[-1 - later_axes]):
-            correction = dropped_bias(place, later_axes, bias.tolist())
+    def _fits_as_stated(self, region: Region, segment: Segment, limit: float) -> bool:
+        """Whether the model only has another activation than theirs, or lacks their bias. That takes no search."""
+        own, theirs = by_result(self._replay), by_result(self._trace.theirs.replay).get(region.graft.result.name)
+        activations = activation.unlike(own, {region.value: theirs.activation} if theirs else {})
+        for correction in (*activations, *self._biases(region, segment)):
             if (left := segment.rewritten(correction.rewrites).residual) <= limit:
                 self.found.known.append(replace(Explanation.of([correction], left), residual=segment.residual))
                 return True
         return False
+
+    def _biases(self, region: Region, segment: Segment) -> Iterator[Correction]:
+        step = next((step for step in reversed(region.open) if step.role in ("convolution", "matrix product")), None)
+        if step and not has_bias(place := Place(segment.replay, step, segment.values)):
+            shape = place.shape(step.outputs[0])
+            later_axes = len(shape) - 2 if step.role == "convolution" else 0
+            vectors = (each.values.flatten() for each in self._their_constants(region) if not each.folded)
+            fitting = (vector for vector in vectors if len(vector) == shape[-1 - later_axes])
+            yield from (dropped_bias(place, later_axes, vector.tolist()) for vector in fitting)

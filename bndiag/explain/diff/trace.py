@@ -148,8 +148,15 @@ class Trace:
                 continue
             self._values[name] = x
             self._barred.update([name] if is_barred else ())
-            if not (step.given or is_barred or name in self.hidden) and (found := self.theirs.find(x)):
+            found = None if step.given or is_barred or name in self.hidden else self.theirs.find(x)
+            if found and not self._only_passes_on(step, found):
                 self.agree(name, self._past_a_small_bias(step, name, found))
+
+    def _only_passes_on(self, step: Step, found: Found) -> bool:
+        """A sum with a branch that has died is its other operand. That says nothing for the branch."""
+        is_old = all(counterpart.name in self.starts for counterpart in found.equals)
+        variables = [name for name in step.inputs if name in self.replay.computing]
+        return is_old and len(variables) > 1 and not all(map(self.is_sound, variables))
 
     def _past_a_small_bias(self, step: Step, name: str, found: Found) -> Found:
         """The value before a small bias is near the other side's after it. The nearer of the two is the anchor."""

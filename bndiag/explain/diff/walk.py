@@ -109,6 +109,7 @@ def _confirms(trace: Trace, own: Weighted, other: Weighted, counterpart: Counter
 class _Trimming:
     def __init__(self, trace: Trace, landmarks: Mapping[str, Landmark]) -> None:
         self._trace, self._landmarks, self._work = trace, landmarks, 0
+        self._tried: set[str] = set()
 
     def cut(self, wanted: Cut) -> None:
         """Makes the earliest cuts with which the model gives the tensor that is `wanted`."""
@@ -119,8 +120,22 @@ class _Trimming:
                 _agrees(trace, min(cut.readers), cut.value, cut.result)
             elif earlier := self._earlier(cut):
                 pending += sorted(earlier, key=lambda each: -trace.replay.order.get(self._step_of(each.value), -1))
+            elif certain := self._after_other_weights(cut):
+                pending += [cut, certain]
             else:
                 trace.cut(*cut)
+
+    def _after_other_weights(self, cut: Cut) -> Cut | None:
+        """A step with an unrelated weight is at fault by itself, even if another fault behind it denies the proof."""
+        trace = self._trace
+        steps = [] if trace.is_sound(cut.value) else trace.open_steps(cut.value)
+        suspects = [step for step in steps if (found := self._landmarks.get(step.name)) and not found.parallel]
+        for step in suspects:
+            for value, result in self._ends_of_weights(cut, [step], steps):
+                if value not in self._tried and result.name in self._their_ancestors(cut.result.name)[1:]:
+                    self._tried.add(value)
+                    return Cut(value, frozenset(reader.name for reader in trace.replay.readers[value]), result)
+        return None
 
     def _step_of(self, value: str) -> str:
         step = self._trace.replay.producers.get(value)
@@ -173,7 +188,7 @@ class _Trimming:
         """The results of all steps with weights at once; then each value alone, latest first; then two that join."""
         trace, replay = self._trace, self._trace.replay
         slides = trace.is_sound(cut.value)
-        if not slides and (ends := dict(self._ends_of_weights(cut, steps))):
+        if not slides and (ends := dict(self._ends_of_weights(cut, steps, steps))):
             yield ends
         suspects = [step for step in reversed(steps) if not step.given and (slides or step.name not in trace.cleared)]
         readers = {name: step.name for step in suspects for name in step.inputs if name not in trace.hidden}
@@ -201,9 +216,11 @@ class _Trimming:
         replay = self._trace.replay
         return all(value in replay.computing or value in replay.program.inputs for value in values)
 
-    def _ends_of_weights(self, cut: Cut, steps: Sequence[Step]) -> Iterator[tuple[str, Counterpart]]:
+    def _ends_of_weights(
+        self, cut: Cut, chosen: Sequence[Step], steps: Sequence[Step]
+    ) -> Iterator[tuple[str, Counterpart]]:
         trace, inside = self._trace, {name for step in steps for name in step.outputs} - {cut.value}
-        for step in (step for step in steps if step.name not in trace.cleared):
+        for step in (step for step in chosen if step.name not in trace.cleared):
             landmark = self._landmarks.get(step.name)
             if landmark and landmark.aligned and landmark.own.weight and (end := landmark.own.end) in inside:
                 like = trace.like(step.name, end)

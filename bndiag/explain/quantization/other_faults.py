@@ -19,7 +19,7 @@ from bndiag.formats.onnx.quantized.inventory import Quantized
 from bndiag.graph.model import Model
 from bndiag.job import Inputs, Job, SideSource
 from bndiag.options.settings import DEFAULT_TOLERANCES
-from bndiag.records import Finding, Run, Skipped
+from bndiag.records import Finding, OutputDrift, Run, Skipped
 from bndiag.rules import quantization_error
 from bndiag.rules.evidence import Difference, Evidence, Measurements
 from bndiag.runtimes.devices import CPU
@@ -35,6 +35,7 @@ The second is how much one draw of rounding errors can vary.
 """
 _CONFIRMED = 0.7
 """The most of the difference that the causes may leave, where the rounding of some weights is part of it."""
+_MANY_LABELS = 0.1
 _SAME = 1.01
 """Calibration on another machine gives scales that agree within this factor."""
 
@@ -53,7 +54,7 @@ def other_faults(
         limit = min(limit, _OF_THE_TOLERANCE * tolerance)
     matters = elsewhere > limit
     departs = any(layer.departure and layer.departure.is_certain for layer in measured.layers)
-    unequal = any(output.mismatch for output in measured.drift.outputs)
+    unequal = any(output.mismatch or _has_other_labels(output) for output in measured.drift.outputs)
     float_tolerance = DEFAULT_TOLERANCES[quantized.model.stored_format.name]
     if not (matters or departs or unequal or (elsewhere > float_tolerance and not is_blurred)):
         return [], [], []
@@ -82,6 +83,12 @@ def other_faults(
         findings.append(_unexplained(scan, measured, elsewhere, None if is_blurred else first, matters))
     confirmed = {(finding.rule, finding.cause) for finding in named if finding.severity == "error"}
     return findings, [], [found for found in outcome.differences if (found.rule, found.cause) in confirmed]
+
+
+def _has_other_labels(output: OutputDrift) -> bool:
+    """Labels that all hang on ties have no drift, whatever is wrong before them."""
+    found = output.predictions
+    return found is not None and found.kind == "labels" and found.changed > _MANY_LABELS * found.total
 
 
 @torch.no_grad()

@@ -66,9 +66,9 @@ class _CorrectionSearch:
         self._usual_corrections = {correction for guess in self._usual for correction in guess.members}
         self._tiers = [tiers.repeated] if is_brief and not problem.is_large else list(tiers)
         self._is_brief, self._asked_variants = is_brief, False
-        self._budget = max(_BUDGET, _FEWEST_RUNS * self._segment.work)
+        self._budget = max(problem.effort * _BUDGET, _FEWEST_RUNS * self._segment.work)
         if is_brief:
-            self._budget = min(max(_BRIEF_BUDGET, _FEWEST_RUNS * self._segment.work), _BUDGET / 2)
+            self._budget = min(max(problem.effort * _BRIEF_BUDGET, _FEWEST_RUNS * self._segment.work), _BUDGET / 2)
 
     def run(self) -> list[Explanation]:
         target = self._segment.anchor.target

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+import torch
+from torch.nn.functional import avg_pool2d
 
 from bndiag.cases.fitting import looks_like_input
 from bndiag.exact.replay import Replay
@@ -18,7 +20,11 @@ from bndiag.runtimes.program import is_float
 from bndiag.sides.matching.matcher import is_input
 from bndiag.sides.matching.sketches import orient, orientations
 
-OTHER_INPUT = "other-input"
+OTHER_INPUT, RESIZE = "other-input", "resize"
+OF_THE_SAMPLES = (OTHER_INPUT, RESIZE)
+"""These causes lie in what the model was given, so nothing in it is repaired."""
+_BLOCK, _SAME_PICTURE, _WITH_THE_EDGES = 4, 0.25, 0.5
+"""Blocks of this width must agree within this distance, and the error correlate so well with the picture's detail."""
 _RELATED = 0.01
 """One input counts as a function of the other if the fit leaves no more than rounding to whole pixel values does."""
 _FITS_AS_GIVEN, _MUCH_WORSE = 0.02, 3
@@ -56,14 +62,29 @@ def _substitution(replay: Replay, name: str, key: str, readings: Sequence[Array]
     x = replay.program.inputs[name]
     relations = [(*_relation(to_array(x).astype(float), reading, channel_axis(x)), reading) for reading in readings]
     _, relation, theirs = min(relations, key=lambda fitted: fitted[0])
+    cause, how = OTHER_INPUT, f"with x for --input, the dump's {key} {relation or 'has no plain relation to x'}"
+    line = "prepare the deployed input as the original's was" if relation else "give both sides the same samples"
+    twins = (other for other, y in replay.program.named_inputs.items() if y.shape == x.shape and y is not x)
+    if twin := next(
+        (other for other in twins if np.allclose(to_array(replay.program.named_inputs[other]), theirs)), None
+    ):
+        how = f"the dump's {key} is what --input gives as {twin}"
+        line = "give each array to the input that it is meant for"
+    elif (
+        not relation
+        and (resized := next((each for each in readings if _is_resized(to_array(x), each)), None)) is not None
+    ):
+        cause, theirs = RESIZE, resized
+        how = f"the dump's {key} is the same picture with other fine detail, as after resizing with another filter"
+        line = "resize as the original did: with the same library, filter and antialiasing"
     chain, readers = (Node("Identity", (theirs,)),), replay.readers[name]
     return Correction(
         "input-mismatch",
-        OTHER_INPUT,
+        cause,
         replay.owner(readers[0]),
         "",
-        f"with x for --input, the dump's {key} {relation}",
-        "leave out --input, so that the dump's own is used",
+        how,
+        line,
         tuple(Rewrite(step.name, before={name: chain}, stage=SUBSTITUTING) for step in readers),
         aspect=(name, OTHER_INPUT),
     )
@@ -84,7 +105,27 @@ def _relation(given: Array, theirs: Array, axis: int | None) -> tuple[float, str
         left = distance(gain[:, None] * x + shift[:, None] - y.mean(), y - y.mean())
         found.append((left if np.isfinite(left) else np.inf, f"is {Scale(gain, shift).rounded()}{words}"))
     left, words = min(found, key=lambda fitted: fitted[0])
-    return left, words if left < _RELATED else "has no plain relation to x"
+    return left, words if left < _RELATED else ""
+
+
+def _is_resized(given: Array, theirs: Array) -> bool:
+    """Two filters give the same means over blocks of pixels, and differ in the detail within those."""
+    if given.ndim != 4:
+        return False
+    pictures = [
+        torch.from_numpy(np.moveaxis(x, channel_axis(torch.from_numpy(x)) or 1, 1).astype(float))
+        for x in (given, theirs)
+    ]
+    if min(pictures[0].shape[2:]) < 2 * _BLOCK:
+        return False
+    a, b = (x - pictures[1].mean((2, 3), keepdim=True) for x in pictures)
+    fine, coarse = (distance(to_array(avg_pool2d(a, size)), to_array(avg_pool2d(b, size))) for size in (1, _BLOCK))
+    # Noise averages out over a block too, but it is as strong on a plain surface as at an edge.
+    edges, error = (
+        avg_pool2d(x.abs(), _BLOCK).flatten() for x in (b - avg_pool2d(b, 3, 1, 1, count_include_pad=False), a - b)
+    )
+    is_at_edges = torch.corrcoef(torch.stack([edges, error]))[0, 1].item() > _WITH_THE_EDGES
+    return coarse < min(_SAME_PICTURE, fine / 2) and is_at_edges
 
 
 def _is_needed(replay: Replay, correction: Correction, anchors: Sequence[Anchor]) -> bool:

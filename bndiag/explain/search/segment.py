@@ -86,7 +86,8 @@ class Problem:
 
     `originals` holds each layer's identity edit. The causes `found` so far are likely here too: `repeated` has the
     latest one in a norm, moved to this segment's layers, and `corrected` has those in other steps. Long searches run
-    only if `thorough`. The `cleared` steps also lead to a tensor that agrees, so they are not suspected.
+    only if `thorough`, and their budget is scaled by the `effort`. The `cleared` steps also lead to a tensor that
+    agrees, so they are not suspected.
     """
 
     def __init__(
@@ -96,7 +97,9 @@ class Problem:
         found: Sequence[Explanation],
         thorough: bool,
         cleared: Collection[str] = (),
+        effort: float = 1.0,
     ) -> None:
+        self.effort = effort
         self.segment, self.thorough, self._found = segment, thorough, found
         earlier = [explanation.source for explanation in found if explanation.source]
         self.repeated = [replace(guess, layers=segment.layers) for guess in earlier[-1:] if segment.layers]
@@ -107,7 +110,8 @@ class Problem:
         self.fitter = Fitter(segment.error, self.originals)
 
     def with_corrections(self, corrections: Sequence[Correction]) -> "Problem":
-        return Problem(self.segment.rewritten(rewrites_of(corrections)), self.goal, self._found, self.thorough)
+        segment = self.segment.rewritten(rewrites_of(corrections))
+        return Problem(segment, self.goal, self._found, self.thorough, effort=self.effort)
 
     def fit_channels(
         self, channels: Mapping[str, Array], edit: Callable[[LayerEdit, Array, Array], LayerEdit]

@@ -14,6 +14,8 @@ from bndiag.runtimes.grafted import Counterpart, Graft, Start
 SWAPPED = "swapped"
 _MOST_PAIRS = 10
 """Each pair costs a run."""
+_CLEARLY = 4
+"""Without the exchange, the drift must be this many times what it may be with it."""
 
 
 def swapped_inputs(replay: Replay, ends: Sequence[Anchor], level: float) -> Explanation | None:
@@ -27,10 +29,12 @@ def swapped_inputs(replay: Replay, ends: Sequence[Anchor], level: float) -> Expl
 
     kinds = {name: (x.shape, x.dtype) for name, x in inputs.items()}
     pairs = ((a, b) for a, b in combinations(inputs, 2) if kinds[a] == kinds[b] and not inputs[a].equal(inputs[b]))
+    values = [end.value for end in ends]
     for a, b in islice(pairs, _MOST_PAIRS) if ends else ():
         grafts = taking(a, b), taking(b, a)
         with suppress(Unsupported):  # Token numbers are no valid types of token.
-            if (left := drift_at(ends, replay.grafted(grafts).run([end.value for end in ends]))) <= level:
+            left = drift_at(ends, replay.grafted(grafts).run(values))
+            if left <= level and not drift_at(ends, replay.plain(values)) <= _CLEARLY * max(left, level):
                 first, second = names.get(a, a), names.get(b, b)
                 readers = [step.name for name in (a, b) for step in replay.readers.get(name, ())]
                 return Explanation(

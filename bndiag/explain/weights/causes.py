@@ -32,16 +32,10 @@ class WrongWeight:
         """The two arrays are in one layout, or None if that is not known."""
         if own is None or theirs is None:
             return cls(name, "exchanged" if holder else "not-loaded", np.nan, holder)
-        error = distance(own, theirs)
-        cosine = likeness(own, theirs)
+        error, cosine = distance(own, theirs), likeness(own, theirs)
         is_related = error < _RELATED / 2 or cosine > max(_RELATED, min(_BY_CHANCE / own.size**0.5, 0.99))
         cause = "values" if is_related else "exchanged" if holder else "not-loaded"
         return cls(name, cause, error, None if is_related else holder, not own.any())
-
-
-def is_another_checkpoint(wrong: int, total: int) -> bool:
-    """Whether so many layers with wrong weights, of so many in all, are the most of them."""
-    return wrong >= _FEWEST_FOR_A_CHECKPOINT and wrong > total / 2
 
 
 def in_words(cause: str, weights: Sequence[WrongWeight], layers: tuple[int, int], other: str) -> str:
@@ -59,3 +53,15 @@ def in_words(cause: str, weights: Sequence[WrongWeight], layers: tuple[int, int]
         return f"{first.name} differs from {other}'s by {first.error:.1e}, but is related to it{others}"
     state = f"is all zeros, unlike {other}'s" if first.is_zero else f"is unrelated to {other}'s"
     return f"{first.name} {state}, as if it had never been loaded{others}"
+
+
+def by_cause(wrong: Sequence[Sequence[WrongWeight]], layers: tuple[int, int]) -> dict[str, list[int]]:
+    """Which of these places make up each finding. The first weight of a place gives its cause."""
+    differing, total = layers
+    is_most = differing >= _FEWEST_FOR_A_CHECKPOINT and differing > total / 2
+    if is_most and sum(weights[0].cause != "exchanged" for weights in wrong) >= _FEWEST_FOR_A_CHECKPOINT:
+        return {OTHER_CHECKPOINT: list(range(len(wrong)))}
+    groups: dict[str, list[int]] = {}
+    for place, weights in enumerate(wrong):
+        groups.setdefault(weights[0].cause, []).append(place)
+    return groups

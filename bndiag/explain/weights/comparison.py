@@ -11,8 +11,10 @@ from bndiag.exact.replay import Replay
 from bndiag.explain.outcome import Outcome, describe, weigh
 from bndiag.explain.search.anchors import Anchor
 from bndiag.explain.search.explanation import all_edits
-from bndiag.explain.weights.differences import explain_departures, explain_pairs
-from bndiag.explain.weights.pairing import LayerPair, pair_layers, unmatched_weights
+from bndiag.explain.weights.causes import OTHER_CHECKPOINT, RULE, by_cause, in_words
+from bndiag.explain.weights.differences import explain_departures, explain_pairs, with_statistics_joined
+from bndiag.explain.weights.pairing import LayerPair, pair_layers
+from bndiag.explain.weights.stored import StoredWeights
 from bndiag.formats.pytorch.weights import to_array
 from bndiag.graph.model import Layer, Model, batch_norms
 from bndiag.job import Inputs
@@ -25,7 +27,7 @@ from bndiag.rules.wording import is_harmless
 from bndiag.sides.matching.candidates import Match
 from bndiag.support.wording import count, some
 
-_CAN_BE_MADE_UP_FOR = ("values", "variance-scaled", "biased-variance", "sums-not-divided", "mean-ignored")
+_CAN_BE_MADE_UP_FOR = ("values", "statistics", "variance-scaled", "biased-variance", "sums-not-divided", "mean-ignored")
 
 
 def compare_weights(
@@ -42,10 +44,12 @@ def compare_weights(
         # Bare tensors show only batch norms. The others' scales and biases are compared as weights in any case.
         model, reference = (replace(side, layers=tuple(batch_norms(side.layers))) for side in (model, reference))
         layers = batch_norms(layers)
-    pairs = _pairs(model, layers, reference, settings, why_unrun)
+    pairs = _pairs(model, layers, reference, settings)
     unfolded = [layer for layer in layers if layer.fold and not model.origin.source]
     explanations = explain_pairs([pair for pair in pairs if pair.own not in unfolded])
-    explanations += [*explain_departures(unfolded, named=True), *explain_departures(unfolded, named=False)]
+    sound = [layer for layer in unfolded if not _has_other_filters(layer)]
+    explanations += [*explain_departures(sound, named=True), *explain_departures(sound, named=False)]
+    explanations = with_statistics_joined(explanations)
     records, paired = tuple(pair.record for pair in pairs), {pair.other.id for pair in pairs}
     unmatched = tuple(layer.id for layer in reference.layers if layer.id not in paired)
     comparison = Comparison(role="reference", path=reference.path, unit="layer", pairs=records, unmatched=unmatched)
@@ -68,12 +72,22 @@ def compare_weights(
         outcome.skipped.append(Skipped("the outputs", reason, "outputs"))
         not_compared = {ALL_OUTPUTS: f"{reason}; or compare the weights alone with --static"} if is_alone else {}
         outcome.verdict = replace(outcome.verdict, not_compared=not_compared)
-    return _with_other_weights(outcome, model, reference, pairs, why_unrun, how)
+    outcome = _with_other_weights(outcome, model, reference, pairs, why_unrun, how)
+    if not (pairs or outcome.differences) and (layers or reference.layers):
+        raise BndiagError(
+            f"{reference.path}: none of its {count(len(reference.layers), 'batch norm')} pairs with one of the "
+            f"{len(layers)} in {model.path}, and the two cannot both be run; "
+            + (why_unrun or "compare with a dump of its outputs")
+        )
+    return outcome
 
 
-def _pairs(
-    model: Model, layers: Sequence[Layer], reference: Model, settings: Settings, why_unrun: str | None
-) -> list[LayerPair]:
+def _has_other_filters(layer: Layer) -> bool:
+    """Then the weight before the folded layer is at fault, and not the layer."""
+    return layer.departure is not None and layer.departure.cause == "filters" and bool(layer.departure.channels)
+
+
+def _pairs(model: Model, layers: Sequence[Layer], reference: Model, settings: Settings) -> list[LayerPair]:
     same_names = {layer.id for layer in layers} == {layer.id for layer in reference.layers}
     by_name = {layer.name: layer for layer in reference.layers if not model.origin.source}
     folded = {layer: by_name[layer.name] for layer in layers if layer.fold and layer.name in by_name}
@@ -81,12 +95,6 @@ def _pairs(
     own = [layer for layer in layers if layer not in folded]
     pairs = pair_layers(own, others, settings.pairs, names_first=same_names)
     pairs += [LayerPair(a, b, Pair(other=b.id, model=a.id, matched_by="value")) for a, b in folded.items()]
-    if not pairs and (layers or reference.layers):
-        raise BndiagError(
-            f"{reference.path}: none of its {count(len(reference.layers), 'batch norm')} pairs with one of the "
-            f"{len(layers)} in {model.path}, and the two cannot both be run; "
-            + (why_unrun or "compare with a dump of its outputs")
-        )
     return pairs
 
 
@@ -109,7 +117,12 @@ def _with_other_weights(
         outcome.skipped.append(Skipped(f"the comparison of epsilon in {some(others, 2)}", reason, "epsilon"))
     folds = [layer.fold for layer in model.layers if layer.fold]
     compared = {key for fold in folds for key in fold.tensors}
-    differing, lacking, surplus = unmatched_weights(model, reference, compared)
+    for layer in (layer for layer in model.layers if layer.fold and _has_other_filters(layer)):
+        compared -= {key for key in layer.fold.tensors if key[0] > layer.channel_count} if layer.fold else set()
+    stored = StoredWeights(model, reference, compared, any_gains=bool(alone))
+    if stored.unchecked:
+        reason = "the model has nothing like it; an exporter leaves out what is not used"
+        outcome.skipped.append(Skipped(f"the comparison of {some(stored.unchecked, 2)}", reason, "static"))
     for fold in (fold for fold in folds if fold.unchecked):
         not_compared[ALL_OUTPUTS] = f"{fold.steps[0]} holds {fold.unchecked}, which weights alone cannot confirm; {how}"
     if alone:  # Folding a layer changes one filter bank and its bias, and no more.
@@ -117,23 +130,25 @@ def _with_other_weights(
             f"only one side has the batch norm {some(alone, 2)}, as after folding, so the weights cannot be compared; "
             + (f"{reference.path} is not run, since {why_unrun}" if why_unrun else "compare with a dump of the outputs")
         )
-        filters = {name for name, array in model.weights() if sum(size > 1 for size in array.shape) > 1}
-        differing, lacking, surplus = differing if len(filters.intersection(differing)) > len(alone) else [], [], []
     outcome.verdict = replace(outcome.verdict, not_compared=not_compared)
-    if differing:
-        cause, how = "weights", f"the weights {some(differing, 2)} differ from the reference's"
-    elif lacking:
-        cause, how = "missing-weights", f"the model has nothing like the reference's weights {some(lacking, 2)}"
-    elif surplus:
-        cause, how = "missing-weights", f"the reference has nothing like the model's weights {some(surplus, 2)}"
-    else:
+    found = []
+    for cause, places in by_cause([[weight] for weight in stored.wrong], stored.layers).items():
+        words = in_words(cause, [stored.wrong[place] for place in places], stored.layers, "the reference")
+        module = stored.wrong[places[0]].name.rpartition(".")[0] or None
+        found.append(Difference(RULE, cause, words, side="reference", module_path=module))
+    if not (found or alone) and (stored.lacking or stored.surplus):
+        sides = ("model", "reference") if stored.lacking else ("reference", "model")
+        words = f"the {sides[0]} has nothing like the {sides[1]}'s {some(stored.lacking or stored.surplus, 2)}"
+        found.append(Difference(RULE, "absent", words, side="reference"))
+    if not found:
         return outcome
     # A bias or a factor can move between a layer and the step before it. Without a run, that is no confirmed cause.
-    doubtful = (difference for difference in outcome.differences if difference.cause in _CAN_BE_MADE_UP_FOR)
-    if unsure := [part for difference in doubtful for part in difference.parts]:
-        how += f"; so do the parameters of {some(unsure, 2)}, which may make up for that"
-    outcome.differences = [found for found in outcome.differences if found.cause not in _CAN_BE_MADE_UP_FOR]
-    outcome.differences.append(Difference(rule="unexplained-drift", cause=cause, side="reference", how=how))
+    is_whole = found[0].cause == OTHER_CHECKPOINT
+    doubtful = [each for each in outcome.differences if each.cause in _CAN_BE_MADE_UP_FOR]
+    if not is_whole and (unsure := [part for difference in doubtful for part in difference.parts]):
+        words = f"{found[0].how}; the parameters of {some(unsure, 2)} differ too, which may make up for that"
+        found[0] = replace(found[0], how=words)
+    outcome.differences = [*(each for each in outcome.differences if each not in doubtful), *found]
     return outcome
 
 

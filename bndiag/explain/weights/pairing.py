@@ -1,17 +1,14 @@
-"""Pairing the norms and the other weights of two models. Names differ between frameworks, so values come first."""
+"""Pairing the norms of two models. Names differ between frameworks, so values come first."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import NamedTuple
 
 import numpy as np
 
 from bndiag.errors import BndiagError
-from bndiag.formats.pytorch.weights import sole_attribute
-from bndiag.graph.folds import channels_first, weight_key
-from bndiag.graph.model import Layer, Model, outside_batch_norms, parameter_table
+from bndiag.graph.model import Layer, Model, parameter_table
 from bndiag.numerics.formats import FP32, Array, FloatFormat, stored_as
 from bndiag.records import Pair
 
@@ -23,10 +20,6 @@ _OTHER_VECTORS, _NAME_AND_PLACE = 1e-3, 1e-9
 """Ties are broken by the two vectors that agree least, and then by name and position, with these weights."""
 _WEIGHTS_SAMPLED = 16
 """A converter may leave a few weights wide, so the format is that of most of these."""
-_LEAST_SLACK = 1e-6
-"""Summing in another order moves a norm this much."""
-_ELEMENT_SLACK = 4
-"""Rounding errors cancel in a norm, so the values themselves may be this many times further apart."""
 
 
 @dataclass(frozen=True)
@@ -106,74 +99,3 @@ def weights_format(model: Model) -> FloatFormat:
     filters = islice((array for _, array in model.weights() if array.ndim > 1), _WEIGHTS_SAMPLED)
     formats = Counter(map(stored_as, filters))
     return formats.most_common(1)[0][0] if formats else FP32
-
-
-class _Weight(NamedTuple):
-    name: str
-    array: Array
-    norm: float
-
-
-def unmatched_weights(
-    model: Model, reference: Model, compared: Collection[tuple[int, float]]
-) -> tuple[list[str], list[str], list[str]]:
-    """The names of the model's weights that differ, of the reference's that it lacks, and of its own extra ones.
-
-    Unless both sides have the same names, weights are paired by size and norm. They are then compared in the layout
-    that each framework uses. Those whose `weight_key` is in `compared` are left out.
-    """
-    own, others = list(_weights(model, compared)), list(_weights(reference, compared))
-    same_names = sorted(name for name, _, _ in own) == sorted(name for name, _, _ in others)
-    slack = max(_LEAST_SLACK, 2 * model.stored_format.unit_roundoff, 2 * reference.stored_format.unit_roundoff)
-    left = []
-    for name, array, norm in others:
-        alike = (at for at, mine in enumerate(own) if mine.array.size == array.size)
-        alike = (at for at in alike if np.isclose(own[at].norm, norm, slack, 0))
-        alike = (at for at in alike if own[at].name == name or not same_names)
-        match = next((at for at in alike if _same(own[at].array, array, model, reference, slack)), None)
-        if match is None:
-            left.append((name, array.size))
-        else:
-            del own[match]
-    sizes = {size for _, size in left} & {array.size for _, array, _ in own}
-    differing = [name for name, array, _ in own if array.size in sizes]
-    surplus = [name for name, array, _ in own if array.size not in sizes and _is_learnt(name, array, model)]
-    return differing, [name for name, size in left if size not in sizes], surplus
-
-
-def _is_learnt(name: str, array: Array, model: Model) -> bool:
-    """A graph also holds constants that no checkpoint has, such as anchors, or ones for a norm that has no scale."""
-    widths = {layer.channel_count for layer in model.layers}
-    is_bias = array.ndim == 1 and array.size in widths and not (array == 1).all()
-    return is_bias or name.endswith(("weight", "bias", "kernel"))
-
-
-def _weights(model: Model, compared: Collection[tuple[int, float]]) -> Iterator[_Weight]:
-    """Batch norms are compared as layers and zeros stand for an absent bias, so both are left out."""
-    weights = [(name, array) for name, array in model.weights() if not compared or weight_key(array) not in compared]
-    # Beside the net, a training wrapper may hold vectors of its own, such as the loss's class weights.
-    net = sole_attribute((layer.id for layer in model.layers), {name: array.shape for name, array in weights})
-    for name, array in outside_batch_norms(weights, model.layers):
-        if (model.framework != "pytorch" or name.startswith(net)) and array.size > 1 and array.any():
-            yield _Weight(name, array, float(np.linalg.norm(array.astype(np.float64).ravel())))
-
-
-def _same(own: Array, other: Array, model: Model, reference: Model, slack: float) -> bool:
-    def close(a: Array, b: Array) -> bool:
-        return a.size == b.size and bool(
-            np.linalg.norm(a.ravel() - b.ravel()) <= _ELEMENT_SLACK * slack * np.linalg.norm(b)
-        )
-
-    own, other = own.astype(np.float64), other.astype(np.float64)
-    crosses = (model.framework == "keras") != (reference.framework == "keras")
-    if own.ndim == other.ndim == 2:
-        # Flattening channel-last data reorders a matrix's inputs, so only each output's norm must agree.
-        theirs = np.linalg.norm(other, axis=int(reference.framework != "keras"))
-        axes = (0, 1) if model.framework == "onnx" else (int(model.framework != "keras"),)
-        if crosses:
-            return any(close(np.linalg.norm(own, axis=axis), theirs) for axis in axes)
-        return close(own, other) or ("onnx" in (model.framework, reference.framework) and close(own.T, other))
-    if not crosses or min(own.ndim, other.ndim) < 3:
-        return close(own, other)
-    keras, channel_first = (own, other) if model.framework == "keras" else (other, own)
-    return any(close(reading, channel_first) for reading in channels_first(keras))

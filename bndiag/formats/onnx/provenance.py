@@ -8,7 +8,7 @@ import onnx
 
 from bndiag.formats.onnx.graphs import STANDARD_DOMAINS, all_nodes, attributes, is_op
 from bndiag.graph.model import Origin
-from bndiag.graph.steps import Provenance, Reads
+from bndiag.graph.steps import Provenance, Reads, is_numbered
 
 _COMPUTED_OPERAND = "onnx::Conv_"
 _BATCH_NORM_NAME = re.compile(rf"batch_?norm|(?<![a-z])bn(?![a-z])|{_COMPUTED_OPERAND}", re.IGNORECASE)
@@ -25,7 +25,11 @@ def origin_of(proto: onnx.ModelProto) -> Origin:
         had_batch_norms = True
     elif exported_from == "pytorch" or not any(is_op(node, "Conv", "ConvTranspose") for node in nodes):
         had_batch_norms = False  # torch's exporters leave a trace of each fold, and most folds go into a convolution
-    return Origin(exported_from, had_batch_norms, {node.name: _module_path(node) for node in nodes})
+    paths = {node.name: _module_path(node) for node in nodes}
+    products = (node for node in nodes if is_op(node, "Conv", "ConvTranspose", "Gemm", "MatMul") and node.input[1:])
+    modules = {node.input[1]: paths[node.name] or _path_in_name(node.name) for node in products}
+    names = {name: f"{module}.weight" for name, module in modules.items() if module and is_numbered(name)}
+    return Origin(exported_from, had_batch_norms, paths, weight_names=names)
 
 
 def _exported_from(producer: str) -> Literal["pytorch", "tensorflow"] | None:
@@ -57,15 +61,15 @@ def _module_path(node: onnx.NodeProto) -> str | None:
 
 
 def provenance(node: onnx.NodeProto, opset: int) -> Provenance:
-    """The settings have the standard's names, and its defaults for the attributes that are left out."""
-    settings: dict[str, object] = {}
+    """The settings have the standard's names. An attribute that has its default is left out."""
+    usual: dict[str, object] = {}
     names: list[str] = []
     if node.domain in STANDARD_DOMAINS and onnx.defs.has(node.op_type, opset):
         schema = onnx.defs.get_schema(node.op_type, opset)
         defaults = (formal.default_value for formal in schema.attributes.values() if formal.default_value.type)
-        settings = {default.name: onnx.helper.get_attribute_value(default) for default in defaults}
+        usual = {default.name: onnx.helper.get_attribute_value(default) for default in defaults}
         names = [formal.name for formal in schema.inputs]
-    settings |= attributes(node)
+    settings = {name: value for name, value in attributes(node).items() if value != usual.get(name)}
     settings |= {names[at] if at < len(names) else f"input {at}": Reads(x) for at, x in enumerate(node.input) if x}
     frames = [frame for frame in _FRAME.findall(_metadata(node, "stack_trace")) if not _OF_TORCH.search(frame[0])]
     source = f"{PureWindowsPath(frames[-1][0]).name}:{frames[-1][1]}" if frames else None

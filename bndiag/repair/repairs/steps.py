@@ -10,7 +10,7 @@ import numpy as np
 from bndiag.cases.batches import Batch
 from bndiag.errors import Unsupported
 from bndiag.exact.edits import AffineEdit
-from bndiag.explain.search.other_inputs import OTHER_INPUT
+from bndiag.explain.search.other_inputs import OF_THE_SAMPLES
 from bndiag.formats.pytorch.editor import CheckpointEditor
 from bndiag.formats.pytorch.weights import to_array
 from bndiag.graph.nodes import Chain, Derived, Operand, Rewrite, link
@@ -45,7 +45,7 @@ def can_repair(difference: Difference) -> bool:
 
 def _is_of_steps(difference: Difference) -> bool:
     is_a_scaling = difference.rule == "fold-mismatch" and not difference.is_departure
-    return is_a_scaling or (bool(difference.rewrites) and difference.cause != OTHER_INPUT)
+    return is_a_scaling or (bool(difference.rewrites) and difference.cause not in OF_THE_SAMPLES)
 
 
 def _has_only_weights(difference: Difference) -> bool:

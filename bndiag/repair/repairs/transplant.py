@@ -50,7 +50,13 @@ def _in_file(diagnosed: Diagnosed, difference: Difference, draft: Draft) -> None
     reasons: list[str] = []
     for grafts, donor in _sources(diagnosed, difference, reasons):
         try:
-            made = splices([each for each in grafts if each not in draft.grafts], donor, diagnosed.model, diagnosed.first_batch, draft.grafts)
+            made = splices(
+                [each for each in grafts if each not in draft.grafts],
+                donor,
+                diagnosed.model,
+                diagnosed.first_batch,
+                draft.grafts,
+            )
             draft.editor.splice(list(made.values()))
         except Unsupported as reason:
             reasons.append(str(reason))

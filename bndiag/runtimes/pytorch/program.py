@@ -225,8 +225,9 @@ class TorchProgram(Program):
         return Provenance(self._scope_of(operation) or None, operation.source, settings)
 
     def stored_as(self, constant: str) -> str | None:
-        keys = self._recorder.origins.get(constant, ())
-        return next(iter(keys)) if len(keys) == 1 else None
+        keys, stored = list(self._recorder.origins.get(constant, ())), self._runner.weights.tensors
+        is_whole = len(keys) == 1 and stored[keys[0]].numel() == self._recorder.values[constant].numel()
+        return keys[0] if is_whole else None
 
     def exact(self, step: Step, inputs: Sequence[Value]) -> Sequence[Value]:
         operation = self._operations[step.name]

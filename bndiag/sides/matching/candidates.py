@@ -19,7 +19,6 @@ from bndiag.sides.matching.sketches import (
     dissimilarities,
     distances,
     inner_orientations,
-    sample_index,
     shortlists,
 )
 
@@ -70,7 +69,6 @@ class Candidates:
         replay: Replay,
         arrays: Mapping[str, Array],
         channels_last: Mapping[str, bool],
-        counterparts: Mapping[str, str] | None = None,
     ) -> None:
         self._keys, self._outputs = list(arrays), set(replay.program.outputs.values())
         self._names: dict[str, set[str]] = defaultdict(set)
@@ -88,11 +86,7 @@ class Candidates:
         self._around_relus = {step.inputs[0] for step in relus}, {step.outputs[0] for step in relus}
         self._groups = []
         self._last: dict[int, _CachedComparison] = {}
-        for key, value in (counterparts or {}).items():
-            if key in arrays and value in replay.shapes:
-                sketch = np.atleast_1d(arrays[key])[sample_index(replay.shapes[value])].astype(float)
-                self._groups.append(_Group([value], [(key, "same")], sketch[None]))
-        for shape, values in by_shape.items() if counterparts is None else ():
+        for shape, values in by_shape.items():
             readings = [
                 (key, orientation)
                 for key, array in arrays.items()

@@ -80,10 +80,7 @@ def _follows_a_norm(match: Match, rival: Match) -> bool:
 
 
 class Matcher:
-    """`arrays` are without the dump's inputs. `unwritten` names those that hold a fill pattern.
-
-    Tensors whose `counterparts` are known are compared with no other value.
-    """
+    """`arrays` are without the dump's inputs. `unwritten` names those that hold a fill pattern."""
 
     def __init__(
         self,
@@ -91,13 +88,12 @@ class Matcher:
         sketches: Mapping[str, Array],
         arrays: Mapping[str, Array],
         channels_last: Mapping[str, bool],
-        counterparts: Mapping[str, str] | None = None,
     ) -> None:
-        self._replay, self._are_known = replay, counterparts is not None
+        self._replay = replay
         self._arrays = {key: array for key, array in arrays.items() if is_float(array) and array.size}
         self.unwritten = {key: found for key, array in self._arrays.items() if (found := fill_pattern(array))}
         self._outputs = [value for value in replay.program.outputs.values() if value in replay.shapes]
-        self._shortlist = Candidates(replay, self._arrays, channels_last, counterparts)
+        self._shortlist = Candidates(replay, self._arrays, channels_last)
         self.matches: dict[str, Match] = {}
         self._in_full: set[str] = set()
         self._taken: set[str] = set()
@@ -166,9 +162,6 @@ class Matcher:
         )
 
     def match(self) -> None:
-        if self._are_known:
-            self.settle([candidate[0] for candidate in self._candidates.values()])
-            return
         outputs = {m.value for pairs in self._candidates.values() for m in pairs[:_NEAREST] if m.distance < _SAME}
         agrees = bool(self._outputs) and outputs.issuperset(self._outputs)  # Then what is left has no counterpart.
         for label, value in self._replay.program.outputs.items():  # Two outputs must not be swapped unseen.

@@ -6,16 +6,11 @@ from dataclasses import dataclass
 from bndiag.cases.batches import Batch
 from bndiag.cases.fitting import is_output_name
 from bndiag.exact.replay import Replay
-from bndiag.measures.metric import distance
 from bndiag.numerics.formats import Array, is_float
-from bndiag.runtimes.program import Program, Value, arrays_of
+from bndiag.runtimes.program import Program, Value
 from bndiag.sides.matching.matcher import Matcher, is_input
 from bndiag.sides.matching.sketches import sketch
-from bndiag.sides.model import ModelSide
 from bndiag.sides.side import Side, Tensors
-
-_FEW_WEIGHTS, _SAME_OUTPUTS = 2, 1e-6
-"""If more weights differ, or the outputs agree, differences may cancel. Tensors are then paired by their values."""
 
 
 @dataclass(frozen=True)
@@ -57,23 +52,9 @@ def best_reading(side: Side, batch: Batch, as_read: Tensors, imposed: Mapping[st
     for other, dtype in side.readings():
         tensors = as_read if other is side else other.tensors(batch)
         arrays = activations(tensors.inner, batch.program, tensors.outputs or (), imposed)
-        known = None if imposed else _counterparts(side, batch, tensors)
-        matcher = Matcher(replay, sketches, arrays, other.dump.channels_last, known)
+        matcher = Matcher(replay, sketches, arrays, other.dump.channels_last)
         readings.append(Reading(other, tensors, matcher, replay, dtype))
     best = max(readings, key=lambda reading: reading.matcher.resemblance + len(reading.matcher.unwritten) / 2)
     best.matcher.impose(imposed_pairs(best.tensors.inner, imposed))
     best.matcher.match()
     return best
-
-
-def _counterparts(side: Side, batch: Batch, tensors: Tensors) -> dict[str, str] | None:
-    """The model's value for each tensor, where the two graphs pair node for node."""
-    alike, exact = side.likeness if isinstance(side, ModelSide) else None, tensors.exact
-    if alike is None or alike.weights > (_FEW_WEIGHTS if alike.keeps_names else 0):
-        return None
-    found = {key: alike.values[exact.values[key]] for key in exact.arrays}
-    if any(getattr(batch.actual.get(value), "shape", None) != exact.arrays[key].shape for key, value in found.items()):
-        return None
-    own = arrays_of({key: found[key] for key in tensors.arrays if key in found}, [batch.actual])
-    agree = all(distance(own[key], exact.arrays[key]) <= _SAME_OUTPUTS for key in own)
-    return None if agree and (alike.weights or alike.details) else found

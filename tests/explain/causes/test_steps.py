@@ -285,9 +285,9 @@ def test_what_nothing_fits_lists_every_step_that_it_may_lie_in():
 @pytest.mark.parametrize(
     ("change", "cause", "words"),
     [
-        ({"mix": weight(lambda w: w + (w == w.max()))}, "weight", "differs in 1 of its 144 values, by up to 1"),
-        ({"act2": instead(nn.Softmax(2))}, "attribute", "has axis = 1; the reference has axis = 2"),
-        ({"pool": instead(Do(lambda x: x**3))}, "constant", "= 2; the reference has 3"),
+        ({"mix": weight(lambda w: w + (w == w.max()))}, "values", "mix.weight differs from the reference's by"),
+        ({"act2": instead(nn.Softmax(2))}, "attribute", "Softmax(axis=1); the reference computes Softmax(axis=2)"),
+        ({"pool": instead(Do(lambda x: x**3))}, "constant", "Pow(Y=2); the reference computes Pow(Y=3)"),
     ],
 )
 def test_a_reference_model_shows_plain_differences(change, cause, words, tmp_path):
@@ -297,7 +297,7 @@ def test_a_reference_model_shows_plain_differences(change, cause, words, tmp_pat
         exported(net(2, **usual | change), x, tmp_path / "b.onnx"),
     )
     (finding,) = errors(bndiag.compare(port, inputs=x, ref=original, device="cpu"))
-    assert (finding.rule, finding.cause) == ("unexplained-drift", cause)
+    assert (finding.rule, finding.cause) == ("weight-mismatch" if cause == "values" else "graph-mismatch", cause)
     assert words in finding.message
     assert (
         bndiag.fix(port, tmp_path / "c.onnx", inputs=x, ref=original, device="cpu").models[0].repair.drift_after < 1e-6

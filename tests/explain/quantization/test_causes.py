@@ -285,7 +285,7 @@ def test_bias_correction_goes_by_the_range_before_a_pool(tmp_path):
 
 
 @pytest.mark.parametrize("quantize_bias", [False, True])
-@pytest.mark.parametrize(("shift", "expected"), [(0.01, []), (1, [("fold-mismatch", "conv2")])])
+@pytest.mark.parametrize(("shift", "expected"), [(0.01, []), (1, [("weight-mismatch", "conv2")])])
 def test_bias_correction_is_no_fault_and_a_wrong_bias_is(files, quantize_bias, shift, expected, tmp_path):
     moved = graph()
     moved.weights["bn2.bias"] += np.linspace(-shift, shift, 8, dtype=np.float32)

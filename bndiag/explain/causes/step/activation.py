@@ -99,10 +99,10 @@ def missing(place: Place) -> Iterator[Correction]:
         if value not in hidden and step.outputs[0] not in hidden:
             is_output = value in replay.program.outputs.values()
             others = (usual for usual in usual_activations() if not (is_output and usual.name in _LAST_STEPS))
-            yield from (_inserted(place, value, activation.kind, activation.numbers) for activation in others)
+            yield from (inserted(place, value, activation.kind, activation.numbers) for activation in others)
 
 
-def _inserted(place: Place, value: str, kind: ActivationKind, numbers: Sequence[float]) -> Correction:
+def inserted(place: Place, value: str, kind: ActivationKind, numbers: Sequence[float]) -> Correction:
     replay, step, other = place.replay, place.step, Activation(kind, tuple(numbers))
     source, known = replay.producers[value], activations(replay)
     if source is step:
@@ -123,7 +123,7 @@ def _inserted(place: Place, value: str, kind: ActivationKind, numbers: Sequence[
         common=kind is RELU and follows and precedes,
         groups=((value, other), *([(source.op, other)] if follows and precedes else [])),
         numbers=other.numbers,
-        with_numbers=partial(_inserted, place, value, kind),
+        with_numbers=partial(inserted, place, value, kind),
         credible=other.credible,
         may_be_mispaired=True,
     )

@@ -18,6 +18,8 @@ _MOST_PERMUTED = 4
 """A Concat of more tensors than this is only tried in reverse order."""
 _MOST_FITTED_BIASES = 16
 """Each number costs a run per iteration. So a longer bias is found only where an anchor follows it."""
+_GATES = {"lstm": {"LSTM": "iofc", "lstm": "ifco"}, "gru": {"GRU": "zrh", "gru": "rzh"}}
+"""The order in which ONNX and torch read the gates of each kind of layer."""
 
 
 class _Layout(NamedTuple):
@@ -39,6 +41,8 @@ def corrections(place: Place) -> Iterator[Correction]:
         yield _pixel_shuffle(place)
     elif node.op == "Concat" and len(set(node.operands)) > 1 and len(place.variables) == len(node.operands):
         yield from _concat_orders(place)
+    elif place.step.op.lower() in _GATES:
+        yield from _gate_orders(place)
     elif place.step.role == "view":
         yield from _flatten_orders(place)
 
@@ -152,6 +156,33 @@ def dropped_bias(place: Place, later_axes: int, numbers: Sequence[float]) -> Cor
         with_numbers=partial(dropped_bias, place, later_axes),
         must_fit=True,
     )
+
+
+def _gate_orders(place: Place) -> Iterator[Correction]:
+    """ONNX stacks a layer's directions on a first axis, and both its biases in one row."""
+    step = place.step
+    gates, is_onnx = _GATES[step.op.lower()][step.op], step.op.isupper()
+    operands = place.node.operands[1:4] if is_onnx else [name for name in step.inputs if place.is_constant(name)]
+    weights = [name for name in operands if isinstance(name, str) and place.is_constant(name)]
+    weights = [name for name in weights if is_onnx or place.replay.program.stored_as(name)]
+
+    def reordered(order: Sequence[int], w: Tensor) -> Tensor:
+        axis = int(is_onnx)
+        blocks = w.unflatten(axis, (2 if is_onnx and w.ndim == 2 else 1, len(order), -1))
+        return blocks.index_select(axis + 1, w.new_tensor(order).long()).reshape(w.shape)
+
+    for order in list(permutations(range(len(gates))))[1:] if weights else ():
+        stored = ", ".join(gates[at] for at in np.argsort(order))
+        yield Correction(
+            RULE,
+            "gate-order",
+            place.part,
+            f"reads its gates in the order {', '.join(gates)}",
+            f"computes as if they were stored in the order {stored}",
+            f"put the {len(gates)} blocks of each weight and bias in the order {[at + 1 for at in order]}",
+            (Rewrite(step.name, constants={name: Derived(name, partial(reordered, order)) for name in weights}),),
+            common=True,
+        )
 
 
 def _concat_orders(place: Place) -> Iterator[Correction]:

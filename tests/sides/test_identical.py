@@ -1,13 +1,11 @@
-"""The short cuts for two graphs that pair node for node. Each must find what the long way finds."""
+"""The short cut for a reference that is the very same model. It must find what the long way finds."""
 
 import numpy as np
 import onnx
 import pytest
-from onnx import helper
 
-from bndiag.sides.matching.matcher import Matcher
 from tests.graphs import chain, images, make_constant
-from tests.reading import alarms, causes, compared
+from tests.reading import causes, compared
 
 X = images(4)
 NOT_RUN = "the reference has the same graph and weights, so it was not run again"
@@ -15,67 +13,8 @@ NOT_RUN = "the reference has the same graph and weights, so it was not run again
 
 def the_long_way(path, reference, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("bndiag.formats.onnx.likeness.likeness", lambda *_: None)
+        patch.setattr("bndiag.formats.onnx.likeness.are_identical", lambda *_: False)
         return compared(path, X, ref=reference)
-
-
-def epsilon(graph):
-    graph.nodes[5].attribute.append(helper.make_attribute("epsilon", 0.05))
-
-
-def variance(graph):
-    graph.weights["bn2.variance"][1] *= 2
-
-
-def transposed(graph):
-    graph.weights["conv1.weight"] = graph.weights["conv1.weight"].swapaxes(2, 3).copy()
-
-
-def one_bit(graph):
-    graph.weights["head.weight"].flat[0] = np.nextafter(graph.weights["head.weight"].flat[0], np.float32(9))
-
-
-def mean_moved(graph):
-    graph.weights["conv1.bias"] -= graph.weights["bn1.mean"]
-    graph.weights["bn1.mean"][:] = 0
-
-
-def rewired(graph):
-    graph.nodes[7].input[0] = "x"
-
-
-def renamed(graph):
-    epsilon(graph)
-    for node in graph.nodes[:-1]:
-        node.output[0] += "_"
-    for node in graph.nodes:
-        node.name, node.input[:] = f"{node.name}_", [each.replace("_out", "_out_") for each in node.input]
-
-
-@pytest.mark.parametrize(
-    ("change", "is_paired"),
-    [
-        (epsilon, True),
-        (variance, True),
-        (transposed, True),
-        (renamed, True),
-        (one_bit, False),
-        (mean_moved, False),
-        (rewired, False),
-    ],
-)
-def test_the_short_cut_finds_the_same(tmp_path, monkeypatch, change, is_paired):
-    change(other := chain(residual=True))
-    path, reference, known = chain(residual=True).save(tmp_path), other.save(tmp_path / "other.onnx"), []
-    expected, match = the_long_way(path, reference, monkeypatch), Matcher.match
-    monkeypatch.setattr(Matcher, "match", lambda matcher: known.append(matcher._are_known) or match(matcher))
-    report = compared(path, X, ref=reference)
-    assert (report.status, alarms(report), report.drift.relative_error) == (
-        expected.status,
-        alarms(expected),
-        expected.drift.relative_error,
-    )
-    assert (NOT_RUN in report.run.assumptions, known[0]) == (False, is_paired)
 
 
 @pytest.mark.parametrize("is_faulty", [False, True])
