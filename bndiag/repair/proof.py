@@ -163,9 +163,17 @@ def _check_drift(diagnosed: Diagnosed, proof: Proof) -> None:
 def _check_layers(draft: Draft, written: Model) -> None:
     """Each layer must be as planned, which a tensor that two layers share in a checkpoint could prevent.
 
-    A guessed norm may use other values than it stores, so only the model's function can vouch for it.
+    A guessed norm may use other values than it stores, so only the model's function can vouch for it. So it is
+    with one that has got the reference's weights.
     """
-    for layer in (each for each in written.layers if each.id in draft.layers and not (each.fold or each.is_guessed)):
+    given = {rewrite.step for rewrite in draft.rewrites if rewrite.constants}
+    unplanned = {
+        each.id for each in draft.layers.values() if given & {each.id, *(each.site.steps if each.site else ())}
+    }
+    is_checkpoint = written.framework == "pytorch"  # There, a module's steps do not have its name.
+    unplanned |= {each for each in draft.layers if is_checkpoint and any(step.startswith(f"{each}:") for step in given)}
+    planned_layers = (each for each in written.layers if each.id in draft.layers and each.id not in unplanned)
+    for layer in (each for each in planned_layers if not (each.fold or each.is_guessed)):
         planned = draft.layers[layer.id].parameters
         for name in PARAMETER_NAMES:
             if not np.array_equal(getattr(layer.parameters, name), getattr(planned, name), equal_nan=True):

@@ -18,6 +18,8 @@ def report(difference: Difference, evidence: Evidence) -> Finding:
     own, theirs, other = difference.model_steps, difference.other_steps, other_side(difference)
     if not (own or theirs):
         message = f"this step reads {difference.own}; in {other} it reads {difference.how}"
+    elif difference.own:
+        message = f"the model applies {_computes(own)} to {difference.own}; {other} applies it to {difference.how}"
     elif not own:
         message = f"the model lacks {_computes(theirs)}, which {other} computes before this step"
     elif not theirs:
@@ -33,6 +35,10 @@ def report(difference: Difference, evidence: Evidence) -> Finding:
     trusted = "the reference" if difference.side == "reference" else "the model"
     line = next((step.source for step in (theirs if difference.side == "reference" else own) if step.source), None)
     remedy = f"make {to_change(difference)} take the steps of {trusted}{f' ({line})' if line else ''}"
+    if line and {step.source for step in own} == {step.source for step in theirs}:
+        remedy = (
+            f"both come from {line}; if its settings are the same too, report the exporter's fault with --reproducer"
+        )
     return mismatch(
         difference,
         evidence,

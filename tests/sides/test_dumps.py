@@ -339,3 +339,15 @@ def test_large_faults_among_many_tensors_of_one_shape(tmp_path, monkeypatch):
     monkeypatch.setattr("bndiag.sides.matching.candidates.SHORTLIST", 1)
     assert ("parameter-mismatch", "/9/bn/BatchNormalization", "swapped") in causes(whole)
     assert causes(compared(port, ref=dump)) == causes(whole)
+
+
+@pytest.mark.parametrize(("other", "cause"), [("nearest", "resize"), ("bicubic", "resize"), ("noise", "other-input")])
+def test_an_input_through_another_filter(tmp_path, other, cause):
+    blocks = torch.randn(2, 4, 9, 9, generator=torch.Generator().manual_seed(0)).repeat_interleave(11, 2)
+    picture, graph = blocks.repeat_interleave(11, 3), chain(shape=("n", 4, "height", "width"))
+    given = torch.nn.functional.interpolate(picture, 48, mode="bilinear", antialias=True).numpy()
+    theirs = given + 0.1 * images(2, shape=(4, 48, 48))
+    if other != "noise":
+        theirs = torch.nn.functional.interpolate(picture, 48, mode=other.replace("nearest", "nearest-exact")).numpy()
+    finding = compared(graph.save(tmp_path), given, ref={"x": theirs, "output": graph.run(theirs)[0]}).findings[0]
+    assert (finding.rule, finding.cause, "--input" in finding.remedy) == ("input-mismatch", cause, False)

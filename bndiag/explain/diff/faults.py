@@ -123,11 +123,11 @@ class Faults:
 
     def _wrong(self, weight: NewWeight) -> WrongWeight:
         landmark, holder = self._landmarks.get(weight.step.name), None
-        if landmark and landmark.own.weight == weight.name:
-            holder = next((name for name in map(self._name, landmark.parallel) if name != weight.source.name), None)
-        changed = weight.old != weight.new
         # Of a fused weight, only the block that differs counts.
         is_block = weight.source.values.numel() < weight.old.numel()
+        if landmark and landmark.own.weight == weight.name and not is_block:
+            holder = next((name for name in map(self._name, landmark.parallel) if name != weight.source.name), None)
+        changed = weight.old != weight.new
         old, new = (x[changed] if is_block else x for x in (weight.old, weight.new))
         return WrongWeight.of(weight.source.name, to_array(old), to_array(new), holder)
 
@@ -213,7 +213,7 @@ class Faults:
 
     def _explanation(self, fault: _Fault) -> Explanation:
         own, theirs = self._items(fault)
-        if listing.cause_of(own, theirs) == "other" and len(own) == len(theirs):
+        if listing.cause_of(own, theirs) == "other" and len(own) == len(theirs) and len(fault.regions) == 1:
             own, theirs = self._items(fault, with_views=True)
         cause, (model_steps, other_steps) = listing.cause_of(own, theirs), listing.side_by_side(own, theirs)
         kinds = {item.kind for item in (*own, *theirs)}
@@ -221,7 +221,12 @@ class Faults:
         step = own[0].steps[0].name if own else self._first_step(fault)
         graft, wiring = fault.regions[0].graft, ("", "")
         if not graft.steps and not own:
-            wiring = self._called(graft.value), self._called(graft.starts[0].value)
+            cause, wiring = "order", (self._called(graft.value), self._called(graft.starts[0].value))
+        elif len(fault.regions) > 1 and [item.kind for item in own] == [item.kind for item in theirs]:
+            lacking = next((region for region in fault.regions if not region.steps), None)
+            extra = next((region for region in fault.regions if not region.graft.steps and region.given), None)
+            if lacking and extra:
+                cause, wiring = "order", (self._called(next(iter(extra.given))), self._called(lacking.value))
         blamed = theirs if cause == "missing" or not own else own
         return Explanation(
             _EXACT_RULES.get(own[0].kind, RULE) if is_exact else RULE,
@@ -241,4 +246,5 @@ class Faults:
         program, step = self._replay.program, self._replay.producers.get(value)
         if step is None:
             return f"the input {program.input_names.get(value, value)}"
-        return f"the result of {program.provenance(step).module or step.name}"
+        module = program.provenance(step).module
+        return f"the result of {step.op.strip('_')} in {module}" if module else f"the result of {step.name}"

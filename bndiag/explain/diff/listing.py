@@ -12,6 +12,7 @@ import torch
 from bndiag.exact.replay import Replay
 from bndiag.explain.causes.step import written
 from bndiag.explain.diff.landmarks import float_constants, is_constant
+from bndiag.formats.onnx.provenance import default_attributes
 from bndiag.graph.steps import Reads, Step
 from bndiag.records import ShownStep
 
@@ -32,7 +33,13 @@ _ALIASES = {
     r"torchvision::nms": "nonmaxsuppression",
 }
 """One name for what torch and ONNX each have several of."""
-_PLAIN_NAMES = {"addmm": "linear", "mm": "matmul", "bmm": "matmul", "constant_pad_nd": "pad"}
+_PLAIN_NAMES = {
+    "addmm": "linear",
+    "mm": "matmul",
+    "bmm": "matmul",
+    "constant_pad_nd": "pad",
+    "max_pool2d_with_indices": "max_pool2d",
+}
 _RESHAPING = ("expand", "contiguous", "copy")
 
 
@@ -57,17 +64,19 @@ class Item:
     @property
     def settings(self) -> dict[str, str]:
         """Those of a single step, as text. Its data and its weights are left out."""
-        is_plain = len(self.steps) == 1 and not self.is_activation  # An activation's name has its numbers.
+        is_plain = (
+            len(self.steps) == 1 and self.kind == kind_of(self.steps[0]) and not self.is_activation
+        )  # An activation's name has its numbers.
         own = self.replay.program.provenance(self.steps[0]).settings if is_plain else {}
-        return {name: text for name, value in own.items() if (text := self._spelt(value)) is not None}
+        return {name: text for name, value in own.items() if (text := self.spelt(value)) is not None}
 
-    def _spelt(self, value: object) -> str | None:
+    def spelt(self, value: object) -> str | None:
         if isinstance(value, Reads):
             value = self.replay.program.constant(value.value) if is_constant(self.replay, value.value) else None
             is_small = isinstance(value, torch.Tensor) and 0 < value.numel() <= _SPELT_OUT
             value = value.squeeze().tolist() if isinstance(value, torch.Tensor) and is_small else None
         if isinstance(value, list | tuple):
-            texts = [self._spelt(each) for each in value]
+            texts = [self.spelt(each) for each in value]
             return None if None in texts or not texts else f"[{', '.join(map(str, texts))}]"
         if isinstance(value, float | np.floating):
             return f"{value:.6g}"
@@ -156,7 +165,8 @@ def cause_of(own: Sequence[Item], theirs: Sequence[Item]) -> str:
     if ours == others:
         differing = [(a, name) for a, b in zip(own, theirs, strict=True) for name in differing_settings(a, b)[0]]
         read = [
-            isinstance(item.replay.program.provenance(item.steps[0]).settings[name], Reads) for item, name in differing
+            isinstance(item.replay.program.provenance(item.steps[0]).settings.get(name), Reads)
+            for item, name in differing
         ]
         return "other" if not differing else "constant" if any(read) else "attribute"
     if Counter(ours) == Counter(others):
@@ -164,10 +174,21 @@ def cause_of(own: Sequence[Item], theirs: Sequence[Item]) -> str:
     return "missing" if _is_within(ours, others) else "extra" if _is_within(others, ours) else "other"
 
 
+def _as_nodes(own: Item, theirs: Item) -> tuple[dict[str, str], dict[str, str]] | None:
+    """The attributes of an ONNX node, and those that torch's step would have as one, if they differ."""
+    a, b = (item.replay.program.node(item.steps[0]) for item in (own, theirs))
+    if a is None or b is None or a.op != b.op or not (opset := a.opset or b.opset):
+        return None
+    usual, names = default_attributes(a.op, opset), (b if a.opset else a).attributes
+    ours, others = ({key: str(own.spelt({**usual, **node.attributes}.get(key))) for key in names} for node in (a, b))
+    return (ours, others) if ours != others and "None" not in (*ours.values(), *others.values()) else None
+
+
 def differing_settings(own: Item, theirs: Item) -> tuple[dict[str, str], dict[str, str]]:
-    """Two frameworks name their settings otherwise, so there only the values that both have are left out."""
-    a, b = own.settings, theirs.settings
-    if own.op == theirs.op:
+    """Where two frameworks have other names for their settings, only the values that both have are left out."""
+    in_onnx = _as_nodes(own, theirs) if own.op != theirs.op else None
+    a, b = in_onnx or (own.settings, theirs.settings)
+    if in_onnx or own.op == theirs.op:
         names = [name for name in {**a, **b} if a.get(name) != b.get(name)]
         return {name: a[name] for name in names if name in a}, {name: b[name] for name in names if name in b}
     return (

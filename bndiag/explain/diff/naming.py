@@ -169,11 +169,11 @@ class Naming:
         if error <= limit:
             self.found.rounding.append(error)
             return
-        own = [self._landmarks[step.name] for step in region.open if step.name in self._landmarks]
-        own = [landmark for landmark in own if landmark.own.weight]
         theirs = [step for step in region.graft.steps if step.name in self._their_products]
-        is_serious = self._differ and region.is_cut
-        weights = self._weights(region, segment, limit) if segment and is_serious else []
+        # One part of a fused weight can be right, which has cleared its step.
+        suspects = region.steps if theirs and not self._products(region.open) else region.open
+        own, is_serious = self._products(suspects), self._differ and region.is_cut
+        weights = self._weights(region, suspects, segment, limit) if segment and is_serious else []
         is_plain = weights and own and not any(weight.is_reordered for weight in weights)
         if not is_plain and len(own) == len(theirs) <= _MOST_PRODUCTS and self._is_known(region, segment, limit):
             return
@@ -187,6 +187,9 @@ class Naming:
         else:
             self.found.slight.append(error)
 
+    def _products(self, steps: Sequence[Step]) -> list[Landmark]:
+        return [found for step in steps if (found := self._landmarks.get(step.name)) and found.own.weight]
+
     def _has_like_steps(self, region: Region) -> bool:
         own, theirs = ([item.kind for item in side if item.kind != BATCH_NORM.kind] for side in self._items(region))
         return own == theirs
@@ -196,8 +199,8 @@ class Naming:
         folds = not any(self._replay.layers[site.layer].norm.stores_statistics and not site.folded for site in sites)
         return their_constants(self._trace.theirs.replay, region.graft.steps, folds)
 
-    def _weights(self, region: Region, segment: Segment, limit: float) -> Sequence[NewWeight]:
-        found = transplanted(segment, region.open, self._their_constants(region), self._trace.theirs.tolerance)
+    def _weights(self, region: Region, steps: Sequence[Step], segment: Segment, limit: float) -> Sequence[NewWeight]:
+        found = transplanted(segment, steps, self._their_constants(region), self._trace.theirs.tolerance)
         if not found.weights or found.leftover > _CONFIRMED * segment.residual:
             return []
         cured = segment.rewritten([weight.rewrite for weight in found.weights])

@@ -183,7 +183,11 @@ class Trace:
         for counterpart in equals:
             self.starts.setdefault(counterpart.name, Start(value, counterpart))
         self._values.pop(value, None)
+        # The same indices or mask can come from other numbers.
+        has_numbers = is_float(self.theirs.tensors[equals[0].name])
         for step in self.open_steps(value):
+            if not has_numbers and any(is_float(self.replay.actual.get(name)) for name in step.outputs):
+                continue
             self.cleared.add(step.name)
             for name in step.inputs:
                 if self._last_use[name] <= self.done and name in self.replay.computing:

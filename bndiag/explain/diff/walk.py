@@ -88,13 +88,20 @@ def _wanted(trace: Trace, landmark: Landmark) -> Counterpart | None:
     in_place = inputs_of(landmark.aligned) if landmark.aligned else []
     if in_place and _agrees(trace, reader, own.value, in_place[0]):
         return None
-    for candidate in landmark.candidates[:_MOST_CANDIDATES]:
+    # A step of theirs that the model has had already is no guide: this one repeats it, or comes too late.
+    passed = {step for region in trace.regions.values() for step in region.graft.steps}
+    candidates = [each for each in landmark.candidates if each.end not in trace.starts and each.steps[0] not in passed]
+    for candidate in candidates[:_MOST_CANDIDATES]:
         for counterpart in inputs_of(candidate, any_size=True):
             if _confirms(trace, own, candidate, counterpart):
                 return counterpart
     # The step is at fault itself, or lies in a run of faulty ones.
     is_likely = not own.layer or landmark.aligned in landmark.parallel or not landmark.parallel
-    return in_place[0] if in_place and is_likely and not trace.is_sound(own.value) else None
+    return (
+        in_place[0]
+        if in_place and is_likely and landmark.aligned in candidates and not trace.is_sound(own.value)
+        else None
+    )
 
 
 def _confirms(trace: Trace, own: Weighted, other: Weighted, counterpart: Counterpart) -> bool:

@@ -23,8 +23,10 @@ from bndiag.sides.matching.sketches import orient, orientations
 OTHER_INPUT, RESIZE = "other-input", "resize"
 OF_THE_SAMPLES = (OTHER_INPUT, RESIZE)
 """These causes lie in what the model was given, so nothing in it is repaired."""
-_BLOCK, _SAME_PICTURE, _WITH_THE_EDGES = 4, 0.25, 0.5
-"""Blocks of this width must agree within this distance, and the error correlate so well with the picture's detail."""
+_BLOCK, _SAME_PICTURE, _SMOOTHED = 4, 0.25, 0.75
+"""Means over blocks of this width must agree within this distance, and within this part of the pixels' own."""
+_WITH_THE_EDGES = 0.5
+"""Between filters, the error's correlation with a photo's detail is about 0.9. That of noise is below 0.3."""
 _RELATED = 0.01
 """One input counts as a function of the other if the fit leaves no more than rounding to whole pixel values does."""
 _FITS_AS_GIVEN, _MUCH_WORSE = 0.02, 3
@@ -125,7 +127,7 @@ def _is_resized(given: Array, theirs: Array) -> bool:
         avg_pool2d(x.abs(), _BLOCK).flatten() for x in (b - avg_pool2d(b, 3, 1, 1, count_include_pad=False), a - b)
     )
     is_at_edges = torch.corrcoef(torch.stack([edges, error]))[0, 1].item() > _WITH_THE_EDGES
-    return coarse < min(_SAME_PICTURE, fine / 2) and is_at_edges
+    return coarse < min(_SAME_PICTURE, _SMOOTHED * fine) and is_at_edges
 
 
 def _is_needed(replay: Replay, correction: Correction, anchors: Sequence[Anchor]) -> bool:

@@ -71,7 +71,8 @@ class StoredWeights:
                 pairs[mine] = other
                 left.remove(mine)
                 others.remove(other)
-        self.wrong = [self._wrong(mine, other, any_gains) for mine, other in pairs.items()]
+        by_size = sorted(pairs.items(), key=lambda pair: not pair[0].has_filters)
+        self.wrong = [self._wrong(mine, other, any_gains) for mine, other in by_size]
         self.lacking = [weight.name for weight in others if weight.is_of_a_layer]
         self.unchecked = [weight.name for weight in others if not weight.is_of_a_layer]
         widths = {layer.channel_count for layer in model.layers}

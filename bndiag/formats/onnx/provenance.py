@@ -60,15 +60,18 @@ def _module_path(node: onnx.NodeProto) -> str | None:
     return modules[-1] if modules and modules[-1] else None
 
 
+def default_attributes(op: str, opset: int) -> dict[str, object]:
+    formals = onnx.defs.get_schema(op, opset).attributes.items()
+    return {
+        name: onnx.helper.get_attribute_value(each.default_value) for name, each in formals if each.default_value.type
+    }
+
+
 def provenance(node: onnx.NodeProto, opset: int) -> Provenance:
     """The settings have the standard's names. An attribute that has its default is left out."""
-    usual: dict[str, object] = {}
-    names: list[str] = []
-    if node.domain in STANDARD_DOMAINS and onnx.defs.has(node.op_type, opset):
-        schema = onnx.defs.get_schema(node.op_type, opset)
-        defaults = (formal.default_value for formal in schema.attributes.values() if formal.default_value.type)
-        usual = {default.name: onnx.helper.get_attribute_value(default) for default in defaults}
-        names = [formal.name for formal in schema.inputs]
+    is_known = node.domain in STANDARD_DOMAINS and onnx.defs.has(node.op_type, opset)
+    names = [formal.name for formal in onnx.defs.get_schema(node.op_type, opset).inputs] if is_known else []
+    usual = default_attributes(node.op_type, opset) if is_known else {}
     settings = {name: value for name, value in attributes(node).items() if value != usual.get(name)}
     settings |= {names[at] if at < len(names) else f"input {at}": Reads(x) for at, x in enumerate(node.input) if x}
     frames = [frame for frame in _FRAME.findall(_metadata(node, "stack_trace")) if not _OF_TORCH.search(frame[0])]

@@ -25,7 +25,7 @@ from bndiag.support.wording import count, some
 
 KINDS = (
     *("input-mismatch", "padding-mismatch", "activation-mismatch", "pooling-mismatch", "resize-mismatch"),
-    *("weight-layout", "output-mismatch", "fold-mismatch", "weight-mismatch", "unexplained-drift"),
+    *("weight-layout", "output-mismatch", "fold-mismatch", "weight-mismatch"),
 )
 
 

@@ -40,13 +40,21 @@ def described(operation: Operation, values: Mapping[str, Tensor]) -> Node | None
 def translated(operation: Operation, values: Mapping[str, Tensor]) -> Chain:
     """Nodes that compute the same; none if they are not known. Only a pool with a divisor takes more than one."""
     if node := described(operation, values):
-        return (node,)
+        return (_for_any_size(node, operation) if node.op == "Resize" else node,)
     if not (operation.op.startswith("avg_pool") and (divisor := operation.named.get("divisor_override"))):
         return ()
     call = _Call(operation, values)
     call.named |= {"divisor_override": None, "count_include_pad": True}
     node = _pool(call)
     return (node, link("Mul", np.array(math.prod(node.attributes["kernel_shape"]) / divisor))) if node else ()
+
+
+def _for_any_size(resize: Node, operation: Operation) -> Node:
+    """Only the positions are resized, and by the factors that the call was given, if it was."""
+    x, *_, sizes = resize.operands
+    scales = [value for name, value in operation.named.items() if name.startswith("scales")]
+    operands = (x, None, np.array(scales, float)) if scales and all(scales) else (x, None, None, np.asarray(sizes)[2:])
+    return Node("Resize", operands, {**resize.attributes, "axes": list(range(2, np.size(sizes)))})
 
 
 def _convolution(call: _Call) -> Node:
@@ -101,8 +109,8 @@ def _resize(call: _Call) -> Node:
         options = {"mode": "nearest", "nearest_mode": "round_prefer_ceil"}
     elif "nearest" in call.op:
         options, coordinates = {"mode": "nearest", "nearest_mode": "floor"}, "asymmetric"
-    elif options["mode"] == "cubic" and options["antialias"]:
-        options |= {"cubic_coeff_a": -0.5, "exclude_outside": 1}
+    elif options["antialias"]:
+        options |= {"exclude_outside": 1} | ({"cubic_coeff_a": -0.5} if options["mode"] == "cubic" else {})
     sizes = np.array(call.result_shape)
     return Node("Resize", (call.x, None, None, sizes), {**options, "coordinate_transformation_mode": coordinates})
 
