@@ -76,6 +76,7 @@ def _scan(model: Model, job: Job) -> Examination:
             raise
         measured = _measure(model, job.inputs, replace(job.settings, verdict_only=True))
         measured = replace(measured, skipped=[*measured.skipped, Skipped("the causes", describe(error), "explanation")])
+    measured = _beyond(model, job.inputs, job.settings, measured)
     findings = apply_rules(_evidence(model, measured, job.settings))
     report = model_report(model.path, measured, findings, job.settings.layer)
     return Examination(report, model, (), job.inputs, None, measured.inner_steps)
@@ -92,6 +93,8 @@ def _compare(model: Model, job: Job) -> Examination:
     compared = compare(model, job)
     model, main = compared.model, compared.outcomes[0]
     own = _own_scan(model, compared.inputs, job.settings, main.verdict)
+    if main.correspondence and main.correspondence.reference.is_saved and main.verdict.role == "reference":
+        own = _beyond(model, compared.inputs, job.settings, own)
     report = conclude(model.path, _evidence(model, own, job.settings), compared.outcomes, job.settings.layer)
     return Examination(report, model, main.differences, compared.inputs, main.correspondence, own.inner_steps)
 
@@ -108,6 +111,14 @@ def _own_scan(model: Model, inputs: Inputs, settings: Settings, verdict: "Verdic
             skipped.append(Skipped("the model's own scan", describe(error), "explanation"))
     assert verdict.run is not None
     return with_loader_notes(model, Measurements(verdict.layers, verdict.run, skipped=skipped))
+
+
+def _beyond(model: Model, inputs: Inputs, settings: Settings, measured: Measurements) -> Measurements:
+    if settings.static or model.framework != "onnx":
+        return measured
+    from bndiag.explain.by_itself import with_other_inputs  # imports torch
+
+    return with_other_inputs(model, inputs, settings, measured)
 
 
 def runs_quantized(model: Model, settings: Settings) -> bool:

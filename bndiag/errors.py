@@ -11,6 +11,10 @@ class BndiagError(Exception):
     """The job cannot be done with what was given. The message is one line: the cause and the next step."""
 
 
+class OtherSideRefuses(BndiagError):
+    """The model has run on some inputs, and the other side does not."""
+
+
 class CannotRun(BndiagError):
     """A backend could not load or run the model. Another backend, device or input shape may work."""
 

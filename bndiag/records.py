@@ -320,6 +320,8 @@ class Drift:
     against: str = OWN_EXACT_RUN
     reruns: tuple[Rerun, ...] = ()
     score: Score | None = None
+    case: str | None = None
+    """The derived inputs that it is of, where the given ones have passed."""
 
     @property
     def excess(self) -> float:
@@ -362,6 +364,18 @@ class Pair:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Case:
+    """Further inputs that were derived from the given ones, or a further step of a model with state.
+
+    `relative_error` is the drift there: Inf if the model does not run on them, and None with no other side to run.
+    """
+
+    label: str
+    relative_error: float | None = None
+    differs: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
 class Comparison:
     """How the other side was matched. `coverage` counts, for each kind of step, those judged alone and all."""
 
@@ -391,6 +405,7 @@ class Run:
     input_source: Literal["given", "random", "statistics"] | None = None
     inputs: str | None = None
     samples: int | None = None
+    cases: tuple[Case, ...] = ()
     elements: int | None = None
     mpmath_checked: int | None = None
     versions: dict[str, str] = field(default_factory=dict)

@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from bndiag.cases.feed import Arrays, Feed, check_names
+from bndiag.cases.state import is_cache
 from bndiag.errors import BndiagError
 from bndiag.graph.model import InputSpec, Model, batch_norms
 from bndiag.numerics.formats import Array, numpy_dtype
@@ -19,6 +20,9 @@ Shapes = Mapping[str, tuple[int, ...]]
 _MOST_ELEMENTS = 2**28
 """2 GiB as it is drawn, in float64."""
 SIZE_GUESSES = (224, 48, 32, 28, 64, 256, 299, 128, 96, 16, 8)
+_WAVEFORM_GUESSES = (16000, 576, 512, 1024)
+_PAST = 8
+"""So many earlier tokens are in a cache."""
 _VOLUME_GUESSES = (32, 16, 64)
 _DEVIATIONS_IN_RANGE = 8
 _CALIBRATED_RUNS, _CALIBRATED_ELEMENTS = 8, 1_250_000
@@ -45,8 +49,8 @@ def _feeds_of(cases: Sequence[Sequence[InputSpec]], model: Model, settings: Sett
     is_calibrated = any(spec.calibrated for spec in specs)
     spread = "within the calibrated range" if is_calibrated else "N(0,1)"
     guessed = [spec.name for spec in specs if spec.shape is None or None in spec.shape[1:]]
-    for size in _VOLUME_GUESSES if any(len(spec.shape or ()) > 4 for spec in specs) else SIZE_GUESSES:
-        shapes = [{spec.name: guess_shape(spec, samples, size) for spec in case} for case in cases]
+    for size in size_guesses(specs):
+        shapes = [guess_shapes(case, samples, size) for case in cases]
         listed = "; ".join(some(f"{name} {spell_shape(shape)}" for name, shape in case.items()) for case in shapes)
         if is_calibrated:
             elements = sum(math.prod(shape) for case in shapes for shape in case.values())
@@ -59,6 +63,35 @@ def _feeds_of(cases: Sequence[Sequence[InputSpec]], model: Model, settings: Sett
             (f"the shape of {some(guessed)} is a guess; set it with --shape",) if guessed else (),
         )
     return list(feeds.values())
+
+
+def size_guesses(specs: Sequence[InputSpec]) -> Sequence[int]:
+    if any(len(spec.shape or ()) > 4 for spec in specs):
+        return _VOLUME_GUESSES
+    has_signal = any("float" in spec.dtype and spec.shape in ((None, None), (None, 1, None)) for spec in specs)
+    has_signal |= any("float" in spec.dtype and spec.shape in ((1, None), (1, 1, None), (None,)) for spec in specs)
+    return (*SIZE_GUESSES, *_WAVEFORM_GUESSES) if has_signal else SIZE_GUESSES
+
+
+def guess_shapes(specs: Sequence[InputSpec], samples: int, size: int) -> dict[str, tuple[int, ...]]:
+    """Shapes that go together: one batch size, one size for each name, and a mask as long as a cache and its tokens."""
+    shapes = {spec.name: list(guess_shape(spec, samples, size)) for spec in specs}
+    first, lead = specs[0], shapes[specs[0].name]
+    named = {first.axis_name(axis): length for axis, length in enumerate(lead) if first.axis_name(axis)}
+    has_open_batch, past = len(lead) > 1 and (first.shape or (None,))[0] is None, 0
+    for spec in specs[1:]:
+        shape, open_axes = shapes[spec.name], [axis for axis, length in enumerate(spec.shape or ()) if length is None]
+        for axis in open_axes:
+            if spec.axis_name(axis) in named:
+                shape[axis] = named[spec.axis_name(axis)]
+            elif has_open_batch and axis == open_axes[0] and len(shape) > 2:  # A state has its layers first.
+                shape[axis] = lead[0]
+        if is_cache(spec.name) and open_axes and open_axes[-1] > 0 and (len(open_axes) > 1 or not has_open_batch):
+            shape[open_axes[-1]] = past = _PAST
+    for spec in (spec for spec in specs if past and "mask" in spec.name.lower() and len(lead) > 1):
+        if len(shapes[spec.name]) == 2 and (spec.shape or (None,))[-1] is None and "encoder" not in spec.name:
+            shapes[spec.name][1] = past + lead[1]
+    return {name: tuple(shape) for name, shape in shapes.items()}
 
 
 def _samples_in(shapes: Shapes) -> int:
@@ -105,7 +138,7 @@ def random_array(spec: InputSpec, shape: tuple[int, ...], random: np.random.Gene
     """
     if spec.tokens and "int" in spec.dtype:
         return random.integers(min(spec.tokens, np.iinfo(spec.dtype).max), size=shape).astype(spec.dtype)
-    values = random.standard_normal(shape) if "float" in spec.dtype else np.ones(shape)
+    values = random.standard_normal(shape) if "float" in spec.dtype else np.full(shape, spec.usual or 1)
     if spec.calibrated:
         low, high = spec.calibrated
         values = np.clip((low + high) / 2 + values * (high - low) / _DEVIATIONS_IN_RANGE, low, high)

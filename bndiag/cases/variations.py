@@ -1,81 +1,205 @@
-"""Further inputs, derived from one batch: other values, another batch size, and other sizes along open axes."""
+"""Further inputs, derived from one batch: other values, another batch size, and other sizes along open axes.
 
+They stay valid. Arrays are cropped or tiled, so tokens stay in their table. Axes of one size stay of one size, and
+masks, lengths and positions are made to fit.
+"""
+
+import copy
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 
 import numpy as np
 
+from bndiag.cases.feed import InputArrays
+from bndiag.formats.pytorch.module import to_tensor
+from bndiag.formats.pytorch.weights import to_array
 from bndiag.graph.model import InputSpec
+from bndiag.job import Inputs
 from bndiag.numerics.formats import Array, is_float
+from bndiag.runtimes.program import Program
+from bndiag.support.wording import some, spell_shape
 
 _LEAST_OPEN_SIZE = 5
 """A shorter axis holds channels or coordinates, whatever the file declares."""
 _STRIDE = 32
 """Encoders with skip connections take only multiples of it."""
-_OTHER_SIZES: Sequence[Sequence[Callable[[int], int]]] = (
-    (lambda size: size + 1, lambda size: size - 1),
-    (lambda size: size // 2, lambda size: size - _STRIDE, lambda size: 2 * size),
+_OTHER_PARITY: Sequence[Callable[[int], int]] = (lambda size: size + 1, lambda size: size - 1)
+_OTHER_SCALE: Sequence[Callable[[int], int]] = (
+    lambda size: size // 2 + (size // 2 + size) % 2,
+    lambda size: size - _STRIDE,
+    lambda size: 2 * size,
 )
-"""One of the other parity and one of another scale, each with substitutes for a model that refuses it."""
-_LOUDER = 2
-"""Larger values tell activations apart that agree on the given ones, as ReLU and ReLU6 can."""
+"""Each has substitutes for a model that refuses it."""
+_LOUDER, _SOFTER = 2.0, 0.5
+"""Other values tell apart what agrees on the given ones: ReLU and ReLU6, or a maximum and a constant."""
+_MULTIPLE = re.compile(r"(\d+) ?\* ?\w+")
 
 
 @dataclass(frozen=True)
 class Variation:
-    """An array for each input, in the order of the given ones."""
+    """An array for each input, in the order of the given ones. `change` says what is new in them."""
 
     arrays: list[Array]
-    is_resized: bool
+    is_resized: bool = False
+    is_rebatched: bool = False
+    change: str = ""
+
+    @property
+    def label(self) -> str:
+        shapes = some(dict.fromkeys(spell_shape(array.shape) for array in self.arrays if array.ndim), 2)
+        return f"{shapes} ({self.change})" if self.change else shapes
+
+    def by_name(self, given: Program) -> dict[str, Array]:
+        return dict(zip(given.named_inputs, self.arrays, strict=True))
+
+    def for_runner(self, given: Program) -> object:
+        """As the runner of the `given` program binds them."""
+        tensors = map(to_tensor, self.arrays)
+        return given.call.map(lambda _: next(tensors)) if given.call else self.by_name(given)
+
+    def in_place_of(self, given: Program) -> Program:
+        """A copy of the program that has these inputs. It cannot run; it only tells another side what to take."""
+        other = copy.copy(given)
+        other.inputs = dict(zip(given.inputs, map(to_tensor, self.arrays), strict=True))
+        other.call = self.for_runner(given) if given.call else None
+        return other
+
+    def as_inputs(self, given: Program) -> Inputs:
+        return self.in_place_of(given).call or InputArrays("derived inputs", [self.by_name(given)])
 
 
-def variations(arrays: Sequence[Array], specs: Sequence[InputSpec], seed: int) -> Iterator[Iterator[Variation]]:
-    """Groups of substitutes, of which the first that runs is meant. Open axes of one size stay of one size."""
-    random, axes = np.random.default_rng([seed, 1]), _open_axes(arrays, specs)
-    samples = len(arrays[0]) if 0 in axes[0] and arrays[0].ndim > 1 else None
-    sizes = {array.shape[axis] for array, own in zip(arrays, axes, strict=True) for axis in own if axis or not samples}
-    sizes = {size for size in sizes if size >= _LEAST_OPEN_SIZE}
+class Variations:
+    """Of the inputs of the `given` program. A quantised model's ranges hold only for values that are `as_loud`."""
 
-    def varied(resized: Mapping[int, int], gain: int) -> Iterator[Variation]:
-        for count in [3 if samples == 2 else 2, samples] if samples else [None]:
-            found = []
-            for array, own in zip(arrays, axes, strict=True):
-                shape = list(array.shape)
-                for axis in own:
-                    is_batch = shape[axis] == samples and (axis == 0 or samples not in sizes)
-                    shape[axis] = count if is_batch and count else resized.get(shape[axis], shape[axis])
-                found.append(_resampled(array, shape, gain, random))
-            yield Variation(found, bool(resized))
+    def __init__(self, given: Program, specs: Sequence[InputSpec], as_loud: bool = False) -> None:
+        self._names = [name.lower() for name in given.named_inputs]
+        self._arrays = arrays = [to_array(tensor) for tensor in given.inputs.values()]
+        is_declared = bool(specs) and not specs[0].guessed and len(specs) == len(arrays)
+        self._axes = _declared_axes(arrays, specs) if is_declared else _guessed_axes(arrays, specs)
+        self._samples = len(arrays[0]) if arrays and 0 in self._axes[0] and arrays[0].ndim > 1 else None
+        self._batch_name, self._as_loud = self._axes[0].get(0, "") if arrays else "", as_loud
+        places = [
+            (x.shape[axis], axis, name) for x, own in zip(arrays, self._axes, strict=True) for axis, name in own.items()
+        ]
+        self._lengths = {size for size, axis, name in places if not self._is_batch(size, axis, name)}
+        self._multiples = {size: int(found[1]) for size, _, name in places if (found := _MULTIPLE.fullmatch(name))}
+        # A mask over a cache and the new tokens is as long as both.
+        pairs = combinations(sorted(self._lengths), 2) if len(arrays) > 2 else ()
+        self._sums = {a + b: (a, b) for a, b in pairs if a + b in self._lengths}
+        self._sizes = sorted(size for size in self._lengths - self._sums.keys() if size >= _LEAST_OPEN_SIZE)
 
-    yield varied({}, _LOUDER)
-    for substitutes in _OTHER_SIZES if sizes else ():
-        choices = ({size: other(size) for size in sizes} for other in substitutes)
-        yield (
-            variation
-            for choice in choices
-            if min(choice.values()) >= _LEAST_OPEN_SIZE - 1
-            for variation in varied(choice, 1)
+    def _is_batch(self, size: int, axis: int, name: str) -> bool:
+        if size != self._samples:
+            return False
+        return axis == 0 or (name == self._batch_name if name and self._batch_name else axis not in self._axes[0])
+
+    def groups(self) -> Iterator[Iterator[Variation]]:
+        """Each is a list of substitutes, of which the first that runs is meant."""
+        if self._arrays:
+            counts = [3 if self._samples == 2 else 2, self._samples] if self._samples else [None]
+            yield (self._made(count, {}, _LOUDER) for count in counts)
+            yield from (self.resized(*each) for each in ((_OTHER_PARITY, -1.0), (_OTHER_SCALE, _SOFTER)) if self._sizes)
+
+    def rebatched(self) -> list[Variation]:
+        """A smaller and a larger batch, where there are such."""
+        counts = (self._samples - 1, self._samples + 1) if self._samples else ()
+        return [self._made(count, {}, 1.0) for count in counts if count]
+
+    def resized(
+        self, others: Sequence[Callable[[int], int]] = (*_OTHER_SCALE, *_OTHER_PARITY), gain: float = 1.0
+    ) -> Iterator[Variation]:
+        """All open sizes at once; then, since one of them may not really be open, each axis of the first input alone.
+        """
+        own = [
+            axis for axis in self._axes[0] if self._arrays[0].shape[axis] in self._sizes and (axis or not self._samples)
+        ]
+        for only in [None, *(reversed(own) if len(own) > 1 and len(self._arrays) == 1 else ())]:
+            for other in others:
+                sizes = {size: other(size) for size in self._sizes}
+                if sizes and all(
+                    new >= _LEAST_OPEN_SIZE - 1 and not new % self._multiples.get(old, 1) for old, new in sizes.items()
+                ):
+                    yield from (
+                        self._made(count, sizes, gain, only)
+                        for count in dict.fromkeys([self._samples and 1, self._samples])
+                    )
+
+    def _made(self, count: int | None, sizes: Mapping[int, int], gain: float, only: int | None = None) -> Variation:
+        sizes = {
+            **sizes,
+            **{total: sum(sizes.get(part, part) for part in parts) for total, parts in self._sums.items()},
+        }
+        found, is_padded = [], False
+        data = max(
+            (x for x in self._arrays if is_float(x) and x.ndim > 1 and not _is_binary(x)), key=np.size, default=None
         )
+        for x, own, name in zip(self._arrays, self._axes, self._names, strict=True):
+            shape = list(x.shape)
+            for axis, axis_name in own.items():
+                is_batch = self._is_batch(shape[axis], axis, axis_name)
+                if is_batch or only in (None, axis):
+                    shape[axis] = (count or shape[axis]) if is_batch else sizes.get(shape[axis], shape[axis])
+            y = (
+                x[np.ix_(*(np.arange(new) % old for new, old in zip(shape, x.shape, strict=True)))]
+                if x.ndim and x.size
+                else x
+            )
+            if x is data or (not is_float(x) and x.ndim == 2 and x is self._arrays[0] and not _is_binary(x)):
+                y = np.ascontiguousarray(np.flip(y, -1 if y.shape[-1] >= _LEAST_OPEN_SIZE else 1))
+            if x is data and not self._as_loud:
+                y = (y * (gain if x.min() < 0 else abs(gain))).astype(x.dtype)
+            elif "mask" in name and x.ndim == 2 and x.size and _is_binary(x) and shape[1] > 2:
+                y, is_padded = _padded(x, y.shape), True
+            elif "position" in name and x.size and x.ndim and not is_float(x):
+                y = (y[..., :1] + np.arange(shape[-1])).astype(x.dtype)
+            found.append(y)
+        found = [self._with_lengths(name, y, found, sizes) for name, y in zip(self._names, found, strict=True)]
+        is_rebatched = count not in (None, self._samples)
+        is_resized = any(old != new for old, new in sizes.items())
+        change = "padded" if is_padded else "" if is_resized or is_rebatched else "other values"
+        return Variation(found, is_resized, is_rebatched, change)
+
+    def _with_lengths(self, name: str, x: Array, arrays: Sequence[Array], sizes: Mapping[int, int]) -> Array:
+        """Lengths are those of the mask, or else keep their share of the axis that they measure."""
+        if not ("len" in name and x.ndim == 1 and x.size and not is_float(x)):
+            return x
+        masks = (y for other, y in zip(self._names, arrays, strict=True) if "mask" in other and y.shape[:1] == x.shape)
+        if (mask := next((y for y in masks if y.ndim == 2), None)) is not None:
+            return (mask == mask[:, :1]).sum(1).astype(x.dtype)
+        old = min((size for size in self._lengths if size >= x.max()), default=None)
+        return x if old is None else np.ceil(x * sizes.get(old, old) / old).astype(x.dtype)
 
 
-def _open_axes(arrays: Sequence[Array], specs: Sequence[InputSpec]) -> list[list[int]]:
+def _is_binary(x: Array) -> bool:
+    return bool(((x == 0) | (x == 1)).all())
+
+
+def _padded(given: Array, shape: Sequence[int]) -> Array:
+    """A mask in which the last third of the last row is padding. Real positions are the most of the given ones."""
+    real = given.astype(float).mean() >= 1 / 2 or given[:, 0].all()
+    mask = np.full(shape, real)
+    mask[-1, -(shape[1] // 3) :] = not real
+    return mask.astype(given.dtype)
+
+
+def _declared_axes(arrays: Sequence[Array], specs: Sequence[InputSpec]) -> list[dict[int, str]]:
+    """The open axes of each input, with their names."""
+    return [
+        {axis: spec.axis_name(axis) for axis, size in enumerate(spec.shape or [None] * x.ndim) if size is None}
+        for spec, x in zip(specs, arrays, strict=True)
+    ]
+
+
+def _guessed_axes(arrays: Sequence[Array], specs: Sequence[InputSpec]) -> list[dict[int, str]]:
     """A module declares none. Its first input has positions where images or sequences do, and the others follow it."""
-    if specs and not specs[0].guessed and len(specs) == len(arrays):
-        shapes = (spec.shape or [None] * array.ndim for spec, array in zip(specs, arrays, strict=True))
-        return [[axis for axis, size in enumerate(shape) if size is None] for shape in shapes]
+    if not arrays:
+        return []
     first, guess = arrays[0], specs[0].shape if specs else None
     own = [0, 1][: first.ndim] if first.ndim < 4 else [0, *range(2, first.ndim)]
     if guess is not None and len(guess) == first.ndim:
         own = [axis for axis, size in enumerate(guess) if size is None]
     sizes = {first.shape[axis] for axis in own}
-    return [own, *([axis for axis, size in enumerate(array.shape) if size in sizes] for array in arrays[1:])]
-
-
-def _resampled(array: Array, shape: Sequence[int], gain: int, random: np.random.Generator) -> Array:
-    """Drawn from the array's own elements, so tokens stay in their table. Masks and lengths are cropped or tiled."""
-    if array.ndim == 0 or not array.size:
-        return array
-    if len(np.unique(array)) <= 2 or (array.ndim == 1 and not is_float(array)):
-        return array[np.ix_(*(np.arange(new) % old for new, old in zip(shape, array.shape, strict=True)))]
-    drawn = random.choice(array.ravel(), shape)
-    return (drawn * gain).astype(array.dtype) if is_float(array) else drawn
+    others = ([axis for axis, size in enumerate(x.shape) if size in sizes] for x in arrays[1:])
+    return [dict.fromkeys(axes, "") for axes in (own, *others)]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from bndiag.cases.batches import check_runnable
 from bndiag.cases.feed import ConfiguredInputs
+from bndiag.cases.variations import Variation
 from bndiag.errors import BndiagError, describe, wants_traceback
 from bndiag.explain.correspondence import Correspondence
 from bndiag.explain.coverage import kinds_of_parts
@@ -15,6 +16,7 @@ from bndiag.explain.explainer import Explainer
 from bndiag.explain.knowledge import Knowledge
 from bndiag.explain.outcome import Outcome, without_quantization, without_their_rounding
 from bndiag.explain.weights.comparison import compare_weights
+from bndiag.formats.pytorch.weights import to_array
 from bndiag.graph.model import Model
 from bndiag.job import Inputs, Job, SideSource
 from bndiag.judge.comparison import Judgement, judge
@@ -22,6 +24,7 @@ from bndiag.judge.side_check import Follower, SideCheck, WorstBatch
 from bndiag.judge.verdict import Verdict
 from bndiag.options.settings import Settings
 from bndiag.records import Comparison, Pair, Skipped
+from bndiag.rules.evidence import Difference
 from bndiag.runtimes.program import is_float
 from bndiag.sides.model import IdenticalSide, ModelSide
 from bndiag.sides.original import OriginalSide
@@ -117,7 +120,7 @@ def _explained(verdict: Verdict, check: SideCheck, model: Model, settings: Setti
         failures.append(Skipped(SEARCH, reason, "explanation"))
     elif isinstance(side, IdenticalSide):
         outcome = _with_identical_steps(outcome, worst)
-    elif searches:
+    elif searches and (worst.batch.actual or model.framework == "onnx"):
         with may_fail(SEARCH, failures):
             knowledge = Knowledge(side, worst.tensors, model, settings)
             worst.tensors.release_runs()
@@ -128,9 +131,10 @@ def _explained(verdict: Verdict, check: SideCheck, model: Model, settings: Setti
             theirs = worst.tensors.exact.replay
             if theirs and theirs.program.batch_size == program.batch_size:
                 is_blurred = bool(is_quantized or model.is_quantized or program.fake_quantized)
-                outcome = Differ(check, worst, settings, knowledge.precisions, is_blurred).explain(outcome)
-            else:
+                outcome = Differ(model, check, worst, settings, knowledge.precisions, is_blurred).explain(outcome)
+            elif worst.batch.actual:
                 outcome = Explainer(check, worst, settings).explain(outcome, knowledge)
+            outcome.differences = [_with_its_case(each, worst) for each in outcome.differences]
             outcome.reference_drift = 0.0 if is_quantized else knowledge.own_drift
     if all(difference.rule == "rounding-noise" for difference in outcome.differences):
         outcome.differences += verdict.unequal
@@ -141,6 +145,13 @@ def _explained(verdict: Verdict, check: SideCheck, model: Model, settings: Setti
     if is_quantized:
         outcome = without_quantization(outcome, verdict.path)
     return without_quantization(outcome, model.path) if program.fake_quantized else outcome
+
+
+def _with_its_case(difference: Difference, worst: WorstBatch) -> Difference:
+    if worst.given is None:
+        return difference
+    given = Variation([to_array(x) for x in worst.given.batch.program.inputs.values()])
+    return replace(difference, right_on=given.label)
 
 
 def _with_identical_steps(outcome: Outcome, worst: WorstBatch) -> Outcome:

@@ -152,6 +152,7 @@ def _measurements(own: Measurements, outcomes: Sequence[Outcome], runtime_at_fau
     run = replace(own.run, assumptions=tuple(dict.fromkeys((*own.run.assumptions, *judged.assumptions, *notes))))
     if run.precision != INT8:  # The tolerance is the verdict's, whatever became of the scan.
         run = replace(run, precision=judged.precision, tolerance=judged.tolerance)
+    run = replace(run, cases=judged.cases or run.cases)
     # That the exact run does not reach an output no longer matters once the other side has it.
     kept = [skipped for skipped in own.skipped if skipped.kind != "outputs" or main.verdict.compared == "weights"]
     skipped = list(dict.fromkeys([*kept, *(item for outcome in outcomes for item in outcome.skipped)]))

@@ -14,7 +14,7 @@ from bndiag.explain.search.anchors import AnchorResiduals
 from bndiag.explain.search.noise import Noise, Precisions
 from bndiag.explain.search.rematching import Dumped
 from bndiag.graph.nodes import Rewrite
-from bndiag.graph.steps import downstream
+from bndiag.graph.steps import Step, downstream
 from bndiag.judge.last_steps import Ending
 from bndiag.judge.output_check import Judged, OutputCheck
 from bndiag.numerics.formats import FORMATS, FP32
@@ -68,12 +68,16 @@ class Correspondence:
             residual = residuals[value]
             return residual <= rounding_level("fp32") or residual <= _MARGIN * noise.limit(by_value[value], narrow)
 
+        def gives_numbers(step: Step) -> bool:
+            return any(name in program.outputs.values() and name in replay.shapes for name in step.outputs)
+
         found = {}
         for step in replay.upstream(program.outputs.values()):
             if not step.given and (step.name in parts or replay.owner(step) in parts):
                 reached = downstream(replay.steps, [step.name], by_value)
                 ends = [name for later in reached for name in later.outputs if name in by_value]
-                if not any(map(is_rounding, ends)):
+                # Integers are no anchors. Where the step leads to nothing else, the outputs' drift is its proof.
+                if not any(map(is_rounding, ends)) and (ends or any(map(gives_numbers, reached))):
                     part = step.name if step.name in parts else replay.owner(step)
                     found[part] = min((residuals[name] for name in ends), default=math.inf)
         return found

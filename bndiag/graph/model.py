@@ -193,6 +193,13 @@ class InputSpec:
     """The number of rows of the embedding table that the input indexes, if there is one."""
     calibrated: tuple[float, float] | None = None
     """The range of the quantiser that reads the input, if one does."""
+    axes: tuple[str, ...] = ()
+    """The name that the file gives each axis, or ""."""
+    usual: float | None = None
+    """The number that the graph compares a scalar input with, such as a sample rate."""
+
+    def axis_name(self, axis: int) -> str:
+        return self.axes[axis] if axis < len(self.axes) else ""
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,19 @@
 """The loop of a comparison: each batch through the model and its other sides."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from bndiag.cases.batches import Batch, batches, start_model
 from bndiag.cases.feed import ConfiguredInputs
-from bndiag.errors import BndiagError
+from bndiag.cases.random_inputs import guess_shapes, size_guesses
+from bndiag.errors import BndiagError, OtherSideRefuses
 from bndiag.formats.pytorch.module import to_tensor
-from bndiag.graph.model import Model
+from bndiag.graph.model import InputSpec, Model
 from bndiag.job import Inputs
+from bndiag.judge.other_cases import OtherCases
 from bndiag.judge.output_check import OutputCheck
 from bndiag.judge.side_check import Follower, SideCheck
 from bndiag.judge.verdict import Verdict, run_of
@@ -65,7 +67,10 @@ def judge(
         found = _with_random_inputs(model, together, settings, follower)
     if len(together) < len(sides):
         settings = replace(settings, batch_size=sides["reference"].batch_size or settings.batch_size)
-        apart = _run(found.model, {"reference": sides["reference"]}, found.inputs, settings, follower)
+        reference: dict[Role, Side] = {"reference": sides["reference"]}
+        if found.inputs is None and not together:
+            return _with_random_inputs(model, reference, settings, follower)
+        apart = _run(found.model, reference, found.inputs, settings, follower)
         return replace(found, verdicts=[*found.verdicts, *apart.verdicts])
     if all(side.is_saved or side.is_original for side in sides.values()):  # An original has told its names only now.
         _check_mapped_names(sides, settings)
@@ -95,7 +100,20 @@ def _run(
         if len(checks) == 2:
             between = _between_sides(between, batch, checks, arrays)
     verdicts = [check.verdict() for check in checks]
+    if len(checks) == 1 and _is_to_be_varied(checks[0], verdicts[0], settings):
+        verdicts[0], checks[0] = OtherCases(model, started.runner, checks[0], verdicts[0]).judged()
+        started.runner.rest()
+    for side in sides.values():
+        side.rest()
     return Judgement(model, inputs, list(zip(_against_each_other(verdicts, between), checks, strict=True)))
+
+
+def _is_to_be_varied(check: SideCheck, verdict: Verdict, settings: Settings) -> bool:
+    """Both sides run, and agree so far. Tensors that the user has chosen are no outputs of a plain run."""
+    assert verdict.run is not None
+    agree = verdict.drift and not (verdict.drift.differs(verdict.run.tolerance) or verdict.mismatches)
+    are_outputs = check.worst and check.worst.batch.program.outputs.keys() >= check.outputs.judged.keys()
+    return bool(settings.vary and check.side.can_vary and agree and are_outputs and not verdict.not_compared)
 
 
 def _check_mapped_names(sides: Mapping[Role, Side], settings: Settings) -> None:
@@ -109,16 +127,30 @@ def _with_random_inputs(
     model: Model, sides: Mapping[Role, Side], settings: Settings, follower: Follower | None
 ) -> Judgement:
     """In the sizes that an original fixes, and in the first layout with which the model runs."""
-    choices = [] if settings.shapes else [specs for side in sides.values() for specs in side.narrowed_inputs()]
+    choices = (
+        [] if settings.shapes else [specs for side in sides.values() for specs in side.narrowed_inputs(model.inputs)]
+    )
     failures = []
     for specs in dict.fromkeys(choices or [model.inputs]):
-        try:
-            return _run(
-                model if specs == model.inputs else replace(model, inputs=specs), sides, None, settings, follower
-            )
-        except BndiagError as error:
-            failures.append(error)
+        for sized in (specs, *_in_other_sizes(specs, settings)):
+            try:
+                narrowed = model if sized == model.inputs else replace(model, inputs=sized)
+                return _run(narrowed, sides, None, settings, follower)
+            except OtherSideRefuses as error:
+                failures.append(BndiagError(f"{error}; no guessed size suits both sides, so pass --input or --shape"))
+            except BndiagError as error:
+                failures.append(error)
+                if sized is specs:
+                    break
     raise failures[0]
+
+
+def _in_other_sizes(specs: Sequence[InputSpec], settings: Settings) -> Iterator[tuple[InputSpec, ...]]:
+    """For a reference that does not take the first size with which the model runs."""
+    is_open = any(spec.shape is None or None in spec.shape[1:] for spec in specs)
+    for size in size_guesses(specs)[1:] if is_open and not settings.shapes else ():
+        shapes = guess_shapes(specs, 1, size)
+        yield tuple(replace(spec, shape=shapes[spec.name]) for spec in specs)
 
 
 def _with_likeliest_inputs(

@@ -62,6 +62,11 @@ class OutputCheck:
         self.assumptions: dict[str, None] = {}
         self.criteria, self._level = criteria, criteria.level if criteria else DEFAULT_TOLERANCES["fp32"]
 
+    @property
+    def is_exact(self) -> bool:
+        """Whether the precision is so wide that no rounding changes a prediction."""
+        return self.criteria is None or self.criteria.is_exact
+
     def add(
         self,
         batch: Batch,

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from bndiag.cases.batches import Batch
 from bndiag.cases.starting import Started
+from bndiag.cases.variations import Variation
 from bndiag.errors import BndiagError, CannotRun, not_deployable, wants_traceback
 from bndiag.exact.replay import Replay
 from bndiag.formats.pytorch.weights import to_array
@@ -48,12 +49,18 @@ class Follower(Protocol):
 
 @dataclass
 class WorstBatch:
-    """The one that is explained. It has a `reading` if its tensors had to be matched for the verdict."""
+    """The one that is explained. It has a `reading` if its tensors had to be matched for the verdict.
+
+    If it is a `variation`, the `given` one has passed. Its `batch` has no actual values if the model does not run on
+    it.
+    """
 
     drift: float
     batch: Batch
     tensors: Tensors
     reading: Reading | None = None
+    variation: Variation | None = None
+    given: "WorstBatch | None" = None
 
 
 def last_before(program: Program, output: str, known: Iterable[str]) -> list[str]:
@@ -92,6 +99,10 @@ class SideCheck:
         self._not_compared: dict[str, str] = {}
         self._stopped_before: list[str] = []
         self._storage_error = 0.0
+
+    def anew(self) -> "SideCheck":
+        """A check of the same side for other inputs, which have no labels."""
+        return SideCheck(self.side, self.role, self._settings, self._run, replace(self._criteria, truth=None, files=()))
 
     def add(self, batch: Batch) -> Mapping[str, Array]:
         """Returns the other side's arrays for this batch."""

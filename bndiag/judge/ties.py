@@ -9,8 +9,12 @@ from torch import Tensor
 from bndiag.errors import Unsupported
 from bndiag.exact.exact_run import exact_results
 from bndiag.graph.steps import Step
+from bndiag.numerics.filled_values import HIGHEST_FILL
 from bndiag.runtimes.program import Program, Value, is_float
 
+_TYPICAL = 1.5
+"""The standard deviation of a normal distribution is this many times its median deviation."""
+_SAMPLED = 100_003
 _SHAKES = 4
 """A label is clear if it survives noise on its scores, drawn so many times and added with either sign."""
 _MOST_NOISE = 0.2
@@ -41,12 +45,18 @@ class Decision:
         return found[self.value]
 
     def noise(self, values: Mapping[str, Value], level: float) -> dict[str, float]:
-        """For each of the scores, the error that the relative `level` allows. A tie is small beside their spread."""
+        """For each of the scores, the error that the relative `level` allows. A tie is small beside their spread.
+
+        Sizes are medians, so that neither a mask's fill nor one ruined class makes every label a tie.
+        """
         found = {}
         for name in self.scores:
-            finite = values[name][values[name].isfinite()].double()
-            size = level * float(finite.square().mean().sqrt()) if finite.numel() else 0.0
-            found[name] = min(size, _MOST_NOISE * float(finite.std())) if finite.numel() > 1 else size
+            scores = values[name].flatten()
+            scores = scores[:: 1 + len(scores) // _SAMPLED].double()
+            scores = scores[scores.isfinite() & (scores > HIGHEST_FILL) & (scores != 0)]
+            size = level * _TYPICAL * float(scores.abs().median()) if scores.numel() else 0.0
+            spread = _TYPICAL * float((scores - scores.median()).abs().median()) if scores.numel() > 1 else 0.0
+            found[name] = min(size, _MOST_NOISE * spread) if spread else size
         return found
 
     @torch.no_grad()

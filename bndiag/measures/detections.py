@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bndiag.graph.steps import Reads
 from bndiag.numerics.formats import Array, has_fractions, is_float
 from bndiag.runtimes.program import Program
 
@@ -81,10 +82,21 @@ def find_detections(program: Program, values: Mapping[str, str], arrays: Mapping
         suppresses = program.graph.steps[program.graph.order[selection]].op.lower().endswith(_SELECTIONS[:2])
         rows = [label for label in labels if is_float(arrays[label]) and arrays[label].ndim in (2, 3)]
         rows = [label for label in rows if arrays[label].shape[-1] in _WIDTHS]
-        # The best few scores of a classifier are no boxes.
-        if rows := [label for label in rows if suppresses or arrays[label].ndim == 3]:
+        # The best few scores of a classifier are no boxes, and nor are rows that the selection has not picked.
+        kept = None if suppresses else _number_kept(program, selection)
+        selected = (label for label in rows if arrays[label].ndim == 3 and kept in (None, arrays[label].shape[1]))
+        if rows := rows if suppresses else [label for label in selected if "logit" not in label.lower()]:
             boxes = max(rows, key=lambda label: arrays[label].ndim)
             yield Detections(boxes, tuple(label for label in labels if label != boxes))
+
+
+def _number_kept(program: Program, selection: str) -> int | None:
+    """The k of a top-k, unless the run computes it."""
+    settings = program.provenance(program.graph.steps[program.graph.order[selection]]).settings
+    kept = settings.get("K", settings.get("k"))
+    if isinstance(kept, Reads) and kept.value not in (*program.graph.producers, *program.inputs):
+        return int(program.constant(kept.value).item())
+    return kept if isinstance(kept, int) else None
 
 
 def _last_selection(program: Program, value: str) -> str | None:

@@ -108,5 +108,5 @@ class Tally:
         if lost := [label for label, times in self._lost.most_common() if times == self._given[label]]:
             times = self._lost[lost[0]]
             message = f"class {lost[0]} is given in none of the {times:,} samples that clearly have it"
-            limit = (_FEWEST_LOST - 1) * criteria.slack if criteria.slack == 1 else float(times)
+            limit = float(_FEWEST_LOST - 1 if criteria.slack == 1 else times)
             yield Measure(name="lost-class", value=times, limit=limit, message=message)

@@ -128,6 +128,7 @@ class Settings:
     )
     jobs: int = _row(1, None, int, "N", "Check so many models side by side; -1 for all cores.", _JOBS)
     static: bool = _row(False, None, bool, None, "Run nothing: check the stored statistics, and compare weights.")
+    vary: bool = _row(True, None, bool, None, "Also try other sizes and values, as by default.", negatable=True)
     verdict_only: bool = _row(False, None, bool, None, "Judge the outputs, and look for no cause.", configured=False)
     exact: bool = _row(False, None, bool, None, "Check every batch-norm output with mpmath.", configured=False)
     layer: str | None = _row(None, None, str, "NAME", "Show one layer or step, and its path.", configured=False)

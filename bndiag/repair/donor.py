@@ -20,6 +20,7 @@ from bndiag.formats.pytorch.module import forward_signature, users_code
 from bndiag.graph.model import Model
 from bndiag.job import Inputs, Job
 from bndiag.options.settings import Settings
+from bndiag.rules.evidence import Difference
 from bndiag.runtimes.grafted import Graft
 from bndiag.runtimes.pytorch.module_calls import Call, private_copy
 from bndiag.sides.model import ModelSide
@@ -56,6 +57,12 @@ class Donor:
         """Those of the differences that lie in one of these steps."""
         there = (each for each in self.differences if not set(parts).isdisjoint((*each.parts, *each.suspects)))
         return [graft for difference in there for graft in difference.grafts]
+
+    def grafts_beside(self, known: Sequence[Difference]) -> list[Graft]:
+        """Those that lie in none of the known differences. The two diffs can place one fault at different steps."""
+        parts = {part for difference in known for part in (*difference.parts, *difference.suspects)}
+        others = (each for each in self.differences if parts.isdisjoint((*each.parts, *each.suspects)))
+        return [graft for difference in others for graft in difference.grafts]
 
 
 def _open_axes(model: Model, batch: Batch) -> dict[tuple[int, ...], set[int]]:

@@ -59,7 +59,7 @@ def _check_inputs_count(diagnosed: Diagnosed, copy: Model) -> None:
     arrays = [to_array(tensor) for tensor in given.program.inputs.values()]
 
     def outputs(model: Model, arrays: list[Array]) -> dict[str, Array]:
-        batch = as_case(Variation(arrays, is_resized=False), given).run(model, settings)
+        batch = as_case(Variation(arrays), given).run(model, settings)
         return arrays_of(batch.program.outputs, [batch.actual])
 
     as_given = {id(model): outputs(model, arrays) for model in (copy, diagnosed.model)}
@@ -70,6 +70,8 @@ def _check_inputs_count(diagnosed: Diagnosed, copy: Model) -> None:
 
     for place, name in enumerate(given.program.named_inputs):
         shuffled = np.random.default_rng(settings.seed).permuted(arrays[place]) if arrays[place].ndim else arrays[place]
+        if shuffled.ndim and shuffled.size and shuffled.min() == shuffled.max():  # A mask of ones gets some padding.
+            shuffled[..., -1] = not shuffled.flat[0]
         changed = [*arrays[:place], shuffled, *arrays[place + 1 :]]
         with suppress(BndiagError):  # Shuffled lengths or indices need not be valid.
             if not responds(copy, changed) and responds(diagnosed.model, changed):

@@ -13,9 +13,11 @@ from bndiag.exact.edits import AffineEdit
 from bndiag.graph.nodes import Rewrite
 from bndiag.graph.steps import Step
 from bndiag.rules.evidence import Difference
+from bndiag.runtimes.grafted import Graft
 from bndiag.runtimes.program import Program
 
 _SAME_GAIN = 0.01
+_HAS_A_WINDOW = re.compile("^(?!global|_?adaptive).*(pool|resize|upsample|pad)", re.IGNORECASE)
 _SCALING_OPS = ("Mul", "Div")
 _KEEPS_ITS_SCALE = re.compile("mean|average|avg|max|min|shape|size|gather|select|slice", re.IGNORECASE)
 
@@ -24,15 +26,25 @@ def may_depend_on_size(difference: Difference, program: Program, open_axes: Mapp
     """`open_axes` counts, for each value, the axes that change with the input's size."""
     gains = [edit.gain for edit in difference.edits.values() if isinstance(edit, AffineEdit)]
     before = program.graph.upstream(filter(None, map(program.value_named, difference.parts)))
-    is_fitted = gains or difference.cause == "bias-dropped"
+    if any(_may_bring_a_size(graft, program, open_axes) for graft in difference.grafts):
+        return True
+    is_fitted = gains or difference.cause in ("bias-dropped", "values")
     if is_fitted and any(_sums_an_open_axis(step, open_axes) for step in before):
         return True
     if any(map(_is_uniform, gains)):
         return any(_scales_by_a_scalar(step, program) for step in before)
     steps = (program.steps[program.graph.order[each.step]] for each in difference.rewrites if each.source or each.op)
-    if difference.cause == "constant" or any(_scales_by_a_scalar(step, program) for step in steps):
+    if any(_scales_by_a_scalar(step, program) for step in steps):
         return True
-    return any(_sets_sizes(rewrite, difference, program) for rewrite in difference.rewrites)
+    return any(_sets_sizes(rewrite, program) for rewrite in difference.rewrites)
+
+
+def _may_bring_a_size(graft: Graft, program: Program, open_axes: Mapping[str, int]) -> bool:
+    """A reference of one size may hold that size in a factor or a window, where the model's sizes are open."""
+    before = program.graph.upstream([graft.value])
+    if not any(open_axes.get(name, 0) for name in (*program.inputs, *(x for step in before for x in step.outputs))):
+        return False
+    return any(_scales_by_a_scalar(step, graft.donor) or _HAS_A_WINDOW.search(step.op) for step in graft.steps)
 
 
 def _is_uniform(gain: torch.Tensor) -> bool:
@@ -62,10 +74,8 @@ def _scales_by_a_scalar(step: Step, program: Program) -> bool:
     )
 
 
-def _sets_sizes(rewrite: Rewrite, difference: Difference, program: Program) -> bool:
-    """A window taken from the reference's step, or other padding where the model has the uneven one of `same`."""
-    if difference.cause == "attribute":
-        return any(isinstance(value, list | tuple) for value in rewrite.attributes.values())
+def _sets_sizes(rewrite: Rewrite, program: Program) -> bool:
+    """Other padding where the model has the uneven one of `same`."""
     node = program.node(program.steps[program.graph.order[rewrite.step]]) if rewrite.reshapes else None
     pads = list(node.attributes.get("pads", ())) if node and rewrite.attributes.get("pads") else []
     return pads[: len(pads) // 2] != pads[len(pads) // 2 :]

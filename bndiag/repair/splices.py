@@ -33,9 +33,8 @@ def splices(
         made = {**earlier, **found}
         inputs = tuple(next((made[each] for each in made if each.gives(start)), start.value) for start in graft.starts)
         readers = None if graft.readers is None else graft.readers - {THE_OUTPUTS}
-        reshapes = values[graft.value].shape != (graft.result.own_shape or graft.result.permuted_shape)
         piece = _Piece(graft, donor, model.source.opset, values).proto
-        found[graft] = Splice(piece, inputs, graft.value, readers, graft.is_read_by(THE_OUTPUTS), reshapes)
+        found[graft] = Splice(piece, inputs, graft.value, readers, graft.is_read_by(THE_OUTPUTS), graft.reshapes)
     return found
 
 
@@ -58,15 +57,13 @@ class _Piece:
         starts = {
             start: self._as_theirs(*own, start) for own, (_, start) in zip(inputs.items(), graft.starts, strict=True)
         }
-        if not graft.steps:
-            result = next(name for start, (name, _) in starts.items() if start.name == graft.result.name)
-        else:
+        if graft.steps:
             result = self._copied(donor, starts) if donor else self._written(starts)
-        result = (
-            builder.add("Identity", [self._as_own(result)], builder.value("result"))
-            if not graft.steps
-            else self._as_own(result)
-        )
+        else:
+            result = self._step(
+                "Identity", next(x for start, (x, _) in starts.items() if start.name == graft.result.name)
+            )
+        result = self._as_own(result)
         builder.graph.output.append(pieces.declared(result, (self._own, None)))
         builder.with_nodes(builder.take_pending())
 

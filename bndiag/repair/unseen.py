@@ -11,15 +11,12 @@ from torch import Tensor
 
 from bndiag.cases.batches import BATCH_ELEMENTS, Batch, batches, start_model
 from bndiag.cases.candidates import candidate_feeds
-from bndiag.cases.feed import InputArrays
-from bndiag.cases.variations import Variation, variations
+from bndiag.cases.variations import Variation, Variations
 from bndiag.errors import BndiagError
 from bndiag.explain.correspondence import Correspondence
 from bndiag.formats import is_model_file
 from bndiag.formats.dumps.dump import Dump
 from bndiag.formats.originals.files import library_for
-from bndiag.formats.pytorch.module import to_tensor
-from bndiag.formats.pytorch.weights import to_array
 from bndiag.graph.model import Model
 from bndiag.job import Inputs, SideSource
 from bndiag.measures.metric import distance
@@ -30,7 +27,6 @@ from bndiag.runtimes.program import arrays_of
 from bndiag.sides.dump import dumped_inputs
 from bndiag.sides.readers import read_side
 from bndiag.sides.side import joined
-from bndiag.support.wording import some, spell_shape
 
 FEWEST_TO_HOLD_BACK = 4
 """Of a dump's samples. The search needs two to tell a gain from a shift."""
@@ -57,8 +53,7 @@ class UnseenCase:
 
 def unseen_cases(model: Model, given: Batch, paired: Correspondence | None, settings: Settings) -> Iterator[UnseenCase]:
     """Variations of the `given` batch on which the original runs; where there is a choice, the reference too."""
-    arrays = [to_array(tensor) for tensor in given.program.inputs.values()]
-    for substitutes in variations(arrays, model.inputs, settings.seed) if arrays else ():
+    for substitutes in Variations(given.program, model.inputs).groups():
         without_reference = []
         for variation in substitutes:
             case = as_case(variation, given)
@@ -84,14 +79,7 @@ def shapes_in(batch: Batch) -> dict[str, tuple[int, ...]]:
 
 
 def as_case(variation: Variation, given: Batch) -> UnseenCase:
-    program, tensors = given.program, map(to_tensor, variation.arrays)
-    if program.call:
-        inputs = program.call.map(lambda _: next(tensors))
-    else:
-        inputs = InputArrays("derived inputs", [dict(zip(program.named_inputs, variation.arrays, strict=True))])
-    return UnseenCase(
-        some(dict.fromkeys(spell_shape(array.shape) for array in variation.arrays), 2), inputs, variation.is_resized
-    )
+    return UnseenCase(variation.label, variation.as_inputs(given.program), variation.is_resized)
 
 
 def _drift(paired: Correspondence, batch: Batch) -> Drift | None:

@@ -9,6 +9,7 @@ from pathlib import PurePath
 
 from bndiag.outcomes import deciding_measure, in_task_terms
 from bndiag.records import (
+    Case,
     Finding,
     MixedPrecision,
     ModelReport,
@@ -129,7 +130,7 @@ def _evidence(model: ModelReport, tolerance: float) -> str:
         judged = model.status in ("passed", "failed") and not (coverage and coverage.not_compared)
         checked = "statistics checked" if model.layers or model.layers_without_statistics else "no BN layers to check"
         return f"{checked}; outputs not compared" if judged else "drift not measured"
-    against = short_name(drift.against)
+    against = short_name(drift.against) + f" on {drift.case}" * bool(drift.case)
     if unequal := next((output for output in drift.outputs if output.mismatch), None):
         return f"the output {unequal.name} differs from {against}: {unequal.mismatch}"
     side = "within" if drift.relative_error <= tolerance else "over"
@@ -298,6 +299,7 @@ def context(model: ModelReport) -> Iterator[tuple[str, str]]:
             yield from placement(run)
         if run.inputs:
             yield "inputs", run.inputs
+        yield from case_lines(run)
         for comparison in model.comparisons:
             total = count(len(comparison.pairs) + len(comparison.unmatched), comparison.unit)
             yield comparison.role, f"{comparison.path}: {len(comparison.pairs):,} of {total} matched"
@@ -314,6 +316,24 @@ def context(model: ModelReport) -> Iterator[tuple[str, str]]:
         yield "cause", cause(model)
     yield from (("skipped", f"{skipped.what}: {skipped.reason}") for skipped in model.skipped)
     yield from (("fails", failure) for failure in model.failures)
+
+
+def case_lines(run: Run) -> Iterator[tuple[str, str]]:
+    """What else was tried, with each drift if one of them differs. The steps of a model with state are one line."""
+    steps = [case for case in run.cases if case.label.startswith("step ")]
+    others = [case for case in run.cases if case not in steps]
+    differs = any(case.differs for case in run.cases)
+
+    def result(case: Case) -> str:
+        return "does not fit" if case.relative_error == math.inf else figure(case.relative_error)
+
+    if others:
+        yield "also", "; ".join(f"{case.label}: {result(case)}" if differs else case.label for case in others)
+    if steps:
+        yield (
+            "state",
+            f"drift of steps 2 to {len(steps) + 1}, each side on its own state: {', '.join(map(result, steps))}",
+        )
 
 
 def step_rows(finding: Finding, most: int | None = None) -> list[tuple[str, str]]:

@@ -37,6 +37,7 @@ RULES = (
     "weight-layout",
     "weight-mismatch",
     "graph-mismatch",
+    "frozen-value",
     "epsilon-mismatch",
     "epsilon-formula",
     "variance-formula",

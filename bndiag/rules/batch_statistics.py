@@ -2,7 +2,8 @@
 
 Why: A sample's output then depends on the others in its batch, and a batch of one gives other
 results than training did. It is a warning, since a few models mean to do this, and an error when
-only one of the two sides in a comparison does it.
+only one of the two sides in a comparison does it. Where a file has such a norm written out as arithmetic, a
+sample is run among other neighbours, and the `cause` is neighbours.
 
 Example: A model is exported, or pickled, without `model.eval()`.
 
@@ -27,6 +28,9 @@ def _to_inference_mode(evidence: Evidence) -> str:
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
+    for difference in (each for each in evidence.measured.beyond if each.rule == NAME):
+        remedy = f"if this is a norm that was left in training mode, {_to_inference_mode(evidence)}"
+        yield mismatch(difference, evidence, difference.how, remedy, severity="warning")
     for layer in evidence.layers:
         if layer.mode == "inference" or not layer.norm.stores_statistics:
             continue

@@ -160,6 +160,8 @@ class Difference:
     """Whether it is the `departure` of each of these layers."""
     grafts: Sequence[Any] = ()
     """The other model's steps that cure it, for the repair."""
+    right_on: str = ""
+    """The shapes of the given inputs, where it shows only on others."""
     module_path: str | None = None
     """Where it lies, if that is not where its first part does."""
     model_steps: tuple[ShownStep, ...] = ()
@@ -202,6 +204,8 @@ class Measurements:
     """For each step inside a layer, that layer."""
     fake_quantized: Collection[str] = ()
     """The steps of a module that are fake quantisers, or whose weights pass through one."""
+    beyond: Sequence[Difference] = ()
+    """What other inputs have shown of the model by itself."""
 
     @property
     def inner_steps(self) -> dict[str, str]:

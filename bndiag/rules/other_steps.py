@@ -10,7 +10,7 @@ from bndiag.support.wording import count, some
 _MOST_NAMED = 5
 
 
-def _computes(steps: Sequence[ShownStep]) -> str:
+def computes(steps: Sequence[ShownStep]) -> str:
     return some((step.computes for step in steps), _MOST_NAMED)
 
 
@@ -19,15 +19,15 @@ def report(difference: Difference, evidence: Evidence) -> Finding:
     if not (own or theirs):
         message = f"this step reads {difference.own}; in {other} it reads {difference.how}"
     elif difference.own:
-        message = f"the model applies {_computes(own)} to {difference.own}; {other} applies it to {difference.how}"
+        message = f"the model applies {computes(own)} to {difference.own}; {other} applies it to {difference.how}"
     elif not own:
-        message = f"the model lacks {_computes(theirs)}, which {other} computes before this step"
+        message = f"the model lacks {computes(theirs)}, which {other} computes before this step"
     elif not theirs:
-        message = f"the model computes {_computes(own)}, which {other} does not"
-    elif _computes(own) == _computes(theirs):
-        message = f"both sides compute {_computes(own)}, but with other operands or to another result"
+        message = f"the model computes {computes(own)}, which {other} does not"
+    elif computes(own) == computes(theirs):
+        message = f"both sides compute {computes(own)}, but with other operands or to another result"
     else:
-        message = f"the model computes {_computes(own)}; {other} computes {_computes(theirs)}"
+        message = f"the model computes {computes(own)}; {other} computes {computes(theirs)}"
     if difference.module_path:
         message = f"in {difference.module_path}, {message}"
     if len(difference.parts) > 1:
@@ -39,14 +39,18 @@ def report(difference: Difference, evidence: Evidence) -> Finding:
         remedy = (
             f"both come from {line}; if its settings are the same too, report the exporter's fault with --reproducer"
         )
+    return showing_both_sides(difference, evidence, message, remedy + or_by_fix(difference, evidence))
+
+
+def showing_both_sides(difference: Difference, evidence: Evidence, message: str, remedy: str) -> Finding:
     return mismatch(
         difference,
         evidence,
         message,
-        remedy + or_by_fix(difference, evidence),
+        remedy,
         layer=difference.parts[0],
         module_path=difference.module_path,
         steps=tuple(dict.fromkeys((*difference.parts, *difference.suspects))),
-        model_steps=own,
-        other_steps=theirs,
+        model_steps=difference.model_steps,
+        other_steps=difference.other_steps,
     )

@@ -74,6 +74,8 @@ class Graft:
     donor: Program
     steps: tuple[Step, ...]
     starts: tuple[Start, ...]
+    reshapes: bool = False
+    """Whether the result has another shape than the value."""
 
     def run(self, inputs: Sequence[Value]) -> Tensor:
         """`inputs` has a tensor for each of the `starts`. Raises `Unsupported`."""

@@ -217,6 +217,10 @@ class Runner(ABC):
         """Frees what only speeds up further batches, and keeps none of it until one comes."""
 
     @abstractmethod
+    def outputs_for(self, batch: Any) -> dict[str, Array]:
+        """One plain run, as deployed, of which nothing else is kept. `batch` is as for `bind`. Raises `CannotRun`."""
+
+    @abstractmethod
     def bind(self, batch: Any) -> Program:
         """`batch` maps input names to arrays, or is a module's `Call`. Raises `CannotRun`."""
 

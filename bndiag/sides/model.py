@@ -1,7 +1,7 @@
 """Another model as a side: a file or a live module, which gets the very inputs that the model got."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,10 +10,10 @@ from typing import cast
 import torch
 
 from bndiag.cases.batches import Batch, batches, start_model
-from bndiag.cases.candidates import fixed_batch
+from bndiag.cases.candidates import candidate_feeds, fixed_batch
 from bndiag.cases.feed import InputArrays
 from bndiag.cases.starting import Started
-from bndiag.errors import BndiagError, CannotRun, not_deployable
+from bndiag.errors import BndiagError, CannotLoad, CannotRun, OtherSideRefuses, not_deployable
 from bndiag.formats import is_model_file, load_model
 from bndiag.formats.dumps.dump import Dump
 from bndiag.formats.originals.original import NotRunnable
@@ -21,9 +21,10 @@ from bndiag.formats.pytorch.module import VARIADIC, forward_signature
 from bndiag.formats.pytorch.weights import is_averaged, is_module, to_array
 from bndiag.graph.model import InputSpec, Model
 from bndiag.job import Inputs, ModelSource, SideSource
+from bndiag.numerics.formats import Array
 from bndiag.options.settings import Settings
 from bndiag.records import Skipped
-from bndiag.runtimes.program import Program, Value, arrays_of, cast_floats
+from bndiag.runtimes.program import Program, Runner, Value, arrays_of, cast_floats
 from bndiag.runtimes.targets import close_runner
 from bndiag.sides.side import Role, Side, Tensors, joined
 from bndiag.support.wording import some
@@ -128,6 +129,7 @@ class ModelSide(Side):
     """`settings` are its own. `not_runnable` says why only its weights are read, if it is an original."""
 
     model: Model
+    can_vary = True
 
     def __init__(
         self,
@@ -141,6 +143,7 @@ class ModelSide(Side):
         self.model, self.not_runnable, self._settings = model, not_runnable, settings
         self.batch_size = fixed_batch(model.inputs) if model.inputs else None
         self.asked_precision = settings.precision
+        self._runner: Runner | None = None
         for choice in (skipped.what for skipped in model.skipped if skipped.kind == "other-weights"):
             self.assumptions[f"the reference is read without {choice}; see --ref-weights"] = None
 
@@ -155,13 +158,19 @@ class ModelSide(Side):
         """On the inputs of this run of the model."""
         binding = bind_inputs(batch, self.model, self._settings.pairs)
         settings = replace(self._settings, batch_size=batch.program.batch_size)
-        started = start_model(binding.reference, binding.inputs, settings)[0]
+        try:
+            started = start_model(binding.reference, binding.inputs, settings)[0]
+        except BndiagError as error:
+            if isinstance(error.__cause__, CannotRun) and not isinstance(error.__cause__, CannotLoad):
+                raise OtherSideRefuses(str(error)) from error
+            raise
         notes = started.runner.target.assumptions if settings.precision else ()
         self.assumptions |= dict.fromkeys([*binding.assumptions, *(f"for {self.dump.path}, {note}" for note in notes)])
         return started, binding
 
     def tensors(self, batch: Batch) -> Tensors:
         (started, binding), parts = self.start(batch), []
+        self._runner = started.runner
         for run in batches(started):
             binding.check_read(run.program)
             if batch.samples == batch.total and run.samples == run.total:
@@ -173,6 +182,37 @@ class ModelSide(Side):
         own, theirs = ({tuple(x.shape[1:]) for x in side.program.inputs.values()} for side in (batch, run))
         runs = [run for run, _ in parts]
         return Tensors(joined(parts), own != theirs, list(run.program.outputs), run.program.unreadable, runs)
+
+    def outputs_for(self, program: Program) -> Mapping[str, Array]:
+        binding = bind_inputs(Batch(program, {}, 0, 1, 1), self.model, self._settings.pairs)
+        feed = candidate_feeds(
+            binding.reference, binding.inputs, replace(self._settings, batch_size=program.batch_size)
+        )[0]
+        if self._runner is None or self.batch_size not in (None, program.batch_size):
+            return super().outputs_for(program)
+        return self._runner.outputs_for(next(feed.batches(1))[0])
+
+    def rest(self) -> None:
+        if self._runner:
+            self._runner.rest()
+        self._runner = None
+
+    def narrowed_inputs(self, own: Sequence[InputSpec]) -> list[tuple[InputSpec, ...]]:
+        """With the sizes that it fixes and the numbers that it expects, for each input of the same name or place."""
+        theirs, by_name = self.model.inputs, {spec.name: spec for spec in self.model.inputs}
+        if len(own) != len(theirs) or not own or theirs[0].guessed:
+            return []
+        found = []
+        for spec, in_place in zip(own, theirs, strict=True):
+            other = by_name.get(spec.name, in_place)
+            if spec.guessed and other.shape:
+                spec = replace(spec, shape=other.shape, dtype=other.dtype, tokens=other.tokens or spec.tokens)
+            elif spec.shape and other.shape and len(spec.shape) == len(other.shape):
+                sizes = list(zip(spec.shape, other.shape, strict=True))[1:]
+                if all(None in pair or pair[0] == pair[1] for pair in sizes):
+                    spec = replace(spec, shape=(spec.shape[0], *(mine or size for mine, size in sizes)))
+            found.append(replace(spec, usual=spec.usual or other.usual))
+        return [tuple(found), tuple(own)]
 
     def _deployed(self, run: Batch) -> Mapping[str, Value]:
         try:

@@ -198,7 +198,7 @@ def read(source: SideSource, role: Role, model: Model, settings: Settings) -> Si
 class OriginalSide(Side):
     """`weights` has its batch norms and filters, where they can be read."""
 
-    is_original = True
+    is_original = can_vary = True
 
     def __init__(self, path: str, original: Original, weights: Model | None, model: Model, settings: Settings) -> None:
         super().__init__(Dump(path, [{}]))
@@ -213,8 +213,8 @@ class OriginalSide(Side):
     def names(self) -> Collection[str]:
         return self._names
 
-    def narrowed_inputs(self) -> list[tuple[InputSpec, ...]]:
-        return narrowed_inputs(self._model.inputs, self.description.inputs)
+    def narrowed_inputs(self, own: Sequence[InputSpec]) -> list[tuple[InputSpec, ...]]:
+        return narrowed_inputs(own, self.description.inputs)
 
     def tensors(self, batch: Batch) -> Tensors:
         program = batch.program

@@ -16,6 +16,7 @@ from bndiag.formats.dumps.dump import Dump
 from bndiag.formats.pytorch.weights import to_array
 from bndiag.graph.model import InputSpec, Model
 from bndiag.numerics.formats import Array
+from bndiag.runtimes.program import Program
 
 Role = Literal["reference", "actual"]
 
@@ -104,6 +105,8 @@ class Side(ABC):
     """Its tensors were computed earlier, so it may hold the inputs too."""
     is_original = False
     """Another framework runs it, and gives no more than a dump does."""
+    can_vary = False
+    """It can be run on further inputs."""
     model: Model | None = None
     """Its weights and norms, where they can be read."""
     batch_size: int | None = None
@@ -118,6 +121,13 @@ class Side(ABC):
     @abstractmethod
     def tensors(self, batch: Batch) -> Tensors:
         """For the inputs of this run of the model."""
+
+    def outputs_for(self, program: Program) -> Mapping[str, Array]:
+        """Its outputs alone, for the inputs of a program that need not have run. Raises `BndiagError` if it refuses."""
+        return self.tensors(Batch(program, {}, 0, program.batch_size, program.batch_size)).arrays
+
+    def rest(self) -> None:  # noqa: B027
+        """Frees what only speeds up further runs."""
 
     @property
     def gives_outputs(self) -> bool:
@@ -136,6 +146,6 @@ class Side(ABC):
         """Those of its tensors, as far as they are known yet."""
         return self.dump.runs[0].keys()
 
-    def narrowed_inputs(self) -> list[tuple[InputSpec, ...]]:
+    def narrowed_inputs(self, own: Sequence[InputSpec]) -> list[tuple[InputSpec, ...]]:
         """The ways to fix the open sizes of the model's inputs so that it can take them too, likeliest first."""
         return []

@@ -10,7 +10,9 @@ from bndiag_cli.options import JUDGING, REFERENCE, REPORTING, RUNNING, Given, sh
 from bndiag_cli.output import deliver
 
 
-@shares(*REFERENCE, "actual", *RUNNING, *JUDGING, "strict", "static", "verdict_only", "config", "layer", *REPORTING)
+@shares(
+    *REFERENCE, "actual", *RUNNING, *JUDGING, "strict", "static", "vary", "verdict_only", "config", "layer", *REPORTING
+)
 def compare(
     model: Annotated[
         Path | None, typer.Argument(help="Default: the configured one, or the only one here or beside REF.")

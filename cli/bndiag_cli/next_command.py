@@ -17,7 +17,7 @@ _LABEL = "next    "
 _FROM_A_REFERENCE = ("epsilon-mismatch", "epsilon-formula", "parameter-mismatch")
 _OF_STEPS = (
     *("input-mismatch", "padding-mismatch", "activation-mismatch", "pooling-mismatch", "resize-mismatch"),
-    *("weight-layout", "output-mismatch", "fold-mismatch", "weight-mismatch", "graph-mismatch"),
+    *("weight-layout", "output-mismatch", "fold-mismatch", "weight-mismatch", "graph-mismatch", "frozen-value"),
 )
 _NOT_IN_THE_MODEL = ("other-input", "resize", "absent", "shape", "order", "count", "labels")
 """The causes among those that `fix` cannot correct."""

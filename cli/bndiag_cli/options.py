@@ -120,5 +120,9 @@ class Given:
         for name in (name for name in names if name in self._values):
             value = self._values[name]
             for each in value if isinstance(value, list) else [value]:
-                words += [_flag(name)] if each is True else [_flag(name), quoted(str(each))]
+                words += (
+                    [_flag(name if each else f"no_{name}")]
+                    if isinstance(each, bool)
+                    else [_flag(name), quoted(str(each))]
+                )
         return words

@@ -76,6 +76,8 @@ def _show_model(console: Console, model: ModelReport, everything: bool, brief: b
     for label, content in phrases.drift_lines(model, everything):
         print_labelled(console, label, content)
     _show_run(console, model.run, everything)
+    for label, content in phrases.case_lines(model.run):
+        print_labelled(console, label, content)
     for comparison in model.comparisons:
         show_matching(console, comparison)
     layers = [*model.layers, *model.layers_without_statistics]

@@ -10,7 +10,7 @@ from bndiag_cli.options import JUDGING, REPORTING, RUNNING, Given, shares
 from bndiag_cli.output import deliver
 
 
-@shares(*RUNNING, *JUDGING, "static", "exact", "layer", "jobs", *REPORTING)
+@shares(*RUNNING, *JUDGING, "static", "vary", "exact", "layer", "jobs", *REPORTING)
 def scan(
     models: Annotated[
         list[Path], typer.Argument(metavar="MODEL", help="ONNX, PyTorch or Keras files, or folders.", readable=False)

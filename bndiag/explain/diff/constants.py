@@ -86,7 +86,7 @@ def weight_name(replay: Replay, step: Step, constant: str) -> str:
     return f"a constant of {module or step.name}"
 
 
-def _layouts(own: Tensor, theirs: Tensor) -> Iterator[Tensor]:
+def layouts(own: Tensor, theirs: Tensor) -> Iterator[Tensor]:
     """Their constant in the shape of the model's. Either may be a block of the other, as q is of a fused qkv."""
     plain, other = own.squeeze(), theirs.squeeze()
     for reading in (other, other.T) if other.ndim == 2 else (other,):
@@ -109,7 +109,7 @@ def transplanted(segment: Segment, steps: Sequence[Step], theirs: Sequence[Their
     own = [(step, *constant) for step in steps for constant in float_constants(segment.replay, step)]
     options = []
     for step, name, old in sorted(own, key=lambda each: -each[2].numel()) if len(own) <= _MOST_OWN else ():
-        found = [NewWeight(step, name, old, new, each) for each in theirs for new in _layouts(old, each.values.to(old))]
+        found = [NewWeight(step, name, old, new, each) for each in theirs for new in layouts(old, each.values.to(old))]
         same = [each for each in found if gap(old, each.new) <= tolerance]
         if all(each.source.values.numel() < old.numel() for each in same):
             options.append([each for each in found if each not in same][:_MOST_OPTIONS])

@@ -1,32 +1,40 @@
 """Explaining a comparison with another model, by the diff of the two."""
 
+import math
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
+from bndiag.cases.batches import Batch, batches
+from bndiag.cases.variations import Variations
+from bndiag.errors import BndiagError
 from bndiag.exact.replay import Replay
 from bndiag.explain.causes.step import activation, preprocessing, written
 from bndiag.explain.coverage import with_pairs
 from bndiag.explain.diff.faults import Faults
+from bndiag.explain.diff.frozen import Frozen
 from bndiag.explain.diff.landmarks import landmarks
-from bndiag.explain.diff.naming import Naming
+from bndiag.explain.diff.naming import Causes, Naming
 from bndiag.explain.diff.trace import Trace
 from bndiag.explain.diff.values import TheirValues, gap
 from bndiag.explain.diff.walk import walk
-from bndiag.explain.outcome import INT8_STEP_ERROR, Outcome, weigh
+from bndiag.explain.outcome import INT8_STEP_ERROR, Outcome, describe, weigh
 from bndiag.explain.search.amended import AmendedProgram
 from bndiag.explain.search.anchors import Anchor
 from bndiag.explain.search.explanation import Explanation, all_corrections
 from bndiag.explain.search.noise import FP32_NOISE, Precisions
 from bndiag.explain.search.swapped_inputs import swapped_inputs
+from bndiag.graph.model import Model
 from bndiag.judge.side_check import SideCheck, WorstBatch, last_before
 from bndiag.measures.drift import wanted_outputs
 from bndiag.options.settings import DEFAULT_TOLERANCES, Settings, rounding_level
 from bndiag.rules.evidence import Difference
 from bndiag.runtimes.grafted import Counterpart
-from bndiag.runtimes.program import is_float
+from bndiag.runtimes.program import Program, is_float
 from bndiag.sides.matching.candidates import Match
 from bndiag.sides.matching.sketches import Orientation
+from bndiag.sides.model import ModelSide
 
 _SAME = 10 * FP32_NOISE
 """Two float32 tensors are the same within this distance, if each is one step away from the same inputs."""
@@ -55,14 +63,24 @@ class Differ:
     """Explains the worst batch of a `check`, whose other side has run it whole. The outputs are the verdict's pairs."""
 
     def __init__(
-        self, check: SideCheck, worst: WorstBatch, settings: Settings, precisions: Precisions, is_quantized: bool
+        self,
+        model: Model,
+        check: SideCheck,
+        worst: WorstBatch,
+        settings: Settings,
+        precisions: Precisions,
+        is_quantized: bool,
     ) -> None:
         exact, program, actual = worst.tensors.exact, worst.batch.program, worst.batch.actual
         assert exact.replay is not None
+        self._worst, self._model, self._has_run = worst, model, bool(actual)
+        if worst.given and not actual:  # Its steps are those of the run on the given inputs.
+            program, actual = worst.given.batch.program, worst.given.batch.actual
         if check.alignment.endings:
             program = AmendedProgram(program, check.alignment.endings)
             actual = program.completed(actual)
         self._check, self._precisions, self._replay = check, precisions, Replay(program, actual)
+        self._replay.program = worst.batch.program if not self._has_run else program
         self._is_quantized = is_quantized
         self._keys = {value: key for key, value in exact.values.items()}
         narrow = precisions.weights
@@ -95,6 +113,8 @@ class Differ:
     def explain(self, outcome: Outcome) -> Outcome:
         """Returns the outcome with the causes of its drift added."""
         replay, theirs, role = self._replay, self._theirs, self._check.role
+        if not self._has_run:
+            return self._where_it_fails(outcome)
         plain = replay.plain(self._targets.keys())
         drift = max((gap(plain[value], theirs.laid_out(to)) for value, to in self._targets.items()), default=1.0)
         is_lost = drift > (FP32_NOISE if theirs.tolerance == _SAME else self._level)
@@ -104,7 +124,8 @@ class Differ:
         barred = [name for name, landmark in marks.items() if landmark.has_anothers_weight]
         trace = Trace(replay, theirs, _within_wholes(replay), barred)
         walk(trace, marks, {} if swapped else self._targets)
-        causes = Naming(trace, marks, self._precisions, differ=drift > self._level).causes()
+        frozen = Frozen(replay, theirs.replay, self._contrast, was_right=self._worst.given is not None)
+        causes = Naming(trace, marks, self._precisions, drift > self._level, frozen).causes()
         causes.known += [*filter(None, [swapped]), *self._unseen(trace, causes.known)]
         explanations = Faults(trace, marks, "the reference" if role == "reference" else "the suspect").explanations(
             causes
@@ -147,6 +168,26 @@ class Differ:
             residuals={replay.part(value): size for value, size in residuals.items()},
             skipped=[*replay.skipped, *outcome.skipped],
         )
+
+    def _where_it_fails(self, outcome: Outcome) -> Outcome:
+        """The model has run at another size, so each step that does not give the other side's tensor holds that one."""
+        marks, role = landmarks(self._replay, self._theirs.replay), self._check.role
+        walk(trace := Trace(self._replay, self._theirs, _within_wholes(self._replay)), marks, self._targets)
+        regions = [region for region in trace.regions.values() if region.is_cut]
+        causes = Causes(other_steps=[(each, math.inf) for each in regions], frozen=dict.fromkeys(regions, "size"))
+        found = [describe(each, role, None) for each in Faults(trace, marks, "").explanations(causes)]
+        return replace(outcome, differences=found)
+
+    def _contrast(self) -> Program | None:
+        """The other side's recorded run on the given inputs, if these are derived; or else on some of another size."""
+        side, batch = self._check.side, self._worst.batch
+        if self._worst.given:
+            return next((run.program for run in self._worst.given.tensors.runs or ()), None)
+        for variation in Variations(batch.program, self._model.inputs).resized():
+            with suppress(BndiagError):
+                other = Batch(variation.in_place_of(batch.program), {}, 0, 1, 1)
+                return next(batches(side.start(other)[0])).program if isinstance(side, ModelSide) else None
+        return None
 
     def _anchor(self, value: str, counterpart: Counterpart) -> Anchor:
         match = Match(self._keys.get(counterpart.name, counterpart.name), value, "same")

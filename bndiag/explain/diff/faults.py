@@ -23,7 +23,7 @@ from bndiag.formats.pytorch.weights import to_array
 from bndiag.graph.steps import Step
 from bndiag.runtimes.grafted import THE_OUTPUTS
 
-RULE = "graph-mismatch"
+RULE, FROZEN = "graph-mismatch", "frozen-value"
 _EXACT_RULES = {"pad": "padding-mismatch", "resize": "resize-mismatch"} | dict.fromkeys(
     ("maxpool", "averagepool"), "pooling-mismatch"
 )
@@ -145,9 +145,11 @@ class Faults:
                 fault = earlier + fault
             faults.append(fault)
         habits: dict[Hashable, list[Explanation]] = defaultdict(list)
-        for found in map(self._explanation, faults):
+        for fault in faults:
+            frozen = next((causes.frozen[region] for region in fault.regions if region in causes.frozen), None)
+            found = self._explanation(fault, frozen)
             shown = (tuple(step.computes for step in side) for side in (found.model_steps, found.other_steps))
-            habits[found.cause, found.own, *shown].append(found)
+            habits[(frozen,) if frozen else (found.cause, found.own, *shown)].append(found)
         for first, *others in habits.values():
             yield replace(
                 first,
@@ -211,7 +213,7 @@ class Faults:
         last = self._replay.producers.get(region.value)
         return min(steps, key=order.__getitem__) if steps else last.name if last else region.value
 
-    def _explanation(self, fault: _Fault) -> Explanation:
+    def _explanation(self, fault: _Fault, frozen: str | None) -> Explanation:
         own, theirs = self._items(fault)
         if listing.cause_of(own, theirs) == "other" and len(own) == len(theirs) and len(fault.regions) == 1:
             own, theirs = self._items(fault, with_views=True)
@@ -229,8 +231,8 @@ class Faults:
                 cause, wiring = "order", (self._called(next(iter(extra.given))), self._called(lacking.value))
         blamed = theirs if cause == "missing" or not own else own
         return Explanation(
-            _EXACT_RULES.get(own[0].kind, RULE) if is_exact else RULE,
-            cause,
+            FROZEN if frozen else _EXACT_RULES.get(own[0].kind, RULE) if is_exact else RULE,
+            frozen or cause,
             wiring[1],
             own=wiring[0],
             parts=(self._replay.part_of.get(step, step),),

@@ -13,7 +13,8 @@ from bndiag.explain.causes.step import activation
 from bndiag.explain.causes.step.weight_layout import dropped_bias, has_bias
 from bndiag.explain.causes.step.written import ARITHMETIC, by_result, plain_op
 from bndiag.explain.diff import listing
-from bndiag.explain.diff.constants import NewWeight, Theirs, their_constants, transplanted
+from bndiag.explain.diff.constants import NewWeight, Theirs, layouts, their_constants, transplanted
+from bndiag.explain.diff.frozen import Frozen
 from bndiag.explain.diff.landmarks import Landmark, weighted_steps
 from bndiag.explain.diff.trace import Region, Trace, ancestors
 from bndiag.explain.diff.values import gap
@@ -22,8 +23,10 @@ from bndiag.explain.search.anchors import Anchor
 from bndiag.explain.search.explanation import Explanation, all_edits, all_rewrites
 from bndiag.explain.search.noise import FP32_NOISE, Noise, Precisions
 from bndiag.explain.search.segment import Problem, Segment
+from bndiag.explain.weights.causes import are_related
 from bndiag.explain.weights.differences import explain_departures, explain_pairs
 from bndiag.explain.weights.pairing import LayerPair, pair_layers
+from bndiag.formats.pytorch.weights import to_array
 from bndiag.graph.steps import Step, downstream
 from bndiag.layers.batch_norm import BATCH_NORM
 from bndiag.runtimes.grafted import THE_OUTPUTS, run_steps
@@ -59,6 +62,8 @@ class Causes:
     weights: list[tuple[Region, Sequence[NewWeight], float]] = field(default_factory=list)
     unrelated: list[tuple[Region, Sequence[Landmark], float]] = field(default_factory=list)
     other_steps: list[tuple[Region, float]] = field(default_factory=list)
+    frozen: dict[Region, str] = field(default_factory=dict)
+    """The cause of each among the `other_steps` that holds a value fixed."""
     rounding: list[float] = field(default_factory=list)
     slight: list[float] = field(default_factory=list)
     """The errors that are more than rounding, and too small to be told from another way to write the same."""
@@ -67,7 +72,10 @@ class Causes:
 class Naming:
     """Unless the outputs `differ`, a region without a known cause is taken for another way to write the same."""
 
-    def __init__(self, trace: Trace, landmarks: Mapping[str, Landmark], precisions: Precisions, differ: bool) -> None:
+    def __init__(
+        self, trace: Trace, landmarks: Mapping[str, Landmark], precisions: Precisions, differ: bool, frozen: Frozen
+    ) -> None:
+        self._frozen = frozen
         self._trace, self._replay, self._landmarks = trace, trace.replay, landmarks
         self._precisions, self._differ, self._failures = precisions, differ, 0
         self._layer_pairs = {pair.own.id: pair for pair in self._paired_layers()}
@@ -169,6 +177,10 @@ class Naming:
         if error <= limit:
             self.found.rounding.append(error)
             return
+        if self._differ and (cause := self._frozen.cause(region)):
+            self.found.other_steps.append((region, error))
+            self.found.frozen[region] = cause
+            return
         theirs = [step for step in region.graft.steps if step.name in self._their_products]
         # One part of a fused weight can be right, which has cleared its step.
         suspects = region.steps if theirs and not self._products(region.open) else region.open
@@ -177,7 +189,7 @@ class Naming:
         is_plain = weights and own and not any(weight.is_reordered for weight in weights)
         if not is_plain and len(own) == len(theirs) <= _MOST_PRODUCTS and self._is_known(region, segment, limit):
             return
-        unrelated = [landmark for landmark in own if landmark.aligned and landmark.aligned not in landmark.parallel]
+        unrelated = [landmark for landmark in own if self._has_an_unrelated_weight(landmark)]
         if weights:
             self.found.weights.append((region, weights, error))
         elif is_serious and unrelated and self._has_like_steps(region):
@@ -186,6 +198,13 @@ class Naming:
             self.found.other_steps.append((region, error))
         else:
             self.found.slight.append(error)
+
+    def _has_an_unrelated_weight(self, landmark: Landmark) -> bool:
+        if landmark.aligned is None or landmark.aligned in landmark.parallel:
+            return False
+        own = self._replay.program.constant(landmark.own.weight)
+        theirs = self._trace.theirs.replay.program.constant(landmark.aligned.weight)
+        return not any(are_related(to_array(own), to_array(layout)) for layout in layouts(own, theirs))
 
     def _products(self, steps: Sequence[Step]) -> list[Landmark]:
         return [found for step in steps if (found := self._landmarks.get(step.name)) and found.own.weight]
@@ -278,8 +297,10 @@ class Naming:
         if explanation.rule == activation.RULE and explanation.cause not in ("extra", "dropout"):
             return any(item.is_activation and item.op in explanation.how for item in self._items(region)[1])
         if explanation.rule == "input-mismatch":
-            steps = (step for value, _ in region.graft.starts for step in self._replay.upstream([value]))
-            return all(step.role == "view" or plain_op(step) in ARITHMETIC for step in steps)
+            before = [step for value, _ in region.graft.starts for step in self._replay.upstream([value])]
+            is_at_the_input = all(step.role == "view" or plain_op(step) in ARITHMETIC for step in before)
+            scales = any(plain_op(step) in ARITHMETIC for step in (*before, *region.steps[:1], *region.graft.steps[:1]))
+            return is_at_the_input and (scales or explanation.cause != "scale")
         return True
 
     def _items(self, region: Region) -> tuple[list[listing.Item], list[listing.Item]]:

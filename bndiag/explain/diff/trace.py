@@ -181,7 +181,8 @@ class Trace:
         self.anchors[value] = tuple(equals)
         self._barred.discard(value)
         for counterpart in equals:
-            self.starts.setdefault(counterpart.name, Start(value, counterpart))
+            if counterpart.name not in self.starts or self._is_its_later_twin(value, counterpart.name):
+                self.starts[counterpart.name] = Start(value, counterpart)
         self._values.pop(value, None)
         # The same indices or mask can come from other numbers.
         has_numbers = is_float(self.theirs.tensors[equals[0].name])
@@ -192,6 +193,23 @@ class Trace:
             for name in step.inputs:
                 if self._last_use[name] <= self.done and name in self.replay.computing:
                     self._values.pop(name, None)
+
+    def _is_its_later_twin(self, value: str, name: str) -> bool:
+        """A mask of ones or a clip changes nothing on these inputs, so the values before and after it are equal.
+
+        Their value after such a step then goes with the model's after it, or a graft would cut that step off.
+        """
+        own, theirs, earlier = self.replay.producers.get(value), self.theirs.replay, self.starts[name].value
+        if (
+            own is None
+            or own.role == "view"
+            or earlier not in {x for step in ancestors(self.replay, value, self.anchors) for x in step.inputs}
+        ):
+            return False
+        step, equals = theirs.producers.get(name), {each.name for each in self.anchors[value]}
+        while step and step.role == "view":
+            step = theirs.producers.get(step.inputs[0])
+        return step is not None and not equals.isdisjoint(step.inputs)
 
     def open_steps(self, value: str) -> list[Step]:
         """The steps before a value that nothing has cleared, in running order."""
@@ -223,7 +241,9 @@ class Trace:
         theirs = () if result.name in self.starts else ancestors(other, result.name, self.starts)
         read = dict.fromkeys([*(name for step in theirs for name in step.inputs), result.name])
         starts = tuple(self.starts[name] for name in read if name in self.starts)
-        graft = Graft(value, result, readers, donor, tuple(theirs), starts)
+        own = self.read(THE_OUTPUTS, value)
+        reshapes = isinstance(own, Tensor) and own.shape != self.theirs.laid_out(result).shape
+        graft = Graft(value, result, readers, donor, tuple(theirs), starts, reshapes)
         steps = ancestors(self.replay, value, self.anchors) if readers is None else []
         reads = ((step.name, name) for step in steps for name in step.inputs if name in self.anchors)
         given = {name: self.read(reader, name) for reader, name in reads}

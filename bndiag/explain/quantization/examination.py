@@ -139,7 +139,11 @@ def _report_on(scan: QuantizationScan, compared: comparison.Compared, reference:
     model, outcome, own = compared.model, compared.outcomes[0], scan.measurements()
     measured = replace(
         own,
-        run=replace(own.run, assumptions=tuple(dict.fromkeys((*own.run.assumptions, *outcome.assumptions)))),
+        run=replace(
+            own.run,
+            assumptions=tuple(dict.fromkeys((*own.run.assumptions, *outcome.assumptions))),
+            cases=outcome.verdict.run.cases if outcome.verdict.run else (),
+        ),
         drift=outcome.verdict.drift,
         compared=outcome.verdict.compared,
         not_compared=outcome.verdict.not_compared,

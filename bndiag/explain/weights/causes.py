@@ -32,10 +32,14 @@ class WrongWeight:
         """The two arrays are in one layout, or None if that is not known."""
         if own is None or theirs is None:
             return cls(name, "exchanged" if holder else "not-loaded", np.nan, holder)
-        error, cosine = distance(own, theirs), likeness(own, theirs)
-        is_related = error < _RELATED / 2 or cosine > max(_RELATED, min(_BY_CHANCE / own.size**0.5, 0.99))
+        error, is_related = distance(own, theirs), are_related(own, theirs)
         cause = "values" if is_related else "exchanged" if holder else "not-loaded"
         return cls(name, cause, error, None if is_related else holder, not own.any())
+
+
+def are_related(own: Array, theirs: Array) -> bool:
+    least = max(_RELATED, min(_BY_CHANCE / own.size**0.5, 0.99))
+    return distance(own, theirs) < _RELATED / 2 or likeness(own, theirs) > least
 
 
 def in_words(cause: str, weights: Sequence[WrongWeight], layers: tuple[int, int], other: str) -> str:

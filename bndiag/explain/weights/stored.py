@@ -1,5 +1,6 @@
 """The weights that two files do not share, where nothing is run."""
 
+import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -37,7 +38,7 @@ class _Weight:
     @property
     def is_of_a_layer(self) -> bool:
         """A file also holds tensors that the other need not have, such as anchors, or a parameter for training."""
-        return self.name.removesuffix(":0").endswith(("weight", "bias", "kernel"))
+        return re.search(r"(weight|bias|kernel)(_\w+)?(:0)?$", self.name) is not None and "table" not in self.name
 
     def is_made_from(self, other: "_Weight") -> bool:
         """An exporter splits, joins and gathers weights, which changes no number."""
@@ -58,7 +59,17 @@ class StoredWeights:
     ) -> None:
         self._model, self._reference = model, reference
         self._slack = max(_LEAST_SLACK, *(2 * side.stored_format.unit_roundoff for side in (model, reference)))
-        own, self._theirs = ([*_weights(side, compared, any_gains)] for side in (model, reference))
+        own, theirs = ([*_weights(side, compared, any_gains)] for side in (model, reference))
+        # Zeros stand for an absent bias, and a lone number is mostly a setting. They count only beside a namesake.
+        shared = {(each.name, each.array.size) for each in own} & {(each.name, each.array.size) for each in theirs}
+        own, self._theirs = (
+            [
+                each
+                for each in side
+                if (each.array.size > 1 and each.array.any()) or (each.name, each.array.size) in shared
+            ]
+            for side in (own, theirs)
+        )
         self._index = Directions()
         for weight in self._theirs:
             self._index.add(weight.array)
@@ -123,6 +134,8 @@ class StoredWeights:
     def _is_same(self, own: _Weight, other: _Weight, any_gains: bool, are_theirs: bool = False) -> bool:
         if own.array.size != other.array.size:
             return False
+        if own.array.shape == other.array.shape and np.array_equal(own.array, other.array, equal_nan=True):
+            return True
         if any_gains:
             return self._is_parallel(own, other)
         side = self._reference if are_theirs else self._model
@@ -149,12 +162,12 @@ def _related(own: _Weight, other: _Weight) -> int:
 
 
 def _weights(model: Model, compared: Collection[tuple[int, float]], filters_only: bool) -> Iterator[_Weight]:
-    """Batch norms are compared as layers and zeros stand for an absent bias, so both are left out."""
+    """Batch norms are compared as layers, so they are left out."""
     weights = [(name, array) for name, array in model.weights() if not compared or weight_key(array) not in compared]
     # Beside the net, a training wrapper may hold vectors of its own, such as the loss's class weights.
     net = sole_attribute((layer.id for layer in model.layers), {name: array.shape for name, array in weights})
     for name, array in outside_batch_norms(weights, model.layers):
-        if (model.framework != "pytorch" or name.startswith(net)) and array.size > 1 and array.any():
+        if (model.framework != "pytorch" or name.startswith(net)) and array.size:
             weight = _Weight(model.origin.weight_names.get(name, name), array)
             yield from [weight] if weight.has_filters or not filters_only else ()
 

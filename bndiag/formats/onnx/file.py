@@ -131,7 +131,7 @@ def model_of(source: OnnxSource, names: Mapping[str, str] | None = None) -> Mode
         layers,
         _stored_format(graph),
         source,
-        _inputs(graph),
+        _inputs(source),
         skipped=skipped,
         weights=source.floats,
         origin=origin_of(source.proto),
@@ -205,14 +205,27 @@ def _settle_optional_outputs(graph: onnx.GraphProto) -> bool:
     return found
 
 
-def _inputs(graph: onnx.GraphProto) -> tuple[InputSpec, ...]:
-    specs = []
+def _inputs(source: OnnxSource) -> tuple[InputSpec, ...]:
+    graph, specs = source.proto.graph, []
     for value in fed_inputs(graph):
         element = value.type.tensor_type.elem_type
         dtype = onnx.helper.tensor_dtype_to_np_dtype(element).name if element else "object"
         spec = InputSpec(value.name, dtype, declared_shape(value), tokens=_table_rows(graph, value.name))
-        specs.append(replace(spec, calibrated=_calibrated_range(graph, value.name)))
+        axes = tuple(axis.dim_param.strip("?") for axis in value.type.tensor_type.shape.dim)
+        usual = _compared_with(source, value.name) if spec.shape in ((), (1,)) and "int" in dtype else None
+        specs.append(replace(spec, calibrated=_calibrated_range(graph, value.name), axes=axes, usual=usual))
     return tuple(specs)
+
+
+def _compared_with(source: OnnxSource, name: str) -> float | None:
+    same, scope = {name}, source.scope()
+    for node in (node for node in source.proto.graph.node if not same.isdisjoint(node.input)):
+        if is_op(node, "Cast", "Identity", "Squeeze", "Unsqueeze", "Reshape"):
+            same.add(node.output[0])
+        constants = (scope.value(other) for other in node.input if is_op(node, "Equal") and other not in same)
+        if (found := next(constants, None)) is not None and found.size == 1:
+            return found.item()
+    return None
 
 
 def _calibrated_range(graph: onnx.GraphProto, name: str) -> tuple[float, float] | None:

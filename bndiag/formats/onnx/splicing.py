@@ -39,5 +39,6 @@ def apply_splices(builder: Builder, splices: Sequence[Splice]) -> None:
         is_output = splice.gives_the_output and splice.value in names_in(graph.output)
         redirect(builder, splice.value, results[splice], readers, is_output)
     builder.with_nodes([*map(copy_of, graph.node), *builder.take_pending()])
+    del graph.value_info[:]  # It may state sizes that the new steps no longer hold fixed.
     if any(splice.reshapes for splice in splices):
         forget_shapes(graph)

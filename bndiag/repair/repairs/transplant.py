@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from bndiag.graph.model import Model
     from bndiag.runtimes.grafted import Graft
 
-KINDS = ("graph-mismatch",)
+KINDS = ("graph-mismatch", "frozen-value")
 _MOST_LINES = 12
 
 
@@ -85,8 +85,13 @@ def _sources(
     if any(graft.steps for graft in difference.grafts):
         if isinstance(donor := diagnosed.donor, str):
             reasons.append(donor)
-        elif grafts := donor.grafts_at((*difference.parts, *difference.suspects)):
+        elif (grafts := donor.grafts_at((*difference.parts, *difference.suspects))) or (
+            grafts := donor.grafts_beside(diagnosed.differences)
+        ):
             yield grafts, donor.model
-        else:
+        elif difference.rule == "frozen-value":
+            reasons.append("torch's export of the reference holds it fixed too; change the source as the finding says")
+        elif not donor.differences:
             reasons.append("torch exports the reference with this very fault")
-    yield difference.grafts, None
+    if difference.rule != "frozen-value":  # A recorded step has the numbers of one run, which would be frozen anew.
+        yield difference.grafts, None

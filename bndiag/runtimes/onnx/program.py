@@ -22,7 +22,7 @@ from bndiag.runtimes.devices import CPU, torch_dtype
 from bndiag.runtimes.onnx.interpreter import CONVOLUTIONS, MATRIX_PRODUCTS, Constants, Interpreter
 from bndiag.runtimes.onnx.operators import full_name
 from bndiag.runtimes.onnxruntime.node import NodeRuntime
-from bndiag.runtimes.program import Program, Runner, Target, Value
+from bndiag.runtimes.program import Program, Runner, Target, Value, arrays_of
 from bndiag.runtimes.runtime import runtime_for
 from bndiag.support.memory import release_memory
 
@@ -111,6 +111,11 @@ class OnnxRunner(Runner):
             if self._is_resting:
                 self.rest()
         return dict(self._results[key])
+
+    def outputs_for(self, batch: Mapping[str, Array]) -> dict[str, Array]:
+        inputs, keep = self.bind(batch).inputs, list(self.outputs.values())
+        found = self.engine.run(inputs, keep, {}, optimize=True) or self.engine.run(inputs, keep, {}, optimize=False)
+        return arrays_of(self.outputs, [found])
 
     def bind(self, batch: Mapping[str, Array]) -> Program:
         try:

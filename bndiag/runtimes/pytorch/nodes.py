@@ -54,7 +54,7 @@ def _for_any_size(resize: Node, operation: Operation) -> Node:
     x, *_, sizes = resize.operands
     scales = [value for name, value in operation.named.items() if name.startswith("scales")]
     operands = (x, None, np.array(scales, float)) if scales and all(scales) else (x, None, None, np.asarray(sizes)[2:])
-    return Node("Resize", operands, {**resize.attributes, "axes": list(range(2, np.size(sizes)))})
+    return Node("Resize", operands, {**resize.attributes, "axes": list(range(2, len(np.asarray(sizes))))})
 
 
 def _convolution(call: _Call) -> Node:

@@ -19,7 +19,7 @@ from bndiag.graph.steps import Provenance, Reads, Step
 from bndiag.numerics.formats import Array
 from bndiag.records import Skipped
 from bndiag.runtimes.devices import in_channels_last, torch_dtype
-from bndiag.runtimes.program import Program, Runner, Target, Value, cast_floats, widen
+from bndiag.runtimes.program import Program, Runner, Target, Value, arrays_of, cast_floats, widen
 from bndiag.runtimes.pytorch.compilation import compile_alike, eagerly, has_compiled_parts, without_falling_back
 from bndiag.runtimes.pytorch.module_calls import Call, forward_pass, output_leaves, private_copy
 from bndiag.runtimes.pytorch.nodes import described, translated
@@ -64,6 +64,10 @@ class TorchRunner(Runner):
         if notes := _freeze_observers(self.module, lambda: self.call(call)):
             self.target = replace(self.target, assumptions=(*self.target.assumptions, *notes))
         return TorchProgram(self, call)
+
+    def outputs_for(self, batch: Call | Mapping[str, Array]) -> dict[str, Array]:
+        tensors = output_leaves(self.call(batch if isinstance(batch, Call) else Call.of_arrays(self.model, batch)))[0]
+        return arrays_of({name: name for name in tensors}, [tensors])
 
     @contextmanager
     def running_module(self) -> Iterator[None]:
