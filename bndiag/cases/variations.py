@@ -93,7 +93,8 @@ class Variations:
     def _is_batch(self, size: int, axis: int, name: str) -> bool:
         if size != self._samples:
             return False
-        return axis == 0 or (name == self._batch_name if name and self._batch_name else axis not in self._axes[0])
+        is_a_length = axis in self._axes[0] and self._arrays[0].shape[axis] == size
+        return axis == 0 or (name == self._batch_name if name and self._batch_name else not is_a_length)
 
     def groups(self) -> Iterator[Iterator[Variation]]:
         """Each is a list of substitutes, of which the first that runs is meant."""
@@ -185,9 +186,9 @@ def _padded(given: Array, shape: Sequence[int]) -> Array:
 
 
 def _declared_axes(arrays: Sequence[Array], specs: Sequence[InputSpec]) -> list[dict[int, str]]:
-    """The open axes of each input, with their names."""
+    """The open axes of each input, with their names. A size that was only guessed stays open."""
     return [
-        {axis: spec.axis_name(axis) for axis, size in enumerate(spec.shape or [None] * x.ndim) if size is None}
+        {axis: spec.axis_name(axis) for axis in range(x.ndim) if spec.shape is None or any(spec.axes[axis : axis + 1])}
         for spec, x in zip(specs, arrays, strict=True)
     ]
 

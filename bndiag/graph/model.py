@@ -194,12 +194,12 @@ class InputSpec:
     calibrated: tuple[float, float] | None = None
     """The range of the quantiser that reads the input, if one does."""
     axes: tuple[str, ...] = ()
-    """The name that the file gives each axis, or ""."""
+    """The name that the file gives each open axis, or "?"; and "" for each fixed one."""
     usual: float | None = None
     """The number that the graph compares a scalar input with, such as a sample rate."""
 
     def axis_name(self, axis: int) -> str:
-        return self.axes[axis] if axis < len(self.axes) else ""
+        return self.axes[axis].strip("?") if axis < len(self.axes) else ""
 
 
 @dataclass(frozen=True)

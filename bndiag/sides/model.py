@@ -184,13 +184,17 @@ class ModelSide(Side):
         return Tensors(joined(parts), own != theirs, list(run.program.outputs), run.program.unreadable, runs)
 
     def outputs_for(self, program: Program) -> Mapping[str, Array]:
-        binding = bind_inputs(Batch(program, {}, 0, 1, 1), self.model, self._settings.pairs)
-        feed = candidate_feeds(
-            binding.reference, binding.inputs, replace(self._settings, batch_size=program.batch_size)
-        )[0]
         if self._runner is None or self.batch_size not in (None, program.batch_size):
             return super().outputs_for(program)
-        return self._runner.outputs_for(next(feed.batches(1))[0])
+        binding = bind_inputs(Batch(program, {}, 0, 1, 1), self.model, self._settings.pairs)
+        settings = replace(self._settings, batch_size=program.batch_size)
+        *first, last = (
+            next(feed.batches(1))[0] for feed in candidate_feeds(binding.reference, binding.inputs, settings)
+        )
+        for batch in first:
+            with suppress(CannotRun):
+                return self._runner.outputs_for(batch)
+        return self._runner.outputs_for(last)
 
     def rest(self) -> None:
         if self._runner:

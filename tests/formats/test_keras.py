@@ -87,7 +87,7 @@ def test_a_keras_file_as_the_reference_where_keras_is_missing(tmp_path, original
         wrong = copy.deepcopy(port)
         getattr(wrong[3], name).data = change(getattr(wrong[3], name).data)
         assert [each[0] for each in causes(compared(wrong, ref=report.comparisons[0].path, assume_epsilon=1e-3))] == [
-            "unexplained-drift"
+            "weight-mismatch"
         ]
 
 

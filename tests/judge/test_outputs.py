@@ -553,7 +553,7 @@ def test_weights_on_one_side_only_or_in_each_others_place_do_not_match():
     original[3].bias = None
     torch.save(original.state_dict(), "original.pt")
     path = export(small_net(), Path("m.onnx"))
-    assert causes(compared(path, ref="original.pt")) == [("unexplained-drift", None, "missing-weights")]
+    assert causes(compared(path, ref="original.pt")) == [("weight-mismatch", None, "absent")]
     assert bndiag.fix(path, "fixed.onnx", ref="original.pt").models[0].repair.changes == ()
     net = random_net(0)
     first, second = next((a, b) for a in range(5) for b in range(a) if net[a].bn.weight.shape == net[b].bn.weight.shape)

@@ -25,7 +25,7 @@ def test_another_mask_is_placed_and_is_no_activation(tmp_path, fill, masks_more)
     model = exported(Attending(fill, causal=masks_more), tmp_path / "model.onnx")
     reference = exported(Attending(fill, causal=not masks_more), tmp_path / "reference.onnx")
     ((rule, step, _),) = causes(compared(model, INPUTS, ref=reference))
-    assert (rule, step.partition("_")[0]) == ("unexplained-drift", "/Where")
+    assert (rule, step.partition("_")[0] in ("/Where", "/And")) == ("graph-mismatch", True)
 
 
 def test_a_smaller_fill_that_masks_as_well_raises_no_alarm(tmp_path):

@@ -50,7 +50,7 @@ def wrong_epsilon():
 
 def test_a_model_as_the_reference_proves_it_at_other_sizes(tmp_path):
     report, _ = fixed(wrong_epsilon().save(tmp_path), images(2), ref=chain(shape=OPEN).save(tmp_path / "original.onnx"))
-    assert "it holds on other inputs (3x4x6x6, 3x4x7x7, 3x4x12x12)" in report.repair.proved
+    assert "it holds on other inputs (3x4x6x6, 1x4x7x7, 1x4x4x4)" in report.repair.proved
 
 
 @pytest.mark.parametrize("samples", [1, 3, 4])

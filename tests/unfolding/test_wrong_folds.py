@@ -99,7 +99,7 @@ def test_other_weights_beside_the_folds_fail_against_a_state_dict(tmp_path):
     graph = NET.folded()
     graph.add("MatMul", graph.nodes[-1].output[0], graph.constant(np.float32(X[0, 0].reshape(12, 3)), "head.weight"))
     weights = NET.checkpoint(tmp_path, NET.tensors() | {"head.weight": X[1, 0].reshape(3, 12)})
-    assert causes(compared(graph.save(tmp_path), X, ref=weights)) == [("unexplained-drift", None, "weights")]
+    assert causes(compared(graph.save(tmp_path), X, ref=weights)) == [("weight-mismatch", None, "not-loaded")]
 
 
 @pytest.mark.parametrize("reference", ["model", "dump", "outputs"])
@@ -186,11 +186,7 @@ def test_a_folded_model_is_compared_and_fixed_on_a_gpu(tmp_path):
     assert error_of(tmp_path / "fixed.onnx") < 1e-5
 
 
-def test_a_filter_that_is_lost_is_not_said_to_be_repaired(tmp_path):
+def test_a_filter_that_is_lost_is_taken_from_the_reference(tmp_path):
     path = NET.folded(stem=with_gain(lambda s, v, e: s / np.sqrt(v + e) * (np.arange(8) > 0))).save(tmp_path)
-    report = bndiag.fix(path, tmp_path / "fixed.onnx", X, ref=NET.original(tmp_path), device="cpu").models[0]
-    assert (report.status, report.repair.changes, "stem" in skipped_text(report)) == (
-        "failed",
-        (),
-        True,
-    )
+    bndiag.fix(path, tmp_path / "fixed.onnx", X, ref=NET.original(tmp_path), device="cpu")
+    assert error_of(tmp_path / "fixed.onnx") < 1e-5

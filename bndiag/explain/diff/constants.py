@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from bndiag.errors import Unsupported
 from bndiag.exact.replay import Replay
@@ -19,6 +19,7 @@ _MOST_FUSED = 4
 _MOST_OWN, _MOST_OPTIONS = 8, 12
 """A region with more constants than the first is more than one layer. Each is given no more options than the second."""
 _HELPS = 0.99
+_SAME_NUMBERS, _FEWEST_TO_SORT = 1e-3, 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,9 +47,14 @@ class NewWeight:
 
     @property
     def is_reordered(self) -> bool:
-        """Whether each filter, or the whole, has the same numbers as before."""
+        """Whether the whole has the same numbers as before, or each filter has up to a gain and in another order."""
         old, new = (x.flatten().sort().values for x in (self.old, self.new))
-        return torch.allclose(old, new, rtol=1e-3, atol=1e-4 * new.abs().max().item())
+        if gap(old, new) <= _SAME_NUMBERS:
+            return True
+        if self.old.ndim < 3 or self.old[0].numel() < _FEWEST_TO_SORT:
+            return False
+        old, new = (normalize(x.flatten(1).abs()) for x in (self.old, self.new))
+        return gap(old.sort().values, new.sort().values) <= _SAME_NUMBERS < gap(old, new)
 
 
 def their_constants(replay: Replay, steps: Sequence[Step], folds: bool) -> list[Theirs]:

@@ -122,7 +122,7 @@ class Differ:
         swapped = swapped_inputs(replay, ends, self._level) if drift > self._level else None
         marks = landmarks(replay, theirs.replay) if is_lost and not swapped else {}
         barred = [name for name, landmark in marks.items() if landmark.has_anothers_weight]
-        trace = Trace(replay, theirs, _within_wholes(replay), barred)
+        trace = Trace(replay, theirs, _within_wholes(replay), barred, keeps_shapes=self._worst.given is not None)
         walk(trace, marks, {} if swapped else self._targets)
         frozen = Frozen(replay, theirs.replay, self._contrast, was_right=self._worst.given is not None)
         causes = Naming(trace, marks, self._precisions, drift > self._level, frozen).causes()
@@ -172,7 +172,8 @@ class Differ:
     def _where_it_fails(self, outcome: Outcome) -> Outcome:
         """The model has run at another size, so each step that does not give the other side's tensor holds that one."""
         marks, role = landmarks(self._replay, self._theirs.replay), self._check.role
-        walk(trace := Trace(self._replay, self._theirs, _within_wholes(self._replay)), marks, self._targets)
+        trace = Trace(self._replay, self._theirs, _within_wholes(self._replay), keeps_shapes=True)
+        walk(trace, marks, self._targets)
         regions = [region for region in trace.regions.values() if region.is_cut]
         causes = Causes(other_steps=[(each, math.inf) for each in regions], frozen=dict.fromkeys(regions, "size"))
         found = [describe(each, role, None) for each in Faults(trace, marks, "").explanations(causes)]

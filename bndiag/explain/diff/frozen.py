@@ -100,7 +100,7 @@ def _settings(program: Program, step: Step) -> tuple[object, ...]:
         if isinstance(value, Reads):
             is_made = value.value not in program.graph.producers and value.value not in program.inputs
             tensor = program.constant(value.value) if is_made and not program.stored_as(value.value) else None
-            return (tuple(tensor.shape), tensor.abs().sum().item()) if isinstance(tensor, Tensor) else "a tensor"
+            return (tuple(tensor.shape), (tensor + 0).abs().sum().item()) if isinstance(tensor, Tensor) else "a tensor"
         if isinstance(value, Sequence) and not isinstance(value, str):
             return tuple(map(plain, value))
         return value if isinstance(value, int | float | str) else None

@@ -140,6 +140,11 @@ def _is_a_bias(replay: Replay, step: Step, inside: set[str]) -> bool:
     return follows and kind_of(step) == "add" and any(True for _ in float_constants(replay, step))
 
 
+def sizes_with_constants(replay: Replay, steps: Sequence[Step]) -> Iterator[ShownStep]:
+    found = (Item(kind_of(step), step.op, (step,), replay) for step in steps if step.given)
+    return (item.shown(item.settings) for item in found if item.kind in written.ARITHMETIC and item.settings)
+
+
 def common_module(listed: Sequence[Item]) -> str | None:
     """The module that holds the steps. If it has other weights too, a step without any may be a neighbour's."""
     if whole := _holder(listed):

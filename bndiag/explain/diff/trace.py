@@ -11,6 +11,7 @@ from torch import Tensor
 
 from bndiag.errors import Unsupported
 from bndiag.exact.replay import Replay
+from bndiag.exact.rounding import WEIGHTED_ROLES
 from bndiag.exact.spilling import evict
 from bndiag.explain.diff.values import Found, TheirValues, gap
 from bndiag.explain.search.noise import FP32_NOISE
@@ -55,11 +56,17 @@ class Trace:
     """`anchors` has the counterparts of each value that agrees, and `gaps` how well it did.
 
     The `hidden` values are not looked up. Nor is anything computed by the `barred` steps, whose weights are known to be
-    another step's: it would agree with the wrong tensor.
+    another step's: it would agree with the wrong tensor. Where a size may be frozen, the trace `keeps_shapes`: a
+    Reshape agrees only if its shape does.
     """
 
     def __init__(
-        self, replay: Replay, theirs: TheirValues, hidden: Collection[str], barred: Collection[str] = ()
+        self,
+        replay: Replay,
+        theirs: TheirValues,
+        hidden: Collection[str],
+        barred: Collection[str] = (),
+        keeps_shapes: bool = False,
     ) -> None:
         self.replay, self.theirs, self.hidden = replay, theirs, hidden
         self.anchors: dict[str, tuple[Counterpart, ...]] = {}
@@ -73,6 +80,7 @@ class Trace:
         self._raw: dict[str, Tensor] = {}
         self._detours: dict[tuple[str, str], Counterpart] = {}
         self._cuts: set[str] = set()
+        self._keeps_shapes = keeps_shapes
         self._barred_steps, self._barred = barred, set[str]()
         self._last_use = {name: at for at, step in enumerate(replay.steps) for name in step.inputs}
         self._pair_inputs()
@@ -149,14 +157,17 @@ class Trace:
             self._values[name] = x
             self._barred.update([name] if is_barred else ())
             found = None if step.given or is_barred or name in self.hidden else self.theirs.find(x)
-            if found and not self._only_passes_on(step, found):
+            is_misshapen = found and self._keeps_shapes and step.role == "view" and found.equals[0].own_shape
+            if found and not (is_misshapen or self._only_passes_on(step, found)):
                 self.agree(name, self._past_a_small_bias(step, name, found))
 
     def _only_passes_on(self, step: Step, found: Found) -> bool:
         """A sum with a branch that has died is its other operand. That says nothing for the branch."""
-        is_old = all(counterpart.name in self.starts for counterpart in found.equals)
         variables = [name for name in step.inputs if name in self.replay.computing]
-        return is_old and len(variables) > 1 and not all(map(self.is_sound, variables))
+        if len(variables) < 2 or not all(counterpart.name in self.starts for counterpart in found.equals):
+            return False
+        branches = (before for name in variables if not self.is_sound(name) for before in self.open_steps(name))
+        return any(before.role in WEIGHTED_ROLES or before.name in self.replay.part_of for before in branches)
 
     def _past_a_small_bias(self, step: Step, name: str, found: Found) -> Found:
         """The value before a small bias is near the other side's after it. The nearer of the two is the anchor."""
@@ -180,7 +191,7 @@ class Trace:
     def _anchor(self, value: str, equals: Sequence[Counterpart]) -> None:
         self.anchors[value] = tuple(equals)
         self._barred.discard(value)
-        for counterpart in equals:
+        for counterpart in [equals[0], *(each for each in equals[1:] if not (self._keeps_shapes and each.own_shape))]:
             if counterpart.name not in self.starts or self._is_its_later_twin(value, counterpart.name):
                 self.starts[counterpart.name] = Start(value, counterpart)
         self._values.pop(value, None)

@@ -115,6 +115,7 @@ class TheirValues:
             moved = (Counterpart(name, shape, order) for order in orders if len(order) == rank)
             yield from (counterpart for counterpart in moved if counterpart.permuted_shape == own)
             yield Counterpart(name, shape, own_shape=own)
+            yield from [Counterpart(name, shape)] if any_size and theirs.ndim == rank else ()
 
     def find(self, x: Value) -> Found | None:
         """Their values that equal this one, in any layout. A tensor of one value equals none, since it says nothing."""

@@ -211,7 +211,7 @@ def _inputs(source: OnnxSource) -> tuple[InputSpec, ...]:
         element = value.type.tensor_type.elem_type
         dtype = onnx.helper.tensor_dtype_to_np_dtype(element).name if element else "object"
         spec = InputSpec(value.name, dtype, declared_shape(value), tokens=_table_rows(graph, value.name))
-        axes = tuple(axis.dim_param.strip("?") for axis in value.type.tensor_type.shape.dim)
+        axes = tuple("" if axis.dim_value > 0 else axis.dim_param or "?" for axis in value.type.tensor_type.shape.dim)
         usual = _compared_with(source, value.name) if spec.shape in ((), (1,)) and "int" in dtype else None
         specs.append(replace(spec, calibrated=_calibrated_range(graph, value.name), axes=axes, usual=usual))
     return tuple(specs)

@@ -1,0 +1,217 @@
+"""An export must hold beyond the inputs that it was traced with."""
+
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from torch import nn
+
+import bndiag
+from bndiag import BndiagError
+from tests.architectures import QUICK, SLOW, architecture
+from tests.graphs import Graph, chain, images, run_onnx
+from tests.reading import alarms, causes, compared, scanned, skipped_text
+
+X = torch.from_numpy(images(2, shape=(3, 8, 8)))
+OPEN = {0: "batch", 2: "height", 3: "width"}
+
+
+class Traced(nn.Module):
+    """Tracing freezes something of each `kind` but the last two."""
+
+    def __init__(self, kind):
+        super().__init__()
+        torch.manual_seed(0)
+        self.kind, self.conv, self.head = kind, nn.Conv2d(3, 6, 3, padding=1), nn.Linear(6, 4)
+        self.eval()
+
+    def forward(self, x):
+        if self.kind == "branch" and x.shape[-1] % 2:
+            x = x.flip(3)
+        y = self.conv(x).tanh()
+        if self.kind == "number":
+            y = y * x.abs().max().item()
+        elif self.kind == "loop":
+            for _ in range(x.shape[2] // 4):
+                y = y.sin()
+        elif self.kind == "batch":
+            y = y.reshape(int(x.shape[0]), 6, -1, 1)
+        elif self.kind == "even sizes":
+            y = y + nn.functional.interpolate(nn.functional.avg_pool2d(y, 2), scale_factor=2)
+        area = y.shape[2] * y.shape[3]
+        return self.head(y.sum((2, 3)) / (int(area) if self.kind == "size" else area))
+
+
+def traced(net, path, args=(X,), axes=None):
+    axes = axes or {"x": OPEN}
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(net, args, path, input_names=list(axes), dynamic_axes=axes, dynamo=False)
+    return path
+
+
+@pytest.mark.parametrize("kind", ["size", "number", "branch", "loop", "batch"])
+def test_what_tracing_freezes_is_named(kind, tmp_path):
+    path = traced(net := Traced(kind), tmp_path / "model.onnx")
+    report = compared(path, X, ref=net)
+    assert [each[::2] for each in causes(report)] == [("frozen-value", kind.replace("batch", "size"))]
+    assert "right on the given 2x3x8x8" in report.findings[0].message
+    assert "test_other_cases.py" in report.findings[0].remedy or not report.findings[0].other_steps
+    assert (any(case.differs for case in report.run.cases), compared(path, X, ref=net, vary=False).status) == (
+        True,
+        "passed",
+    )
+
+
+@pytest.mark.parametrize("kind", ["even sizes", "sound"])
+def test_a_size_that_the_original_refuses_is_no_case(kind, tmp_path):
+    report = compared(traced(net := Traced(kind), tmp_path / "model.onnx"), X, ref=net)
+    labels = ["3x3x8x8", *["1x3x9x9"] * (kind == "sound"), "1x3x4x4"]
+    assert (report.status, alarms(report), [case.label for case in report.run.cases]) == ("passed", [], labels)
+
+
+def test_a_file_with_fixed_sizes_is_tried_at_those(tmp_path):
+    report = compared(traced(net := Traced("size"), tmp_path / "model.onnx", axes={"x": {}}), X, ref=net)
+    assert (report.status, [case.label for case in report.run.cases]) == ("passed", ["2x3x8x8 (other values)"])
+
+
+def test_at_another_size_than_the_traced_one_it_is_the_same_finding(tmp_path):
+    report = compared(traced(net := Traced("size"), tmp_path / "model.onnx"), images(2, shape=(3, 12, 12)), ref=net)
+    assert [each[::2] for each in causes(report)] == [("frozen-value", "size")]
+
+
+@pytest.mark.parametrize("kind", ["size", "batch"])
+@pytest.mark.parametrize("as_file", [False, True])
+@torch.no_grad()
+def test_fix_transplants_the_computation(kind, as_file, tmp_path):
+    path, net = traced(Traced(kind), tmp_path / "model.onnx"), Traced("sound")
+    reference = traced(net, tmp_path / "sound.onnx") if as_file else net
+    bndiag.fix(path, tmp_path / "fixed.onnx", X, ref=reference, device="cpu")
+    for x in (X.numpy(), images(5, seed=3, shape=(3, 14, 6))):
+        np.testing.assert_allclose(run_onnx(tmp_path / "fixed.onnx", {"x": x})[0], net(torch.from_numpy(x)), atol=1e-5)
+
+
+def test_fix_never_stores_another_constant(tmp_path):
+    path = traced(net := Traced("size"), tmp_path / "model.onnx")
+    (report,) = bndiag.fix(path, tmp_path / "fixed.onnx", X, ref=net, device="cpu").models
+    assert (report.status, report.repair.changes, "holds it fixed too" in skipped_text(report)) == ("failed", (), True)
+
+
+class Masked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(12, 4)
+
+    def forward(self, tokens, mask, lengths):
+        torch._assert(bool((mask.sum(1) == lengths).all()), "the lengths are not those of the mask")
+        return (self.embed(tokens) * mask[..., None]).sum(1) / lengths[:, None]
+
+
+def test_derived_inputs_stay_valid(tmp_path):
+    args, both = (torch.randint(12, (2, 9)), torch.ones(2, 9).long(), torch.tensor([9, 9])), {0: "batch", 1: "length"}
+    path = traced(net := Masked(), tmp_path / "a.onnx", args, {"tokens": both, "mask": both, "lengths": {0: "batch"}})
+    report = compared(path, dict(zip(("tokens", "mask", "lengths"), args, strict=True)), ref=net)
+    assert (report.status, [case.label.endswith("(padded)") for case in report.run.cases]) == ("passed", [True] * 3)
+
+
+def test_with_no_other_side_a_frozen_batch_is_an_error(tmp_path):
+    path = traced(Traced("batch"), tmp_path / "model.onnx", axes={"x": {0: "batch"}})
+    frozen = onnx.load(path)
+    next(node for node in frozen.graph.node if node.op_type == "Reshape").input[1] = "shape"
+    frozen.graph.initializer.append(onnx.numpy_helper.from_array(np.array([2, 6, 64, 1]), "shape"))
+    onnx.save(frozen, path)
+    dump = {"x": X.numpy(), "output": run_onnx(path, {"x": X.numpy()})[0]}
+    assert causes(scanned(path, X)) == causes(compared(path, ref=dump)) == [("frozen-value", "/Reshape", "size")]
+    assert causes(scanned(path, X, vary=False)) == []
+    assert "frozen-value" not in dict(alarms(scanned(traced(Traced("even sizes"), path), X)))
+
+
+@pytest.mark.parametrize("samples", [1, 3])
+def test_a_sample_that_depends_on_its_neighbours(samples, tmp_path):
+    graph = Graph(("n", 4, 6, 6))
+    y = graph.conv("x")
+    graph.conv(graph.add("Sub", y, graph.add("ReduceMean", y, axes=[0, 2, 3], name="mean")))
+    assert ("batch-statistics", "mean") in alarms(scanned(graph.save(tmp_path), images(samples)))
+    assert alarms(scanned(chain().save(tmp_path), images(samples))) == []
+
+
+class Stream(nn.Module):
+    """It takes a second of sound at its own rate, and a state."""
+
+    def __init__(self, keeps=1.0):
+        super().__init__()
+        torch.manual_seed(0)
+        self.frames, self.cell, self.keeps = nn.Conv1d(1, 5, 400, 160), nn.GRUCell(5, 6), keeps
+
+    def forward(self, sound, state, rate):
+        y = self.frames(sound[:, None]).mean(2) * (rate == 8000)
+        new = self.cell(y, state[0])
+        return new.sum(1, keepdim=True), self.keeps * new[None]
+
+
+def streaming(net, path):
+    args, axes = (
+        (torch.randn(1, 800), torch.randn(1, 1, 6), torch.tensor(8000)),
+        {"sound": {0: "n", 1: "t"}, "state": {1: "n"}, "rate": {}},
+    )
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            net, args, path, input_names=list(axes), output_names=["y", "new_state"], dynamic_axes=axes, dynamo=False
+        )
+    return path
+
+
+def test_sizes_and_scalars_are_worked_out_and_the_state_is_carried(tmp_path):
+    report = compared(streaming(Stream(), tmp_path / "a.onnx"), ref=Stream())
+    assert (report.status, "sound 1x16000, state 1x1x6" in report.run.inputs) == ("passed", True)
+    assert [case.label for case in report.run.cases[-7:]] == [f"step {step}" for step in range(2, 9)]
+    other = Stream()
+    other.frames.reset_parameters()  # This shows only at the rate that the graph expects.
+    assert compared(tmp_path / "a.onnx", ref=other).status == "failed"
+
+
+def test_a_drift_that_builds_up_in_the_state_fails(tmp_path):
+    def summing(keeps):
+        graph = Graph(("n", 4))
+        graph.add("Add", graph.add("Mul", "state", np.float32(keeps)), "x", name="sum")
+        model = graph.model()
+        model.graph.input.append(onnx.helper.make_tensor_value_info("state", 1, ["n", 4]))
+        model.graph.node[-1].output[0] = model.graph.output[0].name = "state_out"
+        onnx.save(model, path := tmp_path / f"{keeps}.onnx")
+        return path
+
+    x = {"x": np.ones((1, 4), np.float32), "state": np.zeros((1, 4), np.float32)}
+    report = compared(summing(1.004), x, ref=summing(1), tolerance=0.01)
+    drifts = [case.relative_error for case in report.run.cases if case.label.startswith("step")]
+    expected = [(1.004**step - 1) / 0.004 / step - 1 for step in range(2, 9)]
+    assert (report.status, drifts[-1]) == ("failed", pytest.approx(expected[-1], rel=1e-2))
+
+
+def test_where_no_size_suits_it_says_which_flag_to_give(tmp_path):
+    with pytest.raises(BndiagError, match="pass --input or --shape"):
+        compared(traced(Traced("sound"), tmp_path / "model.onnx"), ref=nn.Sequential(nn.Flatten(), nn.Linear(77, 4)))
+
+
+def _dynamic(real, dynamo):
+    """Batch and length are open, and so are height and width where the net takes any."""
+    pictures = getattr(real.net, "patch_embed", None) is None and "Mixer" not in type(real.net).__name__
+    axes = {name: [0, 1] if x.ndim == 2 else [0, 2, 3][: 3 if pictures else 1] for name, x in real.inputs.items()}
+    if dynamo:
+        return {"dynamic_shapes": {name: dict.fromkeys(own, torch.export.Dim.AUTO) for name, own in axes.items()}}
+    names = {name: {axis: f"axis{axis}" for axis in own} for name, own in axes.items()}
+    return {"dynamo": False, "input_names": list(axes), "dynamic_axes": names}
+
+
+@pytest.mark.parametrize("dynamo", [False, True])
+@pytest.mark.parametrize(
+    "name", ["resnet", *(pytest.param(each, marks=pytest.mark.slow) for each in list(QUICK | SLOW)[1:])]
+)
+def test_sound_exports_with_open_axes_pass(name, dynamo, tmp_path):
+    real = architecture(name)
+    try:
+        path = real.export(tmp_path / "model.onnx", **_dynamic(real, dynamo))
+    except (RuntimeError, TypeError) as error:
+        pytest.skip(f"torch does not export it: {str(error)[:80]}")
+    report = compared(path, real.inputs, ref=real.net)
+    assert (report.status, alarms(report), bool(report.run.cases)) == ("passed", [], True)
