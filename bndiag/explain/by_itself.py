@@ -28,6 +28,8 @@ _MEANS = ("ReduceMean", "ReduceSum")
 def with_other_inputs(model: Model, inputs: Inputs, settings: Settings, measured: Measurements) -> Measurements:
     if not (settings.vary and model.framework == "onnx" and measured.run.input_source in ("given", "random")):
         return measured
+    if measured.drift is None or any(skipped.kind == "deployed" for skipped in measured.skipped):
+        return measured
     has_open_axes = any(None in (spec.shape or ()) for spec in model.inputs)
     if not (has_open_axes or any(node.op_type in _MEANS for node in model.source.proto.graph.node)):
         return measured

@@ -125,7 +125,8 @@ def _largest_proved(
                 pending.insert(0, others)
     copy = last or (attempt(accepted) if accepted else None)
     if copy is None or (dropped and not (copy.draft.changes or copy.draft.source_changes)):
-        raise nothing_proved(f"{dropped[0].what}: {dropped[0].reason}")
+        reasons = [dropped[0], *(copy.draft.skipped[:1] if copy else ())]
+        raise nothing_proved("; ".join(f"{each.what}: {each.reason}" for each in reasons))
     return copy, dropped
 
 

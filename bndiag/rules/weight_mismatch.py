@@ -19,7 +19,7 @@ NAME = "weight-mismatch"
 _REMEDIES = {
     "not-loaded": "load the weights with strict=True, and check the keys that it reports",
     "exchanged": "correct the mapping of these keys where the weights are copied",
-    "values": "check whether it was trained further, averaged or rounded after the other side was saved",
+    "values": "check whether it was loaded whole, and not trained further, averaged or rounded since",
     "absent": "check whether a layer was left out; a comparison that runs both sides shows whether it is used",
     "other-checkpoint": "check which checkpoint each side was made from, and whether it is the averaged one",
 }

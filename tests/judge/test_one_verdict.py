@@ -110,7 +110,7 @@ def by_size(factor):
 
 @pytest.mark.parametrize("shapes", [["1x3x8x8", "7x3x8x8"], ["7x3x8x8", "1x3x8x8"]])
 def test_every_shape_is_checked(shapes):
-    assert compared(by_size(2), ref=by_size(1), shape="1x3x8x8").status == "passed"
+    assert compared(by_size(2), ref=by_size(1), shape="1x3x8x8", vary=False).status == "passed"
     report = compared(by_size(2), ref=by_size(1), shape=shapes)
     assert (report.status, report.run.samples) == ("failed", 8)
     assert scanned(by_size(1), shape=shapes).run.samples == 8

@@ -193,6 +193,19 @@ def test_where_no_size_suits_it_says_which_flag_to_give(tmp_path):
         compared(traced(Traced("sound"), tmp_path / "model.onnx"), ref=nn.Sequential(nn.Flatten(), nn.Linear(77, 4)))
 
 
+class Tensors(nn.Module):
+    """The older exporter makes an input of every parameter of forward that has a number as its default."""
+
+    def __init__(self, real):
+        super().__init__()
+        self.net, self.keys = real.net, list(real.inputs)
+        self.eval()
+
+    def forward(self, x=None, input_values=None, input_ids=None, attention_mask=None):
+        given = locals()
+        return self.net(**{key: given[key] for key in self.keys})
+
+
 def _dynamic(real, dynamo):
     """Batch and length are open, and so are height and width where the net takes any."""
     pictures = getattr(real.net, "patch_embed", None) is None and "Mixer" not in type(real.net).__name__
@@ -210,7 +223,7 @@ def _dynamic(real, dynamo):
 def test_sound_exports_with_open_axes_pass(name, dynamo, tmp_path):
     real = architecture(name)
     try:
-        path = real.export(tmp_path / "model.onnx", **_dynamic(real, dynamo))
+        path = real.export(tmp_path / "model.onnx", None if dynamo else Tensors(real), **_dynamic(real, dynamo))
     except (RuntimeError, TypeError) as error:
         pytest.skip(f"torch does not export it: {str(error)[:80]}")
     report = compared(path, real.inputs, ref=real.net)

@@ -16,6 +16,7 @@ from bndiag.explain.diff.faults import Faults
 from bndiag.explain.diff.frozen import Frozen
 from bndiag.explain.diff.landmarks import landmarks
 from bndiag.explain.diff.naming import Causes, Naming
+from bndiag.explain.diff.tables import in_unread_rows
 from bndiag.explain.diff.trace import Trace
 from bndiag.explain.diff.values import TheirValues, gap
 from bndiag.explain.diff.walk import walk
@@ -38,6 +39,7 @@ from bndiag.sides.model import ModelSide
 
 _SAME = 10 * FP32_NOISE
 """Two float32 tensors are the same within this distance, if each is one step away from the same inputs."""
+_LOOKUPS = ("gather", "embedding")
 _ROUNDINGS = 16
 """With narrow weights on one side, they are the same within so many of those weights' roundings."""
 
@@ -124,12 +126,11 @@ class Differ:
         barred = [name for name, landmark in marks.items() if landmark.has_anothers_weight]
         trace = Trace(replay, theirs, _within_wholes(replay), barred, keeps_shapes=self._worst.given is not None)
         walk(trace, marks, {} if swapped else self._targets)
-        frozen = Frozen(replay, theirs.replay, self._contrast, was_right=self._worst.given is not None)
+        frozen = Frozen(replay, theirs.replay, self._contrast, self._worst.variation if self._worst.given else None)
         causes = Naming(trace, marks, self._precisions, drift > self._level, frozen).causes()
         causes.known += [*filter(None, [swapped]), *self._unseen(trace, causes.known)]
-        explanations = Faults(trace, marks, "the reference" if role == "reference" else "the suspect").explanations(
-            causes
-        )
+        other = "the reference" if role == "reference" else "the suspect"
+        explanations = Faults(trace, marks, other).explanations(causes)
         matches = list(self._matches(trace))
         anchors = {
             match.value: Anchor.at(replay, match, theirs.laid_out(counterpart)) for match, counterpart in matches
@@ -151,6 +152,9 @@ class Differ:
             differences += [
                 Difference("unexplained-drift", "unexplained", side=role, residual=x) for x in causes.slight
             ]
+        if self._worst.given is None and not swapped:
+            tables = marks or landmarks(replay, theirs.replay, _LOOKUPS)
+            differences += [describe(each, role, None) for each in in_unread_rows(trace, tables, other)]
         if kept:  # The shares would be of the drift with the last steps corrected.
             differences = [replace(difference, share=None) for difference in differences]
         residuals = {value: trace.gaps[value] for value in anchors}

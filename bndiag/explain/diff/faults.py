@@ -83,6 +83,10 @@ class Faults:
             wrong = [self._unrelated(landmark) for landmark in landmarks]
             parts = tuple(self._replay.owner(landmark.own.steps[0]) for landmark in landmarks)
             found.append((wrong, Explanation("", "", residual=error, parts=parts, grafts=(region.graft,))))
+        for region, table, error in causes.tables:
+            part, module = self._replay.part(region.value), table.name.rpartition(".")[0] or None
+            explanation = Explanation("", "", residual=error, parts=(part,), grafts=(region.graft,), module_path=module)
+            found.append(([table], explanation))
         products = {name for name, landmark in self._landmarks.items() if landmark.own.weight}
         steps = (step for region, *_ in (*causes.weights, *causes.unrelated) for step in region.open)
         layers = len(products.intersection(step.name for step in steps)), len(products)
@@ -98,7 +102,7 @@ class Faults:
                 residual=max(each.residual or 0 for _, each in group),
                 corrections=tuple(correction for _, each in group for correction in each.corrections),
                 grafts=tuple(graft for _, each in group for graft in each.grafts),
-                module_path=self._module_of(first) if first else None,
+                module_path=self._module_of(first) if first else group[0][1].module_path,
             )
 
     def _module_of(self, step: str) -> str | None:
@@ -140,7 +144,7 @@ class Faults:
         faults: list[_Fault] = []
         for region, error in causes.other_steps:
             fault = _Fault((region,), (*region.open, *self._left_unused(region)), region.graft.steps, error)
-            for earlier in [each for each in faults if each.overlaps(fault) or self._has_moved(each, fault)]:
+            for earlier in [each for each in faults if self._are_one(each, fault)]:
                 faults.remove(earlier)
                 fault = earlier + fault
             faults.append(fault)
@@ -157,6 +161,13 @@ class Faults:
                 grafts=tuple(graft for each in (first, *others) for graft in each.grafts),
                 suspects=tuple(step for each in (first, *others) for step in each.suspects),
             )
+
+    def _are_one(self, earlier: _Fault, later: _Fault) -> bool:
+        """Twins, such as the views before k and v, take their tensor from the one that a cut has put right."""
+        cured = {name for region in earlier.regions for name in region.graft.readers or ()}
+        starts = (start.value for region in later.regions if not region.graft.steps for start in region.graft.starts)
+        views = (step for name in starts if (step := self._replay.producers.get(name)) and step.role == "view")
+        return earlier.overlaps(later) or any(step.name in cured for step in views) or self._has_moved(earlier, later)
 
     def _left_unused(self, region: Region) -> list[Step]:
         """The steps before the region that nothing needs once its graft is in: a repeated block, for one."""
@@ -188,6 +199,8 @@ class Faults:
         """Whether what one lacks is what the other has too much of, with the same weights or in the same module."""
         (a, b), (c, d) = self._items(first), self._items(second)
         extra, missing = (a, d) if not (b or c) else (c, b) if not (a or d) else ([], [])
+        if any(item.has_weights for item in extra):  # Two frameworks spell the steps between weights differently.
+            extra, missing = ([item for item in side if item.has_weights] for side in (extra, missing))
         if not extra or Counter(item.kind for item in extra) != Counter(item.kind for item in missing):
             return False
         if not any(item.has_weights for item in extra):
@@ -228,7 +241,10 @@ class Faults:
             cause, wiring = "order", (self._called(graft.value), self._called(graft.starts[0].value))
         elif len(fault.regions) > 1 and [item.kind for item in own] == [item.kind for item in theirs]:
             lacking = next((region for region in fault.regions if not region.steps), None)
-            extra = next((region for region in fault.regions if not region.graft.steps and region.given), None)
+            extra = next(
+                (region for region in fault.regions if not region.graft.steps and region.given),
+                None,
+            )
             if lacking and extra:
                 cause, wiring = "order", (self._called(next(iter(extra.given))), self._called(lacking.value))
         blamed = theirs if cause == "missing" or not own else own

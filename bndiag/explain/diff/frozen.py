@@ -11,6 +11,7 @@ from functools import cached_property
 
 from torch import Tensor
 
+from bndiag.cases.variations import Variation
 from bndiag.exact.replay import Replay
 from bndiag.explain.causes.step.written import ARITHMETIC
 from bndiag.explain.diff import listing
@@ -23,10 +24,16 @@ _WHOLE = 1e-6
 
 
 class Frozen:
-    """`contrast` gives the other side's program for other inputs. With `was_right`, the model agreed on those."""
+    """`contrast` gives the other side's program for other inputs.
 
-    def __init__(self, own: Replay, theirs: Replay, contrast: Callable[[], Program | None], was_right: bool) -> None:
-        self._own, self._theirs, self._contrast, self._was_right = own, theirs, contrast, was_right
+    If these are a `variation`, the model agreed on those.
+    """
+
+    def __init__(
+        self, own: Replay, theirs: Replay, contrast: Callable[[], Program | None], variation: Variation | None
+    ) -> None:
+        self._own, self._theirs, self._contrast, self._was_right = own, theirs, contrast, variation is not None
+        self._has_other_sizes = variation is not None and variation.is_resized
 
     @cached_property
     def _other(self) -> Program | None:
@@ -55,9 +62,15 @@ class Frozen:
                 return None
         if any(step.given for step in region.steps) and not self._was_right:
             return None
-        if not self._theirs.program.call:
-            return self._in_a_graph(region)
-        return next(self._in_a_module(region), None) if self._other else None
+        found = next(self._in_a_module(region), None) if self._other else None
+        found = found if self._theirs.program.call else self._in_a_graph(region)
+        return found or ("size" if self._has_other_sizes and self._holds_a_count(region) else None)
+
+    def _holds_a_count(self, region: Region) -> bool:
+        """Whether the model divides by a whole number where the other side takes a mean."""
+        own, theirs = listing.items(self._own, region.open), listing.items(self._theirs, region.graft.steps)
+        numbers = [text for item in own if item.kind == "div" for text in item.settings.values()]
+        return any(map(str.isdecimal, numbers)) and any(item.kind == "averagepool" for item in theirs)
 
     def _in_a_graph(self, region: Region) -> str | None:
         own, theirs = ({step.op for step in steps} for steps in (region.steps, region.graft.steps))

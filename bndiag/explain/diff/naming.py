@@ -16,6 +16,7 @@ from bndiag.explain.diff import listing
 from bndiag.explain.diff.constants import NewWeight, Theirs, layouts, their_constants, transplanted
 from bndiag.explain.diff.frozen import Frozen
 from bndiag.explain.diff.landmarks import Landmark, weighted_steps
+from bndiag.explain.diff.tables import read_by_position
 from bndiag.explain.diff.trace import Region, Trace, ancestors
 from bndiag.explain.diff.values import gap
 from bndiag.explain.search import correction_search, variant_search
@@ -23,7 +24,7 @@ from bndiag.explain.search.anchors import Anchor
 from bndiag.explain.search.explanation import Explanation, all_edits, all_rewrites
 from bndiag.explain.search.noise import FP32_NOISE, Noise, Precisions
 from bndiag.explain.search.segment import Problem, Segment
-from bndiag.explain.weights.causes import are_related
+from bndiag.explain.weights.causes import WrongWeight, are_related
 from bndiag.explain.weights.differences import explain_departures, explain_pairs
 from bndiag.explain.weights.pairing import LayerPair, pair_layers
 from bndiag.formats.pytorch.weights import to_array
@@ -56,11 +57,12 @@ _CONFIRMED = 0.5
 
 @dataclass
 class Causes:
-    """What the regions hold. Those with `other_steps`, or with `unrelated` weights, are cured by their grafts."""
+    """What the regions hold. Those with `other_steps`, `unrelated` weights or `tables` are cured by their grafts."""
 
     known: list[Explanation] = field(default_factory=list)
     weights: list[tuple[Region, Sequence[NewWeight], float]] = field(default_factory=list)
     unrelated: list[tuple[Region, Sequence[Landmark], float]] = field(default_factory=list)
+    tables: list[tuple[Region, WrongWeight, float]] = field(default_factory=list)
     other_steps: list[tuple[Region, float]] = field(default_factory=list)
     frozen: dict[Region, str] = field(default_factory=dict)
     """The cause of each among the `other_steps` that holds a value fixed."""
@@ -177,6 +179,9 @@ class Naming:
         if error <= limit:
             self.found.rounding.append(error)
             return
+        if self._differ and region.is_cut and (table := self._table(region)):
+            self.found.tables.append((region, table, error))
+            return
         if self._differ and (cause := self._frozen.cause(region)):
             self.found.other_steps.append((region, error))
             self.found.frozen[region] = cause
@@ -198,6 +203,11 @@ class Naming:
             self.found.other_steps.append((region, error))
         else:
             self.found.slight.append(error)
+
+    def _table(self, region: Region) -> WrongWeight | None:
+        own, theirs = self._items(region)
+        is_one_step = len(own) == len(theirs) == 1 and own[0].kind == theirs[0].kind
+        return read_by_position(own[0], theirs[0]) if is_one_step else None
 
     def _has_an_unrelated_weight(self, landmark: Landmark) -> bool:
         if landmark.aligned is None or landmark.aligned in landmark.parallel:
@@ -296,6 +306,9 @@ class Naming:
         """A fitted number can mimic other steps, so the other side's graph must bear the cause out."""
         if explanation.rule == activation.RULE and explanation.cause not in ("extra", "dropout"):
             return any(item.is_activation and item.op in explanation.how for item in self._items(region)[1])
+        if explanation.rule == "padding-mismatch":
+            pairs = ((a, b) for a, b in zip(*self._items(region), strict=False) if a.kind == b.kind)
+            return not any("ceil_mode" in side for pair in pairs for side in listing.differing_settings(*pair))
         if explanation.rule == "input-mismatch":
             before = [step for value, _ in region.graft.starts for step in self._replay.upstream([value])]
             is_at_the_input = all(step.role == "view" or plain_op(step) in ARITHMETIC for step in before)

@@ -15,6 +15,7 @@ RULE, OTHER_CHECKPOINT = "weight-mismatch", "other-checkpoint"
 _RELATED, _BY_CHANCE = 0.5, 3
 """Two weights are related from this cosine on, unless it is within so many deviations of what chance gives."""
 _FEWEST_FOR_A_CHECKPOINT = 3
+_PARALLEL = 1 - 1e-9
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class WrongWeight:
     error: float
     holder: str | None = None
     is_zero: bool = False
+    has_other_gains: bool = False
 
     @classmethod
     def of(cls, name: str, own: Array | None, theirs: Array | None, holder: str | None) -> "WrongWeight":
@@ -34,7 +36,14 @@ class WrongWeight:
             return cls(name, "exchanged" if holder else "not-loaded", np.nan, holder)
         error, is_related = distance(own, theirs), are_related(own, theirs)
         cause = "values" if is_related else "exchanged" if holder else "not-loaded"
-        return cls(name, cause, error, None if is_related else holder, not own.any())
+        return cls(
+            name,
+            cause,
+            error,
+            None if is_related else holder,
+            not own.any(),
+            own.ndim > 2 and likeness(own, theirs) > _PARALLEL,
+        )
 
 
 def are_related(own: Array, theirs: Array) -> bool:
@@ -53,6 +62,10 @@ def in_words(cause: str, weights: Sequence[WrongWeight], layers: tuple[int, int]
         return f"the weights of {layers[0]} of its {count(layers[1], 'layer')} differ from {other}'s, {how}"
     if cause == "exchanged":
         return f"in the place of {first.name} it holds {other}'s {first.holder}{others}"
+    if cause == "values" and first.has_other_gains:
+        return (
+            f"{first.name} has {other}'s filters with other gains, as if its folded norm had other parameters{others}"
+        )
     if cause == "values":
         return f"{first.name} differs from {other}'s by {first.error:.1e}, but is related to it{others}"
     state = f"is all zeros, unlike {other}'s" if first.is_zero else f"is unrelated to {other}'s"

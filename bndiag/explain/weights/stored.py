@@ -38,7 +38,9 @@ class _Weight:
     @property
     def is_of_a_layer(self) -> bool:
         """A file also holds tensors that the other need not have, such as anchors, or a parameter for training."""
-        return re.search(r"(weight|bias|kernel)(_\w+)?(:0)?$", self.name) is not None and "table" not in self.name
+        return (
+            re.search(r"(weight|bias|kernel|vars/\d+)(_\w+)?(:0)?$", self.name) is not None and "table" not in self.name
+        )
 
     def is_made_from(self, other: "_Weight") -> bool:
         """An exporter splits, joins and gathers weights, which changes no number."""

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from bndiag.errors import summarize
+from bndiag.errors import BndiagError, summarize
 from bndiag.formats.onnx.constants import Scope, tensor_array
 from bndiag.formats.onnx.external_data import (
     check_tensors,
@@ -175,6 +175,12 @@ def sort_nodes(graph: onnx.GraphProto) -> None:
     try:
         set_nodes(graph, [graph.node[index] for index in sorter.static_order()])
     except CycleError:
+        if twice := [
+            name for name, times in Counter(x for node in graph.node for x in node.output if x).items() if times > 1
+        ]:
+            raise BndiagError(
+                f"two of its nodes give {twice[0]!r}; export it with another name for that output"
+            ) from None
         raise ValueError("the graph has a cycle") from None
 
 

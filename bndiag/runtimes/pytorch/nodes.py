@@ -41,12 +41,23 @@ def translated(operation: Operation, values: Mapping[str, Tensor]) -> Chain:
     """Nodes that compute the same; none if they are not known. Only a pool with a divisor takes more than one."""
     if node := described(operation, values):
         return (_for_any_size(node, operation) if node.op == "Resize" else node,)
+    if "batch_norm" in operation.op:
+        return _batch_norm(_Call(operation, values))
     if not (operation.op.startswith("avg_pool") and (divisor := operation.named.get("divisor_override"))):
         return ()
     call = _Call(operation, values)
     call.named |= {"divisor_override": None, "count_include_pad": True}
     node = _pool(call)
     return (node, link("Mul", np.array(math.prod(node.attributes["kernel_shape"]) / divisor))) if node else ()
+
+
+def _batch_norm(call: _Call) -> Chain:
+    named, channels = call.named, call.shape[1]
+    if named.get("training") or not named.get("running_mean"):
+        return ()
+    scale, bias = named.get("weight") or np.ones(channels), named.get("bias") or np.zeros(channels)
+    operands = call.x, scale, bias, named["running_mean"], named["running_var"]
+    return (Node("BatchNormalization", operands, {"epsilon": named.get("eps", named.get("epsilon"))}),)
 
 
 def _for_any_size(resize: Node, operation: Operation) -> Node:

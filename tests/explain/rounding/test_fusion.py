@@ -89,7 +89,7 @@ def test_within_tolerance_it_is_a_note_and_a_sound_runtime_is_not_searched(tmp_p
     path = chain().save(tmp_path)
     report = scanned(path, X, tolerance=0.5, **use(monkeypatch, fusing(("conv1", "bn1"))))
     assert (alarms(report), only(report, RULE).severity) == ([], "note")
-    report = scanned(path, X, **use(monkeypatch, Sound))
+    report = scanned(path, X, vary=False, **use(monkeypatch, Sound))
     assert (report.findings, report.drift.reruns, Sound.optimized_runs) == ((), (), [1])
 
 

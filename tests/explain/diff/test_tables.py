@@ -1,0 +1,75 @@
+"""Embedding tables, of which a run reads only some rows."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import bndiag
+from tests.graphs import run_onnx
+from tests.nets import randomized
+from tests.reading import compared
+
+TOKENS = torch.tensor([[1, 5, 2, 7, 3, 4], [6, 2, 9, 1, 8, 5]])
+
+
+class Embedder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.words, self.positions, self.head = nn.Embedding(50, 16), nn.Embedding(20, 16), nn.Linear(16, 4)
+        self.first = 0
+
+    def forward(self, tokens):
+        return self.head((self.words(tokens) + self.positions(self.first + torch.arange(tokens.shape[1]))).tanh())
+
+
+def exported(net, path, is_open=True):
+    axes = {"tokens": [0, 1]} if is_open else None
+    torch.onnx.export(net.eval(), (TOKENS,), path, input_names=["tokens"], dynamic_axes=axes, dynamo=False)
+    return path
+
+
+def errors(report):
+    return [(each.rule, each.cause) for each in report.findings if each.severity == "error"]
+
+
+@pytest.mark.parametrize("as_file", [False, True])
+def test_rows_that_the_inputs_do_not_read(as_file, tmp_path):
+    net, port = Embedder().eval(), Embedder()
+    port.words.weight.data[48:] = 0
+    path, reference = exported(port, tmp_path / "port.onnx"), exported(net, tmp_path / "net.onnx") if as_file else net
+    report = compared(path, TOKENS, ref=reference)
+    assert (report.status, errors(report)) == ("failed", [("weight-mismatch", "not-loaded")])
+    assert "words.weight is not the reference's in 2 of 50 rows (48, 49)" in report.findings[0].message
+    bndiag.fix(path, tmp_path / "fixed.onnx", TOKENS, ref=reference, device="cpu")
+    (actual,) = run_onnx(tmp_path / "fixed.onnx", {"tokens": TOKENS.numpy() + 40})
+    np.testing.assert_allclose(actual, net(TOKENS + 40).detach(), atol=1e-5)
+
+
+@pytest.mark.parametrize(("as_file", "is_open"), [(False, True), (True, True), (True, False)])
+def test_a_table_of_positions_that_was_not_loaded(as_file, is_open, tmp_path):
+    net, port = Embedder().eval(), Embedder()
+    port.positions.weight.data.normal_()
+    reference = exported(net, tmp_path / "net.onnx") if as_file else net
+    report = compared(exported(port, tmp_path / "port.onnx", is_open), TOKENS, ref=reference)
+    assert errors(report) == [("weight-mismatch", "not-loaded")]
+    assert "positions.weight is unrelated" in report.findings[0].message
+
+
+def test_other_positions_in_the_right_table_are_no_wrong_weight(tmp_path):
+    port = Embedder()
+    port.first = 2
+    report = compared(exported(port, tmp_path / "port.onnx"), TOKENS, ref=exported(Embedder(), tmp_path / "net.onnx"))
+    assert [rule for rule, _ in errors(report)] == ["graph-mismatch"]
+
+
+def test_a_folded_batch_norm_that_was_not_loaded_is_repaired_from_the_module(tmp_path):
+    net = randomized(nn.Sequential(nn.Conv2d(3, 6, 3), nn.BatchNorm2d(6), nn.ReLU(), nn.Conv2d(6, 4, 3))).eval()
+    port, x = copy.deepcopy(net), torch.randn(2, 3, 9, 9)
+    port[1].reset_parameters()
+    torch.onnx.export(port, (x,), path := tmp_path / "port.onnx", input_names=["x"], dynamo=False)
+    bndiag.fix(path, tmp_path / "fixed.onnx", x, ref=net, device="cpu")
+    np.testing.assert_allclose(run_onnx(tmp_path / "fixed.onnx", {"x": -x.numpy()})[0], net(-x).detach(), atol=1e-5)
