@@ -47,6 +47,7 @@ pictures: $(INSTALLED)
 
 samples: $(INSTALLED)
 	$(BIN)/python -m sample_models.make_samples
+	$(BIN)/python -m sample_models.digits
 	$(TENSORFLOW_PYTHON) sample_models/run_in_tensorflow.py
 
 $(INSTALLED): pyproject.toml

@@ -11,7 +11,7 @@ from bndiag.reports.json_report import to_json
 from bndiag.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from bndiag.api import Backend, compare, fix, gate, probe, scan
+    from bndiag.api import Backend, compare, fix, gate, probe, recalibrate, scan
 
 __all__ = [
     "Backend",
@@ -23,6 +23,7 @@ __all__ = [
     "fix",
     "gate",
     "probe",
+    "recalibrate",
     "scan",
     "to_json",
 ]

@@ -1,7 +1,7 @@
 """The functions that `bndiag` offers. docs/python.md shows them in use.
 
 A model is a file or a live `nn.Module`, which is left unchanged. Inputs are an array or tensor, a
-path, or a tuple or dict of them; without them they are random. The other keywords are the command
+path, a tuple or dict of them, or a DataLoader; without them they are random. The other keywords are the command
 line's options, and `progress(task, done, total)` is called as the work goes on. Each function
 raises `BndiagError` if the job cannot be done.
 """
@@ -9,9 +9,10 @@ raises `BndiagError` if the job cannot be done.
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from bndiag.cases.feed import paths_in
+from bndiag.cases.loaders import read_once
 from bndiag.commands.compare import run_compare
 from bndiag.commands.fix import repair
 from bndiag.commands.gate import run_gate
@@ -27,6 +28,9 @@ from bndiag.repair.request import Request
 from bndiag.runtimes.backends.backend import Backend as Backend
 from bndiag.supervise import shared_children
 
+if TYPE_CHECKING:
+    from torch.nn import Module
+
 
 def scan(model: Any, inputs: Any = None, *, trend: bool = False, **options: Any) -> Report:
     """Check a model's batch norms, and rank them by their share of the output's drift.
@@ -34,12 +38,12 @@ def scan(model: Any, inputs: Any = None, *, trend: bool = False, **options: Any)
     `model` can also be a folder or a list. One that cannot be scanned then gets the status "error",
     and the others are still scanned. With `trend`, they are the checkpoints of one training run.
     """
-    settings = settings_from(options)
+    settings, inputs = settings_from(options), read_once(inputs)
     sources = list(expand(model if isinstance(model, list | tuple) else [model]))
     if not sources:
         raise BndiagError("no model was given")
     if trend:
-        return trend_report(sources, settings)
+        return trend_report(sources, inputs, settings)
     jobs = [Job(source, inputs, settings) for source in sources]
     if sources[0] is model:
         return Report(command="scan", models=(_scanned(jobs[0]),))
@@ -69,7 +73,7 @@ def compare(
     the configuration, which is read from `config` or else looked for. A new folder as `reproducer`
     gets the files for a bug report on each cause.
     """
-    flags = {"input": inputs, "ref": ref, "actual": actual, "strict": strict}
+    flags = {"input": read_once(inputs), "ref": ref, "actual": actual, "strict": strict}
     configuration = find_configuration(Path(config) if config else None)
     given = {key: value for key, value in flags.items() if value is not None}
     return run_compare(model, configuration, given, options, None if reproducer is None else Path(reproducer))
@@ -96,7 +100,7 @@ def gate(
     override the configuration, which is read from `config` or else looked for.
     """
     flags = {
-        "input": inputs,
+        "input": read_once(inputs),
         "ref": ref,
         "actual": actual,
         "fail-on": fail_on,
@@ -136,7 +140,18 @@ def fix(
     protected = [*paths_in(inputs), *paths_in(ref), *paths_in([options.get("source"), options.get("labels")])]
     skipped = [skip] if isinstance(skip, str) else skip
     request = Request(Path(output), ref, recalibrate, force, dry_run, protected, skipped, keep_float, convert)
-    return Report(command="fix", models=(repair(Job(Path(model), inputs, settings_from(options), ref), request),))
+    job = Job(Path(model), read_once(inputs), settings_from(options), ref)
+    return Report(command="fix", models=(repair(job, request),))
+
+
+def recalibrate(module: "Module", inputs: Any, **options: Any) -> "Module":
+    """A copy of a live module, with its stale running statistics estimated again from `inputs`.
+
+    It is proved as `fix` proves a file, and raises `BndiagError` if it would be worse on held-back samples.
+    """
+    from bndiag.repair.live import recalibrated  # imports torch
+
+    return recalibrated(module, read_once(inputs), settings_from(options))
 
 
 def probe(

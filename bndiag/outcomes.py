@@ -1,12 +1,13 @@
 """What a drift means for the task, in words: the predictions that changed, the score, and the measure that decided."""
 
-from bndiag.records import Drift, OutputDrift, Score
+from bndiag.records import Drift, OtherStatistics, OutputDrift, Score
 
 _NOUNS = {"classes": "prediction", "tokens": "predicted token", "labels": "label", "detections": "detection"}
+_STATISTICS = {"fresh": "fresh statistics", "batch": "each batch's statistics", "own": "each sample's own statistics"}
 _OF_PREDICTIONS = ("clear-predictions", "predictions", "total-variation")
 
 
-def changes(output: OutputDrift) -> str | None:
+def changes(output: OutputDrift | OtherStatistics) -> str | None:
     """For example "28 of 64 predictions changed"."""
     found = output.predictions
     if found is None or not found.total:
@@ -25,6 +26,15 @@ def scores(score: Score) -> str:
     words = f"{score.name} {own} against {theirs} on {score.samples:,} samples"
     is_open = score.least_drop <= score.max_drop < score.reference - score.model
     return words + f", too few to prove a drop of over {score.max_drop:g}" * is_open
+
+
+def on_other_statistics(other: OtherStatistics) -> str:
+    """The score each way if there is one, and else what changes."""
+    source, score = _STATISTICS[other.source], other.score
+    if score is None:
+        return f"on {source}, {changes(other) or 'the outputs changed'}"
+    stored, better = spell_score(score, score.model), spell_score(score, score.reference)
+    return f"{score.name} {stored} as stored, and {better} on {source}"
 
 
 def in_task_terms(drift: Drift, says_unchanged: bool) -> list[str]:

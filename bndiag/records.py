@@ -20,6 +20,8 @@ Mode = Literal["inference", "training", "batch"]
 """Stored statistics are used; they are updated while the batch's are used; or there are none."""
 Compared = Literal["outputs", "inner-tensors", "weights", "statistics"]
 PredictionKind = Literal["classes", "tokens", "labels", "detections"]
+StatisticsSource = Literal["fresh", "batch", "own", "held-back"]
+"""Those of all the samples, of each batch, of each sample, or of the half of the samples that it is not in."""
 TensorKind = Literal["weight", "bias", "activation"]
 SkipKind = Literal[
     "static",
@@ -333,6 +335,54 @@ class Drift:
 
 
 @dataclass(frozen=True, kw_only=True)
+class OtherStatistics:
+    """How the outputs change if the batch norms take their statistics from this `source`.
+
+    The `score`'s reference is that on these statistics. A confidence is the mean probability of the best class.
+    """
+
+    source: StatisticsSource
+    relative_error: float
+    predictions: Predictions | None = None
+    score: Score | None = None
+    confidence: float | None = None
+    confidence_before: float | None = None
+
+
+@dataclass(frozen=True)
+class StaleLayer:
+    """A layer's signed share of the gap. Only the first few have their channels' statistics."""
+
+    id: str
+    share: float
+    stored_mean: tuple[float, ...] = ()
+    seen_mean: tuple[float, ...] = ()
+    stored_variance: tuple[float, ...] = ()
+    seen_variance: tuple[float, ...] = ()
+    module_path: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class StatisticsGap:
+    """The outputs on the stored statistics against those on `others`.
+
+    `noise` is what the choice of samples alone changes: held-back statistics against fresh ones. Where a source seems
+    to be `better`, `layers` are ranked by their share of the gap, and the `substitution` replaces the first few alone.
+    """
+
+    samples: int
+    batch_size: int
+    others: tuple[OtherStatistics, ...]
+    noise: OtherStatistics | None = None
+    better: StatisticsSource | None = None
+    layers: tuple[StaleLayer, ...] = ()
+    substitution: Substitution | None = None
+
+    def on(self, source: StatisticsSource) -> OtherStatistics:
+        return next(other for other in self.others if other.source == source)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Coverage:
     """What a verdict rests on. Each output is the `same`, `different`, or `not_compared` for the reason given.
 
@@ -453,6 +503,19 @@ class MixedPrecision:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Recalibration:
+    """The gap to fresh statistics `before` and `after`, and the `score`, whose reference is that after.
+
+    Each half of the `samples` was judged with statistics from the other half.
+    """
+
+    samples: int
+    before: OtherStatistics
+    after: OtherStatistics
+    score: Score | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Repair:
     """`source_changes` are lines of Python for what the file cannot hold.
 
@@ -471,6 +534,7 @@ class Repair:
     proved: tuple[str, ...] = ()
     not_proved: tuple[str, ...] = ()
     mixed_precision: MixedPrecision | None = None
+    recalibration: Recalibration | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -487,12 +551,17 @@ class LayerTrend:
 
 @dataclass(frozen=True, kw_only=True)
 class Trend:
-    """A training run. The layers that went wrong first come first."""
+    """A training run. The layers that went wrong first come first.
+
+    With inputs, each checkpoint has its gap to fresh statistics, or to better ones, and is `stale` or not.
+    """
 
     ordered_by: str
     paths: tuple[str, ...]
     steps: tuple[int, ...]
     layers: tuple[LayerTrend, ...]
+    gaps: tuple[OtherStatistics | None, ...] = ()
+    stale: tuple[bool, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -520,6 +589,7 @@ class ModelReport:
     coverage: Coverage | None = None
     step_path: tuple[StepResult, ...] = ()
     tensors: tuple[TensorResult, ...] = ()
+    statistics: StatisticsGap | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

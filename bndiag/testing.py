@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from bndiag.cases.loaders import read_once
 from bndiag.commands.gate import run_gate
 from bndiag.errors import BndiagError
 from bndiag.options.configuration import Configuration
@@ -29,7 +30,14 @@ def assert_no_drift(
     does whatever else keeps the check from being made.
     """
     __tracebackhide__ = True  # pytest then shows the caller's line, not this one
-    flags = {"input": inputs, "ref": ref, "actual": actual, "fail-on": fail_on, "ignore": ignore, "strict": strict}
+    flags = {
+        "input": read_once(inputs),
+        "ref": ref,
+        "actual": actual,
+        "fail-on": fail_on,
+        "ignore": ignore,
+        "strict": strict,
+    }
     flags = {key: value for key, value in flags.items() if value is not None} | {
         "allow-no-batch-norm": allow_no_batch_norm
     }

@@ -118,6 +118,7 @@ def given_feed(specs: Sequence[InputSpec], sources: Sequence[InputSource], setti
     batches = partial(_given_batches, specs, sources, settings)
     are_named = len({label for source in sources for label, _ in source.readers}) > len(specs)
     feed = Feed("given", description, samples, batches, tuple(assumptions), tuple(absent), largest)
+    feed = replace(feed, labels=sources[0].labels)
     return replace(feed, unused=tuple(sorted(unused)), files=tuple(files) if are_named else ())
 
 

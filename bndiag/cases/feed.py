@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -20,7 +20,7 @@ class Feed:
     """`batches(input elements in a batch)` yields each batch with its number of new samples.
 
     `left_out` names the inputs that the user left out, and `unused` the arrays that no input took. `files` has each
-    sample's file, where the samples come from several.
+    sample's file, where the samples come from several. `labels` are those that came with the samples.
     """
 
     source: Literal["given", "random"]
@@ -32,6 +32,7 @@ class Feed:
     sample_elements: int = 1
     unused: tuple[str, ...] = ()
     files: tuple[str, ...] = ()
+    labels: Array | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

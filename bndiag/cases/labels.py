@@ -1,7 +1,6 @@
 """What is right for each sample, and the user's own score."""
 
 import os
-import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,16 +9,15 @@ from typing import Any
 import numpy as np
 
 from bndiag.cases.feed import Feed
+from bndiag.cases.loaders import LABEL_NAMES
 from bndiag.errors import BndiagError, summarize
 from bndiag.formats.dumps.dump import read_dump
 from bndiag.formats.pytorch.module import users_code
 from bndiag.formats.pytorch.weights import is_tensor, to_array
 from bndiag.numerics.formats import Array
 from bndiag.options.settings import Settings
-from bndiag.support.imports import importable
+from bndiag.support.imports import named_function
 from bndiag.support.wording import count, some
-
-_LABEL_NAMES = ("labels", "label", "y", "targets", "target", "y_true", "classes")
 
 
 @dataclass(frozen=True)
@@ -49,6 +47,8 @@ def read_truth(settings: Settings, feed: Feed) -> Truth | None:
     is_folder = isinstance(given, str | os.PathLike) and Path(given).is_dir()
     if given is not None and not is_folder:
         return Truth(_fitted(given, feed.samples), metric, settings.max_drop, feed.samples)
+    if given is None and feed.labels is not None and len(feed.labels) == feed.samples:
+        return Truth(feed.labels, metric, settings.max_drop, feed.samples, asked=bool(metric))
     folders = [Path(file).parent for file in feed.files]
     if len({folder.parent for folder in folders}) == 1 and len(set(folders)) > 1:
         labels, classes = _by_folder(folders)
@@ -69,7 +69,7 @@ def _by_folder(folders: list[Path]) -> tuple[Array, int | None]:
 def _fitted(given: object, samples: int) -> Array:
     if isinstance(given, str | os.PathLike):
         arrays = read_dump(Path(given)).runs[0]
-        keys = list(arrays) if len(arrays) == 1 else [key for key in arrays if key.lower() in _LABEL_NAMES]
+        keys = list(arrays) if len(arrays) == 1 else [key for key in arrays if key.lower() in LABEL_NAMES]
         if len(keys) != 1:
             raise BndiagError(f"--labels {given}: it holds {some(arrays) or 'no array'}; name the one meant `labels`")
         labels = arrays[keys[0]]
@@ -89,7 +89,7 @@ def _metric(given: str | Callable[..., Any] | None) -> Callable[..., Any] | None
     if ":" not in given:
         raise BndiagError(f"--metric {given}: write it as package.module:function")
     try:
-        with users_code(), importable(given):
-            return pkgutil.resolve_name(given)
+        with users_code(), named_function(given) as function:
+            return function
     except (Exception, SystemExit) as error:
         raise BndiagError(f"--metric {given} failed: {type(error).__name__}: {summarize(error)}") from error

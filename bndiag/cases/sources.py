@@ -10,6 +10,7 @@ from pathlib import Path
 from bndiag.cases.feed import InputArrays, InputFiles, check_names
 from bndiag.cases.fitting import is_input_name
 from bndiag.cases.images import Preprocessing, image_files, left_out
+from bndiag.cases.loaders import LoadedBatches
 from bndiag.errors import BndiagError
 from bndiag.formats.dumps.dump import MANIFEST_NAME, Dump, array_name, dump_files, read_dump
 from bndiag.formats.pytorch.weights import is_tensor, to_array
@@ -31,6 +32,7 @@ class InputSource:
     label: str
     readers: Sequence[Reader]
     notes: tuple[str, ...] = ()
+    labels: Array | None = None
 
 
 def array_names(sources: Sequence[InputSource]) -> list[str]:
@@ -48,6 +50,9 @@ def input_sources(model: Model, inputs: Inputs, image_options: Mapping[str, obje
         raise BndiagError(f"{model.path}: the model takes no inputs; drop --input")
     if isinstance(inputs, InputArrays):
         return [InputSource("", inputs.label, [(inputs.label, partial(dict, run)) for run in inputs.runs])]
+    if isinstance(inputs, LoadedBatches):
+        loaded: list[Reader] = [("the DataLoader", partial(inputs.inputs, file, model)) for file in inputs.files]
+        return [InputSource("", "the DataLoader", loaded, labels=inputs.labels(model))]
     if isinstance(inputs, InputFiles):
         items: list[tuple[str, object]] = list(inputs.paths)
     elif isinstance(inputs, Mapping):

@@ -13,14 +13,14 @@ from bndiag.errors import BndiagError
 from bndiag.formats import load_model
 from bndiag.formats.sniff import natural_order
 from bndiag.graph.model import TRAINING_COUNTERS
-from bndiag.job import Job
+from bndiag.job import Inputs, Job
 from bndiag.options.settings import Settings
 from bndiag.records import LayerTrend, ModelReport, Report, Trend
 
 
-def trend_report(sources: Sequence[Any], settings: Settings) -> Report:
-    """Only one checkpoint is in memory at a time: of each, its static report is kept."""
-    every = for_each([(_read, Job(source, None, settings)) for source in sources], "checkpoints")
+def trend_report(sources: Sequence[Any], inputs: Inputs, settings: Settings) -> Report:
+    """Only one checkpoint is in memory at a time: of each, its report is kept. Without inputs, nothing runs."""
+    every = for_each([(_read, Job(source, inputs, settings)) for source in sources], "checkpoints")
     failed = [result for result in every if isinstance(result, ModelReport)]
     read = [result for result in every if not isinstance(result, ModelReport)]
     if len(read) < 2:
@@ -36,13 +36,17 @@ def trend_report(sources: Sequence[Any], settings: Settings) -> Report:
     layers = sorted((_layer(name, reports) for name in sorted(set.union(*ids), key=natural_order)), key=_urgency)
     paths = tuple(report.path for report in reports)
     trend = Trend(ordered_by=ordered_by, paths=paths, steps=tuple(sorted(steps)), layers=tuple(layers))
+    if inputs is not None:
+        gaps = (gap.on(gap.better or "fresh") if gap else None for gap in (report.statistics for report in reports))
+        stale = (any(finding.rule == "stale-statistics" for finding in report.findings) for report in reports)
+        trend = replace(trend, gaps=tuple(gaps), stale=tuple(stale))
     return Report(command="scan", models=(*reports, *failed), trend=trend)
 
 
 def _read(job: Job) -> tuple[ModelReport, Mapping[str, int]]:
-    static = replace(job.settings, static=True, exact=False)
-    model = load_model(job.model, job.settings if job.settings.factory else static)
-    return run(Job(model, None, static)).report, model.counters
+    settings = replace(job.settings, static=job.settings.static or job.inputs is None, exact=False, vary=False)
+    model = load_model(job.model, job.settings if job.settings.factory else settings)
+    return run(Job(model, job.inputs, settings)).report, model.counters
 
 
 def _steps(paths: Sequence[str], counters: Sequence[Mapping[str, int]]) -> tuple[str, list[int]]:
@@ -69,13 +73,14 @@ def _layer(layer_id: str, reports: Sequence[ModelReport]) -> LayerTrend:
         return next(found, (None, ()))
 
     states = [next((layer for layer in report.layers if layer.id == layer_id), None) for report in reports]
-    collapse, channels = first("dead-channel")
+    collapse = next((at for at, state in enumerate(states) if state and state.dead_channels), None)
+    listed_at, channels = first("dead-channel")
     return LayerTrend(
         id=layer_id,
         min_variance=tuple(result.min_variance if result else None for result in states),
         dead_channels=tuple(state.dead_channels if state else None for state in states),
         first_collapse=collapse,
-        collapsed_channels=channels,
+        collapsed_channels=channels if listed_at == collapse else (),
         first_non_finite=first("non-finite-statistics")[0],
     )
 

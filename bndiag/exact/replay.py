@@ -25,10 +25,16 @@ class Replay(Graph):
     """`steps` are those that the exact run reaches, and `shapes` the float values that they give.
 
     `part_of` has the layer of each step that belongs to one. The steps `in_norms` do nothing else, as a folded
-    layer's do.
+    layer's do. A first run shows what is reached, unless the exact run is known to be `is_whole`.
     """
 
-    def __init__(self, program: Program, actual: Mapping[str, Value], first_observer: Observer | None = None) -> None:
+    def __init__(
+        self,
+        program: Program,
+        actual: Mapping[str, Value],
+        first_observer: Observer | None = None,
+        is_whole: bool = False,
+    ) -> None:
         self.program, self.actual = program, actual
         self.layers = {layer.id: layer for layer in program.layers}
         self.sites = {site.steps[-1]: site for site in program.sites}
@@ -37,7 +43,8 @@ class Replay(Graph):
         self.skipped: list[Skipped] = []
         self._standing: Edits = {}
         self._origin: Replay | None = None
-        super().__init__(self._reachable(first_observer))
+        self._plain: dict[str, Value] = {}
+        super().__init__(program.steps if is_whole else self._reachable(first_observer))
         inner = {step for site in program.sites for step in site.steps[:-1]}
         self.shapes = {
             name: tuple(actual[name].shape)

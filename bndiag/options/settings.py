@@ -10,6 +10,7 @@ from typing import Any, Literal
 from bndiag.errors import BndiagError
 from bndiag.options.option import Option, Valid
 from bndiag.options.runtimes import PROVIDER_PATTERN, RUNTIMES, backend_class_path
+from bndiag.support.imports import Factory
 
 INT8 = "int8"
 """The precision of a quantised model, whatever the width of its integers."""
@@ -61,7 +62,7 @@ class Settings:
     `shapes` has each input's shapes, one for each run or one for all. The key "" means the first input.
     """
 
-    ref_factory: str | None = _row(
+    ref_factory: Factory | None = _row(  # noqa: RUF009 (it gives a field)
         None, "reference", str, "MODULE:FUNCTION", "Builds the architecture for weights given as --ref."
     )
     ref_weights: str | None = _row(None, "reference", str, "KEY", "The entry or prefix of a checkpoint given as --ref.")
@@ -95,9 +96,10 @@ class Settings:
         None, "running", str, "|".join(PRECISIONS), "Convert it first. Default: as stored; fp32 turns TF32 off.",
         _PRECISION,
     )  # fmt: skip
-    factory: str | None = _row(
-        None, "running", str, "MODULE:FUNCTION", "Builds the architecture for a state dict given as MODEL."
-    )
+    factory: Factory | None = _row(  # noqa: RUF009 (it gives a field)
+        None, "running", str, "MODULE:FUNCTION",
+        "Builds the architecture for a state dict given as MODEL. Also as 'net.py:Net(classes=10)'.",
+    )  # fmt: skip
     weights: str | None = _row(None, "running", str, "KEY", "The entry or prefix of a checkpoint to use, such as ema.")
     trust: bool = _row(
         False, "running", bool, None, "Run a file that can hold code: pickle, TorchScript, .pt2, SavedModel, Lambda.",

@@ -147,6 +147,7 @@ def _as_copy(copy: _Attempt, before: ModelReport, skipped: Sequence[Skipped], re
         function_change=copy.proof.function_change,
         proved=tuple(copy.proof.proved),
         not_proved=tuple(copy.proof.not_proved),
+        recalibration=copy.proof.recalibration,
     )
     return Copy(copy.files, replace(after, skipped=(*after.skipped, *skipped)), record)
 

@@ -1,6 +1,5 @@
 """Proving a written file, by loading and running it."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -25,6 +24,7 @@ from bndiag.repair.diagnosed import Diagnosed
 from bndiag.repair.draft import Draft
 from bndiag.repair.file_check import check_file
 from bndiag.repair.generalization import check_beyond_the_fit
+from bndiag.repair.held_back import on_held_back_samples
 from bndiag.repair.repairs import recalibration
 from bndiag.repair.request import RANGE_ON_REAL_INPUTS, Disproved, Proof, check_no_worse
 from bndiag.runtimes.grafted import Graft
@@ -77,13 +77,9 @@ def _check_recalibration(diagnosed: Diagnosed, proof: Proof, draft: Draft, after
     differing = (part for difference in after.differences for part in difference.parts)
     if departed := [part for part in dict.fromkeys(differing) if part in draft.recalibrated]:
         raise Disproved(f"{some(departed, 2)} would not have the reference's statistics", [recalibration.ALL_LAYERS])
-    old, new = (
-        _exact_outputs(batch, {}, (), diagnosed.settings)
-        for batch in (diagnosed.first_batch, diagnosed.first_batch_of(after.model))
-    )
-    change = worst(0.0, *(term.metric.between(new[key][1], value) for key, (term, value) in old.items() if key in new))
-    if math.isfinite(change):
-        proof.not_proved.append(f"that it is more accurate (its outputs move by {change:.1e}; test it with labels)")
+    proof.recalibration = on_held_back_samples(diagnosed, draft.recalibrated)
+    if not (score := proof.recalibration and proof.recalibration.score) or score.least_drop <= 0:
+        proof.not_proved.append(f"that it is more accurate ({'the samples are too few' if score else 'pass --labels'})")
 
 
 def _check_norms(diagnosed: Diagnosed, proof: Proof, copy: Model) -> None:

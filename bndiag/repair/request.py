@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from bndiag.job import SideSource
-from bndiag.records import Drift, ModelReport, Repair
+from bndiag.records import Drift, ModelReport, Recalibration, Repair
 
 RANGE_ON_REAL_INPUTS = "that real inputs stay within fp16's range (pass them with --input)"
 
@@ -29,10 +29,12 @@ class Request:
     skip: Sequence[str] = ()
     keep_float: int | None = None
     convert: bool = False
+    only: str | None = None
+    """The one kind of repair that is wanted."""
 
     def wants(self, kind: str, layer: str) -> bool:
         patterns = (pattern for own, _, pattern in (each.partition(":") for each in self.skip) if own == kind)
-        return not any(names(pattern, layer) for pattern in patterns)
+        return self.only in (None, kind) and not any(names(pattern, layer) for pattern in patterns)
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ class Proof:
 
     report: ModelReport = field(init=False)
     function_change: float | None = None
+    recalibration: Recalibration | None = None
     proved: list[str] = field(default_factory=list)
     not_proved: list[str] = field(default_factory=list)
 

@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator, PercentFormatter
 
 from bndiag.numerics.formats import FP16, FP32, Array
-from bndiag.records import LayerResult, ModelReport, StepResult, Trend
+from bndiag.records import LayerResult, ModelReport, StaleLayer, StepResult, Trend
 from bndiag.reports.phrases import percent
 from bndiag.support.wording import count, printable
 
@@ -30,6 +30,7 @@ _STYLE = {
 _USUAL_DECADES, _SQUEEZE = (-9, 6), 12
 _MOST_NAMES = 12
 _MOST_LABELS, _MOST_BARS, _MOST_LINES = 4, 10, 6
+_STALE_LAYERS = 3
 _LEAST_BAR = 0.005
 """A smaller share would be labelled 0%."""
 _CROWDED_LAYERS, _CROWDED_POINTS = 100, 30
@@ -119,6 +120,10 @@ def variance_axis(axes: Axes) -> float:
 
 def of_model(model: ModelReport) -> Iterator[Chart]:
     layers = sorted((*model.layers, *model.layers_without_statistics), key=lambda result: result.position or 0)
+    for stale in model.statistics.layers[:_STALE_LAYERS] if model.statistics else ():
+        title = f"Stored against seen statistics: {label(stale.module_path or stale.id)}"
+        caption = f"It has {percent(stale.share)} of the gap. The layers before it have fresh statistics."
+        yield chart(title, caption, partial(_draw_statistics, stale), 2.4)
     for comparison in model.comparisons:
         points = [(pair.model, pair.residual, pair.accumulated_error) for pair in comparison.pairs]
         caption = "A step's own error is what it adds when its inputs are taken from the other side."
@@ -254,7 +259,43 @@ def _draw_variances(layers: Sequence[LayerResult], suspects: Sequence[str], axes
     _mark(axes, [(name, places[name]) for name in suspects if name in places])
 
 
+def _draw_statistics(layer: StaleLayer, axes: Axes) -> None:
+    order = np.argsort(layer.seen_mean)
+    sides = (
+        ("stored", layer.stored_mean, layer.stored_variance, ORANGE),
+        ("seen", layer.seen_mean, layer.seen_variance, BLUE),
+    )
+    for name, mean, variance, colour in sides:
+        middle, deviation = np.array(mean)[order], np.sqrt(np.abs(variance))[order]
+        axes.plot(middle, color=colour, drawstyle="steps-mid", label=f"{name} mean and deviation")
+        axes.fill_between(
+            range(len(order)), middle - deviation, middle + deviation, step="mid", color=colour, alpha=0.2, linewidth=0
+        )
+    axes.set_xlabel("channels, by their seen mean")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+
+
+def _draw_gaps(trend: Trend, axes: Axes) -> None:
+    if scores := {step: gap.score for step, gap in zip(trend.steps, trend.gaps, strict=True) if gap and gap.score}:
+        axes.plot(
+            list(scores), [score.model for score in scores.values()], ".-", color=ORANGE, label="on stored statistics"
+        )
+        axes.plot(
+            list(scores), [score.reference for score in scores.values()], ".-", color=BLUE, label="on the samples'"
+        )
+        axes.set_ylabel(label(next(iter(scores.values())).name))
+    else:
+        axes.plot(trend.steps, [gap.relative_error if gap else math.nan for gap in trend.gaps], ".-", color=BLUE)
+        axes.set_ylabel("relative error of the outputs")
+    axes.set_xlabel(trend.ordered_by)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
+
+
 def of_trend(trend: Trend) -> Iterator[Chart]:
+    if any(trend.gaps):
+        yield chart(
+            "The gap", "The outputs on stored statistics, against those on the samples'.", partial(_draw_gaps, trend)
+        )
     caption = "The layers that went wrong first are named. The axis is squeezed below 1e-9 and above 1e6."
     yield chart("Least variance of each layer", caption, partial(_draw_trend, trend, True), 4)
     yield chart("Dead channels", "Channels whose variance is below epsilon.", partial(_draw_trend, trend, False))

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from pathlib import PurePath
 
-from bndiag.outcomes import deciding_measure, in_task_terms
+from bndiag.outcomes import changes, deciding_measure, in_task_terms, on_other_statistics, spell_score
 from bndiag.records import (
     Case,
     Finding,
@@ -48,7 +48,10 @@ def verdict(model: ModelReport) -> str:
         return f"COULD NOT BE CHECKED: {model.error}"
     parts = [_outcome(model, model.run)]
     drift_is_the_reason = bool(model.failures and model.coverage and model.coverage.different) and not _failing(model)
-    if not drift_is_the_reason or (model.coverage and model.coverage.compared != "outputs"):
+    stale = any(finding.rule == "stale-statistics" and not finding.suppressed for finding in model.findings)
+    if stale and model.statistics and model.statistics.better:
+        parts.append(on_other_statistics(model.statistics.on(model.statistics.better)))
+    elif not drift_is_the_reason or (model.coverage and model.coverage.compared != "outputs"):
         parts.append(_evidence(model, model.run.tolerance))
     elif model.drift:
         parts += (words for words in in_task_terms(model.drift, True) if words not in parts[0])
@@ -166,6 +169,9 @@ def trend_verdict(trend: Trend) -> str:
     collapsed = sum(layer.first_collapse is not None for layer in trend.layers)
     broken = sum(layer.first_non_finite is not None for layer in trend.layers)
     found = f"{collapsed} of {count(len(trend.layers), 'BN layer')} collapsed, {broken} went NaN or Inf"
+    if any(trend.gaps):
+        last = f" (at the end, {on_other_statistics(trend.gaps[-1])})" if trend.gaps[-1] else ""
+        found = f"stale statistics in {sum(trend.stale) or 'none'}{last}; {found}"
     return f"{count(len(trend.paths), 'checkpoint')}: {found}"
 
 
@@ -300,6 +306,7 @@ def context(model: ModelReport) -> Iterator[tuple[str, str]]:
         if run.inputs:
             yield "inputs", run.inputs
         yield from case_lines(run)
+        yield from statistics_lines(model)
         for comparison in model.comparisons:
             total = count(len(comparison.pairs) + len(comparison.unmatched), comparison.unit)
             yield comparison.role, f"{comparison.path}: {len(comparison.pairs):,} of {total} matched"
@@ -307,6 +314,7 @@ def context(model: ModelReport) -> Iterator[tuple[str, str]]:
     if model.repair:
         yield from (("changed", f"{change.layer}: {change.description}") for change in model.repair.changes)
         yield from (("source", change) for change in model.repair.source_changes)
+        yield from recalibration_lines(model.repair)
         if mixed := model.repair.mixed_precision:
             yield from mixed_precision(mixed)
             yield from (("exclude", ", ".join(each)) for each in [mixed.nodes_to_exclude] if each)
@@ -316,6 +324,50 @@ def context(model: ModelReport) -> Iterator[tuple[str, str]]:
         yield "cause", cause(model)
     yield from (("skipped", f"{skipped.what}: {skipped.reason}") for skipped in model.skipped)
     yield from (("fails", failure) for failure in model.failures)
+
+
+def statistics_lines(model: ModelReport) -> Iterator[tuple[str, str]]:
+    """What other statistics than the stored ones do to the outputs, and which layers that comes from."""
+    if (gap := model.statistics) is None:
+        return
+    fresh, ways = gap.on("fresh"), []
+    sources = {"fresh": "fresh ones", "batch": f"those of each batch of {gap.batch_size}", "own": "each sample's own"}
+    for other in gap.others if fresh.score or gap.better else (fresh,):
+        effect = (
+            f"{other.predictions.changed:,} of {other.predictions.total:,}"
+            if other.predictions
+            else figure(other.relative_error)
+        )
+        effect = spell_score(other.score, other.score.reference) if other.score else effect
+        ways.append(f"{effect} on {sources[other.source]}")
+    if fresh.score:
+        line = (
+            f"{fresh.score.name} {spell_score(fresh.score, fresh.score.model)} on stored statistics, {', '.join(ways)}"
+        )
+        line += f"; on fresh ones, {changed}" if (changed := changes(fresh)) else ""
+    else:
+        measure = "predictions that change" if fresh.predictions else "the gap"
+        line = f"{measure} with other statistics: {', '.join(ways)}"
+    yield "stats", f"{line} ({count(gap.samples, 'sample')})"
+    if tried := gap.substitution:
+        first = (f"{layer.module_path or layer.id} {percent(layer.share)}" for layer in gap.layers[: len(tried.layers)])
+        effect = f"replacing these alone takes it from {tried.drift_before:.2g} to {tried.drift_after:.2g}"
+        yield "gap", f"largest shares: {', '.join(first)}; {effect}" + ", so it is widespread" * (not tried.confirmed)
+
+
+def recalibration_lines(repair: Repair) -> Iterator[tuple[str, str]]:
+    if found := repair.recalibration:
+        parts = [
+            f"gap to fresh statistics {found.before.relative_error:.2g} before, {found.after.relative_error:.2g} after"
+        ]
+        if score := found.score:
+            parts.insert(
+                0, f"{score.name} {spell_score(score, score.model)} before, {spell_score(score, score.reference)} after"
+            )
+        yield (
+            "unseen",
+            f"{'; '.join(parts)} ({count(found.samples, 'sample')}, each half on the other half's statistics)",
+        )
 
 
 def case_lines(run: Run) -> Iterator[tuple[str, str]]:

@@ -1,6 +1,7 @@
 """A channel's variance is below epsilon, so its gain is about scale / sqrt(epsilon).
 
-Why: The channel was constant in training. That is a note, since healthy models have many. But
+Why: The channel was constant in training. That is a note, since healthy models have many, and
+one note for all if they are over a hundred. But
 epsilon alone sets its gain, so this is where a port with another epsilon differs most. In a folded
 model with no source, a gain 16 times the typical one is all that shows of it.
 
@@ -10,7 +11,8 @@ scale, and epsilon 1e-3 a tenth of that.
 Remedy: Make sure that every port uses the same epsilon. The channel can also be pruned.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -18,8 +20,10 @@ from bndiag.records import Finding
 from bndiag.rules.evidence import Evidence
 from bndiag.rules.folded_weight_range import typical_size
 from bndiag.rules.wording import GIVE_THE_SOURCE, epsilon_of, indices, of_channels, smallest
+from bndiag.support.wording import count
 
 NAME = "dead-channel"
+_MOST_LISTED = 100
 _FAR_ABOVE = 16
 """Beside variances of 1, a dead channel's gain is 32 times as large with epsilon 1e-3, and 316 times with 1e-5."""
 
@@ -51,3 +55,17 @@ def check(evidence: Evidence) -> Iterator[Finding]:
                 remedy=GIVE_THE_SOURCE,
                 cause="folded",
             )
+
+
+def summarized(findings: Sequence[Finding], detailed: str | None) -> list[Finding]:
+    """With one note in place of a long list of dead channels. The `detailed` layer keeps its own."""
+    dead = [
+        finding for finding in findings if (finding.rule, finding.cause) == (NAME, None) and finding.layer != detailed
+    ]
+    if (total := sum(len(finding.channels) for finding in dead)) <= _MOST_LISTED:
+        return list(findings)
+    message = (
+        f"{total:,} channels in {count(len(dead), 'layer')} have a variance below epsilon, as is usual after training"
+    )
+    note = replace(dead[0], layer=None, channels=(), message=message)
+    return [*(finding for finding in findings if finding not in dead), note]

@@ -13,7 +13,19 @@ from bndiag.graph.nodes import Rewrite
 from bndiag.graph.quantized import Quantization
 from bndiag.numerics.batch_norm import Parameters
 from bndiag.numerics.formats import FP64, Array, FloatFormat, format_of
-from bndiag.records import Compared, Coverage, Drift, Finding, Rerun, Run, ShownStep, Skipped, StepResult, Substitution
+from bndiag.records import (
+    Compared,
+    Coverage,
+    Drift,
+    Finding,
+    Rerun,
+    Run,
+    ShownStep,
+    Skipped,
+    StatisticsGap,
+    StepResult,
+    Substitution,
+)
 
 ALL_OUTPUTS = "the outputs"
 """Stands for every output in `Measurements.not_compared`, where the model did not run."""
@@ -174,8 +186,8 @@ class Measurements:
 
     `parts` is in running order. `paths` lists the parts from each part to the output, `suspects`
     the parts that round worse than usual and matter to the drift, and `peaks` the largest finite
-    absolute value that each part gave. `seen` is known only on the user's inputs; `seen_renormalized`
-    is the same with every layer using its batch's statistics. `residuals` holds each part's own
+    absolute value that each part gave. `seen` is known only on the user's inputs; `seen_fresh`
+    is the same with fresh statistics in the earlier layers. `residuals` holds each part's own
     difference from a reference. `not_compared` gives the reason for each output that could not be judged.
     """
 
@@ -189,7 +201,8 @@ class Measurements:
     non_finite: NonFinite | None = None
     peaks: Mapping[str, float] = field(default_factory=dict)
     seen: Mapping[str, Moments] = field(default_factory=dict)
-    seen_renormalized: Mapping[str, Moments] = field(default_factory=dict)
+    seen_fresh: Mapping[str, Moments] = field(default_factory=dict)
+    statistics: StatisticsGap | None = None
     skipped: Sequence[Skipped] = ()
     residuals: Mapping[str, float] = field(default_factory=dict)
     compared: Compared = "statistics"

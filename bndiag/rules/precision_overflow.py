@@ -2,8 +2,8 @@
 
 Why: fp16 ends at 65504. A larger variance becomes Inf, which makes its channel a constant, or is
 clamped, which makes its gain too large; neither gives a NaN to warn of it. It is an error in the
-chosen precision, and a warning if only fp16 would overflow. An activation that overflows without
-taking the drift over tolerance is a warning, and one that would on random inputs a note. A folded
+chosen precision, and a note if only fp16 would overflow; --precision fp16 asks about that. An
+activation that overflows without taking the drift over tolerance is a warning. A folded
 layer is judged by the weights and the bias that it leaves. A layer or RMS norm that is written out
 squares its input, which overflows from 256 on and makes the whole row 0.
 
@@ -64,9 +64,8 @@ def _squares(evidence: Evidence) -> Iterator[Finding]:
             at_risk.append(found)
     if at_risk:
         later = f"; so would those of {count(len(at_risk) - 1, 'later norm')}" if len(at_risk) > 1 else ""
-        is_likely = measured.run.input_source == "given" and evidence.framework == "onnx"
         message = f"the squares of this norm's input would overflow fp16: {at_risk[0].message}{later}"
-        yield replace(at_risk[0], severity="warning" if is_likely else "note", message=message)
+        yield replace(at_risk[0], message=message)
 
 
 def _weights_of(layer: Layer) -> FoldedWeights:
@@ -82,7 +81,7 @@ def _folded(evidence: Evidence, weights: FoldedWeights, is_layer: bool) -> Itera
     if mask.any():
         is_chosen = evidence.converted_to is FP16
         shows = evidence.measured.drift is None or evidence.over_tolerance
-        otherwise: Severity = "warning" if is_layer else "note"  # with no source, it may be no more than a mask
+        otherwise: Severity = "warning" if is_layer and is_chosen else "note"  # With no source, it may be a mask.
         yield Finding(
             rule=NAME,
             severity="error" if is_chosen and shows else otherwise,
@@ -109,7 +108,7 @@ def _parameters(evidence: Evidence, layer: Layer) -> Iterator[Finding]:
                 rule=NAME,
                 severity=("error" if not layer.norm.stores_statistics else if_used(layer))
                 if each is chosen
-                else "warning",
+                else "note",
                 layer=layer.id,
                 channels=indices(mask),
                 message=f"{of_channels(mask)} {'overflow' if each is chosen else 'would overflow'} {each.name}, "
@@ -159,7 +158,7 @@ def _activations(evidence: Evidence) -> Iterator[Finding]:
         later = f"; so would {count(len(beyond) - 1, 'later step')}" if len(beyond) > 1 else ""
         yield Finding(
             rule=NAME,
-            severity="warning" if measured.run.input_source == "given" else "note",
+            severity="warning" if measured.run.input_source == "given" and measured.run.precision == "fp16" else "note",
             layer=beyond[0],
             message=f"its output reaches {measured.peaks[beyond[0]]:.1e} and would overflow fp16{later}",
             remedy=_KEEP_WIDE,

@@ -19,6 +19,7 @@ from bndiag.records import (
     ModelReport,
     StepResult,
 )
+from bndiag.rules.dead_channel import summarized
 from bndiag.rules.evidence import Measurements, Residuals
 from bndiag.support.wording import some
 
@@ -79,12 +80,13 @@ def model_report(
         steps=_steps_that_matter(measured, {part for part in order if part}),
         findings=tuple(
             replace(finding, module_path=finding.module_path or paths.get(finding.layer or ""))
-            for finding in (*causes, *ranked)
+            for finding in (*causes, *summarized(ranked, detailed))
         ),
         drift=measured.drift,
         skipped=tuple(measured.skipped),
         trace=tuple(measured.parts.values()),
         coverage=measured.coverage,
+        statistics=measured.statistics,
         step_path=_step_path(measured, detailed) if detailed and detailed not in order else (),
         tensors=tuple(measured.quantization.tensors) if measured.quantization else (),
     )

@@ -1,156 +1,148 @@
-"""On the user's inputs, the stored statistics are not what the layer sees.
+"""On the user's inputs, the model does worse on its stored statistics than on those of the samples.
 
-Why: The layer then does not normalise, and accuracy suffers although every runtime agrees. It is a
-warning. Three things are tested, over the channels that are not dead. The median distance of the
-inputs from the stored mean, in stored deviations, should be about 1; the limit is 8 for one or two
-samples and falls to 2.5 for 32. From 16 samples on, the inputs' own spread, against the stored one,
-should not drop to under a third of what every earlier layer had. And across the model, the seen
-means should not be over 1.5 times the stored ones, as they are when the running averages have not
-converged. Only the first layer that fails is named, since the later ones inherit from it.
+Why: It then works in training mode and fails in eval mode, although every runtime agrees. From 8
+samples on, the model also runs on fresh statistics, on each batch's and on each sample's own. With
+labels, a loss of more than --max-drop that the samples prove is an error. Without them, a gap far
+beyond the noise is a warning, unless it is what samples of only some classes would cause. So is a
+layer whose inputs lie many stored deviations from its mean, which one sample can show. The cause is
+`never-moved`, `lag`, `other-data`, `dropout`, `weights-changed` or `small-batches`, where the
+evidence tells them apart.
 
-Example: Images are fed as 0 to 255 to a model trained on 0 to 1. Or fine-tuning grew a
-convolution's weights while its batch norm was frozen.
+Example: A momentum of 0.002 leaves the averages two thirds at their initial values after 200 steps.
+Or images are fed as 0 to 255 to a model trained on 0 to 1.
 
-Remedy: Check the preprocessing first. If it is right, estimate the running statistics again on
-representative data.
+Remedy: Check the preprocessing first. If it is right, estimate the running statistics again with
+fix --recalibrate. That cannot help a model that was trained on batches of one.
 """
 
-import math
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
-
-import numpy as np
+from dataclasses import dataclass
 
 from bndiag.graph.model import Layer
-from bndiag.numerics.formats import CLAMPS, Array
-from bndiag.records import Finding
+from bndiag.outcomes import on_other_statistics
+from bndiag.records import Finding, OtherStatistics, StatisticsGap
 from bndiag.rules.evidence import Evidence, Moments
-from bndiag.rules.untrained_statistics import is_untrained
+from bndiag.rules.misfit import NARROWEST, SPREAD_SAMPLES, distance, distance_limit, spread
+from bndiag.rules.stale_causes import CHECK_INPUTS, RECALIBRATE, RELIES_ON_SMALL_BATCHES, cause_of, live_layers
 from bndiag.support.wording import count
 
 NAME = "stale-statistics"
-_FEW_SAMPLES, _MANY_SAMPLES = 2, 32
-_FEW_SAMPLES_LIMIT, _MANY_SAMPLES_LIMIT = 8, 2.5
-"""In stored deviations. A few samples can all be unusual, so they are allowed more."""
-_NAMING_SAMPLES = _FEWEST_VALUES = 16
-"""Fewer samples say too little of a spread, and fewer values in a channel too little of its mean."""
-_NARROWEST, _STEEPEST = 1 / 3, 1.5
-"""The limits on the spread and on the slope, both of which should be about 1."""
-_LEAST_SQUARED_MEAN = 1e-6
-"""In stored variances. A slope against smaller means would be noise."""
-_FEWEST_LAYERS = 3
-"""The median of fewer slopes can be set by one odd layer."""
-_RECALIBRATE = "re-estimate the running statistics on representative data"
-_CHECK_INPUTS = f"check the inputs' scale and preprocessing; if they are right, {_RECALIBRATE}"
+_LEAST_GAP, _OVER_THE_NOISE = 0.1, 2
+_WIDEST_BY_CLASSES = 3
+"""Samples of one class give a gap of up to 2, since fresh statistics remove all that they have in common."""
+_FIRST_MISFIT = 0.5
+"""In deviations. The choice of classes moves the first layer by less."""
+_TOO_NARROW = -0.5
+"""The logarithm of the stored deviation over the seen one. Some classes spread less than all, and hardly more."""
+_LESS_DOUBT, _LEAST_GAIN = 3 / 4, 0.015
+"""Statistics make a model surer if they leave this part of its doubt, and add so much to its confidence."""
 
 
-class _Live(NamedTuple):
-    """The stored and the seen statistics of the channels that are not dead. Both variances include epsilon."""
+@dataclass(frozen=True)
+class Suspicion:
+    """`best` is the way that serves the model better than its stored statistics."""
 
-    mean: Array
-    variance: Array
-    seen_mean: Array
-    seen_variance: Array
-
-
-def distance_limit(samples: int) -> float:
-    """Geometric between the limits for few and for many samples."""
-    progress = min(max(math.log2(samples / _FEW_SAMPLES) / math.log2(_MANY_SAMPLES / _FEW_SAMPLES), 0), 1)
-    return _FEW_SAMPLES_LIMIT * (_MANY_SAMPLES_LIMIT / _FEW_SAMPLES_LIMIT) ** progress
+    best: OtherStatistics
+    is_proved: bool
 
 
-@np.errstate(all="ignore")
-def rescaling_factors(layer: Layer, seen: Moments) -> Array:
-    """For each channel, the power of four by which its stored variance was divided for fp16, and else 1.
-
-    Rescaling leaves a variance just under a converter's limit. If most other channels are off too, the layer is stale.
-    """
-    stored = layer.parameters.variance
-    powers = np.nan_to_num(np.round(np.log2(seen.variance / stored) / 2), posinf=0, neginf=0).clip(min=0)
-    just_under = np.any([(limit / 4 < stored) & (stored <= limit) for limit in CLAMPS], axis=0)
-    is_stale_anyway = 2 * np.count_nonzero(powers[~just_under]) > np.count_nonzero(~just_under)
-    return np.where(just_under & (not is_stale_anyway), 4**powers, 1)
+def _is_surer(confidence: float | None, before: float | None) -> bool:
+    if confidence is None or before is None:
+        return False
+    return 1 - confidence < _LESS_DOUBT * (1 - before) and confidence > before + _LEAST_GAIN
 
 
-def _live(layer: Layer, seen: Moments) -> _Live | None:
-    stored = layer.parameters
-    columns = np.stack([stored.mean, stored.variance + layer.epsilon, seen.mean, seen.variance + layer.epsilon])
-    columns[1] *= rescaling_factors(layer, seen)
-    live = ~stored.dead & np.isfinite(columns).all(0) & (columns[1] > 0)
-    return _Live(*columns[:, live]) if live.any() else None
+def _best(gap: StatisticsGap) -> OtherStatistics:
+    """Normalised alone, samples can all fall into one class, which may be the right one. But then no answer is sure."""
+    fresh, own = gap.on("fresh"), gap.on("own")
+    if not (own.score and fresh.score):
+        return own if _is_surer(own.confidence, fresh.confidence) else fresh
+    gain, fresh_gain = (way.score.reference - way.score.model for way in (own, fresh) if way.score)
+    if own.confidence is not None and own.confidence < (fresh.confidence or 0):
+        return fresh
+    is_better = gain >= fresh_gain and _is_surer(own.confidence, fresh.confidence)
+    return own if is_better or gain > 2 * max(fresh_gain, 0) else fresh
 
 
-def distance(layer: Layer, seen: Moments) -> float:
-    if (live := _live(layer, seen)) is None:
-        return 1.0
-    mean, variance, seen_mean, seen_variance = live
-    return float(np.median(np.sqrt((seen_variance + (seen_mean - mean) ** 2) / variance)))
+def _is_proved(way: OtherStatistics) -> bool:
+    return way.score is not None and way.score.least_drop > way.score.max_drop
 
 
-def spread(layer: Layer, seen: Moments) -> float:
-    live = _live(layer, seen)
-    return 1.0 if live is None else float(np.median(np.sqrt(live.seen_variance / live.variance)))
+def _is_harmless(gap: StatisticsGap) -> bool:
+    score = _best(gap).score
+    return score is not None and score.reference - score.model <= score.max_drop
 
 
-def slope(layer: Layer, seen: Moments) -> float | None:
-    """How many times the stored means the seen ones are; None where the stored ones are all but 0."""
-    if seen.count < _FEWEST_VALUES or (live := _live(layer, seen)) is None:
-        return None
-    mean, variance, seen_mean, _ = live
-    size = np.sum(mean**2 / variance)
-    return float(np.sum(seen_mean * mean / variance) / size) if size > _LEAST_SQUARED_MEAN * mean.size else None
+def needs_the_noise(gap: StatisticsGap, layers: Mapping[str, Layer], seen: Mapping[str, Moments]) -> bool:
+    """Whether the gap is neither settled by labels, nor one that samples of only some classes would cause."""
+    best = _best(gap)
+    if _is_proved(best) or _is_harmless(gap) or not best.relative_error > _LEAST_GAP:
+        return False
+    live = list(live_layers(layers, seen).values())
+    return (
+        _is_surer(best.confidence, best.confidence_before)
+        or best.relative_error > _WIDEST_BY_CLASSES
+        or any(layer.misfit() > _FIRST_MISFIT for layer in live[:1])
+        or any(layer.widening < _TOO_NARROW for layer in live)
+        or cause_of(layers, seen).name in ("lag", "never-moved")
+    )
 
 
-def is_stale(layer: Layer, seen: Moments, samples: int) -> bool:
-    """For a layer whose inputs owe nothing to stale layers before it."""
-    narrow = samples >= _NAMING_SAMPLES and spread(layer, seen) < _NARROWEST
-    return narrow or distance(layer, seen) > distance_limit(samples)
+def suspicion(gap: StatisticsGap) -> Suspicion | None:
+    """The noise has been measured if it is needed."""
+    best = _best(gap)
+    if _is_proved(best) or (gap.noise and best.relative_error > _OVER_THE_NOISE * gap.noise.relative_error):
+        return Suspicion(best, _is_proved(best))
+    return None
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
-    seen, samples = evidence.measured.seen, evidence.measured.run.samples or 1
-    layers = {layer.id: layer for layer in evidence.layers}
-    ran = [layers[each] for each in seen]  # in running order
-    # As run, one stale layer raises the slope of all later ones; with batch statistics it does not.
-    everywhere = _unconverged(ran, evidence.measured.seen_renormalized)
-    as_run = None if any(map(is_untrained, ran)) else _unconverged(ran, seen)
-    if finding := everywhere or _first_stale(evidence, ran, samples) or as_run:
+    gap, layers = evidence.measured.statistics, {layer.id: layer for layer in evidence.layers}
+    if gap and (found := suspicion(gap)):
+        yield _from_the_gap(gap, found, layers, evidence.measured.seen_fresh)
+    elif not (gap and _is_harmless(gap)) and (finding := _first_far(evidence, layers)):
         yield finding
 
 
-def _first_stale(evidence: Evidence, ran: list[Layer], samples: int) -> Finding | None:
-    seen, limit = evidence.measured.seen, distance_limit(samples)
-    reasons, narrowest = {}, 1.0
-    for layer in ran:
-        far, width = distance(layer, seen[layer.id]), spread(layer, seen[layer.id])
+def _from_the_gap(
+    gap: StatisticsGap, found: Suspicion, layers: Mapping[str, Layer], seen: Mapping[str, Moments]
+) -> Finding:
+    cause = RELIES_ON_SMALL_BATCHES if found.best.source == "own" else cause_of(layers, seen)
+    effect, remedy = on_other_statistics(found.best), cause.remedy
+    if gap.noise and not found.is_proved:
+        effect += f" (a gap of {found.best.relative_error:.2g}, where the noise is {gap.noise.relative_error:.2g})"
+        wanted = "more samples" if found.best.score else "--labels or --metric"
+        remedy = f"pass {wanted} to see whether it matters; if it does, {remedy}"
+    return Finding(
+        rule=NAME,
+        severity="error" if found.is_proved else "warning",
+        layer=gap.layers[0].id if gap.layers else None,
+        message="; ".join(filter(None, (effect, cause.evidence))),
+        remedy=remedy,
+        cause=cause.name,
+    )
+
+
+def _first_far(evidence: Evidence, layers: Mapping[str, Layer]) -> Finding | None:
+    """Only the first layer is named, since the later ones inherit from it."""
+    seen, samples = evidence.measured.seen, evidence.measured.run.samples or 1
+    reasons, narrowest, limit = {}, 1.0, distance_limit(samples)
+    for name, moments in seen.items():
+        far, width = distance(layers[name], moments), spread(layers[name], moments)
         if far > limit:
-            reasons[layer.id] = f"its inputs lie {far:.3g} stored deviations from the stored mean (limit {limit:.2g})"
+            reasons[name] = f"its inputs lie {far:.3g} stored deviations from the stored mean (limit {limit:.2g})"
         # Samples that are all alike narrow the spread too, but little by little.
-        elif samples >= _NAMING_SAMPLES and width < _NARROWEST * narrowest:
-            reasons[layer.id] = f"its inputs spread only {width:.2g} times as widely as stored"
+        elif samples >= SPREAD_SAMPLES and width < NARROWEST * narrowest:
+            reasons[name] = f"its inputs spread only {width:.2g} times as widely as stored"
         narrowest = min(narrowest, width)
     if not reasons:
         return None
     first, reason = next(iter(reasons.items()))
     later = f"; {count(len(reasons) - 1, 'later layer')} too" if len(reasons) > 1 else ""
-    at_input = first == ran[0].id or samples < _NAMING_SAMPLES
     return Finding(
         rule=NAME,
         severity="warning",
         layer=first,
         message=f"on {count(samples, 'sample')}, in the median channel, {reason}{later}",
-        remedy=_CHECK_INPUTS if at_input else _RECALIBRATE,
-    )
-
-
-def _unconverged(ran: list[Layer], seen: Mapping[str, Moments]) -> Finding | None:
-    slopes = [each for layer in ran if layer.id in seen and (each := slope(layer, seen[layer.id])) is not None]
-    if len(slopes) < _FEWEST_LAYERS or (typical := float(np.median(slopes))) <= _STEEPEST:
-        return None
-    return Finding(
-        rule=NAME,
-        severity="warning",
-        message=f"in the median of {len(slopes)} layers, the means seen are {typical:.3g} times the stored "
-        f"ones (limit {_STEEPEST}), as when the running averages have not converged or the inputs are too large",
-        remedy=_CHECK_INPUTS,
+        remedy=CHECK_INPUTS if first == next(iter(seen)) or samples < SPREAD_SAMPLES else RECALIBRATE,
     )

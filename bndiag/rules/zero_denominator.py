@@ -1,9 +1,8 @@
 """Variance plus epsilon is zero, as stored or once both are rounded to the precision.
 
 Why: The layer divides by zero, and gives Inf or NaN. It is an error in the chosen precision, and
-a warning if only a conversion to fp16 would bring it about. Some kernels keep epsilon in fp32 and
-escape; those that hold it in the layer's type do not. A PyTorch module's own norm may cast to fp32
-first, so it gets a note until it is run in fp16.
+a note if only a conversion to fp16 would bring it about. Some kernels keep epsilon in fp32 and
+escape; those that hold it in the layer's type do not.
 
 Example: A converter writes epsilon 0, and a pruned channel has variance 0. Or epsilon is 1e-8,
 which is 0 in fp16. A layer norm with BERT's 1e-12 does so on a constant row, such as padding.
@@ -17,7 +16,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from bndiag.numerics.formats import FP16, FP64
-from bndiag.records import Finding, Severity
+from bndiag.records import Finding
 from bndiag.rules.evidence import Evidence
 from bndiag.rules.wording import epsilon_of, if_used, indices, of_channels, smallest
 
@@ -30,9 +29,8 @@ def check(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _constant_groups(evidence: Evidence) -> Iterator[Finding]:
-    """A kernel keeps epsilon in float32, so only a norm that is written out is warned of. A module may too."""
+    """A kernel keeps epsilon in float32, so only a norm that is written out is at risk. A module may too."""
     measured = evidence.measured
-    foreseen: Severity = "warning" if evidence.framework == "onnx" else "note"
     for layer, seen in evidence.other_norms():
         guard = layer.epsilon if layer.norm.formula.epsilon_place != "outside" else 0
         vanishes = FP16.round(np.array([seen.least_variance + guard, layer.epsilon])).max() == 0
@@ -43,7 +41,7 @@ def _constant_groups(evidence: Evidence) -> Iterator[Finding]:
             rounded = " once rounded to fp16" if layer.epsilon + seen.least_variance else ""
             yield Finding(
                 rule=NAME,
-                severity="error" if has_broken else foreseen,
+                severity="error" if has_broken else "note",
                 layer=layer.id,
                 message=f"it {'divides' if has_broken else 'would divide'} by zero{rounded}: a row of its input has "
                 f"variance {seen.least_variance:.1e}, with {epsilon_of(layer)}",
@@ -62,7 +60,7 @@ def _stored(evidence: Evidence) -> Iterator[Finding]:
                 rounded = "" if each is FP64 else f" once rounded to {each.name}"
                 yield Finding(
                     rule=NAME,
-                    severity=if_used(layer) if each in (FP64, chosen) else "warning",
+                    severity=if_used(layer) if each in (FP64, chosen) else "note",
                     layer=layer.id,
                     channels=indices(mask),
                     message=f"{of_channels(mask)} divide by zero{rounded}: variance "

@@ -100,7 +100,7 @@ def _repair_flags(model: ModelReport, finding: Finding, given: Given) -> list[st
             return None  # a checkpoint's steps, epsilon and mode are in the source
         return [*_side("reference", roles["reference"]), *given.words(REFERENCE[1:])] if roles else None
     if finding.rule in _FROM_SAMPLES:
-        return ["--recalibrate"] if given.get("input") and model.drift else None
+        return ["--recalibrate"] if given.get("input") and model.drift and finding.cause != "small-batches" else None
     if finding.rule == "precision-overflow" and finding.channels and finding.cause is None:
         stored_wide = all(result.dtype != "float16" for result in model.layers)
         precision = given.get("precision")

@@ -6,9 +6,9 @@ from pathlib import PurePath
 
 from rich.console import Console
 
-from bndiag.outcomes import deciding_measure, in_task_terms, scores
+from bndiag.outcomes import deciding_measure, in_task_terms, scores, spell_score
 from bndiag.records import Change, ModelReport, Repair
-from bndiag.reports.phrases import figure, mixed_precision, place, short_name, unproved
+from bndiag.reports.phrases import figure, mixed_precision, place, recalibration_lines, short_name, unproved
 from bndiag.support.wording import count
 from bndiag_cli.terminal import print_labelled, print_verdict, text
 
@@ -33,6 +33,8 @@ def show_repair_verdict(console: Console, model: ModelReport) -> None:
         deciding = deciding_measure(model.drift, model.run.tolerance)
         line += "".join(f"; {words}" for words in ([deciding] if deciding else in_task_terms(model.drift, True)))
         line += f" ({mixed.predictions_before.changed:,} before)" if mixed.predictions_before else ""
+    elif repair.recalibration and (score := repair.recalibration.score):
+        line += f"; {score.name} {spell_score(score, score.model)} before, {spell_score(score, score.reference)} after"
     elif model.drift and model.drift.score:
         line += f"; {scores(model.drift.score)}"
     colour = "red" if model.status == "failed" else "yellow" if repair.not_proved else "green"
@@ -42,18 +44,18 @@ def show_repair_verdict(console: Console, model: ModelReport) -> None:
 def show_repair(console: Console, repair: Repair, module_paths: Mapping[str, str]) -> None:
     if repair.changes or repair.source_changes or repair.mixed_precision:
         console.print()
-    alike: dict[tuple[str, tuple[int, ...]], list[Change]] = defaultdict(list)
+    alike: dict[str, list[Change]] = defaultdict(list)
     for change in repair.changes:
-        alike[change.description, change.channels].append(change)
+        alike[change.description].append(change)
     for group in alike.values():
         is_many = len(group) > _MOST_LISTED
         for change in group[:1] if is_many else group:
             layer = place(change.layer, module_paths.get(change.layer))
             layer += f" and {count(len(group) - 1, 'more layer')}" if is_many else ""
-            channels = f" ({count(len(change.channels), 'channel')})" if change.channels else ""
+            channels = f" ({count(len(change.channels), 'channel')})" if change.channels and not is_many else ""
             print_labelled(console, "changed", f"{layer}{channels}: {change.description}", "bold")
     mixed = repair.mixed_precision
-    for label, content in mixed_precision(mixed) if mixed else ():
+    for label, content in mixed_precision(mixed) if mixed else recalibration_lines(repair):
         print_labelled(console, label, content)
     if (repair.changes or mixed) and repair.proved:
         print_labelled(console, "proved", "; ".join(repair.proved))

@@ -76,7 +76,7 @@ def _show_model(console: Console, model: ModelReport, everything: bool, brief: b
     for label, content in phrases.drift_lines(model, everything):
         print_labelled(console, label, content)
     _show_run(console, model.run, everything)
-    for label, content in phrases.case_lines(model.run):
+    for label, content in (*phrases.case_lines(model.run), *phrases.statistics_lines(model)):
         print_labelled(console, label, content)
     for comparison in model.comparisons:
         show_matching(console, comparison)
@@ -209,8 +209,11 @@ def _show_ranking(console: Console, model: ModelReport, everything: bool) -> Non
     if not everything:
         broken = model.drift.first_non_finite if model.drift else None
         blamed = {each.name for each in model.trace if culprit and (is_large(each.share) or each.name == broken)}
-        shown = [result for result in layers if result.severity == "error" or result.id in blamed][:_TOP_LAYERS]
         steps = [result for result in steps if result.name in blamed][:_TOP_STEPS]
+        blamed |= {
+            each.layer or "" for each in model.findings if each.severity == "error" and each.rule != "stale-statistics"
+        }
+        shown = [result for result in layers if result.id in blamed][:_TOP_LAYERS]
     headers = _show_layers(console, shown, with_shares=everything or culprit) if shown else []
     if steps:
         step_headers = ("other step", "op", OWN_ERROR, TOTAL_ERROR, SHARE)

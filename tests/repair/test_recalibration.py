@@ -9,7 +9,7 @@ from torch import nn
 
 import bndiag
 from bndiag import BndiagError
-from bndiag.repair import statistics_run
+from bndiag.explain.statistics import layer_by_layer
 from bndiag.repair.repairs import recalibration
 from tests.nets import batch, randomized
 from tests.repair.test_fix import X, fixed, output_of, overflowing
@@ -25,6 +25,7 @@ def deep_net():
     net = randomized(nn.Sequential(*(module for unit in units for module in unit)))
     for norm in net[1::3]:
         norm.running_var *= 9
+        norm.bias.data += 2  # Nearly linear, it is not chaotic.
     return net
 
 
@@ -70,7 +71,7 @@ def test_each_layer_sees_what_it_stores_at_any_batch_size(tmp_path, build, devic
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_samples_that_wait_in_temporary_files(tmp_path, monkeypatch, device):
-    monkeypatch.setattr(statistics_run, "_MOST_BYTES", 0)
+    monkeypatch.setattr(layer_by_layer, "_MOST_BYTES", 0)
     monkeypatch.setattr("bndiag.exact.spilling._LEAST_BYTES", 1)
     assert worst_gap(recalibrated(Siamese, tmp_path, batch_size=16, device=device)[1]) < 1e-3
 
@@ -133,11 +134,14 @@ def short_net():
     return deep_net()[:6]
 
 
-def test_the_verdict_says_how_far_the_outputs_move(tmp_path):
+def test_without_labels_it_gives_the_gap_and_claims_no_accuracy(tmp_path):
     report, net = recalibrated(short_net, tmp_path)
     with torch.no_grad():
         old, new = short_net()(SAMPLES), net(SAMPLES)
-    assert any(f"move by {(new - old).norm() / old.norm():.1e}" in claim for claim in report.repair.not_proved)
+    assert report.repair.recalibration.before.relative_error == pytest.approx(
+        ((new - old).norm() / new.norm()).item(), rel=1e-3
+    )
+    assert "that it is more accurate (pass --labels)" in report.repair.not_proved
 
 
 def test_statistics_that_the_reference_has_are_kept(tmp_path):

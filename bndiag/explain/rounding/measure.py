@@ -15,11 +15,12 @@ from bndiag.errors import BndiagError, CannotLoad, CannotRun, Unsupported
 from bndiag.exact.spilling import spill, spilling
 from bndiag.explain.rounding.error_paths import downstream_paths
 from bndiag.explain.rounding.layer_checks import LayerChecks
-from bndiag.explain.rounding.moments import add_moments, renormalized_moments
+from bndiag.explain.rounding.moments import add_moments
 from bndiag.explain.rounding.reruns import with_reruns
 from bndiag.explain.rounding.scan import FAKE_QUANTIZED, RoundingScan
 from bndiag.explain.rounding.suspects import conclude
 from bndiag.explain.scanning import batches_with_progress
+from bndiag.explain.statistics.gap import FEWEST_SAMPLES, Gap, stored_layers
 from bndiag.graph.model import Layer, Model
 from bndiag.job import Inputs
 from bndiag.judge.verdict import tolerance_of
@@ -56,7 +57,7 @@ def _in_batches_that_fit(
         try:
             with ExitStack() as stack:
                 started = start(model, targets, feeds, settings.seed, elements)
-                return _scanned(started, settings, notes, stack, blames_rounding)
+                return _scanned(model, started, settings, notes, stack, blames_rounding)
         except torch.OutOfMemoryError:
             samples = min(feed.samples, elements // feed.sample_elements)
             if settings.batch_size or feed.sample_elements == 1 or samples <= 1:
@@ -114,14 +115,14 @@ def _drawn_only(model: Model, targets: Sequence[Target], settings: Settings, ski
 
 
 def _scanned(
-    started: Started, settings: Settings, notes: tuple[str, ...], stack: ExitStack, blames_rounding: bool
+    model: Model, started: Started, settings: Settings, notes: tuple[str, ...], stack: ExitStack, blames_rounding: bool
 ) -> Measurements:
     scan, feed = RoundingScan(started, settings, blames_rounding), started.feed
     target, checks = scan.target, scan.checks
     in_runtime: dict[str, str] = {}
     layers: dict[str, Layer] = {}
     seen: dict[str, Moments] = {}
-    renormalized: dict[str, Moments] = {}
+    gap: Gap | None = None
     guessed, explains = set[str](), not settings.verdict_only
     for batch in batches_with_progress(started, settings):
         program, actual, samples = batch.program, batch.actual, batch.samples
@@ -140,13 +141,11 @@ def _scanned(
             scan.skip("drift and shares", f"the module cannot be followed: {program.opaque}", "exact-run")
         else:
             guessed |= {layer.id for layer in program.layers if layer.is_guessed}
-            trace = scan.add(batch)
-            if explains and feed.source == "given" and not batch.first:
-                try:
-                    renormalized = renormalized_moments(trace, samples)
-                except Unsupported as error:
-                    scan.skip("the run with batch statistics", str(error), "statistics")
-            del trace
+            scan.add(batch)
+            # In a comparison, both sides have the same statistics, or the difference is the finding.
+            is_asked = explains and blames_rounding and feed.source == "given" and feed.samples >= FEWEST_SAMPLES
+            if is_asked and not batch.first and stored_layers(program.layers):
+                gap = Gap(model, started, batch, scan.criteria, settings)
         scan.skipped |= dict.fromkeys(program.skipped)
         in_runtime |= {step.name: step.op for step in program.steps if step.name in program.in_runtime}
         del batch, program, actual  # Only one batch is in memory at a time.
@@ -168,6 +167,11 @@ def _scanned(
     paths: Mapping[str, Sequence[str]] = {}
     if worst := scan.worst_batch:
         paths = downstream_paths(worst.steps, worst.program.sites, worst.exact, scan.part_of)
+    statistics = None
+    try:
+        statistics = gap.measured() if gap and drift else None
+    except (Unsupported, CannotRun) as error:
+        scan.skip("the outputs on fresh statistics", str(error), "statistics")
     skipped = list(scan.skipped)
     idle = [layer for layer in layers.values() if layer.id not in checks.recomputed and not layer.fold]
     if idle and explains:
@@ -190,7 +194,8 @@ def _scanned(
         fake_quantized=[part for part, kind in scan.kinds.items() if kind == FAKE_QUANTIZED],
         peaks=scan.peaks,
         seen=seen,
-        seen_renormalized=renormalized,
+        seen_fresh=gap.seen if gap else {},
+        statistics=statistics,
         skipped=skipped + checks.skipped,
         compared="outputs",
         not_compared=not_compared,

@@ -7,18 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bndiag.exact.exact_run import exact_run
 from bndiag.exact.spilling import evict
-from bndiag.explain.rounding.trace import Trace
 from bndiag.graph.model import Layer
-from bndiag.graph.steps import Site, Step
-from bndiag.numerics.formats import FP16, FP32, format_of
+from bndiag.graph.steps import Site
+from bndiag.numerics.formats import FP16, format_of
 from bndiag.rules.evidence import Moments
 from bndiag.runtimes import batch_norm
 from bndiag.runtimes.program import Program, Value
 
-_FEWEST_VALUES = 16
-"""Below this many values in a channel, a batch's own statistics say too little to normalise with."""
 _VISIBLE = 100
 """In roundings of a channel's output: the least spread from which its input's can be told."""
 
@@ -56,24 +52,3 @@ def add_moments(seen: dict[str, Moments], program: Program, actual: Mapping[str,
             x = batch_norm.input_of(layer, site, actual, y)
             roundoff = format_of(y.dtype).unit_roundoff if layer.fold else 0
             _add(seen, layer, without_repeats(x, program, samples), roundoff)
-
-
-@torch.no_grad()
-def renormalized_moments(trace: Trace, samples: int) -> dict[str, Moments]:
-    """Every layer normalises with its batch's statistics here, so stale ones do not distort later layers' inputs."""
-    seen: dict[str, Moments] = {}
-    ends = {site.steps[-1]: (site, layer) for site, layer in _comparable(trace.program)}
-
-    def visit(step: Step, values: Mapping[str, Value], results: dict[str, Value]) -> None:
-        if step.name not in ends:
-            return
-        site, layer = ends[step.name]
-        x = batch_norm.input_of(layer, site, values, results[site.output])
-        _add(seen, layer, without_repeats(x, trace.program, samples), FP32.unit_roundoff)
-        has_channels = layer.site or (x.ndim > 1 and x.shape[1] == layer.channel_count)
-        if has_channels and x.numel() >= _FEWEST_VALUES * layer.channel_count:
-            scale, bias = (torch.from_numpy(array).to(x) for array in (layer.parameters.scale, layer.parameters.bias))
-            results[site.output] = layer.norm.exact(x, scale, bias, layer.epsilon)
-
-    exact_run(trace.program, trace.steps, trace.actual, (), visit)
-    return seen

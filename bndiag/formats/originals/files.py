@@ -17,6 +17,7 @@ from bndiag.formats.originals.worker import Failure, Source, answer, import_libr
 from bndiag.formats.sniff import saved_model_folder, sniff
 from bndiag.numerics.formats import Array
 from bndiag.supervise import Child, Crash, shared_child, shared_children
+from bndiag.support.imports import Factory
 
 PACKAGES = {"keras": "keras", "tensorflow": "tensorflow", "litert": "ai_edge_litert", "openvino": "openvino"}
 """What each extra installs."""
@@ -71,7 +72,7 @@ class OriginalFile:
     """
 
     def __init__(
-        self, path: Path, library: str, trust: bool, factory: str | None = None, factory_flag: str = "--ref-factory"
+        self, path: Path, library: str, trust: bool, factory: Factory | None = None, factory_flag: str = "--ref-factory"
     ) -> None:
         self._label, self._library = str(path), library
         self._other_ways = f"build it with {factory_flag}, or {_ELSEWHERE}"

@@ -24,7 +24,7 @@ from bndiag.formats.originals.original import Description
 from bndiag.formats.sniff import sniff
 from bndiag.graph.model import InputSpec
 from bndiag.numerics.formats import Array, numpy_dtype
-from bndiag.support.imports import current_folder_importable, importable
+from bndiag.support.imports import Factory, folder_importable, named_function
 
 _SAFE_FROM = (3, 12)
 """In older releases, a file could run code in spite of `safe_mode`."""
@@ -40,7 +40,7 @@ def import_library() -> Any:
     return keras
 
 
-def load(path: Path, trust: bool, factory: str | None) -> "KerasModel":
+def load(path: Path, trust: bool, factory: Factory | None) -> "KerasModel":
     keras = import_library()
     if not (trust or factory) and tuple(map(int, keras.__version__.split(".")[:2])) < _SAFE_FROM:
         raise BndiagError(f"Keras {keras.__version__} lets a file run code; upgrade it, or pass --trust")
@@ -59,10 +59,10 @@ def _with_its_suffix(path: Path, folder: Path) -> Path:
     return path if path.suffix == suffix else Path(shutil.copy(path, folder / f"model{suffix}"))
 
 
-def _built(factory: str, file: Path) -> Any:
+def _built(factory: Factory, file: Path) -> Any:
     try:
-        with importable(factory):
-            model = resolve_name(factory)()
+        with named_function(factory) as function:
+            model = function()
         if not is_keras_model(model):
             raise TypeError(f"it returned {type(model).__name__}, not a Keras model")
         model.load_weights(str(file / WEIGHTS_NAME if file.is_dir() else file))
@@ -105,7 +105,7 @@ def _header(file: Path) -> tuple[str, Any]:
 def _own_objects(architecture: Any) -> dict[str, Any]:
     """The user's layers and functions that the file names, as far as they can be imported."""
     found = {}
-    with current_folder_importable():
+    with folder_importable():
         for module, name in foreign_names(architecture):
             with suppress(ImportError, AttributeError, ValueError):  # Keras will say what it lacks
                 found[name] = resolve_name(f"{module}:{name}")

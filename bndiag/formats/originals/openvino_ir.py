@@ -12,6 +12,7 @@ from bndiag.formats.originals.dump_script import Activations
 from bndiag.formats.originals.original import Description
 from bndiag.graph.model import InputSpec
 from bndiag.numerics.formats import Array, numpy_dtype
+from bndiag.support.imports import Factory
 from bndiag.support.wording import UniqueNames
 
 PRECISION_HINT = "INFERENCE_PRECISION_HINT"
@@ -29,7 +30,7 @@ def import_library() -> Any:
     return openvino
 
 
-def load(path: Path, trust: bool, factory: str | None) -> "IrModel":
+def load(path: Path, trust: bool, factory: Factory | None) -> "IrModel":
     try:
         return IrModel(path)
     except RuntimeError as error:

@@ -10,6 +10,7 @@ from bndiag.formats.originals.original import Description, are_numbered, chosen_
 from bndiag.formats.sniff import natural_order
 from bndiag.graph.model import InputSpec
 from bndiag.numerics.formats import Array
+from bndiag.support.imports import Factory
 from bndiag.support.wording import UniqueNames
 
 _COPIES = ("Placeholder", "Identity", "IdentityN", "StopGradient", "Reshape", "Squeeze", "ExpandDims")
@@ -23,7 +24,7 @@ def import_library() -> Any:
     return tensorflow
 
 
-def load(path: Path, trust: bool, factory: str | None) -> "SavedModel":
+def load(path: Path, trust: bool, factory: Factory | None) -> "SavedModel":
     return SavedModel(path)
 
 

@@ -13,6 +13,7 @@ from bndiag.formats.originals.original import Description, are_numbered, chosen_
 from bndiag.formats.sniff import natural_order
 from bndiag.graph.model import InputSpec
 from bndiag.numerics.formats import Array
+from bndiag.support.imports import Factory
 from bndiag.support.wording import UniqueNames
 
 _COPIES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "QUANTIZE", "DEQUANTIZE")
@@ -26,7 +27,7 @@ def import_library() -> Any:
     return interpreter
 
 
-def load(path: Path, trust: bool, factory: str | None) -> "TfliteModel":
+def load(path: Path, trust: bool, factory: Factory | None) -> "TfliteModel":
     try:
         return TfliteModel(path)
     except (ValueError, RuntimeError) as error:

@@ -17,6 +17,7 @@ from typing import Any
 from bndiag.errors import BndiagError, summarize
 from bndiag.formats.originals.original import Original
 from bndiag.numerics.formats import Array
+from bndiag.support.imports import Factory
 
 MODULES = {"keras": "keras_model", "tensorflow": "saved_model", "litert": "tflite", "openvino": "openvino_ir"}
 """By the extra that installs its library. Each has `import_library` and `load`."""
@@ -32,7 +33,7 @@ class Source:
     path: Path
     modified: int
     trust: bool
-    factory: str | None
+    factory: Factory | None
 
 
 @dataclass(frozen=True)

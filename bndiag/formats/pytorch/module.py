@@ -1,7 +1,6 @@
 """Live PyTorch modules: handed over, built by a factory, or loaded from a trusted file."""
 
 import inspect
-import pkgutil
 import sys
 import warnings
 from collections import Counter
@@ -22,7 +21,7 @@ from bndiag.graph.model import InputSpec, Layer, Model
 from bndiag.numerics.formats import Array
 from bndiag.options.settings import Settings
 from bndiag.supervise import watched
-from bndiag.support.imports import current_folder_importable, importable
+from bndiag.support.imports import Factory, folder_importable, named_function
 from bndiag.support.wording import count, some
 
 POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
@@ -55,7 +54,7 @@ def users_code() -> Iterator[None]:
 def load_trusted(path: Path, kind: Kind) -> object:
     """Load a file with torch's own loaders, which may run code from it."""
     try:
-        with users_code(), current_folder_importable(), path.open("rb") as file:
+        with users_code(), folder_importable(), path.open("rb") as file:
             if kind == "torchscript":
                 return torch.jit.load(file, map_location="cpu")
             if kind == "pt2":
@@ -70,16 +69,16 @@ def load_trusted(path: Path, kind: Kind) -> object:
         raise BndiagError(f"{path}: torch cannot load it; it may be damaged ({summarize(error)})") from error
 
 
-def build(factory: str, weights: Weights, path: Path) -> tuple[torch.nn.Module, list[str]]:
-    """The module that `factory` ("package.module:function") returns, in eval mode, with these weights.
+def build(factory: Factory, weights: Weights, path: Path) -> tuple[torch.nn.Module, list[str]]:
+    """The module that `factory` returns, in eval mode, with these weights.
 
     Also the prefixes under which the file holds such a module, the one that was used first.
     """
-    if ":" not in factory:
-        raise BndiagError(f"--factory {factory}: write it as package.module:function")
+    if isinstance(factory, str) and ":" not in factory:
+        raise BndiagError(f"--factory {factory}: write it as package.module:function or 'file.py:Class(size=3)'")
     try:
-        with users_code(), importable(factory):
-            module = pkgutil.resolve_name(factory)()
+        with users_code(), named_function(factory) as function:
+            module = function()
     except (Exception, SystemExit) as error:
         raise BndiagError(f"--factory {factory} failed: {type(error).__name__}: {summarize(error)}") from error
     if not isinstance(module, torch.nn.Module):

@@ -12,14 +12,14 @@ from bndiag.cases.batches import Batch
 from bndiag.errors import BndiagError
 from bndiag.exact.edits import LayerEdit
 from bndiag.explain.rounding.moments import add_moments, moments_of
+from bndiag.explain.statistics.layer_by_layer import run_layer_by_layer
 from bndiag.graph.model import Layer
 from bndiag.numerics.batch_norm import Parameters
 from bndiag.numerics.formats import Array, format_of
 from bndiag.repair.diagnosed import Diagnosed
 from bndiag.repair.draft import Draft, StepPatch
-from bndiag.repair.statistics_run import run_layer_by_layer
 from bndiag.rules.evidence import Moments
-from bndiag.rules.stale_statistics import is_stale, rescaling_factors
+from bndiag.rules.misfit import is_stale, rescaling_factors
 from bndiag.rules.untrained_statistics import is_untrained
 from bndiag.support.wording import count, some
 

@@ -30,8 +30,10 @@ Estimator = Callable[[str, Iterator[Tensor] | None], LayerEdit]
 class _WaitingBatch:
     """One batch's run, stopped at each call of a layer that has no statistics yet."""
 
-    def __init__(self, batch: Batch, layers: Collection[str], edits: Edits, rewrites: Sequence[Rewrite]) -> None:
-        self._replay = replay = Replay(batch.program, batch.actual).changed(rewrites, edits)
+    def __init__(
+        self, batch: Batch, layers: Collection[str], edits: Edits, rewrites: Sequence[Rewrite], is_whole: bool
+    ) -> None:
+        self._replay = replay = Replay(batch.program, batch.actual, is_whole=is_whole).changed(rewrites, edits)
         self._samples, self._pending = batch.samples, list(replay.steps)
         self._device = next(iter(batch.program.inputs.values())).device
         self._calls = {
@@ -91,17 +93,23 @@ class _WaitingBatch:
 
 
 def run_layer_by_layer(
-    batches: Iterable[Batch], layers: Collection[str], edits: Edits, rewrites: Sequence[Rewrite], estimate: Estimator
+    batches: Iterable[Batch],
+    layers: Collection[str],
+    edits: Edits,
+    rewrites: Sequence[Rewrite],
+    estimate: Estimator,
+    is_whole: bool = False,
 ) -> None:
     """Calls `estimate` once for each of the `layers` that the run reaches, with those before it already replaced.
 
     A layer with several calls waits for all of them. If one depends on another, its inputs are unknown and None.
+    `is_whole` is as for a `Replay`.
     """
     done: dict[str, LayerEdit] = {}
     with spilling():
         runs = []
         for batch in batches:
-            runs.append(_WaitingBatch(batch, layers, edits, rewrites))
+            runs.append(_WaitingBatch(batch, layers, edits, rewrites, is_whole))
             runs[-1].advance(done)
         while reached := list(dict.fromkeys(layer for run in runs for layer in run.reached())):
             ahead = set[str]().union(*(run.ahead() for run in runs))

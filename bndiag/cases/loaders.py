@@ -1,0 +1,72 @@
+"""A DataLoader as inputs. It is read once, into temporary files, since it may shuffle or augment."""
+
+import shutil
+import sys
+import tempfile
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bndiag.errors import BndiagError, summarize
+from bndiag.formats.pytorch.weights import is_tensor, to_array
+from bndiag.graph.model import Model
+from bndiag.numerics.formats import Array
+
+LABEL_NAMES = ("labels", "label", "y", "targets", "target", "y_true", "classes")
+
+
+@dataclass(frozen=True)
+class LoadedBatches:
+    """Each file holds one batch's tensors under these `keys`, which are names or positions."""
+
+    files: Sequence[Path]
+    keys: Sequence[str | int]
+
+    def label_key(self, model: Model) -> str | int | None:
+        """A dict names its labels. In a tuple, they come after the inputs that the model needs."""
+        named = (key for key in self.keys if str(key).lower() in LABEL_NAMES)
+        return len(model.inputs) if len(model.inputs) in self.keys else next(named, None)
+
+    def inputs(self, file: Path, model: Model) -> dict[str, Array]:
+        arrays = _read(file)
+        arrays.pop(self.label_key(model), None)
+        by_position = {spec.name: arrays[place] for place, spec in enumerate(model.inputs) if place in arrays}
+        return by_position | {key: array for key, array in arrays.items() if isinstance(key, str)}
+
+    def labels(self, model: Model) -> Array | None:
+        found = [_read(file)[key] for file in self.files] if (key := self.label_key(model)) is not None else []
+        return np.concatenate(found) if len({array.shape[1:] for array in found}) == 1 and found[0].ndim else None
+
+
+def _read(file: Path) -> dict[Any, Array]:
+    import torch
+
+    return {key: to_array(tensor) for key, tensor in torch.load(file, weights_only=True, mmap=True).items()}
+
+
+def read_once(inputs: Any) -> Any:
+    """Any other inputs are returned as they are."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(inputs, torch.utils.data.DataLoader):
+        return inputs
+    folder, files, keys = tempfile.mkdtemp(prefix="bndiag-"), list[Path](), list[str | int]()
+    weakref.finalize(loaded := LoadedBatches(files, keys), shutil.rmtree, folder, ignore_errors=True)
+    try:
+        for batch in inputs:
+            items = batch if isinstance(batch, Mapping | list | tuple) else [batch]
+            named = dict(items) if isinstance(items, Mapping) else dict(enumerate(items))
+            first = named.get(0)
+            named = {**first, "labels": named.get(1)} if isinstance(first, Mapping) else named
+            tensors = {key: torch.as_tensor(item).cpu().clone() for key, item in named.items() if is_tensor(item)}
+            keys[:] = [key for key in (keys if files else tensors) if key in tensors]
+            files.append(Path(folder, f"{len(files)}.pt"))
+            torch.save(tensors, files[-1])
+    except Exception as error:
+        raise BndiagError(f"the DataLoader failed: {type(error).__name__}: {summarize(error)}") from error
+    if not keys:
+        raise BndiagError("the DataLoader gives no tensors; each batch must be a tensor, or a tuple or dict of them")
+    return loaded

@@ -1,0 +1,118 @@
+"""The gap between the outputs on the stored statistics and those on the samples' own."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from bndiag.cases.batches import Batch
+from bndiag.cases.candidates import fixed_batch
+from bndiag.cases.starting import Started
+from bndiag.exact.replay import Replay
+from bndiag.explain.statistics.ranking import ranked
+from bndiag.explain.statistics.samples import Samples
+from bndiag.explain.statistics.ways import Contrast, Way, fresh, seen_in
+from bndiag.graph.model import Layer, Model
+from bndiag.measures.criteria import Criteria
+from bndiag.measures.drift import Term, judged_terms, wanted_outputs
+from bndiag.options.settings import Settings
+from bndiag.records import OtherStatistics, Recalibration, StatisticsGap, StatisticsSource
+from bndiag.rules import stale_statistics
+from bndiag.rules.evidence import Moments
+from bndiag.runtimes.program import Value, is_float
+
+FEWEST_SAMPLES = 8
+"""Fewer give no statistics worth comparing with."""
+_BUDGET, _WITH_LABELS = 2**28, 4
+"""The activations of the samples that are run, in elements. Labels are worth so many times more."""
+_LEAST_SAMPLES, _MOST_SAMPLES = 32, 512
+_BATCH, _RANKED = 32, 16
+"""The samples of a batch in training, unless the user says otherwise; and those on which the layers are ranked."""
+
+
+def stored_layers(layers: Iterable[Layer]) -> dict[str, Layer]:
+    return {
+        each.id: each
+        for each in layers
+        if each.norm.stores_statistics and each.mode == "inference" and not each.missing
+    }
+
+
+class Gap:
+    """`first` is any batch of the model. Without labels, a budget limits the samples. With them, all are judged."""
+
+    def __init__(self, model: Model, started: Started, first: Batch, criteria: Criteria, settings: Settings) -> None:
+        self._model, self._criteria, self._settings = model, criteria, settings
+        self._layers, feed = stored_layers(first.program.layers), started.feed
+        self._is_narrow = started.runner.target.precision not in ("fp32", "fp64")
+        elements = sum(value.numel() for value in first.actual.values() if is_float(value)) // first.program.batch_size
+        most = int(np.clip(_BUDGET // max(elements, 1), _LEAST_SAMPLES, _MOST_SAMPLES))
+        fixed = fixed_batch(model.inputs) if model.framework == "onnx" else None
+        every = Samples(
+            started.runner, feed, np.arange(feed.samples), fixed or settings.batch_size or _BATCH, bool(fixed)
+        )
+        self._fitted = every.at_most(most * (_WITH_LABELS if criteria.truth else 1))
+        self._judged = every if criteria.truth else self._fitted
+        self.seen: dict[str, Moments] = {}
+        """The moments behind the fresh statistics."""
+
+    def measured(self) -> StatisticsGap | None:
+        way, self.seen = fresh(self._fitted, self._layers)
+        if not way:
+            return None
+        ways: dict[StatisticsSource, Way] = {"fresh": way, "batch": seen_in(way, False), "own": seen_in(way, True)}
+        contrasts, size = {source: Contrast(source, self._criteria) for source in ways}, 0
+        for batch in self._judged.batches():
+            terms, stored = self._run(batch, {})
+            for source, edits in ways.items():
+                contrasts[source].add(batch, terms, stored, self._run(batch, edits)[1])
+            size = max(size, batch.samples)
+        found = tuple(contrast.record() for contrast in contrasts.values())
+        gap = StatisticsGap(samples=len(self._judged), batch_size=size, others=found)
+        if stale_statistics.needs_the_noise(gap, self._layers, self.seen):
+            gap = replace(gap, noise=self._held_back(way)[1])
+        if suspicion := stale_statistics.suspicion(gap):
+            batch = next(self._fitted.at_most(_RANKED).batches())
+            layers, confirmed = ranked(batch, self._terms(batch), ways[suspicion.best.source], self.seen)
+            paths = self._model.origin.module_paths
+            layers = [replace(layer, module_path=paths.get(layer.id)) for layer in layers]
+            gap = replace(gap, better=suspicion.best.source, layers=tuple(layers), substitution=confirmed)
+        return gap
+
+    def recalibrated(self, only: Collection[str]) -> Recalibration:
+        """What it does to re-estimate `only` these layers."""
+        self._layers = {name: layer for name, layer in self._layers.items() if name in only}
+        way, before = fresh(self._fitted, self._layers)[0], Contrast("fresh", replace(self._criteria, truth=None))
+        for batch in self._judged.batches():
+            before.add(batch, *self._run(batch, {}), self._run(batch, way)[1])
+        gain, after = self._held_back(way)
+        return Recalibration(samples=len(self._judged), before=before.record(), after=after, score=gain.score)
+
+    def _held_back(self, way: Way) -> tuple[OtherStatistics, OtherStatistics]:
+        """Each half of the samples runs on the other half's statistics.
+
+        Returns the stored statistics against that run, and that run against the fresh `way`.
+        """
+        halves, truth = self._judged.halves(), self._criteria.truth
+        if truth and truth.labels is not None:
+            truth = replace(truth, labels=truth.labels[np.concatenate([half.indices for half in halves])])
+        gain = Contrast("held-back", replace(self._criteria, truth=truth))
+        noise = Contrast("fresh", replace(self._criteria, truth=None))
+        for half, other in (halves, halves[::-1]):
+            edits = fresh(other.at_most(len(self._fitted)), self._layers)[0]
+            for batch in half.batches():
+                terms, outputs = self._run(batch, edits)
+                gain.add(batch, terms, self._run(batch, {})[1], outputs)
+                noise.add(batch, terms, outputs, self._run(batch, way)[1])
+        return gain.record(), noise.record()
+
+    def _terms(self, batch: Batch) -> list[Term]:
+        program = batch.program
+        return judged_terms(program, wanted_outputs(program, self._settings.outputs), batch.actual, batch.actual)
+
+    def _run(self, batch: Batch, way: Way) -> tuple[Sequence[Term], Mapping[str, Value]]:
+        """The actual run serves for the stored statistics, unless its rounding could pass for a gap."""
+        terms = self._terms(batch)
+        if not (way or self._is_narrow):
+            return terms, batch.actual
+        return terms, Replay(batch.program, batch.actual, is_whole=True).run({term.value for term in terms}, edits=way)
