@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from bndiag.cases.feed import paths_in
 from bndiag.cases.loaders import read_once
+from bndiag.cases.processed import with_processor
 from bndiag.commands.compare import run_compare
 from bndiag.commands.fix import repair
 from bndiag.commands.gate import run_gate
@@ -20,6 +21,7 @@ from bndiag.commands.many import for_each
 from bndiag.commands.trend import trend_report
 from bndiag.engine import expand, run
 from bndiag.errors import BndiagError
+from bndiag.formats.hugging_face.pretrained import Pretrained
 from bndiag.job import Job
 from bndiag.options.configuration import find_configuration, settings_from
 from bndiag.options.settings import Progress
@@ -44,7 +46,7 @@ def scan(model: Any, inputs: Any = None, *, trend: bool = False, **options: Any)
         raise BndiagError("no model was given")
     if trend:
         return trend_report(sources, inputs, settings)
-    jobs = [Job(source, inputs, settings) for source in sources]
+    jobs = [with_processor(Job(source, inputs, settings)) for source in sources]
     if sources[0] is model:
         return Report(command="scan", models=(_scanned(jobs[0]),))
     return Report(command="scan", models=tuple(for_each([(_scanned, job) for job in jobs])))
@@ -140,7 +142,9 @@ def fix(
     protected = [*paths_in(inputs), *paths_in(ref), *paths_in([options.get("source"), options.get("labels")])]
     skipped = [skip] if isinstance(skip, str) else skip
     request = Request(Path(output), ref, recalibrate, force, dry_run, protected, skipped, keep_float, convert)
-    job = Job(Path(model), read_once(inputs), settings_from(options), ref)
+    if Pretrained.of(model):
+        raise BndiagError(f"{model}: fix repairs one file; name an ONNX export, or a checkpoint with --factory")
+    job = with_processor(Job(Path(model), read_once(inputs), settings_from(options), ref))
     return Report(command="fix", models=(repair(job, request),))
 
 

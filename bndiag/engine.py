@@ -10,6 +10,7 @@ from bndiag.errors import BndiagError, describe, wants_traceback
 from bndiag.explain.examination import Examination
 from bndiag.explain.loader_notes import with_loader_notes
 from bndiag.formats import find_models, load_model
+from bndiag.formats.hugging_face.pretrained import Pretrained
 from bndiag.formats.originals.files import preparing
 from bndiag.graph.model import Model
 from bndiag.job import Inputs, Job, ModelSource
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 def expand(sources: Iterable[Any]) -> Iterator[Any]:
     """Replaces each folder by the model files in it. A folder without any stays, to be refused in its turn."""
     for source in sources:
-        is_folder = isinstance(source, str | os.PathLike) and os.path.isdir(source)  # noqa: PTH112
+        is_folder = isinstance(source, str | os.PathLike) and os.path.isdir(source) and not Pretrained.of(source)  # noqa: PTH112
         yield from (find_models(Path(source)) if is_folder else None) or [source]
 
 

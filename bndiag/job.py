@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
     from bndiag.cases.feed import ConfiguredInputs, InputArrays, InputFiles
     from bndiag.cases.loaders import LoadedBatches
+    from bndiag.cases.processed import Processed
     from bndiag.graph.model import Model
     from bndiag.numerics.formats import Array
     from bndiag.runtimes.pytorch.module_calls import Call
@@ -23,7 +24,7 @@ ModelSource: TypeAlias = "FilePath | Module | Model"
 SideSource: TypeAlias = "FilePath | Module | Mapping[str, Array | Tensor] | Callable[..., object] | Side | None"
 """A model, a dump or its arrays, a live Keras model, or a side that is open already."""
 UserInputs: TypeAlias = "FilePath | Array | Tensor | Sequence[object] | Mapping[str, object]"
-Inputs: TypeAlias = "UserInputs | InputFiles | InputArrays | ConfiguredInputs | LoadedBatches | Call | None"
+Inputs: TypeAlias = "UserInputs | InputFiles | InputArrays | ConfiguredInputs | LoadedBatches | Processed | Call | None"
 """None stands for random ones, or a dump's."""
 
 

@@ -11,6 +11,7 @@ from bndiag.cases.feed import InputArrays, InputFiles, check_names
 from bndiag.cases.fitting import is_input_name
 from bndiag.cases.images import Preprocessing, image_files, left_out
 from bndiag.cases.loaders import LoadedBatches
+from bndiag.cases.processed import Processed
 from bndiag.errors import BndiagError
 from bndiag.formats.dumps.dump import MANIFEST_NAME, Dump, array_name, dump_files, read_dump
 from bndiag.formats.pytorch.weights import is_tensor, to_array
@@ -50,6 +51,8 @@ def input_sources(model: Model, inputs: Inputs, image_options: Mapping[str, obje
         raise BndiagError(f"{model.path}: the model takes no inputs; drop --input")
     if isinstance(inputs, InputArrays):
         return [InputSource("", inputs.label, [(inputs.label, partial(dict, run)) for run in inputs.runs])]
+    if isinstance(inputs, Processed):
+        return [_processed(inputs, model)]
     if isinstance(inputs, LoadedBatches):
         loaded: list[Reader] = [("the DataLoader", partial(inputs.inputs, file, model)) for file in inputs.files]
         return [InputSource("", "the DataLoader", loaded, labels=inputs.labels(model))]
@@ -78,6 +81,18 @@ def input_sources(model: Model, inputs: Inputs, image_options: Mapping[str, obje
         else:
             raise BndiagError(f"an input is a path, an array or a tensor, not {type(item).__name__}")
     return sources
+
+
+def _processed(inputs: Processed, model: Model) -> InputSource:
+    if inputs.images is None:
+        label = f"--text through the tokenizer of {inputs.source.label}"
+        return InputSource("", label, [("--text", partial(inputs.tokens, model))])
+    pictures = image_files(inputs.images)
+    notes = (
+        f"images went through the processor of {inputs.source.label}; see --image",
+        *_unused(inputs.images, pictures),
+    )
+    return InputSource("", str(inputs.images), [(str(path), partial(inputs.pixels, path)) for path in pictures], notes)
 
 
 def _unused(path: Path, files: Sequence[Path]) -> tuple[str, ...]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bndiag.cases.feed import ConfiguredInputs
+from bndiag.cases.processed import with_processor
 from bndiag.errors import BndiagError
 from bndiag.formats import MODEL_SUFFIXES, is_model_file
 from bndiag.job import Job, ModelSource
@@ -55,9 +56,8 @@ def checked_job(
     with blame.noted():
         settings, policy = settings_from(options, configured), policy_from(configured, flags)
     allowed = bool(values.get("allow-no-batch-norm"))
-    return Job(source, inputs, settings, values.get("ref"), values.get("actual")), Check(
-        policy, allowed, blame, flagged
-    )
+    job = with_processor(Job(source, inputs, settings, values.get("ref"), values.get("actual")))
+    return job, Check(policy, allowed, blame, flagged)
 
 
 def find_model(configuration: Configuration, others: Sequence[Path]) -> tuple[Path, str]:

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from bndiag.errors import BndiagError
+from bndiag.formats.hugging_face.pretrained import Pretrained
 from bndiag.formats.keras import files as keras_layout
 from bndiag.formats.shards import indexed_names, is_later_shard
 from bndiag.formats.sniff import saved_model_folder, sniff
@@ -27,6 +28,10 @@ def load_model(source: ModelSource, settings: Settings) -> Model:
         if not weights.is_module(source):
             raise BndiagError(f"a model is a path or a torch.nn.Module, not {type(source).__name__}")
         return load_module(source, settings)  # type: ignore[arg-type]
+    if pretrained := Pretrained.of(source, settings.trust):
+        from bndiag.formats.hugging_face.loading import load_pretrained
+
+        return load_pretrained(pretrained, settings)
     path = Path(source)
     if saved_model_folder(path):
         raise BndiagError(f"{path}: a SavedModel {_ONLY_RUN}")

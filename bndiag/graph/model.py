@@ -248,6 +248,8 @@ class Model:
     key_prefix: str = ""
     origin: Origin = field(default_factory=Origin)
     is_quantized: bool = False
+    is_pretrained: bool = False
+    """Its library has loaded it. It knows its inputs' sizes, and returns more outputs than an export need have."""
     runners: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
     """The open `Runner` under its `Target`, so that a comparison and the scan after it load the model once."""
 

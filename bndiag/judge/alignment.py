@@ -249,7 +249,9 @@ class Aligner:
     def _check_count(self) -> None:
         theirs, paired = self._theirs, self._paired
         surplus = len(theirs.outputs or ()) - len(self._wanted)
-        spare = [key for key in theirs.outputs or () if key not in paired and surplus > 0]
+        spare = [
+            key for key in theirs.outputs or () if key not in paired and surplus > 0 and not theirs.has_spare_outputs
+        ]
         if theirs.outputs is None and len(paired) == len(self._wanted):
             known = [theirs.arrays[key] for key in paired]
             named = [key for key in theirs.named_outputs(self._wanted.values()) if key not in paired]
@@ -261,7 +263,7 @@ class Aligner:
         if spare:
             self._add("count", f"{self._other} has {count(len(spare), 'output')} that the model lacks: {some(spare)}")
         alone = [label for label in self._outputs if label not in self.found.pairs]
-        if alone and theirs.outputs is not None and surplus < 0:
+        if alone and theirs.outputs is not None and surplus < 0 and not self._program.has_spare_outputs:
             self.found.unequal |= dict.fromkeys(alone, f"{self._other} has no such output")
             self._add("count", f"the model has {count(len(alone), 'output')} that {self._other} lacks: {some(alone)}")
 
@@ -274,7 +276,8 @@ class Aligner:
             pairs[label].by == "name" for label in labels
         )
         in_order = places == sorted(places, key=lambda place: place or 0)
-        if None in places or by_name or in_order or not self._theirs.ordered:
+        is_ordered = self._theirs.ordered and not (self._theirs.has_spare_outputs or self._program.has_spare_outputs)
+        if None in places or by_name or in_order or not is_ordered:
             return
         for label, place, right in zip(labels, places, sorted(places, key=lambda place: place or 0), strict=True):
             if place != right:

@@ -54,6 +54,7 @@ class Theirs:
     """Whether it holds an input with channels and positions, just as the model takes it."""
     shapeless: Collection[str] = ()
     """The tensors from raw or text files."""
+    has_spare_outputs: bool = False
 
     @cached_property
     def _matches(self) -> Mapping[str, Match] | None:

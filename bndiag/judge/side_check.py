@@ -161,6 +161,8 @@ class SideCheck:
         saved = {label: array for label, array in outputs.items() if is_float(array) or not self.side.dump.floats_only}
         imposed = {key: value for key, name in settings.pairs.items() if (value := program.value_named(name))}
         self.alignment = Aligner(program, batch.actual, wanted, saved, theirs, imposed, bool(settings.outputs)).found
+        if program.has_spare_outputs and self.alignment.pairs and theirs.outputs is not None and not settings.outputs:
+            wanted = {label: wanted[label] for label in self.alignment.pairs}
         judged = self._judged(program, wanted, outputs, saved, theirs)
         values = {label: output.value for label, output in judged.items()}
         metrics = self._follower.metrics(batch, values) if self._follower else None
@@ -195,6 +197,7 @@ class SideCheck:
             not Path(dump.path).is_dir(),
             self.side.is_saved and any(_holds(tensors.arrays, x) for x in program.inputs.values() if x.ndim > 2),
             {*dump.untyped, *dump.text_errors, *dump.channels_last},
+            bool(self.side.model and self.side.model.is_pretrained),
         )
 
     def _judged(

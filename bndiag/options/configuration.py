@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from bndiag.errors import BndiagError, summarize
-from bndiag.options.settings import ATTRIBUTES, OPTIONS, Settings
+from bndiag.options.settings import ATTRIBUTES, HUB_PREFIX, OPTIONS, Settings
 from bndiag.support.wording import decode, suggestion
 
 _KEYS = {name.replace("_", "-"): option for name, option in OPTIONS.items() if option.configured}
@@ -149,7 +149,7 @@ def _resolved(path: Path, value: object) -> object:
         return {name: _resolved(path, each) for name, each in value.items()}
     if not isinstance(value, str):
         raise BndiagError(f"{path}: expected a path, not {value!r}")
-    return path.parent / value.replace("\\", "/")
+    return Path(value) if value.startswith(HUB_PREFIX) else path.parent / value.replace("\\", "/")
 
 
 def settings_from(options: Mapping[str, Any], configured: Mapping[str, Any] | None = None) -> Settings:
@@ -160,8 +160,7 @@ def settings_from(options: Mapping[str, Any], configured: Mapping[str, Any] | No
     values |= {key: value for key, value in options.items() if value is not None}
     if "shape" in values:
         values["shape"] = shapes_from(values["shape"])
-    if isinstance(values.get("outputs"), str):
-        values["outputs"] = [values["outputs"]]
+    values |= {key: [values[key]] for key in ("outputs", "text") if isinstance(values.get(key), str | Path)}
     return Settings(**{_KEYWORDS[key]: value for key, value in values.items() if key in _KEYWORDS})
 
 

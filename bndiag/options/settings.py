@@ -12,6 +12,8 @@ from bndiag.options.option import Option, Valid
 from bndiag.options.runtimes import PROVIDER_PATTERN, RUNTIMES, backend_class_path
 from bndiag.support.imports import Factory
 
+HUB_PREFIX = "hf:"
+"""Before the name of a model on the Hugging Face Hub, where a path would stand."""
 INT8 = "int8"
 """The precision of a quantised model, whatever the width of its integers."""
 _FLOAT_PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
@@ -77,6 +79,10 @@ class Settings:
     image: Mapping[str, object] = _row(
         {}, "running", list[str], "KEY=VALUE",
         "For images: size=HxW, divide=255, mean=, std=, order=bgr; or imagenet.", configured=(dict,),
+    )  # fmt: skip
+    text: Sequence[str] = _row(
+        (), "running", list[str], "TEXT_OR_FILE", "Inputs through the tokenizer of a Hugging Face side.",
+        configured=(str, list),
     )  # fmt: skip
     shapes: Mapping[str, Sequence[Sequence[int]]] = _row(
         {}, "running", list[str], "[NAME=]1x3x224x224", "The shape of a random input. Repeat it to run at several.",
@@ -188,7 +194,7 @@ ATTRIBUTES = {name: each.name for name, each in _FIELDS.items()}
 """The field of `Settings` that each option sets."""
 
 OPTIONS: dict[str, Option] = {
-    "ref": Option("reference", Path, "REF", "A trusted dump or model to compare with.", holds_paths=True),
+    "ref": Option("reference", Path, "REF", "A trusted model, hf:NAME or dump to compare with.", holds_paths=True),
     "actual": Option(None, Path, "DUMP", "The suspect: a dump, or another model.", holds_paths=True),
     "input": Option(
         "running", list[str], "[NAME=]PATH", "Real inputs: arrays, images, or a folder of them. Default: random.",

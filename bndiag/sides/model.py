@@ -16,6 +16,7 @@ from bndiag.cases.starting import Started
 from bndiag.errors import BndiagError, CannotLoad, CannotRun, OtherSideRefuses, not_deployable
 from bndiag.formats import is_model_file, load_model
 from bndiag.formats.dumps.dump import Dump
+from bndiag.formats.hugging_face.pretrained import Pretrained
 from bndiag.formats.originals.original import NotRunnable
 from bndiag.formats.pytorch.module import VARIADIC, forward_signature
 from bndiag.formats.pytorch.weights import is_averaged, is_module, to_array
@@ -93,9 +94,15 @@ def _not_taken(reference: Model, names: list[str]) -> BndiagError:
 
 
 def read(source: SideSource, role: Role, model: Model, settings: Settings) -> Side | None:
+    own = settings.of_side(role, model.framework == "pytorch" and (model.is_pretrained or os.path.isfile(model.path)))  # noqa: PTH113
+    if pretrained := Pretrained.of(source, settings.trust):
+        from bndiag.formats.hugging_face.loading import load_pretrained
+
+        outputs = [output.name for output in model.source.proto.graph.output] if model.framework == "onnx" else []
+        inputs = [spec.name for spec in model.inputs if model.framework == "onnx"]
+        return ModelSide(load_pretrained(pretrained, own, inputs, outputs), own, role=role)
     if not (is_module(source) or (isinstance(source, str | os.PathLike) and is_model_file(Path(source)))):
         return None
-    own = settings.of_side(role, model.framework == "pytorch" and os.path.isfile(model.path))  # noqa: PTH113
     other = load_model(cast(ModelSource, source), own)
     if other.source is None and not any(is_averaged(layer.id) for layer in model.layers):
         other = _without_averages(other)
@@ -144,6 +151,7 @@ class ModelSide(Side):
         self.batch_size = fixed_batch(model.inputs) if model.inputs else None
         self.asked_precision = settings.precision
         self._runner: Runner | None = None
+        self.assumptions |= dict.fromkeys(model.assumptions if model.is_pretrained else ())
         for choice in (skipped.what for skipped in model.skipped if skipped.kind == "other-weights"):
             self.assumptions[f"the reference is read without {choice}; see --ref-weights"] = None
 
@@ -204,11 +212,11 @@ class ModelSide(Side):
     def narrowed_inputs(self, own: Sequence[InputSpec]) -> list[tuple[InputSpec, ...]]:
         """With the sizes that it fixes and the numbers that it expects, for each input of the same name or place."""
         theirs, by_name = self.model.inputs, {spec.name: spec for spec in self.model.inputs}
-        if len(own) != len(theirs) or not own or theirs[0].guessed:
+        if not (self.model.is_pretrained or (own and len(own) == len(theirs) and not theirs[0].guessed)):
             return []
         found = []
-        for spec, in_place in zip(own, theirs, strict=True):
-            other = by_name.get(spec.name, in_place)
+        for place, spec in enumerate(own):
+            other = by_name.get(spec.name, theirs[place] if len(own) == len(theirs) or not place else spec)
             if spec.guessed and other.shape:
                 spec = replace(spec, shape=other.shape, dtype=other.dtype, tokens=other.tokens or spec.tokens)
             elif spec.shape and other.shape and len(spec.shape) == len(other.shape):

@@ -83,6 +83,7 @@ def _recorded(job: "Job", model: Path, tensors: str) -> "Recording":
 
 
 def _dump_model(model: Path, output: Path, raw: bool, tensors: str, given: Given) -> None:
+    from bndiag.cases.processed import with_processor
     from bndiag.commands.job_files import JobFiles, dump_of, model_digest
     from bndiag.commands.supervision import supervised
     from bndiag.formats.dumps.writing import write_npz, write_raw
@@ -97,7 +98,7 @@ def _dump_model(model: Path, output: Path, raw: bool, tensors: str, given: Given
     else:
         files.claim(output, dump_of(digest))
     with progress_bars("dump") as progress, redirect_stdout(sys.stderr):
-        job = Job(model, given.inputs, settings_from(given.keywords | {"progress": progress}))
+        job = with_processor(Job(model, given.inputs, settings_from(given.keywords | {"progress": progress})))
         recording = supervised(_recorded, job, model, tensors, has_verdict=False)
         recording = replace(recording, model=digest)
         if raw:

@@ -9,6 +9,7 @@ from typing import Any
 
 from bndiag.errors import BndiagError
 from bndiag.formats import is_model_file
+from bndiag.formats.hugging_face.pretrained import Pretrained
 from bndiag.formats.keras.files import shard_index, unzipped_folder
 from bndiag.formats.originals.dump_script import Activations
 from bndiag.formats.originals.keras_code import code_in
@@ -30,7 +31,7 @@ _ELSEWHERE = "dump it where it runs (bndiag dump --script)"
 
 def library_for(source: object) -> str | None:
     """The extra that runs this, if it is the path of an original."""
-    if not isinstance(source, str | os.PathLike):
+    if not isinstance(source, str | os.PathLike) or Pretrained.of(source):
         return None
     path = Path(source)
     if saved_model_folder(path):

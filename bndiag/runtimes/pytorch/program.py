@@ -88,7 +88,7 @@ class TorchProgram(Program):
     outputs_by_position = False  # a place is part of an output's name
 
     def __init__(self, runner: TorchRunner, call: Call) -> None:
-        self._runner, self.call = runner, call
+        self._runner, self.call, self.has_spare_outputs = runner, call, runner.model.is_pretrained
         self._recorder = recorder = Recorder(from_module(runner.module).tensors, runner.target.simulated)
         self.inputs = inputs = {}
         self.input_names = input_names = {}

@@ -1,0 +1,1 @@
+"""A `save_pretrained` folder or a Hub name as a model. transformers or timm loads it."""
