@@ -18,6 +18,7 @@ from bndiag.commands.compare import run_compare
 from bndiag.commands.fix import repair
 from bndiag.commands.gate import run_gate
 from bndiag.commands.many import for_each
+from bndiag.commands.report_files import writing_reports
 from bndiag.commands.trend import trend_report
 from bndiag.engine import expand, run
 from bndiag.errors import BndiagError
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from torch.nn import Module
 
 
+@writing_reports
 def scan(model: Any, inputs: Any = None, *, trend: bool = False, **options: Any) -> Report:
     """Check a model's batch norms, and rank them by their share of the output's drift.
 
@@ -56,6 +58,7 @@ def _scanned(job: Job) -> ModelReport:
     return run(job).report
 
 
+@writing_reports
 def compare(
     model: Any = None,
     inputs: Any = None,
@@ -81,6 +84,7 @@ def compare(
     return run_compare(model, configuration, given, options, None if reproducer is None else Path(reproducer))
 
 
+@writing_reports
 def gate(
     model: Any = None,
     inputs: Any = None,
@@ -117,6 +121,7 @@ def gate(
         return run_gate(model, configuration, given, options, update_baseline)
 
 
+@writing_reports
 def fix(
     model: str | os.PathLike[str],
     output: str | os.PathLike[str],

@@ -11,11 +11,13 @@ from bndiag.explain.examination import Examination
 from bndiag.explain.loader_notes import with_loader_notes
 from bndiag.formats import find_models, load_model
 from bndiag.formats.hugging_face.pretrained import Pretrained
-from bndiag.formats.originals.files import preparing
+from bndiag.formats.originals.files import library_for, load_original, preparing
+from bndiag.formats.originals.original import Description, NotRunnable
+from bndiag.formats.sniff import saved_model_folder
 from bndiag.graph.model import Model
 from bndiag.job import Inputs, Job, ModelSource
 from bndiag.numerics.formats import FORMATS, format_of
-from bndiag.options.settings import INT8, Settings
+from bndiag.options.settings import DEFAULT_TOLERANCES, INT8, Settings
 from bndiag.records import Run, Skipped
 from bndiag.rules import apply_rules
 from bndiag.rules.evidence import Evidence, Measurements
@@ -28,7 +30,8 @@ if TYPE_CHECKING:
 def expand(sources: Iterable[Any]) -> Iterator[Any]:
     """Replaces each folder by the model files in it. A folder without any stays, to be refused in its turn."""
     for source in sources:
-        is_folder = isinstance(source, str | os.PathLike) and os.path.isdir(source) and not Pretrained.of(source)  # noqa: PTH112
+        is_folder = isinstance(source, str | os.PathLike) and os.path.isdir(source)  # noqa: PTH112
+        is_folder = is_folder and not (Pretrained.of(source) or saved_model_folder(Path(source)))
         yield from (find_models(Path(source)) if is_folder else None) or [source]
 
 
@@ -51,12 +54,28 @@ def load(source: ModelSource, settings: Settings) -> Model:
     return with_source(model, load_model(settings.source, settings))
 
 
+def load_for(job: Job) -> Model:
+    """An original is run where that gives a comparison its verdict. Else a Keras file shows its weights."""
+    if isinstance(job.model, Model):
+        return job.model
+    if job.has_other_side and not job.settings.static and (library := library_for(job.model)):
+        try:
+            return load_original(Path(job.label), library, job.settings)
+        except NotRunnable as refusal:
+            if library != "keras":
+                raise
+            model = load(job.model, job.settings)
+            return replace(model, assumptions=(*model.assumptions, str(refusal)))
+    return load(job.model, job.settings)
+
+
 def run(job: Job) -> Examination:
     """Every command gets its report here: open the sides, run each batch on both, judge, and then explain."""
     with preparing(job.reference, job.actual):
-        settings = job.settings
-        model = job.model if isinstance(job.model, Model) else load(job.model, settings)
-        if runs_quantized(model, settings):
+        settings, model = job.settings, load_for(job)
+        if model.framework == "original":
+            job = replace(job, settings=_allowing_for(model.source.description, settings))
+        elif runs_quantized(model, settings):
             job = replace(job, settings=replace(settings, precision=INT8))
         # Before the work. A module shows its steps only as it runs, and a reference the layers that are folded.
         elif settings.layer is not None and model.framework == "onnx" and (job.reference is None or model.layers):
@@ -66,6 +85,15 @@ def run(job: Job) -> Examination:
         return found
     skipped = (*found.report.skipped, Skipped("the search for causes", job.crash, "explanation"))
     return replace(found, report=replace(found.report, skipped=skipped))
+
+
+def _allowing_for(description: Description, settings: Settings) -> Settings:
+    """The limits for the integers or the rounded weights that an original is stored with."""
+    if description.precision == INT8:
+        return replace(settings, precision=INT8)
+    if description.weights and description.precision == "fp32" and settings.tolerance is None:
+        return replace(settings, tolerance=DEFAULT_TOLERANCES["tf32" if description.weights == "fp16" else "fp16"])
+    return settings
 
 
 def _scan(model: Model, job: Job) -> Examination:
@@ -103,6 +131,10 @@ def _compare(model: Model, job: Job) -> Examination:
 def _own_scan(model: Model, inputs: Inputs, settings: Settings, verdict: "Verdict") -> Measurements:
     """After a comparison this scan only explains, so it may fail. It is left out for a suspect from elsewhere."""
     skipped = []
+    if model.framework == "original" and verdict.run:
+        backend, _, version = model.source.description.runtime.partition(" ")
+        run = replace(verdict.run, backend=backend, versions={backend: version}, device="cpu", exact_device=None)
+        return Measurements((), replace(run, assumptions=(*run.assumptions, *model.assumptions)))
     if verdict.role == "reference" and not (settings.verdict_only and verdict.run):
         try:
             return _measure(model, inputs, settings, blames_rounding=False)

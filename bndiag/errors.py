@@ -15,6 +15,10 @@ class OtherSideRefuses(BndiagError):
     """The model has run on some inputs, and the other side does not."""
 
 
+class NoWeights(BndiagError):
+    """A sound file of PyTorch's holds something else than a model, such as one tensor."""
+
+
 class CannotRun(BndiagError):
     """A backend could not load or run the model. Another backend, device or input shape may work."""
 

@@ -5,6 +5,7 @@ unless their name says otherwise. A `module_path` is the name that a step has in
 PyTorch source, where an ONNX file records it. docs/report.md describes them.
 """
 
+import html
 import math
 from dataclasses import dataclass, field
 from typing import Literal
@@ -629,3 +630,15 @@ class Report:
     trend: Trend | None = None
     probes: tuple[Probe, ...] = ()
     versions: dict[str, str] = field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        from bndiag.reports.terminal.report import terminal_text
+
+        return terminal_text(self)
+
+    def _repr_html_(self) -> str:
+        """A notebook shows this. The frame keeps the page's styles to itself."""
+        from bndiag.reports.html_report import to_html
+
+        page = html.escape(to_html(self))
+        return f'<iframe srcdoc="{page}" sandbox="allow-scripts" style="width: 100%; height: 42em; border: 0"></iframe>'

@@ -115,6 +115,12 @@ def convert(folder):
     write_tflite("scaled", "fp16.tflite", target_spec=tf.lite.TargetSpec(supported_types=[tf.float16]), **smaller)
     integers = {"inference_input_type": tf.int8, "inference_output_type": tf.int8}
     write_tflite("saved", "int8.tflite", representative_dataset=lambda: [[pixels()]], **integers, **smaller)
+    (wrong := classifier()).get_layer("backbone").get_layer("bn2").epsilon = 0.1
+    wrong.export(folder / "wrong", verbose=False)
+    write_tflite("wrong", "wrong.tflite")
+    recurrent = filled(tf_keras.Sequential([tf_keras.Input((5, 4), batch_size=1), tf_keras.layers.LSTM(6)]))
+    recurrent.save(folder / "lstm")
+    write_tflite("lstm", "lstm.tflite")
     old = classifier(kit=tf_keras)
     old.save(folder / "keras2_saved")
     start = tf_keras.Input((*SIZE, 3))

@@ -62,7 +62,7 @@ def input_sources(model: Model, inputs: Inputs, image_options: Mapping[str, obje
         items = list(inputs.items())
     else:
         items = [("", given) for given in (inputs if isinstance(inputs, list | tuple) else [inputs])]
-    if model.framework != "onnx" and not (items and all(isinstance(given, str | os.PathLike) for _, given in items)):
+    if model.framework == "pytorch" and not (items and all(isinstance(given, str | os.PathLike) for _, given in items)):
         return None
     specs = tuple(dict.fromkeys((*model.inputs, *model.optional_inputs)))
     check_names((name for name, _ in items), specs, "--input")

@@ -10,21 +10,19 @@ from torch import Tensor
 from bndiag.cases.batches import BATCH_ELEMENTS, followed_batches, start_model
 from bndiag.cases.candidates import candidate_feeds
 from bndiag.errors import BndiagError, CannotRun
-from bndiag.formats import load_model
 from bndiag.formats.dumps.dump import METADATA_KEY
 from bndiag.formats.dumps.writing import Recording
-from bndiag.formats.originals.files import OriginalFile, preparing
+from bndiag.formats.originals.files import load_original, preparing
 from bndiag.formats.pytorch.weights import to_array
-from bndiag.graph.model import InputSpec, Model, batch_norms
+from bndiag.graph.model import Model, batch_norms
 from bndiag.job import Inputs
-from bndiag.numerics.formats import FP32, Array
+from bndiag.numerics.formats import Array
 from bndiag.options.settings import Settings
 from bndiag.runtimes.program import Program, Value, is_float
 from bndiag.runtimes.runtime import runtime_for
 from bndiag.support.wording import UniqueNames, some
 
 SELECTIONS = ("all", "batch-norms", "outputs")
-_UNDECLARED = (InputSpec("input", "float32", None),)
 
 
 def check_selection(selection: str) -> None:
@@ -96,16 +94,9 @@ def _selected(program: Program, selection: str) -> list[str]:
 
 def record_original(path: Path, library: str, inputs: Inputs, selection: str, settings: Settings) -> Recording:
     check_selection(selection)
-    as_usual = settings.backend in ("auto", library) and settings.layout == "channels-first"
-    if settings.precision or settings.provider or not as_usual or settings.device not in ("auto", "cpu"):
-        flags = "--precision, --backend, --provider, --layout and --device"
-        raise BndiagError(f"{path} runs as it is stored, on the CPU; drop {flags}")
     with preparing(path):
-        if library == "keras":
-            load_model(path, settings)  # refuses a damaged file before Keras sees it
-        original = OriginalFile(path, library, settings.trust, settings.factory, "--factory")
-        description = original.description
-        model = Model(str(path), "keras", (), FP32, inputs=description.inputs or _UNDECLARED)
+        model = load_original(path, library, settings)
+        original, description = model.source, model.source.description
         feed = candidate_feeds(model, inputs, settings)[0]
         if feed.left_out:
             raise BndiagError(f"no input is given for {some(feed.left_out)}; pass it with --input")

@@ -11,17 +11,19 @@ from bndiag.commands.checks import Check, checked_job, find_model
 from bndiag.commands.job_files import check_place
 from bndiag.commands.many import for_each
 from bndiag.commands.snapshot_check import SnapshotCheck
-from bndiag.engine import expand, load, run
-from bndiag.errors import BndiagError
+from bndiag.engine import expand, load_for, run
+from bndiag.errors import BndiagError, NoWeights
 from bndiag.explain.examination import Examination
 from bndiag.graph.model import Model
 from bndiag.job import Job
 from bndiag.judge.baseline import Baseline
 from bndiag.judge.baseline_file import Entry, Key
 from bndiag.judge.decision import decide
+from bndiag.numerics.formats import FP32
 from bndiag.options.configuration import Configuration
 from bndiag.options.settings import Settings
 from bndiag.records import ModelReport, Report, Skipped
+from bndiag.supervise import shared_children
 
 
 def run_gate(
@@ -50,12 +52,18 @@ def run_gate(
 
 def _verdict(check: Check, baseline: Baseline | None, update: bool, job: Job) -> tuple[ModelReport, dict[Key, Entry]]:
     """With the entries to record, since a worker has only a copy of the baseline."""
-    with check.blame.noted():
+    with check.blame.noted(), shared_children():
         return _judged(job, check, baseline, update), dict(baseline.recorded) if baseline else {}
 
 
 def _judged(job: Job, check: Check, baseline: Baseline | None, update: bool) -> ModelReport:
-    model, settings = load(job.model, job.settings), job.settings
+    try:
+        model, settings = load_for(job), job.settings
+    except NoWeights:
+        if job.has_other_side or not (job.settings.static and check.allows_no_batch_norm):
+            raise
+        # A hook passes on every file with a model's extension.
+        model, settings = Model(job.label, "pytorch", (), FP32, assumptions=("it holds no model",)), job.settings
     examined = _examine(replace(job, model=model), check)
     report, policy = examined.report, check.policy.with_whole_norms(examined.inner_steps)
     has_no_layer = not (report.comparisons or _has_its_norms(report, model))
@@ -118,10 +126,11 @@ def _nothing_to_check(report: ModelReport, model: Model) -> BndiagError:
 def _without_batch_norm(
     report: ModelReport, model: Model, check: Check, settings: Settings, has_snapshot: bool
 ) -> ModelReport:
+    if report.drift is None and not settings.static and (check.allows_no_batch_norm or model.source is not None):
+        why = "".join(f"; skipped {skipped.what}: {skipped.reason}" for skipped in report.skipped[:1])
+        raise BndiagError(f"{report.path}: nothing was checked, since it has no batch norm and was not run{why}")
     if not (check.allows_no_batch_norm or has_snapshot):
         raise _nothing_to_check(report, model)
-    if report.drift is None and not settings.static:
-        raise BndiagError(f"{report.path}: nothing was checked, since it has no batch norm and was not run")
     reason = "by --allow-no-batch-norm" if check.allows_no_batch_norm else "the baseline holds its outputs"
     allowed = (
         replace(finding, suppressed=reason) if finding.rule == "no-batch-norm" else finding

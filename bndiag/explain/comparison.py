@@ -13,6 +13,7 @@ from bndiag.explain.correspondence import Correspondence
 from bndiag.explain.coverage import kinds_of_parts
 from bndiag.explain.diff.differ import Differ
 from bndiag.explain.explainer import Explainer
+from bndiag.explain.first_departure import with_first_departure
 from bndiag.explain.knowledge import Knowledge
 from bndiag.explain.outcome import Outcome, without_quantization, without_their_rounding
 from bndiag.explain.weights.comparison import compare_weights
@@ -25,9 +26,11 @@ from bndiag.judge.verdict import Verdict
 from bndiag.options.settings import Settings
 from bndiag.records import Comparison, Pair, Skipped
 from bndiag.rules.evidence import Difference
+from bndiag.runtimes.original import OriginalProgram
 from bndiag.runtimes.program import is_float
 from bndiag.sides.model import IdenticalSide, ModelSide
 from bndiag.sides.original import OriginalSide
+from bndiag.sides.parts import exported_part
 from bndiag.sides.readers import read_side
 from bndiag.sides.side import Role, Side
 from bndiag.support.memory import release_memory
@@ -60,7 +63,9 @@ def compare(model: Model, job: Job, follower: Follower | None = None) -> Compare
     """With a `follower`, which explains in its own way, no causes are searched for."""
     settings, sides, skipped = job.settings, _open_sides(model, job), list[Skipped]()
     reference = sides.get("reference")
-    if reference and reference.model:
+    if reference and reference.model and not settings.static:
+        model = exported_part(model, reference.model, settings)
+    if reference and reference.model and model.framework != "original":
         if settings.static and model.is_quantized and not reference.model.is_quantized:
             model = _with_float_weights(model, reference.model)
         with may_fail("the search for folded layers", skipped):
@@ -115,7 +120,10 @@ def _explained(verdict: Verdict, check: SideCheck, model: Model, settings: Setti
         correspondence=Correspondence(side, check.outputs.judged, check.alignment.unequal, check.alignment.endings),
     )
     program, failures, is_quantized = worst.batch.program, list[Skipped](), side.model and side.model.is_quantized
-    if program.opaque:
+    if isinstance(program, OriginalProgram):
+        with may_fail(SEARCH, failures):
+            outcome = with_first_departure(outcome, program.inner, worst.tensors.inner) if searches else outcome
+    elif program.opaque:
         reason = f"the module cannot be followed, since {program.opaque}; export it to ONNX"
         failures.append(Skipped(SEARCH, reason, "explanation"))
     elif isinstance(side, IdenticalSide):

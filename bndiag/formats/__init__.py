@@ -16,7 +16,7 @@ from bndiag.options.settings import Settings
 MODEL_SUFFIXES = (".onnx", ".pt", ".pth", ".pt2", ".ckpt", ".safetensors", ".torchscript", ".pth.tar", ".keras", ".h5")
 _ALSO_MODELS = re.compile(r"(diffusion_)?pytorch_model([-.].+)?\.bin")
 _MAYBE_RAW = (".bin", ".raw", ".dat", ".data", ".pb")
-_ONLY_RUN = "can be run, but not analysed; pass it as --ref or --actual, with an ONNX or PyTorch model as MODEL"
+_ONLY_RUN = "can be run, but not analysed; compare it with another model or a dump, as --ref"
 
 
 def load_model(source: ModelSource, settings: Settings) -> Model:

@@ -223,7 +223,7 @@ class Origin:
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """`source` is what a backend runs: an `OnnxSource`, an `nn.Module`, or None for weights alone.
+    """`source` is what a backend runs: an `OnnxSource`, an `nn.Module`, an `Original`, or None for weights alone.
 
     `weights()` yields the name and values of each float tensor that is no scalar. `counters`
     holds those of `TRAINING_COUNTERS` that a checkpoint has. `key_prefix` is what a checkpoint has
@@ -235,7 +235,7 @@ class Model:
     """
 
     path: str
-    framework: Literal["onnx", "pytorch", "keras"]
+    framework: Literal["onnx", "pytorch", "keras", "original"]
     layers: tuple[Layer, ...]
     stored_format: FloatFormat
     source: Any = None
@@ -250,6 +250,8 @@ class Model:
     is_quantized: bool = False
     is_pretrained: bool = False
     """Its library has loaded it. It knows its inputs' sizes, and returns more outputs than an export need have."""
+    stands_for: Mapping[str, float] | None = None
+    """If it is a part of the module that was given: the value of each scalar input that chooses that part."""
     runners: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
     """The open `Runner` under its `Target`, so that a comparison and the scan after it load the model once."""
 

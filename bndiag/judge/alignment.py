@@ -276,7 +276,8 @@ class Aligner:
             pairs[label].by == "name" for label in labels
         )
         in_order = places == sorted(places, key=lambda place: place or 0)
-        is_ordered = self._theirs.ordered and not (self._theirs.has_spare_outputs or self._program.has_spare_outputs)
+        has_spare = self._theirs.has_spare_outputs or self._program.has_spare_outputs
+        is_ordered = self._theirs.ordered and self._program.has_ordered_outputs and not has_spare
         if None in places or by_name or in_order or not is_ordered:
             return
         for label, place, right in zip(labels, places, sorted(places, key=lambda place: place or 0), strict=True):

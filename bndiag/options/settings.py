@@ -210,11 +210,13 @@ OPTIONS: dict[str, Option] = {
     "config": Option("policy", Path, "FILE", "Default: bndiag.toml or pyproject.toml.", configured=False),
     "all": Option("reporting", bool, None, "List everything, not only what is most urgent.", configured=False),
     "format": Option(
-        "reporting", str, "table|json|...", "Standard output: table, json, junit, sarif, markdown, html, csv or text.",
+        "reporting", str, "table|json|...",
+        "Standard output: table, json, junit, sarif, markdown, html, csv, text or netron.",
         configured=False,
     ),
     "report": Option(
-        "reporting", list[Path], "FILE", "Also write this file: .html, .json, .xml, .sarif, .md, .csv or .txt.",
+        "reporting", list[Path], "FILE",
+        "Also write this file: .html, .json, .xml, .sarif, .md, .csv, .txt or .netron.json.",
         configured=False,
     ),
     "force": Option("reporting", bool, None, "Replace a file that would otherwise be kept.", configured=False),

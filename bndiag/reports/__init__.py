@@ -11,6 +11,7 @@ from bndiag.reports.html_report import to_html
 from bndiag.reports.json_report import to_json
 from bndiag.reports.junit import to_junit
 from bndiag.reports.markdown import to_markdown
+from bndiag.reports.netron import to_netron
 from bndiag.reports.sarif import to_sarif
 from bndiag.reports.text import to_text
 from bndiag.support.wording import decode
@@ -23,6 +24,7 @@ FORMATS: dict[str, Callable[[Report], str]] = {
     "html": to_html,
     "csv": to_csv,
     "text": to_text,
+    "netron": to_netron,
 }
 _EXTENSIONS = {
     ".html": "html",
@@ -37,6 +39,7 @@ _EXTENSIONS = {
 
 _OPENINGS = {
     "json": r'\{\s*"schema_version": \d+,\s*"command":',
+    "netron": r'\{\s*"signature": "netron:attachment",\s*"producer": "bndiag"',
     "junit": r'<\?xml[^>]*>\s*<testsuites name="bndiag ',
     "sarif": r'\{[^[]*"runs": \[\s*\{\s*"tool": \{\s*"driver": \{\s*"name": "bndiag"',
     "markdown": r"## bndiag \w+: ",
@@ -59,8 +62,8 @@ def is_report(path: Path) -> bool:
 
 def format_for(path: Path) -> str:
     """The format that a report file's extension asks for."""
-    if path.name.lower().endswith(".sarif.json"):
-        return "sarif"
+    for name in (name for name in ("sarif", "netron") if path.name.lower().endswith(f".{name}.json")):
+        return name
     if path.suffix.lower() not in _EXTENSIONS:
         raise BndiagError(f"--report {path}: the extension must be one of {', '.join(_EXTENSIONS)}")
     return _EXTENSIONS[path.suffix.lower()]

@@ -32,7 +32,7 @@ _SIGNS = {
 def check(evidence: Evidence) -> Iterator[Finding]:
     origin = evidence.measured.origin
     expected = batch_norms(evidence.layers) if origin.had_batch_norms else evidence.layers
-    if expected:
+    if expected or evidence.framework == "original":
         return
     remedy = f"pass the {_SOURCES[origin.exported_from]} that it was exported from as --source"
     if evidence.framework != "onnx":

@@ -55,6 +55,8 @@ def report(difference: Difference, evidence: Evidence) -> Finding:
     remedy = "compare that step's weights, attributes and inputs on both sides; a dump of more layers narrows it down"
     if difference.cause == "reference-runtime":
         remedy = "scan the reference, to see which of its steps loses the digits"
+    if difference.cause == "departure":
+        remedy = "compare that layer on both sides; with an ONNX or PyTorch model as MODEL, bndiag looks for the cause"
     effect = (
         f"; that causes a drift of {difference.effect:.1e}"
         if difference.effect and math.isfinite(difference.effect)
@@ -64,7 +66,9 @@ def report(difference: Difference, evidence: Evidence) -> Finding:
         rule=NAME,
         severity="error" if unaccounted and not (minor and evidence.has_error()) else "warning",
         layer=difference.parts[0] if difference.parts else None,
-        message=f"no known cause fits: {difference.how}{'' if is_harmless(difference) else effect}",
+        message="no known cause fits: " * (difference.cause != "departure")
+        + difference.how
+        + ("" if is_harmless(difference) else effect),
         remedy=remedy,
         cause=difference.cause,
         steps=difference.suspects,

@@ -77,6 +77,8 @@ class Program(ABC):
     """The steps that `exact` has left to the real runtime so far. They have no derivative."""
     outputs_by_position: bool = True
     """Whether users can take its outputs by their place, even where they have names."""
+    has_ordered_outputs: bool = True
+    """False where a signature has sorted them by name."""
     has_spare_outputs: bool = False
     """Whether it returns all that it can, so that another side need not have them all."""
     has_optimizer: bool = False

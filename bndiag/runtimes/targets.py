@@ -7,12 +7,16 @@ from bndiag.graph.model import Model
 from bndiag.numerics.formats import FORMATS
 from bndiag.options.settings import INT8, Settings
 from bndiag.runtimes.devices import CPU, choose_device
+from bndiag.runtimes.original import OriginalRunner
 from bndiag.runtimes.program import Runner, Target
 from bndiag.runtimes.runtime import runtime_for
 
 
 def candidate_targets(model: Model, settings: Settings) -> list[Target]:
     """The targets that the options allow, best first. Each says where it differs from what was asked."""
+    if model.framework == "original":
+        precision = model.source.description.precision
+        return [Target(model.source.description.runtime, CPU, CPU, "fp32" if precision == INT8 else precision)]
     usual = "onnxruntime" if model.framework == "onnx" or settings.provider else "torch"
     backend = usual if settings.backend == "auto" else settings.backend
     if settings.precision == INT8 and not model.is_quantized:
@@ -62,6 +66,8 @@ def open_runner(model: Model, target: Target, seed: int) -> Runner:
             close_runner(model)
             model.runners[target] = OnnxRunner(model, target)
         return model.runners[target]
+    if model.framework == "original":
+        return OriginalRunner(model.source, target)
     from bndiag.runtimes.pytorch.program import TorchRunner
 
     return TorchRunner(model, target, seed)

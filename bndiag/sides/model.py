@@ -7,12 +7,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import cast
 
+import numpy as np
 import torch
 
 from bndiag.cases.batches import Batch, batches, start_model
 from bndiag.cases.candidates import candidate_feeds, fixed_batch
 from bndiag.cases.feed import InputArrays
 from bndiag.cases.starting import Started
+from bndiag.cases.state import is_cache
 from bndiag.errors import BndiagError, CannotLoad, CannotRun, OtherSideRefuses, not_deployable
 from bndiag.formats import is_model_file, load_model
 from bndiag.formats.dumps.dump import Dump
@@ -27,6 +29,7 @@ from bndiag.options.settings import Settings
 from bndiag.records import Skipped
 from bndiag.runtimes.program import Program, Runner, Value, arrays_of, cast_floats
 from bndiag.runtimes.targets import close_runner
+from bndiag.sides.parts import exported_part
 from bndiag.sides.side import Role, Side, Tensors, joined
 from bndiag.support.wording import some
 
@@ -59,7 +62,9 @@ def bind_inputs(batch: Batch, reference: Model, imposed: Mapping[str, str]) -> B
     known = {spec.name for spec in (*reference.inputs, *reference.optional_inputs)}
     renamed = {own: theirs for theirs, own in imposed.items() if theirs in known}
     arrays = {renamed.get(name, name): to_array(x) for name, x in batch.program.named_inputs.items()}
-    specs = reference.inputs_for(arrays, by_position=True)
+    arrays, notes = _with_scalars_settled(arrays, reference)
+    by_keyword = [name for name in arrays if reference.is_pretrained and is_cache(name)]
+    specs = reference.inputs_for([name for name in arrays if name not in by_keyword], by_position=True)
     free = [spec.name for spec in specs if spec.name not in arrays]
     others = [name for name in arrays if name not in known]
     if lacking := free[len(others) :] or sorted(known.intersection(batch.unused) - {spec.name for spec in specs}):
@@ -70,7 +75,6 @@ def bind_inputs(batch: Batch, reference: Model, imposed: Mapping[str, str]) -> B
     if unnamed and not any(parameter.kind in VARIADIC for parameter in parameters.values()):
         raise _not_taken(reference, unnamed)
     pairs = dict(zip(others, free, strict=False))
-    notes = []
     if is_module:
         specs += tuple(InputSpec(name, reference.stored_format.dtype, None, guessed=True) for name in unnamed)
         reference = replace(reference, inputs=specs, optional_inputs=())
@@ -81,6 +85,17 @@ def bind_inputs(batch: Batch, reference: Model, imposed: Mapping[str, str]) -> B
     else:  # Its declared shapes can tell the others apart.
         arrays = {f"input {others.index(key)}" if key in others else key: array for key, array in arrays.items()}
     return Binding(reference, InputArrays("the model's inputs", [arrays]), tuple(unnamed), tuple(notes))
+
+
+def _with_scalars_settled(arrays: Mapping[str, Array], reference: Model) -> tuple[dict[str, Array], list[str]]:
+    """A scalar that only chooses a branch is dropped for a part that is that branch, and added for a whole."""
+    chosen = reference.stands_for or {}
+    kept = {name: x for name, x in arrays.items() if name not in chosen or (x != chosen[name]).any()}
+    lacking = [spec for spec in reference.inputs if spec.name not in kept and len(kept) < len(reference.inputs)]
+    added = {
+        spec.name: np.array(spec.usual, spec.dtype) for spec in lacking if spec.usual is not None and spec.shape == ()
+    }
+    return kept | added, [f"{reference.path} gets {name}={x}, the value that it expects" for name, x in added.items()]
 
 
 def _not_taken(reference: Model, names: list[str]) -> BndiagError:
@@ -103,7 +118,7 @@ def read(source: SideSource, role: Role, model: Model, settings: Settings) -> Si
         return ModelSide(load_pretrained(pretrained, own, inputs, outputs), own, role=role)
     if not (is_module(source) or (isinstance(source, str | os.PathLike) and is_model_file(Path(source)))):
         return None
-    other = load_model(cast(ModelSource, source), own)
+    other = exported_part(load_model(cast(ModelSource, source), own), model, own)
     if other.source is None and not any(is_averaged(layer.id) for layer in model.layers):
         other = _without_averages(other)
     if (model.framework, other.framework) != ("onnx", "onnx") or model.is_quantized:
@@ -151,7 +166,9 @@ class ModelSide(Side):
         self.batch_size = fixed_batch(model.inputs) if model.inputs else None
         self.asked_precision = settings.precision
         self._runner: Runner | None = None
-        self.assumptions |= dict.fromkeys(model.assumptions if model.is_pretrained else ())
+        self.assumptions |= dict.fromkeys(
+            model.assumptions if model.is_pretrained or model.stands_for is not None else ()
+        )
         for choice in (skipped.what for skipped in model.skipped if skipped.kind == "other-weights"):
             self.assumptions[f"the reference is read without {choice}; see --ref-weights"] = None
 
@@ -212,6 +229,8 @@ class ModelSide(Side):
     def narrowed_inputs(self, own: Sequence[InputSpec]) -> list[tuple[InputSpec, ...]]:
         """With the sizes that it fixes and the numbers that it expects, for each input of the same name or place."""
         theirs, by_name = self.model.inputs, {spec.name: spec for spec in self.model.inputs}
+        if self.model.stands_for is not None or (own and own[0].guessed and own[0].axes):
+            return []  # A part has the sizes of its export.
         if not (self.model.is_pretrained or (own and len(own) == len(theirs) and not theirs[0].guessed)):
             return []
         found = []

@@ -9,12 +9,15 @@ from bndiag_cli import compare, dump, explain, fix, gate, probe, scan
 from bndiag_cli.output import ReportingCommand
 
 app = typer.Typer(
-    help="""Find the batch-norm layer that makes a model's outputs drift, and say why.
+    help="""Say why two versions of a model differ: which layer, whether it matters, and what to do.
+
+    It knows batch norms best: their rounding, their epsilon and their stored statistics.
 
     \b
     Examples:
-      bndiag scan model.onnx --precision fp16
+      bndiag compare model.onnx --ref hf:microsoft/resnet-50 --input photos/
       bndiag compare model.onnx --ref tf_outputs.npz --report report.html
+      bndiag scan model.onnx --precision fp16
       bndiag gate models/
     """,
     no_args_is_help=True,
@@ -22,8 +25,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command(cls=ReportingCommand)(scan.scan)
 app.command(cls=ReportingCommand)(compare.compare)
+app.command(cls=ReportingCommand)(scan.scan)
 app.command(cls=ReportingCommand)(gate.gate)
 app.command(cls=ReportingCommand)(fix.fix)
 app.command(cls=ReportingCommand)(probe.probe)

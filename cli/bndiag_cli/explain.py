@@ -16,8 +16,8 @@ def explain(
     """
     from rich.table import Table
 
+    from bndiag.reports.terminal.console import new_console, print_labelled, text
     from bndiag.rules import RULES, manual_entry
-    from bndiag_cli.terminal import new_console, print_labelled, text
 
     console = new_console()
     if rule is None:

@@ -10,8 +10,8 @@ from rich.text import Text
 from bndiag.options.configuration import find_configuration
 from bndiag.options.settings import INT8
 from bndiag.records import Finding, ModelReport, Report
+from bndiag.reports.terminal.console import text
 from bndiag_cli.options import JUDGING, REFERENCE, RUNNING, Given, quoted
-from bndiag_cli.terminal import text
 
 _LABEL = "next    "
 _FROM_A_REFERENCE = ("epsilon-mismatch", "epsilon-formula", "parameter-mismatch")

@@ -99,9 +99,9 @@ def _tell_github(report: Report) -> str | None:
 
 
 def _print(report: Report, output_format: str, given: Given) -> None:
+    from bndiag.reports.terminal.console import new_console
+    from bndiag.reports.terminal.report import show_report
     from bndiag_cli.next_command import show_next_command
-    from bndiag_cli.report_view import show_report
-    from bndiag_cli.terminal import new_console
 
     if output_format == "table":
         console = new_console()

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import bndiag
-from bndiag_cli.terminal import shorten
+from bndiag.reports.terminal.console import shorten
 from tests.graphs import Graph, chain, images, make_constant
 from tests.processes import COMMAND, ENVIRONMENT, process
 

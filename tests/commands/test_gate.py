@@ -256,3 +256,8 @@ def test_assert_no_drift_never_passes_without_a_drift():
     torch.save(small_net().state_dict(), "net.pth")
     with pytest.raises(BndiagError, match="could not be measured"):
         assert_no_drift("net.pth")
+
+
+def test_the_hook_lets_a_plain_tensor_through(tmp_path, cli):
+    torch.save(torch.ones(3), path := tmp_path / "mean.pt")
+    assert (cli("gate", "--static", "--allow-no-batch-norm", path).status, cli("gate", path).status) == (0, 2)

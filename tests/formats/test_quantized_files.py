@@ -184,3 +184,45 @@ def test_an_output_of_labels_is_followed_by_its_scores(tmp_path):
     net.model = lambda *_: model
     report = scanned(Files.of(net, tmp_path).quantized(), X)
     assert report.drift.explained == pytest.approx(1, abs=0.1)
+
+
+def test_blocks_of_two_bits_have_four_levels(tmp_path):
+    from onnxruntime.quantization.matmul_nbits_quantizer import DefaultWeightOnlyQuantConfig, MatMulNBitsQuantizer
+
+    path, x = dense(tmp_path), images(16, shape=(64,))
+    quantizer = MatMulNBitsQuantizer(onnx.load(path), bits=2, algo_config=DefaultWeightOnlyQuantConfig(32, bits=2))
+    quantizer.process()
+    quantizer.model.save_model_to_file(str(tmp_path / "q.onnx"))
+    report = compared(tmp_path / "q.onnx", x, ref=path)
+    assert {tensor.dtype for tensor in report.tensors} == {"uint2"}
+    assert not any("256" in finding.message for finding in report.findings)
+    (fixed,) = bndiag.fix(tmp_path / "q.onnx", tmp_path / "f.onnx", x, ref=path, keep_float=2, device="cpu").models
+    assert drift(tmp_path / "f.onnx", path, x) < fixed.repair.drift_before
+
+
+def test_the_gate_says_why_it_skips_float8(tmp_path):
+    net = Graph(("n", 8), opset=19)
+    grid = np.float32(0.1), np.zeros((), onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.FLOAT8E4M3FN))
+    net.add("DequantizeLinear", net.add("QuantizeLinear", "x", *grid), *grid)
+    assert "float8_e4m3fn is not covered" in bndiag.gate(net.save(tmp_path), device="cpu").models[0].error
+
+
+def test_an_openvino_file_with_compressed_weights_is_quantised(tmp_path):
+    from bndiag.formats.originals.openvino_ir import import_library
+
+    openvino, path = import_library(), dense(tmp_path)
+    ops, model = openvino.opset13, openvino.Core().read_model(path)
+    for weight in (op for op in model.get_ops() if op.get_type_name() == "Constant" and len(op.shape) == 2):
+        step = np.abs(weight.data).max() / 127
+        levels = ops.convert(ops.constant(np.round(weight.data / step).astype(np.int8)), np.float32)
+        weight.output(0).replace(ops.multiply(levels, np.float32(step)).output(0))
+    openvino.save_model(model, tmp_path / "model.xml", compress_to_fp16=False)
+    report = compared(tmp_path / "model.xml", images(16, shape=(64,)), ref=path)
+    assert (report.run.precision, report.status, report.drift.relative_error > 1e-3) == ("int8", "passed", True)
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
+def test_weights_beyond_protobufs_limit_go_through_a_file(tmp_path, monkeypatch, backend):
+    monkeypatch.setattr("bndiag.formats.onnx.external_data._MOST_BYTES_INSIDE", 0)
+    (report,) = bndiag.scan(dense(tmp_path), backend=backend, precision="fp32", device="cpu").models
+    assert (report.run.backend, 0 < report.drift.relative_error < 1e-5) == (backend, True)

@@ -2,8 +2,13 @@ from importlib.util import find_spec
 
 import onnxruntime
 import pytest
+import torch
 
+from bndiag.errors import BndiagError
 from bndiag.options.runtimes import Provider
+from bndiag.options.settings import Settings
+from bndiag.runtimes.onnxruntime import providers, runtime
+from bndiag.runtimes.program import Target
 from tests.graphs import chain, images
 from tests.nets import batch, small_net
 from tests.reading import alarms, scanned
@@ -60,3 +65,27 @@ def test_a_plug_in_provider_runs_the_model(tmp_path, monkeypatch):
     assert (report.run.device, alarms(report)) == ("WebGpuExecutionProvider", [])
     assert report.run.placement["WebGpuExecutionProvider"]
     assert all(0 < each.local_error < 1e-5 for each in report.layers)
+
+
+@pytest.mark.parametrize(("switch", "precision"), [("", "tf32"), ("0", "fp32")])
+def test_tensorrt_is_judged_in_tf32_unless_that_is_turned_off(monkeypatch, switch, precision):
+    gpu = torch.device("cuda", 0)
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", switch)
+    monkeypatch.setattr(runtime, "chosen_provider", lambda _: (Provider.parse("TensorrtExecutionProvider"), gpu))
+    target = runtime.OnnxRuntime(Target("onnxruntime", gpu, gpu, "fp32")).settled(Settings(provider="Tensorrt"))
+    assert target.precision == precision
+
+
+def test_a_plug_in_is_found_in_a_package_that_is_named_as_qualcomms(tmp_path, monkeypatch):
+    (tmp_path / "onnxruntime_qnn.py").write_text("def get_library_path(): return 'its-own.so'")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(BndiagError, match=r"does not load .*its-own\.so"):
+        scanned(chain().save(tmp_path), provider="QNN")
+
+
+def test_another_build_in_the_same_folder_is_a_clash(tmp_path, monkeypatch):
+    for name in ("onnxruntime_gpu", "onnxruntime_directml"):
+        (folder := tmp_path / f"{name}-1.30.dist-info").mkdir()
+        (folder / "METADATA").write_text(f"Name: {name}\nVersion: 1.30\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert "onnxruntime-directml 1.30 are both installed" in providers.onnxruntime_clash.__wrapped__()

@@ -294,3 +294,11 @@ def test_dump_holds_what_keras_computes(saved, tmp_path, cli):
     assert passes(compared(port(), ref=tmp_path / "raw"))
     cli("dump", path, "-o", ref, "--precision", "fp16").assert_refused("as it is stored")
     cli("dump", path, "-o", path).assert_refused("is an input")
+
+
+def test_it_is_the_model_against_any_other_side(saved):
+    (wrong := classifier()).get_layer("backbone").get_layer("bn2").epsilon = 0.1
+    assert compared(saved(classifier()), pixels(), ref=port()).status == "passed"
+    for reference in (classifier(), port()):
+        report = compared(saved(wrong), ref=reference)
+        assert (report.status, causes(report)) == ("failed", [("unexplained-drift", "bn2", "departure")])

@@ -104,5 +104,25 @@ def test_without_the_library_the_install_line_is_given(tmp_path, monkeypatch, na
     (tmp_path / name).write_bytes(b"\x1c\0\0\0TFL3")
     with pytest.raises(bndiag.BndiagError, match=rf"pip install 'bndiag\[{extra}\]'"):
         compared(chain().save(tmp_path), ref=tmp_path / name)
-    with pytest.raises(bndiag.BndiagError, match="pass it as --ref or --actual"):
+    with pytest.raises(bndiag.BndiagError, match="compare it with another model"):
         bndiag.scan(tmp_path / name)
+
+
+@pytest.mark.parametrize("name", ["saved.tflite", "pairs.tflite", "fp16.tflite", "int8.tflite", "saved"])
+def test_a_converted_file_passes_against_its_keras_original(folder, name):
+    assert compared(folder / name, pixels(), ref=folder / "model.keras", trust=True).status == "passed"
+
+
+def test_a_converted_file_has_the_first_tensor_that_departs(folder):
+    report = compared(folder / "wrong.tflite", ref=folder / "model.keras")
+    finding = report.findings[0]
+    assert (report.status, finding.cause, "the other side's bn2" in finding.message) == (
+        "failed",
+        "departure",
+        True,
+    )
+
+
+def test_a_recurrent_layer_starts_anew_for_each_sample(folder):
+    x = np.random.default_rng(0).standard_normal((6, 5, 4)).astype("f")
+    assert compared(folder / "lstm.tflite", x, ref=folder / "lstm", trust=True).status == "passed"

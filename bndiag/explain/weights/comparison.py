@@ -74,11 +74,10 @@ def compare_weights(
         outcome.verdict = replace(outcome.verdict, not_compared=not_compared)
     outcome = _with_other_weights(outcome, model, reference, pairs, why_unrun, how)
     if not (pairs or outcome.differences) and (layers or reference.layers):
-        raise BndiagError(
-            f"{reference.path}: none of its {count(len(reference.layers), 'batch norm')} pairs with one of the "
-            f"{len(layers)} in {model.path}, and the two cannot both be run; "
-            + (why_unrun or "compare with a dump of its outputs")
-        )
+        has_both = batch_norms(layers) and batch_norms(reference.layers)
+        unpaired = f"none of its {count(len(reference.layers), 'batch norm')} pairs with one in {model.path}"
+        problem = unpaired if has_both else f"its weights alone cannot be held against {model.path}"
+        raise BndiagError(f"{reference.path}: {problem}, and the two cannot both be run; {how}")
     return outcome
 
 

@@ -26,6 +26,9 @@ _SAMPLED, _HELD = 256, 0.5
 class _Weight:
     name: str
     array: Array
+    is_aside: bool = False
+    """It lies beside the net, where a training wrapper may hold vectors of its own, such as the loss's class weights.
+    """
 
     @cached_property
     def norm(self) -> float:
@@ -38,9 +41,8 @@ class _Weight:
     @property
     def is_of_a_layer(self) -> bool:
         """A file also holds tensors that the other need not have, such as anchors, or a parameter for training."""
-        return (
-            re.search(r"(weight|bias|kernel|vars/\d+)(_\w+)?(:0)?$", self.name) is not None and "table" not in self.name
-        )
+        is_named_so = re.search(r"(weight|bias|kernel|vars/\d+)(_\w+)?(:0)?$", self.name) and "table" not in self.name
+        return bool(is_named_so and not self.is_aside)
 
     def is_made_from(self, other: "_Weight") -> bool:
         """An exporter splits, joins and gathers weights, which changes no number."""
@@ -87,12 +89,14 @@ class StoredWeights:
         by_size = sorted(pairs.items(), key=lambda pair: not pair[0].has_filters)
         self.wrong = [self._wrong(mine, other, any_gains) for mine, other in by_size]
         self.lacking = [weight.name for weight in others if weight.is_of_a_layer]
-        self.unchecked = [weight.name for weight in others if not weight.is_of_a_layer]
+        self.unchecked = [weight.name for weight in others if not (weight.is_of_a_layer or weight.is_aside)]
         widths = {layer.channel_count for layer in model.layers}
         biases = [
             each for each in left if each.array.ndim == 1 and each.array.size in widths and (each.array != 1).any()
         ]
-        self.surplus = [weight.name for weight in left if weight.is_of_a_layer or weight in biases]
+        self.surplus = [
+            weight.name for weight in left if weight.is_of_a_layer or (weight in biases and not weight.is_aside)
+        ]
         every = sum(array.squeeze().ndim > 1 for _, array in reference.weights())
         self.layers = sum(weight.has_filters for weight in pairs), every
 
@@ -166,11 +170,11 @@ def _related(own: _Weight, other: _Weight) -> int:
 def _weights(model: Model, compared: Collection[tuple[int, float]], filters_only: bool) -> Iterator[_Weight]:
     """Batch norms are compared as layers, so they are left out."""
     weights = [(name, array) for name, array in model.weights() if not compared or weight_key(array) not in compared]
-    # Beside the net, a training wrapper may hold vectors of its own, such as the loss's class weights.
     net = sole_attribute((layer.id for layer in model.layers), {name: array.shape for name, array in weights})
     for name, array in outside_batch_norms(weights, model.layers):
-        if (model.framework != "pytorch" or name.startswith(net)) and array.size:
-            weight = _Weight(model.origin.weight_names.get(name, name), array)
+        if array.size:
+            is_aside = model.framework == "pytorch" and not name.startswith(net)
+            weight = _Weight(model.origin.weight_names.get(name, name), array, is_aside)
             yield from [weight] if weight.has_filters or not filters_only else ()
 
 

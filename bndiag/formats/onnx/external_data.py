@@ -7,7 +7,9 @@ becomes external data whose location is the model's own file.
 
 import math
 import mmap
+import tempfile
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,6 +25,7 @@ _HUB_REPOSITORIES = ("models--", "datasets--", "spaces--")
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9  # field numbers in ModelProto, GraphProto and TensorProto
 _VARINT, _BYTES, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}  # wire types
 _ITEM_SIZES = {onnx.TensorProto.FLOAT: 4, onnx.TensorProto.DOUBLE: 8, onnx.TensorProto.FLOAT16: 2}
+_MOST_BYTES_INSIDE = 2 * 10**9
 _LEAST_BYTES = _ALIGNMENT = 4096
 
 Span = tuple[int, int]
@@ -129,6 +132,22 @@ def save(proto: onnx.ModelProto, folder: Path, path: Path, all_outside: bool = F
                 set_place(tensor, FileRange(data.name, offset, len(content)))
     path.write_bytes(proto.SerializeToString())
     return [data, path] if outside else [path]
+
+
+@contextmanager
+def loadable(proto: onnx.ModelProto, folder: Path) -> Iterator[bytes | Path]:
+    """Its bytes; or a temporary file with external data, if they might be more than protobuf can hold."""
+    inside = (tensor for tensor in all_parts(proto, onnx.TensorProto) if not place_of(tensor))
+    sizes = (
+        math.prod(tensor.dims) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+        for tensor in inside
+        if tensor.data_type
+    )
+    if sum(sizes) <= _MOST_BYTES_INSIDE:
+        yield proto.SerializeToString()
+        return
+    with tempfile.TemporaryDirectory(prefix="bndiag-", ignore_cleanup_errors=True) as temporary:
+        yield save(proto, folder, Path(temporary, "model.onnx"), all_outside=True)[-1]
 
 
 def take_in_weights(proto: onnx.ModelProto, folder: Path) -> None:

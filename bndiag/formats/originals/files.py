@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from bndiag.errors import BndiagError
-from bndiag.formats import is_model_file
+from bndiag.formats import is_model_file, load_model
 from bndiag.formats.hugging_face.pretrained import Pretrained
 from bndiag.formats.keras.files import shard_index, unzipped_folder
 from bndiag.formats.originals.dump_script import Activations
@@ -16,7 +16,9 @@ from bndiag.formats.originals.keras_code import code_in
 from bndiag.formats.originals.original import Description, NotRunnable
 from bndiag.formats.originals.worker import Failure, Source, answer, import_library
 from bndiag.formats.sniff import saved_model_folder, sniff
-from bndiag.numerics.formats import Array
+from bndiag.graph.model import InputSpec, Model
+from bndiag.numerics.formats import FP32, Array
+from bndiag.options.settings import Settings
 from bndiag.supervise import Child, Crash, shared_child, shared_children
 from bndiag.support.imports import Factory
 
@@ -25,6 +27,7 @@ PACKAGES = {"keras": "keras", "tensorflow": "tensorflow", "litert": "ai_edge_lit
 ANSWER_SECONDS = 600.0
 _ON_THE_CPU = {"CUDA_VISIBLE_DEVICES": "-1", "JAX_PLATFORMS": "cpu", "KERAS_TORCH_DEVICE": "cpu"}
 """A GPU would round to TF32, and TensorFlow would take all its memory from the model under test."""
+_UNDECLARED = (InputSpec("input", "float32", None),)
 _TRUST = "pass --trust if you know where it came from"
 _ELSEWHERE = "dump it where it runs (bndiag dump --script)"
 
@@ -115,6 +118,19 @@ class OriginalFile:
         if isinstance(found, Failure):
             raise does_not_run(self._label, found.reason)
         return found
+
+
+def load_original(path: Path, library: str, settings: Settings) -> Model:
+    """As a model that runs, and shows no more than its layers' results."""
+    as_usual = settings.backend in ("auto", library) and settings.layout == "channels-first"
+    if settings.precision or settings.provider or not as_usual or settings.device not in ("auto", "cpu"):
+        flags = "--precision, --backend, --provider, --layout and --device"
+        raise BndiagError(f"{path} runs as it is stored, on the CPU; drop {flags}")
+    if library == "keras":
+        load_model(path, settings)  # This refuses a damaged file before Keras sees it.
+    original = OriginalFile(path, library, settings.trust, settings.factory, "--factory")
+    inputs, assumptions = original.description.inputs or _UNDECLARED, original.description.assumptions
+    return Model(str(path), "original", (), FP32, original, inputs, assumptions=assumptions)
 
 
 def does_not_run(label: str, reason: str) -> BndiagError:

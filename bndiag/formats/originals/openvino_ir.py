@@ -56,7 +56,9 @@ class IrModel:
 
         chosen = PRECISIONS[self._deployed.get_property(PRECISION_HINT).get_type_name()]
         operators = model.get_ordered_ops()
-        is_quantized = any(operator.get_type_name() == "FakeQuantize" for operator in operators)
+        is_quantized = any(
+            operator.get_type_name() == "FakeQuantize" or _is_compressed(operator) for operator in operators
+        )
         stored = {each.get_element_type().get_type_name() for each in operators if each.get_type_name() == "Constant"}
         weights = next((PRECISIONS[each] for each in ("bf16", "f16") if each in stored), None)
         runtime = f"OpenVINO {openvino.__version__.partition('-')[0]}"
@@ -71,6 +73,17 @@ class IrModel:
         if self._traced:
             found.inner.update(zip(self._inner, _results(self._traced, given), strict=True))
         return found
+
+
+def _is_compressed(operator: Any) -> bool:
+    """Whether it turns a matrix of narrow levels into floats."""
+    if operator.get_type_name() != "Convert" or not operator.get_output_element_type(0).is_real():
+        return False
+    levels = operator.input_value(0)
+    is_matrix = levels.get_node().get_type_name() == "Constant" and sum(size > 1 for size in levels.get_shape()) > 1
+    return bool(
+        is_matrix and levels.get_element_type().bitwidth <= 8 and levels.get_element_type().get_type_name() != "boolean"
+    )
 
 
 def _is_bf16(port: Any) -> bool:

@@ -61,6 +61,7 @@ class TfliteModel:
             for details, array in pairs:
                 interpreter.resize_tensor_input(details["index"], array.shape)
             interpreter.allocate_tensors()
+            interpreter.reset_all_variables()  # Or a fused recurrent layer starts from the last sample's state.
             for details, array in pairs:
                 interpreter.set_tensor(details["index"], _as_stored(array, details))
             interpreter.invoke()

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from bndiag.errors import BndiagError, summarize
+from bndiag.errors import BndiagError, NoWeights, summarize
 from bndiag.formats.pytorch.inert_pickle import StandIn, Storage, StoredTensor, byte_order, member_reader, read_pickle
 from bndiag.formats.pytorch.layers import extract_layers, unknown_parameters
 from bndiag.formats.pytorch.weights import (
@@ -152,7 +152,7 @@ def _choose(path: Path, entries: dict[str, tuple[Any, Weights]], wanted: str | N
     By default it is the likeliest entry: one with statistics, under a usual key.
     """
     if not entries:
-        raise BndiagError(f"{path}: holds no weights; give a state dict, a checkpoint or a module")
+        raise NoWeights(f"{path}: holds no weights; give a state dict, a checkpoint or a module")
 
     def rank(key: str) -> tuple[bool, bool, int]:
         weights = entries[key][1]

@@ -1,10 +1,12 @@
 """OpenVINO, on the CPU."""
 
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import onnx
 
+from bndiag.formats.onnx.external_data import loadable
 from bndiag.formats.originals.openvino_ir import PRECISION_HINT, PRECISIONS, import_library
 from bndiag.numerics.formats import Array
 from bndiag.runtimes.backends.backend import Backend, Loaded
@@ -47,4 +49,5 @@ def _chosen(asked: str | None) -> str:
 
 def _compiled(model: onnx.ModelProto, precision: str | None) -> Any:
     options = {PRECISION_HINT: _TYPES[precision]} if precision else {}
-    return _core().compile_model(_core().read_model(model.SerializeToString()), "CPU", options)
+    with loadable(model, Path()) as content:
+        return _core().compile_model(_core().read_model(content), "CPU", options)

@@ -2,6 +2,8 @@
 
 import importlib
 import pkgutil
+import re
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -20,8 +22,9 @@ from bndiag.runtimes import devices
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 ON_CUDA = (CUDA, "TensorrtExecutionProvider", "NvTensorRTRTXExecutionProvider")
 """Their tensors lie on an NVIDIA GPU, and the CUDA provider takes the nodes that the others leave."""
-_PLUG_IN_PREFIX = "onnxruntime_ep_"
-"""The name of a package that holds a plug-in starts with this."""
+_PLUG_IN_PACKAGE = re.compile(r"onnxruntime_(?:ep_)?(\w+)")
+_BUILDS = ("onnxruntime", "onnxruntime-gpu", "onnxruntime-directml", "onnxruntime-openvino", "onnxruntime-migraphx")
+"""The distributions that all install the package `onnxruntime`."""
 
 
 def short_name(name: str) -> str:
@@ -77,7 +80,7 @@ def _full_name(name: str) -> str | None:
 
 def _packaged_library(name: str) -> str | None:
     for module in pkgutil.iter_modules():
-        if module.name.startswith(_PLUG_IN_PREFIX) and _key(module.name.removeprefix(_PLUG_IN_PREFIX)) == _key(name):
+        if (found := _PLUG_IN_PACKAGE.fullmatch(module.name)) and _key(found[1]) == _key(name):
             with suppress(ImportError, AttributeError, OSError):
                 return str(importlib.import_module(module.name).get_library_path())
     return None
@@ -114,14 +117,16 @@ def add_providers(session_options: Any, provider: Provider, cuda: Mapping[str, o
 
 @cache
 def onnxruntime_clash() -> str | None:
-    """The CPU and GPU packages install into one folder and declare no conflict, so the later one decides what works."""
-    try:
-        cpu, gpu = (metadata.distribution(name) for name in ("onnxruntime", "onnxruntime-gpu"))
-    except metadata.PackageNotFoundError:
-        return None
-    if cpu.locate_file("") != gpu.locate_file(""):  # one merely hides the other
+    """Its builds install into one folder and declare no conflict, so the later one decides what works."""
+    by_folder = defaultdict(list)
+    for name in _BUILDS:
+        with suppress(metadata.PackageNotFoundError):
+            build = metadata.distribution(name)
+            by_folder[build.locate_file("")].append((name, build.version))
+    builds = max(by_folder.values(), key=len, default=[])
+    if len(builds) < 2:  # In two folders, one merely hides the other.
         return None
     return (
-        f"onnxruntime {cpu.version} and onnxruntime-gpu {gpu.version} are both installed, and overwrite each other; "
-        "run `pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu`"
+        f"{' and '.join(f'{name} {version}' for name, version in builds)} are both installed, "
+        f"and overwrite each other; run `pip uninstall -y {' '.join(dict(builds))} && pip install {builds[-1][0]}`"
     )

@@ -1,11 +1,13 @@
 """onnxruntime as a runtime, and the actual run of an ONNX model in it."""
 
 import math
+import os
 import warnings
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,7 @@ from torch import Tensor
 
 from bndiag.errors import BndiagError, CannotRun, summarize
 from bndiag.formats.onnx.constants import tensor_array
-from bndiag.formats.onnx.external_data import place_of
+from bndiag.formats.onnx.external_data import loadable, place_of
 from bndiag.formats.onnx.file import OnnxSource
 from bndiag.formats.onnx.graphs import STANDARD_DOMAINS, all_nodes, all_tensors, copy_of, names_in, reads
 from bndiag.formats.onnx.random_nodes import RANDOM_OPERATORS
@@ -37,6 +39,8 @@ from bndiag.support.memory import release_memory
 from bndiag.support.wording import count, some
 
 _NHWC = "prefer_nhwc"
+_TF32_SWITCH = "NVIDIA_TF32_OVERRIDE"
+"""TensorRT uses TF32 unless this is 0."""
 
 
 class OrtEngine(GraphEngine[Session]):
@@ -118,8 +122,14 @@ class OrtEngine(GraphEngine[Session]):
         if is_deployed and self._file_runs:
             session = open_session(self._source.path)  # the user's own file, so that nothing we tidy hides a refusal
         else:
-            content = self._model(keep, replacements).SerializeToString()
-            session = open_session(content, folder=self._source.folder.resolve(), weights=self._handed_weights())
+            folder = self._source.folder.resolve()
+            with loadable(self._model(keep, replacements), folder) as content:
+                is_file = isinstance(content, Path)
+                session = (
+                    open_session(content)
+                    if is_file
+                    else open_session(content, folder=folder, weights=self._handed_weights())
+                )
         if is_deployed:
             self.placement = session.nodes_by_provider()
         return session
@@ -183,7 +193,8 @@ class OnnxRuntime(Runtime):
         provider, device = chosen_provider(settings)
         options, target = dict(provider.options), replace(self.target, provider=provider, device=device)
         if provider.name != CUDA:
-            return target
+            uses_tf32 = provider.name in ON_CUDA and os.environ.get(_TF32_SWITCH) != "0"
+            return replace(target, precision="tf32") if uses_tf32 and target.precision == "fp32" else target
         uses_tf32, is_last = (options.get(key, "0") != "0" for key in ("use_tf32", _NHWC))
         if (target.precision == "tf32" and "use_tf32" in options and not uses_tf32) or (
             target.channels_last and _NHWC in options and not is_last
@@ -211,7 +222,8 @@ class OnnxRuntime(Runtime):
         return f"its {short_name(self._provider)} provider has no TF32" if target.simulated else None
 
     def assumptions(self) -> tuple[str, ...]:
-        return tuple(filter(None, [onnxruntime_clash()]))
+        is_tensorrt = self._provider in ON_CUDA and self._provider != CUDA and self.target.precision == "tf32"
+        return tuple(filter(None, [onnxruntime_clash(), f"TensorRT uses TF32 unless {_TF32_SWITCH}=0" * is_tensorrt]))
 
     def engine(self, source: OnnxSource, steps: Sequence[Step]) -> Engine:
         return OrtEngine(source, steps, self.target)

@@ -46,13 +46,18 @@ def _compiler_of(compiled: Any) -> Any:
     return compiler
 
 
+def has_compiler() -> bool:
+    """It takes seconds to import, so that is left to the module."""
+    return "torch._dynamo" in sys.modules
+
+
 def eagerly() -> AbstractContextManager[Any]:
-    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+    return torch.compiler.set_stance("force_eager") if has_compiler() else nullcontext()
 
 
 def without_falling_back() -> AbstractContextManager[Any]:
     """Once a function has been compiled in a few ways, as for several models of one class, torch runs it eagerly."""
-    if "torch._dynamo" not in sys.modules:
+    if not has_compiler():
         return nullcontext()
     config: Any = torch._dynamo.config
     return config.patch(

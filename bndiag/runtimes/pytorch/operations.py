@@ -187,7 +187,13 @@ def _exact_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options:
 def _exact_attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
     mask = options.get("attn_mask", options.get("attn_bias"))
     return torch.nn.functional.scaled_dot_product_attention(
-        query, key, value, mask, is_causal=options.get("is_causal", False), scale=options.get("scale")
+        query,
+        key,
+        value,
+        mask,
+        is_causal=options.get("is_causal", False),
+        scale=options.get("scale"),
+        enable_gqa=query.ndim > 2 and key.shape[-3] != query.shape[-3],
     )
 
 

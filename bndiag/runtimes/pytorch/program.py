@@ -20,7 +20,13 @@ from bndiag.numerics.formats import Array
 from bndiag.records import Skipped
 from bndiag.runtimes.devices import in_channels_last, torch_dtype
 from bndiag.runtimes.program import Program, Runner, Target, Value, arrays_of, cast_floats, widen
-from bndiag.runtimes.pytorch.compilation import compile_alike, eagerly, has_compiled_parts, without_falling_back
+from bndiag.runtimes.pytorch.compilation import (
+    compile_alike,
+    eagerly,
+    has_compiled_parts,
+    has_compiler,
+    without_falling_back,
+)
 from bndiag.runtimes.pytorch.module_calls import Call, forward_pass, output_leaves, private_copy
 from bndiag.runtimes.pytorch.nodes import described, translated
 from bndiag.runtimes.pytorch.noise import FixedDraws
@@ -41,6 +47,9 @@ class TorchRunner(Runner):
         with forward_pass(target, seed):
             self.module = private_copy(model.source).to(target.device, self.floats)
             compile_alike(model.source, self.module)
+            # Only its nested path zeroes padded positions, and neither a recording nor an export takes that path.
+            for part in (part for part in self.module.modules() if isinstance(part, torch.nn.TransformerEncoder)):
+                part.use_nested_tensor = False
             if target.channels_last:
                 for tensor in (*self.module.parameters(), *self.module.buffers()):
                     tensor.data = in_channels_last(tensor.data)
@@ -63,7 +72,13 @@ class TorchRunner(Runner):
         call = batch if isinstance(batch, Call) else Call.of_arrays(self.model, batch)
         if notes := _freeze_observers(self.module, lambda: self.call(call)):
             self.target = replace(self.target, assumptions=(*self.target.assumptions, *notes))
-        return TorchProgram(self, call)
+        had_compiler = has_compiler()
+        try:
+            return TorchProgram(self, call)
+        except CannotRun:
+            if had_compiler or not has_compiler():
+                raise
+        return TorchProgram(self, call)  # `torch.cond` has loaded the compiler, which can only now be told to rest.
 
     def outputs_for(self, batch: Call | Mapping[str, Array]) -> dict[str, Array]:
         tensors = output_leaves(self.call(batch if isinstance(batch, Call) else Call.of_arrays(self.model, batch)))[0]

@@ -234,7 +234,9 @@ def _calling_line() -> str | None:
 
 def _written(op: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     """The arguments that the operator changes, apart from running statistics and ranges."""
-    if op in RECURRENT or "batch_norm" in op or is_fake_quantizer(op) or not function._schema.is_mutable:
+    if op in RECURRENT or "batch_norm" in op or is_fake_quantizer(op) or not hasattr(function, "_schema"):
+        return []
+    if not function._schema.is_mutable:
         return []
     named = by_name(function, args, kwargs)
     changed = [formal.name for formal in function._schema.arguments if formal.alias_info and formal.alias_info.is_write]
@@ -242,6 +244,8 @@ def _written(op: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
 
 
 class _Operators(TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self._recorder = recorder
@@ -251,7 +255,12 @@ class _Operators(TorchDispatchMode):
         return False  # or torch imports its compiler, which takes seconds
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        op = func._schema.name.removeprefix("aten::")
+        if func is torch.ops.higher_order.cond:  # The branch that is taken is recorded, as that of an `if` is.
+            predicate, if_true, if_false, operands = args
+            branch = if_true if predicate else if_false
+            with self:
+                return branch(*operands)
+        op = func._schema.name.removeprefix("aten::") if hasattr(func, "_schema") else func.name()
         return self._recorder.call(op, func, args, kwargs or {})
 
 

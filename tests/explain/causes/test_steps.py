@@ -201,8 +201,10 @@ def test_one_run_finds_all_and_fix_corrects_them(reference, tmp_path):
     port = exported(net(2), x, tmp_path / "port.onnx")
     report = bndiag.compare(port, device="cpu", **keywords)
     rules = "activation epsilon input output padding pooling resize"
+    if reference == "model":  # No weight lies between the scaling and the padding, so their steps are shown together.
+        rules = "activation epsilon graph output pooling resize"
     assert [each[0] for each in causes(report)] == [*(f"{each}-mismatch" for each in rules.split()), "weight-layout"]
-    assert "With all 8 differences corrected" in report.models[0].drift.summary
+    assert f"With all {len(rules.split()) + 1} differences corrected" in report.models[0].drift.summary
     bndiag.fix(port, fixed, device="cpu", **keywords)
     np.testing.assert_allclose(run_onnx(fixed, {"x": x.numpy()})[0], original(x).detach(), atol=1e-6)
 

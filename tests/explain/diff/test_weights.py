@@ -147,3 +147,12 @@ def test_gates_in_another_order(kind, order, tmp_path):
         assert found == [("weight-layout", "gate-order")]
     bndiag.fix(path, tmp_path / "fixed.onnx", x, ref=net, device="cpu")
     np.testing.assert_allclose(run_onnx(onnx.load(tmp_path / "fixed.onnx"), {"x": x.numpy()})[0], net(x), atol=1e-5)
+
+
+def test_a_norm_beside_the_only_part_with_matrices_is_of_the_net(tmp_path):
+    net = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.LayerNorm(8)).eval()
+    torch.save(net.state_dict(), tmp_path / "net.pt")
+    torch.onnx.export(net, (torch.ones(2, 8),), tmp_path / "net.onnx", dynamo=False)
+    with pytest.raises(bndiag.BndiagError, match="pass --ref-factory"):
+        bndiag.compare(tmp_path / "net.onnx", ref=tmp_path / "net.pt")
+    assert bndiag.compare(tmp_path / "net.onnx", ref=tmp_path / "net.pt", static=True).models[0].status == "passed"

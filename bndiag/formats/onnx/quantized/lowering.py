@@ -262,7 +262,7 @@ class _Lowering:
         elif zeros.dtype == np.uint8:
             zeros = _unpacked(zeros.reshape(columns, -1), bits, scales.shape[1])
         levels = _unpacked(packed.reshape(columns, -1), bits, rows)
-        dtype = onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.UINT4 if bits == 4 else onnx.TensorProto.UINT8)
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.DataType.Value(f"UINT{max(bits, 2)}"))
         arrays = levels.T.astype(dtype), scales.T, zeros.reshape(scales.shape).T
         stem = name.removesuffix(f"_Q{bits}")
         names = (f"{stem}_{suffix}" for suffix in ("quantized", "scale", "zero_point"))

@@ -4,10 +4,10 @@ from rich.console import Console
 
 from bndiag.records import Comparison, ModelReport, Pair
 from bndiag.reports.phrases import figure, module_paths
+from bndiag.reports.terminal.console import print_hint, print_labelled, print_table, shorten
 from bndiag.rules.ranking import size_for_sorting
 from bndiag.rules.wording import kind_of_step
 from bndiag.support.wording import count
-from bndiag_cli.terminal import print_hint, print_labelled, print_table, shorten
 
 _TOP_PAIRS = 4
 _MANY_CAUSES = 3

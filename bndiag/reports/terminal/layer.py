@@ -8,8 +8,8 @@ from rich.console import Console
 
 from bndiag.records import ChannelResult, LayerResult, StepResult
 from bndiag.reports.phrases import figure, percent, place, ulps
+from bndiag.reports.terminal.console import plain, print_hint, print_labelled, print_table
 from bndiag.support.wording import count
-from bndiag_cli.terminal import plain, print_hint, print_labelled, print_table
 
 _TOP_CHANNELS, _OP_WIDTH = 12, 17
 _BATCH_NORM = re.compile("batch[_ ]?norm", re.IGNORECASE)

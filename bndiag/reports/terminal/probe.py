@@ -8,8 +8,8 @@ from rich.console import Console
 
 from bndiag.records import Probe, Report
 from bndiag.reports.phrases import figure
+from bndiag.reports.terminal.console import print_hint, print_labelled, print_table, text
 from bndiag.support.wording import count, some
-from bndiag_cli.terminal import print_hint, print_labelled, print_table, text
 
 _MOST_REASONS = 6
 _MODES = {"inference": "eval", "training": "train", "batch": "no stats"}

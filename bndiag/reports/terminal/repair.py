@@ -9,8 +9,8 @@ from rich.console import Console
 from bndiag.outcomes import deciding_measure, in_task_terms, scores, spell_score
 from bndiag.records import Change, ModelReport, Repair
 from bndiag.reports.phrases import figure, mixed_precision, place, recalibration_lines, short_name, unproved
+from bndiag.reports.terminal.console import print_labelled, print_verdict, text
 from bndiag.support.wording import count
-from bndiag_cli.terminal import print_labelled, print_verdict, text
 
 _MOST_LISTED = 3
 """More layers with the same change share a line."""

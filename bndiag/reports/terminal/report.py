@@ -23,13 +23,8 @@ from bndiag.reports.phrases import (
     ulps,
     verdict,
 )
-from bndiag.rules.wording import kind_of_step
-from bndiag.support.wording import count
-from bndiag_cli.comparison_view import show_matching, show_pairs
-from bndiag_cli.layer_view import OWN_ERROR, SHARE, TOTAL_ERROR, ULPS, show_layer, show_legend, show_step
-from bndiag_cli.probe_view import show_probes
-from bndiag_cli.repair_view import show_repair, show_repair_verdict
-from bndiag_cli.terminal import (
+from bndiag.reports.terminal.comparison import show_matching, show_pairs
+from bndiag.reports.terminal.console import (
     SEVERITY_STYLES,
     print_hint,
     print_labelled,
@@ -40,15 +35,32 @@ from bndiag_cli.terminal import (
     sparkline,
     text,
 )
-from bndiag_cli.trend_view import show_trend
+from bndiag.reports.terminal.layer import OWN_ERROR, SHARE, TOTAL_ERROR, ULPS, show_layer, show_legend, show_step
+from bndiag.reports.terminal.probe import show_probes
+from bndiag.reports.terminal.repair import show_repair, show_repair_verdict
+from bndiag.reports.terminal.trend import show_trend
+from bndiag.rules.wording import kind_of_step
+from bndiag.support.wording import count
 
 _STEPS_PER_SIDE = 6
 _TOP_LAYERS, _TOP_STEPS, _FINDINGS_PER_RULE = 10, 3, 2
 _MOST_DISTINCT = 6
 _WIDE = 130
 """Terminal columns from which the layers' table shows every figure."""
+_PLAIN_WIDTH = 100
 _BARS = 11
 _TOP_TENSORS = 5
+
+
+def terminal_text(report: Report) -> str:
+    console = Console(
+        markup=False, highlight=False, emoji=False, color_system=None, force_jupyter=False, width=_PLAIN_WIDTH
+    )
+    with console.capture() as capture:
+        show_report(console, report, everything=False)
+        for problem in dict.fromkeys(filter(None, (report.error, *(model.error for model in report.models)))):
+            print_labelled(console, "error", problem)
+    return "\n".join(line.rstrip() for line in capture.get().splitlines())
 
 
 def show_report(console: Console, report: Report, *, everything: bool) -> None:
@@ -148,7 +160,8 @@ def _show_run(console: Console, run: Run, everything: bool) -> None:
         device = f"{run.device} ({run.device_name})" if run.device_name else run.device
         backend = f"{run.backend} {run.versions[run.backend]}"
         beside = "and in float32" if run.precision == INT8 and "onnx" in run.versions else "against float64"
-        print_labelled(console, "ran", f"{backend} on {device} {phrases.manner(run)}, {beside} on {run.exact_device}")
+        beside = f", {beside} on {run.exact_device}" if run.exact_device else ""
+        print_labelled(console, "ran", f"{backend} on {device} {phrases.manner(run)}{beside}")
         for label, content in phrases.placement(run, everything):
             print_labelled(console, label, content)
         print_labelled(console, "inputs", run.inputs or "")

@@ -7,8 +7,8 @@ from rich.console import Console
 from bndiag.outcomes import spell_score
 from bndiag.records import LayerTrend, Report, Trend
 from bndiag.reports.phrases import figure, trend_verdict
+from bndiag.reports.terminal.console import SEVERITY_STYLES, print_hint, print_labelled, print_table, sparkline, text
 from bndiag.support.wording import count, some
-from bndiag_cli.terminal import SEVERITY_STYLES, print_hint, print_labelled, print_table, sparkline, text
 
 _TOP_LAYERS, _GAP_BAR = 15, 20
 _WIDE_TERMINAL = 110

@@ -1,0 +1,1 @@
+"""A report as the terminal shows it."""
