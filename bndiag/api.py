@@ -42,14 +42,14 @@ def scan(model: Any, inputs: Any = None, *, trend: bool = False, **options: Any)
     `model` can also be a folder or a list. One that cannot be scanned then gets the status "error",
     and the others are still scanned. With `trend`, they are the checkpoints of one training run.
     """
-    settings, inputs = settings_from(options), read_once(inputs)
+    settings, inputs = settings_from(options), read_once(inputs, options.get("labels"))
     sources = list(expand(model if isinstance(model, list | tuple) else [model]))
     if not sources:
         raise BndiagError("no model was given")
     if trend:
         return trend_report(sources, inputs, settings)
     jobs = [with_processor(Job(source, inputs, settings)) for source in sources]
-    if sources[0] is model:
+    if len(sources) == 1 and sources[0] is model:
         return Report(command="scan", models=(_scanned(jobs[0]),))
     return Report(command="scan", models=tuple(for_each([(_scanned, job) for job in jobs])))
 
@@ -78,7 +78,7 @@ def compare(
     the configuration, which is read from `config` or else looked for. A new folder as `reproducer`
     gets the files for a bug report on each cause.
     """
-    flags = {"input": read_once(inputs), "ref": ref, "actual": actual, "strict": strict}
+    flags = {"input": read_once(inputs, options.get("labels")), "ref": ref, "actual": actual, "strict": strict}
     configuration = find_configuration(Path(config) if config else None)
     given = {key: value for key, value in flags.items() if value is not None}
     return run_compare(model, configuration, given, options, None if reproducer is None else Path(reproducer))
@@ -106,7 +106,7 @@ def gate(
     override the configuration, which is read from `config` or else looked for.
     """
     flags = {
-        "input": read_once(inputs),
+        "input": read_once(inputs, options.get("labels")),
         "ref": ref,
         "actual": actual,
         "fail-on": fail_on,
@@ -144,12 +144,16 @@ def fix(
     """
     if not isinstance(model, str | os.PathLike):
         raise BndiagError("fix repairs a file; save the module's state dict first")
-    protected = [*paths_in(inputs), *paths_in(ref), *paths_in([options.get("source"), options.get("labels")])]
+    protected = [
+        *paths_in(inputs),
+        *paths_in(ref),
+        *paths_in([options.get(key) for key in ("source", "labels", "text")]),
+    ]
     skipped = [skip] if isinstance(skip, str) else skip
     request = Request(Path(output), ref, recalibrate, force, dry_run, protected, skipped, keep_float, convert)
     if Pretrained.of(model):
         raise BndiagError(f"{model}: fix repairs one file; name an ONNX export, or a checkpoint with --factory")
-    job = with_processor(Job(Path(model), read_once(inputs), settings_from(options), ref))
+    job = with_processor(Job(Path(model), read_once(inputs, options.get("labels")), settings_from(options), ref))
     return Report(command="fix", models=(repair(job, request),))
 
 
@@ -160,7 +164,7 @@ def recalibrate(module: "Module", inputs: Any, **options: Any) -> "Module":
     """
     from bndiag.repair.live import recalibrated  # imports torch
 
-    return recalibrated(module, read_once(inputs), settings_from(options))
+    return recalibrated(module, read_once(inputs, options.get("labels")), settings_from(options))
 
 
 def probe(

@@ -28,11 +28,18 @@ if TYPE_CHECKING:
 
 
 def expand(sources: Iterable[Any]) -> Iterator[Any]:
-    """Replaces each folder by the model files in it. A folder without any stays, to be refused in its turn."""
+    """Replaces each folder by the model files in it.
+
+    One that is a model stays, and so does an empty one, to be refused.
+    """
     for source in sources:
         is_folder = isinstance(source, str | os.PathLike) and os.path.isdir(source)  # noqa: PTH112
-        is_folder = is_folder and not (Pretrained.of(source) or saved_model_folder(Path(source)))
-        yield from (find_models(Path(source)) if is_folder else None) or [source]
+        if not is_folder or saved_model_folder(Path(source)):
+            yield source
+        elif pretrained := Pretrained.of(source):
+            yield from (source, *(file for file in find_models(Path(source)) if not pretrained.has_weights_in(file)))
+        else:
+            yield from find_models(Path(source)) or [source]
 
 
 def load(source: ModelSource, settings: Settings) -> Model:

@@ -31,7 +31,7 @@ def assert_no_drift(
     """
     __tracebackhide__ = True  # pytest then shows the caller's line, not this one
     flags = {
-        "input": read_once(inputs),
+        "input": read_once(inputs, options.get("labels")),
         "ref": ref,
         "actual": actual,
         "fail-on": fail_on,

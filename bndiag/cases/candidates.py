@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from bndiag.cases.feed import Arrays, Feed
 from bndiag.cases.fitting import Fit, choose, fit, is_input_name, plain_name
+from bndiag.cases.loaders import LoadedBatches
 from bndiag.cases.random_inputs import SIZE_GUESSES, guess_shape, random_array, random_feeds
 from bndiag.cases.sources import InputSource, array_names, array_source, input_sources
 from bndiag.errors import BndiagError
@@ -39,6 +40,8 @@ def candidate_feeds(model: Model, inputs: Inputs, settings: Settings) -> list[Fe
     if not specs[0].guessed:
         return [given_feed(specs, sources, settings)]
     as_they_are = given_feed([replace(spec, shape=None) for spec in specs], sources, settings)
+    if isinstance(inputs, LoadedBatches):  # They are what the module gets in training.
+        return [as_they_are]
     try:
         fitted = given_feed(specs, sources, settings)
     except BndiagError:

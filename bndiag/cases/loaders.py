@@ -26,20 +26,39 @@ class LoadedBatches:
     files: Sequence[Path]
     keys: Sequence[str | int]
 
-    def label_key(self, model: Model) -> str | int | None:
-        """A dict names its labels. In a tuple, they come after the inputs that the model needs."""
-        named = (key for key in self.keys if str(key).lower() in LABEL_NAMES)
-        return len(model.inputs) if len(model.inputs) in self.keys else next(named, None)
+    def _label_key(self, model: Model) -> str | int | None:
+        """A dict names its labels. In a tuple they come last, unless the model could take that and it is no classes."""
+        taken = _input_names(model)
+        if 0 not in self.keys:
+            return next((key for key in self.keys if str(key).lower() in LABEL_NAMES and key not in taken), None)
+        place = next(
+            (place for place in range(len(model.inputs), len(self.keys)) if self._are_classes(place)), len(taken)
+        )
+        return min(place, len(taken)) if min(place, len(taken)) in self.keys else None
+
+    def _are_classes(self, place: int) -> bool:
+        array = _read(self.files[0]).get(place)
+        return array is not None and array.ndim == 1 and array.dtype.kind in "iu" and place == len(self.keys) - 1
 
     def inputs(self, file: Path, model: Model) -> dict[str, Array]:
-        arrays = _read(file)
-        arrays.pop(self.label_key(model), None)
-        by_position = {spec.name: arrays[place] for place, spec in enumerate(model.inputs) if place in arrays}
-        return by_position | {key: array for key, array in arrays.items() if isinstance(key, str)}
+        arrays, labels = _read(file), self._label_key(model)
+        names = _input_names(model)[: labels if isinstance(labels, int) else None]
+        by_position = {name: arrays[place] for place, name in enumerate(names) if place in arrays}
+        return by_position | {key: array for key, array in arrays.items() if isinstance(key, str) and key != labels}
 
     def labels(self, model: Model) -> Array | None:
-        found = [_read(file)[key] for file in self.files] if (key := self.label_key(model)) is not None else []
+        found = [_read(file)[key] for file in self.files] if (key := self._label_key(model)) is not None else []
         return np.concatenate(found) if len({array.shape[1:] for array in found}) == 1 and found[0].ndim else None
+
+    def notes(self, model: Model) -> tuple[str, ...]:
+        place, names = self._label_key(model), _input_names(model)
+        if isinstance(place, int) and place < len(names):
+            return (f"the DataLoader's last item is taken for labels; to pass it as {names[place]}, yield dicts",)
+        return ()
+
+
+def _input_names(model: Model) -> list[str]:
+    return list(dict.fromkeys(spec.name for spec in (*model.inputs, *model.optional_inputs)))
 
 
 def _read(file: Path) -> dict[Any, Array]:
@@ -48,11 +67,17 @@ def _read(file: Path) -> dict[Any, Array]:
     return {key: to_array(tensor) for key, tensor in torch.load(file, weights_only=True, mmap=True).items()}
 
 
-def read_once(inputs: Any) -> Any:
-    """Any other inputs are returned as they are."""
+def read_once(inputs: Any, labels: object = None) -> Any:
+    """Any other inputs are returned as they are. `labels` are those that were given beside them."""
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(inputs, torch.utils.data.DataLoader):
         return inputs
+    sampler = getattr(inputs.batch_sampler, "sampler", inputs.batch_sampler or inputs.sampler)
+    is_in_order = isinstance(sampler, torch.utils.data.SequentialSampler) or isinstance(
+        inputs.dataset, torch.utils.data.IterableDataset
+    )
+    if labels is not None and not is_in_order:
+        raise BndiagError("the DataLoader may shuffle, so labels= would not fit its samples; let it yield the labels")
     folder, files, keys = tempfile.mkdtemp(prefix="bndiag-"), list[Path](), list[str | int]()
     weakref.finalize(loaded := LoadedBatches(files, keys), shutil.rmtree, folder, ignore_errors=True)
     try:

@@ -1,6 +1,7 @@
 """Texts and images as inputs, through the tokenizer or the image processor of a Hugging Face side."""
 
 import os
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -20,6 +21,8 @@ from bndiag.numerics.formats import Array
 from bndiag.support.wording import decode, some
 
 _MOST_TOKENS = 512
+_PATH = re.compile(r"\S*([/\\]\S*|\.[a-z]{2,5})")
+"""What looks like this is meant as a file."""
 
 
 @dataclass(frozen=True)
@@ -117,9 +120,11 @@ def with_processor(job: Job) -> Job:
 def _texts(given: Sequence[str]) -> tuple[str, ...]:
     """A file has a text on each line."""
     texts = []
+    if not all(isinstance(text, str | os.PathLike) for text in given):
+        raise BndiagError("--text takes strings, or the paths of files")
     for text in map(os.fspath, given):
         is_file = os.path.isfile(text)  # noqa: PTH113 (Path.is_file raises for a name that is too long)
-        if not is_file and text.endswith(".txt") and " " not in text:
+        if not is_file and (_PATH.fullmatch(text) or os.path.isdir(text)):  # noqa: PTH112
             raise BndiagError(f"--text {text}: no such file; check the path")
         texts += decode(Path(text).read_bytes()).splitlines() if is_file else [text]
     if not any(map(str.strip, texts)):

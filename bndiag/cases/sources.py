@@ -55,7 +55,7 @@ def input_sources(model: Model, inputs: Inputs, image_options: Mapping[str, obje
         return [_processed(inputs, model)]
     if isinstance(inputs, LoadedBatches):
         loaded: list[Reader] = [("the DataLoader", partial(inputs.inputs, file, model)) for file in inputs.files]
-        return [InputSource("", "the DataLoader", loaded, labels=inputs.labels(model))]
+        return [InputSource("", "the DataLoader", loaded, inputs.notes(model), inputs.labels(model))]
     if isinstance(inputs, InputFiles):
         items: list[tuple[str, object]] = list(inputs.paths)
     elif isinstance(inputs, Mapping):

@@ -1,6 +1,5 @@
 """The keyword `report=`, which writes the files that --report does."""
 
-import os
 from collections.abc import Callable
 from functools import wraps
 from inspect import signature
@@ -9,6 +8,7 @@ from typing import Any, TypeVar, cast
 
 from bndiag.cases.feed import paths_in
 from bndiag.commands.job_files import REPORT, JobFiles
+from bndiag.errors import BndiagError
 from bndiag.options.configuration import configured_files
 from bndiag.records import Report
 from bndiag.reports import FORMATS, format_for
@@ -22,8 +22,9 @@ def writing_reports(command: Command) -> Command:
     @wraps(command)
     def with_files(*arguments: Any, report: Any = (), **keywords: Any) -> Report:
         force = keywords.get("force") if "force" in signature(command).parameters else keywords.pop("force", None)
-        paths = list(map(Path, [report] if isinstance(report, str | os.PathLike) else report or ()))
-        if not paths:
+        if report and not (paths := paths_in(report)):
+            raise BndiagError("report= takes a file's path, or a list of them")
+        if not report:
             return command(*arguments, **keywords)
         config = keywords.get("config")
         used = [*paths_in([arguments, keywords]), *configured_files(Path(config) if config else None)]

@@ -1,5 +1,6 @@
 """`[tool.bndiag]` in pyproject.toml, or bndiag.toml, and the keywords that override it. docs/gate.md has the keys."""
 
+import os
 import re
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
@@ -139,6 +140,9 @@ def _checked(path: Path, table: object, keys: Mapping[str, tuple[type, ...]]) ->
             expected = " or ".join(_TYPE_NAMES[each] for each in keys[key] if each in _TYPE_NAMES)
             raise BndiagError(f"{path}: {written} must be {expected}, not {value!r}")
         found[key] = _resolved(path, value) if key in _PATH_KEYS else value
+        if key == "text":
+            texts = map(str, value if isinstance(value, list) else [value])
+            found[key] = [path.parent / text if os.path.isfile(path.parent / text) else text for text in texts]  # noqa: PTH113
     return found
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from bndiag.errors import BndiagError
+from bndiag.formats import load_model
 from bndiag.job import Inputs
 from bndiag.options.settings import Settings
 from bndiag.repair.making import make_copy
@@ -19,6 +20,8 @@ def recalibrated(module: torch.nn.Module, inputs: Inputs, settings: Settings) ->
     """The copy is on the module's device, and in eval mode."""
     if not isinstance(module, torch.nn.Module):
         raise BndiagError("recalibrate takes a torch.nn.Module; for a file, use fix with recalibrate=True")
+    if not any(layer.norm.stores_statistics for layer in load_model(module, settings).layers):
+        raise BndiagError(f"{type(module).__name__} stores no running statistics, so there is nothing to recalibrate")
     settings = replace(settings, factory=lambda: copy.deepcopy(module).cpu())
     with tempfile.TemporaryDirectory(prefix="bndiag-") as folder:
         before, after = Path(folder, type(module).__name__), Path(folder, "recalibrated.pt")

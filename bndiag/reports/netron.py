@@ -4,7 +4,6 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator
 
-from bndiag.errors import BndiagError
 from bndiag.records import ModelReport, Report
 from bndiag.reports.phrases import figure, percent, verdict
 from bndiag.support.wording import printable
@@ -14,9 +13,8 @@ _KINDS = ("node", "value")
 
 
 def to_netron(report: Report) -> str:
-    if len(report.models) != 1:
-        raise BndiagError("a Netron attachment is for one model; check it alone")
-    (model,) = report.models
+    """It is for the first model, which its verdict names."""
+    model = report.models[0] if report.models else ModelReport(path="", status="error", error="no model was checked")
     nodes = {layer.id: layer.folded_into for layer in model.layers if layer.folded_into}
     findings: dict[str, list[tuple[str, str]]] = defaultdict(list)
     for finding in model.findings:
@@ -28,7 +26,7 @@ def to_netron(report: Report) -> str:
         targets = [(kind, node) for node in nodes.get(place, [place]) for kind in _KINDS] if place else [("model", "")]
         return [{"kind": kind, "target": target, "name": name, "value": printable(value)} for kind, target in targets]
 
-    metadata = entries("", "bndiag", verdict(model))
+    metadata = entries("", "bndiag", f"{model.path}: {verdict(model)}")
     for place, found in findings.items():
         for title in dict(found):
             metadata += entries(place, title, " | ".join(text for other, text in found if other == title))

@@ -82,6 +82,7 @@ class Given:
     def paths(self) -> list[Path]:
         """The files that they name, which a command reads and so must not write."""
         inputs = [path for _, path in self.inputs.paths] if self.inputs else []
+        inputs += [Path(text) for text in self.get("text", ()) if os.path.isfile(text)]  # noqa: PTH113 (it may be long)
         return [*inputs, *filter(None, map(self.get, ("ref", "actual", "source", "labels")))]
 
     def configured_paths(self) -> Iterator[Path]:

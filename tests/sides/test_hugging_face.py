@@ -169,3 +169,15 @@ def test_a_name_on_the_hub(tmp_path):
     net = transformers.AutoModelForCausalLM.from_pretrained(name, use_cache=False, attn_implementation="eager").eval()
     path = export(net, TOKENS, tmp_path / "net.onnx")
     assert compared(path, ref=f"hf:{name}", text="The capital of Germany is").status == "passed"
+
+
+def test_the_exports_in_its_folder_are_checked_too(bert, tmp_path):
+    bert[0].save_pretrained(tmp_path)
+    export(bert[0], TOKENS, tmp_path / "net.onnx")
+    assert [model.path for model in bndiag.gate(tmp_path).models] == [str(tmp_path), str(tmp_path / "net.onnx")]
+
+
+def test_a_file_of_texts_must_exist_and_is_never_replaced(bert, tmp_path, cli):
+    (texts := tmp_path / "texts.txt").write_text("a film")
+    assert cli("scan", bert[1], "--text", texts, "--report", texts, "--force").status == 2
+    assert (texts.read_text(), cli("scan", bert[1], "--text", "data/prompts.jsonl").status) == ("a film", 2)

@@ -80,7 +80,10 @@ def _transformers_model(source: Pretrained, is_headless: bool) -> Any:
             for key, name in source.config.get("auto_map", {}).items()
             if key.startswith("AutoModel") and str(name).endswith(architecture)
         ]
-        if not source.trust and ((remote and not is_built_in) or _names_a_kernel(source.config)):
+        if not source.trust and (
+            (remote and not is_built_in)
+            or _names_a_kernel(transformers.PretrainedConfig.get_config_dict(source.name)[0])
+        ):
             raise BndiagError(f"{source.label} brings code of its own; pass --trust if you know where it came from")
         if is_headless or not is_built_in:
             loader = getattr(transformers, remote[0]) if remote and not is_headless else transformers.AutoModel

@@ -35,6 +35,9 @@ class Pretrained:
             return found if has_weights and ("model_type" in found.config or found.is_timm) else None
         return None
 
+    def has_weights_in(self, file: Path) -> bool:
+        return file.parent == Path(self.label) and any(map(file.match, _WEIGHT_FILES))
+
     @property
     def is_on_the_hub(self) -> bool:
         return self.label.startswith(HUB_PREFIX)

@@ -18,6 +18,7 @@ from bndiag.support.wording import UniqueNames
 PRECISION_HINT = "INFERENCE_PRECISION_HINT"
 PRECISIONS = {"f32": "fp32", "f16": "fp16", "bf16": "bf16"}
 """By the name of OpenVINO's type."""
+_WIDEST_LEVELS = 8
 _COPIES = ("Parameter", "Result", "Reshape", "Squeeze", "Unsqueeze", "Convert")
 
 
@@ -76,14 +77,19 @@ class IrModel:
 
 
 def _is_compressed(operator: Any) -> bool:
-    """Whether it turns a matrix of narrow levels into floats."""
-    if operator.get_type_name() != "Convert" or not operator.get_output_element_type(0).is_real():
+    """Whether it gives a weight: a matrix of narrow levels times a constant scale."""
+    if operator.get_type_name() != "Multiply":
         return False
-    levels = operator.input_value(0)
-    is_matrix = levels.get_node().get_type_name() == "Constant" and sum(size > 1 for size in levels.get_shape()) > 1
-    return bool(
-        is_matrix and levels.get_element_type().bitwidth <= 8 and levels.get_element_type().get_type_name() != "boolean"
-    )
+    sources = [_constant_behind(value) for value in operator.input_values()]
+    narrow = (each for each in sources if each and each.get_element_type().bitwidth <= _WIDEST_LEVELS)
+    return all(sources) and any(sum(size > 1 for size in each.get_shape()) > 1 for each in narrow)
+
+
+def _constant_behind(value: Any) -> Any:
+    """Through a change of type and a zero point. None if there is none."""
+    while value.get_node().get_type_name() in ("Convert", "Subtract"):
+        value = value.get_node().input_value(0)
+    return value if value.get_node().get_type_name() == "Constant" else None
 
 
 def _is_bf16(port: Any) -> bool:

@@ -188,3 +188,25 @@ def test_the_gap_on_a_gpu():
     assert (only(report, "stale-statistics").cause, len(report.statistics.layers)) == ("lag", 4)
     fixed = bndiag.recalibrate(copy.deepcopy(lagging()).cuda(), DataLoader(TensorDataset(x, y), 64), device="cuda")
     assert accuracy(fixed, x.cuda(), y.cuda()) > 0.95
+
+
+class Masked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(4)
+
+    def forward(self, x, y=None):
+        return self.norm(x if y is None else x * y)
+
+
+@pytest.mark.parametrize("as_dicts", [False, True])
+def test_a_data_loader_keeps_an_optional_input_and_its_shapes(as_dicts):
+    pairs = list(zip(*torch.randn(2, 8, 4), strict=True))
+    loader = DataLoader([{"x": a, "y": b} for a, b in pairs] if as_dicts else pairs, 8)
+    assert scan(Masked().eval(), loader).run.inputs.endswith("x 8x4, y 8x4")
+
+
+def test_labels_beside_a_loader_that_shuffles_are_refused():
+    with pytest.raises(bndiag.BndiagError, match="may shuffle"):
+        scan(trained(), DataLoader(x, 32, shuffle=True), labels=y)
+    assert scan(trained(), DataLoader(x, 32), labels=y).drift.score.model == pytest.approx(accuracy(trained()))
