@@ -68,6 +68,7 @@ def compare(
     strict: bool | None = None,
     config: str | os.PathLike[str] | None = None,
     reproducer: str | os.PathLike[str] | None = None,
+    all: bool = False,
     **options: Any,
 ) -> Report:
     """Say where, why and by how much a model differs from `ref`, or the dump `actual` from the model.
@@ -76,12 +77,12 @@ def compare(
     Keras model, or a Keras, SavedModel, TFLite or OpenVINO file. Without `inputs`, they are taken
     from the dump. Without `model`, it is looked for as `bndiag compare` does. The keywords override
     the configuration, which is read from `config` or else looked for. A new folder as `reproducer`
-    gets the files for a bug report on each cause.
+    gets the files for a bug report on each cause. With `all`, every layer is measured even if the outputs agree.
     """
     flags = {"input": read_once(inputs, options.get("labels")), "ref": ref, "actual": actual, "strict": strict}
     configuration = find_configuration(Path(config) if config else None)
     given = {key: value for key, value in flags.items() if value is not None}
-    return run_compare(model, configuration, given, options, None if reproducer is None else Path(reproducer))
+    return run_compare(model, configuration, given, options, None if reproducer is None else Path(reproducer), all)
 
 
 @writing_reports

@@ -17,7 +17,7 @@ from bndiag.formats.sniff import saved_model_folder
 from bndiag.graph.model import Model
 from bndiag.job import Inputs, Job, ModelSource
 from bndiag.numerics.formats import FORMATS, format_of
-from bndiag.options.settings import DEFAULT_TOLERANCES, INT8, Settings
+from bndiag.options.settings import DEFAULT_TOLERANCES, INT8, Settings, rounding_level
 from bndiag.records import Run, Skipped
 from bndiag.rules import apply_rules
 from bndiag.rules.evidence import Evidence, Measurements
@@ -112,7 +112,7 @@ def _scan(model: Model, job: Job) -> Examination:
             raise
         measured = _measure(model, job.inputs, replace(job.settings, verdict_only=True))
         measured = replace(measured, skipped=[*measured.skipped, Skipped("the causes", describe(error), "explanation")])
-    measured = _beyond(model, job.inputs, job.settings, measured)
+    measured = _beyond(model, job.inputs, job.settings, measured) if measured.drift else measured
     findings = apply_rules(_evidence(model, measured, job.settings))
     report = model_report(model.path, measured, findings, job.settings.layer)
     return Examination(report, model, (), job.inputs, None, measured.inner_steps)
@@ -130,7 +130,7 @@ def _compare(model: Model, job: Job) -> Examination:
     model, main = compared.model, compared.outcomes[0]
     own = _own_scan(model, compared.inputs, job.settings, main.verdict)
     if main.correspondence and main.correspondence.reference.is_saved and main.verdict.role == "reference":
-        own = _beyond(model, compared.inputs, job.settings, own)
+        own = _beyond(model, compared.inputs, job.settings, own) if main.verdict.drift else own
     report = conclude(model.path, _evidence(model, own, job.settings), compared.outcomes, job.settings.layer)
     return Examination(report, model, main.differences, compared.inputs, main.correspondence, own.inner_steps)
 
@@ -144,6 +144,11 @@ def _own_scan(model: Model, inputs: Inputs, settings: Settings, verdict: "Verdic
         return Measurements((), replace(run, assumptions=(*run.assumptions, *model.assumptions)))
     if verdict.role == "reference" and not (settings.verdict_only and verdict.run):
         try:
+            is_plain = verdict.run and verdict.run.precision == "fp32" and settings.layer is None
+            is_sound = verdict.drift and not verdict.drift.differs(rounding_level("fp32"))
+            settings = replace(
+                settings, spares_sound_layers=bool(settings.spares_sound_layers and is_plain and is_sound)
+            )
             return _measure(model, inputs, settings, blames_rounding=False)
         except Exception as error:
             if verdict.run is None or wants_traceback(error):

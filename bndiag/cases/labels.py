@@ -1,7 +1,7 @@
 """What is right for each sample, and the user's own score."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from bndiag.errors import BndiagError, summarize
 from bndiag.formats.dumps.dump import read_dump
 from bndiag.formats.pytorch.module import users_code
 from bndiag.formats.pytorch.weights import is_tensor, to_array
-from bndiag.numerics.formats import Array
+from bndiag.numerics.formats import Array, has_fractions
 from bndiag.options.settings import Settings
 from bndiag.support.imports import named_function
 from bndiag.support.wording import count, some
@@ -46,9 +46,12 @@ def read_truth(settings: Settings, feed: Feed) -> Truth | None:
         raise BndiagError(f"--{'metric' if given is None else 'labels'} needs real samples; pass them with --input")
     is_folder = isinstance(given, str | os.PathLike) and Path(given).is_dir()
     if given is not None and not is_folder:
-        return Truth(_fitted(given, feed.samples), metric, settings.max_drop, feed.samples)
+        labels = _fitted(given, feed.samples)
+        return Truth(labels, metric or _metric_for(labels), settings.max_drop, feed.samples)
     if given is None and feed.labels is not None and len(feed.labels) == feed.samples:
-        return Truth(feed.labels, metric, settings.max_drop, feed.samples, asked=bool(metric))
+        return Truth(
+            feed.labels, metric or _metric_for(feed.labels), settings.max_drop, feed.samples, asked=bool(metric)
+        )
     folders = [Path(file).parent for file in feed.files]
     if len({folder.parent for folder in folders}) == 1 and len(set(folders)) > 1:
         labels, classes = _by_folder(folders)
@@ -56,6 +59,21 @@ def read_truth(settings: Settings, feed: Feed) -> Truth | None:
     if is_folder:
         raise BndiagError(f"--labels {given}: a folder gives labels if it is the --input, and has a folder per class")
     return Truth(None, metric, settings.max_drop, feed.samples) if metric else None
+
+
+def r_squared(outputs: Array | Mapping[str, Array], targets: Array) -> float:
+    """The share of the targets' variance that the first output of their size explains."""
+    fitting = [y for y in (outputs.values() if isinstance(outputs, Mapping) else [outputs]) if y.size == targets.size]
+    if not fitting:
+        raise ValueError("the labels are no classes, and no output has their size")
+    error = fitting[0].reshape(targets.shape).astype(np.float64) - targets
+    return float(1 - np.square(error).mean() / targets.astype(np.float64).var(0).mean())
+
+
+def _metric_for(labels: Array) -> Callable[..., Any] | None:
+    """Fractions are a regressor's targets, unless each row is a distribution over classes."""
+    is_distribution = labels.ndim == 2 and labels.min() >= 0 and np.allclose(labels.sum(1), 1, atol=1e-3)
+    return r_squared if has_fractions(labels) and not is_distribution else None
 
 
 def _by_folder(folders: list[Path]) -> tuple[Array, int | None]:

@@ -29,7 +29,7 @@ class LoadedBatches:
     def _label_key(self, model: Model) -> str | int | None:
         """A dict names its labels. In a tuple they come last, unless the model could take that and it is no classes."""
         taken = _input_names(model)
-        if 0 not in self.keys:
+        if any(isinstance(key, str) for key in self.keys):
             return next((key for key in self.keys if str(key).lower() in LABEL_NAMES and key not in taken), None)
         place = next(
             (place for place in range(len(model.inputs), len(self.keys)) if self._are_classes(place)), len(taken)
@@ -85,7 +85,8 @@ def read_once(inputs: Any, labels: object = None) -> Any:
             items = batch if isinstance(batch, Mapping | list | tuple) else [batch]
             named = dict(items) if isinstance(items, Mapping) else dict(enumerate(items))
             first = named.get(0)
-            named = {**first, "labels": named.get(1)} if isinstance(first, Mapping) else named
+            if isinstance(first, Mapping | list | tuple):  # The inputs come together, before the labels.
+                named = {**(first if isinstance(first, Mapping) else dict(enumerate(first))), "labels": named.get(1)}
             tensors = {key: torch.as_tensor(item).cpu().clone() for key, item in named.items() if is_tensor(item)}
             keys[:] = [key for key in (keys if files else tensors) if key in tensors]
             files.append(Path(folder, f"{len(files)}.pt"))

@@ -1,12 +1,14 @@
 """The exact run of one batch, with edits made and with the other side's tensors forced in."""
 
 import copy
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from bndiag.errors import Unsupported
+from bndiag.exact.budget import STEP_OVERHEAD, Budget
 from bndiag.exact.edits import AffineEdit, Edits, LayerEdit
 from bndiag.exact.exact_run import Visitor, exact_run, operands
 from bndiag.graph.nodes import Rewrite
@@ -17,6 +19,8 @@ from bndiag.runtimes.grafted import Graft, GraftedProgram
 from bndiag.runtimes.program import Program, Value, is_float, widen
 from bndiag.runtimes.rewritten import RewrittenProgram
 
+_WITH_GRADIENTS = 4
+"""Backward passes follow such a run, and make it count so many times."""
 Observer = Callable[[str, Tensor], None]
 """Sees each float value as its step computed it, before another is forced in."""
 
@@ -41,6 +45,7 @@ class Replay(Graph):
         self.part_of = {step: site.layer for site in program.sites for step in site.steps}
         self.in_norms = {step for site in program.sites if not site.folded for step in site.steps}
         self.skipped: list[Skipped] = []
+        self.budget, self.shapes = Budget(), dict[str, tuple[int, ...]]()
         self._standing: Edits = {}
         self._origin: Replay | None = None
         self._plain: dict[str, Value] = {}
@@ -106,6 +111,10 @@ class Replay(Graph):
         """The run without edits."""
         return self._plain if self._plain.keys() >= set(keep) else self.run(keep)
 
+    def work_of(self, steps: Sequence[Step]) -> int:
+        """Estimates the time of one run, in elements computed."""
+        return sum(STEP_OVERHEAD + math.prod(self.shapes.get(step.outputs[0], ())) for step in steps)
+
     def owner(self, step: Step) -> str:
         """The layer that the step belongs to, or else the step itself."""
         return self.part_of.get(step.name, step.name)
@@ -149,6 +158,10 @@ class Replay(Graph):
     ) -> dict[str, Value]:
         """`also` visits each step after its edit, and may change its results too."""
         edits = {**self._standing, **(edits or {})}
+        if self.budget.left < math.inf:
+            self.budget.spend(
+                self.work_of(self.steps if steps is None else steps) * (_WITH_GRADIENTS if gradients else 1)
+            )
 
         def visit(step: Step, values: Mapping[str, Value], results: dict[str, Value]) -> None:
             site = self.sites.get(step.name)

@@ -28,7 +28,7 @@ _MEANS = ("ReduceMean", "ReduceSum")
 def with_other_inputs(model: Model, inputs: Inputs, settings: Settings, measured: Measurements) -> Measurements:
     if not (settings.vary and model.framework == "onnx" and measured.run.input_source in ("given", "random")):
         return measured
-    if measured.drift is None or any(skipped.kind == "deployed" for skipped in measured.skipped):
+    if any(skipped.kind == "deployed" for skipped in measured.skipped):
         return measured
     has_open_axes = any(None in (spec.shape or ()) for spec in model.inputs)
     if not (has_open_axes or any(node.op_type in _MEANS for node in model.source.proto.graph.node)):
@@ -59,9 +59,7 @@ class _OtherInputs:
                     f"the file declares its {what} open, and runs at no other that was tried, such as {variation.label}"
                 )
                 parts = (step.name,) if step else ()
-                yield Difference(
-                    "frozen-value", "size", f"{how} ({problem})", side="reference", parts=parts, everywhere=is_batch
-                )
+                yield Difference("frozen-value", "size", f"{how} ({problem})", side="reference", parts=parts)
 
     def _first_refusal(self, tried: Iterable[Variation]) -> tuple[Variation, str] | None:
         refusals = []

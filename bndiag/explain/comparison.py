@@ -23,7 +23,8 @@ from bndiag.job import Inputs, Job, SideSource
 from bndiag.judge.comparison import Judgement, judge
 from bndiag.judge.side_check import Follower, SideCheck, WorstBatch
 from bndiag.judge.verdict import Verdict
-from bndiag.options.settings import Settings
+from bndiag.options.settings import NEWS, Settings
+from bndiag.outcomes import why_different
 from bndiag.records import Comparison, Pair, Skipped
 from bndiag.rules.evidence import Difference
 from bndiag.runtimes.original import OriginalProgram
@@ -76,6 +77,9 @@ def compare(model: Model, job: Job, follower: Follower | None = None) -> Compare
     running = {role: side for role, side in sides.items() if side is not unrun}
     inputs = job.inputs.given if isinstance(job.inputs, ConfiguredInputs) else job.inputs
     found = judge(model, running, job.inputs, settings, follower) if running else Judgement(model, inputs, ())
+    for verdict, _ in found.verdicts:
+        if verdict.run and verdict.drift and verdict.drift.differs(verdict.run.tolerance):
+            settings.progress(f"{NEWS}{why_different(verdict.drift, verdict.run.tolerance)}", 1, 1)
     searches = not (follower or settings.verdict_only)
     outcomes = [_explained(verdict, check, found.model, settings, searches) for verdict, check in found.verdicts]
     if unrun:

@@ -1,5 +1,6 @@
 """Matching the other side's tensors to the model's, and finding the causes of what differs."""
 
+import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -34,6 +35,8 @@ from bndiag.sides.matching.matcher import Matcher
 from bndiag.sides.matching.reading import activations, best_reading, imposed_pairs, replay_with_sketches
 from bndiag.support.wording import count, some
 
+_LEAST_WORK, _LEAST_RUNS = 2e9, 80
+"""The default budget is so many elements, or so many runs of the model if that is more."""
 _SAID_FIRST = (*OF_THE_SAMPLES, folded_training.CAUSE)
 """These causes put all other differences in doubt, so they are reported first."""
 
@@ -43,6 +46,7 @@ class Explainer:
 
     def __init__(self, check: SideCheck, worst: WorstBatch, settings: Settings) -> None:
         self._dump, self._role, batch = check.side.dump, check.role, worst.batch
+        self._settings = settings
         reading = worst.reading or best_reading(check.side, batch, worst.tensors, settings.pairs)
         found = check.alignment
         program, actual, given = batch.program, batch.actual, worst.tensors.inner
@@ -103,7 +107,15 @@ class Explainer:
         if differs and (swapped := swapped_inputs(self._replay, ends, tolerance)):
             differences, exact_drift, corrected = weigh(self._replay, ends, [swapped], self._role)
             return replace(outcome, differences=differences, exact_drift=exact_drift, corrected_drift=corrected)
+        budget = self._replay.budget
+        budget.left = (
+            math.inf
+            if self._settings.thorough
+            else max(_LEAST_WORK, _LEAST_RUNS * self._replay.work_of(self._replay.steps))
+        )
         diagnosis, skipped = self._diagnose(knowledge)
+        if budget.has_run_out and diagnosis.failed:
+            skipped.append(Skipped("the rest of the search", "its budget is spent; --thorough goes on", "explanation"))
         replay, skipped = self._replay, [*outcome.skipped, *self._skipped(), *skipped]
         if not self._anchors:
             return replace(outcome, skipped=skipped)
@@ -181,7 +193,7 @@ class Explainer:
             known += confirmed_departures(replay, judges, known, named=False)
 
         def diagnose(anchors: Sequence[Anchor], more: Sequence[Explanation], hasty: bool) -> Diagnosis:
-            return Diagnosis(replay, anchors, precisions, [*known, *more], hopeless, hasty)
+            return Diagnosis(replay, anchors, precisions, [*known, *more], hopeless, hasty, self._settings.progress)
 
         anchors, diagnosis = best_diagnosis(replay, self._dumped, self._anchors, diagnose)
         if anchors is not self._anchors:

@@ -23,6 +23,7 @@ _CLOSE = 1e-3
 """A tensor this near to an output is that output, whatever it is called."""
 _EQUALLY_NEAR, _EQUALLY_FAR = 1e-5, 0.1
 """Beyond these, distances do not tell which output a tensor is, and its place does."""
+_MOST_MEASURED = 32
 _CLEARLY_NEARER = 2
 """Where a shape allows several layouts, another than the model's must fit this many times better."""
 
@@ -124,35 +125,57 @@ def repeats(array: Array, others: Iterable[Array]) -> bool:
     return any(other.size == array.size and np.array_equal(other.ravel(), array.ravel()) for other in others)
 
 
+def _length(array: Array) -> float:
+    """It is the same in every layout."""
+    return float(np.linalg.norm(np.nan_to_num(array.astype(np.float64), posinf=0, neginf=0).ravel()))
+
+
 class _Pairing:
     def __init__(self, outputs: Mapping[str, Array], values: Mapping[str, str], theirs: Theirs) -> None:
         self._outputs, self._values, self._theirs = outputs, values, theirs
         self.pairs: dict[str, OutputPair] = {}
+        self._taken: set[str] = set()
 
     @property
     def open(self) -> list[str]:
         return [label for label in self._outputs if label not in self.pairs]
 
     def free(self, keys: Iterable[str]) -> list[str]:
-        taken = {pair.key for pair in self.pairs.values()}
-        return [key for key in keys if key in self._theirs.arrays and key not in taken]
+        return [key for key in keys if key in self._theirs.arrays and key not in self._taken]
 
     def add(self, label: str, key: str, by: By) -> None:
-        if label in self.open:
+        if label not in self.pairs:
+            self._taken.add(key)
             found, orientation = self._theirs.fit(key, self._outputs[label])
             self.pairs[label] = OutputPair(key, orientation, found, by)
 
     def by_value(self, keys: Sequence[str], limit: float, by: By) -> None:
         """The nearest first; of equally near ones, the one in the same place from the end. Shapes must fit."""
-        options = []
+        for label, key in zip(reversed(self.open), reversed(self.free(keys)), strict=False):
+            found, orientation = self._theirs.fit(key, self._outputs[label])
+            if orientation and found <= _EQUALLY_NEAR:  # No pair is better, so the others need not be measured.
+                self.add(label, key, "value")
+        options, free = [], self.free(keys)
         for own_place, label in enumerate(reversed(self.open)):
-            for place, key in enumerate(reversed(self.free(keys))):
+            for place, key in self._likeliest(free[::-1], own_place, self._outputs[label]):
                 found, orientation = self._theirs.fit(key, self._outputs[label])
                 if orientation and found <= limit:
                     options.append((min(max(found, _EQUALLY_NEAR), _EQUALLY_FAR), abs(place - own_place), label, key))
         for found, _, label, key in sorted(options):
-            if self.free([key]):
+            if label not in self.pairs and key not in self._taken:
                 self.add(label, key, "value" if found <= _CLOSE else by)
+
+    def _likeliest(self, keys: Sequence[str], own_place: int, output: Array) -> list[tuple[int, str]]:
+        """With their places. Of many, only the one in the output's place, and those of the nearest lengths."""
+        if len(keys) <= _MOST_MEASURED:
+            return list(enumerate(keys))
+        gaps = np.abs(np.array([self._lengths[key] for key in keys]) - _length(output))
+        places = {*np.argsort(gaps)[:_MOST_MEASURED].tolist(), min(own_place, len(keys) - 1)}
+        return [(place, keys[place]) for place in sorted(places)]
+
+    @cached_property
+    def _lengths(self) -> dict[str, float]:
+        return {key: _length(array) for key, array in self._theirs.arrays.items()}
 
     def by_matches(self) -> None:
         for label in self.open:
@@ -183,9 +206,10 @@ def pair_outputs(
         for key in pairing.free(key for key, value in imposed.items() if value == values[label]):
             pairing.add(label, key, "option")
     keys = [key for key in keys if key not in imposed]
+    plain = {key: plain_name(key) for key in (*theirs.arrays, *(theirs.outputs or ()), *outputs)}
     for label in outputs:
         known = keys if theirs.outputs is None or label in inner else theirs.outputs
-        for key in pairing.free(key for key in known if plain_name(key) == plain_name(label)):
+        for key in pairing.free(key for key in known if plain[key] == plain[label]):
             pairing.add(label, key, "name")
     if inner:
         pairing.by_value(keys, _CLOSE, "value")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -46,8 +47,10 @@ class Answers:
 def score(answers: Mapping[str, Sequence[Answers]], truth: Truth) -> tuple[str, Score] | None:
     """Also returns the output that is charged with a drop. Raises `BndiagError` if nothing can be scored."""
     if truth.metric:
-        samples, measure = _by_metric(answers, truth)
-        return next(iter(answers)), _with_interval(measure, samples, truth)
+        with nullcontext() if truth.asked else suppress(BndiagError):
+            samples, measure = _by_metric(answers, truth)
+            return next(iter(answers)), _with_interval(measure, samples, truth)
+        return None
     for label, batches in answers.items():
         if (counts := _right_answers(batches, truth)) is not None:
             return label, _with_interval(_by_accuracy(counts), len(counts), truth)

@@ -25,6 +25,8 @@ PROBABILITY_MAP_TOLERANCE = 0.25
 RANDOM_INT8_TOLERANCE = 0.3
 """Random inputs are unlike those that a model was trained and calibrated on, so a sound one errs more on them."""
 
+NEWS = "so far: "
+"""Before a task that is no work, but the verdict or a cause, told while the search goes on."""
 Progress = Callable[[str, int, int], None]
 """Called with what is being done, how much of it is done, and the total."""
 
@@ -138,9 +140,12 @@ class Settings:
     static: bool = _row(False, None, bool, None, "Run nothing: check the stored statistics, and compare weights.")
     vary: bool = _row(True, None, bool, None, "Also try other sizes and values, as by default.", negatable=True)
     verdict_only: bool = _row(False, None, bool, None, "Judge the outputs, and look for no cause.", configured=False)
+    thorough: bool = _row(False, None, bool, None, "Search a dump for causes beyond the default budget.")
     exact: bool = _row(False, None, bool, None, "Check every batch-norm output with mpmath.", configured=False)
     layer: str | None = _row(None, None, str, "NAME", "Show one layer or step, and its path.", configured=False)
     progress: Progress = no_progress
+    spares_sound_layers: bool = False
+    """Whether a comparison whose drift is mere rounding leaves out the model's own scan. It is no option."""
     ranking: Literal["always", "on-failure", "never"] = "always"
     """When a quantised model's tensors are ranked. It is no option: fix spares the runs whose ranking no one sees."""
 

@@ -27,7 +27,10 @@ def recalibrated(module: torch.nn.Module, inputs: Inputs, settings: Settings) ->
         before, after = Path(folder, type(module).__name__), Path(folder, "recalibrated.pt")
         torch.save(module.state_dict(), before)
         request = Request(after, recalibrate=True, only=recalibration.KIND)
-        make_copy(before, inputs, request, settings, after)
+        try:
+            make_copy(before, inputs, request, settings, after)
+        except BndiagError as error:
+            raise BndiagError(str(error).replace(str(before), before.name)) from error
         result = copy.deepcopy(module).eval()
         result.load_state_dict(torch.load(after, map_location="cpu", weights_only=True))
     return result

@@ -16,6 +16,7 @@ from bndiag.errors import BndiagError
 from bndiag.explain.correspondence import Correspondence
 from bndiag.formats import is_model_file
 from bndiag.formats.dumps.dump import Dump
+from bndiag.formats.hugging_face.pretrained import Pretrained
 from bndiag.formats.originals.files import library_for
 from bndiag.graph.model import Model
 from bndiag.job import Inputs, SideSource
@@ -91,7 +92,7 @@ def _drift(paired: Correspondence, batch: Batch) -> Drift | None:
 
 def _dump_of(model: Model, reference: SideSource, settings: Settings) -> Dump | None:
     is_path = isinstance(reference, str | os.PathLike)
-    if is_path and (library_for(reference) or is_model_file(Path(reference))):  # type: ignore[arg-type]
+    if is_path and (Pretrained.of(reference) or library_for(reference) or is_model_file(Path(reference))):  # type: ignore[arg-type]
         return None
     return (
         read_side(reference, "reference", model, settings).dump if is_path or isinstance(reference, Mapping) else None

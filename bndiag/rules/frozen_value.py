@@ -2,8 +2,7 @@
 
 Why: Tracing records one run. The file then declares open axes, and is right only on inputs like the example. The
 finding's `cause` is size, number, branch or loop. It is an error once other inputs confirm it. With no other side to
-run, a file that takes no other batch size although it declares one open is an error, and one that takes no other
-length or picture size is a warning.
+run, a file that takes no other size along an axis that it declares open is a warning.
 
 Example: `x.sum((2, 3)) / int(x.shape[2] * x.shape[3])` is exported as a division by 64.
 
@@ -37,8 +36,7 @@ _REMEDIES = {
 
 def check(evidence: Evidence) -> Iterator[Finding]:
     for difference in (each for each in evidence.measured.beyond if each.rule == NAME):
-        finding = report(difference, evidence)
-        yield finding if difference.everywhere else replace(finding, severity="warning")
+        yield replace(report(difference, evidence), severity="warning")
 
 
 def report(difference: Difference, evidence: Evidence) -> Finding:

@@ -54,7 +54,9 @@ def _is_surer(confidence: float | None, before: float | None) -> bool:
 
 def _best(gap: StatisticsGap) -> OtherStatistics:
     """Normalised alone, samples can all fall into one class, which may be the right one. But then no answer is sure."""
-    fresh, own = gap.on("fresh"), gap.on("own")
+    fresh, own = gap.on("fresh"), next((other for other in gap.others if other.source == "own"), None)
+    if own is None:
+        return fresh
     if not (own.score and fresh.score):
         return own if _is_surer(own.confidence, fresh.confidence) else fresh
     gain, fresh_gain = (way.score.reference - way.score.model for way in (own, fresh) if way.score)
@@ -100,7 +102,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     gap, layers = evidence.measured.statistics, {layer.id: layer for layer in evidence.layers}
     if gap and (found := suspicion(gap)):
         yield _from_the_gap(gap, found, layers, evidence.measured.seen_fresh)
-    elif not (gap and _is_harmless(gap)) and (finding := _first_far(evidence, layers)):
+    elif finding := _first_far(evidence, layers):
         yield finding
 
 

@@ -11,7 +11,18 @@ from bndiag_cli.output import deliver
 
 
 @shares(
-    *REFERENCE, "actual", *RUNNING, *JUDGING, "strict", "static", "vary", "verdict_only", "config", "layer", *REPORTING
+    *REFERENCE,
+    "actual",
+    *RUNNING,
+    *JUDGING,
+    "strict",
+    "static",
+    "vary",
+    "verdict_only",
+    "thorough",
+    "config",
+    "layer",
+    *REPORTING,
 )
 def compare(
     model: Annotated[
@@ -37,7 +48,7 @@ def compare(
     deliver(
         "compare",
         lambda progress: bndiag.compare(
-            model, given.inputs, reproducer=reproducer, progress=progress, **given.keywords
+            model, given.inputs, reproducer=reproducer, all=given.get("all", False), progress=progress, **given.keywords
         ),
         given,
         [model] if model else [],

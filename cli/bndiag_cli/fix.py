@@ -13,7 +13,7 @@ from bndiag_cli.options import JUDGING, REFERENCE, REPORTING, RUNNING, Given, sh
 from bndiag_cli.output import deliver
 
 
-@shares(*REFERENCE, *RUNNING, *JUDGING, *REPORTING)
+@shares(*REFERENCE, *RUNNING, *JUDGING, "thorough", *REPORTING)
 def fix(
     model: Annotated[Path, typer.Argument(help="An ONNX file or a PyTorch checkpoint.")],
     output: Annotated[Path | None, typer.Option("--output", "-o", metavar="OUT", help="The copy to write.")] = None,

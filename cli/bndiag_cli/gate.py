@@ -10,7 +10,9 @@ from bndiag_cli.options import JUDGING, POLICY, REFERENCE, REPORTING, RUNNING, G
 from bndiag_cli.output import deliver
 
 
-@shares(*POLICY, *REFERENCE, "actual", *RUNNING, *JUDGING, "static", "vary", "verdict_only", "jobs", *REPORTING)
+@shares(
+    *POLICY, *REFERENCE, "actual", *RUNNING, *JUDGING, "static", "vary", "verdict_only", "thorough", "jobs", *REPORTING
+)
 def gate(
     models: Annotated[
         list[Path] | None, typer.Argument(metavar="MODEL", help="Files or folders. Default: the configured ones.")

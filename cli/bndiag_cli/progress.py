@@ -10,7 +10,9 @@ from rich.console import Console
 from rich.progress import BarColumn, SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
 from rich.progress import Progress as Bars
 
-from bndiag.options.settings import Progress, no_progress
+from bndiag.options.settings import NEWS, Progress, no_progress
+from bndiag.reports.github import without_commands
+from bndiag.support.wording import printable
 
 _QUIET_SECONDS = 1.0
 """For shorter work, a bar would only flicker."""
@@ -32,20 +34,30 @@ def progress_bars(command: str) -> Iterator[Progress]:
     bars = Bars(*columns, console=console, transient=True, redirect_stdout=False, redirect_stderr=False)
     bars.add_task(command, total=None, count="")
     tasks: dict[str, TaskID] = {}
+    news: dict[str, float] = {}
     start, ended, latest = time.monotonic(), threading.Event(), ""
 
     def show() -> None:
         """From a thread of its own, since one step of the work can be long."""
-        if console.is_terminal:
-            if not ended.wait(_QUIET_SECONDS):
+        told, logged = 0, start
+        while not ended.wait(min(_QUIET_SECONDS, _LOG_SECONDS)):
+            if console.is_terminal:
                 bars.start()
-            return
-        while not ended.wait(_LOG_SECONDS):
-            console.print(f"{latest or command + ': working'} ({time.monotonic() - start:.0f} s)", highlight=False)
+            elif time.monotonic() - logged >= _LOG_SECONDS:
+                logged = time.monotonic()
+                console.print(f"{latest or command + ': working'} ({logged - start:.0f} s)", highlight=False)
+            for line, since in list(news.items())[told:]:
+                if time.monotonic() - since >= _QUIET_SECONDS:  # If the report follows at once, it says the same.
+                    console.print(
+                        without_commands(printable(line)), highlight=False, markup=False, emoji=False, soft_wrap=True
+                    )
+                    told += 1
 
     def update(task: str, done: int, total: int) -> None:
         nonlocal latest
-        if console.is_terminal:
+        if task.startswith(NEWS):
+            news.setdefault(task, time.monotonic())
+        elif console.is_terminal:
             if task not in tasks:
                 tasks[task] = bars.add_task(task, count="")
             bars.update(tasks[task], completed=done, total=total, count=f"{done:,}/{total:,}", visible=total > 1)

@@ -6,7 +6,21 @@ import tempfile
 from pathlib import Path
 
 BENCHMARKS = dict.fromkeys(
-    ("compare", "healthy", "scan", "static", "images", "large_images", "layers", "exact", "probe"), "cpu"
+    (
+        "compare",
+        "healthy",
+        "module",
+        "no_cause",
+        "outputs",
+        "scan",
+        "static",
+        "images",
+        "large_images",
+        "layers",
+        "exact",
+        "probe",
+    ),
+    "cpu",
 )
 BENCHMARKS |= dict.fromkeys(("throughput", "small_card", "recompute"), "gpu")
 

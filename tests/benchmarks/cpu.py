@@ -26,6 +26,18 @@ import sys, torch
 from tests.benchmarks.bare_resnet import forward_and_backward, resnet50
 forward_and_backward(resnet50(), torch.randn(1, 3, 224, 224, dtype=torch.float64))
 """
+VERIFICATION = """
+import sys, time
+start = time.perf_counter()
+import timm, torch, torch.onnx.verification
+net, x = timm.create_model("resnet50").eval(), (torch.randn(1, 3, 224, 224),)
+net.load_state_dict(torch.load(sys.argv[1]))
+start -= time.perf_counter()
+program = torch.onnx.export(net, x, verbose=False)
+start += time.perf_counter()
+torch.onnx.verification.verify_onnx_program(program, x, compare_intermediates=True)
+print(time.perf_counter() - start)
+"""
 PLAIN_MPMATH = """
 import time, mpmath, numpy
 values, start = numpy.random.default_rng(0).standard_normal(100_000, numpy.float32).tolist(), time.perf_counter()
@@ -86,6 +98,47 @@ def healthy(folder, repeats):
     for work, each in zip(("`compare` with a model", "`compare` with a dump", "`gate`"), ours, strict=True):
         peer = save + check
         row(f"{work}, all well", each, "Polygraphy", peer, f"{each.seconds / peer.seconds:.2f}x time")
+
+
+def no_cause(folder, repeats):
+    for work, name in (
+        ("a wrong weight, against the output", "resnet50_wrong_weight"),
+        ("the same in 1,000 nodes, against all tensors", "small_nodes"),
+    ):
+        wrong, dump = workload(name, folder)
+        ours, scanned = side_by_side(
+            repeats,
+            lambda wrong=wrong, dump=dump: bndiag("compare", wrong, "--ref", dump, *CPU, status=1),
+            lambda wrong=wrong: bndiag("scan", wrong, *CPU),
+        )
+        row(f"`compare`, {work}", ours, "`scan`", scanned, f"{ours.seconds / scanned.seconds:.1f}x")
+
+
+def outputs(folder, repeats):
+    pairs = [workload("many_outputs", folder, count) for count in (100, 900)]
+    few, many = side_by_side(
+        repeats, *(lambda pair=pair: bndiag("compare", pair[0], "--ref", pair[1], *CPU) for pair in pairs)
+    )
+    row("`compare`, 900 outputs under other names", many, "100 outputs", few, f"{many.seconds / few.seconds:.1f}x")
+
+
+def module(folder, repeats):
+    """The peer takes no file, so it exports the module too. The time for that is left out."""
+    path, weights = workload("resnet50_export", folder)
+    factory = "timm:create_model('resnet50')"
+    ours, peer = side_by_side(
+        repeats,
+        lambda: bndiag("compare", path, "--ref", weights, "--ref-factory", factory, *CPU),
+        lambda: python(VERIFICATION, weights),
+    )
+    seconds = float(peer.output.splitlines()[-1])
+    row(
+        "`compare`, an export against its module",
+        ours,
+        "`torch.onnx.verification`",
+        f"{seconds:.1f} s",
+        f"{ours.seconds / seconds:.2f}x",
+    )
 
 
 def large_images(folder, repeats):

@@ -28,11 +28,68 @@ def resnet50(folder):
     return clean, wrong
 
 
+def resnet50_export(folder):
+    """As torch exports it by default, and its state dict."""
+    path, weights = folder / "resnet50-default.onnx", folder / "resnet50.pth"
+    if not weights.exists():
+        import timm
+
+        net = timm.create_model("resnet50.a1_in1k", pretrained=True).eval()
+        torch.onnx.export(net, (torch.zeros(1, 3, 224, 224),), path, verbose=False)
+        torch.save(net.state_dict(), weights)
+    return path, weights
+
+
 def resnet50_dump(folder):
     """An input and its output, from onnxruntime itself."""
     x = np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)
     np.savez(folder / "resnet50.npz", input=x, output=run_onnx(resnet50(folder)[0], {"x": x})[0])
     return folder / "resnet50.npz"
+
+
+def resnet50_wrong_weight(folder):
+    """One convolution has weights that were never loaded, which no known mistake explains."""
+    if not (path := folder / "resnet50-weight.onnx").exists():
+        model = onnx.load(resnet50(folder)[0])
+        weight = next(each for each in model.graph.initializer if each.name == "layer2.1.conv2.weight")
+        values = onnx.numpy_helper.to_array(weight)
+        weight.raw_data = np.random.default_rng(0).permutation(values.ravel()).tobytes()
+        onnx.save(model, path)
+    return path, resnet50_dump(folder)
+
+
+def small_nodes(folder):
+    """1,000 nodes with one wrong weight, and a dump of all the right tensors."""
+    wrong, dump = folder / "small-nodes.onnx", folder / "small-nodes.npz"
+    if not dump.exists():
+        graph, x = Graph((2, 8, 8, 8)), "x"
+        for index in range(250):
+            y = graph.norm(graph.conv(x, 8, f"conv{index}"), f"bn{index}", 8, scale=np.full(8, 0.1, np.float32))
+            x = graph.add("Add", x, graph.add("Tanh", y, name=f"tanh{index}"), name=f"add{index}")
+        model, inputs = graph.model(), {"x": np.random.default_rng(0).standard_normal((2, 8, 8, 8), np.float32)}
+        model.graph.output.extend(onnx.ValueInfoProto(name=node.output[0]) for node in model.graph.node[:-1])
+        output, *inner = run_onnx(model, inputs)
+        graph.weights["conv100.weight"] = graph.random.permutation(graph.weights["conv100.weight"].ravel()).reshape(
+            8, 8, 3, 3
+        )
+        graph.save(wrong)
+        np.savez(dump, **inputs, **{f"t{index}": array for index, array in enumerate(inner)}, output=output)
+    return wrong, dump
+
+
+def many_outputs(folder, count):
+    """Two models that are the same but for the names of their outputs."""
+    paths = [folder / f"outputs-{count}-{side}.onnx" for side in "ab"]
+    for side, path in zip("ab", paths, strict=True):
+        nodes = [helper.make_node("Mul", ["x", f"w{index}"], [f"{side}{index}"]) for index in range(count)]
+        rows = np.random.default_rng(0).standard_normal((count, 16), np.float32)
+        weights = [onnx.numpy_helper.from_array(row, f"w{index}") for index, row in enumerate(rows)]
+        x, *outputs = (
+            helper.make_tensor_value_info(name, 1, [2, 16]) for name in ("x", *(node.output[0] for node in nodes))
+        )
+        graph = helper.make_graph(nodes, "outputs", [x], outputs, weights)
+        onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8), path)
+    return tuple(paths)
 
 
 def with_wrong_epsilon(model, epsilon):

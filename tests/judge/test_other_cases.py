@@ -221,6 +221,8 @@ def _dynamic(real, dynamo):
     "name", ["resnet", *(pytest.param(each, marks=pytest.mark.slow) for each in list(QUICK | SLOW)[1:])]
 )
 def test_sound_exports_with_open_axes_pass(name, dynamo, tmp_path):
+    if (name, dynamo) == ("efficientnet", True):
+        pytest.skip("torch takes over ten minutes to export its padding for open sizes")
     real = architecture(name)
     try:
         path = real.export(tmp_path / "model.onnx", None if dynamo else Tensors(real), **_dynamic(real, dynamo))

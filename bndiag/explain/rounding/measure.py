@@ -24,6 +24,7 @@ from bndiag.explain.statistics.gap import FEWEST_SAMPLES, Gap, stored_layers
 from bndiag.graph.model import Layer, Model
 from bndiag.job import Inputs
 from bndiag.judge.verdict import tolerance_of
+from bndiag.numerics.batch_norm import CANCELLATION_LIMIT
 from bndiag.options.settings import Settings
 from bndiag.records import Run, Skipped
 from bndiag.rules.evidence import ALL_OUTPUTS, Measurements, Moments
@@ -114,6 +115,11 @@ def _drawn_only(model: Model, targets: Sequence[Target], settings: Settings, ski
     return Measurements(model.layers, run, skipped=skipped + failures)
 
 
+def _is_suspect(layer: Layer) -> bool:
+    """Whether its stored statistics can make it lose digits, in this runtime or in another."""
+    return layer.norm.stores_statistics and not layer.missing and bool((layer.cancellation >= CANCELLATION_LIMIT).any())
+
+
 def _scanned(
     model: Model, started: Started, settings: Settings, notes: tuple[str, ...], stack: ExitStack, blames_rounding: bool
 ) -> Measurements:
@@ -133,10 +139,15 @@ def _scanned(
             started.runner.rest()
             release_memory()
         layers |= {layer.id: layer for layer in program.layers if layer.id not in checks.recomputed}
-        if explains:
-            checks.add_run(program, actual)
         if explains and feed.source == "given":
             add_moments(seen, program, actual, samples)
+        if not batch.first and settings.spares_sound_layers and not any(map(_is_suspect, program.layers)):
+            stored = [layer for layer in layers.values() if not layer.is_guessed]
+            run = scan.describe(target.precision, scan.expected.tolerance, notes)
+            seen = seen if samples == batch.total else {}
+            return Measurements(stored, run, seen=seen, skipped=program.skipped, compared="outputs")
+        if explains:
+            checks.add_run(program, actual)
         if program.opaque:
             scan.skip("drift and shares", f"the module cannot be followed: {program.opaque}", "exact-run")
         else:
@@ -172,6 +183,8 @@ def _scanned(
         statistics = gap.measured() if gap and drift else None
     except (Unsupported, CannotRun) as error:
         scan.skip("the outputs on fresh statistics", str(error), "statistics")
+    if drift and feed.labels is not None and not drift.score:
+        scan.skip("the DataLoader's labels", "they suit no output; score them with a metric", "statistics")
     skipped = list(scan.skipped)
     idle = [layer for layer in layers.values() if layer.id not in checks.recomputed and not layer.fold]
     if idle and explains:

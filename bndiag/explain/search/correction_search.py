@@ -17,6 +17,8 @@ from bndiag.explain.search.step_guesses import StepFit, StepFitter, StepGuess, T
 
 _BUDGET, _BRIEF_BUDGET, _FEWEST_RUNS = 6e8, 5e7, 40
 """A thorough and a brief search may compute this many elements, or run the segment `_FEWEST_RUNS` times if more."""
+_COMMON_RUNS = 24
+"""So many runs cover the common mistakes, which even a brief search of a large model tries."""
 _SLIGHT_GAIN, _CLEAR_GAIN = 0.97, 0.4
 """A guess is expanded if it shrinks the leftover by the first factor. By the second, the later tiers are put off."""
 _GUESS_PENALTY, _FITTING_PENALTY = 1.3, 3
@@ -69,6 +71,7 @@ class _CorrectionSearch:
         self._budget = max(problem.effort * _BUDGET, _FEWEST_RUNS * self._segment.work)
         if is_brief:
             self._budget = min(max(problem.effort * _BRIEF_BUDGET, _FEWEST_RUNS * self._segment.work), _BUDGET / 2)
+            self._budget = max(self._budget, _COMMON_RUNS * self._segment.work)
 
     def run(self) -> list[Explanation]:
         target = self._segment.anchor.target

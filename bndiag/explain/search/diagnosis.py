@@ -14,6 +14,7 @@ from bndiag.explain.search.noise import FP32_NOISE, Noise, Precisions
 from bndiag.explain.search.segment import LARGE_RESIDUAL, Problem, Segment
 from bndiag.graph.steps import downstream
 from bndiag.numerics.formats import FP32, FloatFormat
+from bndiag.options.settings import NEWS, Progress, no_progress
 from bndiag.support.wording import count, some
 
 _MOST_FAILURES = 3
@@ -24,7 +25,7 @@ _DETECTION_LIMIT = 1 / 3
 """The noise limit is generous, so a good fit can tell a fault from rounding down to this fraction of the limit."""
 _UNRELATED_RESIDUAL = 0.5
 """A tensor that differs by this much may be of another model or other inputs."""
-_MOST_NAMED = 6
+_MOST_NAMED, _NEXT_TENSORS = 6, 3
 
 
 class Diagnosis:
@@ -46,8 +47,9 @@ class Diagnosis:
         known: Sequence[Explanation] = (),
         hopeless: set[Hashable] | None = None,
         hasty: bool = False,
+        progress: Progress = no_progress,
     ) -> None:
-        self._replay, self._precisions = replay, precisions
+        self._replay, self._precisions, self._progress = replay, precisions, progress
         self._hopeless = set() if hopeless is None else hopeless
         self._hasty, self._vague = hasty, set[str]()
         self.doubted: list[Anchor] = []
@@ -148,6 +150,8 @@ class Diagnosis:
         if not found:
             return None if is_fault else []
         self.explanations += found
+        for explanation in found:
+            self._progress(f"{NEWS}perhaps {explanation.rule} at {some(explanation.parts, 2)}", 1, 1)
         if any(isinstance(edit, AffineEdit) for edit in all_edits(found).values()):
             self.scaled.append(anchor)
             self._vague.update([anchor.value] if segment.residual > LARGE_RESIDUAL else ())
@@ -188,6 +192,7 @@ class Diagnosis:
             how += "; it was paired by its shape alone, so check that the dump is of this model and these inputs"
         if len(others) > _MOST_NAMED:
             how += f"; the cause lies in this step or the {count(len(others), 'step')} before it, from {others[0]} on"
+            how += f"; to narrow it down, dump {some(self._to_dump(segment), _NEXT_TENSORS)} too"
         elif others:
             how += f"; the cause lies in this step or in {some(others, _MOST_NAMED)}"
         computed = segment.values[anchor.value]
@@ -195,6 +200,16 @@ class Diagnosis:
         return Explanation(
             "unexplained-drift", "unexplained", how, residual=residual, place=part, offsets=offsets, suspects=parts
         )
+
+    def _to_dump(self, segment: Segment) -> list[str]:
+        """A few steps at even distances. Those that every later step depends on split the segment cleanly."""
+        steps = [step for step in segment.steps if step.outputs[0] in self._replay.shapes and step.role != "view"]
+        places, crossed = {name: place for place, step in enumerate(steps) for name in step.outputs}, set[int]()
+        for place, step in enumerate(steps):
+            crossed.update(at for name in step.inputs for at in range(places.get(name, place) + 1, place))
+        cuts = [step for place, step in enumerate(steps[:-1]) if place not in crossed] or steps
+        chosen = (cuts[len(cuts) * (part + 1) // (_NEXT_TENSORS + 1)] for part in range(_NEXT_TENSORS) if cuts)
+        return list(dict.fromkeys(map(self._replay.owner, chosen)))
 
     def _comes_before(self, explanation: Explanation, anchor: Anchor) -> bool:
         earlier = self._replay.steps[: self._replay.position(anchor.value) + 1]

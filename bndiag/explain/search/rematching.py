@@ -1,6 +1,7 @@
 """Pairing the tensors again once faults are known. A large fault misleads the first pairing, or stops it."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -220,8 +221,9 @@ def _next_correction(
     needed = replay.upstream((name for step in onward for name in step.outputs), sound)
     known = {name: widen(forced[name]) for step in needed for name in step.inputs if name in forced}
     values = replay.run({name for step in needed for name in (*step.inputs, *step.outputs)}, steps=needed, known=known)
-    nearest = _nearest(
-        arrays, {name: values[name] for step in onward for name in step.outputs if name in replay.shapes}
+    sketched = _Sketched(arrays)
+    nearest = sketched.nearest(
+        {name: values[name] for step in onward for name in step.outputs if name in replay.shapes}
     )
     best: tuple[float, list[Correction]] = _NEAR_DISTANCE, []
     for correction, steps in _candidates(replay, segment, first, onward, values):
@@ -230,7 +232,7 @@ def _next_correction(
             replay.changed(correction.rewrites).run(steps=steps, known=values, observe=results.__setitem__)
         except (Unsupported, LookupError, RuntimeError):  # A later step cannot take what has changed.
             continue
-        found = _nearest(arrays, results)
+        found = sketched.nearest(results)
         gains = [far for key, far in found.items() if _LEAST_IMPROVEMENT * far < nearest.get(key, np.inf)]
         if 2 * min(gains, default=np.inf) < best[0]:
             best = min(gains), [correction]
@@ -249,14 +251,27 @@ def _candidates(
             yield correction, steps if reshapes and correction.common else steps[: len(starts) + _STEPS_AHEAD]
 
 
-def _nearest(arrays: Mapping[str, Array], values: Mapping[str, Tensor]) -> dict[str, float]:
-    """Returns each array's distance from the nearest value of its shape, if there is one."""
-    found: dict[str, float] = {}
-    for value in (value for value in values.values() if value.numel() >= _FEWEST_ELEMENTS):
-        shape, own = tuple(value.shape), None
-        for key, array in arrays.items():
-            for how in inner_orientations(array, shape):
-                own = sketch(value) if own is None else own
-                theirs = array_sketch(array, shape, how)
-                found[key] = min(found.get(key, np.inf), distances(theirs[None], own[None]).item())
-    return found
+class _Sketched:
+    """Arrays, with their sketches for each shape that is asked for."""
+
+    def __init__(self, arrays: Mapping[str, Array]) -> None:
+        self._arrays, self._by_shape = arrays, dict[tuple[int, ...], tuple[list[str], Array]]()
+
+    def nearest(self, values: Mapping[str, Tensor]) -> dict[str, float]:
+        """Returns each array's distance from the nearest value of its shape, if there is one."""
+        groups, found = defaultdict(list), dict[str, float]()
+        for value in (value for value in values.values() if value.numel() >= _FEWEST_ELEMENTS):
+            groups[tuple(value.shape)].append(value)
+        for shape, group in groups.items():
+            keys, theirs = self._as(shape)
+            least = distances(theirs, np.stack([*map(sketch, group)])).min(1).tolist() if keys else []
+            for key, far in zip(keys, least, strict=True):
+                found[key] = min(found.get(key, np.inf), far)
+        return found
+
+    def _as(self, shape: tuple[int, ...]) -> tuple[list[str], Array]:
+        if shape not in self._by_shape:
+            readings = [(key, how) for key, array in self._arrays.items() for how in inner_orientations(array, shape)]
+            sketches = np.array([array_sketch(self._arrays[key], shape, how) for key, how in readings])
+            self._by_shape[shape] = [key for key, _ in readings], sketches
+        return self._by_shape[shape]

@@ -19,8 +19,6 @@ from bndiag.graph.steps import Site, Step, downstream
 from bndiag.numerics.formats import Array
 from bndiag.runtimes.program import widen
 
-_STEP_OVERHEAD = 20_000
-"""Calling a step takes about as long as computing so many elements."""
 LARGE_RESIDUAL = 0.02
 """Above this residual, a wrong step is likelier than a wrong norm, and the tensor may be paired wrongly."""
 _MOST_LEFTOVER = 0.25
@@ -49,11 +47,7 @@ class Segment:
 
     @property
     def work(self) -> int:
-        """Estimates the time of one run, in elements computed."""
-        return self.work_of(self.steps)
-
-    def work_of(self, steps: Sequence[Step]) -> int:
-        return sum(_STEP_OVERHEAD + math.prod(self.replay.shapes.get(step.outputs[0], ())) for step in steps)
+        return self.replay.work_of(self.steps)
 
     def rewritten(self, rewrites: Sequence[Rewrite]) -> "Segment":
         return Segment(self.replay.changed(rewrites), self.anchor, self._forced, self.accepted)

@@ -168,7 +168,7 @@ class StepFitter:
     def _run(self, guesses: Sequence[StepGuess], keep: Collection[str]) -> dict[str, Value] | None:
         segment, members = self._segment, [correction for guess in guesses for correction in guess.members]
         steps, edits = self._steps(members), {layer: edit for member in members for layer, edit in member.edits.items()}
-        self.work += segment.work_of(steps)
+        self.work += segment.replay.work_of(steps)
         replay = segment.replay.changed(rewrites_of(members))
         try:
             return replay.run(

@@ -60,7 +60,9 @@ class Gap:
         way, self.seen = fresh(self._fitted, self._layers)
         if not way:
             return None
-        ways: dict[StatisticsSource, Way] = {"fresh": way, "batch": seen_in(way, False), "own": seen_in(way, True)}
+        ways: dict[StatisticsSource, Way] = {"fresh": way, "batch": seen_in(way, False)}
+        if any(moments.count > len(self._fitted) for moments in self.seen.values()):  # A sample has several positions.
+            ways["own"] = seen_in(way, True)
         contrasts, size = {source: Contrast(source, self._criteria) for source in ways}, 0
         for batch in self._judged.batches():
             terms, stored = self._run(batch, {})

@@ -20,6 +20,7 @@ from bndiag.repair.diagnosed import Diagnosed
 from bndiag.repair.draft import Draft, StepPatch
 from bndiag.rules.evidence import Moments
 from bndiag.rules.misfit import is_stale, rescaling_factors
+from bndiag.rules.stale_statistics import NAME
 from bndiag.rules.untrained_statistics import is_untrained
 from bndiag.support.wording import count, some
 
@@ -85,6 +86,11 @@ def patches(diagnosed: Diagnosed, draft: Draft) -> Iterator[StepPatch]:
     layers = {layer.id: layer for layer in stored if diagnosed.request.wants(KIND, layer.id)}
     statistics: dict[str, Parameters] = {}
     stale: list[str] = []
+    # Unless fresh statistics in all layers are shown to help, these samples may be unlike the training data.
+    report = diagnosed.before.report
+    is_local = (
+        any(finding.rule == NAME for finding in report.findings) and report.statistics and not report.statistics.better
+    )
 
     def estimate(name: str, inputs: Iterator[Tensor] | None) -> LayerEdit:
         if inputs is None:
@@ -92,7 +98,7 @@ def patches(diagnosed: Diagnosed, draft: Draft) -> Iterator[StepPatch]:
         diagnosed.settings.progress("layers", len(statistics), len(layers))
         first, *others = (_Seen.of(x, layers[name]) for x in inputs)
         is_widespread = len(stale) >= _FEWEST_STALE and 2 * len(stale) > len(statistics)
-        statistics[name], is_whole = _estimate(layers[name], sum(others, first), is_widespread)
+        statistics[name], is_whole = _estimate(layers[name], sum(others, first), is_widespread, bool(is_local))
         stale.extend([name] * is_whole)
         return LayerEdit(statistics[name], norm=layers[name].norm)
 
@@ -104,16 +110,17 @@ def patches(diagnosed: Diagnosed, draft: Draft) -> Iterator[StepPatch]:
 
 
 @np.errstate(all="ignore")
-def _estimate(layer: Layer, seen: _Seen, is_widespread: bool) -> tuple[Parameters, bool]:
+def _estimate(layer: Layer, seen: _Seen, is_widespread: bool, is_local: bool) -> tuple[Parameters, bool]:
     """Rounded as the file will hold them, and whether all channels are new.
 
-    Statistics that these samples cannot tell from their own are kept, unless most earlier layers were stale.
+    Statistics that these samples cannot tell from their own are kept, unless most earlier layers were stale. If the
+    fault `is_local`, so are all that are not far off.
     """
     old, samples = layer.parameters, seen.means.count
     factors = _rescaling_factors(layer, seen.values)
     is_valid = np.isfinite(old.mean) & np.isfinite(old.variance) & (old.variance >= 0)
     errors = seen.standard_errors(replace(old, variance=old.variance * factors))[is_valid].clip(max=_CAPPED_ERRORS)
-    differs = samples >= _FEWEST_SAMPLES and np.square(errors).sum() > _MOST_ERRORS**2 * errors.size
+    differs = not is_local and samples >= _FEWEST_SAMPLES and np.square(errors).sum() > _MOST_ERRORS**2 * errors.size
     is_whole = bool(is_widespread or differs or is_untrained(layer) or is_stale(layer, seen.values, samples))
     mask = ~is_valid | is_whole
     if mask.any() and seen.values.count < _FEWEST_VALUES:

@@ -24,6 +24,7 @@ from bndiag.sides.matching.sketches import (
 
 SHORTLIST = 24
 """If over twice this many values share a shape, a tensor is compared only with this many by each rough measure."""
+Reading = tuple[str, Orientation]
 _RELUS, _CLIPS = ("Relu", "relu", "relu_"), ("Clip", "hardtanh", "hardtanh_")
 _MOST_PAIRS, _ROWS = 250_000, 32
 """These bound time and memory: the pairs that are compared in full, and the tensors that are compared at a time."""
@@ -47,7 +48,7 @@ class _Group(NamedTuple):
     """The model's values of one shape, the dump's tensors that could be one of them, and those tensors' sketches."""
 
     values: list[str]
-    readings: list[tuple[str, Orientation]]
+    readings: list[Reading]
     dumped: Array
 
 
@@ -56,7 +57,7 @@ class _CachedComparison(NamedTuple):
 
     sketches: list[Array]
     in_full: int
-    matches: dict[str, list[Match]]
+    matches: dict[Reading, list[Match]]
 
 
 def _plain(name: str) -> str:
@@ -102,33 +103,69 @@ class Candidates:
     def are_shortlisted(self) -> bool:
         return any(len(group.values) > 2 * SHORTLIST for group in self._groups)
 
-    def compare(self, sketches: Mapping[str, Array], in_full: Collection[str] = ()) -> dict[str, list[Match]]:
+    def compare(
+        self, sketches: Mapping[str, Array], in_full: Collection[str] = (), settled: Mapping[str, Match] | None = None
+    ) -> dict[str, list[Match]]:
         """Returns each tensor's likely pairs, nearest first. Those `in_full` skip the shortlist, unless too many."""
         found: dict[str, list[Match]] = defaultdict(list)
         for number, group in enumerate(self._groups):
             own, last = [sketches[value] for value in group.values], self._last.get(number)
             if not (last and last.in_full == len(in_full) and all(map(operator.is_, own, last.sketches))):
-                last = self._last[number] = _CachedComparison(
-                    own, len(in_full), self._compare(group, np.stack(own), in_full)
-                )
-            for key, matches in last.matches.items():
-                found[key] += matches
+                matches = self._renewed(group, own, last, in_full, settled or {})
+                last = self._last[number] = _CachedComparison(own, len(in_full), matches)
+            for (key, _), pairs in last.matches.items():
+                found[key] += pairs
         return {key: sorted(found[key], key=lambda match: match.distance) for key in self._keys if key in found}
 
-    def _compare(self, group: _Group, computed: Array, in_full: Collection[str]) -> dict[str, list[Match]]:
-        found: dict[str, list[Match]] = defaultdict(list)
+    def _renewed(
+        self,
+        group: _Group,
+        own: list[Array],
+        last: _CachedComparison | None,
+        in_full: Collection[str],
+        settled: Mapping[str, Match],
+    ) -> dict[Reading, list[Match]]:
+        """Among many values, most pairs are as they were. Many `settled` tensors also tell the layout of the rest."""
+        if last is None or len(own) <= 2 * SHORTLIST:
+            return self._compare(group, np.stack(own), in_full, {})
+        same = {value for value, new, old in zip(group.values, own, last.sketches, strict=True) if new is old}
+        layouts = [settled[key].orientation for key in dict(group.readings) if key in settled]
+        known = set(layouts) if len(layouts) > SHORTLIST and len(set(layouts)) == 1 else None
+        fitting = {key for key, how in group.readings if known and how in known}
+        rows = [
+            row
+            for row, (key, how) in enumerate(group.readings)
+            if key not in settled and (key not in fitting or how in (known or ()))
+        ]
+        rest = _Group(group.values, [group.readings[row] for row in rows], group.dumped[rows])
+        earlier = {
+            reading: {pair.value: pair for pair in last.matches.get(reading, ()) if pair.value in same}
+            for reading in rest.readings
+        }
+        kept = {reading: pairs for reading, pairs in last.matches.items() if reading[0] in settled}
+        return kept | self._compare(rest, np.stack(own), in_full, earlier)
+
+    def _compare(
+        self, group: _Group, computed: Array, in_full: Collection[str], earlier: Mapping[Reading, Mapping[str, Match]]
+    ) -> dict[Reading, list[Match]]:
+        """The `earlier` pairs still hold."""
+        found: dict[Reading, list[Match]] = {}
         sides = [np.array([value in side for value in group.values]) for side in self._around_relus]
-        for rows, columns in self._blocks(group, computed, in_full):
-            far = distances(group.dumped[rows], computed[columns]).tolist()
-            unlike = dissimilarities(group.dumped[rows], computed[columns], *(side[columns] for side in sides))
-            for (key, orientation), *figures in zip(
-                [group.readings[row] for row in rows], far, unlike.tolist(), strict=True
-            ):
-                named, values = self._names.get(_plain(key), ()), (group.values[at] for at in columns)
-                found[key] += [
-                    Match(key, value, orientation, distance, dissimilarity, "name" if value in named else "value")
-                    for value, distance, dissimilarity in zip(values, *figures, strict=True)
-                ]
+        for rows, wanted in self._blocks(group, computed, in_full):
+            readings = [group.readings[row] for row in rows]
+            pairs = {reading: dict(earlier.get(reading, {})) for reading in readings}
+            if columns := [at for at in wanted if any(group.values[at] not in known for known in pairs.values())]:
+                far = distances(group.dumped[rows], computed[columns]).tolist()
+                unlike = dissimilarities(group.dumped[rows], computed[columns], *(side[columns] for side in sides))
+                for (key, orientation), *figures in zip(readings, far, unlike.tolist(), strict=True):
+                    named, values = self._names.get(_plain(key), ()), (group.values[at] for at in columns)
+                    pairs[key, orientation] |= {
+                        value: Match(
+                            key, value, orientation, distance, dissimilarity, "name" if value in named else "value"
+                        )
+                        for value, distance, dissimilarity in zip(values, *figures, strict=True)
+                    }
+            found |= {reading: [known[group.values[at]] for at in wanted] for reading, known in pairs.items()}
         return found
 
     def _blocks(

@@ -99,13 +99,19 @@ class Matcher:
         self._taken: set[str] = set()
         self._forced: dict[str, Tensor] = {}
         self._unseen: list[str] = []
+        self._stride = 1
+        """The reach doubles for as long as each run brings more tensors close."""
         self._adopt(Observation(replay, sketches))
         self._reach: int | None = max(_LEAST_REACH, _TENSORS_AHEAD * len(replay.steps) // max(len(self._arrays), 1))
         if len(replay.steps) < _MANY_STEPS:
             self._reach = None
 
     def _adopt(self, seen: Observation) -> None:
-        self._seen, self._candidates = seen, self._shortlist.compare(seen.sketches, self._in_full)
+        self._seen, self._candidates = seen, self._compared(seen)
+
+    def _compared(self, seen: Observation) -> dict[str, list[Match]]:
+        settled = {key: match for key, match in self.matches.items() if match.distance < _SAME}
+        return self._shortlist.compare(seen.sketches, self._in_full, settled)
 
     def _refresh(self, start: int = 0, most: int | None = None) -> None:
         self._adopt(self._seen.forcing(self._unseen, self._forced).refreshed(self._forced, start, most))
@@ -187,8 +193,11 @@ class Matcher:
             return False
         if close:
             if self._unseen or self._seen.stale:
-                self._refresh(min(self._replay.position(match.value) for match in close), self._reach)
+                start = min(self._replay.position(match.value) for match in close)
+                self._refresh(start, self._reach and self._reach * self._stride)
+                self._stride *= 2
             return True
+        self._stride = 1
         trials = self._trials(refused, named_only)
         if trials and self._try(trials):
             return True
@@ -282,7 +291,7 @@ class Matcher:
         for trial in trials:
             forced = self._forced | {trial.value: dumped_tensor(self._replay, self._arrays[trial.key], trial)}
             seen = self._seen.forcing([trial.value], forced).refreshed(forced, start, reach)
-            after = self._shortlist.compare(seen.sketches, self._in_full)
+            after = self._compared(seen)
             outcomes.append((self._misfit(self._candidates, trial.key) - self._misfit(after, trial.key), trial, seen))
             open_pairs = (
                 pairs[0] for key, pairs in after.items() if pairs and key != trial.key and key not in self.matches

@@ -20,6 +20,8 @@ Shape = tuple[int, ...]
 Orientation = Literal["same", "channels_last", "channels_first"]
 """How a dump's array is laid out: as the model's value, or with the channels at the other end."""
 
+_PLAIN = 1e3
+"""Smaller numbers are neither a mask's fill nor infinite."""
 _CHANNELS, _POSITIONS, _FEWEST_POSITIONS = 32, 48, 4
 """Thousands of sketches of this size take a few megabytes. Fewer positions than the last show no pattern."""
 _RECTIFIED = 0.05
@@ -105,6 +107,9 @@ def distances(dumped: Array, computed: Array) -> Array:
     a, b = (array.reshape(len(array), -1) for array in (dumped, computed))
     found = np.empty((len(a), len(b)))
     with np.errstate(all="ignore"):
+        if len(a) > 1 and (np.abs(a) < _PLAIN).all() and (np.abs(b) < _PLAIN).all():
+            apart = torch.cdist(torch.from_numpy(a), torch.from_numpy(b), compute_mode="donot_use_mm_for_euclid_dist")
+            return np.nan_to_num(apart.numpy() / np.linalg.norm(a, axis=1, keepdims=True), nan=np.inf, posinf=np.inf)
         for row, sketch in enumerate(a):
             each, others = with_small_fills(sketch, b)
             error = others - each

@@ -210,3 +210,43 @@ def test_labels_beside_a_loader_that_shuffles_are_refused():
     with pytest.raises(bndiag.BndiagError, match="may shuffle"):
         scan(trained(), DataLoader(x, 32, shuffle=True), labels=y)
     assert scan(trained(), DataLoader(x, 32), labels=y).drift.score.model == pytest.approx(accuracy(trained()))
+
+
+@cache
+def regressor():
+    torch.manual_seed(0)
+    inputs = torch.randn(400, 4)
+    targets = inputs[:, :1] * 3 + inputs[:, 1:2].abs()
+    net = nn.Sequential(
+        nn.Linear(4, 16),
+        nn.BatchNorm1d(16),
+        nn.ReLU(),
+        nn.Linear(16, 16),
+        nn.BatchNorm1d(16),
+        nn.ReLU(),
+        nn.Linear(16, 1),
+    )
+    optimizer = torch.optim.Adam(net.parameters(), 3e-2)
+    for _ in range(150):
+        optimizer.zero_grad()
+        F.mse_loss(net(inputs), targets).backward()
+        optimizer.step()
+    return net.eval(), inputs, targets
+
+
+def test_a_regressors_targets_score_it():
+    net, inputs, targets = regressor()
+    (net := copy.deepcopy(net))[1].running_mean += 0.5
+    report = scan(net, DataLoader(TensorDataset(inputs, targets), 50))
+    explained = 1 - F.mse_loss(net(inputs), targets) / targets.var(correction=0)
+    assert report.statistics.on("fresh").score.model == pytest.approx(explained.item(), rel=1e-4)
+    assert only(report, "stale-statistics").severity == "error"
+    assert [other.source for other in report.statistics.others] == ["fresh", "batch"]
+
+
+@pytest.mark.parametrize("tensors", [1, 2])
+def test_a_regressor_is_not_recalibrated_on_a_part_of_its_range(tensors):
+    net, inputs, targets = regressor()
+    high = inputs[:, 0] > 0.5
+    with pytest.raises(bndiag.BndiagError, match="failed its verification"):
+        bndiag.recalibrate(net, DataLoader(TensorDataset(*(inputs[high], targets[high])[:tensors]), 32))
