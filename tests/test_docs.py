@@ -78,8 +78,7 @@ def test_the_example_configuration_is_valid(tmp_path):
 
 
 def test_every_configuration_key_has_a_valid_example(tmp_path):
-    examples = re.findall(r"(?m)^\| `([\w-]+ = [^`]+)` \|", (ROOT / "docs/gate.md").read_text(encoding="utf-8"))
-    (tmp_path / "bndiag.toml").write_text("\n".join(examples))
+    (tmp_path / "bndiag.toml").write_text(blocks(ROOT / "docs/gate.md", "toml")[1])
     configuration = find_configuration(tmp_path / "bndiag.toml")
     keys = {name.replace("_", "-") for name, each in OPTIONS.items() if each.configured}
     assert (configuration.defaults.keys(), len(configuration.models)) == (keys, 3)

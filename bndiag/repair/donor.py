@@ -10,12 +10,14 @@ from io import StringIO
 from pathlib import Path
 from typing import Any
 
+import onnx
 import torch
 from torch.utils._pytree import tree_map
 
 from bndiag.cases.batches import Batch, batches
 from bndiag.errors import BndiagError, Unsupported, last_line
 from bndiag.explain.comparison import compare
+from bndiag.formats.onnx.graphs import all_nodes
 from bndiag.formats.pytorch.module import forward_signature, users_code
 from bndiag.graph.model import Model
 from bndiag.job import Inputs, Job
@@ -92,6 +94,13 @@ def _export(module: torch.nn.Module, call: Call, axes: dict[tuple[int, ...], set
         options = {"dynamic_shapes": shapes.dynamic_shapes(module, call.args, call.kwargs)}
     with torch.inference_mode(False):
         torch.onnx.export(module, call.args, path, kwargs=call.kwargs, opset_version=opset, verbose=False, **options)
+    if (
+        opset < _DEFAULT_EXPORTER_SINCE
+    ):  # It writes the axes of `movedim` as they were given, and ONNX has no negative ones.
+        proto = onnx.load(path, load_external_data=False)
+        for order in (each for node in all_nodes(proto.graph) for each in node.attribute if each.name == "perm"):
+            order.ints[:] = [axis % len(order.ints) for axis in order.ints]
+        onnx.save(proto, path)
 
 
 @contextmanager

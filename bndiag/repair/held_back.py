@@ -15,7 +15,7 @@ from bndiag.rules.stale_causes import SMALL_BATCHES
 
 _OF_STATISTICS = ("stale-statistics", "untrained-statistics", "negative-variance", "non-finite-statistics")
 _MOST_DOUBT = 0.1
-_MOST_CHANGED, _MOST_MOVED = 0.05, 0.2
+_MOST_CHANGED, _MOST_MOVED = 0.05, 0.5
 """The fraction of the predictions, or of other outputs, that may change on no evidence that they were wrong."""
 
 

@@ -17,6 +17,7 @@ fix --recalibrate. That cannot help a model that was trained on batches of one.
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from statistics import median
 
 from bndiag.graph.model import Layer
 from bndiag.outcomes import on_other_statistics
@@ -30,8 +31,8 @@ NAME = "stale-statistics"
 _LEAST_GAP, _OVER_THE_NOISE = 0.1, 2
 _WIDEST_BY_CLASSES = 3
 """Samples of one class give a gap of up to 2, since fresh statistics remove all that they have in common."""
-_FIRST_MISFIT = 0.5
-"""In deviations. The choice of classes moves the first layer by less."""
+_MOST_MISFIT = 0.5
+"""In deviations. The choice of classes moves the first layer, and the median one, by less."""
 _TOO_NARROW = -0.5
 """The logarithm of the stored deviation over the seen one. Some classes spread less than all, and hardly more."""
 _LESS_DOUBT, _LEAST_GAIN = 3 / 4, 0.015
@@ -84,7 +85,7 @@ def needs_the_noise(gap: StatisticsGap, layers: Mapping[str, Layer], seen: Mappi
     return (
         _is_surer(best.confidence, best.confidence_before)
         or best.relative_error > _WIDEST_BY_CLASSES
-        or any(layer.misfit() > _FIRST_MISFIT for layer in live[:1])
+        or (bool(live) and max(live[0].misfit(), median(layer.misfit() for layer in live)) > _MOST_MISFIT)
         or any(layer.widening < _TOO_NARROW for layer in live)
         or cause_of(layers, seen).name in ("lag", "never-moved")
     )

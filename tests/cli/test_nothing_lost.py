@@ -21,7 +21,7 @@ from bndiag.reports import FORMATS, is_report
 from tests.graphs import chain, images, make_constant
 from tests.processes import COMMAND
 
-EXTENSIONS = (".json", ".xml", ".sarif", ".md", ".html", ".csv", ".txt")
+EXTENSIONS = (".json", ".xml", ".sarif", ".md", ".html", ".csv", ".txt", ".netron.json")
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs signals, links and modes")
 
 

@@ -24,10 +24,10 @@ def test_only_the_layer_at_fault_is_listed(cli, tmp_path):
 
 def test_the_verdict_gives_its_reason(cli, tmp_path):
     graph = Graph()
-    graph.norm("x", variance={0: 1e6})
+    graph.norm("x", variance={0: -1e-7}, scale={0: 1e-3})
     path = graph.save(tmp_path)
     warned = cli("gate", path, "--fail-on", "warning").words
-    assert "FAILED on random inputs because of 1 warning (precision-overflow); drift" in warned
+    assert "FAILED on random inputs because of 1 warning (negative-variance); drift" in warned
     assert "within the tolerance" in warned
     assert (
         "FAILED on random inputs: drift" in cli("gate", path, "--tolerance", 0, "--ignore", "unexplained-drift").words

@@ -77,7 +77,7 @@ def negative_variance(folder):
         (wrong_epsilon, "fix"),
         (large_variance, "fix"),
         (lambda folder: ["scan", make_constant(chain(), 1).save(folder), "--device", "cpu"], "fix"),
-        (lambda folder: [*large_variance(folder)[:2], "--static", "--fail-on", "warning"], "fix"),
+        (lambda folder: [*large_variance(folder)[:2], "--static", "--precision", "fp16"], "fix"),
         (lambda folder: ["scan", make_constant(chain(), 1).save(folder), "--static"], "fix"),
         (negative_variance, "explain"),
         (lambda folder: ["gate", chain().save(folder), "--static", "--fail-on", "warning"], None),

@@ -24,7 +24,9 @@ def project(tmp_path, monkeypatch):
     for name in (".git", "models"):
         Path(name).mkdir()
     chain().save(Path("models/healthy.onnx"))
-    with_variance(1e6).save(Path("models/fragile.onnx"))
+    (fragile := with_variance(1e6)).weights["bn0.variance"][0] = -1e-7
+    fragile.weights["bn0.scale"][0] = 1e-3
+    fragile.save(Path("models/fragile.onnx"))
     broken = with_variance(1e-40, epsilon=0.0)
     broken.weights["bn1.scale"][2] = 0
     broken.save(Path("models/broken.onnx"))
@@ -50,7 +52,7 @@ def with_variance(value, **options):
         ("fragile.onnx", 0),
         ("fragile.onnx --fail-on warning", 1),
         ("fragile.onnx --precision fp16", 1),
-        ("fragile.onnx --fail-on warning --ignore precision-overflow", 0),
+        ("fragile.onnx --fail-on warning --ignore negative-variance", 0),
         ("broken.onnx", 1),
         ("broken.onnx --static", 1),
         ("broken.onnx --ignore subnormal-variance:bn1", 0),
@@ -116,7 +118,7 @@ fail-on = "warning"
 models = [
     {path = 'models\\healthy.onnx', input = "x.npy"},
     {path = "models/healthy.onnx", precision = "fp16", tolerance = 0.02},
-    {path = "models/fragile.onnx", ignore = [{rule = "precision-overflow", layer = "bn1", reason = "never halved"}]},
+    {path = "models/fragile.onnx", ignore = [{rule = "negative-variance", layer = "bn0", reason = "never halved"}]},
 ]
 """
 
@@ -170,7 +172,7 @@ def recorded(cli, graph):
 @pytest.mark.parametrize(
     ("later", "words"),
     [
-        (lambda: with_variance(1e6), "new warning precision-overflow"),
+        (lambda: with_variance(-1e-7), "new warning negative-variance"),
         (lambda: with_variance(-1), "new error negative-variance"),
         (lambda: chain(epsilon=2e-5), "epsilon has changed from 1e-05 to 2e-05"),
         (lambda: chain(2), "baseline-change at bn2 this layer is gone"),

@@ -115,15 +115,15 @@ def test_derived_inputs_stay_valid(tmp_path):
     assert (report.status, [case.label.endswith("(padded)") for case in report.run.cases]) == ("passed", [True] * 3)
 
 
-def test_with_no_other_side_a_frozen_batch_is_an_error(tmp_path):
+def test_with_no_other_side_a_frozen_batch_is_a_warning(tmp_path):
     path = traced(Traced("batch"), tmp_path / "model.onnx", axes={"x": {0: "batch"}})
     frozen = onnx.load(path)
     next(node for node in frozen.graph.node if node.op_type == "Reshape").input[1] = "shape"
     frozen.graph.initializer.append(onnx.numpy_helper.from_array(np.array([2, 6, 64, 1]), "shape"))
     onnx.save(frozen, path)
     dump = {"x": X.numpy(), "output": run_onnx(path, {"x": X.numpy()})[0]}
-    assert causes(scanned(path, X)) == causes(compared(path, ref=dump)) == [("frozen-value", "/Reshape", "size")]
-    assert causes(scanned(path, X, vary=False)) == []
+    assert all(("frozen-value", "/Reshape") in alarms(each) for each in (scanned(path, X), compared(path, ref=dump)))
+    assert "frozen-value" not in dict(alarms(scanned(path, X, vary=False)))
     assert "frozen-value" not in dict(alarms(scanned(traced(Traced("even sizes"), path), X)))
 
 

@@ -101,7 +101,7 @@ def test_two_forms_of_one_norm_agree(tmp_path):
 def test_squares_that_overflow_fp16_are_named_and_kept_in_fp32(tmp_path, device):
     x, net = rows(4, size=400), Net(Written(normed.narrow_rms), nn.LayerNorm(WIDTH))
     path = exported(net, tmp_path)
-    assert only(scanned(path, x, device=device), "precision-overflow").severity == "warning"
+    assert only(scanned(path, x, device=device), "precision-overflow").severity == "note"
     for model in (net, path):
         report = scanned(model, x, precision="fp16", device=device, backend="torch")
         assert rules(report) == [("precision-overflow", "square")]
@@ -121,7 +121,7 @@ def test_an_epsilon_that_fp16_loses_on_a_constant_row(tmp_path, device):
     x, net = rows(), Net(Written(normed.bert, epsilon=1e-12))
     x[0, 0, 0], net.linears[0].bias.data[:] = 0, 0
     assert rules(scanned(net, x, precision="fp16", device=device)) == [("zero-denominator", "constant-row")]
-    assert only(scanned(exported(net, tmp_path), x, device=device), "zero-denominator").severity == "warning"
+    assert only(scanned(exported(net, tmp_path), x, device=device), "zero-denominator").severity == "note"
     assert findings(scanned(net, rows(), precision="fp16", device=device), "zero-denominator") == []
 
 

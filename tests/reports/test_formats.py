@@ -24,7 +24,7 @@ SCHEMA = json.loads((ROOT / "docs/report.schema.json").read_text())
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder, graph = tmp_path_factory.mktemp("models"), Graph()
-    graph.norm("x", NAME, variance={0: -1, 1: 1e6})
+    graph.norm("x", NAME, variance={0: -1, 1: 1}, mean={1: 1e3}, scale={1: 1})
     graph.save(folder / "a b.onnx")
     (folder / "empty.onnx").touch()
     chain().save(folder / "good.onnx")
@@ -33,7 +33,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def report(folder):
-    return bndiag.gate(folder, ignore=["precision-overflow"])
+    return bndiag.gate(folder, ignore=["cancellation"])
 
 
 def test_json_follows_the_published_schema(report, folder):
@@ -58,7 +58,7 @@ def test_junit(report):
         [
             ("verdict", "failure"),
             (f"negative-variance at {SHOWN}", "failure"),
-            (f"precision-overflow at {SHOWN}", "skipped"),
+            (f"cancellation at {SHOWN}", "skipped"),
             ("shares", "skipped"),
         ],
         [("verdict", "error")],

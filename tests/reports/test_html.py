@@ -74,7 +74,7 @@ def test_a_scan_of_five_layers(show, tmp_path):
 def test_five_hundred_layers(show, tmp_path):
     graph, x = Graph(), "x"
     for index in range(500):
-        x = graph.norm(x, f"bn{index}", **({"variance": {0: 1e6}} if index == 321 else {}))
+        x = graph.norm(x, f"bn{index}", **({"variance": {0: -1e-7}, "scale": {0: 1e-3}} if index == 321 else {}))
     page = show("scan", graph.save(tmp_path))
     assert texts(page, "td.name")[0] == "bn321"
     assert "bn321" in texts(page, "figure:nth-of-type(1) text")

@@ -70,7 +70,7 @@ def test_a_converted_file_is_judged(tmp_path, cli):
 def test_a_converted_file_is_no_model_and_needs_its_weights(tmp_path, cli):
     path = chain().save(tmp_path)
     xml = converted(path)
-    cli("scan", xml).assert_refused("--actual")
+    cli("scan", xml).assert_refused("--ref")
     xml.with_suffix(".bin").unlink()
     cli("compare", path, "--actual", xml).assert_refused(".bin")
 

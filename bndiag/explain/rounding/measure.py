@@ -141,7 +141,8 @@ def _scanned(
         layers |= {layer.id: layer for layer in program.layers if layer.id not in checks.recomputed}
         if explains and feed.source == "given":
             add_moments(seen, program, actual, samples)
-        if not batch.first and settings.spares_sound_layers and not any(map(_is_suspect, program.layers)):
+        may_spare = settings.spares_sound_layers and not blames_rounding
+        if may_spare and not batch.first and not any(map(_is_suspect, program.layers)):
             stored = [layer for layer in layers.values() if not layer.is_guessed]
             run = scan.describe(target.precision, scan.expected.tolerance, notes)
             seen = seen if samples == batch.total else {}

@@ -42,8 +42,14 @@ class WrongWeight:
             error,
             None if is_related else holder,
             not own.any(),
-            own.ndim > 2 and likeness(own, theirs) > _PARALLEL,
+            own.ndim > 2 and _are_parallel(own, theirs),
         )
+
+
+def _are_parallel(own: Array, theirs: Array) -> bool:
+    """Whether every filter is a multiple of the other side's."""
+    a, b = (weight.reshape(len(weight), -1).astype(np.float64) for weight in (own, theirs))
+    return bool((np.abs((a * b).sum(1)) >= _PARALLEL * np.linalg.norm(a, axis=1) * np.linalg.norm(b, axis=1)).all())
 
 
 def are_related(own: Array, theirs: Array) -> bool:

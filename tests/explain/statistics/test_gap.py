@@ -3,6 +3,7 @@
 import copy
 from functools import cache
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -250,3 +251,11 @@ def test_a_regressor_is_not_recalibrated_on_a_part_of_its_range(tensors):
     high = inputs[:, 0] > 0.5
     with pytest.raises(bndiag.BndiagError, match="failed its verification"):
         bndiag.recalibrate(net, DataLoader(TensorDataset(*(inputs[high], targets[high])[:tensors]), 32))
+
+
+def test_a_large_model_is_measured_on_some_of_the_samples(monkeypatch, tmp_path):
+    monkeypatch.setattr("bndiag.explain.statistics.gap._BUDGET", 0)
+    np.save(tmp_path / "x.npy", x)
+    report = scan(lagging(), tmp_path / "x.npy", batch_size=64)
+    assert (report.statistics.samples, report.statistics.batch_size) == (32, 32)
+    assert only(report, "stale-statistics").cause == "lag"
