@@ -67,7 +67,8 @@ class Explainer:
         )
         if found.endings or found.set_aside or not agreed:
             replay, sketches = replay_with_sketches(program, actual)
-            earlier, matcher = matcher.matches, Matcher(replay, sketches, arrays, self._dump.channels_last)
+            earlier = matcher.matches
+            matcher = Matcher(replay, sketches, arrays, self._dump.channels_last, self._dump.text_errors)
             matcher.settle([match for match in settled if match.value in replay.shapes])
             matcher.impose(
                 {key: name for key, name in imposed_pairs(given, settings.pairs).items() if key in matcher.unmatched}

@@ -24,6 +24,7 @@ from bndiag.measures.metric import PROBABILITY_FLOOR, distance
 from bndiag.numerics.formats import Array
 from bndiag.numerics.formats import is_float as holds_floats
 from bndiag.runtimes.program import Program, Value, is_float
+from bndiag.sides.matching.matcher import same_within
 from bndiag.sides.matching.sketches import orient
 from bndiag.support.wording import count, some, spell_shape
 
@@ -181,10 +182,10 @@ class Aligner:
             )
 
     def _is_one_step_on(self, output: Array, key: str) -> bool:
-        ending = find_ending(
-            [("", ())], {"": to_tensor(output)}, self._theirs.arrays[key], self._theirs.fit(key, output)[0]
-        )
-        return ending is not None and ending.left < _SAME
+        array, drift = self._theirs.arrays[key], self._theirs.fit(key, output)[0]
+        ending = find_ending([("", ())], {"": to_tensor(output)}, array, drift)
+        limit = same_within(array, self._theirs.text_errors.get(key, 0.0)) if holds_floats(array) else _SAME
+        return ending is not None and ending.left < limit
 
     def _ends_with(self, key: str) -> bool:
         """Whether the dump is in the model's running order, and no later tensor of it is known."""

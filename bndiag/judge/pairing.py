@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
@@ -56,6 +56,7 @@ class Theirs:
     shapeless: Collection[str] = ()
     """The tensors from raw or text files."""
     has_spare_outputs: bool = False
+    text_errors: Mapping[str, float] = field(default_factory=dict)
 
     @cached_property
     def _matches(self) -> Mapping[str, Match] | None:
@@ -94,7 +95,8 @@ class Theirs:
         known = [self.arrays[key] for key in (*paired, *self.matches) if key in self.arrays]
         found = []
         for key, array in self.arrays.items():
-            per_sample = array.ndim > 1 and len(array) == self.samples and array.size > self.samples
+            has_rows = array.size % self.samples == 0 if key in self.shapeless else array.shape[:1] == (self.samples,)
+            per_sample = has_rows and array.size > self.samples
             unknown = key not in paired and key not in self.matches and not is_ground_truth(key)
             if unknown and per_sample and has_fractions(array) and not repeats(array, known):
                 found.append(key)

@@ -198,6 +198,7 @@ class SideCheck:
             self.side.is_saved and any(_holds(tensors.arrays, x) for x in program.inputs.values() if x.ndim > 2),
             {*dump.untyped, *dump.text_errors, *dump.channels_last},
             bool(self.side.model and self.side.model.is_pretrained),
+            dump.text_errors,
         )
 
     def _judged(

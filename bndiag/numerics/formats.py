@@ -111,3 +111,10 @@ def subnormal_mask(array: Array) -> Array:
     bits = np.ascontiguousarray(array).view(f"u{array.dtype.itemsize}")
     magnitude = bits & ((1 << (stored.exponent_bits + stored.fraction_bits)) - 1)
     return (magnitude > 0) & (magnitude < (1 << stored.fraction_bits))
+
+
+def resolution(array: Array, text_error: float) -> float:
+    """The relative error that saving has left in a float tensor. `text_error` is the RMS error of its digits."""
+    values = np.nan_to_num(array.astype(np.float64), posinf=0, neginf=0)
+    size = float(np.sqrt(np.square(values).mean())) if values.any() else 1.0
+    return max(stored_as(array).unit_roundoff, text_error / size)

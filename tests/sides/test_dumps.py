@@ -262,6 +262,19 @@ def test_four_decimals_raise_the_default_tolerance(model, tmp_path):
     assert (report.status, alarms(report), "raised" in " ".join(report.run.assumptions)) == ("passed", [], True)
 
 
+@pytest.mark.parametrize("ends", [(False, True), (True, True), (False, False)])
+def test_two_decimals_show_a_missing_last_step_and_invent_none(tmp_path, ends):
+    torch.manual_seed(0)
+    layers = torch.nn.Linear(12, 16), torch.nn.Tanh(), torch.nn.Linear(16, 3), torch.nn.LogSoftmax(1)
+    port, original = (torch.nn.Sequential(*layers[: 3 + has_last]) for has_last in ends)
+    x = torch.randn(2, 12)
+    arrays = {f"{place}": original[: place + 1](x).detach().numpy() for place in range(len(original))}
+    as_text("%.2f", ",", 100)(tmp_path / "dump", arrays)
+    report = compared(port, x, ref=tmp_path / "dump")
+    expected = ("passed", []) if ends[0] == ends[1] else ("failed", ["last-step-missing"])
+    assert (report.status, [cause for _, _, cause in causes(report)]) == expected
+
+
 def test_a_dump_of_other_inputs_is_refused(model):
     with pytest.raises(BndiagError, match="different inputs"):
         compared(model, ref=other_side(NET, X), actual=other_side(NET, sample_inputs(1)))

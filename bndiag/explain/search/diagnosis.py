@@ -23,6 +23,8 @@ _MOST_ROUNDS = 3
 """A segment is examined again after its steps were corrected, since smaller faults show only then."""
 _DETECTION_LIMIT = 1 / 3
 """The noise limit is generous, so a good fit can tell a fault from rounding down to this fraction of the limit."""
+_TEXT_GOAL = 0.4
+"""The size of the noise in text is known well, so a cause may leave only this fraction of the generous limit."""
 _UNRELATED_RESIDUAL = 0.5
 """A tensor that differs by this much may be of another model or other inputs."""
 _MOST_NAMED, _NEXT_TENSORS = 6, 3
@@ -143,8 +145,9 @@ class Diagnosis:
             return []
         is_fault = segment.residual > limit
         thorough = thorough and not (self._hasty and segment.residual > LARGE_RESIDUAL)
+        goal = limit * (_TEXT_GOAL if anchor.text_error and narrow is FP32 else 1)
         found = self._search(
-            Problem(segment, limit, self.explanations, thorough and is_fault, self._cleared(segment, left)), narrow
+            Problem(segment, goal, self.explanations, thorough and is_fault, self._cleared(segment, left)), narrow
         )
         found = [explanation for explanation in found if explanation.source or is_fault]
         if not found:

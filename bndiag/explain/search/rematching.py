@@ -197,7 +197,7 @@ def _paired(replay: Replay, dumped: Dumped) -> list[Anchor]:
 
     replay.run(observe=observe)
     replay = replay.with_shapes(shapes)
-    matcher = Matcher(replay, sketches, dumped.arrays, dumped.channels_last)
+    matcher = Matcher(replay, sketches, dumped.arrays, dumped.channels_last, dumped.text_errors)
     matcher.settle([anchor.match for anchor in dumped.anchors(replay, dumped.fixed)])
     matcher.match()
     return dumped.anchors(replay, list(matcher.matches.values()))

@@ -17,7 +17,7 @@ from bndiag.errors import BndiagError
 from bndiag.exact.replay import Replay
 from bndiag.formats.pytorch.module import to_tensor
 from bndiag.numerics.filled_values import fill_pattern
-from bndiag.numerics.formats import Array, is_float
+from bndiag.numerics.formats import Array, is_float, resolution
 from bndiag.runtimes.program import Program
 from bndiag.sides.matching.candidates import Candidates, Match
 from bndiag.sides.matching.sketches import Observation, array_sketch, inner_orientations, orient, sketch
@@ -42,7 +42,9 @@ _TIED, _SECOND_BEST, _DISTINCT = 1.5, 2, 4
 _ROUNDING, _SAME_DISTANCE = 1e-7, 1e-6
 """Distances below the first are noise. Two that agree within the second are to one tensor under two names."""
 _FEWEST_ELEMENTS, _SAME_IF_SMALL = 8, 1e-4
-"""A smaller tensor is near many by chance, so it must be all but equal."""
+"""A smaller tensor is near many by chance, so it must be equal but for rounding."""
+_LOST_DIGITS = 8
+"""Two tensors that were saved with few digits, one computed from the other, differ by up to so many resolutions."""
 _INPUT_RELATIVE, _INPUT_ABSOLUTE = 1e-2, 1e-3
 """A dump may hold its inputs in bf16, or as text."""
 _MANY_STEPS, _LEAST_REACH, _TENSORS_AHEAD = 60, 12, 6
@@ -54,6 +56,11 @@ _LABELS_SAMPLED, _LARGEST_LABEL = 1000, 1e5
 def dumped_tensor(replay: Replay, array: Array, match: Match) -> Tensor:
     oriented = orient(array, replay.shapes[match.value], match.orientation)
     return to_tensor(oriented, share=True).to(replay.actual[match.value].device)
+
+
+def same_within(array: Array, text_error: float) -> float:
+    """The distance up to which a dump's tensor equals one that is computed from the dump's earlier ones."""
+    return max(_SAME_IF_SMALL, _LOST_DIGITS * resolution(array, text_error))
 
 
 def is_input(array: Array, program: Program) -> bool:
@@ -88,8 +95,9 @@ class Matcher:
         sketches: Mapping[str, Array],
         arrays: Mapping[str, Array],
         channels_last: Mapping[str, bool],
+        text_errors: Mapping[str, float],
     ) -> None:
-        self._replay = replay
+        self._replay, self._text_errors = replay, text_errors
         self._arrays = {key: array for key, array in arrays.items() if is_float(array) and array.size}
         self.unwritten = {key: found for key, array in self._arrays.items() if (found := fill_pattern(array))}
         self._outputs = [value for value in replay.program.outputs.values() if value in replay.shapes]
@@ -219,7 +227,9 @@ class Matcher:
             distinct = len(tied) == len(free) or free[len(tied)].distance > _DISTINCT * least
             same_tensor = all(math.isclose(match.distance, least, rel_tol=_SAME_DISTANCE) for match in tied)
             limit = _NEAR if distinct and same_tensor else _CLOSE
-            if least < (limit if self._arrays[key].size >= _FEWEST_ELEMENTS else _SAME_IF_SMALL):
+            if (array := self._arrays[key]).size < _FEWEST_ELEMENTS:
+                limit = min(limit, same_within(array, self._text_errors.get(key, 0.0)))
+            if least < limit:
                 accepted.append(min(tied, key=self._preference))
                 self._accept(accepted[-1])
         return accepted

@@ -52,7 +52,7 @@ def best_reading(side: Side, batch: Batch, as_read: Tensors, imposed: Mapping[st
     for other, dtype in side.readings():
         tensors = as_read if other is side else other.tensors(batch)
         arrays = activations(tensors.inner, batch.program, tensors.outputs or (), imposed)
-        matcher = Matcher(replay, sketches, arrays, other.dump.channels_last)
+        matcher = Matcher(replay, sketches, arrays, other.dump.channels_last, other.dump.text_errors)
         readings.append(Reading(other, tensors, matcher, replay, dtype))
     best = max(readings, key=lambda reading: reading.matcher.resemblance + len(reading.matcher.unwritten) / 2)
     best.matcher.impose(imposed_pairs(best.tensors.inner, imposed))
