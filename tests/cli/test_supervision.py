@@ -61,7 +61,7 @@ def supervised(*arguments):
     return process(*arguments, TMPDIR=str(Path("temporary").resolve()), BNDIAG_NO_PROGRESS="1")
 
 
-@pytest.mark.parametrize("jobs", [1, 2])
+@pytest.mark.parametrize("jobs", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_the_other_models_keep_their_verdicts_and_the_report_is_written(jobs):
     chain().save(Path("a.onnx"))
     make_constant(chain(), 1).save(Path("b.onnx"))

@@ -58,6 +58,7 @@ def test_a_worker_that_dies_hides_no_other_model():
     assert os.getpid() not in (first, last)
 
 
+@pytest.mark.slow
 def test_the_manuals_dask_cluster_checks_the_zoo():
     pytest.importorskip("distributed")
     (snippet,), names = python_snippets("performance.md"), {}

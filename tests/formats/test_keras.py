@@ -235,6 +235,7 @@ def test_an_unzipped_model(tmp_path, given):
     assert {each.epsilon for each in scanned(tmp_path / given).layers} == {0.25}
 
 
+@pytest.mark.slow
 def test_an_unzipped_model_and_shards_are_run(tmp_path, cli):
     model, x = two_norms(), np.random.default_rng(0).standard_normal((2, 8), np.float32)
     np.save(tmp_path / "x.npy", x)

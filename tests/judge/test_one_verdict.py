@@ -40,7 +40,7 @@ def verdict(report):
     return report.drift.differs(report.run.tolerance), drifts, report.run.tolerance, report.coverage.not_compared
 
 
-@pytest.mark.parametrize("side", ["none", "model", "arrays", "text"])
+@pytest.mark.parametrize("side", ["none", "model", "arrays", pytest.param("text", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("epsilon", [1e-5, 1e-2])
 def test_when_every_explainer_raises_the_verdict_is_as_it_was(tmp_path, monkeypatch, side, epsilon):
     path, original = chain(epsilon=epsilon).save(tmp_path), chain().save(tmp_path / "original.onnx")

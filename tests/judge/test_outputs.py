@@ -222,6 +222,7 @@ def with_a_cast(gain):
 
 
 @pytest.mark.parametrize("side", ["ref", "actual"])
+@pytest.mark.slow
 def test_one_cast_is_allowed_its_rounding_and_no_more(tmp_path, side):
     dump = {side: {"x": X, "output": chain().run(X)[0]}}
     report = compared(with_a_cast(1).save(tmp_path), **dump)

@@ -30,7 +30,7 @@ def mean_over_area(area=None):
     return graph
 
 
-@pytest.mark.parametrize("reference", ["model", "dump"])
+@pytest.mark.parametrize("reference", ["model", pytest.param("dump", marks=pytest.mark.slow)])
 def test_a_frozen_size_is_not_replaced_by_another(tmp_path, reference):
     x, original = images(16, shape=(4, 10, 10)), mean_over_area()
     path, traced = mean_over_area(36).save(tmp_path), images(2)
@@ -101,7 +101,7 @@ def summed(area, folded_into):
     return graph
 
 
-@pytest.mark.parametrize("folded_into", ["shift", "weights"])
+@pytest.mark.parametrize("folded_into", ["shift", pytest.param("weights", marks=pytest.mark.slow)])
 def test_a_frozen_size_in_any_later_number_is_left_alone(tmp_path, folded_into):
     x, traced, port = images(16, shape=(4, 10, 10)), images(2), summed(36, folded_into)
     ref = {"x": x, "output": summed(100, folded_into).run(x)[0]}

@@ -62,7 +62,7 @@ def recalibrated(build, folder, **options):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("build", [deep_net, Siamese])
+@pytest.mark.parametrize("build", [pytest.param(deep_net, marks=pytest.mark.slow), Siamese])
 def test_each_layer_sees_what_it_stores_at_any_batch_size(tmp_path, build, device):
     nets = [recalibrated(build, tmp_path, batch_size=size, device=device)[1] for size in (48, 10)]
     assert max(map(worst_gap, nets)) < 1e-3

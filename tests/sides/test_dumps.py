@@ -244,6 +244,7 @@ def test_a_last_tensor_that_is_all_wrong_does_not_drop_out(model, fill):
     assert [each[0] for each in causes(compared(model, actual=arrays))] == ["unexplained-drift"]
 
 
+@pytest.mark.slow
 def test_outputs_that_changed_places_fail(tmp_path):
     graph = chain()
     path, (a, b) = graph.save(tmp_path, "bn2_out", "head_out"), graph.run(images(), "bn2_out", "head_out")

@@ -27,6 +27,8 @@ _ENOUGH_TENSORS, _CORRELATED = 3, 0.6
 """A format is blamed only if this many tensors have errors of its size, or they correlate with its simulation."""
 _MOST_NOISE = 0.2
 """Above this relative error, the signal-to-noise ratio is so low that simulated rounding would cover any fault."""
+_PRODUCTS, _FEWEST_NOISY = ("convolution", "matrix product"), 1 / 4
+"""Every narrow format shows after a product. So none is simulated unless this fraction of as many tensors differ."""
 _WITH_CONSTANTS = ("add", "sub", "mul", "div", "prelu", "gather", "embedding", "lstm", "gru", "rnn")
 _ACCUMULATION_FACTOR = 6
 """Rounding each result once understates float32's error, since real kernels round within their sums."""
@@ -80,7 +82,7 @@ class Noise:
         replay = self._replay
 
         def round_step(step: Step, values: Mapping[str, Value], results: dict[str, Value]) -> None:
-            is_product = step.role in ("convolution", "matrix product")
+            is_product = step.role in _PRODUCTS
             edited = replay.owner(step) in self._edits
             if narrow is not FP32 and not edited and (is_product or (narrow is not TF32 and step.role == "batch norm")):
                 exact = operands(replay.program, step, values)
@@ -173,6 +175,9 @@ class Noise:
         The pattern fits if the error is spread over most of the tensors that would show it, or if it correlates with
         the simulation, as it does when both round the same weights.
         """
+        products = [name for name in residuals if self._replay.producers[name].role in _PRODUCTS]
+        if sum(size > FP32_NOISE for size in residuals.values()) < _FEWEST_NOISY * len(products):
+            return None
         fitting = []
         for narrow in self._precisions.formats:
             simulated = self.simulated(narrow)

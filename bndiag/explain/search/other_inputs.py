@@ -17,7 +17,7 @@ from bndiag.graph.nodes import SUBSTITUTING, Node, Rewrite
 from bndiag.measures.metric import distance
 from bndiag.numerics.formats import Array
 from bndiag.runtimes.program import is_float
-from bndiag.sides.matching.matcher import is_input
+from bndiag.sides.matching.matcher import copies_of_inputs
 from bndiag.sides.matching.sketches import orient, orientations
 
 OTHER_INPUT, RESIZE = "other-input", "resize"
@@ -45,7 +45,7 @@ class OtherInputs:
         self.explanations: list[Explanation] = []
         inputs = {name: tensor for name, tensor in replay.program.inputs.items() if is_float(tensor)}
         named = {key: array for key, array in arrays.items() if looks_like_input(key) or key in inputs}
-        own = {key for key, array in named.items() if is_input(array, replay.program)}
+        own = copies_of_inputs(named, replay.program)
         if len(own) >= len(inputs):
             return
         for name, x in inputs.items():

@@ -1,6 +1,6 @@
 """Running ONNX nodes with torch."""
 
-from collections import ChainMap
+from collections import ChainMap, Counter
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -26,7 +26,7 @@ CONVOLUTIONS = ("Conv", "ConvTranspose", "com.microsoft.FusedConv")
 MATRIX_PRODUCTS = ("Gemm", "MatMul", "Einsum", "com.microsoft.FusedGemm", "com.microsoft.FusedMatMul")
 # Their later inputs say how to compute and are no data, so converters leave them in float32.
 _WITH_SETTINGS = ("Resize", "Upsample", "QuantizeLinear", "DequantizeLinear")
-_SMALL_WEIGHT = 10_000
+_SMALL_WEIGHT, _OFTEN = 10_000, 6
 
 
 def uncovered(node: onnx.NodeProto, opset: int) -> str | None:
@@ -166,7 +166,7 @@ class Constants:
     """The values of the main graph that do not depend on its inputs, each computed on first use.
 
     A cast of a constant rounds even in the exact run, since it defines the weight. On a CPU, a large
-    weight is kept from its second use on, so a model that runs once is never in memory whole.
+    weight is kept only once it is used often, so a model that runs a few times is never in memory whole.
     """
 
     def __init__(self, interpreter: Interpreter) -> None:
@@ -175,7 +175,7 @@ class Constants:
         self._readers = interpreter.initializers(graph)
         self._producers = {name: node for node in graph.node for name in node.output}
         self._values: dict[str, Value] = {}
-        self._used: set[str] = set()
+        self._uses = Counter[str]()
 
     def stored_as(self, name: str) -> str:
         """Follows the first operand of each node, as through a Transpose, a Cast or a DequantizeLinear."""
@@ -191,8 +191,8 @@ class Constants:
             if not has_torch_dtype(array := self._readers[name]()):
                 return array  # for the runtime
             found = {name: interpreter.tensor(array)}
-            if name not in self._used and found[name].numel() > _SMALL_WEIGHT and not found[name].is_cuda:
-                self._used.add(name)
+            self._uses[name] += 1
+            if self._uses[name] < _OFTEN and found[name].numel() > _SMALL_WEIGHT and not found[name].is_cuda:
                 return cast_floats(found[name], interpreter.floats)
         else:
             node = self._producers[name]

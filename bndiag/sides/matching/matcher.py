@@ -63,15 +63,16 @@ def same_within(array: Array, text_error: float) -> float:
     return max(_SAME_IF_SMALL, _LOST_DIGITS * resolution(array, text_error))
 
 
-def is_input(array: Array, program: Program) -> bool:
-    """Whether it is a dump's copy of one of the model's inputs."""
+def copies_of_inputs(arrays: Mapping[str, Array], program: Program) -> set[str]:
+    """Those of a dump's tensors that are one of the model's inputs."""
+    found = set()
     for given in program.inputs.values():
-        shape = tuple(given.shape)
-        for orientation in inner_orientations(array, shape):
-            dumped = array_sketch(array, shape, orientation)
-            if np.allclose(dumped, sketch(given), _INPUT_RELATIVE, _INPUT_ABSOLUTE * np.abs(dumped).max(initial=0)):
-                return True
-    return False
+        shape, own = tuple(given.shape), sketch(given)
+        for key, array in arrays.items():
+            for dumped in (array_sketch(array, shape, how) for how in inner_orientations(array, shape)):
+                if np.allclose(dumped, own, _INPUT_RELATIVE, _INPUT_ABSOLUTE * np.abs(dumped).max(initial=0)):
+                    found.add(key)
+    return found
 
 
 def _of_first_values(matches: Sequence[Match]) -> list[Match]:

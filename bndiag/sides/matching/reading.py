@@ -8,7 +8,7 @@ from bndiag.cases.fitting import is_output_name
 from bndiag.exact.replay import Replay
 from bndiag.numerics.formats import Array, is_float
 from bndiag.runtimes.program import Program, Value
-from bndiag.sides.matching.matcher import Matcher, is_input
+from bndiag.sides.matching.matcher import Matcher, copies_of_inputs
 from bndiag.sides.matching.sketches import sketch
 from bndiag.sides.side import Side, Tensors
 
@@ -34,12 +34,9 @@ def activations(
     arrays: Mapping[str, Array], program: Program, outputs: Collection[str], imposed: Mapping[str, str]
 ) -> dict[str, Array]:
     """Drops a dump's copies of the inputs, and the tensors that the user has left out. `outputs` are the side's."""
-    return {
-        key: array
-        for key, array in arrays.items()
-        if imposed.get(key) != ""
-        and (key in outputs or key in program.outputs or is_output_name(key) or not is_input(array, program))
-    }
+    results = {key for key in arrays if key in outputs or key in program.outputs or is_output_name(key)}
+    copies = copies_of_inputs({key: array for key, array in arrays.items() if key not in results}, program)
+    return {key: array for key, array in arrays.items() if imposed.get(key) != "" and key not in copies}
 
 
 def imposed_pairs(arrays: Mapping[str, Array], imposed: Mapping[str, str]) -> dict[str, str]:

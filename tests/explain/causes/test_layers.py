@@ -10,7 +10,7 @@ from torch.nn import functional
 from tests.ports import DAMAGE, FORMULAS, KEPT, damaged, export, other_side, random_net, sample_inputs, swap, usual
 from tests.reading import alarms, causes, compared, only
 
-SEEDS = [1, 2]
+SEEDS = [1, pytest.param(2, marks=pytest.mark.slow)]
 
 
 @pytest.mark.parametrize("kept", KEPT)

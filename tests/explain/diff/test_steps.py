@@ -48,6 +48,7 @@ def test_the_default_exporter_gives_source_lines_and_steps_to_transplant(tmp_pat
 
 
 @pytest.mark.parametrize("mistake", ["skipped", "no mask", "norm after"])
+@pytest.mark.slow
 def test_between_two_files_and_between_two_modules(mistake, tmp_path):
     port, net = exported(Decoder(mistake), tmp_path / "port.onnx"), Decoder()
     original, expected = exported(net, tmp_path / "original.onnx"), [("graph-mismatch", MISTAKES[mistake][0])]

@@ -29,7 +29,7 @@ def break_kernel(monkeypatch, graph, *indices):
     monkeypatch.setattr(batch_norm, "kernel", kernel)
 
 
-@pytest.mark.parametrize("index", range(40))
+@pytest.mark.parametrize("index", [pytest.param(at, marks=[pytest.mark.slow] * bool(at % 3)) for at in range(40)])
 def test_an_error_planted_in_any_of_forty_layers_is_ranked_first(deep, monkeypatch, index):
     graph, path = deep
     break_kernel(monkeypatch, graph, index)
