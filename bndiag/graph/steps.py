@@ -37,6 +37,11 @@ class Step:
     role: Role = "other"
     given: bool = False
 
+    @property
+    def plain_op(self) -> str:
+        """One spelling for an ONNX operator, for PyTorch's, and for its in-place form. `op` is for messages."""
+        return self.op.lower().replace("_", "")
+
 
 POSITIONS = "each position"
 

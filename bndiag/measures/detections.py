@@ -79,7 +79,7 @@ def find_detections(program: Program, values: Mapping[str, str], arrays: Mapping
         if selection := _last_selection(program, values[label]):
             groups.setdefault(selection, []).append(label)
     for selection, labels in groups.items():
-        suppresses = program.graph.steps[program.graph.order[selection]].op.lower().endswith(_SELECTIONS[:2])
+        suppresses = program.graph.steps[program.graph.order[selection]].plain_op.endswith(_SELECTIONS[:2])
         rows = [label for label in labels if is_float(arrays[label]) and arrays[label].ndim in (2, 3)]
         rows = [label for label in rows if arrays[label].shape[-1] in _WIDTHS]
         # The best few scores of a classifier are no boxes, and nor are rows that the selection has not picked.
@@ -105,8 +105,8 @@ def _last_selection(program: Program, value: str) -> str | None:
     for step in reversed(program.steps):
         if not needed.isdisjoint(step.outputs):
             needed.update(step.inputs)
-            if step.op.lower().endswith(_SELECTIONS):
-                found.append((not step.op.lower().endswith(_SELECTIONS[:2]), step.name))
+            if step.plain_op.endswith(_SELECTIONS):
+                found.append((not step.plain_op.endswith(_SELECTIONS[:2]), step.name))
     return min(found, key=lambda selection: selection[0])[1] if found else None
 
 

@@ -8,7 +8,6 @@ import numpy as np
 from torch import Tensor
 
 from bndiag.exact.replay import Replay
-from bndiag.explain.causes.step.written import plain_op
 from bndiag.explain.weights.directions import SAME_DIRECTION, SAME_NAME, SAME_SHAPE, Directions, aligned
 from bndiag.formats.pytorch.weights import to_array
 from bndiag.graph.model import Layer
@@ -54,7 +53,7 @@ def weighted_steps(replay: Replay) -> Iterator[Weighted]:
             layer, steps = replay.layers[site.layer], tuple(replay.steps[replay.order[name]] for name in site.steps)
             names = frozenset(filter(None, (layer.id, program.provenance(step).module)))
             yield Weighted(steps, site.input, site.output, (layer.norm.kind, layer.channel_count), names, layer=layer)
-        elif step.role in ("convolution", "matrix product") or _WITH_WEIGHTS.fullmatch(plain_op(step)):
+        elif step.role in ("convolution", "matrix product") or _WITH_WEIGHTS.fullmatch(step.plain_op):
             weights = sorted(float_constants(replay, step), key=lambda constant: -constant[1].numel())
             data = [name for name in step.inputs if name in replay.computing or name in program.inputs]
             if weights and data:
@@ -70,7 +69,7 @@ def _after_the_bias(replay: Replay, step: Step) -> str:
     while len(readers := replay.readers.get(end, ())) == 1:
         if (site := sites.get(end)) and replay.layers[site.layer].norm.stores_statistics:
             return site.output
-        if plain_op(readers[0]) != "add" or not any(is_constant(replay, name) for name in readers[0].inputs):
+        if readers[0].plain_op != "add" or not any(is_constant(replay, name) for name in readers[0].inputs):
             break
         end = readers[0].outputs[0]
     return end
@@ -101,7 +100,7 @@ class Landmark:
 def landmarks(own: Replay, other: Replay, only: Collection[str] = ()) -> dict[str, Landmark]:
     """By the name of each one's first step. They may be those of `only` some operators."""
     ours, theirs = (
-        [each for each in weighted_steps(side) if not only or plain_op(each.steps[0]) in only] for side in (own, other)
+        [each for each in weighted_steps(side) if not only or each.steps[0].plain_op in only] for side in (own, other)
     )
     parallel = _parallel(own, ours, other, theirs)
 

@@ -98,7 +98,7 @@ def _is_plain(value: object) -> bool:
 
 
 def kind_of(step: Step) -> str:
-    op = written.plain_op(step)
+    op = step.plain_op
     return next((kind for pattern, kind in _ALIASES.items() if re.fullmatch(pattern, op)), op)
 
 
@@ -110,7 +110,7 @@ def items(replay: Replay, steps: Sequence[Step], with_views: bool = False) -> li
 def _items(replay: Replay, steps: Sequence[Step], with_views: bool) -> Iterator[Item]:
     names, by_result = {step.name for step in steps}, written.by_result(replay)
     functions = (by_result[name] for step in steps for name in step.outputs if name in by_result)
-    functions = (each for each in functions if written.plain_op(each.main_step) not in written.ARITHMETIC)
+    functions = (each for each in functions if each.main_step.plain_op not in written.ARITHMETIC)
     wholes = {each.steps[-1].name: (each.activation.name, each.activation.name, each.steps) for each in functions}
     for site in (site for last, site in replay.sites.items() if last in names and not site.folded):
         kind = replay.layers[site.layer].norm.kind

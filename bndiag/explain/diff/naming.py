@@ -11,7 +11,7 @@ from bndiag.explain.causes.correction import Correction, Place
 from bndiag.explain.causes.segment import clamped_model, explain
 from bndiag.explain.causes.step import activation
 from bndiag.explain.causes.step.weight_layout import dropped_bias, has_bias
-from bndiag.explain.causes.step.written import ARITHMETIC, by_result, plain_op
+from bndiag.explain.causes.step.written import ARITHMETIC, by_result
 from bndiag.explain.diff import listing
 from bndiag.explain.diff.constants import NewWeight, Theirs, layouts, their_constants, transplanted
 from bndiag.explain.diff.frozen import Frozen
@@ -311,8 +311,8 @@ class Naming:
             return not any("ceil_mode" in side for pair in pairs for side in listing.differing_settings(*pair))
         if explanation.rule == "input-mismatch":
             before = [step for value, _ in region.graft.starts for step in self._replay.upstream([value])]
-            is_at_the_input = all(step.role == "view" or plain_op(step) in ARITHMETIC for step in before)
-            scales = any(plain_op(step) in ARITHMETIC for step in (*before, *region.steps[:1], *region.graft.steps[:1]))
+            is_at_the_input = all(step.role == "view" or step.plain_op in ARITHMETIC for step in before)
+            scales = any(step.plain_op in ARITHMETIC for step in (*before, *region.steps[:1], *region.graft.steps[:1]))
             return is_at_the_input and (scales or explanation.cause != "scale")
         return True
 

@@ -101,7 +101,7 @@ def _add(found: LocalErrors, step: Step, name: str, error: Tensor | None, total:
 
 def _with_masks(step: Step, values: Mapping[str, Value], actual: Tensor, exact: Tensor) -> Tensor:
     """A mask filled with the lowest float becomes -Inf once a score is added. That does harm only to a whole row."""
-    if step.op.lower().rstrip("_") != "add" or not actual.ndim:
+    if step.plain_op != "add" or not actual.ndim:
         return exact
     harmless = actual.isneginf() & actual.isfinite().any(-1, keepdim=True)
     for operand in (values[name] for name in step.inputs if is_inexact(values.get(name))):

@@ -249,7 +249,7 @@ class RoundingScan(Scan):
 def wrong_labels(batch: JudgedBatch, value: str, runs: Sequence[Mapping[str, Value]], tolerance: float) -> int:
     """Counts the labels of an integer output, in the last of the runs, that no rounding of their scores explains."""
     decision, labels = Decision.behind(batch.program, value, batch.exact), runs[-1][value]
-    is_plain = all(step.role == "view" or step.op.lower() in _DECIDING for step in decision.steps)
+    is_plain = all(step.role == "view" or step.plain_op in _DECIDING for step in decision.steps)
     if (
         len(decision.scores) != 1 or not is_plain or decision.steps[0].role == "view"
     ):  # A cast is undefined out of range.

@@ -102,7 +102,7 @@ class Noise:
 
         def jitter_step(step: Step, values: Mapping[str, Value], results: dict[str, Value]) -> None:
             narrow, name = self._precisions.weights or self._narrow_steps.get(step.name), step.outputs[0]
-            has_weights = step.role in WEIGHTED_ROLES or step.op.lower().rstrip("_") in _WITH_CONSTANTS
+            has_weights = step.role in WEIGHTED_ROLES or step.plain_op in _WITH_CONSTANTS
             if narrow and (has_weights or step.name in norms) and is_float(results[name]):
                 plain = operands(program, step, values)
                 named = zip(step.inputs, plain, strict=True)

@@ -157,7 +157,7 @@ def _across_scalings(replay: Replay, value: str) -> Iterator[str]:
     for step in (*replay.readers.get(value, ()), replay.producers[value]):
         site = next((site for site in replay.sites.values() if step.name in site.steps and not site.folded), None)
         data = [name for name in step.inputs if name in replay.shapes]
-        if site or (step.op in SCALING_OPS and len(data) == 1):
+        if site or (step.plain_op in SCALING_OPS and len(data) == 1):
             ends = (site.input, site.output) if site else (data[0], step.outputs[0])
             yield from (end for end in ends if end != value and replay.shapes.get(end) == replay.shapes[value])
 

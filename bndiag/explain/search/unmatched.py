@@ -69,7 +69,7 @@ def _results(replay: Replay, anchors: Sequence[Anchor]) -> Iterator[tuple[Tensor
         site = replay.sites.get(step.name)
         layer = replay.layers[site.layer] if site and site.folded else None
         if layer or step.role in ("convolution", "matrix product"):
-            biased = (step.outputs[0] for step in replay.readers.get(value, ()) if step.op == "Add" and not layer)
+            biased = (step.outputs[0] for step in replay.readers.get(value, ()) if step.plain_op == "add" and not layer)
             theirs = (targets[name] for name in (value, *biased) if name in targets)
             y: Tensor = next(theirs, replay.actual[value])
             axis = layer.norm.channel_axis(y.ndim) if layer else 1 if step.role == "convolution" else y.ndim - 1

@@ -25,7 +25,7 @@ from bndiag.sides.matching.sketches import (
 SHORTLIST = 24
 """If over twice this many values share a shape, a tensor is compared only with this many by each rough measure."""
 Reading = tuple[str, Orientation]
-_RELUS, _CLIPS = ("Relu", "relu", "relu_"), ("Clip", "hardtanh", "hardtanh_")
+_CLIPS = ("relu", "clip", "hardtanh")
 _MOST_PAIRS, _ROWS = 250_000, 32
 """These bound time and memory: the pairs that are compared in full, and the tensors that are compared at a time."""
 
@@ -81,8 +81,8 @@ class Candidates:
                 self._names[_plain(name)].add(value)
         for label, value in replay.program.outputs.items():
             self._names[_plain(label)].add(value)
-        relus = [step for step in replay.steps if step.op in _RELUS]
-        self._before_clips = {step.inputs[0] for step in replay.steps if step.op in (*_RELUS, *_CLIPS)}
+        relus = [step for step in replay.steps if step.plain_op == "relu"]
+        self._before_clips = {step.inputs[0] for step in replay.steps if step.plain_op in _CLIPS}
         self._rectified = {key for key, array in arrays.items() if array.min() == 0 < array.max()}
         self._around_relus = {step.inputs[0] for step in relus}, {step.outputs[0] for step in relus}
         self._groups = []

@@ -17,7 +17,7 @@ from bndiag.explain.search.segment import Problem, Segment
 from bndiag.graph.steps import Step, downstream
 from bndiag.sides.matching.sketches import channel_axis
 
-SCALING_OPS = ("Add", "Sub", "Mul", "Div", "add", "sub", "mul", "div", "add_", "mul_")
+SCALING_OPS = ("add", "sub", "mul", "div")
 _MOST_PARTS = 3
 """Each fit takes dozens of runs, and a part further back is seldom told apart."""
 _CLEARLY_BETTER = 16
@@ -86,7 +86,7 @@ def _last_parts(segment: Segment) -> Iterator[str]:
         seen.add(value)
         variables = [name for name in step.inputs if name in segment.values]
         has_weights = step.name in replay.part_of or step.role in ("convolution", "matrix product")
-        if has_weights or (step.op in SCALING_OPS and len(variables) == 1):
+        if has_weights or (step.plain_op in SCALING_OPS and len(variables) == 1):
             yield replay.part(value)
         if not has_weights:
             pending += variables

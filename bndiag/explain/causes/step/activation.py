@@ -7,7 +7,7 @@ import numpy as np
 
 from bndiag.explain.causes.correction import Correction, Place
 from bndiag.explain.causes.step.functions import CLIP, CONFUSED, RELU, Activation, ActivationKind, usual_activations
-from bndiag.explain.causes.step.written import Written, activations, inner_values, plain_op
+from bndiag.explain.causes.step.written import Written, activations, inner_values
 from bndiag.graph.nodes import SCALING, Chain, Rewrite
 
 RULE = "activation-mismatch"
@@ -79,7 +79,7 @@ def _drops_out(place: Place) -> bool:
     step = place.step
     if place.node.op == "Dropout":
         return bool(place.value(place.node.operand(2)))
-    masks = [name for name in step.inputs if place.is_constant(name)] if plain_op(step) == "mul" else []
+    masks = [name for name in step.inputs if place.is_constant(name)] if step.plain_op == "mul" else []
     if len(masks) != 1 or len(place.variables) != 1:
         return False
     levels = place.value(masks[0]).unique().tolist()
@@ -109,7 +109,7 @@ def inserted(place: Place, value: str, kind: ActivationKind, numbers: Sequence[f
         rewrite = Rewrite(step.name, after=other.chain, stage=SCALING)
     else:
         rewrite = Rewrite(step.name, before={value: other.chain}, stage=SCALING)
-    follows = source.role in ("batch norm", "convolution", "matrix product") or plain_op(source) == "add"
+    follows = source.role in ("batch norm", "convolution", "matrix product") or source.plain_op == "add"
     precedes = source is step or not (step.name in known or step.role == "batch norm")
     return Correction(
         RULE,

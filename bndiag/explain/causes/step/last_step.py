@@ -16,7 +16,7 @@ def corrections(place: Place) -> Iterator[Correction]:
     if step.outputs[0] not in place.replay.program.outputs.values() or not is_float(result):
         return
     others = [step for step in last_steps(result.ndim) if step.role != "ranking" and step.node.op != "Relu"]
-    if step.op.lower().replace("_", "") not in _LAST_OPS:
+    if step.plain_op not in _LAST_OPS:
         for other in others:
             words = "ends the model", f"goes on with {other.name}", f"return {other.code}"
             rewrite = Rewrite(step.name, after=(other.node,), stage=LAST)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from bndiag.explain.causes.correction import spell
-from bndiag.explain.causes.step.written import ARITHMETIC, plain_op
+from bndiag.explain.causes.step.written import ARITHMETIC
 from bndiag.graph.steps import Step
 from bndiag.numerics.formats import Array
 from bndiag.runtimes.program import Value, is_float
@@ -132,11 +132,11 @@ class InputScaling:
 
 def _scales(replay: "Replay", step: Step, value: str) -> bool:
     others = [name for name in step.inputs if name != value]
-    if plain_op(step) not in ARITHMETIC or step.name in replay.part_of or len(others) != len(step.inputs) - 1:
+    if step.plain_op not in ARITHMETIC or step.name in replay.part_of or len(others) != len(step.inputs) - 1:
         return False
     if any(name in replay.producers or name in replay.program.inputs for name in others):
         return False
-    is_divisor = plain_op(step) == "div" and step.inputs[0] != value
+    is_divisor = step.plain_op == "div" and step.inputs[0] != value
     result: Value = replay.actual.get(step.outputs[0])
     if is_divisor or not is_float(result):
         return False

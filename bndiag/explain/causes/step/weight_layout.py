@@ -41,7 +41,7 @@ def corrections(place: Place) -> Iterator[Correction]:
         yield _pixel_shuffle(place)
     elif node.op == "Concat" and len(set(node.operands)) > 1 and len(place.variables) == len(node.operands):
         yield from _concat_orders(place)
-    elif place.step.op.lower() in _GATES:
+    elif place.step.plain_op in _GATES:
         yield from _gate_orders(place)
     elif place.step.role == "view":
         yield from _flatten_orders(place)
@@ -135,7 +135,7 @@ def has_bias(place: Place) -> bool:
         return True
     bias = place.value(place.node.operand(2))
     readers = place.replay.readers.get(place.step.outputs[0], ())
-    adds = (step for step in readers if step.op.lower().rstrip("_") == "add")
+    adds = (step for step in readers if step.plain_op == "add")
     return bool(bias.any()) if bias is not None else any(any(map(place.is_constant, step.inputs)) for step in adds)
 
 
@@ -161,7 +161,7 @@ def dropped_bias(place: Place, later_axes: int, numbers: Sequence[float]) -> Cor
 def _gate_orders(place: Place) -> Iterator[Correction]:
     """ONNX stacks a layer's directions on a first axis, and both its biases in one row."""
     step = place.step
-    gates, is_onnx = _GATES[step.op.lower()][step.op], step.op.isupper()
+    gates, is_onnx = _GATES[step.plain_op][step.op], step.op.isupper()
     operands = place.node.operands[1:4] if is_onnx else [name for name in step.inputs if place.is_constant(name)]
     weights = [name for name in operands if isinstance(name, str) and place.is_constant(name)]
     weights = [name for name in weights if is_onnx or place.replay.program.stored_as(name)]

@@ -36,12 +36,7 @@ class Written:
 
     @property
     def main_step(self) -> Step:
-        return next((step for step in self.steps if plain_op(step) in _CURVES), self.steps[-1])
-
-
-def plain_op(step: Step) -> str:
-    """Returns one spelling for an ONNX operator, for PyTorch's, and for its in-place form."""
-    return step.op.lower().replace("_", "")
+        return next((step for step in self.steps if step.plain_op in _CURVES), self.steps[-1])
 
 
 def activations(replay: "Replay") -> dict[str, list[Written]]:
@@ -74,7 +69,7 @@ def _starting_at(replay: "Replay", program: Program, source: str) -> Iterator[Wr
     while pending and len(values) <= _LONGEST:
         step = min(pending, key=lambda other: replay.order[other.name])
         pending = [other for other in pending if other is not step]
-        if plain_op(step) not in _ELEMENTWISE or step.name in replay.part_of:
+        if step.plain_op not in _ELEMENTWISE or step.name in replay.part_of:
             continue
         if not all(name in values or _is_number(replay, name) for name in step.inputs):
             continue
