@@ -42,7 +42,7 @@ def assert_no_drift(
         "allow-no-batch-norm": allow_no_batch_norm
     }
     report = run_gate([model], Configuration(), flags, options, update=False)
-    if any(each.status == "failed" for each in report.models):
+    if any(model.status == "failed" for model in report.models):
         raise AssertionError(to_text(report))
     for each in report.models:
         if each.error or each.drift is None:

@@ -14,8 +14,8 @@ FOLDER = Path(__file__).parent
 _INTRODUCTION = """# Rules
 
 An **error** breaks this model in the chosen precision. A **warning** would break it after an ordinary deployment
-step, or needs a look. The rest are **notes**. `bndiag explain RULE` prints an entry. This page is generated from the
-rules' docstrings.
+step, or needs a look. The rest are **notes**. A difference from the other side is an error once a run confirms it, and
+has a [`cause`](report.md#causes). `bndiag explain RULE` prints an entry.
 """
 _SIMPLE: dict[Any, Any] = {
     str: {"type": "string"},

@@ -101,7 +101,9 @@ class Variations:
         if self._arrays:
             counts = [3 if self._samples == 2 else 2, self._samples] if self._samples else [None]
             yield (self._made(count, {}, _LOUDER) for count in counts)
-            yield from (self.resized(*each) for each in ((_OTHER_PARITY, -1.0), (_OTHER_SCALE, _SOFTER)) if self._sizes)
+            yield from (
+                self.resized(*change) for change in ((_OTHER_PARITY, -1.0), (_OTHER_SCALE, _SOFTER)) if self._sizes
+            )
 
     def rebatched(self) -> list[Variation]:
         """A smaller and a larger batch, where there are such."""

@@ -84,11 +84,11 @@ def _their_tensors(examined: Examination, batch: Batch) -> dict[str, Array]:
     tensors, found = paired.reference.tensors(batch), {}
     arrays = {**tensors.inner, **tensors.arrays}
     pairs: list[Match | Judged] = [*paired.matches, *paired.judged.values()]
-    for each in pairs:
-        if each.key in arrays and hasattr(own := batch.actual.get(each.value), "shape"):
-            array, like = arrays[each.key], to_array(own)
-            found[each.value] = (
-                orient(array, like.shape, each.orientation) if array.size == like.size else array
+    for pair in pairs:
+        if pair.key in arrays and hasattr(own := batch.actual.get(pair.value), "shape"):
+            array, like = arrays[pair.key], to_array(own)
+            found[pair.value] = (
+                orient(array, like.shape, pair.orientation) if array.size == like.size else array
             ).astype(like.dtype)
     return found
 

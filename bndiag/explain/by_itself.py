@@ -96,7 +96,7 @@ class _OtherInputs:
             np.concatenate([x[:1], 1 - 2 * x[1:]]) if is_float(x) and x.shape[:1] == (count,) else x for x in arrays
         ]
         with suppress(CannotRun):
-            before, after = (self._runner.outputs_for(Variation(each).by_name(program)) for each in (arrays, others))
+            before, after = (self._runner.outputs_for(Variation(given).by_name(program)) for given in (arrays, others))
             if count > 1 and (change := _change_of_the_first(before, after, count)) > self._tolerance:
                 how = f"it averages over the batch, so a sample's result changes by {change:.1e} with its neighbours"
                 yield Difference("batch-statistics", "neighbours", how, side="reference", parts=(means[0].name,))

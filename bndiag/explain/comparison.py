@@ -96,13 +96,17 @@ def _with_float_weights(model: Model, reference: Model) -> Model:
     from bndiag.formats.onnx.file import model_of
 
     quantized = QuantizedModel(model, [reference])
-    quantized.floats.constants |= {each: quantized.stored[each].values.astype("float32") for each in quantized.unknown}
+    quantized.floats.constants |= {
+        tensor: quantized.stored[tensor].values.astype("float32") for tensor in quantized.unknown
+    }
     return replace(model_of(quantized.in_float(quantized.tensors)), path=model.path)
 
 
 def _open_sides(model: Model, job: Job) -> dict[Role, Side]:
     sources: dict[Role, SideSource] = {"actual": job.actual, "reference": job.reference}
-    sides = {role: read_side(each, role, model, job.settings) for role, each in sources.items() if each is not None}
+    sides = {
+        role: read_side(source, role, model, job.settings) for role, source in sources.items() if source is not None
+    }
     if isinstance(suspect := sides.get("actual"), ModelSide) and not suspect.gives_outputs:
         check_runnable(model)
         refusal = f"--actual {suspect.dump.path} holds weights alone; pass it as MODEL, and the other as --ref"
@@ -146,7 +150,7 @@ def _explained(verdict: Verdict, check: SideCheck, model: Model, settings: Setti
                 outcome = Differ(model, check, worst, settings, knowledge.precisions, is_blurred).explain(outcome)
             elif worst.batch.actual:
                 outcome = Explainer(check, worst, settings).explain(outcome, knowledge)
-            outcome.differences = [_with_its_case(each, worst) for each in outcome.differences]
+            outcome.differences = [_with_its_case(difference, worst) for difference in outcome.differences]
             outcome.reference_drift = 0.0 if is_quantized else knowledge.own_drift
     if all(difference.rule == "rounding-noise" for difference in outcome.differences):
         outcome.differences += verdict.unequal

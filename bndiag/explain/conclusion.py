@@ -101,7 +101,9 @@ def _beside(finding: Finding, causes: Sequence[Finding], outcomes: Sequence[Outc
         return replace(finding, severity="note")  # It is unlike the other layers', but the reference's is so too.
     for outcome in outcomes:
         corrected = outcome.corrected_drift is None or math.isfinite(outcome.corrected_drift)
-        for difference in (each for each in outcome.differences if each.side == "reference" and each.rule in confirmed):
+        for difference in (
+            found for found in outcome.differences if found.side == "reference" and found.rule in confirmed
+        ):
             if finding.severity == "error" and finding.layer in difference.edits and corrected:
                 return replace(finding, severity="note")
     return finding
@@ -169,7 +171,8 @@ def _measurements(own: Measurements, outcomes: Sequence[Outcome], runtime_at_fau
 
 def _summary(outcome: Outcome, drift: Drift) -> str:
     corrected = sum(
-        bool(each.edits or each.rewrites or each.grafts) or each.leftover is not None for each in outcome.differences
+        bool(difference.edits or difference.rewrites or difference.grafts) or difference.leftover is not None
+        for difference in outcome.differences
     )
     left = outcome.corrected_drift
     if corrected < 2 or left is None or not math.isfinite(left):

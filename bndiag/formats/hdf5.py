@@ -38,17 +38,17 @@ class Hdf5File:
         """The numeric datasets by their paths."""
         import h5py
 
-        datasets = {name: each for name, each in self.objects.items() if "bytes" in each}
+        datasets = {name: entry for name, entry in self.objects.items() if "bytes" in entry}
         check_size(self._path, sum(dataset["bytes"] for dataset in datasets.values()))
-        for name in (name for name, each in datasets.items() if each["elsewhere"]):
+        for name in (name for name, entry in datasets.items() if entry["elsewhere"]):
             raise BndiagError(f"{self._path}: the data of {name} lies in another file; save it in one file")
         arrays = {}
         try:
             with h5py.File(_content(self._path, self._member), "r") as file:
-                for name, each in datasets.items():
-                    if each.get("dtype") == "bfloat16":  # how Keras stores a type that HDF5 lacks
+                for name, entry in datasets.items():
+                    if entry.get("dtype") == "bfloat16":  # how Keras stores a type that HDF5 lacks
                         arrays[name] = np.asarray(file[name][()]).view(numpy_dtype("bfloat16"))
-                    elif each["kind"] in "fiub":
+                    elif entry["kind"] in "fiub":
                         arrays[name] = np.asarray(file[name][()], file[name].dtype.newbyteorder("="))
         except (OSError, RuntimeError, LookupError, ValueError, TypeError) as error:
             raise damaged(self._path, summarize(error, 120)) from error

@@ -43,4 +43,4 @@ def _starts(path: Path) -> dict[str, int]:
     """Where in the file each tensor's bytes begin."""
     with path.open("rb") as file:
         header = json.loads(file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little")))
-        return {key: file.tell() + each["data_offsets"][0] for key, each in header.items() if key != "__metadata__"}
+        return {key: file.tell() + entry["data_offsets"][0] for key, entry in header.items() if key != "__metadata__"}

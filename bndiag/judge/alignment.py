@@ -302,4 +302,4 @@ def _called(label: str) -> str:
 
 
 def _operators(steps: tuple[Step, ...]) -> str:
-    return " and ".join(step.op for step in [each for each in steps if each.role != "view"] or steps)
+    return " and ".join(step.op for step in [step for step in steps if step.role != "view"] or steps)

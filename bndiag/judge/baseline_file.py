@@ -62,8 +62,8 @@ def read_entries(path: Path) -> dict[Key, Entry]:
         if content["bndiag_baseline"] not in _READABLE_VERSIONS:
             raise BndiagError(f"{path}: this baseline is of a newer format than bndiag reads; upgrade bndiag")
         return {
-            (str(each["path"]), str(each["precision"]), str(each["against"])): _entry(each, path)
-            for each in content["models"]
+            (str(entry["path"]), str(entry["precision"]), str(entry["against"])): _entry(entry, path)
+            for entry in content["models"]
         }
     except (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise BndiagError(

@@ -59,9 +59,9 @@ def policy_from(configured: Mapping[str, Any], flags: Mapping[str, Any]) -> Poli
     ignore = [_configured_ignore(table) for table in configured.get("ignore", ())]
     for rule, _, layer in (text.partition(":") for text in flags.get("ignore", ())):
         ignore.append(Ignore(rule, layer or None, "by --ignore"))
-    for each in ignore:
-        if each.rule not in RULES:
-            raise BndiagError(f"cannot ignore {each.rule!r}, which is no rule; {suggestion(each.rule, RULES)}")
+    for entry in ignore:
+        if entry.rule not in RULES:
+            raise BndiagError(f"cannot ignore {entry.rule!r}, which is no rule; {suggestion(entry.rule, RULES)}")
     return Policy(fail_on, tuple(ignore), values.get("strict", False))
 
 

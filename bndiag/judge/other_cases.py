@@ -106,7 +106,9 @@ class OtherCases:
             their_inputs = next_inputs(
                 their_inputs, {name: y.astype(given[name].dtype) for name, y in fed.items()}, given, step
             )
-            trial = self._trial(*(_Step(list(each.values()), change=f"step {step}") for each in (inputs, their_inputs)))
+            trial = self._trial(
+                *(_Step(list(arrays.values()), change=f"step {step}") for arrays in (inputs, their_inputs))
+            )
             yield from filter(None, [trial])
             if trial is None or trial.own is None:
                 return

@@ -40,7 +40,7 @@ class GroupNorm(Norm):
         return "all channels together" if self.count == 1 else f"in {self.count} groups"
 
     def regrouped(self, channel_count: int, rank: int) -> Iterator[tuple[str, Norm]]:
-        counts = (each for each in range(1, channel_count + 1) if channel_count % each == 0)
+        counts = (count for count in range(1, channel_count + 1) if channel_count % count == 0)
         for count in (count for count in counts if count != (self.count or channel_count)):
             other = replace(self, count=None if count == channel_count else count)
             yield other.grouping(rank), other

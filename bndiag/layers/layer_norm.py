@@ -54,7 +54,7 @@ class LayerNorm(Norm):
     def regrouped(self, channel_count: int, rank: int) -> Iterator[tuple[str, Norm]]:
         """Each axis of a sample alone, and each run of them from the first or to the last."""
         every = range(1, rank)
-        choices = [*((each,) for each in every), *(tuple(every[at:]) for at in every), tuple(every), tuple(every[:-1])]
+        choices = [*((axis,) for axis in every), *(tuple(every[at:]) for at in every), tuple(every), tuple(every[:-1])]
         for axes in (axes for axes in dict.fromkeys(choices) if axes and axes != self._axes(rank)):
             other = replace(self, axes=axes, onward=False)
             yield other.grouping(rank), other

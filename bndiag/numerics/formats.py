@@ -64,8 +64,8 @@ BF16 = FloatFormat("bf16", "bfloat16", 8, 7)
 CLAMPS = {1e4: "onnxconverter-common", FP16.largest: "onnxruntime's converter"}
 """The values at which converters to fp16 clamp."""
 
-FORMATS = {each.name: each for each in (FP64, FP32, TF32, FP16, BF16)}
-STORAGE_FORMATS = {each.dtype: each for each in (FP64, FP32, FP16, BF16)}
+FORMATS = {fmt.name: fmt for fmt in (FP64, FP32, TF32, FP16, BF16)}
+STORAGE_FORMATS = {fmt.dtype: fmt for fmt in (FP64, FP32, FP16, BF16)}
 
 
 def format_of(dtype: object) -> FloatFormat:
@@ -90,7 +90,7 @@ def stored_as(array: Array) -> FloatFormat:
     sample = np.nan_to_num(array.flat[:: max(1, array.size // _SAMPLED)].astype(np.float64), nan=0, posinf=0, neginf=0)
     if np.unique(sample[sample % 1 != 0]).size < _FEWEST_FRACTIONS:
         return FP32
-    return next((each for each in (BF16, FP16) if np.array_equal(each.round(sample), sample)), FP32)
+    return next((fmt for fmt in (BF16, FP16) if np.array_equal(fmt.round(sample), sample)), FP32)
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:

@@ -88,7 +88,7 @@ def _in_fixed_point(line: Line, values: Array) -> tuple[Array, Array] | None:
     On one binary point, mpmath's mantissas need no normalising, so an element is one multiplication
     and one addition of unbounded integers, and neither rounds.
     """
-    if not np.isfinite(values).all() or any(each in (libmp.fnan, libmp.finf, libmp.fninf) for each in line):
+    if not np.isfinite(values).all() or any(number in (libmp.fnan, libmp.finf, libmp.fninf) for number in line):
         return None
     shift = libmp.mpf_sub(line.bias, libmp.mpf_mul(line.mean, line.gain))
     exponents = np.frexp(values[values != 0] if values.any() else np.ones(1))[1]
@@ -99,7 +99,7 @@ def _in_fixed_point(line: Line, values: Array) -> tuple[Array, Array] | None:
         return None
     sums = [int(x) * gain + offset for x in np.ldexp(values, x_point).tolist()]
     high = list(map(float, sums))
-    low = [float(each - int(head)) for each, head in zip(sums, high, strict=True)]
+    low = [float(total - int(head)) for total, head in zip(sums, high, strict=True)]
     with np.errstate(over="ignore"):
         return np.ldexp(high, -point), np.ldexp(low, -point)
 
@@ -115,7 +115,7 @@ class Oracle:
         self.parameters = parameters
         self._lines: dict[int, Line] = {}
         high, low, sound = double_double.gain(parameters.scale, parameters.variance, parameters.epsilon)
-        high[~sound], low[~sound] = _split([self.line(each).gain for each in np.flatnonzero(~sound).tolist()])
+        high[~sound], low[~sound] = _split([self.line(channel).gain for channel in np.flatnonzero(~sound).tolist()])
         self.gain_high, self.gain_low = high, low
 
     def line(self, channel: int, batch: Array | None = None) -> Line:
@@ -124,7 +124,7 @@ class Oracle:
             return self._line(channel, *_moments(batch))
         if channel not in self._lines:
             stored = (self.parameters.mean[channel], self.parameters.variance[channel])
-            self._lines[channel] = self._line(channel, *(libmp.from_float(float(each)) for each in stored))
+            self._lines[channel] = self._line(channel, *(libmp.from_float(float(number)) for number in stored))
         return self._lines[channel]
 
     def _line(self, channel: int, mean: Number, variance: Number, epsilon: float | None = None) -> Line:

@@ -17,7 +17,7 @@ _KEYS = {name.replace("_", "-"): option for name, option in OPTIONS.items() if o
 _PATH_KEYS = {"path", "model", *(key for key, option in _KEYS.items() if option.holds_paths)}
 _TYPES = {key: option.toml_types for key, option in _KEYS.items()} | {"model": (str,)}
 _TOP_KEYS = _TYPES | {"models": (list,)}
-_MODEL_KEYS = {key: each for key, each in _TYPES.items() if key not in ("baseline", "jobs")} | {"path": (str,)}
+_MODEL_KEYS = {key: types for key, types in _TYPES.items() if key not in ("baseline", "jobs")} | {"path": (str,)}
 _ALIASES = {"reference": "ref", "inputs": "input"}
 _TYPE_NAMES = {str: "a string", list: "a list", dict: "a table", int: "a number", bool: "true or false"}
 _KEYWORDS = ATTRIBUTES | {"progress": "progress"}
@@ -89,7 +89,7 @@ def configured_files(path: Path | None) -> Iterator[Path]:
         configuration = find_configuration(path)
     except BndiagError:
         return  # the job itself reports this, in every format
-    pending: list[object] = [configuration.defaults, *(each for entry in configuration.models for each in entry)]
+    pending: list[object] = [configuration.defaults, *(part for entry in configuration.models for part in entry)]
     while pending:
         value = pending.pop()
         if isinstance(value, Path):
@@ -137,7 +137,7 @@ def _checked(path: Path, table: object, keys: Mapping[str, tuple[type, ...]]) ->
         if key not in keys:
             raise BndiagError(f"{path}: unknown key {written!r}; {suggestion(key, keys)}")
         if type(value) not in keys[key]:
-            expected = " or ".join(_TYPE_NAMES[each] for each in keys[key] if each in _TYPE_NAMES)
+            expected = " or ".join(_TYPE_NAMES[kind] for kind in keys[key] if kind in _TYPE_NAMES)
             raise BndiagError(f"{path}: {written} must be {expected}, not {value!r}")
         found[key] = _resolved(path, value) if key in _PATH_KEYS else value
         if key == "text":
@@ -148,9 +148,9 @@ def _checked(path: Path, table: object, keys: Mapping[str, tuple[type, ...]]) ->
 
 def _resolved(path: Path, value: object) -> object:
     if isinstance(value, list):
-        return [_resolved(path, each) for each in value]
+        return [_resolved(path, part) for part in value]
     if isinstance(value, dict):
-        return {name: _resolved(path, each) for name, each in value.items()}
+        return {name: _resolved(path, part) for name, part in value.items()}
     if not isinstance(value, str):
         raise BndiagError(f"{path}: expected a path, not {value!r}")
     return Path(value) if value.startswith(HUB_PREFIX) else path.parent / value.replace("\\", "/")

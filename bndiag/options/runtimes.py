@@ -37,7 +37,7 @@ class Provider:
     @classmethod
     def parse(cls, text: str) -> "Provider":
         name, _, rest = text.partition(":")
-        pairs = (each.partition("=") for each in _BETWEEN_OPTIONS.split(rest) if each)
+        pairs = (option.partition("=") for option in _BETWEEN_OPTIONS.split(rest) if option)
         options = {key: value for key, _, value in pairs}
         library = options.pop("library", None)
         return cls(name, tuple(options.items()), library)

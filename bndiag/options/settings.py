@@ -194,8 +194,8 @@ class Settings:
         return DEFAULT_TOLERANCES[precision] if self.tolerance is None else self.tolerance
 
 
-_FIELDS = {each.metadata["option"].name or each.name: each for each in fields(Settings) if each.metadata}
-ATTRIBUTES = {name: each.name for name, each in _FIELDS.items()}
+_FIELDS = {row.metadata["option"].name or row.name: row for row in fields(Settings) if row.metadata}
+ATTRIBUTES = {name: row.name for name, row in _FIELDS.items()}
 """The field of `Settings` that each option sets."""
 
 OPTIONS: dict[str, Option] = {
@@ -205,7 +205,7 @@ OPTIONS: dict[str, Option] = {
         "running", list[str], "[NAME=]PATH", "Real inputs: arrays, images, or a folder of them. Default: random.",
         configured=(str, list, dict), holds_paths=True,
     ),
-    **{name: each.metadata["option"] for name, each in _FIELDS.items()},
+    **{name: row.metadata["option"] for name, row in _FIELDS.items()},
     "fail_on": Option("policy", str, "error|warning", "The least severity that fails."),
     "ignore": Option("policy", list[str], "RULE[:LAYER]", "Show such findings, but do not fail on them."),
     "strict": Option("policy", bool, None, "Fail if anything was skipped.", negatable=True),

@@ -36,7 +36,7 @@ def probe_kernels(kernel: str | None, settings: Settings) -> Report:
         return _probe_other_runtime(settings)
     best = choose_device(settings.device)
     devices = list(dict.fromkeys(["cpu", str(best)] if settings.device == "auto" and not kernel else [str(best)]))
-    backends = [kernel] if kernel else [each for each in _USUAL if settings.backend in ("auto", each)]
+    backends = [kernel] if kernel else [name for name in _USUAL if settings.backend in ("auto", name)]
     jobs = [ProbeJob(backend, device) for backend in backends for device in devices]
     jobs += [replace(job, cudnn=False) for job in jobs if job.backend == "torch" and job.device != "cpu"]
     jobs += [replace(job, flush=True) for job in jobs if job.device == "cpu" and not kernel]

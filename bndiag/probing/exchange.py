@@ -49,7 +49,7 @@ def export(path: Path) -> int:
         for case in all_cases():
             parameters = ("scale", "bias") if case.mode == "batch" else PARAMETER_NAMES
             inputs = {name: getattr(case, name) for name in ("x", *parameters, "gradient")}
-            _write(case, folder / case.key, {name: each for name, each in inputs.items() if each is not None})
+            _write(case, folder / case.key, {name: array for name, array in inputs.items() if array is not None})
             expected = {name: answer.value for name, answer in answers(case).items()}
             _write(case, folder / case.key / "expected", expected, "float64")
             (folder / case.key / "actual").mkdir()

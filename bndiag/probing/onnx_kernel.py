@@ -72,7 +72,7 @@ class OnnxKernel(ABC):
             return Results(kernel, refusal="ONNX has no batch norm without running statistics")
         x = np.moveaxis(case.x, 1, -1).reshape(-1, case.scale.size) if as_rows else case.x
         values = {"x": x} | {name: getattr(case, name) for name in PARAMETER_NAMES}
-        feeds = {name: np.array(each, numpy_dtype(case.dtype), order="C") for name, each in values.items()}
+        feeds = {name: np.array(array, numpy_dtype(case.dtype), order="C") for name, array in values.items()}
         by_attribute = training and self.opset >= _TRAINING_MODE_OPSET
         names = _OUTPUTS[:3] if by_attribute else _OUTPUTS if training else _OUTPUTS[:1]
         node = helper.make_node("BatchNormalization", list(feeds), names, epsilon=case.epsilon, momentum=case.momentum)

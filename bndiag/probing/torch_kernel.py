@@ -106,10 +106,10 @@ class TorchKernel:
         """
         if not self._name or isinstance(error, NotImplementedError):
             return True
-        simplest = (each for each in matrix() if (each.layout, each.mode) == ("channels_first", "inference"))
-        for each in simplest:
-            if (each.dtype, each.x.ndim) == (case.dtype, case.x.ndim):
-                return (case.dtype, case.x.ndim) != _USUAL and not self._runs(each)
+        simplest = (plain for plain in matrix() if (plain.layout, plain.mode) == ("channels_first", "inference"))
+        for plain in simplest:
+            if (plain.dtype, plain.x.ndim) == (case.dtype, case.x.ndim):
+                return (case.dtype, case.x.ndim) != _USUAL and not self._runs(plain)
         return False
 
     def _runs(self, case: Case) -> bool:
@@ -147,7 +147,9 @@ class TorchKernel:
             with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
                 torch.autograd.grad(y, x, gradient, retain_graph=True)
                 torch.cuda.synchronize(self._device)
-            names = (re.search(r"\w*(batch_?norm|bn_b)\w*", each.key, re.IGNORECASE) for each in profile.key_averages())
+            names = (
+                re.search(r"\w*(batch_?norm|bn_b)\w*", event.key, re.IGNORECASE) for event in profile.key_averages()
+            )
             start = time.perf_counter()
             for _ in range(_REPEATS):
                 torch.autograd.grad(y, x, gradient, retain_graph=True)

@@ -103,7 +103,11 @@ class Diagnosed:
     @cached_property
     def differences(self) -> list[Difference]:
         """Those that may be repaired."""
-        return [each for each in self.before.differences if not any(each is doubted for doubted, _ in self.doubts)]
+        return [
+            difference
+            for difference in self.before.differences
+            if not any(difference is doubted for doubted, _ in self.doubts)
+        ]
 
     @cached_property
     def donor(self) -> "Donor | str":

@@ -57,13 +57,19 @@ class Donor:
 
     def grafts_at(self, parts: Sequence[str]) -> list[Graft]:
         """Those of the differences that lie in one of these steps."""
-        there = (each for each in self.differences if not set(parts).isdisjoint((*each.parts, *each.suspects)))
+        there = (
+            difference
+            for difference in self.differences
+            if not set(parts).isdisjoint((*difference.parts, *difference.suspects))
+        )
         return [graft for difference in there for graft in difference.grafts]
 
     def grafts_beside(self, known: Sequence[Difference]) -> list[Graft]:
         """Those that lie in none of the known differences. The two diffs can place one fault at different steps."""
         parts = {part for difference in known for part in (*difference.parts, *difference.suspects)}
-        others = (each for each in self.differences if parts.isdisjoint((*each.parts, *each.suspects)))
+        others = (
+            difference for difference in self.differences if parts.isdisjoint((*difference.parts, *difference.suspects))
+        )
         return [graft for difference in others for graft in difference.grafts]
 
 
@@ -98,7 +104,9 @@ def _export(module: torch.nn.Module, call: Call, axes: dict[tuple[int, ...], set
         opset < _DEFAULT_EXPORTER_SINCE
     ):  # It writes the axes of `movedim` as they were given, and ONNX has no negative ones.
         proto = onnx.load(path, load_external_data=False)
-        for order in (each for node in all_nodes(proto.graph) for each in node.attribute if each.name == "perm"):
+        for order in (
+            attribute for node in all_nodes(proto.graph) for attribute in node.attribute if attribute.name == "perm"
+        ):
             order.ints[:] = [axis % len(order.ints) for axis in order.ints]
         onnx.save(proto, path)
 

@@ -91,9 +91,9 @@ class Draft:
     def store(self, layer: Layer, **vectors: Array) -> Array | None:
         """Stores these parameters, in their own dtypes. Gives the channels that changed; None if the file cannot."""
         with np.errstate(over="ignore"):
-            rounded = {name: each.astype(getattr(layer, name).dtype) for name, each in vectors.items()}
-        differs = {name: each.astype(float) != getattr(layer.parameters, name) for name, each in rounded.items()}
-        changed = {name: each for name, each in rounded.items() if differs[name].any()}
+            rounded = {name: vector.astype(getattr(layer, name).dtype) for name, vector in vectors.items()}
+        differs = {name: vector.astype(float) != getattr(layer.parameters, name) for name, vector in rounded.items()}
+        changed = {name: vector for name, vector in rounded.items() if differs[name].any()}
         if not all(self.editor.can_hold(layer, name) for name in changed):
             return None
         for name, array in changed.items():

@@ -60,7 +60,7 @@ def _checker_messages(path: Path) -> Iterator[str]:
     context.opset_imports = {opset.domain: opset.version for opset in model.opset_import}
     for node in model.graph.node:
         try:
-            if not any(each.HasField("g") or each.HasField("t") for each in node.attribute):
+            if not any(attribute.HasField("g") or attribute.HasField("t") for attribute in node.attribute):
                 onnx.checker.check_node(node, context)
         except errors as error:
             yield f"{node.op_type}: " + str(error).partition("\n")[0]

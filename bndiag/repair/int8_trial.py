@@ -54,13 +54,13 @@ def in_int8(path: Path, batches: Sequence[Arrays]) -> Trial:
             raise CannotRun(f"onnxruntime's quantiser failed: {summarize(error, 120)}") from error
         finally:
             logging.disable(disabled)
-        results = [list(map(Session(each, CPU).run, batches)) for each in (quantized, path)]
-    names = [name for name, each in results[1][0].items() if isinstance(each, np.ndarray) and is_float(each)]
+        results = [list(map(Session(file, CPU).run, batches)) for file in (quantized, path)]
+    names = [name for name, result in results[1][0].items() if isinstance(result, np.ndarray) and is_float(result)]
     if not names:
         raise CannotRun("no output is a tensor of floats")
 
     def drift(part: slice) -> float:
-        pairs = ([np.concatenate([each[name].ravel() for each in one[part]]) for one in results] for name in names)
+        pairs = ([np.concatenate([run[name].ravel() for run in one[part]]) for one in results] for name in names)
         return max(distance(ours, theirs) if ours.shape == theirs.shape else np.inf for ours, theirs in pairs)
 
     return Trial(drift(slice(None)), [drift(slice(at, at + 1)) for at in range(len(batches))])

@@ -25,7 +25,7 @@ def make_copy(path: ModelSource, inputs: Inputs, request: Request, settings: Set
 
 
 def _check_request(request: Request, inputs: Inputs, settings: Settings) -> None:
-    for kind in (kind for each in request.skip if (kind := each.partition(":")[0]) not in KINDS):
+    for kind in (kind for entry in request.skip if (kind := entry.partition(":")[0]) not in KINDS):
         raise BndiagError(f"--skip: {kind!r} is no kind of repair; {suggestion(kind, KINDS)}")
     if request.recalibrate and inputs is None:
         raise BndiagError("--recalibrate needs representative samples; pass them with --input")

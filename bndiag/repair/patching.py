@@ -58,9 +58,9 @@ def patched(
         )
     if not (layers or for_int8 or any(map(steps.can_repair, before.differences))):
         raise NothingToRepair(f"{model.path}: {_why_nothing_to_repair(model, request)}")
-    for each in request.skip:
-        if not any(names(each.partition(":")[2], part) for part in parts):
-            raise BndiagError(f"--skip {each}: no batch norm or repaired step is named so")
+    for entry in request.skip:
+        if not any(names(entry.partition(":")[2], part) for part in parts):
+            raise BndiagError(f"--skip {entry}: no batch norm or repaired step is named so")
     trial = Draft(layers, editor)
     patches = list(_worthwhile(diagnosed, trial, request))
 
@@ -73,7 +73,8 @@ def patched(
     copy, dropped = _largest_proved(patches, attempt)
     skipped = [*reference.left_alone(before.differences, trial.layers), *reference.unconfirmed(diagnosed)]
     skipped += [
-        Skipped(f"the repair of {each.rule} at {some(each.parts, 2)}", why, "repair") for each, why in diagnosed.doubts
+        Skipped(f"the repair of {doubted.rule} at {some(doubted.parts, 2)}", why, "repair")
+        for doubted, why in diagnosed.doubts
     ]
     skipped += [*dropped, *copy.draft.skipped]
     statistics_moved = any(change.kind in (rescaling.KIND, centring.KIND) for change in copy.draft.changes)
@@ -93,11 +94,11 @@ def _why_nothing_to_repair(model: Model, request: Request) -> str:
 def _worthwhile(diagnosed: Diagnosed, draft: Draft, request: Request) -> Iterator[AnyPatch]:
     """The patches that the user wants, and that do or say something when they are tried on `draft`."""
     proposed = (patch for kind in REPAIRS for patch in kind.patches(diagnosed, draft))
-    for each in (patch for patch in proposed if request.wants(patch.kind, patch.layer)):
+    for wanted in (patch for patch in proposed if request.wants(patch.kind, patch.layer)):
         said = len(draft.changes), len(draft.source_changes), len(draft.skipped)
-        each.apply_to(draft)
+        wanted.apply_to(draft)
         if said != (len(draft.changes), len(draft.source_changes), len(draft.skipped)):
-            yield each
+            yield wanted
 
 
 def _largest_proved(
@@ -126,7 +127,7 @@ def _largest_proved(
     copy = last or (attempt(accepted) if accepted else None)
     if copy is None or (dropped and not (copy.draft.changes or copy.draft.source_changes)):
         reasons = [dropped[0], *(copy.draft.skipped[:1] if copy else ())]
-        raise nothing_proved("; ".join(f"{each.what}: {each.reason}" for each in reasons))
+        raise nothing_proved("; ".join(f"{skip.what}: {skip.reason}" for skip in reasons))
     return copy, dropped
 
 
@@ -168,7 +169,11 @@ def _to_keep_in_fp32(draft: Draft, batch: Batch | None) -> list[str]:
     """The layers that fp16 still cannot hold, and the steps that make or read an activation beyond its range."""
     run = Run(precision="fp16", tolerance=DEFAULT_TOLERANCES["fp16"])
     findings = apply_rules(Evidence("", FP16, Measurements(list(draft.layers.values()), run)))
-    parts = [each.layer for each in findings if each.rule in ("precision-overflow", "zero-denominator") and each.layer]
+    parts = [
+        finding.layer
+        for finding in findings
+        if finding.rule in ("precision-overflow", "zero-denominator") and finding.layer
+    ]
     if batch:
         sizes = {name: peak(value) for name, value in batch.actual.items() if is_float(value)}
         beyond = {name for name, size in sizes.items() if FP16.largest < size < FP32.largest / 2}

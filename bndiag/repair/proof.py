@@ -103,7 +103,7 @@ def _check_in_int8(diagnosed: Diagnosed, proof: Proof, path: Path) -> None:
     try:
         if diagnosed.inputs is None:
             raise CannotRun("that needs --input")
-        before, after = (in_int8(each, diagnosed.calibration) for each in (Path(diagnosed.model.path), path))
+        before, after = (in_int8(file, diagnosed.calibration) for file in (Path(diagnosed.model.path), path))
     except CannotRun as reason:
         proof.not_proved.append(f"that it quantises better ({reason})")
         return
@@ -126,7 +126,7 @@ def _check_function(diagnosed: Diagnosed, proof: Proof, draft: Draft, written: M
     old = _exact_outputs(diagnosed.first_batch, draft.intended, draft.rewrites, diagnosed.settings, list(draft.grafts))
     new = _exact_outputs(diagnosed.first_batch_of(written), {}, (), diagnosed.settings)
     if draft.rewrites or draft.grafts:  # another last step changes which tensors count beside the outputs
-        old, new = ({key: each[key] for key in old.keys() & new.keys()} for each in (old, new))
+        old, new = ({key: run[key] for key in old.keys() & new.keys()} for run in (old, new))
     if old.keys() != new.keys() or any(value.shape != new[key][1].shape for key, (_, value) in old.items()):
         raise Disproved("the copy has other outputs")
     if not old or not all(value.isfinite().all() for _, value in old.values()):
@@ -164,12 +164,12 @@ def _check_layers(draft: Draft, written: Model) -> None:
     """
     given = {rewrite.step for rewrite in draft.rewrites if rewrite.constants}
     unplanned = {
-        each.id for each in draft.layers.values() if given & {each.id, *(each.site.steps if each.site else ())}
+        layer.id for layer in draft.layers.values() if given & {layer.id, *(layer.site.steps if layer.site else ())}
     }
     is_checkpoint = written.framework == "pytorch"  # There, a module's steps do not have its name.
-    unplanned |= {each for each in draft.layers if is_checkpoint and any(step.startswith(f"{each}:") for step in given)}
-    planned_layers = (each for each in written.layers if each.id in draft.layers and each.id not in unplanned)
-    for layer in (each for each in planned_layers if not (each.fold or each.is_guessed)):
+    unplanned |= {name for name in draft.layers if is_checkpoint and any(step.startswith(f"{name}:") for step in given)}
+    planned_layers = (layer for layer in written.layers if layer.id in draft.layers and layer.id not in unplanned)
+    for layer in (layer for layer in planned_layers if not (layer.fold or layer.is_guessed)):
         planned = draft.layers[layer.id].parameters
         for name in PARAMETER_NAMES:
             if not np.array_equal(getattr(layer.parameters, name), getattr(planned, name), equal_nan=True):

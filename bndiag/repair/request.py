@@ -33,7 +33,7 @@ class Request:
     """The one kind of repair that is wanted."""
 
     def wants(self, kind: str, layer: str) -> bool:
-        patterns = (pattern for own, _, pattern in (each.partition(":") for each in self.skip) if own == kind)
+        patterns = (pattern for own, _, pattern in (entry.partition(":") for entry in self.skip) if own == kind)
         return self.only in (None, kind) and not any(names(pattern, layer) for pattern in patterns)
 
 
@@ -76,4 +76,6 @@ def check_no_worse(before: Drift, after: Drift | None, slack: float, where: str 
 def _errors(drift: Drift | None) -> dict[str, float]:
     outputs = drift.outputs if drift else ()
     drifts = {f"the drift of {output.name}": output.relative_error for output in outputs}
-    return drifts | {f"the error in {each.name}": each.value_error for each in outputs if each.value_error is not None}
+    return drifts | {
+        f"the error in {output.name}": output.value_error for output in outputs if output.value_error is not None
+    }

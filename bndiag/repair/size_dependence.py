@@ -33,7 +33,11 @@ def may_depend_on_size(difference: Difference, program: Program, open_axes: Mapp
         return True
     if any(map(_is_uniform, gains)):
         return any(_scales_by_a_scalar(step, program) for step in before)
-    steps = (program.steps[program.graph.order[each.step]] for each in difference.rewrites if each.source or each.op)
+    steps = (
+        program.steps[program.graph.order[rewrite.step]]
+        for rewrite in difference.rewrites
+        if rewrite.source or rewrite.op
+    )
     if any(_scales_by_a_scalar(step, program) for step in steps):
         return True
     return any(_sets_sizes(rewrite, program) for rewrite in difference.rewrites)

@@ -31,7 +31,9 @@ def splices(
         if not all(isinstance(values.get(name), Tensor) for name in (graft.value, *(name for name, _ in graft.starts))):
             raise Unsupported("the type of a tensor around the steps is not known")
         made = {**earlier, **found}
-        inputs = tuple(next((made[each] for each in made if each.gives(start)), start.value) for start in graft.starts)
+        inputs = tuple(
+            next((made[splice] for splice in made if splice.gives(start)), start.value) for start in graft.starts
+        )
         readers = None if graft.readers is None else graft.readers - {THE_OUTPUTS}
         piece = _Piece(graft, donor, model.source.opset, values).proto
         found[graft] = Splice(piece, inputs, graft.value, readers, graft.is_read_by(THE_OUTPUTS), graft.reshapes)

@@ -110,11 +110,11 @@ def variance_axis(axes: Axes) -> float:
     axes.set_yticks(variance_height(ticks), [_power(tick, None) for tick in ticks])
     axes.set_ylim(floor - 0.7, float(variance_height([1e39])[0]) + 0.5)
     axes.set_ylabel("variance")
-    for each, colour in ((FP16, ORANGE), (FP32, GREY)):
-        for limit, name in ((each.largest, "largest"), (each.smallest_normal, "least normal")):
+    for fmt, colour in ((FP16, ORANGE), (FP32, GREY)):
+        for limit, name in ((fmt.largest, "largest"), (fmt.smallest_normal, "least normal")):
             (height,) = variance_height([limit])
             axes.axhline(height, color=colour, linewidth=0.9, linestyle="--")
-            axes.text(1.005, height, f"{each.name} {name}", transform=axes.get_yaxis_transform(), va="center", size=8)
+            axes.text(1.005, height, f"{fmt.name} {name}", transform=axes.get_yaxis_transform(), va="center", size=8)
     return floor
 
 
@@ -183,8 +183,8 @@ def _mark(axes: Axes, suspects: Sequence[tuple[str, float]]) -> None:
 def _errors(
     title: str, caption: str, model: ModelReport, layers: Sequence[LayerResult], points: Sequence[Point]
 ) -> Iterator[Chart]:
-    local, accumulated = drawable(point[1] for point in points), drawable(each[2] for each in points)
-    broken = np.array([any(each is not None and not each < math.inf for each in point[1:]) for point in points])
+    local, accumulated = drawable(point[1] for point in points), drawable(point[2] for point in points)
+    broken = np.array([any(number is not None and not number < math.inf for number in point[1:]) for point in points])
     if not (np.isfinite([local, accumulated]).any() or broken.any()):
         return
     names, ids = [name for name, _, _ in points], [result.id for result in layers]
@@ -220,8 +220,8 @@ def _errors(
 def _draw_shares(
     shown: Sequence[StepResult], rest: Sequence[StepResult], layers: set[str], suspects: Sequence[str], axes: Axes
 ) -> None:
-    names, shares = [label(result.name) for result in shown], [each.share or 0 for each in shown]
-    kinds = ["suspect" if each.name in suspects else "BN" if each.name in layers else "other step" for each in shown]
+    names, shares = [label(result.name) for result in shown], [result.share or 0 for result in shown]
+    kinds = ["suspect" if part.name in suspects else "BN" if part.name in layers else "other step" for part in shown]
     if rest:
         names, kinds = [*names, f"the other {count(len(rest), 'step')}"], [*kinds, "the rest together"]
         shares.append(sum(result.share or 0 for result in rest))

@@ -18,7 +18,7 @@ def _command(level: str, path: str, heading: str, message: str) -> str:
         return printable(text).replace("%", "%25")
 
     file, heading = (
-        data(each).replace(":", "%3A").replace(",", "%2C") for each in (in_repository(path).as_posix(), heading)
+        data(text).replace(":", "%3A").replace(",", "%2C") for text in (in_repository(path).as_posix(), heading)
     )
     return f"::{level} file={file},title={heading}::{data(message)}\n"
 
@@ -28,8 +28,8 @@ def annotations(report: Report) -> str:
     for model in report.models:
         if model.status in ("failed", "error"):
             lines.append(_command("error", model.path, "bndiag", "; ".join((verdict(model), *model.failures))))
-        for each in (finding for finding in model.findings if finding.severity != "note"):
-            level = "error" if each.fails else "notice" if each.suppressed else "warning"
-            ending = f"Ignored: {each.suppressed}" if each.suppressed else f"Fix: {each.remedy}"
-            lines.append(_command(level, model.path, title(each), f"{each.message}. {ending}"))
+        for alarm in (finding for finding in model.findings if finding.severity != "note"):
+            level = "error" if alarm.fails else "notice" if alarm.suppressed else "warning"
+            ending = f"Ignored: {alarm.suppressed}" if alarm.suppressed else f"Fix: {alarm.remedy}"
+            lines.append(_command(level, model.path, title(alarm), f"{alarm.message}. {ending}"))
     return "".join(lines)

@@ -11,7 +11,7 @@ from bndiag.support.wording import UniqueNames
 def in_repository(path: str) -> PurePath:
     """From the root of the repository that the command runs in, or else from its folder; absolute if outside that."""
     here = Path.cwd()
-    root = next((each for each in (here, *here.parents) if (each / ".git").exists()), here)
+    root = next((folder for folder in (here, *here.parents) if (folder / ".git").exists()), here)
     if not os.path.exists(path):  # noqa: PTH110 (a live module, or a name that is too long)
         return PurePath(path)
     absolute = PurePath(os.path.abspath(path))  # noqa: PTH100 (a link keeps its name)

@@ -34,10 +34,10 @@ def _suite(model: ModelReport, run_name: str) -> Element:
 
     tag = {"failed": "failure", "error": "error"}.get(model.status, "system-out")
     case("verdict", tag, verdict(model), model_text(model))
-    for each in (finding for finding in model.findings if finding.severity != "note"):
-        tag = "failure" if each.fails else "skipped" if each.suppressed else "system-out"
-        message = f"ignored: {each.suppressed}" if each.suppressed else each.message
-        case(title(each), tag, message, "\n".join(map(printable, finding_lines(each))))
+    for alarm in (finding for finding in model.findings if finding.severity != "note"):
+        tag = "failure" if alarm.fails else "skipped" if alarm.suppressed else "system-out"
+        message = f"ignored: {alarm.suppressed}" if alarm.suppressed else alarm.message
+        case(title(alarm), tag, message, "\n".join(map(printable, finding_lines(alarm))))
     for skipped in model.skipped:
         case(skipped.what, "skipped", skipped.reason, "")
     return suite

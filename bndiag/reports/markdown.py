@@ -46,9 +46,9 @@ def _section(model: ModelReport) -> list[str]:
     lines += _table(
         ("Layer", "Smallest variance", "Own relative error", "Share of the drift"),
         (
-            (each.module_path or each.id, figure(each.min_variance), figure(each.local_error), percent(each.share))
-            for each in (*model.layers[:_TOP_LAYERS], *model.layers_without_statistics[:_TOP_LAYERS])
-            if each.severity in ("error", "warning") or (has_culprit(model) and is_large(each.share))
+            (layer.module_path or layer.id, figure(layer.min_variance), figure(layer.local_error), percent(layer.share))
+            for layer in (*model.layers[:_TOP_LAYERS], *model.layers_without_statistics[:_TOP_LAYERS])
+            if layer.severity in ("error", "warning") or (has_culprit(model) and is_large(layer.share))
         ),
     )
     ranked = [result for result in model.tensors[:_TOP_LAYERS] if result.share is not None]

@@ -77,7 +77,7 @@ def _failing(model: ModelReport) -> list[Finding]:
 def _counted(findings: Sequence[Finding]) -> str:
     """For example "1 error, 2 warnings"."""
     severities = Counter[str](finding.severity for finding in findings)
-    return ", ".join(count(severities[each], each) for each in ("error", "warning") if severities[each])
+    return ", ".join(count(severities[severity], severity) for severity in ("error", "warning") if severities[severity])
 
 
 def layer_count(model: ModelReport) -> str:
@@ -110,7 +110,7 @@ def unproved(repair: Repair) -> list[str]:
 
 def mixed_precision(mixed: MixedPrecision) -> Iterator[tuple[str, str]]:
     parts = {"weights": mixed.narrow_weights, "multiply-adds": mixed.narrow_multiply_adds}
-    fractions = [f"{math.floor(each * 1000) / 10:g}% of the {what}" for what, each in parts.items() if each is not None]
+    fractions = [f"{math.floor(part * 1000) / 10:g}% of the {what}" for what, part in parts.items() if part is not None]
     if fractions:
         yield mixed.precision, f"{' and '.join(fractions)} are in {mixed.precision}"
     if mixed.costs:
@@ -127,7 +127,9 @@ def _evidence(model: ModelReport, tolerance: float) -> str:
     """What was compared with what, and how that came out."""
     drift, coverage = model.drift, model.coverage
     if drift is None and coverage and coverage.compared == "weights":
-        agree = model.status != "error" and not any(each.cause and each.severity == "error" for each in model.findings)
+        agree = model.status != "error" and not any(
+            finding.cause and finding.severity == "error" for finding in model.findings
+        )
         return "weights match; outputs not compared" if agree else "only weights compared"
     if drift is None:
         judged = model.status in ("passed", "failed") and not (coverage and coverage.not_compared)
@@ -228,9 +230,9 @@ def drift_lines(model: ModelReport, everything: bool = False) -> Iterator[tuple[
     yield "drift", meaning + (", or of its logits" if has_logits else ": |error| / |expected|")
     outputs = sorted(drift.outputs, key=_badness, reverse=True)
     shown = outputs if everything else outputs[:_MOST_OUTPUTS]
-    for each in shown:
-        measures = _measures(each, short_name(drift.against), len(outputs) > 1, with_runs=bool(model.tensors))
-        yield "output", f"{each.name}: {', '.join(measures)}"
+    for output in shown:
+        measures = _measures(output, short_name(drift.against), len(outputs) > 1, with_runs=bool(model.tensors))
+        yield "output", f"{output.name}: {', '.join(measures)}"
     if len(outputs) > len(shown):
         yield "output", f"{count(len(outputs) - len(shown), 'more output')}, with less drift"
 
@@ -317,7 +319,7 @@ def context(model: ModelReport) -> Iterator[tuple[str, str]]:
         yield from recalibration_lines(model.repair)
         if mixed := model.repair.mixed_precision:
             yield from mixed_precision(mixed)
-            yield from (("exclude", ", ".join(each)) for each in [mixed.nodes_to_exclude] if each)
+            yield from (("exclude", ", ".join(nodes)) for nodes in [mixed.nodes_to_exclude] if nodes)
     if model.coverage and model.coverage.baseline_drift is not None:
         yield "baseline", since_baseline(model.coverage.baseline_drift)
     if model.drift and model.drift.summary:

@@ -92,6 +92,6 @@ def manual_entry(name: str) -> ManualEntry:
     if name not in RULES:
         hint = suggestion(name, RULES, "`bndiag explain` lists them")
         raise BndiagError(f"no rule is named {name!r}; {hint}")
-    summary, *sections = (" ".join(each.split()) for each in (_module(name).__doc__ or "").split("\n\n"))
+    summary, *sections = (" ".join(paragraph.split()) for paragraph in (_module(name).__doc__ or "").split("\n\n"))
     parts = dict(section.split(": ", 1) for section in sections)
     return ManualEntry(name, summary, parts["Why"], parts["Example"], parts["Remedy"])

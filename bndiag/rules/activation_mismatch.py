@@ -1,7 +1,6 @@
 """An activation function differs from the other side's, is missing or is one too many; or dropout is on.
 
-Why: Frameworks give one name to several functions. It is an error once a run with the other function
-confirms it. The finding's `cause` is function, slope, missing, extra or dropout.
+Why: Frameworks give one name to several functions.
 
 Example: LeakyReLU's slope is 0.01 in PyTorch, 0.1 in Darknet and 0.3 in Keras. JAX's GELU is the tanh
 approximation, and PyTorch's the exact one.

@@ -1,10 +1,7 @@
 """Since the baseline was recorded, the outputs have moved, a layer has changed or is gone, or the drift has grown.
 
-Why: Each changes what the model computes, or hides a layer from the checks, without breaking any other
-rule. It is an error, with the `cause` outputs, epsilon, lost-layer, drift or precision. The outputs have
-moved when they, or a batch norm's, are beyond the tolerance from the snapshot; the finding names the
-first layer that moved. Drift has grown when it is over three times the recorded one and over a tenth of
-the default tolerance, which the rounding of another machine does not reach.
+Why: Each changes what the model computes, or hides a layer from the checks, without breaking any other rule. It is
+an error. The finding names the first layer that moved.
 
 Example: A conversion script damages two convolutions. The model still agrees with its own float64 run.
 

@@ -1,9 +1,7 @@
 """The layer normalises with each batch's own statistics: it is in training mode, or stores none.
 
-Why: A sample's output then depends on the others in its batch, and a batch of one gives other
-results than training did. It is a warning, since a few models mean to do this, and an error when
-only one of the two sides in a comparison does it. Where a file has such a norm written out as arithmetic, a
-sample is run among other neighbours, and the `cause` is neighbours.
+Why: A sample's output then depends on the others in its batch. It is a warning, since a few models mean to do this,
+and an error when only one side of a comparison does it.
 
 Example: A model is exported, or pickled, without `model.eval()`.
 
@@ -28,7 +26,7 @@ def _to_inference_mode(evidence: Evidence) -> str:
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
-    for difference in (each for each in evidence.measured.beyond if each.rule == NAME):
+    for difference in (difference for difference in evidence.measured.beyond if difference.rule == NAME):
         remedy = f"if this is a norm that was left in training mode, {_to_inference_mode(evidence)}"
         yield mismatch(difference, evidence, difference.how, remedy, severity="warning")
     for layer in evidence.layers:

@@ -1,14 +1,10 @@
 """In some channel, mean * gain is at least 32 times the larger of scale and bias.
 
-Why: The gain is scale / sqrt(variance + epsilon).
-Many kernels compute x * gain + (bias - mean * gain). The two large terms cancel, and their
-rounding error is left in place of the bias's low digits. Kernels that subtract the mean first do
-not lose them, so two runtimes with the same formula and epsilon disagree. It is a warning, and an
-error once the drift is over tolerance and computing this layer exactly at least halves it. A layer
-that is written out with the subtraction first is spared. So is a fold, as far as the convolution's own
-bias takes the mean out. In a folded model with no source, a bias far above the others is a note.
-A layer, group or instance norm is named if its input's mean is 32 standard deviations and it was
-measured to lose digits, as a variance taken as E[x^2] - E[x]^2 does.
+Why: The gain is scale / sqrt(variance + epsilon). Many kernels compute x * gain + (bias - mean * gain), whose two
+large terms cancel and leave their rounding error. Kernels that subtract the mean first do not, so two runtimes
+disagree. It is a warning, and an error once the drift is over tolerance and computing this layer exactly halves it.
+A layer, group or instance norm is named if its input's mean is 32 standard deviations and it was measured to lose
+digits.
 
 Example: A channel is constant at 5, with variance 1.2e-37. Its gain is 316, the terms are near
 1,580, and float32 gets its output wrong by about 1e-4.

@@ -21,7 +21,9 @@ def grouped(layers: Sequence[Layer]) -> list[list[Layer]]:
         if found := layer.departure:
             epsilons = (f"{layer.epsilon:.1e}", found.wanted.epsilon) if found.cause == "epsilon" else ()
             groups[(found.how, epsilons) if found.is_named else layer].append(layer)
-    return [part for each in groups.values() for part in ([each] if len(each) >= _A_HABIT else [[one] for one in each])]
+    return [
+        part for group in groups.values() for part in ([group] if len(group) >= _A_HABIT else [[one] for one in group])
+    ]
 
 
 def check(rule: str, evidence: Evidence) -> Iterator[Finding]:

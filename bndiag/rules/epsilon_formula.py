@@ -1,7 +1,7 @@
 """The other side adds epsilon outside the root, or clamps the variance with it.
 
-Why: The formulas agree for large variances and differ for small ones: at variance 0, sqrt(v) + 1e-6
-and sqrt(v + 1e-5) give gains 3,162 times apart. No value of epsilon makes up for it. It is an error.
+Why: The formulas agree for large variances and differ for small ones: at variance 0, sqrt(v) + 1e-6 and sqrt(v +
+1e-5) give gains 3,162 times apart. No value of epsilon makes up for it.
 
 Example: Darknet's older code divides by sqrt(variance) + 1e-6, and its weights are loaded into a
 layer that divides by sqrt(variance + 1e-5).
@@ -19,7 +19,7 @@ _DIVISORS = {"inside": "sqrt(variance + {})", "outside": "sqrt(variance) + {}", 
 
 
 def report(difference: Difference, evidence: Evidence) -> Finding:
-    layer = next((each for each in evidence.layers if each.id in difference.parts), None)
+    layer = next((layer for layer in evidence.layers if layer.id in difference.parts), None)
     if layer and not layer.norm.stores_statistics:
         own = _DIVISORS[layer.norm.formula.epsilon_place].format(f"{layer.epsilon:.4g}")
         message = f"in {where(difference)}, {other_side(difference)} {difference.how}, and the model by {own}"

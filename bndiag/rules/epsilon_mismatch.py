@@ -1,10 +1,7 @@
 """The other side used another epsilon, or a layer's differs from that of nearly all others of its kind.
 
-Why: One layer was probably built with another framework's default: Keras uses 1e-3, PyTorch and
-ONNX 1e-5. Against a reference it is an error once fitted and confirmed, also within tolerance,
-and so it is against a `--source` that stores its epsilons.
-Within one model it is a warning for an odd one out, and a note where a whole section differs, as a
-pretrained backbone and its head often do.
+Why: Keras uses 1e-3 by default, and PyTorch and ONNX 1e-5. Within one model it is a warning for an odd one out, and
+a note where a whole section differs, as a pretrained backbone and its head often do.
 
 Example: A port passes eps=1e-3 to 44 layers and forgets one.
 
@@ -52,7 +49,7 @@ def _odd_ones(layers: Sequence[Layer]) -> Iterator[Finding]:
     for layer in layers if usual else ():  # rounding can hide an epsilon, and still show that it is another
         low, high = layer.fold.epsilon_range if layer.fold and not layer.departure else (0, math.inf)
         if not (layer.has_epsilon or low / _CLEARLY_OTHER <= usual[0].epsilon <= high * _CLEARLY_OTHER):
-            similar = next((each for each in others if low <= each[0].epsilon <= high), None)
+            similar = next((other for other in others if low <= other[0].epsilon <= high), None)
             if similar is None:
                 others.append([layer])
             else:
@@ -82,7 +79,7 @@ def report(difference: Difference, evidence: Evidence) -> Finding:
     own = sorted({layer.epsilon for layer in layers if layer.has_epsilon} or {layers[0].epsilon})
     uses = "uses" if len(difference.parts) == 1 else "use"
     default = _DEFAULTS.get(f"{fitted:.3e}")
-    message = f"{where(difference)} {uses} epsilon {some(f'{each:.4g}' for each in own)}"
+    message = f"{where(difference)} {uses} epsilon {some(f'{layer:.4g}' for layer in own)}"
     if len(layers) == 1 and layers[0].fold:
         message = f"{subject(layers)} uses {folded_epsilon(layers[0])}"
     message += f", but {other_side(difference)} behaves as {fitted:.4g}" + (f" ({default})" if default else "")

@@ -1,12 +1,7 @@
 """A batch norm is folded wrongly into a convolution, a matrix multiplication or a Mul and an Add.
 
-Why: With the original's weights, the finding's `cause` names the wrong term: gain-not-applied,
-root-not-taken, root-multiplied, scale-ignored, variance-ignored, sign-lost, gain-twice,
-conv-bias-dropped, conv-bias-not-scaled, mean-ignored, mean-not-scaled, mean-added, bias-ignored,
-bias-scaled, bias-not-scaled, bias-not-folded, bias-dropped or not-folded. With a dump alone it is
-gain, shift or gain-and-shift, since a fault in the layer itself looks the same; in a file that shows no trace of
-a batch norm, that is `unexplained-drift`. It is an error, or a
-warning if the outputs do not show it.
+Why: With the original's weights, the finding names the wrong term. A dump alone shows only a gain and a shift, as a
+fault in the layer itself would.
 
 Example: A fold scales the filters by the gain and forgets to scale the convolution's own bias.
 

@@ -1,9 +1,7 @@
 """Folding the layer into its convolution makes a few filters far larger than the rest.
 
-Why: Per-tensor int8 has 127 levels for the largest weight. When that is 64 times the typical
-filter's largest, the typical filter keeps two levels at most. It is a warning, given only where
-the fold itself widens the range at least fourfold. Where no source shows the fold, it is a note.
-In a quantised model, it is a warning that most filters have been left with so few levels.
+Why: Per-tensor int8 has 127 levels for the largest weight. When that is 64 times the typical filter's largest, the
+typical filter keeps two levels at most. It is a warning where the fold is shown to cause this, and else a note.
 
 Example: A depthwise channel sees only zeros, so its variance is 0 and folding multiplies its
 filter by 316.
@@ -45,21 +43,25 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     quantization = evidence.measured.quantization
     weights = [result for result in quantization.tensors if result.kind == "weight"] if quantization else []
     has_passed = quantization and quantization.elsewhere is not None and not evidence.over_tolerance
-    settled = {each.step for each in weights if has_passed or each.share is not None or each.granularity != "tensor"}
+    settled = {
+        weight.step for weight in weights if has_passed or weight.share is not None or weight.granularity != "tensor"
+    }
     yield from _of_layers(evidence, settled)
-    for each in (each for each in evidence.measured.folded_weights if each.has_filters and each.step not in settled):
-        typical = typical_size(each.peaks)
-        if each.scales is not None:
-            yield from _quantized(each, each.scales)
-        elif np.isfinite(each.peaks).all() and each.peaks.max() >= _TOO_WIDE * typical:
-            mask = each.peaks >= _OUTLIER * typical
+    for fold in (
+        weight for weight in evidence.measured.folded_weights if weight.has_filters and weight.step not in settled
+    ):
+        typical = typical_size(fold.peaks)
+        if fold.scales is not None:
+            yield from _quantized(fold, fold.scales)
+        elif np.isfinite(fold.peaks).all() and fold.peaks.max() >= _TOO_WIDE * typical:
+            mask = fold.peaks >= _OUTLIER * typical
             yield Finding(
                 rule=NAME,
                 severity="note",
-                layer=each.step,
+                layer=fold.step,
                 channels=indices(mask),
-                message=f"{of_channels(mask)} have filters up to {each.peaks.max() / typical:,.0f} times the typical "
-                f"one (channel {each.peaks.argmax()}); per-tensor int8 would lose the rest",
+                message=f"{of_channels(mask)} have filters up to {fold.peaks.max() / typical:,.0f} times the typical "
+                f"one (channel {fold.peaks.argmax()}); per-tensor int8 would lose the rest",
                 remedy="quantise weights per channel",
                 cause="folded",
             )

@@ -1,8 +1,7 @@
 """The model holds fixed what the original computes from its input: a size, a number, a branch or a loop.
 
-Why: Tracing records one run. The file then declares open axes, and is right only on inputs like the example. The
-finding's `cause` is size, number, branch or loop. It is an error once other inputs confirm it. With no other side to
-run, a file that takes no other size along an axis that it declares open is a warning.
+Why: Tracing records one run. The file then declares open axes, and is right only on inputs like the example. With
+no other side to run, a file that takes no other size along an open axis is a warning.
 
 Example: `x.sum((2, 3)) / int(x.shape[2] * x.shape[3])` is exported as a division by 64.
 
@@ -35,7 +34,7 @@ _REMEDIES = {
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
-    for difference in (each for each in evidence.measured.beyond if each.rule == NAME):
+    for difference in (difference for difference in evidence.measured.beyond if difference.rule == NAME):
         yield replace(report(difference, evidence), severity="warning")
 
 

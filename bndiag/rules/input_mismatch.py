@@ -1,9 +1,7 @@
 """The two sides prepare the input differently: another scale, channel order or layout.
 
-Why: Every later layer is then wrong, and looks guilty. It is an error once a run with the other side's
-preprocessing confirms it. The finding's `cause` is scale, channel-order or layout, or swapped where the model
-takes two inputs for each other. If `--input` is not the input that the dump holds, it comes first: as resize for the
-same picture through another filter, and else as other-input. The search then goes on with the dump's.
+Why: Every later layer is then wrong, and looks guilty. If `--input` is not the input that the dump holds, that is
+said first, and the search goes on with the dump's.
 
 Example: A Keras model has a Rescaling layer that maps 0..255 to -1..1, and its port takes the pixels as they are.
 

@@ -1,8 +1,7 @@
 """In the other memory layout, a layer's kernel errs enough to take the drift over tolerance.
 
-Why: Each batch norm is also run alone in both layouts. Where the one that is not deployed errs 16
-times more, its result is put in the layer's place and followed to the outputs. It is a warning,
-since this deployment is sound. Where `cancellation` has named the layer, that finding says it instead.
+Why: Each batch norm is also run alone in both layouts. A far worse result is put in the layer's place and followed
+to the outputs. It is a warning, since this deployment is sound.
 
 Example: A runtime's channel-last kernel takes a shortcut that its channel-first kernel does not.
 

@@ -1,8 +1,7 @@
 """The model's batch norms were folded away, or it holds no norm of any kind.
 
-Why: Exporters fold batch norms into convolutions, or into a Mul and an Add, by default. Only a
-gain and a shift are left, which alone do not tell mean, variance and epsilon apart, so no rule on
-the statistics has checked anything. It is a warning. The drift of the other steps is still measured.
+Why: Exporters fold batch norms by default. Only a gain and a shift are left, so no rule on the statistics has
+checked anything. It is a warning. The drift is still measured.
 
 Example: `torch.onnx.export(model, x, "model.onnx")` turns all 53 batch norms of ResNet-50 into
 convolution weights.
@@ -49,7 +48,9 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     else:
         message = "the model has no batch-norm layer, and shows no sign that one was folded away"
         remedy = "none needed; gate accepts such a model with --allow-no-batch-norm"
-    signs = Counter(each.rule for each in evidence.earlier if each.cause == "folded" and each.rule in _SIGNS)
+    signs = Counter(
+        finding.rule for finding in evidence.earlier if finding.cause == "folded" and finding.rule in _SIGNS
+    )
     if signs:
         message += "; the weights show " + ", ".join(
             f"{_SIGNS[rule]} in {count(n, 'step')}" for rule, n in signs.items()

@@ -26,7 +26,7 @@ _REMEDY = "restore an earlier checkpoint, or reset and re-estimate the running s
 def check(evidence: Evidence) -> Iterator[Finding]:
     for layer in evidence.layers:
         values = {name: getattr(layer.parameters, name) for name in layer.stored}
-        broken = {name: ~np.isfinite(each) for name, each in values.items() if not np.isfinite(each).all()}
+        broken = {name: ~np.isfinite(vector) for name, vector in values.items() if not np.isfinite(vector).all()}
         if broken:
             mask = np.logical_or.reduce(list(broken.values()))
             examples = (f"{name} is {values[name][at][0]} at channel {at.argmax()}" for name, at in broken.items())

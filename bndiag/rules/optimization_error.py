@@ -1,9 +1,8 @@
 """Step by step the model is sound, and one of the runtime's optimisations makes it drift.
 
-Why: Asking for inner tensors switches off the fusions that may be the fault. So where the deployed
-run drifts three times further, the fewest tensors are made outputs that cure it. The cause is `fusion`
-if a run with only the named steps fused shows the drift. It is `kernel` if the drift stays with every
-tensor an output, and the named steps' own errors reproduce it. Within tolerance it is a note.
+Why: Asking for inner tensors switches off the fusions that may be the fault. The cause is `fusion` if a run with
+only the named steps fused shows the drift, and `kernel` if the drift stays with every tensor an output. Within
+tolerance it is a note.
 
 Example: A runtime folds a batch norm into the convolution before it, and leaves epsilon out.
 

@@ -1,8 +1,6 @@
 """The outputs are of another kind than the other side's: another last step, shape, order, number or labels.
 
-Why: No tolerance makes up for it, so it is an error. The finding's `cause` is last-step-missing,
-last-step-added, last-step-other, shape, order, count or labels. A last step is named only if the
-outputs agree once it is applied or left out. Integers and booleans must be equal.
+Why: No tolerance makes up for it. A last step is named only if the outputs agree once it is applied or left out.
 
 Example: A Keras classifier ends in a softmax, and its PyTorch port returns the logits.
 

@@ -1,8 +1,6 @@
 """A convolution or a pool is padded otherwise than on the other side.
 
-Why: The outputs shift by a pixel, or are wrong along the borders, and no layer complains. It is an
-error once a run with the other padding confirms it. The finding's `cause` is tensorflow-same,
-symmetric, amount, mode or dilation.
+Why: The outputs shift by a pixel, or are wrong along the borders, and no layer complains.
 
 Example: With stride 2 on an even size, TensorFlow's `same` pads a 3x3 kernel by (0, 1), and
 PyTorch's padding=1 by (1, 1).

@@ -1,16 +1,10 @@
 """The two sides use a layer's parameters differently: swapped, ignored, scaled or transformed.
 
-Why: Formats store the four vectors in different orders and forms, and a loader that assumes the
-wrong one still runs. It is an error. The finding's `cause` is swapped, scale-ignored, bias-ignored,
-mean-ignored, statistics-ignored, std-as-variance, inverse-std-as-variance, biased-variance,
-variance-scaled, sums-not-divided, clamped or overflowed; in a layer or RMS norm also scale-plus-one
-or scale-minus-one, as Gemma stores w and multiplies by 1 + w. It is statistics where the running mean and
-variance alone have moved. Where none of these fits, it is values,
-gain, shift or gain-and-shift, and names the channels. Against the source of a folded model it can also
-be filters, misplaced for a layer that follows another one's filters, twice, or absent for one that is lost.
+Why: Formats store the four vectors in different orders and forms, and a loader that assumes the wrong one still
+runs. Where no known form fits, the finding names the channels that differ.
 
-Example: Caffe stores sums of means and variances with a factor of about 1,000 to divide them by.
-Darknet stores the bias before the scale. MXNet's fix_gamma ignores the stored scale.
+Example: Caffe stores sums of means and variances with a factor of about 1,000 to divide them by. Darknet stores the
+bias before the scale. Gemma stores w and multiplies by 1 + w.
 
 Remedy: Convert the parameters as the finding says, where the weights are copied.
 """

@@ -1,7 +1,6 @@
 """A pool differs from the other side's: in its kind, or in how it treats the borders.
 
-Why: The frameworks' defaults differ. It is an error once a run with the other setting confirms it.
-The finding's `cause` is count-include-pad, ceil-mode or kind.
+Why: The frameworks' defaults differ.
 
 Example: PyTorch's AvgPool2d counts the padding in the mean, and TensorFlow leaves it out. Caffe keeps
 a last, partial window.

@@ -1,11 +1,9 @@
 """A parameter or an activation leaves the precision's range, or a converter has clamped it.
 
-Why: fp16 ends at 65504. A larger variance becomes Inf, which makes its channel a constant, or is
-clamped, which makes its gain too large; neither gives a NaN to warn of it. It is an error in the
-chosen precision, and a note if only fp16 would overflow; --precision fp16 asks about that. An
-activation that overflows without taking the drift over tolerance is a warning. A folded
-layer is judged by the weights and the bias that it leaves. A layer or RMS norm that is written out
-squares its input, which overflows from 256 on and makes the whole row 0.
+Why: fp16 ends at 65504. A larger variance becomes Inf, which makes its channel a constant, or is clamped, which
+makes its gain too large; neither gives a NaN. A layer or RMS norm that is written out squares its input, which
+overflows from 256 on. It is an error in the chosen precision, a warning for an activation that leaves the drift
+within tolerance, and a note if only fp16 would overflow.
 
 Example: A variance of 1e6, clamped to 1e4 by onnxconverter-common, makes the gain ten times too
 large.
@@ -97,22 +95,20 @@ def _folded(evidence: Evidence, weights: FoldedWeights, is_layer: bool) -> Itera
 def _parameters(evidence: Evidence, layer: Layer) -> Iterator[Finding]:
     chosen = evidence.format_of(layer)
     values = {name: getattr(layer.parameters, name) for name in layer.stored}
-    for each in (chosen, FP16):
+    for fmt in (chosen, FP16):
         with np.errstate(invalid="ignore"):
-            beyond = {name: np.isfinite(v) & np.isinf(each.round(v)) for name, v in values.items()}
+            beyond = {name: np.isfinite(v) & np.isinf(fmt.round(v)) for name, v in values.items()}
         names = [name for name, mask in beyond.items() if mask.any()]
         if names:
             mask = np.logical_or.reduce([beyond[name] for name in names])
             worst = ", ".join(f"{name} {largest(values[name], beyond[name])}" for name in names)
             yield Finding(
                 rule=NAME,
-                severity=("error" if not layer.norm.stores_statistics else if_used(layer))
-                if each is chosen
-                else "note",
+                severity=("error" if not layer.norm.stores_statistics else if_used(layer)) if fmt is chosen else "note",
                 layer=layer.id,
                 channels=indices(mask),
-                message=f"{of_channels(mask)} {'overflow' if each is chosen else 'would overflow'} {each.name}, "
-                f"which ends at {each.largest:.5g}: {worst}",
+                message=f"{of_channels(mask)} {'overflow' if fmt is chosen else 'would overflow'} {fmt.name}, "
+                f"which ends at {fmt.largest:.5g}: {worst}",
                 remedy=_RESCALE if names == ["variance"] else "keep this layer in fp32, or use bf16",
             )
             return
@@ -121,10 +117,10 @@ def _parameters(evidence: Evidence, layer: Layer) -> Iterator[Finding]:
 def _clamped(evidence: Evidence) -> Iterator[Finding]:
     """A converter's limit is the model's largest variance. One channel could be there by chance."""
     variances = [(layer, parameters.variance) for layer, parameters in evidence.stored() if not layer.fold]
-    half = [(layer, each) for layer, each in variances if format_of(layer.variance.dtype) is FP16]
+    half = [(layer, variance) for layer, variance in variances if format_of(layer.variance.dtype) is FP16]
     candidates = half or variances
-    top = max((float(each[np.isfinite(each)].max(initial=0)) for _, each in candidates), default=0)
-    hits = sum(np.count_nonzero(each == top) for _, each in candidates)
+    top = max((float(variance[np.isfinite(variance)].max(initial=0)) for _, variance in candidates), default=0)
+    hits = sum(np.count_nonzero(variance == top) for _, variance in candidates)
     if top not in CLAMPS or not (half or hits > 1):
         return
     certain = hits > 1 or top == FP16.largest

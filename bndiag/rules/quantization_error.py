@@ -1,15 +1,7 @@
 """Rounding or clipping in a quantised tensor takes the drift over tolerance.
 
-Why: Each weight and activation has a share of the output's error. One with a large share is an
-error once a run with it in float has lowered the drift. The cause is `clipping` if the data go
-beyond its range; `channel-range` if a few channels set a range that the others hardly use, as a
-folded batch norm can make them do; `unused-range` if the range is far wider than the data;
-`scales-differ` if it is written and read with different scales; `kernel` if the runtime's result
-is no rounding of the float one; and else `rounding`. It is `spread` over many tensors if none
-stands out. `saturation` means that the same weights stored as uint8 lower the drift. `mask`
-means that activations with an attention mask's fill values, such as -Inf, are quantised, and
-`invalid-scale` that a scale is 0, Inf or NaN. In a PyTorch module, the cause is `fake-quantizer`
-or `spread`.
+Why: Each weight and activation has a share of the output's error. One with a large share is an error once a run
+with it in float has lowered the drift.
 
 Example: A channel has variance 0, so folding multiplies its filter by 316. Quantised per tensor,
 all the other filters round to 0.
@@ -71,7 +63,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
             remedy="quantise with reduce_range=True or weight_type=QUInt8, or let bndiag fix store them as uint8",
             cause="saturation",
         )
-    yield from (_group(cause, *each) for cause, each in found.groups.items())
+    yield from (_group(cause, *group) for cause, group in found.groups.items())
     has_other_fault = (found.elsewhere or 0) > evidence.allowed_drift
     for culprit in found.culprits:
         why, tensor = _why(culprit), culprit.tensor
@@ -99,9 +91,9 @@ def _fake_quantizers(evidence: Evidence) -> Iterator[Finding]:
     if not (measured.fake_quantized and evidence.over_tolerance):
         return
     confirmed = {suspect: found for suspect in measured.suspects if (found := evidence.confirmation(suspect))}
-    named = {each: found for each, found in confirmed.items() if each in measured.fake_quantized}
+    named = {part: found for part, found in confirmed.items() if part in measured.fake_quantized}
     # Behind a coarse quantiser the others clip, so they are named together only if none does it alone.
-    named = {each: found for each, found in named.items() if len(found.layers) == 1} or named
+    named = {part: found for part, found in named.items() if len(found.layers) == 1} or named
     for name, found in named.items():
         others, effect = " and others" * (len(found.layers) > 1), Effect(found.drift_before, found.drift_after)
         yield Finding(
@@ -113,9 +105,9 @@ def _fake_quantizers(evidence: Evidence) -> Iterator[Finding]:
             remedy=remedy,
             cause="fake-quantizer",
         )
-    shares = {each: measured.parts[each].share or 0 for each in measured.fake_quantized}
+    shares = {part: measured.parts[part].share or 0 for part in measured.fake_quantized}
     if not named and sum(shares.values()) > _MOST_OF_IT:
-        steps = tuple(sorted(shares, key=lambda each: -shares[each]))
+        steps = tuple(sorted(shares, key=lambda part: -shares[part]))
         message = f"fake quantisation causes {sum(shares.values()):.0%} of the drift, most of it at {some(steps, 3)}"
         yield Finding(rule=NAME, severity="error", message=message, remedy=remedy, cause="spread", steps=steps)
 

@@ -36,9 +36,10 @@ def find_part(name: str, layers: Sequence[Layer], steps: Iterable[str], origin: 
     if any(name in group for group in groups):
         return name
     paths = origin.module_paths
-    whole = ([each for each in group if paths.get(each) == name] for group in groups)
+    whole = ([finding for finding in group if paths.get(finding) == name] for group in groups)
     partial = (
-        [each for each in group if name.lower() in f"{each} {paths.get(each) or ''}".lower()] for group in groups
+        [finding for finding in group if name.lower() in f"{finding} {paths.get(finding) or ''}".lower()]
+        for group in groups
     )
     matches = next(filter(None, (*whole, *partial)), [])
     if len(matches) == 1:
@@ -130,7 +131,7 @@ def _steps_that_matter(measured: Measurements, layers: set[str]) -> tuple[StepRe
     broken = measured.non_finite.part if measured.non_finite else None
     steps = [result for result in measured.parts.values() if result.name not in layers]
     steps = [result for result in steps if size_for_sorting(result.share) >= _LEAST_SHARE or result.name == broken]
-    return tuple(sorted(steps, key=lambda each: (each.name != broken, -size_for_sorting(each.share)))[:_MOST_STEPS])
+    return tuple(sorted(steps, key=lambda step: (step.name != broken, -size_for_sorting(step.share)))[:_MOST_STEPS])
 
 
 def _layer_result(layer: Layer, measured: Measurements, findings: Sequence[Finding], detailed: bool) -> LayerResult:
@@ -168,7 +169,7 @@ def _layer_result(layer: Layer, measured: Measurements, findings: Sequence[Findi
             worst_channel=residuals.worst_channel,
             elements=recomputed.elements,
             mpmath_checked=recomputed.mpmath_checked,
-            layouts=tuple(_layout(layout, *each) for layout, each in recomputed.layouts.items()),
+            layouts=tuple(_layout(layout, *result) for layout, result in recomputed.layouts.items()),
         )
     if recomputed and (seen := recomputed.spread) and recomputed.input_source == "run":
         least, largest = seen.least_variance, seen.largest_variance

@@ -1,12 +1,8 @@
 """On the user's inputs, the model does worse on its stored statistics than on those of the samples.
 
-Why: It then works in training mode and fails in eval mode, although every runtime agrees. From 8
-samples on, the model also runs on fresh statistics, on each batch's and on each sample's own. With
-labels, a loss of more than --max-drop that the samples prove is an error. Without them, a gap far
-beyond the noise is a warning, unless it is what samples of only some classes would cause. So is a
-layer whose inputs lie many stored deviations from its mean, which one sample can show. The cause is
-`never-moved`, `lag`, `other-data`, `dropout`, `weights-changed` or `small-batches`, where the
-evidence tells them apart.
+Why: It then works in training mode and fails in eval mode, although every runtime agrees. With labels, a proved
+loss of more than --max-drop is an error. Without them, a gap far beyond the noise is a warning. So is a layer whose
+inputs lie many stored deviations from its mean, which one sample can show.
 
 Example: A momentum of 0.002 leaves the averages two thirds at their initial values after 200 steps.
 Or images are fed as 0 to 255 to a model trained on 0 to 1.

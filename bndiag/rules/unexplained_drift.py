@@ -1,8 +1,7 @@
 """The drift is over tolerance, and no other rule says why.
 
-Why: The model's outputs are wrong by more than was allowed, so it is an error. The finding names
-the step that substitution confirmed, if there is one, or in a comparison the first step
-that differs, but claims no cause. A difference that leaves the drift within tolerance is a warning.
+Why: It is an error, or a warning for a difference that leaves the drift within tolerance. The finding names the
+step that substitution confirmed, or the first that differs, but claims no cause.
 
 Example: A runtime's kernel does not follow the standard, or an optimisation changes the result.
 

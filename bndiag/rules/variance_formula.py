@@ -1,8 +1,6 @@
 """A layer, RMS, group or instance norm takes its variance in another way than the other side's.
 
-Why: With 768 values in a group, the unbiased variance changes the result by 0.07%, which passes for
-rounding. It is an error. The finding's `cause` is what the other side does: unbiased or biased;
-mean-not-subtracted or mean-subtracted; or other axes or groups.
+Why: With 768 values in a group, the unbiased variance changes the result by 0.07%, which passes for rounding.
 
 Example: A hand-written layer calls `x.std(-1)`, which divides by n - 1, where `nn.LayerNorm` divides
 by n. Or Keras's GroupNormalization keeps its default of 32 groups.

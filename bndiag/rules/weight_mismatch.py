@@ -1,10 +1,8 @@
 """A weight is not the other side's.
 
-Why: The shapes fit, so loading raises no error. The finding's `cause` is not-loaded for a weight that is unrelated to
-any of the other side's, exchanged for one that is another layer's, and values for one that is related, as after
-further training or averaging. It is other-checkpoint, in one finding, where most layers differ. It is an error once a
-run with the other side's weight confirms it, and always with `--static`, where a weight that only one side has is
-absent.
+Why: The shapes fit, so loading raises no error. The weight is `not-loaded` if it is unrelated to any of the other
+side's, `exchanged` if it is another layer's, and has other `values` if it is related, as after further training.
+Where most layers differ, `other-checkpoint` is one finding.
 
 Example: `load_state_dict(strict=False)` skips a key that was renamed, and the layer keeps its random weights.
 

@@ -53,20 +53,20 @@ def _constant_groups(evidence: Evidence) -> Iterator[Finding]:
 def _stored(evidence: Evidence) -> Iterator[Finding]:
     for layer, parameters in evidence.stored():
         chosen = evidence.format_of(layer)
-        for each in (FP64,) if layer.fold else (FP64, chosen, FP16):
+        for fmt in (FP64,) if layer.fold else (FP64, chosen, FP16):
             with np.errstate(invalid="ignore"):
-                mask = each.round(parameters.variance) + each.round(np.array(layer.epsilon)) == 0
+                mask = fmt.round(parameters.variance) + fmt.round(np.array(layer.epsilon)) == 0
             if mask.any():
-                rounded = "" if each is FP64 else f" once rounded to {each.name}"
+                rounded = "" if fmt is FP64 else f" once rounded to {fmt.name}"
                 yield Finding(
                     rule=NAME,
-                    severity=if_used(layer) if each in (FP64, chosen) else "note",
+                    severity=if_used(layer) if fmt in (FP64, chosen) else "note",
                     layer=layer.id,
                     channels=indices(mask),
                     message=f"{of_channels(mask)} divide by zero{rounded}: variance "
                     f"{smallest(parameters.variance, mask)}, with {epsilon_of(layer)}",
                     remedy="use the epsilon that the model was trained with"
-                    if each is FP64
-                    else f"keep this layer in fp32, or use an epsilon that {each.name} can hold",
+                    if fmt is FP64
+                    else f"keep this layer in fp32, or use an epsilon that {fmt.name} can hold",
                 )
                 break

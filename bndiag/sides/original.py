@@ -78,10 +78,10 @@ def route_inputs(
         gets = some(f"{name} {spell_shape(shape)}" for name, shape in zip(names, shapes, strict=True))
         raise BndiagError(f"{path} takes {takes}, and the model gets {gets}; pass an --input that fits both")
     assumptions = []
-    for each in options[0]:
-        if each.is_transposed:
-            turned = spell_shape(_turned(shapes[each.place], each.axes)[1:])
-            assumptions.append(f"{path} gets {names[each.place]} transposed, each sample as {turned}")
+    for option in options[0]:
+        if option.is_transposed:
+            turned = spell_shape(_turned(shapes[option.place], option.axes)[1:])
+            assumptions.append(f"{path} gets {names[option.place]} transposed, each sample as {turned}")
     if len(options) > 1:
         pairs = some(f"{spec.name}={names[route.place]}" for route, spec in zip(options[0], theirs, strict=True))
         assumptions.append(f"the inputs of {path} are paired by order ({pairs}); change that with --map")

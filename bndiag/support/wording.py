@@ -46,7 +46,9 @@ def printable(text: str) -> str:
     """With control characters escaped, so that a name from a model cannot steer a terminal."""
     if text.isprintable():
         return text
-    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
+    return "".join(
+        character if character.isprintable() else character.encode("unicode_escape").decode() for character in text
+    )
 
 
 def decode(content: bytes) -> str:

@@ -111,6 +111,6 @@ def _dump_model(model: Path, output: Path, raw: bool, tensors: str, given: Given
         f"{output}: {count(len(recording.inputs), 'input')} and {activations}",
         f"ran     {run['backend']} on {run['device']} in {run['precision']}",
         f"inputs  {run['inputs']}",
-        *(f"assumed {each}" for each in run["assumptions"]),
+        *(f"assumed {note}" for note in run["assumptions"]),
     ]
     typer.echo("\n".join(map(printable, lines)))

@@ -49,7 +49,11 @@ def shares(*names: str) -> Callable[[Command], Command]:
         return Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
     def decorate(command: Command) -> Command:
-        own = [each for each in signature(command).parameters.values() if each.kind is not each.VAR_KEYWORD]
+        own = [
+            parameter
+            for parameter in signature(command).parameters.values()
+            if parameter.kind is not parameter.VAR_KEYWORD
+        ]
         parameters = [*own, *map(parameter, names)]
         command.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
         command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
@@ -62,7 +66,7 @@ class Given:
     """The shared options that the user gave."""
 
     def __init__(self, shared: dict[str, Any]) -> None:
-        self._values = {name: each for name, each in shared.items() if each is not None and each != []}
+        self._values = {name: option for name, option in shared.items() if option is not None and option != []}
 
     def get(self, name: str, default: Any = None) -> Any:
         return self._values.get(name, default)
@@ -93,8 +97,8 @@ class Given:
     @property
     def keywords(self) -> dict[str, Any]:
         """Those that are keywords of the library's functions, in the form that these take."""
-        found = {name: each for name, each in self._values.items() if name not in ("input", *REPORTING)}
-        for value in (each for each in self.get("map", ()) if "=" not in each):
+        found = {name: value for name, value in self._values.items() if name not in ("input", *REPORTING)}
+        for value in (pair for pair in self.get("map", ()) if "=" not in pair):
             raise BndiagError(f"--map {value}: write it as DUMP_NAME=MODEL_NAME")
         for name in found.keys() & {"image", "map"}:
             found[name] = dict(entry.partition("=")[::2] for entry in found[name])
@@ -106,7 +110,7 @@ class Given:
 
     def over(self, configured: Mapping[str, Any]) -> "Given":
         """With a model's configured options for those that were not given."""
-        values = {name.replace("-", "_"): each for name, each in configured.items()}
+        values = {name.replace("-", "_"): value for name, value in configured.items()}
         for name, value in values.items():
             if name == "shape":
                 entries = [(key, spell_shape(shape)) for key, shapes in shapes_from(value).items() for shape in shapes]
@@ -120,10 +124,10 @@ class Given:
         words = []
         for name in (name for name in names if name in self._values):
             value = self._values[name]
-            for each in value if isinstance(value, list) else [value]:
+            for part in value if isinstance(value, list) else [value]:
                 words += (
-                    [_flag(name if each else f"no_{name}")]
-                    if isinstance(each, bool)
-                    else [_flag(name), quoted(str(each))]
+                    [_flag(name if part else f"no_{name}")]
+                    if isinstance(part, bool)
+                    else [_flag(name), quoted(str(part))]
                 )
         return words

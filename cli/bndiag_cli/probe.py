@@ -38,7 +38,7 @@ def probe(
       bndiag probe --export cases/   # then run your kernel on them, and:
       bndiag probe --check cases/
     """
-    if sum(each is not None for each in (kernel, export, check)) > 1:
+    if sum(choice is not None for choice in (kernel, export, check)) > 1:
         raise BndiagError("choose one of --kernel, --export and --check")
     suffixes = {path.suffix for path in report_files or ()}
     if output_format not in ("table", "json", "csv") or not suffixes <= {".json", ".csv"}:

@@ -73,7 +73,7 @@ def their_constants(replay: Replay, steps: Sequence[Step], folds: bool) -> list[
             for axis in (axis for axis, size in enumerate(weight.values.shape[:2]) if size == len(gain)):
                 scaled = (weight.values.movedim(axis, -1) * gain).movedim(-1, axis)
                 found.append(Theirs(weight.name, scaled, layer.id))
-            biases = [each for each in own if each is not weight and each.values.numel() == len(gain)]
+            biases = [constant for constant in own if constant is not weight and constant.values.numel() == len(gain)]
             before = biases[0].values.flatten() if biases else 0
             name = biases[0].name if biases else f"{program.provenance(step).module or step.name}.bias"
             found.append(Theirs(name, (before - mean) * gain + bias, layer.id))
@@ -114,11 +114,13 @@ def transplanted(segment: Segment, steps: Sequence[Step], theirs: Sequence[Their
     """Gives each constant that is none of theirs the one that helps most. The largest go first."""
     own = [(step, *constant) for step in steps for constant in float_constants(segment.replay, step)]
     options = []
-    for step, name, old in sorted(own, key=lambda each: -each[2].numel()) if len(own) <= _MOST_OWN else ():
-        found = [NewWeight(step, name, old, new, each) for each in theirs for new in layouts(old, each.values.to(old))]
-        same = [each for each in found if gap(old, each.new) <= tolerance]
-        if all(each.source.values.numel() < old.numel() for each in same):
-            options.append([each for each in found if each not in same][:_MOST_OPTIONS])
+    for step, name, old in sorted(own, key=lambda constant: -constant[2].numel()) if len(own) <= _MOST_OWN else ():
+        found = [
+            NewWeight(step, name, old, new, source) for source in theirs for new in layouts(old, source.values.to(old))
+        ]
+        same = [option for option in found if gap(old, option.new) <= tolerance]
+        if all(option.source.values.numel() < old.numel() for option in same):
+            options.append([option for option in found if option not in same][:_MOST_OPTIONS])
     chosen, residual = dict[int, NewWeight](), segment.residual
     for _ in range(2 if len(options) > 1 else 1):
         for place, choices in enumerate(options):

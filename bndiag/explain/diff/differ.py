@@ -108,8 +108,10 @@ class Differ:
             if value in replay.producers and key in values and like is not None and not isinstance(like, list):
                 options = list(self._theirs.counterparts(values[key], like, any_size=True))[:1]
                 order = _orders(like.ndim)[orientation or "same"]
-                moved = [replace(each, order=order, own_shape=None) for each in options if order]
-                moved = [each for each in moved if len(each.shape) == like.ndim and each.permuted_shape == like.shape]
+                moved = [replace(option, order=order, own_shape=None) for option in options if order]
+                moved = [
+                    option for option in moved if len(option.shape) == like.ndim and option.permuted_shape == like.shape
+                ]
                 yield from ((str(value), counterpart) for counterpart in moved or options)
 
     def explain(self, outcome: Outcome) -> Outcome:
@@ -154,7 +156,7 @@ class Differ:
             ]
         if self._worst.given is None and not swapped:
             tables = marks or landmarks(replay, theirs.replay, _LOOKUPS)
-            differences += [describe(each, role, None) for each in in_unread_rows(trace, tables, other)]
+            differences += [describe(fault, role, None) for fault in in_unread_rows(trace, tables, other)]
         if kept:  # The shares would be of the drift with the last steps corrected.
             differences = [replace(difference, share=None) for difference in differences]
         residuals = {value: trace.gaps[value] for value in anchors}
@@ -179,8 +181,8 @@ class Differ:
         trace = Trace(self._replay, self._theirs, _within_wholes(self._replay), keeps_shapes=True)
         walk(trace, marks, self._targets)
         regions = [region for region in trace.regions.values() if region.is_cut]
-        causes = Causes(other_steps=[(each, math.inf) for each in regions], frozen=dict.fromkeys(regions, "size"))
-        found = [describe(each, role, None) for each in Faults(trace, marks, "").explanations(causes)]
+        causes = Causes(other_steps=[(region, math.inf) for region in regions], frozen=dict.fromkeys(regions, "size"))
+        found = [describe(fault, role, None) for fault in Faults(trace, marks, "").explanations(causes)]
         return replace(outcome, differences=found)
 
     def _contrast(self) -> Program | None:

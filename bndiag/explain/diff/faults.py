@@ -61,12 +61,12 @@ class Faults:
     def explanations(self, causes: Causes) -> list[Explanation]:
         known = with_statistics_joined(joined(causes.known, self._replay))
         of_weights, of_steps = list(self._of_weights(causes)), list(self._of_steps(causes))
-        if checkpoint := next((each for each in of_weights if each.cause == OTHER_CHECKPOINT), None):
+        if checkpoint := next((fault for fault in of_weights if fault.cause == OTHER_CHECKPOINT), None):
             stored = [
-                each for each in known if each.rule in ("parameter-mismatch", "fold-mismatch") or each.is_departure
+                fault for fault in known if fault.rule in ("parameter-mismatch", "fold-mismatch") or fault.is_departure
             ]
             whole = replace(checkpoint, edits=all_edits(stored), place=checkpoint.parts[0])
-            return [whole, *(each for each in known if each not in stored), *of_steps]
+            return [whole, *(fault for fault in known if fault not in stored), *of_steps]
         return [*known, *of_weights, *of_steps]
 
     def _of_weights(self, causes: Causes) -> Iterator[Explanation]:
@@ -92,16 +92,16 @@ class Faults:
         layers = len(products.intersection(step.name for step in steps)), len(products)
         for cause, places in weight_causes.by_cause([wrong for wrong, _ in found], layers).items():
             group = [found[place] for place in places]
-            how = weight_causes.in_words(cause, [each for wrong, _ in group for each in wrong], layers, self._other)
-            first = next((each.corrections[0].rewrites[0].step for _, each in group if each.corrections), None)
+            how = weight_causes.in_words(cause, [weight for wrong, _ in group for weight in wrong], layers, self._other)
+            first = next((fault.corrections[0].rewrites[0].step for _, fault in group if fault.corrections), None)
             yield Explanation(
                 weight_causes.RULE,
                 cause,
                 how,
-                parts=tuple(part for _, each in group for part in each.parts),
-                residual=max(each.residual or 0 for _, each in group),
-                corrections=tuple(correction for _, each in group for correction in each.corrections),
-                grafts=tuple(graft for _, each in group for graft in each.grafts),
+                parts=tuple(part for _, fault in group for part in fault.parts),
+                residual=max(fault.residual or 0 for _, fault in group),
+                corrections=tuple(correction for _, fault in group for correction in fault.corrections),
+                grafts=tuple(graft for _, fault in group for graft in fault.grafts),
                 module_path=self._module_of(first) if first else group[0][1].module_path,
             )
 
@@ -144,7 +144,7 @@ class Faults:
         faults: list[_Fault] = []
         for region, error in causes.other_steps:
             fault = _Fault((region,), (*region.open, *self._left_unused(region)), region.graft.steps, error)
-            for earlier in [each for each in faults if self._are_one(each, fault)]:
+            for earlier in [known for known in faults if self._are_one(known, fault)]:
                 faults.remove(earlier)
                 fault = earlier + fault
             faults.append(fault)
@@ -157,9 +157,9 @@ class Faults:
         for first, *others in habits.values():
             yield replace(
                 first,
-                parts=tuple(dict.fromkeys(part for each in (first, *others) for part in each.parts)),
-                grafts=tuple(graft for each in (first, *others) for graft in each.grafts),
-                suspects=tuple(step for each in (first, *others) for step in each.suspects),
+                parts=tuple(dict.fromkeys(part for fault in (first, *others) for part in fault.parts)),
+                grafts=tuple(graft for fault in (first, *others) for graft in fault.grafts),
+                suspects=tuple(step for fault in (first, *others) for step in fault.suspects),
             )
 
     def _are_one(self, earlier: _Fault, later: _Fault) -> bool:
@@ -175,7 +175,9 @@ class Faults:
         needed = {*(start.value for start in graft.starts), *replay.program.outputs.values()}
         gone = {*(step.name for step in region.steps), *(graft.readers or ())}
         needed -= (
-            {graft.value} if THE_OUTPUTS in gone and all(each.value != graft.value for each in graft.starts) else set()
+            {graft.value}
+            if THE_OUTPUTS in gone and all(start.value != graft.value for start in graft.starts)
+            else set()
         )
         wanted, found = {graft.value, *region.given}, []
         last = replay.position(graft.value) if graft.value in replay.producers else -1
@@ -213,7 +215,7 @@ class Faults:
         )
         landmarks = (self._landmarks.get(item.steps[0].name) for item in extra)
         names = {step.name for item in missing for step in item.steps}
-        is_parallel = any(each.steps[0].name in names for one in landmarks if one for each in one.parallel)
+        is_parallel = any(twin.steps[0].name in names for one in landmarks if one for twin in one.parallel)
         return is_parallel or any(
             gap(x, y.to(torch.float64)) <= self._trace.theirs.tolerance for x in own for y in theirs
         )

@@ -44,7 +44,7 @@ class Frozen:
         """How often each line of the module's source has run: for these inputs, and for the other ones."""
         assert self._other is not None
         here, there = (
-            Counter(_line(each, step) for step in each.steps) for each in (self._theirs.program, self._other)
+            Counter(_line(program, step) for step in program.steps) for program in (self._theirs.program, self._other)
         )
         return here, there
 
@@ -97,7 +97,7 @@ class Frozen:
 
     def _is_resized(self) -> bool:
         assert self._other is not None
-        here, there = ([x.shape for x in each.inputs.values()] for each in (self._theirs.program, self._other))
+        here, there = ([x.shape for x in program.inputs.values()] for program in (self._theirs.program, self._other))
         return here != there
 
 
@@ -125,4 +125,4 @@ def _is_from_a_size(settings: Sequence[object]) -> bool:
     """Whether each number is a whole one, its root or their reciprocal."""
     numbers = [abs(value) for value in settings if isinstance(value, float) and value and math.isfinite(value)]
     forms = ([number**power for power in (1, -1, 2, -2)] for number in numbers)
-    return all(any(x >= 1 and abs(x - round(x)) < _WHOLE * x for x in each) for each in forms)
+    return all(any(x >= 1 and abs(x - round(x)) < _WHOLE * x for x in form) for form in forms)

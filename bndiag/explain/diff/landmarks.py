@@ -87,7 +87,7 @@ class Landmark:
     def candidates(self) -> list[Weighted]:
         """The steps that it may correspond to, likeliest first."""
         first = [self.aligned] if self.aligned in self.parallel else []
-        return [each for each in dict.fromkeys([*first, *self.parallel, self.aligned]) if each]
+        return [step for step in dict.fromkeys([*first, *self.parallel, self.aligned]) if step]
 
     @property
     def has_anothers_weight(self) -> bool:
@@ -100,14 +100,14 @@ class Landmark:
 def landmarks(own: Replay, other: Replay, only: Collection[str] = ()) -> dict[str, Landmark]:
     """By the name of each one's first step. They may be those of `only` some operators."""
     ours, theirs = (
-        [each for each in weighted_steps(side) if not only or each.steps[0].plain_op in only] for side in (own, other)
+        [step for step in weighted_steps(side) if not only or step.steps[0].plain_op in only] for side in (own, other)
     )
     parallel = _parallel(own, ours, other, theirs)
 
     def scores(row: int) -> list[float]:
         step, same = ours[row], set(parallel[ours[row]])
-        found = (SAME_DIRECTION if each in same else SAME_SHAPE * (each.kind == step.kind) for each in theirs)
-        return [x and x + SAME_NAME * bool(each.names & step.names) for x, each in zip(found, theirs, strict=True)]
+        found = (SAME_DIRECTION if rival in same else SAME_SHAPE * (rival.kind == step.kind) for rival in theirs)
+        return [x and x + SAME_NAME * bool(rival.names & step.names) for x, rival in zip(found, theirs, strict=True)]
 
     pairs = aligned(len(ours), len(theirs), scores)
     return {
@@ -125,7 +125,7 @@ def _parallel(
     found = {}
     for step in ours:
         if step.layer:
-            found[step] = [each for each in theirs if each.kind == step.kind and _is_alike(step.layer, each.layer)]
+            found[step] = [rival for rival in theirs if rival.kind == step.kind and _is_alike(step.layer, rival.layer)]
         else:
             found[step] = [products[at] for at in index.parallel_to(to_array(own.program.constant(step.weight)))]
     return found

@@ -76,7 +76,7 @@ class Item:
             is_small = isinstance(value, torch.Tensor) and 0 < value.numel() <= _SPELT_OUT
             value = value.squeeze().tolist() if isinstance(value, torch.Tensor) and is_small else None
         if isinstance(value, list | tuple):
-            texts = [self.spelt(each) for each in value]
+            texts = [self.spelt(part) for part in value]
             return None if None in texts or not texts else f"[{', '.join(map(str, texts))}]"
         if isinstance(value, float | np.floating):
             return f"{value:.6g}"
@@ -110,8 +110,11 @@ def items(replay: Replay, steps: Sequence[Step], with_views: bool = False) -> li
 def _items(replay: Replay, steps: Sequence[Step], with_views: bool) -> Iterator[Item]:
     names, by_result = {step.name for step in steps}, written.by_result(replay)
     functions = (by_result[name] for step in steps for name in step.outputs if name in by_result)
-    functions = (each for each in functions if each.main_step.plain_op not in written.ARITHMETIC)
-    wholes = {each.steps[-1].name: (each.activation.name, each.activation.name, each.steps) for each in functions}
+    functions = (function for function in functions if function.main_step.plain_op not in written.ARITHMETIC)
+    wholes = {
+        function.steps[-1].name: (function.activation.name, function.activation.name, function.steps)
+        for function in functions
+    }
     for site in (site for last, site in replay.sites.items() if last in names and not site.folded):
         kind = replay.layers[site.layer].norm.kind
         wholes[site.steps[-1]] = (

@@ -91,20 +91,25 @@ class Naming:
         for site in (site for site in other.sites.values() if not site.folded):
             theirs.setdefault(site.input, []).append(site.layer)
         for site in (site for site in self._replay.sites.values() if not site.folded):
-            own, results = self._replay.layers[site.layer], {each.name for each in trace.anchors.get(site.output, ())}
+            own, results = (
+                self._replay.layers[site.layer],
+                {anchor.name for anchor in trace.anchors.get(site.output, ())},
+            )
             names = [name for x in trace.counterparts(site.steps[0], site.input) for name in theirs.get(x.name, ())]
-            exact = [each.layer for each in other.sites.values() if each.output in results and each.layer in names]
+            exact = [norm.layer for norm in other.sites.values() if norm.output in results and norm.layer in names]
             others = [other.layers[name] for name in exact or names if other.layers[name].norm.kind == own.norm.kind]
             yield from pair_layers([own], others, {})
 
     def causes(self) -> Causes:
         regions = sorted(self._trace.regions.values(), key=lambda region: self._position(region.value))
         stored = explain_pairs(list(self._layer_pairs.values()))
-        self.found.known = [each for each in stored if each.source or each.cause == "clamped"]
+        self.found.known = [found for found in stored if found.source or found.cause == "clamped"]
         for named in (True, False):
             layers = [layer for layer in self._replay.program.layers if layer.id not in all_edits(self.found.known)]
-            self._keep_confirmed([each for each in explain_departures(layers, named) if each.edits], regions, named)
-        self._keep_confirmed([each for each in stored if each not in self.found.known], regions, is_named=False)
+            self._keep_confirmed(
+                [departure for departure in explain_departures(layers, named) if departure.edits], regions, named
+            )
+        self._keep_confirmed([found for found in stored if found not in self.found.known], regions, is_named=False)
         for region in regions:
             self._name(region)
         return self.found
@@ -115,7 +120,9 @@ class Naming:
     def _keep_confirmed(self, doubtful: Sequence[Explanation], regions: Sequence[Region], is_named: bool) -> None:
         """A known mistake need only help, since another may lie beside it. Other numbers must leave only rounding."""
         for explanation in doubtful:
-            touched = [each for each in regions if any(self._replay.owner(s) in explanation.edits for s in each.open)]
+            touched = [
+                region for region in regions if any(self._replay.owner(s) in explanation.edits for s in region.open)
+            ]
             for region in touched:
                 before, after = self._segment(region), self._segment(region, explanation)
                 if not (before and after) or before.residual <= (limit := self._limit(after)):
@@ -136,7 +143,7 @@ class Naming:
         while pending:
             for step in ancestors(self._replay, pending.pop(), trace.anchors):
                 for name in (name for name in step.inputs if name in trace.anchors and name in self._replay.computing):
-                    is_own = name == region.value or not any(name == each.value for each in trace.regions.values())
+                    is_own = name == region.value or not any(name == other.value for other in trace.regions.values())
                     read = trace.counterparts(THE_OUTPUTS if name == region.value else step.name, name)[0]
                     if self._replay.producers[name].role == "view" and is_own:
                         pending.append(name)
@@ -297,7 +304,7 @@ class Naming:
                 return True
             cleared = {step.name for step in segment.steps if not self._is_suspect(region, step)}
             problem = Problem(segment, goal, self.found.known, self._failures < _MOST_FAILURES, cleared, _EFFORT)
-            if not (found := explain(problem, causes)) or not all(self._is_shown(each, region) for each in found):
+            if not (found := explain(problem, causes)) or not all(self._is_shown(cause, region) for cause in found):
                 return False
             self.found.known += found
         return False
@@ -342,6 +349,6 @@ class Naming:
         if step and not has_bias(place := Place(segment.replay, step, segment.values)):
             shape = place.shape(step.outputs[0])
             later_axes = len(shape) - 2 if step.role == "convolution" else 0
-            vectors = (each.values.flatten() for each in self._their_constants(region) if not each.folded)
+            vectors = (constant.values.flatten() for constant in self._their_constants(region) if not constant.folded)
             fitting = (vector for vector in vectors if len(vector) == shape[-1 - later_axes])
             yield from (dropped_bias(place, later_axes, vector.tolist()) for vector in fitting)

@@ -26,7 +26,7 @@ _SAME_ROW = 1 - 1e-5
 def in_unread_rows(trace: Trace, landmarks: Mapping[str, Landmark], other: str) -> Iterator[Explanation]:
     """Two lookups that agree on these tokens give other results for each token whose rows differ."""
     own, theirs = trace.replay, trace.theirs.replay
-    for mine, its in ((each.own, each.aligned) for each in landmarks.values()):
+    for mine, its in ((landmark.own, landmark.aligned) for landmark in landmarks.values()):
         step = mine.steps[0]
         if not (its and kind_of(step) == kind_of(its.steps[0]) == "gather" and trace.is_sound(step.outputs[0])):
             continue

@@ -94,8 +94,10 @@ class Trace:
                 names = (
                     name for name in free if not by_name or other.input_names.get(name) == own.input_names.get(value)
                 )
-                options = (each for name in names for each in self.theirs.counterparts(name, x.to(free[name].dtype)))
-                found = next((each for each in options if self.theirs.is_near(x, each)), None)
+                options = (
+                    option for name in names for option in self.theirs.counterparts(name, x.to(free[name].dtype))
+                )
+                found = next((option for option in options if self.theirs.is_near(x, option)), None)
                 if found and value not in self.anchors:
                     dtype = free.pop(found.name).dtype
                     self._anchor(value, [found if is_float(x) or dtype == x.dtype else replace(found, dtype=dtype)])
@@ -191,7 +193,10 @@ class Trace:
     def _anchor(self, value: str, equals: Sequence[Counterpart]) -> None:
         self.anchors[value] = tuple(equals)
         self._barred.discard(value)
-        for counterpart in [equals[0], *(each for each in equals[1:] if not (self._keeps_shapes and each.own_shape))]:
+        for counterpart in [
+            equals[0],
+            *(equal for equal in equals[1:] if not (self._keeps_shapes and equal.own_shape)),
+        ]:
             if counterpart.name not in self.starts or self._is_its_later_twin(value, counterpart.name):
                 self.starts[counterpart.name] = Start(value, counterpart)
         self._values.pop(value, None)
@@ -217,7 +222,7 @@ class Trace:
             or earlier not in {x for step in ancestors(self.replay, value, self.anchors) for x in step.inputs}
         ):
             return False
-        step, equals = theirs.producers.get(name), {each.name for each in self.anchors[value]}
+        step, equals = theirs.producers.get(name), {anchor.name for anchor in self.anchors[value]}
         while step and step.role == "view":
             step = theirs.producers.get(step.inputs[0])
         return step is not None and not equals.isdisjoint(step.inputs)

@@ -155,5 +155,5 @@ class TheirValues:
         if (least := min(gaps.values(), default=math.inf)) > limit:
             return None
         equals = (counterpart for counterpart, size in gaps.items() if size <= least * _TIED)
-        plainest = sorted(equals, key=lambda each: (each.own_shape is not None, self.position(each.name)))
+        plainest = sorted(equals, key=lambda equal: (equal.own_shape is not None, self.position(equal.name)))
         return Found(tuple(plainest), least)

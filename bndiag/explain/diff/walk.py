@@ -41,14 +41,14 @@ def walk(trace: Trace, landmarks: Mapping[str, Landmark], targets: Mapping[str, 
     by_last_step = {landmark.own.steps[-1].name: landmark for landmark in landmarks.values()}
 
     def settle(most: int) -> None:
-        while len(left := [each for each in pending if each.own.steps[-1].name not in trace.cleared]) > most:
+        while len(left := [mark for mark in pending if mark.own.steps[-1].name not in trace.cleared]) > most:
             first, *pending[:] = left
             if wanted := _wanted(trace, first):
                 _Trimming(trace, landmarks).cut(Cut(first.own.value, first.own.readers, wanted))
 
     while trace.done < len(trace.replay.steps):
         if landmark := by_last_step.get(trace.advance().name):
-            pending = [*(each for each in pending if each.own.steps[-1].name not in trace.cleared), landmark]
+            pending = [*(mark for mark in pending if mark.own.steps[-1].name not in trace.cleared), landmark]
             settle(_LOOKAHEAD)
     settle(0)
     for value, wanted in targets.items():
@@ -82,15 +82,23 @@ def _wanted(trace: Trace, landmark: Landmark) -> Counterpart | None:
         return None
 
     def inputs_of(step: Weighted, any_size: bool = False) -> list[Counterpart]:
-        found = [each for name in _views_of(trace, step.value) for each in theirs.counterparts(name, like, any_size)]
-        return sorted(found, key=lambda each: (each.own_shape is not None, each.order is not None))
+        found = [
+            counterpart
+            for name in _views_of(trace, step.value)
+            for counterpart in theirs.counterparts(name, like, any_size)
+        ]
+        return sorted(found, key=lambda counterpart: (counterpart.own_shape is not None, counterpart.order is not None))
 
     in_place = inputs_of(landmark.aligned) if landmark.aligned else []
     if in_place and _agrees(trace, reader, own.value, in_place[0]):
         return None
     # A step of theirs that the model has had already is no guide: this one repeats it, or comes too late.
     passed = {step for region in trace.regions.values() for step in region.graft.steps}
-    candidates = [each for each in landmark.candidates if each.end not in trace.starts and each.steps[0] not in passed]
+    candidates = [
+        candidate
+        for candidate in landmark.candidates
+        if candidate.end not in trace.starts and candidate.steps[0] not in passed
+    ]
     for candidate in candidates[:_MOST_CANDIDATES]:
         for counterpart in inputs_of(candidate, any_size=True):
             if _confirms(trace, own, candidate, counterpart):
@@ -126,7 +134,7 @@ class _Trimming:
             if trace.theirs.is_near(trace.read(min(cut.readers), cut.value), cut.result):
                 _agrees(trace, min(cut.readers), cut.value, cut.result)
             elif earlier := self._earlier(cut):
-                pending += sorted(earlier, key=lambda each: -trace.replay.order.get(self._step_of(each.value), -1))
+                pending += sorted(earlier, key=lambda start: -trace.replay.order.get(self._step_of(start.value), -1))
             elif certain := self._after_other_weights(cut):
                 pending += [cut, certain]
             else:
@@ -159,7 +167,9 @@ class _Trimming:
                 break
             reached = downstream(steps, {step.name for step in steps if not chosen.keys().isdisjoint(step.inputs)})
             # A ReLU gives its own result again, which does not show that the other side has one.
-            if any(each.name in same for each in chosen.values()) and any(step.role != "view" for step in reached):
+            if any(counterpart.name in same for counterpart in chosen.values()) and any(
+                step.role != "view" for step in reached
+            ):
                 continue
             given = {value: theirs.laid_out(counterpart) for value, counterpart in chosen.items()}
             results = [found for _, found in trace.trial(steps, given)]
@@ -207,11 +217,11 @@ class _Trimming:
             is_variable = value in readers and (value in replay.computing or value in replay.program.inputs)
             if not is_variable or (like := trace.like(readers[value], value)) is None:
                 return []
-            has = {each.name for each in trace.counterparts(readers[value], value)}
+            has = {counterpart.name for counterpart in trace.counterparts(readers[value], value)}
             names = [name for name in theirs if name not in has]
             names = [name for name in names if not slides or name not in trace.starts or (value, name) in trace.regions]
-            found = [each for name in names for each in trace.theirs.counterparts(name, like, any_size)]
-            return sorted(found, key=lambda each: each.own_shape is not None)[:most]
+            found = [counterpart for name in names for counterpart in trace.theirs.counterparts(name, like, any_size)]
+            return sorted(found, key=lambda counterpart: counterpart.own_shape is not None)[:most]
 
         for value in readers:
             yield from ({value: counterpart} for counterpart in options(value, _NEAREST))
@@ -240,5 +250,5 @@ class _Trimming:
         for value in found:
             step = trace.theirs.replay.computing.get(value)
             if step and (value not in trace.starts or step.role == "view"):
-                found += [each for each in dict.fromkeys(step.inputs) if each not in found]
+                found += [operand for operand in dict.fromkeys(step.inputs) if operand not in found]
         return [value for value in found if value in trace.theirs.tensors and value not in trace.theirs.hidden]

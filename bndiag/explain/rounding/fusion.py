@@ -101,7 +101,10 @@ class FusionSearch:
                 untried.remove(before)
                 if len(inner) < _MOST_TENSORS and self._drift([*others, before]) <= threshold:
                     inner.append(before)
-        alone, apart = self._drift([each for each in self._tensors if each not in inner]), self._drift(self._tensors)
+        alone, apart = (
+            self._drift([tensor for tensor in self._tensors if tensor not in inner]),
+            self._drift(self._tensors),
+        )
         return Rerun(
             change="fusion",
             setting=inner[0],

@@ -52,7 +52,7 @@ def local_errors(program: Program, actual: Mapping[str, Value], keep: bool = Tru
     found, values, started = LocalErrors(), {**actual, **program.inputs}, list[_Started]()
 
     def collect() -> None:
-        rows = torch.stack([each.figures for each in started]).tolist() if started else []
+        rows = torch.stack([output.figures for output in started]).tolist() if started else []
         for (step, name, error, _), (squared_error, squared_size, largest) in zip(started, rows, strict=True):
             total = ErrorSum(squared_error, squared_size, actual[name].numel())
             if math.isfinite(squared_error):
@@ -113,7 +113,7 @@ def _add_non_finite(found: LocalErrors, step: Step, name: str, actual: Tensor, e
     (error, total), largest = difference(actual, exact), peak(actual)
     _add(found, step, name, compact(error, actual), total, largest)
     if not math.isfinite(largest) and total.squared_error != 0:  # not only a mask's -Inf
-        inherited = next((found.origins[each] for each in step.inputs if each in found.origins), None)
+        inherited = next((found.origins[operand] for operand in step.inputs if operand in found.origins), None)
         found.origins[name] = inherited or step.name
         if inherited is None:
             broken = ~actual.isfinite()

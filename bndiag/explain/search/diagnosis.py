@@ -67,7 +67,9 @@ class Diagnosis:
         self._use(anchors)
         if max(self.residuals.values(), default=0) > FP32_NOISE:
             inner = written.inner_values(replay) | preprocessing.inner_values(replay)
-            if inner.intersection(self.residuals) and (kept := [each for each in anchors if each.value not in inner]):
+            if inner.intersection(self.residuals) and (
+                kept := [anchor for anchor in anchors if anchor.value not in inner]
+            ):
                 self._use(kept)
         self._explain_all()
         self.explanations = merged(self.explanations, self._residuals)
@@ -75,7 +77,9 @@ class Diagnosis:
     def _use(self, anchors: Sequence[Anchor]) -> None:
         """A step that a known correction gives another shape must have it in every run."""
         self._anchors = sorted(anchors, key=lambda anchor: self._replay.position(anchor.value))
-        self._residuals = AnchorResiduals(self._replay, anchors, [each for each in self.explanations if each.reshapes])
+        self._residuals = AnchorResiduals(
+            self._replay, anchors, [known for known in self.explanations if known.reshapes]
+        )
         self.residuals, self._forced = self._residuals.own, self._residuals.forced
         self._renew_noise()
 

@@ -74,7 +74,7 @@ def _substitution(replay: Replay, name: str, key: str, readings: Sequence[Array]
         line = "give each array to the input that it is meant for"
     elif (
         not relation
-        and (resized := next((each for each in readings if _is_resized(to_array(x), each)), None)) is not None
+        and (resized := next((reading for reading in readings if _is_resized(to_array(x), reading)), None)) is not None
     ):
         cause, theirs = RESIZE, resized
         how = f"the dump's {key} is the same picture with other fine detail, as after resizing with another filter"

@@ -52,7 +52,9 @@ class StepGuess:
         return bool(self.first.edits)
 
     def with_numbers(self, numbers: Sequence[float]) -> "StepGuess":
-        fitted = (each.with_numbers(numbers) if each.with_numbers and numbers else each for each in self.members)
+        fitted = (
+            member.with_numbers(numbers) if member.with_numbers and numbers else member for member in self.members
+        )
         return StepGuess(tuple(fitted))
 
     def distance(self, other: "StepGuess") -> float:

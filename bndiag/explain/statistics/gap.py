@@ -32,9 +32,9 @@ _BATCH, _RANKED = 32, 16
 
 def stored_layers(layers: Iterable[Layer]) -> dict[str, Layer]:
     return {
-        each.id: each
-        for each in layers
-        if each.norm.stores_statistics and each.mode == "inference" and not each.missing
+        layer.id: layer
+        for layer in layers
+        if layer.norm.stores_statistics and layer.mode == "inference" and not layer.missing
     }
 
 

@@ -29,7 +29,7 @@ def ranked(
     batch: Batch, terms: Sequence[Term], way: Way, seen: Mapping[str, Moments]
 ) -> tuple[list[StaleLayer], Substitution | None]:
     """Largest share first, and the gap of this batch with only the first few replaced. None if there is no gradient."""
-    replay, terms = Replay(batch.program, batch.actual, is_whole=True), [each for each in terms if each.kind == WHOLE]
+    replay, terms = Replay(batch.program, batch.actual, is_whole=True), [term for term in terms if term.kind == WHOLE]
     keep = {term.value for term in terms}
     stored, target = replay.run(keep), replay.run(keep, edits=way)
     amounts = np.full(len(way), np.nan)

@@ -143,11 +143,11 @@ def _with_other_weights(
         return outcome
     # A bias or a factor can move between a layer and the step before it. Without a run, that is no confirmed cause.
     is_whole = found[0].cause == OTHER_CHECKPOINT
-    doubtful = [each for each in outcome.differences if each.cause in _CAN_BE_MADE_UP_FOR]
+    doubtful = [difference for difference in outcome.differences if difference.cause in _CAN_BE_MADE_UP_FOR]
     if not is_whole and (unsure := [part for difference in doubtful for part in difference.parts]):
         words = f"{found[0].how}; the parameters of {some(unsure, 2)} differ too, which may make up for that"
         found[0] = replace(found[0], how=words)
-    outcome.differences = [*(each for each in outcome.differences if each not in doubtful), *found]
+    outcome.differences = [*(difference for difference in outcome.differences if difference not in doubtful), *found]
     return outcome
 
 

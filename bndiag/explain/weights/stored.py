@@ -65,12 +65,14 @@ class StoredWeights:
         self._slack = max(_LEAST_SLACK, *(2 * side.stored_format.unit_roundoff for side in (model, reference)))
         own, theirs = ([*_weights(side, compared, any_gains)] for side in (model, reference))
         # Zeros stand for an absent bias, and a lone number is mostly a setting. They count only beside a namesake.
-        shared = {(each.name, each.array.size) for each in own} & {(each.name, each.array.size) for each in theirs}
+        shared = {(weight.name, weight.array.size) for weight in own} & {
+            (weight.name, weight.array.size) for weight in theirs
+        }
         own, self._theirs = (
             [
-                each
-                for each in side
-                if (each.array.size > 1 and each.array.any()) or (each.name, each.array.size) in shared
+                weight
+                for weight in side
+                if (weight.array.size > 1 and weight.array.any()) or (weight.name, weight.array.size) in shared
             ]
             for side in (own, theirs)
         )
@@ -79,7 +81,9 @@ class StoredWeights:
             self._index.add(weight.array)
         namesakes = self._namesakes(own)
         pairs = {mine: other for mine, other in namesakes.items() if not self._is_same(mine, other, any_gains)}
-        left, others = self._unmatched([each for each in own if each not in namesakes], namesakes.values(), any_gains)
+        left, others = self._unmatched(
+            [weight for weight in own if weight not in namesakes], namesakes.values(), any_gains
+        )
         for mine in list(left):  # What is left of one size pairs by likeness, and then by order.
             alike = [other for other in others if other.array.size == mine.array.size]
             if other := max(alike, key=lambda other, mine=mine: _related(mine, other), default=None):  # type: ignore[misc]
@@ -92,7 +96,9 @@ class StoredWeights:
         self.unchecked = [weight.name for weight in others if not (weight.is_of_a_layer or weight.is_aside)]
         widths = {layer.channel_count for layer in model.layers}
         biases = [
-            each for each in left if each.array.ndim == 1 and each.array.size in widths and (each.array != 1).any()
+            weight
+            for weight in left
+            if weight.array.ndim == 1 and weight.array.size in widths and (weight.array != 1).any()
         ]
         self.surplus = [
             weight.name for weight in left if weight.is_of_a_layer or (weight in biases and not weight.is_aside)
@@ -103,10 +109,10 @@ class StoredWeights:
     def _namesakes(self, own: Sequence[_Weight]) -> dict[_Weight, _Weight]:
         """Names pair unless they mislead, which they do where hardly any agree and the values pair otherwise."""
         by_name = {weight.name: weight for weight in self._theirs if weight.name}
-        pairs = {each: by_name[each.name] for each in own if each.name in by_name}
+        pairs = {weight: by_name[weight.name] for weight in own if weight.name in by_name}
         pairs = {mine: other for mine, other in pairs.items() if mine.array.size == other.array.size}
         crossed = sum(
-            not self._is_same(mine, other, False) and any(self._is_same(mine, each, False) for each in self._theirs)
+            not self._is_same(mine, other, False) and any(self._is_same(mine, weight, False) for weight in self._theirs)
             for mine, other in pairs.items()
         )
         return pairs if len(pairs) == len(own) == len(self._theirs) or crossed <= len(pairs) / 2 else {}
@@ -132,7 +138,7 @@ class StoredWeights:
             and (mine.is_made_from(other) or other.is_made_from(mine) if is_exact else self._is_parallel(mine, other))
             for weight in (mine, other)
         }
-        return [each for each in left if each not in parts], [each for each in others if each not in parts]
+        return [weight for weight in left if weight not in parts], [weight for weight in others if weight not in parts]
 
     def _is_parallel(self, own: _Weight, other: _Weight) -> bool:
         return any(self._theirs[at] is other for at in self._index.parallel_to(own.array))
@@ -149,7 +155,9 @@ class StoredWeights:
         return is_as_long and _same(own.array, other.array, side, self._reference, self._slack)
 
     def _wrong(self, own: _Weight, other: _Weight, any_gains: bool) -> WrongWeight:
-        holders = (each.name for each in self._theirs if each is not other and self._is_same(own, each, any_gains))
+        holders = (
+            weight.name for weight in self._theirs if weight is not other and self._is_same(own, weight, any_gains)
+        )
         holder = next(holders, None) or next((self._theirs[at].name for at in self._index.parallel_to(own.array)), None)
         name = other.name if other.is_of_a_layer or not own.is_of_a_layer else own.name
         theirs = max(_layouts(own, other), key=lambda layout: likeness(own.array.squeeze(), layout))

@@ -43,7 +43,7 @@ def read_shaped(path: Path, kind: Kind, name: str) -> dict[str, Array]:
 def archive_arrays(path: Path, content: Path | IO[bytes]) -> Iterator[tuple[str, Array]]:
     """Those of an .npz, which is the file at `path` or lies within it."""
     with zipfile.ZipFile(content) as archive:
-        members = [each for each in archive.infolist() if each.filename.endswith(".npy")]
+        members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
         check_size(path, sum(member.file_size for member in members))
         for member in members:
             with archive.open(member) as file:

@@ -23,7 +23,7 @@ RAW_DTYPES = ("float32", "float64", "float16", "bfloat16")
 _RAW_SUFFIXES, _TEXT_SUFFIXES = (".bin", ".raw", ".dat", ".data"), (".csv", ".tsv", ".txt")
 _SHAPED_SUFFIXES = (".npy", ".npz", ".safetensors", ".pt", ".pth", ".h5", ".hdf5", ".pb", ".json")
 _SUFFIXES = _SHAPED_SUFFIXES + _RAW_SUFFIXES + _TEXT_SUFFIXES
-BINARY_SUFFIXES = tuple(each for each in _SHAPED_SUFFIXES + _RAW_SUFFIXES if each != ".json")
+BINARY_SUFFIXES = tuple(suffix for suffix in _SHAPED_SUFFIXES + _RAW_SUFFIXES if suffix != ".json")
 _NOT_DUMPS = (
     ".md", ".html", ".htm", ".log", ".png", ".jpg", ".jpeg", ".py", ".sh", ".toml", ".yaml", ".yml", ".xml", ".onnx",
     ".zip", ".tar", ".gz",
@@ -60,7 +60,9 @@ class Dump:
         """The dump with its raw files read as each float type in turn, and that type."""
         yield self, RAW_DTYPES[0] if self.untyped else None
         for name in RAW_DTYPES[1:] if self.untyped else ():
-            arrays = {key: _retyped(each, name) if key in self.untyped else each for key, each in self.runs[0].items()}
+            arrays = {
+                key: _retyped(array, name) if key in self.untyped else array for key, array in self.runs[0].items()
+            }
             yield replace(self, runs=[arrays]), name
 
 
@@ -90,7 +92,7 @@ def _unknown_files(folder: Path) -> dict[Path, Kind]:
     """What those files hold whose extension is neither a dump's nor, as .md and .png are, that of something else."""
     found = {}
     for file in sorted(folder.iterdir(), key=natural_order):
-        foreign = file.name.startswith(".") or any(each.lower() in _SUFFIXES + _NOT_DUMPS for each in file.suffixes)
+        foreign = file.name.startswith(".") or any(suffix.lower() in _SUFFIXES + _NOT_DUMPS for suffix in file.suffixes)
         if file.is_file() and not foreign:
             with suppress(BndiagError):
                 found[file] = sniff(file)
@@ -151,7 +153,7 @@ def _read_file(path: Path) -> Dump:
         dtype = RAW_DTYPES[0] if path.stat().st_size % 4 == 0 else "float16"
         return Dump(str(path), [{name: _read_raw(path, dtype)}], untyped=frozenset([name]))
     if kind == "json":
-        return Dump(str(path), [_numeric(each) for each in read_polygraphy(path)] or [{}])
+        return Dump(str(path), [_numeric(run) for run in read_polygraphy(path)] or [{}])
     raise BndiagError(f"{path}: not a dump that bndiag reads, or damaged; use numpy.savez, or name raw floats *.bin")
 
 
@@ -208,7 +210,7 @@ def _read_manifest(path: Path) -> Dump:
 
 def _add_entry(dump: Dump, folder: Path, entry: dict[str, Any]) -> None:
     name = str(entry["name"])
-    guesses = [name + each for each in ("", *_RAW_SUFFIXES, *_TEXT_SUFFIXES, ".npy")]
+    guesses = [name + suffix for suffix in ("", *_RAW_SUFFIXES, *_TEXT_SUFFIXES, ".npy")]
     candidates, usual = ([entry["file"]], entry["file"]) if "file" in entry else (guesses, f"{name}.bin")
     if any(Path(candidate).is_absolute() or ".." in Path(candidate).parts for candidate in candidates):
         raise BndiagError(f"{folder / MANIFEST_NAME}: the file of {name} lies outside the folder; move it there")

@@ -23,7 +23,7 @@ def read_polygraphy(path: Path) -> list[dict[str, Array]]:
     content = parse_json(path, decode(path.read_bytes()))
     try:
         if isinstance(content, dict) and content.get("polygraphy_class") == "RunResults":
-            iterations = [each["outputs"] for each in content["lst"][0][1]]
+            iterations = [iteration["outputs"] for iteration in content["lst"][0][1]]
         else:
             iterations = content if isinstance(content, list) else [content]
         return [{name: _array(path, value) for name, value in iteration.items()} for iteration in iterations]

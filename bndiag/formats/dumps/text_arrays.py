@@ -45,18 +45,20 @@ def read_text_array(path: Path) -> TextArray:
         raise BndiagError(f"{path}: holds no row of numbers alone; save the values without labels")
     fields, rows = [], _without_numbering(rows[start:])
     for number, row in rows:
-        if bad := [each for each in row if not _NUMBER.fullmatch(each)]:
+        if bad := [field for field in row if not _NUMBER.fullmatch(field)]:
             raise BndiagError(f"{path}, line {number}: {bad[0][:30]!r} is not a number; save the values alone")
-        fields += [each.replace(",", ".").lower().removesuffix("(ind)") for each in row]
+        fields += [field.replace(",", ".").lower().removesuffix("(ind)") for field in row]
     return TextArray(np.array(fields, np.float64), _rounding_error(fields), tuple(len(row) for _, row in rows))
 
 
 def _separator(lines: list[str]) -> str | None:
     """None stands for white space. Beside another separator, or alone in each row, a comma is a decimal one."""
     text = "\n".join(lines)
-    if found := next((each for each in ";|\t" if each in text), None):
+    if found := next((mark for mark in ";|\t" if mark in text), None):
         return found
-    decimal_commas = "." not in text and all(_NUMBER.fullmatch(each) for each in lines[-1].split()) if lines else False
+    decimal_commas = (
+        "." not in text and all(_NUMBER.fullmatch(field) for field in lines[-1].split()) if lines else False
+    )
     return "," if "," in text and not decimal_commas else None
 
 
@@ -70,7 +72,7 @@ def _fields(line: str, separator: str | None) -> list[str]:
 
 def _is_data(row: list[str]) -> bool:
     """Also with one bad cell, which must be refused rather than take its row for a header."""
-    numbers = [each for each in row if _NUMBER.fullmatch(each)]
+    numbers = [field for field in row if _NUMBER.fullmatch(field)]
     return len(numbers) == len(row) or (2 * len(numbers) >= len(row) and not all(map(str.isdigit, numbers)))
 
 
@@ -89,7 +91,7 @@ def _without_numbering(rows: list[tuple[int, list[str]]]) -> list[tuple[int, lis
     def counts(fields: list[str]) -> bool:
         return fields == [str(index) for index in range(len(fields))]
 
-    rest_are_floats = any(not each.isdigit() for _, row in rows[1:3] for each in row)
+    rest_are_floats = any(not field.isdigit() for _, row in rows[1:3] for field in row)
     if rest_are_floats and len(rows[0][1]) > 1 and counts(rows[0][1]):
         rows = rows[1:]
     if len(rows) > 1 and all(len(row) > 1 for _, row in rows) and counts([row[0] for _, row in rows]):

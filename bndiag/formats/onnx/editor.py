@@ -201,12 +201,14 @@ class OnnxEditor:
             for place, name in enumerate(self._nodes[rewrite.step].input):
                 if isinstance(values := rewrite.constants.get(name), np.ndarray):
                     self.set_operand(rewrite.step, place, values)
-        self._rewrites += [each for each in rewrites if each.changes_node or each.source or each.before or each.after]
+        self._rewrites += [
+            rewrite for rewrite in rewrites if rewrite.changes_node or rewrite.source or rewrite.before or rewrite.after
+        ]
 
     def splice(self, splices: Sequence[Splice]) -> None:
         """All or none of them. Raises `Unsupported`."""
         known = rewriting.used_values(self._graphs[0]) | {name for node in self._graphs[0].node for name in node.output}
-        values = {each for splice in splices for each in (splice.value, *splice.inputs) if isinstance(each, str)}
+        values = {value for splice in splices for value in (splice.value, *splice.inputs) if isinstance(value, str)}
         readers = [reader for splice in splices for reader in splice.readers or ()]
         if not known >= values or any(self._graph_of.get(reader) is not self._graphs[0] for reader in readers):
             raise Unsupported("the steps lie within a function")

@@ -34,7 +34,7 @@ def cut_out(source: OnnxSource, inputs: Mapping[str, Typed], outputs: Mapping[st
             nodes[-1].output[:] = [f"{name}.unused" if name in inputs else name for name in node.output]
     stored = [tensor for tensor in graph.initializer if tensor.name in needed]
     weights = [numpy_helper.from_array(tensor_array(tensor, source.folder), tensor.name) for tensor in stored]
-    ends = ([declared(*each) for each in side.items()] for side in (inputs, outputs))
+    ends = ([declared(*end) for end in side.items()] for side in (inputs, outputs))
     piece = helper.make_model(
         helper.make_graph(nodes[::-1], "piece", next(ends), next(ends), weights),
         opset_imports=source.proto.opset_import,

@@ -63,7 +63,9 @@ def _module_path(node: onnx.NodeProto) -> str | None:
 def default_attributes(op: str, opset: int) -> dict[str, object]:
     formals = onnx.defs.get_schema(op, opset).attributes.items()
     return {
-        name: onnx.helper.get_attribute_value(each.default_value) for name, each in formals if each.default_value.type
+        name: onnx.helper.get_attribute_value(formal.default_value)
+        for name, formal in formals
+        if formal.default_value.type
     }
 
 

@@ -30,7 +30,7 @@ def apply_splices(builder: Builder, splices: Sequence[Splice]) -> None:
     """The nodes that a rewrite has made of a reader have its name before theirs, and count as that reader."""
     results: dict[Splice, str] = {}
     for splice in splices:
-        inputs = [each if isinstance(each, str) else results[each] for each in splice.inputs]
+        inputs = [operand if isinstance(operand, str) else results[operand] for operand in splice.inputs]
         results[splice] = put_in(builder, splice.piece, inputs, "reference")
     graph = builder.graph
     for splice in splices:

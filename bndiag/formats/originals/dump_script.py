@@ -78,11 +78,11 @@ def is_keras_model(model: object) -> bool:
 def leaves(value: Any, place: str = "") -> Iterator[tuple[str, Any]]:
     """What nested lists and dicts hold, each with its keys and positions as a name."""
     if isinstance(value, Mapping):
-        for key, each in value.items():
-            yield from leaves(each, _joined(place, str(key)))
+        for key, part in value.items():
+            yield from leaves(part, _joined(place, str(key)))
     elif isinstance(value, (list, tuple)):
-        for position, each in enumerate(value):
-            yield from leaves(each, _joined(place, str(position)) if len(value) > 1 else place)
+        for position, part in enumerate(value):
+            yield from leaves(part, _joined(place, str(position)) if len(value) > 1 else place)
     elif value is not None:
         yield place, value
 
@@ -135,7 +135,7 @@ class _Recorder:
                 self._seen[id(tensor)] = (tensor, key)
         if "BatchNorm" in type(layer).__name__:
             around = (id(tensor) for _, tensor in leaves([arguments, result]))
-            self._found.around_norms.update(self._seen[each][1] for each in around if each in self._seen)
+            self._found.around_norms.update(self._seen[tensor][1] for tensor in around if tensor in self._seen)
 
     def finish(self, result: Any, named_by_layer: bool) -> Activations:
         found = self._found
@@ -157,7 +157,7 @@ class _Recorder:
 
 def _keras_class(value: object, name: str) -> Any:
     """Found among the value's own bases, so that Keras 2 and 3 both work and neither is imported."""
-    bases = (each for each in type(value).__mro__ if each.__module__.startswith(_KERAS_PACKAGES))
+    bases = (base for base in type(value).__mro__ if base.__module__.startswith(_KERAS_PACKAGES))
     return next((base for base in bases if base.__name__ == name), None)
 
 
@@ -177,7 +177,7 @@ def _watching_keras(model: Any, recorder: _Recorder) -> Iterator[None]:
             result = plain_call(layer, *arguments, **keywords)
         finally:
             running.pop()
-        if running and all(is_container(each) for each in running):
+        if running and all(is_container(layer) for layer in running):
             recorder.add(layer.name, layer, arguments, result)
         return result
 
@@ -207,8 +207,8 @@ def _call_torch(model: Any, inputs: Any) -> Any:
         return torch.as_tensor(value, device=device).clone()
 
     if isinstance(inputs, Mapping):
-        return model(**{key: own_copy(each) for key, each in inputs.items()})
-    return model(*(own_copy(each) for _, each in leaves(inputs)))
+        return model(**{key: own_copy(value) for key, value in inputs.items()})
+    return model(*(own_copy(leaf) for _, leaf in leaves(inputs)))
 
 
 def _without_gradients() -> Any:

@@ -123,7 +123,7 @@ class KerasModel:
     def __init__(self, model: Any) -> None:
         self._model = model
         self._inputs = list(getattr(model, "inputs", None) or ())
-        specs = tuple(_spec(each) for each in self._inputs)
+        specs = tuple(_spec(tensor) for tensor in self._inputs)
         dtypes = {layer.compute_dtype for layer in layers_of(model) if layer.weights}
         precision = next((name for dtype, name in _PRECISIONS.items() if dtype in dtypes), "fp32")
         self.description = Description(specs, _runtime(model), precision)
@@ -140,9 +140,9 @@ class KerasModel:
 
         def filled(part: Any) -> Any:
             if isinstance(part, Mapping):
-                return {key: filled(each) for key, each in part.items()}
+                return {key: filled(child) for key, child in part.items()}
             if isinstance(part, list | tuple):
-                items = [filled(each) for each in part]
+                items = [filled(child) for child in part]
                 return tuple(items) if isinstance(part, tuple) else items
             return by_tensor[id(part)]
 
@@ -162,7 +162,7 @@ def _spec(tensor: Any) -> InputSpec:
 
 
 def _runtime(model: Any) -> str:
-    if any(each.__module__.startswith("tf_keras.") for each in type(model).__mro__):
+    if any(base.__module__.startswith("tf_keras.") for base in type(model).__mro__):
         return "Keras 2 (tensorflow)"
     keras = sys.modules["keras"]
     return f"Keras {keras.__version__} ({keras.backend.backend()})"

@@ -27,22 +27,26 @@ class LiveKeras(KerasModel):
             raise does_not_run(self.label, in_words(error)) from error
 
     def weights(self) -> Model:
-        ids, built = UniqueNames(), [each for each in layers_of(self._model) if each.built]
+        ids, built = UniqueNames(), [layer for layer in layers_of(self._model) if layer.built]
         norms = [
-            _batch_norm(ids.claim(each.name), each) for each in built if type(each).__name__ == "BatchNormalization"
+            _batch_norm(ids.claim(layer.name), layer) for layer in built if type(layer).__name__ == "BatchNormalization"
         ]
 
         def filters() -> Iterator[tuple[str, Array]]:
             for place, layer in enumerate(built):
                 variables = ((name, getattr(layer, name, None)) for name in _OF_FILTERS)
-                yield from ((f"{place}/{name}", to_array(each.numpy())) for name, each in variables if each is not None)
+                yield from (
+                    (f"{place}/{name}", to_array(variable.numpy()))
+                    for name, variable in variables
+                    if variable is not None
+                )
 
         return Model(self.label, "keras", tuple(norms), FP32, weights=filters)
 
 
 def _batch_norm(unique_name: str, norm: Any) -> Layer:
     variables = {key: getattr(norm, name, None) for key, name in _ATTRIBUTES.items()}
-    stored = {key: to_array(each.numpy()).ravel() for key, each in variables.items() if each is not None}
+    stored = {key: to_array(variable.numpy()).ravel() for key, variable in variables.items() if variable is not None}
     size, dtype = stored["variance"].size, stored["variance"].dtype
     vectors: dict[str, Any] = {key: stored.get(key, neutral(key, size, dtype)) for key in _ATTRIBUTES}
     return Layer(unique_name, norm.name, "BatchNormalization", epsilon=float(norm.epsilon), **vectors)

@@ -52,7 +52,7 @@ class IrModel:
         self._outputs = {names.claim(name): place for place, name in _output_names(model.outputs)}
         self._deployed = core.compile_model(model, "CPU")
         inner = _layer_results(model)
-        self._inner = [names.claim(_name(each)) for each in inner]
+        self._inner = [names.claim(_name(port)) for port in inner]
         self._traced = core.compile_model(openvino.Model(inner, model.get_parameters()), "CPU") if inner else None
 
         chosen = PRECISIONS[self._deployed.get_property(PRECISION_HINT).get_type_name()]
@@ -60,15 +60,19 @@ class IrModel:
         is_quantized = any(
             operator.get_type_name() == "FakeQuantize" or _is_compressed(operator) for operator in operators
         )
-        stored = {each.get_element_type().get_type_name() for each in operators if each.get_type_name() == "Constant"}
-        weights = next((PRECISIONS[each] for each in ("bf16", "f16") if each in stored), None)
+        stored = {
+            operator.get_element_type().get_type_name()
+            for operator in operators
+            if operator.get_type_name() == "Constant"
+        }
+        weights = next((PRECISIONS[kind] for kind in ("bf16", "f16") if kind in stored), None)
         runtime = f"OpenVINO {openvino.__version__.partition('-')[0]}"
         notes = (f"OpenVINO chose to compute in {chosen} on this CPU",) if chosen != "fp32" else ()
         self.description = Description(inputs, runtime, "int8" if is_quantized else chosen, weights, notes)
 
     def run(self, inputs: Sequence[Array]) -> Activations:
         found = Activations(ordered=True)
-        given = [_as_given(*each) for each in zip(inputs, self._deployed.inputs, strict=True)]
+        given = [_as_given(*pair) for pair in zip(inputs, self._deployed.inputs, strict=True)]
         results = _results(self._deployed, given)
         found.outputs.update({name: results[place] for name, place in self._outputs.items()})
         if self._traced:
@@ -81,8 +85,8 @@ def _is_compressed(operator: Any) -> bool:
     if operator.get_type_name() != "Multiply":
         return False
     sources = [_constant_behind(value) for value in operator.input_values()]
-    narrow = (each for each in sources if each and each.get_element_type().bitwidth <= _WIDEST_LEVELS)
-    return all(sources) and any(sum(size > 1 for size in each.get_shape()) > 1 for each in narrow)
+    narrow = (source for source in sources if source and source.get_element_type().bitwidth <= _WIDEST_LEVELS)
+    return all(sources) and any(sum(size > 1 for size in source.get_shape()) > 1 for source in narrow)
 
 
 def _constant_behind(value: Any) -> Any:
@@ -103,7 +107,9 @@ def _as_given(array: Array, port: Any) -> Array:
 
 def _results(compiled: Any, inputs: list[Array]) -> list[Array]:
     pairs = zip(compiled(inputs).to_tuple(), compiled.outputs, strict=True)
-    return [each.view(numpy_dtype("bfloat16")).astype(np.float32) if _is_bf16(port) else each for each, port in pairs]
+    return [
+        array.view(numpy_dtype("bfloat16")).astype(np.float32) if _is_bf16(port) else array for array, port in pairs
+    ]
 
 
 def _name(port: Any) -> str:
@@ -115,8 +121,8 @@ def _output_names(ports: Sequence[Any]) -> Iterator[tuple[int, str]]:
     seen = set[tuple[str, int, str]]()
     for place, port in enumerate(ports):
         source = port.get_node().input_value(0)
-        keys = [(source.get_node().get_name(), source.get_index(), each) for each in (_name(port), *sorted(port.names))]
-        if key := next((each for each in keys if each not in seen), None):
+        keys = [(source.get_node().get_name(), source.get_index(), name) for name in (_name(port), *sorted(port.names))]
+        if key := next((candidate for candidate in keys if candidate not in seen), None):
             seen.add(key)
             yield place, key[-1]
 
@@ -138,5 +144,5 @@ def _layer_results(model: Any) -> list[Any]:
         if operator.get_type_name() != "ShapeOf" and not varying.isdisjoint(sources):
             varying.add(operator.get_name())
             if operator.get_type_name() not in _COPIES:
-                found += [each for each in operator.outputs() if each.get_element_type().is_real()]
-    return [each for each in found if each not in final]
+                found += [port for port in operator.outputs() if port.get_element_type().is_real()]
+    return [port for port in found if port not in final]

@@ -76,7 +76,7 @@ def _inner_function(signature: Any) -> Any:
     frozen = convert_variables_to_constants_v2(signature, lower_control_flow=False)
     wanted = _layer_results(frozen)
     pruned = frozen.prune(frozen.inputs, wanted)
-    names = [each.op.name.removeprefix("StatefulPartitionedCall/") for each in wanted]
+    names = [tensor.op.name.removeprefix("StatefulPartitionedCall/") for tensor in wanted]
 
     def inner(tensors: dict[str, Any]) -> dict[str, Any]:
         return dict(zip(names, pruned(*(tensors[key] for key in sorted(tensors))), strict=True))
@@ -86,21 +86,23 @@ def _inner_function(signature: Any) -> Any:
 
 def _layer_results(frozen: Any) -> list[Any]:
     """The float tensors that depend on the inputs, without copies, outputs, and products that still lack their bias."""
-    varying = {each.name for each in frozen.inputs}
-    outputs = {_copied(each).name for each in frozen.outputs}
+    varying = {tensor.name for tensor in frozen.inputs}
+    outputs = {_copied(tensor).name for tensor in frozen.outputs}
     found: list[Any] = []
     for operation in frozen.graph.get_operations():
-        if operation.type != "Shape" and any(each.name in varying for each in operation.inputs):
-            varying.update(each.name for each in operation.outputs)
+        if operation.type != "Shape" and any(tensor.name in varying for tensor in operation.inputs):
+            varying.update(tensor.name for tensor in operation.outputs)
             found += [] if operation.type in _COPIES else operation.outputs[:1]
 
     def lacks_bias(tensor: Any) -> bool:
         readers = tensor.consumers()
         if tensor.op.type not in _PRODUCTS or len(readers) != 1 or readers[0].type not in _SUMS:
             return False
-        return any(each.name not in varying for each in readers[0].inputs)
+        return any(operand.name not in varying for operand in readers[0].inputs)
 
-    return [each for each in found if each.dtype.is_floating and each.name not in outputs and not lacks_bias(each)]
+    return [
+        tensor for tensor in found if tensor.dtype.is_floating and tensor.name not in outputs and not lacks_bias(tensor)
+    ]
 
 
 def _copied(tensor: Any) -> Any:

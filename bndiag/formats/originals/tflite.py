@@ -46,7 +46,7 @@ class TfliteModel:
         tensors = self._traced.get_tensor_details()
         is_quantized = any(_is_quantized(tensor) for tensor in tensors)
         self.description = Description(
-            tuple(_spec(name, each) for name, each in self._inputs.items()),
+            tuple(_spec(name, details) for name, details in self._inputs.items()),
             f"LiteRT {version('ai-edge-litert')}",
             "int8" if is_quantized else "fp32",
             "fp16" if any(tensor["dtype"] == np.float16 for tensor in tensors) else None,
@@ -80,7 +80,7 @@ def _ends(interpreter: Any) -> tuple[dict[str, Details], dict[str, Details], tup
     inputs, outputs = interpreter.get_input_details(), interpreter.get_output_details()
     signatures = list(interpreter.get_signature_list())
     if not signatures:
-        return {each["name"]: each for each in inputs}, {each["name"]: each for each in outputs}, ()
+        return {details["name"]: details for details in inputs}, {details["name"]: details for details in outputs}, ()
     runners = {name: interpreter.get_signature_runner(name) for name in signatures}
     name, _ = chosen_signature([name for name in signatures if runners[name]._subgraph_index == 0])
     notes = (f"of {len(signatures)} signatures, {name} is run",) if len(signatures) > 1 else ()
@@ -106,7 +106,7 @@ def _layer_results(interpreter: Any, inputs: Mapping[str, Details], outputs: Map
             varying.update(operator["outputs"])
             if operator["op_name"] not in _COPIES:
                 found += [tensors[index] for index in operator["outputs"] if index in tensors and index not in final]
-    return [each for each in found if np.dtype(each["dtype"]).kind == "f" or _is_quantized(each)]
+    return [details for details in found if np.dtype(details["dtype"]).kind == "f" or _is_quantized(details)]
 
 
 def _is_quantized(details: Details) -> bool:

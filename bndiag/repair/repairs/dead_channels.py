@@ -63,7 +63,7 @@ def _extents(diagnosed: Diagnosed, results: Mapping[Product, str]) -> dict[Produ
                 rows = x.movedim(1 if product.is_convolution else -1, 0).flatten(1).double()
                 ends[product].append(torch.stack(torch.aminmax(rows, dim=1)).cpu())
                 counts[product] += rows.shape[1]
-    stacked = {each: torch.stack(found).numpy() for each, found in ends.items() if counts[each] >= _FEWEST_VALUES}
+    stacked = {name: torch.stack(found).numpy() for name, found in ends.items() if counts[name] >= _FEWEST_VALUES}
     return {product: np.stack([found[:, 0].min(0), found[:, 1].max(0)]) for product, found in stacked.items()}
 
 

@@ -35,7 +35,9 @@ def patches(diagnosed: Diagnosed, draft: Draft) -> Iterator[StepPatch]:
     arithmetic, values = Arithmetic(diagnosed.model), {n: x for n, x in batch.actual.items() if is_float(x)}
     if not arithmetic.products:
         return
-    written_out = {step for each in draft.layers.values() if each.site and not each.fold for step in each.site.steps}
+    written_out = {
+        step for layer in draft.layers.values() if layer.site and not layer.fold for step in layer.site.steps
+    }
     shapes, scope = {name: x.shape for name, x in values.items()}, arithmetic.products[0].scope
     groups = ChannelGroups(arithmetic.graph, scope, arithmetic.products, shapes, written_out).found
     peaks = {}
@@ -124,7 +126,7 @@ def _factors(activations: Mapping[Group, Array], peaks: Mapping[str, _Peaks]) ->
             read = [taker.read() for taker in takers]
             if (found[group] == 1).all() and max(map(_unevenness, (*given, *read))) < _UNEVEN:
                 continue
-            ours, theirs = (np.max(list(map(_normalized, each)), axis=0) for each in (given, read))
+            ours, theirs = (np.max(list(map(_normalized, ranges)), axis=0) for ranges in (given, read))
             if not (live := (ours > 0) & (theirs > 0)).any():
                 continue
             doublings = np.log2(np.where(live, ours, 1) / np.where(live, theirs, 1)) / 2

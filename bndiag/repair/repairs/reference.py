@@ -54,21 +54,25 @@ def corrections(diagnosed: Diagnosed, draft: Draft) -> list[LayerCorrection]:
 
 
 def patches(diagnosed: Diagnosed, draft: Draft) -> Iterator[Patch]:
-    for each in (correction for correction in corrections(diagnosed, draft) if not draft.layers[correction.layer].fold):
-        if each.kind == "epsilon" and isinstance(each.edit, LayerEdit):
-            yield Patch(each.kind, each.layer, partial(_set_epsilon, each.edit.parameters.epsilon))
+    for change in (
+        correction for correction in corrections(diagnosed, draft) if not draft.layers[correction.layer].fold
+    ):
+        if change.kind == "epsilon" and isinstance(change.edit, LayerEdit):
+            yield Patch(change.kind, change.layer, partial(_set_epsilon, change.edit.parameters.epsilon))
         else:
             yield Patch(
-                each.kind, each.layer, _set_inference if each.kind == "mode" else partial(_set_parameters, each)
+                change.kind, change.layer, _set_inference if change.kind == "mode" else partial(_set_parameters, change)
             )
 
 
 def left_alone(differences: Sequence[Difference], layers: Collection[str]) -> Iterator[Skipped]:
     """The differences that no repair covers."""
-    for each in filter(_is_the_models, differences):
-        if not can_repair(each) and (not each.edits or any(part not in layers for part in each.edits)):
-            place = f" at {some(each.parts, 2)}" if each.parts else ""
-            yield Skipped(f"the repair of {each.rule}{place}", "fix knows no change that corrects it", "repair")
+    for difference in filter(_is_the_models, differences):
+        if not can_repair(difference) and (
+            not difference.edits or any(part not in layers for part in difference.edits)
+        ):
+            place = f" at {some(difference.parts, 2)}" if difference.parts else ""
+            yield Skipped(f"the repair of {difference.rule}{place}", "fix knows no change that corrects it", "repair")
 
 
 def unconfirmed(diagnosed: Diagnosed) -> Iterator[Skipped]:

@@ -21,12 +21,18 @@ KINDS = ()
 
 def patches(diagnosed: Diagnosed, draft: Draft) -> Iterator[Patch]:
     """A layer's last correction holds those before it."""
-    latest = {each.layer: each for each in corrections(diagnosed, draft) if draft.layers[each.layer].fold}
+    latest = {
+        correction.layer: correction
+        for correction in corrections(diagnosed, draft)
+        if draft.layers[correction.layer].fold
+    }
     dtype = numpy_dtype(diagnosed.model.stored_format.dtype)
-    for layer, each in latest.items():
+    for layer, correction in latest.items():
         is_quantised = any(node.op_type == "QuantizeLinear" for node in diagnosed.model.source.proto.graph.node)
         yield Patch(
-            each.kind, layer, _refuse if is_quantised else partial(_refold, each.kind, each.cause, each.edit, dtype)
+            correction.kind,
+            layer,
+            _refuse if is_quantised else partial(_refold, correction.kind, correction.cause, correction.edit, dtype),
         )
 
 

@@ -31,7 +31,7 @@ KINDS = (
 
 def patches(diagnosed: Diagnosed, draft: Draft) -> Iterator[StepPatch]:
     batch, is_onnx = diagnosed.first_batch, diagnosed.model.framework == "onnx"
-    for difference in sorted(filter(_is_of_steps, diagnosed.differences), key=lambda each: not each.rewrites):
+    for difference in sorted(filter(_is_of_steps, diagnosed.differences), key=lambda found: not found.rewrites):
         if batch and (is_onnx or _has_only_weights(difference)):
             apply = partial(_in_file if is_onnx else _in_checkpoint, difference, batch)
             yield StepPatch(difference.rule, difference.parts[0], apply)
@@ -56,7 +56,9 @@ def _in_checkpoint(difference: Difference, batch: Batch, draft: Draft) -> None:
     """A step may read a stored weight as it is, transposed or reshaped. One that it computes cannot be stored."""
     assert isinstance(draft.editor, CheckpointEditor)
     program, found = batch.program, {}
-    for name, values in (each for rewrite in difference.rewrites for each in _constants(rewrite, batch).items()):
+    for name, values in (
+        constant for rewrite in difference.rewrites for constant in _constants(rewrite, batch).items()
+    ):
         key, old = program.stored_as(name), to_array(program.constant(name))
         stored = draft.editor.weight(key) if key else None
         ways = (np.asarray, np.transpose) if stored is not None else ()
@@ -74,8 +76,8 @@ def _in_checkpoint(difference: Difference, batch: Batch, draft: Draft) -> None:
 
 def _constants(rewrite: Rewrite, batch: Batch) -> dict[str, Array]:
     return {
-        name: to_array(each.function(batch.program.constant(name))) if isinstance(each, Derived) else each
-        for name, each in rewrite.constants.items()
+        name: to_array(constant.function(batch.program.constant(name))) if isinstance(constant, Derived) else constant
+        for name, constant in rewrite.constants.items()
     }
 
 
@@ -90,7 +92,9 @@ def _in_source(difference: Difference, draft: Draft) -> None:
 def _in_file(difference: Difference, batch: Batch, draft: Draft) -> None:
     (part, *others), rewrites = difference.parts, difference.rewrites or list(_scalings(difference, batch))
     try:
-        left = [each for each in rewrites if difference.rewrites or not _refolded(each, difference, batch, draft)]
+        left = [
+            rewrite for rewrite in rewrites if difference.rewrites or not _refolded(rewrite, difference, batch, draft)
+        ]
         draft.editor.rewrite([_stored(rewrite, batch) for rewrite in left])
     except Unsupported as reason:
         draft.skip(f"the repair of {difference.rule} at {part}", str(reason))
@@ -110,7 +114,9 @@ def _in_file(difference: Difference, batch: Batch, draft: Draft) -> None:
 def _refolded(scaling: Rewrite, difference: Difference, batch: Batch, draft: Draft) -> bool:
     """Whether the step's own constants could take it up."""
     edit, step = difference.edits[scaling.step], batch.program.steps[batch.program.graph.order[scaling.step]]
-    if not isinstance(edit, AffineEdit) or any(each.step == step.name and each.after for each in draft.rewrites):
+    if not isinstance(edit, AffineEdit) or any(
+        rewrite.step == step.name and rewrite.after for rewrite in draft.rewrites
+    ):
         return False
     rank = batch.actual[step.outputs[0]].ndim
     return draft.editor.refold(step.name, to_array(edit.gain), to_array(edit.shift), rank - 1 - edit.axis % rank)
@@ -142,14 +148,14 @@ def _stored(rewrite: Rewrite, batch: Batch) -> Rewrite:
     def chain(nodes: Chain, beside: str) -> Chain:
         dtype = floats(beside) if is_float(values.get(beside)) else None
         return tuple(
-            replace(node, operands=tuple(operand(each, beside) for each in node.operands), floats=dtype)
+            replace(node, operands=tuple(operand(value, beside) for value in node.operands), floats=dtype)
             for node in nodes
         )
 
     return replace(
         rewrite,
-        operands={place: operand(each, result) for place, each in rewrite.operands.items()},
-        constants={name: operand(each, result) for name, each in _constants(rewrite, batch).items()},  # type: ignore[misc]
+        operands={place: operand(value, result) for place, value in rewrite.operands.items()},
+        constants={name: operand(constant, result) for name, constant in _constants(rewrite, batch).items()},  # type: ignore[misc]
         instead=chain(rewrite.instead, result),
         before={value: chain(nodes, value) for value, nodes in rewrite.before.items()},
         after=chain(rewrite.after, result),

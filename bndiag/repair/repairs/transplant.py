@@ -20,7 +20,7 @@ _MOST_LINES = 12
 
 
 def patches(diagnosed: Diagnosed, draft: Draft) -> Iterator[StepPatch]:
-    for difference in (each for each in diagnosed.differences if each.grafts):
+    for difference in (difference for difference in diagnosed.differences if difference.grafts):
         apply = partial(_in_file, diagnosed) if diagnosed.model.framework == "onnx" else _in_source
         yield StepPatch(difference.rule, difference.parts[0], partial(apply, difference))
 
@@ -51,7 +51,7 @@ def _in_file(diagnosed: Diagnosed, difference: Difference, draft: Draft) -> None
     for grafts, donor in _sources(diagnosed, difference, reasons):
         try:
             made = splices(
-                [each for each in grafts if each not in draft.grafts],
+                [graft for graft in grafts if graft not in draft.grafts],
                 donor,
                 diagnosed.model,
                 diagnosed.first_batch,

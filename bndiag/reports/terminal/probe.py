@@ -39,7 +39,7 @@ def _cell(probes: Sequence[Probe]) -> str:
 
 def show_probes(console: Console, report: Report, everything: bool) -> None:
     statuses = Counter[str](probe.status for probe in report.probes)
-    line = ", ".join(f"{statuses[each]:,} {each}" for each in ("pass", "fail", "unsupported", "skipped"))
+    line = ", ".join(f"{statuses[status]:,} {status}" for status in ("pass", "fail", "unsupported", "skipped"))
     verdict, style = ("FAILED", "bold red") if statuses["fail"] else ("PASSED", "bold green")
     console.print(text(f"{verdict}: {line}", style))
     print_labelled(console, "with", ", ".join(f"{name} {version}" for name, version in report.versions.items()))
@@ -48,11 +48,14 @@ def show_probes(console: Console, report: Report, everything: bool) -> None:
         (
             where,
             dtype.replace("bfloat", "bf").replace("float", "fp"),
-            *(_cell([each for each in probes if each.mode == mode and each.direction == "forward"]) for mode in _MODES),
+            *(
+                _cell([probe for probe in probes if probe.mode == mode and probe.direction == "forward"])
+                for mode in _MODES
+            ),
             _cell([probe for probe in probes if probe.direction == "backward"]),
-            figure(max((each.error for each in probes if each.error is not None), default=None)),
+            figure(max((probe.error for probe in probes if probe.error is not None), default=None)),
         )
-        for (where, dtype), probes in _grouped(matrix, lambda each: (_where(each), str(each.dtype))).items()
+        for (where, dtype), probes in _grouped(matrix, lambda probe: (_where(probe), str(probe.dtype))).items()
     ]
     console.print()
     print_table(console, ("ranks 2-7, both layouts", "dtype", *_MODES.values(), "backward", "max\nerror"), rows)
@@ -78,7 +81,7 @@ def _show_named(console: Console, name: str, probes: Sequence[Probe]) -> None:
         print_labelled(console, "pass" if "pass" in statuses else "skipped", name, "green")
     # Under a failure, a passing runtime's note would pass for its reason.
     shown = "fail" if "fail" in statuses else "pass"
-    noted = _grouped((probe for probe in probes if probe.note and probe.status == shown), lambda each: each.note)
+    noted = _grouped((probe for probe in probes if probe.note and probe.status == shown), lambda case: case.note)
     for note, group in noted.items():
         layouts = {probe.layout for probe in group}
         layout = f" ({layouts.pop()})" if len(layouts) == 1 < len({probe.layout for probe in probes}) else ""

@@ -199,7 +199,9 @@ def _show_findings(console: Console, findings: Sequence[Finding], everything: bo
 
 def _are_distinct(group: Sequence[Finding]) -> bool:
     """Whether each is a mistake of its own, with its own remedy."""
-    return len({each.remedy for each in group}) == len(group) <= _MOST_DISTINCT and all(each.steps for each in group)
+    return len({finding.remedy for finding in group}) == len(group) <= _MOST_DISTINCT and all(
+        finding.steps for finding in group
+    )
 
 
 def _notes(findings: Sequence[Finding]) -> str:
@@ -221,10 +223,12 @@ def _show_ranking(console: Console, model: ModelReport, everything: bool) -> Non
     culprit = has_culprit(model)
     if not everything:
         broken = model.drift.first_non_finite if model.drift else None
-        blamed = {each.name for each in model.trace if culprit and (is_large(each.share) or each.name == broken)}
+        blamed = {step.name for step in model.trace if culprit and (is_large(step.share) or step.name == broken)}
         steps = [result for result in steps if result.name in blamed][:_TOP_STEPS]
         blamed |= {
-            each.layer or "" for each in model.findings if each.severity == "error" and each.rule != "stale-statistics"
+            finding.layer or ""
+            for finding in model.findings
+            if finding.severity == "error" and finding.rule != "stale-statistics"
         }
         shown = [result for result in layers if result.id in blamed][:_TOP_LAYERS]
     headers = _show_layers(console, shown, with_shares=everything or culprit) if shown else []
@@ -287,7 +291,11 @@ def show_tensors(console: Console, model: ModelReport, everything: bool, only: C
         shown = [result for result in shown[:_TOP_TENSORS] if result.share is not None]
     if not shown:
         return
-    guilty = {each.layer for each in model.findings if each.rule == "quantization-error" and each.severity == "error"}
+    guilty = {
+        finding.layer
+        for finding in model.findings
+        if finding.rule == "quantization-error" and finding.severity == "error"
+    }
     styles = [SEVERITY_STYLES["error"] if result.step in guilty and is_large(result.share) else "" for result in shown]
     console.print()
     print_table(console, [header.replace(" ", "\n") for header in TENSOR_HEADERS], list(map(tensor_row, shown)), styles)

@@ -34,7 +34,7 @@ def show_trend(console: Console, report: Report, everything: bool) -> None:
     colour = "red" if broken else "yellow" if collapsed or any(trend.stale) else "green"
     console.print(text(trend_verdict(trend), f"bold {colour}"))
     print_labelled(console, "order", f"by {trend.ordered_by}, from {trend.steps[0]:,} to {trend.steps[-1]:,}")
-    for assumption in dict.fromkeys(each for model in report.models if model.run for each in model.run.assumptions):
+    for assumption in dict.fromkeys(note for model in report.models if model.run for note in model.run.assumptions):
         print_labelled(console, "assumed", assumption)
     if collapsed:
         first = min(collapsed, key=lambda trend: trend.first_collapse or 0)
@@ -48,7 +48,7 @@ def show_trend(console: Console, report: Report, everything: bool) -> None:
         _show_gaps(console, report)
     shown = trend.layers if everything else trend.layers[: _TOP_LAYERS // (3 if any(trend.gaps) else 1)]
     console.print()
-    print_table(console, _HEADERS, [_row(console, trend, each) for each in shown])
+    print_table(console, _HEADERS, [_row(console, trend, layer) for layer in shown])
     if len(trend.layers) > len(shown):
         print_hint(console, f"{count(len(trend.layers) - len(shown), 'more layer')}: --all lists them")
 
@@ -90,7 +90,7 @@ def _checkpoint(trend: Trend, index: int | None) -> str:
 
 
 def _row(console: Console, trend: Trend, layer: LayerTrend) -> tuple[str, ...]:
-    variances = [each for each in layer.min_variance if each is not None]
+    variances = [variance for variance in layer.min_variance if variance is not None]
     dead = [channel for channel in layer.dead_channels if channel is not None]
     positive = [variance for variance in variances if 0 < variance < math.inf] or [1]
     width = 10 if console.width < _WIDE_TERMINAL else 24
@@ -99,6 +99,6 @@ def _row(console: Console, trend: Trend, layer: LayerTrend) -> tuple[str, ...]:
         sparkline(console, variances, width, max(positive), min(*positive, max(positive) / _LEAST_RANGE)),
         figure(variances[-1]),
         str(dead[-1]),
-        sparkline(console, [each + 1 for each in dead], width, max(*dead, 1) + 1, 1),
+        sparkline(console, [number + 1 for number in dead], width, max(*dead, 1) + 1, 1),
         *("-" if at is None else str(trend.steps[at]) for at in (layer.first_collapse, layer.first_non_finite)),
     )

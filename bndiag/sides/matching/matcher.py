@@ -344,7 +344,9 @@ class Matcher:
             explained = any(match.distance < _SAME for match in self._candidates.get(key, ())[:1])  # a duplicate
             sample = self._arrays[key].reshape(-1)[:_LABELS_SAMPLED]
             labels = sample.any() and np.array_equal(sample, np.round(sample)) and np.abs(sample).max() < _LARGEST_LABEL
-            yield from (each for each in self._free(key) if each.value in self._outputs and not (explained or labels))
+            yield from (
+                match for match in self._free(key) if match.value in self._outputs and not (explained or labels)
+            )
 
     def _match_tail(self) -> None:
         """Without an output, nothing comes after the last tensor to vouch for it. It must not just drop out."""

@@ -83,7 +83,10 @@ class _Input:
     def scales(self) -> Iterator[Correction]:
         """Conversions from the input's likely range come first. The starting values for a free fit come last."""
         channels, likely = self._end.shape[self._axis] if self._axis else 1, range_of(self._x) or "0..1"
-        found = [(likely, likely, UNSCALED), *sorted(conversions(channels), key=lambda each: each[0] != likely)]
+        found = [
+            (likely, likely, UNSCALED),
+            *sorted(conversions(channels), key=lambda conversion: conversion[0] != likely),
+        ]
         seen = [self._own]
         for source, target, scale in found:
             if not any(scale.is_like(other) for other in seen):

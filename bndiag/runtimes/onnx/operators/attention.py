@@ -46,7 +46,7 @@ def self_attention(
     samples, tokens, _ = x.shape
     projected = x @ weight if bias is None else x @ weight + bias
     parts = projected.split(list(qkv_hidden_sizes) or projected.shape[-1] // 3, -1)
-    queries, keys, values = (each.unflatten(-1, (num_heads, -1)).transpose(1, 2) for each in parts)
+    queries, keys, values = (part.unflatten(-1, (num_heads, -1)).transpose(1, 2) for part in parts)
 
     scores = at_least_float32(queries) @ at_least_float32(keys).mT * (scale or queries.shape[-1] ** -0.5)
     if score_bias is not None:

@@ -66,7 +66,7 @@ def _window(
     before, after = pads[:rank], pads[rank:]
     if auto_pad.startswith("SAME"):
         needed = [(math.ceil(n / s) - 1) * s + span - n for n, s, span in zip(sizes, strides, spans, strict=True)]
-        before, after = _halve([max(0, each) for each in needed], auto_pad)
+        before, after = _halve([max(0, size) for size in needed], auto_pad)
     # onnxruntime lets a pool's one window hang over an input that is too small for it.
     overhang = [max(0, span - n - a - b) for span, n, a, b in zip(spans, sizes, before, after, strict=True)]
     for axis in range(rank) if ceil_mode else ():
@@ -128,9 +128,9 @@ def convolve_transposed(
     if output_shape or auto_pad.startswith("SAME"):
         wanted = output_shape[-rank:] or [n * s for n, s in zip(x.shape[2:], window.strides, strict=True)]
         surplus = [size - target for size, target in zip(y.shape[2:], wanted, strict=True)]
-        before, after = _halve([max(0, each) for each in surplus], auto_pad)
-        after = [end + min(0, each) for end, each in zip(after, surplus, strict=True)]
-    y = _pad(y, [-each for each in before], [-each for each in after])
+        before, after = _halve([max(0, size) for size in surplus], auto_pad)
+        after = [end + min(0, extra) for end, extra in zip(after, surplus, strict=True)]
+    y = _pad(y, [-size for size in before], [-size for size in after])
     return y if bias is None else y + along(bias, 1, y.ndim)
 
 

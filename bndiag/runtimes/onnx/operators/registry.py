@@ -110,4 +110,4 @@ def at_least_float32(x: Tensor) -> Tensor:
 
 def along(vector: Tensor, axis: int, rank: int) -> Tensor:
     """A vector shaped to broadcast along one axis."""
-    return vector.reshape([-1 if each == axis % rank else 1 for each in range(rank)])
+    return vector.reshape([-1 if place == axis % rank else 1 for place in range(rank)])

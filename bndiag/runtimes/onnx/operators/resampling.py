@@ -110,22 +110,22 @@ def resize(
     plan = _plan(x, axes, as_list(roi) if cropping else [], as_list(scales), as_list(sizes), keep_aspect_ratio_policy)
     outside = torch.zeros((), dtype=torch.bool)
     y = x if mode == "nearest" else x.to(torch.promote_types(x.dtype, torch.float32))
-    for axis, each in zip(axes, plan, strict=True):
-        if each.scale == 1 and not cropping:
+    for axis, scaling in zip(axes, plan, strict=True):
+        if scaling.scale == 1 and not cropping:
             continue
         # Which neighbour is nearest is a choice, not a rounding error: make it in float32, as runtimes do.
         dtype = torch.float32 if mode == "nearest" else torch.float64
-        coordinates = each.coordinates(coordinate_transformation_mode, dtype)
-        outside = outside | along((coordinates < 0) | (coordinates > each.size - 1), axis, x.ndim)
+        coordinates = scaling.coordinates(coordinate_transformation_mode, dtype)
+        outside = outside | along((coordinates < 0) | (coordinates > scaling.size - 1), axis, x.ndim)
         if mode == "nearest":
-            positions = _nearest(coordinates, nearest_mode, each.scale)
-            y = y.index_select(axis, positions.long().clamp(0, each.size - 1).to(x.device))
+            positions = _nearest(coordinates, nearest_mode, scaling.scale)
+            y = y.index_select(axis, positions.long().clamp(0, scaling.size - 1).to(x.device))
             continue
-        positions, weights = _taps(coordinates, mode, max(1, 1 / each.scale) if antialias else 1, cubic_coeff_a)
+        positions, weights = _taps(coordinates, mode, max(1, 1 / scaling.scale) if antialias else 1, cubic_coeff_a)
         if exclude_outside:
-            weights = weights * ((positions >= 0) & (positions < each.size))
+            weights = weights * ((positions >= 0) & (positions < scaling.size))
         weights = (weights / weights.sum(1, keepdim=True)).to(y)
-        positions = positions.long().clamp(0, each.size - 1).to(x.device)
+        positions = positions.long().clamp(0, scaling.size - 1).to(x.device)
         y = (y.movedim(axis, -1)[..., positions] * weights).sum(-1).movedim(-1, axis)
     return (y.masked_fill(outside.to(x.device), extrapolation_value) if cropping else y).to(x.dtype)
 
