@@ -58,10 +58,12 @@ SLOW = {
     "densenet": _timm("densenet121", growth_rate=8, block_config=(2, 3, 2)),
     "convnext": _timm("convnext_atto", ls_init_value=0.7, dims=(8, 16, 24, 32), depths=(1, 2, 2, 1)),
     "swin": _timm("swin_tiny_patch4_window7_224", 56, img_size=56, embed_dim=12, depths=(2, 2), num_heads=(2, 2)),
-    "mixer": _timm("mixer_s16_224", img_size=32),
+    "mixer": _timm("mixer_s16_224", img_size=32, embed_dim=24, num_blocks=3),
     "bert": _transformers("BertForSequenceClassification", num_labels=12, **_TEXT),
     "gpt2": _transformers("GPT2LMHeadModel", bos_token_id=0, eos_token_id=0, **_TEXT),
-    "t5": _transformers("T5EncoderModel", vocab_size=99, d_model=32, d_kv=8, d_ff=48, num_layers=3, num_heads=4),
+    "t5": _transformers(
+        "T5EncoderModel", vocab_size=99, d_model=32, d_kv=8, d_ff=48, num_layers=3, attn_implementation="eager"
+    ),
     "hubert": _transformers(
         "HubertForCTC", lambda count: {"input_values": torch.randn(count, 2400)}, conv_dim=(16,) * 7, **_TEXT
     ),
@@ -82,6 +84,8 @@ class Architecture:
                 if isinstance(norm, nn.BatchNorm2d):
                     norm.train().momentum = 1.0
             for layer in (module for module in self.net.modules() if isinstance(module, nn.Linear | nn.Conv2d)):
+                if not layer.weight.any():  # Some heads start at zero, and would hide every fault.
+                    layer.weight.normal_(0, 0.1)
                 if layer.bias is not None:
                     layer.bias.normal_(0, 0.1)
             self.net(**self.draw(24))

@@ -78,5 +78,7 @@ def test_mistakes_are_named(kind, tmp_path):
         counts["several" if len(planted) > 1 else "one", found] += 1
     print(kind, *(f"{mistakes}, {found}: {number}" for (mistakes, found), number in sorted(counts.items())), sep="\n  ")
     judged = [found for mistakes, found in counts.elements() if kind in ("all", "model") or mistakes == "one"]
-    assert len(judged) - judged.count("right") <= max(1, (1 - TARGETS[kind]) * len(judged))
+    # Against a model, a mistake may be shown as both sides' steps, without its name from the catalogue.
+    named = judged.count("right") + (kind == "model") * judged.count("equivalent")
+    assert len(judged) - named <= max(1, (1 - TARGETS[kind]) * len(judged))
     assert counts["one", "wrong"] + counts["several", "wrong"] <= max(1, MOST_WRONG * len(SEEDS))
