@@ -58,7 +58,7 @@ SLOW = {
     "densenet": _timm("densenet121", growth_rate=8, block_config=(2, 3, 2)),
     "convnext": _timm("convnext_atto", ls_init_value=0.7, dims=(8, 16, 24, 32), depths=(1, 2, 2, 1)),
     "swin": _timm("swin_tiny_patch4_window7_224", 56, img_size=56, embed_dim=12, depths=(2, 2), num_heads=(2, 2)),
-    "mixer": _timm("mixer_s16_224", img_size=32, embed_dim=24, num_blocks=3),
+    "mixer": _timm("mixer_s16_224", img_size=32),
     "bert": _transformers("BertForSequenceClassification", num_labels=12, **_TEXT),
     "gpt2": _transformers("GPT2LMHeadModel", bos_token_id=0, eos_token_id=0, **_TEXT),
     "t5": _transformers(
