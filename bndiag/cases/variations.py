@@ -113,8 +113,7 @@ class Variations:
     def resized(
         self, others: Sequence[Callable[[int], int]] = (*_OTHER_SCALE, *_OTHER_PARITY), gain: float = 1.0
     ) -> Iterator[Variation]:
-        """All open sizes at once; then, since one of them may not really be open, each axis of the first input alone.
-        """
+        """All open sizes at once; then, since one may not really be open, each axis of the first input alone."""
         own = [
             axis for axis in self._axes[0] if self._arrays[0].shape[axis] in self._sizes and (axis or not self._samples)
         ]

@@ -63,8 +63,7 @@ def measure_int8(model: Model, inputs: Inputs, settings: Settings) -> Measuremen
 
 
 def _as_float(quantized: QuantizedModel, inputs: Inputs, settings: Settings) -> Measurements:
-    """It is int8 if a kernel rounds its activations: as the file asks for, or as onnxruntime chooses to when deployed.
-    """
+    """It is int8 if a kernel rounds its activations, as the file asks or as onnxruntime chooses when deployed."""
     model, as_int8 = quantized.model, replace(settings, tolerance=settings.tolerance_for(INT8))
     blocked = (node for node in all_nodes(model.source.proto.graph) if node.op_type == "MatMulNBits")
     measured = None
