@@ -18,9 +18,12 @@ from bndiag.runtimes.batch_norm import input_of, site_parameters, sum_before, un
 from bndiag.runtimes.grafted import Graft, GraftedProgram
 from bndiag.runtimes.program import Program, Value, is_float, widen
 from bndiag.runtimes.rewritten import RewrittenProgram
+from bndiag.support.memory import release_memory
 
 _WITH_GRADIENTS = 4
 """Backward passes follow such a run, and make it count so many times."""
+_STEPS_BETWEEN_RELEASES = 256
+"""A first run fills caches with small objects. They land between its tensors, and keep the heap from being reused."""
 Observer = Callable[[str, Tensor], None]
 """Sees each float value as its step computed it, before another is forced in."""
 
@@ -59,9 +62,15 @@ class Replay(Graph):
 
     def _reachable(self, observe: Observer | None) -> list[Step]:
         steps, done, outputs = list(self.program.steps), set[str](), set(self.program.outputs.values())
+
+        def note(step: Step, *_: object) -> None:
+            done.add(step.name)
+            if len(done) % _STEPS_BETWEEN_RELEASES == 0:
+                release_memory()
+
         while True:
             try:
-                self._plain = self.run(outputs, steps=steps, observe=observe, also=lambda step, *_: done.add(step.name))
+                self._plain = self.run(outputs, steps=steps, observe=observe, also=note)
             except Unsupported as reason:
                 stop = next(step for step in steps if step.name not in done and not step.given)
                 self.skipped.append(Skipped(f"the comparison from {stop.name} on", str(reason), "exact-run"))
