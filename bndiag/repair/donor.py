@@ -21,7 +21,7 @@ from bndiag.formats.onnx.graphs import all_nodes
 from bndiag.formats.pytorch.module import forward_signature, users_code
 from bndiag.graph.model import Model
 from bndiag.job import Inputs, Job
-from bndiag.options.settings import Settings
+from bndiag.options.settings import Settings, no_progress
 from bndiag.rules.evidence import Difference
 from bndiag.runtimes.grafted import Graft
 from bndiag.runtimes.pytorch.module_calls import Call, private_copy
@@ -45,7 +45,7 @@ class Donor:
             with users_code(), _quietly():
                 _export(reference.model.source, run.program.call, _open_axes(model, batch), model.source.opset, path)
             plain = replace(settings, ref_factory=None, ref_weights=None, ref_precision=None, ref_backend=None)
-            outcome = compare(model, Job(model, inputs, plain, path)).outcomes[0]
+            outcome = compare(model, Job(model, inputs, replace(plain, progress=no_progress), path)).outcomes[0]
         except BndiagError as error:
             raise Unsupported(f"the reference's export cannot be used ({error})") from error
         except Exception as error:
