@@ -233,7 +233,8 @@ class Faults:
         if listing.cause_of(own, theirs) == "other" and len(own) == len(theirs) and len(fault.regions) == 1:
             own, theirs = self._items(fault, with_views=True)
         cause, (model_steps, other_steps) = listing.cause_of(own, theirs), listing.side_by_side(own, theirs)
-        if frozen:  # The number may be fixed in the arithmetic on sizes, which is not shown otherwise.
+        look_alike = cause == "other" and [item.kind for item in own] == [item.kind for item in theirs]
+        if frozen or look_alike:  # The fault may lie in the arithmetic on sizes, which is not shown otherwise.
             model_steps = (*listing.sizes_with_constants(self._replay, fault.regions[0].steps), *model_steps)
         kinds = {item.kind for item in (*own, *theirs)}
         is_exact = len(own) == len(theirs) == len(kinds) == 1

@@ -73,3 +73,11 @@ def test_a_folded_batch_norm_that_was_not_loaded_is_repaired_from_the_module(tmp
     torch.onnx.export(port, (x,), path := tmp_path / "port.onnx", input_names=["x"], dynamo=False)
     bndiag.fix(path, tmp_path / "fixed.onnx", x, ref=net, device="cpu")
     np.testing.assert_allclose(run_onnx(tmp_path / "fixed.onnx", {"x": -x.numpy()})[0], net(-x).detach(), atol=1e-5)
+
+
+def test_steps_that_look_alike_are_shown_with_their_arithmetic_on_sizes(tmp_path):
+    port = Embedder()
+    port.first = 2
+    (finding, *_) = compared(exported(port, tmp_path / "port.onnx"), TOKENS, ref=Embedder().eval()).findings
+    assert finding.severity == "error"
+    assert "=2)" in finding.message
