@@ -24,6 +24,7 @@ from bndiag.rules.evidence import Evidence, Measurements
 from bndiag.rules.ranking import find_part, model_report
 
 if TYPE_CHECKING:
+    from bndiag.explain.rounding.scan import Depth
     from bndiag.judge.verdict import Verdict
 
 
@@ -128,16 +129,16 @@ def _compare(model: Model, job: Job) -> Examination:
 
     compared = compare(model, job)
     model, main = compared.model, compared.outcomes[0]
-    own = _own_scan(model, compared.inputs, job.settings, main.verdict)
+    own = _own_scan(model, compared.inputs, job, main.verdict)
     if main.correspondence and main.correspondence.reference.is_saved and main.verdict.role == "reference":
         own = _beyond(model, compared.inputs, job.settings, own) if main.verdict.drift else own
     report = conclude(model.path, _evidence(model, own, job.settings), compared.outcomes, job.settings.layer)
     return Examination(report, model, main.differences, compared.inputs, main.correspondence, own.inner_steps)
 
 
-def _own_scan(model: Model, inputs: Inputs, settings: Settings, verdict: "Verdict") -> Measurements:
+def _own_scan(model: Model, inputs: Inputs, job: Job, verdict: "Verdict") -> Measurements:
     """After a comparison this scan only explains, so it may fail. It is left out for a suspect from elsewhere."""
-    skipped = []
+    settings, skipped = job.settings, []
     if model.framework == "original" and verdict.run:
         backend, _, version = model.source.description.runtime.partition(" ")
         run = replace(verdict.run, backend=backend, versions={backend: version}, device="cpu", exact_device=None)
@@ -146,10 +147,8 @@ def _own_scan(model: Model, inputs: Inputs, settings: Settings, verdict: "Verdic
         try:
             is_plain = verdict.run and verdict.run.precision == "fp32" and settings.layer is None
             is_sound = verdict.drift and not verdict.drift.differs(rounding_level("fp32"))
-            settings = replace(
-                settings, spares_sound_layers=bool(settings.spares_sound_layers and is_plain and is_sound)
-            )
-            return _measure(model, inputs, settings, blames_rounding=False)
+            may_spare = is_plain and is_sound and not job.measures_all
+            return _measure(model, inputs, settings, "suspects" if may_spare else "errors")
         except Exception as error:
             if verdict.run is None or wants_traceback(error):
                 raise
@@ -177,7 +176,7 @@ def _evidence(model: Model, measured: Measurements, settings: Settings) -> Evide
     return Evidence(model.framework, None if chosen is model.stored_format else chosen, measured)
 
 
-def _measure(model: Model, inputs: Inputs, settings: Settings, blames_rounding: bool = True) -> Measurements:
+def _measure(model: Model, inputs: Inputs, settings: Settings, depth: "Depth" = "shares") -> Measurements:
     if settings.static:
         precision = settings.precision or model.stored_format.name
         run = Run(precision=precision, tolerance=settings.tolerance_for(precision))
@@ -190,5 +189,5 @@ def _measure(model: Model, inputs: Inputs, settings: Settings, blames_rounding: 
     else:
         from bndiag.explain.rounding.measure import measure  # imports torch
 
-        measured = measure(model, inputs, settings, blames_rounding)
+        measured = measure(model, inputs, settings, depth)
     return with_loader_notes(model, measured)

@@ -32,7 +32,8 @@ Inputs: TypeAlias = "UserInputs | InputFiles | InputArrays | ConfiguredInputs | 
 class Job:
     """`reference` is a trusted side, and `actual` a suspect one. With neither, the other side is the model's exact run.
 
-    `crash` says how an earlier attempt at this job has ended, after which only the verdict is asked for.
+    `crash` says how an earlier attempt at this job has ended, after which only the verdict is asked for. Without
+    `measures_all`, a comparison whose drift is mere rounding leaves out the model's own scan.
     """
 
     model: ModelSource
@@ -41,6 +42,7 @@ class Job:
     reference: SideSource = None
     actual: SideSource = None
     crash: str | None = None
+    measures_all: bool = True
 
     @property
     def has_other_side(self) -> bool:

@@ -10,7 +10,7 @@ from bndiag.cases.starting import Started, failure_to_run, start, unsuited_image
 from bndiag.errors import BndiagError, CannotRun
 from bndiag.graph.model import Model
 from bndiag.job import Inputs
-from bndiag.options.settings import Settings
+from bndiag.options.settings import Progress, Settings, no_progress
 from bndiag.runtimes.devices import batch_elements, choose_device
 from bndiag.runtimes.program import Program, Value
 from bndiag.runtimes.targets import candidate_targets
@@ -74,9 +74,14 @@ def start_model(model: Model, inputs: Inputs, settings: Settings, runs: int = 1)
     return started, settings
 
 
-def batches(started: Started) -> Iterator[Batch]:
+def start_in_small_batches(model: Model, inputs: Inputs, settings: Settings) -> Started:
+    return start_model(model, inputs, in_small_batches(model, inputs, settings))[0]
+
+
+def batches(started: Started, progress: Progress = no_progress) -> Iterator[Batch]:
     first = 0
     for program, actual, samples in started.runs():
+        progress("samples", first, started.feed.samples)
         yield Batch(program, actual, first, samples, started.feed.samples, started.feed.unused)
         first += samples
         del program, actual  # Only one batch is in memory at a time.

@@ -42,7 +42,7 @@ def run_compare(
         raise BndiagError("there is nothing to compare with; pass --ref or --actual, or use `bndiag scan`")
     if reproducer is not None:
         _check_reproducer(job, reproducer)
-    job = replace(job, settings=replace(job.settings, spares_sound_layers=not measures_all))
+    job = replace(job, measures_all=measures_all)
     report = supervised(_judged, job, check, reproducer)
     if report.error:
         raise BndiagError(report.error)

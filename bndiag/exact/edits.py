@@ -27,8 +27,12 @@ class LayerEdit:
         """The edit that changes nothing."""
         return cls(layer.computed, layer.mode != "inference", layer.norm)
 
+    def vectors(self, like: Tensor) -> Tensor:
+        """The scale, bias, mean and variance, stacked."""
+        return torch.stack(batch_norm.vectors_of(self.parameters)).to(like, non_blocking=True)
+
     def apply(self, x: Tensor) -> Tensor:
-        scale, bias, mean, variance = (tensor.to(x) for tensor in batch_norm.vectors_of(self.parameters))
+        scale, bias, mean, variance = self.vectors(x)
         if self.training:
             return self.norm.exact(x, scale, bias, self.parameters.epsilon)
         data = self.norm.channels(x, len(scale))

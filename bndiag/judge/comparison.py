@@ -84,8 +84,7 @@ def _run(
     if follower:
         follower.begin(started)
     checks, between = list[SideCheck](), None
-    for batch in batches(started):
-        settings.progress("samples", batch.first, batch.total)
+    for batch in batches(started, settings.progress):
         if not batch.first:
             run = run_of(started, batch, settings)
             criteria = Criteria.of(run.precision, run.tolerance, settings, started.feed)

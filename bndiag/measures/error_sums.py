@@ -60,7 +60,7 @@ def start_difference(actual: Tensor, exact: Tensor, keep: bool) -> tuple[Tensor 
     figures = [dot(error, error), dot(exact, exact)]
     if not keep:
         return None, torch.stack([*figures, torch.zeros_like(figures[0])])
-    return compact(error, actual), torch.stack([*figures, _peak(actual).to(figures[0])])
+    return compact(error, actual), torch.stack([*figures, start_peak(actual).to(figures[0])])
 
 
 def difference(actual: Tensor, exact: Tensor) -> tuple[Tensor, ErrorSum]:
@@ -75,13 +75,13 @@ def difference(actual: Tensor, exact: Tensor) -> tuple[Tensor, ErrorSum]:
     return error, ErrorSum(squared_error, squared_size, error.numel())
 
 
-def _peak(x: Tensor) -> Tensor:
+def start_peak(x: Tensor) -> Tensor:
     return torch.stack(torch.aminmax(_real(x))).abs().max() if x.numel() else torch.zeros((), device=x.device)
 
 
 def peak(x: Tensor) -> float:
     """The largest absolute value; NaN if there is a NaN."""
-    return float(_peak(x))
+    return float(start_peak(x))
 
 
 def worst(*errors: float) -> float:

@@ -5,6 +5,7 @@ the same with torch's operators. Maxima here pass over NaN, so a caller must loo
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -23,17 +24,18 @@ failures: list[str] = []
 """Why Triton could not be used, as without a C compiler. It is not tried again."""
 
 
-class PartFigures(NamedTuple):
-    """The figures for slices of each channel, shaped (slices, channels, more slices).
+class Figures(NamedTuple):
+    """A layer's error. `by_channel` has two sums and three maxima: the squared error and the squared size; then the
+    absolute error, that error divided by the power of two below the exact result, and the peak of the input.
 
-    `sums` stacks the squared error and the squared size. `maxima` stacks the absolute error, that error divided by the
-    power of two below the exact result, and the peak of the input.
+    `x` and `exact` have the channels on the middle of three axes. They hold every element, or the worst of each slice,
+    and `worst` is the flat index of the worst of all.
     """
 
-    sums: Tensor
-    maxima: Tensor
-    x_at_worst: Tensor
-    exact_at_worst: Tensor
+    by_channel: Sequence[Tensor]
+    x: Tensor
+    exact: Tensor
+    worst: Tensor
 
 
 def _suits(narrow: Tensor) -> bool:
@@ -53,7 +55,7 @@ def _launch(kernel: str, blocks: int | tuple[int, int], *arguments: Any, warps: 
     return not failures
 
 
-def batch_norm_parts(x: Tensor, y: Tensor, constants: Tensor) -> PartFigures | None:
+def batch_norm_figures(x: Tensor, y: Tensor, constants: Tensor) -> Figures | None:
     """`x` and `y` are (samples, channels, positions); `constants` stacks mean, gain, bias and the least size."""
     samples, channels, length = x.shape
     by_columns = samples >= min(length, _MANY_SAMPLES)
@@ -72,7 +74,10 @@ def batch_norm_parts(x: Tensor, y: Tensor, constants: Tensor) -> PartFigures | N
         ran = _launch(
             "batch_norm_rows", math.ceil(counts[0] / rows), *tensors, figures, *counts, rows, columns, warps=warps
         )
-    return PartFigures(figures[:2], figures[2:5], *figures[5:]) if ran else None
+    if not ran:
+        return None
+    by_channel = figures[:2].sum((1, 3)).flatten(), figures[2:5].amax((1, 3)).flatten()
+    return Figures(by_channel, figures[5], figures[6], figures[2].argmax()[None])
 
 
 def difference(actual: Tensor, exact: Tensor, keep: bool) -> tuple[Tensor | None, Tensor] | None:

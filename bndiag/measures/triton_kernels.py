@@ -16,7 +16,7 @@ def batch_norm_rows(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """A row is one channel of one sample. `fused.PartFigures` names what is stored for each."""
+    """A row is one channel of one sample. `fused.Figures` names what is stored for each."""
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     live, channels = rows < row_count, rows % channel_count
     mean = tl.load(constants + channels)

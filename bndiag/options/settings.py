@@ -144,8 +144,6 @@ class Settings:
     exact: bool = _row(False, None, bool, None, "Check every batch-norm output with mpmath.", configured=False)
     layer: str | None = _row(None, None, str, "NAME", "Show one layer or step, and its path.", configured=False)
     progress: Progress = no_progress
-    spares_sound_layers: bool = False
-    """Whether a comparison whose drift is mere rounding leaves out the model's own scan. It is no option."""
     ranking: Literal["always", "on-failure", "never"] = "always"
     """When a quantised model's tensors are ranked. It is no option: fix spares the runs whose ranking no one sees."""
 

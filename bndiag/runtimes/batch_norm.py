@@ -35,8 +35,9 @@ def batch_moments(x: Tensor) -> tuple[Tensor, Tensor]:
 
 def centred(x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, epsilon: float) -> Tensor:
     """Subtracts the mean first, so that a large mean * gain cannot swallow the bias."""
-    gain = scale / torch.sqrt(variance + epsilon)
-    return torch.addcmul(per_channel(bias, x), x - per_channel(mean, x), per_channel(gain, x))
+    gain, y = scale / torch.sqrt(variance + epsilon), x - per_channel(mean, x)
+    may_overwrite = not any(tensor.requires_grad for tensor in (y, gain, bias)) and y.dtype == gain.dtype == bias.dtype
+    return torch.addcmul(per_channel(bias, x), y, per_channel(gain, x), out=y if may_overwrite else None)
 
 
 def kernel(

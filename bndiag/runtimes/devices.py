@@ -1,7 +1,7 @@
 """Choosing a torch device, and controlling the memory layout and TF32 on it."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from bndiag.errors import BndiagError, summarize
-from bndiag.numerics.formats import FORMATS
+from bndiag.numerics.formats import FORMATS, Array
 
 CPU = torch.device("cpu")
 
@@ -50,6 +50,19 @@ def batch_elements(device: torch.device) -> int:
     free, total = torch.cuda.mem_get_info(device)
     allowed = total * torch.cuda.get_per_process_memory_fraction(device)
     return int(min(free + torch.cuda.memory_reserved(device), allowed)) // 5000
+
+
+def start_fetch(x: Tensor) -> Callable[[], Array]:
+    """The result waits for `x` alone, so a GPU goes on with the work that it was given in the meantime."""
+    if not x.is_cuda:
+        return x.cpu().numpy
+    copy, copied = x.to(CPU, non_blocking=True), torch.cuda.current_stream(x.device).record_event()
+
+    def fetched() -> Array:
+        copied.synchronize()
+        return copy.numpy()
+
+    return fetched
 
 
 def device_name(device: torch.device) -> str | None:

@@ -7,6 +7,8 @@ an H200 takes 1.7 times as long for ResNet-50's forward pass, and four times as 
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +22,18 @@ _MOST_ELEMENTS = 2**28
 """The limit for the GPU's matrix of windows, which repeats each input element once per place in the kernel."""
 Ints = Sequence[int]
 
+_is_coarse = ContextVar("is_coarse", default=False)
+
+
+@contextmanager
+def coarse_convolutions() -> Iterator[None]:
+    """For runs whose differences lie far above rounding. A CPU then convolves in float32, four times as fast."""
+    token = _is_coarse.set(True)
+    try:
+        yield
+    finally:
+        _is_coarse.reset(token)
+
 
 def convolve(
     x: Tensor, weight: Tensor, bias: Tensor | None, strides: Ints, pads: Ints, dilations: Ints, groups: int
@@ -27,6 +41,9 @@ def convolve(
     """Returns None where torch's own kernel serves as well."""
     if not x.dtype == weight.dtype == torch.float64:
         return None
+    if x.is_cpu and _is_coarse.get():
+        narrow = x.float(), weight.float(), None if bias is None else bias.float()
+        return torch.convolution(*narrow, strides, pads, dilations, False, [0] * len(pads), groups).double()
     if x.is_cuda and x.ndim == 4 and groups == 1 and x.numel() > 0:
         return as_matrix_product(x, weight, bias, strides, pads, dilations)
     if x.is_cpu and len(strides) == len(pads) == len(dilations) and _suits_bands(x, weight, bias, strides):

@@ -2,13 +2,14 @@
 
 import statistics
 import time
+from collections import deque
 from functools import partial
 
 import numpy as np
 import torch
 
 import bndiag
-from bndiag.explain.rounding.recompute import ExactLayer
+from bndiag.explain.rounding.recompute import SAMPLED_LATER, ExactLayer
 from bndiag.measures import fused
 from bndiag.numerics.batch_norm import Parameters
 from bndiag.numerics.oracle import Oracle
@@ -16,7 +17,7 @@ from tests.benchmarks import bare_resnet, workloads
 from tests.benchmarks.timing import row
 from tests.graphs import random_parameters
 
-IMAGES, BARE_BATCH = 1024, 32
+IMAGES, BARE_BATCH, LAYERS = 1024, 32, 16
 
 
 def seconds(work, repeats):
@@ -74,12 +75,22 @@ def recompute_maps(channels, side, repeats):
     x, y = torch.randn(2, 1024, channels, side, side, device="cuda")
 
     def rate(work):
-        return x.numel() / seconds(work, 5 * repeats) / 1e9
+        return LAYERS * x.numel() / seconds(work, 5 * repeats) / 1e9
 
-    read, ours = rate(lambda: (x.sum(), y.sum())), rate(lambda: ExactLayer(oracle, x, False).reduce(y))
+    def reduce_all():
+        """As a scan does, it finishes each layer on the host while the GPU reduces the next two."""
+        pending = deque()
+        for _ in range(LAYERS):
+            pending.append(ExactLayer(oracle, x, False, SAMPLED_LATER).start(y, random))
+            if len(pending) > 2:
+                pending.popleft()()
+        return [finish() for finish in pending]
+
+    random = np.random.default_rng(0)
+    read, ours = rate(lambda: [(x.sum(), y.sum()) for _ in range(LAYERS)]), rate(reduce_all)
     assert not fused.failures
     fused.failures.append("off, for the eager figure")
-    eager = rate(lambda: ExactLayer(oracle, x, False).reduce(y))
+    eager = rate(reduce_all)
     fused.failures.clear()
     figures = f"{ours:.0f} G elements/s (without Triton {eager:.0f})", "reading both tensors", f"{read:.0f} G/s"
     row(f"BN recompute and error reduction, {side}x{side}", *figures, f"{ours / read:.2f}x")

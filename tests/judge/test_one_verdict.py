@@ -30,7 +30,11 @@ EXPLAINERS = [
     "bndiag.explain.knowledge.Knowledge.__init__",
     "bndiag.explain.comparison.with_original",
     "bndiag.explain.rounding.layer_checks.LayerChecks.add_run",
+    "bndiag.explain.rounding.trace.Trace.__init__",
+    "bndiag.explain.rounding.measure.conclude",
     "bndiag.explain.rounding.measure.with_reruns",
+    "bndiag.explain.statistics.gap.Gap.__init__",
+    "bndiag.explain.diff.differ.Differ.explain",
     "bndiag.sides.matching.matcher.Matcher.match",
 ]
 

@@ -38,17 +38,19 @@ def layer_and_output(shape, dtype):
 def test_the_residuals_are_mpmaths(shape, dtype):
     oracle, x, y = layer_and_output(shape, dtype)
     layer = ExactLayer(oracle, x, False)
-    found = layer.reduce(y)
-    assert (found.x.numel() < x.numel(), fused.failures) == (True, [])
-    assert layer.spot_check(found, np.random.default_rng(0))
-    (expected,) = ExactLayer(oracle, x, False).residuals([y], None, lambda _: None)
+    random = np.random.default_rng(0)
+    found = layer.start(y, random)()
+    assert ("_exact" in vars(layer), fused.failures) == (False, [])
+    assert layer.spot_check(found, random)
+    (expected,) = ExactLayer(oracle, x, False).start_residuals([y], random, True, lambda _: None)()
     np.testing.assert_allclose(dataclasses.astuple(found.residuals), dataclasses.astuple(expected), 1e-6, 1e-30)
 
 
 def test_a_nan_is_not_passed_over():
     oracle, x, y = layer_and_output((2, 3, 8, 8), torch.float32)
     y[1, 2, 3, 4] = np.nan
-    assert np.isnan(ExactLayer(oracle, x, False).reduce(y).residuals.max_abs_error).tolist() == [False, False, True]
+    found = ExactLayer(oracle, x, False).start(y, np.random.default_rng(0))()
+    assert np.isnan(found.residuals.max_abs_error).tolist() == [False, False, True]
 
 
 def test_differences_and_dot_products_of_tensors_in_unlike_layouts():

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from bndiag.cases.batches import in_small_batches
+from bndiag.cases.batches import batches, in_small_batches, start_in_small_batches
 from bndiag.errors import BndiagError
 from bndiag.explain import comparison
 from bndiag.explain.conclusion import conclude
@@ -18,7 +18,6 @@ from bndiag.explain.quantization.other_faults import other_faults, other_scales
 from bndiag.explain.quantization.quantized_model import QuantizedModel
 from bndiag.explain.quantization.scan import QuantizationScan
 from bndiag.explain.rounding.measure import measure
-from bndiag.explain.scanning import batches_with_progress, start_in_small_batches
 from bndiag.formats import load_model
 from bndiag.formats.onnx.graphs import all_nodes, attributes
 from bndiag.formats.onnx.quantized.inventory import PRODUCTS
@@ -73,7 +72,7 @@ def _as_float(quantized: QuantizedModel, inputs: Inputs, settings: Settings) -> 
     if measured is None or (
         measured.coverage.different and all(output.traced_error <= measured.run.tolerance for output in outputs)
     ):
-        measured = _as_int8(measure(model, inputs, as_int8, blames_rounding=False), settings)
+        measured = _as_int8(measure(model, inputs, as_int8, "errors"), settings)
     return replace(measured, skipped=[*quantized.skipped(), *measured.skipped])
 
 
@@ -81,7 +80,7 @@ def _as_float(quantized: QuantizedModel, inputs: Inputs, settings: Settings) -> 
 def _scanned(quantized: QuantizedModel, inputs: Inputs, settings: Settings) -> QuantizationScan:
     scan = QuantizationScan(quantized, settings)
     scan.begin(start_in_small_batches(quantized.model, inputs, settings))
-    for batch in batches_with_progress(scan.started, settings):
+    for batch in batches(scan.started, settings.progress):
         if batch.first == 0:
             scan.metrics(batch, wanted_outputs(batch.program, settings.outputs))
         scan.add(batch, {})

@@ -12,7 +12,8 @@ from bndiag.errors import CannotRun, Unsupported, not_deployable
 from bndiag.explain.quantization.quantized_model import QuantizedModel
 from bndiag.explain.quantization.trials import FloatTrials, Metrics, Sample, TermSums
 from bndiag.explain.quantization.twin import Twin
-from bndiag.explain.scanning import Scan
+from bndiag.explain.rounding.layer_checks import LayerChecks
+from bndiag.judge.exact_check import OwnRunCheck
 from bndiag.judge.verdict import int8_tolerance
 from bndiag.measures.criteria import Criteria
 from bndiag.measures.drift import judged_terms
@@ -42,21 +43,21 @@ class _Kept:
         return sum(tensor.numel() for tensor in (*self.own.inputs.values(), *self.own.expected.values()))
 
 
-class QuantizationScan(Scan):
+class QuantizationScan:
     """Sees every batch of a scan or a comparison. `problem` says why the twin does not run, if it does not."""
-
-    shape_mismatch = "its shape is another than with float activations"
 
     def __init__(self, quantized: QuantizedModel, settings: Settings) -> None:
         self.quantized, self.settings = quantized, settings
 
     def begin(self, started: Started) -> None:
-        super().begin(started)
+        self.started, self.target = started, started.runner.target
+        self._layers = LayerChecks(self.target, self.settings)
         self.twin: Twin | None = None
         self.problem: str | None = None
         self.judged: Metrics = {}
         self.gives_maps = False
-        self.criteria = Criteria.of(INT8, self.tolerance, self.settings, started.feed)
+        criteria = Criteria.of(INT8, self.tolerance, self.settings, started.feed)
+        self._check = OwnRunCheck(criteria, "its shape is another than with float activations")
         self.activations: dict[str, str | None] = {}
         self._kept: list[_Kept] = []
         self._own, self._against_reference = TermSums(), TermSums()
@@ -66,7 +67,7 @@ class QuantizationScan(Scan):
         """For an output that is no float, the last floats before it are followed."""
         terms = judged_terms(batch.program, judged, batch.actual.keys(), batch.actual)
         self._values = values = {term.output: term.value for term in terms if not term.metric.is_logits}
-        self.outputs = {label: OutputSums(label, self.criteria) for label in values}
+        self._check.outputs = {label: OutputSums(label, self._check.criteria) for label in values}
         try:
             if not values:
                 raise Unsupported("no output is a tensor of floats; name one with --outputs")
@@ -76,13 +77,13 @@ class QuantizationScan(Scan):
             self.judged, self.gives_maps = twin.metrics(whole), twin.gives_maps(whole)
             self.twin, self.activations = twin, twin.activations()
             for label, value in values.items():
-                self.outputs[label].activation = self.activations[value]
+                self._check.outputs[label].activation = self.activations[value]
         except Unsupported as reason:
             self.problem = str(reason)
         return self.judged
 
     def add(self, batch: Batch, expected: Mapping[str, Tensor]) -> None:
-        self.checks.add_run(batch.program, batch.actual)
+        self._layers.add_run(batch.program, batch.actual)
         if self.twin is None:
             return
         try:
@@ -99,18 +100,18 @@ class QuantizationScan(Scan):
         for label, value in self._values.items():
             wanted = in_float[value].double()
             for run in (run for run in runs if value in runs[run]):
-                self._add_output(label, run, runs[run][value], wanted, self.judged[value], own.rows_of(value))
+                self._check.add_output(label, run, runs[run][value], wanted, self.judged[value], own.rows_of(value))
         self._keep(_Kept(own, theirs, sums, sums.worst_drift()))
 
     def trials(self, samples: Sequence[Sample]) -> FloatTrials:
         outputs = {label: (value, self.activations[value]) for label, value in self._values.items()}
-        return FloatTrials(self.quantized, self.target, samples, self.judged, outputs, self.criteria)
+        return FloatTrials(self.quantized, self.target, samples, self.judged, outputs, self._check.criteria)
 
     def _deployed(self, batch: Batch) -> Mapping[str, Value]:
         try:
             return batch.program.deployed(list(self.judged))
         except CannotRun as error:
-            self.not_compared |= dict.fromkeys(self.outputs, not_deployable(error))
+            self._check.not_compared |= dict.fromkeys(self._check.outputs, not_deployable(error))
             return {}
 
     def _keep(self, batch: _Kept) -> None:
@@ -162,17 +163,20 @@ class QuantizationScan(Scan):
     def measurements(self) -> Measurements:
         """Their drift is the one from the float twin."""
         feed, model = self.started.feed, self.quantized.model
-        notes, kept = (*self.quantized.assumptions, *self.assumptions), sum(sample.count for sample in self.samples)
+        notes, kept = (
+            (*self.quantized.assumptions, *self._check.assumptions),
+            sum(sample.count for sample in self.samples),
+        )
         if 0 < kept < feed.samples and feed.source == "given":
             notes += (f"the tensors are ranked on the {kept:,} samples of the batches that drift most",)
         if self.target.device.type == "cuda":
             notes += ("onnxruntime has few integer kernels for CUDA; to judge those of the CPU, pass --device cpu",)
-        run = self.describe(INT8, self.tolerance, notes)
-        skipped = [*self.quantized.skipped(), *self.checks.skipped]
-        measured = Measurements(model.layers, run, self.checks.recomputed, skipped=skipped, compared="outputs")
+        run = self._layers.describe_run(self.started, replace(self._check.criteria, tolerance=self.tolerance), notes)
+        skipped = [*self.quantized.skipped(), *self._layers.skipped]
+        measured = Measurements(model.layers, run, self._layers.recomputed, skipped=skipped, compared="outputs")
         if self.problem:
             reason = f"the model does not run with its tensors in float: {self.problem}"
             skipped.append(Skipped("the shares", reason, "shares"))
             return replace(measured, not_compared={ALL_OUTPUTS: reason})
-        drift = replace(drift_of(self.outputs.values(), self.criteria), against=OWN_FLOAT_RUN)
-        return replace(measured, drift=drift, not_compared=self.not_compared)
+        drift = replace(drift_of(self._check.outputs.values(), self._check.criteria), against=OWN_FLOAT_RUN)
+        return replace(measured, drift=drift, not_compared=self._check.not_compared)

@@ -12,8 +12,8 @@ import torch
 
 from bndiag.exact.exact_run import exact_run
 from bndiag.explain.rounding.local_error import local_errors
-from bndiag.explain.rounding.substitution import JudgedBatch
 from bndiag.graph.steps import Step
+from bndiag.judge.exact_batch import ExactBatch
 from bndiag.records import Rerun
 from bndiag.rules.evidence import DEPLOYED_MARGIN
 from bndiag.runtimes.program import Value
@@ -32,7 +32,7 @@ _LIKE_THE_WORST = 1 / 10
 class FusionSearch:
     """A drift up to `limit` is as good as the one step by step. Raises `CannotRun` and `Unsupported`."""
 
-    def __init__(self, batch: JudgedBatch, limit: float, progress: Callable[[int], None]) -> None:
+    def __init__(self, batch: ExactBatch, limit: float, progress: Callable[[int], None]) -> None:
         self._batch, self._limit, self._progress = batch, limit, progress
         self._drifts: dict[frozenset[str], float] = {}
         of_outputs = [term for term in batch.terms if term.value in batch.program.outputs.values()]
@@ -40,14 +40,14 @@ class FusionSearch:
             self._batch = replace(batch, terms=of_outputs)
             if self._drift(()) <= limit:
                 self._batch, self._drifts = batch, {}
-        self._judged = [term.value for term in self._batch.terms]
+        self._judged = self._batch.judged
         computed = (name for step in batch.steps if not step.given for name in step.outputs)
         self._tensors = [name for name in computed if name not in self._judged]
 
     def _run(self, exposed: Collection[str]) -> dict[str, Value]:
         self._progress(len(self._drifts))
         program = self._batch.program
-        return program.optimized([*program.outputs.values(), *(term.value for term in self._batch.terms), *exposed])
+        return program.optimized([*program.outputs.values(), *self._batch.judged, *exposed])
 
     def _drift(self, exposed: Collection[str]) -> float:
         """Inf for NaN too, so that it compares as large."""

@@ -1,8 +1,8 @@
 """Recomputing every layer: as it ran, and alone in both memory layouts."""
 
 import math
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Literal
 
@@ -11,10 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bndiag.cases.starting import Started
 from bndiag.errors import CannotRun, Unsupported
 from bndiag.exact.spilling import evict
 from bndiag.explain.rounding.recompute import SAMPLED_ELEMENTS, SAMPLED_LATER, ExactGroups, ExactLayer
 from bndiag.graph.model import Layer
+from bndiag.measures.criteria import Criteria
 from bndiag.numerics.batch_norm import PARAMETER_NAMES, Parameters
 from bndiag.numerics.oracle import Oracle
 from bndiag.options.settings import Settings
@@ -29,6 +31,8 @@ from bndiag.runtimes.runtime import LAYOUTS, runtime_for
 from bndiag.support.wording import some
 
 _DRAWN_SHAPES = {2: (128,), 3: (2, 64), 4: (2, 8, 8), 5: (2, 4, 4, 4)}  # without the channel axis
+_LAYERS_AHEAD = 2
+"""A GPU reduces so many later layers while the host finishes one."""
 
 
 class LayerChecks:
@@ -73,18 +77,31 @@ class LayerChecks:
             provider=provider.name if provider else None,
         )
 
+    def describe_run(self, started: Started, criteria: Criteria, assumptions: Iterable[str]) -> Run:
+        feed = started.feed
+        return replace(
+            self.describe((*started.assumptions, *assumptions)),
+            precision=criteria.precision,
+            tolerance=criteria.tolerance,
+            input_source=feed.source,
+            inputs=feed.description,
+            samples=feed.samples,
+            placement=dict(started.runner.placement),
+        )
+
     def add_run(self, program: Program, actual: Mapping[str, Value]) -> None:
         layers, values = {layer.id: layer for layer in program.layers}, {**actual, **program.inputs}
         sites = [site for site in program.sites if not site.folded and is_float(actual.get(site.output))]
         sites = [site for site in sites if actual[site.output].numel()]
         self._done, self._total = 0, sum(actual[site.output].numel() for site in sites)
-        for site in sites:
-            evict()
+        calls, pending = [], deque[Callable[[], None]]()
+        for site in sites:  # Reading parameters waits for a GPU, so it comes before any reduction.
             try:
-                parameters = site_parameters(program, site, layers[site.layer], values)
+                calls.append((site, site_parameters(program, site, layers[site.layer], values)))
             except Unsupported as reason:
                 self._failures["the recomputation", str(reason)].append(site.layer)
-                continue
+        for site, parameters in calls:
+            evict()
             layer, y = layers[site.layer], actual[site.output]
             x = (
                 batch_norm.sum_before(program, site, values)
@@ -93,9 +110,13 @@ class LayerChecks:
             )
             if layer.norm.stores_statistics:
                 x, y = (batch_norm.channel_first(tensor, layer) for tensor in (x, y))
-                self._check(layer, parameters, x, y, uses_batch_statistics(site, layer))
+                pending.append(self._start(layer, parameters, x, y, uses_batch_statistics(site, layer)))
             else:
                 self._check_groups(layer, x, y, "run")
+            while len(pending) > _LAYERS_AHEAD * (y.is_cuda and not self._settings.exact):
+                pending.popleft()()
+        for finish in pending:
+            finish()
 
     def add_drawn(self, layers: Sequence[Layer]) -> None:
         """A layer that did not run gets inputs drawn from the normal distribution that its statistics describe."""
@@ -114,7 +135,7 @@ class LayerChecks:
                 x = parameters.mean + np.sqrt(np.maximum(parameters.variance, 0)) * noise
             drawn = torch.from_numpy(x).movedim(-1, 1).contiguous()
             drawn = drawn.to(self._target.exact_device, self._target.dtype_of(layer))
-            self._check(layer, parameters, drawn, None, layer.mode != "inference")
+            self._start(layer, parameters, drawn, None, layer.mode != "inference")()
 
     def _oracle(self, layer: Layer, parameters: Parameters) -> Oracle:
         known = self._oracles.get(layer.id)
@@ -133,7 +154,7 @@ class LayerChecks:
     def _check_groups(self, layer: Layer, x: Tensor, y: Tensor, source: Literal["run", "statistics"]) -> None:
         oracle = self._oracle(layer, layer.parameters)
         exact = ExactGroups(oracle, x, layer.norm, y.dtype == torch.float64, layer.one_pass)
-        (residuals,) = exact.residuals([y], None if self._settings.exact else self._random, self._advance)
+        (residuals,) = exact.start_residuals([y], self._random, self._settings.exact, self._advance)()
         found = Recomputed(source, residuals, {}, x.numel(), exact.checked, exact.spread)
         if (before := self.recomputed.get(layer.id)) and before.spread:
             counts = before.elements + found.elements, before.mpmath_checked + found.mpmath_checked
@@ -151,33 +172,43 @@ class LayerChecks:
         self._check_groups(replace(layer, norm=norm), x, y, "statistics")
 
     @torch.no_grad()
-    def _check(self, layer: Layer, parameters: Parameters, x: Tensor, y: Tensor | None, training: bool) -> None:
-        before = self.recomputed.get(layer.id)
+    def _start(
+        self, layer: Layer, parameters: Parameters, x: Tensor, y: Tensor | None, training: bool
+    ) -> Callable[[], None]:
+        """Calling the result finishes the check."""
+        is_known = layer.id in self.recomputed
         if x.ndim < 2 or x.shape[1] != parameters.scale.size:
             x = batch_norm.by_channel(x, parameters.scale.size)
         runs = {}
-        for layout in () if before else LAYOUTS[: 1 if x.ndim == 2 else 2]:
+        for layout in () if is_known else LAYOUTS[: 1 if x.ndim == 2 else 2]:
             try:
                 runs[layout] = self._runtime.batch_norm(layer, parameters, x, layout, training)
             except CannotRun as error:
                 self._failures[f"the {layout} kernel", str(error)].append(layer.id)
         outputs = ([] if y is None else [y]) + [run.output.to(x.device) for run in runs.values()]
         if not outputs:
-            return
-        oracle = self._oracle(layer, parameters)
-        exact = ExactLayer(oracle, x, training, SAMPLED_LATER if before else SAMPLED_ELEMENTS)
-        residuals = exact.residuals(outputs, None if self._settings.exact else self._random, self._advance)
-        alone = zip(runs.items(), residuals[len(outputs) - len(runs) :], strict=True)
-        layouts: dict[str, tuple] = {layout: (run.kernel, residuals) for (layout, run), residuals in alone}
-        if y is None:
-            worse = residuals[int(np.argmax([residual.relative_error for residual in residuals]))]
-            self.recomputed[layer.id] = Recomputed("statistics", worse, layouts, x.numel(), exact.checked)
-        elif before is None:
-            self.recomputed[layer.id] = Recomputed("run", residuals[0], layouts, x.numel(), exact.checked)
-        elif before.residuals.squared_error.shape == residuals[0].squared_error.shape:
-            self.recomputed[layer.id] = replace(
-                before,
-                residuals=before.residuals + residuals[0],
-                elements=before.elements + x.numel(),
-                mpmath_checked=before.mpmath_checked + exact.checked,
-            )
+            return lambda: None
+        exact = ExactLayer(
+            self._oracle(layer, parameters), x, training, SAMPLED_LATER if is_known else SAMPLED_ELEMENTS
+        )
+        started = exact.start_residuals(outputs, self._random, self._settings.exact, self._advance)
+
+        @torch.no_grad()
+        def finish() -> None:
+            residuals, before = started(), self.recomputed.get(layer.id)
+            alone = zip(runs.items(), residuals[len(outputs) - len(runs) :], strict=True)
+            layouts: dict[str, tuple] = {layout: (run.kernel, own) for (layout, run), own in alone}
+            if y is None:
+                worse = residuals[int(np.argmax([residual.relative_error for residual in residuals]))]
+                self.recomputed[layer.id] = Recomputed("statistics", worse, layouts, x.numel(), exact.checked)
+            elif before is None:
+                self.recomputed[layer.id] = Recomputed("run", residuals[0], layouts, x.numel(), exact.checked)
+            elif before.residuals.squared_error.shape == residuals[0].squared_error.shape:
+                self.recomputed[layer.id] = replace(
+                    before,
+                    residuals=before.residuals + residuals[0],
+                    elements=before.elements + x.numel(),
+                    mpmath_checked=before.mpmath_checked + exact.checked,
+                )
+
+        return finish

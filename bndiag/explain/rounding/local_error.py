@@ -12,7 +12,8 @@ from bndiag.errors import Unsupported
 from bndiag.exact.exact_run import exact_results
 from bndiag.exact.spilling import evict, spilled
 from bndiag.graph.steps import Step
-from bndiag.measures.error_sums import ErrorSum, compact, difference, peak, start_difference
+from bndiag.judge.exact_batch import check_shapes
+from bndiag.measures.error_sums import ErrorSum, compact, difference, peak, start_difference, start_peak, worst
 from bndiag.rules.evidence import NonFinite
 from bndiag.runtimes.program import Program, Value, is_inexact
 
@@ -22,17 +23,15 @@ _STEPS_AHEAD = 32
 
 @dataclass
 class LocalErrors:
-    """`sums`, `peaks`, `stops` and `non_finite` go by step; `tensors`, `finite` and `origins` by value.
+    """`sums`, `peaks` and `non_finite` go by step; `tensors`, `finite` and `origins` by value.
 
-    `stops` says why the exact run cannot pass a step. `origins` names the step that first made the
-    NaN or Inf that a value holds, and `non_finite` describes those steps.
+    `origins` names the step that first made the NaN or Inf that a value holds, and `non_finite` describes those steps.
     """
 
     sums: dict[str, ErrorSum] = field(default_factory=dict)
     tensors: dict[str, Tensor] = field(default_factory=dict)
     finite: set[str] = field(default_factory=set)
     peaks: dict[str, float] = field(default_factory=dict)
-    stops: dict[str, str] = field(default_factory=dict)
     origins: dict[str, str] = field(default_factory=dict)
     non_finite: dict[str, NonFinite] = field(default_factory=dict)
 
@@ -66,13 +65,12 @@ def local_errors(program: Program, actual: Mapping[str, Value], keep: bool = Tru
     absent = {name for step in program.steps for name in step.outputs} - actual.keys()
     for step in program.steps:
         evict()
-        if not absent.isdisjoint(step.inputs) or (step.given and absent.isdisjoint(step.outputs)):
+        if not absent.isdisjoint(step.inputs) or step.given:
             continue
         try:
             results = exact_results(program, step, values)
             check_shapes(results, actual)
-        except Unsupported as reason:
-            found.stops[step.name] = str(reason)
+        except Unsupported:
             continue
         for name, exact in results.items():
             if is_inexact(exact):
@@ -83,12 +81,15 @@ def local_errors(program: Program, actual: Mapping[str, Value], keep: bool = Tru
     return found
 
 
-def check_shapes(results: Mapping[str, Value], actual: Mapping[str, Value]) -> None:
-    for name, exact in results.items():
-        if name not in actual:
-            raise Unsupported("the backend did not compute it")
-        if isinstance(exact, Tensor) and exact.shape != actual[name].shape:
-            raise Unsupported("its exact result has another shape than the backend's")
+def peaks_of(program: Program, actual: Mapping[str, Value]) -> dict[str, float]:
+    """The `LocalErrors.peaks` alone, with NaN and Inf among them. They need no exact run."""
+    steps = (step for step in program.steps if not step.given)
+    found = [(step.name, actual[name]) for step in steps for name in step.outputs if is_inexact(actual.get(name))]
+    sizes = torch.stack([start_peak(x).double() for _, x in found]).tolist() if found else []
+    peaks: dict[str, float] = {}
+    for (step, _), size in zip(found, sizes, strict=True):
+        peaks[step] = worst(size, peaks.get(step, 0))
+    return peaks
 
 
 def _add(found: LocalErrors, step: Step, name: str, error: Tensor | None, total: ErrorSum, largest: float) -> None:

@@ -1,12 +1,13 @@
 """The scan of a float model: starting it, running all its batches, and collecting the measurements."""
 
 import gc
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
 import torch
 
+from bndiag.cases.batches import batches
 from bndiag.cases.candidates import candidate_feeds
 from bndiag.cases.feed import Feed
 from bndiag.cases.footprint import is_worth_spilling
@@ -17,32 +18,29 @@ from bndiag.explain.rounding.error_paths import downstream_paths
 from bndiag.explain.rounding.layer_checks import LayerChecks
 from bndiag.explain.rounding.moments import add_moments
 from bndiag.explain.rounding.reruns import with_reruns
-from bndiag.explain.rounding.scan import FAKE_QUANTIZED, RoundingScan
+from bndiag.explain.rounding.scan import FAKE_QUANTIZED, Depth, RoundingScan
 from bndiag.explain.rounding.suspects import conclude
-from bndiag.explain.scanning import batches_with_progress
 from bndiag.explain.statistics.gap import FEWEST_SAMPLES, Gap, stored_layers
 from bndiag.graph.model import Layer, Model
 from bndiag.job import Inputs
-from bndiag.judge.verdict import tolerance_of
+from bndiag.judge.exact_check import ExactCheck
 from bndiag.numerics.batch_norm import CANCELLATION_LIMIT
 from bndiag.options.settings import Settings
-from bndiag.records import Run, Skipped
+from bndiag.records import Drift, Run, Skipped
 from bndiag.rules.evidence import ALL_OUTPUTS, Measurements, Moments
 from bndiag.runtimes.devices import batch_elements
 from bndiag.runtimes.program import Target
 from bndiag.runtimes.targets import candidate_targets, close_runner
-from bndiag.support.memory import release_memory
 from bndiag.support.wording import some
 
 _SHRINK = 4
 """Each attempt that runs out of memory costs a start, so batches shrink fast."""
 
 
-def measure(model: Model, inputs: Inputs, settings: Settings, blames_rounding: bool = True) -> Measurements:
-    """Without `blames_rounding`, a drift that is ordinary rounding is not split into shares."""
+def measure(model: Model, inputs: Inputs, settings: Settings, depth: Depth = "shares") -> Measurements:
     try:
         with torch.inference_mode(False):
-            return _measure(model, inputs, settings, blames_rounding)
+            return _measure(model, inputs, settings, depth)
     except torch.OutOfMemoryError:
         raise BndiagError(
             f"{model.path}: the GPU ran out of memory; pass a smaller --batch-size or --shape, or --device cpu"
@@ -50,7 +48,7 @@ def measure(model: Model, inputs: Inputs, settings: Settings, blames_rounding: b
 
 
 def _in_batches_that_fit(
-    model: Model, targets: Sequence[Target], feeds: Sequence[Feed], settings: Settings, blames_rounding: bool
+    model: Model, targets: Sequence[Target], feeds: Sequence[Feed], settings: Settings, depth: Depth
 ) -> Measurements:
     """When the GPU runs out of memory, the scan restarts with smaller batches, unless the user chose their size."""
     feed, elements, notes = feeds[0], batch_elements(targets[0].exact_device), tuple[str, ...]()
@@ -58,7 +56,8 @@ def _in_batches_that_fit(
         try:
             with ExitStack() as stack:
                 started = start(model, targets, feeds, settings.seed, elements)
-                return _scanned(model, started, settings, notes, stack, blames_rounding)
+                started.assumptions += notes
+                return _scanned(model, started, settings, depth, stack)
         except torch.OutOfMemoryError:
             samples = min(feed.samples, elements // feed.sample_elements)
             if settings.batch_size or feed.sample_elements == 1 or samples <= 1:
@@ -70,7 +69,7 @@ def _in_batches_that_fit(
         torch.cuda.empty_cache()
 
 
-def _measure(model: Model, inputs: Inputs, settings: Settings, blames_rounding: bool) -> Measurements:
+def _measure(model: Model, inputs: Inputs, settings: Settings, depth: Depth) -> Measurements:
     targets = candidate_targets(model, settings)
     if model.source is None:
         unused = Skipped("the given inputs", "the model cannot be run from this file", "not-run")
@@ -79,9 +78,7 @@ def _measure(model: Model, inputs: Inputs, settings: Settings, blames_rounding: 
         reason = f"the parameters of {some(unset, 2)} come from the model's inputs; pass those with --input"
     else:
         try:
-            return _in_batches_that_fit(
-                model, targets, candidate_feeds(model, inputs, settings), settings, blames_rounding
-            )
+            return _in_batches_that_fit(model, targets, candidate_feeds(model, inputs, settings), settings, depth)
         except CannotRun as error:
             if inputs is not None or settings.shapes:
                 raise failure_to_run(model, error, settings, inputs) from error
@@ -120,86 +117,84 @@ def _is_suspect(layer: Layer) -> bool:
     return layer.norm.stores_statistics and not layer.missing and bool((layer.cancellation >= CANCELLATION_LIMIT).any())
 
 
-def _scanned(
-    model: Model, started: Started, settings: Settings, notes: tuple[str, ...], stack: ExitStack, blames_rounding: bool
-) -> Measurements:
-    scan, feed = RoundingScan(started, settings, blames_rounding), started.feed
-    target, checks = scan.target, scan.checks
+def _scanned(model: Model, started: Started, settings: Settings, depth: Depth, stack: ExitStack) -> Measurements:
+    feed, target = started.feed, started.runner.target
     in_runtime: dict[str, str] = {}
     layers: dict[str, Layer] = {}
     seen: dict[str, Moments] = {}
     gap: Gap | None = None
     guessed, explains = set[str](), not settings.verdict_only
-    for batch in batches_with_progress(started, settings):
-        program, actual, samples = batch.program, batch.actual, batch.samples
+    for batch in batches(started, settings.progress):
+        program, actual = batch.program, batch.actual
         if not batch.first and is_worth_spilling(program, actual):
             stack.enter_context(spilling())
         spill(actual.values())
-        if samples == batch.total:  # Otherwise the peak of memory has been reached already.
+        if batch.samples == batch.total:  # Otherwise the peak of memory has been reached already.
             started.runner.rest()
-            release_memory()
-        layers |= {layer.id: layer for layer in program.layers if layer.id not in checks.recomputed}
+        if not batch.first:
+            check = ExactCheck(started, batch, settings)
+            scan = RoundingScan(check, target, settings, depth)
+            # In a comparison, both sides have the same statistics, or the difference is the finding.
+            is_asked = explains and depth == "shares" and feed.source == "given" and feed.samples >= FEWEST_SAMPLES
+            if is_asked and not program.opaque and stored_layers(program.layers):
+                gap = Gap(model, started, batch, check.criteria, settings)
+        layers |= {layer.id: layer for layer in program.layers if layer.id not in scan.checks.recomputed}
         if explains and feed.source == "given":
-            add_moments(seen, program, actual, samples)
-        may_spare = settings.spares_sound_layers and not blames_rounding
-        if may_spare and not batch.first and not any(map(_is_suspect, program.layers)):
+            add_moments(seen, program, actual, batch.samples)
+        if depth == "suspects" and not batch.first and not any(map(_is_suspect, program.layers)):
             stored = [layer for layer in layers.values() if not layer.is_guessed]
-            run = scan.describe(target.precision, scan.expected.tolerance, notes)
-            seen = seen if samples == batch.total else {}
+            run, seen = (
+                scan.checks.describe_run(started, check.criteria, ()),
+                seen if batch.samples == batch.total else {},
+            )
             return Measurements(stored, run, seen=seen, skipped=program.skipped, compared="outputs")
         if explains:
-            checks.add_run(program, actual)
+            scan.checks.add_run(program, actual)
         if program.opaque:
-            scan.skip("drift and shares", f"the module cannot be followed: {program.opaque}", "exact-run")
+            check.skip("drift and shares", f"the module cannot be followed: {program.opaque}", "exact-run")
         else:
             guessed |= {layer.id for layer in program.layers if layer.is_guessed}
             scan.add(batch)
-            # In a comparison, both sides have the same statistics, or the difference is the finding.
-            is_asked = explains and blames_rounding and feed.source == "given" and feed.samples >= FEWEST_SAMPLES
-            if is_asked and not batch.first and stored_layers(program.layers):
-                gap = Gap(model, started, batch, scan.criteria, settings)
-        scan.skipped |= dict.fromkeys(program.skipped)
+        check.skipped |= dict.fromkeys(program.skipped)
         in_runtime |= {step.name: step.op for step in program.steps if step.name in program.in_runtime}
         del batch, program, actual  # Only one batch is in memory at a time.
     settings.progress("samples", feed.samples, feed.samples)
-
-    layers = {name: layer for name, layer in layers.items() if name in checks.recomputed or name not in guessed}
-    parts = scan.parts()
-    tolerance = tolerance_of(scan.expected, target, settings)
-    drift, suspects = conclude(scan, list(layers.values()), parts, tolerance)
-    if drift and explains:
-        drift = with_reruns(drift, scan, list(layers.values()))
-    not_compared = scan.not_compared
-    if drift is None and not not_compared:
-        not_compared = {ALL_OUTPUTS: next(skipped.reason for skipped in scan.skipped if skipped.kind == "exact-run")}
-    assumptions = (*notes, *scan.expected.assumptions, *scan.assumptions)
     if in_runtime:
         operators = some(dict.fromkeys(in_runtime.values()))
-        assumptions += (f"the runtime's own result is taken as exact for {operators}, which bndiag cannot recompute",)
-    paths: Mapping[str, Sequence[str]] = {}
-    if worst := scan.worst_batch:
-        paths = downstream_paths(worst.steps, worst.program.sites, worst.exact, scan.part_of)
-    statistics = None
+        note = f"the runtime's own result is taken as exact for {operators}, which bndiag cannot recompute"
+        check.assumptions[note] = None
+    found = [layer for name, layer in layers.items() if name in scan.checks.recomputed or name not in guessed]
+    return replace(_explained(check.drift(), scan, started, found, gap), seen=seen)
+
+
+def _explained(
+    drift: Drift | None, scan: RoundingScan, started: Started, layers: Sequence[Layer], gap: Gap | None
+) -> Measurements:
+    check, checks, feed, explains = scan.check, scan.checks, started.feed, not scan.settings.verdict_only
+    parts, suspects, statistics = scan.parts(), list[str](), None
+    if drift and explains:
+        drift, suspects = conclude(drift, scan, layers, parts)
+        drift = with_reruns(drift, scan, layers)
     try:
         statistics = gap.measured() if gap and drift else None
     except (Unsupported, CannotRun) as error:
-        scan.skip("the outputs on fresh statistics", str(error), "statistics")
+        check.skip("the outputs on fresh statistics", str(error), "statistics")
     if drift and feed.labels is not None and not drift.score:
-        scan.skip("the DataLoader's labels", "they suit no output; score them with a metric", "statistics")
-    skipped = list(scan.skipped)
-    idle = [layer for layer in layers.values() if layer.id not in checks.recomputed and not layer.fold]
-    if idle and explains:
+        check.skip("the DataLoader's labels", "they suit no output; score them with a metric", "statistics")
+    if explains and (idle := [layer for layer in layers if layer.id not in checks.recomputed and not layer.fold]):
         checks.add_drawn(idle)
         reason = "no step of the run is this layer alone, so its inputs were drawn from its statistics"
-        skipped.append(
-            Skipped(f"the real inputs and share of {some((layer.id for layer in idle), 2)}", reason, "shares")
-        )
+        check.skip(f"the real inputs and share of {some((layer.id for layer in idle), 2)}", reason, "shares")
+    if 0 < scan.traced_samples < feed.samples:
+        note = f"the steps' errors and shares are those of {scan.traced_samples:,} samples; the others drift alike"
+        check.assumptions[note] = None
+    worst = scan.worst_batch if explains else None
     return Measurements(
-        layers=list(layers.values()),
-        run=scan.describe(scan.expected.name, tolerance, assumptions),
+        layers=layers,
+        run=checks.describe_run(started, check.criteria, check.assumptions),
         recomputed=checks.recomputed,
         parts=parts,
-        paths=paths,
+        paths=downstream_paths(worst.steps, worst.program.sites, worst.exact, scan.part_of) if worst else {},
         drift=drift,
         suspects=suspects,
         non_finite=scan.non_finite,
@@ -207,10 +202,9 @@ def _scanned(
         part_of=scan.part_of,
         fake_quantized=[part for part, kind in scan.kinds.items() if kind == FAKE_QUANTIZED],
         peaks=scan.peaks,
-        seen=seen,
         seen_fresh=gap.seen if gap else {},
         statistics=statistics,
-        skipped=skipped + checks.skipped,
+        skipped=[*check.skipped, *checks.skipped],
         compared="outputs",
-        not_compared=not_compared,
+        not_compared=check.not_compared,
     )

@@ -20,7 +20,8 @@ _VISIBLE = 100
 
 
 def moments_of(x: Tensor, layer: Layer) -> Moments:
-    both = torch.stack(batch_norm.batch_moments(layer.norm.channels(x.detach(), layer.channel_count).double()))
+    data = layer.norm.channels(x.detach(), layer.channel_count).double()
+    both = torch.stack(torch.batch_norm_update_stats(data, None, None, 0.0))  # It is several times as fast as var_mean.
     return Moments(x.numel() // layer.channel_count, *both.cpu().numpy())
 
 

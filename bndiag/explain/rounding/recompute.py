@@ -15,6 +15,7 @@ from bndiag.numerics.formats import Array, FloatFormat, format_of
 from bndiag.numerics.oracle import Oracle, all_outputs, nearest_float
 from bndiag.rules.evidence import Residuals, Spread
 from bndiag.runtimes import batch_norm
+from bndiag.runtimes.devices import start_fetch
 
 SAMPLED_ELEMENTS, SAMPLED_LATER = 32, 2
 """The elements checked in a layer's first batch and in later ones. mpmath is slow, and a bug would touch most."""
@@ -25,17 +26,17 @@ _EXPONENT_BITS = 0x7FF << 52
 
 @dataclass(frozen=True)
 class Reduction:
-    """An output's residuals, and the size of each channel's terms.
+    """An output's residuals, the size of each channel's terms, and some elements for mpmath to check.
 
-    `x` and `exact` are (samples, channels, positions), with every element or each part's worst, and `worst` is
-    an index into them.
+    The first of those is the worst, and `worst` is its flat index.
     """
 
     residuals: Residuals
     term_size: Array
-    x: Tensor
-    exact: Tensor
-    worst: tuple[int, ...]
+    worst: int
+    channels: Array
+    x: Array
+    bulk: Array
 
 
 class ExactLayer:
@@ -53,7 +54,7 @@ class ExactLayer:
         self.checked = 0
 
     def _on_device(self, *vectors: Array) -> Tensor:
-        return torch.from_numpy(np.stack(vectors)).to(self._x.device)
+        return torch.from_numpy(np.stack(vectors)).to(self._x.device, non_blocking=True)
 
     @cached_property
     def _exact(self) -> tuple[Tensor, Tensor | None]:
@@ -67,71 +68,74 @@ class ExactLayer:
         high, low = double_double.normalize(self._x, mean, gain, gain_low, bias)
         return torch.where(low.isfinite(), high, plain), low.nan_to_num(0, 0, 0)
 
-    def reduce(self, y: Tensor) -> Reduction:
-        """`error_ulps` is in ulps of the exact result, or of the channel's scale or bias if larger, since
+    def start(self, y: Tensor, random: np.random.Generator) -> Callable[[], Reduction]:
+        """Reduces the output without waiting for a GPU, which the result does when it is called.
+
+        `error_ulps` is in ulps of the exact result, or of the channel's scale or bias if larger, since
         a result near 0 says little. `term_ulps` is in ulps of the channel's largest of x * gain,
         mean * gain and bias: about 1 for a sound kernel, however much it cancels.
         """
         p, stored, y = self._oracle.parameters, format_of(y.dtype), y.reshape(self._x.shape)
         floor = np.maximum(np.maximum(np.abs(p.scale), np.abs(p.bias)), stored.smallest_normal)
-        in_one_pass = None if "_exact" in vars(self) else self._reduce_fused(y, floor, stored)
-        return in_one_pass or self._reduce_eager(y, floor, stored)
+        constants = self._on_device(self._mean, self._gain, p.bias, floor)
 
-    def _reduce_fused(self, y: Tensor, floor: Array, stored: FloatFormat) -> Reduction | None:
-        constants = self._on_device(self._mean, self._gain, self._oracle.parameters.bias, floor)
-        if (parts := fused.batch_norm_parts(self._x, y, constants)) is None:
-            return None
-        figures = parts.sums.sum((1, 3)).flatten(), parts.maxima.amax((1, 3)).flatten(), parts.maxima[0].argmax()[None]
-        fetched = torch.cat(figures).cpu().numpy()  # in one wait for the GPU
-        if not np.isfinite(fetched).all():
-            return None
-        worst = tuple(map(int, np.unravel_index(int(fetched[-1]), parts.x_at_worst.shape)))
-        return self._reduction(
-            fetched[:-1].reshape(-1, floor.size), stored, parts.x_at_worst, parts.exact_at_worst, worst
-        )
+        def eager() -> Callable[[], Reduction]:
+            return self._fetch(self._figures(y, constants[-1]), stored, random)
 
-    def _reduce_eager(self, y: Tensor, floor: Array, stored: FloatFormat) -> Reduction:
+        if "_exact" in vars(self) or (figures := fused.batch_norm_figures(self._x, y, constants)) is None:
+            return eager()
+        fetched = self._fetch(figures, stored, random)
+        return lambda: found if np.isfinite((found := fetched()).residuals.squared_error).all() else eager()()
+
+    def _figures(self, y: Tensor, floor: Tensor) -> fused.Figures:
         high, low = self._exact
         error = y.to(torch.float64, copy=True).sub_(high)
         error = (error if low is None else error.sub_(low)).abs_()
-        max_abs = error.amax((0, 2))
-        channel = int(max_abs.argmax())
-        sample, position = divmod(int(error[:, channel].argmax()), error.shape[2])
+        by_row = error.amax(2)
+        row = by_row.argmax()[None]
+        worst = row * error.shape[2] + error.flatten(0, 1).index_select(0, row).argmax()
         squares = [torch.linalg.vector_norm(tensor, dim=(0, 2)) ** 2 for tensor in (error, high)]
-        powers = high.abs().clamp_(min=self._on_device(floor).T)
+        powers = high.abs().clamp_(min=floor[:, None])
         powers.view(torch.int64).bitwise_and_(_EXPONENT_BITS)
         peaks = torch.maximum(self._x.amax((0, 2)), -self._x.amin((0, 2))).double()
-        columns = torch.stack([*squares, max_abs, error.div_(powers).amax((0, 2)), peaks]).cpu().numpy()
-        return self._reduction(columns, stored, self._x, high, (sample, channel, position))
+        return fused.Figures([*squares, by_row.amax(0), error.div_(powers).amax((0, 2)), peaks], self._x, high, worst)
 
-    def _reduction(
-        self, columns: Array, stored: FloatFormat, x: Tensor, exact: Tensor, worst: tuple[int, ...]
-    ) -> Reduction:
-        """`columns` are the sums and the maxima of `fused.PartFigures`, by channel."""
-        squared_error, squared_size, max_abs, scaled_error, peaks = columns
-        with np.errstate(all="ignore"):
-            terms = np.maximum(peaks, np.abs(self._mean)) * np.abs(self._gain)
-            terms = np.maximum(terms, np.abs(self._oracle.parameters.bias))
-            term_ulps = max_abs / np.where(terms < np.inf, stored.ulp(terms), np.inf)
-            error_ulps = scaled_error * 2.0**stored.fraction_bits
-        residuals = Residuals(squared_error, squared_size, max_abs, error_ulps, term_ulps)
-        return Reduction(residuals, terms, x, exact, worst)
+    def _fetch(
+        self, figures: fused.Figures, stored: FloatFormat, random: np.random.Generator
+    ) -> Callable[[], Reduction]:
+        _, channel_count, length = figures.x.shape
+        picks = torch.from_numpy(random.integers(figures.x.numel(), size=self._sampled))
+        picks = torch.cat([figures.worst, picks.to(self._x.device, non_blocking=True)])
+        if self._training:  # Each channel's statistics cost as much as all its elements.
+            channels = picks // length % channel_count
+            picks += (channels[:1] - channels) * length
+        fetched = start_fetch(torch.cat([*figures.by_channel, picks, figures.x.take(picks), figures.exact.take(picks)]))
+
+        def reduction() -> Reduction:
+            by_channel, picked = np.split(fetched(), [-3 * (self._sampled + 1)])
+            squared_error, squared_size, max_abs, scaled_error, peaks = by_channel.reshape(-1, channel_count).copy()
+            with np.errstate(all="ignore"):
+                terms = np.maximum(peaks, np.abs(self._mean)) * np.abs(self._gain)
+                terms = np.maximum(terms, np.abs(self._oracle.parameters.bias))
+                term_ulps = max_abs / np.where(terms < np.inf, stored.ulp(terms), np.inf)
+                error_ulps = scaled_error * 2.0**stored.fraction_bits
+            places, x, bulk = picked.reshape(3, -1)
+            distinct = np.sort(np.unique(places, return_index=True)[1])
+            channels = places[distinct].astype(np.int64) // length % channel_count
+            residuals = Residuals(squared_error, squared_size, max_abs, error_ulps, term_ulps)
+            return Reduction(residuals, terms, int(places[0]), channels, x[distinct], bulk[distinct])
+
+        return reduction
 
     def spot_check(self, reduction: Reduction, random: np.random.Generator) -> bool:
         """Whether mpmath agrees with the bulk on the worst element and on a sample of others."""
-        samples, channels, positions = (random.integers(size, size=self._sampled) for size in reduction.x.shape)
-        batch = None
-        if self._training:  # each channel's statistics cost as much as all its elements
-            channels[:], batch = reduction.worst[1], self._x[:, reduction.worst[1]].flatten().double().cpu().numpy()
-        sampled = map(tuple, np.column_stack([samples, channels, positions]).tolist())
-        picked = np.array(list({reduction.worst, *sampled})).T
-        index = tuple(torch.from_numpy(picked).to(self._x.device))
-        x, bulk = torch.stack([reduction.x[index].double(), reduction.exact[index]]).cpu().numpy()
-        lines = {channel: self._oracle.line(channel, batch) for channel in set(picked[1].tolist())}
-        exact = np.array([nearest_float(lines[at].at(value)) for at, value in zip(picked[1], x.tolist(), strict=True)])
-        self.checked = x.size
+        channels, bulk = reduction.channels.tolist(), reduction.bulk
+        batch = self._x[:, channels[0]].flatten().double().cpu().numpy() if self._training else None
+        lines = {channel: self._oracle.line(channel, batch) for channel in set(channels)}
+        exact = np.array([nearest_float(lines[at].at(x)) for at, x in zip(channels, reduction.x.tolist(), strict=True)])
+        self.checked = len(channels)
         with np.errstate(invalid="ignore"):
-            close = np.abs(bulk - exact) <= _AGREEMENT * reduction.term_size[picked[1]]
+            close = np.abs(bulk - exact) <= _AGREEMENT * reduction.term_size[channels]
         return bool(np.all(close | ~(np.isfinite(bulk) | np.isfinite(exact))))
 
     def check_all(self, advance: Callable[[int], None]) -> None:
@@ -142,21 +146,26 @@ class ExactLayer:
         high, low = parts.reshape(2, channels, samples, -1).transpose(1, 2).to(self._x.device)
         self._exact, self.checked = (high, low), rows.size
 
-    def residuals(
-        self, outputs: Sequence[Tensor], random: np.random.Generator | None, advance: Callable[[int], None]
-    ) -> list[Residuals]:
-        """mpmath checks a sample of the elements, or all of them if it disagrees or if `random` is None.
+    def start_residuals(
+        self, outputs: Sequence[Tensor], random: np.random.Generator, checks_all: bool, advance: Callable[[int], None]
+    ) -> Callable[[], list[Residuals]]:
+        """mpmath checks a sample of the elements, and all of them if it disagrees.
 
         Outputs that are equal, as two layouts often give, are reduced once.
         """
-        if random is None or not self.spot_check(first := self.reduce(outputs[0]), random):
-            self.check_all(advance)
-            first = self.reduce(outputs[0])
-        found = [first.residuals]
-        for y in outputs[1:]:
-            same = (residuals for other, residuals in zip(outputs, found, strict=False) if _equal(y, other))
-            found.append(next(same, None) or self.reduce(y).residuals)
-        return found
+        started = None if checks_all else self.start(outputs[0], random)
+
+        def residuals() -> list[Residuals]:
+            if started is None or not self.spot_check(first := started(), random):
+                self.check_all(advance)
+                first = self.start(outputs[0], random)()
+            found = [first.residuals]
+            for y in outputs[1:]:
+                same = (known for other, known in zip(outputs, found, strict=False) if _equal(y, other))
+                found.append(next(same, None) or self.start(y, random)().residuals)
+            return found
+
+        return residuals
 
 
 class ExactGroups(ExactLayer):
@@ -165,6 +174,7 @@ class ExactGroups(ExactLayer):
     def __init__(self, oracle: Oracle, x: Tensor, norm: Norm, judges_itself: bool, one_pass: bool) -> None:
         """With `judges_itself`, the run is in float64 too. With `one_pass`, it squares `x` itself."""
         self._oracle, self._norm, self.checked, p = oracle, norm, 0, oracle.parameters
+        self._sampled, self._training = 0, False
         self._x, (groups, axes) = norm.channels(x, p.scale.size), norm.groups(x.double(), p.scale.size)
         self._judges_itself, (mean, variance) = judges_itself, norm.moments(groups, axes)
         numbers = torch.arange(mean.numel(), dtype=torch.int32, device=x.device).reshape(mean.shape)
@@ -186,9 +196,9 @@ class ExactGroups(ExactLayer):
         return self._on_device(*self._oracle.group_outputs(group, channels, values, self._norm.formula))
 
     def spot_check(self, reduction: Reduction, random: np.random.Generator) -> bool:
-        members = (self._group_of == self._group_of[reduction.worst]).flatten().nonzero()[:, 0]
+        members = (self._group_of == self._group_of.flatten()[reduction.worst]).flatten().nonzero()[:, 0]
         picked = members[random.permutation(len(members))[:SAMPLED_ELEMENTS]]
-        gaps = self._by_mpmath(members, picked)[0] - reduction.exact.flatten()[picked]
+        gaps = self._by_mpmath(members, picked)[0] - self._exact[0].flatten()[picked]
         self.checked = len(picked)
         is_close = not gaps.nan_to_num(0, 0, 0).abs().max() > _AGREEMENT * reduction.term_size.max()
         return is_close and not self._judges_itself

@@ -10,8 +10,8 @@ from torch import Tensor
 from bndiag.errors import CannotRun, Unsupported
 from bndiag.explain.rounding.fusion import FusionSearch
 from bndiag.explain.rounding.scan import RoundingScan
-from bndiag.explain.rounding.substitution import JudgedBatch
 from bndiag.graph.model import Layer, batch_norms
+from bndiag.judge.exact_batch import ExactBatch
 from bndiag.numerics.formats import FORMATS
 from bndiag.options.settings import Progress
 from bndiag.records import Drift, Rerun
@@ -28,13 +28,13 @@ _RUNS_BESIDE_BISECTION = 8
 
 
 def with_reruns(drift: Drift, scan: RoundingScan, layers: Sequence[Layer]) -> Drift:
-    """Reruns only explain the drift, so one that fails is added to `scan.skipped`."""
+    """Reruns only explain the drift, so one that fails is added to what the scan has skipped."""
     assert scan.worst_batch is not None
     reruns, sentence, target = list[Rerun](), "", scan.target
     try:
         reruns += _in_other_layouts(scan.worst_batch, target, layers, scan.checks.recomputed)
     except (CannotRun, Unsupported) as error:
-        scan.skip("the drift in the other layout", str(error), "explanation")
+        scan.check.skip("the drift in the other layout", str(error), "explanation")
     try:
         if target.narrowed_from:
             reruns.append(_in_precision_asked(scan.worst_deployed or scan.worst_batch, target))
@@ -42,11 +42,11 @@ def with_reruns(drift: Drift, scan: RoundingScan, layers: Sequence[Layer]) -> Dr
             groups, sentence = _search(scan.worst_deployed, scan.rounding_level, scan.settings.progress)
             reruns += groups
     except (CannotRun, Unsupported) as error:
-        scan.skip("the cause of the deployed run's drift", str(error), "explanation")
+        scan.check.skip("the cause of the deployed run's drift", str(error), "explanation")
     return replace(drift, reruns=tuple(reruns), summary=f"{drift.summary} {sentence}".strip())
 
 
-def _search(batch: JudgedBatch, rounding_level: float, progress: Progress) -> tuple[list[Rerun], str]:
+def _search(batch: ExactBatch, rounding_level: float, progress: Progress) -> tuple[list[Rerun], str]:
     task, expected = "optimised runs", math.ceil(math.log2(len(batch.steps))) + _RUNS_BESIDE_BISECTION
     limit = max(DEPLOYED_MARGIN * batch.drift, rounding_level)
     found = FusionSearch(batch, limit, lambda done: progress(task, min(done, expected - 1), expected)).explain()
@@ -54,11 +54,11 @@ def _search(batch: JudgedBatch, rounding_level: float, progress: Progress) -> tu
     return found
 
 
-def _in_precision_asked(batch: JudgedBatch, target: Target) -> Rerun:
+def _in_precision_asked(batch: ExactBatch, target: Target) -> Rerun:
     """The runtime has chosen a narrower precision by itself, so the batch is run again in the one asked for."""
     assert target.narrowed_from is not None
     wide = replace(target, precision=target.narrowed_from, converted=False, narrowed_from=None)
-    judged = [term.value for term in batch.terms]
+    judged = batch.judged
     before = max(batch.drift_of(batch.program.deployed(judged)), batch.drift_of(batch.program.run(judged)))
     after = batch.drift_of(batch.program.optimized(judged, wide))
     confirmed = DEPLOYED_MARGIN * after < before
@@ -68,7 +68,7 @@ def _in_precision_asked(batch: JudgedBatch, target: Target) -> Rerun:
 
 
 def _in_other_layouts(
-    batch: JudgedBatch, target: Target, layers: Sequence[Layer], recomputed: Mapping[str, Recomputed]
+    batch: ExactBatch, target: Target, layers: Sequence[Layer], recomputed: Mapping[str, Recomputed]
 ) -> Iterator[Rerun]:
     """A layer is rerun if its kernel for the other memory layout errs far more than the one that ran."""
     other, roundoff = LAYOUTS[0 if target.channels_last else 1], FORMATS[target.precision].unit_roundoff
@@ -92,7 +92,7 @@ def _in_other_layouts(
 
 
 @torch.no_grad()
-def _drift_in_layout(batch: JudgedBatch, target: Target, layer: Layer, layout: Layout) -> float:
+def _drift_in_layout(batch: ExactBatch, target: Target, layer: Layer, layout: Layout) -> float:
     program, runtime, changed = batch.program, runtime_for(target), dict[str, Tensor]()
     for site in (site for site in program.sites if site.layer == layer.id):
         actual = program.run([site.input, site.output, *filter(None, site.operands)], changed)
@@ -104,4 +104,4 @@ def _drift_in_layout(batch: JudgedBatch, target: Target, layer: Layer, layout: L
         result = runtime.batch_norm(layer, parameters, x, layout, uses_batch_statistics(site, layer)).output
         batch_norm.channel_first(y, layer).copy_(result)
         changed[site.output] = y
-    return batch.drift_of(program.run([term.value for term in batch.terms], changed))
+    return batch.drift_of(program.run(batch.judged, changed))

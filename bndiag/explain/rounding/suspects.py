@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from bndiag.errors import CannotRun, Unsupported
 from bndiag.explain.rounding.scan import FAKE_QUANTIZED, FLIPPED, RoundingScan
-from bndiag.explain.rounding.substitution import JudgedBatch
-from bndiag.graph.model import Layer, batch_norms
+from bndiag.explain.rounding.substitution import with_exact, with_exact_channels
+from bndiag.graph.model import Layer
+from bndiag.judge.exact_batch import ExactBatch
 from bndiag.measures.error_sums import worst
-from bndiag.measures.output_sums import drift_of
 from bndiag.numerics.formats import FP32
 from bndiag.records import Drift, StepResult, Substitution
 from bndiag.rules.evidence import DEPLOYED_MARGIN, shares_are_whole
@@ -59,7 +59,7 @@ def find_suspects(scan: RoundingScan, parts: Mapping[str, StepResult], drift: fl
 
 
 def _substitutions(
-    batch: JudgedBatch,
+    batch: ExactBatch,
     suspects: Sequence[str],
     layers: Sequence[Layer],
     parts: Mapping[str, StepResult],
@@ -67,7 +67,7 @@ def _substitutions(
 ) -> Iterator[Substitution]:
     confirmed = False
     for group in [[suspect] for suspect in suspects] + ([list(suspects)] if len(suspects) > 1 else []):
-        result = batch.with_exact(group)
+        result = with_exact(batch, group)
         confirmed |= result.confirmed
         yield result
     if confirmed or not too_large:
@@ -76,29 +76,22 @@ def _substitutions(
     fragile = [layer for layer in layers if not layer.missing and layer.cancelling.size]
     ran = [layer for layer in fragile if layer.id in parts and parts[layer.id].share is not None]
     for layer in sorted(ran, key=lambda layer: -layer.cancellation.max())[:_MOST_SUSPECTS]:
-        yield batch.with_exact_channels(layer, layer.cancelling.tolist())
+        yield with_exact_channels(batch, layer, layer.cancelling.tolist())
 
 
 def conclude(
-    scan: RoundingScan, layers: Sequence[Layer], parts: Mapping[str, StepResult], tolerance: float
-) -> tuple[Drift | None, list[str]]:
-    """Returns the drift and its suspects. What cannot be confirmed is added to `scan.skipped`."""
-    if not scan.outputs or scan.worst_batch is None:
-        return None, []
-    measured = drift_of(scan.outputs.values(), scan.criteria)
-    outputs = measured.outputs
-    layer_ids = [layer.id for layer in batch_norms(layers) if layer.id in parts]
-    if scan.partial and layer_ids and all(parts[name].accumulated_error is None for name in layer_ids):
-        scan.skip("drift and shares", "the exact run stops before the first batch norm", "exact-run")
-        return None, []
-    drift = worst(*(output.relative_error for output in outputs))
+    measured: Drift, scan: RoundingScan, layers: Sequence[Layer], parts: Mapping[str, StepResult]
+) -> tuple[Drift, list[str]]:
+    """Returns the drift with its shares, and the suspects. What cannot be confirmed is listed as skipped."""
+    assert scan.worst_batch is not None
+    outputs, drift, tolerance = measured.outputs, measured.relative_error, scan.check.criteria.tolerance
     traced = worst(*(output.traced_error for output in outputs))
     suspects, substitutions = find_suspects(scan, parts, traced), list[Substitution]()
     try:
         too_large = math.isfinite(traced) and traced > max(tolerance, scan.rounding_level)
         substitutions += _substitutions(scan.worst_batch, suspects, layers, parts, too_large)
     except (CannotRun, Unsupported) as error:
-        scan.skip("confirmation by substitution", str(error), "explanation")
+        scan.check.skip("confirmation by substitution", str(error), "explanation")
     shares: dict[str, float] = defaultdict(float)
     for part in parts.values():
         if part.share is not None:
@@ -113,7 +106,6 @@ def conclude(
     found = replace(
         measured,
         explained=sum(shares.values()) if shares else None,
-        partial=scan.partial,
         shares=dict(sorted(shares.items(), key=lambda item: -item[1])),
         substitutions=tuple(substitutions),
         first_non_finite=scan.non_finite.part if scan.non_finite else None,

@@ -3,27 +3,26 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from bndiag.errors import Unsupported
-from bndiag.exact.exact_run import exact_results, exact_run
+from bndiag.exact.exact_run import Visitor, exact_results, exact_run
 from bndiag.exact.spilling import spilling_what_autograd_saves
 from bndiag.explain.rounding.attribution import Weights, contributions_at, weighted_error
 from bndiag.explain.rounding.blame import Nudge, Probes, integrate
-from bndiag.explain.rounding.local_error import check_shapes, local_errors
+from bndiag.explain.rounding.local_error import local_errors
 from bndiag.graph.steps import Step
-from bndiag.measures.drift import batch_drift, judged_terms
+from bndiag.judge.exact_batch import run_exactly
 from bndiag.measures.error_sums import ErrorSum, compact, difference, start_difference
 from bndiag.rules.evidence import NonFinite
 from bndiag.runtimes.program import Program, Value, is_float, is_inexact
 
 
 class Trace:
-    """`steps` are those that the exact run reaches, and `exact` holds its values for `terms`.
+    """It watches the exact run that gives the `batch` its drift, so that a scan needs no second one.
 
     `flipped` names the steps that read an index, mask or quantised level on which the two runs
     disagree. With `linear`, the exact run also prepares the backward pass at t = 0, which is
@@ -38,18 +37,17 @@ class Trace:
         linear: bool,
         blames: bool = True,
     ) -> None:
-        self.program, self.actual = program, actual
+        self.program, self.actual, self._linear = program, actual, linear
         self.local = local_errors(program, actual, keep=blames)
-        self._linear = linear
-        while not self._run(wanted):
-            pass
+        with torch.set_grad_enabled(linear), spilling_what_autograd_saves():
+            found = run_exactly(program, actual, wanted, self._watch)
+        self._outputs = found.exact
+        self.batch = replace(found, exact={name: found.exact[name].detach() for name in found.judged})
+        rows = torch.stack([figures for _, _, figures in self._started]).tolist() if self._started else []
+        for (step, size, _), (squared_error, squared_size, _) in zip(self._started, rows, strict=True):
+            self.accumulated[step] += ErrorSum(squared_error, squared_size, size)
 
-    def _run(self, wanted: Mapping[str, str]) -> bool:
-        """Returns False if it met a new stop: a shape that depends on the values, and differs between the runs."""
-        self.steps, reached = self._reachable()
-        self.terms = judged_terms(self.program, wanted, reached, self.actual)
-        variables = self.program.graph.producers
-        self.unreached = [label for label, value in wanted.items() if value in variables and value not in reached]
+    def _watch(self) -> Visitor:
         self.accumulated: dict[str, ErrorSum] = defaultdict(ErrorSum)
         self.flipped: set[str] = set()
         self._nudges: dict[str, Nudge] = {}
@@ -57,33 +55,8 @@ class Trace:
         self._secants: dict[str, Secant] = {}
         self._ends: dict[str, Tensor] = {}  # where a value stands at t = 1, if that is not the actual one
         self._probes = Probes[str](0.0) if self._linear else None
-        self._next = 0
         self._started: list[tuple[str, int, Tensor]] = []
-        try:
-            with torch.set_grad_enabled(self._linear), spilling_what_autograd_saves():
-                self._outputs = exact_run(self.program, self.steps, self.actual, self._judged, self._first_visit)
-        except Unsupported as reason:
-            self.local.stops[[step for step in self.steps if not step.given][self._next].name] = str(reason)
-            return False
-        rows = torch.stack([figures for _, _, figures in self._started]).tolist() if self._started else []
-        for (step, size, _), (squared_error, squared_size, _) in zip(self._started, rows, strict=True):
-            self.accumulated[step] += ErrorSum(squared_error, squared_size, size)
-        self.exact = {name: self._outputs[name].detach() for name in self._judged}
-        return True
-
-    @property
-    def _judged(self) -> set[str]:
-        return {term.value for term in self.terms}
-
-    def _reachable(self) -> tuple[list[Step], set[str]]:
-        steps, reached, lost = [], set[str](), set[str]()
-        for step in self.program.steps:
-            computed = not self.actual.keys().isdisjoint(step.outputs)
-            if computed and step.name not in self.local.stops and (step.given or lost.isdisjoint(step.inputs)):
-                steps.append(step)
-                reached.update(name for name in step.outputs if name in self.actual)
-            lost.update(name for name in step.outputs if name not in reached)
-        return steps, reached
+        return self._first_visit
 
     def _first_visit(self, step: Step, values: Mapping[str, Value], results: dict[str, Value]) -> None:
         """Measures the accumulated error, and settles the nudges.
@@ -92,7 +65,6 @@ class Trace:
         as in the exact run, and so does what is NaN or Inf in the actual one. The step that reads such
         a value is nudged by the jump.
         """
-        check_shapes(results, self.actual)
         jumps = [name for name in step.inputs if name in self._ends]
         at_end = self._from_actual(step, self._ends) if jumps else {}
         for name, exact in results.items():
@@ -120,7 +92,6 @@ class Trace:
                 self._nudges[name] = nudge
             if self._probes:
                 results[name] = self._probes.nudge(exact, nudge)
-        self._next += 1
 
     @torch.no_grad()
     def _from_actual(self, step: Step, instead: Mapping[str, Value]) -> dict[str, Value]:
@@ -151,16 +122,12 @@ class Trace:
         charged = next((origins[value] for value in (*jumps, name) if value in origins), step.name)
         return Nudge(charged, compact((end - at_end).nan_to_num(0, 0, 0), actual))
 
-    @property
-    def drift(self) -> float:
-        return batch_drift(self.terms, self.actual, self.exact) if self.terms else 0.0
-
     def first_non_finite(self) -> NonFinite | None:
         """Returns the origin of a NaN or Inf in the outputs, or else the first overflow that later steps hid."""
         found, origins = self.local.non_finite, self.local.origins
-        visible = {origins[name] for name in self._judged if name in origins}
+        visible = {origins[name] for name in self.batch.judged if name in origins}
         candidates = [finite for step, finite in found.items() if step in visible] or [
-            origin for origin in found.values() if origin.overflow or not math.isfinite(self.drift)
+            origin for origin in found.values() if origin.overflow or not math.isfinite(self.batch.drift)
         ]
         return candidates[0] if candidates else None
 
@@ -170,10 +137,11 @@ class Trace:
         A term that `weights` lacks is entered with the weight that it has in this batch. The local errors' tensors are
         freed, so this can be called once.
         """
-        for term in (term for term in self.terms if term.key not in weights):
-            weights[term.key] = term.weight(term.difference(self.actual, self.exact)[1])
-        errors = ((term, term.difference(self.actual, self.exact)[0]) for term in self.terms)
-        directions, total = weighted_error(errors, weights, self.exact)
+        terms, exact = self.batch.terms, self.batch.exact
+        for term in (term for term in terms if term.key not in weights):
+            weights[term.key] = term.weight(term.difference(self.actual, exact)[1])
+        errors = ((term, term.difference(self.actual, exact)[0]) for term in terms)
+        directions, total = weighted_error(errors, weights, exact)
         if total == 0:
             return {}, 0.0
 
@@ -192,7 +160,7 @@ class Trace:
             results.update({name: self._secants[name].at(values) for name in results if name in self._secants})
             results.update({name: probes.nudge(value, self._nudges.get(name)) for name, value in results.items()})
 
-        return exact_run(self.program, self.steps, self.actual, self._judged, visit)
+        return exact_run(self.program, self.batch.steps, self.actual, self.batch.judged, visit)
 
 
 @dataclass(frozen=True)

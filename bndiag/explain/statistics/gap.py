@@ -19,6 +19,7 @@ from bndiag.options.settings import Settings
 from bndiag.records import OtherStatistics, Recalibration, StatisticsGap, StatisticsSource
 from bndiag.rules import stale_statistics
 from bndiag.rules.evidence import Moments
+from bndiag.runtimes.float64_convolution import coarse_convolutions
 from bndiag.runtimes.program import Value, is_float
 
 FEWEST_SAMPLES = 8
@@ -56,6 +57,7 @@ class Gap:
         self.seen: dict[str, Moments] = {}
         """The moments behind the fresh statistics."""
 
+    @coarse_convolutions()
     def measured(self) -> StatisticsGap | None:
         way, self.seen = fresh(self._fitted, self._layers)
         if not way:

@@ -7,6 +7,7 @@ depend on how the samples are split into batches.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 
 from torch import Tensor
 
@@ -106,10 +107,12 @@ def run_layer_by_layer(
     `is_whole` is as for a `Replay`.
     """
     done: dict[str, LayerEdit] = {}
-    with spilling():
-        runs = []
+    with ExitStack() as stack:
+        runs = list[_WaitingBatch]()
         for batch in batches:
             runs.append(_WaitingBatch(batch, layers, edits, rewrites, is_whole))
+            if runs[-1].is_large and not any(run.is_large for run in runs[:-1]):
+                stack.enter_context(spilling())
             runs[-1].advance(done)
         while reached := list(dict.fromkeys(layer for run in runs for layer in run.reached())):
             ahead = set[str]().union(*(run.ahead() for run in runs))

@@ -33,10 +33,14 @@ class Seen(LayerEdit):
     by_sample: bool = False
 
     def apply(self, x: Tensor) -> Tensor:
-        fallback, parts = LayerEdit(self.parameters, norm=self.norm), x.split(1) if self.by_sample else (x,)
-        if parts[0].numel() < _FEWEST_VALUES * len(self.parameters.scale):
-            return fallback.apply(x)
-        return torch.cat([replace(fallback, training=True).apply(part) for part in parts])
+        data = self.norm.channels(x, len(self.parameters.scale))
+        groups = data.unflatten(0, (len(x) if self.by_sample and len(data) % len(x) == 0 else 1, -1))
+        if groups[0].numel() < _FEWEST_VALUES * data.shape[1]:
+            return super().apply(x)
+        scale, bias, _, _ = (vector[:, None] for vector in self.vectors(x))
+        centred = groups - groups.mean((1, 3), keepdim=True)
+        variance = centred.square().mean((1, 3), keepdim=True)
+        return torch.addcmul(bias, centred, scale / (variance + self.parameters.epsilon).sqrt()).reshape(x.shape)
 
 
 def fresh(samples: Samples, layers: Mapping[str, Layer]) -> tuple[Way, dict[str, Moments]]:

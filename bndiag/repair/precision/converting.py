@@ -6,12 +6,11 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from bndiag.cases.batches import Batch, batches, in_small_batches, start_model
+from bndiag.cases.batches import Batch, batches, in_small_batches, start_in_small_batches, start_model
 from bndiag.errors import BndiagError, CannotRun, Unsupported
 from bndiag.explain.quantization.trials import engine_for
 from bndiag.explain.rounding.attribution import Shares
 from bndiag.explain.rounding.trace import Trace
-from bndiag.explain.scanning import batches_with_progress, start_in_small_batches
 from bndiag.formats.onnx.constants import Scope
 from bndiag.formats.onnx.file import model_of
 from bndiag.formats.onnx.narrowing import BF16_SINCE, Narrowing, cannot_raise, raised
@@ -53,7 +52,7 @@ class _Nodes:
     ) -> None:
         self.samples: list[_Sample] = []
         self._types, self._seen = dict.fromkeys(ends, torch_dtype(narrow.name)), ActivationRanges(model)
-        for batch in batches_with_progress(start_in_small_batches(model, inputs, settings), settings):
+        for batch in batches(start_in_small_batches(model, inputs, settings), settings.progress):
             self._seen.add(batch)
             if not self.samples:
                 self._wanted = wanted_outputs(batch.program, settings.outputs)
@@ -114,7 +113,7 @@ class _Nodes:
         keep = [name for step in ranked[0].program.steps for name in step.outputs]
         for sample, actual in zip(ranked, self._runs([*self.forced, *chosen], ranked, keep), strict=True):
             trace = Trace(sample.program, {**sample.program.inputs, **actual}, self._wanted, linear=False)
-            if not math.isfinite(trace.drift) and (first := trace.first_non_finite()):
+            if not math.isfinite(trace.batch.drift) and (first := trace.first_non_finite()):
                 return shares | {node: _NAN_SHARE for node in self._around(first.part) if node in shares}
             contributions, total = trace.blame({})
             found.add(contributions.items(), total)
