@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -136,35 +137,44 @@ def fixed_batch(specs: Sequence[InputSpec]) -> int | None:
 def _given_batches(
     specs: Sequence[InputSpec], sources: Sequence[InputSource], settings: Settings, batch_elements: int
 ) -> Iterator[tuple[Arrays, int]]:
-    """Splits large files, and joins small ones while their shapes agree."""
-    fixed, waiting = fixed_batch(specs), list[tuple[Arrays, Arrays]]()
+    """Splits large files, and joins small ones while their shapes agree. A part of one file is not copied."""
+    fixed, waiting = fixed_batch(specs), list[_Piece]()
 
     def flush() -> tuple[Arrays, int]:
-        rows, shared = [row for row, _ in waiting], waiting[0][1]
-        filled = [rows[index % len(rows)] for index in range(fixed or len(rows))]
-        arrays = shared | {name: np.stack([row[name] for row in filled]) for name in rows[0]}
+        samples, arrays = sum(piece.samples for piece in waiting), dict(waiting[0].shared)
+        for name, first in waiting[0].rows.items():
+            rows = np.concatenate([piece.rows[name] for piece in waiting]) if waiting[1:] else first
+            arrays[name] = np.ascontiguousarray(rows[np.arange(fixed) % samples] if fixed else rows)
         waiting.clear()
-        return _complete(specs, arrays, len(filled), settings.seed), len(rows)
+        return _complete(specs, arrays, fixed or samples, settings.seed), samples
 
     for fits in _files(specs, sources, set()):
-        samples = _sample_count(next(iter(fits.values())).array)
+        samples, done = _sample_count(next(iter(fits.values())).array), 0
         split = {
             name: chosen.array for name, chosen in fits.items() if chosen.array.ndim and len(chosen.array) == samples
         }
         shared = {name: chosen.array for name, chosen in fits.items() if name not in split}
         elements = sum(array[0].size for array in split.values()) or 1
         size = fixed or settings.batch_size or max(1, batch_elements // elements)
-        for index in range(samples):
-            row = {name: array[index] for name, array in split.items()}
-            if waiting and (len(waiting) >= size or not _joinable(waiting[0], row, shared)):
+        while done < samples:
+            if waiting and (sum(piece.samples for piece in waiting) >= size or not waiting[0].joins(split, shared)):
                 yield flush()
-            waiting.append((row, shared))
+            taken = min(size - sum(piece.samples for piece in waiting), samples - done)
+            waiting.append(_Piece({name: array[done : done + taken] for name, array in split.items()}, shared, taken))
+            done += taken
     yield flush()
 
 
-def _joinable(first: tuple[Arrays, Arrays], row: Arrays, shared: Arrays) -> bool:
-    shapes = [{name: np.shape(array) for name, array in arrays.items()} for arrays in (first[0], row)]
-    return shapes[0] == shapes[1] and (first[1] is shared or not (shared or first[1]))
+class _Piece(NamedTuple):
+    """Some samples of one file: their `rows`, and the arrays that they share."""
+
+    rows: Arrays
+    shared: Arrays
+    samples: int
+
+    def joins(self, rows: Arrays, shared: Arrays) -> bool:
+        own, other = ({name: array.shape[1:] for name, array in arrays.items()} for arrays in (self.rows, rows))
+        return own == other and (self.shared is shared or not (shared or self.shared))
 
 
 def _complete(specs: Sequence[InputSpec], arrays: Arrays, samples: int, seed: int) -> Arrays:

@@ -8,6 +8,8 @@ from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from bndiag.cases.candidates import candidate_feeds
 from bndiag.cases.feed import Feed, InputFiles, named_paths
 from bndiag.cases.footprint import check_fits
@@ -47,11 +49,18 @@ class Started:
     def runs(self) -> Iterator[tuple[Program, Mapping[str, Value], int]]:
         """Each batch's program, its actual run and its number of samples."""
         with ThreadPoolExecutor(1) as reader:  # the next batch is read while this one is analysed
-            coming = reader.submit(next, self._batches, None)
+            coming = reader.submit(self._read)
             yield self._first.pop()
             while following := coming.result():
-                coming = reader.submit(next, self._batches, None)
+                coming = reader.submit(self._read)
                 yield *self._run(following[0]), following[1]
+
+    def _read(self) -> tuple[Any, int] | None:
+        """The arrays of a mapped file are brought into memory here, so that the run need not wait for them."""
+        following = next(self._batches, None)
+        if following and isinstance(following[0], dict):
+            return {name: np.require(array, requirements="W") for name, array in following[0].items()}, following[1]
+        return following
 
     def _run(self, batch: Any) -> tuple[Program, Mapping[str, Value]]:
         try:

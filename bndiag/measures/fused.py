@@ -5,8 +5,7 @@ the same with torch's operators. Maxima here pass over NaN, so a caller must loo
 """
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,23 +18,9 @@ _BLOCK, _SHORTEST_ROW = 4096, 16
 _MANY_SAMPLES, _LEAST_RUN, _THREADS = 128, 64, 2**19
 """From so many samples on, or more than a map has positions, a thread follows one position through a run of samples."""
 _COLUMN_TILING = 256, 8, 4
-_FIGURES = 7
+_FIGURES, _SLICES = 7, 256
 failures: list[str] = []
 """Why Triton could not be used, as without a C compiler. It is not tried again."""
-
-
-class Figures(NamedTuple):
-    """A layer's error. `by_channel` has two sums and three maxima: the squared error and the squared size; then the
-    absolute error, that error divided by the power of two below the exact result, and the peak of the input.
-
-    `x` and `exact` have the channels on the middle of three axes. They hold every element, or the worst of each slice,
-    and `worst` is the flat index of the worst of all.
-    """
-
-    by_channel: Sequence[Tensor]
-    x: Tensor
-    exact: Tensor
-    worst: Tensor
 
 
 def _suits(narrow: Tensor) -> bool:
@@ -55,8 +40,13 @@ def _launch(kernel: str, blocks: int | tuple[int, int], *arguments: Any, warps: 
     return not failures
 
 
-def batch_norm_figures(x: Tensor, y: Tensor, constants: Tensor) -> Figures | None:
-    """`x` and `y` are (samples, channels, positions); `constants` stacks mean, gain, bias and the least size."""
+def batch_norm_figures(x: Tensor, y: Tensor, constants: Tensor) -> Tensor | None:
+    """`x` and `y` are (samples, channels, positions); `constants` stacks mean, gain, bias and the least size.
+
+    The result has a column for each channel. Its rows are the sums of the squared error and the squared size; the
+    maxima of the absolute error, of that error over the power of two below the exact result, and of the input; and
+    the input and the exact result where the error is largest.
+    """
     samples, channels, length = x.shape
     by_columns = samples >= min(length, _MANY_SAMPLES)
     if not (_suits(x) and _suits(y)) or (length < _SHORTEST_ROW and not by_columns):
@@ -74,10 +64,8 @@ def batch_norm_figures(x: Tensor, y: Tensor, constants: Tensor) -> Figures | Non
         ran = _launch(
             "batch_norm_rows", math.ceil(counts[0] / rows), *tensors, figures, *counts, rows, columns, warps=warps
         )
-    if not ran:
-        return None
-    by_channel = figures[:2].sum((1, 3)).flatten(), figures[2:5].amax((1, 3)).flatten()
-    return Figures(by_channel, figures[5], figures[6], figures[2].argmax()[None])
+    by_channel, slices = constants.new_empty(_FIGURES, channels), figures.shape[1:]
+    return by_channel if ran and _launch("join_slices", channels, figures, by_channel, *slices, _SLICES) else None
 
 
 def difference(actual: Tensor, exact: Tensor, keep: bool) -> tuple[Tensor | None, Tensor] | None:

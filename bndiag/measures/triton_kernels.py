@@ -16,7 +16,7 @@ def batch_norm_rows(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """A row is one channel of one sample. `fused.Figures` names what is stored for each."""
+    """A row is one channel of one sample. `fused.batch_norm_figures` names what is stored for each."""
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     live, channels = rows < row_count, rows % channel_count
     mean = tl.load(constants + channels)
@@ -107,6 +107,38 @@ def batch_norm_columns(
     tl.store(stored + 4 * size, peak.to(tl.float64), live)
     tl.store(stored + 5 * size, x_at_worst.to(tl.float64), live)
     tl.store(stored + 6 * size, (x_at_worst.to(tl.float64) - mean) * gain + bias, live)
+
+
+@triton.jit
+def join_slices(
+    parts: tl.tensor, figures: tl.tensor, slices: int, channel_count: int, length: int, BLOCK: tl.constexpr
+) -> None:
+    """Reduces what the two kernels above have stored, as (figures, slices, channels, length), for one channel."""
+    channel, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    size = tl.num_programs(0).to(tl.int64) * slices * length
+    squared_error = tl.zeros((BLOCK,), tl.float64)
+    squared_size = tl.zeros((BLOCK,), tl.float64)
+    worst = tl.full((BLOCK,), -1, tl.float64)
+    scaled = tl.zeros((BLOCK,), tl.float64)
+    peak = tl.zeros((BLOCK,), tl.float64)
+    worst_places = tl.zeros((BLOCK,), tl.int64)
+    for first in range(0, slices * length, BLOCK):
+        at = (first + lanes).to(tl.int64)
+        places, inside = (at // length * channel_count + channel) * length + at % length, at < slices * length
+        squared_error += tl.load(parts + places, inside, 0)
+        squared_size += tl.load(parts + size + places, inside, 0)
+        error = tl.load(parts + 2 * size + places, inside, -1)
+        worst, worst_places = tl.maximum(worst, error), tl.where(error > worst, places, worst_places)
+        scaled = tl.maximum(scaled, tl.load(parts + 3 * size + places, inside, 0))
+        peak = tl.maximum(peak, tl.load(parts + 4 * size + places, inside, 0))
+    place = tl.sum(tl.where(lanes == tl.argmax(worst, 0), worst_places, 0))
+    tl.store(figures + channel, tl.sum(squared_error))
+    tl.store(figures + channel_count + channel, tl.sum(squared_size))
+    tl.store(figures + 2 * channel_count + channel, tl.max(worst))
+    tl.store(figures + 3 * channel_count + channel, tl.max(scaled))
+    tl.store(figures + 4 * channel_count + channel, tl.max(peak))
+    tl.store(figures + 5 * channel_count + channel, tl.load(parts + 5 * size + place))
+    tl.store(figures + 6 * channel_count + channel, tl.load(parts + 6 * size + place))
 
 
 @triton.jit

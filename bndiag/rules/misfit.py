@@ -36,11 +36,16 @@ class Live(NamedTuple):
         """The logarithm of the median channel's stored deviation over its seen one."""
         return float(np.median(np.log(self.variance / self.seen_variance))) / 2
 
-    def misfit(self, initial: float = 0) -> float:
-        """Shift and widening together, if this fraction of the stored statistics is still the initial 0 and 1."""
+    def misfit(self) -> float:
+        """Shift and widening together."""
+        return float(self.misfits(np.zeros(1))[0])
+
+    def misfits(self, fractions: Array) -> Array:
+        """The misfit that is left if each of these fractions of the stored statistics is still the initial 0 and 1."""
+        initial = fractions[:, None]
         shift = (self.mean - (1 - initial) * self.seen_mean) / np.sqrt(self.seen_variance)
         widening = np.log(self.variance / ((1 - initial) * self.seen_variance + initial)) / 2
-        return float(np.median(np.hypot(shift, widening)))
+        return np.median(np.hypot(shift, widening), axis=1)
 
 
 def distance_limit(samples: int) -> float:

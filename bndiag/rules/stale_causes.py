@@ -60,9 +60,9 @@ def cause_of(layers: Mapping[str, Layer], seen: Mapping[str, Moments]) -> Cause:
 
 def _lag(live: Mapping[str, Live]) -> Cause | None:
     """After n steps, (1 - momentum) ** n of every average is its initial value, in all layers alike."""
-    left = {fraction: np.mean([layer.misfit(fraction) for layer in live.values()]) for fraction in _INITIAL_FRACTIONS}
-    fraction = min(left, key=left.__getitem__)
-    if left[fraction] > min(_LEFT_BY_LAG * np.mean([layer.misfit() for layer in live.values()]), _MOST_LEFT):
+    left = np.mean([layer.misfits(_INITIAL_FRACTIONS) for layer in live.values()], axis=0)
+    fraction = _INITIAL_FRACTIONS[left.argmin()]
+    if left.min() > min(_LEFT_BY_LAG * np.mean([layer.misfit() for layer in live.values()]), _MOST_LEFT):
         return None
     return Cause(
         "lag",

@@ -52,6 +52,12 @@ def batch_elements(device: torch.device) -> int:
     return int(min(free + torch.cuda.memory_reserved(device), allowed)) // 5000
 
 
+def send(array: Array, device: torch.device) -> Tensor:
+    """For a small array. From ordinary memory, the copy would wait for all the work that a GPU has been given."""
+    x = torch.from_numpy(array)
+    return (x.pin_memory() if device.type == "cuda" else x).to(device, non_blocking=True)
+
+
 def start_fetch(x: Tensor) -> Callable[[], Array]:
     """The result waits for `x` alone, so a GPU goes on with the work that it was given in the meantime."""
     if not x.is_cuda:

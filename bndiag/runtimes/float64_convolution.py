@@ -145,7 +145,9 @@ def as_matrix_product(
             windows = windows.unfold(axis, (size - 1) * dilation + 1, stride)
             windows = windows[..., ::dilation] if dilation > 1 else windows
     if windows.numel() > _MOST_ELEMENTS:
-        return functional.conv2d(x, weight, bias, strides, pads, dilations)
+        if len(x) == 1:
+            return functional.conv2d(x, weight, bias, strides, pads, dilations)
+        return torch.cat([as_matrix_product(half, weight, bias, strides, pads, dilations) for half in x.chunk(2)])
     samples, sides = len(x), windows.shape[2:4]
     columns = windows.permute(0, 1, 4, 5, 2, 3).reshape(samples, -1, math.prod(sides))
     y = torch.bmm(weight.flatten(1).expand(samples, -1, -1), columns).view(samples, -1, *sides)

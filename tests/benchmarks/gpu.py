@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 import bndiag
-from bndiag.explain.rounding.recompute import SAMPLED_LATER, ExactLayer
+from bndiag.explain.rounding.recompute import ExactLayer
 from bndiag.measures import fused
 from bndiag.numerics.batch_norm import Parameters
 from bndiag.numerics.oracle import Oracle
@@ -81,12 +81,11 @@ def recompute_maps(channels, side, repeats):
         """As a scan does, it finishes each layer on the host while the GPU reduces the next two."""
         pending = deque()
         for _ in range(LAYERS):
-            pending.append(ExactLayer(oracle, x, False, SAMPLED_LATER).start(y, random))
+            pending.append(ExactLayer(oracle, x, False).start(y))
             if len(pending) > 2:
                 pending.popleft()()
         return [finish() for finish in pending]
 
-    random = np.random.default_rng(0)
     read, ours = rate(lambda: [(x.sum(), y.sum()) for _ in range(LAYERS)]), rate(reduce_all)
     assert not fused.failures
     fused.failures.append("off, for the eager figure")

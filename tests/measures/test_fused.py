@@ -39,7 +39,7 @@ def test_the_residuals_are_mpmaths(shape, dtype):
     oracle, x, y = layer_and_output(shape, dtype)
     layer = ExactLayer(oracle, x, False)
     random = np.random.default_rng(0)
-    found = layer.start(y, random)()
+    found = layer.start(y)()
     assert ("_exact" in vars(layer), fused.failures) == (False, [])
     assert layer.spot_check(found, random)
     (expected,) = ExactLayer(oracle, x, False).start_residuals([y], random, True, lambda _: None)()
@@ -49,7 +49,7 @@ def test_the_residuals_are_mpmaths(shape, dtype):
 def test_a_nan_is_not_passed_over():
     oracle, x, y = layer_and_output((2, 3, 8, 8), torch.float32)
     y[1, 2, 3, 4] = np.nan
-    found = ExactLayer(oracle, x, False).start(y, np.random.default_rng(0))()
+    found = ExactLayer(oracle, x, False).start(y)()
     assert np.isnan(found.residuals.max_abs_error).tolist() == [False, False, True]
 
 

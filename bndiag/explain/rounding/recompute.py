@@ -11,14 +11,15 @@ from torch import Tensor
 from bndiag.layers.norm import Norm
 from bndiag.measures import fused
 from bndiag.numerics import double_double
-from bndiag.numerics.formats import Array, FloatFormat, format_of
+from bndiag.numerics.formats import Array, format_of
 from bndiag.numerics.oracle import Oracle, all_outputs, nearest_float
 from bndiag.rules.evidence import Residuals, Spread
 from bndiag.runtimes import batch_norm
-from bndiag.runtimes.devices import start_fetch
+from bndiag.runtimes.devices import send, start_fetch
 
 SAMPLED_ELEMENTS, SAMPLED_LATER = 32, 2
-"""The elements checked in a layer's first batch and in later ones. mpmath is slow, and a bug would touch most."""
+"""The elements checked in a layer's first batch and in later ones. mpmath is slow, and a bug would show in the worst.
+"""
 _AGREEMENT = 1e-11
 """How far, against the size of its terms, the bulk result may lie from mpmath's."""
 _EXPONENT_BITS = 0x7FF << 52
@@ -26,17 +27,16 @@ _EXPONENT_BITS = 0x7FF << 52
 
 @dataclass(frozen=True)
 class Reduction:
-    """An output's residuals, the size of each channel's terms, and some elements for mpmath to check.
-
-    The first of those is the worst, and `worst` is its flat index.
-    """
+    """An output's residuals. The other arrays have the size of each channel's terms, and its worst element."""
 
     residuals: Residuals
     term_size: Array
-    worst: int
-    channels: Array
     x: Array
     bulk: Array
+
+    @property
+    def worst_channel(self) -> int:
+        return int(self.residuals.max_abs_error.argmax())
 
 
 class ExactLayer:
@@ -54,7 +54,7 @@ class ExactLayer:
         self.checked = 0
 
     def _on_device(self, *vectors: Array) -> Tensor:
-        return torch.from_numpy(np.stack(vectors)).to(self._x.device, non_blocking=True)
+        return send(np.stack(vectors), self._x.device)
 
     @cached_property
     def _exact(self) -> tuple[Tensor, Tensor | None]:
@@ -68,7 +68,7 @@ class ExactLayer:
         high, low = double_double.normalize(self._x, mean, gain, gain_low, bias)
         return torch.where(low.isfinite(), high, plain), low.nan_to_num(0, 0, 0)
 
-    def start(self, y: Tensor, random: np.random.Generator) -> Callable[[], Reduction]:
+    def start(self, y: Tensor) -> Callable[[], Reduction]:
         """Reduces the output without waiting for a GPU, which the result does when it is called.
 
         `error_ulps` is in ulps of the exact result, or of the channel's scale or bias if larger, since
@@ -79,60 +79,45 @@ class ExactLayer:
         floor = np.maximum(np.maximum(np.abs(p.scale), np.abs(p.bias)), stored.smallest_normal)
         constants = self._on_device(self._mean, self._gain, p.bias, floor)
 
-        def eager() -> Callable[[], Reduction]:
-            return self._fetch(self._figures(y, constants[-1]), stored, random)
-
-        if "_exact" in vars(self) or (figures := fused.batch_norm_figures(self._x, y, constants)) is None:
-            return eager()
-        fetched = self._fetch(figures, stored, random)
-        return lambda: found if np.isfinite((found := fetched()).residuals.squared_error).all() else eager()()
-
-    def _figures(self, y: Tensor, floor: Tensor) -> fused.Figures:
-        high, low = self._exact
-        error = y.to(torch.float64, copy=True).sub_(high)
-        error = (error if low is None else error.sub_(low)).abs_()
-        by_row = error.amax(2)
-        row = by_row.argmax()[None]
-        worst = row * error.shape[2] + error.flatten(0, 1).index_select(0, row).argmax()
-        squares = [torch.linalg.vector_norm(tensor, dim=(0, 2)) ** 2 for tensor in (error, high)]
-        powers = high.abs().clamp_(min=floor[:, None])
-        powers.view(torch.int64).bitwise_and_(_EXPONENT_BITS)
-        peaks = torch.maximum(self._x.amax((0, 2)), -self._x.amin((0, 2))).double()
-        return fused.Figures([*squares, by_row.amax(0), error.div_(powers).amax((0, 2)), peaks], self._x, high, worst)
-
-    def _fetch(
-        self, figures: fused.Figures, stored: FloatFormat, random: np.random.Generator
-    ) -> Callable[[], Reduction]:
-        _, channel_count, length = figures.x.shape
-        picks = torch.from_numpy(random.integers(figures.x.numel(), size=self._sampled))
-        picks = torch.cat([figures.worst, picks.to(self._x.device, non_blocking=True)])
-        if self._training:  # Each channel's statistics cost as much as all its elements.
-            channels = picks // length % channel_count
-            picks += (channels[:1] - channels) * length
-        fetched = start_fetch(torch.cat([*figures.by_channel, picks, figures.x.take(picks), figures.exact.take(picks)]))
+        figures = None if "_exact" in vars(self) else fused.batch_norm_figures(self._x, y, constants)
+        fetched = start_fetch(self._figures(y, constants[-1]) if figures is None else figures)
 
         def reduction() -> Reduction:
-            by_channel, picked = np.split(fetched(), [-3 * (self._sampled + 1)])
-            squared_error, squared_size, max_abs, scaled_error, peaks = by_channel.reshape(-1, channel_count).copy()
+            found = fetched().copy()
+            if figures is not None and not np.isfinite(found).all():
+                found = self._figures(y, constants[-1]).cpu().numpy()
+            squared_error, squared_size, max_abs, scaled_error, peaks, x, bulk = found
             with np.errstate(all="ignore"):
-                terms = np.maximum(peaks, np.abs(self._mean)) * np.abs(self._gain)
-                terms = np.maximum(terms, np.abs(self._oracle.parameters.bias))
+                terms = np.maximum(np.maximum(peaks, np.abs(self._mean)) * np.abs(self._gain), np.abs(p.bias))
                 term_ulps = max_abs / np.where(terms < np.inf, stored.ulp(terms), np.inf)
                 error_ulps = scaled_error * 2.0**stored.fraction_bits
-            places, x, bulk = picked.reshape(3, -1)
-            distinct = np.sort(np.unique(places, return_index=True)[1])
-            channels = places[distinct].astype(np.int64) // length % channel_count
-            residuals = Residuals(squared_error, squared_size, max_abs, error_ulps, term_ulps)
-            return Reduction(residuals, terms, int(places[0]), channels, x[distinct], bulk[distinct])
+            return Reduction(Residuals(squared_error, squared_size, max_abs, error_ulps, term_ulps), terms, x, bulk)
 
         return reduction
 
+    def _figures(self, y: Tensor, floor: Tensor) -> Tensor:
+        """What `fused.batch_norm_figures` gives, by torch's operators."""
+        high, low = self._exact
+        error = y.to(torch.float64, copy=True).sub_(high)
+        error = (error if low is None else error.sub_(low)).abs_()
+        (max_abs, samples), channels = error.amax(2).max(0), torch.arange(len(floor), device=floor.device)
+        worst = samples, channels, error[samples, channels].argmax(1)
+        squares = [torch.linalg.vector_norm(tensor, dim=(0, 2)) ** 2 for tensor in (error, high)]
+        powers = high.abs().clamp_(min=floor[:, None])
+        powers.view(torch.int64).bitwise_and_(_EXPONENT_BITS)
+        peaks = torch.maximum(self._x.amax((0, 2)), -self._x.amin((0, 2)))
+        return torch.stack([*squares, max_abs, error.div_(powers).amax((0, 2)), peaks, self._x[worst], high[worst]])
+
     def spot_check(self, reduction: Reduction, random: np.random.Generator) -> bool:
-        """Whether mpmath agrees with the bulk on the worst element and on a sample of others."""
-        channels, bulk = reduction.channels.tolist(), reduction.bulk
-        batch = self._x[:, channels[0]].flatten().double().cpu().numpy() if self._training else None
-        lines = {channel: self._oracle.line(channel, batch) for channel in set(channels)}
-        exact = np.array([nearest_float(lines[at].at(x)) for at, x in zip(channels, reduction.x.tolist(), strict=True)])
+        """Whether mpmath agrees with the bulk on the worst element, and on the worst of some other channels."""
+        worst = reduction.worst_channel
+        # A channel's own statistics cost as much as all its elements, so only one channel has them computed.
+        batch = self._x[:, worst].flatten().double().cpu().numpy() if self._training else None
+        channels = list(
+            {worst, *random.permutation(len(reduction.x))[: 0 if self._training else self._sampled].tolist()}
+        )
+        bulk = reduction.bulk[channels]
+        exact = np.array([nearest_float(self._oracle.line(at, batch).at(float(reduction.x[at]))) for at in channels])
         self.checked = len(channels)
         with np.errstate(invalid="ignore"):
             close = np.abs(bulk - exact) <= _AGREEMENT * reduction.term_size[channels]
@@ -153,16 +138,16 @@ class ExactLayer:
 
         Outputs that are equal, as two layouts often give, are reduced once.
         """
-        started = None if checks_all else self.start(outputs[0], random)
+        started = None if checks_all else self.start(outputs[0])
 
         def residuals() -> list[Residuals]:
             if started is None or not self.spot_check(first := started(), random):
                 self.check_all(advance)
-                first = self.start(outputs[0], random)()
+                first = self.start(outputs[0])()
             found = [first.residuals]
             for y in outputs[1:]:
                 same = (known for other, known in zip(outputs, found, strict=False) if _equal(y, other))
-                found.append(next(same, None) or self.start(y, random)().residuals)
+                found.append(next(same, None) or self.start(y)().residuals)
             return found
 
         return residuals
@@ -174,7 +159,6 @@ class ExactGroups(ExactLayer):
     def __init__(self, oracle: Oracle, x: Tensor, norm: Norm, judges_itself: bool, one_pass: bool) -> None:
         """With `judges_itself`, the run is in float64 too. With `one_pass`, it squares `x` itself."""
         self._oracle, self._norm, self.checked, p = oracle, norm, 0, oracle.parameters
-        self._sampled, self._training = 0, False
         self._x, (groups, axes) = norm.channels(x, p.scale.size), norm.groups(x.double(), p.scale.size)
         self._judges_itself, (mean, variance) = judges_itself, norm.moments(groups, axes)
         numbers = torch.arange(mean.numel(), dtype=torch.int32, device=x.device).reshape(mean.shape)
@@ -196,7 +180,9 @@ class ExactGroups(ExactLayer):
         return self._on_device(*self._oracle.group_outputs(group, channels, values, self._norm.formula))
 
     def spot_check(self, reduction: Reduction, random: np.random.Generator) -> bool:
-        members = (self._group_of == self._group_of.flatten()[reduction.worst]).flatten().nonzero()[:, 0]
+        channel = reduction.worst_channel
+        place = (self._exact[0][:, channel] == reduction.bulk[channel]).flatten().byte().argmax()
+        members = (self._group_of == self._group_of[:, channel].flatten()[place]).flatten().nonzero()[:, 0]
         picked = members[random.permutation(len(members))[:SAMPLED_ELEMENTS]]
         gaps = self._by_mpmath(members, picked)[0] - self._exact[0].flatten()[picked]
         self.checked = len(picked)

@@ -3,7 +3,7 @@
 from collections import ChainMap, Counter
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -50,6 +50,16 @@ def _as_converted(value: Value, floats: torch.dtype | None) -> Value:
     return cast_floats(value, floats)
 
 
+class _Parsed:
+    """Reading a node's fields from protobuf takes longer than most small operators do, so it is done once."""
+
+    def __init__(self, node: onnx.NodeProto, opset: int) -> None:
+        self.node, self.op, self.reads, self.attributes = node, node.op_type, reads(node), attributes(node)
+        self.inputs, self.outputs = list(node.input), list(node.output)
+        self.uncovered, self.operator = uncovered(node, opset), find_operator(node.op_type, opset, node.domain)
+        self.is_constant, self.picks_neighbours = is_op(node, "Constant"), picks_neighbours(node)
+
+
 @dataclass(frozen=True)
 class Interpreter:
     """`floats` and `exact` are as in `Context`. `simulate_tf32` rounds the operands of products.
@@ -65,6 +75,7 @@ class Interpreter:
     simulate_tf32: bool = False
     runtime: NodeRuntime | None = None
     observe: Callable[[onnx.NodeProto, Mapping[str, Value]], None] | None = None
+    _parsed: dict[int, _Parsed] = field(default_factory=dict, compare=False)
 
     def tensor(self, array: Array) -> torch.Tensor:
         """The array on the device, in its own dtype."""
@@ -83,9 +94,11 @@ class Interpreter:
 
         Raises `Unsupported` for what neither the operator's function nor the runtime can do.
         """
-        values = dict(zip(reads(node), inputs, strict=True))
+        if (parsed := self._parsed.get(id(node))) is None:  # It holds the node, so no other gets that id.
+            parsed = self._parsed[id(node)] = _Parsed(node, self.source.opset)
+        values = dict(zip(parsed.reads, inputs, strict=True))
         try:
-            return self._in_torch(node, values)
+            return self._in_torch(parsed, values)
         except Unsupported as reason:
             # A kernel that fails in the actual run is a finding about that device, so nothing stands in for it.
             if self.runtime and (self.exact or not isinstance(reason, StepFailed)):
@@ -97,33 +110,33 @@ class Interpreter:
         floats = self.floats or next((value.dtype for value in values.values() if is_float(value)), None)
         return [cast_floats(tensor.to(self.device), floats) for tensor in runtime.run(node, values)]
 
-    def _in_torch(self, node: onnx.NodeProto, values: Mapping[str, Value]) -> list[Value]:
-        if reason := uncovered(node, self.source.opset):
-            raise Unsupported(reason)
-        if is_op(node, "Constant"):
-            return [self.tensor(constant_array(node, self.source.folder))]
+    def _in_torch(self, parsed: _Parsed, values: Mapping[str, Value]) -> list[Value]:
+        if parsed.uncovered:
+            raise Unsupported(parsed.uncovered)
+        if parsed.is_constant:
+            return [self.tensor(constant_array(parsed.node, self.source.folder))]
         for array in (value for value in values.values() if isinstance(value, np.ndarray)):
             raise Unsupported(f"the type {array.dtype.name} is not covered")
         try:
-            results = self._apply(node, values)
+            results = self._apply(parsed, values)
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, TypeError, ValueError, LookupError, ArithmeticError) as error:
-            raise StepFailed(f"{node.op_type} failed in torch: {summarize(error, 160)}") from error
-        return [cast_floats(result, self.floats) for name, result in zip(node.output, results, strict=False) if name]
+            raise StepFailed(f"{parsed.op} failed in torch: {summarize(error, 160)}") from error
+        return [cast_floats(result, self.floats) for name, result in zip(parsed.outputs, results, strict=False) if name]
 
-    def _apply(self, node: onnx.NodeProto, values: Mapping[str, Value]) -> tuple[Value, ...]:
-        operator = find_operator(node.op_type, self.source.opset, node.domain)
+    def _apply(self, parsed: _Parsed, values: Mapping[str, Value]) -> tuple[Value, ...]:
+        node, operator = parsed.node, parsed.operator
         assert operator is not None
-        inputs: list[Value] = [values[name] if name else None for name in node.input]
-        data = 1 if node.op_type in _WITH_SETTINGS and not self.exact else len(inputs)
+        inputs: list[Value] = [values[name] if name else None for name in parsed.inputs]
+        data = 1 if parsed.op in _WITH_SETTINGS and not self.exact else len(inputs)
         inputs[:data] = [_as_converted(value, self.floats) for value in inputs[:data]]
-        if self.runtime and picks_neighbours(node):
+        if self.runtime and parsed.picks_neighbours:
             with suppress(CannotRun):
                 return (self.runtime.resize(node, {**values, node.input[0]: inputs[0]}),)
         if self.simulate_tf32 and full_name(node.op_type, node.domain) in CONVOLUTIONS + MATRIX_PRODUCTS:
             inputs[:2] = [round_to_tf32(value) for value in inputs[:2]]
-        options = {name: self._attribute(value, values) for name, value in attributes(node).items()}
+        options = {name: self._attribute(value, values) for name, value in parsed.attributes.items()}
         if operator.needs_context:
             options["context"] = Context(self.device, self.floats, self.exact, len(node.output))
         try:
@@ -134,7 +147,7 @@ class Interpreter:
                 raise
             # torch lacks this half-precision kernel; those that it has compute in float32 too.
             wide = replace(self, floats=torch.float32)._apply(
-                node, {k: cast_floats(v, narrow) for k, v in values.items()}
+                parsed, {k: cast_floats(v, narrow) for k, v in values.items()}
             )
             return tuple(cast_floats(list(wide), narrow))
         return results if isinstance(results, tuple) else (results,)

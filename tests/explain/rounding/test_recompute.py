@@ -56,7 +56,7 @@ def test_mpmath_catches_a_wrong_bulk_result(training):
     oracle = Oracle(Parameters(*random_parameters(dtype=np.float64).values(), 1e-5))
     x, random = torch.from_numpy(images()), np.random.default_rng(0)
     exact = ExactLayer(oracle, x, training)
-    reduction = exact.start(x, random)()
+    reduction = exact.start(x)()
     assert exact.spot_check(reduction, random)
     reduction.bulk[:] *= 1 + 1e-9
     assert not exact.spot_check(reduction, random)
