@@ -39,7 +39,7 @@ def exact_run(
 
     `known` holds the values that steps left out of `steps` would have given.
     """
-    layer_inputs = {site.steps[-1]: site.input for site in program.sites}
+    layer_inputs = program.layer_inputs
     last_use = {name: step.name for step in steps for name in (*step.inputs, layer_inputs.get(step.name))}
     values = {name: widen(value) for name, value in program.inputs.items()} | dict(known or {})
     for step in steps:

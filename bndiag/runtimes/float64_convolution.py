@@ -20,6 +20,8 @@ LEAST_ELEMENTS, BAND_ELEMENTS = 2**22, 2**20
 """The size of torch's copy from which on bands are used, and its size for one band."""
 _MOST_ELEMENTS = 2**28
 """The limit for the GPU's matrix of windows, which repeats each input element once per place in the kernel."""
+_LEAST_COARSE_PRODUCTS = 2**22
+"""A convolution with fewer multiplications gains nothing in float32."""
 Ints = Sequence[int]
 
 _is_coarse = ContextVar("is_coarse", default=False)
@@ -27,7 +29,7 @@ _is_coarse = ContextVar("is_coarse", default=False)
 
 @contextmanager
 def coarse_convolutions() -> Iterator[None]:
-    """For runs whose differences lie far above rounding. A CPU then convolves in float32, four times as fast."""
+    """For runs whose differences lie far above rounding. A CPU then convolves in float32, which is far faster."""
     token = _is_coarse.set(True)
     try:
         yield
@@ -41,7 +43,7 @@ def convolve(
     """Returns None where torch's own kernel serves as well."""
     if not x.dtype == weight.dtype == torch.float64:
         return None
-    if x.is_cpu and _is_coarse.get():
+    if x.is_cpu and _is_coarse.get() and _copied_elements(x, weight, strides) * len(weight) >= _LEAST_COARSE_PRODUCTS:
         narrow = x.float(), weight.float(), None if bias is None else bias.float()
         return torch.convolution(*narrow, strides, pads, dilations, False, [0] * len(pads), groups).double()
     if x.is_cuda and x.ndim == 4 and groups == 1 and x.numel() > 0:

@@ -172,6 +172,11 @@ class Program(ABC):
     def graph(self) -> Graph:
         return Graph(self.steps)
 
+    @cached_property
+    def layer_inputs(self) -> Mapping[str, str]:
+        """The input of each call of a layer, by its last step."""
+        return {site.steps[-1]: site.input for site in self.sites}
+
     def tensor_names(self, values: Collection[str]) -> dict[str, str]:
         """A name for each of these values, in running order: its output's, its layer's or its step's.
 
@@ -241,7 +246,7 @@ def cast_floats(value: Value, dtype: torch.dtype | None) -> Value:
     """Casts floating-point tensors to `dtype`, if one is given. Other values stay as they are."""
     if isinstance(value, list):
         return [cast_floats(item, dtype) for item in value]
-    return value.to(dtype) if dtype and is_float(value) else value
+    return value.to(dtype) if dtype and is_float(value) and value.dtype != dtype else value
 
 
 def widen(value: Value) -> Value:

@@ -24,7 +24,7 @@ class RewrittenProgram(Program):
         self._by_step = by_step(self.rewrites)
         self.steps, self.sites, self.layers = program.steps, program.sites, program.layers
         self.inputs, self.outputs, self.in_runtime = program.inputs, program.outputs, program.in_runtime
-        self.input_names, self.call = program.input_names, program.call
+        self.input_names, self.call, self.layer_inputs = program.input_names, program.call, program.layer_inputs
 
     @property
     def as_run(self) -> Program:

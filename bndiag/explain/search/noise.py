@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -16,6 +17,7 @@ from bndiag.exact.rounding import WEIGHTED_ROLES, jittered, narrowest, rounded, 
 from bndiag.explain.search.anchors import Anchor
 from bndiag.graph.steps import Step
 from bndiag.numerics.formats import BF16, FP16, FP32, TF32, FloatFormat
+from bndiag.runtimes.float64_convolution import coarse_convolutions
 from bndiag.runtimes.program import Value, is_float
 
 FP32_NOISE = 2e-6
@@ -155,7 +157,9 @@ class Noise:
             random, anchors = np.random.default_rng(0), self._anchors
             blurred = {name: self._blurred(anchor, random) for name, anchor in anchors.items()}
             self._found[narrow] = found = {}
-            for name, result in self._anchored_run(blurred, self._rounding(narrow)).items():
+            with nullcontext() if narrow is FP32 else coarse_convolutions():
+                results = self._anchored_run(blurred, self._rounding(narrow))
+            for name, result in results.items():
                 anchor, clean = anchors[name], self._clean[name]
                 error, residual = anchor.error(result, clean), anchor.error(clean)
                 cosine = -(error * residual).sum() / (error.norm() * residual.norm())

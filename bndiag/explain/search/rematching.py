@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import product
 
 import numpy as np
@@ -106,7 +106,7 @@ class _Rounds:
                 moves.update(zip([anchor.value], free, strict=False))
         if not moves or any(explanation.reshapes for explanation in diagnosis.explanations):
             return anchors, diagnosis
-        matches = [replace(anchor.match, value=moves.get(anchor.value, anchor.value)) for anchor in anchors]
+        matches = [anchor.match._replace(value=moves.get(anchor.value, anchor.value)) for anchor in anchors]
         moved = self._dumped.anchors(self._replay, matches)
         other = self._diagnose(moved, (), True)
         is_better = len(other.scaled) < len(diagnosis.scaled) and _badness(moved, other) <= _badness(anchors, diagnosis)
@@ -120,7 +120,7 @@ class _Rounds:
         for vague in diagnosis.scaled[:1] if diagnosis.failed else ():
             matches = [anchor.match for anchor in anchors if anchor is not vague]
             for value in _across_scalings(self._replay, vague.value):
-                moved = self._dumped.anchors(self._replay, [*matches, replace(vague.match, value=value)])
+                moved = self._dumped.anchors(self._replay, [*matches, vague.match._replace(value=value)])
                 is_free = vague.match not in self._dumped.fixed and all(match.value != value for match in matches)
                 if is_free and not reshaping and _pairs(moved) not in self._seen:
                     self._seen.append(_pairs(moved))

@@ -6,6 +6,7 @@ leftover of a guess is known to first order, at the cost of a dot product.
 """
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -20,6 +21,7 @@ from bndiag.explain.search.segment import Segment
 from bndiag.graph.steps import Step
 from bndiag.numerics.formats import Array
 from bndiag.runtimes import batch_norm
+from bndiag.runtimes.float64_convolution import coarse_convolutions
 from bndiag.runtimes.program import Value
 
 _DIRECTIONS = 10
@@ -78,7 +80,7 @@ class Screen:
             results[site.output] = results[site.output] + change.reshape(results[site.output].shape)
 
         anchor, replay = segment.anchor, segment.replay
-        with torch.enable_grad():
+        with torch.enable_grad(), coarse_convolutions() if segment.is_coarse else nullcontext():
             found = replay.run(
                 [anchor.value],
                 edits={**segment.accepted, **base},

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +18,8 @@ from bndiag.explain.search.fitting import Fitter, gauss_newton
 from bndiag.graph.nodes import Rewrite
 from bndiag.graph.steps import Site, Step, downstream
 from bndiag.numerics.formats import Array
-from bndiag.runtimes.program import widen
+from bndiag.runtimes.float64_convolution import coarse_convolutions
+from bndiag.runtimes.program import Value, widen
 
 LARGE_RESIDUAL = 0.02
 """Above this residual, a wrong step is likelier than a wrong norm, and the tensor may be paired wrongly."""
@@ -25,6 +27,8 @@ _MOST_LEFTOVER = 0.25
 """However large the noise is, a cause may leave at most this fraction of the residual."""
 _MOST_FREE_CHANNELS = 8
 """Each fitted channel costs a run in every iteration, and many free numbers would fit anything."""
+_LEAST_COARSE_ELEMENTS, _COARSE_MARGIN = 1e6, 1e4
+"""Coarse runs pay from so many convolved elements on. Finite differences need an error this far above their noise."""
 
 
 class Segment:
@@ -63,10 +67,39 @@ class Segment:
         """Runs only the steps that these further edits can change."""
         starts = {step.name for step in self.steps if self.replay.owner(step) in edits}
         steps, value = downstream(self.steps, starts), self.anchor.value
-        found = self.replay.run(
-            [value], edits={**self.accepted, **edits}, steps=steps, known=self.values, forced=self.known
+        edits = {**self.accepted, **edits}
+        return self.trial(
+            lambda: self.replay.run([value], edits=edits, steps=steps, known=self.values, forced=self.known)
         )
-        return self.anchor.error(found[value])
+
+    def trial(self, run: Callable[[], Mapping[str, Value]]) -> Tensor:
+        """The error that this run leaves.
+
+        Most guesses are far off, which a coarse run shows as well as an exact one.
+        """
+        if self.is_coarse:
+            with coarse_convolutions():
+                error = self.anchor.error(run()[self.anchor.value])
+            if self._coarse_limit < error.norm() < math.inf:
+                return error
+        return self.anchor.error(run()[self.anchor.value])
+
+    @property
+    def is_coarse(self) -> bool:
+        """Whether a coarse run shows the residual well enough."""
+        return self.residual > self._coarse_limit
+
+    @cached_property
+    def _coarse_limit(self) -> float:
+        """The least error that a coarse run can be trusted with."""
+        value, convolved = self.anchor.value, (step.outputs[0] for step in self.steps if step.role == "convolution")
+        if sum(math.prod(self.replay.shapes.get(name, ())) for name in convolved) < _LEAST_COARSE_ELEMENTS:
+            return math.inf
+        with coarse_convolutions():
+            coarse = self.replay.run(
+                [value], edits=self.accepted, steps=self.steps, known=self.known, forced=self.known
+            )
+        return _COARSE_MARGIN * self.anchor.residual(coarse[value], self.values[value]) or math.inf
 
 
 class ChannelFit(NamedTuple):

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -142,6 +143,17 @@ def with_guess(guesses: Sequence[StepGuess], new: StepGuess) -> tuple[StepGuess,
     return *kept, new
 
 
+@contextmanager
+def _unless_it_fails() -> Iterator[None]:
+    """A later step may not take what a guess has changed."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except (Unsupported, LookupError, RuntimeError):
+        return
+
+
 class StepFitter:
     """Evaluates guesses about steps. `work` counts the elements computed.
 
@@ -156,8 +168,9 @@ class StepFitter:
     def rebase(self, guesses: Sequence[StepGuess]) -> bool:
         """Caches the values of this hypothesis. Returns False if the steps do not run with it."""
         members = {correction for guess in guesses for correction in guess.members}
-        if members != self._base and (values := self._run(guesses, self._segment.values.keys())) is not None:
-            self._values, self._base = values, members
+        if members != self._base:
+            with _unless_it_fails():
+                self._values, self._base = self._run(guesses, self._segment.values.keys()), members
         return members == self._base
 
     def _steps(self, members: Sequence[Correction]) -> list[Step]:
@@ -167,25 +180,20 @@ class StepFitter:
         starts.update(step.name for step in segment.steps if layers and segment.replay.owner(step) in layers)
         return downstream(segment.steps, starts)
 
-    def _run(self, guesses: Sequence[StepGuess], keep: Collection[str]) -> dict[str, Value] | None:
+    def _run(self, guesses: Sequence[StepGuess], keep: Collection[str]) -> dict[str, Value]:
         segment, members = self._segment, [correction for guess in guesses for correction in guess.members]
         steps, edits = self._steps(members), {layer: edit for member in members for layer, edit in member.edits.items()}
         self.work += segment.replay.work_of(steps)
         replay = segment.replay.changed(rewrites_of(members))
-        try:
-            return replay.run(
-                keep, edits={**segment.accepted, **edits}, steps=steps, known=self._values, forced=segment.known
-            )
-        except torch.OutOfMemoryError:
-            raise
-        except (Unsupported, LookupError, RuntimeError):  # A later step cannot take what has changed.
-            return None
+        return replay.run(
+            keep, edits={**segment.accepted, **edits}, steps=steps, known=self._values, forced=segment.known
+        )
 
     def error(self, guesses: Sequence[StepGuess]) -> Tensor:
         anchor = self._segment.anchor
-        if (values := self._run(guesses, [anchor.value])) is None:
-            return torch.full_like(anchor.target, _FAILED, dtype=torch.float64).flatten()
-        return anchor.error(values[anchor.value]).flatten()
+        with _unless_it_fails():
+            return self._segment.trial(lambda: self._run(guesses, [anchor.value])).flatten()
+        return torch.full_like(anchor.target, _FAILED, dtype=torch.float64).flatten()
 
     def check(self, guesses: Sequence[StepGuess]) -> StepFit:
         leftover = self.error(guesses).norm().item()

@@ -5,7 +5,6 @@ import operator
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -14,6 +13,7 @@ from bndiag.exact.replay import Replay
 from bndiag.numerics.formats import Array
 from bndiag.sides.matching.sketches import (
     Orientation,
+    Patterns,
     Shape,
     array_sketch,
     dissimilarities,
@@ -25,13 +25,13 @@ from bndiag.sides.matching.sketches import (
 SHORTLIST = 24
 """If over twice this many values share a shape, a tensor is compared only with this many by each rough measure."""
 Reading = tuple[str, Orientation]
+_DISTANCE = operator.attrgetter("distance")
 _CLIPS = ("relu", "clip", "hardtanh")
 _MOST_PAIRS, _ROWS = 250_000, 32
 """These bound time and memory: the pairs that are compared in full, and the tensors that are compared at a time."""
 
 
-@dataclass(frozen=True)
-class Match:
+class Match(NamedTuple):
     key: str
     value: str
     orientation: Orientation
@@ -115,7 +115,7 @@ class Candidates:
                 last = self._last[number] = _CachedComparison(own, len(in_full), matches)
             for (key, _), pairs in last.matches.items():
                 found[key] += pairs
-        return {key: sorted(found[key], key=lambda match: match.distance) for key in self._keys if key in found}
+        return {key: sorted(found[key], key=_DISTANCE) for key in self._keys if key in found}
 
     def _renewed(
         self,
@@ -151,12 +151,14 @@ class Candidates:
         """The `earlier` pairs still hold."""
         found: dict[Reading, list[Match]] = {}
         sides = [np.array([value in side for value in group.values]) for side in self._around_relus]
+        dumped, own = Patterns.of(group.dumped), Patterns.of(computed, *sides)
         for rows, wanted in self._blocks(group, computed, in_full):
             readings = [group.readings[row] for row in rows]
             pairs = {reading: dict(earlier.get(reading, {})) for reading in readings}
-            if columns := [at for at in wanted if any(group.values[at] not in known for known in pairs.values())]:
+            shared = set[str].intersection(*map(set, pairs.values()))
+            if columns := [at for at in wanted if group.values[at] not in shared]:
                 far = distances(group.dumped[rows], computed[columns]).tolist()
-                unlike = dissimilarities(group.dumped[rows], computed[columns], *(side[columns] for side in sides))
+                unlike = dissimilarities(dumped.take(rows), own.take(columns))
                 for (key, orientation), *figures in zip(readings, far, unlike.tolist(), strict=True):
                     named, values = self._names.get(_plain(key), ()), (group.values[at] for at in columns)
                     pairs[key, orientation] |= {

@@ -8,7 +8,6 @@ likeliest pairs are tried one by one, and a pair is kept if it improves what com
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 
 import numpy as np
 from torch import Tensor
@@ -65,13 +64,16 @@ def same_within(array: Array, text_error: float) -> float:
 
 def copies_of_inputs(arrays: Mapping[str, Array], program: Program) -> set[str]:
     """Those of a dump's tensors that are one of the model's inputs."""
-    found = set()
+    found = set[str]()
     for given in program.inputs.values():
         shape, own = tuple(given.shape), sketch(given)
-        for key, array in arrays.items():
-            for dumped in (array_sketch(array, shape, how) for how in inner_orientations(array, shape)):
-                if np.allclose(dumped, own, _INPUT_RELATIVE, _INPUT_ABSOLUTE * np.abs(dumped).max(initial=0)):
-                    found.add(key)
+        readings = [(key, how) for key, array in arrays.items() for how in inner_orientations(array, shape)]
+        if readings:
+            dumped = np.stack([array_sketch(arrays[key], shape, how).ravel() for key, how in readings])
+            limits = _INPUT_ABSOLUTE * np.abs(dumped).max(1, keepdims=True, initial=0)
+            with np.errstate(invalid="ignore"):
+                are_copies = np.isclose(dumped, own.ravel(), _INPUT_RELATIVE, limits).all(1)
+            found.update(key for (key, _), is_copy in zip(readings, are_copies, strict=True) if is_copy)
     return found
 
 
@@ -157,7 +159,7 @@ class Matcher:
             if not fitting:
                 shapes = spell_shape(self._arrays[key].shape), spell_shape(self._replay.shapes[value])
                 raise BndiagError(f"--map: {key} is {shapes[0]}, which cannot be {name}, {shapes[1]}")
-            self._accept(replace(min(fitting, key=lambda match: match.dissimilarity), by="option"))
+            self._accept(min(fitting, key=lambda match: match.dissimilarity)._replace(by="option"))
 
     def settle(self, matches: Sequence[Match]) -> None:
         """Accepts pairs that are already known, such as those of the outputs."""
@@ -287,10 +289,11 @@ class Matcher:
         total = 0.0
         for key, pairs in candidates.items():
             if key != leave_out and key not in self.unwritten:
-                paired = [m.distance for m in pairs if key in self.matches and m.value == self.matches[key].value]
-                nearest = min(pairs[0].distance, 1)
-                unlikeness = min(nearest, max(min(m.dissimilarity for m in pairs), _LEAST_DISSIMILARITY))
-                best = min(paired) if paired else math.sqrt(unlikeness * nearest)
+                value, nearest = self.matches[key].value if key in self.matches else None, min(pairs[0].distance, 1)
+                best = next((m.distance for m in pairs if m.value == value), None) if value else None
+                if best is None:
+                    unlikeness = min(nearest, max(min(m.dissimilarity for m in pairs), _LEAST_DISSIMILARITY))
+                    best = math.sqrt(unlikeness * nearest)
                 total += math.log(min(max(best, _SAME), 1))
         return total
 
@@ -337,7 +340,7 @@ class Matcher:
             return -min(roles[step.op], 2), step.role != "batch norm", position(pair.value), -layouts[pair.orientation]
 
         between = [match for match in self._free(key, every=True) if low < position(match.value) < high]
-        return [replace(match, by="order") for match in sorted(between, key=rank)]
+        return [match._replace(by="order") for match in sorted(between, key=rank)]
 
     def _output_options(self) -> Iterator[Match]:
         for key in reversed(self.unmatched):
@@ -365,4 +368,4 @@ class Matcher:
         """An output is compared with a tensor of its shape, however unlike: that is the drift."""
         while options := list(self._output_options()):
             best = min(options, key=lambda match: (match.by != "name", round(min(match.unlikeness, _RELATED), 1)))
-            self._accept(best if best.by == "name" else replace(best, by="shape"))
+            self._accept(best if best.by == "name" else best._replace(by="shape"))

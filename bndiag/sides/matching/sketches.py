@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -22,6 +22,8 @@ Orientation = Literal["same", "channels_last", "channels_first"]
 
 _PLAIN = 1e3
 """Smaller numbers are neither a mask's fill nor infinite."""
+_CANCELLING = 1e-3
+"""A smaller distance has lost its digits in a matrix product, so it is computed from the differences."""
 _CHANNELS, _POSITIONS, _FEWEST_POSITIONS = 32, 48, 4
 """Thousands of sketches of this size take a few megabytes. Fewer positions than the last show no pattern."""
 _RECTIFIED = 0.05
@@ -107,9 +109,12 @@ def distances(dumped: Array, computed: Array) -> Array:
     a, b = (array.reshape(len(array), -1) for array in (dumped, computed))
     found = np.empty((len(a), len(b)))
     with np.errstate(all="ignore"):
-        if len(a) > 1 and (np.abs(a) < _PLAIN).all() and (np.abs(b) < _PLAIN).all():
-            apart = torch.cdist(torch.from_numpy(a), torch.from_numpy(b), compute_mode="donot_use_mm_for_euclid_dist")
-            return np.nan_to_num(apart.numpy() / np.linalg.norm(a, axis=1, keepdims=True), nan=np.inf, posinf=np.inf)
+        if all(side.min(initial=0) > -_PLAIN and side.max(initial=0) < _PLAIN for side in (a, b)):
+            sizes = np.square(a).sum(1, keepdims=True)
+            found = (sizes + np.einsum("ij,ij->i", b, b) - 2 * a @ b.T) / sizes
+            for row in np.flatnonzero((near := found < _CANCELLING**2).any(1)).tolist():
+                found[row, near[row]] = np.square(b[near[row]] - a[row]).sum(1) / sizes[row]
+            return np.where(np.isfinite(found), np.sqrt(found), np.inf)
         for row, sketch in enumerate(a):
             each, others = with_small_fills(sketch, b)
             error = others - each
@@ -119,22 +124,42 @@ def distances(dumped: Array, computed: Array) -> Array:
     return np.where(np.isfinite(found), found, np.inf)
 
 
-def dissimilarities(dumped: Array, computed: Array, before_relu: Array, after_relu: Array) -> Array:
+class Patterns(NamedTuple):
+    """Sketches without the mean of each row. `valid` is 1 where a number is finite and not 0, and else both are 0.
+
+    The last two say which sketches are known to come before a ReLU or after one.
+    """
+
+    centred: Array
+    valid: Array
+    unrectified: Array
+    rectified: Array
+
+    @classmethod
+    def of(cls, sketches: Array, before_relu: Array | bool = False, after_relu: Array | bool = False) -> "Patterns":
+        valid, negative = np.isfinite(sketches) & (sketches != 0), np.asarray((sketches < 0).any((1, 2)))
+        values, rectified = np.where(valid, sketches, 0), ~negative & ((sketches == 0).mean((1, 2)) > _RECTIFIED)
+        with np.errstate(all="ignore"):
+            centred = np.where(valid, values - values.sum(-1, keepdims=True) / valid.sum(-1, keepdims=True), 0)
+        return cls(
+            np.ascontiguousarray(centred),
+            valid.astype(float, order="C"),
+            negative | before_relu,
+            rectified | after_relu,
+        )
+
+    def take(self, places: list[int]) -> "Patterns":
+        return Patterns(*(array[places] for array in self))
+
+
+def dissimilarities(dumped: Patterns, computed: Patterns) -> Array:
     """What is left after the best gain and shift per channel, from 0 to 1: the median of sqrt(1 - r^2).
 
     So a batch norm with any wrong parameters still gives 0. Zeros are left out, so that it does
-    after a ReLU too, but a rectified tensor never passes for one that is not. The last two arguments
-    say which computed values go into a ReLU, and which come out of one.
+    after a ReLU too, but a rectified tensor never passes for one that is not.
     """
-
-    def prepare(sketches: Array) -> tuple[Array, Array]:
-        valid = np.isfinite(sketches) & (sketches != 0)
-        values = np.where(valid, sketches, 0)
-        centre = values.sum(-1, keepdims=True) / np.maximum(valid.sum(-1, keepdims=True), 1)
-        return np.where(valid, values - centre, 0).transpose(1, 0, 2), valid.transpose(1, 0, 2).astype(float)
-
+    a, in_a, b, in_b = (array.swapaxes(0, 1) for array in (*dumped[:2], *computed[:2]))
     with np.errstate(all="ignore"):
-        (a, in_a), (b, in_b) = prepare(dumped), prepare(computed)
         count, sum_a, sum_b = in_a @ in_b.mT, a @ in_b.mT, in_a @ b.mT
         covariance = a @ b.mT - sum_a * sum_b / count
         spreads = ((a * a) @ in_b.mT - sum_a**2 / count) * (in_a @ (b * b).mT - sum_b**2 / count)
@@ -142,26 +167,18 @@ def dissimilarities(dumped: Array, computed: Array, before_relu: Array, after_re
     judged = (count >= _FEWEST_POSITIONS) & (spreads > 0) & np.isfinite(left)
     ordered = np.sort(np.where(judged, left, 1.0), axis=0)
     median = np.take_along_axis(ordered, np.minimum(judged.sum(0) // 2, len(ordered) - 1)[None], 0)[0]
-    (negative_a, rectified_a), (negative_b, rectified_b) = _signs(dumped), _signs(computed)
-    return np.where(
-        np.outer(negative_a, rectified_b | after_relu) | np.outer(rectified_a, negative_b | before_relu), 1.0, median
-    )
-
-
-def _signs(sketches: Array) -> tuple[Array, Array]:
-    """Which sketches have negative values, and which look like a ReLU's output."""
-    negative = np.asarray((sketches < 0).any((1, 2)))
-    return negative, ~negative & ((sketches == 0).mean((1, 2)) > _RECTIFIED)
+    clash = np.outer(dumped.unrectified, computed.rectified) | np.outer(dumped.rectified, computed.unrectified)
+    return np.where(clash, 1.0, median)
 
 
 def sketch(value: Tensor) -> Array:
     index = tuple(torch.from_numpy(array).to(value.device) for array in sample_index(tuple(value.shape)))
-    return torch.atleast_1d(value)[index].double().cpu().numpy()
+    return torch.atleast_1d(value)[index].double().contiguous().cpu().numpy()
 
 
 def array_sketch(array: Array, shape: Shape, orientation: Orientation) -> Array:
     """The sketch of a dump's array, read as a value of this shape."""
-    return np.atleast_1d(orient(array, shape, orientation))[sample_index(shape)].astype(float)
+    return np.atleast_1d(orient(array, shape, orientation))[sample_index(shape)].astype(float, order="C")
 
 
 @dataclass(frozen=True)
