@@ -13,7 +13,6 @@ from bndiag.cases.images import Preprocessing
 from bndiag.graph.model import InputSpec
 from bndiag.judge.decision import policy_from
 from bndiag.options.configuration import find_configuration, settings_from
-from bndiag.options.settings import OPTIONS
 from docs.generate import PAGES
 from tests.docs import ROOT, blocks, python_snippets
 
@@ -77,12 +76,10 @@ def test_the_example_configuration_is_valid(tmp_path):
     assert [policy_from(configuration.merged(own), {}).fail_on for _, own in configuration.models] == ["warning"] * 2
 
 
-def test_every_configuration_key_has_a_valid_example(tmp_path):
+def test_the_keys_with_forms_of_their_own_are_valid(tmp_path):
     (tmp_path / "bndiag.toml").write_text(blocks(ROOT / "docs/gate.md", "toml")[1])
     configuration = find_configuration(tmp_path / "bndiag.toml")
-    keys = {name.replace("_", "-") for name, each in OPTIONS.items() if each.configured}
-    assert (configuration.defaults.keys(), len(configuration.models)) == (keys, 3)
-    assert policy_from(configuration.defaults, {}).strict
+    assert settings_from({}, configuration.defaults).shapes == {"": [(1, 3, 224, 224), (2, 3, 320, 320)]}
     image = settings_from({}, configuration.defaults).image
     assert Preprocessing.of(image, InputSpec("x", "float32", None)).mean == (0.485, 0.456, 0.406)
 

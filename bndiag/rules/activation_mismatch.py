@@ -2,8 +2,7 @@
 
 Why: Frameworks give one name to several functions.
 
-Example: LeakyReLU's slope is 0.01 in PyTorch, 0.1 in Darknet and 0.3 in Keras. JAX's GELU is the tanh
-approximation, and PyTorch's the exact one.
+Example: LeakyReLU's slope is 0.01 in PyTorch, 0.1 in Darknet and 0.3 in Keras.
 
 Remedy: Use the function that the finding names, with its number written out.
 """

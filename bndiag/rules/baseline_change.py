@@ -1,7 +1,7 @@
 """Since the baseline was recorded, the outputs have moved, a layer has changed or is gone, or the drift has grown.
 
-Why: Each changes what the model computes, or hides a layer from the checks, without breaking any other rule. It is
-an error. The finding names the first layer that moved.
+Why: Each changes what the model computes, or hides a layer from the checks, without breaking any other rule. It is an
+error.
 
 Example: A conversion script damages two convolutions. The model still agrees with its own float64 run.
 

@@ -1,16 +1,15 @@
 """In some channel, mean * gain is at least 32 times the larger of scale and bias.
 
-Why: The gain is scale / sqrt(variance + epsilon). Many kernels compute x * gain + (bias - mean * gain), whose two
-large terms cancel and leave their rounding error. Kernels that subtract the mean first do not, so two runtimes
-disagree. It is a warning, and an error once the drift is over tolerance and computing this layer exactly halves it.
-A layer, group or instance norm is named if its input's mean is 32 standard deviations and it was measured to lose
-digits.
+Why: Many kernels compute x * gain + (bias - mean * gain), with gain = scale / sqrt(variance + epsilon), whose two large
+terms cancel and leave their rounding error. Kernels that subtract the mean first do not, so two runtimes disagree. It
+is a warning, and an error once the drift is over tolerance and computing this layer exactly halves it. A layer, group
+or instance norm is named if its input's mean is 32 standard deviations and it was measured to lose digits.
 
-Example: A channel is constant at 5, with variance 1.2e-37. Its gain is 316, the terms are near
-1,580, and float32 gets its output wrong by about 1e-4.
+Example: A channel is constant at 5, with variance 1.2e-37. Its gain is 316, the terms are near 1,580, and float32 gets
+its output wrong by about 1e-4.
 
-Remedy: Subtract the mean before the layer: take it out of the bias of the convolution that feeds
-it, or add a Sub, and store a mean of 0.
+Remedy: Subtract the mean before the layer: take it out of the bias of the convolution that feeds it, or add a Sub, and
+store a mean of 0.
 """
 
 import math

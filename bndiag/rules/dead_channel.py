@@ -1,10 +1,9 @@
 """A channel's variance is below epsilon, so its gain is about scale / sqrt(epsilon).
 
-Why: The channel was constant in training. That is a note, since healthy models have many. But epsilon alone sets
-its gain, so this is where a port with another epsilon differs most.
+Why: The channel was constant in training. That is a note, since healthy models have many. But epsilon alone sets its
+gain, so this is where a port with another epsilon differs most.
 
-Example: With variance 1.2e-37, which is not subnormal, epsilon 1e-5 gives a gain of 316 times the
-scale, and epsilon 1e-3 a tenth of that.
+Example: With variance 1.2e-37, epsilon 1e-5 gives a gain of 316 times the scale, and epsilon 1e-3 a tenth of that.
 
 Remedy: Make sure that every port uses the same epsilon. The channel can also be pruned.
 """

@@ -1,13 +1,12 @@
 """The other side adds epsilon outside the root, or clamps the variance with it.
 
-Why: The formulas agree for large variances and differ for small ones: at variance 0, sqrt(v) + 1e-6 and sqrt(v +
-1e-5) give gains 3,162 times apart. No value of epsilon makes up for it.
+Why: The formulas differ for small variances, and no value of epsilon makes up for that.
 
-Example: Darknet's older code divides by sqrt(variance) + 1e-6, and its weights are loaded into a
-layer that divides by sqrt(variance + 1e-5).
+Example: Darknet's older code divides by sqrt(variance) + 1e-6. At variance 0, that is 3,162 times less than
+sqrt(variance + 1e-5).
 
-Remedy: Store the variance that gives the same divisor, (sqrt(variance) + e)^2 - epsilon or
-max(variance, e) - epsilon. Or change the formula in the port.
+Remedy: Store the variance that gives the same divisor, (sqrt(variance) + e)^2 - epsilon or max(variance, e) - epsilon.
+Or change the formula in the port.
 """
 
 from bndiag.records import Finding

@@ -1,7 +1,7 @@
 """The model holds fixed what the original computes from its input: a size, a number, a branch or a loop.
 
-Why: Tracing records one run. The file then declares open axes, and is right only on inputs like the example. With
-no other side to run, a file that takes no other size along an open axis is a warning.
+Why: Tracing records one run. The file then declares open axes, and is right only on inputs like the example. With no
+other side to run, a file that takes no other size is a warning.
 
 Example: `x.sum((2, 3)) / int(x.shape[2] * x.shape[3])` is exported as a division by 64.
 

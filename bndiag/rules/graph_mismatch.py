@@ -1,7 +1,6 @@
 """Between tensors that agree, the two models take other steps.
 
-Why: The finding shows both sides' steps, with their modules and source lines where those are known. Later steps are
-checked on the other side's tensors, and so are not blamed.
+Why: The finding shows both sides' steps, with their modules and source lines where known.
 
 Example: A port leaves out a residual connection. An exporter ignores an argument of a pooling layer.
 

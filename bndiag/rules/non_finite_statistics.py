@@ -1,14 +1,12 @@
 """A scale, bias, mean, variance or epsilon is NaN or Inf.
 
-Why: One such channel spreads NaN through every later layer. An infinite variance instead turns
-its channel into a constant, silently. It is an error, or a warning while the layer is in training
-mode and does not use its stored statistics.
+Why: One such channel spreads NaN through every later layer. An infinite variance instead turns its channel into a
+constant, silently. It is an error, or a warning in training mode.
 
-Example: One overflowing batch in mixed-precision training puts Inf into a running mean. Training
-goes on unharmed, since it uses each batch's statistics; evaluation gives NaN.
+Example: One overflowing batch in mixed-precision training puts Inf into a running mean. Training goes on unharmed, and
+evaluation gives NaN.
 
-Remedy: Go back to a checkpoint from before the overflow, or reset the running statistics and
-estimate them again on training data.
+Remedy: Go back to a checkpoint from before the overflow, or estimate the running statistics again.
 """
 
 from collections.abc import Iterator

@@ -1,10 +1,10 @@
 """The two sides use a layer's parameters differently: swapped, ignored, scaled or transformed.
 
-Why: Formats store the four vectors in different orders and forms, and a loader that assumes the wrong one still
-runs. Where no known form fits, the finding names the channels that differ.
+Why: Formats store the four vectors in different orders and forms, and a loader that assumes the wrong one still runs.
+Where no known form fits, the finding names the channels that differ.
 
-Example: Caffe stores sums of means and variances with a factor of about 1,000 to divide them by. Darknet stores the
-bias before the scale. Gemma stores w and multiplies by 1 + w.
+Example: Caffe stores sums, with a factor to divide them by. Darknet stores the bias before the scale. Gemma stores w
+and multiplies by 1 + w.
 
 Remedy: Convert the parameters as the finding says, where the weights are copied.
 """

@@ -1,13 +1,13 @@
 """Rounding or clipping in a quantised tensor takes the drift over tolerance.
 
-Why: Each weight and activation has a share of the output's error. One with a large share is an error once a run
-with it in float has lowered the drift.
+Why: Each weight and activation has a share of the output's error. One with a large share is an error once a run with it
+in float has lowered the drift.
 
-Example: A channel has variance 0, so folding multiplies its filter by 316. Quantised per tensor,
-all the other filters round to 0.
+Example: A channel has variance 0, so folding multiplies its filter by 316. Quantised per tensor, all the other filters
+round to 0.
 
-Remedy: Quantise weights per channel, calibrate on data like the real ones, even out the channels
-first with `bndiag fix --precision int8`, or let `bndiag fix` put the fewest tensors back in float.
+Remedy: Quantise weights per channel, calibrate on real data, or let `bndiag fix` even out the channels or put tensors
+back in float.
 """
 
 from collections.abc import Iterator, Sequence

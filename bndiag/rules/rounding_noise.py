@@ -1,11 +1,11 @@
 """The drift is ordinary rounding in the chosen precision, and no layer is at fault.
 
-Why: Each step rounds about as much as its format must, and the errors add up. No repair of a batch
-norm will help. It is a warning when the drift is over tolerance, and otherwise a note in TF32,
-fp16 and bf16. In a comparison it is a warning that the other side was made in such a format.
+Why: Each step rounds about as much as its format must, and the errors add up. It is a warning when the drift is over
+tolerance, and otherwise a note in TF32, fp16 and bf16. In a comparison it is a warning that the other side was made in
+such a format.
 
-Example: On a recent NVIDIA GPU, convolutions round their operands to TF32 by default, and ResNet-18
-drifts a thousand times further than on a CPU.
+Example: On a recent NVIDIA GPU, convolutions round their operands to TF32 by default, and ResNet-18 drifts a thousand
+times further than on a CPU.
 
 Remedy: Use a wider precision, or accept it with `--tolerance`. Turn TF32 off with
 `torch.backends.cudnn.conv.fp32_precision = "ieee"`, or onnxruntime's `use_tf32=0`.

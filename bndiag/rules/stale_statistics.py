@@ -1,14 +1,13 @@
 """On the user's inputs, the model does worse on its stored statistics than on those of the samples.
 
-Why: It then works in training mode and fails in eval mode, although every runtime agrees. With labels, a proved
-loss of more than --max-drop is an error. Without them, a gap far beyond the noise is a warning. So is a layer whose
-inputs lie many stored deviations from its mean, which one sample can show.
+Why: It then works in training mode and fails in eval mode, although every runtime agrees. With labels, a proved loss of
+more than --max-drop is an error. Without them, a gap far beyond the noise is a warning. So is a layer whose inputs lie
+many stored deviations from its mean, which one sample can show.
 
 Example: A momentum of 0.002 leaves the averages two thirds at their initial values after 200 steps.
-Or images are fed as 0 to 255 to a model trained on 0 to 1.
 
-Remedy: Check the preprocessing first. If it is right, estimate the running statistics again with
-fix --recalibrate. That cannot help a model that was trained on batches of one.
+Remedy: Check the preprocessing first. If it is right, estimate the running statistics again with fix --recalibrate.
+That cannot help a model that was trained on batches of one.
 """
 
 from collections.abc import Iterator, Mapping

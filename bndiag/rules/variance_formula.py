@@ -2,11 +2,10 @@
 
 Why: With 768 values in a group, the unbiased variance changes the result by 0.07%, which passes for rounding.
 
-Example: A hand-written layer calls `x.std(-1)`, which divides by n - 1, where `nn.LayerNorm` divides
-by n. Or Keras's GroupNormalization keeps its default of 32 groups.
+Example: A hand-written layer calls `x.std(-1)`, which divides by n - 1, where `nn.LayerNorm` divides by n.
 
-Remedy: Change the layer as the finding says: `correction=0` for the biased variance, or the other
-side's `num_groups` or `normalized_shape`.
+Remedy: Change the layer as the finding says: `correction=0` for the biased variance, or the other side's `num_groups`
+or `normalized_shape`.
 """
 
 from bndiag.records import Finding

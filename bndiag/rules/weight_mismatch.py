@@ -1,8 +1,8 @@
 """A weight is not the other side's.
 
-Why: The shapes fit, so loading raises no error. The weight is `not-loaded` if it is unrelated to any of the other
-side's, `exchanged` if it is another layer's, and has other `values` if it is related, as after further training.
-Where most layers differ, `other-checkpoint` is one finding.
+Why: The weight is `not-loaded` if it is unrelated to any of the other side's, `exchanged` if it is another layer's, and
+has other `values` if it is related, as after further training. Where most layers differ, `other-checkpoint` is one
+finding.
 
 Example: `load_state_dict(strict=False)` skips a key that was renamed, and the layer keeps its random weights.
 

@@ -1,14 +1,14 @@
 """Variance plus epsilon is zero, as stored or once both are rounded to the precision.
 
-Why: The layer divides by zero, and gives Inf or NaN. It is an error in the chosen precision, and
-a note if only a conversion to fp16 would bring it about. Some kernels keep epsilon in fp32 and
-escape; those that hold it in the layer's type do not.
+Why: The layer divides by zero, and gives Inf or NaN. It is an error in the chosen precision, and a note if only a
+conversion to fp16 would bring it about. Some kernels keep epsilon in fp32 and escape; those that hold it in the layer's
+type do not.
 
-Example: A converter writes epsilon 0, and a pruned channel has variance 0. Or epsilon is 1e-8,
-which is 0 in fp16. A layer norm with BERT's 1e-12 does so on a constant row, such as padding.
+Example: A converter writes epsilon 0, and a pruned channel has variance 0. Or BERT's 1e-12 is 0 in fp16, and a row is
+constant.
 
-Remedy: Use the epsilon that the model was trained with. For fp16 it must be at least 6e-8, or the
-layer must stay in fp32.
+Remedy: Use the epsilon that the model was trained with. For fp16 it must be at least 6e-8, or the layer must stay in
+fp32.
 """
 
 from collections.abc import Iterator
