@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from bndiag.errors import BndiagError, describe, wants_traceback
+from bndiag.errors import BndiagError, OptionError, describe, wants_traceback
 from bndiag.explain.examination import Examination
 from bndiag.explain.loader_notes import with_loader_notes
 from bndiag.formats import find_models, load_model
@@ -47,16 +47,19 @@ def load(source: ModelSource, settings: Settings) -> Model:
     """Loads the model, with the batch norms that --source shows to be folded into it."""
     model = load_model(source, settings)
     if settings.precision == INT8 and model.framework != "onnx":
-        raise BndiagError(f"{model.path}: --precision int8 is for ONNX files; a module's fake quantisers need no flag")
+        raise OptionError(
+            "precision", f"{model.path}: --precision int8 is for ONNX files; a module's fake quantisers need no flag"
+        )
     if settings.precision == INT8 and not model.is_quantized:
-        raise BndiagError(
+        raise OptionError(
+            "precision",
             f"{model.path} is not quantised, and --precision int8 quantises nothing; quantise it and compare the two, "
-            "or prepare it with bndiag fix --precision int8"
+            "or prepare it with bndiag fix --precision int8",
         )
     if settings.source is None:
         return model
     if model.framework != "onnx":
-        raise BndiagError(f"{model.path}: --source is for an ONNX file whose batch norms are folded; drop it")
+        raise OptionError("source", f"{model.path}: --source is for an ONNX file whose batch norms are folded; drop it")
     from bndiag.unfolding.source import with_source  # imports onnx
 
     return with_source(model, load_model(settings.source, settings))

@@ -11,6 +11,17 @@ class BndiagError(Exception):
     """The job cannot be done with what was given. The message is one line: the cause and the next step."""
 
 
+class OptionError(BndiagError):
+    """The value of one `option` is at fault, which may have come from the configuration."""
+
+    def __init__(self, option: str, message: str) -> None:
+        super().__init__(message)
+        self.option = option
+
+    def __reduce__(self) -> tuple[type, tuple[str, str]]:
+        return type(self), (self.option, str(self))
+
+
 class OtherSideRefuses(BndiagError):
     """The model has run on some inputs, and the other side does not."""
 

@@ -61,7 +61,9 @@ def start_model(model: Model, inputs: Inputs, settings: Settings, runs: int = 1)
     if feeds[0].left_out:
         raise BndiagError(f"no input is given for {some(feeds[0].left_out)}; add it to the dump, or pass --input")
     if feeds[0].samples % runs:
-        raise BndiagError(f"the dump holds {runs} runs, which {feeds[0].samples} input samples do not divide into")
+        raise BndiagError(
+            f"the dump holds {runs} runs, which {feeds[0].samples} samples do not divide into; pass its own inputs"
+        )
     if settings.batch_size is None and feeds[0].source == "given":
         most = max(1, BATCH_ELEMENTS // max(feeds[0].sample_elements, 1))
         settings = replace(settings, batch_size=feeds[0].samples // runs if runs > 1 else most)

@@ -189,7 +189,9 @@ def _complete(specs: Sequence[InputSpec], arrays: Arrays, samples: int, seed: in
         with np.errstate(over="ignore", invalid="ignore"):
             batch[spec.name] = array = array if keeps_its_type else array.astype(numpy_dtype(spec.dtype), copy=False)
         if array.dtype.kind in "iu" and not np.array_equal(array, arrays[spec.name]):
-            raise BndiagError(f"the input {spec.name} holds values that do not fit its type, {array.dtype}")
+            raise BndiagError(
+                f"the input {spec.name} holds values that do not fit its type, {array.dtype}; check the file"
+            )
         if array.size and not array.max() < np.inf:  # a mask may hold -Inf
             raise BndiagError(f"the input {spec.name} holds NaN or Inf as {array.dtype}; pass finite values")
     return batch

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from bndiag.errors import BndiagError, summarize
+from bndiag.errors import BndiagError, OptionError, summarize
 from bndiag.formats.dumps.array_files import SHAPED_KINDS
 from bndiag.formats.dumps.dump import BINARY_SUFFIXES, MANIFEST_NAME
 from bndiag.formats.sniff import damaged, natural_order, sniff
@@ -138,7 +138,7 @@ class Preprocessing:
     def of(cls, options: Mapping[str, object], spec: InputSpec) -> "Preprocessing":
         """The size and the channels default to the model's."""
         for key in options.keys() - _KEYS:
-            raise BndiagError(f"--image: unknown setting {key!r}; {suggestion(key, _KEYS)}")
+            raise OptionError("image", f"--image: unknown setting {key!r}; {suggestion(key, _KEYS)}")
         has_preset = str(options.get("imagenet", False)).lower() != "false"
         preset = _IMAGENET if has_preset else {}
         given = {key: str(value).strip("[]()") for key, value in {**preset, **options}.items()}
@@ -151,16 +151,17 @@ class Preprocessing:
             std = tuple(map(float, given.get("std", "1").split(",")))
             divide = float(given.get("divide", 255 if "float" in spec.dtype else 1))
         except ValueError as error:
-            raise BndiagError(
-                f"--image: {summarize(error)}; write size=224x224, divide=255 or mean=0.5,0.5,0.5"
+            raise OptionError(
+                "image", f"--image: {summarize(error)}; write size=224x224, divide=255 or mean=0.5,0.5,0.5"
             ) from None
         size = size or (None if None in sides else tuple(side or 0 for side in sides))
         order, channels = given.get("order", "rgb").lower(), 1 if channels == 1 else 3
         sized = size is None or (len(size) == 2 and min(size) > 0 and size[0] * size[1] <= _MOST_RESIZED_PIXELS)
         if not (sized and order in ("rgb", "bgr") and {len(mean), len(std)} <= {1, channels} and divide and all(std)):
-            raise BndiagError(
+            raise OptionError(
+                "image",
                 f"--image needs size=HxW of at most 2^26 pixels, order=rgb or bgr, 1 or {channels} numbers for mean "
-                "and std, and no 0 to divide by"
+                "and std, and no 0 to divide by",
             )
         return cls(size, channels, last, order, divide, mean, std)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from bndiag.cases.feed import Feed
 from bndiag.cases.loaders import LABEL_NAMES
-from bndiag.errors import BndiagError, summarize
+from bndiag.errors import BndiagError, OptionError, summarize
 from bndiag.formats.dumps.dump import read_dump
 from bndiag.formats.pytorch.module import users_code
 from bndiag.formats.pytorch.weights import is_tensor, to_array
@@ -57,7 +57,9 @@ def read_truth(settings: Settings, feed: Feed) -> Truth | None:
         labels, classes = _by_folder(folders)
         return Truth(labels, metric, settings.max_drop, feed.samples, classes, asked=is_folder or bool(metric))
     if is_folder:
-        raise BndiagError(f"--labels {given}: a folder gives labels if it is the --input, and has a folder per class")
+        raise OptionError(
+            "labels", f"--labels {given}: a folder gives labels if it is the --input, and has a folder per class"
+        )
     return Truth(None, metric, settings.max_drop, feed.samples) if metric else None
 
 
@@ -89,15 +91,19 @@ def _fitted(given: object, samples: int) -> Array:
         arrays = read_dump(Path(given)).runs[0]
         keys = list(arrays) if len(arrays) == 1 else [key for key in arrays if key.lower() in LABEL_NAMES]
         if len(keys) != 1:
-            raise BndiagError(f"--labels {given}: it holds {some(arrays) or 'no array'}; name the one meant `labels`")
+            raise OptionError(
+                "labels", f"--labels {given}: it holds {some(arrays) or 'no array'}; name the one meant `labels`"
+            )
         labels = arrays[keys[0]]
     else:
         labels = to_array(given) if is_tensor(given) else np.asarray(given)
     if labels.dtype.kind not in "biuf":
-        raise BndiagError("--labels must be numbers; give each sample the index of its class")
+        raise OptionError("labels", "--labels must be numbers; give each sample the index of its class")
     if not labels.ndim or len(labels) != samples:
         held = count(len(labels) if labels.ndim else 1, "label")
-        raise BndiagError(f"--labels has {held}, and the inputs have {count(samples, 'sample')}; give one for each")
+        raise OptionError(
+            "labels", f"--labels has {held}, and the inputs have {count(samples, 'sample')}; give one for each"
+        )
     return labels
 
 
@@ -105,9 +111,9 @@ def _metric(given: str | Callable[..., Any] | None) -> Callable[..., Any] | None
     if not isinstance(given, str):
         return given
     if ":" not in given:
-        raise BndiagError(f"--metric {given}: write it as package.module:function")
+        raise OptionError("metric", f"--metric {given}: write it as package.module:function")
     try:
         with users_code(), named_function(given) as function:
             return function
     except (Exception, SystemExit) as error:
-        raise BndiagError(f"--metric {given} failed: {type(error).__name__}: {summarize(error)}") from error
+        raise OptionError("metric", f"--metric {given} failed: {type(error).__name__}: {summarize(error)}") from error

@@ -13,7 +13,7 @@ import numpy as np
 from bndiag.cases.feed import Arrays, ConfiguredInputs, paths_in
 from bndiag.cases.images import Preprocessing, image_files
 from bndiag.cases.state import is_cache
-from bndiag.errors import BndiagError
+from bndiag.errors import OptionError
 from bndiag.formats.hugging_face.pretrained import Pretrained
 from bndiag.graph.model import InputSpec, Model
 from bndiag.job import Job
@@ -38,7 +38,9 @@ class Processed:
         specs = {spec.name: spec for spec in (*model.inputs, *model.optional_inputs)}
         first = specs.get("input_ids", model.inputs[0])
         if "int" not in first.dtype:
-            raise BndiagError(f"--text: {model.path} takes no tokens, but {some(spec.name for spec in model.inputs)}")
+            raise OptionError(
+                "text", f"--text: {model.path} takes no tokens, but {some(spec.name for spec in model.inputs)}"
+            )
         with self.source.loading("its tokenizer"):
             tokenizer, length = _tokenizer(self.source), first.shape[-1] if first.shape else None
             longest = length or min(tokenizer.model_max_length, _MOST_TOKENS)
@@ -53,7 +55,7 @@ class Processed:
             )
         ids, mask = encoded["input_ids"], encoded["attention_mask"]
         if not mask.any(1).all():
-            raise BndiagError("--text: a text gives no tokens; pass some words")
+            raise OptionError("text", "--text: a text gives no tokens; pass some words")
         arrays = {first.name: ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
         arrays["position_ids"] = (mask.cumsum(1) - 1).clip(min=0)
         arrays["decoder_input_ids"] = ids
@@ -81,7 +83,7 @@ def _tokenizer(source: Pretrained) -> Any:
     with quiet_transformers() as transformers:
         tokenizer = transformers.AutoTokenizer.from_pretrained(source.name, trust_remote_code=source.trust)
     if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise BndiagError(f"--text: {source.label} holds no tokenizer; save it there too, or pass --input")
+        raise OptionError("text", f"--text: {source.label} holds no tokenizer; save it there too, or pass --input")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     return tokenizer
 
@@ -107,9 +109,9 @@ def with_processor(job: Job) -> Job:
     source = next(filter(None, sides), None)
     if settings.text:
         if source is None:
-            raise BndiagError("--text needs a tokenizer, so one side must be a Hugging Face folder or hf:NAME")
+            raise OptionError("text", "--text needs a tokenizer, so one side must be a Hugging Face folder or hf:NAME")
         if job.inputs is not None and not isinstance(job.inputs, ConfiguredInputs):
-            raise BndiagError("--text and --input both give the inputs; drop one")
+            raise OptionError("text", "--text and --input both give the inputs; drop one")
         return replace(job, inputs=Processed(source, _texts(settings.text)))
     paths = paths_in(job.inputs)
     if source and not settings.image and len(paths) == 1 and paths[0].exists() and image_files(paths[0]):
@@ -121,12 +123,12 @@ def _texts(given: Sequence[str]) -> tuple[str, ...]:
     """A file has a text on each line."""
     texts = []
     if not all(isinstance(text, str | os.PathLike) for text in given):
-        raise BndiagError("--text takes strings, or the paths of files")
+        raise OptionError("text", "--text takes strings, or the paths of files")
     for text in map(os.fspath, given):
         is_file = os.path.isfile(text)  # noqa: PTH113 (Path.is_file raises for a name that is too long)
         if not is_file and (_PATH.fullmatch(text) or os.path.isdir(text)):  # noqa: PTH112
-            raise BndiagError(f"--text {text}: no such file; check the path")
+            raise OptionError("text", f"--text {text}: no such file; check the path")
         texts += decode(Path(text).read_bytes()).splitlines() if is_file else [text]
     if not any(map(str.strip, texts)):
-        raise BndiagError("--text is empty; pass some words, or a file with a text on each line")
+        raise OptionError("text", "--text is empty; pass some words, or a file with a text on each line")
     return tuple(filter(str.strip, texts))

@@ -9,7 +9,7 @@ import numpy as np
 
 from bndiag.cases.feed import Arrays, Feed, check_names
 from bndiag.cases.state import is_cache
-from bndiag.errors import BndiagError
+from bndiag.errors import BndiagError, OptionError
 from bndiag.graph.model import InputSpec, Model, batch_norms
 from bndiag.numerics.formats import Array, numpy_dtype
 from bndiag.options.settings import Settings
@@ -104,8 +104,9 @@ def _shapes_by_case(specs: Sequence[InputSpec], settings: Settings) -> list[Shap
         by_input.setdefault(name or specs[0].name, []).extend(map(tuple, shapes))
     cases = max(map(len, by_input.values()), default=1)
     for name in (name for name, shapes in by_input.items() if len(shapes) not in (1, cases)):
-        raise BndiagError(
-            f"--shape gives {name} {len(by_input[name])} shapes and another input {cases}; give it 1 or {cases}"
+        raise OptionError(
+            "shape",
+            f"--shape gives {name} {len(by_input[name])} shapes and another input {cases}; give it 1 or {cases}",
         )
     return [{name: shapes[case % len(shapes)] for name, shapes in by_input.items()} for case in range(cases)]
 
@@ -115,7 +116,11 @@ def _with_shapes(specs: Sequence[InputSpec], shapes: Shapes) -> list[InputSpec]:
     for spec in (spec for spec in specs if spec.name in shapes and spec.shape is not None and not spec.guessed):
         wanted, given = spec.shape or (), shapes[spec.name]
         if len(wanted) != len(given) or any(a not in (None, b) for a, b in zip(wanted, given, strict=True)):
-            raise BndiagError(f"--shape {spell_shape(given)} does not fit {spec.name}, which is {spell_shape(wanted)}")
+            raise OptionError(
+                "shape",
+                f"--shape {spell_shape(given)} does not fit {spec.name}, which is {spell_shape(wanted)}; "
+                "keep the fixed sizes",
+            )
     return [replace(spec, shape=shapes.get(spec.name, spec.shape)) for spec in specs]
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from bndiag.cases.batches import Batch, batches, start_model
 from bndiag.cases.feed import ConfiguredInputs
 from bndiag.cases.random_inputs import guess_shapes, size_guesses
-from bndiag.errors import BndiagError, OtherSideRefuses
+from bndiag.errors import BndiagError, OptionError, OtherSideRefuses
 from bndiag.formats.pytorch.module import to_tensor
 from bndiag.graph.model import InputSpec, Model
 from bndiag.job import Inputs
@@ -119,7 +119,7 @@ def _check_mapped_names(sides: Mapping[Role, Side], settings: Settings) -> None:
     names = {name for side in sides.values() for name in side.names()}
     if unknown := [key for key in settings.pairs if key not in names]:
         what = "the dump" if all(side.is_saved for side in sides.values()) else "the other side"
-        raise BndiagError(f"--map: {what} has no tensor {unknown[0]!r}; it has {some(sorted(names))}")
+        raise OptionError("map", f"--map: {what} has no tensor {unknown[0]!r}; it has {some(sorted(names))}")
 
 
 def _with_random_inputs(

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
-from bndiag.errors import BndiagError
+from bndiag.errors import OptionError
 from bndiag.outcomes import deciding_measure
 from bndiag.records import Coverage, Finding, ModelReport
 from bndiag.rules import RULES
@@ -55,23 +55,25 @@ class Policy:
 def policy_from(configured: Mapping[str, Any], flags: Mapping[str, Any]) -> Policy:
     values = {**configured, **flags}
     if (fail_on := values.get("fail-on", "error")) not in ("error", "warning"):
-        raise BndiagError(f"--fail-on is error or warning, not {fail_on!r}")
+        raise OptionError("fail-on", f"--fail-on is error or warning, not {fail_on!r}")
     ignore = [_configured_ignore(table) for table in configured.get("ignore", ())]
     for rule, _, layer in (text.partition(":") for text in flags.get("ignore", ())):
         ignore.append(Ignore(rule, layer or None, "by --ignore"))
     for entry in ignore:
         if entry.rule not in RULES:
-            raise BndiagError(f"cannot ignore {entry.rule!r}, which is no rule; {suggestion(entry.rule, RULES)}")
+            raise OptionError(
+                "ignore", f"cannot ignore {entry.rule!r}, which is no rule; {suggestion(entry.rule, RULES)}"
+            )
     return Policy(fail_on, tuple(ignore), values.get("strict", False))
 
 
 def _configured_ignore(entry: object) -> Ignore:
     keys, table = ("rule", "layer", "reason"), entry if isinstance(entry, dict) else {}
     for key in table.keys() - keys:
-        raise BndiagError(f"unknown key {key!r} in the configuration's ignore; {suggestion(key, keys)}")
+        raise OptionError("ignore", f"unknown key {key!r} in the configuration's ignore; {suggestion(key, keys)}")
     if not (table.get("rule") and table.get("reason") and all(isinstance(value, str) for value in table.values())):
         example = '{ rule = "cancellation", layer = "bn1", reason = "..." }'
-        raise BndiagError(f"each ignore in the configuration needs a rule and a reason, as in {example}")
+        raise OptionError("ignore", f"each ignore in the configuration needs a rule and a reason, as in {example}")
     return Ignore(table["rule"], table.get("layer"), table["reason"])
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from bndiag.cases.labels import Truth
-from bndiag.errors import BndiagError, summarize
+from bndiag.errors import BndiagError, OptionError, summarize
 from bndiag.formats.pytorch.module import users_code
 from bndiag.formats.pytorch.weights import to_array
 from bndiag.numerics.formats import Array, has_fractions
@@ -58,9 +58,10 @@ def score(answers: Mapping[str, Sequence[Answers]], truth: Truth) -> tuple[str, 
         return None
     assert truth.labels is not None
     held = f"{count(truth.classes, 'folder')}" if truth.classes else spell_shape(truth.labels.shape)
-    raise BndiagError(
+    raise OptionError(
+        "labels",
         f"--labels ({held}) are not the classes of any output ({some(answers)}); give each sample the index of its "
-        "class, or score the outputs yourself with --metric"
+        "class, or score the outputs yourself with --metric",
     )
 
 
@@ -97,10 +98,12 @@ def _by_metric(
         own = {label: np.concatenate([batch.own for batch in batches]) for label, batches in answers.items()}
         theirs = {label: np.concatenate([batch.theirs for batch in batches]) for label, batches in answers.items()}
     except ValueError:
-        raise BndiagError("--metric needs outputs of one shape in every batch; pad the inputs to one size") from None
+        raise OptionError(
+            "metric", "--metric needs outputs of one shape in every batch; pad the inputs to one size"
+        ) from None
     lengths = {len(array) for array in (*own.values(), *([] if truth.labels is None else [truth.labels]))}
     if len(lengths) != 1:
-        raise BndiagError("--metric needs outputs with a row for each sample; choose such with --outputs")
+        raise OptionError("metric", "--metric needs outputs with a row for each sample; choose such with --outputs")
 
     def call(outputs: Mapping[str, Array], picks: Array) -> float:
         assert truth.metric is not None
@@ -114,7 +117,7 @@ def _by_metric(
         except Exception as error:
             if len(np.unique(picks)) < len(picks):  # A resample may lack a class that the function needs.
                 return math.nan
-            raise BndiagError(f"--metric failed: {type(error).__name__}: {summarize(error)}") from error
+            raise OptionError("metric", f"--metric failed: {type(error).__name__}: {summarize(error)}") from error
 
     return lengths.pop(), lambda picks: (call(own, picks), call(theirs, picks))
 
@@ -122,7 +125,7 @@ def _by_metric(
 def _with_interval(measure: Callable[[Array], tuple[float, float]], samples: int, truth: Truth) -> Score:
     own, theirs = measure(np.arange(samples))
     if not math.isfinite(theirs):
-        raise BndiagError(f"--metric gives {theirs} for the reference; it must give a finite number")
+        raise OptionError("metric", f"--metric gives {theirs} for the reference; it must give a finite number")
     random, resamples = np.random.default_rng(0), _RESAMPLES_OF_A_METRIC if truth.metric else _RESAMPLES
     scores = np.array([measure(random.integers(samples, size=samples)) for _ in range(resamples)])
     drops = scores[:, 1] - scores[:, 0]

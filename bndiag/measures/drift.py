@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from bndiag.errors import BndiagError
+from bndiag.errors import OptionError
 from bndiag.graph.steps import Step
 from bndiag.measures.error_sums import ErrorSum, worst
 from bndiag.measures.metric import LOGIT_FLOOR, PROBABILITY_FLOOR, Metric
@@ -50,8 +50,8 @@ def wanted_outputs(program: Program, names: Sequence[str]) -> dict[str, str]:
     for name in names:
         if (value := program.value_named(name)) is None:
             outputs = some(program.outputs)
-            raise BndiagError(
-                f"--outputs: no output, tensor, layer or step is named {name!r}; the outputs are {outputs}"
+            raise OptionError(
+                "outputs", f"--outputs: no output, tensor, layer or step is named {name!r}; the outputs are {outputs}"
             )
         wanted[name] = value
     return wanted or dict(program.outputs)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from bndiag.errors import BndiagError, summarize
+from bndiag.errors import BndiagError, OptionError, summarize
 from bndiag.options.settings import ATTRIBUTES, HUB_PREFIX, OPTIONS, Settings
 from bndiag.support.wording import decode, suggestion
 
@@ -50,17 +50,13 @@ class ConfiguredKeys:
 
     @contextmanager
     def noted(self) -> Iterator[None]:
-        """An error that speaks of one of these as a flag is made to name the file."""
+        """An error in one of these is made to name the file."""
         try:
             yield
-        except BndiagError as error:
-            message = str(error)
-            flags = re.findall(r"--([a-z-]+)", message) + re.findall(r"\bignore\b", message)
-            if not (keys := [flag for flag in dict.fromkeys(flags) if flag in self.keys]):
+        except OptionError as error:
+            if error.option not in self.keys:
                 raise
-            if message.startswith(f"--{keys[0]}"):
-                raise BndiagError(f"{self.path}: {message.removeprefix('--')}") from error
-            raise BndiagError(f"{message} ({self.path} sets {' and '.join(keys)})") from error
+            raise BndiagError(f"{self.path} sets {error.option}: {error}") from error
 
 
 def _holds(entry: Path, model: object) -> bool:
@@ -180,5 +176,5 @@ def shapes_from(value: Any) -> dict[str, list[tuple[int, ...]]]:
 def _sizes(shape: Any) -> tuple[int, ...]:
     text = shape if isinstance(shape, str) else "x".join(map(str, shape)) if isinstance(shape, Sequence) else ""
     if not re.fullmatch(r"[0-9]{1,18}([xX,][0-9]{1,18})*", text):
-        raise BndiagError(f"--shape {shape}: write it as 1x3x224x224 or NAME=1x3x224x224")
+        raise OptionError("shape", f"--shape {shape}: write it as 1x3x224x224 or NAME=1x3x224x224")
     return tuple(int(size) for size in re.split("[xX,]", text))

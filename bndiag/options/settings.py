@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from bndiag.errors import BndiagError
+from bndiag.errors import BndiagError, OptionError
 from bndiag.options.option import Option, Valid
 from bndiag.options.runtimes import PROVIDER_PATTERN, RUNTIMES, backend_class_path
 from bndiag.support.imports import Factory
@@ -151,11 +151,12 @@ class Settings:
         for name, attribute in ATTRIBUTES.items():
             valid, value = OPTIONS[name].valid, getattr(self, attribute)
             if valid and value is not None and not valid.accepts(value):
-                raise BndiagError(f"--{name.replace('_', '-')} must be {valid.words}; got {value!r}")
+                flag = name.replace("_", "-")
+                raise OptionError(flag, f"--{flag} must be {valid.words}; got {value!r}")
         if any(size < 1 for shapes in self.shapes.values() for shape in shapes for size in shape):
-            raise BndiagError("every size in --shape must be 1 or more")
+            raise OptionError("shape", "every size in --shape must be 1 or more")
         if self.provider and self.backend not in ("auto", "onnxruntime"):
-            raise BndiagError(f"--provider is onnxruntime's, and --backend is {self.backend}; drop one")
+            raise OptionError("provider", f"--provider is onnxruntime's, and --backend is {self.backend}; drop one")
         if self.static and self.exact:
             raise BndiagError("--static runs nothing and --exact checks a run; choose one")
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bndiag.errors import BndiagError, summarize
+from bndiag.errors import OptionError, summarize
 from bndiag.numerics.formats import FORMATS, Array
 
 CPU = torch.device("cpu")
@@ -24,7 +24,7 @@ def choose_device(choice: str) -> torch.device:
         return torch.device("cuda", index)
     if choice == "auto":
         return CPU
-    raise BndiagError(f"--device {choice}: no working CUDA GPU ({problem}); use --device cpu")
+    raise OptionError("device", f"--device {choice}: no working CUDA GPU ({problem}); use --device cpu")
 
 
 def gpu_problem(index: int) -> str | None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Literal
 
 from torch import Tensor
 
-from bndiag.errors import BndiagError, CannotRun, last_line
+from bndiag.errors import BndiagError, CannotRun, OptionError, last_line
 from bndiag.graph.model import Layer, Model
 from bndiag.graph.steps import Step
 from bndiag.numerics.batch_norm import Parameters
@@ -109,8 +109,8 @@ def runtime_for(target: Target) -> Runtime:
     except BndiagError:
         raise
     except Exception as error:
-        raise BndiagError(
-            f"--backend {target.backend} does not start: {type(error).__name__}: {last_line(error)}"
+        raise OptionError(
+            "backend", f"--backend {target.backend} does not start: {type(error).__name__}: {last_line(error)}"
         ) from error
     from bndiag.runtimes.backends.adapter import BackendRuntime  # imports onnx
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from bndiag.errors import BndiagError
+from bndiag.errors import OptionError
 from bndiag.graph.model import Model
 from bndiag.numerics.formats import FORMATS
 from bndiag.options.settings import INT8, Settings
@@ -20,19 +20,21 @@ def candidate_targets(model: Model, settings: Settings) -> list[Target]:
     usual = "onnxruntime" if model.framework == "onnx" or settings.provider else "torch"
     backend = usual if settings.backend == "auto" else settings.backend
     if settings.precision == INT8 and not model.is_quantized:
-        raise BndiagError(f"{model.path} is not quantised, so it cannot run in int8; drop --precision")
+        raise OptionError("precision", f"{model.path} is not quantised, so it cannot run in int8; drop --precision")
     best = choose_device(settings.device)
     precision = settings.float_precision or model.stored_format.name
     converted = FORMATS[precision].dtype != model.stored_format.dtype
     wanted = Target(backend, best, best, precision, converted, channels_last=settings.layout == "channels-last")
     runtime = runtime_for(wanted)
     if model.framework not in runtime.frameworks:
-        flag = "--provider" if settings.provider else "--backend"
-        raise BndiagError(f"{model.path}: {backend} runs only ONNX models; drop {flag}")
+        option = "provider" if settings.provider else "backend"
+        raise OptionError(option, f"{model.path}: {backend} runs only ONNX models; drop --{option}")
     wanted = runtime.settled(settings)
     if wanted.provider:
         if obstacle := runtime_for(wanted).obstacle(model):
-            raise BndiagError(f"{model.path} cannot run so with --provider {wanted.provider.name}, since {obstacle}")
+            raise OptionError(
+                "provider", f"{model.path} cannot run so with --provider {wanted.provider.name}, since {obstacle}"
+            )
         return [_with_assumptions(wanted)]
     first, later = [], []
     for device in dict.fromkeys([wanted.device, CPU] if settings.device == "auto" else [wanted.device]):

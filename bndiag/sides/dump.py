@@ -13,7 +13,7 @@ import numpy as np
 from bndiag.cases.batches import Batch
 from bndiag.cases.feed import InputArrays
 from bndiag.cases.fitting import Fit, choose, is_input_name, looks_like_input
-from bndiag.errors import BndiagError
+from bndiag.errors import BndiagError, OptionError
 from bndiag.formats.dumps.dump import Dump, read_dump
 from bndiag.formats.pytorch.weights import is_tensor, to_array
 from bndiag.graph.model import InputSpec, Model
@@ -144,9 +144,10 @@ def check_samples(model: Model, dump: Dump, samples: int) -> None:
     if first and is_input_name(first.key, model.inputs) and dump.runs[0][first.key].ndim > 1:
         held = len(first.array) * len(dump.runs)
         if held != samples:
-            raise BndiagError(
+            raise OptionError(
+                "input",
                 f"--input is not the dump's own input: it has {count(samples, 'sample')}, and {first.key} in "
-                f"{dump.path} has {held}; leave out --input, so that the dump's own is used"
+                f"{dump.path} has {held}; leave out --input, so that the dump's own is used",
             )
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from bndiag.cases.batches import Batch
 from bndiag.cases.candidates import fixed_batch
 from bndiag.cases.fitting import plain_name
-from bndiag.errors import BndiagError
+from bndiag.errors import BndiagError, OptionError
 from bndiag.formats import load_model
 from bndiag.formats.dumps.dump import Dump
 from bndiag.formats.originals.dump_script import Activations, is_keras_model
@@ -133,7 +133,7 @@ def _orders(names: Sequence[str], theirs: Sequence[InputSpec], imposed: Mapping[
     known = {}
     for spec in (spec for spec in theirs if imposed.get(spec.name)):
         if (place := places.pop(plain_name(imposed[spec.name]), None)) is None:
-            raise BndiagError(f"--map {spec.name}={imposed[spec.name]}: the model's inputs are {some(names)}")
+            raise OptionError("map", f"--map {spec.name}={imposed[spec.name]}: the model's inputs are {some(names)}")
         known[spec.name] = place
     for spec in (spec for spec in theirs if spec.name not in known and plain_name(spec.name) in places):
         known[spec.name] = places.pop(plain_name(spec.name))

@@ -95,7 +95,7 @@ def test_a_failure_ends_with_a_command_that_works(cli, tmp_path, monkeypatch, pr
 
 
 def test_a_refusal_without_advice_of_its_own_points_to_the_help(cli, tmp_path):
-    cli("scan", chain().save(tmp_path), "--shape", "1x2").assert_refused("does not fit", "see `bndiag scan --help`")
+    cli("scan", chain().save(tmp_path), "--shape", "1x2").assert_refused("does not fit", "keep the fixed sizes")
 
 
 def test_the_next_command_repeats_what_the_gate_had_from_its_configuration(cli, tmp_path, monkeypatch):

@@ -115,6 +115,14 @@ def test_derived_inputs_stay_valid(tmp_path):
     assert (report.status, [case.label.endswith("(padded)") for case in report.run.cases]) == ("passed", [True] * 3)
 
 
+def test_an_input_of_one_number_is_varied(tmp_path):
+    graph = Graph((1, 1))
+    graph.add("Tanh", "x")
+    path = graph.save(tmp_path)
+    report = compared(path, np.float32([[0.5]])[::-1], ref=path, ref_backend="torch")
+    assert (report.status, len(report.run.cases)) == ("passed", 1)
+
+
 def test_with_no_other_side_a_frozen_batch_is_a_warning(tmp_path):
     path = traced(Traced("batch"), tmp_path / "model.onnx", axes={"x": {0: "batch"}})
     frozen = onnx.load(path)
@@ -230,3 +238,42 @@ def test_sound_exports_with_open_axes_pass(name, dynamo, tmp_path):
         pytest.skip(f"torch does not export it: {str(error)[:80]}")
     report = compared(path, real.inputs, ref=real.net)
     assert (report.status, alarms(report), bool(report.run.cases)) == ("passed", [], True)
+
+
+class Decoder(nn.Module):
+    """One step of GPT-2 with its cache. Tracing freezes the cache's length if `is_frozen`."""
+
+    def __init__(self, is_frozen):
+        import transformers
+
+        super().__init__()
+        torch.manual_seed(0)
+        configuration = transformers.GPT2Config(n_layer=1, n_head=2, n_embd=16, vocab_size=300, initializer_range=0.3)
+        self.net = transformers.AutoModelForCausalLM.from_config(configuration, attn_implementation="eager").eval()
+        self.is_frozen, self.cache_type = is_frozen, transformers.DynamicCache
+
+    def forward(self, ids, keys, values):
+        cache, known = self.cache_type(config=self.net.config), int(keys.shape[2]) if self.is_frozen else keys.shape[2]
+        cache.update(keys, values, 0)
+        logits = self.net(ids, position_ids=(torch.arange(ids.shape[1]) + known)[None], past_key_values=cache).logits
+        return logits, cache.layers[0].keys, cache.layers[0].values
+
+
+@pytest.mark.slow
+def test_a_decoder_is_run_on_its_own_cache(tmp_path):
+    inputs = ["input_ids", "past_key_values.0.key", "past_key_values.0.value"]
+    outputs, x = ["logits", "present.0.key", "present.0.value"], (torch.tensor([[7]]), *torch.randn(2, 1, 2, 3, 8))
+    axes = {name: {2: f"length_{name[:4]}"} for name in (*inputs[1:], *outputs[1:])}
+    paths = [tmp_path / "sound.onnx", tmp_path / "frozen.onnx"]
+    for is_frozen, path in enumerate(paths):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            names = {"input_names": inputs, "output_names": outputs, "dynamic_axes": axes}
+            torch.onnx.export(Decoder(is_frozen).eval(), x, path, dynamo=False, **names)
+    given = {name: tensor.numpy() for name, tensor in zip(inputs, x, strict=True)}
+    sound, frozen = (compared(path, given, ref=paths[0], ref_backend="torch") for path in paths)
+    assert (sound.status, sound.run.cases[-1].label) == ("passed", "step 8")
+    assert (frozen.status, [finding.rule for finding in frozen.findings if finding.fails]) == (
+        "failed",
+        ["frozen-value"],
+    )

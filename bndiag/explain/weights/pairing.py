@@ -7,7 +7,7 @@ from itertools import islice
 
 import numpy as np
 
-from bndiag.errors import BndiagError
+from bndiag.errors import OptionError
 from bndiag.graph.model import Layer, Model, parameter_table
 from bndiag.numerics.formats import FP32, Array, FloatFormat, stored_as
 from bndiag.records import Pair
@@ -70,7 +70,9 @@ def pair_layers(
     for theirs, mine in imposed.items():
         pair(mine, theirs, "option")
         if mine and mine not in pairs:
-            raise BndiagError(f"--map {theirs}={mine}: these are not two layers of one size; --all lists the layers")
+            raise OptionError(
+                "map", f"--map {theirs}={mine}: these are not two layers of one size; --all lists the layers"
+            )
         unpaired.pop(theirs, None)
     for name in list(free) if names_first else ():
         pair(name, name, "name")

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from bndiag.errors import BndiagError, summarize
+from bndiag.errors import BndiagError, OptionError, summarize
 from bndiag.formats.pytorch.layers import extract_layers, unknown_parameters
 from bndiag.formats.pytorch.weights import Weights, from_module, is_averaged, plain_key, to_array
 from bndiag.formats.sniff import Kind
@@ -37,6 +37,7 @@ def has_torch_dtype(array: Array) -> bool:
 
 def to_tensor(array: Array, *, share: bool = False) -> torch.Tensor:
     """A tensor in the same dtype. It is a copy, unless it may `share` the array's memory and can."""
+    share &= min(array.strides, default=0) >= 0  # NumPy calls an array contiguous whose reversed axes have one index.
     array = np.require(array, requirements=["C", "A", "W"]) if share else np.array(array, order="C")
     if array.dtype.name == "bfloat16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
@@ -75,14 +76,18 @@ def build(factory: Factory, weights: Weights, path: Path) -> tuple[torch.nn.Modu
     Also the prefixes under which the file holds such a module, the one that was used first.
     """
     if isinstance(factory, str) and ":" not in factory:
-        raise BndiagError(f"--factory {factory}: write it as package.module:function or 'file.py:Class(size=3)'")
+        raise OptionError(
+            "factory", f"--factory {factory}: write it as package.module:function or 'file.py:Class(size=3)'"
+        )
     try:
         with users_code(), named_function(factory) as function:
             module = function()
     except (Exception, SystemExit) as error:
-        raise BndiagError(f"--factory {factory} failed: {type(error).__name__}: {summarize(error)}") from error
+        raise OptionError(
+            "factory", f"--factory {factory} failed: {type(error).__name__}: {summarize(error)}"
+        ) from error
     if not isinstance(module, torch.nn.Module):
-        raise BndiagError(f"--factory {factory} returned {type(module).__name__}, not a torch.nn.Module")
+        raise OptionError("factory", f"--factory {factory} returned {type(module).__name__}, not a torch.nn.Module")
 
     expected = module.state_dict(keep_vars=True)
     prefix, *rivals = _prefixes({plain_key(key) for key in expected}, weights)

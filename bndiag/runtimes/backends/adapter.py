@@ -10,7 +10,7 @@ import onnx
 import torch
 from torch import Tensor
 
-from bndiag.errors import BndiagError, CannotRun, last_line
+from bndiag.errors import CannotRun, OptionError, last_line
 from bndiag.formats.onnx.external_data import take_in_weights
 from bndiag.formats.onnx.file import OnnxSource
 from bndiag.formats.pytorch.module import has_torch_dtype, to_tensor
@@ -94,9 +94,13 @@ class BackendRuntime(Runtime):
         try:
             chosen = self.backend.precision(asked)
         except Exception as error:
-            raise BndiagError(f"--backend {self.target.backend} does not start: {last_line(error)}") from error
+            raise OptionError(
+                "backend", f"--backend {self.target.backend} does not start: {last_line(error)}"
+            ) from error
         if chosen not in FORMATS:
-            raise BndiagError(f"--backend {self.target.backend} computes in {chosen!r}, which bndiag does not know")
+            raise OptionError(
+                "backend", f"--backend {self.target.backend} computes in {chosen!r}, which bndiag does not know"
+            )
         return chosen
 
     def version(self) -> str:
@@ -111,7 +115,7 @@ class BackendRuntime(Runtime):
     def settled(self, settings: Settings) -> Target:
         """Unless it is told a precision, it runs in the one that it chooses, as it does for its users."""
         if settings.device.startswith("cuda"):
-            raise BndiagError(f"--backend {self.target.backend} chooses its own device; drop --device")
+            raise OptionError("backend", f"--backend {self.target.backend} chooses its own device; drop --device")
         target, chosen = dataclasses.replace(self.target, device=CPU), self.precision(settings.float_precision)
         if FORMATS[chosen].fraction_bits >= FORMATS[target.precision].fraction_bits:
             return target

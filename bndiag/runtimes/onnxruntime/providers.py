@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from bndiag.errors import BndiagError, summarize
+from bndiag.errors import BndiagError, OptionError, summarize
 from bndiag.options.runtimes import Provider
 from bndiag.options.settings import Settings
 from bndiag.runtimes import devices
@@ -43,13 +43,17 @@ def chosen_provider(settings: Settings) -> tuple[Provider, torch.device]:
     provider = available(provider)
     if provider.name not in ON_CUDA:
         if settings.device.startswith("cuda"):
-            raise BndiagError(f"--provider {provider.name} does not run on --device {settings.device}; drop one")
+            raise OptionError(
+                "provider", f"--provider {provider.name} does not run on --device {settings.device}; drop one"
+            )
         return provider, devices.CPU
     index = dict(provider.options).get("device_id", settings.device.partition(":")[2] or "0")
     if settings.device not in ("auto", "cuda", f"cuda:{index}") or not index.isdecimal():
-        raise BndiagError(f"--provider {settings.provider} does not run on --device {settings.device}; drop one")
+        raise OptionError(
+            "provider", f"--provider {settings.provider} does not run on --device {settings.device}; drop one"
+        )
     if problem := devices.gpu_problem(int(index)):
-        raise BndiagError(f"--provider {provider.name}: no working CUDA GPU ({problem})")
+        raise OptionError("provider", f"--provider {provider.name}: no working CUDA GPU ({problem})")
     return provider, torch.device("cuda", int(index))
 
 
@@ -61,9 +65,12 @@ def available(provider: Provider) -> Provider:
     if name := _full_name(provider.name):
         return replace(provider, name=name)
     if library:
-        raise BndiagError(f"--provider {provider.name}: {library} finds no device for a provider of that name")
-    raise BndiagError(
-        f"--provider {provider.name} is not installed; this onnxruntime has {', '.join(map(short_name, _names()))}"
+        raise OptionError(
+            "provider", f"--provider {provider.name}: {library} finds no device for a provider of that name"
+        )
+    raise OptionError(
+        "provider",
+        f"--provider {provider.name} is not installed; this onnxruntime has {', '.join(map(short_name, _names()))}",
     )
 
 
@@ -93,7 +100,9 @@ def _register(name: str, library: str) -> None:
     try:
         onnxruntime.register_execution_provider_library(name, library)
     except Exception as error:  # onnxruntime's errors have no common base
-        raise BndiagError(f"--provider {name}: onnxruntime does not load {library} ({summarize(error)})") from error
+        raise OptionError(
+            "provider", f"--provider {name}: onnxruntime does not load {library} ({summarize(error)})"
+        ) from error
 
 
 def add_providers(session_options: Any, provider: Provider, cuda: Mapping[str, object]) -> list[Any] | None:

@@ -16,7 +16,7 @@ import torch
 from onnx import helper
 from torch import Tensor
 
-from bndiag.errors import BndiagError, CannotRun, summarize
+from bndiag.errors import BndiagError, CannotRun, OptionError, summarize
 from bndiag.formats.onnx.constants import tensor_array
 from bndiag.formats.onnx.external_data import loadable, place_of
 from bndiag.formats.onnx.file import OnnxSource
@@ -199,7 +199,9 @@ class OnnxRuntime(Runtime):
         if (target.precision == "tf32" and "use_tf32" in options and not uses_tf32) or (
             target.channels_last and _NHWC in options and not is_last
         ):
-            raise BndiagError(f"--provider {settings.provider} contradicts --precision or --layout; drop one")
+            raise OptionError(
+                "provider", f"--provider {settings.provider} contradicts --precision or --layout; drop one"
+            )
         precision = "tf32" if uses_tf32 and target.precision == "fp32" else target.precision
         return replace(target, precision=precision, channels_last=target.channels_last or is_last)
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 from torch import Tensor
 
-from bndiag.errors import BndiagError
+from bndiag.errors import OptionError
 from bndiag.exact.replay import Replay
 from bndiag.formats.pytorch.module import to_tensor
 from bndiag.numerics.filled_values import fill_pattern
@@ -151,14 +151,16 @@ class Matcher:
         """Accepts the user's pairs, which map a dump's names to the model's."""
         for key, name in pairs.items():
             if key not in self._arrays:
-                raise BndiagError(f"--map: the dump has no activation {key!r}; it has {some(self._arrays)}")
+                raise OptionError("map", f"--map: the dump has no activation {key!r}; it has {some(self._arrays)}")
             value = self._replay.program.value_named(name)
             if value not in self._replay.shapes:
-                raise BndiagError(f"--map: no tensor, layer or step of the model is named {name!r}")
+                raise OptionError(
+                    "map", f"--map: no tensor, layer or step of the model is named {name!r}; --all lists the pairs"
+                )
             fitting = [match for match in self._every(key) if match.value == value]
             if not fitting:
                 shapes = spell_shape(self._arrays[key].shape), spell_shape(self._replay.shapes[value])
-                raise BndiagError(f"--map: {key} is {shapes[0]}, which cannot be {name}, {shapes[1]}")
+                raise OptionError("map", f"--map: {key} is {shapes[0]}, which cannot be {name}, {shapes[1]}")
             self._accept(min(fitting, key=lambda match: match.dissimilarity)._replace(by="option"))
 
     def settle(self, matches: Sequence[Match]) -> None:
