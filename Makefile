@@ -2,9 +2,12 @@ PYTHON ?= python3
 TENSORFLOW_PYTHON ?= $(PYTHON)
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+.DEFAULT_GOAL := demo
 PARALLEL := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-slow test-tensorflow test-gpu test-models test-install benchmark lint samples docs pictures
+.PHONY: install demo test test-slow test-tensorflow test-gpu test-models test-install benchmark lint samples docs pictures
+
+install: $(INSTALLED)
 
 demo: $(INSTALLED)
 	$(BIN)/bndiag scan sample_models/constant_channel.onnx --input sample_models/inputs.npy
@@ -52,5 +55,5 @@ samples: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -e '.[dev]'
+	$(BIN)/pip install -q $(PIP_FLAGS) -e '.[dev]'
 	touch $@

@@ -12,14 +12,14 @@ class BndiagError(Exception):
 
 
 class OptionError(BndiagError):
-    """The value of one `option` is at fault, which may have come from the configuration."""
+    """The value of an option is at fault, or those of several that conflict. They may be the configuration's."""
 
-    def __init__(self, option: str, message: str) -> None:
+    def __init__(self, options: str | tuple[str, ...], message: str) -> None:
         super().__init__(message)
-        self.option = option
+        self.options = (options,) if isinstance(options, str) else options
 
-    def __reduce__(self) -> tuple[type, tuple[str, str]]:
-        return type(self), (self.option, str(self))
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return type(self), (self.options, str(self))
 
 
 class OtherSideRefuses(BndiagError):

@@ -33,7 +33,7 @@ class Job:
     """`reference` is a trusted side, and `actual` a suspect one. With neither, the other side is the model's exact run.
 
     `crash` says how an earlier attempt at this job has ended, after which only the verdict is asked for. Without
-    `measures_all`, a comparison whose drift is mere rounding leaves out the model's own scan.
+    `measures_all`, a comparison whose drift is mere rounding scans the model only if a layer is suspect.
     """
 
     model: ModelSource

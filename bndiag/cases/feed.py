@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from bndiag.errors import BndiagError
+from bndiag.errors import OptionError
 from bndiag.graph.model import InputSpec
 from bndiag.job import Inputs
 from bndiag.numerics.formats import Array
@@ -60,7 +60,10 @@ class ConfiguredInputs:
 def check_names(names: Iterable[str], specs: Sequence[InputSpec], option: str) -> None:
     for name in names:
         if name and name not in (spec.name for spec in specs):
-            raise BndiagError(f"{option}: the model has no input {name!r}; it has {some(spec.name for spec in specs)}")
+            raise OptionError(
+                option.removeprefix("--"),
+                f"{option}: the model has no input {name!r}; it has {some(spec.name for spec in specs)}",
+            )
 
 
 def named_paths(inputs: object, name: str = "") -> Iterator[tuple[str, Path]]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from bndiag.cases.feed import Feed
 from bndiag.cases.loaders import LABEL_NAMES
-from bndiag.errors import BndiagError, OptionError, summarize
+from bndiag.errors import OptionError, summarize
 from bndiag.formats.dumps.dump import read_dump
 from bndiag.formats.pytorch.module import users_code
 from bndiag.formats.pytorch.weights import is_tensor, to_array
@@ -43,7 +43,10 @@ class Truth:
 def read_truth(settings: Settings, feed: Feed) -> Truth | None:
     given, metric = settings.labels, _metric(settings.metric)
     if feed.source != "given" and (given is not None or metric):
-        raise BndiagError(f"--{'metric' if given is None else 'labels'} needs real samples; pass them with --input")
+        raise OptionError(
+            ("metric", "labels"),
+            f"--{'metric' if given is None else 'labels'} needs real samples; pass them with --input",
+        )
     is_folder = isinstance(given, str | os.PathLike) and Path(given).is_dir()
     if given is not None and not is_folder:
         labels = _fitted(given, feed.samples)

@@ -10,7 +10,7 @@ from torch import Tensor
 from bndiag.graph.model import Layer
 from bndiag.layers.batch_norm import BATCH_NORM
 from bndiag.layers.norm import Norm
-from bndiag.numerics.batch_norm import PARAMETER_NAMES, Parameters
+from bndiag.numerics.batch_norm import Parameters
 from bndiag.runtimes import batch_norm
 from bndiag.runtimes.devices import send
 from bndiag.runtimes.onnx.operators.registry import along
@@ -31,7 +31,7 @@ class LayerEdit:
 
     def vectors(self, like: Tensor) -> Tensor:
         """The scale, bias, mean and variance, stacked."""
-        return send(np.stack([getattr(self.parameters, name) for name in PARAMETER_NAMES]), like.device).to(like.dtype)
+        return send(np.stack(batch_norm.vectors_of(self.parameters)), like.device).to(like.dtype)
 
     def apply(self, x: Tensor) -> Tensor:
         scale, bias, mean, variance = self.vectors(x)

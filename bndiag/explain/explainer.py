@@ -28,7 +28,7 @@ from bndiag.measures.drift import wanted_outputs
 from bndiag.numerics.formats import Array, is_float
 from bndiag.options.settings import DEFAULT_TOLERANCES, Settings
 from bndiag.records import Skipped
-from bndiag.rules.evidence import Difference
+from bndiag.rules.evidence import SPENT_BUDGET, Difference
 from bndiag.runtimes.rewritten import run_chain
 from bndiag.sides.matching.candidates import Match
 from bndiag.sides.matching.matcher import Matcher
@@ -116,7 +116,7 @@ class Explainer:
         )
         diagnosis, skipped = self._diagnose(knowledge)
         if budget.has_run_out and diagnosis.failed:
-            skipped.append(Skipped("the rest of the search", "its budget is spent; --thorough goes on", "explanation"))
+            skipped.append(SPENT_BUDGET)
         replay, skipped = self._replay, [*outcome.skipped, *self._skipped(), *skipped]
         if not self._anchors:
             return replace(outcome, skipped=skipped)

@@ -139,14 +139,19 @@ class ExactCheck(OwnRunCheck):
             reason = f"the float64 run stops {stops[0]}; name the tensors to judge with --outputs"
             self.not_compared |= dict.fromkeys(exact.unreached, reason)
 
+    @property
+    def differs(self) -> bool:
+        """Whether the batches so far break any limit but that on the score."""
+        return drift_of(self.outputs.values(), None).differs(self.criteria.tolerance)
+
     def drift(self) -> Drift | None:
         """None if nothing worth judging was reached. `not_compared` then says why."""
         if self.outputs and self._is_partial and self._has_batch_norms and not self._reaches_one:
             self.skip("drift and shares", "the exact run stops before the first batch norm", "exact-run")
         elif self.outputs:
             return replace(drift_of(self.outputs.values(), self.criteria), partial=self._is_partial)
-        reason = next(skipped.reason for skipped in self.skipped if skipped.kind == "exact-run")
-        self.not_compared = self.not_compared or {ALL_OUTPUTS: reason}
+        reasons = (skipped.reason for skipped in self.skipped if skipped.kind == "exact-run")
+        self.not_compared = self.not_compared or {ALL_OUTPUTS: next(reasons)}
         return None
 
 

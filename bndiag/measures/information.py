@@ -50,7 +50,11 @@ class Information:
         self._samples: list[tuple[Array, Slices]] = []
         self._columns: dict[tuple[int, int], Slices] = {}
         self._quantities: Slices | None = None
-        self._leaders = set[int]()
+        self._leaders, self._broken = set[int](), list[int]()
+
+    def add_broken(self, sample: int) -> None:
+        """In place of a batch with NaN or Inf, the first of its samples that has one."""
+        self._broken.append(sample)
 
     def add(self, actual: Tensor, expected: Tensor, owners: Array, class_axis: int | None) -> None:
         """`owners` has the sample of each index along the first axis. Both tensors are finite, and in float64."""
@@ -87,6 +91,8 @@ class Information:
 
     def worst_sample(self) -> WorstSample | None:
         """None if there is only one, or none errs."""
+        if self._broken and (self._broken[0] or self._samples):
+            return WorstSample(index=self._broken[0], name=self._named(self._broken[0]), error=np.inf)
         samples = Slices.by_owner(self._samples) if self._samples else None
         if samples is None or np.count_nonzero(samples.count) < 2 or not samples.errors.any():
             return None

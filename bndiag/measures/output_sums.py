@@ -164,12 +164,15 @@ class OutputSums:
             threshold = 0.5 if self.activation else 0.0
             sums.answers.append(Answers.of(*given, truth, axis if has_axis else None, threshold))
         own, theirs = _unmasked(own, theirs)
-        if is_a_set or not (own - theirs).sum().isfinite():  # The drift shows a NaN.
+        if is_a_set:
             return
         form: Form = "probabilities" if are_shares or self.activation else "values" if axis is None else "logits"
         floor = self._sums.metrics[WHOLE].floor
         sums.information = sums.information or Information(self._criteria, "parts" if is_joined else form, floor)
-        sums.information.add(own, theirs, owners, axis)
+        if (broken := ~(own - theirs).flatten(1).sum(1).isfinite()).any():  # The drift shows a NaN.
+            sums.information.add_broken(int(owners[int(broken.byte().argmax())]))
+        else:
+            sums.information.add(own, theirs, owners, axis)
 
     def _error(self, run: str) -> float | None:
         tally = self._runs[run].tally if run in self._runs else None

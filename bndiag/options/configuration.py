@@ -54,9 +54,9 @@ class ConfiguredKeys:
         try:
             yield
         except OptionError as error:
-            if error.option not in self.keys:
+            if not (keys := [key for key in error.options if key in self.keys]):
                 raise
-            raise BndiagError(f"{self.path} sets {error.option}: {error}") from error
+            raise BndiagError(f"{self.path} sets {' and '.join(keys)}: {error}") from error
 
 
 def _holds(entry: Path, model: object) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from bndiag.errors import BndiagError, OptionError
+from bndiag.errors import OptionError
 from bndiag.options.option import Option, Valid
 from bndiag.options.runtimes import PROVIDER_PATTERN, RUNTIMES, backend_class_path
 from bndiag.support.imports import Factory
@@ -156,9 +156,11 @@ class Settings:
         if any(size < 1 for shapes in self.shapes.values() for shape in shapes for size in shape):
             raise OptionError("shape", "every size in --shape must be 1 or more")
         if self.provider and self.backend not in ("auto", "onnxruntime"):
-            raise OptionError("provider", f"--provider is onnxruntime's, and --backend is {self.backend}; drop one")
+            raise OptionError(
+                ("provider", "backend"), f"--provider is onnxruntime's, and --backend is {self.backend}; drop one"
+            )
         if self.static and self.exact:
-            raise BndiagError("--static runs nothing and --exact checks a run; choose one")
+            raise OptionError("static", "--static runs nothing and --exact checks a run; choose one")
 
     @property
     def float_precision(self) -> str | None:

@@ -382,7 +382,10 @@ def case_lines(run: Run) -> Iterator[tuple[str, str]]:
         return "does not fit" if case.relative_error == math.inf else figure(case.relative_error)
 
     if others:
-        yield "also", "; ".join(f"{case.label}: {result(case)}" if differs else case.label for case in others)
+        yield (
+            "also",
+            "ran on " + "; ".join(f"{case.label}: {result(case)}" if differs else case.label for case in others),
+        )
     if steps:
         yield (
             "state",

@@ -27,6 +27,7 @@ from bndiag.records import (
     Substitution,
 )
 
+SPENT_BUDGET = Skipped("the rest of the search", "its budget is spent; --thorough goes on", "explanation")
 ALL_OUTPUTS = "the outputs"
 """Stands for every output in `Measurements.not_compared`, where the model did not run."""
 DEPLOYED_MARGIN = 3

@@ -14,10 +14,11 @@ from collections.abc import Iterator
 
 from bndiag.outcomes import why_different
 from bndiag.records import OWN_EXACT_RUN, Finding
-from bndiag.rules.evidence import Difference, Evidence
+from bndiag.rules.evidence import SPENT_BUDGET, Difference, Evidence
 from bndiag.rules.wording import is_harmless
 
 NAME = "unexplained-drift"
+_FEW_SUSPECTS = 3
 _SIDE_ISSUE = 1 / 10
 """Beside an error, a difference that moves the outputs by less than this part of what is left is a warning."""
 
@@ -52,22 +53,23 @@ def report(difference: Difference, evidence: Evidence) -> Finding:
     )
     minor = difference.effect is not None and left is not None and difference.effect < _SIDE_ISSUE * left
     remedy = "compare that step's weights, attributes and inputs on both sides; a dump of more layers narrows it down"
+    if len(difference.suspects) > _FEW_SUSPECTS:
+        remedy = "dump more layers, or pass the original model as --ref, to narrow it down"
+    is_cut_short = SPENT_BUDGET in evidence.measured.skipped
+    if is_cut_short:
+        remedy = f"search on with --thorough; or {remedy}"
     if difference.cause == "reference-runtime":
         remedy = "scan the reference, to see which of its steps loses the digits"
     if difference.cause == "departure":
         remedy = "compare that layer on both sides; with an ONNX or PyTorch model as MODEL, bndiag looks for the cause"
-    effect = (
-        f"; that causes a drift of {difference.effect:.1e}"
-        if difference.effect and math.isfinite(difference.effect)
-        else ""
-    )
+    lead = "the search's budget was spent before it found a cause" if is_cut_short else "no known cause fits"
+    if difference.effect and math.isfinite(difference.effect) and not is_harmless(difference):
+        lead += f" (this difference causes a drift of {difference.effect:.1e})"
     return Finding(
         rule=NAME,
         severity="error" if unaccounted and not (minor and evidence.has_error()) else "warning",
         layer=difference.parts[0] if difference.parts else None,
-        message="no known cause fits: " * (difference.cause != "departure")
-        + difference.how
-        + ("" if is_harmless(difference) else effect),
+        message=difference.how if difference.cause == "departure" else f"{lead}: {difference.how}",
         remedy=remedy,
         cause=difference.cause,
         steps=difference.suspects,

@@ -12,6 +12,8 @@ from bndiag.errors import OptionError, summarize
 from bndiag.numerics.formats import FORMATS, Array
 
 CPU = torch.device("cpu")
+_MOST_BATCH_ELEMENTS = 128 * 3 * 224 * 224
+"""A larger batch runs no faster on an H200, and cuDNN takes longer to choose its algorithms for it."""
 
 
 def choose_device(choice: str) -> torch.device:
@@ -49,7 +51,7 @@ def batch_elements(device: torch.device) -> int:
         return 320_000
     free, total = torch.cuda.mem_get_info(device)
     allowed = total * torch.cuda.get_per_process_memory_fraction(device)
-    return int(min(free + torch.cuda.memory_reserved(device), allowed)) // 5000
+    return min(int(min(free + torch.cuda.memory_reserved(device), allowed)) // 5000, _MOST_BATCH_ELEMENTS)
 
 
 def send(array: Array, device: torch.device) -> Tensor:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from bndiag.errors import BndiagError
+from bndiag.errors import BndiagError, OptionError
 from bndiag.graph.model import Model
 from bndiag.job import SideSource
 from bndiag.options.settings import Settings
@@ -28,4 +28,7 @@ def read_side(source: SideSource, role: Role, under_test: Model, settings: Setti
 
 def _check_runs_as_stored(side: Side, role: Role, settings: Settings) -> None:
     if role == "reference" and (settings.ref_precision or settings.ref_backend):
-        raise BndiagError(f"--ref-precision and --ref-backend are for an ONNX or PyTorch model, not {side.dump.path}")
+        raise OptionError(
+            ("ref-precision", "ref-backend"),
+            f"--ref-precision and --ref-backend are for an ONNX or PyTorch model, not {side.dump.path}",
+        )

@@ -11,6 +11,7 @@ from bndiag.options.configuration import find_configuration
 from bndiag.options.settings import INT8
 from bndiag.records import Finding, ModelReport, Report
 from bndiag.reports.terminal.console import text
+from bndiag.rules.evidence import SPENT_BUDGET
 from bndiag_cli.options import JUDGING, REFERENCE, RUNNING, Given, quoted
 
 _LABEL = "next    "
@@ -60,12 +61,13 @@ def _next_command(report: Report, given: Given) -> list[str]:
         for finding in () if model.repair or report.trend else worth_fixing:
             if (flags := _repair_flags(model, finding, given)) is not None:
                 return ["fix", path, "-o", quoted(_free_name(Path(model.path))), *flags, *options]
-        if urgent:
+        is_cut_short = SPENT_BUDGET in model.skipped
+        if urgent and not is_cut_short:
             return ["explain", urgent[0].rule]
         if model.status == "failed":
             sides = [word for comparison in model.comparisons for word in _side(comparison.role, comparison.path)]
             sides += given.words(REFERENCE[1:]) if sides else []
-            return ["compare" if sides else "scan", path, *sides, *options, "--all"]
+            return ["compare" if sides else "scan", path, *sides, *options, "--thorough" if is_cut_short else "--all"]
     return []
 
 

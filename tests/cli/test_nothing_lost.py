@@ -232,6 +232,8 @@ def test_a_full_temporary_folder_is_no_bug(cli, monkeypatch):
         'ignore = [{ rule = "nothing", reason = "none" }]',
         'ignore = ["cancellation"]',
         'provider = "qnn"',
+        'shape = { nothing = "1x4x6x6" }',
+        'labels = "classes.npy"',
     ],
 )
 def test_a_bad_configured_value_names_the_file(cli, line):

@@ -64,6 +64,7 @@ def test_a_module_is_left_as_it_was(dump):
     assert list(np.load("ref.npz")) == ["input", "output", "__bndiag__"]
 
 
+@pytest.mark.slow
 def test_several_inputs_and_outputs(dump):
     left, aside = np.random.default_rng(0).standard_normal((2, 4, 6)).astype("f")
     dump(two_ways(as_dicts=True), {"left": left, "aside": aside}, "dicts.npz")

@@ -24,7 +24,7 @@ from tests.quantizers import quantized
 from tests.random_graphs import RandomGraph, rewritten, with_faults
 from tests.references import error, other_side, worst_error
 
-QUICK = int(os.environ.get("BNDIAG_GRAPHS", "5"))
+QUICK = int(os.environ.get("BNDIAG_GRAPHS", "2"))
 SEEDS = [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= QUICK)) for seed in range(max(QUICK, 48))]
 VERDICT_ONLY = os.environ.get("BNDIAG_VERDICT_ONLY")
 TOLERANCE, WITH_A_CAST = 1e-4, 1e-2

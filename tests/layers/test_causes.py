@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import bndiag
+from bndiag.explain.search.screening import Screen
 from tests import normed
 from tests.graphs import run_onnx
 from tests.normed import FORMS, WIDTH, Net, Written, exported, outputs_of, rows
@@ -34,6 +35,20 @@ def test_one_epsilon_is_fitted_from_the_outputs_and_repaired(tmp_path, form, dev
         assert (finding.rule, finding.fitted_epsilon, "norms.1" in finding.layer) == ("epsilon-mismatch", 1e-3, True)
     bndiag.fix(path, tmp_path / "fixed.onnx", ref=dump, device=device)
     np.testing.assert_allclose(run_onnx(tmp_path / "fixed.onnx", {"x": X})[0], dump["output"], atol=3e-6)
+
+
+def test_an_epsilon_near_0_is_not_taken_for_another_formula(monkeypatch):
+    """All forms of it compute the same there, so chance decides which one the screen ranks first."""
+    ranked = Screen.guesses
+
+    def formulas_first(screen):
+        return [
+            guesses for guesses in ranked(screen) if all(guess.variant.cause == "outside-root" for guess in guesses)
+        ]
+
+    monkeypatch.setattr(Screen, "guesses", formulas_first)
+    report = compared(layer_norms(1e-12, 1e-3, 1e-12), ref=outputs_of(layer_norms(1e-12, 1e-12, 1e-12), X))
+    assert rules(report) == [("epsilon-mismatch", "epsilon")]
 
 
 def test_an_epsilon_in_every_layer_is_one_finding(tmp_path):

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import bndiag
+from tests.graphs import run_onnx
 from tests.reading import alarms, causes, compared, findings, scanned
 
 pytestmark = pytest.mark.download
@@ -43,15 +44,19 @@ def test_minilm_passes_the_gate(minilm):
     assert (report.status, found(report), alarms(report)) == ("passed", {"layer_norm": 13}, [])
 
 
-def test_one_changed_epsilon_in_minilm_is_named(minilm, tmp_path):
+@pytest.mark.parametrize(("place", "against_the_output"), [(5, False), (8, True)])
+def test_one_changed_epsilon_in_minilm_is_named(minilm, tmp_path, place, against_the_output):
+    """Its own epsilon is about 0, where every formula for it computes the same."""
     path, tokens = minilm
     model = onnx.load(path)
     producers = {node.output[0]: node for node in model.graph.node}
-    addition = producers[[node for node in model.graph.node if node.op_type == "Sqrt"][5].input[0]]
+    addition = producers[[node for node in model.graph.node if node.op_type == "Sqrt"][place].input[0]]
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(1e-3), "planted"))
     addition.input[1] = "planted"
     onnx.save(model, tmp_path / "port.onnx")
-    report = compared(tmp_path / "port.onnx", tokens, ref=path)
+    report = compared(
+        tmp_path / "port.onnx", tokens, ref={"y": run_onnx(path, tokens)[0]} if against_the_output else path
+    )
     ((rule, layer, _),) = causes(report)
     assert (rule, addition.name.startswith(layer)) == ("epsilon-mismatch", True)
     assert report.findings[0].fitted_epsilon == pytest.approx(1e-12, rel=0.02, abs=0)

@@ -101,7 +101,8 @@ def summed(area, folded_into):
     return graph
 
 
-@pytest.mark.parametrize("folded_into", ["shift", pytest.param("weights", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("folded_into", ["shift", "weights"])
 def test_a_frozen_size_in_any_later_number_is_left_alone(tmp_path, folded_into):
     x, traced, port = images(16, shape=(4, 10, 10)), images(2), summed(36, folded_into)
     ref = {"x": x, "output": summed(100, folded_into).run(x)[0]}

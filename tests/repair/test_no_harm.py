@@ -21,7 +21,7 @@ from tests.porting_mistakes import with_mistakes
 from tests.random_graphs import FAULTS, RandomGraph, change_layer, with_faults
 from tests.references import error, other_side, worst_error
 
-QUICK = int(os.environ.get("BNDIAG_GRAPHS", "5"))
+QUICK = int(os.environ.get("BNDIAG_GRAPHS", "2"))
 SEEDS = [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= QUICK)) for seed in range(max(QUICK, 48))]
 REFERENCES = ["model", "all", "some", "outputs", "anonymous", "channel-last", "folder", "bndiag dump"]
 TORCH_REFERENCES = ["live", "state dict", "traced", "weights alone", "source", "outputs"]

@@ -176,7 +176,7 @@ def _explained(
         drift, suspects = conclude(drift, scan, layers, parts)
         drift = with_reruns(drift, scan, layers)
     try:
-        statistics = gap.measured() if gap and drift else None
+        statistics = gap.measured(is_sound=not drift.differs(check.criteria.tolerance)) if gap and drift else None
     except (Unsupported, CannotRun) as error:
         check.skip("the outputs on fresh statistics", str(error), "statistics")
     if drift and feed.labels is not None and not drift.score:
@@ -188,7 +188,7 @@ def _explained(
     if 0 < scan.traced_samples < feed.samples:
         note = f"the steps' errors and shares are those of {scan.traced_samples:,} samples; the others drift alike"
         check.assumptions[note] = None
-    worst = scan.worst_batch if explains else None
+    worst = scan.worst_batch
     return Measurements(
         layers=layers,
         run=checks.describe_run(started, check.criteria, check.assumptions),

@@ -20,9 +20,10 @@ _VISIBLE = 100
 
 
 def moments_of(x: Tensor, layer: Layer) -> Moments:
-    data = layer.norm.channels(x.detach(), layer.channel_count).double()
-    both = torch.stack(torch.batch_norm_update_stats(data, None, None, 0.0))  # It is several times as fast as var_mean.
-    return Moments(x.numel() // layer.channel_count, *both.cpu().numpy())
+    data = layer.norm.channels(x.detach(), layer.channel_count)
+    origin = data[:1, :, :1].double()  # Measured from one of its values, a constant channel has exactly no variance.
+    mean, variance = torch.batch_norm_update_stats(data.to(origin, copy=True).sub_(origin), None, None, 0.0)
+    return Moments(x.numel() // layer.channel_count, *torch.stack([mean + origin.flatten(), variance]).cpu().numpy())
 
 
 def without_repeats(x: Tensor, program: Program, samples: int) -> Tensor:

@@ -18,7 +18,9 @@ from bndiag.runtimes import batch_norm
 from bndiag.runtimes.devices import send, start_fetch
 
 SAMPLED_ELEMENTS, SAMPLED_LATER = 32, 2
-"""The elements checked in a layer's first batch and in later ones. mpmath is slow, and a bug would show in the worst.
+"""The elements checked in a layer's first batch and later, each a channel's worst where the statistics are stored.
+
+mpmath is slow, and a bug would show in the worst.
 """
 _AGREEMENT = 1e-11
 """How far, against the size of its terms, the bulk result may lie from mpmath's."""

@@ -20,7 +20,7 @@ from bndiag.measures.error_sums import ErrorSum
 from bndiag.options.settings import Settings, rounding_level
 from bndiag.records import StepResult
 from bndiag.rules.evidence import DEPLOYED_MARGIN, NonFinite
-from bndiag.runtimes.program import Target, is_inexact
+from bndiag.runtimes.program import Program, Target, is_inexact
 
 FLIPPED = "flipped choice"
 """The kind of a step that read an index, mask or quantised level which rounding had changed."""
@@ -28,7 +28,7 @@ FAKE_QUANTIZED = "fake quantizer"
 _ALWAYS_TRACED = 2**28
 """So many activations are traced, in whole batches. Of ResNet-50, that is eight photos."""
 _AS_USUAL = 2
-"""A later batch is traced only if it drifts this many times more than any traced one, or beyond the tolerance."""
+"""A later batch is traced only if it drifts this many times more than any traced one, or once a limit is broken."""
 
 Depth = Literal["shares", "errors", "suspects"]
 """What a scan measures of a drift that is ordinary rounding: each step's share, only its errors, or nothing at all
@@ -52,11 +52,11 @@ class RoundingScan:
         self.worst_batch: ExactBatch | None = None
         self.worst_deployed: ExactBatch | None = None
         self.traced_samples = 0
-        self._traced_elements, self._traced_drift, self._traced_steps = 0, 0.0, set[str]()
+        self._traced_elements, self._traced_drift, self._known_steps = 0, 0.0, set[str]()
         self._deployed_drift, self._spares_blame = 0.0, depth != "shares"
         self._ops: dict[str, str] = {}
         self._last_steps: dict[str, str] = {}
-        self._activations: set[str] = set()
+        self._activations, self._inner, self._recomputed = set[str](), set[str](), set[str]()
         self._local: dict[str, ErrorSum] = defaultdict(ErrorSum)
         self._accumulated: dict[str, ErrorSum] = defaultdict(ErrorSum)
         self._weights: Weights = {}
@@ -76,29 +76,25 @@ class RoundingScan:
         return expected.formats.get(self._last_steps.get(part, part), expected.precision).unit_roundoff
 
     def add(self, batch: Batch) -> None:
-        wanted = wanted_outputs(batch.program, self.settings.outputs)
-        exact = self._untraced(batch, wanted) or self._traced(batch, wanted)
+        """A batch like the traced ones takes one forward pass, where a trace takes two and a backward pass."""
+        wanted, explains = wanted_outputs(batch.program, self.settings.outputs), not self.settings.verdict_only
+        is_new = self._add_parts(batch.program)
+        is_traced = explains and (is_new or self._traced_elements < _ALWAYS_TRACED or self._shows_a_fault(batch))
+        exact = self._traced(batch, wanted) if is_traced else run_exactly(batch.program, batch.actual, wanted)
         drift = exact.drift_of(self.check.add(batch, exact))
+        if explains and not is_traced and (not exact.drift <= _AS_USUAL * self._traced_drift or self.check.differs):
+            self._traced(batch, wanted)
         if exact.terms and (self.worst_batch is None or exact.drift > self.worst_batch.drift):
             self.worst_batch = exact
         if drift > max(DEPLOYED_MARGIN * exact.drift, self.rounding_level, self._deployed_drift):
             self.worst_deployed, self._deployed_drift = exact, drift
 
-    @torch.no_grad()
-    def _untraced(self, batch: Batch, wanted: Mapping[str, str]) -> ExactBatch | None:
-        """A batch that is like the traced ones needs one forward pass, where a trace takes two and a backward pass."""
-        program, tolerance = batch.program, self.check.criteria.tolerance
-        if self.settings.verdict_only:
-            return run_exactly(program, batch.actual, wanted)
-        is_known = self._traced_steps.issuperset(step.name for step in program.steps)
-        if self._traced_elements < _ALWAYS_TRACED or self._traced_drift > tolerance or not is_known:
-            return None
-        peaks = peaks_of(program, batch.actual)
-        if not all(map(math.isfinite, peaks.values())):
-            return None
+    def _shows_a_fault(self, batch: Batch) -> bool:
+        """Whether the verdict has failed already, or this batch has a NaN or Inf. If not, its peaks are added."""
+        if self.check.differs or not all(map(math.isfinite, (peaks := peaks_of(batch.program, batch.actual)).values())):
+            return True
         self._add_peaks(peaks)
-        exact = run_exactly(program, batch.actual, wanted)
-        return exact if exact.drift <= min(_AS_USUAL * self._traced_drift, tolerance) else None
+        return False
 
     def _traced(self, batch: Batch, wanted: Mapping[str, str]) -> ExactBatch:
         program, actual, is_fp32 = batch.program, batch.actual, self.precision == "fp32"
@@ -109,13 +105,12 @@ class RoundingScan:
             self._spares_blame = trace.batch.drift <= limit
         if not self._spares_blame:
             trace = Trace(program, actual, wanted, linear=is_fp32)
-        self._add_steps(trace)
+        self._add_errors(trace)
         if trace.batch.terms and not self._spares_blame:
             self._add_blame(trace)
         self.traced_samples += batch.samples
         self._traced_elements += sum(value.numel() for value in actual.values() if is_inexact(value))
         self._traced_drift = max(self._traced_drift, trace.batch.drift)
-        self._traced_steps.update(step.name for step in program.steps)
         return trace.batch
 
     def _add_peaks(self, peaks: Mapping[str, float]) -> None:
@@ -123,34 +118,40 @@ class RoundingScan:
             part = self.part_of.get(step, step)
             self.peaks[part] = max(peaks[step], self.peaks.get(part, 0))
 
-    def _add_steps(self, trace: Trace) -> None:
-        program = trace.program
+    def _add_parts(self, program: Program) -> bool:
+        """Returns whether the program has steps that no earlier batch has run, as another branch of a module does."""
+        if self._known_steps.issuperset(names := {step.name for step in program.steps}):
+            return False
+        self._known_steps |= names
         self.part_of |= {step: site.layer for site in program.sites for step in site.steps}
         self._last_steps |= {site.layer: site.steps[-1] for site in program.sites}
-        inner = {step for site in program.sites for step in site.steps[:-1]}
-        recomputed = {step for site in program.sites if not site.folded for step in site.steps}
+        self._inner |= {step for site in program.sites for step in site.steps[:-1]}
+        self._recomputed |= {step for site in program.sites if not site.folded for step in site.steps}
         arithmetic = {site.layer: "folded batch norm" if site.folded else "frozen batch norm" for site in program.sites}
         others = {
             layer.id: layer.norm.kind.replace("_", " ") for layer in program.layers if not layer.norm.stores_statistics
         }
-        for step in program.steps:
-            if step.given:
-                continue
-            part, in_layer = self.part_of.get(step.name, step.name), step.name in recomputed
+        for step in (step for step in program.steps if not step.given):
+            part, in_layer = self.part_of.get(step.name, step.name), step.name in self._recomputed
             is_arithmetic = part in arithmetic and step.role != "batch norm"
             self._ops[part] = others.get(part) or (arithmetic[part] if is_arithmetic else step.op)
             if step.name in program.fake_quantized:
                 self.kinds[part] = FAKE_QUANTIZED
-            elif step.name in trace.flipped and not in_layer:
-                self.kinds[part] = FLIPPED
             self.kinds.setdefault(part, "norm" if part in others else "batch norm" if in_layer else step.role)
             # A cast of integer sums is no activation, and neither is a value within a norm.
-            if step.role != "view" and not (part in others and step.name in inner):
+            if step.role != "view" and not (part in others and step.name in self._inner):
                 self._activations.add(step.name)
-            if step.name in trace.local.sums and not in_layer:
-                self._local[part] += trace.local.sums[step.name]
-            if step.name in trace.accumulated and step.name not in inner:
-                self._accumulated[part] += trace.accumulated[step.name]
+        return True
+
+    def _add_errors(self, trace: Trace) -> None:
+        for step in trace.flipped - self._recomputed - set(trace.program.fake_quantized):
+            self.kinds[self.part_of.get(step, step)] = FLIPPED
+        for step, total in trace.local.sums.items():
+            if step not in self._recomputed:
+                self._local[self.part_of.get(step, step)] += total
+        for step, total in trace.accumulated.items():
+            if step not in self._inner:
+                self._accumulated[self.part_of.get(step, step)] += total
         self._add_peaks(trace.local.peaks)
         self.overflowed |= {
             self.part_of.get(step, step) for step, finite in trace.local.non_finite.items() if finite.overflow

@@ -4,13 +4,15 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, zip_longest
+from functools import partial
+from itertools import chain, takewhile, zip_longest
+from operator import is_not
 
 from bndiag.explain.causes.layer import VARIANTS, variants_for
 from bndiag.explain.causes.layer.own_statistics import OWN_EPSILON
 from bndiag.explain.causes.variant import Variant, changes
 from bndiag.explain.search.explanation import Explanation, Guess, guessed_edits
-from bndiag.explain.search.fitting import PROGRESS, LayerFit, beyond_chance, simplest
+from bndiag.explain.search.fitting import PROGRESS, LayerFit, as_good, beyond_chance, simplest
 from bndiag.explain.search.screening import Screen, is_screened
 from bndiag.explain.search.segment import Problem
 
@@ -71,8 +73,17 @@ class _VariantSearch:
                 fits += self._pursue()
         if not fits or min(fit.leftover for fit in fits) > self._goal:
             return None
-        best = self._pruned(self._fitter.tidy(simplest(fits)))
+        best = self._pruned(self._fitter.tidy(self._with_usual_causes(simplest(fits))))
         return best if best and self._beyond_chance(best) else None
+
+    def _with_usual_causes(self, fit: LayerFit) -> LayerFit:
+        """The search may have ended before it reached a likelier cause, as where each form of epsilon is about 0."""
+        for index, guess in enumerate(fit.guesses):
+            likelier = takewhile(partial(is_not, guess.variant), self._variants(guess.layers[0]))
+            rivals = (Guess(variant, guess.layers, value) for variant in likelier for value in variant.usual)
+            trials = (self._fitter.check(fit.replacing(index, rival)) for rival in rivals if guess.variant.starts)
+            fit = next((trial for trial in trials if as_good(trial.leftover, fit.leftover)), fit)
+        return fit
 
     def _beyond_chance(self, fit: LayerFit) -> bool:
         segment = self._segment
@@ -131,12 +142,12 @@ class _VariantSearch:
             fits += self._round(self._fitter.from_scratch(variant, segment.layers) for variant in variants)
         left = segment.residual
         for size in range(1, self._most_causes):
-            partial = [fit for fit in fits if len(fit.guesses) == size and fit.leftover < PROGRESS * left]
-            starts = {fit.guesses[-1].layers: fit for fit in sorted(partial, key=lambda fit: -fit.leftover)}
+            helpful = [fit for fit in fits if len(fit.guesses) == size and fit.leftover < PROGRESS * left]
+            starts = {fit.guesses[-1].layers: fit for fit in sorted(helpful, key=lambda fit: -fit.leftover)}
             for start in sorted(starts.values(), key=lambda fit: fit.leftover)[:_BEAM_WIDTH]:
                 if not self._reached(fits):
                     fits += self._round(self._screened(start.guesses), share=0.5)
-            left = min((fit.leftover for fit in partial), default=0)
+            left = min((fit.leftover for fit in helpful), default=0)
         return fits
 
     def _screened(self, base: tuple[Guess, ...]) -> Iterator[LayerFit]:

@@ -1,9 +1,11 @@
 """The gap between the outputs on the stored statistics and those on the samples' own."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
+import torch
 
 from bndiag.cases.batches import Batch
 from bndiag.cases.candidates import fixed_batch
@@ -46,6 +48,7 @@ class Gap:
         self._model, self._criteria, self._settings = model, criteria, settings
         self._layers, feed = stored_layers(first.program.layers), started.feed
         self._is_narrow = started.runner.target.precision not in ("fp32", "fp64")
+        self._is_wide = any(is_float(value) and value.dtype == torch.float64 for value in first.actual.values())
         elements = sum(value.numel() for value in first.actual.values() if is_float(value)) // first.program.batch_size
         most = int(np.clip(_BUDGET // max(elements, 1), _LEAST_SAMPLES, _MOST_SAMPLES))
         fixed = fixed_batch(model.inputs) if model.framework == "onnx" else None
@@ -57,8 +60,12 @@ class Gap:
         self.seen: dict[str, Moments] = {}
         """The moments behind the fresh statistics."""
 
-    @coarse_convolutions()
-    def measured(self) -> StatisticsGap | None:
+    def measured(self, is_sound: bool) -> StatisticsGap | None:
+        """If the actual run `is_sound`, and needed no float64 for that, float32 will show a gap as well."""
+        with coarse_convolutions() if is_sound and not self._is_wide else nullcontext():
+            return self._measured()
+
+    def _measured(self) -> StatisticsGap | None:
         way, self.seen = fresh(self._fitted, self._layers)
         if not way:
             return None

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from bndiag.errors import BndiagError, NoWeights, summarize
+from bndiag.errors import BndiagError, NoWeights, OptionError, summarize
 from bndiag.formats.pytorch.inert_pickle import StandIn, Storage, StoredTensor, byte_order, member_reader, read_pickle
 from bndiag.formats.pytorch.layers import extract_layers, unknown_parameters
 from bndiag.formats.pytorch.weights import (
@@ -169,7 +169,10 @@ def _choose(path: Path, entries: dict[str, tuple[Any, Weights]], wanted: str | N
         if not entries[key][1].modules and (part := entries[key][1].under(f"{prefix}.")).tensors:
             return join(key, prefix), None, part
     choices = some(repr(key) for key in keys)
-    raise BndiagError(f"{path}: has no weights under {wanted!r}; --weights can be {choices}, or a prefix of the keys")
+    raise OptionError(
+        ("weights", "ref-weights"),
+        f"{path}: has no weights under {wanted!r}; --weights can be {choices}, or a prefix of the keys",
+    )
 
 
 def read_exported(path: Path) -> Weights:

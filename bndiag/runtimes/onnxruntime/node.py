@@ -29,9 +29,11 @@ _FLOAT_TYPES = (torch.float64, torch.float32, torch.float16)
 
 def picks_neighbours(node: onnx.NodeProto) -> bool:
     """Whether each of the node's output elements is a copy of the nearest input element."""
+    if not is_op(node, "Resize", "Upsample"):
+        return False
     options = attributes(node)
     cropping = options.get("coordinate_transformation_mode") == b"tf_crop_and_resize"
-    return is_op(node, "Resize", "Upsample") and options.get("mode", b"nearest") == b"nearest" and not cropping
+    return options.get("mode", b"nearest") == b"nearest" and not cropping
 
 
 class NodeRuntime:

@@ -44,13 +44,15 @@ def chosen_provider(settings: Settings) -> tuple[Provider, torch.device]:
     if provider.name not in ON_CUDA:
         if settings.device.startswith("cuda"):
             raise OptionError(
-                "provider", f"--provider {provider.name} does not run on --device {settings.device}; drop one"
+                ("provider", "device"),
+                f"--provider {provider.name} does not run on --device {settings.device}; drop one",
             )
         return provider, devices.CPU
     index = dict(provider.options).get("device_id", settings.device.partition(":")[2] or "0")
     if settings.device not in ("auto", "cuda", f"cuda:{index}") or not index.isdecimal():
         raise OptionError(
-            "provider", f"--provider {settings.provider} does not run on --device {settings.device}; drop one"
+            ("provider", "device"),
+            f"--provider {settings.provider} does not run on --device {settings.device}; drop one",
         )
     if problem := devices.gpu_problem(int(index)):
         raise OptionError("provider", f"--provider {provider.name}: no working CUDA GPU ({problem})")

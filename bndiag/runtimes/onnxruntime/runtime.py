@@ -200,7 +200,8 @@ class OnnxRuntime(Runtime):
             target.channels_last and _NHWC in options and not is_last
         ):
             raise OptionError(
-                "provider", f"--provider {settings.provider} contradicts --precision or --layout; drop one"
+                ("provider", "precision", "layout"),
+                f"--provider {settings.provider} contradicts --precision or --layout; drop one",
             )
         precision = "tf32" if uses_tf32 and target.precision == "fp32" else target.precision
         return replace(target, precision=precision, channels_last=target.channels_last or is_last)

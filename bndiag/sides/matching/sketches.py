@@ -107,7 +107,6 @@ def shortlists(dumped: Array, computed: Array, size: int) -> Array:
 def distances(dumped: Array, computed: Array) -> Array:
     """The relative distance between each of two stacks of sketches, where both are finite; else Inf."""
     a, b = (array.reshape(len(array), -1) for array in (dumped, computed))
-    found = np.empty((len(a), len(b)))
     with np.errstate(all="ignore"):
         if all(side.min(initial=0) > -_PLAIN and side.max(initial=0) < _PLAIN for side in (a, b)):
             sizes = np.square(a).sum(1, keepdims=True)
@@ -115,6 +114,7 @@ def distances(dumped: Array, computed: Array) -> Array:
             for row in np.flatnonzero((near := found < _CANCELLING**2).any(1)).tolist():
                 found[row, near[row]] = np.square(b[near[row]] - a[row]).sum(1) / sizes[row]
             return np.where(np.isfinite(found), np.sqrt(found), np.inf)
+        found = np.empty((len(a), len(b)))
         for row, sketch in enumerate(a):
             each, others = with_small_fills(sketch, b)
             error = others - each

@@ -78,7 +78,7 @@ def outcome(name, export, seed, folder, repairs=True):
     return "right", planted, errors
 
 
-@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow), 2])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2))])
 @pytest.mark.parametrize("name", QUICK)
 def test_each_fault_is_named_once(name, seed, exports, tmp_path):
     found, planted, errors = outcome(name, exports(name), seed, tmp_path, repairs=seed == 2)

@@ -46,3 +46,31 @@ def test_an_overflow_that_only_the_last_batch_has_and_hides_is_found(tmp_path):
     assert not alarms(scanned(path, x, batch_size=2, precision="fp16"))
     x[-1, 0, 0, 0] = 1e3
     assert only(scanned(path, x, batch_size=2, precision="fp16"), "precision-overflow").layer == "wide"
+
+
+def test_a_step_can_be_named_where_nothing_is_explained(tmp_path):
+    assert scanned(chain().save(tmp_path), verdict_only=True, layer="conv0").step_path[0].name == "conv0"
+
+
+@pytest.mark.usefixtures("one_batch_traced")
+def test_a_batch_that_breaks_a_limit_is_traced(tmp_path, monkeypatch):
+    monkeypatch.setattr("bndiag.explain.rounding.scan._AS_USUAL", np.inf)
+    graph = Graph(("n", 4, 6, 6))
+    peaks = graph.add("GlobalMaxPool", "x")
+    offset = graph.add("Mul", graph.add("Relu", graph.add("Sub", peaks, np.float32(5))), np.float32(1e5))
+    graph.add("Sub", graph.add("Add", graph.norm("x", "bn0", 4), offset, name="lossy"), offset)
+    x = images(2048).clip(max=4)
+    x[-1, :, 0, 0] = 6
+    report = scanned(graph.save(tmp_path), x, batch_size=1024)
+    assert (report.drift.relative_error < report.run.tolerance, report.drift.outputs[0].exceeded.name) == (
+        True,
+        "sample",
+    )
+    assert report.steps[0].name == "lossy"
+
+
+def test_the_sample_that_overflows_is_the_worst(tmp_path):
+    x = images(6)
+    x[4] *= 1e5
+    report = scanned(chain().save(tmp_path), x, batch_size=2, precision="fp16")
+    assert report.drift.outputs[0].worst_sample.index == 4

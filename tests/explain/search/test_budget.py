@@ -27,6 +27,10 @@ def test_it_says_what_to_dump_and_thorough_goes_on(port, monkeypatch):
     stopped = compared(port[0], ref=port[1])
     assert (stopped.status, "--thorough" in skipped_text(stopped)) == ("failed", True)
     assert "to narrow it down, dump" in stopped.findings[0].message
+    assert ("no known cause" in stopped.findings[0].message, "--thorough" in stopped.findings[0].remedy) == (
+        False,
+        True,
+    )
     assert [cause[:2] for cause in causes(compared(port[0], ref=port[1], thorough=True))] == [
         ("parameter-mismatch", "bn3")
     ]

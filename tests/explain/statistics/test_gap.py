@@ -259,3 +259,11 @@ def test_a_large_model_is_measured_on_some_of_the_samples(monkeypatch, tmp_path)
     report = scan(lagging(), tmp_path / "x.npy", batch_size=64)
     assert (report.statistics.samples, report.statistics.batch_size) == (32, 32)
     assert only(report, "stale-statistics").cause == "lag"
+
+
+def test_a_model_that_needs_float64_has_no_gap_from_rounding():
+    torch.manual_seed(0)
+    net = torch.nn.Sequential(torch.nn.Conv2d(16, 16, 3), torch.nn.BatchNorm2d(16, momentum=None)).double()
+    x = torch.randn(16, 16, 24, 24, dtype=torch.float64) + 1e9
+    net(x)
+    assert scan(net.eval(), x).statistics.on("fresh").relative_error < 1e-3
