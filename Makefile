@@ -16,7 +16,7 @@ test: $(INSTALLED)
 	$(PARALLEL)
 
 test-slow: $(INSTALLED)
-	$(PARALLEL) -m slow
+	$(PARALLEL) -m "slow and not gpu"
 
 test-tensorflow: $(INSTALLED)
 	$(BIN)/pip install -q -e '.[tensorflow,litert]' tf2onnx
