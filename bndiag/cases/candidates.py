@@ -138,12 +138,12 @@ def _given_batches(
     specs: Sequence[InputSpec], sources: Sequence[InputSource], settings: Settings, batch_elements: int
 ) -> Iterator[tuple[Arrays, int]]:
     """Splits large files, and joins small ones while their shapes agree. A part of one file is not copied."""
-    fixed, waiting = fixed_batch(specs), list[_Piece]()
+    fixed, waiting = fixed_batch(specs), list[_FilePart]()
 
     def flush() -> tuple[Arrays, int]:
-        samples, arrays = sum(piece.samples for piece in waiting), dict(waiting[0].shared)
+        samples, arrays = sum(part.samples for part in waiting), dict(waiting[0].shared)
         for name, first in waiting[0].rows.items():
-            rows = np.concatenate([piece.rows[name] for piece in waiting]) if waiting[1:] else first
+            rows = np.concatenate([part.rows[name] for part in waiting]) if waiting[1:] else first
             arrays[name] = np.ascontiguousarray(rows[np.arange(fixed) % samples] if fixed else rows)
         waiting.clear()
         return _complete(specs, arrays, fixed or samples, settings.seed), samples
@@ -157,15 +157,17 @@ def _given_batches(
         elements = sum(array[0].size for array in split.values()) or 1
         size = fixed or settings.batch_size or max(1, batch_elements // elements)
         while done < samples:
-            if waiting and (sum(piece.samples for piece in waiting) >= size or not waiting[0].joins(split, shared)):
+            if waiting and (sum(part.samples for part in waiting) >= size or not waiting[0].joins(split, shared)):
                 yield flush()
-            taken = min(size - sum(piece.samples for piece in waiting), samples - done)
-            waiting.append(_Piece({name: array[done : done + taken] for name, array in split.items()}, shared, taken))
+            taken = min(size - sum(part.samples for part in waiting), samples - done)
+            waiting.append(
+                _FilePart({name: array[done : done + taken] for name, array in split.items()}, shared, taken)
+            )
             done += taken
     yield flush()
 
 
-class _Piece(NamedTuple):
+class _FilePart(NamedTuple):
     """Some samples of one file: their `rows`, and the arrays that they share."""
 
     rows: Arrays

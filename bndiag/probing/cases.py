@@ -19,7 +19,7 @@ FLUSHING = "denormal-flushing"
 
 
 @dataclass(frozen=True, eq=False)
-class Case:
+class ProbeCase:
     """All arrays are float64, channel-first, and hold values that `dtype` can hold.
 
     `gradient` is that of the loss by the output; without it there is no backward pass. The mode
@@ -50,33 +50,33 @@ class Case:
         return f"{self.name}_{self.dtype}_{self.layout}_rank{self.x.ndim}_{self.mode}"
 
 
-def _ordinary(name: str, stored: FloatFormat, layout: str, shape: tuple[int, ...], mode: Mode) -> Case:
+def _ordinary(name: str, stored: FloatFormat, layout: str, shape: tuple[int, ...], mode: Mode) -> ProbeCase:
     """Epsilon is large enough for a wrong use of it to show in half precision too."""
     random, channels = np.random.default_rng(len(shape)), shape[1]
     x, gradient = random.normal(0.3, 1, shape), random.normal(0, 1, shape)
     vectors = [random.uniform(low, high, channels) for low, high in ((0.5, 1.5), (-1, 1), (-1, 1), (0.5, 2))]
     x, scale, bias, mean, variance, gradient = map(stored.round, (x, *vectors, gradient))
-    return Case(name, stored.dtype, layout, mode, x, scale, bias, mean, variance, gradient, epsilon=0.125)
+    return ProbeCase(name, stored.dtype, layout, mode, x, scale, bias, mean, variance, gradient, epsilon=0.125)
 
 
 def _shape(rank: int) -> tuple[int, ...]:
     return (8, 3) if rank == 2 else (2, 3, 4, 2, 2, 1, 2)[:rank]
 
 
-def matrix() -> Iterator[Case]:
+def matrix() -> Iterator[ProbeCase]:
     for stored, layout, rank, mode in itertools.product(STORAGE_FORMATS.values(), LAYOUTS, RANKS, MODES):
         if rank > 2 or layout == LAYOUTS[0]:
             yield _ordinary("matrix", stored, layout, _shape(rank), mode)
 
 
-def named() -> Iterator[Case]:
+def named() -> Iterator[ProbeCase]:
     """docs/probe.md says what each is for."""
     first, one, zero = LAYOUTS[0], np.ones(1), np.zeros(1)
     epsilon = float(np.float32(1e-5))
     for rank in RANKS:  # the loss is sum(y^2)
         x = np.ones((1,) * rank)
         gradient = FP32.round(2 * x / np.sqrt(1 + epsilon))
-        yield Case("inference-gradient", "float32", first, "inference", x, one, zero, zero, one, gradient, epsilon)
+        yield ProbeCase("inference-gradient", "float32", first, "inference", x, one, zero, zero, one, gradient, epsilon)
     yield replace(_ordinary("no-running-statistics", FP32, first, _shape(4), "batch"), gradient=None)
     for layout in LAYOUTS:
         base = replace(_ordinary("tiny-variance", FP32, layout, (2, 3, 4, 4), "inference"), gradient=None)
@@ -98,12 +98,12 @@ def named() -> Iterator[Case]:
         yield replace(many, scale=many.scale * np.resize([1, -1], many.scale.size), gradient=None)
 
 
-def flushing() -> Case:
+def flushing() -> ProbeCase:
     """To be run with the runtime's own switch for flushing subnormals turned on."""
     return replace(next(case for case in named() if case.name == "subnormal-variance"), name=FLUSHING)
 
 
-def all_cases() -> list[Case]:
+def all_cases() -> list[ProbeCase]:
     return [*named(), *matrix()]
 
 
@@ -115,7 +115,7 @@ class Answer:
     size: float
 
 
-def answers(case: Case) -> dict[str, Answer]:
+def answers(case: ProbeCase) -> dict[str, Answer]:
     """y; with batch statistics, batch_mean, batch_variance (biased) and inverse_std; with a gradient, the grad_*."""
     with mpmath.workprec(BITS):
         exact = np.frompyfunc(mpmath.mpf, 1, 1)
@@ -155,6 +155,6 @@ def _vector(value: Array, *terms: Array) -> Answer:
     return Answer(value.astype(float).ravel(), max(float(np.abs(array).max()) for array in (value, *terms)))
 
 
-def _tensor(case: Case, rows: Array, *terms: Array) -> Answer:
+def _tensor(case: ProbeCase, rows: Array, *terms: Array) -> Answer:
     flat = _vector(rows, *terms)
     return Answer(np.moveaxis(flat.value.reshape(np.moveaxis(case.x, 1, 0).shape), 0, 1), flat.size)

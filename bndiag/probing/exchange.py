@@ -10,7 +10,7 @@ from bndiag.formats.dumps.array_files import read_shaped
 from bndiag.formats.sniff import sniff
 from bndiag.numerics.batch_norm import PARAMETER_NAMES
 from bndiag.numerics.formats import Array, numpy_dtype
-from bndiag.probing.cases import Case, all_cases, answers
+from bndiag.probing.cases import ProbeCase, all_cases, answers
 from bndiag.probing.children import probe_report
 from bndiag.probing.judging import GRADIENTS, Results, judge, not_run
 from bndiag.records import Probe, Report
@@ -24,15 +24,15 @@ _TENSORS = ("x", "y", "gradient", "grad_x")
 _RESULTS = ("y", "x", "running_mean", "running_variance", "saved_mean", "saved_inverse_std", *GRADIENTS)
 
 
-def _dtype(case: Case, name: str) -> str:
+def _dtype(case: ProbeCase, name: str) -> str:
     return case.dtype if name in _TENSORS or case.dtype == "float64" else "float32"
 
 
-def _is_last(case: Case, name: str) -> bool:
+def _is_last(case: ProbeCase, name: str) -> bool:
     return name in _TENSORS and case.layout == "channels_last"
 
 
-def _write(case: Case, folder: Path, arrays: dict[str, Array], dtype: str | None = None) -> None:
+def _write(case: ProbeCase, folder: Path, arrays: dict[str, Array], dtype: str | None = None) -> None:
     folder.mkdir(parents=True)
     for name, array in arrays.items():
         stored = np.moveaxis(array, 1, -1) if _is_last(case, name) else array
@@ -60,7 +60,7 @@ def export(path: Path) -> int:
     return len(index)
 
 
-def _read(case: Case, folder: Path, name: str) -> Array | None:
+def _read(case: ProbeCase, folder: Path, name: str) -> Array | None:
     if (file := folder / f"{name}.npy").is_file():
         (array,) = read_shaped(file, "npy", file.stem).values()
     elif (file := folder / f"{name}.bin").is_file():

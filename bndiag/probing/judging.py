@@ -9,7 +9,7 @@ import numpy as np
 
 from bndiag.numerics.filled_values import fill_pattern
 from bndiag.numerics.formats import Array
-from bndiag.probing.cases import FLUSHING, Answer, Case, answers
+from bndiag.probing.cases import FLUSHING, Answer, ProbeCase, answers
 from bndiag.records import Probe
 
 GRADIENTS = ("grad_x", "grad_scale", "grad_bias")
@@ -39,7 +39,7 @@ class Results:
     backward_fault: str | None = None
 
 
-def blank(case: Case, backend: str, device: str, direction: str = "forward") -> Probe:
+def blank(case: ProbeCase, backend: str, device: str, direction: str = "forward") -> Probe:
     return Probe(
         name=case.name,
         backend=backend,
@@ -53,15 +53,15 @@ def blank(case: Case, backend: str, device: str, direction: str = "forward") -> 
     )
 
 
-def _directions(case: Case) -> tuple[str, ...]:
+def _directions(case: ProbeCase) -> tuple[str, ...]:
     return ("forward",) if case.gradient is None else ("forward", "backward")
 
 
-def not_run(case: Case, backend: str, device: str, note: str) -> list[Probe]:
+def not_run(case: ProbeCase, backend: str, device: str, note: str) -> list[Probe]:
     return [replace(blank(case, backend, device, direction), note=note) for direction in _directions(case)]
 
 
-def judge(case: Case, results: Results, backend: str, device: str, strict: bool = False) -> Iterator[Probe]:
+def judge(case: ProbeCase, results: Results, backend: str, device: str, strict: bool = False) -> Iterator[Probe]:
     """With `strict`, refusing to run without running statistics is a failure: the interface offers it."""
     exact = answers(case) if results.arrays else {}
     for direction in _directions(case):
@@ -80,7 +80,7 @@ def judge(case: Case, results: Results, backend: str, device: str, strict: bool 
             yield replace(probe, note="no gradient was given")
 
 
-def limit_of(case: Case) -> float:
+def limit_of(case: ProbeCase) -> float:
     return _ROUNDINGS[case.dtype] * case.format.unit_roundoff
 
 
@@ -92,7 +92,7 @@ def _error(actual: Array, exact: Answer) -> float:
     return math.inf if math.isnan(error) else error
 
 
-def by_numbers(probe: Probe, case: Case, pairs: Mapping[str, tuple[Array, Answer]]) -> Probe:
+def by_numbers(probe: Probe, case: ProbeCase, pairs: Mapping[str, tuple[Array, Answer]]) -> Probe:
     errors = {name: _error(*pair) for name, pair in pairs.items()}
     name = max(errors, key=errors.__getitem__)
     probe = replace(probe, error=errors[name], limit=limit_of(case))
@@ -110,7 +110,7 @@ def _what_is_wrong(actual: Array, exact: Answer) -> str:
     return f"is {actual.flat[at]:.6g} where it should be {exact.value.flat[at]:.6g}"
 
 
-def _forward(probe: Probe, case: Case, results: Results, exact: Mapping[str, Answer]) -> Probe:
+def _forward(probe: Probe, case: ProbeCase, results: Results, exact: Mapping[str, Answer]) -> Probe:
     arrays, y = results.arrays, results.arrays["y"]
     pairs = {"y": (y, exact["y"])}
     if case.mode != "inference":  # else nothing is saved, and the buffers may hold anything
@@ -134,7 +134,7 @@ def _forward(probe: Probe, case: Case, results: Results, exact: Mapping[str, Ans
     return probe
 
 
-def _convention(case: Case, arrays: Mapping[str, Array], exact: Mapping[str, Answer]) -> str | None:
+def _convention(case: ProbeCase, arrays: Mapping[str, Array], exact: Mapping[str, Answer]) -> str | None:
     count, new_mean = case.x.size // case.scale.size, exact["batch_mean"]
     weights = {"the batch": case.momentum, "the old value": 1 - case.momentum}
     estimates = {"unbiased": count / (count - 1), "biased": 1.0}
@@ -151,7 +151,7 @@ def _convention(case: Case, arrays: Mapping[str, Array], exact: Mapping[str, Ans
     return convention if error <= limit_of(case) else None
 
 
-def _known_fault(probe: Probe, case: Case, y: Array, exact: Mapping[str, Answer]) -> Probe:
+def _known_fault(probe: Probe, case: ProbeCase, y: Array, exact: Mapping[str, Answer]) -> Probe:
     """Tells a documented weakness from a wrong result, and names a clamp on epsilon."""
     if y.size != case.x.size or fill_pattern(y):
         return probe
@@ -171,7 +171,7 @@ def _known_fault(probe: Probe, case: Case, y: Array, exact: Mapping[str, Answer]
     return probe
 
 
-def _clamp(case: Case, y: Array) -> float | None:
+def _clamp(case: ProbeCase, y: Array) -> float | None:
     """The larger epsilon that accounts for every channel's gain, if there is one. The variances are all but 0."""
     if not np.isfinite(y).all():
         return None

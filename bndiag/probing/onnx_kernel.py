@@ -10,7 +10,7 @@ from bndiag.errors import CannotRun
 from bndiag.layers.group_norm import GroupNorm
 from bndiag.numerics.batch_norm import PARAMETER_NAMES
 from bndiag.numerics.formats import FORMATS, Array, format_of, numpy_dtype
-from bndiag.probing.cases import Case
+from bndiag.probing.cases import ProbeCase
 from bndiag.probing.judging import Results
 from bndiag.runtimes.backends.adapter import BackendRuntime, LoadedModel
 from bndiag.runtimes.onnx.engine import model_of
@@ -63,7 +63,7 @@ class OnnxKernel(ABC):
     def _widens(self, dtype: str) -> bool:
         """Whether it computes this half-precision type in fp32."""
 
-    def run(self, case: Case, flush: bool) -> Results:
+    def run(self, case: ProbeCase, flush: bool) -> Results:
         """`flush` turns on the flushing of subnormals, which only a process's first session can do."""
         last, training = case.layout == "channels_last", case.mode != "inference"
         as_rows = last and not self.has_channels_last
@@ -91,7 +91,7 @@ class OnnxKernel(ABC):
             arrays["x"] = feeds["x"].astype(np.float64)
         return Results(kernel, arrays, no_backward=f"{self.name.partition(' ')[0]} has no backward pass")
 
-    def run_norm(self, case: Case) -> Results:
+    def run_norm(self, case: ProbeCase) -> Results:
         """A group norm as exporters write it: an InstanceNormalization of the groups. It has no scale and no bias."""
         assert case.norm is not None
         op, opset, parameters = _NORM_OPERATORS[case.norm.kind]

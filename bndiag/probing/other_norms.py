@@ -13,7 +13,7 @@ from bndiag.layers.norm import Norm
 from bndiag.numerics.batch_norm import MEAN_SQUARE
 from bndiag.numerics.formats import BF16, FP16, FP32, Array, FloatFormat
 from bndiag.numerics.oracle import BITS
-from bndiag.probing.cases import LAYOUTS, Answer, Case
+from bndiag.probing.cases import LAYOUTS, Answer, ProbeCase
 from bndiag.probing.judging import ONE_PASS_ROUNDINGS, Results, blank, by_numbers, limit_of
 from bndiag.records import Probe
 
@@ -22,7 +22,7 @@ _NORMS = (LayerNorm(), LayerNorm(formula=MEAN_SQUARE), GroupNorm(_GROUPS))
 _LARGE_MEAN, _CONSTANT_ROWS, _OVERFLOW = "large-mean", "constant-rows", "fp16-overflow"
 
 
-def _case(norm: Norm, trial: str, stored: FloatFormat, deviation: float = 1.0, mean: float | Array = 0.3) -> Case:
+def _case(norm: Norm, trial: str, stored: FloatFormat, deviation: float = 1.0, mean: float | Array = 0.3) -> ProbeCase:
     """Group norms have no scale and no bias, as in an exported graph, and RMS norms no bias."""
     random, has_groups = np.random.default_rng(0), isinstance(norm, GroupNorm)
     shape, size = ((4, _CHANNELS, 2 * _WIDTH // _CHANNELS), _CHANNELS) if has_groups else ((4, _WIDTH), _WIDTH)
@@ -31,10 +31,10 @@ def _case(norm: Norm, trial: str, stored: FloatFormat, deviation: float = 1.0, m
     bias = random.uniform(-1, 1, size) if norm.kind == "layer_norm" else np.zeros(size)
     x, scale, bias = map(stored.round, (x, scale, bias))
     name = f"{norm.kind.replace('_', '-')}-{trial}" if trial else norm.kind.replace("_", "-")
-    return Case(name, stored.dtype, LAYOUTS[0], "batch", x, scale, bias, 0 * bias, 0 * bias, None, norm=norm)
+    return ProbeCase(name, stored.dtype, LAYOUTS[0], "batch", x, scale, bias, 0 * bias, 0 * bias, None, norm=norm)
 
 
-def norm_cases() -> Iterator[Case]:
+def norm_cases() -> Iterator[ProbeCase]:
     """docs/probe.md says what each is for."""
     for norm in _NORMS:
         yield from (replace(_case(norm, "", stored), epsilon=0.125) for stored in (FP32, FP16, BF16))
@@ -44,7 +44,7 @@ def norm_cases() -> Iterator[Case]:
         yield _case(norm, _OVERFLOW, FP16, deviation=1024)
 
 
-def _exact(case: Case) -> tuple[Answer, float]:
+def _exact(case: ProbeCase) -> tuple[Answer, float]:
     """The result from mpmath, and the largest squared mean in units of variance + epsilon."""
     assert case.norm is not None
     with mpmath.workprec(BITS):
@@ -61,7 +61,7 @@ def _exact(case: Case) -> tuple[Answer, float]:
         return Answer(y, max(largest_term, np.abs(y).max(), 1)), float(((mean / divisor) ** 2).max())
 
 
-def judge_norm(case: Case, results: Results, backend: str, device: str) -> Probe:
+def judge_norm(case: ProbeCase, results: Results, backend: str, device: str) -> Probe:
     probe = replace(blank(case, backend, device), kernel=results.kernel)
     if results.refusal:
         return replace(probe, status="unsupported", note=results.refusal)

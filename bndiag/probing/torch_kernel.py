@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from bndiag.errors import summarize
 from bndiag.numerics.formats import Array
-from bndiag.probing.cases import Case, matrix
+from bndiag.probing.cases import ProbeCase, matrix
 from bndiag.probing.judging import GRADIENTS, Results
 from bndiag.runtimes import norm_kernels
 from bndiag.support.wording import spell_shape
@@ -42,7 +42,7 @@ class TorchKernel:
         self._device, self._name = device, name
         self._function: Callable[..., Tensor] = function or functional.batch_norm
 
-    def _tensors(self, case: Case) -> list[Tensor]:
+    def _tensors(self, case: ProbeCase) -> list[Tensor]:
         """x and the four parameters.
 
         Half-precision inputs get float32 parameters, as in mixed-precision training, which cuDNN demands.
@@ -54,7 +54,7 @@ class TorchKernel:
         vectors = (case.scale, case.bias, case.mean, case.variance)
         return [x, *(torch.tensor(vector).to(self._device, wide) for vector in vectors)]
 
-    def run(self, case: Case, flush: bool) -> Results:
+    def run(self, case: ProbeCase, flush: bool) -> Results:
         x, scale, bias, mean, variance = self._tensors(case)
         leaves = [tensor.requires_grad_(case.gradient is not None) for tensor in (x, scale, bias)]
         statistics = (None, None) if case.mode == "batch" else (mean, variance)
@@ -87,7 +87,7 @@ class TorchKernel:
         results = Results(kernel, arrays)
         return results if case.gradient is None else self._backward(results, case, y, leaves)
 
-    def run_norm(self, case: Case) -> Results:
+    def run_norm(self, case: ProbeCase) -> Results:
         assert case.norm is not None
         dtype, name = getattr(torch, case.dtype), "torch CUDA" if self._device.type == "cuda" else "torch CPU"
         x, scale, bias = (torch.tensor(array).to(self._device, dtype) for array in (case.x, case.scale, case.bias))
@@ -99,7 +99,7 @@ class TorchKernel:
     def _reason(self, error: Exception) -> str:
         return (f"it raised {type(error).__name__}: " if self._name else "") + summarize(error, 160)
 
-    def _is_declared(self, error: Exception, case: Case) -> bool:
+    def _is_declared(self, error: Exception, case: ProbeCase) -> bool:
         """Whether raising means unsupported, and not broken.
 
         A user's kernel says so with NotImplementedError, or by leaving out a whole type or rank, as cuDNN does.
@@ -112,7 +112,7 @@ class TorchKernel:
                 return (case.dtype, case.x.ndim) != _USUAL and not self._runs(plain)
         return False
 
-    def _runs(self, case: Case) -> bool:
+    def _runs(self, case: ProbeCase) -> bool:
         x, scale, bias, mean, variance = self._tensors(case)
         try:
             self._function(x, mean, variance, scale, bias, False, case.momentum, case.epsilon)
@@ -120,7 +120,7 @@ class TorchKernel:
             return False
         return True
 
-    def _backward(self, results: Results, case: Case, y: Tensor, leaves: list[Tensor]) -> Results:
+    def _backward(self, results: Results, case: ProbeCase, y: Tensor, leaves: list[Tensor]) -> Results:
         if not y.requires_grad:
             return replace(results, no_backward="the function is not differentiable")
         try:  # the gradient is contiguous whatever the layout, as a loss gives it
@@ -175,7 +175,7 @@ class TorchKernel:
         return _array(functional.conv2d(data, filters))
 
 
-def _saved_statistics(x: Tensor, scale: Tensor, bias: Tensor, case: Case) -> dict[str, Array]:
+def _saved_statistics(x: Tensor, scale: Tensor, bias: Tensor, case: ProbeCase) -> dict[str, Array]:
     """What the forward pass keeps for the backward one."""
     with torch.no_grad():
         use_cudnn = torch.backends.cudnn.enabled

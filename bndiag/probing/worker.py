@@ -12,7 +12,7 @@ import numpy as np
 from bndiag.errors import BndiagError, CannotRun, summarize
 from bndiag.numerics.formats import FORMATS, FP32, TF32
 from bndiag.options.runtimes import Provider
-from bndiag.probing.cases import Case, all_cases, flushing
+from bndiag.probing.cases import ProbeCase, all_cases, flushing
 from bndiag.probing.judging import blank, judge
 from bndiag.probing.other_norms import judge_norm, norm_cases
 from bndiag.records import Probe
@@ -60,7 +60,7 @@ class ProbeJob:
     def label(self) -> str:
         return self.backend if self.cudnn else f"{self.backend} without cuDNN"
 
-    def cases(self) -> list[Case]:
+    def cases(self) -> list[ProbeCase]:
         if self.flush:
             return [flushing()]
         cases = all_cases()

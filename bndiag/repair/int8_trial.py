@@ -30,14 +30,14 @@ class _Reader(quantization.CalibrationDataReader):
         return next(self._batches, None)
 
 
-class Trial(NamedTuple):
+class Int8Drift(NamedTuple):
     """The drift of the worst output, and that in each batch."""
 
     drift: float
     by_batch: Sequence[float]
 
 
-def in_int8(path: Path, batches: Sequence[Arrays]) -> Trial:
+def in_int8(path: Path, batches: Sequence[Arrays]) -> Int8Drift:
     """Folded, calibrated on these batches, and run on them node by node. Raises `CannotRun`."""
     with tempfile.TemporaryDirectory(prefix="bndiag-") as folder:
         folded, quantized = Path(folder, "folded.onnx"), Path(folder, "int8.onnx")
@@ -63,4 +63,4 @@ def in_int8(path: Path, batches: Sequence[Arrays]) -> Trial:
         pairs = ([np.concatenate([run[name].ravel() for run in one[part]]) for one in results] for name in names)
         return max(distance(ours, theirs) if ours.shape == theirs.shape else np.inf for ours, theirs in pairs)
 
-    return Trial(drift(slice(None)), [drift(slice(at, at + 1)) for at in range(len(batches))])
+    return Int8Drift(drift(slice(None)), [drift(slice(at, at + 1)) for at in range(len(batches))])

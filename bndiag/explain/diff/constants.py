@@ -23,7 +23,7 @@ _SAME_NUMBERS, _FEWEST_TO_SORT = 1e-3, 4
 
 
 @dataclass(frozen=True, eq=False)
-class Theirs:
+class TheirConstant:
     """A constant of the other side, under the name that it is stored by. A batch norm may be `folded` into it."""
 
     name: str
@@ -39,7 +39,7 @@ class NewWeight:
     name: str
     old: Tensor
     new: Tensor
-    source: Theirs
+    source: TheirConstant
 
     @property
     def rewrite(self) -> Rewrite:
@@ -57,12 +57,12 @@ class NewWeight:
         return gap(old.sort().values, new.sort().values) <= _SAME_NUMBERS < gap(old, new)
 
 
-def their_constants(replay: Replay, steps: Sequence[Step], folds: bool) -> list[Theirs]:
+def their_constants(replay: Replay, steps: Sequence[Step], folds: bool) -> list[TheirConstant]:
     """With `folds`, also each product's weight and bias as they are with the batch norm after it folded in."""
-    program, names, found = replay.program, {step.name for step in steps}, list[Theirs]()
+    program, names, found = replay.program, {step.name for step in steps}, list[TheirConstant]()
     norms = {site.input: replay.layers[site.layer] for last, site in replay.sites.items() if last in names}
     for step in steps:
-        own = [Theirs(weight_name(replay, step, name), x) for name, x in float_constants(replay, step)]
+        own = [TheirConstant(weight_name(replay, step, name), x) for name, x in float_constants(replay, step)]
         found += own
         layer = norms.get(step.outputs[0]) if folds and own else None
         if layer and layer.norm.stores_statistics and not layer.missing:
@@ -72,11 +72,11 @@ def their_constants(replay: Replay, steps: Sequence[Step], folds: bool) -> list[
             )
             for axis in (axis for axis, size in enumerate(weight.values.shape[:2]) if size == len(gain)):
                 scaled = (weight.values.movedim(axis, -1) * gain).movedim(-1, axis)
-                found.append(Theirs(weight.name, scaled, layer.id))
+                found.append(TheirConstant(weight.name, scaled, layer.id))
             biases = [constant for constant in own if constant is not weight and constant.values.numel() == len(gain)]
             before = biases[0].values.flatten() if biases else 0
             name = biases[0].name if biases else f"{program.provenance(step).module or step.name}.bias"
-            found.append(Theirs(name, (before - mean) * gain + bias, layer.id))
+            found.append(TheirConstant(name, (before - mean) * gain + bias, layer.id))
     return found
 
 
@@ -110,7 +110,9 @@ def layouts(own: Tensor, theirs: Tensor) -> Iterator[Tensor]:
                 yield plain.slice_scatter(reading, axes[0], start, start + small).reshape(own.shape)
 
 
-def transplanted(segment: Segment, steps: Sequence[Step], theirs: Sequence[Theirs], tolerance: float) -> "Transplant":
+def transplanted(
+    segment: Segment, steps: Sequence[Step], theirs: Sequence[TheirConstant], tolerance: float
+) -> "Transplant":
     """Gives each constant that is none of theirs the one that helps most. The largest go first."""
     own = [(step, *constant) for step in steps for constant in float_constants(segment.replay, step)]
     options = []

@@ -17,7 +17,7 @@ from bndiag.explain.diff.frozen import Frozen
 from bndiag.explain.diff.landmarks import landmarks
 from bndiag.explain.diff.naming import Causes, Naming
 from bndiag.explain.diff.tables import in_unread_rows
-from bndiag.explain.diff.trace import Trace
+from bndiag.explain.diff.trace import PairedRun
 from bndiag.explain.diff.values import TheirValues, gap
 from bndiag.explain.diff.walk import walk
 from bndiag.explain.outcome import INT8_STEP_ERROR, Outcome, describe, weigh
@@ -126,7 +126,7 @@ class Differ:
         swapped = swapped_inputs(replay, ends, self._level) if drift > self._level else None
         marks = landmarks(replay, theirs.replay) if is_lost and not swapped else {}
         barred = [name for name, landmark in marks.items() if landmark.has_anothers_weight]
-        trace = Trace(replay, theirs, _within_wholes(replay), barred, keeps_shapes=self._worst.given is not None)
+        trace = PairedRun(replay, theirs, _within_wholes(replay), barred, keeps_shapes=self._worst.given is not None)
         walk(trace, marks, {} if swapped else self._targets)
         frozen = Frozen(replay, theirs.replay, self._contrast, self._worst.variation if self._worst.given else None)
         causes = Naming(trace, marks, self._precisions, drift > self._level, frozen).causes()
@@ -178,7 +178,7 @@ class Differ:
     def _where_it_fails(self, outcome: Outcome) -> Outcome:
         """The model has run at another size, so each step that does not give the other side's tensor holds that one."""
         marks, role = landmarks(self._replay, self._theirs.replay), self._check.role
-        trace = Trace(self._replay, self._theirs, _within_wholes(self._replay), keeps_shapes=True)
+        trace = PairedRun(self._replay, self._theirs, _within_wholes(self._replay), keeps_shapes=True)
         walk(trace, marks, self._targets)
         regions = [region for region in trace.regions.values() if region.is_cut]
         causes = Causes(other_steps=[(region, math.inf) for region in regions], frozen=dict.fromkeys(regions, "size"))
@@ -205,7 +205,7 @@ class Differ:
         has_numbers = output in self._targets and is_float(self._replay.actual[output])
         return [] if has_numbers else last_before(self._replay.program, output, anchors)
 
-    def _matches(self, trace: Trace) -> Iterator[tuple[Match, Counterpart]]:
+    def _matches(self, trace: PairedRun) -> Iterator[tuple[Match, Counterpart]]:
         """The anchors that have a name on the other side. A view stands back for the step that computes it."""
         replay, found = self._replay, dict[str, tuple[Match, Counterpart]]()
         by = {pair.key: pair.by for pair in self._check.alignment.pairs.values()}
@@ -222,7 +222,7 @@ class Differ:
                         break
         return iter(found.values())
 
-    def _unseen(self, trace: Trace, explanations: Sequence[Explanation]) -> Iterator[Explanation]:
+    def _unseen(self, trace: PairedRun, explanations: Sequence[Explanation]) -> Iterator[Explanation]:
         """Activations that differ, although not on these inputs, as ReLU and ReLU6 may."""
         own, other = written.by_result(self._replay), written.by_result(self._theirs.replay)
         agreeing = (value for value in own if value in trace.anchors and trace.gaps[value] <= FP32_NOISE)

@@ -12,7 +12,7 @@ from bndiag.explain.diff.constants import NewWeight, weight_name
 from bndiag.explain.diff.landmarks import Landmark, Weighted, float_constants
 from bndiag.explain.diff.listing import Item
 from bndiag.explain.diff.naming import Causes
-from bndiag.explain.diff.trace import Region, Trace
+from bndiag.explain.diff.trace import PairedRun, Region
 from bndiag.explain.diff.values import gap
 from bndiag.explain.search.explanation import Explanation, all_edits
 from bndiag.explain.search.merging import joined
@@ -54,7 +54,7 @@ class _Fault:
 class Faults:
     """`other` is what the other side is called."""
 
-    def __init__(self, trace: Trace, landmarks: Mapping[str, Landmark], other: str) -> None:
+    def __init__(self, trace: PairedRun, landmarks: Mapping[str, Landmark], other: str) -> None:
         self._trace, self._replay, self._theirs = trace, trace.replay, trace.theirs.replay
         self._landmarks, self._other = landmarks, other
 

@@ -13,11 +13,11 @@ from bndiag.explain.causes.step import activation
 from bndiag.explain.causes.step.weight_layout import dropped_bias, has_bias
 from bndiag.explain.causes.step.written import ARITHMETIC, by_result
 from bndiag.explain.diff import listing
-from bndiag.explain.diff.constants import NewWeight, Theirs, layouts, their_constants, transplanted
+from bndiag.explain.diff.constants import NewWeight, TheirConstant, layouts, their_constants, transplanted
 from bndiag.explain.diff.frozen import Frozen
 from bndiag.explain.diff.landmarks import Landmark, weighted_steps
 from bndiag.explain.diff.tables import read_by_position
-from bndiag.explain.diff.trace import Region, Trace, ancestors
+from bndiag.explain.diff.trace import PairedRun, Region, ancestors
 from bndiag.explain.diff.values import gap
 from bndiag.explain.search import correction_search, variant_search
 from bndiag.explain.search.anchors import Anchor
@@ -75,7 +75,7 @@ class Naming:
     """Unless the outputs `differ`, a region without a known cause is taken for another way to write the same."""
 
     def __init__(
-        self, trace: Trace, landmarks: Mapping[str, Landmark], precisions: Precisions, differ: bool, frozen: Frozen
+        self, trace: PairedRun, landmarks: Mapping[str, Landmark], precisions: Precisions, differ: bool, frozen: Frozen
     ) -> None:
         self._frozen = frozen
         self._trace, self._replay, self._landmarks = trace, trace.replay, landmarks
@@ -230,7 +230,7 @@ class Naming:
         own, theirs = ([item.kind for item in side if item.kind != BATCH_NORM.kind] for side in self._items(region))
         return own == theirs
 
-    def _their_constants(self, region: Region) -> list[Theirs]:
+    def _their_constants(self, region: Region) -> list[TheirConstant]:
         sites = (self._replay.sites[step.name] for step in region.open if step.name in self._replay.sites)
         folds = not any(self._replay.layers[site.layer].norm.stores_statistics and not site.folded for site in sites)
         return their_constants(self._trace.theirs.replay, region.graft.steps, folds)

@@ -10,7 +10,7 @@ from bndiag.explain.causes.correction import Correction
 from bndiag.explain.diff.constants import weight_name
 from bndiag.explain.diff.landmarks import Landmark, float_constants, is_constant
 from bndiag.explain.diff.listing import Item, kind_of
-from bndiag.explain.diff.trace import Trace
+from bndiag.explain.diff.trace import PairedRun
 from bndiag.explain.search.explanation import Explanation
 from bndiag.explain.weights.causes import RULE, WrongWeight
 from bndiag.formats.pytorch.weights import to_array
@@ -23,7 +23,7 @@ _SAME_ROW = 1 - 1e-5
 """The least cosine of a row with itself after rounding to 16 bits."""
 
 
-def in_unread_rows(trace: Trace, landmarks: Mapping[str, Landmark], other: str) -> Iterator[Explanation]:
+def in_unread_rows(trace: PairedRun, landmarks: Mapping[str, Landmark], other: str) -> Iterator[Explanation]:
     """Two lookups that agree on these tokens give other results for each token whose rows differ."""
     own, theirs = trace.replay, trace.theirs.replay
     for mine, its in ((landmark.own, landmark.aligned) for landmark in landmarks.values()):
@@ -47,7 +47,7 @@ def in_unread_rows(trace: Trace, landmarks: Mapping[str, Landmark], other: str) 
             yield Explanation(RULE, cause, how, corrections=(correction,), module_path=module, unseen=1)
 
 
-def _agree_where_read(trace: Trace, reader: str, indices: str, differs: Tensor) -> bool:
+def _agree_where_read(trace: PairedRun, reader: str, indices: str, differs: Tensor) -> bool:
     read = trace.read(reader, indices)
     return isinstance(read, Tensor) and not is_float(read) and not differs[read.long().to(differs.device)].any()
 

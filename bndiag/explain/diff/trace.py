@@ -52,7 +52,7 @@ def ancestors(graph: Graph, value: str, stop_at: Collection[str]) -> list[Step]:
     return sorted(found.values(), key=lambda step: graph.order[step.name])
 
 
-class Trace:
+class PairedRun:
     """`anchors` has the counterparts of each value that agrees, and `gaps` how well it did.
 
     The `hidden` values are not looked up. Nor is anything computed by the `barred` steps, whose weights are known to be

@@ -9,7 +9,7 @@ from itertools import combinations, islice, product
 from typing import NamedTuple
 
 from bndiag.explain.diff.landmarks import Landmark, Weighted
-from bndiag.explain.diff.trace import Trace, ancestors
+from bndiag.explain.diff.trace import PairedRun, ancestors
 from bndiag.explain.diff.values import Found, gap
 from bndiag.graph.steps import Step, downstream
 from bndiag.runtimes.grafted import THE_OUTPUTS, Counterpart
@@ -35,7 +35,7 @@ class Cut(NamedTuple):
     result: Counterpart
 
 
-def walk(trace: Trace, landmarks: Mapping[str, Landmark], targets: Mapping[str, Counterpart]) -> None:
+def walk(trace: PairedRun, landmarks: Mapping[str, Landmark], targets: Mapping[str, Counterpart]) -> None:
     """Runs the trace to its end. `targets` are the values whose counterparts are known, such as the outputs."""
     pending: list[Landmark] = []
     by_last_step = {landmark.own.steps[-1].name: landmark for landmark in landmarks.values()}
@@ -56,7 +56,7 @@ def walk(trace: Trace, landmarks: Mapping[str, Landmark], targets: Mapping[str, 
             _Trimming(trace, landmarks).cut(Cut(value, frozenset([THE_OUTPUTS]), wanted))
 
 
-def _agrees(trace: Trace, reader: str, value: str, wanted: Counterpart) -> bool:
+def _agrees(trace: PairedRun, reader: str, value: str, wanted: Counterpart) -> bool:
     """If so, the value becomes an anchor."""
     own = trace.read(reader, value)
     if not trace.theirs.is_near(own, wanted):
@@ -66,7 +66,7 @@ def _agrees(trace: Trace, reader: str, value: str, wanted: Counterpart) -> bool:
     return True
 
 
-def _views_of(trace: Trace, name: str) -> list[str]:
+def _views_of(trace: PairedRun, name: str) -> list[str]:
     """A value of the other side, and those that it is only a view of."""
     found = [name]
     while (step := trace.theirs.replay.computing.get(found[-1])) and step.role == "view":
@@ -74,7 +74,7 @@ def _views_of(trace: Trace, name: str) -> list[str]:
     return found
 
 
-def _wanted(trace: Trace, landmark: Landmark) -> Counterpart | None:
+def _wanted(trace: PairedRun, landmark: Landmark) -> Counterpart | None:
     """What the landmark should read, if that is known and is not what it does read."""
     own, theirs = landmark.own, trace.theirs
     reader = min(own.readers)
@@ -112,7 +112,7 @@ def _wanted(trace: Trace, landmark: Landmark) -> Counterpart | None:
     )
 
 
-def _confirms(trace: Trace, own: Weighted, other: Weighted, counterpart: Counterpart) -> bool:
+def _confirms(trace: PairedRun, own: Weighted, other: Weighted, counterpart: Counterpart) -> bool:
     theirs, replay = trace.theirs, trace.replay
     later = downstream(replay.steps[replay.order[own.steps[0].name] : trace.done], own.readers)
     steps, given = later[: len(own.steps) + _CONFIRMING_STEPS], {own.value: theirs.laid_out(counterpart)}
@@ -122,7 +122,7 @@ def _confirms(trace: Trace, own: Weighted, other: Weighted, counterpart: Counter
 
 
 class _Trimming:
-    def __init__(self, trace: Trace, landmarks: Mapping[str, Landmark]) -> None:
+    def __init__(self, trace: PairedRun, landmarks: Mapping[str, Landmark]) -> None:
         self._trace, self._landmarks, self._work = trace, landmarks, 0
         self._tried: set[str] = set()
 

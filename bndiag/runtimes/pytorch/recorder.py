@@ -37,8 +37,8 @@ _ESCAPES = ("numpy", "tolist", "__array__", "__dlpack__")
 
 
 @dataclass(frozen=True)
-class Region:
-    """Where a tensor's elements lie. Two tensors with equal regions hold the same values."""
+class Footprint:
+    """Where a tensor's elements lie. Two tensors with equal footprints hold the same values."""
 
     storage: int
     dtype: torch.dtype
@@ -47,7 +47,7 @@ class Region:
     strides: tuple[int, ...]
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Region":
+    def of(cls, tensor: Tensor) -> "Footprint":
         if tensor.layout != torch.strided:  # a sparse tensor has no single storage, and no views
             return cls(id(tensor), tensor.dtype, 0, (), ())
         storage = tensor.untyped_storage().data_ptr()
@@ -61,7 +61,7 @@ class Region:
         return torch.arange(self.end, device=device).as_strided(self.shape, self.strides, self.offset)
 
 
-def overlay(old: Tensor, written: Tensor, old_region: Region, written_region: Region) -> Tensor:
+def overlay(old: Tensor, written: Tensor, old_region: Footprint, written_region: Footprint) -> Tensor:
     """`old` after `written` was stored in the memory that they share."""
     if not (old.numel() and written.numel()):
         return old
@@ -71,7 +71,7 @@ def overlay(old: Tensor, written: Tensor, old_region: Region, written_region: Re
     return torch.where(picks >= 0, written.flatten()[picks.clamp(min=0)], old)
 
 
-def restride(source: Tensor, region: Region, source_region: Region) -> Tensor:
+def restride(source: Tensor, region: Footprint, source_region: Footprint) -> Tensor:
     """`as_strided` for a source that may no longer be laid out as it was."""
     return overlay(source.new_zeros(region.shape), source, region, source_region)
 
@@ -92,10 +92,10 @@ class Recorder:
         self.origins: dict[str, frozenset[str]] = {}
         self.escape: str | None = None
         self.draws_noise = False
-        self._keys = {Region.of(tensor): key for key, tensor in state.items()}
+        self._keys = {Footprint.of(tensor): key for key, tensor in state.items()}
         self._simulate_tf32 = simulate_tf32
-        self._current: dict[Region, tuple[str, int]] = {}  # the value, and how many writes it has seen
-        self._writes: dict[int, list[tuple[Region, str]]] = defaultdict(list)
+        self._current: dict[Footprint, tuple[str, int]] = {}  # the value, and how many writes it has seen
+        self._writes: dict[int, list[tuple[Footprint, str]]] = defaultdict(list)
         self._in_place: dict[int, list[str]] = defaultdict(list)
         self._alive: list[Tensor] = []  # so that no address is used twice
         self._blank: list[str] = []
@@ -128,7 +128,7 @@ class Recorder:
 
     def name_of(self, tensor: Tensor) -> str:
         """The value that the tensor holds now."""
-        region = Region.of(tensor)
+        region = Footprint.of(tensor)
         if region not in self._current:
             if self.escape and region not in self._keys:
                 return self.add_input(tensor)  # it may be an activation that has come back
@@ -146,8 +146,8 @@ class Recorder:
             self._append(operation, [name])
         return name
 
-    def _define(self, tensor: Tensor, region: Region | None = None) -> str:
-        name, region = f"%{len(self.values)}", region or Region.of(tensor)
+    def _define(self, tensor: Tensor, region: Footprint | None = None) -> str:
+        name, region = f"%{len(self.values)}", region or Footprint.of(tensor)
         self.values[name] = tensor.detach()  # its own shape, should an operator reshape the original in place
         self._alive.append(tensor)
         self._current[region] = (name, len(self._writes[region.storage]))
@@ -182,9 +182,9 @@ class Recorder:
         operation = Operation(op, function, arguments, keywords, inputs, written=tuple(map(self.name_of, written)))
         stored = [] if torch.Tag.inplace_view in tags else written
         for tensor in stored:
-            for name in self._in_place.pop(Region.of(tensor).storage, ()):
+            for name in self._in_place.pop(Footprint.of(tensor).storage, ()):
                 self.values[name] = self.values[name].clone()
-        source = Region.of(args[0]) if op.startswith("as_strided") else None
+        source = Footprint.of(args[0]) if op.startswith("as_strided") else None
 
         result = with_fixed_draws(op, function, with_tf32_operands(op, args) if self._simulate_tf32 else args, kwargs)
         self.draws_noise |= op in NOISE
@@ -198,14 +198,14 @@ class Recorder:
         outputs = []
         for tensor in results:
             if any(tensor is other for other in stored):
-                self._writes[Region.of(tensor).storage].append((Region.of(tensor), f"%{len(self.values)}"))
+                self._writes[Footprint.of(tensor).storage].append((Footprint.of(tensor), f"%{len(self.values)}"))
             outputs.append(self._define(tensor))
         random = torch.Tag.nondeterministic_seeded in tags and self.variables.isdisjoint(inputs)
         if random or op.endswith("_like") or op.startswith(("new_", "empty")):  # no input's values matter
             self.origins.update(dict.fromkeys(outputs, frozenset()))
             self._blank += outputs if "empty" in op else []
         elif source is not None and op in ("as_strided", "as_strided_"):
-            self._append(Operation(op, restride, (arguments[0], Region.of(result), source), inputs=inputs), outputs)
+            self._append(Operation(op, restride, (arguments[0], Footprint.of(result), source), inputs=inputs), outputs)
         elif outputs:
             self._append(operation, outputs)
         return result
@@ -216,7 +216,7 @@ class Recorder:
         return sorted(key for name in names for key in self.origins.get(name, ()))
 
     def note_escape(self, how: str, tensor: Tensor) -> None:
-        name, _ = self._current.get(Region.of(tensor), ("", 0))
+        name, _ = self._current.get(Footprint.of(tensor), ("", 0))
         if tensor.is_floating_point() and name in self.variables:
             self.escape = f"it takes an activation out of PyTorch with {how}()"
 
