@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 # On a busy machine, a line of progress would come between the lines that tests count.
 os.environ["BNDIAG_NO_PROGRESS"] = "1"
+# The libraries make millions of objects, which the collector would walk again and again.
+gc.set_threshold(200_000)
 
 
 @dataclass

@@ -98,7 +98,7 @@ def test_a_child_that_dies_or_hangs_gives_no_verdict(tmp_path, cli, monkeypatch,
     assert all(each.poll() is not None for each in started)
 
 
-@pytest.mark.parametrize("name", ["model.keras", "model.h5"])
+@pytest.mark.parametrize("name", ["model.keras", pytest.param("model.h5", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("inputs", [None, pixels(), channel_first(pixels())], ids=["random", "last", "first"])
 def test_a_channel_first_port_against_the_file(saved, name, inputs):
     path = saved(classifier(), name)

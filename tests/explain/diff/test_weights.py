@@ -66,7 +66,9 @@ def test_each_is_named_as_the_user_knows_it_and_transplanted(fault, tmp_path):
     assert unseen_drift(tmp_path / "fixed.onnx", net) < 1e-5
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize(
+    "fault", [pytest.param(name, marks=[pytest.mark.slow] * (name != "q and k")) for name in FAULTS]
+)
 def test_a_checkpoint_gets_the_weights(fault, tmp_path):
     port, net = saved(faulty(fault), tmp_path / "port.pth"), Decoder()
     bndiag.fix(port, tmp_path / "fixed.pth", X, ref=net, factory="tests.decoders:Decoder", device="cpu")
