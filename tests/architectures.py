@@ -104,7 +104,9 @@ class Architecture:
     def drift(self, model, inputs=None):
         """Of an ONNX model by onnxruntime, from the net by torch. The inputs are unseen ones unless they are given."""
         inputs = inputs or self.unseen
-        names = [each.name for each in (model if isinstance(model, onnx.ModelProto) else onnx.load(model)).graph.input]
+        names = [
+            given.name for given in (model if isinstance(model, onnx.ModelProto) else onnx.load(model)).graph.input
+        ]
         actual = run_onnx(model, {name: inputs[name].numpy() for name in names})
         expected = [leaf.numpy() for leaf in tree_leaves(self.net(**inputs))]
         errors = (np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(actual, expected, strict=True))

@@ -71,7 +71,7 @@ class Net:
         x = images(64, seed + 1000, (3, 6, 6))
         for name in STEPS:
             graph = self.kept()
-            (seen,) = graph.run(x, next(each.input[0] for each in graph.nodes if each.name == f"{name}_bn"))
+            (seen,) = graph.run(x, next(node.input[0] for node in graph.nodes if node.name == f"{name}_bn"))
             axes = (0, *range(2, seen.ndim))
             self.norms[name] |= {"mean": seen.mean(axes), "variance": seen.var(axes)}
 
@@ -154,8 +154,8 @@ class Net:
     def dump(self, **options):
         """Of the tensors before and after each batch norm."""
         graph = self.kept(**options)
-        norms = [each for each in graph.nodes if each.op_type == "BatchNormalization"]
-        names = list(dict.fromkeys(name for each in norms for name in (each.input[0], each.output[0])))
+        norms = [node for node in graph.nodes if node.op_type == "BatchNormalization"]
+        names = list(dict.fromkeys(name for norm in norms for name in (norm.input[0], norm.output[0])))
         keys = [f"t{place}" for place in range(len(names) - 1)]
         return {"input": X, **dict(zip([*keys, "output"], graph.run(X, *names), strict=True))}
 

@@ -37,7 +37,7 @@ class Graph:
 
     def add(self, op, *inputs, name=None, outputs=None, **attributes):
         name = name or f"{op.lower()}{len(self.nodes)}"
-        inputs = [each if isinstance(each, str) else self.constant(each) for each in inputs]
+        inputs = [given if isinstance(given, str) else self.constant(given) for given in inputs]
         self.nodes.append(helper.make_node(op, inputs, outputs or [f"{name}_out"], name, **attributes))
         return self.nodes[-1].output[0]
 
@@ -116,7 +116,7 @@ def chain(depth=3, seed=0, channels=4, shape=None, residual=False, **options):
 
 def with_epsilon(graph, epsilon):
     """In every batch norm, with the statistics as they are."""
-    for node in (each for each in graph.nodes if each.op_type == "BatchNormalization"):
+    for node in (node for node in graph.nodes if node.op_type == "BatchNormalization"):
         node.attribute.append(helper.make_attribute("epsilon", epsilon))
     return graph
 

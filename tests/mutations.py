@@ -79,7 +79,7 @@ class Mutant:
             return None
         readers = readers if self.random.random() < 0.7 else [self._pick(readers)]
         for reader in readers:
-            reader.input[:] = [name if each == value else each for each in reader.input]
+            reader.input[:] = [name if given == value else given for given in reader.input]
         self.graph.node.insert(place + 1, helper.make_node(op, inputs, [name], name))
         return {name, node.name, *(reader.name for reader in readers)}
 
@@ -91,7 +91,9 @@ class Mutant:
         return {node.name}
 
     def change_attribute(self, node):
-        known = [each for each in node.attribute if each.name in ("epsilon", "axis", "pads", "alpha", "perm")]
+        known = [
+            attribute for attribute in node.attribute if attribute.name in ("epsilon", "axis", "pads", "alpha", "perm")
+        ]
         if (attribute := self._pick(known)) is None:
             return None
         if attribute.name == "pads":

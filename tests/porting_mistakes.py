@@ -13,11 +13,11 @@ from tests.random_graphs import ACTIVATIONS, CHOICES
 
 
 def node_named(graph, name):
-    return next(each for each in graph.nodes if each.name == name)
+    return next(node for node in graph.nodes if node.name == name)
 
 
 def settings(node):
-    return {each.name: helper.get_attribute_value(each) for each in node.attribute}
+    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
 
 
 def change(node, op=None, **attributes):
@@ -30,8 +30,8 @@ def change(node, op=None, **attributes):
 
 def both(original, port, *ops, where=lambda node: True):
     """A node that the two still have in common."""
-    names = [each.name for each in original.nodes if each.op_type in ops and where(each) and each in port.nodes]
-    name = port.pick([each for each in names if each not in port.touched])
+    names = [node.name for node in original.nodes if node.op_type in ops and where(node) and node in port.nodes]
+    name = port.pick([name for name in names if name not in port.touched])
     port.touched.add(name)
     return node_named(original, name), node_named(port, name)
 
@@ -101,7 +101,7 @@ def missing_activation(original, port):
     theirs, own = both(original, port, "BatchNormalization", "Add", where=lambda node: is_inner(port, node))
     op = port.pick(["Relu", "Relu", "LeakyRelu", "HardSwish"])
     original.insert_after(theirs, op, **ACTIVATIONS[op])
-    return "activation-mismatch", {own.name, *(each.name for each in port.nodes if own.output[0] in each.input)}
+    return "activation-mismatch", {own.name, *(node.name for node in port.nodes if own.output[0] in node.input)}
 
 
 def extra_activation(original, port):
@@ -153,7 +153,7 @@ def flatten_order(original, port):
 def bias(original, port):
     """Before another shift, it cannot be told from a fault there; nor confirmed in a dense layer by one sample."""
     shifts = ("BatchNormalization", "Mul", "Add", "Sub")
-    shifted = {name for each in port.nodes if each.op_type in shifts for name in each.input}
+    shifted = {name for node in port.nodes if node.op_type in shifts for name in node.input}
     ops = ("Conv", "Gemm") if len(port.x) > 1 else ("Conv",)
     theirs, own = both(original, port, *ops, where=lambda node: node.output[0] not in shifted)
     del port.pick([theirs, own]).input[2]
@@ -167,7 +167,7 @@ def epsilon(original, port):
 
 
 def last_step(original, port):
-    last = next(each for each in original.nodes if each.output[0] == original.outputs[0])
+    last = next(node for node in original.nodes if node.output[0] == original.outputs[0])
     assert last.op_type == "Gemm"
     original.outputs[0] = original.last_step(original.outputs[0], ["Softmax", "Sigmoid"])
     return "output-mismatch", None
@@ -191,7 +191,7 @@ def with_mistakes(graph, count, differs):
             outputs = [[each.deployed() for each in pair] for pair in zip(trial, (original, port), strict=True)]
         except Exception:  # there was no such node
             continue
-        if any(differs(*each) for each in outputs):
+        if any(differs(*output) for output in outputs):
             (original, port), planted = trial, [*planted, (mistake.__name__, rule, steps)]
         if len(planted) == count:
             break

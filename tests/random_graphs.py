@@ -147,9 +147,9 @@ class RandomGraph(Graph):
         return any(node.op_type == "Cast" for node in self.nodes)
 
     def redirect(self, old, new, skip=None):
-        for node in (each for each in self.nodes if each is not skip):
-            node.input[:] = [new if each == old else each for each in node.input]
-        self.outputs = [new if each == old else each for each in self.outputs]
+        for node in (node for node in self.nodes if node is not skip):
+            node.input[:] = [new if given == old else given for given in node.input]
+        self.outputs = [new if output == old else output for output in self.outputs]
 
     def insert_after(self, node, op, *inputs, **options):
         name = self.add(op, node.output[0], *inputs, name=f"extra{len(self.nodes)}", **options)
@@ -173,7 +173,9 @@ def change_weight(graph):
 
 
 def change_attribute(graph):
-    attribute = graph.pick([each for node in graph.nodes for each in node.attribute if node.op_type != "Cast"])
+    attribute = graph.pick(
+        [attribute for node in graph.nodes for attribute in node.attribute if node.op_type != "Cast"]
+    )
     if attribute.type == attribute.FLOAT:
         attribute.f *= graph.pick([0.01, 0.5, 1.05, 100])
     elif attribute.type == attribute.INT:
@@ -187,7 +189,7 @@ def change_attribute(graph):
 
 
 def change_layer(graph):
-    node = graph.pick([each for each in graph.nodes if each.op_type == "BatchNormalization"])
+    node = graph.pick([node for node in graph.nodes if node.op_type == "BatchNormalization"])
     kind = graph.pick(["epsilon", "swap", "std", "scale"])
     if kind == "epsilon":
         node.attribute[0].f = graph.pick([0.0, 1e-4, 1e-2])
@@ -207,7 +209,7 @@ def change_operator(graph):
         "Softmax": "LogSoftmax",
         "LogSoftmax": "Softmax",
     }
-    node = graph.pick([each for each in graph.nodes if each.op_type in (*swaps, *ACTIVATIONS)])
+    node = graph.pick([node for node in graph.nodes if node.op_type in (*swaps, *ACTIVATIONS)])
     if node.op_type in ACTIVATIONS:
         del node.attribute[:]
     node.op_type = swaps.get(node.op_type) or graph.pick(list(ACTIVATIONS))
@@ -215,7 +217,7 @@ def change_operator(graph):
 
 def remove_node(graph):
     node = graph.pick(graph.nodes[1:])
-    graph.nodes = [each for each in graph.nodes if each is not node]
+    graph.nodes = [step for step in graph.nodes if step is not node]
     graph.redirect(node.output[0], node.input[0])
 
 
@@ -226,7 +228,7 @@ def add_node(graph):
 def change_last_step(graph):
     old, kind = graph.outputs[0], graph.pick(["add", "add", "slice", "flatten", "remove"])
     if kind == "remove":
-        new = next(each for each in graph.nodes if each.output[0] == old).input[0]
+        new = next(node for node in graph.nodes if node.output[0] == old).input[0]
     elif kind == "slice":
         new = graph.add("Slice", old, np.array([0]), np.array([2]), np.array([1]))
     elif kind == "flatten":
@@ -269,7 +271,7 @@ def rewritten(graph, path):
         for node in list(graph.nodes)[::2]:
             graph.insert_after(node, "Identity")
     if kind == "rescaled":
-        for node in (each for each in graph.nodes if each.op_type == "BatchNormalization"):
+        for node in (node for node in graph.nodes if node.op_type == "BatchNormalization"):
             epsilon = np.float32(node.attribute[0].f)
             graph.weights[node.input[4]] = 16 * (graph.weights[node.input[4]] + epsilon) - epsilon
             graph.weights[node.input[1]] = 4 * graph.weights[node.input[1]]

@@ -9,7 +9,7 @@ def scanned(model, inputs=None, **options):
 
 
 def findings(report, rule):
-    return [each for each in report.findings if each.rule == rule]
+    return [finding for finding in report.findings if finding.rule == rule]
 
 
 def only(report, rule):
@@ -18,7 +18,7 @@ def only(report, rule):
 
 
 def alarms(report):
-    return [(each.rule, each.layer) for each in report.findings if each.severity != "note"]
+    return [(finding.rule, finding.layer) for finding in report.findings if finding.severity != "note"]
 
 
 def layer(report, name):
@@ -26,7 +26,7 @@ def layer(report, name):
 
 
 def skipped_text(report):
-    return " | ".join(f"{each.what}: {each.reason}" for each in report.skipped)
+    return " | ".join(f"{skip.what}: {skip.reason}" for skip in report.skipped)
 
 
 def compared(model, inputs=None, **options):
@@ -35,4 +35,4 @@ def compared(model, inputs=None, **options):
 
 
 def causes(report):
-    return [(each.rule, each.layer, each.cause) for each in report.findings if each.severity == "error"]
+    return [(finding.rule, finding.layer, finding.cause) for finding in report.findings if finding.severity == "error"]

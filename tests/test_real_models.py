@@ -56,7 +56,7 @@ def photos():
 
 def totals(report):
     layers = report.layers
-    return len(layers), sum(each.subnormal_channels for each in layers), sum(each.dead_channels for each in layers)
+    return len(layers), sum(layer.subnormal_channels for layer in layers), sum(layer.dead_channels for layer in layers)
 
 
 @pytest.mark.parametrize("form", [1, 2])
@@ -78,8 +78,8 @@ def test_shares_sum_to_one(resnets, ocr, precision, slack):
 
 def test_the_ocr_models_are_healthy_until_the_detector_is_halved(ocr):
     reports = [scanned(path) for path in ocr.values()]
-    assert [len(each.layers) for each in reports] == [35, 6, 3]
-    assert all(finding.severity != "error" for each in reports for finding in each.findings)
+    assert [len(report.layers) for report in reports] == [35, 6, 3]
+    assert all(finding.severity != "error" for report in reports for finding in report.findings)
     halved = scanned(ocr["det"], precision="fp16")
     assert (halved.findings[0].rule, halved.findings[0].severity) == ("precision-overflow", "error")
     assert halved.drift.substitutions[0].confirmed
@@ -105,7 +105,7 @@ def test_detrs_frozen_layers():
     stored = scanned(hf_hub_download("facebook/detr-resnet-50", "model.safetensors"))
     live = scanned(DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50").eval(), shape=(1, 3, 128, 128))
     assert totals(stored)[::2] == totals(live)[::2] == (53, 284)
-    assert {(each.input_source, each.epsilon_source) for each in live.layers} == {("run", "model")}
+    assert {(layer.input_source, layer.epsilon_source) for layer in live.layers} == {("run", "model")}
     assert live.drift.explained == pytest.approx(1, abs=0.02)
 
 
@@ -117,14 +117,14 @@ def test_resnet50_as_torch_exports_it_is_unfolded_by_its_safetensors_file(resnet
     torch.onnx.export(net, (torch.zeros(1, 3, 224, 224),), tmp_path / "folded.onnx")
     report = scanned(tmp_path / "folded.onnx", source=source, static=True)
     assert (totals(report), alarms(report)) == ((53, 146, 166), [("epsilon-mismatch", "layer2.1.bn2")])
-    assert [each.epsilon for each in report.layers] == pytest.approx(
+    assert [layer.epsilon for layer in report.layers] == pytest.approx(
         [net.get_submodule(e.id).eps for e in report.layers]
     )
     torch.onnx.export(
         copy.deepcopy(resnets["resnet50"][0]).half(), (torch.zeros(1, 3, 224, 224).half(),), tmp_path / "half.onnx"
     )
     report = scanned(tmp_path / "half.onnx", source=source, static=True)
-    assert (totals(report)[0], alarms(report), {each.epsilon for each in report.layers}) == (53, [], {1e-5, None})
+    assert (totals(report)[0], alarms(report), {layer.epsilon for layer in report.layers}) == (53, [], {1e-5, None})
 
 
 @pytest.mark.parametrize("optimize", [True, False])
@@ -139,13 +139,13 @@ def test_detrs_exported_backbone(optimize, tmp_path):
     source = hf_hub_download("facebook/detr-resnet-50", "model.safetensors") if optimize else None
     report = scanned(tmp_path / "backbone.onnx", source=source)
     assert (totals(report)[::2], alarms(report)) == ((53, 284), [])
-    assert [each.epsilon for each in report.layers] == pytest.approx([1e-5] * 53)
+    assert [layer.epsilon for layer in report.layers] == pytest.approx([1e-5] * 53)
 
 
 @pytest.mark.parametrize("seed", range(10))
 def test_published_models_pass_the_gate(resnets, ocr, seed):
     models = [resnets["resnet18"][1], resnets["resnet50"][1], *ocr.values()]
-    assert [each.status for each in bndiag.gate(models, seed=seed).models] == ["passed"] * 5
+    assert [checked.status for checked in bndiag.gate(models, seed=seed).models] == ["passed"] * 5
 
 
 def test_the_halved_detector_fails_the_gate(ocr):
@@ -164,8 +164,8 @@ def test_a_baseline_catches_two_damaged_convolutions_in_the_classifier(ocr, tmp_
         return bndiag.gate(tmp_path / "m.onnx", x, baseline=tmp_path / "base.json", **options).models[0]
 
     assert gated(update_baseline=True, device="cpu").status == gated(strict=True).status == "passed"
-    convolutions = [each for each in model.graph.node if each.op_type == "Conv"][10:26:15]
-    for node in (each for each in model.graph.node if each.output[0] in [conv.input[1] for conv in convolutions]):
+    convolutions = [node for node in model.graph.node if node.op_type == "Conv"][10:26:15]
+    for node in (node for node in model.graph.node if node.output[0] in [conv.input[1] for conv in convolutions]):
         node.attribute[0].t.CopyFrom(
             onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(node.attribute[0].t)[::-1])
         )
@@ -188,8 +188,8 @@ def test_the_detector_in_fp16_against_its_original(ocr, tmp_path):
 
 def test_one_wrong_epsilon_in_resnet50_is_found_from_a_dump_and_from_the_clean_model(resnets, tmp_path, cli):
     clean, port = resnets["resnet50"][1], onnx.load(resnets["resnet50"][1])
-    node = [each for each in port.graph.node if each.op_type == "BatchNormalization"][12]
-    next(each for each in node.attribute if each.name == "epsilon").f = 1e-3
+    node = [node for node in port.graph.node if node.op_type == "BatchNormalization"][12]
+    next(attribute for attribute in node.attribute if attribute.name == "epsilon").f = 1e-3
     onnx.save(port, tmp_path / "port.onnx")
     assert cli("dump", clean, "-o", tmp_path / "ref.npz", "--tensors", "batch-norms").status == 0
     for reference in (clean, tmp_path / "ref.npz"):

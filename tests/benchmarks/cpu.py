@@ -181,7 +181,7 @@ def images(folder, repeats):
     clean, _ = workload("resnet50", folder)
     files = [workload("photos", folder, count)[0] for count in (2, 20)]
     few, many = side_by_side(
-        repeats, *(lambda each=each: bndiag("scan", clean, "--input", each, *CPU) for each in files)
+        repeats, *(lambda file=file: bndiag("scan", clean, "--input", file, *CPU) for file in files)
     )
     time, memory = many.seconds / few.seconds, many.megabytes / few.megabytes
     result = f"{time:.1f}x time, {memory:.2f}x memory"

@@ -61,7 +61,7 @@ def small_card(folder, _):
     (report,) = bndiag.scan(model, photos, device="cuda", backend="torch").models
     rate, peak = IMAGES / (time.perf_counter() - start), torch.cuda.max_memory_allocated() / 1e9
     torch.cuda.set_per_process_memory_fraction(1.0)
-    again = sum("ran out of memory" in each for each in report.run.assumptions)
+    again = sum("ran out of memory" in note for note in report.run.assumptions)
     row("The same on torch, in 16 GB", f"{rate:.0f} images/s, {peak:.1f} GB", "fresh starts", again, "")
 
 

@@ -20,7 +20,7 @@ def row(name, form, path, original, inputs, **options):
         for each in (inputs, None)
     )
     (output,) = given.drift.outputs
-    values, counts = {each.name: f"{each.value:.2g}" for each in output.measures}, output.predictions
+    values, counts = {measure.name: f"{measure.value:.2g}" for measure in output.measures}, output.predictions
     changed = f"{counts.changed} of {counts.total}" if counts else "-"
     cells = name, form, f"{output.relative_error:.2g}", changed, *(values.get(each, "-") for each in COLUMNS)
     print("|", " | ".join((*cells, given.status, random.status)), "|", flush=True)

@@ -26,9 +26,9 @@ def cell(path, options):
     (report,) = bndiag.gate([path], **options).models
     if report.drift is None:
         return f"not checked: {report.error}"
-    measured = sum(each.input_source == "run" and each.share is not None for each in report.layers)
+    measured = sum(layer.input_source == "run" and layer.share is not None for layer in report.layers)
     remarks = [f"{measured} of {len(report.layers)} layers"] * (measured < len(report.layers))
-    remarks += [f"{report.status}: {each.rule} at {each.layer}" for each in report.findings if each.fails]
+    remarks += [f"{report.status}: {finding.rule} at {finding.layer}" for finding in report.findings if finding.fails]
     return ", ".join([f"{report.drift.relative_error:.1e}", f"{report.drift.explained or 0:.2f}", *remarks])
 
 

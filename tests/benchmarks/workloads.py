@@ -51,7 +51,7 @@ def resnet50_wrong_weight(folder):
     """One convolution has weights that were never loaded, which no known mistake explains."""
     if not (path := folder / "resnet50-weight.onnx").exists():
         model = onnx.load(resnet50(folder)[0])
-        weight = next(each for each in model.graph.initializer if each.name == "layer2.1.conv2.weight")
+        weight = next(weight for weight in model.graph.initializer if weight.name == "layer2.1.conv2.weight")
         values = onnx.numpy_helper.to_array(weight)
         weight.raw_data = np.random.default_rng(0).permutation(values.ravel()).tobytes()
         onnx.save(model, path)
@@ -93,8 +93,8 @@ def many_outputs(folder, count):
 
 
 def with_wrong_epsilon(model, epsilon):
-    node = [each for each in model.graph.node if each.op_type == "BatchNormalization"][FAULTY_LAYER]
-    kept = [each for each in node.attribute if each.name != "epsilon"]
+    node = [node for node in model.graph.node if node.op_type == "BatchNormalization"][FAULTY_LAYER]
+    kept = [attribute for attribute in node.attribute if attribute.name != "epsilon"]
     node.ClearField("attribute")
     node.attribute.extend([*kept, helper.make_attribute("epsilon", epsilon)])
     return model

@@ -51,7 +51,7 @@ def test_every_form_gives_the_same_result(tmp_path, form):
         expected.relative_error,
         expected.shares,
     )
-    assert any("transposed from channel-last" in each for each in report.run.assumptions) == (form == "channel-last")
+    assert any("transposed from channel-last" in note for note in report.run.assumptions) == (form == "channel-last")
 
 
 def test_batches_add_up_to_the_whole_and_report_progress(tmp_path):

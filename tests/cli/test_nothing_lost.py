@@ -118,7 +118,7 @@ def test_an_update_keeps_what_another_gate_wrote_meanwhile():
             started.append(bndiag.gate("other.onnx", static=True, **options))
 
     bndiag.gate("m.onnx", progress=meanwhile, **options)
-    assert [each["path"] for each in json.loads(Path("b.json").read_text())["models"]] == ["m.onnx", "other.onnx"]
+    assert [checked["path"] for checked in json.loads(Path("b.json").read_text())["models"]] == ["m.onnx", "other.onnx"]
 
 
 def test_many_updates_at_once_lose_nothing_and_leave_no_lock():
@@ -126,7 +126,7 @@ def test_many_updates_at_once_lose_nothing_and_leave_no_lock():
     with ThreadPoolExecutor(len(paths)) as pool:
         list(pool.map(lambda path: bndiag.gate(path, baseline="b.json", update_baseline=True, static=True), paths))
     assert len(json.loads(Path("b.json").read_text())["models"]) == len(paths)
-    assert [each.name for each in Path().glob(".*")] == [".git"]
+    assert [file.name for file in Path().glob(".*")] == [".git"]
 
 
 @posix_only

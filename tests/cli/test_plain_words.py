@@ -51,7 +51,7 @@ def test_a_pass_over_tolerance_says_why(cli, tmp_path):
 def test_layer_takes_any_step(cli, tmp_path):
     path = chain().save(tmp_path)
     steps = cli("scan", path, "--layer", "conv1", "--format", "json").model["step_path"]
-    assert [each["name"] for each in steps[:2]] == ["conv1", "bn1"]
+    assert [step["name"] for step in steps[:2]] == ["conv1", "bn1"]
     assert "step conv1 " in cli("compare", path, "--ref", path, "--layer", "conv1").words
     cli("scan", path, "--layer", "conv").assert_refused("give more of the name")
     cli("scan", path, "--layer", "nothing").assert_refused("is named 'nothing'")
@@ -68,5 +68,5 @@ def test_the_module_path_that_torch_exports_is_shown(cli, tmp_path):
     (layer,) = model["layers"]
     assert (layer["module_path"], layer["name"], len(layer["channels"])) == ("stem.1", layer["id"], 4)
     assert layer["id"].startswith("node_")
-    assert [each["module_path"] for each in model["trace"]] == ["stem.0", "stem.1"]
+    assert [step["module_path"] for step in model["trace"]] == ["stem.0", "stem.1"]
     assert f"negative-variance at stem.1 ({layer['id']})" in cli("scan", path).words

@@ -148,7 +148,7 @@ def test_a_broken_file_in_a_folder_does_not_stop_the_rest(cli, tmp_path):
     write_model(tmp_path / "b.pth", "zip")
     result = cli("scan", tmp_path, "--static", "--format", "json")
     result.assert_refused("a.onnx")
-    assert [each["status"] for each in result.json["models"]] == ["error", "reported"]
+    assert [checked["status"] for checked in result.json["models"]] == ["error", "reported"]
 
 
 def test_a_report_never_replaces_an_input(cli, tmp_path):

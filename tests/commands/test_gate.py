@@ -108,7 +108,7 @@ def test_a_crash_exits_2_and_the_other_models_are_still_judged(cli, monkeypatch)
     real = bndiag.commands.gate.run
     monkeypatch.setattr(bndiag.commands.gate, "run", lambda job: real(job) if "broken" in job.model.path else 1 / 0)
     result = cli("gate", "models/healthy.onnx", "models/broken.onnx", "--format", "json")
-    assert (result.status, [each["status"] for each in result.json["models"]]) == (2, ["error", "failed"])
+    assert (result.status, [checked["status"] for checked in result.json["models"]]) == (2, ["error", "failed"])
     assert "Traceback" not in result.err
 
 
@@ -131,8 +131,8 @@ def test_each_configured_model_has_its_own_options_and_flags_override(cli, monke
     monkeypatch.chdir("models")
     result = cli("gate", "--format", "json")
     runs = [
-        (each["run"]["precision"], each["run"]["tolerance"], each["run"]["input_source"])
-        for each in result.json["models"]
+        (checked["run"]["precision"], checked["run"]["tolerance"], checked["run"]["input_source"])
+        for checked in result.json["models"]
     ]
     assert (result.status, runs) == (0, [("fp32", 1e-5, "given"), ("fp16", 0.02, "random"), ("fp32", 1e-5, "random")])
     assert result.json["models"][2]["findings"][0]["suppressed"] == "never halved"
@@ -214,13 +214,15 @@ def test_a_baseline_from_a_cpu_holds_on_a_gpu(cli, precision):
     models = ["m.onnx", ROOT / "sample_models/healthy.onnx", "models/fragile.onnx", "--precision", precision]
     assert cli("gate", *models, *BASELINE, "--update-baseline").status == 0
     result = cli("gate", *models, "--baseline", "base.json", "--device", "cuda", "--format", "json")
-    assert [(each["run"]["device"], each["failures"]) for each in result.json["models"]] == [("cuda:0", [])] * 3
+    assert [(checked["run"]["device"], checked["failures"]) for checked in result.json["models"]] == [
+        ("cuda:0", [])
+    ] * 3
 
 
 def test_updating_keeps_other_models_and_never_replaces_another_file(cli):
     for name in ("healthy", "fragile"):
         assert cli("gate", f"models/{name}.onnx", *BASELINE, "--update-baseline").status == 0
-    assert [each["path"] for each in json.loads(Path("base.json").read_text())["models"]] == [
+    assert [checked["path"] for checked in json.loads(Path("base.json").read_text())["models"]] == [
         "models/fragile.onnx",
         "models/healthy.onnx",
     ]

@@ -45,7 +45,7 @@ def test_jobs_give_the_same_report_and_baseline(cli):
 def test_modules_that_cannot_be_sent_are_checked_here():
     nets = small_net(), small_net()
     nets[1].lock = threading.Lock()
-    assert [each.status for each in bndiag.scan(nets, static=True, jobs=2).models] == ["reported"] * 2
+    assert [checked.status for checked in bndiag.scan(nets, static=True, jobs=2).models] == ["reported"] * 2
 
 
 def test_a_worker_that_dies_hides_no_other_model():
@@ -64,8 +64,8 @@ def test_the_manuals_dask_cluster_checks_the_zoo():
     (snippet,), names = python_snippets("performance.md"), {}
     exec(snippet, names)
     expected = bndiag.gate("models").models
-    assert [each.status for each in names["report"].models] == ["passed", "failed", "error"]
-    assert [each.findings for each in names["report"].models] == [each.findings for each in expected]
+    assert [checked.status for checked in names["report"].models] == ["passed", "failed", "error"]
+    assert [checked.findings for checked in names["report"].models] == [each.findings for each in expected]
 
 
 def test_one_long_step_shows_life_in_a_log(monkeypatch, capsys):

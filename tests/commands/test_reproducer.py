@@ -50,4 +50,4 @@ def test_from_a_dump_and_never_into_a_folder_that_holds_something(cli, tmp_path)
 
 def test_nothing_is_written_for_a_sound_model(tmp_path):
     report = compared(exported(Decoder(), tmp_path / "a.onnx"), sentences(), ref=Decoder(), reproducer=tmp_path / "bug")
-    assert (report.status, sorted(each.name for each in tmp_path.iterdir())) == ("passed", ["a.onnx"])
+    assert (report.status, sorted(file.name for file in tmp_path.iterdir())) == ("passed", ["a.onnx"])

@@ -33,7 +33,7 @@ def copies(monkeypatch):
 
 
 def figures(report):
-    return [report.drift.relative_error, *(value for each in report.trace for value in (each.local_error, each.share))]
+    return [report.drift.relative_error, *(value for step in report.trace for value in (step.local_error, step.share))]
 
 
 @pytest.mark.parametrize("options", [{}, {"backend": "torch", "precision": "fp16"}, {"batch_size": 2}])
@@ -79,7 +79,7 @@ def test_bands_give_torchs_values_and_gradients(rank, data, biased, groups, band
             torch.convolution(*operands, False, [0] * rank, groups),
         )
     torch.testing.assert_close(*results)
-    torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), x) for each in results))
+    torch.testing.assert_close(*(torch.autograd.grad(result.square().sum(), x) for result in results))
 
 
 @pytest.mark.parametrize(("samples", "advice"), [(1, "sides to 54% with --image size="), (8, "--batch-size 2")])

@@ -58,7 +58,7 @@ def test_the_manuals_snippet_dumps_nested_and_shared_layers(script, framework):
 def test_a_module_is_left_as_it_was(dump):
     net = port().train()
     dump(net, channel_first(pixels()).numpy(), "ref.npz")
-    assert all(each.training and not each._forward_hooks for each in net.modules())
+    assert all(module.training and not module._forward_hooks for module in net.modules())
     assert compared(net.eval(), ref="ref.npz").status == "passed"
     dump(torch.jit.script(net), channel_first(pixels()), "ref.npz")
     assert list(np.load("ref.npz")) == ["input", "output", "__bndiag__"]

@@ -45,8 +45,8 @@ def test_nested_and_partial_layers_are_read(tmp_path, name):
     ]
     inner = keras.Sequential([keras.Input((5,)), layers.LayerNormalization(), norms[2]])
     model = filled(keras.Sequential([keras.Input((3,)), norms[0], layers.Dense(5), norms[1], inner]))
-    found = {each.name: each for each in batch_norms(load_model(saved(model, tmp_path / name), Settings()).layers)}
-    assert found.keys() == {each.name for each in norms}
+    found = {norm.name: norm for norm in batch_norms(load_model(saved(model, tmp_path / name), Settings()).layers)}
+    assert found.keys() == {norm.name for norm in norms}
     for norm in norms:
         layer = found[norm.name]
         vectors = [layer.scale] * norm.scale + [layer.bias] * norm.center + [layer.mean, layer.variance]
@@ -54,7 +54,7 @@ def test_nested_and_partial_layers_are_read(tmp_path, name):
         assert (layer.epsilon, layer.epsilon_source) == (
             (1e-5, "assumed") if "weights" in name else (norm.epsilon, "model")
         )
-    assert all(each.local_error < 1e-6 for each in scanned(tmp_path / name).layers)
+    assert all(layer.local_error < 1e-6 for layer in scanned(tmp_path / name).layers)
 
 
 @pytest.fixture
@@ -86,9 +86,9 @@ def test_a_keras_file_as_the_reference_where_keras_is_missing(tmp_path, original
     for name, change in (("weight", lambda weight: weight.mT.contiguous()), ("bias", torch.zeros_like)):
         wrong = copy.deepcopy(port)
         getattr(wrong[3], name).data = change(getattr(wrong[3], name).data)
-        assert [each[0] for each in causes(compared(wrong, ref=report.comparisons[0].path, assume_epsilon=1e-3))] == [
-            "weight-mismatch"
-        ]
+        assert [
+            finding[0] for finding in causes(compared(wrong, ref=report.comparisons[0].path, assume_epsilon=1e-3))
+        ] == ["weight-mismatch"]
 
 
 def assert_reads(path, norms, epsilons=True):
@@ -166,7 +166,7 @@ def test_layers_of_one_name_keep_their_own_epsilon(tmp_path, name, functional):
     norms = [keras.layers.BatchNormalization(name="bn", epsilon=each) for each in (0.5, 0.25, 0.125)]
     model = filled(keras.Sequential([keras.Input((3,)), wrapped(norms[0]), norms[1], wrapped(norms[2])]))
     assert_reads(path := saved(model, tmp_path / name), norms)
-    assert [each.epsilon for each in load_model(path, Settings()).layers] == [0.5, 0.25, 0.125]
+    assert [layer.epsilon for layer in load_model(path, Settings()).layers] == [0.5, 0.25, 0.125]
 
 
 @pytest.mark.parametrize("name", FILES[:2])
@@ -174,7 +174,7 @@ def test_a_hidden_norm_does_not_borrow_a_namesakes_epsilon(tmp_path, name):
     hidden, listed = (keras.layers.BatchNormalization(name="bn", epsilon=each) for each in (0.5, 0.25))
     model = filled(keras.Sequential([keras.Input((3,)), Block(hidden), listed]))
     layers = load_model(saved(model, tmp_path / name), Settings()).layers
-    assert [(each.epsilon, each.epsilon_source) for each in layers] == [(0.25, "model"), (1e-5, "assumed")]
+    assert [(layer.epsilon, layer.epsilon_source) for layer in layers] == [(0.25, "model"), (1e-5, "assumed")]
 
 
 @pytest.mark.parametrize("name", FILES[:2])
@@ -198,7 +198,7 @@ def test_the_names_that_keras_2_wrote(tmp_path):
             for key in ("gamma", "beta", "moving_mean", "moving_variance"):
                 file[f"model_weights/{group}/{group}/{key}:0"] = np.ones(3, np.float32)
     layers = load_model(tmp_path / "old.h5", Settings()).layers
-    assert [(each.name, each.epsilon) for each in layers] == [("conv1/bn", 0.5), ("inner", 0.25)]
+    assert [(layer.name, layer.epsilon) for layer in layers] == [("conv1/bn", 0.5), ("inner", 0.25)]
 
 
 def two_norms():
@@ -232,7 +232,7 @@ def test_an_unzipped_model(tmp_path, given):
     (model := two_norms()).save(tmp_path / "net", zipped=False)
     (tmp_path / "net").rename(tmp_path / "net.keras")
     assert_reads(tmp_path / (given or "net.keras"), model.layers)
-    assert {each.epsilon for each in scanned(tmp_path / given).layers} == {0.25}
+    assert {layer.epsilon for layer in scanned(tmp_path / given).layers} == {0.25}
 
 
 @pytest.mark.slow

@@ -95,7 +95,7 @@ def test_layers_in_branches_use_outer_weights(tmp_path):
         branches[name] = inner.graph()
     graph.add("If", graph.add("Greater", graph.add("ReduceMax", "x", keepdims=0), np.float32(0)), **branches)
     report = scanned(graph.save(tmp_path))
-    assert {each.id: (each.min_variance, each.input_source) for each in report.layers} == dict.fromkeys(
+    assert {layer.id: (layer.min_variance, layer.input_source) for layer in report.layers} == dict.fromkeys(
         branches, (0.5, "statistics")
     )
     assert 0 < report.drift.relative_error < 1e-6
@@ -115,7 +115,7 @@ def test_each_call_of_a_local_function_has_its_own_epsilon(tmp_path):
     model.functions.append(function)
     onnx.save(model, tmp_path / "model.onnx")
     assert [each.epsilon for each in layers_of(tmp_path / "model.onnx")] == [0.5, 0.25]
-    assert {each.input_source for each in scanned(tmp_path / "model.onnx").layers} == {"run"}
+    assert {layer.input_source for layer in scanned(tmp_path / "model.onnx").layers} == {"run"}
 
 
 def test_statistics_computed_in_the_graph(tmp_path):

@@ -126,7 +126,7 @@ def test_each_overload_of_a_function_has_its_own_defaults(tmp_path):
     model.functions.extend(norm_function(*each) for each in epsilons.items())
     onnx.save(model, tmp_path / "model.onnx")
     found = load_model(tmp_path / "model.onnx", Settings())
-    assert [each.epsilon for each in found.layers] == [0.5, 0.25]
+    assert [layer.epsilon for layer in found.layers] == [0.5, 0.25]
     feeds = {"x": images()}
     np.testing.assert_array_equal(run_onnx(found.source.proto, feeds), run_onnx(model, feeds))
 
@@ -143,7 +143,7 @@ def test_a_call_in_a_branch_of_a_function_has_its_defaults(tmp_path):
     either = helper.make_function("local", "Either", ["flag", "x", *PARAMETERS], ["y"], [choice], OPSETS)
     model.functions.extend([either, norm_function("", 0.5)])
     onnx.save(model, tmp_path / "model.onnx")
-    assert [each.epsilon for each in load_model(tmp_path / "model.onnx", Settings()).layers] == [0.5, 0.5]
+    assert [layer.epsilon for layer in load_model(tmp_path / "model.onnx", Settings()).layers] == [0.5, 0.5]
 
 
 def test_an_ort_file_is_named_for_what_it_is(cli, tmp_path):

@@ -28,7 +28,7 @@ def test_sharded_safetensors(tmp_path, given):
     for name in names:
         save_file({key: each for key, each in state.items() if places[key] == name}, tmp_path / name)
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
-    found = {each.id: each.min_variance for each in scanned(tmp_path / given, static=True).layers}
+    found = {layer.id: layer.min_variance for layer in scanned(tmp_path / given, static=True).layers}
     assert found == {key: state[f"{key}.running_var"].min().item() for key in ("1", "4")}
     (tmp_path / names[0]).unlink()
     with pytest.raises(BndiagError, match=r"00001-of-00002\.safetensors is missing"):
@@ -95,7 +95,7 @@ def test_images_with_their_stated_preprocessing(cli, tmp_path, kind):
 def test_each_wrapper_is_named(tmp_path, wrapper):
     torch.save({"epoch": 3, wrapper: small_net().state_dict()}, tmp_path / "run.pt")
     report = scanned(tmp_path / "run.pt", static=True)
-    assert ({each.id for each in report.layers}, repr(wrapper) in report.run.assumptions[0]) == ({"1", "4"}, True)
+    assert ({layer.id for layer in report.layers}, repr(wrapper) in report.run.assumptions[0]) == ({"1", "4"}, True)
 
 
 @pytest.mark.parametrize(("head", "names"), [("model", {"1", "4"}), ("head", {"model.1", "model.4"})])
@@ -104,7 +104,7 @@ def test_lightnings_attribute_is_no_part_of_a_name_if_it_holds_the_whole_net(tmp
     content = {"state_dict": state | {"loss.weight": torch.ones(5)}, "pytorch-lightning_version": "2.6"}
     torch.save(content, tmp_path / "last.ckpt")
     layers = scanned(tmp_path / "last.ckpt", static=True).layers
-    assert ({each.name for each in layers}, {each.id for each in layers}) == (names, {"model.1", "model.4"})
+    assert ({layer.name for layer in layers}, {layer.id for layer in layers}) == (names, {"model.1", "model.4"})
 
 
 @pytest.mark.parametrize("size", ["batch", "?", "", "-1", "unk__7", None, -1, 0])

@@ -33,7 +33,7 @@ def test_a_live_module_gives_the_value_that_it_uses(way, name):
     first, _ = load_model(net, Settings(static=True)).layers
     assert (getattr(first, NAMES[name]).tolist(), first.missing) == (getattr(net[1], name).tolist(), ())
     report = scanned(net, batch())
-    assert ({each.id for each in report.layers}, alarms(report)) == ({"1", "4"}, [])
+    assert ({layer.id for layer in report.layers}, alarms(report)) == ({"1", "4"}, [])
 
 
 @pytest.mark.parametrize(("way", "name"), [*CASES, ("spectral norm", "weight")])
@@ -41,7 +41,7 @@ def test_a_state_dict_says_that_the_value_is_not_known(tmp_path, way, name):
     net = small_net()
     WAYS.get(way, nn.utils.spectral_norm)(net[1], name)
     torch.save(net.state_dict(), tmp_path / "net.pt")
-    assert [each.missing for each in load_model(tmp_path / "net.pt", Settings()).layers] == [(NAMES[name],), ()]
+    assert [layer.missing for layer in load_model(tmp_path / "net.pt", Settings()).layers] == [(NAMES[name],), ()]
     assert f"the {NAMES[name]} of 1: it is parametrised" in skipped_text(scanned(tmp_path / "net.pt"))
 
 
@@ -64,7 +64,7 @@ def test_a_layer_norm():
     WAYS["softplus"](net[1], "weight")
     (layer,) = load_model(net, Settings(static=True)).layers
     assert layer.scale.tolist() == net[1].weight.tolist()
-    assert [each.id for each in scanned(net, torch.randn(2, 4)).layers_without_statistics] == ["1"]
+    assert [norm.id for norm in scanned(net, torch.randn(2, 4)).layers_without_statistics] == ["1"]
 
 
 def test_a_traced_module_gives_the_value_in_a_run():

@@ -65,7 +65,7 @@ def test_every_form_gives_the_stored_parameters(tmp_path, form, dtype):
     net = small_net().to(dtype)
     WRITERS[form](net, tmp_path / "file")
     layers = load_model(tmp_path / "file", Settings()).layers
-    assert [each.name for each in layers] == ["1", "4"]
+    assert [layer.name for layer in layers] == ["1", "4"]
     for found, module in zip(layers, (net[1], net[4]), strict=True):
         assert f"torch.{found.variance.dtype.name}" == str(dtype)
         expected = (module.weight, module.bias, module.running_mean, module.running_var)
@@ -103,7 +103,7 @@ def test_variants_are_found_and_lookalikes_are_not(tmp_path, pickled):
     net["sync"].train(), net["frozen"].train()
     torch.save(net, tmp_path / "net.pt")
     layers = load_model(tmp_path / "net.pt" if pickled else net, Settings(assume_epsilon=0.25)).layers
-    assert [(each.name, each.channel_count, each.mode, each.epsilon, each.epsilon_source) for each in layers] == [
+    assert [(layer.name, layer.channel_count, layer.mode, layer.epsilon, layer.epsilon_source) for layer in layers] == [
         ("one", 2, "inference", 0.5, "model"),
         ("three", 3, "inference", 1e-5, "model"),
         ("sync", 4, "training", 1e-5, "model"),
@@ -120,9 +120,9 @@ def test_a_state_dict_is_recomputed_on_drawn_inputs_and_says_so(tmp_path):
     assert (report.run.input_source, report.drift) == ("statistics", None)
     assert "epsilon 1e-05 is assumed" in report.run.assumptions[0]
     assert "--factory" in skipped_text(report)
-    for each in report.layers:
-        assert (each.input_source, each.share, each.accumulated_error) == ("statistics", None, None)
-        assert 0 < each.local_error < 1e-6
+    for layer in report.layers:
+        assert (layer.input_source, layer.share, layer.accumulated_error) == ("statistics", None, None)
+        assert 0 < layer.local_error < 1e-6
 
 
 def test_the_entry_of_a_checkpoint_is_named_and_can_be_chosen(tmp_path):
@@ -132,7 +132,7 @@ def test_the_entry_of_a_checkpoint_is_named_and_can_be_chosen(tmp_path):
     report = scanned(tmp_path / "run.pt", static=True)
     assert "'model'" in report.run.assumptions[0]
     assert "ema" in skipped_text(report)
-    assert sum(each.dead_channels for each in report.layers) == 0
+    assert sum(layer.dead_channels for layer in report.layers) == 0
     assert scanned(tmp_path / "run.pt", static=True, weights="ema").layers[0].dead_channels == 1
     with pytest.raises(BndiagError, match="'model', 'ema'"):
         scanned(tmp_path / "run.pt", weights="best")
@@ -221,4 +221,4 @@ def test_a_reference_with_an_averaged_copy_and_a_weighted_loss(tmp_path, factor,
     content = prefixed(state, "ema.") | prefixed(state, "model.") | {"criterion.weight": torch.rand(7)}
     torch.save({"state_dict": content}, tmp_path / "ref.ckpt")
     report = compared(small_net(), ref=tmp_path / "ref.ckpt", static=True)
-    assert (report.status, any("averaged copy" in each for each in report.run.assumptions)) == (status, True)
+    assert (report.status, any("averaged copy" in note for note in report.run.assumptions)) == (status, True)

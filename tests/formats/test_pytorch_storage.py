@@ -23,7 +23,7 @@ from tests.reading import scanned
 
 def assert_holds(path, state):
     layers = load_model(path, Settings()).layers
-    assert {each.id for each in layers} == {"1", "4"}
+    assert {layer.id for layer in layers} == {"1", "4"}
     for layer in layers:
         for name, key in (("scale", "weight"), ("mean", "running_mean"), ("variance", "running_var")):
             assert getattr(layer, name).astype(np.float64).tolist() == state[f"{layer.id}.{key}"].double().tolist()

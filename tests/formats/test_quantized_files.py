@@ -32,7 +32,7 @@ def test_a_sound_model_passes_with_whole_shares(files, kind, reference, device):
     path = files.quantized(kind)
     report = compared(path, X, ref=getattr(files, reference), device=device)
     assert_sound(report)
-    weights = {each.step for each in report.tensors if each.kind == "weight" and each.share is not None}
+    weights = {tensor.step for tensor in report.tensors if tensor.kind == "weight" and tensor.share is not None}
     assert weights == {"conv0", "conv1", "conv2", "conv3", "head"}
     if device == "cpu":
         assert report.drift.outputs[0].deployed_error == pytest.approx(drift(path, files.folded, X), rel=0.2)
@@ -76,7 +76,9 @@ def test_blocks_of_four_bits(form, symmetric, tmp_path):
     quantizer.model.save_model_to_file(str(tmp_path / "q.onnx"))
     report = compared(tmp_path / "q.onnx", x, ref=path, tolerance=0.5)
     assert_sound(report)
-    assert {(each.step, each.granularity) for each in report.tensors} == {(f"dense{n}", "block") for n in range(3)}
+    assert {(tensor.step, tensor.granularity) for tensor in report.tensors} == {
+        (f"dense{n}", "block") for n in range(3)
+    }
     (fixed,) = bndiag.fix(tmp_path / "q.onnx", tmp_path / "f.onnx", x, ref=path, keep_float=3, device="cpu").models
     assert drift(tmp_path / "f.onnx", path, x) < 1e-5 < fixed.repair.drift_before
 
@@ -91,7 +93,7 @@ def test_dynamic_quantisation_as_onnxruntime_fuses_it(tmp_path):
     assert "DynamicQuantizeMatMul" in {node.op_type for node in onnx.load(fused).graph.node}
     report = compared(fused, images(16, shape=(64,)), ref=path)
     assert_sound(report)
-    assert [each.kind for each in report.tensors].count("activation") == 3
+    assert [tensor.kind for tensor in report.tensors].count("activation") == 3
 
 
 def test_the_other_integer_operators(tmp_path):
@@ -116,7 +118,7 @@ def test_an_embedding_table(tmp_path):
     files, x = Files.of(net, tmp_path), np.random.default_rng(0).integers(50, size=(16, 6))
     report = compared(files.quantized("dynamic"), x, ref=files.kept)
     assert_sound(report)
-    assert ("table", "lookup") in [(each.name, each.step) for each in report.tensors]
+    assert ("table", "lookup") in [(tensor.name, tensor.step) for tensor in report.tensors]
 
 
 def test_an_operator_that_cannot_be_taken_apart_is_listed(tmp_path):
@@ -134,7 +136,7 @@ def test_an_operator_that_cannot_be_taken_apart_is_listed(tmp_path):
 def test_a_scan_ranks_the_activations_and_says_that_the_weights_are_left_out(files):
     report = scanned(files.quantized(), X)
     assert report.drift.explained == pytest.approx(1, abs=0.1)
-    assert {each.kind for each in report.tensors if each.share is not None} == {"activation"}
+    assert {tensor.kind for tensor in report.tensors if tensor.share is not None} == {"activation"}
     assert 1e-3 < report.drift.relative_error < 0.15
     assert "weights are left out" in skipped_text(report)
 
@@ -153,7 +155,7 @@ def test_a_scan_without_inputs(files, options):
 def test_batch_norms_that_stay_in_a_quantised_model_are_recomputed(files):
     report = compared(quantized(files.kept, CALIBRATION, **UNSIGNED), X, ref=files.kept)
     assert_sound(report)
-    assert [each.local_error < 1e-6 for each in report.layers] == [True] * 4
+    assert [layer.local_error < 1e-6 for layer in report.layers] == [True] * 4
 
 
 def test_a_dequantised_input_does_not_make_a_model_quantised(tmp_path):

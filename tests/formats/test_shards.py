@@ -34,7 +34,7 @@ def write(folder, pattern, first, indexed=True):
 
 
 def layer_names(path):
-    return {each.id for each in load_model(path, Settings()).layers}
+    return {layer.id for layer in load_model(path, Settings()).layers}
 
 
 @pytest.mark.parametrize("indexed", [False, True])

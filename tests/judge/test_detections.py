@@ -38,7 +38,7 @@ def dump(path, rows=slice(None)):
 def test_their_order_does_not_count(tmp_path):
     path = detector(tmp_path / "m.onnx")
     report = compared(path, ref=dump(path, slice(None, None, -1)))
-    assert (report.status, [each for each in report.findings if each.severity != "note"]) == ("passed", [])
+    assert (report.status, [finding for finding in report.findings if finding.severity != "note"]) == ("passed", [])
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,7 @@ def traced(net, path, args=(X,), axes=None):
 def test_what_tracing_freezes_is_named(kind, tmp_path):
     path = traced(net := Traced(kind), tmp_path / "model.onnx")
     report = compared(path, X, ref=net)
-    assert [each[::2] for each in causes(report)] == [("frozen-value", kind.replace("batch", "size"))]
+    assert [finding[::2] for finding in causes(report)] == [("frozen-value", kind.replace("batch", "size"))]
     assert "right on the given 2x3x8x8" in report.findings[0].message
     assert "test_other_cases.py" in report.findings[0].remedy or not report.findings[0].other_steps
     assert (any(case.differs for case in report.run.cases), compared(path, X, ref=net, vary=False).status) == (
@@ -78,7 +78,7 @@ def test_a_file_with_fixed_sizes_is_tried_at_those(tmp_path):
 
 def test_at_another_size_than_the_traced_one_it_is_the_same_finding(tmp_path):
     report = compared(traced(net := Traced("size"), tmp_path / "model.onnx"), images(2, shape=(3, 12, 12)), ref=net)
-    assert [each[::2] for each in causes(report)] == [("frozen-value", "size")]
+    assert [finding[::2] for finding in causes(report)] == [("frozen-value", "size")]
 
 
 @pytest.mark.parametrize("kind", ["size", "batch"])

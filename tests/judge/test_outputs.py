@@ -73,7 +73,7 @@ def test_a_second_fault_is_found_behind_a_missing_softmax(tmp_path, form):
     port = classifier()
     port.nodes[4].attribute.append(onnx.helper.make_attribute("epsilon", 1e-2))
     report = compared(port.save(tmp_path), X, ref=as_reference(classifier("Softmax"), form))
-    assert [each[:2] for each in causes(report)] == [("output-mismatch", "logits"), ("epsilon-mismatch", "bn1")]
+    assert [finding[:2] for finding in causes(report)] == [("output-mismatch", "logits"), ("epsilon-mismatch", "bn1")]
 
 
 @pytest.mark.parametrize("form", ["model", "all"])
@@ -165,7 +165,7 @@ def test_the_verdict_stands_when_the_search_for_causes_breaks(tmp_path, monkeypa
     monkeypatch.setattr("bndiag.sides.matching.matcher.Matcher.match", lambda _: 1 / 0)
     for epsilon, status in ((1e-5, "passed"), (1e-2, "failed")):
         report = compared(classifier(epsilon=epsilon).save(tmp_path), X, ref=as_reference(classifier(), "all"))
-        assert (report.status, [each.kind for each in report.skipped]) == (status, ["explanation"])
+        assert (report.status, [skip.kind for skip in report.skipped]) == (status, ["explanation"])
 
 
 def test_a_module_that_cannot_be_followed_is_still_compared_by_its_outputs():
@@ -228,7 +228,10 @@ def test_one_cast_is_allowed_its_rounding_and_no_more(tmp_path, side):
     report = compared(with_a_cast(1).save(tmp_path), **dump)
     assert (report.status, alarms(report), 2**-12 < report.run.tolerance < 2**-10) == ("passed", [], True)
     report = compared(with_a_cast(1.003).save(tmp_path), **dump)
-    assert (report.status, [each for each in report.findings if "--tolerance" in each.remedy]) == ("failed", [])
+    assert (report.status, [finding for finding in report.findings if "--tolerance" in finding.remedy]) == (
+        "failed",
+        [],
+    )
 
 
 def test_weights_that_are_only_stored_in_fp16_do_not_raise_the_tolerance_to_fp16s(tmp_path):
@@ -381,8 +384,8 @@ def test_a_sound_conversion_to_fp16_gets_no_warning(tmp_path, form):
     else:
         onnx.save(convert_float_to_float16(onnx.load(original), keep_io_types=True), port := tmp_path / "port.onnx")
     report = compared(port, x.numpy(), ref=other_side(net, x) if form == "dump" else original, tolerance=5e-2)
-    assert [each for each in alarms(report) if each[0] != "rounding-noise" or form != "weights rounded"] == []
-    assert [each.cause for each in findings(report, "rounding-noise")] == ["fp16"]
+    assert [finding for finding in alarms(report) if finding[0] != "rounding-noise" or form != "weights rounded"] == []
+    assert [finding.cause for finding in findings(report, "rounding-noise")] == ["fp16"]
 
 
 def test_only_one_tensor_is_the_first_to_depart_and_the_largest_effect_leads(tmp_path):
@@ -392,7 +395,7 @@ def test_only_one_tensor_is_the_first_to_depart_and_the_largest_effect_leads(tmp
     names = [node.output[0] for node in port.nodes]
     report = compared(port.save(tmp_path), X, ref=dict(zip(names, chain(6).run(X, *names), strict=True)))
     assert causes(report) == [("unexplained-drift", "conv3", "unexplained")]
-    assert [each.layer for each in report.findings if "first tensor" in each.message] == ["conv0"]
+    assert [finding.layer for finding in report.findings if "first tensor" in finding.message] == ["conv0"]
 
 
 def test_of_many_causes_the_one_that_matters_comes_first(tmp_path):

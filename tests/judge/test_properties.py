@@ -53,12 +53,14 @@ def verdict(model, **keywords):
         (report,) = bndiag.compare(model, device="cpu", **keywords).models
     except BndiagError:
         return None
-    assert [each for each in report.skipped if each.what == "the search for causes"] == []
+    assert [skip for skip in report.skipped if skip.what == "the search for causes"] == []
     return report
 
 
 def errors(report):
-    return [(each.rule, each.layer, each.message) for each in report.findings if each.severity == "error"]
+    return [
+        (finding.rule, finding.layer, finding.message) for finding in report.findings if finding.severity == "error"
+    ]
 
 
 def is_a_dump_of_the_port_too(kind, actual, expected, limit):
@@ -128,7 +130,11 @@ def test_a_narrow_copy_that_stays_close_is_quiet(seed, precision, tmp_path):
     if report is None:
         assert kind == "anonymous"
         return
-    loud = [each.message for each in report.findings if each.rule == "unexplained-drift" and each.severity != "note"]
+    loud = [
+        finding.message
+        for finding in report.findings
+        if finding.rule == "unexplained-drift" and finding.severity != "note"
+    ]
     assert (report.status, errors(report), loud) == ("passed", [], []), (kind, report.failures)
 
 

@@ -160,7 +160,7 @@ def test_a_fingerprint_sees_a_change_in_any_one_element_at_its_size(seed):
 def test_a_snapshot_from_a_cpu_holds_on_a_gpu(precision):
     gated(chain(), "x.npy", update_baseline=True)
     reports = [gated(each, "x.npy", device="cuda", precision=precision) for each in (chain(), damaged(size=2))]
-    assert [(each.run.device, each.status) for each in reports] == [("cuda:0", "passed"), ("cuda:0", "failed")]
+    assert [(report.run.device, report.status) for report in reports] == [("cuda:0", "passed"), ("cuda:0", "failed")]
     assert reports[0].coverage.baseline_drift < 1e-6
 
 
@@ -198,7 +198,7 @@ def test_a_narrow_precision_does_not_loosen_it_and_a_narrow_recording_is_said():
     gated(chain(), precision="bf16", update_baseline=True)
     assert gated(damaged(), precision="bf16").status == "failed"
     gated(chain(), outputs="bn0", update_baseline=True)
-    assert [each.kind for each in gated(damaged()).skipped] == ["baseline"]
+    assert [skip.kind for skip in gated(damaged()).skipped] == ["baseline"]
 
 
 def test_layers_that_are_only_renamed_pass():
@@ -233,7 +233,7 @@ def test_a_change_in_the_later_samples_is_told_in_predictions_and_accuracy():
     retrained = WEIGHT * np.where(np.arange(8) == 7, -3, 1)[:, None]
     labels, now = ((SAMPLES.clip(min=0) @ weight).argmax(1) for weight in (WEIGHT, retrained))
     assert (labels == now)[:40].all()
-    (message,) = (each.message for each in regated(WEIGHT, retrained, labels=labels).findings if each.fails)
+    (message,) = (finding.message for finding in regated(WEIGHT, retrained, labels=labels).findings if finding.fails)
     assert f"{np.sum(labels != now)} of 64 predictions flipped" in message
     assert f"accuracy went from 100.0% to {np.mean(labels == now):.1%}" in message
 
@@ -241,5 +241,5 @@ def test_a_change_in_the_later_samples_is_told_in_predictions_and_accuracy():
 @pytest.mark.parametrize("factor", [-1, 2])
 def test_a_small_column_beside_a_large_one(factor):
     weight = WEIGHT[:, :2] * [1e6, 1e-2]
-    (message,) = (each.message for each in regated(weight, weight * [1, factor]).findings if each.fails)
+    (message,) = (finding.message for finding in regated(weight, weight * [1, factor]).findings if finding.fails)
     assert "small beside the others" in message

@@ -15,7 +15,7 @@ def test_a_sound_conversion_raises_no_alarm(tmp_path, fill):
     onnx.save(convert_float_to_float16(onnx.load(original), keep_io_types=True), half := tmp_path / "half.onnx")
     report = compared(half, INPUTS, ref=original)
     assert (report.status, alarms(report)) == ("passed", [])
-    assert not any(each.transposed for each in report.comparisons[0].pairs)
+    assert not any(pair.transposed for pair in report.comparisons[0].pairs)
     assert report.comparisons[0].unmatched == ()
 
 

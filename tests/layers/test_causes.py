@@ -31,7 +31,9 @@ def test_one_epsilon_is_fitted_from_the_outputs_and_repaired(tmp_path, form, dev
     port, dump = Net(make(), make(), make()), outputs_of(Net(make(), make(1e-3), make()), X)
     path = exported(port, tmp_path)
     for model in (port, path):
-        (finding,) = (each for each in compared(model, ref=dump, device=device).findings if each.severity == "error")
+        (finding,) = (
+            finding for finding in compared(model, ref=dump, device=device).findings if finding.severity == "error"
+        )
         assert (finding.rule, finding.fitted_epsilon, "norms.1" in finding.layer) == ("epsilon-mismatch", 1e-3, True)
     bndiag.fix(path, tmp_path / "fixed.onnx", ref=dump, device=device)
     np.testing.assert_allclose(run_onnx(tmp_path / "fixed.onnx", {"x": X})[0], dump["output"], atol=3e-6)
@@ -62,8 +64,8 @@ def test_an_epsilon_in_every_layer_is_one_finding(tmp_path):
 def test_an_epsilon_is_not_taken_for_a_gain_before_the_norm(tmp_path, epsilon):
     port, original = layer_norms(1e-5), layer_norms(epsilon)
     for net in (port, original):
-        for each in net.linears[0].parameters():
-            each.data *= 0.02
+        for parameter in net.linears[0].parameters():
+            parameter.data *= 0.02
     report = compared(exported(port, tmp_path), ref=outputs_of(original, X))
     assert (rules(report), report.findings[0].fitted_epsilon) == ([("epsilon-mismatch", "epsilon")], epsilon)
 
@@ -163,7 +165,7 @@ def test_a_pickled_module_gets_its_epsilon(tmp_path):
     torch.save(layer_norms(1e-5, 1e-5), tmp_path / "net.pt")
     dump = outputs_of(layer_norms(1e-5, 1e-3), X)
     bndiag.fix(tmp_path / "net.pt", tmp_path / "fixed.pt", ref=dump, trust=True, device="cpu")
-    assert [each.eps for each in torch.load(tmp_path / "fixed.pt", weights_only=False).norms] == [1e-5, 1e-3]
+    assert [norm.eps for norm in torch.load(tmp_path / "fixed.pt", weights_only=False).norms] == [1e-5, 1e-3]
 
 
 def test_a_module_that_may_cast_to_fp32_is_not_warned_of_a_constant_row():

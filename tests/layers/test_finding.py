@@ -17,9 +17,9 @@ SCALE, BIAS = np.linspace(0.5, 1.5, 6, dtype=np.float32), np.linspace(-1, 1, 6, 
 
 def assert_measured(report, kind, epsilons):
     layers = sorted(report.layers_without_statistics, key=lambda each: each.position)
-    assert [each.kind for each in layers] == [kind] * len(epsilons)
-    assert [each.epsilon for each in layers] == pytest.approx(epsilons)
-    assert all(0 < each.local_error < 1e-6 and each.mpmath_checked and each.share is not None for each in layers)
+    assert [layer.kind for layer in layers] == [kind] * len(epsilons)
+    assert [layer.epsilon for layer in layers] == pytest.approx(epsilons)
+    assert all(0 < layer.local_error < 1e-6 and layer.mpmath_checked and layer.share is not None for layer in layers)
     assert (alarms(report), findings(report, "no-batch-norm")) == ([], [])
 
 
@@ -29,7 +29,7 @@ def test_modules(form, device):
     kind, make = FORMS[form]
     report = scanned(Net(make(0.125), make(0.125)), rows(), device=device)
     assert_measured(report, kind, [0.125] * 2)
-    assert {each.id for each in report.layers_without_statistics} == {"norms.0", "norms.1"}
+    assert {norm.id for norm in report.layers_without_statistics} == {"norms.0", "norms.1"}
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -46,7 +46,7 @@ def test_default_exports(tmp_path, opset):
     net = Net(*(make(0.125) for _, make in FORMS.values()))
     report = scanned(exported(net, tmp_path, opset, dynamo=True), rows())
     layers = sorted(report.layers_without_statistics, key=lambda each: each.position)
-    assert [(each.kind, each.epsilon) for each in layers] == [(kind, 0.125) for kind, _ in FORMS.values()]
+    assert [(layer.kind, layer.epsilon) for layer in layers] == [(kind, 0.125) for kind, _ in FORMS.values()]
     assert alarms(report) == []
 
 
@@ -99,7 +99,7 @@ def test_the_error_and_the_statistics_are_those_that_mpmath_gives(tmp_path, exac
     errors, variances, squares = [], [], []
     with mpmath.workdps(50):
         for inputs, outputs in zip(x.reshape(-1, 6).tolist(), graph.run(x)[0].reshape(-1, 6).tolist(), strict=True):
-            centred = [each - mpmath.fsum(inputs) / 6 for each in inputs]
+            centred = [given - mpmath.fsum(inputs) / 6 for given in inputs]
             squares += [each**2 for each in centred]
             variances.append(mpmath.fsum(squares[-6:]) / 6)
             terms = zip(centred, outputs, SCALE.tolist(), BIAS.tolist(), strict=True)
@@ -114,7 +114,7 @@ def test_the_error_and_the_statistics_are_those_that_mpmath_gives(tmp_path, exac
 def test_a_shared_module_is_one_layer_and_a_bare_call_is_one_too():
     shared = nn.LayerNorm(WIDTH)
     net = Net(shared, shared, Written(lambda x, m: torch.group_norm(torch.layer_norm(x, (WIDTH,)), 2)))
-    assert sorted(each.kind for each in scanned(net, rows()).layers_without_statistics) == [
+    assert sorted(norm.kind for norm in scanned(net, rows()).layers_without_statistics) == [
         "group_norm",
         "layer_norm",
         "layer_norm",
@@ -134,8 +134,8 @@ def test_keras_files(tmp_path, suffix):
     ]
     keras.Sequential([keras.Input((5, 5, 4)), *norms]).save(path := tmp_path / f"model{suffix}")
     (report,) = bndiag.scan(path, static=True).models
-    assert [each.name for each in report.layers] == ["third"]
-    assert {each.name: (each.kind, each.epsilon) for each in report.layers_without_statistics} == {
+    assert [layer.name for layer in report.layers] == ["third"]
+    assert {norm.name: (norm.kind, norm.epsilon) for norm in report.layers_without_statistics} == {
         "first": ("layer_norm", 1e-6),
         "second": ("group_norm", 1e-3),
         "fourth": ("rms_norm", 1e-6),

@@ -70,7 +70,7 @@ def test_a_class_name_counts_only_until_a_run_shows_no_such_norm():
     net = Net(nn.LayerNorm(WIDTH), RMSNorm(lambda x, m: x / x.norm(dim=-1, keepdim=True)))
     net.unused = nn.LayerNorm(WIDTH)
     report = gated(net, rows(), strict=True)
-    assert (report.status, [each.id for each in report.layers_without_statistics]) == ("passed", ["norms.0"])
+    assert (report.status, [norm.id for norm in report.layers_without_statistics]) == ("passed", ["norms.0"])
     assert len(scanned(net, static=True).layers_without_statistics) == 3
 
 
@@ -81,7 +81,7 @@ def test_a_step_inside_a_norm_stands_for_the_norm(tmp_path, is_onnx, step):
     model, options = exported(net, tmp_path) if is_onnx else net, {"tolerance": 0.5, "fail_on": "warning"}
     assert gated(model, rows(), ignore=["cancellation:*norms.1*"], **options).status == "failed"
     assert gated(model, rows(), ignore=[f"cancellation:{step}"], **options).status == "passed"
-    (detailed,) = (each for each in scanned(model, rows(), layer=step).layers_without_statistics if each.channels)
+    (detailed,) = (norm for norm in scanned(model, rows(), layer=step).layers_without_statistics if norm.channels)
     assert "norms.0" in detailed.id
 
 

@@ -21,11 +21,11 @@ KINDS = {"LayerNorm": "layer_norm", "GroupNorm": "group_norm", "T5LayerNorm": "r
 
 
 def counted(net):
-    return Counter(KINDS[type(each).__name__] for each in net.modules() if type(each).__name__ in KINDS)
+    return Counter(KINDS[type(module).__name__] for module in net.modules() if type(module).__name__ in KINDS)
 
 
 def found(report):
-    return Counter(each.kind for each in report.layers_without_statistics if each.input_source == "run")
+    return Counter(norm.kind for norm in report.layers_without_statistics if norm.input_source == "run")
 
 
 @pytest.fixture(scope="module")
@@ -107,7 +107,7 @@ def test_t5_is_sound_in_fp32_and_has_squares_beyond_fp16(t5):
     net, inputs = t5
     report = scanned(net, inputs)
     assert (found(report), alarms(report)) == (counted(net), [])
-    assert max(each.max_square for each in report.layers_without_statistics) > torch.finfo(torch.float16).max
+    assert max(norm.max_square for norm in report.layers_without_statistics) > torch.finfo(torch.float16).max
     assert findings(report, "precision-overflow")
 
 

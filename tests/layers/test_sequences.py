@@ -52,7 +52,7 @@ def test_padding_does_not_count_and_real_tokens_do(is_onnx):
     model = "m.onnx" if is_onnx else Encoder()
     report = compared(model, INPUTS, ref={"y": y + 3 * (1 - MASK[..., None]).astype("f")})
     assert (report.status, causes(report)) == ("passed", [])
-    assert any("attention_mask marks as padding" in each for each in report.run.assumptions)
+    assert any("attention_mask marks as padding" in note for note in report.run.assumptions)
     y[2, 1] += 1
     assert compared(model, INPUTS, ref={"y": y}).status == "failed"
 
@@ -60,7 +60,10 @@ def test_padding_does_not_count_and_real_tokens_do(is_onnx):
 def test_a_cause_is_found_whatever_the_other_side_has_in_the_padding():
     (y,) = run_onnx(exported(Encoder(1e-2), "other.onnx"), INPUTS)
     report = compared(exported(Encoder(), "m.onnx"), INPUTS, ref={"y": y * MASK[..., None].astype("f")})
-    assert ([each[0] for each in causes(report)], report.findings[0].fitted_epsilon) == (["epsilon-mismatch"], 1e-2)
+    assert ([finding[0] for finding in causes(report)], report.findings[0].fitted_epsilon) == (
+        ["epsilon-mismatch"],
+        1e-2,
+    )
 
 
 def test_a_quantised_model_is_judged_on_its_real_tokens():
@@ -92,7 +95,7 @@ def test_the_gate_checks_a_model_with_layer_norms_alone():
     assert gated("m.onnx", strict=True).status == "passed"
     report = gated(exported(Encoder(1e-5), "m.onnx"))
     assert report.status == "failed"
-    assert [each.layer for each in report.findings if each.severity == "error"] == ["/norm/LayerNormalization"]
+    assert [finding.layer for finding in report.findings if finding.severity == "error"] == ["/norm/LayerNormalization"]
 
 
 @pytest.mark.parametrize(
@@ -196,4 +199,4 @@ def test_random_tokens_fit_the_axis_that_they_pick_from_or_are_ones(has_a_hidden
     report = scanned(graph.save(Path()))
     (layer,) = report.layers_without_statistics
     assert (layer.min_variance == layer.max_variance) == has_a_hidden_table
-    assert any("all ones" in each for each in report.run.assumptions) == has_a_hidden_table
+    assert any("all ones" in note for note in report.run.assumptions) == has_a_hidden_table

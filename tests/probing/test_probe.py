@@ -97,21 +97,23 @@ def test_this_machines_cpu_kernels_pass(cli, tmp_path):
         "error",
         "kernel",
     }
-    statuses = {(each["backend"], each["dtype"], each["status"]) for each in probes if each["name"] == "matrix"}
+    statuses = {(probe["backend"], probe["dtype"], probe["status"]) for probe in probes if probe["name"] == "matrix"}
     assert {each for each in statuses if each[1] == "bfloat16"} == {
         ("torch", "bfloat16", "pass"),
         ("onnxruntime", "bfloat16", "unsupported"),
     }
-    assert all(each["weakness"] for each in probes if each["name"] == "denormal-flushing")
+    assert all(probe["weakness"] for probe in probes if probe["name"] == "denormal-flushing")
     for kind in ("layer", "rms", "group"):
-        passed = (each for each in probes if (each["name"], each["status"]) == (f"{kind}-norm-fp16-overflow", "pass"))
+        passed = (
+            probe for probe in probes if (probe["name"], probe["status"]) == (f"{kind}-norm-fp16-overflow", "pass")
+        )
         assert {each["backend"] for each in passed} == {"torch", "onnxruntime"}
     assert np.float32(1e-40) > 0  # the switch stayed in the child
 
 
 def test_a_crash_fails_one_case_and_the_rest_still_run(cli):
     result = cli("probe", "--kernel", "tests.probing.broken_kernels:crashes", "--device", "cpu", "--format", "json")
-    failed = [each for each in result.json["probes"] if each["status"] != "pass"]
+    failed = [probe for probe in result.json["probes"] if probe["status"] != "pass"]
     assert (result.status, [each["name"] for each in failed]) == (1, ["training-float64"])
     assert "crashed" in failed[0]["note"]
 
@@ -129,7 +131,7 @@ def test_a_kernel_may_leave_out_a_type_but_not_nearly_everything(cli):
         cli("probe", "--kernel", f"{broken.__name__}:{name}", "--device", "cpu")
         for name in ("float32_alone", "hardly_anything")
     ]
-    assert ([each.status for each in results], "it ran only 7 of" in results[1].words) == ([0, 1], True)
+    assert ([result.status for result in results], "it ran only 7 of" in results[1].words) == ([0, 1], True)
 
 
 def test_a_runtime_that_was_asked_for_and_runs_nothing_is_refused(monkeypatch):
@@ -168,8 +170,8 @@ def test_a_kernel_in_another_language_is_judged_through_files(cli, tmp_path):
     folder = tmp_path / "cases"
     assert cli("probe", "--export", folder).status == 0
     cli("probe", "--check", folder).assert_refused("no probe could be run")
-    cases = [each for each in json.loads((folder / "probes.json").read_text())["cases"] if each["dtype"] == "float32"]
-    cases = [each for each in cases if (each["name"], each["mode"]) == ("matrix", "inference")]
+    cases = [case for case in json.loads((folder / "probes.json").read_text())["cases"] if case["dtype"] == "float32"]
+    cases = [case for case in cases if (case["name"], case["mode"]) == ("matrix", "inference")]
     for case in cases:
         path, axis = folder / case["folder"], -1 if case["layout"] == "channels_last" else 1
         x, scale, bias, mean, variance = (
@@ -179,7 +181,7 @@ def test_a_kernel_in_another_language_is_judged_through_files(cli, tmp_path):
             variance + case["epsilon"]
         ) * scale + bias
         np.ascontiguousarray(np.moveaxis(y, -1, axis)).tofile(path / "actual" / "y.bin")
-    assert [each.status for each in bndiag.probe(check=folder).probes].count("pass") == len(cases) == 11
+    assert [probe.status for probe in bndiag.probe(check=folder).probes].count("pass") == len(cases) == 11
     np.save(path / "actual" / "y.npy", np.zeros(case["shape"]))
     assert cli("probe", "--check", folder).status == 1
 
@@ -193,13 +195,15 @@ def test_saved_statistics_are_not_judged_at_inference():
 @pytest.mark.gpu
 def test_the_gpus_kernels_run_and_are_named():
     probes = bndiag.probe(device="cuda").probes
-    kernels = {each.kernel for each in probes if each.status == "pass"}
+    kernels = {probe.kernel for probe in probes if probe.status == "pass"}
     assert kernels >= {"cuDNN", "torch native CUDA", "onnxruntime CUDA", "onnxruntime CUDA, prefer_nhwc"}
-    failed = {(each.name, each.dtype) for each in probes if each.status == "fail" and each.backend.startswith("torch")}
+    failed = {
+        (probe.name, probe.dtype) for probe in probes if probe.status == "fail" and probe.backend.startswith("torch")
+    }
     assert failed <= {("group-norm-constant-rows", "float16")}
     x = torch.zeros(4, 8, 24, dtype=torch.float16, device="cuda")
     assert bool(failed) == torch.nn.functional.group_norm(x, 2, eps=1e-12).isnan().any()
-    assert all(each.weakness for each in probes if each.name == "tf32-default")
+    assert all(probe.weakness for probe in probes if probe.name == "tf32-default")
 
 
 def in_fp16_throughout(case):
@@ -223,10 +227,10 @@ def in_one_pass(case):
 )
 def test_the_layer_norm_probes_tell_kernels_apart(kernel, failed, one_pass):
     cases = [each for each in norm_cases() if each.norm.kind == "layer_norm"]
-    results = (Results("", {"y": kernel(each).double().numpy() * each.scale + each.bias}) for each in cases)
+    results = (Results("", {"y": kernel(case).double().numpy() * case.scale + case.bias}) for case in cases)
     probes = [judge_norm(case, each, "", "cpu") for case, each in zip(cases, results, strict=True)]
-    assert {each.name for each in probes if each.status == "fail"} == failed
-    assert {each.name for each in probes if "E[x^2]" in (each.note or "")} == one_pass
+    assert {probe.name for probe in probes if probe.status == "fail"} == failed
+    assert {probe.name for probe in probes if "E[x^2]" in (probe.note or "")} == one_pass
 
 
 def test_a_constant_row_in_fp16_may_lose_only_what_float32_does():

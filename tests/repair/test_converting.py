@@ -48,7 +48,7 @@ def drift(path, original, dtype=np.float32):
 
 
 def weight_types(path):
-    return {each.data_type for each in onnx.load(path).graph.initializer if len(each.dims) == 4}
+    return {weight.data_type for weight in onnx.load(path).graph.initializer if len(weight.dims) == 4}
 
 
 def overflowing():
@@ -81,7 +81,7 @@ def test_large_variances_are_rescaled_and_need_no_float32(tmp_path):
     graph = chain()
     graph.weights["conv1.weight"] *= 1000
     output, report = converted(path := saved(graph.calibrate(images(64)), tmp_path))
-    assert ([each.kind for each in report.repair.changes], report.status) == (["rescaling"], "passed")
+    assert ([change.kind for change in report.repair.changes], report.status) == (["rescaling"], "passed")
     assert drift(output, path) < 0.01 < 0.05 < report.repair.drift_before
 
 
@@ -232,17 +232,17 @@ def in_a_branch(model, first):
     """Its nodes from `first` on become the taken branch of an If, with their own weights. The other is a copy."""
     graph, outer = model.graph, list(model.graph.node)[:first]
     read_outside = {name for node in outer for name in node.input}
-    own = [each for each in graph.initializer if each.name not in read_outside]
+    own = [weight for weight in graph.initializer if weight.name not in read_outside]
     body = helper.make_graph(list(graph.node)[first:], "branch", [], graph.output, own)
-    results = [copy.deepcopy(each) for each in graph.output]
-    for each in results:
-        each.name += "_of_if"
+    results = [copy.deepcopy(output) for output in graph.output]
+    for result in results:
+        result.name += "_of_if"
     outer += [
         helper.make_node("ReduceMax", ["x"], ["peak"], keepdims=0),
         helper.make_node("Greater", ["peak", "least"], ["taken"]),
-        helper.make_node("If", ["taken"], [each.name for each in results], then_branch=body, else_branch=body),
+        helper.make_node("If", ["taken"], [result.name for result in results], then_branch=body, else_branch=body),
     ]
-    weights = [each for each in graph.initializer if each.name in read_outside]
+    weights = [weight for weight in graph.initializer if weight.name in read_outside]
     weights.append(onnx.numpy_helper.from_array(np.float32(-9), "least"))
     whole = helper.make_graph(outer, "test", graph.input, results, weights)
     return helper.make_model(whole, opset_imports=model.opset_import, ir_version=10)
@@ -261,8 +261,8 @@ def test_the_branch_that_the_samples_take_is_converted(tmp_path, precision, elem
 @pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed > 3)) for seed in range(40)])
 def test_any_graph_with_an_if_is_converted(tmp_path, seed):
     graph = RandomGraph(seed)
-    graph.outputs = [next(each for each in graph.nodes if each.output[0] == name) for name in graph.outputs[-1:]]
-    graph.outputs = [each.input[0] if each.op_type == "ArgMax" else each.output[0] for each in graph.outputs]
+    graph.outputs = [next(node for node in graph.nodes if node.output[0] == name) for name in graph.outputs[-1:]]
+    graph.outputs = [output.input[0] if output.op_type == "ArgMax" else output.output[0] for output in graph.outputs]
     last = next(at for at, each in enumerate(graph.nodes) if each.output[0] == graph.outputs[0])
     onnx.save(in_a_branch(graph.model(), graph.random.integers(last + 1)), path := tmp_path / "model.onnx")
     output, report = converted(path, graph.floats(8, 3, 8, 8), precision=["fp16", "bf16"][seed % 2])
@@ -272,7 +272,7 @@ def test_any_graph_with_an_if_is_converted(tmp_path, seed):
 
 def test_without_real_inputs_nothing_is_proved_of_the_range(tmp_path):
     _, report = converted(path := saved(chain(), tmp_path), None)
-    assert any("fp16's range" in each for each in report.repair.not_proved)
+    assert any("fp16's range" in claim for claim in report.repair.not_proved)
     assert not converted(path)[1].repair.not_proved
 
 

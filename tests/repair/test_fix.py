@@ -55,7 +55,7 @@ def overflowing(factor=3e3, **options):
 def test_rescaling_keeps_every_bit_in_fp32_and_mends_fp16(tmp_path, epsilon):
     path = overflowing(epsilon=epsilon).save(tmp_path)
     report, output = fixed(path, X, precision="fp16")
-    assert (report.status, [(each.layer, each.channels) for each in report.repair.changes]) == (
+    assert (report.status, [(change.layer, change.channels) for change in report.repair.changes]) == (
         "passed",
         [("bn1", (1, 2))],
     )
@@ -76,7 +76,7 @@ def test_what_cannot_be_rescaled_is_listed_for_the_converter(tmp_path, cli):
     assert (result.status, "error precision-overflow" in result.words) == (1, True)
     assert "node_block_list=['bn1_out']" in result.out
     converted = halved(tmp_path / "out.onnx", node_block_list=["bn1_out"])
-    assert [each.data_type for each in converted.graph.initializer if each.name == "bn1.variance"] == [
+    assert [weight.data_type for weight in converted.graph.initializer if weight.name == "bn1.variance"] == [
         onnx.TensorProto.FLOAT
     ]
     assert error(output_of(converted), output_of(path)) < 5e-3
@@ -116,7 +116,7 @@ def test_cancellation_is_mended_in_the_bias_or_by_a_sub(tmp_path, shared):
 def without_cancellation(graph):
     """The same function without the large mean, which onnxruntime then computes well."""
     model = graph.model()
-    next(each for each in model.graph.initializer if each.name == "bn1.scale").CopyFrom(
+    next(weight for weight in model.graph.initializer if weight.name == "bn1.scale").CopyFrom(
         onnx.numpy_helper.from_array(graph.weights["bn1.scale"] * np.float32([1, 0, 1, 1]), "bn1.scale")
     )
     return output_of(model)
@@ -126,7 +126,7 @@ def test_subnormal_parameters_are_flushed(tmp_path):
     graph = chain()
     graph.weights["bn1.scale"][0] = graph.weights["bn1.bias"][0] = 1e-41
     report, output = fixed(graph.save(tmp_path))
-    assert ([each.kind for each in report.repair.changes], report.findings) == (["flush"], ())
+    assert ([change.kind for change in report.repair.changes], report.findings) == (["flush"], ())
     np.testing.assert_array_equal(output_of(output), graph.run(X)[0])
 
 
@@ -160,11 +160,17 @@ def test_recalibration_mends_the_bad_layers_alone_and_is_never_implied(tmp_path,
     graph.weights["bn4.mean"][:], graph.weights["bn4.variance"][:] = 0, 1
     path = graph.save(tmp_path)
     report, output = fixed(path, x, recalibrate=True, batch_size=batch_size)
-    assert [(each.layer, len(each.channels)) for each in report.repair.changes] == [("bn1", 4), ("bn2", 2), ("bn4", 4)]
+    assert [(change.layer, len(change.channels)) for change in report.repair.changes] == [
+        ("bn1", 4),
+        ("bn2", 2),
+        ("bn4", 4),
+    ]
     assert alarms(scanned(output, x)) == []
     model = onnx.load(output)
     model.graph.output[0].name = "conv4_out"
-    variance = next(onnx.numpy_helper.to_array(each) for each in model.graph.initializer if each.name == "bn4.variance")
+    variance = next(
+        onnx.numpy_helper.to_array(weight) for weight in model.graph.initializer if weight.name == "bn4.variance"
+    )
     np.testing.assert_allclose(variance, output_of(model, x).var((0, 2, 3)), rtol=1e-3)
     assert fixed(output, x, recalibrate=True)[0].repair.changes == ()
     report, _ = fixed(path, x, force=True)

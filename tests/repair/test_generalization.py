@@ -37,7 +37,7 @@ def test_a_frozen_size_is_not_replaced_by_another(tmp_path, reference):
     references = {"model": original.save(tmp_path / "original.onnx"), "dump": {"x": x, "output": original.run(x)[0]}}
     report, output = fixed(path, x, ref=references[reference])
     # A model has the steps that compute the size, and a dump only one more number.
-    is_left = any("input's size" in each.reason for each in report.skipped)
+    is_left = any("input's size" in skip.reason for skip in report.skipped)
     assert (report.status, is_left) == (("passed", False) if reference == "model" else ("failed", True))
     assert error(run_onnx(output, {"x": traced})[0], original.run(traced)[0]) < 1e-6
 
@@ -83,7 +83,7 @@ def test_a_right_repair_is_kept_beside_a_fault_that_has_none(tmp_path):
     report, output = fixed(
         port.save(tmp_path), ref={"x": x, "a": chain().run(x, "relu2_out")[0], "output": chain().run(x)[0]}
     )
-    assert (report.status, [each.kind for each in report.repair.changes]) == ("failed", ["epsilon"])
+    assert (report.status, [change.kind for change in report.repair.changes]) == ("failed", ["epsilon"])
     assert onnx.load(output).graph.node[1].attribute[0].f == pytest.approx(1e-5)
 
 
@@ -107,7 +107,7 @@ def test_a_frozen_size_in_any_later_number_is_left_alone(tmp_path, folded_into):
     x, traced, port = images(16, shape=(4, 10, 10)), images(2), summed(36, folded_into)
     ref = {"x": x, "output": summed(100, folded_into).run(x)[0]}
     report, output = fixed(port.save(tmp_path), ref=ref)
-    assert (report.status, any("input's size" in each.reason for each in report.skipped)) == ("failed", True)
+    assert (report.status, any("input's size" in skip.reason for skip in report.skipped)) == ("failed", True)
     assert error(run_onnx(output, {"x": traced})[0], port.run(traced)[0]) < 1e-6
 
 
@@ -119,7 +119,7 @@ def test_samples_that_depend_on_each_other_are_not_split(tmp_path):
     x = images(8)
     report, output = fixed(cumulative(wrong_epsilon()).save(tmp_path), ref={"x": x, "y": cumulative(chain()).run(x)[0]})
     assert error(run_onnx(output, {"x": x})[0], cumulative(chain()).run(x)[0]) < 1e-6
-    assert any("cannot be run apart" in each for each in report.repair.not_proved)
+    assert any("cannot be run apart" in claim for claim in report.repair.not_proved)
 
 
 class Attention(nn.Module):

@@ -39,8 +39,8 @@ def _counts():
 
 def make_fragile(graph):
     """A layer gets a channel that cancels, or one that fp16 cannot hold."""
-    node = graph.pick([each for each in graph.nodes if each.op_type == "BatchNormalization"])
-    source = next(each for each in graph.nodes if each.output[0] == node.input[0])
+    node = graph.pick([node for node in graph.nodes if node.op_type == "BatchNormalization"])
+    source = next(step for step in graph.nodes if step.output[0] == node.input[0])
     first = np.float32(np.arange(graph.weights[node.input[1]].size) == 0)
     if graph.pick([True, False]):
         graph.insert_after(source, "Add", 300 * first[:, None, None])

@@ -35,7 +35,7 @@ def test_a_repair_that_makes_an_invalid_file_is_dropped_alone(tmp_path, monkeypa
     graph = make_constant(overflowing(), 0)
     graph.add("Add", "head_out", graph.add("Mul", "conv0_out", np.float32(1e-3)))
     report, output = fixed(typed(graph, tmp_path / "m.onnx"), X, precision="fp16")
-    assert [each.kind for each in report.repair.changes] == ["rescaling"]
+    assert [change.kind for change in report.repair.changes] == ["rescaling"]
     assert "no longer passes the ONNX checker" in report.skipped[-1].reason
     assert {"it passes the ONNX checker", "it loads in onnxruntime"} <= set(report.repair.proved)
     onnx.checker.check_model(output, full_check=True)
@@ -49,7 +49,7 @@ def test_the_user_can_leave_a_repair_out(cli, tmp_path):
         (["rescaling:bn2"], ["cancellation", "rescaling"]),
     ):
         report, _ = fixed(path, X, precision="fp16", skip=skip, dry_run=True)
-        assert [each.kind for each in report.repair.changes] == kinds
+        assert [change.kind for change in report.repair.changes] == kinds
     cli("fix", path, "--dry-run", "--skip", "cancelation").assert_refused("did you mean cancellation")
 
 
@@ -87,7 +87,7 @@ def test_a_wrong_bias_is_corrected(tmp_path):
     port = chain()
     port.weights["head.bias"] += 0.1
     report, output = fixed(port.save(tmp_path), X, ref=chain().save(tmp_path / "original.onnx"))
-    assert [(each.kind, each.layer) for each in report.repair.changes] == [("weight-mismatch", "head")]
+    assert [(change.kind, change.layer) for change in report.repair.changes] == [("weight-mismatch", "head")]
     np.testing.assert_allclose(run_onnx(output, {"x": X})[0], chain().run(X)[0], atol=1e-5)
 
 
@@ -106,7 +106,10 @@ def test_a_convolution_that_feeds_two_layers_blocks_only_its_own_repair(tmp_path
     report, output = fixed(
         tmp_path / "net.pt", batch_file(tmp_path), factory=f"{__name__}:one_convolution_for_two_layers"
     )
-    assert ([each.kind for each in report.repair.changes], "cancellation repair of bn" in report.skipped[-1].what) == (
+    assert (
+        [change.kind for change in report.repair.changes],
+        "cancellation repair of bn" in report.skipped[-1].what,
+    ) == (
         ["flush"],
         True,
     )
@@ -122,7 +125,7 @@ def test_recalibration_counts_every_sample_once(tmp_path, shape):
     x[32:] += 20
     graph.norm("x", mean=np.zeros(4, "f") + 0.01, variance=np.ones(4, "f"))
     _, output = fixed(graph.save(tmp_path), x, recalibrate=True, batch_size=16)
-    stored = {each.name: onnx.numpy_helper.to_array(each) for each in onnx.load(output).graph.initializer}
+    stored = {weight.name: onnx.numpy_helper.to_array(weight) for weight in onnx.load(output).graph.initializer}
     np.testing.assert_allclose(
         [stored["bn.mean"], stored["bn.variance"]], [x.mean((0, 2, 3)), x.var((0, 2, 3))], rtol=1e-4
     )

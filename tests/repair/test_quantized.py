@@ -40,7 +40,7 @@ def test_one_bad_weight_goes_back_in_float_and_stays_so_as_deployed(kind, device
     files = Files.of(with_dead_input(graph()), tmp_path)
     output, report = fixed(path := files.quantized(kind), ref=files.kept, device=device)
     mixed = report.repair.mixed_precision
-    assert (report.status, [each.layer for each in report.repair.changes if each.kind == "float"]) == (
+    assert (report.status, [change.layer for change in report.repair.changes if change.kind == "float"]) == (
         "passed",
         ["conv2"],
     )
@@ -126,10 +126,10 @@ def in_int8(path, tmp_path):
 def test_a_prepared_model_computes_the_same_and_quantises_well(fault, kind, form, inputs, tmp_path):
     files = Files.of(fault(graph()), tmp_path)
     output, report = fixed(getattr(files, form), inputs, precision="int8")
-    assert kind in {each.kind for each in report.repair.changes}
+    assert kind in {change.kind for change in report.repair.changes}
     assert drift(output, files.kept) < 1e-5
     assert drift(in_int8(output, tmp_path), files.kept) < 0.08 < 0.2 < drift(files.quantized(), files.kept)
-    assert any("quantised per tensor" in each for each in report.repair.proved) == (inputs is not None)
+    assert any("quantised per tensor" in claim for claim in report.repair.proved) == (inputs is not None)
     assert alarms(compared(in_int8(output, tmp_path), X, ref=files.kept)) == []
 
 
@@ -171,7 +171,7 @@ def test_equalisation_keeps_every_bit_and_goes_only_where_the_steps_allow(betwee
         net.add(reader, x, weight / factors.reshape((-1, 1, 1) if reader == "Conv" else (-1, 1, 1, 1)))
     path = Files.of(net, tmp_path).kept
     output, report = fixed(path, None, precision="int8")
-    assert ("first" in [each.layer for each in report.repair.changes], report.skipped) == (allows, ())
+    assert ("first" in [change.layer for change in report.repair.changes], report.skipped) == (allows, ())
     np.testing.assert_array_equal(*(run_onnx(each, {"x": UNSEEN})[0] for each in (path, output)))
 
 
@@ -182,7 +182,7 @@ def test_a_channel_that_wakes_on_one_sample_keeps_its_filter(tmp_path):
     net.weights["first.weight"][2, 0] = 300
     path, x = Files.of(net, tmp_path).kept, CALIBRATION.copy()
     x[:, 0] = 0
-    assert [each.channels for each in fixed(path, x, precision="int8")[1].repair.changes] == [(2,)]
+    assert [change.channels for change in fixed(path, x, precision="int8")[1].repair.changes] == [(2,)]
     x[-1, 0, 3, 3] = 1e-3
     assert fixed(path, x, precision="int8", batch_size=8)[1].repair.changes == ()
 
@@ -200,7 +200,7 @@ def test_a_rarely_active_channel_is_not_taken_for_a_dead_one(tmp_path):
 @pytest.mark.parametrize("reference", ["float", "quantised"])
 def test_the_usual_repairs_come_first(reference, tmp_path):
     right, wrong = Files.of(graph(), tmp_path), graph()
-    next(each for each in wrong.nodes if each.name == "bn2").attribute.append(
+    next(node for node in wrong.nodes if node.name == "bn2").attribute.append(
         onnx.helper.make_attribute("epsilon", 0.5)
     )
     options = {"activation_type": KINDS["uint8"]["activation_type"], "op_types_to_quantize": ["Gemm"]}
@@ -210,7 +210,7 @@ def test_the_usual_repairs_come_first(reference, tmp_path):
         "quantised": quantized(right.kept, CALIBRATION, **options),
     }
     output, report = fixed(path, ref=references[reference], tolerance=0.05)
-    assert ("bn2", "epsilon") in [(each.layer, each.kind) for each in report.repair.changes]
+    assert ("bn2", "epsilon") in [(change.layer, change.kind) for change in report.repair.changes]
     assert drift(output, right.kept) < 0.05
 
 
@@ -231,7 +231,7 @@ def test_scales_per_channel_come_before_any_float(kind, tmp_path):
     files = Files.of(with_dead_input(graph()), tmp_path)
     output, report = fixed(path := files.quantized(kind), ref=files.kept, skip=())
     assert drift(output, files.kept, UNSEEN) < 0.15 < drift(path, files.kept, UNSEEN)
-    mixed, kinds = report.repair.mixed_precision, [each.kind for each in report.repair.changes]
+    mixed, kinds = report.repair.mixed_precision, [change.kind for change in report.repair.changes]
     assert (mixed.in_float, ops(output), "per-channel" in kinds) == ((), ops(path), True) or kind == "pairs"
     assert (mixed.costs["copy"].bytes, mixed.costs["copy"].latency > 0) == (output.stat().st_size, True)
 
@@ -255,4 +255,4 @@ def test_a_dynamic_models_matrices_get_scales_per_channel(tmp_path):
     x, original = random.normal(size=(32, 32)).astype("f"), folded(net.model(), tmp_path / "f.onnx")
     output, report = fixed(path := quantized(original, None, weight_type=QuantType.QUInt8), x, ref=original, skip=())
     assert drift(output, original, x) < 0.05 < 0.15 < drift(path, original, x)
-    assert ([each.kind for each in report.repair.changes], ops(output)) == (["per-channel"], ops(path))
+    assert ([change.kind for change in report.repair.changes], ops(output)) == (["per-channel"], ops(path))

@@ -42,7 +42,7 @@ class Siamese(nn.Module):
 def worst_gap(net):
     """In deviations, between what a layer stores and what it sees on the samples."""
     seen, net = {}, copy.deepcopy(net).double().eval()
-    for norm in (each for each in net.modules() if isinstance(each, nn.BatchNorm2d)):
+    for norm in (module for module in net.modules() if isinstance(module, nn.BatchNorm2d)):
         norm.register_forward_pre_hook(lambda norm, inputs: seen.setdefault(norm, []).append(inputs[0]))
     net(SAMPLES.double())
     gaps = []

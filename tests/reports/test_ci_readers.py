@@ -39,7 +39,7 @@ def test_separate_runs_in_two_precisions_have_other_names(cli):
     runs = (
         cli("gate", "models/m.onnx", "--static", "--precision", each, "--format", "junit") for each in ("fp32", "fp16")
     )
-    assert [case_names(each.out)[0][0] for each in runs] == ["models/m.onnx", "models/m.onnx (fp16)"]
+    assert [case_names(run.out)[0][0] for run in runs] == ["models/m.onnx", "models/m.onnx (fp16)"]
 
 
 @pytest.mark.parametrize("absolute", [False, True])
@@ -54,8 +54,8 @@ def test_sarif_is_as_github_reads_it(cli, monkeypatch, absolute):
         True,
         {"models/m.onnx"},
     )
-    assert [each["level"] for each in run["results"] if each["suppressions"]] == ["note"]
-    assert len({each["partialFingerprints"]["primaryLocationLineHash"] for each in run["results"]}) == len(
+    assert [result["level"] for result in run["results"] if result["suppressions"]] == ["note"]
+    assert len({result["partialFingerprints"]["primaryLocationLineHash"] for result in run["results"]}) == len(
         run["results"]
     )
     assert set(re.findall("file=(.*?),", result.err)) == {"models/m.onnx"}

@@ -75,7 +75,7 @@ def test_sarif(report):
     assert (error["ruleId"], error["level"], error["suppressions"]) == ("negative-variance", "error", [])
     assert ignored["suppressions"] == [{"kind": "external", "justification": "by --ignore"}]
     assert error["locations"][0]["physicalLocation"]["artifactLocation"]["uri"].endswith("/a%20b.onnx")
-    assert {each["id"] for each in run["tool"]["driver"]["rules"]} == {each["ruleId"] for each in run["results"]}
+    assert {each["id"] for each in run["tool"]["driver"]["rules"]} == {result["ruleId"] for result in run["results"]}
 
 
 def test_markdown(report):

@@ -66,7 +66,7 @@ def test_an_activation_beyond_fp16(tmp_path, inputs, precision, severity):
     graph = Graph()
     graph.add("Mul", graph.norm("x"), np.float32(6e4), name="grow")
     report = scanned(graph.save(tmp_path), inputs, precision=precision)
-    assert [(each.rule, each.layer, each.severity) for each in report.findings] == [
+    assert [(finding.rule, finding.layer, finding.severity) for finding in report.findings] == [
         ("precision-overflow", "grow", severity)
     ]
 
@@ -77,4 +77,7 @@ def test_variances_that_were_rescaled_for_fp16_are_not_stale(tmp_path):
     report = bndiag.fix(
         graph.calibrate(images(64)).save(tmp_path), tmp_path / "fixed.onnx", images(32), precision="fp16"
     )
-    assert ([each.kind for each in report.models[0].repair.changes], alarms(report.models[0])) == (["rescaling"], [])
+    assert ([change.kind for change in report.models[0].repair.changes], alarms(report.models[0])) == (
+        ["rescaling"],
+        [],
+    )

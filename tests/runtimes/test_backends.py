@@ -32,13 +32,13 @@ def test_the_manuals_runtime_is_found_and_measured(tmp_path, installed_example, 
     result = cli("gate", chain().save(tmp_path), "--backend", "evaluator", "--strict", "--format", "json")
     run = result.model["run"]
     assert (result.status, run["backend"], run["versions"]["evaluator"]) == (0, "evaluator", onnx.__version__)
-    assert all(0 < each["local_error"] < 1e-6 and len(each["layouts"]) == 2 for each in result.model["layers"])
+    assert all(0 < layer["local_error"] < 1e-6 and len(layer["layouts"]) == 2 for layer in result.model["layers"])
     assert result.model["drift"]["explained"] == pytest.approx(1, abs=0.05)
 
 
 def test_the_manuals_runtime_is_probed(installed_example):
     probes = bndiag.probe(backend="evaluator").probes
-    plain = [each for each in probes if (each.name, each.dtype, each.mode) == ("matrix", "float32", "inference")]
+    plain = [probe for probe in probes if (probe.name, probe.dtype, probe.mode) == ("matrix", "float32", "inference")]
     assert {each.status for each in plain if each.direction == "forward"} == {"pass"}
 
 
@@ -67,7 +67,7 @@ def test_a_precision_that_is_asked_for_is_judged_as_such(tmp_path, monkeypatch, 
     (report,) = bndiag.gate(chain().save(tmp_path), X, precision=precision, **use(monkeypatch, Narrowing)).models
     assert (report.status, report.run.backend, report.run.precision) == ("passed", "vendor", precision)
     assert (report.drift.relative_error > 1e-3) == (precision == "bf16")
-    assert any("computes in bf16" in each for each in report.run.assumptions) == (precision == "fp32")
+    assert any("computes in bf16" in note for note in report.run.assumptions) == (precision == "fp32")
 
 
 def test_the_other_layouts_error_is_followed_to_the_output(tmp_path, monkeypatch):
@@ -92,7 +92,7 @@ def test_a_module_runs_channels_last_and_is_left_as_it_was():
     net[1].register_forward_pre_hook(lambda _, inputs: strides.append(inputs[0].stride(1)))
     report = scanned(net, batch(), layout="channels-last")
     assert (report.run.layout, set(strides), alarms(report), skipped_text(report)) == ("channels_last", {1}, [], "")
-    assert all(each.is_contiguous() for each in net.parameters())
+    assert all(parameter.is_contiguous() for parameter in net.parameters())
 
 
 def test_torch_stands_in_for_channels_last_on_a_cpu(tmp_path):

@@ -29,7 +29,7 @@ def test_a_compiled_module_is_recorded_eagerly_and_judged_as_compiled(factor, st
     (report,) = bndiag.gate(torch.compile(small_net(), backend=compiler), batch(), device="cpu", strict=True).models
     assert (report.status, len(graphs)) == (status, 1)
     assert report.drift.relative_error == pytest.approx(factor - 1, abs=1e-5)
-    assert all(each.share is not None for each in report.layers)
+    assert all(layer.share is not None for layer in report.layers)
 
 
 def trained_with_quantizers(version, calibrated=True):
@@ -76,7 +76,7 @@ def test_quantizers_that_are_off_or_blank_hide_nothing():
     assert (off.run.precision, off.run.tolerance, skipped_text(off)) == ("fp32", 1e-4, "")
     blank = scanned(trained_with_quantizers(1, calibrated=False), batch())
     assert blank.drift.relative_error == pytest.approx(drift_by_torch(trained_with_quantizers(1), batch()), rel=1e-3)
-    assert any("had seen no data" in each for each in blank.run.assumptions)
+    assert any("had seen no data" in note for note in blank.run.assumptions)
 
 
 class WithFlags(nn.Module):

@@ -21,4 +21,4 @@ def test_values_and_gradients_are_those_of_conv2d(device, kernel, strides, pads,
     operands = x, weight, bias if biased else None, strides, pads, gaps
     results = as_matrix_product(*operands), torch.conv2d(*operands)
     torch.testing.assert_close(*results)
-    torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), x) for each in results))
+    torch.testing.assert_close(*(torch.autograd.grad(result.square().sum(), x) for result in results))

@@ -25,7 +25,7 @@ def constant_channels(tmp_path):
 
 
 def errors(report):
-    found = {each.layout: (each.kernel, each.max_abs_error) for each in report.layers[0].layouts}
+    found = {layout.layout: (layout.kernel, layout.max_abs_error) for layout in report.layers[0].layouts}
     print(report.run.backend, report.run.device, found)
     return found
 
@@ -123,7 +123,7 @@ def test_out_of_memory_the_batches_get_smaller(tmp_path, monkeypatch):
         report = scanned(path, x, device="cuda", backend="torch")
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
-    assert any("ran out of memory" in each for each in report.run.assumptions)
+    assert any("ran out of memory" in note for note in report.run.assumptions)
     assert (report.layers[0].elements, report.drift.explained) == (x.size, pytest.approx(1, abs=0.05))
 
 

@@ -84,6 +84,6 @@ def test_no_case_fails_for_an_unknown_reason(cases):
 
 @pytest.mark.gpu
 def test_float_cases_pass_on_a_gpu_too(cases):
-    floats = [each for each in cases if each.model.graph.output[0].type.tensor_type.elem_type == onnx.TensorProto.FLOAT]
+    floats = [case for case in cases if case.model.graph.output[0].type.tensor_type.elem_type == onnx.TensorProto.FLOAT]
     outcomes = {case.name: outcome(case, "cuda") for case in floats if outcome(case, "cpu") == "passed"}
     assert {name: each for name, each in outcomes.items() if each != "passed"} == {}

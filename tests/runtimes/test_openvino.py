@@ -28,7 +28,7 @@ def test_every_layer_is_measured_and_the_drift_is_openvinos_own(tmp_path):
     path = graph.save(tmp_path)
     report = scanned(path, X, **ON_OPENVINO)
     assert (report.run.backend, skipped_text(report), os.environ["OPENVINO_TELEMETRY_OPTOUT"]) == ("openvino", "", "1")
-    assert all(each.input_source == "run" and each.share is not None for each in report.layers)
+    assert all(layer.input_source == "run" and layer.share is not None for layer in report.layers)
     graph.weights["conv1.bias"][1] = graph.weights["bn1.mean"][1] = 0  # the same function, without the cancellation
     (sound,) = graph.run(X)
     expected = np.linalg.norm(compiled(path, "f32")(X)[0] - sound) / np.linalg.norm(sound)
@@ -51,7 +51,7 @@ def test_the_precision_is_the_one_that_really_ran(tmp_path, asked, hint):
 def test_a_converted_file_is_judged(tmp_path, cli):
     path = chain().save(tmp_path)
     sound = compared(path, X, actual=converted(path))
-    if any("chose to compute" in each for each in sound.run.assumptions):
+    if any("chose to compute" in note for note in sound.run.assumptions):
         pytest.skip("this CPU computes in a narrower precision")
     assert (sound.status, alarms(sound)) == ("passed", [])
     wrong = compared(path, X, actual=converted(with_epsilon(chain(), 0.01).save(tmp_path / "other.onnx")))
@@ -61,7 +61,7 @@ def test_a_converted_file_is_judged(tmp_path, cli):
         0.01,
     )
     half = compared(path, X, actual=converted(path, half=True))
-    assert (half.status, [each.rule for each in half.findings if each.cause in ("fp16", "tf32")]) == (
+    assert (half.status, [finding.rule for finding in half.findings if finding.cause in ("fp16", "tf32")]) == (
         "failed",
         ["rounding-noise"],
     )
@@ -76,8 +76,8 @@ def test_a_converted_file_is_no_model_and_needs_its_weights(tmp_path, cli):
 
 
 def test_it_is_probed():
-    probes = [each for each in bndiag.probe(backend="openvino").probes if each.direction == "forward"]
-    plain = [each for each in probes if (each.name, each.mode) == ("matrix", "inference")]
+    probes = [probe for probe in bndiag.probe(backend="openvino").probes if probe.direction == "forward"]
+    plain = [probe for probe in probes if (probe.name, probe.mode) == ("matrix", "inference")]
     assert {each.status for each in plain if each.dtype == "float32"} == {"pass"}
     assert {each.note for each in plain if each.dtype == "float64"} == {"openvino computes fp64 in fp32"}
 

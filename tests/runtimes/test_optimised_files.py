@@ -83,7 +83,7 @@ def by_transformer_tools(original):
 
 def faults(report):
     """A scan also warns that the file has no batch norm, which is true."""
-    return [each for each in alarms(report) if each[0] != "no-batch-norm"]
+    return [finding for finding in alarms(report) if finding[0] != "no-batch-norm"]
 
 
 FILES = {

@@ -64,7 +64,7 @@ def test_a_plug_in_provider_runs_the_model(tmp_path, monkeypatch):
     report = scanned(chain().save(tmp_path), images(4), provider="webgpu", device="auto")
     assert (report.run.device, alarms(report)) == ("WebGpuExecutionProvider", [])
     assert report.run.placement["WebGpuExecutionProvider"]
-    assert all(0 < each.local_error < 1e-5 for each in report.layers)
+    assert all(0 < layer.local_error < 1e-5 for layer in report.layers)
 
 
 @pytest.mark.parametrize(("switch", "precision"), [("", "tf32"), ("0", "fp32")])

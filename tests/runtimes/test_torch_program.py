@@ -89,8 +89,8 @@ def wrapped(form):
 @pytest.mark.parametrize("form", FORWARDS)
 def test_the_recording_is_the_modules_own_computation(form):
     report = assert_followed(wrapped(form))
-    assert [(each.id, each.input_source) for each in report.layers] == [("bn", "run")]
-    assert [each.kind for each in report.layers_without_statistics] == ["instance_norm"] * (form == "instance norm")
+    assert [(layer.id, layer.input_source) for layer in report.layers] == [("bn", "run")]
+    assert [norm.kind for norm in report.layers_without_statistics] == ["instance_norm"] * (form == "instance norm")
 
 
 @pytest.mark.gpu
@@ -108,10 +108,10 @@ def test_the_same_on_a_gpu(form, precision):
 
 @pytest.mark.parametrize("norm", [nn.BatchNorm2d, nn.SyncBatchNorm, BatchNormAct2d, FrozenBatchNorm2d])
 def test_each_variant_is_measured_without_its_activation(norm):
-    for each in assert_followed(small_net(norm)).layers:
-        assert (each.epsilon, each.epsilon_source) == (1e-3 if norm is FrozenBatchNorm2d else 1e-5, "model")
-        assert each.input_source == "run"
-        assert 0 < each.local_error < 2e-7
+    for found in assert_followed(small_net(norm)).layers:
+        assert (found.epsilon, found.epsilon_source) == (1e-3 if norm is FrozenBatchNorm2d else 1e-5, "model")
+        assert found.input_source == "run"
+        assert 0 < found.local_error < 2e-7
 
 
 @pytest.mark.parametrize(("norm", "shape"), [(nn.BatchNorm1d, ()), (nn.BatchNorm1d, (5,)), (nn.BatchNorm3d, (2, 3, 4))])
@@ -150,7 +150,7 @@ def test_a_layer_with_another_formula_is_not_judged_by_ours():
             return (x - self.running_mean[:, None, None]) / (self.running_var.sqrt() + 0.1)[:, None, None]
 
     report = scanned(small_net(OutsideTheRoot), batch())
-    assert {each.input_source for each in report.layers} == {"statistics"}
+    assert {layer.input_source for layer in report.layers} == {"statistics"}
     assert report.drift.relative_error < 1e-6
 
 
@@ -179,7 +179,7 @@ class DictInput(TwoInputs):
 )
 def test_tuple_and_dict_inputs_and_outputs(net, inputs):
     drift = scanned(net(), inputs).drift
-    assert {"output.scores", "output.more[1]"} <= {each.name for each in drift.outputs}
+    assert {"output.scores", "output.more[1]"} <= {output.name for output in drift.outputs}
     assert drift.explained == pytest.approx(1, abs=0.02)
 
 
@@ -196,7 +196,7 @@ def test_the_users_module_inputs_and_settings_are_unchanged(precision):
     assert torch.equal(x, batch())
     assert torch.equal(torch.get_rng_state(), random)
     assert torch.backends.cudnn.allow_tf32 == tf32
-    assert all(each.training and not each._forward_hooks for each in net.modules())
+    assert all(module.training and not module._forward_hooks for module in net.modules())
 
 
 def test_works_inside_inference_mode():
@@ -242,7 +242,7 @@ def saved(tmp_path, form):
 def test_trusted_files_run_like_the_live_module(tmp_path, form):
     net, path, inputs = saved(tmp_path, form)
     report = scanned(path, inputs, trust=True)
-    assert {each.id: (each.epsilon, each.mode) for each in report.layers} == {
+    assert {layer.id: (layer.epsilon, layer.mode) for layer in report.layers} == {
         "1": (1e-5, "inference"),
         "4": (0.125, "inference"),
     }
@@ -254,7 +254,7 @@ def test_trusted_files_run_like_the_live_module(tmp_path, form):
 @pytest.mark.parametrize("form", SAVERS)
 def test_trusted_files_run_on_a_gpu(tmp_path, form):
     report = scanned(*saved(tmp_path, form)[1:], trust=True, device="cuda")
-    assert {each.input_source for each in report.layers} == {"run"}
+    assert {layer.input_source for layer in report.layers} == {"run"}
     assert report.drift.relative_error < 1e-6
 
 
@@ -285,7 +285,7 @@ def test_a_pruned_scale_is_the_one_that_runs():
     prune.custom_from_mask(net[1], "weight", torch.tensor([1.0, 0, 1, 1]))
     for static in (False, True):
         found = layer(scanned(net, batch(), layer="1", static=static), "1")
-        assert [each.scale for each in found.channels] == net[1].weight.tolist()
+        assert [channel.scale for channel in found.channels] == net[1].weight.tolist()
 
 
 def test_nearest_neighbours_are_those_of_the_actual_run():

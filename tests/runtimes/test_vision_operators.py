@@ -150,4 +150,4 @@ def test_blame_passes_through_a_detection_head(tmp_path, backend, count):
     assert "own result" not in str(report.run.assumptions)
     assert (report.drift.partial, report.drift.explained) == (False, pytest.approx(1, abs=0.02))
     assert report.drift.relative_error < 3e-6
-    assert [each for each in alarms(report) if each[0] != "stale-statistics"] == []
+    assert [finding for finding in alarms(report) if finding[0] != "stale-statistics"] == []

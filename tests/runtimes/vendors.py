@@ -54,7 +54,10 @@ def fusing(*groups, factor=1.05):
 
     class Fusing(Sound):
         def change(self, model, precision, optimize):
-            nodes, outputs = {each.name: each for each in model.graph.node}, {each.name for each in model.graph.output}
+            nodes, outputs = (
+                {node.name: node for node in model.graph.node},
+                {output.name for output in model.graph.output},
+            )
             for *first, last in groups if optimize else ():
                 if last in nodes and outputs.isdisjoint(nodes[each].output[0] for each in first):
                     scale(model, nodes[last], factor)

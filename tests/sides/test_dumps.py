@@ -120,10 +120,10 @@ def test_equal_shapes_and_relus_are_paired_rightly_despite_misleading_names(chan
     }
     names = dict(zip(truth, np.roll(list(truth.values()), 4).tolist(), strict=True))
     (comparison,) = compared(NET, ref={names.get(key, key): each for key, each in arrays.items()}).comparisons
-    assert {each.other: each.model for each in comparison.pairs} == {names[k]: v for k, v in truth.items()} | {
+    assert {pair.other: pair.model for pair in comparison.pairs} == {names[k]: v for k, v in truth.items()} | {
         "result": "7"
     }
-    assert sum(each.transposed for each in comparison.pairs) == 15 * channels_last
+    assert sum(pair.transposed for pair in comparison.pairs) == 15 * channels_last
 
 
 @pytest.mark.parametrize(("dtype", "value"), [(np.float32, "-4.31602e+08"), (np.float64, "-6.27744e+66")])
@@ -144,7 +144,7 @@ def test_two_dumps_are_each_explained_and_judged_against_each_other(model):
     report = compared(model, ref=reference, actual=suspect)
     expected = np.linalg.norm(suspect["result"] - reference["result"]) / np.linalg.norm(reference["result"])
     assert report.drift.relative_error == pytest.approx(expected, rel=1e-4)
-    assert [each.role for each in report.comparisons] == ["actual", "reference"]
+    assert [comparison.role for comparison in report.comparisons] == ["actual", "reference"]
     assert sorted(rule for rule, _, _ in causes(report)) == ["epsilon-formula", "epsilon-mismatch", "epsilon-mismatch"]
 
 
@@ -154,8 +154,8 @@ def test_polygraphys_files_with_several_iterations(model, tmp_path):
         return {"array": base64.b64encode(content.getvalue()).decode(), "polygraphy_class": "ndarray"}
 
     runs = [other_side(NET, X, {}, "ends", False), other_side(NET, sample_inputs(1), WRONG, "ends", False)]
-    results = [{"outputs": {"y": {"values": encode(each["result"])}}} for each in runs]
-    (tmp_path / "in.json").write_text(json.dumps([{"x": encode(each["input"])} for each in runs]))
+    results = [{"outputs": {"y": {"values": encode(run["result"])}}} for run in runs]
+    (tmp_path / "in.json").write_text(json.dumps([{"x": encode(run["input"])} for run in runs]))
     (tmp_path / "out.json").write_text(json.dumps({"lst": [["runner", results]], "polygraphy_class": "RunResults"}))
     report = compared(model, tmp_path / "in.json", ref=tmp_path / "out.json")
     assert (report.run.samples, causes(report)) == (4, FOUND)
@@ -183,7 +183,7 @@ def test_map_sets_a_pair_or_leaves_a_tensor_out():
     arrays = other_side(NET, X, kept="norms")
     pairs = compared(NET, ref=arrays, map={"t1": "0.conv", "t2": ""}).comparisons[0].pairs
     assert (pairs[0].other, pairs[0].model, pairs[0].matched_by) == ("t1", "0.conv", "option")
-    assert "t2" not in [each.other for each in pairs]
+    assert "t2" not in [pair.other for pair in pairs]
     for wrong, words in (
         ({"t9": "0.bn"}, "no tensor 't9'"),
         ({"t1": "z"}, "is named 'z'"),
@@ -241,7 +241,7 @@ def test_a_last_tensor_that_is_all_wrong_does_not_drop_out(model, fill):
     arrays = other_side(NET, X, kept="norms")
     del arrays["result"]
     arrays["t5"] = np.full_like(arrays["t5"], fill) if fill is not None else arrays["t5"][::-1, ::-1].copy()
-    assert [each[0] for each in causes(compared(model, actual=arrays))] == ["unexplained-drift"]
+    assert [finding[0] for finding in causes(compared(model, actual=arrays))] == ["unexplained-drift"]
 
 
 @pytest.mark.slow

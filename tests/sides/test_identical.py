@@ -30,11 +30,11 @@ def test_an_identical_reference_is_not_run_but_the_model_is_still_judged(tmp_pat
         True,
     )
     (short,), (long,) = report.comparisons, expected.comparisons
-    assert ([each.model for each in short.pairs], short.coverage) == (
-        [each.model for each in long.pairs],
+    assert ([pair.model for pair in short.pairs], short.coverage) == (
+        [pair.model for pair in long.pairs],
         long.coverage,
     )
-    assert [each.local_error for each in report.trace] == [each.local_error for each in expected.trace]
+    assert [step.local_error for step in report.trace] == [step.local_error for step in expected.trace]
     assert NOT_RUN not in compared(path, X, ref=reference, precision="fp16").run.assumptions
 
 

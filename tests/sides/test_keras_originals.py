@@ -104,7 +104,7 @@ def test_a_channel_first_port_against_the_file(saved, name, inputs):
     path = saved(classifier(), name)
     report = compared(port(), inputs, ref=path, strict=True)
     assert passes(report)
-    assert {"stem", "bn1", "shared", "shared#2", "bn2", "head"} <= {each.other for each in report.comparisons[0].pairs}
+    assert {"stem", "bn1", "shared", "shared#2", "bn2", "head"} <= {pair.other for pair in report.comparisons[0].pairs}
     assert "x3x10x12" in report.run.inputs
     assert causes(compared(port(1e-5), inputs, ref=path)) == WRONG_EPSILON
 
@@ -119,7 +119,7 @@ def test_a_folded_channel_last_export(saved, tmp_path):
 
     path = saved(classifier())
     report = compared(folded(port()), ref=path, strict=True)
-    assert (passes(report), {(each.form, each.epsilon) for each in report.layers}) == (True, {("folded", 1e-3)})
+    assert (passes(report), {(layer.form, layer.epsilon) for layer in report.layers}) == (True, {("folded", 1e-3)})
     assert compared(folded(port(0.1)), ref=path).status == "failed"
 
 
@@ -205,7 +205,7 @@ def test_dicts_have_no_order(saved):
     path = saved(two_ways(as_dicts=True))
     report = compared(TwoWays(), ref=path)
     assert report.status == "failed"
-    assert any("paired by order (aside=a, left=b)" in each for each in report.run.assumptions)
+    assert any("paired by order (aside=a, left=b)" in note for note in report.run.assumptions)
     for swapped in (False, True):
         assert passes(compared(TwoWays(swapped), ref=path, map={"left": "a"}))
     with pytest.raises(bndiag.BndiagError, match="no tensor 'lefty'"):

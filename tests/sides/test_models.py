@@ -27,7 +27,7 @@ FORMS = ["onnx", "live", "pickled"]
 def test_the_same_model_passes(tmp_path, form):
     report = compared(NET, X, ref=reference(form, NET, tmp_path), static=form == "pickled")
     skipped = ["static"] * 2 if form == "pickled" else []
-    assert (report.status, alarms(report), [each.kind for each in report.skipped]) == ("passed", [], skipped)
+    assert (report.status, alarms(report), [skip.kind for skip in report.skipped]) == ("passed", [], skipped)
     assert report.drift is None if form == "pickled" else report.drift.relative_error < 2e-6
 
 
@@ -58,12 +58,12 @@ def test_each_damage_is_named(tmp_path, form, fault):
 def test_other_values_and_other_weights(tmp_path, form):
     path = reference(form, NET, tmp_path)
     report = compared(damaged(NET, lambda bn: bn.bias[2:4].add_(0.1), 3), X, ref=path)
-    assert [(each.rule, each.layer, each.channels) for each in report.findings[:1]] == [
+    assert [(finding.rule, finding.layer, finding.channels) for finding in report.findings[:1]] == [
         ("parameter-mismatch", "3.bn", (2, 3))
     ]
     port = damaged(NET, None)
     port[1].conv.weight[:, 0, 0] *= 1.5
-    assert [each[0] for each in causes(compared(port, X, ref=path))] == ["weight-mismatch"]
+    assert [finding[0] for finding in causes(compared(port, X, ref=path))] == ["weight-mismatch"]
 
 
 @torch.no_grad()
@@ -77,7 +77,7 @@ def test_the_same_function_in_other_numbers_passes(tmp_path):
 
 def test_a_folded_model_against_its_original(tmp_path):
     report = compared(export(with_epsilon(2), tmp_path / "folded.onnx", fold=True), X, ref=NET)
-    assert [each[:2] for each in causes(report)] == [("epsilon-mismatch", "/2/conv/Conv")]
+    assert [finding[:2] for finding in causes(report)] == [("epsilon-mismatch", "/2/conv/Conv")]
     assert causes(compared(tmp_path / "folded.onnx", X, ref=reference("pickled", NET, tmp_path))) == causes(report)
 
 
@@ -104,7 +104,7 @@ def test_on_a_gpu(tmp_path, kept, as_onnx):
     assert alarms(compared(model, ref=other_side(NET, X, kept=kept), device="cuda")) == []
     for fault in ("epsilon", "scale ignored", "batch"):
         report = compared(model, ref=other_side(NET, X, {2: FORMULAS[fault][0]}, kept), device="cuda")
-        assert (report.run.device, [each[0] for each in causes(report)]) == ("cuda:0", [FORMULAS[fault][1]])
+        assert (report.run.device, [finding[0] for finding in causes(report)]) == ("cuda:0", [FORMULAS[fault][1]])
     assert causes(compared(model, X, ref=with_epsilon(1), device="cuda"))[0][0] == "epsilon-mismatch"
     folded = export(with_epsilon(2), tmp_path / "folded.onnx", fold=True)
     assert causes(compared(folded, X, ref=NET, device="cuda"))[0][0] == "epsilon-mismatch"

@@ -63,7 +63,7 @@ def test_an_optional_input_reaches_the_reference_by_name(tmp_path, reference):
 
 def test_other_names_pair_by_position_or_by_map(tmp_path):
     report = compared(exported(tmp_path, ["a", "b"], x=X, shift=SHIFT), (X, SHIFT), ref=Pooling())
-    assert (is_sound(report), any("x=a, shift=b" in each for each in report.run.assumptions)) == (True, True)
+    assert (is_sound(report), any("x=a, shift=b" in note for note in report.run.assumptions)) == (True, True)
     assert is_sound(
         compared(exported(tmp_path, ["a", "b"], x=X, mask=MASK), (X, MASK), ref=Pooling(), map={"mask": "b"})
     )

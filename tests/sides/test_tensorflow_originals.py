@@ -67,7 +67,7 @@ def test_named_inputs_and_outputs(folder, name):
 
 def test_quantisation_is_one_finding_and_a_large_fault_still_shows(folder):
     path = folder / "int8.tflite"
-    (finding,) = (each for each in compared(port(), pixels(), ref=path).findings if each.severity == "error")
+    (finding,) = (finding for finding in compared(port(), pixels(), ref=path).findings if finding.severity == "error")
     assert "is quantised" in finding.message
     assert compared(port(), pixels(), ref=path, tolerance=0.05).status == "passed"
     assert "bn2" in [layer for _, layer, _ in causes(compared(port(2.0), pixels(), ref=path, tolerance=0.05))]

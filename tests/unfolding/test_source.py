@@ -21,7 +21,7 @@ def net():
 
 
 def epsilons(report):
-    return {each.id: each.epsilon for each in report.layers}
+    return {layer.id: layer.epsilon for layer in report.layers}
 
 
 def gated(model, inputs=None, **options):
@@ -43,9 +43,9 @@ def test_every_kind_of_step_is_paired_by_value(net, source, tmp_path):
         path = net.checkpoint(tmp_path, net.tensors(channel_last=source == "channel-last"))
     report = gated(net.folded().save(tmp_path), X, source=path, strict=True, fail_on="warning")
     assert (report.status, epsilons(report)) == ("passed", {names[each]: pytest.approx(1e-3) for each in LAYERS})
-    assert {each.epsilon_source for each in report.layers} == {"fitted"}
+    assert {layer.epsilon_source for layer in report.layers} == {"fitted"}
     assert layer(report, names["alone_bn"]).folded_into == ("alone/mul", "alone/add")
-    assert all(0 < each.local_error < 1e-6 and each.share is not None for each in report.layers)
+    assert all(0 < layer.local_error < 1e-6 and layer.share is not None for layer in report.layers)
 
 
 @pytest.mark.parametrize("epsilon", [1e-5, 2e-5, 3.7e-4, 0.1])
@@ -115,7 +115,7 @@ def test_one_channel_that_differs_is_named(net, tmp_path):
 def test_a_layer_that_the_model_has_lost_fails_the_gate(net, name, source, tmp_path):
     path = net.folded(**{name: lambda p, own: (np.ones_like(own), own)}).save(tmp_path)
     report = gated(path, source=getattr(net, source)(tmp_path), static=True)
-    assert (report.status, [each[1] for each in causes(report)]) == ("failed", [f"{name}_bn"])
+    assert (report.status, [finding[1] for finding in causes(report)]) == ("failed", [f"{name}_bn"])
 
 
 def test_a_head_that_was_not_exported_is_no_fault(net, tmp_path):
@@ -145,7 +145,7 @@ def test_an_epsilon_that_fp16_hides_is_null(seed, cli, tmp_path):
         "--format",
         "json",
     )
-    found = {each["id"]: (each["epsilon"], each["epsilon_source"]) for each in result.model["layers"]}
+    found = {layer["id"]: (layer["epsilon"], layer["epsilon_source"]) for layer in result.model["layers"]}
     assert result.status == 0
     assert found == dict.fromkeys(LAYERS, (None, "unknown")) | {"stem_bn": (pytest.approx(1e-5, rel=0.02), "fitted")}
 
@@ -221,7 +221,7 @@ def test_two_layers_that_have_changed_places(net, form, tmp_path):
     source = net.original(tmp_path)
     net.norms["stem"], net.norms["depthwise"] = net.norms["depthwise"], net.norms["stem"]
     report = gated(getattr(net, form)().save(tmp_path), source=source, static=True)
-    assert [each[::2] for each in causes(report)] == [("parameter-mismatch", "misplaced")] * 2
+    assert [finding[::2] for finding in causes(report)] == [("parameter-mismatch", "misplaced")] * 2
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
@@ -307,7 +307,7 @@ def test_quantised_filters_are_read(net, opset, tmp_path):
     del graph.weights["stem.weight"]
     path = graph.save(tmp_path, "last_bias_out")
     assert alarms(scanned(path, static=True)) == [("no-batch-norm", None)]
-    assert [each[:2] for each in causes(gated(path, source=net.original(tmp_path), static=True))] == [
+    assert [finding[:2] for finding in causes(gated(path, source=net.original(tmp_path), static=True))] == [
         ("epsilon-mismatch", "stem_bn")
     ]
 
@@ -319,7 +319,7 @@ def test_many_layers_whose_filters_are_single_weights(tmp_path):
     torch.onnx.export(net, (batch(),), tmp_path / "net.onnx", dynamo=False)
     report = gated(tmp_path / "net.onnx", source=net, static=True, strict=True)
     assert report.status == "passed"
-    assert all(each.folded_into == (f"/{int(each.id) - 1}/Conv",) for each in report.layers)
+    assert all(layer.folded_into == (f"/{int(layer.id) - 1}/Conv",) for layer in report.layers)
 
 
 def with_instance_norm():

@@ -21,10 +21,13 @@ def distance(path, graph):
 @pytest.mark.parametrize("form", FORMS)
 def test_every_order_is_a_layer_in_both_layouts(form, tmp_path):
     report = scanned(NET.written_out(form).save(tmp_path), X, exact=True)
-    assert (sorted(each.name for each in report.layers), alarms(report), report.skipped) == (sorted(LAYERS), [], ())
-    for each in report.layers:
-        assert (each.epsilon, each.min_variance) == (pytest.approx(1e-3), NET.norms[each.name[:-3]]["variance"].min())
-        assert (each.input_source, each.mpmath_checked, each.local_error < 1e-6) == ("run", each.elements, True)
+    assert (sorted(layer.name for layer in report.layers), alarms(report), report.skipped) == (sorted(LAYERS), [], ())
+    for norm in report.layers:
+        assert (norm.epsilon, norm.min_variance) == (
+            pytest.approx(1e-3),
+            NET.norms[norm.name[:-3]]["variance"].min(),
+        )
+        assert (norm.input_source, norm.mpmath_checked, norm.local_error < 1e-6) == ("run", norm.elements, True)
     assert report.drift.explained == pytest.approx(1, abs=0.02)
 
 
@@ -69,7 +72,10 @@ def test_stale_statistics_are_seen_and_estimated_again_channel_last(tmp_path):
     path = NET.written_out("shift", alone={"mean": NET.norms["alone"]["mean"] + 50}).save(tmp_path)
     assert findings(scanned(path, X), "stale-statistics")[0].layer == "alone_bn"
     report = bndiag.fix(path, tmp_path / "fixed.onnx", X, recalibrate=True, device="cpu").models[0]
-    assert ([each.layer for each in report.repair.changes], findings(report, "stale-statistics")) == (["alone_bn"], [])
+    assert ([change.layer for change in report.repair.changes], findings(report, "stale-statistics")) == (
+        ["alone_bn"],
+        [],
+    )
 
 
 @pytest.mark.parametrize("options", [{"optimize": False}, {"dynamo": False, "do_constant_folding": False}])
@@ -77,7 +83,7 @@ def test_frozen_layers_as_torch_exports_them(options, tmp_path):
     net = small_net(FrozenBatchNorm2d)
     torch.onnx.export(net, (batch(),), tmp_path / "net.onnx", **options)
     report = scanned(tmp_path / "net.onnx", batch())
-    assert sorted(each.min_variance for each in report.layers) == sorted(
+    assert sorted(layer.min_variance for layer in report.layers) == sorted(
         net[at].running_var.min().item() for at in (1, 4)
     )
     if "dynamo" in options:

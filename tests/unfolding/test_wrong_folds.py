@@ -53,7 +53,7 @@ def error_of(path):
 
 
 def operators(path):
-    return [each.op_type for each in onnx.load(path).graph.node]
+    return [node.op_type for node in onnx.load(path).graph.node]
 
 
 @pytest.mark.parametrize(("name", "rule", "cause"), CASES)
@@ -106,11 +106,11 @@ def test_other_weights_beside_the_folds_fail_against_a_state_dict(tmp_path):
 def test_several_faults_at_once(reference, tmp_path):
     faults = {"stem": FAULTS["fold-mismatch", "mean-added"], "up": {"epsilon": 0.03}}
     graph, original = NET.folded(**faults), NET.original(tmp_path)
-    next(each for each in graph.nodes if each.name == "depthwise_relu").op_type = "Elu"
+    next(node for node in graph.nodes if node.name == "depthwise_relu").op_type = "Elu"
     dump = NET.dump() if reference == "dump" else {key: NET.dump()[key] for key in ("input", "output")}
     options = {"ref": original} if reference == "model" else {"ref": dump, "source": original}
     report, suffix = compared(graph.save(tmp_path), X, **options), "" if reference == "model" else "_bn"
-    assert sorted(each[:2] for each in causes(report)) == [
+    assert sorted(finding[:2] for finding in causes(report)) == [
         ("activation-mismatch", "depthwise_relu"),
         ("epsilon-mismatch", f"up{suffix}"),
         ("fold-mismatch", f"stem{suffix}"),
@@ -122,10 +122,10 @@ def test_several_faults_at_once(reference, tmp_path):
 def test_a_folded_step_can_be_wrong_in_other_ways_too(tmp_path):
     graph = NET.folded(stem={"epsilon": 0.03})
     graph.weights["stem.weight"] = np.ascontiguousarray(graph.weights["stem.weight"].swapaxes(2, 3))
-    graph.nodes.remove(next(each for each in graph.nodes if each.name == "up_relu"))
-    next(each for each in graph.nodes if each.name == "flatten").input[0] = "up_out"
+    graph.nodes.remove(next(node for node in graph.nodes if node.name == "up_relu"))
+    next(node for node in graph.nodes if node.name == "flatten").input[0] = "up_out"
     report = compared(graph.save(tmp_path), X, ref=NET.original(tmp_path))
-    assert {each[0] for each in causes(report)} == {"epsilon-mismatch", "weight-layout", "activation-mismatch"}
+    assert {finding[0] for finding in causes(report)} == {"epsilon-mismatch", "weight-layout", "activation-mismatch"}
 
 
 def test_one_mistake_in_every_fold_is_one_finding(tmp_path):
@@ -161,7 +161,7 @@ def test_a_dump_made_in_training_mode_is_no_wrong_fold(with_source, tmp_path):
     net = Net()
     for name in STEPS:  # the statistics of the batch, layer by layer
         graph = net.kept()
-        (seen,) = graph.run(X, next(each.input[0] for each in graph.nodes if each.name == f"{name}_bn"))
+        (seen,) = graph.run(X, next(node.input[0] for node in graph.nodes if node.name == f"{name}_bn"))
         axes = (0, *range(2, seen.ndim))
         net.norms[name] |= {"mean": seen.mean(axes), "variance": seen.var(axes)}
     source = NET.checkpoint(tmp_path) if with_source else None
@@ -174,14 +174,14 @@ def test_a_dump_made_in_training_mode_is_no_wrong_fold(with_source, tmp_path):
 def test_a_mistake_in_every_fold_is_not_called_training_mode(cause, tmp_path):
     fault = next(each for key, each in FAULTS.items() if key[1] == cause)
     report = compared(NET.folded(**dict.fromkeys(STEPS, fault)).save(tmp_path), ref=NET.dump())
-    assert {each[0] for each in causes(report)} == {"fold-mismatch"}
+    assert {finding[0] for finding in causes(report)} == {"fold-mismatch"}
 
 
 @pytest.mark.gpu
 def test_a_folded_model_is_compared_and_fixed_on_a_gpu(tmp_path):
     path = NET.folded(up={"epsilon": 0.03}, alone=FAULTS["fold-mismatch", "mean-added"]).save(tmp_path)
     report = compared(path, ref=NET.dump(), source=NET.checkpoint(tmp_path), device="cuda")
-    assert sorted(each[1] for each in causes(report)) == ["alone_bn", "up_bn"]
+    assert sorted(finding[1] for finding in causes(report)) == ["alone_bn", "up_bn"]
     bndiag.fix(path, tmp_path / "fixed.onnx", X, ref=NET.original(tmp_path), device="cuda")
     assert error_of(tmp_path / "fixed.onnx") < 1e-5
 

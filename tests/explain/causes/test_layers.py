@@ -188,7 +188,7 @@ def test_a_folded_model_is_compared_by_gain_and_shift(tmp_path, kept):
     assert clean.comparisons[0].coverage == {"products": (6, 6)}
     for damage in (lambda bn: bn.bias[:3].add_(0.4), lambda bn: setattr(bn, "eps", 1e-3), swap):
         report = compared(export(damaged(net, damage, 2), tmp_path / "port.onnx", fold=True), ref=dump)
-        assert [each[:2] for each in causes(report)] == [("fold-mismatch", "/2/conv/Conv")]
+        assert [finding[:2] for finding in causes(report)] == [("fold-mismatch", "/2/conv/Conv")]
 
 
 def test_a_dump_of_convolutions_alone_does_not_pass_for_a_wrong_fold(tmp_path):

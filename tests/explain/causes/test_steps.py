@@ -157,11 +157,11 @@ def exported(module, x, path, opset=17):
 
 
 def errors(report):
-    return [each for each in report.models[0].findings if each.severity == "error"]
+    return [finding for finding in report.models[0].findings if finding.severity == "error"]
 
 
 def causes(report):
-    return sorted((each.rule, each.cause, each.layer) for each in errors(report))
+    return sorted((finding.rule, finding.cause, finding.layer) for finding in errors(report))
 
 
 def cases(*ranks):
@@ -203,7 +203,10 @@ def test_one_run_finds_all_and_fix_corrects_them(reference, tmp_path):
     rules = "activation epsilon input output padding pooling resize"
     if reference == "model":  # No weight lies between the scaling and the padding, so their steps are shown together.
         rules = "activation epsilon graph output pooling resize"
-    assert [each[0] for each in causes(report)] == [*(f"{each}-mismatch" for each in rules.split()), "weight-layout"]
+    assert [finding[0] for finding in causes(report)] == [
+        *(f"{each}-mismatch" for each in rules.split()),
+        "weight-layout",
+    ]
     assert f"With all {len(rules.split()) + 1} differences corrected" in report.models[0].drift.summary
     bndiag.fix(port, fixed, device="cpu", **keywords)
     np.testing.assert_allclose(run_onnx(fixed, {"x": x.numpy()})[0], original(x).detach(), atol=1e-6)
@@ -249,7 +252,7 @@ def test_dropout_that_is_still_on(as_file, tmp_path):
     port = net(2, act2=lambda m: nn.Sequential(m, Do(lambda x: F.dropout(x, 0.2))))
     port = exported(port, samples(2), tmp_path / "port.onnx") if as_file else port
     report = bndiag.compare(port, ref=dump_of(net(2), samples(2)), device="cpu")
-    assert [each[:2] for each in causes(report)] == [("activation-mismatch", "dropout")]
+    assert [finding[:2] for finding in causes(report)] == [("activation-mismatch", "dropout")]
 
 
 @pytest.mark.parametrize(
@@ -323,7 +326,7 @@ def image_net():
 @pytest.mark.parametrize(("rank", "key"), cases(2))
 def test_a_mistake_is_named_on_a_gpu(rank, key):
     dump = dump_of(net(rank, **originals(rank)[key]), samples(rank))
-    assert [each[:2] for each in causes(bndiag.compare(net(rank), ref=dump, device="cuda"))] == [key[:2]]
+    assert [finding[:2] for finding in causes(bndiag.compare(net(rank), ref=dump, device="cuda"))] == [key[:2]]
 
 
 @pytest.mark.gpu
@@ -349,7 +352,7 @@ def test_tensorflows_padding_is_fixed_for_every_size(tmp_path):
 
 def test_a_reference_model_shows_an_activation_that_these_inputs_do_not():
     report = bndiag.compare(stack(nn.ReLU), inputs=samples(2) / 4, ref=stack(nn.ReLU6), device="cpu").models[0]
-    (finding,) = (each for each in report.findings if each.severity != "note")
+    (finding,) = (finding for finding in report.findings if finding.severity != "note")
     assert (report.status, finding.severity, finding.steps) == ("passed", "warning", ("1", "3", "5", "7"))
 
 
@@ -363,4 +366,4 @@ def test_two_mistakes_in_a_folded_convolution(tmp_path):
     x, original = samples(2), net(2, scale=instead(Do(lambda x: 2 * x - 1)), stem=padded((0, 1)))
     torch.onnx.export(net(2), (x,), tmp_path / "port.onnx", dynamo=False)
     report = bndiag.compare(tmp_path / "port.onnx", ref=dump_of(original, x), device="cpu")
-    assert [each[1] for each in causes(report)] == ["scale", "tensorflow-same"]
+    assert [finding[1] for finding in causes(report)] == ["scale", "tensorflow-same"]

@@ -33,7 +33,7 @@ def exports(tmp_path_factory):
 
 
 def _is_visible(real, new, old):
-    feeds = {each.name: real.inputs[each.name].numpy() for each in old.graph.input}
+    feeds = {given.name: real.inputs[given.name].numpy() for given in old.graph.input}
     try:
         onnx.checker.check_model(new, full_check=True)
         (actual, *_), (expected, *_) = run_onnx(new, feeds), run_onnx(old, feeds)
@@ -58,10 +58,12 @@ def outcome(name, export, seed, folder, repairs=True):
     onnx.save(model, port := folder / "port.onnx")
     (report,) = bndiag.compare(port, real.inputs, ref=real.net, device="cpu").models
     assert report.status == "failed"
-    assert [each for each in report.skipped if each.kind == "explanation"] == []
-    errors = [each for each in report.findings if each.severity == "error" and each.rule != "optimization-error"]
+    assert [skip for skip in report.skipped if skip.kind == "explanation"] == []
+    errors = [
+        finding for finding in report.findings if finding.severity == "error" and finding.rule != "optimization-error"
+    ]
     places = [_around(model, nodes) for _, nodes in planted]
-    blamed = [{each.layer, *each.steps} for each in errors if each.rule != "unexplained-drift"]
+    blamed = [{finding.layer, *finding.steps} for finding in errors if finding.rule != "unexplained-drift"]
     if any(all(steps.isdisjoint(place) for place in places) for steps in blamed):
         return "wrong place", planted, errors
     if any(all(steps.isdisjoint(place) for steps in blamed) for place in places):

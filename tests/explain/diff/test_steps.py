@@ -23,7 +23,7 @@ MISTAKES = {
 
 
 def errors(report):
-    return [each for each in report.findings if each.severity == "error"]
+    return [finding for finding in report.findings if finding.severity == "error"]
 
 
 @pytest.mark.parametrize("mistake", MISTAKES)
@@ -32,16 +32,16 @@ def test_one_fault_is_one_finding_and_is_cured_at_every_size(mistake, tmp_path):
     (finding,) = errors(compared(port, X, ref=net))
     cause, step = MISTAKES[mistake]
     assert (finding.rule, finding.cause, finding.module_path[:8]) == ("graph-mismatch", cause, "blocks.1")
-    assert step in "".join(each.computes for each in finding.other_steps)
-    assert all(each.source.startswith("decoders.py:") for each in finding.other_steps)
+    assert step in "".join(step.computes for step in finding.other_steps)
+    assert all(step.source.startswith("decoders.py:") for step in finding.other_steps)
     bndiag.fix(port, tmp_path / "fixed.onnx", X, ref=net, device="cpu")
     assert unseen_drift(port, net) > 1e-2 > 1e-5 > unseen_drift(tmp_path / "fixed.onnx", net)
 
 
 def test_the_default_exporter_gives_source_lines_and_steps_to_transplant(tmp_path):
     port, net = exported(Decoder("repeated"), tmp_path / "port.onnx", dynamo=True), Decoder("no mask")
-    found = {each.cause: each for each in errors(compared(port, X, ref=net))}
-    assert all(each.source.startswith("decoders.py:") for each in found["extra"].model_steps)
+    found = {finding.cause: finding for finding in errors(compared(port, X, ref=net))}
+    assert all(step.source.startswith("decoders.py:") for step in found["extra"].model_steps)
     port, net = exported(Decoder("skipped"), tmp_path / "port.onnx", dynamo=True), Decoder()
     bndiag.fix(port, tmp_path / "fixed.onnx", X, ref=net, device="cpu")
     assert unseen_drift(tmp_path / "fixed.onnx", net) < 1e-5
@@ -53,7 +53,7 @@ def test_between_two_files_and_between_two_modules(mistake, tmp_path):
     port, net = exported(Decoder(mistake), tmp_path / "port.onnx"), Decoder()
     original, expected = exported(net, tmp_path / "original.onnx"), [("graph-mismatch", MISTAKES[mistake][0])]
     for report in (compared(port, X, ref=original), compared(Decoder(mistake), X, ref=net)):
-        assert [(each.rule, each.cause) for each in errors(report)] == expected
+        assert [(finding.rule, finding.cause) for finding in errors(report)] == expected
     (suspect,) = errors(compared(net, X, actual=port))
     assert ("the suspect" in suspect.message, "the port" in suspect.remedy) == (True, True)
     bndiag.fix(port, tmp_path / "fixed.onnx", X, ref=original, device="cpu")
@@ -120,6 +120,9 @@ def test_a_factor_that_has_moved_on_is_no_fault_beside_a_real_one(tmp_path):
 def test_on_a_gpu(mistake, tmp_path):
     port, net = exported(Decoder(mistake), tmp_path / "port.onnx"), Decoder()
     report = compared(port, X, ref=net, device="cuda")
-    assert (report.run.exact_device, [each.cause for each in errors(report)]) == ("cuda:0", [MISTAKES[mistake][0]])
+    assert (report.run.exact_device, [finding.cause for finding in errors(report)]) == (
+        "cuda:0",
+        [MISTAKES[mistake][0]],
+    )
     bndiag.fix(port, tmp_path / "fixed.onnx", X, ref=net, device="cuda")
     assert unseen_drift(tmp_path / "fixed.onnx", net) < 1e-5

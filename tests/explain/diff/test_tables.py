@@ -33,7 +33,7 @@ def exported(net, path, is_open=True):
 
 
 def errors(report):
-    return [(each.rule, each.cause) for each in report.findings if each.severity == "error"]
+    return [(finding.rule, finding.cause) for finding in report.findings if finding.severity == "error"]
 
 
 @pytest.mark.parametrize("as_file", [False, True])

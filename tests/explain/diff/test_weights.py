@@ -47,7 +47,7 @@ FAULTS = {
 
 
 def only_error(report):
-    (finding,) = (each for each in report.findings if each.severity == "error")
+    (finding,) = (finding for finding in report.findings if finding.severity == "error")
     assert finding.rule == "weight-mismatch"
     return finding
 
@@ -94,7 +94,7 @@ def test_through_quantisation(static, tmp_path):
     for fault in ("", "not loaded"):
         quantize_dynamic(exported(faulty(fault), tmp_path / "float.onnx"), tmp_path / "int8.onnx")
         report = compared(tmp_path / "int8.onnx", None if static else X, ref=reference, static=static)
-        named = [each.message for each in report.findings if each.rule == "weight-mismatch"]
+        named = [finding.message for finding in report.findings if finding.rule == "weight-mismatch"]
         assert ["blocks.1.k.weight is unrelated" in each for each in named] == [True] * bool(fault)
 
 
@@ -122,7 +122,7 @@ def test_statistics_that_alone_have_moved_are_one_finding():
     port = real.copy().train()
     port(**real.draw(8))
     (finding,) = (
-        each for each in compared(port.eval(), real.inputs, ref=real.net).findings if each.severity == "error"
+        finding for finding in compared(port.eval(), real.inputs, ref=real.net).findings if finding.severity == "error"
     )
     assert (finding.rule, finding.cause, len(finding.steps)) == ("parameter-mismatch", "statistics", 22)
 
@@ -145,7 +145,9 @@ def test_gates_in_another_order(kind, order, tmp_path):
         parameter.copy_(parameter.unflatten(0, (len(order), -1))[order].flatten(0, 1))
     torch.onnx.export(port, (x,), path := tmp_path / "port.onnx", input_names=["x"], dynamo=False)
     for model, reference in ((path, net), (port, net), (path, {"x": x.numpy(), "output": net(x).numpy()})):
-        found = [(each.rule, each.cause) for each in compared(model, x, ref=reference).findings if each.fails]
+        found = [
+            (finding.rule, finding.cause) for finding in compared(model, x, ref=reference).findings if finding.fails
+        ]
         assert found == [("weight-layout", "gate-order")]
     bndiag.fix(path, tmp_path / "fixed.onnx", x, ref=net, device="cpu")
     np.testing.assert_allclose(run_onnx(onnx.load(tmp_path / "fixed.onnx"), {"x": x.numpy()})[0], net(x), atol=1e-5)

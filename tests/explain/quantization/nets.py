@@ -86,7 +86,7 @@ class Files:
 def with_scale(path, tensor, factor):
     """The scale of an activation, as its quantiser and its dequantiser both read it."""
     model = onnx.load(path)
-    (scale,) = (each for each in model.graph.initializer if each.name == f"{tensor}_scale")
+    (scale,) = (weight for weight in model.graph.initializer if weight.name == f"{tensor}_scale")
     scale.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(scale) * np.float32(factor), scale.name))
     onnx.save(model, path)
     return path

@@ -76,8 +76,8 @@ def test_one_wrong_scale_is_one_error(files, kind, tensor, factor, cause, device
     path = with_scale(files.quantized(kind, extra_options={"QuantizeBias": False}), tensor, factor)
     if kind == "operators":  # its next bias counts in steps of this scale
         model = onnx.load(path)
-        node = next(each for each in model.graph.node if each.name == "conv3_quant")
-        bias = next(each for each in model.graph.initializer if each.name == node.input[8])
+        node = next(node for node in model.graph.node if node.name == "conv3_quant")
+        bias = next(weight for weight in model.graph.initializer if weight.name == node.input[8])
         bias.CopyFrom(numpy_helper.from_array((numpy_helper.to_array(bias) / factor).round().astype("i"), bias.name))
         onnx.save(model, path)
     for report in (compared(path, X, ref=files.folded, device=device), scanned(path, X, device=device)):
@@ -94,8 +94,8 @@ def test_calibration_that_does_not_cover_the_data(files):
 
 def test_a_dequantiser_with_another_scale(files):
     model = onnx.load(path := files.quantized())
-    node = next(each for each in model.graph.node if each.name == "relu2_out_DequantizeLinear")
-    scale = next(each for each in model.graph.initializer if each.name == node.input[1])
+    node = next(node for node in model.graph.node if node.name == "relu2_out_DequantizeLinear")
+    scale = next(weight for weight in model.graph.initializer if weight.name == node.input[1])
     model.graph.initializer.append(numpy_helper.from_array(numpy_helper.to_array(scale) * np.float32(2), "other"))
     node.input[1] = "other"
     onnx.save(model, path)
@@ -114,48 +114,48 @@ def test_an_error_that_is_spread_names_no_single_tensor(tmp_path):
     files = Files.of(net, tmp_path)
     path = files.quantized(op_types_to_quantize=["Conv"], extra_options={"DedicatedQDQPair": True})
     report = compared(path, X, ref=files.folded, tolerance=0.01)
-    assert [each[::2] for each in causes(report)] == [(RULE, "spread")]
+    assert [finding[::2] for finding in causes(report)] == [(RULE, "spread")]
 
 
 @pytest.mark.parametrize("kind", ["uint8", "operators", "dynamic"])
 def test_a_porting_mistake_under_quantisation_is_named_as_such(files, kind, tmp_path):
     wrong = graph()
-    pool = next(each for each in wrong.nodes if each.name == "pool")
+    pool = next(node for node in wrong.nodes if node.name == "pool")
     pool.op_type = "AveragePool"
     report = compared(Files.of(wrong, tmp_path, "wrong").quantized(kind), X, ref=files.kept)
-    assert [each[:2] for each in causes(report)] == [("pooling-mismatch", "pool")]
+    assert [finding[:2] for finding in causes(report)] == [("pooling-mismatch", "pool")]
 
 
 def test_a_porting_mistake_beside_a_wrong_scale(files, tmp_path):
     wrong = graph()
-    next(each for each in wrong.nodes if each.name == "pool").op_type = "AveragePool"
+    next(node for node in wrong.nodes if node.name == "pool").op_type = "AveragePool"
     path = with_scale(Files.of(wrong, tmp_path, "wrong").quantized(), "relu3_out", 100)
-    found = {each[:2] for each in causes(compared(path, X, ref=files.kept))}
+    found = {finding[:2] for finding in causes(compared(path, X, ref=files.kept))}
     assert found == {("pooling-mismatch", "pool"), (RULE, "conv3")}
 
 
 def test_a_small_mistake_does_not_hide_in_the_tolerance_of_int8(files, tmp_path):
     wrong = graph()
-    next(each for each in wrong.nodes if each.name == "bn2").attribute.append(
+    next(node for node in wrong.nodes if node.name == "bn2").attribute.append(
         onnx.helper.make_attribute("epsilon", 0.05)
     )
     report = compared(Files.of(wrong, tmp_path, "wrong").quantized(), X, ref=files.kept)
     assert report.drift.relative_error < 0.15
-    assert [each[:2] for each in causes(report)] == [("epsilon-mismatch", "conv2")]
+    assert [finding[:2] for finding in causes(report)] == [("epsilon-mismatch", "conv2")]
 
 
 def test_a_relu_that_is_really_missing_is_not_put_back(files, tmp_path):
     wrong = graph()
-    next(each for each in wrong.nodes if each.name == "relu2").op_type = "Identity"
+    next(node for node in wrong.nodes if node.name == "relu2").op_type = "Identity"
     report = compared(Files.of(wrong, tmp_path, "wrong").quantized(), X, ref=files.kept)
-    assert [each[0] for each in causes(report)] == ["activation-mismatch"]
+    assert [finding[0] for finding in causes(report)] == ["activation-mismatch"]
 
 
 @pytest.mark.slow
 def test_other_weights_are_not_blamed_on_quantisation(files, tmp_path):
     report = compared(Files.of(graph(seed=1), tmp_path, "other").quantized(), X, ref=files.folded)
     assert report.status == "failed"
-    assert RULE not in [each.rule for each in report.findings]
+    assert RULE not in [finding.rule for finding in report.findings]
     assert "has none that rounds to them" in skipped_text(report)
 
 
@@ -180,7 +180,7 @@ def test_two_quantised_models_are_compared_without_blaming_their_rounding(files,
 
 def test_a_quantised_reference_is_one_finding_for_a_float_model(files):
     report = compared(files.folded, X, ref=files.quantized())
-    assert [each[0] for each in alarms(report)] == ["unexplained-drift"]
+    assert [finding[0] for finding in alarms(report)] == ["unexplained-drift"]
     assert "is quantised" in report.findings[0].message
 
 
@@ -194,7 +194,7 @@ def test_a_module_as_the_reference(tmp_path):
                       input_names=["x"], dynamic_axes={"x": {0: "n"}})  # fmt: skip
     report = compared(quantized(path, CALIBRATION, **UNSIGNED), X, ref=net)
     assert (report.status, alarms(report), report.skipped) == ("passed", [], ())
-    assert {each.module_path for each in report.tensors if each.kind == "weight"} == {"0", "3", "6", "10"}
+    assert {tensor.module_path for tensor in report.tensors if tensor.kind == "weight"} == {"0", "3", "6", "10"}
 
 
 def test_scores_that_are_joined_with_boxes_and_rounded_away_fail(tmp_path):
@@ -265,7 +265,7 @@ def test_an_overflow_in_the_floats_of_a_quantised_model_is_named(tmp_path):
 
     path, x = with_an_int8_weight(net(), "head.weight").save(tmp_path, "head_out"), images(4) * 4
     for report in (scanned(path, x), compared(path, x, ref=net().save(tmp_path / "float.onnx"))):
-        assert ("precision-overflow", "up") in [each[:2] for each in causes(report)]
+        assert ("precision-overflow", "up") in [finding[:2] for finding in causes(report)]
 
 
 def test_bias_correction_goes_by_the_range_before_a_pool(tmp_path):
@@ -276,12 +276,12 @@ def test_bias_correction_goes_by_the_range_before_a_pool(tmp_path):
     nets[1].weights["bn2.bias"] += np.float32(0.6)
     original, moved = (Files.of(net, tmp_path, name) for net, name in zip(nets, ("original", "moved"), strict=True))
     model = onnx.load(path := moved.quantized(**UNSIGNED, extra_options={"QuantizeBias": False}))
-    nodes = {each.name: each for each in model.graph.node}
+    nodes = {node.name: node for node in model.graph.node}
     nodes["conv2"].input[0] = nodes["pool"].output[0]
-    for each in [each for each in model.graph.node if each.name.startswith("pool_out_")]:
+    for each in [node for node in model.graph.node if node.name.startswith("pool_out_")]:
         model.graph.node.remove(each)
     onnx.save(model, path)
-    assert any("bias correction" in each for each in compared(path, X, ref=original.folded).run.assumptions)
+    assert any("bias correction" in note for note in compared(path, X, ref=original.folded).run.assumptions)
 
 
 @pytest.mark.parametrize("quantize_bias", [False, True])

@@ -69,7 +69,7 @@ def test_fix_puts_it_in_float(tmp_path, fill):
 def test_an_invalid_scale_is_no_mask(tmp_path, scale):
     original = Files.of(graph(), tmp_path)
     model = onnx.load(original.quantized())
-    (tensor,) = (each for each in model.graph.initializer if each.name == "x_scale")
+    (tensor,) = (weight for weight in model.graph.initializer if weight.name == "x_scale")
     tensor.CopyFrom(onnx.numpy_helper.from_array(np.array(scale, np.float32), tensor.name))
     onnx.save(model, path := tmp_path / "broken.onnx")
     assert causes(compared(path, X, ref=original.folded)) == [("quantization-error", "x", "invalid-scale")]

@@ -45,7 +45,7 @@ def test_two_faults_are_confirmed_together(deep, monkeypatch):
     graph, path = deep
     break_kernel(monkeypatch, graph, 30, 31)
     report = scanned(path, images(), backend="torch")
-    assert {each.id for each in report.layers[:2]} == {"bn30", "bn31"}
+    assert {layer.id for layer in report.layers[:2]} == {"bn30", "bn31"}
     assert set(report.drift.substitutions[-1].layers) == {"bn30", "bn31"}
     assert report.drift.substitutions[-1].drift_after < 2e-6
 
@@ -162,7 +162,7 @@ def test_scores_that_change_places_are_no_drift(tmp_path):
     graph.add("GatherElements", graph.add("Flatten", "x"), "order", axis=1)
     drift = scanned(graph.save(tmp_path), images(), precision="bf16").drift
     assert drift.relative_error < 0.03
-    assert "scores" in [each.name for each in drift.outputs]
+    assert "scores" in [output.name for output in drift.outputs]
 
 
 @pytest.mark.parametrize("backend", ["onnxruntime", "torch"])
@@ -181,14 +181,14 @@ def test_an_operator_without_an_exact_form_runs_in_the_runtime_or_gives_a_partia
     assert (report.run.backend, report.drift.partial, report.layers[0].id) == (backend, lost, "bn1")
     assert stop in (skipped_text(report) if lost else " ".join(report.run.assumptions))
     assert list(report.coverage.not_compared) == ["later_out"] * lost
-    assert "boxes" in [each.name for each in report.drift.outputs]
+    assert "boxes" in [output.name for output in report.drift.outputs]
     assert layer(report, "later").input_source == ("statistics" if lost else "run")
 
 
 def test_outputs_picks_the_tensors_to_judge(tmp_path):
     path = make_constant(chain(), 2).save(tmp_path)
     report = scanned(path, outputs=["relu1_out", "conv0"])
-    assert [each.name for each in report.drift.outputs] == ["relu1_out", "conv0"]
+    assert [output.name for output in report.drift.outputs] == ["relu1_out", "conv0"]
     assert (report.drift.relative_error < 1e-6, layer(report, "bn2").share) == (True, 0)
     with pytest.raises(BndiagError, match="head_out"):
         scanned(path, outputs=["nothing"])
@@ -201,7 +201,9 @@ def test_a_module_and_its_onnx_export_get_the_same_findings(tmp_path):
         net[1].bias[1], net[4].running_var[2], net[4].running_var[3] = 0.3, 1e6, 0
     torch.onnx.export(net, (batch(),), tmp_path / "net.onnx", dynamo=False, do_constant_folding=False)
     reports = scanned(net, batch(), tolerance=1), scanned(tmp_path / "net.onnx", batch(), tolerance=1)
-    live, exported = (sorted((each.rule, each.severity, each.channels) for each in r.findings) for r in reports)
+    live, exported = (
+        sorted((finding.rule, finding.severity, finding.channels) for finding in r.findings) for r in reports
+    )
     assert live == exported
     assert {"cancellation", "folded-weight-range", "precision-overflow"} <= {rule for rule, _, _ in live}
 
@@ -209,7 +211,7 @@ def test_a_module_and_its_onnx_export_get_the_same_findings(tmp_path):
 def test_errors_that_cancel_name_no_cause(tmp_path):
     report = scanned(make_constant(chain(), 1).save(tmp_path), images(), precision="fp16")
     assert "happen to cancel" in report.drift.summary
-    assert "rounding-noise" not in [each.rule for each in report.findings]
+    assert "rounding-noise" not in [finding.rule for finding in report.findings]
 
 
 def test_masked_logits_are_no_drift(tmp_path):

@@ -37,10 +37,10 @@ def test_the_drift_is_the_planted_one(tmp_path, monkeypatch):
 def test_several_groups_are_named_and_the_rest_is_announced(tmp_path, monkeypatch):
     path, groups = chain(6).save(tmp_path), [(f"conv{each}", f"bn{each}") for each in range(6)]
     report = scanned(path, X, **use(monkeypatch, fusing(groups[1], groups[4])))
-    assert sorted(each.steps for each in findings(report, RULE)) == [groups[1], groups[4]]
+    assert sorted(finding.steps for finding in findings(report, RULE)) == [groups[1], groups[4]]
     assert "more such groups" not in report.drift.summary
     report = scanned(path, X, **use(monkeypatch, fusing(*groups)))
-    named = {each.steps for each in findings(report, RULE)}
+    named = {finding.steps for finding in findings(report, RULE)}
     assert (len(named), named <= set(groups), "more such groups" in report.drift.summary) == (3, True, True)
 
 

@@ -38,7 +38,7 @@ def test_the_figures_are_those_of_plain_mpmath(tmp_path, dtype, exact):
 @pytest.mark.parametrize("backend", ["onnxruntime", "torch"])
 def test_both_layouts_are_recomputed(tmp_path, backend):
     found = layer(scanned(make_constant(chain(), 1).save(tmp_path), images(), backend=backend), "bn1")
-    assert [(each.layout, each.worst_channel) for each in found.layouts] == [
+    assert [(layout.layout, layout.worst_channel) for layout in found.layouts] == [
         ("channels_first", 1),
         ("channels_last", 1),
     ]

@@ -30,9 +30,9 @@ def visible(graph):
 def planted_pair(seed):
     """Labels alone say too little, so they are left out."""
     graph = RandomGraph(seed)
-    last = {each.output[0]: each for each in graph.nodes}
-    graph.outputs = [last[each].input[0] if last[each].op_type == "ArgMax" else each for each in graph.outputs]
-    graph.nodes = [each for each in graph.nodes if each.op_type != "ArgMax"]
+    last = {node.output[0]: node for node in graph.nodes}
+    graph.outputs = [last[output].input[0] if last[output].op_type == "ArgMax" else output for output in graph.outputs]
+    graph.nodes = [node for node in graph.nodes if node.op_type != "ArgMax"]
     return with_mistakes(graph, 1 + seed % 3, lambda new, old: worst_error(new, old) > visible(graph))
 
 
@@ -56,14 +56,14 @@ def outcome(seed, kind, folder):
     onnx.save(port.model(), folder / "port.onnx")
     keywords = {"device": "cpu", **other_side(original, kind, folder)}
     (report,) = bndiag.compare(folder / "port.onnx", **keywords).models
-    assert [each for each in report.skipped if each.what == "the search for causes"] == []
-    causes = [each for each in report.findings if each.cause and each.rule not in NO_CAUSES]
-    errors = [each for each in causes if each.severity == "error"]
-    if not all(any(is_named(mistake, each) for mistake in planted) for each in errors):
+    assert [skip for skip in report.skipped if skip.what == "the search for causes"] == []
+    causes = [finding for finding in report.findings if finding.cause and finding.rule not in NO_CAUSES]
+    errors = [finding for finding in causes if finding.severity == "error"]
+    if not all(any(is_named(mistake, finding) for mistake in planted) for finding in errors):
         equivalent = is_repaired(original, port, port.floats(16, 3, 8, 8), folder, keywords)
         return "equivalent" if equivalent else "wrong", planted, report
-    named = all(any(is_named(mistake, each) for each in causes) for mistake in planted)
-    if not named and errors and all(each.rule != "unexplained-drift" for each in report.findings):
+    named = all(any(is_named(mistake, finding) for finding in causes) for mistake in planted)
+    if not named and errors and all(finding.rule != "unexplained-drift" for finding in report.findings):
         named = is_repaired(original, port, port.x, folder, keywords)  # one mistake can hide another on these inputs
     return "right" if named else "not all named", planted, report
 
