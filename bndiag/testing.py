@@ -44,8 +44,8 @@ def assert_no_drift(
     report = run_gate([model], Configuration(), flags, options, update=False)
     if any(model.status == "failed" for model in report.models):
         raise AssertionError(to_text(report))
-    for each in report.models:
-        if each.error or each.drift is None:
-            reasons = "; ".join(skipped.reason for skipped in each.skipped)
-            raise BndiagError(each.error or f"{each.path}: the drift could not be measured: {reasons}")
+    for checked in report.models:
+        if checked.error or checked.drift is None:
+            reasons = "; ".join(skipped.reason for skipped in checked.skipped)
+            raise BndiagError(checked.error or f"{checked.path}: the drift could not be measured: {reasons}")
     return report

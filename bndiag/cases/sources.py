@@ -12,7 +12,7 @@ from bndiag.cases.fitting import is_input_name
 from bndiag.cases.images import Preprocessing, image_files, left_out
 from bndiag.cases.loaders import LoadedBatches
 from bndiag.cases.processed import Processed
-from bndiag.errors import BndiagError
+from bndiag.errors import BndiagError, OptionError
 from bndiag.formats.dumps.dump import MANIFEST_NAME, Dump, array_name, dump_files, read_dump
 from bndiag.formats.pytorch.weights import is_tensor, to_array
 from bndiag.formats.sniff import sniff
@@ -69,6 +69,8 @@ def input_sources(model: Model, inputs: Inputs, image_options: Mapping[str, obje
     sources = []
     for name, item in items:
         wanted = [spec for spec in specs if name in ("", spec.name)]
+        if isinstance(item, str | os.PathLike) and not os.path.lexists(item):
+            raise OptionError("input", f"{item}: no such file; check the path")
         if isinstance(item, str | os.PathLike) and (pictures := image_files(Path(item))):
             how = Preprocessing.of(image_options, wanted[0])
             readers: list[Reader] = [(str(path), partial(how.read, path)) for path in pictures]

@@ -12,7 +12,6 @@ import onnx
 
 from bndiag.cases.batches import Batch, batches, start_model
 from bndiag.errors import BndiagError, CannotRun
-from bndiag.explain.diff.trace import ancestors
 from bndiag.explain.examination import Examination
 from bndiag.formats.onnx.pieces import cut_out
 from bndiag.formats.pytorch.weights import to_array
@@ -99,7 +98,7 @@ def _stretches(part: str, batch: Batch, theirs: Mapping[str, Array]) -> Iterator
     own = {part, *(step for site in program.sites if site.layer == part for step in site.steps)}
     known = {**{name: to_array(x) for name, x in program.inputs.items()}, **theirs}
     for end in (name for step in downstream(program.steps, own, theirs) for name in step.outputs if name in theirs):
-        reads = (name for step in ancestors(program.graph, end, known) for name in step.inputs)
+        reads = (name for step in program.graph.upstream([end], known, with_sizes=True) for name in step.inputs)
         yield {name: known[name] for name in reads if name in known and name != end}, end, theirs[end]
 
 

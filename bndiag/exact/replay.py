@@ -43,9 +43,9 @@ class Replay(Graph):
         is_whole: bool = False,
     ) -> None:
         self.program, self.actual = program, actual
-        self.layers = {layer.id: layer for layer in program.layers}
+        self.layers = program.layer_by_id
         self.sites = {site.steps[-1]: site for site in program.sites}
-        self.part_of = {step: site.layer for site in program.sites for step in site.steps}
+        self.part_of = program.part_of
         self.in_norms = {step for site in program.sites if not site.folded for step in site.steps}
         self.skipped: list[Skipped] = []
         self.budget, self.shapes = Budget(), dict[str, tuple[int, ...]]()
@@ -53,7 +53,7 @@ class Replay(Graph):
         self._origin: Replay | None = None
         self._plain: dict[str, Value] = {}
         super().__init__(program.steps if is_whole else self._reachable(first_observer))
-        inner = {step for site in program.sites for step in site.steps[:-1]}
+        inner = program.inner_steps
         self.shapes = {
             name: tuple(actual[name].shape)
             for name, step in self.producers.items()
@@ -124,6 +124,9 @@ class Replay(Graph):
         """Estimates the time of one run, in elements computed."""
         return sum(STEP_OVERHEAD + math.prod(self.shapes.get(step.outputs[0], ())) for step in steps)
 
+    def is_constant(self, value: str) -> bool:
+        return value not in self.producers and value not in self.program.inputs
+
     def owner(self, step: Step) -> str:
         """The layer that the step belongs to, or else the step itself."""
         return self.part_of.get(step.name, step.name)
@@ -144,7 +147,7 @@ class Replay(Graph):
 
     def layer_input(self, site: Site, values: Mapping[str, Value], results: Mapping[str, Value]) -> Tensor:
         """This works only while the site's last step is being visited."""
-        first, last = (self.steps[self.order[site.steps[place]]] for place in (0, -1))
+        first, last = (self.step(site.steps[place]) for place in (0, -1))
         if site.addends:
             return sum_before(self.program, site, values)
         if not site.folded:

@@ -107,7 +107,7 @@ class _OtherInputs:
         if step.given or node is None or x is None or x.ndim < 2 or len(x) != program.batch_size:
             return False
         named = node.operand(1)
-        is_stored = isinstance(named, str) and named not in program.graph.producers and named not in program.inputs
+        is_stored = isinstance(named, str) and program.is_constant(named)
         axes = to_array(program.constant(str(named))) if is_stored else node.attributes.get("axes", ())
         return 0 in np.ravel(axes) % x.ndim
 

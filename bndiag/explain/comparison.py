@@ -10,7 +10,7 @@ from bndiag.cases.feed import ConfiguredInputs
 from bndiag.cases.variations import Variation
 from bndiag.errors import BndiagError, describe, wants_traceback
 from bndiag.explain.correspondence import Correspondence
-from bndiag.explain.coverage import kinds_of_parts
+from bndiag.explain.coverage import counted_parts
 from bndiag.explain.diff.differ import Differ
 from bndiag.explain.explainer import Explainer
 from bndiag.explain.first_departure import with_first_departure
@@ -172,14 +172,14 @@ def _with_its_case(difference: Difference, worst: WorstBatch) -> Difference:
 
 def _with_identical_steps(outcome: Outcome, worst: WorstBatch) -> Outcome:
     program = worst.batch.program
-    layers = {step: site.layer for site in program.sites for step in site.steps}
+    layers = program.part_of
     names = program.tensor_names({name for name, value in worst.batch.actual.items() if is_float(value)})
     steps = {key: program.graph.producers[value].name for key, value in names.items()}
     pairs = [
         Pair(other=key, model=layers.get(step, step), matched_by="name", residual=0.0) for key, step in steps.items()
     ]
     pairs += [pair for pair in outcome.comparison.pairs if pair.other not in steps]
-    totals = Counter(kinds_of_parts(program, program.steps).values())
+    totals = Counter(kind for kind, _ in counted_parts(program, program.steps))
     coverage = {kind: (total, total) for kind, total in sorted(totals.items())}
     comparison = replace(outcome.comparison, pairs=tuple(pairs), coverage=coverage)
     return replace(outcome, comparison=comparison, exact_drift=0.0, residuals={pair.model: 0.0 for pair in pairs})

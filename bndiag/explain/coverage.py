@@ -59,24 +59,25 @@ def _accumulated(replay: Replay, anchors: Sequence[Anchor], role: str) -> dict[s
     return found
 
 
-def kinds_of_parts(program: Program, steps: Sequence[Step]) -> dict[str, str]:
-    """Returns the kind of each layer and product among these steps, as `Comparison.coverage` counts them."""
-    layers = {step: site.layer for site in program.sites for step in site.steps}
-    kinds = {layer.id: "batch norms" if layer.norm.stores_statistics else "other norms" for layer in program.layers}
-    return {
-        layers.get(step.name, step.name): kinds[layers[step.name]] if step.name in layers else "products"
-        for step in steps
-        if step.name in layers or step.role in ("convolution", "matrix product") or step.op in _INTEGER_PRODUCTS
-    }
+def counted_parts(program: Program, steps: Iterable[Step]) -> set[tuple[str, str]]:
+    """The layers and products among these steps, each after its kind. A folded convolution is one of both."""
+    found = set()
+    for step in steps:
+        if layer := program.layer_by_id.get(program.part_of.get(step.name, "")):
+            found.add(("batch norms" if layer.norm.stores_statistics else "other norms", layer.id))
+        if step.is_product or step.op in _INTEGER_PRODUCTS:
+            found.add(("products", step.name))
+    return found
 
 
 def _coverage(replay: Replay, values: Iterable[str]) -> dict[str, tuple[int, int]]:
     """A layer or product is judged alone if no other of its kind lies between it and a matched tensor."""
-    kinds = kinds_of_parts(replay.program, replay.steps)
-    anchored, alone = set(values), set[str]()
+    anchored, alone = set(values), set[tuple[str, str]]()
     for value in anchored:
-        parts = {replay.owner(step) for step in replay.upstream([value], anchored)} & kinds.keys()
-        sizes = Counter(kinds[part] for part in parts)
-        alone.update(part for part in parts if sizes[kinds[part]] == 1)
-    judged, totals = Counter(kinds[part] for part in alone), Counter(kinds.values())
+        parts = counted_parts(replay.program, replay.upstream([value], anchored))
+        sizes = Counter(kind for kind, _ in parts)
+        alone.update((kind, part) for kind, part in parts if sizes[kind] == 1)
+    judged, totals = (
+        Counter(kind for kind, _ in parts) for parts in (alone, counted_parts(replay.program, replay.steps))
+    )
     return {kind: (judged[kind], total) for kind, total in sorted(totals.items())}

@@ -165,7 +165,7 @@ class Explainer:
         if difference.cause != "last-step-missing" or not difference.rewrites:
             return False
         replay, added = self._replay.changed(rewrites, all_edits(diagnosis.explanations)), difference.rewrites[-1]
-        value = replay.steps[replay.order[added.step]].outputs[0]
+        value = replay.step(added.step).outputs[0]
         result = replay.run([value])[value]
         return torch.allclose(run_chain(added.after, result), result)
 

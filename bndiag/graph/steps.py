@@ -42,6 +42,10 @@ class Step:
         """One spelling for an ONNX operator, for PyTorch's, and for its in-place form. `op` is for messages."""
         return self.op.lower().replace("_", "")
 
+    @property
+    def is_product(self) -> bool:
+        return self.role in ("convolution", "matrix product")
+
 
 POSITIONS = "each position"
 
@@ -93,14 +97,20 @@ class Graph:
                 found[name].append(step)
         return found
 
-    def upstream(self, values: Iterable[str], stop_at: Collection[str] = ()) -> list[Step]:
-        """The steps that compute these values from the inputs and from `stop_at`, in running order."""
+    def step(self, name: str) -> Step:
+        return self.steps[self.order[name]]
+
+    def upstream(self, values: Iterable[str], stop_at: Collection[str] = (), with_sizes: bool = False) -> list[Step]:
+        """The steps that compute these values from the inputs and from `stop_at`, in running order.
+
+        `with_sizes`, those that the `given` steps need are among them.
+        """
         found, pending = dict[str, Step](), list(values)
         while pending:
             step = self.producers.get(pending.pop())
             if step is not None and step.name not in found:
                 found[step.name] = step
-                pending += [] if step.given else [name for name in step.inputs if name not in stop_at]
+                pending += [name for name in step.inputs if name not in stop_at and (with_sizes or not step.given)]
         return sorted(found.values(), key=lambda step: self.order[step.name])
 
 
@@ -128,6 +138,16 @@ class Provenance:
 
 class Reads(NamedTuple):
     value: str
+
+
+def channels_to_end(rank: int) -> tuple[int, ...]:
+    """The order of the axes that moves axis 1 to the end."""
+    return 0, *range(2, rank), 1
+
+
+def channels_to_front(rank: int) -> tuple[int, ...]:
+    """The inverse of `channels_to_end`."""
+    return 0, rank - 1, *range(1, rank - 1)
 
 
 def is_numbered(name: str) -> bool:

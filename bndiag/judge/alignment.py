@@ -7,7 +7,6 @@ from itertools import filterfalse
 
 from bndiag.cases.fitting import is_output_name, output_number, plain_name
 from bndiag.formats.pytorch.module import to_tensor
-from bndiag.graph.nodes import Rewrite
 from bndiag.graph.steps import Step
 from bndiag.judge.ambiguity import open_questions
 from bndiag.judge.last_steps import Ending, find_ending, tail
@@ -23,6 +22,7 @@ from bndiag.measures.drift import activation_before
 from bndiag.measures.metric import PROBABILITY_FLOOR, distance
 from bndiag.numerics.formats import Array
 from bndiag.numerics.formats import is_float as holds_floats
+from bndiag.rules.evidence import Difference
 from bndiag.runtimes.program import Program, Value, is_float
 from bndiag.sides.matching.matcher import same_within
 from bndiag.sides.matching.sketches import orient
@@ -32,21 +32,6 @@ _CLEARLY_DIFFERENT = 1e-2
 """A last step changes far more than this, so below it none is looked for."""
 _SAME = 1e-4
 _FEWEST_IN_ORDER = 3
-
-
-@dataclass(frozen=True)
-class Mismatch:
-    """A difference in what the outputs are. `part` is the model's last step; `left` is the drift without it.
-
-    `rewrites` give the model the other side's last steps, and `line` says how to write that in PyTorch.
-    """
-
-    cause: str
-    how: str
-    part: str | None = None
-    left: float | None = None
-    line: str = ""
-    rewrites: tuple[Rewrite, ...] = ()
 
 
 @dataclass
@@ -59,7 +44,7 @@ class Alignment:
 
     pairs: dict[str, OutputPair]
     endings: dict[str, Ending] = field(default_factory=dict)
-    mismatches: list[Mismatch] = field(default_factory=list)
+    mismatches: list[Difference] = field(default_factory=list)
     unequal: dict[str, str] = field(default_factory=dict)
     doubts: dict[str, str] = field(default_factory=dict)
     set_aside: set[str] = field(default_factory=set)
@@ -113,11 +98,12 @@ class Aligner:
 
     def _add(self, cause: str, how: str, label: str | None = None, ending: Ending | None = None) -> None:
         step = self._producers.get(self._wanted[label]) if label else None
-        layers = {site.steps[-1]: site.layer for site in self._program.sites}
-        mismatch = Mismatch(cause, how, layers.get(step.name, step.name) if step else None)
+        parts = (self._program.part_of.get(step.name, step.name),) if step else ()
+        mismatch = Difference("output-mismatch", cause, how, side=self._theirs.role, parts=parts)
         if ending and step:
             line = f"return {ending.step.code}" if ending.step else "remove it"
-            mismatch = replace(mismatch, left=ending.left, line=line, rewrites=ending.rewrites(step))
+            left = ending.left if math.isfinite(ending.left) else None
+            mismatch = replace(mismatch, leftover=left, line=line, rewrites=ending.rewrites(step))
         self.found.mismatches.append(mismatch)
 
     def _pair(self, label: str, key: str) -> None:

@@ -19,7 +19,7 @@ from bndiag.judge.side_check import Follower, SideCheck
 from bndiag.judge.verdict import Verdict, run_of
 from bndiag.measures.criteria import Criteria
 from bndiag.measures.output_sums import with_outputs
-from bndiag.numerics.formats import Array
+from bndiag.numerics.formats import Array, nan_as_inf
 from bndiag.options.settings import Settings
 from bndiag.records import Skipped
 from bndiag.sides.dump import check_all_given, check_samples, dumped_inputs, input_fits
@@ -43,8 +43,7 @@ class Judgement:
     def first_error(self) -> float:
         """Of the first tensors that were paired, which tell best whether the inputs were read rightly."""
         verdict, check = self.verdicts[0]
-        error = max(check.first_errors, default=verdict.drift.relative_error if verdict.drift else math.inf)
-        return math.inf if math.isnan(error) else error
+        return nan_as_inf(max(check.first_errors, default=verdict.drift.relative_error if verdict.drift else math.inf))
 
 
 def judge(

@@ -11,6 +11,7 @@ from bndiag.errors import Unsupported
 from bndiag.exact.exact_run import Visitor, borrowed, exact_results, exact_run
 from bndiag.graph.steps import Step
 from bndiag.measures.drift import Term, batch_drift, judged_terms
+from bndiag.numerics.formats import nan_as_inf
 from bndiag.runtimes.program import Program, Value
 
 _NOT_COMPUTED = "the backend did not compute it"
@@ -42,8 +43,7 @@ class ExactBatch:
         terms = [term for term in self.terms if term.value in values]
         if any(values[term.value].shape != self.exact[term.value].shape for term in terms):
             return math.inf
-        drift = batch_drift(terms, values, self.exact) if terms else 0.0
-        return math.inf if math.isnan(drift) else drift
+        return nan_as_inf(batch_drift(terms, values, self.exact) if terms else 0.0)
 
 
 def run_exactly(

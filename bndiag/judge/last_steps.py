@@ -79,12 +79,11 @@ def last_steps(rank: int) -> Iterator[LastStep]:
 def tail(program: Program, output: str) -> Iterator[tuple[str, tuple[Step, ...]]]:
     """The output and the values just before it, each with the steps after it. None of those has weights."""
     producers = program.graph.computing
-    in_layers = {step for site in program.sites for step in site.steps}
     value, after = output, tuple[Step, ...]()
     while True:
         yield value, after
         step = producers.get(value)
-        if step is None or step.role in WEIGHTED_ROLES or step.name in in_layers or len(after) == _LONGEST_TAIL:
+        if step is None or step.role in WEIGHTED_ROLES or step.name in program.part_of or len(after) == _LONGEST_TAIL:
             return
         if len(data := {name for name in step.inputs if name in producers}) != 1:
             return

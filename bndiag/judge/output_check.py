@@ -18,7 +18,7 @@ from bndiag.measures.error_sums import worst
 from bndiag.measures.metric import LEAST_PROBABILITY, LOGIT_FLOOR, Metric, class_axis, in_float64
 from bndiag.measures.output_sums import OutputSums, Rows, drift_of
 from bndiag.measures.padding import paddings
-from bndiag.numerics.formats import FP16, Array, is_float
+from bndiag.numerics.formats import FP16, Array, is_float, nan_as_inf
 from bndiag.options.settings import DEFAULT_TOLERANCES
 from bndiag.records import Drift
 from bndiag.runtimes.program import Program, Value, arrays_of, as_array
@@ -92,7 +92,7 @@ class OutputCheck:
                 rows = Rows() if label in changes else Rows.of(batch, paddings(batch.program).get(values[label]))
                 is_lossy = bool(lossy.get(self.judged[label].key))
                 drifts.append(self._add(label, run, batch, (array, theirs[label]), rows, is_lossy))
-        return math.inf if math.isnan(drift := worst(*drifts)) else drift
+        return nan_as_inf(worst(*drifts))
 
     def _match_detections(
         self, run: str, program: Program, values: Mapping[str, str], own: dict[str, Array], theirs: dict[str, Array]

@@ -12,8 +12,10 @@ import numpy as np
 from bndiag.cases.fitting import is_output_name, plain_name
 from bndiag.measures.metric import distance
 from bndiag.numerics.formats import Array, has_fractions, is_float
+from bndiag.rules.wording import CALLED
 from bndiag.sides.matching.candidates import Match
 from bndiag.sides.matching.sketches import Orientation, orient, orientations
+from bndiag.sides.side import Role
 
 _LIKELY_OUTPUT_NAME = re.compile(r"y|y_?pred|preds?|predictions?")
 _GROUND_TRUTH_NAME = re.compile(
@@ -32,7 +34,7 @@ By = Literal["name", "value", "shape", "order", "option"]
 
 @dataclass(frozen=True)
 class Theirs:
-    """The other side's tensors for one batch, in its own order and without its inputs. `called` is for messages.
+    """The other side's tensors for one batch, in its own order and without its inputs.
 
     `outputs` lists those that are known to be its outputs; of most dumps that must be inferred. With
     `any_layout`, a tensor may be channel-last, flat, or lack axes of size 1. `find_matches` pairs tensors
@@ -40,7 +42,7 @@ class Theirs:
     be paired without it. `find_inner` gives a model's inner tensors.
     """
 
-    called: str
+    role: Role
     arrays: Mapping[str, Array]
     samples: int
     outputs: Sequence[str] | None
@@ -57,6 +59,10 @@ class Theirs:
     """The tensors from raw or text files."""
     has_spare_outputs: bool = False
     text_errors: Mapping[str, float] = field(default_factory=dict)
+
+    @property
+    def called(self) -> str:
+        return CALLED[self.role]
 
     @cached_property
     def _matches(self) -> Mapping[str, Match] | None:

@@ -1,6 +1,5 @@
 """Judging a model's outputs against one other side, batch by batch."""
 
-import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -186,7 +185,7 @@ class SideCheck:
             return {key: match for key, match in reading.matcher.matches.items() if match.value in live}
 
         return Theirs(
-            "the reference" if self.role == "reference" else "the suspect",
+            self.role,
             activations(self._arrays(tensors), program, tensors.outputs or (), imposed),
             program.batch_size,
             None if tensors.outputs is None else [key for key in tensors.outputs if imposed.get(key) != ""],
@@ -320,24 +319,11 @@ class SideCheck:
             "inner-tensors" if self._stopped_before else "outputs",
             self.outputs.not_compared | self.alignment.doubts | not_compared,
             pairs,
-            tuple(self._mismatches()),
+            tuple(self.alignment.mismatches),
             tuple(self._unequal()),
             tuple(skipped),
             (*self.outputs.assumptions, *self.side.assumptions),
         )
-
-    def _mismatches(self) -> Iterator[Difference]:
-        for mismatch in self.alignment.mismatches:
-            yield Difference(
-                rule="output-mismatch",
-                cause=mismatch.cause,
-                side=self.role,
-                parts=(mismatch.part,) if mismatch.part else (),
-                how=mismatch.how,
-                leftover=mismatch.left if mismatch.left is not None and math.isfinite(mismatch.left) else None,
-                line=mismatch.line,
-                rewrites=mismatch.rewrites,
-            )
 
     def _unequal(self) -> Iterator[Difference]:
         for label, sums in self.outputs.sums.items():

@@ -40,15 +40,13 @@ class Fingerprint:
     @classmethod
     def of(cls, array: Array, length: int, floor: float = 0.0) -> "Fingerprint":
         """With at most `length` values. `floor` is the least size of an element."""
-        flat = array.astype(np.float64).ravel()
+        flat, non_finite = _flattened(array)
         if not is_float(array):
-            values = flat if flat.size <= length else np.round(_projected(flat * _SPREAD % 1, length), DIGITS)
+            values = array.astype(np.float64).ravel() if flat.size <= length else _projected(flat, length).round(DIGITS)
             return cls(array.shape, None, tuple(values.tolist()))
-        finite, masked = np.isfinite(flat), masked_entries(flat, flat)
-        flat = np.where(finite if masked is None else finite & ~masked, flat, 0)
         size = max(float(np.linalg.norm(flat)), floor * math.sqrt(flat.size))
         values = flat if flat.size <= length else _projected(flat, length)
-        return cls(array.shape, _short(size), tuple(map(_short, values.tolist())), int(np.count_nonzero(~finite)))
+        return cls(array.shape, _short(size), tuple(map(_short, values.tolist())), non_finite)
 
     @property
     def _kind(self) -> tuple[object, ...]:
@@ -75,20 +73,25 @@ class Projection:
         self._elements, self._squared_size, self._non_finite, self._are_floats = 0, 0.0, 0, True
 
     def add(self, array: Array, floor: float = 0.0) -> None:
-        flat, self._are_floats = array.astype(np.float64).ravel(), is_float(array)
-        finite, masked = np.isfinite(flat), masked_entries(flat, flat)
-        flat = (
-            np.where(finite if masked is None else finite & ~masked, flat, 0) if is_float(array) else flat * _SPREAD % 1
-        )
+        (flat, non_finite), self._are_floats = _flattened(array), is_float(array)
         self._sums += _projected(flat, len(self._sums), self._arrays)
         self._squared_size += max(float(flat @ flat), floor**2 * flat.size)
         self._arrays, self._elements = self._arrays + 1, self._elements + flat.size
-        self._non_finite += int(np.count_nonzero(~finite))
+        self._non_finite += non_finite
 
     def fingerprint(self) -> Fingerprint:
         """That of integers has a size too, by which a movement is about the root of the fraction that differ."""
         size = math.sqrt(self._squared_size if self._are_floats else _USUAL_SQUARED_GAP * self._elements)
         return Fingerprint((self._elements,), _short(size), tuple(map(_short, self._sums.tolist())), self._non_finite)
+
+
+def _flattened(array: Array) -> tuple[Array, int]:
+    """Floats with 0 for NaN, Inf and a mask's fill, or integers spread over 0 to 1. Also counts the NaN and Inf."""
+    flat = array.astype(np.float64).ravel()
+    if not is_float(array):
+        return flat * _SPREAD % 1, 0
+    finite, masked = np.isfinite(flat), masked_entries(flat, flat)
+    return np.where(finite if masked is None else finite & ~masked, flat, 0), int(np.count_nonzero(~finite))
 
 
 def _short(value: float) -> float:

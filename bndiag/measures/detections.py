@@ -79,7 +79,7 @@ def find_detections(program: Program, values: Mapping[str, str], arrays: Mapping
         if selection := _last_selection(program, values[label]):
             groups.setdefault(selection, []).append(label)
     for selection, labels in groups.items():
-        suppresses = program.graph.steps[program.graph.order[selection]].plain_op.endswith(_SELECTIONS[:2])
+        suppresses = program.graph.step(selection).plain_op.endswith(_SELECTIONS[:2])
         rows = [label for label in labels if is_float(arrays[label]) and arrays[label].ndim in (2, 3)]
         rows = [label for label in rows if arrays[label].shape[-1] in _WIDTHS]
         # The best few scores of a classifier are no boxes, and nor are rows that the selection has not picked.
@@ -92,9 +92,9 @@ def find_detections(program: Program, values: Mapping[str, str], arrays: Mapping
 
 def _number_kept(program: Program, selection: str) -> int | None:
     """The k of a top-k, unless the run computes it."""
-    settings = program.provenance(program.graph.steps[program.graph.order[selection]]).settings
+    settings = program.provenance(program.graph.step(selection)).settings
     kept = settings.get("K", settings.get("k"))
-    if isinstance(kept, Reads) and kept.value not in (*program.graph.producers, *program.inputs):
+    if isinstance(kept, Reads) and program.is_constant(kept.value):
         return int(program.constant(kept.value).item())
     return kept if isinstance(kept, int) else None
 

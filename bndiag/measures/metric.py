@@ -4,7 +4,6 @@ Plain relative error would be huge for a healthy Sigmoid that is nearly all zero
 that is wrong. So probabilities have a floor, and their logits are judged too.
 """
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from bndiag.measures.error_sums import ErrorSum, difference
 from bndiag.numerics.filled_values import masked_entries
-from bndiag.numerics.formats import Array, is_float
+from bndiag.numerics.formats import Array, is_float, nan_as_inf
 from bndiag.rules.evidence import relative
 
 PROBABILITY_FLOOR, LOGIT_FLOOR = 0.1, 1.0
@@ -74,8 +73,7 @@ def distance(actual: Array, expected: Array, floor: float = 0.0) -> float:
     """The drift between two arrays, or for integers the fraction that differ. Inf stands for NaN too."""
     if not is_float(actual):
         return float((actual != expected).mean()) if actual.size else 0.0
-    found = Metric(floor).between(in_float64(actual), in_float64(expected))
-    return math.inf if math.isnan(found) else found
+    return nan_as_inf(Metric(floor).between(in_float64(actual), in_float64(expected)))
 
 
 def class_axis(probabilities: Tensor, slack: float = _SUM_SLACK) -> int | None:

@@ -1,11 +1,11 @@
 """Errors of several runs, added up over the batches."""
 
-import math
 from collections.abc import Iterable
 from typing import Generic, TypeVar
 
 from bndiag.measures.error_sums import ErrorSum, worst
 from bndiag.measures.metric import Metric
+from bndiag.numerics.formats import nan_as_inf
 
 Key = TypeVar("Key")
 
@@ -36,5 +36,4 @@ class RunSums(Generic[Key]):
 
     def worst_drift(self, *runs: str) -> float:
         """The largest drift in these runs, or in all. NaN counts as infinite."""
-        found = worst(0.0, *(drift for run in runs or self.runs for drift in self.drifts(run).values()))
-        return math.inf if math.isnan(found) else found
+        return nan_as_inf(worst(0.0, *(drift for run in runs or self.runs for drift in self.drifts(run).values())))

@@ -1,5 +1,6 @@
 """Binary floating-point formats: their limits, rounding to them, and their subnormals."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,6 +76,11 @@ def format_of(dtype: object) -> FloatFormat:
 
 def is_float(array: Array) -> bool:
     return array.dtype.name in STORAGE_FORMATS
+
+
+def nan_as_inf(error: float) -> float:
+    """So that it compares as larger than any other."""
+    return math.inf if math.isnan(error) else error
 
 
 def has_fractions(array: Array) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from bndiag.numerics.filled_values import fill_pattern
-from bndiag.numerics.formats import Array
+from bndiag.numerics.formats import Array, nan_as_inf
 from bndiag.probing.cases import FLUSHING, Answer, ProbeCase, answers
 from bndiag.records import Probe
 
@@ -88,8 +88,7 @@ def _error(actual: Array, exact: Answer) -> float:
     if actual.size != exact.value.size:
         return math.inf
     with np.errstate(all="ignore"):
-        error = float(np.abs(actual.reshape(exact.value.shape) - exact.value).max() / exact.size)
-    return math.inf if math.isnan(error) else error
+        return nan_as_inf(float(np.abs(actual.reshape(exact.value.shape) - exact.value).max() / exact.size))
 
 
 def by_numbers(probe: Probe, case: ProbeCase, pairs: Mapping[str, tuple[Array, Answer]]) -> Probe:

@@ -33,11 +33,7 @@ def may_depend_on_size(difference: Difference, program: Program, open_axes: Mapp
         return True
     if any(map(_is_uniform, gains)):
         return any(_scales_by_a_scalar(step, program) for step in before)
-    steps = (
-        program.steps[program.graph.order[rewrite.step]]
-        for rewrite in difference.rewrites
-        if rewrite.source or rewrite.op
-    )
+    steps = (program.graph.step(rewrite.step) for rewrite in difference.rewrites if rewrite.source or rewrite.op)
     if any(_scales_by_a_scalar(step, program) for step in steps):
         return True
     return any(_sets_sizes(rewrite, program) for rewrite in difference.rewrites)
@@ -80,6 +76,6 @@ def _scales_by_a_scalar(step: Step, program: Program) -> bool:
 
 def _sets_sizes(rewrite: Rewrite, program: Program) -> bool:
     """Other padding where the model has the uneven one of `same`."""
-    node = program.node(program.steps[program.graph.order[rewrite.step]]) if rewrite.reshapes else None
+    node = program.node(program.graph.step(rewrite.step)) if rewrite.reshapes else None
     pads = list(node.attributes.get("pads", ())) if node and rewrite.attributes.get("pads") else []
     return pads[: len(pads) // 2] != pads[len(pads) // 2 :]

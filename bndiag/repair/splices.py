@@ -111,7 +111,7 @@ class _Piece:
 
         def stored(operand: Operand) -> Operand:
             if isinstance(operand, str) and operand not in names:
-                if operand in program.graph.producers or operand in program.inputs:
+                if not program.is_constant(operand):
                     raise Unsupported("a step of the reference has a second result")
                 operand = to_array(program.constant(operand))
             return operand.astype(self._own) if isinstance(operand, np.ndarray) and is_float(operand) else operand

@@ -226,7 +226,7 @@ def _draw_shares(
         names, kinds = [*names, f"the other {count(len(rest), 'step')}"], [*kinds, "the rest together"]
         shares.append(sum(result.share or 0 for result in rest))
     for kind, colour in (("suspect", RED), ("BN", ORANGE), ("other step", GREY), ("the rest together", "#d3d9df")):
-        if rows := [row for row, each in enumerate(kinds) if each == kind]:
+        if rows := [row for row, other in enumerate(kinds) if other == kind]:
             axes.barh(rows, [shares[row] for row in rows], 0.7, color=colour, label=kind)
     for row, share in enumerate(shares):
         axes.annotate(percent(share), (max(share, 0), row), (4, 0), textcoords="offset points", va="center")

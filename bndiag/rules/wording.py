@@ -11,6 +11,8 @@ from bndiag.records import Finding, Severity
 from bndiag.rules.evidence import Difference, Evidence
 from bndiag.support.wording import some
 
+CALLED = {"reference": "the reference", "actual": "the suspect"}
+"""The other side, by its role."""
 GIVE_THE_SOURCE = "pass the checkpoint that it was exported from as --source, to check the batch norm itself"
 
 
@@ -55,7 +57,7 @@ def if_used(layer: Layer) -> Severity:
 
 
 def other_side(difference: Difference) -> str:
-    return "the reference" if difference.side == "reference" else "the suspect"
+    return CALLED[difference.side]
 
 
 def to_change(difference: Difference) -> str:

@@ -177,6 +177,23 @@ class Program(ABC):
         """The input of each call of a layer, by its last step."""
         return {site.steps[-1]: site.input for site in self.sites}
 
+    @cached_property
+    def layer_by_id(self) -> Mapping[str, Layer]:
+        return {layer.id: layer for layer in self.layers}
+
+    @cached_property
+    def part_of(self) -> Mapping[str, str]:
+        """The layer of each step that belongs to one."""
+        return {step: site.layer for site in self.sites for step in site.steps}
+
+    @cached_property
+    def inner_steps(self) -> Collection[str]:
+        """All steps of the layers but the last of each call."""
+        return {step for site in self.sites for step in site.steps[:-1]}
+
+    def is_constant(self, value: str) -> bool:
+        return value not in self.graph.producers and value not in self.inputs
+
     def tensor_names(self, values: Collection[str]) -> dict[str, str]:
         """A name for each of these values, in running order: its output's, its layer's or its step's.
 
@@ -184,8 +201,7 @@ class Program(ABC):
         """
         outputs = {value: label for label, value in self.outputs.items()}
         layers = {site.output: site.layer for site in self.sites}
-        inner = {step for site in self.sites for step in site.steps[:-1]}
-        unique = UniqueNames()
+        inner, unique = self.inner_steps, UniqueNames()
         return {
             unique.claim(outputs.get(name) or layers.get(name) or step.name): name
             for step in self.steps

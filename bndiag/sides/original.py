@@ -19,6 +19,7 @@ from bndiag.formats.originals.live import LiveKeras
 from bndiag.formats.originals.original import NotRunnable, Original
 from bndiag.formats.pytorch.weights import to_array
 from bndiag.graph.model import InputSpec, Model
+from bndiag.graph.steps import channels_to_end, channels_to_front
 from bndiag.job import SideSource
 from bndiag.numerics.formats import Array
 from bndiag.options.settings import INT8, Settings
@@ -147,7 +148,7 @@ def _layouts(rank: int, channel_first: bool) -> list[Axes]:
     same = tuple(range(rank))
     if rank < 3:
         return [same]
-    to_last, to_first = (0, *same[2:], 1), (0, rank - 1, *same[1:-1])
+    to_last, to_first = channels_to_end(rank), channels_to_front(rank)
     return [to_last, same, to_first] if channel_first else [same, to_last, to_first]
 
 

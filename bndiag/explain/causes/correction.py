@@ -97,7 +97,7 @@ class Place:
 
     def is_constant(self, operand: Operand) -> bool:
         if isinstance(operand, str):
-            return operand not in self.replay.producers and operand not in self.replay.program.inputs
+            return self.replay.is_constant(operand)
         return isinstance(operand, np.ndarray)
 
     def value(self, operand: Operand) -> Any:

@@ -86,7 +86,7 @@ def weight_name(replay: Replay, step: Step, constant: str) -> str:
     stored, module = program.stored_as(constant), program.provenance(step).module
     if stored and not is_numbered(stored):
         return stored
-    is_of_a_layer = step.role in ("convolution", "matrix product") or program.constant(constant).ndim == 1
+    is_of_a_layer = step.is_product or program.constant(constant).ndim == 1
     if module and is_of_a_layer:
         return f"{module}.{'weight' if program.constant(constant).squeeze().ndim > 1 else 'bias'}"
     return f"a constant of {module or step.name}"

@@ -27,10 +27,12 @@ from bndiag.explain.search.explanation import Explanation, all_corrections
 from bndiag.explain.search.noise import FP32_NOISE, Precisions
 from bndiag.explain.search.swapped_inputs import swapped_inputs
 from bndiag.graph.model import Model
+from bndiag.graph.steps import channels_to_end, channels_to_front
 from bndiag.judge.side_check import SideCheck, WorstBatch, last_before
 from bndiag.measures.drift import wanted_outputs
 from bndiag.options.settings import DEFAULT_TOLERANCES, Settings, rounding_level
 from bndiag.rules.evidence import Difference
+from bndiag.rules.wording import CALLED
 from bndiag.runtimes.grafted import Counterpart
 from bndiag.runtimes.program import Program, is_float
 from bndiag.sides.matching.candidates import Match
@@ -46,8 +48,7 @@ _ROUNDINGS = 16
 
 def _within_wholes(replay: Replay) -> set[str]:
     """The values inside a norm, an activation or an input's scaling. Each of those is compared as a whole."""
-    inner = {step for site in replay.sites.values() for step in site.steps[:-1]}
-    found = {name for step in replay.steps if step.name in inner for name in step.outputs}
+    found = {name for step in replay.steps if step.name in replay.program.inner_steps for name in step.outputs}
     found |= written.inner_values(replay) | preprocessing.inner_values(replay)
     return found.difference(replay.program.outputs.values())
 
@@ -56,8 +57,8 @@ def _orders(rank: int) -> dict[Orientation, tuple[int, ...] | None]:
     """How the axes of their tensor are moved for each way in which it can be laid out."""
     return {
         "same": None,
-        "channels_last": (0, rank - 1, *range(1, rank - 1)),
-        "channels_first": (0, *range(2, rank), 1),
+        "channels_last": channels_to_front(rank),
+        "channels_first": channels_to_end(rank),
     }
 
 
@@ -131,7 +132,7 @@ class Differ:
         frozen = Frozen(replay, theirs.replay, self._contrast, self._worst.variation if self._worst.given else None)
         causes = Naming(trace, marks, self._precisions, drift > self._level, frozen).causes()
         causes.known += [*filter(None, [swapped]), *self._unseen(trace, causes.known)]
-        other = "the reference" if role == "reference" else "the suspect"
+        other = CALLED[role]
         explanations = Faults(trace, marks, other).explanations(causes)
         matches = list(self._matches(trace))
         anchors = {

@@ -111,7 +111,7 @@ class Faults:
         theirs = (
             self._theirs.program.provenance(landmark.aligned.steps[0]).module if landmark and landmark.aligned else None
         )
-        return theirs or self._replay.program.provenance(self._replay.steps[self._replay.order[step]]).module
+        return theirs or self._replay.program.provenance(self._replay.step(step)).module
 
     def _correction(self, weight: NewWeight) -> Correction:
         line = f"load {weight.source.name} again"

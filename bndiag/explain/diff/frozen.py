@@ -111,8 +111,8 @@ def _settings(program: Program, step: Step) -> tuple[object, ...]:
 
     def plain(value: object) -> object:
         if isinstance(value, Reads):
-            is_made = value.value not in program.graph.producers and value.value not in program.inputs
-            tensor = program.constant(value.value) if is_made and not program.stored_as(value.value) else None
+            is_made = program.is_constant(value.value) and not program.stored_as(value.value)
+            tensor = program.constant(value.value) if is_made else None
             return (tuple(tensor.shape), (tensor + 0).abs().sum().item()) if isinstance(tensor, Tensor) else "a tensor"
         if isinstance(value, Sequence) and not isinstance(value, str):
             return tuple(map(plain, value))

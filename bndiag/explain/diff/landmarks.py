@@ -36,13 +36,9 @@ class Weighted:
         return frozenset(step.name for step in self.steps if self.value in step.inputs)
 
 
-def is_constant(replay: Replay, name: str) -> bool:
-    return name not in replay.producers and name not in replay.program.inputs
-
-
 def float_constants(replay: Replay, step: Step) -> Iterator[tuple[str, Tensor]]:
     """Those of more than one number."""
-    constants = ((name, replay.program.constant(name)) for name in step.inputs if is_constant(replay, name))
+    constants = ((name, replay.program.constant(name)) for name in step.inputs if replay.is_constant(name))
     return ((name, value) for name, value in constants if is_float(value) and value.numel() > 1)
 
 
@@ -50,10 +46,10 @@ def weighted_steps(replay: Replay) -> Iterator[Weighted]:
     program, norms = replay.program, {site.steps[0]: site for site in replay.sites.values() if not site.folded}
     for step in (step for step in replay.steps if not step.given):
         if (site := norms.get(step.name)) and site.input in step.inputs:
-            layer, steps = replay.layers[site.layer], tuple(replay.steps[replay.order[name]] for name in site.steps)
+            layer, steps = replay.layers[site.layer], tuple(replay.step(name) for name in site.steps)
             names = frozenset(filter(None, (layer.id, program.provenance(step).module)))
             yield Weighted(steps, site.input, site.output, (layer.norm.kind, layer.channel_count), names, layer=layer)
-        elif step.role in ("convolution", "matrix product") or _WITH_WEIGHTS.fullmatch(step.plain_op):
+        elif step.is_product or _WITH_WEIGHTS.fullmatch(step.plain_op):
             weights = sorted(float_constants(replay, step), key=lambda constant: -constant[1].numel())
             data = [name for name in step.inputs if name in replay.computing or name in program.inputs]
             if weights and data:
@@ -69,7 +65,7 @@ def _after_the_bias(replay: Replay, step: Step) -> str:
     while len(readers := replay.readers.get(end, ())) == 1:
         if (site := sites.get(end)) and replay.layers[site.layer].norm.stores_statistics:
             return site.output
-        if readers[0].plain_op != "add" or not any(is_constant(replay, name) for name in readers[0].inputs):
+        if readers[0].plain_op != "add" or not any(replay.is_constant(name) for name in readers[0].inputs):
             break
         end = readers[0].outputs[0]
     return end

@@ -11,7 +11,7 @@ import torch
 
 from bndiag.exact.replay import Replay
 from bndiag.explain.causes.step import written
-from bndiag.explain.diff.landmarks import float_constants, is_constant
+from bndiag.explain.diff.landmarks import float_constants
 from bndiag.formats.onnx.provenance import default_attributes
 from bndiag.graph.steps import Reads, Step
 from bndiag.records import ShownStep
@@ -72,7 +72,7 @@ class Item:
 
     def spelt(self, value: object) -> str | None:
         if isinstance(value, Reads):
-            value = self.replay.program.constant(value.value) if is_constant(self.replay, value.value) else None
+            value = self.replay.program.constant(value.value) if self.replay.is_constant(value.value) else None
             is_small = isinstance(value, torch.Tensor) and 0 < value.numel() <= _SPELT_OUT
             value = value.squeeze().tolist() if isinstance(value, torch.Tensor) and is_small else None
         if isinstance(value, list | tuple):
@@ -120,7 +120,7 @@ def _items(replay: Replay, steps: Sequence[Step], with_views: bool) -> Iterator[
         wholes[site.steps[-1]] = (
             kind,
             kind.replace("_", " "),
-            tuple(replay.steps[replay.order[name]] for name in site.steps),
+            tuple(replay.step(name) for name in site.steps),
         )
     within = {step.name for _, _, whole in wholes.values() for step in whole}
     for step in steps:
@@ -152,7 +152,7 @@ def common_module(listed: Sequence[Item]) -> str | None:
     """The module that holds the steps. If it has other weights too, a step without any may be a neighbour's."""
     if whole := _holder(listed):
         replay, own = listed[0].replay, {step for item in listed for step in item.steps}
-        others = (step for step in replay.steps if step.role in ("convolution", "matrix product") and step not in own)
+        others = (step for step in replay.steps if step.is_product and step not in own)
         if not any(f"{replay.program.provenance(step).module}.".startswith(f"{whole}.") for step in others):
             return whole
     return _holder([item for item in listed if item.has_weights]) or whole

@@ -17,7 +17,7 @@ from bndiag.explain.diff.constants import NewWeight, TheirConstant, layouts, the
 from bndiag.explain.diff.frozen import Frozen
 from bndiag.explain.diff.landmarks import Landmark, weighted_steps
 from bndiag.explain.diff.tables import read_by_position
-from bndiag.explain.diff.trace import PairedRun, Region, ancestors
+from bndiag.explain.diff.trace import PairedRun, Region
 from bndiag.explain.diff.values import gap
 from bndiag.explain.search import correction_search, variant_search
 from bndiag.explain.search.anchors import Anchor
@@ -141,7 +141,7 @@ class Naming:
             return None
         forced, pending = {}, [end]
         while pending:
-            for step in ancestors(self._replay, pending.pop(), trace.anchors):
+            for step in self._replay.upstream([pending.pop()], trace.anchors, with_sizes=True):
                 for name in (name for name in step.inputs if name in trace.anchors and name in self._replay.computing):
                     is_own = name == region.value or not any(name == other.value for other in trace.regions.values())
                     read = trace.counterparts(THE_OUTPUTS if name == region.value else step.name, name)[0]
@@ -279,7 +279,7 @@ class Naming:
         is_whole = theirs and theirs.steps == graft.steps and [start.value for start in graft.starts] == [graft.value]
         if not (theirs and is_whole and graft.value in replay.computing and replay.order.keys() >= set(readers)):
             return []
-        places = (Place(replay, replay.steps[replay.order[name]], {}) for name in readers)
+        places = (Place(replay, replay.step(name), {}) for name in readers)
         kind, numbers = theirs.activation.kind, theirs.activation.numbers
         return [Explanation.of([activation.inserted(place, graft.value, kind, numbers)], 0.0) for place in places]
 
@@ -345,7 +345,7 @@ class Naming:
         return False
 
     def _biases(self, region: Region, segment: Segment) -> Iterator[Correction]:
-        step = next((step for step in reversed(region.open) if step.role in ("convolution", "matrix product")), None)
+        step = next((step for step in reversed(region.open) if step.is_product), None)
         if step and not has_bias(place := Place(segment.replay, step, segment.values)):
             shape = place.shape(step.outputs[0])
             later_axes = len(shape) - 2 if step.role == "convolution" else 0

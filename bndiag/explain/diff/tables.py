@@ -8,7 +8,7 @@ from torch.nn.functional import normalize
 from bndiag.exact.replay import Replay
 from bndiag.explain.causes.correction import Correction
 from bndiag.explain.diff.constants import weight_name
-from bndiag.explain.diff.landmarks import Landmark, float_constants, is_constant
+from bndiag.explain.diff.landmarks import Landmark, float_constants
 from bndiag.explain.diff.listing import Item, kind_of
 from bndiag.explain.diff.trace import PairedRun
 from bndiag.explain.search.explanation import Explanation
@@ -80,7 +80,7 @@ def _fixed_operand(item: Item) -> tuple[str, Tensor] | None:
     replay = item.replay
     for name in item.steps[0].inputs:
         if name not in replay.computing and name not in replay.program.inputs:
-            value = replay.program.constant(name) if is_constant(replay, name) else replay.actual.get(name)
+            value = replay.program.constant(name) if replay.is_constant(name) else replay.actual.get(name)
             if isinstance(value, Tensor) and is_float(value) and value.ndim > 1:
                 return name, value
     return None

@@ -15,7 +15,7 @@ from bndiag.exact.rounding import WEIGHTED_ROLES
 from bndiag.exact.spilling import evict
 from bndiag.explain.diff.values import Found, TheirValues, gap
 from bndiag.explain.search.noise import FP32_NOISE
-from bndiag.graph.steps import Graph, Step
+from bndiag.graph.steps import Step
 from bndiag.runtimes.grafted import THE_OUTPUTS, Counterpart, Graft, Start
 from bndiag.runtimes.program import Value, is_float, widen
 
@@ -40,16 +40,6 @@ class Region:
     @property
     def value(self) -> str:
         return self.graft.value
-
-
-def ancestors(graph: Graph, value: str, stop_at: Collection[str]) -> list[Step]:
-    """The steps that give a value from those at which they stop, in running order, with all that give them sizes."""
-    found, pending = dict[str, Step](), [value]
-    while pending:
-        if (step := graph.producers.get(pending.pop())) and step.name not in found:
-            found[step.name] = step
-            pending += [name for name in step.inputs if name not in stop_at]
-    return sorted(found.values(), key=lambda step: graph.order[step.name])
 
 
 class PairedRun:
@@ -219,7 +209,8 @@ class PairedRun:
         if (
             own is None
             or own.role == "view"
-            or earlier not in {x for step in ancestors(self.replay, value, self.anchors) for x in step.inputs}
+            or earlier
+            not in {x for step in self.replay.upstream([value], self.anchors, with_sizes=True) for x in step.inputs}
         ):
             return False
         step, equals = theirs.producers.get(name), {anchor.name for anchor in self.anchors[value]}
@@ -254,13 +245,13 @@ class PairedRun:
 
     def _region(self, value: str, result: Counterpart, readers: frozenset[str] | None, is_cut: bool) -> Region:
         other, donor = self.theirs.replay, self.theirs.replay.program
-        theirs = () if result.name in self.starts else ancestors(other, result.name, self.starts)
+        theirs = () if result.name in self.starts else other.upstream([result.name], self.starts, with_sizes=True)
         read = dict.fromkeys([*(name for step in theirs for name in step.inputs), result.name])
         starts = tuple(self.starts[name] for name in read if name in self.starts)
         own = self.read(THE_OUTPUTS, value)
         reshapes = isinstance(own, Tensor) and own.shape != self.theirs.laid_out(result).shape
         graft = Graft(value, result, readers, donor, tuple(theirs), starts, reshapes)
-        steps = ancestors(self.replay, value, self.anchors) if readers is None else []
+        steps = self.replay.upstream([value], self.anchors, with_sizes=True) if readers is None else []
         reads = ((step.name, name) for step in steps for name in step.inputs if name in self.anchors)
         given = {name: self.read(reader, name) for reader, name in reads}
         return Region(graft, tuple(steps), tuple(self.open_steps(value) if steps else ()), given, is_cut)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from bndiag.exact.replay import Replay
+from bndiag.graph.steps import channels_to_end, channels_to_front
 from bndiag.numerics.filled_values import HIGHEST_FILL
 from bndiag.numerics.formats import Array
 from bndiag.runtimes.grafted import Counterpart
@@ -110,7 +111,7 @@ class TheirValues:
         if shape == own or (any_size and theirs.numel() != like.numel() and theirs.ndim == rank):
             yield Counterpart(name, shape)
         elif theirs.numel() == like.numel():
-            moves = [(0, rank - 1, *range(1, rank - 1)), (0, *range(2, rank), 1), (1, 0, *range(2, rank))]
+            moves = [channels_to_front(rank), channels_to_end(rank), (1, 0, *range(2, rank))]
             orders = dict.fromkeys(moves if theirs.ndim == rank > 1 else ())
             moved = (Counterpart(name, shape, order) for order in orders if len(order) == rank)
             yield from (counterpart for counterpart in moved if counterpart.permuted_shape == own)

@@ -9,7 +9,7 @@ from itertools import combinations, islice, product
 from typing import NamedTuple
 
 from bndiag.explain.diff.landmarks import Landmark, Weighted
-from bndiag.explain.diff.trace import PairedRun, ancestors
+from bndiag.explain.diff.trace import PairedRun
 from bndiag.explain.diff.values import Found, gap
 from bndiag.graph.steps import Step, downstream
 from bndiag.runtimes.grafted import THE_OUTPUTS, Counterpart
@@ -190,7 +190,7 @@ class _Trimming:
         trace, replay = self._trace, self._trace.replay
         if cut.value not in replay.computing:
             return []
-        steps = ancestors(replay, cut.value, trace.anchors)
+        steps = replay.upstream([cut.value], trace.anchors, with_sizes=True)
         if not trace.is_sound(cut.value):
             return steps
         readers = {step.name for name in steps[-1].outputs for step in replay.readers.get(name, ())}

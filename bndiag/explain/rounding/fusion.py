@@ -4,7 +4,6 @@ A runtime fuses nothing across a tensor that is an output. So the tensors from s
 place is found by bisection. Where all may be outputs and the drift stays, the steps' own errors tell.
 """
 
-import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
@@ -14,6 +13,7 @@ from bndiag.exact.exact_run import exact_run
 from bndiag.explain.rounding.local_error import local_errors
 from bndiag.graph.steps import Step
 from bndiag.judge.exact_batch import ExactBatch
+from bndiag.numerics.formats import nan_as_inf
 from bndiag.records import Rerun
 from bndiag.rules.evidence import DEPLOYED_MARGIN
 from bndiag.runtimes.program import Value
@@ -120,7 +120,7 @@ class FusionSearch:
         batch = self._batch
         optimized = self._run([name for step in batch.program.steps for name in step.outputs])
         local = local_errors(batch.program, optimized)
-        errors = {step: _size(total.relative_error) for step, total in local.sums.items()}
+        errors = {step: nan_as_inf(total.relative_error) for step, total in local.sums.items()}
         worst = max(errors.values(), default=0)
         named = list(local.non_finite)[:1] or [step for step in errors if errors[step] >= _LIKE_THE_WORST * worst]
 
@@ -134,7 +134,3 @@ class FusionSearch:
             change="kernel", steps=tuple(named), drift_before=alone, drift_after=batch.drift, confirmed=confirmed
         )
         return [found] if named else []
-
-
-def _size(error: float) -> float:
-    return math.inf if math.isnan(error) else error

@@ -90,7 +90,7 @@ class LayerChecks:
         )
 
     def add_run(self, program: Program, actual: Mapping[str, Value]) -> None:
-        layers, values = {layer.id: layer for layer in program.layers}, {**actual, **program.inputs}
+        layers, values = program.layer_by_id, {**actual, **program.inputs}
         sites = [site for site in program.sites if not site.folded and is_float(actual.get(site.output))]
         sites = [site for site in sites if actual[site.output].numel()]
         self._done, self._total = 0, sum(actual[site.output].numel() for site in sites)

@@ -12,7 +12,7 @@ from bndiag.explain.rounding.fusion import FusionSearch
 from bndiag.explain.rounding.scan import RoundingScan
 from bndiag.graph.model import Layer, batch_norms
 from bndiag.judge.exact_batch import ExactBatch
-from bndiag.numerics.formats import FORMATS
+from bndiag.numerics.formats import FORMATS, nan_as_inf
 from bndiag.options.settings import Progress
 from bndiag.records import Drift, Rerun
 from bndiag.rules.evidence import DEPLOYED_MARGIN, FAR_WORSE, Recomputed
@@ -78,7 +78,7 @@ def _in_other_layouts(
         if found and found.input_source == "run" and other in found.layouts:
             error, own = found.layouts[other][1].relative_error, found.residuals.relative_error
             if math.isfinite(own) and not error <= FAR_WORSE * max(own, roundoff):
-                fragile.append((math.inf if math.isnan(error) else error, layer))
+                fragile.append((nan_as_inf(error), layer))
     for _, layer in sorted(fragile, key=lambda pair: -pair[0])[:_MOST_LAYERS]:
         after = _drift_in_layout(batch, target, layer, other)
         yield Rerun(

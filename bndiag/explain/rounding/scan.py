@@ -123,9 +123,9 @@ class RoundingScan:
         if self._known_steps.issuperset(names := {step.name for step in program.steps}):
             return False
         self._known_steps |= names
-        self.part_of |= {step: site.layer for site in program.sites for step in site.steps}
+        self.part_of |= program.part_of
         self._last_steps |= {site.layer: site.steps[-1] for site in program.sites}
-        self._inner |= {step for site in program.sites for step in site.steps[:-1]}
+        self._inner.update(program.inner_steps)
         self._recomputed |= {step for site in program.sites if not site.folded for step in site.steps}
         arithmetic = {site.layer: "folded batch norm" if site.folded else "frozen batch norm" for site in program.sites}
         others = {

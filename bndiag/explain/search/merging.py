@@ -131,7 +131,7 @@ def _elsewhere(correction: Correction, found: Sequence[Explanation], replay: Rep
     """Finds the same mistake in the other steps of this operator that have no correction in its slot yet."""
     if correction.may_be_mispaired or correction.groups is not None:
         return []
-    op = replay.steps[replay.order[correction.rewrites[-1].step]].op
+    op = replay.step(correction.rewrites[-1].step).op
     taken = {known.slot for known in all_corrections(found)}
     places = (Place(replay, step, {}) for step in replay.steps if step.op == op)
     same = (other for other in corrections_at(places) if other.family == correction.family and not other.reshapes)

@@ -33,7 +33,7 @@ def without_the_folded_away(
 def without_the_inner(keys: Sequence[str], replay: Replay) -> list[str]:
     """A written-out norm is judged whole, so the tensors that are named after its inner steps are dropped."""
     sites = (site for site in replay.sites.values() if not replay.layers[site.layer].norm.stores_statistics)
-    steps = [replay.steps[replay.order[name]] for site in sites for name in site.steps[:-1]]
+    steps = [replay.step(name) for site in sites for name in site.steps[:-1]]
     inner = {name for step in steps for name in (step.name, *step.outputs)}
     return [key for key in keys if key not in inner]
 
@@ -68,7 +68,7 @@ def _results(replay: Replay, anchors: Sequence[Anchor]) -> Iterator[tuple[Tensor
         step = replay.producers[value]
         site = replay.sites.get(step.name)
         layer = replay.layers[site.layer] if site and site.folded else None
-        if layer or step.role in ("convolution", "matrix product"):
+        if layer or step.is_product:
             biased = (step.outputs[0] for step in replay.readers.get(value, ()) if step.plain_op == "add" and not layer)
             theirs = (targets[name] for name in (value, *biased) if name in targets)
             y: Tensor = next(theirs, replay.actual[value])

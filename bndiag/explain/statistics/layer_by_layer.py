@@ -66,7 +66,7 @@ class _WaitingBatch:
         for step, site in [(step, site) for step, site in self._calls.items() if site.layer in edits]:
             if step in self._inputs:
                 y = edits[site.layer].apply(self._inputs.pop(step).to(self._device))
-                known[site.output] = replay.program.finished(replay.steps[replay.order[step]], y)
+                known[site.output] = replay.program.finished(replay.step(step), y)
             del self._calls[step]
         outputs = {site.output for site in self._calls.values()}
         readers = {step.name for step in self._pending if not step.given and outputs.intersection(step.inputs)}

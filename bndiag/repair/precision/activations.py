@@ -88,7 +88,7 @@ def check_random_inputs_suit(model: Model, settings: Settings) -> None:
     """Refuses N(0,1) as the judge of a range, where the first batch norm's statistics show other inputs."""
     batch, seen = next(batches(start_model(model, None, replace(settings, precision=None))[0])), dict[str, Moments]()
     add_moments(seen, batch.program, batch.actual, batch.samples)
-    layers = {layer.id: layer for layer in batch.program.layers}
+    layers = batch.program.layer_by_id
     for name in [name for name in seen if not is_untrained(layers[name]) and seen[name].count >= _FEWEST_VALUES][:1]:
         with np.errstate(all="ignore"):
             width, far = spread(layers[name], seen[name]), distance(layers[name], seen[name])

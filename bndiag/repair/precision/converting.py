@@ -122,7 +122,7 @@ class _Nodes:
     def _around(self, step: str) -> list[str]:
         """The steps just before are suspect too, since a divisor or a variance may have lost its digits there."""
         graph = self.samples[0].program.graph
-        operands = graph.steps[graph.order[step]].inputs
+        operands = graph.step(step).inputs
         return [step, *(graph.computing[name].name for name in operands if name in graph.computing)]
 
     def narrow_fractions(self, wide: Collection[str]) -> tuple[float | None, float | None]:

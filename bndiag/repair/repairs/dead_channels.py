@@ -34,10 +34,10 @@ def patches(diagnosed: Diagnosed, draft: Draft) -> Iterator[StepPatch]:
     layers = {layer.producer.name: layer for layer in draft.layers.values() if layer.producer and not layer.missing}
     sites = {site.layer: site for site in diagnosed.first_batch.program.sites}
     results: dict[Product, str] = {}
-    for each in products:
-        layer = layers.get(each.node.name)
-        results[each] = (
-            sites[layer.id].output if layer and not layer.fold and layer.id in sites else each.node.output[0]
+    for product in products:
+        layer = layers.get(product.node.name)
+        results[product] = (
+            sites[layer.id].output if layer and not layer.fold and layer.id in sites else product.node.output[0]
         )
     for product, (least, largest) in _extents(diagnosed, results).items():
         layer, spans, sizes = layers.get(product.node.name), largest - least, product.filter_sizes()

@@ -85,11 +85,11 @@ def _equalize(products: Sequence[Product], activations: Mapping[Group, Array], d
     assert isinstance(editor, OnnxEditor)
     kept = {layer.producer.name: layer for layer in draft.stored_layers() if layer.producer and not layer.site}
     peaks = {}
-    for each in products:
-        if (weight := editor.operand(each.node.name, 1)) is not None and each.weight() is not None:
-            layer = kept.get(each.node.name)
-            peaks[each.node.name] = _Peaks(each, weight, layer.parameters.gain if layer else 1.0)
-            peaks |= {layer.id: peaks[each.node.name]} if layer else {}
+    for product in products:
+        if (weight := editor.operand(product.node.name, 1)) is not None and product.weight() is not None:
+            layer = kept.get(product.node.name)
+            peaks[product.node.name] = _Peaks(product, weight, layer.parameters.gain if layer else 1.0)
+            peaks |= {layer.id: peaks[product.node.name]} if layer else {}
     changeable = {group: found for group, found in activations.items() if _can_change(group, draft, editor)}
     by_name = {product.node.name: product for product in products}
     for group, factors in _factors(changeable, peaks).items():
@@ -132,10 +132,10 @@ def _factors(activations: Mapping[Group, Array], peaks: Mapping[str, _Peaks]) ->
             doublings = np.log2(np.where(live, ours, 1) / np.where(live, theirs, 1)) / 2
             doublings = np.where(live, doublings - np.median(doublings[live]), 0).round()
             total = 2 ** (np.log2(found[group]) + doublings).clip(-_MOST_DOUBLINGS, _MOST_DOUBLINGS)
-            for each in givers:
-                each.scale_given(found[group] / total)
-            for each in takers:
-                each.scale_read(total / found[group])
+            for giver in givers:
+                giver.scale_given(found[group] / total)
+            for taker in takers:
+                taker.scale_read(total / found[group])
             found[group] = total
     return {group: factors for group, factors in found.items() if (factors != 1).any()}
 

@@ -113,7 +113,7 @@ def _in_file(difference: Difference, batch: Batch, draft: Draft) -> None:
 
 def _refolded(scaling: Rewrite, difference: Difference, batch: Batch, draft: Draft) -> bool:
     """Whether the step's own constants could take it up."""
-    edit, step = difference.edits[scaling.step], batch.program.steps[batch.program.graph.order[scaling.step]]
+    edit, step = difference.edits[scaling.step], batch.program.graph.step(scaling.step)
     if not isinstance(edit, AffineEdit) or any(
         rewrite.step == step.name and rewrite.after for rewrite in draft.rewrites
     ):
@@ -133,17 +133,17 @@ def _scalings(difference: Difference, batch: Batch) -> Iterator[Rewrite]:
 def _stored(rewrite: Rewrite, batch: Batch) -> Rewrite:
     """With its constants as arrays, in the type of the value that they meet."""
     program = batch.program
-    values, result = {**program.inputs, **batch.actual}, program.steps[program.graph.order[rewrite.step]].outputs[0]
+    values, result = {**program.inputs, **batch.actual}, program.graph.step(rewrite.step).outputs[0]
 
     def floats(beside: str) -> np.dtype[Any]:
         if not is_float(values.get(beside)):
             raise Unsupported("the type of its result is not known")
         return to_array(values[beside].flatten()[:1]).dtype
 
-    def operand(each: Operand, beside: str) -> Operand:
-        if isinstance(each, Derived):
-            each = to_array(each.function(program.constant(each.name)))
-        return each.astype(floats(beside)) if isinstance(each, np.ndarray) and each.dtype.kind == "f" else each
+    def operand(given: Operand, beside: str) -> Operand:
+        if isinstance(given, Derived):
+            given = to_array(given.function(program.constant(given.name)))
+        return given.astype(floats(beside)) if isinstance(given, np.ndarray) and given.dtype.kind == "f" else given
 
     def chain(nodes: Chain, beside: str) -> Chain:
         dtype = floats(beside) if is_float(values.get(beside)) else None

@@ -60,10 +60,10 @@ def shorten(names: Sequence[str], width: int) -> list[str]:
     cuts = [_fitted(name, width) for name in names]
     for cut in set(cuts):
         # Names that differ only before what was kept end where they part.
-        if len(alike := {name for name, each in zip(names, cuts, strict=True) if each == cut}) > 1:
+        if len(alike := {name for name, other in zip(names, cuts, strict=True) if other == cut}) > 1:
             ending = _shared_ending(alike)
             kept = {name: _fitted(name.removesuffix(ending), width - 2) + ".." for name in alike}
-            cuts = [kept.get(name, each) for name, each in zip(names, cuts, strict=True)]
+            cuts = [kept.get(name, other) for name, other in zip(names, cuts, strict=True)]
     return cuts
 
 
@@ -123,8 +123,8 @@ def print_verdict(console: Console, line: str, style: str) -> None:
             lines[-1] += f" {clause}"
         else:
             lines.append(clause)
-    for each in lines:
-        console.print(text(each, style))
+    for row in lines:
+        console.print(text(row, style))
 
 
 def print_labelled(console: Console, label: str, content: str, style: str = "dim") -> None:

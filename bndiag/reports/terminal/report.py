@@ -87,7 +87,7 @@ def _show_model(console: Console, model: ModelReport, everything: bool, brief: b
         _show_verdict(console, model)
     for label, content in phrases.drift_lines(model, everything):
         print_labelled(console, label, content)
-    _show_run(console, model.run, everything)
+    _show_run(console, model.run, everything, any(side.role == "actual" for side in model.comparisons))
     for label, content in (*phrases.case_lines(model.run), *phrases.statistics_lines(model)):
         print_labelled(console, label, content)
     for comparison in model.comparisons:
@@ -148,11 +148,10 @@ def _show_verdict(console: Console, model: ModelReport) -> None:
     print_verdict(console, f"{name}: {line}", f"bold {colour}")
 
 
-def _show_run(console: Console, run: Run, everything: bool) -> None:
+def _show_run(console: Console, run: Run, everything: bool, has_suspect: bool) -> None:
     if run.backend is None and run.exact_device:
-        print_labelled(
-            console, "ran", f"the model in float64 on {run.exact_device}, to judge the suspect as {run.precision}"
-        )
+        manner = f"float64 on {run.exact_device}, to judge the suspect as {run.precision}"
+        print_labelled(console, "ran", f"the model in {manner if has_suspect else run.precision}")
         print_labelled(console, "inputs", run.inputs or "")
     elif run.backend is None:
         print_labelled(console, "ran", f"nothing; the stored statistics were judged for {run.precision}")

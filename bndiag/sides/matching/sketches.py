@@ -116,10 +116,10 @@ def distances(dumped: Array, computed: Array) -> Array:
             return np.where(np.isfinite(found), np.sqrt(found), np.inf)
         found = np.empty((len(a), len(b)))
         for row, sketch in enumerate(a):
-            each, others = with_small_fills(sketch, b)
-            error = others - each
+            row_values, others = with_small_fills(sketch, b)
+            error = others - row_values
             valid = np.isfinite(error)
-            size = np.linalg.norm(np.where(valid, each, 0), axis=1)
+            size = np.linalg.norm(np.where(valid, row_values, 0), axis=1)
             found[row] = np.linalg.norm(np.where(valid, error, 0), axis=1) / size
     return np.where(np.isfinite(found), found, np.inf)
 

@@ -85,7 +85,7 @@ def _last_parts(segment: Segment) -> Iterator[str]:
             continue
         seen.add(value)
         variables = [name for name in step.inputs if name in segment.values]
-        has_weights = step.name in replay.part_of or step.role in ("convolution", "matrix product")
+        has_weights = step.name in replay.part_of or step.is_product
         if has_weights or (step.plain_op in SCALING_OPS and len(variables) == 1):
             yield replay.part(value)
         if not has_weights:
@@ -121,7 +121,7 @@ def _describe(problem: Problem, part: str, edit: AffineEdit, leftover: float, ta
     if layer is not None and not input_is_known:
         how += "; the bias or scale of the step before it would show in the same way"
     place = Place(segment.replay, step := segment.last_step(part), segment.values)
-    if cause == "shift" and layer is None and step.role in ("convolution", "matrix product") and not has_bias(place):
+    if cause == "shift" and layer is None and step.is_product and not has_bias(place):
         later_axes = len(place.shape(step.outputs[0])) - 2 if step.role == "convolution" else 0
         return Explanation.of([dropped_bias(place, later_axes, shifts.tolist())], leftover)
     rule = "fold-mismatch" if layer is None else "parameter-mismatch"

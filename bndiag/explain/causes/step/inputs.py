@@ -18,6 +18,7 @@ from bndiag.explain.causes.step.preprocessing import (
     range_of,
 )
 from bndiag.graph.nodes import ARRANGING, REORDERING, SCALING, Chain, Rewrite, link
+from bndiag.graph.steps import channels_to_end, channels_to_front
 from bndiag.runtimes.program import is_float
 
 RULE = "input-mismatch"
@@ -149,7 +150,8 @@ class _Input:
             order = list(range(rank))
             order[spatial[-2]], order[spatial[-1]] = spatial[-1], spatial[-2]
             options.append(("swaps height and width", f"x.permute{tuple(order)}", (link("Transpose", perm=order),)))
-        for order in ([0, *range(2, rank), 1], [0, rank - 1, *range(1, rank - 1)]) if rank > 2 else ():
+        for moved in (channels_to_end(rank), channels_to_front(rank)) if rank > 2 else ():
+            order = list(moved)
             stored, back = (-1, *(shape[other] for other in order[1:])), np.argsort(order).tolist()
             how, whole = "reads the same numbers with the channels at the other end", (-1, *shape[1:])
             there = link("Reshape", np.array(stored)), link("Transpose", perm=back)

@@ -134,7 +134,7 @@ def _scales(replay: "Replay", step: Step, value: str) -> bool:
     others = [name for name in step.inputs if name != value]
     if step.plain_op not in ARITHMETIC or step.name in replay.part_of or len(others) != len(step.inputs) - 1:
         return False
-    if any(name in replay.producers or name in replay.program.inputs for name in others):
+    if not all(map(replay.is_constant, others)):
         return False
     is_divisor = step.plain_op == "div" and step.inputs[0] != value
     result: Value = replay.actual.get(step.outputs[0])

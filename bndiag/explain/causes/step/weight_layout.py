@@ -11,6 +11,7 @@ from torch import Tensor
 
 from bndiag.explain.causes.correction import Correction, Place
 from bndiag.graph.nodes import ARRANGING, Derived, Rewrite, link
+from bndiag.graph.steps import channels_to_end, channels_to_front
 from bndiag.runtimes.program import is_float
 
 RULE = "weight-layout"
@@ -222,7 +223,7 @@ def _flatten_orders(place: Place) -> Iterator[Correction]:
     if result.ndim != 2 or sum(size > 1 for size in shape[1:]) < 2 or result.shape[1] != math.prod(shape[1:]):
         return
     rank = len(shape)
-    last, first = (0, *range(2, rank), 1), (0, rank - 1, *range(1, rank - 1))
+    last, first = channels_to_end(rank), channels_to_front(rank)
     orders = {first: "with its last axis first", last: "with axis 1 last, as Keras has the channels"}
     for order, how in reversed(orders.items()):
         rewrite = Rewrite(place.step.name, before={x: (link("Transpose", perm=list(order)),)}, stage=ARRANGING)

@@ -86,8 +86,8 @@ def _starting_at(replay: "Replay", program: Program, source: str) -> Iterator[Wr
 
 
 def _is_number(replay: "Replay", name: str) -> bool:
-    is_constant = name not in replay.producers and name not in replay.program.inputs
-    return is_constant and isinstance(value := replay.program.constant(name), torch.Tensor) and value.numel() == 1
+    value = replay.program.constant(name) if replay.is_constant(name) else None
+    return isinstance(value, torch.Tensor) and value.numel() == 1
 
 
 def _is_closed(replay: "Replay", steps: Sequence[Step]) -> bool:
