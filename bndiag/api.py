@@ -17,8 +17,8 @@ from bndiag.cases.processed import with_processor
 from bndiag.commands.compare import run_compare
 from bndiag.commands.fix import repair
 from bndiag.commands.gate import run_gate
+from bndiag.commands.job_files import writing_reports
 from bndiag.commands.many import for_each
-from bndiag.commands.report_files import writing_reports
 from bndiag.commands.trend import trend_report
 from bndiag.engine import expand, run
 from bndiag.errors import BndiagError
@@ -163,7 +163,7 @@ def recalibrate(module: "Module", inputs: Any, **options: Any) -> "Module":
 
     It is proved as `fix` proves a file, and raises `BndiagError` if it would be worse on held-back samples.
     """
-    from bndiag.repair.live import recalibrated  # imports torch
+    from bndiag.repair.making import recalibrated  # imports torch
 
     return recalibrated(module, read_once(inputs, options.get("labels")), settings_from(options))
 

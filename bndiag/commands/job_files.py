@@ -6,17 +6,23 @@ import os
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, suppress
-from functools import partial
+from functools import partial, wraps
+from inspect import signature
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, TypeVar, cast
 
+from bndiag.cases.feed import paths_in
 from bndiag.errors import BndiagError
 from bndiag.formats import find_models
 from bndiag.formats.dumps.dump import MANIFEST_NAME
 from bndiag.formats.shards import shard_files
 from bndiag.formats.sniff import saved_model_folder, sniff
-from bndiag.reports import is_report
+from bndiag.options.configuration import configured_files
+from bndiag.records import Report
+from bndiag.reports import FORMATS, format_for, is_report
 from bndiag.support.files import atomic_file
+
+Command = TypeVar("Command", bound=Callable[..., Report])
 
 
 class Kind(NamedTuple):
@@ -159,3 +165,27 @@ def companions(path: Path) -> list[Path]:
     if kind == "openvino":
         return [path.with_suffix(".bin")]
     return shard_files(path)
+
+
+def writing_reports(command: Command) -> Command:
+    """Adds the keyword `report=`. Every other path among the arguments is the job's, and no report may replace it."""
+
+    @wraps(command)
+    def with_files(*arguments: Any, report: Any = (), **keywords: Any) -> Report:
+        force = keywords.get("force") if "force" in signature(command).parameters else keywords.pop("force", None)
+        if report and not (paths := paths_in(report)):
+            raise BndiagError("report= takes a file's path, or a list of them")
+        if not report:
+            return command(*arguments, **keywords)
+        config = keywords.get("config")
+        used = [*paths_in([arguments, keywords]), *configured_files(Path(config) if config else None)]
+        files, formats = JobFiles(used, force=bool(force)), {path: FORMATS[format_for(path)] for path in paths}
+        for path in paths:
+            files.claim(path, REPORT)
+        result = command(*arguments, **keywords)
+        for path, render in formats.items():
+            with files.open(path) as file:
+                file.write(render(result).encode())
+        return result
+
+    return cast(Command, with_files)

@@ -2,13 +2,13 @@
 
 import copy
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 
 import torch
 from torch import Tensor
 
 from bndiag.errors import Unsupported
-from bndiag.exact.budget import STEP_OVERHEAD, Budget
 from bndiag.exact.edits import AffineEdit, Edits, LayerEdit
 from bndiag.exact.exact_run import Visitor, exact_run, operands
 from bndiag.graph.nodes import Rewrite
@@ -20,12 +20,46 @@ from bndiag.runtimes.program import Program, Value, is_float, widen
 from bndiag.runtimes.rewritten import RewrittenProgram
 from bndiag.support.memory import release_memory
 
+STEP_OVERHEAD = 20_000
+"""Calling a step takes about as long as computing so many elements."""
 _WITH_GRADIENTS = 4
 """Backward passes follow such a run, and make it count so many times."""
 _STEPS_BETWEEN_RELEASES = 256
 """A first run fills caches with small objects. They land between its tensors, and keep the heap from being reused."""
 Observer = Callable[[str, Tensor], None]
 """Sees each float value as its step computed it, before another is forced in."""
+
+
+class _Spent(BaseException):
+    """It passes the searches, which take any `Exception` for a guess that does not run."""
+
+
+class Budget:
+    """The work that a search may do, in elements computed. Unlike time, that is the same on every machine.
+
+    `left` is unlimited until it is set. `has_run_out` says that some search was stopped.
+    """
+
+    def __init__(self) -> None:
+        self.left, self.has_run_out = math.inf, False
+        self._floor: float | None = None
+
+    def spend(self, work: float) -> None:
+        if self._floor is not None:
+            self.left -= work
+            if self.left < self._floor:
+                self.has_run_out = True
+                raise _Spent
+
+    @contextmanager
+    def limited(self, share: float, least: float) -> Iterator[None]:
+        """The block ends early once it has spent this `share` of what is left, and the `least` that it always gets."""
+        self._floor = self.left - max(share * self.left, least) if self.left < math.inf else None
+        try:
+            with suppress(_Spent):
+                yield
+        finally:
+            self._floor = None
 
 
 class Replay(Graph):

@@ -29,9 +29,8 @@ from bndiag.records import Comparison, Pair, Skipped
 from bndiag.rules.evidence import Difference
 from bndiag.runtimes.original import OriginalProgram
 from bndiag.runtimes.program import is_float
-from bndiag.sides.model import IdenticalSide, ModelSide
+from bndiag.sides.model import IdenticalSide, ModelSide, exported_part
 from bndiag.sides.original import OriginalSide
-from bndiag.sides.parts import exported_part
 from bndiag.sides.readers import read_side
 from bndiag.sides.side import Role, Side
 from bndiag.support.memory import release_memory

@@ -8,12 +8,12 @@ from itertools import filterfalse
 from bndiag.cases.fitting import is_output_name, output_number, plain_name
 from bndiag.formats.pytorch.module import to_tensor
 from bndiag.graph.steps import Step
-from bndiag.judge.ambiguity import open_questions
 from bndiag.judge.last_steps import Ending, find_ending, tail
 from bndiag.judge.pairing import (
     OutputPair,
     Theirs,
     is_ground_truth,
+    open_questions,
     pair_outputs,
     repeats,
 )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Generic, TypeVar
 
 import numpy as np
 import torch
@@ -12,20 +13,49 @@ from bndiag.cases.batches import Batch
 from bndiag.measures.accuracy import Answers, score
 from bndiag.measures.criteria import Criteria
 from bndiag.measures.drift import LOGITS, WHOLE
-from bndiag.measures.error_sums import dot, peak, worst
+from bndiag.measures.error_sums import ErrorSum, dot, peak, worst
 from bndiag.measures.information import Form, Information
 from bndiag.measures.metric import Metric
 from bndiag.measures.padding import Padding
 from bndiag.measures.predictions import Tally, are_probabilities, kind_of_scores, scores_axis
-from bndiag.measures.run_sums import RunSums
 from bndiag.numerics.filled_values import masked_entries
-from bndiag.numerics.formats import Array
+from bndiag.numerics.formats import Array, nan_as_inf
 from bndiag.records import Drift, Measure, OutputDrift, Score
 
+Key = TypeVar("Key")
 _NEARLY_ZERO = 1e-3
 """Of a metric's floor. Below it, a direction means nothing."""
 _OF_PREDICTIONS = ("clear-predictions", "predictions", "total-variation", "variation")
 """These measures stand in for the accuracy, so they give way where it is proved to hold."""
+
+
+class RunSums(Generic[Key]):
+    """Errors added up over batches. `runs` holds them by run and then by key, and each key has one of the `metrics`."""
+
+    def __init__(self, batches: Iterable["RunSums[Key]"] = ()) -> None:
+        self.runs: dict[str, dict[Key, ErrorSum]] = {}
+        self.metrics: dict[Key, Metric] = {}
+        for batch in batches:
+            self.merge(batch)
+
+    def add(self, run: str, key: Key, metric: Metric, total: ErrorSum) -> None:
+        self.metrics[key] = metric
+        self.runs.setdefault(run, {})[key] = self.get(run, key) + total
+
+    def merge(self, other: "RunSums[Key]") -> None:
+        for run, totals in other.runs.items():
+            for key, total in totals.items():
+                self.add(run, key, other.metrics[key], total)
+
+    def get(self, run: str, key: Key) -> ErrorSum:
+        return self.runs.get(run, {}).get(key, ErrorSum())
+
+    def drifts(self, run: str) -> dict[Key, float]:
+        return {key: self.metrics[key].drift(total) for key, total in self.runs.get(run, {}).items()}
+
+    def worst_drift(self, *runs: str) -> float:
+        """The largest drift in these runs, or in all. NaN counts as infinite."""
+        return nan_as_inf(worst(0.0, *(drift for run in runs or self.runs for drift in self.drifts(run).values())))
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,20 @@
 """Choosing the kind of copy that a request calls for, and making it."""
 
+import copy
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+import torch
+
 from bndiag.engine import load, runs_quantized
 from bndiag.errors import BndiagError
+from bndiag.formats import load_model
 from bndiag.graph.model import Model
 from bndiag.job import Inputs, ModelSource
 from bndiag.options.settings import INT8, Settings
 from bndiag.repair.patching import patched
-from bndiag.repair.repairs import REPAIRS
+from bndiag.repair.repairs import REPAIRS, recalibration
 from bndiag.repair.request import Copy, Request
 from bndiag.support.wording import suggestion
 
@@ -55,3 +60,23 @@ def _copy(model: Model, inputs: Inputs, request: Request, settings: Settings, fi
         )
     for_int8 = settings.precision == INT8
     return patched(model, inputs, request, replace(settings, precision=settings.float_precision), file, for_int8)
+
+
+def recalibrated(module: torch.nn.Module, inputs: Inputs, settings: Settings) -> torch.nn.Module:
+    """A live module goes by way of its checkpoint, for a file's proof. The copy is on its device, and in eval mode."""
+    if not isinstance(module, torch.nn.Module):
+        raise BndiagError("recalibrate takes a torch.nn.Module; for a file, use fix with recalibrate=True")
+    if not any(layer.norm.stores_statistics for layer in load_model(module, settings).layers):
+        raise BndiagError(f"{type(module).__name__} stores no running statistics, so there is nothing to recalibrate")
+    settings = replace(settings, factory=lambda: copy.deepcopy(module).cpu())
+    with tempfile.TemporaryDirectory(prefix="bndiag-") as folder:
+        before, after = Path(folder, type(module).__name__), Path(folder, "recalibrated.pt")
+        torch.save(module.state_dict(), before)
+        request = Request(after, recalibrate=True, only=recalibration.KIND)
+        try:
+            make_copy(before, inputs, request, settings, after)
+        except BndiagError as error:
+            raise BndiagError(str(error).replace(str(before), before.name)) from error
+        result = copy.deepcopy(module).eval()
+        result.load_state_dict(torch.load(after, map_location="cpu", weights_only=True))
+    return result

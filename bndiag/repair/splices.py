@@ -14,7 +14,7 @@ from bndiag.errors import Unsupported
 from bndiag.formats.onnx import pieces, rewriting
 from bndiag.formats.onnx.building import Builder
 from bndiag.formats.onnx.file import OnnxSource
-from bndiag.formats.onnx.splicing import Splice
+from bndiag.formats.onnx.pieces import Splice
 from bndiag.formats.pytorch.weights import to_array
 from bndiag.graph.model import Model
 from bndiag.graph.nodes import Operand

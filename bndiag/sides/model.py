@@ -20,7 +20,7 @@ from bndiag.formats import is_model_file, load_model
 from bndiag.formats.dumps.dump import Dump
 from bndiag.formats.hugging_face.pretrained import Pretrained
 from bndiag.formats.originals.original import NotRunnable
-from bndiag.formats.pytorch.module import VARIADIC, forward_signature
+from bndiag.formats.pytorch.module import VARIADIC, forward_signature, load_module
 from bndiag.formats.pytorch.weights import is_averaged, is_module, to_array
 from bndiag.graph.model import InputSpec, Model
 from bndiag.job import Inputs, ModelSource, SideSource
@@ -29,7 +29,6 @@ from bndiag.options.settings import Settings
 from bndiag.records import Skipped
 from bndiag.runtimes.program import Program, Runner, Value, arrays_of, cast_floats
 from bndiag.runtimes.targets import close_runner
-from bndiag.sides.parts import exported_part
 from bndiag.sides.side import Role, Side, Tensors, joined
 from bndiag.support.wording import some
 
@@ -268,3 +267,27 @@ class IdenticalSide(Side):
         with suppress(CannotRun):  # The verdict says so for the model.
             runs.append(batch.program.deployed(list(outputs.values())))
         return Tensors(arrays_of(outputs, runs), any_layout=False, outputs=list(outputs), runs=[])
+
+
+def exported_part(model: Model, export: Model, settings: Settings) -> Model:
+    """The part of a module that an ONNX file was exported from, where the whole keeps its state to itself.
+
+    It is the first child that takes as many tensors as the export and shares a name with it, or else the model itself.
+    A scalar that the export only compares with a number, such as a sample rate, chooses among such parts.
+    """
+    if (model.framework, export.framework) != ("pytorch", "onnx") or model.source is None or model.is_pretrained:
+        return model
+    tensors = [spec for spec in export.inputs if spec.usual is None]
+    scalars = {spec.name: spec.usual for spec in export.inputs if spec.usual is not None}
+    parameters = forward_signature(model.source).parameters
+    is_open = any(parameter.kind in VARIADIC for parameter in parameters.values())
+    if is_open or len(parameters.keys() - scalars.keys()) >= len(tensors):
+        return model
+    for path, child in model.source.named_children():
+        names = list(forward_signature(child).parameters) if hasattr(child, "forward") else []
+        if len(names) == len(tensors) and any(spec.name in names and spec.name not in parameters for spec in tensors):
+            specs = tuple(replace(spec, name=name, guessed=True) for name, spec in zip(names, tensors, strict=True))
+            note = f"{model.path} does not take the inputs of {export.path}, so its part {path} runs"
+            part = load_module(child, settings, model.path)
+            return replace(part, inputs=specs, optional_inputs=(), assumptions=(note,), stands_for=scalars)
+    return model

@@ -12,8 +12,7 @@ from typer import Option
 
 from bndiag.errors import BndiagError
 from bndiag.options.configuration import configured_files, shapes_from
-from bndiag.options.option import Group
-from bndiag.options.settings import OPTIONS
+from bndiag.options.settings import OPTIONS, Group
 from bndiag.support.wording import spell_shape
 
 if TYPE_CHECKING:

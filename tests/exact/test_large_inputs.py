@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bndiag.cases import footprint
+from bndiag.cases import starting
 from bndiag.exact import spilling
 from bndiag.runtimes import float64_convolution
 from bndiag.support import memory
@@ -22,8 +22,8 @@ def copies(monkeypatch):
 
     def start():
         sizes, copied = [], spilling._Store.copy
-        monkeypatch.setattr(footprint, "MOST_IN_ONE", 0)
-        monkeypatch.setattr(footprint, "_has_room_to_spill", lambda _: True)
+        monkeypatch.setattr(starting, "MOST_IN_ONE", 0)
+        monkeypatch.setattr(starting, "_has_room_to_spill", lambda _: True)
         monkeypatch.setattr(spilling, "_LEAST_BYTES", 1)
         monkeypatch.setattr(spilling, "_FILE_BYTES", 2**14)
         monkeypatch.setattr(spilling._Store, "copy", lambda *each: sizes.append(each[1].nbytes()) or copied(*each))
@@ -86,8 +86,8 @@ def test_bands_give_torchs_values_and_gradients(rank, data, biased, groups, band
 def test_a_run_that_cannot_fit_is_refused_with_its_estimate(tmp_path, monkeypatch, cli, samples, advice):
     """Ten steps each give 4x1024x1024 floats in all, which is 160 MB."""
     path = chain(shape=("n", 4, "height", "width")).save(tmp_path)
-    monkeypatch.setattr(footprint, "available_memory", lambda: int(0.3 * 1.3 * 160 * 2**20))
-    monkeypatch.setattr(footprint, "_has_room_to_spill", lambda _: True)
+    monkeypatch.setattr(starting, "available_memory", lambda: int(0.3 * 1.3 * 160 * 2**20))
+    monkeypatch.setattr(starting, "_has_room_to_spill", lambda _: True)
     if samples == 1:
         arguments = "--shape", "1x4x1024x1024"
     else:

@@ -12,8 +12,7 @@ from torch import Tensor
 from bndiag.errors import Unsupported
 from bndiag.explain.quantization.trials import Metrics, Sample, TermSums
 from bndiag.explain.quantization.twin import LocalError, Twin
-from bndiag.explain.rounding.attribution import NOT_FINITE, Shares, contributions_at, weighted_error
-from bndiag.explain.rounding.blame import Nudge, Probes, integrate
+from bndiag.explain.rounding.blame import NOT_FINITE, Nudge, Probes, Shares, contributions_at, integrate, weighted_error
 from bndiag.formats.onnx.quantized.inventory import Quantized
 from bndiag.measures.error_sums import ErrorSum, dot
 from bndiag.measures.metric import LOGIT_FLOOR, Metric

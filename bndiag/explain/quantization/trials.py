@@ -18,9 +18,8 @@ from bndiag.measures.criteria import Criteria
 from bndiag.measures.drift import Term
 from bndiag.measures.error_sums import ErrorSum
 from bndiag.measures.metric import Metric
-from bndiag.measures.output_sums import OutputSums, Rows, drift_of
+from bndiag.measures.output_sums import OutputSums, Rows, RunSums, drift_of
 from bndiag.measures.padding import Padding
-from bndiag.measures.run_sums import RunSums
 from bndiag.records import Drift
 from bndiag.runtimes.onnx.program import graph_steps
 from bndiag.runtimes.program import Target, Value

@@ -3,18 +3,21 @@
 Add t * d after each step of the exact run, where d is the step's local error. At t = 0 that is the
 exact run and at t = 1 the actual one. So the output error e is the integral over t of the
 outputs' derivative, which one backward pass splits into a term per step. A step's share is its
-term's component along e, and the shares sum to 1 as far as the integral is right.
+term's component along e, and the shares sum to 1 as far as the integral is right. Each term of the outputs' error
+is weighted so that it counts by its drift, and the contributions of all batches add up.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 from bndiag.exact.spilling import evict
+from bndiag.measures.drift import Term
 from bndiag.measures.error_sums import dot
 from bndiag.runtimes.program import Value
 
@@ -24,6 +27,9 @@ _CLOSE, _ACCEPTABLE = 0.015, 0.05
 """How near to 1 the shares must sum: with one point, which can be right by luck, and with more."""
 
 Charged = TypeVar("Charged")
+NOT_FINITE = "the outputs hold NaN or Inf"
+Weights = dict[tuple[str, str], float]
+"""The factor on each term's squared error, by `Term.key`."""
 
 
 @dataclass(frozen=True)
@@ -110,3 +116,44 @@ def _estimates(
                 for step, contribution in at((index + 0.5) / parts).items():
                     sums[step] += contribution
         yield parts, {step: value / parts for step, value in sums.items()}
+
+
+@dataclass
+class Shares(Generic[Charged]):
+    """The weighted squared error `total` of some batches, and the contributions to it."""
+
+    total: float = 0.0
+    contributions: dict[Charged, float] = field(default_factory=lambda: defaultdict(float))
+
+    def add(self, contributions: Iterable[tuple[Charged, float]], total: float) -> None:
+        self.total += total
+        for charged, contribution in contributions:
+            self.contributions[charged] += contribution
+
+    def share(self, charged: Charged) -> float:
+        return self.contributions.get(charged, 0.0) / self.total if self.total else 0.0
+
+
+def weighted_error(
+    errors: Iterable[tuple[Term, Tensor]], weights: Weights, outputs: Mapping[str, Value]
+) -> tuple[dict[str, Tensor], float]:
+    """Returns the direction in which each of the `outputs` errs, and the weighted squared error of all terms."""
+    directions, total = dict[str, Tensor](), 0.0
+    for term, error in errors:
+        direction = directions.setdefault(term.value, torch.zeros_like(outputs[term.value]))
+        direction[term.metric.index] += weights[term.key] * error
+        total += weights[term.key] * dot(error, error).item()
+    return directions, total
+
+
+def contributions_at(
+    run: Callable[[Probes[Charged]], Mapping[str, Value]],
+    directions: Mapping[str, Tensor],
+    t: float,
+    guarded: bool = False,
+) -> dict[Charged, float]:
+    """Runs forward and backward at one point of the path. A pass that gives NaN or Inf is repeated with guards."""
+    probes = Probes[Charged](t, guarded)
+    with torch.enable_grad():
+        found = probes.contributions(run(probes), directions)
+    return found if guarded or math.isfinite(sum(found.values())) else contributions_at(run, directions, t, True)

@@ -10,8 +10,7 @@ import torch
 from bndiag.cases.batches import batches
 from bndiag.cases.candidates import candidate_feeds
 from bndiag.cases.feed import Feed
-from bndiag.cases.footprint import is_worth_spilling
-from bndiag.cases.starting import Started, failure_to_run, start
+from bndiag.cases.starting import Started, failure_to_run, is_worth_spilling, start
 from bndiag.errors import BndiagError, CannotLoad, CannotRun, Unsupported
 from bndiag.exact.spilling import spill, spilling
 from bndiag.explain.rounding.error_paths import downstream_paths

@@ -9,7 +9,7 @@ import torch
 
 from bndiag.cases.batches import Batch
 from bndiag.errors import Unsupported, summarize
-from bndiag.explain.rounding.attribution import NOT_FINITE, Shares, Weights
+from bndiag.explain.rounding.blame import NOT_FINITE, Shares, Weights
 from bndiag.explain.rounding.layer_checks import LayerChecks
 from bndiag.explain.rounding.local_error import peaks_of
 from bndiag.explain.rounding.trace import Trace

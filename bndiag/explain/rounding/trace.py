@@ -11,8 +11,7 @@ from torch import Tensor
 
 from bndiag.exact.exact_run import Visitor, exact_results, exact_run
 from bndiag.exact.spilling import spilling_what_autograd_saves
-from bndiag.explain.rounding.attribution import Weights, contributions_at, weighted_error
-from bndiag.explain.rounding.blame import Nudge, Probes, integrate
+from bndiag.explain.rounding.blame import Nudge, Probes, Weights, contributions_at, integrate, weighted_error
 from bndiag.explain.rounding.local_error import local_errors
 from bndiag.graph.steps import Step
 from bndiag.judge.exact_batch import run_exactly

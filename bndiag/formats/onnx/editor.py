@@ -20,8 +20,8 @@ from bndiag.formats.onnx.external_data import save
 from bndiag.formats.onnx.file import OnnxSource, inline_functions
 from bndiag.formats.onnx.graphs import all_graphs, all_nodes, attributes, is_op
 from bndiag.formats.onnx.norms import NORM_OPERATORS
+from bndiag.formats.onnx.pieces import Splice, apply_splices
 from bndiag.formats.onnx.products import Arithmetic, refolded
-from bndiag.formats.onnx.splicing import Splice, apply_splices
 from bndiag.graph.model import Layer, Model
 from bndiag.graph.nodes import Rewrite, by_step
 from bndiag.numerics.batch_norm import PARAMETER_NAMES

@@ -9,7 +9,7 @@ import torch
 from bndiag.cases.batches import Batch, batches, in_small_batches, start_in_small_batches, start_model
 from bndiag.errors import BndiagError, CannotRun, Unsupported
 from bndiag.explain.quantization.trials import engine_for
-from bndiag.explain.rounding.attribution import Shares
+from bndiag.explain.rounding.blame import Shares
 from bndiag.explain.rounding.trace import Trace
 from bndiag.formats.onnx.constants import Scope
 from bndiag.formats.onnx.file import model_of

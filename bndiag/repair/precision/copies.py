@@ -1,37 +1,43 @@
 """Writing a model in mixed precision, and proving it against the float one."""
 
 import math
+import statistics
 import tempfile
+import time
 from collections import defaultdict
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import onnx
+from torch import Tensor
 
 from bndiag.engine import run
 from bndiag.errors import BndiagError, CannotRun
 from bndiag.explain.quantization.examination import follow
 from bndiag.explain.quantization.scan import QuantizationScan
+from bndiag.explain.quantization.trials import engine_for
 from bndiag.formats import is_model_file, load_model
+from bndiag.formats.onnx.file import OnnxSource
 from bndiag.formats.onnx.graphs import is_op
 from bndiag.formats.onnx.quantized.restoring import with_unsigned_weights
 from bndiag.graph.model import Model, batch_norms
 from bndiag.job import Inputs, Job, SideSource
 from bndiag.numerics.formats import BF16, FORMATS, FP16, FP32
 from bndiag.options.settings import DEFAULT_TOLERANCES, INT8, Settings
-from bndiag.records import Change, ModelReport, Repair
+from bndiag.records import Change, Cost, ModelReport, Repair
 from bndiag.repair.file_check import check_file
 from bndiag.repair.patching import NothingToRepair, nothing_proved, patched
 from bndiag.repair.precision import converting, dequantizing
 from bndiag.repair.precision.activations import check_random_inputs_suit
-from bndiag.repair.precision.costs import cost_of
 from bndiag.repair.precision.requantizing import CURES
 from bndiag.repair.precision.selection import Plan
 from bndiag.repair.repairs import centring, flushing, rescaling
 from bndiag.repair.request import RANGE_ON_REAL_INPUTS, Copy, Disproved, Proof, Request
 from bndiag.repair.unseen import real_inputs
+from bndiag.runtimes.program import Target
 from bndiag.sides.readers import read_side
 
 _SAME_NODES = 0.9
@@ -44,6 +50,7 @@ _HELPS = 0.9
 """A cure is kept if it leaves at most this part of the drift."""
 _KEEP_THE_FUNCTION = (centring.KIND, rescaling.KIND, *flushing.KINDS)
 _REPAIRED = "the repaired float32 model"
+_FEWEST_RUNS, _MOST_RUNS, _SECONDS = 3, 25, 1.0
 
 
 def dequantized(model: Model, inputs: Inputs, request: Request, settings: Settings, file: Path) -> Copy:
@@ -249,3 +256,19 @@ def _proved(
     left = [skipped for skipped in repaired.report.skipped if skipped.kind == "repair"] if repaired else []
     comparisons = () if against else report.comparisons
     return Copy(files, replace(report, drift=drift, comparisons=comparisons, skipped=(*report.skipped, *left)), record)
+
+
+def cost_of(source: OnnxSource, target: Target, inputs: Mapping[str, Tensor]) -> Cost:
+    """The latency is the median of some runs as deployed, after one that loads the model. Raises `CannotRun`."""
+    engine, outputs, seconds = (
+        engine_for(source, target),
+        [value.name for value in source.proto.graph.output],
+        list[float](),
+    )
+    engine.run(inputs, outputs, {}, optimize=True)
+    while len(seconds) < _FEWEST_RUNS or (len(seconds) < _MOST_RUNS and sum(seconds) < _SECONDS):
+        start = time.perf_counter()
+        engine.run(inputs, outputs, {}, optimize=True)
+        seconds.append(time.perf_counter() - start)
+    size = sum(path.stat().st_size for path in {source.path, *source.data_files()})
+    return Cost(bytes=size, latency=statistics.median(seconds))
