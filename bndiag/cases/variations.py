@@ -7,7 +7,7 @@ masks, lengths and positions are made to fit.
 import copy
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 
 import numpy as np
@@ -32,6 +32,8 @@ _OTHER_SCALE: Sequence[Callable[[int], int]] = (
     lambda size: 2 * size,
 )
 """Each has substitutes for a model that refuses it."""
+_LONG, _MOST_POSITIONS = (256, 128, 64), 2048
+"""A short prompt reaches neither the end of an attention window nor the later rows of a table of positions."""
 _LOUDER, _SOFTER = 2.0, 0.5
 """Other values tell apart what agrees on the given ones: ReLU and ReLU6, or a maximum and a constant."""
 _MULTIPLE = re.compile(r"(\d+) ?\* ?\w+")
@@ -45,6 +47,8 @@ class Variation:
     is_resized: bool = False
     is_rebatched: bool = False
     change: str = ""
+    is_long: bool = False
+    """A model may be made for shorter sequences than its original, so it may refuse these."""
 
     @property
     def label(self) -> str:
@@ -71,7 +75,10 @@ class Variation:
 
 
 class Variations:
-    """Of the inputs of the `given` program. A quantised model's ranges hold only for values that are `as_loud`."""
+    """Of the inputs of the `given` program.
+
+    A quantised model's ranges hold only for inputs `as_loud`, and about as long.
+    """
 
     def __init__(self, given: Program, specs: Sequence[InputSpec], as_loud: bool = False) -> None:
         self._names = [name.lower() for name in given.named_inputs]
@@ -104,6 +111,17 @@ class Variations:
             yield from (
                 self.resized(*change) for change in ((_OTHER_PARITY, -1.0), (_OTHER_SCALE, _SOFTER)) if self._sizes
             )
+            yield from () if self._as_loud else [self._long()]
+
+    def _long(self) -> Iterator[Variation]:
+        """Only of a sequence, which has one open length. Tokens are one however few they are."""
+        first = self._arrays[0]
+        lengths = [first.shape[axis] for axis in self._axes[0] if axis or not self._samples]
+        is_short_text = lengths and not is_float(first) and lengths[0] > 1
+        sizes = (self._sizes or (lengths if is_short_text else [])) if len(lengths) == 1 else []
+        rows = 1 if self._samples or first.ndim < 2 or 0 in self._axes[0] else len(first)
+        for long in (long for long in _LONG if sizes and 2 * max(sizes) <= long <= _MOST_POSITIONS // rows):
+            yield replace(self._made(self._samples and 1, dict.fromkeys(sizes, long), 1.0), is_long=True)
 
     def rebatched(self) -> list[Variation]:
         """A smaller and a larger batch, where there are such."""
@@ -161,6 +179,8 @@ class Variations:
         is_rebatched = count not in (None, self._samples)
         is_resized = any(old != new for old, new in sizes.items())
         change = "padded" if is_padded else "" if is_resized or is_rebatched else "other values"
+        if gain == _LOUDER and data is not None and not self._as_loud:
+            change = "doubled values" + ", padded" * is_padded
         return Variation(found, is_resized, is_rebatched, change)
 
     def _with_lengths(self, name: str, x: Array, arrays: Sequence[Array], sizes: Mapping[int, int]) -> Array:

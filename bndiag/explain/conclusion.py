@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from bndiag.explain.outcome import Outcome
+from bndiag.explain.weights.pairing import pair_layers
+from bndiag.graph.model import SAME_EPSILON, Layer
 from bndiag.measures.output_sums import with_outputs
 from bndiag.options.settings import DEFAULT_TOLERANCES, INT8, rounding_level
 from bndiag.records import SEVERITIES, Drift, Finding, ModelReport, StepResult
@@ -39,7 +41,7 @@ def conclude(path: str, scanned: Evidence, outcomes: Sequence[Outcome], detailed
     ]
     causes.sort(key=lambda finding: SEVERITIES.index(finding.severity))
     findings = [
-        _beside(finding, causes, outcomes)
+        beside(finding, causes, outcomes, measured.layers)
         for finding in apply_rules(replace(evidence if runtime_at_fault else scanned, earlier=causes))
         if not _is_stated(finding, outcomes) and (runtime_at_fault or finding.rule not in _ABOUT_THE_DRIFT)
     ]
@@ -88,16 +90,17 @@ def _is_stated(finding: Finding, outcomes: Sequence[Outcome]) -> bool:
     return stated.issuperset(finding.steps or [finding.layer])
 
 
-def _beside(finding: Finding, causes: Sequence[Finding], outcomes: Sequence[Outcome]) -> Finding:
+def beside(
+    finding: Finding, causes: Sequence[Finding], outcomes: Sequence[Outcome], layers: Sequence[Layer]
+) -> Finding:
     """Lowers a finding of the scan to a note if the comparison has confirmed a cause in the same layer."""
     if finding.rule == "no-batch-norm":  # With another side to check it against, a folded model is no surprise.
         return replace(finding, severity="note")
     confirmed = {cause.rule for cause in causes if cause.severity == "error"}
     if finding.rule == "stale-statistics" and confirmed & _CHANGE_WHAT_NORMS_SEE:
         return replace(finding, severity="note")
-    left = outcomes[0].corrected_drift
-    is_explained = outcomes[0].verdict.role == "reference" and left is not None and left <= rounding_level("fp32")
-    if (finding.rule, finding.severity) == ("epsilon-mismatch", "warning") and is_explained:
+    is_odd = (finding.rule, finding.severity) == ("epsilon-mismatch", "warning")
+    if is_odd and any(_has_its_epsilon(outcomes[0], layer) for layer in layers if layer.id == finding.layer):
         return replace(finding, severity="note")  # It is unlike the other layers', but the reference's is so too.
     for outcome in outcomes:
         corrected = outcome.corrected_drift is None or math.isfinite(outcome.corrected_drift)
@@ -107,6 +110,14 @@ def _beside(finding: Finding, causes: Sequence[Finding], outcomes: Sequence[Outc
             if finding.severity == "error" and finding.layer in difference.edits and corrected:
                 return replace(finding, severity="note")
     return finding
+
+
+def _has_its_epsilon(outcome: Outcome, layer: Layer) -> bool:
+    """Whether a reference shows that: by outputs that agree to float32's rounding, or by a layer that is the same."""
+    left, other = outcome.corrected_drift, outcome.correspondence and outcome.correspondence.reference.model
+    pairs = pair_layers([layer], [own for own in other.layers if own.has_epsilon], {}) if other else []
+    is_stated = any(math.isclose(pair.other.epsilon, layer.epsilon, rel_tol=SAME_EPSILON) for pair in pairs)
+    return outcome.verdict.role == "reference" and (is_stated or (left is not None and left <= rounding_level("fp32")))
 
 
 def _last_resort(main: Outcome, evidence: Evidence) -> list[Finding]:

@@ -8,24 +8,19 @@ from bndiag.explain.search.noise import NARROW_FORMATS, Precisions
 from bndiag.explain.weights.differences import explain_departures, explain_pairs
 from bndiag.explain.weights.pairing import pair_layers, weights_format
 from bndiag.graph.model import Layer, Model
-from bndiag.measures.metric import distance
-from bndiag.numerics.formats import FORMATS, FP32, FloatFormat, is_float
+from bndiag.numerics.formats import FORMATS, FP32, FloatFormat
 from bndiag.options.settings import Settings
 from bndiag.sides.original import OriginalSide
 from bndiag.sides.side import Side, Tensors
 
 
 class Knowledge:
-    """`own_drift` is the side's drift from its exact run."""
-
     def __init__(self, side: Side, tensors: Tensors, model: Model, settings: Settings) -> None:
         self._model, self.is_saved = model, side.is_saved
         self.precisions = _precisions(side, model, settings)
-        exact, programs = tensors.exact, [run.program for run in tensors.runs or ()]
+        programs = [run.program for run in tensors.runs or ()]
         self._layers = programs[0].layers if programs else side.model.layers if side.model else None
         self.is_fake_quantized = any(program.fake_quantized for program in programs)
-        pairs = ((output, exact.arrays.get(key)) for key, output in tensors.arrays.items() if is_float(output))
-        self.own_drift = max((distance(a, b) for a, b in pairs if b is not None and a.shape == b.shape), default=0.0)
 
     def known_differences(self, layers: Sequence[Layer]) -> list[Explanation]:
         """The differences that the parameters of the model's `layers` show without a search.

@@ -22,7 +22,7 @@ from bndiag.judge.side_check import SideCheck, WorstBatch
 from bndiag.judge.verdict import Verdict
 from bndiag.measures.error_sums import worst
 from bndiag.measures.metric import distance
-from bndiag.numerics.formats import Array, is_float
+from bndiag.numerics.formats import FP32, Array, is_float
 from bndiag.records import Case, Drift
 from bndiag.rules.evidence import Difference
 from bndiag.runtimes.program import Runner, arrays_of
@@ -80,7 +80,7 @@ class OtherCases:
         try:
             own = self._runner.outputs_for(variation.for_runner(self._given.batch.program))
         except CannotRun as error:
-            return _Trial(variation, None, theirs, str(error), for_them)
+            return None if variation.is_long else _Trial(variation, None, theirs, str(error), for_them)
         return _Trial(variation, own, theirs, on_their_state=for_them)
 
     def _variations(self) -> Iterator[_Trial]:
@@ -146,11 +146,18 @@ class OtherCases:
             return None, 0.0
         drift = verdict.drift.relative_error
         is_off = verdict.drift.differs(self._limit) if check.outputs.is_exact else not drift <= self._limit
+        is_off = is_off and not self._limit < drift <= _WORSE * self._expected_drift(check.worst)
         if is_off and (not drift <= _NO_ROUNDING * self._limit or self._differs_exactly(check)):
             return (self._on(verdict, variation), check), drift
         if trial.on_their_state and not (built_up := self._drift(trial)) <= self._limit:
             return (self._on(replace(verdict, drift=self._built_up(trial, batch)), variation), check), built_up
         return None, drift
+
+    def _expected_drift(self, case: WorstBatch) -> float:
+        """That of the given inputs, times how much more the other side magnifies its own rounding on these."""
+        assert self._verdict.drift is not None
+        usual = max(self._given.tensors.own_drift, FP32.unit_roundoff)
+        return self._verdict.drift.relative_error * case.tensors.own_drift / usual
 
     def _differs_exactly(self, check: SideCheck) -> bool:
         """Whether the two float64 runs differ too. They agree where the inputs are only ill-conditioned."""

@@ -83,6 +83,8 @@ class Diagnosed:
         return [(difference, reason) for difference, reason in reasons if reason]
 
     def _doubt(self, difference: Difference) -> str | None:
+        if difference.doubt:
+            return f"{difference.doubt}; a reference that runs can tell"
         if self.before.correspondence is None:
             layers = (layer for layer in self.model.layers if layer.id in difference.edits)
             if difference.is_departure and not all(layer.departure and layer.departure.is_certain for layer in layers):

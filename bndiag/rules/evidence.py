@@ -165,6 +165,8 @@ class Difference:
     """Where steps must change: what the model's do, as `how` says of the other side's."""
     line: str = ""
     """What to write in PyTorch."""
+    doubt: str = ""
+    """Why the values alone do not settle it, so that no repair is safe."""
     unseen: int = 0
     """So many of the `parts` show no effect on these inputs, and are only taken to repeat the mistake."""
     suspects: tuple[str, ...] = ()

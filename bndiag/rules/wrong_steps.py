@@ -21,10 +21,14 @@ def report(difference: Difference, evidence: Evidence, subject: str | None = Non
         message += f"; likewise in {some(others) if len(others) <= _MOST_NAMED else count(len(others), 'more step')}"
     if 0 < difference.unseen < len(difference.parts):
         message += f", of which {difference.unseen} show no effect on these inputs"
+    if difference.doubt:
+        message += f", though {difference.doubt}"
     return mismatch(difference, evidence, message, remedy(difference, evidence), layer=difference.parts[0])
 
 
 def remedy(difference: Difference, evidence: Evidence) -> str:
+    if difference.doubt:
+        return "look up the other side's bounds, or compare with its model in place of a dump"
     if difference.side == "actual":
         return "make the port do as the model does there"
     if evidence.framework == "pytorch":

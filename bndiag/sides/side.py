@@ -15,7 +15,8 @@ from bndiag.exact.replay import Replay
 from bndiag.formats.dumps.dump import Dump
 from bndiag.formats.pytorch.weights import to_array
 from bndiag.graph.model import InputSpec, Model
-from bndiag.numerics.formats import Array
+from bndiag.measures.metric import distance
+from bndiag.numerics.formats import Array, is_float
 from bndiag.runtimes.program import Program
 
 Role = Literal["reference", "actual"]
@@ -76,6 +77,12 @@ class Tensors:
     def inner(self) -> Mapping[str, Array]:
         """What the steps of the model can be held against."""
         return self.arrays if self.runs is None else self.exact.arrays
+
+    @cached_property
+    def own_drift(self) -> float:
+        """That of a model's outputs from its exact run."""
+        pairs = ((output, self.exact.arrays.get(key)) for key, output in self.arrays.items() if is_float(output))
+        return max((distance(a, b) for a, b in pairs if b is not None and a.shape == b.shape), default=0.0)
 
     def release_runs(self) -> None:
         """Frees a model's actual run, once its `exact` tensors are all that is needed."""

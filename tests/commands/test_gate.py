@@ -150,6 +150,7 @@ def test_each_configured_model_has_its_own_options_and_flags_override(cli, monke
         ("ignore = ['cancellation']", "needs a rule and a reason"),
         ("[[models]]\nseed = 1", "needs a path"),
         ("models = [", "not valid TOML"),
+        ("input = 'gone.npy'", "bndiag.toml sets input: gone.npy: no such file"),
         ("[tool.bndaig]\ntolerance = 1e-9", "has no [tool.bndiag] table"),
     ],
 )

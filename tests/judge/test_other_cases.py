@@ -67,13 +67,13 @@ def test_what_tracing_freezes_is_named(kind, tmp_path):
 @pytest.mark.parametrize("kind", ["even sizes", "sound"])
 def test_a_size_that_the_original_refuses_is_no_case(kind, tmp_path):
     report = compared(traced(net := Traced(kind), tmp_path / "model.onnx"), X, ref=net)
-    labels = ["3x3x8x8", *["1x3x9x9"] * (kind == "sound"), "1x3x4x4"]
+    labels = ["3x3x8x8 (doubled values)", *["1x3x9x9"] * (kind == "sound"), "1x3x4x4"]
     assert (report.status, alarms(report), [case.label for case in report.run.cases]) == ("passed", [], labels)
 
 
 def test_a_file_with_fixed_sizes_is_tried_at_those(tmp_path):
     report = compared(traced(net := Traced("size"), tmp_path / "model.onnx", axes={"x": {}}), X, ref=net)
-    assert (report.status, [case.label for case in report.run.cases]) == ("passed", ["2x3x8x8 (other values)"])
+    assert (report.status, [case.label for case in report.run.cases]) == ("passed", ["2x3x8x8 (doubled values)"])
 
 
 def test_at_another_size_than_the_traced_one_it_is_the_same_finding(tmp_path):
@@ -112,7 +112,72 @@ def test_derived_inputs_stay_valid(tmp_path):
     args, both = (torch.randint(12, (2, 9)), torch.ones(2, 9).long(), torch.tensor([9, 9])), {0: "batch", 1: "length"}
     path = traced(net := Masked(), tmp_path / "a.onnx", args, {"tokens": both, "mask": both, "lengths": {0: "batch"}})
     report = compared(path, dict(zip(("tokens", "mask", "lengths"), args, strict=True)), ref=net)
-    assert (report.status, [case.label.endswith("(padded)") for case in report.run.cases]) == ("passed", [True] * 3)
+    assert (report.status, [case.label.endswith("(padded)") for case in report.run.cases]) == ("passed", [True] * 4)
+
+
+class Windowed(nn.Module):
+    """Attention that reaches `window` positions to either side, with a table of 150 positions."""
+
+    def __init__(self, window):
+        super().__init__()
+        torch.manual_seed(0)
+        self.window, self.words, self.positions = window, nn.Embedding(20, 8), nn.Embedding(150, 8)
+        self.eval()
+
+    def forward(self, tokens):
+        places = torch.arange(tokens.shape[1], device=tokens.device)
+        x = self.words(tokens) + self.positions(places)
+        scores = (x @ x.transpose(1, 2) / 8).masked_fill((places[:, None] - places).abs() > self.window, -1e4)
+        return scores.softmax(-1) @ x
+
+
+def tokens(length):
+    return torch.randint(20, (2, length), generator=torch.Generator().manual_seed(0))
+
+
+def windowed(window, path):
+    return traced(Windowed(window), path, (tokens(6),), {"tokens": {0: "batch", 1: "length"}})
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_short_prompt_does_not_hide_a_wrong_attention_window(device, tmp_path):
+    sound, narrow = (
+        compared(windowed(window, tmp_path / "model.onnx"), tokens(3), ref=Windowed(30), device=device)
+        for window in (30, 20)
+    )
+    assert (sound.status, sound.run.cases[-1].label) == ("passed", "1x128")
+    assert [finding.rule for finding in narrow.findings if finding.fails] == ["graph-mismatch"]
+    assert "Greater(B=20)" in narrow.findings[0].message
+
+
+@pytest.mark.parametrize("as_file", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_mask_that_hides_nothing_on_these_inputs_is_not_taken_for_absent(as_file, tmp_path):
+    reference = windowed(12, tmp_path / "net.onnx") if as_file else Windowed(12)
+    bndiag.fix(windowed(8, tmp_path / "port.onnx"), tmp_path / "fixed.onnx", tokens(12), ref=reference, device="cpu")
+    (actual,) = run_onnx(tmp_path / "fixed.onnx", {"tokens": tokens(100).numpy()})
+    np.testing.assert_allclose(actual, Windowed(12)(tokens(100)).detach(), atol=1e-5)
+
+
+class Touchy(nn.Module):
+    """Beyond the range of its inputs, it magnifies every rounding."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.conv, self.norm = nn.Conv2d(3, 6, 1), nn.BatchNorm2d(6)
+        self.norm.running_var.uniform_(0.3, 1)
+        self.eval()
+
+    def forward(self, x):
+        return (self.norm(self.conv(x)) * (1 + 3e4 * (x.abs().amax(1, keepdim=True) - 1).relu())).sin()
+
+
+def test_derived_values_on_which_the_reference_is_ill_conditioned_raise_no_alarm(tmp_path):
+    x = X.tanh()
+    path = traced(net := Touchy(), tmp_path / "model.onnx", (x,))
+    assert np.abs(run_onnx(path, {"x": 2 * x.numpy()})[0] - net(2 * x).detach().numpy()).mean() > 1e-4
+    report = compared(path, x, ref=net)
+    assert (report.status, alarms(report)) == ("passed", [])
 
 
 def test_an_input_of_one_number_is_varied(tmp_path):

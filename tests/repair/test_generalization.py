@@ -50,7 +50,7 @@ def wrong_epsilon():
 
 def test_a_model_as_the_reference_proves_it_at_other_sizes(tmp_path):
     report, _ = fixed(wrong_epsilon().save(tmp_path), images(2), ref=chain(shape=OPEN).save(tmp_path / "original.onnx"))
-    assert "it holds on other inputs (3x4x6x6, 1x4x7x7, 1x4x4x4)" in report.repair.proved
+    assert "it holds on other inputs (3x4x6x6 (doubled values), 1x4x7x7, 1x4x4x4)" in report.repair.proved
 
 
 @pytest.mark.parametrize("samples", [1, 3, 4])
@@ -141,3 +141,16 @@ def test_no_repair_cuts_off_an_input(tmp_path):
     torch.onnx.export(Attention(), (x, None, mask), path, input_names=["x", "padding"], dynamo=False)
     with pytest.raises(BndiagError, match="would ignore its input padding"):
         fixed(path, {"x": x, "padding": mask}, ref=Attention())
+
+
+def test_a_guard_is_not_removed_on_the_word_of_a_dump(tmp_path):
+    def guarded(top):
+        graph = Graph(OPEN)
+        graph.norm(graph.conv(graph.add("Clip", "x", np.float32(-9), np.float32(top), name="guard")))
+        return graph
+
+    x, path = images(8), guarded(1.5).save(tmp_path)
+    report, output = fixed(path, x, ref={"x": x, "output": guarded(9).run(x)[0]})
+    assert (report.status, report.repair.changes) == ("failed", ())
+    assert "a clip that is wider" in report.findings[0].message
+    np.testing.assert_array_equal(run_onnx(output, {"x": 50 * x})[0], run_onnx(path, {"x": 50 * x})[0])

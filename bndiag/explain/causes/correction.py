@@ -47,6 +47,8 @@ class Correction:
     """False where its numbers are so near the model's that something else is the likelier cause."""
     may_be_mispaired: bool = False
     """A tensor that was paired with the value one step away would look the same."""
+    doubt: str = ""
+    """What else would give the same values, and compute otherwise on other inputs."""
     edits: Edits = field(default_factory=dict)
 
     @classmethod

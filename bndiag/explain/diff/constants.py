@@ -1,13 +1,17 @@
 """A region that computes as the other side does once it has the other side's weights."""
 
+import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from bndiag.errors import Unsupported
 from bndiag.exact.replay import Replay
+from bndiag.explain.causes.step.weight_layout import GATES
 from bndiag.explain.diff.landmarks import float_constants
 from bndiag.explain.diff.values import gap
 from bndiag.explain.search.segment import Segment
@@ -63,7 +67,7 @@ def their_constants(replay: Replay, steps: Sequence[Step], folds: bool) -> list[
     norms = {site.input: replay.layers[site.layer] for last, site in replay.sites.items() if last in names}
     for step in steps:
         own = [TheirConstant(weight_name(replay, step, name), x) for name, x in float_constants(replay, step)]
-        found += own
+        found += [*own, *_as_in_onnx(step, own)]
         layer = norms.get(step.outputs[0]) if folds and own else None
         if layer and layer.norm.stores_statistics and not layer.missing:
             parameters, weight = layer.computed, max(own, key=lambda constant: constant.values.numel())
@@ -78,6 +82,20 @@ def their_constants(replay: Replay, steps: Sequence[Step], folds: bool) -> list[
             name = biases[0].name if biases else f"{program.provenance(step).module or step.name}.bias"
             found.append(TheirConstant(name, (before - mean) * gain + bias, layer.id))
     return found
+
+
+def _as_in_onnx(step: Step, constants: Sequence[TheirConstant]) -> Iterator[TheirConstant]:
+    """torch's recurrent weights as ONNX has them: the gates in its order, the directions stacked, and one bias."""
+    if step.op not in ("lstm", "gru"):
+        return
+    gates = GATES[step.op]
+    order, stacks = [gates[step.op].index(gate) for gate in gates[step.op.upper()]], defaultdict(list)
+    for constant in constants:
+        if found := re.fullmatch(r"(.*(?:weight_ih|weight_hh|bias))(?:_ih|_hh)?(_l\d+)(_reverse)?", constant.name):
+            stacks[found[1], found[2]].append((constant, constant.values.unflatten(0, (len(order), -1))[order]))
+    for parts in stacks.values():
+        first, blocks = parts[0][0], torch.stack([values.flatten(0, 1) for _, values in parts])
+        yield TheirConstant(first.name, blocks.reshape(-1, 2 * blocks.shape[1]) if first.values.ndim == 1 else blocks)
 
 
 def weight_name(replay: Replay, step: Step, constant: str) -> str:

@@ -41,7 +41,6 @@ from bndiag.sides.model import ModelSide
 
 _SAME = 10 * FP32_NOISE
 """Two float32 tensors are the same within this distance, if each is one step away from the same inputs."""
-_LOOKUPS = ("gather", "embedding")
 _ROUNDINGS = 16
 """With narrow weights on one side, they are the same within so many of those weights' roundings."""
 
@@ -145,6 +144,7 @@ class Differ:
         if not ends:
             return replace(outcome, skipped=[*replay.skipped, *outcome.skipped])
         differences, exact_drift, corrected = weigh(replay, ends, explanations, role)
+        differences = [replace(difference, doubt="") for difference in differences]  # Their graph has settled it.
         kept = [known for known in outcome.differences if not self._is_a_consequence(known, explanations, corrected)]
         narrow = self._precisions.weights
         rounding = narrow.name if narrow and len(causes.rounding) else None
@@ -155,9 +155,8 @@ class Differ:
             differences += [
                 Difference("unexplained-drift", "unexplained", side=role, residual=x) for x in causes.slight
             ]
-        if self._worst.given is None and not swapped:
-            tables = marks or landmarks(replay, theirs.replay, _LOOKUPS)
-            differences += [describe(fault, role, None) for fault in in_unread_rows(trace, tables, other)]
+        if self._worst.given is None and not swapped and (model := self._check.side.model):
+            differences += [describe(fault, role, None) for fault in in_unread_rows(trace, model, other)]
         if kept:  # The shares would be of the drift with the last steps corrected.
             differences = [replace(difference, share=None) for difference in differences]
         residuals = {value: trace.gaps[value] for value in anchors}

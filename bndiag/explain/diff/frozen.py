@@ -86,7 +86,7 @@ class Frozen:
             lines = [_line(program, step) for step in steps]
             yield from ("branch" for line in lines if not there[line])
             yield from ("loop" for line in lines if there[line] < here[line] > 1)
-        for step in steps:
+        for step in (step for step in steps if not self._follows_the_sizes_too(region, step)):
             if (_line(program, step), _settings(program, step)) not in self._numbers:
                 yield "size" if self._is_resized() and _is_from_a_size(_settings(program, step)) else "number"
         if self._was_right and region.open:  # The module now leaves out steps that it took before.
@@ -94,6 +94,14 @@ class Frozen:
             kinds = {listing.kind_of(step) for step in region.open}
             gone = (_line(self._other, step) for step in self._other.steps if listing.kind_of(step) in kinds)
             yield from ("loop" if here[line] else "branch" for line in gone if here[line] < there[line])
+
+    def _follows_the_sizes_too(self, region: Region, theirs: Step) -> bool:
+        """Whether the model computes from its sizes a tensor like one that their step reads, such as a mask."""
+        own, program = self._own, self._theirs.program
+        made = (program.constant(name) for name in theirs.inputs if program.is_constant(name))
+        shapes = {x.shape for x in made if x.squeeze().ndim > 1}
+        read = (name for step in region.open for name in step.inputs if name in own.producers.keys() - own.computing)
+        return any(getattr(own.actual.get(name), "shape", None) in shapes for name in read)
 
     def _is_resized(self) -> bool:
         assert self._other is not None

@@ -1,7 +1,7 @@
 """The steps with weights, by which two graphs can be paired even where their values have parted."""
 
 import re
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -93,11 +93,9 @@ class Landmark:
         return bool(self.parallel and self.own.names & self.aligned.names)
 
 
-def landmarks(own: Replay, other: Replay, only: Collection[str] = ()) -> dict[str, Landmark]:
-    """By the name of each one's first step. They may be those of `only` some operators."""
-    ours, theirs = (
-        [step for step in weighted_steps(side) if not only or step.steps[0].plain_op in only] for side in (own, other)
-    )
+def landmarks(own: Replay, other: Replay) -> dict[str, Landmark]:
+    """By the name of each one's first step."""
+    ours, theirs = list(weighted_steps(own)), list(weighted_steps(other))
     parallel = _parallel(own, ours, other, theirs)
 
     def scores(row: int) -> list[float]:

@@ -40,6 +40,7 @@ _PLAIN_NAMES = {
     "constant_pad_nd": "pad",
     "max_pool2d_with_indices": "max_pool2d",
 }
+_ON_SIZES = (*written.ARITHMETIC, "greater", "greaterorequal", "less", "lessorequal")
 _RESHAPING = ("expand", "contiguous", "copy")
 
 
@@ -145,7 +146,7 @@ def _is_a_bias(replay: Replay, step: Step, inside: set[str]) -> bool:
 
 def sizes_with_constants(replay: Replay, steps: Sequence[Step]) -> Iterator[ShownStep]:
     found = (Item(kind_of(step), step.op, (step,), replay) for step in steps if step.given)
-    return (item.shown(item.settings) for item in found if item.kind in written.ARITHMETIC and item.settings)
+    return (item.shown(item.settings) for item in found if item.kind in _ON_SIZES and item.settings)
 
 
 def common_module(listed: Sequence[Item]) -> str | None:

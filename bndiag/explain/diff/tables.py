@@ -1,6 +1,6 @@
 """Embedding tables. A run reads only some of their rows, and may choose those by position alone."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from torch import Tensor, broadcast_tensors
 from torch.nn.functional import normalize
@@ -8,48 +8,59 @@ from torch.nn.functional import normalize
 from bndiag.exact.replay import Replay
 from bndiag.explain.causes.correction import Correction
 from bndiag.explain.diff.constants import weight_name
-from bndiag.explain.diff.landmarks import Landmark, float_constants
+from bndiag.explain.diff.landmarks import float_constants
 from bndiag.explain.diff.listing import Item, kind_of
 from bndiag.explain.diff.trace import PairedRun
+from bndiag.explain.diff.values import gap
 from bndiag.explain.search.explanation import Explanation
 from bndiag.explain.weights.causes import RULE, WrongWeight
+from bndiag.formats.pytorch.module import to_tensor
 from bndiag.formats.pytorch.weights import to_array
+from bndiag.graph.model import Model
 from bndiag.graph.nodes import Rewrite
+from bndiag.graph.steps import Step
 from bndiag.runtimes.program import is_float
 from bndiag.support.wording import some
 
-_PASSING_ON = ("gather", "slice", "expand", "cast")
+_LOOKUPS = ("gather", "slice")
+_PASSING_ON = (*_LOOKUPS, "expand", "cast")
 _SAME_ROW = 1 - 1e-5
 """The least cosine of a row with itself after rounding to 16 bits."""
 
 
-def in_unread_rows(trace: PairedRun, landmarks: Mapping[str, Landmark], other: str) -> Iterator[Explanation]:
-    """Two lookups that agree on these tokens give other results for each token whose rows differ."""
-    own, theirs = trace.replay, trace.theirs.replay
-    for mine, its in ((landmark.own, landmark.aligned) for landmark in landmarks.values()):
-        step = mine.steps[0]
-        if not (its and kind_of(step) == kind_of(its.steps[0]) == "gather" and trace.is_sound(step.outputs[0])):
+def in_unread_rows(trace: PairedRun, theirs: Model, other: str) -> Iterator[Explanation]:
+    """A lookup that gives the same with one of their tables gives another result for each row that differs."""
+    lookups = (step for step in trace.replay.steps if kind_of(step) in _LOOKUPS)
+    tables = {name: (step, x) for step in lookups for name, x in float_constants(trace.replay, step) if x.ndim > 1}
+    shapes = {tuple(table.shape) for _, table in tables.values()}
+    stored = [(name, array) for name, array in theirs.weights() if array.shape in shapes] if tables else []
+    for constant, (step, old) in tables.items():
+        alike = ((name, to_tensor(x, share=True).to(old.device)) for name, x in stored if x.shape == old.shape)
+        options = [(_other_rows(old, new, trace.theirs.tolerance), name, new) for name, new in alike]
+        differing, name, new = min(options, key=lambda option: len(option[0]), default=([], "", old))
+        if not (differing and _gives_the_same(trace, step, constant, new)):
             continue
-        old, new = own.program.constant(mine.weight), theirs.program.constant(its.weight)
-        if old.ndim != 2 or old.shape != new.shape or old.equal(new := new.to(old)):
-            continue
-        sizes = new.float().norm(dim=1)
-        differs = ~((old - new).float().norm(dim=1) <= trace.theirs.tolerance * sizes.clamp(min=sizes.mean()))
-        # Rows that were read and differ show that a scale has moved into the table, or that indices are mapped.
-        if differs.any() and _agree_where_read(trace, step.name, mine.value, differs):
-            name, rows = weight_name(theirs, its.steps[0], its.weight), differs.nonzero().flatten().tolist()
-            cause = WrongWeight.of(name, to_array(old[differs]), to_array(new[differs]), None).cause
-            how = f"{name} is not {other}'s in {len(rows)} of {len(old)} rows ({some(map(str, rows), 3)})"
-            rewrite = Rewrite(step.name, constants={mine.weight: to_array(new)})
-            correction = Correction(RULE, cause, step.name, "", "", f"load {name} again", (rewrite,))
-            module = theirs.program.provenance(its.steps[0]).module
-            how += ", which these inputs do not read"
-            yield Explanation(RULE, cause, how, corrections=(correction,), module_path=module, unseen=1)
+        name, (mine, its) = theirs.origin.weight_names.get(name, name), (x.flatten(0, -2).double() for x in (old, new))
+        cause = WrongWeight.of(name, to_array(mine[differing]), to_array(its[differing]), None).cause
+        how = f"{name} is not {other}'s in {len(differing)} of {len(mine)} rows ({some(map(str, differing), 3)})"
+        rewrite = Rewrite(step.name, constants={constant: to_array(new.double())})
+        correction = Correction(RULE, cause, step.name, "", "", f"load {name} again", (rewrite,))
+        how, module = f"{how}, which these inputs do not read", name.rpartition(".")[0] or None
+        yield Explanation(RULE, cause, how, corrections=(correction,), module_path=module, unseen=1)
 
 
-def _agree_where_read(trace: PairedRun, reader: str, indices: str, differs: Tensor) -> bool:
-    read = trace.read(reader, indices)
-    return isinstance(read, Tensor) and not is_float(read) and not differs[read.long().to(differs.device)].any()
+def _gives_the_same(trace: PairedRun, step: Step, constant: str, table: Tensor) -> bool:
+    """It does not where a scale has moved into the table, or where the indices are mapped."""
+    own, other = (trace.results(step, changed)[step.outputs[0]] for changed in ({}, {constant: table}))
+    return isinstance(other, Tensor) and bool(other.any()) and gap(own, other) <= trace.theirs.tolerance
+
+
+def _other_rows(old: Tensor, new: Tensor, tolerance: float) -> list[int]:
+    old, new = (table.flatten(0, -2).float() for table in (old, new))
+    if old.equal(new):
+        return []
+    sizes = new.norm(dim=1)
+    return (~((old - new).norm(dim=1) <= tolerance * sizes.clamp(min=sizes.mean()))).nonzero().flatten().tolist()
 
 
 def read_by_position(own: Item, theirs: Item) -> WrongWeight | None:

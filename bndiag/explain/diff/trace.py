@@ -243,11 +243,25 @@ class PairedRun:
         self._barred.discard(value)
         self.cleared.discard(self.replay.producers[value].name)
 
+    @property
+    def _settled(self) -> set[str]:
+        """The `starts`, but for those behind an idle step of theirs, such as a mask that hides nothing on these inputs.
+
+        The model has one value for both ends of such a step. Other inputs need the step, so a graft must bring it.
+        """
+        idle = set[str]()
+        for name in sorted(self.starts, key=self.theirs.position):
+            if step := self.theirs.replay.computing.get(name):
+                same = [x for x in step.inputs if x in self.starts and self.starts[x].value == self.starts[name].value]
+                idle.update([name] if same and (step.role != "view" or idle.issuperset(same)) else ())
+        return self.starts.keys() - idle
+
     def _region(self, value: str, result: Counterpart, readers: frozenset[str] | None, is_cut: bool) -> Region:
         other, donor = self.theirs.replay, self.theirs.replay.program
-        theirs = () if result.name in self.starts else other.upstream([result.name], self.starts, with_sizes=True)
+        known = self._settled if is_cut else self.starts.keys()
+        theirs = () if result.name in known else other.upstream([result.name], known, with_sizes=True)
         read = dict.fromkeys([*(name for step in theirs for name in step.inputs), result.name])
-        starts = tuple(self.starts[name] for name in read if name in self.starts)
+        starts = tuple(self.starts[name] for name in read if name in known)
         own = self.read(THE_OUTPUTS, value)
         reshapes = isinstance(own, Tensor) and own.shape != self.theirs.laid_out(result).shape
         graft = Graft(value, result, readers, donor, tuple(theirs), starts, reshapes)

@@ -7,7 +7,7 @@ one.
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx
@@ -30,6 +30,8 @@ _FOLDING_ERROR = 1e-5
 """This is relative to a tensor's largest value. A bias has finer steps than the float32 in which it was folded."""
 _MOST_CLIPPED = 1 / 4
 _SAMPLED = 64
+_UNRELATED, _SHORTEST_ROW = 0.9, 8
+"""A row that is only scaled, or trained further, keeps a cosine above the first. A short one rounds by chance."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +89,8 @@ class FloatOriginal:
     owner: str | None = None
     layer: Layer | None = None
     biases: Sequence[Array] = ()
+    has_other_rows: bool = False
+    """Some rows are no rounding of the other model's, and have their stored values here."""
 
     def values(self, places: tuple[Array, ...] = ()) -> Array:
         return self.unscaled[places] * np.broadcast_to(self.gains, self.unscaled.shape)[places]
@@ -108,13 +112,15 @@ class Originals:
         found: dict[Quantized, FloatOriginal] = {}
         for tensor in sorted(stored, key=lambda tensor: tensor.kind == "bias"):
             own, node = stored[tensor], tensor.node
-            groups: list[Iterable[FloatOriginal]] = [self._as_they_are(own.values.shape)]
+            groups: list[Iterable[FloatOriginal]] = [list(self._as_they_are(own.values.shape))]
             if tensor.kind == "bias" and node and (weight := inventory.by_value.get(node.input[1])) in found:
                 biases = (bias for bias in found[weight].biases if bias.size == own.values.size)
                 groups.insert(0, (FloatOriginal(tensor.name, bias.reshape(own.values.shape)) for bias in biases))
             elif product := product_of(tensor, inventory):
                 groups = [[*self._folded(product, own.values.shape), *groups[0]]]
-            if best := next(filter(None, (_best(own, group, tensor.name) for group in groups)), None):
+            if (best := next(filter(None, (_best(own, group, tensor.name) for group in groups)), None)) or (
+                tensor.kind == "weight" and (best := _with_other_rows(own, groups[0]))
+            ):
                 found[tensor] = best
         return found
 
@@ -216,3 +222,29 @@ def _best(stored: Stored, candidates: Iterable[FloatOriginal], name: str) -> Flo
     nearest = min(fitting, key=lambda pair: pair[0])[1]
     named = next((original for _, original in fitting if original.name == name), nearest)
     return nearest if np.array_equal(named.values(), nearest.values()) else named
+
+
+def _with_other_rows(stored: Stored, candidates: Iterable[FloatOriginal]) -> FloatOriginal | None:
+    """The candidate of which each row either rounds to the stored one, or is unrelated to it as no quantiser leaves it.
+
+    Those rows are a fault that the float twin must have too, so that the search for other causes finds it.
+    """
+    values, steps = stored.values, stored.steps
+
+    def rounds(candidate: FloatOriginal, places: tuple[Array, ...] = ()) -> Array:
+        return np.abs(candidate.values(places) - values[places]) <= _MOST_STEPS * steps[places]
+
+    if values.ndim < 2 or not values.size:
+        return None
+    sampled = np.unravel_index(np.random.default_rng(0).integers(values.size, size=_SAMPLED), values.shape)
+    if (nearest := max(candidates, key=lambda original: rounds(original, sampled).sum(), default=None)) is None:
+        return None
+    original, is_rounded = nearest.values(), rounds(nearest)
+    for axis in (0, 1):
+        own, theirs, fits = (np.moveaxis(x, axis, 0).reshape(x.shape[axis], -1) for x in (values, original, is_rounded))
+        is_same, lengths = fits.all(1), np.linalg.norm(own, axis=1) * np.linalg.norm(theirs, axis=1)
+        is_unrelated = ~(np.abs((own * theirs).sum(1)) > _UNRELATED * lengths)
+        if own.shape[1] >= _SHORTEST_ROW and (is_same | is_unrelated).all() and (is_same & ~is_unrelated).any():
+            mask = np.expand_dims(is_same, tuple(other for other in range(values.ndim) if other != axis))
+            return replace(nearest, unscaled=np.where(mask, original, values), gains=1.0, has_other_rows=True)
+    return None

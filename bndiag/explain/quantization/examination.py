@@ -9,7 +9,7 @@ import torch
 from bndiag.cases.batches import batches, in_small_batches, start_in_small_batches
 from bndiag.errors import BndiagError
 from bndiag.explain import comparison
-from bndiag.explain.conclusion import conclude
+from bndiag.explain.conclusion import beside, conclude
 from bndiag.explain.examination import Examination
 from bndiag.explain.loader_notes import with_loader_notes
 from bndiag.explain.outcome import without_quantization
@@ -157,7 +157,9 @@ def _report_on(scan: QuantizationScan, compared: comparison.Compared, reference:
         found = report_differences(certain, Evidence("onnx", None, measured))
         causes += [replace(finding, remedy=_FOR_LABELS) if finding.cause == "labels" else finding for finding in found]
     report = _report(model, replace(measured, skipped=[*measured.skipped, *skipped]), causes, scan.settings)
-    findings = (replace(one, severity="note") if one.rule == "no-batch-norm" else one for one in report.findings)
+    findings = [beside(finding, (), [outcome], measured.layers) for finding in report.findings]
+    if differences and own.drift and not own.drift.differs(own.run.tolerance):  # Its quantisation alone would pass.
+        findings = [replace(one, severity="note") if one.rule == quantization_error.NAME else one for one in findings]
     paired = replace(outcome.comparison, coverage=_coverage(scan.quantized, report))
     report = replace(report, findings=_by_severity(findings), comparisons=(paired,))
     return Examination(

@@ -18,7 +18,7 @@ from bndiag.formats.onnx.file import model_of
 from bndiag.formats.onnx.quantized.inventory import Quantized
 from bndiag.graph.model import Model
 from bndiag.job import Inputs, Job, SideSource
-from bndiag.options.settings import DEFAULT_TOLERANCES
+from bndiag.options.settings import DEFAULT_TOLERANCES, no_progress
 from bndiag.records import Finding, OutputDrift, Run, Skipped
 from bndiag.rules import quantization_error
 from bndiag.rules.evidence import Difference, Evidence, Measurements
@@ -26,6 +26,8 @@ from bndiag.runtimes.devices import CPU
 from bndiag.support.wording import count, some
 
 _UNNAMED = ("unexplained-drift", "rounding-noise")
+_OF_WEIGHTS = ("weight-mismatch", "weight-layout")
+_QUANTIZE_AGAIN = "check the weights of the float model that was quantised, and quantise the right ones"
 _OF_THE_TOLERANCE = 1 / 2
 """A smaller difference without a known cause is not what takes the drift over tolerance."""
 _LEAST_FAULT, _ROUNDING_MARGIN = 5e-3, 5
@@ -54,9 +56,10 @@ def other_faults(
         limit = min(limit, _OF_THE_TOLERANCE * tolerance)
     matters = elsewhere > limit
     departs = any(layer.departure and layer.departure.is_certain for layer in measured.layers)
+    has_other_rows = any(original.has_other_rows for original in quantized.originals.values())
     unequal = any(output.mismatch or _has_other_labels(output) for output in measured.drift.outputs)
     float_tolerance = DEFAULT_TOLERANCES[quantized.model.stored_format.name]
-    if not (matters or departs or unequal or (elsewhere > float_tolerance and not is_blurred)):
+    if not (matters or departs or unequal or has_other_rows or (elsewhere > float_tolerance and not is_blurred)):
         return [], [], []
     try:
         outcome, found = _searched(scan, reference, inputs, float_tolerance)
@@ -75,6 +78,8 @@ def other_faults(
         named = [finding for finding in named if finding.rule == "output-mismatch"]
     if not matters:  # quantisers move gains and biases on purpose
         named = [replace(one, severity="warning") if one.rule == "fold-mismatch" else one for one in named]
+    if has_other_rows:
+        named = [replace(one, remedy=_QUANTIZE_AGAIN) if one.rule in _OF_WEIGHTS else one for one in named]
     findings = [replace(finding, message=f"apart from quantisation, {finding.message}") for finding in named]
     if named and left is not None:
         elsewhere, matters = left, left > limit
@@ -119,7 +124,9 @@ def _searched(
 ) -> tuple[Outcome, list[Finding]]:
     quantized = scan.quantized
     model = replace(model_of(quantized.in_float(set(quantized.known))), inputs=quantized.model.inputs)
-    settings = replace(scan.settings, precision=None, tolerance=None)
+    settings = replace(
+        scan.settings, precision=None, tolerance=None, progress=no_progress
+    )  # It has no verdict to tell.
     compared = compare(model, Job(model, inputs, settings, reference))
     model, outcomes = compared.model, compared.outcomes
     run = Run(precision=model.stored_format.name, tolerance=tolerance)

@@ -58,6 +58,7 @@ class Explanation(Difference):
             own=self.corrections[0].own if self.corrections else self.own,
             line=_lines(self.corrections) or self.line,
             rewrites=rewrites_of(self.corrections),
+            doubt=next((correction.doubt for correction in self.corrections if correction.doubt), ""),
         )
 
     @classmethod

@@ -197,6 +197,8 @@ class OnnxEditor:
             if self._graph_of.get(rewrite.step) is not self._graphs[0]:
                 raise Unsupported("the step lies within a function")
             rewriting.check(rewrite, self._nodes[rewrite.step], self._source.opset)
+            if not rewrite.constants.keys() <= set(self._nodes[rewrite.step].input):
+                raise Unsupported("the file does not hold that weight in float; quantise the repaired float model")
         for rewrite in rewrites:
             for place, name in enumerate(self._nodes[rewrite.step].input):
                 if isinstance(values := rewrite.constants.get(name), np.ndarray):

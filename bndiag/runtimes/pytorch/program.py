@@ -20,6 +20,7 @@ from bndiag.numerics.formats import Array
 from bndiag.records import Skipped
 from bndiag.runtimes.devices import in_channels_last, torch_dtype
 from bndiag.runtimes.program import Program, Runner, Target, Value, arrays_of, cast_floats, widen
+from bndiag.runtimes.pytorch.bounds import CheckedIndices
 from bndiag.runtimes.pytorch.compilation import (
     compile_alike,
     eagerly,
@@ -81,7 +82,11 @@ class TorchRunner(Runner):
         return TorchProgram(self, call)  # `torch.cond` has loaded the compiler, which can only now be told to rest.
 
     def outputs_for(self, batch: Call | Mapping[str, Array]) -> dict[str, Array]:
-        tensors = output_leaves(self.call(batch if isinstance(batch, Call) else Call.of_arrays(self.model, batch)))[0]
+        call = batch if isinstance(batch, Call) else Call.of_arrays(self.model, batch)
+        if self.target.device.type == "cuda":  # Derived inputs may be longer than a table of positions.
+            with eagerly(), CheckedIndices():
+                self.call(call)
+        tensors = output_leaves(self.call(call))[0]
         return arrays_of({name: name for name in tensors}, [tensors])
 
     @contextmanager
@@ -241,6 +246,7 @@ class TorchProgram(Program):
         operation = self._operations[step.name]
         named = operation.named if hasattr(operation.function, "_schema") else {}
         settings = {key: Reads(x.name) if isinstance(x, TensorName) else x for key, x in named.items()}
+        settings |= {"linear_before_reset": 1} if operation.op == "gru" else {}  # ONNX's name for what it always does
         return Provenance(self._scope_of(operation) or None, operation.source, settings)
 
     def stored_as(self, constant: str) -> str | None:

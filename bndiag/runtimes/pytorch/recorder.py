@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from bndiag.runtimes.pytorch.bounds import check_indices
 from bndiag.runtimes.pytorch.compilation import eagerly
 from bndiag.runtimes.pytorch.noise import NOISE, with_fixed_draws
 from bndiag.runtimes.pytorch.operations import (
@@ -186,6 +187,7 @@ class Recorder:
                 self.values[name] = self.values[name].clone()
         source = Footprint.of(args[0]) if op.startswith("as_strided") else None
 
+        check_indices(op, args)
         result = with_fixed_draws(op, function, with_tf32_operands(op, args) if self._simulate_tf32 else args, kwargs)
         self.draws_noise |= op in NOISE
 

@@ -10,6 +10,7 @@ from torch import nn
 import bndiag
 from tests.graphs import run_onnx
 from tests.nets import randomized
+from tests.quantizers import quantized
 from tests.reading import compared
 
 TOKENS = torch.tensor([[1, 5, 2, 7, 3, 4], [6, 2, 9, 1, 8, 5]])
@@ -36,17 +37,30 @@ def errors(report):
     return [(finding.rule, finding.cause) for finding in report.findings if finding.severity == "error"]
 
 
-@pytest.mark.parametrize("as_file", [False, True])
-def test_rows_that_the_inputs_do_not_read(as_file, tmp_path):
+@pytest.mark.parametrize(("as_file", "table"), [(False, "words"), (True, "words"), (False, "positions")])
+def test_rows_that_the_inputs_do_not_read(as_file, table, tmp_path):
     net, port = Embedder().eval(), Embedder()
-    port.words.weight.data[48:] = 0
+    rows = len(weight := getattr(port, table).weight.data)
+    weight[-2:] = 0
     path, reference = exported(port, tmp_path / "port.onnx"), exported(net, tmp_path / "net.onnx") if as_file else net
     report = compared(path, TOKENS, ref=reference)
     assert (report.status, errors(report)) == ("failed", [("weight-mismatch", "not-loaded")])
-    assert "words.weight is not the reference's in 2 of 50 rows (48, 49)" in report.findings[0].message
+    assert (
+        f"{table}.weight is not the reference's in 2 of {rows} rows ({rows - 2}, {rows - 1})"
+        in report.findings[0].message
+    )
     bndiag.fix(path, tmp_path / "fixed.onnx", TOKENS, ref=reference, device="cpu")
-    (actual,) = run_onnx(tmp_path / "fixed.onnx", {"tokens": TOKENS.numpy() + 40})
-    np.testing.assert_allclose(actual, net(TOKENS + 40).detach(), atol=1e-5)
+    last = torch.arange(30, 50)[None]
+    (actual,) = run_onnx(tmp_path / "fixed.onnx", {"tokens": last.numpy()})
+    np.testing.assert_allclose(actual, net(last).detach(), atol=1e-5)
+
+
+def test_rows_that_the_inputs_do_not_read_in_a_quantised_table(tmp_path):
+    net, port = Embedder().eval(), Embedder()
+    port.words.weight.data[48:] = 0
+    sound, wrong = (quantized(exported(model, tmp_path / f"{at}.onnx"), None) for at, model in enumerate((net, port)))
+    assert compared(sound, TOKENS, ref=net).status == "passed"
+    assert errors(compared(wrong, TOKENS, ref=net)) == [("weight-mismatch", "not-loaded")]
 
 
 @pytest.mark.parametrize(("as_file", "is_open"), [(False, True), (True, True), (True, False)])

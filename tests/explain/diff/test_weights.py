@@ -11,7 +11,8 @@ import bndiag
 from tests.architectures import architecture
 from tests.decoders import Decoder, exported, sentences, unseen_drift
 from tests.graphs import run_onnx
-from tests.reading import alarms, compared
+from tests.nets import randomized
+from tests.reading import alarms, compared, findings, scanned
 
 X = sentences()
 
@@ -153,6 +154,18 @@ def test_gates_in_another_order(kind, order, tmp_path):
     np.testing.assert_allclose(run_onnx(onnx.load(tmp_path / "fixed.onnx"), {"x": x.numpy()})[0], net(x), atol=1e-5)
 
 
+@pytest.mark.parametrize(("kind", "name"), [(nn.LSTM, "weight_hh_l0_reverse"), (nn.GRU, "bias_hh_l0")])
+@torch.no_grad()
+def test_a_recurrent_weight_is_named_and_repaired_from_the_module(kind, name, tmp_path):
+    net, port, x = Recurrent(kind).eval(), Recurrent(kind).eval(), torch.randn(6, 2, 5)
+    getattr(port.cell, name).normal_()
+    torch.onnx.export(port, (x,), path := tmp_path / "port.onnx", input_names=["x"], dynamo=False)
+    (finding,) = (finding for finding in compared(path, x, ref=net).findings if finding.fails)
+    assert (finding.rule, f"cell.{name[:4]}" in finding.message) == ("weight-mismatch", True)
+    bndiag.fix(path, tmp_path / "fixed.onnx", x, ref=net, device="cpu")
+    np.testing.assert_allclose(run_onnx(tmp_path / "fixed.onnx", {"x": -x.numpy()})[0], net(-x), atol=1e-5)
+
+
 def test_a_norm_beside_the_only_part_with_matrices_is_of_the_net(tmp_path):
     net = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.LayerNorm(8)).eval()
     torch.save(net.state_dict(), tmp_path / "net.pt")
@@ -160,3 +173,12 @@ def test_a_norm_beside_the_only_part_with_matrices_is_of_the_net(tmp_path):
     with pytest.raises(bndiag.BndiagError, match="pass --ref-factory"):
         bndiag.compare(tmp_path / "net.onnx", ref=tmp_path / "net.pt")
     assert bndiag.compare(tmp_path / "net.onnx", ref=tmp_path / "net.pt", static=True).models[0].status == "passed"
+
+
+def test_an_odd_epsilon_that_the_reference_has_too_is_no_warning_in_fp16(tmp_path):
+    blocks = [(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4, eps=eps)) for eps in (1e-3, 1e-3, 1e-3, 1e-5)]
+    net, x = randomized(nn.Sequential(*(layer for block in blocks for layer in block))).eval(), torch.randn(2, 4, 6, 6)
+    torch.onnx.export(net, (x,), path := tmp_path / "net.onnx", dynamo=False, do_constant_folding=False)
+    odd = [finding.severity for finding in findings(scanned(path, x), "epsilon-mismatch")]
+    beside = findings(compared(path, x, ref=net, precision="fp16"), "epsilon-mismatch")
+    assert (odd, [finding.severity for finding in beside]) == (["warning"], ["note"])

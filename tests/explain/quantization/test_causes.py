@@ -1,5 +1,6 @@
 """Planted faults in quantised models, alone and together, and the sound models that must not be taken for them."""
 
+import copy
 import json
 
 import numpy as np
@@ -312,3 +313,20 @@ def test_another_function_fails_within_the_tolerance_of_int8(is_dump, tmp_path):
     assert compared(sound, X, ref=reference).status == "passed"
     report = compared(faulty, X, ref=reference)
     assert (report.status, report.drift.relative_error < 0.15) == ("failed", True)
+
+
+def test_swapped_filters_are_the_cause_and_no_repair_is_claimed(tmp_path):
+    torch.manual_seed(0)
+    net, x = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 24)).eval(), torch.randn(32, 16)
+    port = copy.deepcopy(net)
+    port[2].weight.data[[3, 7]] = net[2].weight.data[[7, 3]]
+    torch.onnx.export(port, (x,), tmp_path / "port.onnx", input_names=["x"], dynamic_axes={"x": [0]}, dynamo=False)
+    path = quantized(tmp_path / "port.onnx", x.numpy(), **UNSIGNED)
+    (finding,) = (finding for finding in compared(path, x, ref=net).findings if finding.fails)
+    assert (finding.rule, "2.weight" in finding.message, "bndiag fix" in finding.remedy) == (
+        "weight-mismatch",
+        True,
+        False,
+    )
+    with pytest.raises(bndiag.BndiagError, match="bndiag compare says why"):
+        bndiag.fix(path, tmp_path / "fixed.onnx", x, ref=net, device="cpu")

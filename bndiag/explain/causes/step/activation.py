@@ -1,6 +1,7 @@
 """Another activation function, one too many or too few, and dropout that is still on."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -26,8 +27,8 @@ def corrections(place: Place) -> Iterator[Correction]:
         if own.numbers:  # They are the start of a fit.
             yield _replaced(written, own.kind, own.numbers, must_fit=True)
         words = f"applies {own.name}", "applies no activation there", "remove it"
-        rewrites = _in_place_of(written, ())
-        yield Correction(RULE, "extra", written.main_step.name, *words, rewrites, common=True, may_be_mispaired=True)
+        extra = Correction(RULE, "extra", written.main_step.name, *words, _in_place_of(written, ()), common=True)
+        yield replace(extra, may_be_mispaired=True, doubt=_doubt(own, None))
     if _drops_out(place):
         words = "applies dropout", "does not", "call model.eval(), and pass training=self.training to F.dropout"
         rewrite = Rewrite(place.step.name, source=place.variables[0])
@@ -71,7 +72,15 @@ def _replaced(written: Written, kind: ActivationKind, numbers: Sequence[float], 
         with_numbers=partial(_replaced, written, kind),
         must_fit=must_fit,
         credible=other.credible,
+        doubt=_doubt(own, other),
     )
+
+
+def _doubt(own: Activation, other: Activation | None) -> str:
+    """A clip with bounds of its own guards against outliers. Values within a wider one cannot show that it is gone."""
+    is_a_guard = own.kind is CLIP and own.numbers not in CLIP.usual
+    is_lifted = other is None or other.kind is RELU
+    return "a clip that is wider than these values would look the same" if is_a_guard and is_lifted else ""
 
 
 def _drops_out(place: Place) -> bool:

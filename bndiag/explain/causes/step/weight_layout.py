@@ -19,7 +19,7 @@ _MOST_PERMUTED = 4
 """A Concat of more tensors than this is only tried in reverse order."""
 _MOST_FITTED_BIASES = 16
 """Each number costs a run per iteration. So a longer bias is found only where an anchor follows it."""
-_GATES = {"lstm": {"LSTM": "iofc", "lstm": "ifco"}, "gru": {"GRU": "zrh", "gru": "rzh"}}
+GATES = {"lstm": {"LSTM": "iofc", "lstm": "ifco"}, "gru": {"GRU": "zrh", "gru": "rzh"}}
 """The order in which ONNX and torch read the gates of each kind of layer."""
 
 
@@ -42,7 +42,7 @@ def corrections(place: Place) -> Iterator[Correction]:
         yield _pixel_shuffle(place)
     elif node.op == "Concat" and len(set(node.operands)) > 1 and len(place.variables) == len(node.operands):
         yield from _concat_orders(place)
-    elif place.step.plain_op in _GATES:
+    elif place.step.plain_op in GATES:
         yield from _gate_orders(place)
     elif place.step.role == "view":
         yield from _flatten_orders(place)
@@ -162,7 +162,7 @@ def dropped_bias(place: Place, later_axes: int, numbers: Sequence[float]) -> Cor
 def _gate_orders(place: Place) -> Iterator[Correction]:
     """ONNX stacks a layer's directions on a first axis, and both its biases in one row."""
     step = place.step
-    gates, is_onnx = _GATES[step.plain_op][step.op], step.op.isupper()
+    gates, is_onnx = GATES[step.plain_op][step.op], step.op.isupper()
     operands = place.node.operands[1:4] if is_onnx else [name for name in step.inputs if place.is_constant(name)]
     weights = [name for name in operands if isinstance(name, str) and place.is_constant(name)]
     weights = [name for name in weights if is_onnx or place.replay.program.stored_as(name)]
