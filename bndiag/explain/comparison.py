@@ -150,7 +150,7 @@ def _explained(verdict: Verdict, check: SideCheck, model: Model, settings: Setti
             elif worst.batch.actual:
                 outcome = Explainer(check, worst, settings).explain(outcome, knowledge)
             outcome.differences = [_with_its_case(difference, worst) for difference in outcome.differences]
-            outcome.reference_drift = 0.0 if is_quantized else worst.tensors.own_drift
+            outcome.reference_drift = 0.0 if is_quantized else max(worst.tensors.own_drifts.values(), default=0.0)
     if all(difference.rule == "rounding-noise" for difference in outcome.differences):
         outcome.differences += verdict.unequal
     outcome.skipped += failures

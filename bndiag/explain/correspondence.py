@@ -49,6 +49,14 @@ class Correspondence:
         check.add(batch, runs, {**inner, **tensors.arrays}, reference.dump.text_errors)
         return check.drift(reference.dump.path)
 
+    def is_ill_conditioned(self, batch: Batch, drift: Drift, level: float) -> bool:
+        """Whether each output that drifts beyond the `level` is about as far from the reference's own exact run."""
+        own = self.reference.tensors(batch).own_drifts
+        allowed = {label: _MARGIN * own.get(output.key, 0.0) for label, output in self.judged.items()}
+        return all(
+            output.relative_error <= max(level, allowed.get(output.name, 0.0)) < math.inf for output in drift.outputs
+        )
+
     def unsettled(
         self, batch: Batch, parts: Collection[str], edits: Edits, rewrites: Sequence[Rewrite]
     ) -> dict[str, float]:

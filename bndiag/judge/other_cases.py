@@ -22,8 +22,9 @@ from bndiag.judge.side_check import SideCheck, WorstBatch
 from bndiag.judge.verdict import Verdict
 from bndiag.measures.error_sums import worst
 from bndiag.measures.metric import distance
+from bndiag.measures.output_sums import NO_OUTPUTS, with_outputs
 from bndiag.numerics.formats import FP32, Array, is_float
-from bndiag.records import Case, Drift
+from bndiag.records import Case, Drift, OutputDrift
 from bndiag.rules.evidence import Difference
 from bndiag.runtimes.program import Runner, arrays_of
 
@@ -145,19 +146,24 @@ class OtherCases:
         if verdict.drift is None:
             return None, 0.0
         drift = verdict.drift.relative_error
-        is_off = verdict.drift.differs(self._limit) if check.outputs.is_exact else not drift <= self._limit
-        is_off = is_off and not self._limit < drift <= _WORSE * self._expected_drift(check.worst)
+        shown = with_outputs(NO_OUTPUTS, (y for y in verdict.drift.outputs if not self._is_magnified(y, check)))
+        is_off = shown.differs(self._limit) if check.outputs.is_exact else not shown.relative_error <= self._limit
         if is_off and (not drift <= _NO_ROUNDING * self._limit or self._differs_exactly(check)):
             return (self._on(verdict, variation), check), drift
         if trial.on_their_state and not (built_up := self._drift(trial)) <= self._limit:
             return (self._on(replace(verdict, drift=self._built_up(trial, batch)), variation), check), built_up
         return None, drift
 
-    def _expected_drift(self, case: WorstBatch) -> float:
-        """That of the given inputs, times how much more the other side magnifies its own rounding on these."""
-        assert self._verdict.drift is not None
-        usual = max(self._given.tensors.own_drift, FP32.unit_roundoff)
-        return self._verdict.drift.relative_error * case.tensors.own_drift / usual
+    def _is_magnified(self, output: OutputDrift, check: SideCheck) -> bool:
+        """Whether its drift has only grown as the other side's own rounding has, from the given inputs to these."""
+        assert self._verdict.drift is not None and check.worst is not None  # noqa: PT018
+        given = next((known for known in self._verdict.drift.outputs if known.name == output.name), None)
+        if given is None or output.name not in check.outputs.judged or output.relative_error <= self._limit:
+            return False
+        key = check.outputs.judged[output.name].key
+        before, now = (batch.tensors.own_drifts.get(key, 0.0) for batch in (self._given, check.worst))
+        growth = now / max(before, FP32.unit_roundoff)
+        return math.isfinite(growth) and output.relative_error <= _WORSE * growth * given.relative_error
 
     def _differs_exactly(self, check: SideCheck) -> bool:
         """Whether the two float64 runs differ too. They agree where the inputs are only ill-conditioned."""

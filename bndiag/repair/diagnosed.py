@@ -84,7 +84,7 @@ class Diagnosed:
 
     def _doubt(self, difference: Difference) -> str | None:
         if difference.doubt:
-            return f"{difference.doubt}; a reference that runs can tell"
+            return f"{difference.doubt}; an ONNX or PyTorch reference can tell"
         if self.before.correspondence is None:
             layers = (layer for layer in self.model.layers if layer.id in difference.edits)
             if difference.is_departure and not all(layer.departure and layer.departure.is_certain for layer in layers):

@@ -46,7 +46,8 @@ def check_beyond_the_fit(diagnosed: Diagnosed, proof: Proof, draft: Draft, after
             raise Disproved(f"the copy would not run{where}, as the original does") from error
         if case.drift and not _is_rounding(drift := paired.drift(batch), slack):
             regions.check(batch, where)
-            check_no_worse(case.drift, drift, slack, where)
+            if not (drift and drift.relative_error > slack and paired.is_ill_conditioned(batch, drift, slack)):
+                check_no_worse(case.drift, drift, slack, where)
     _check_inputs_count(diagnosed, after.model)
     _state_coverage(diagnosed, proof, paired)
 

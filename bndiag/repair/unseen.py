@@ -54,9 +54,11 @@ class UnseenCase:
 
 def unseen_cases(model: Model, given: Batch, paired: Correspondence | None, settings: Settings) -> Iterator[UnseenCase]:
     """Variations of the `given` batch on which the original runs; where there is a choice, the reference too."""
+    can_run = paired is not None and not paired.reference.is_saved
     for substitutes in Variations(given.program, model.inputs).groups():
         without_reference = []
-        for variation in substitutes:
+        # A right repair can limit the length, so a long sequence counts only where the reference takes it.
+        for variation in (variation for variation in substitutes if can_run or not variation.is_long):
             case = as_case(variation, given)
             try:
                 batch = case.run(model, settings)
@@ -66,7 +68,7 @@ def unseen_cases(model: Model, given: Batch, paired: Correspondence | None, sett
             if paired is None or paired.reference.is_saved:
                 yield case
                 break
-            without_reference.append(case)
+            without_reference += [] if variation.is_long else [case]
             if drift := _drift(paired, batch):
                 yield replace(case, drift=drift)
                 break

@@ -79,10 +79,10 @@ class Tensors:
         return self.arrays if self.runs is None else self.exact.arrays
 
     @cached_property
-    def own_drift(self) -> float:
-        """That of a model's outputs from its exact run."""
-        pairs = ((output, self.exact.arrays.get(key)) for key, output in self.arrays.items() if is_float(output))
-        return max((distance(a, b) for a, b in pairs if b is not None and a.shape == b.shape), default=0.0)
+    def own_drifts(self) -> dict[str, float]:
+        """That of each output of a model from its exact run."""
+        pairs = ((key, output, self.exact.arrays.get(key)) for key, output in self.arrays.items() if is_float(output))
+        return {key: distance(a, b) for key, a, b in pairs if b is not None and a.shape == b.shape}
 
     def release_runs(self) -> None:
         """Frees a model's actual run, once its `exact` tensors are all that is needed."""

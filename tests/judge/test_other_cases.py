@@ -180,6 +180,21 @@ def test_derived_values_on_which_the_reference_is_ill_conditioned_raise_no_alarm
     assert (report.status, alarms(report)) == ("passed", [])
 
 
+class TouchyAndClipped(Touchy):
+    def __init__(self, top):
+        super().__init__()
+        self.top = top
+
+    def forward(self, x):
+        return self.conv(x.clamp(max=self.top)), (100 * super().forward(x)).sin()
+
+
+def test_an_ill_conditioned_output_excuses_no_other(tmp_path):
+    path = traced(TouchyAndClipped(1.9), tmp_path / "model.onnx", (X.tanh(),))
+    report = compared(path, X.tanh(), ref=TouchyAndClipped(9))
+    assert (report.status, report.drift.case) == ("failed", "3x3x8x8 (doubled values)")
+
+
 def test_an_input_of_one_number_is_varied(tmp_path):
     graph = Graph((1, 1))
     graph.add("Tanh", "x")

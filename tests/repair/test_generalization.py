@@ -154,3 +154,51 @@ def test_a_guard_is_not_removed_on_the_word_of_a_dump(tmp_path):
     assert (report.status, report.repair.changes) == ("failed", ())
     assert "a clip that is wider" in report.findings[0].message
     np.testing.assert_array_equal(run_onnx(output, {"x": 50 * x})[0], run_onnx(path, {"x": 50 * x})[0])
+
+
+def exported(net, path, **inputs):
+    axes = {name: range(min(x.ndim, 2)) for name, x in inputs.items() if x.ndim > 1}
+    options = {"input_names": list(inputs), "dynamic_axes": {name: list(own) for name, own in axes.items()}}
+    torch.onnx.export(net.eval(), tuple(inputs.values()), path, dynamo=False, **options)
+    return path
+
+
+class Modulated(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        torch.manual_seed(0)
+        self.function, self.first, self.last = function, nn.Linear(8, 16), nn.Linear(16, 4)
+
+    def forward(self, x, gain, shift):
+        return self.last(self.function(self.first(x) * gain + shift))
+
+
+@torch.no_grad()
+def test_idle_steps_that_both_sides_have_are_not_grafted_again(tmp_path):
+    net, given = Modulated(lambda y: y * y.cos()).eval(), {"x": torch.randn(4, 8), "gain": torch.ones(1)}
+    given["shift"], port = torch.zeros(1), Modulated(lambda y: y.abs().sqrt() - y)
+    _, output = fixed(exported(port, tmp_path / "port.onnx", **given), given, ref=net)
+    shifted = given | {"shift": torch.ones(1)}
+    (actual,) = run_onnx(output, {name: x.numpy() for name, x in shifted.items()})
+    np.testing.assert_allclose(actual, net(**shifted), atol=1e-5)
+
+
+class Chaotic(nn.Module):
+    """Over a long sequence, its state magnifies rounding to the size of the result."""
+
+    def __init__(self, epsilon):
+        super().__init__()
+        torch.manual_seed(0)
+        self.words, self.cell = nn.Embedding(20, 8), nn.GRU(8, 64, batch_first=True)
+        self.norm = nn.LayerNorm(64, epsilon)
+        self.cell.weight_hh_l0.data *= 8
+
+    def forward(self, tokens):
+        return self.norm(self.cell(self.words(tokens))[0])
+
+
+@torch.no_grad()
+def test_an_ill_conditioned_case_disproves_no_repair(tmp_path):
+    net, tokens = Chaotic(1e-5).eval(), torch.arange(16).reshape(2, 8)
+    _, output = fixed(exported(Chaotic(1e-2), tmp_path / "port.onnx", tokens=tokens), tokens, ref=net)
+    np.testing.assert_allclose(run_onnx(output, {"tokens": tokens.numpy() + 3})[0], net(tokens + 3), atol=1e-4)

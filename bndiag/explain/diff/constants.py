@@ -85,17 +85,21 @@ def their_constants(replay: Replay, steps: Sequence[Step], folds: bool) -> list[
 
 
 def _as_in_onnx(step: Step, constants: Sequence[TheirConstant]) -> Iterator[TheirConstant]:
-    """torch's recurrent weights as ONNX has them: the gates in its order, the directions stacked, and one bias."""
+    """torch's recurrent weights as ONNX has them: the gates in its order, the directions stacked, and one bias.
+
+    The name of a stack is the pattern of its parts.
+    """
     if step.op not in ("lstm", "gru"):
         return
     gates = GATES[step.op]
     order, stacks = [gates[step.op].index(gate) for gate in gates[step.op.upper()]], defaultdict(list)
     for constant in constants:
         if found := re.fullmatch(r"(.*(?:weight_ih|weight_hh|bias))(?:_ih|_hh)?(_l\d+)(_reverse)?", constant.name):
-            stacks[found[1], found[2]].append((constant, constant.values.unflatten(0, (len(order), -1))[order]))
-    for parts in stacks.values():
-        first, blocks = parts[0][0], torch.stack([values.flatten(0, 1) for _, values in parts])
-        yield TheirConstant(first.name, blocks.reshape(-1, 2 * blocks.shape[1]) if first.values.ndim == 1 else blocks)
+            stacks[found[1], found[2]].append(constant.values.unflatten(0, (len(order), -1))[order])
+    for (stem, layer), parts in stacks.items():
+        blocks, is_bias = torch.stack([gated.flatten(0, 1) for gated in parts]), stem.endswith("bias")
+        name = f"{stem}{'_*' * is_bias}{layer}{'*' * (len(parts) > 1 + is_bias)}"
+        yield TheirConstant(name, blocks.reshape(-1, 2 * blocks.shape[1]) if is_bias else blocks)
 
 
 def weight_name(replay: Replay, step: Step, constant: str) -> str:

@@ -1,5 +1,6 @@
 """Embedding tables. A run reads only some of their rows, and may choose those by position alone."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from torch import Tensor, broadcast_tensors
@@ -19,6 +20,7 @@ from bndiag.formats.pytorch.weights import to_array
 from bndiag.graph.model import Model
 from bndiag.graph.nodes import Rewrite
 from bndiag.graph.steps import Step
+from bndiag.numerics.filled_values import HIGHEST_FILL
 from bndiag.runtimes.program import is_float
 from bndiag.support.wording import some
 
@@ -30,21 +32,24 @@ _SAME_ROW = 1 - 1e-5
 
 def in_unread_rows(trace: PairedRun, theirs: Model, other: str) -> Iterator[Explanation]:
     """A lookup that gives the same with one of their tables gives another result for each row that differs."""
-    lookups = (step for step in trace.replay.steps if kind_of(step) in _LOOKUPS)
-    tables = {name: (step, x) for step in lookups for name, x in float_constants(trace.replay, step) if x.ndim > 1}
-    shapes = {tuple(table.shape) for _, table in tables.values()}
+    tables, lookups = dict[str, Tensor](), defaultdict(list)
+    for step in (step for step in trace.replay.steps if kind_of(step) in _LOOKUPS):
+        for constant, table in ((name, x) for name, x in float_constants(trace.replay, step) if x.ndim > 1):
+            tables[constant] = table
+            lookups[constant].append(step)
+    shapes = {tuple(table.shape) for table in tables.values()}
     stored = [(name, array) for name, array in theirs.weights() if array.shape in shapes] if tables else []
-    for constant, (step, old) in tables.items():
+    for constant, old in tables.items():
         alike = ((name, to_tensor(x, share=True).to(old.device)) for name, x in stored if x.shape == old.shape)
         options = [(_other_rows(old, new, trace.theirs.tolerance), name, new) for name, new in alike]
         differing, name, new = min(options, key=lambda option: len(option[0]), default=([], "", old))
-        if not (differing and _gives_the_same(trace, step, constant, new)):
+        if not (differing and all(_gives_the_same(trace, step, constant, new) for step in lookups[constant])):
             continue
         name, (mine, its) = theirs.origin.weight_names.get(name, name), (x.flatten(0, -2).double() for x in (old, new))
         cause = WrongWeight.of(name, to_array(mine[differing]), to_array(its[differing]), None).cause
         how = f"{name} is not {other}'s in {len(differing)} of {len(mine)} rows ({some(map(str, differing), 3)})"
-        rewrite = Rewrite(step.name, constants={constant: to_array(new.double())})
-        correction = Correction(RULE, cause, step.name, "", "", f"load {name} again", (rewrite,))
+        rewrites = tuple(Rewrite(step.name, constants={constant: to_array(new.double())}) for step in lookups[constant])
+        correction = Correction(RULE, cause, rewrites[0].step, "", "", f"load {name} again", rewrites)
         how, module = f"{how}, which these inputs do not read", name.rpartition(".")[0] or None
         yield Explanation(RULE, cause, how, corrections=(correction,), module_path=module, unseen=1)
 
@@ -59,6 +64,8 @@ def _other_rows(old: Tensor, new: Tensor, tolerance: float) -> list[int]:
     old, new = (table.flatten(0, -2).float() for table in (old, new))
     if old.equal(new):
         return []
+    is_masked = (old <= HIGHEST_FILL) & (new <= HIGHEST_FILL)  # Any fill does the same.
+    old, new = (table.masked_fill(is_masked, 0).nan_to_num_(0) for table in (old, new))
     sizes = new.norm(dim=1)
     return (~((old - new).norm(dim=1) <= tolerance * sizes.clamp(min=sizes.mean()))).nonzero().flatten().tolist()
 

@@ -183,11 +183,12 @@ class PairedRun:
     def _anchor(self, value: str, equals: Sequence[Counterpart]) -> None:
         self.anchors[value] = tuple(equals)
         self._barred.discard(value)
+        twins = {x.name for x in equals if x.name in self.starts and self._is_its_later_twin(value, x.name)}
         for counterpart in [
             equals[0],
             *(equal for equal in equals[1:] if not (self._keeps_shapes and equal.own_shape)),
         ]:
-            if counterpart.name not in self.starts or self._is_its_later_twin(value, counterpart.name):
+            if counterpart.name not in self.starts or counterpart.name in twins:
                 self.starts[counterpart.name] = Start(value, counterpart)
         self._values.pop(value, None)
         # The same indices or mask can come from other numbers.
@@ -216,7 +217,9 @@ class PairedRun:
         step, equals = theirs.producers.get(name), {anchor.name for anchor in self.anchors[value]}
         while step and step.role == "view":
             step = theirs.producers.get(step.inputs[0])
-        return step is not None and not equals.isdisjoint(step.inputs)
+        return step is not None and any(
+            x in equals and x in self.starts and self.starts[x].value == earlier for x in step.inputs
+        )
 
     def open_steps(self, value: str) -> list[Step]:
         """The steps before a value that nothing has cleared, in running order."""

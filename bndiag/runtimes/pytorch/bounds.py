@@ -1,5 +1,6 @@
 """Checking indices before a GPU reads them. There, one out of range ends every later run of the process."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,11 +14,11 @@ def check_indices(op: str, args: Sequence[Any]) -> None:
     if not (args and isinstance(x := args[0], Tensor) and x.is_cuda and x.ndim):
         return
     ranges: list[tuple[Tensor, int, int]] = []
-    if op == "embedding":
+    if re.fullmatch("_?embedding(_bag.*)?", op):
         ranges.append((args[1], 0, len(x)))
-    elif op in ("index_select", "gather"):
+    elif re.fullmatch("gather|scatter.*|index_(select|copy|add|fill)_?", op):
         ranges.append((args[2], 0, x.shape[args[1]]))
-    elif op == "index":
+    elif re.fullmatch("index|_?index_put.*", op):
         axis = 0
         for indices in args[1]:
             is_mask = indices is not None and indices.dtype in (torch.bool, torch.uint8)

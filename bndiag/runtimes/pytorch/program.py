@@ -83,10 +83,11 @@ class TorchRunner(Runner):
 
     def outputs_for(self, batch: Call | Mapping[str, Array]) -> dict[str, Array]:
         call = batch if isinstance(batch, Call) else Call.of_arrays(self.model, batch)
+        result = None
         if self.target.device.type == "cuda":  # Derived inputs may be longer than a table of positions.
             with eagerly(), CheckedIndices():
-                self.call(call)
-        tensors = output_leaves(self.call(call))[0]
+                result = self.call(call)
+        tensors = output_leaves(self.call(call) if result is None or has_compiled_parts(self.module) else result)[0]
         return arrays_of({name: name for name in tensors}, [tensors])
 
     @contextmanager

@@ -95,3 +95,38 @@ def test_steps_that_look_alike_are_shown_with_their_arithmetic_on_sizes(tmp_path
     (finding, *_) = compared(exported(port, tmp_path / "port.onnx"), TOKENS, ref=Embedder().eval()).findings
     assert finding.severity == "error"
     assert "=2)" in finding.message
+
+
+def test_a_repair_may_limit_the_length_as_the_reference_does(tmp_path):
+    net, port = Embedder().eval(), Embedder()
+    port.forward = lambda tokens: port.head(port.words(tokens).tanh())
+    reference, fixed = exported(net, tmp_path / "net.onnx"), tmp_path / "fixed.onnx"
+    bndiag.fix(exported(port, tmp_path / "port.onnx"), fixed, TOKENS, ref=reference, device="cpu")
+    np.testing.assert_allclose(run_onnx(fixed, {"tokens": TOKENS.numpy()})[0], net(TOKENS).detach(), atol=1e-5)
+
+
+class TwoLookups(Embedder):
+    def forward(self, tokens):
+        return self.head(self.words(tokens) * self.words(tokens.flip(1)).tanh())
+
+
+def test_a_shared_table_is_repaired_for_each_lookup(tmp_path):
+    net, port, last = TwoLookups().eval(), TwoLookups(), torch.arange(44, 50)[None]
+    port.words.weight.data[48:] = 0
+    bndiag.fix(exported(port, tmp_path / "port.onnx"), fixed := tmp_path / "fixed.onnx", TOKENS, ref=net, device="cpu")
+    np.testing.assert_allclose(run_onnx(fixed, {"tokens": last.numpy()})[0], net(last).detach(), atol=1e-5)
+
+
+class Causal(Embedder):
+    def __init__(self, fill):
+        super().__init__()
+        self.register_buffer("mask", torch.full((20, 20), fill).triu(1) + torch.arange(20) / 8)
+
+    def forward(self, tokens):
+        x, length = self.words(tokens), tokens.shape[1]
+        return (x @ x.transpose(1, 2) / 16 + self.mask[:length, :length]).softmax(-1) @ x
+
+
+def test_a_mask_with_another_fill_is_no_wrong_table(tmp_path):
+    report = compared(exported(Causal(-np.inf), tmp_path / "port.onnx"), TOKENS, ref=Causal(-1e9).eval())
+    assert (report.status, errors(report)) == ("passed", [])
