@@ -20,10 +20,12 @@ from bndiag.errors import BndiagError
 from bndiag.formats.pytorch.weights import is_tensor
 from bndiag.graph.model import InputSpec, Model
 from bndiag.job import Inputs
-from bndiag.numerics.formats import Array, numpy_dtype
+from bndiag.numerics.formats import Array, has_fractions, numpy_dtype
 from bndiag.options.settings import Settings
 from bndiag.runtimes.pytorch.module_calls import Call
 from bndiag.support.wording import count, some, spell_shape
+
+_INDICES = (np.int32, np.int64)
 
 
 def candidate_feeds(model: Model, inputs: Inputs, settings: Settings) -> list[Feed]:
@@ -40,14 +42,22 @@ def candidate_feeds(model: Model, inputs: Inputs, settings: Settings) -> list[Fe
     specs = model.inputs_for(array_names(sources)) if model.optional_inputs else model.inputs
     if not specs[0].guessed:
         return [given_feed(specs, sources, settings)]
-    as_they_are = given_feed([replace(spec, shape=None) for spec in specs], sources, settings)
+    unshaped = [replace(spec, shape=None) for spec in specs]
+    # The first layer only suggests whether the module takes tokens, so the numbers have a say.
+    as_floats, as_tokens = (replace(unshaped[0], dtype=dtype) for dtype in (model.stored_format.dtype, "int64"))
+    first = choose(sources[0].readers[0][1](), [as_floats]).get(as_floats.name)
+    if first and "int" in specs[0].dtype and has_fractions(first.array):
+        return [given_feed([as_floats, *unshaped[1:]], sources, settings)]
+    as_they_are = [given_feed(unshaped, sources, settings)]
+    if first and "float" in specs[0].dtype and first.array.dtype in _INDICES:
+        as_they_are.append(given_feed([as_tokens, *unshaped[1:]], sources, settings))
     if isinstance(inputs, LoadedBatches):  # They are what the module gets in training.
-        return [as_they_are]
+        return as_they_are
     try:
         fitted = given_feed(specs, sources, settings)
     except BndiagError:
-        return [as_they_are]
-    return [fitted, as_they_are] if fitted.left_out == as_they_are.left_out else [as_they_are]
+        return as_they_are
+    return [fitted, *as_they_are] if fitted.left_out == as_they_are[0].left_out else as_they_are
 
 
 def _call_feed(call: Call) -> Feed:

@@ -164,7 +164,8 @@ def _guessed_inputs(
     dtype = weights.stored_format.dtype
     specs = {name: InputSpec(name, dtype, None, guessed=True) for name in (*required, *optional)}
     specs[first] = InputSpec(first, dtype, _first_shape(weights, layers), guessed=True)
-    table = next((child for child in module.modules() if list(child.parameters(False))), None)
+    leaves = (child for child in module.modules() if not list(child.children()))
+    table = next((leaf for leaf in leaves if list(leaf.parameters())), None)
     if isinstance(table, torch.nn.Embedding):
         # Any of the tables may be the tokens', and on a GPU a row out of range ends the process.
         rows = min(child.num_embeddings for child in module.modules() if isinstance(child, torch.nn.Embedding))

@@ -130,3 +130,31 @@ class Causal(Embedder):
 def test_a_mask_with_another_fill_is_no_wrong_table(tmp_path):
     report = compared(exported(Causal(-np.inf), tmp_path / "port.onnx"), TOKENS, ref=Causal(-1e9).eval())
     assert (report.status, errors(report)) == ("passed", [])
+
+
+class HeadFirst(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.head, self.words = nn.Linear(16, 4), nn.Embedding(50, 16)
+
+    def forward(self, tokens):
+        return self.head(self.words(tokens))
+
+
+def test_a_module_gets_tokens_whatever_its_first_layer_is(tmp_path):
+    net, port = HeadFirst().eval(), HeadFirst()
+    port.head.bias.data += 1
+    reports = (compared(exported(model, tmp_path / "model.onnx"), TOKENS, ref=net) for model in (net, port))
+    assert [report.status for report in reports] == ["passed", "failed"]
+
+
+class Conditioned(Embedder):
+    def forward(self, tokens):
+        return self.head(tokens + self.words.weight[0])
+
+
+def test_a_module_gets_floats_although_its_first_layer_is_a_table(tmp_path):
+    net, x = Conditioned().eval(), torch.randn(2, 16)
+    torch.onnx.export(net, (x,), path := tmp_path / "model.onnx", dynamo=False)
+    assert compared(path, x, ref=net).status == "passed"
