@@ -152,6 +152,7 @@ class Variations:
             **{total: sum(sizes.get(part, part) for part in parts) for total, parts in self._sums.items()},
         }
         found, is_padded = [], False
+        has_mask = any("mask" in name for name in self._names)
         data = max(
             (x for x in self._arrays if is_float(x) and x.ndim > 1 and not _is_binary(x)), key=np.size, default=None
         )
@@ -174,8 +175,14 @@ class Variations:
                 y, is_padded = _padded(x, y.shape), True
             elif "position" in name and x.size and x.ndim and not is_float(x):
                 y = (y[..., :1] + np.arange(shape[-1])).astype(x.dtype)
+            elif not has_mask and x.dtype.kind == "i" and x.ndim == 2 and len(y) > 1 and 1 in own and shape[1] > 2:
+                y, is_padded = (
+                    y * _padded(np.ones_like(x), y.shape),
+                    True,
+                )  # Without a mask, token 0 is the usual filler.
             found.append(y)
         found = [self._with_lengths(name, y, found, sizes) for name, y in zip(self._names, found, strict=True)]
+        is_padded |= any(_are_lengths(name, y) and np.ptp(y) > 0 for name, y in zip(self._names, found, strict=True))
         is_rebatched = count not in (None, self._samples)
         is_resized = any(old != new for old, new in sizes.items())
         change = "padded" if is_padded else "" if is_resized or is_rebatched else "other values"
@@ -184,14 +191,25 @@ class Variations:
         return Variation(found, is_resized, is_rebatched, change)
 
     def _with_lengths(self, name: str, x: Array, arrays: Sequence[Array], sizes: Mapping[int, int]) -> Array:
-        """Lengths are those of the mask, or else keep their share of the axis that they measure."""
-        if not ("len" in name and x.ndim == 1 and x.size and not is_float(x)):
+        """Lengths are those of the mask.
+
+        Else they keep their share of their axis, and the last of several is padded.
+        """
+        if not _are_lengths(name, x):
             return x
         masks = (y for other, y in zip(self._names, arrays, strict=True) if "mask" in other and y.shape[:1] == x.shape)
         if (mask := next((y for y in masks if y.ndim == 2), None)) is not None:
             return (mask == mask[:, :1]).sum(1).astype(x.dtype)
         old = min((size for size in self._lengths if size >= x.max()), default=None)
-        return x if old is None else np.ceil(x * sizes.get(old, old) / old).astype(x.dtype)
+        if old is None:
+            return x
+        lengths = np.ceil(x * sizes.get(old, old) / old).astype(x.dtype)
+        lengths[-1] -= lengths[-1] // 3 * (len(x) > 1 and not np.ptp(x))
+        return lengths
+
+
+def _are_lengths(name: str, x: Array) -> bool:
+    return "len" in name and x.ndim == 1 and x.size > 0 and not is_float(x)
 
 
 def _is_binary(x: Array) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bndiag.graph.steps import Reads
+from bndiag.graph.steps import Reads, Step
 from bndiag.numerics.formats import Array, has_fractions, is_float
 from bndiag.runtimes.program import Program
 
@@ -105,9 +105,16 @@ def _last_selection(program: Program, value: str) -> str | None:
     for step in reversed(program.steps):
         if not needed.isdisjoint(step.outputs):
             needed.update(step.inputs)
-            if step.plain_op.endswith(_SELECTIONS):
+            if step.plain_op.endswith(_SELECTIONS) and _ranks_scores(program, step):
                 found.append((not step.plain_op.endswith(_SELECTIONS[:2]), step.name))
     return min(found, key=lambda selection: selection[0])[1] if found else None
+
+
+def _ranks_scores(program: Program, selection: Step) -> bool:
+    """Packing a batch of sequences sorts it too, but by their lengths, which no float has led to."""
+    steps = program.graph.upstream(selection.outputs)
+    inputs = (program.inputs[name] for step in steps for name in step.inputs if name in program.inputs)
+    return any(step.is_product for step in steps) or any(x.is_floating_point() for x in inputs)
 
 
 class _Side:

@@ -4,6 +4,8 @@ Nearer outputs are no proof: a wrong change can bring them nearer too, and a num
 So each corrected step must give the reference's own tensor, to rounding, also on other values and at other sizes.
 """
 
+import math
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 
@@ -23,9 +25,14 @@ from bndiag.records import Drift
 from bndiag.repair.diagnosed import Diagnosed
 from bndiag.repair.draft import Draft
 from bndiag.repair.request import Disproved, Proof, check_no_worse
-from bndiag.repair.unseen import FEWEST_TO_HOLD_BACK, as_case
+from bndiag.repair.unseen import FEWEST_TO_HOLD_BACK, as_case, peaks_in
 from bndiag.runtimes.program import arrays_of
 from bndiag.support.wording import some
+
+_EXPLODES = 100
+"""Doubled values, or twice the size, make no sound output grow this many times more than the original's does."""
+_Peaks = tuple[Mapping[str, float], Mapping[str, float]]
+"""Those of the original's outputs, and of the copy's."""
 
 
 def check_beyond_the_fit(diagnosed: Diagnosed, proof: Proof, draft: Draft, after: Examination) -> None:
@@ -38,18 +45,31 @@ def check_beyond_the_fit(diagnosed: Diagnosed, proof: Proof, draft: Draft, after
     if not _is_rounding(after.report.drift, slack):
         for batch in batches(start_model(after.model, after.inputs, settings)[0]):
             regions.check(batch, "")
+    given = diagnosed.first_batch
+    is_blind = any(case.drift is None for case in diagnosed.cases)
+    usual = (peaks_in(given), peaks_in(diagnosed.first_batch_of(after.model))) if given and is_blind else ({}, {})
     for case in diagnosed.cases:
         where = f" on other inputs ({case.label})"
         try:
             batch = case.run(after.model, settings)
         except BndiagError as error:
             raise Disproved(f"the copy would not run{where}, as the original does") from error
-        if case.drift and not _is_rounding(drift := paired.drift(batch), slack):
+        if case.drift is None:
+            _check_stays_in_range(usual, (case.peaks, peaks_in(batch)), where)
+        elif not _is_rounding(drift := paired.drift(batch), slack):
             regions.check(batch, where)
             if not (drift and drift.relative_error > slack and paired.is_ill_conditioned(batch, drift, slack)):
                 check_no_worse(case.drift, drift, slack, where)
     _check_inputs_count(diagnosed, after.model)
     _state_coverage(diagnosed, proof, paired)
+
+
+def _check_stays_in_range(given: _Peaks, other: _Peaks, where: str) -> None:
+    """Without a reference for the other inputs, an output that explodes still shows harm, as from a mask's fill."""
+    for label in set(given[0]).intersection(given[1], *other):
+        before, after = (other[side][label] / (given[side][label] or 1) for side in (0, 1))
+        if math.isfinite(before) and math.isfinite(given[1][label]) and not after <= _EXPLODES * max(before, 1):
+            raise Disproved(f"the output {label} would reach {other[1][label]:.3g}{where}, unlike the original's")
 
 
 def _check_inputs_count(diagnosed: Diagnosed, copy: Model) -> None:

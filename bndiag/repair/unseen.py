@@ -20,6 +20,7 @@ from bndiag.formats.hugging_face.pretrained import Pretrained
 from bndiag.formats.originals.files import library_for
 from bndiag.graph.model import Model
 from bndiag.job import Inputs, SideSource
+from bndiag.measures.error_sums import peak
 from bndiag.measures.metric import distance
 from bndiag.numerics.formats import Array
 from bndiag.options.settings import DEFAULT_TOLERANCES, Settings
@@ -38,7 +39,7 @@ _ALL_SAMPLES = 2**31
 class UnseenCase:
     """`drift` is the original's from the reference, or None where that gives no outputs for these inputs.
 
-    `shapes` are those of the original's values.
+    `shapes` are those of the original's values, and `peaks` the largest of each of its outputs.
     """
 
     label: str
@@ -46,6 +47,7 @@ class UnseenCase:
     is_resized: bool
     drift: Drift | None = None
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    peaks: Mapping[str, float] = field(default_factory=dict)
 
     def run(self, model: Model, settings: Settings) -> Batch:
         """Raises `BndiagError`."""
@@ -64,7 +66,7 @@ def unseen_cases(model: Model, given: Batch, paired: Correspondence | None, sett
                 batch = case.run(model, settings)
             except BndiagError:
                 continue
-            case = replace(case, shapes=shapes_in(batch))
+            case = replace(case, shapes=shapes_in(batch), peaks=peaks_in(batch))
             if paired is None or paired.reference.is_saved:
                 yield case
                 break
@@ -79,6 +81,11 @@ def unseen_cases(model: Model, given: Batch, paired: Correspondence | None, sett
 def shapes_in(batch: Batch) -> dict[str, tuple[int, ...]]:
     values = {**batch.program.inputs, **batch.actual}
     return {name: tuple(value.shape) for name, value in values.items() if isinstance(value, Tensor)}
+
+
+def peaks_in(batch: Batch) -> dict[str, float]:
+    outputs = {label: batch.actual.get(value) for label, value in batch.program.outputs.items()}
+    return {label: peak(y) for label, y in outputs.items() if isinstance(y, Tensor) and y.is_floating_point()}
 
 
 def as_case(variation: Variation, given: Batch) -> UnseenCase:

@@ -195,6 +195,46 @@ def test_an_ill_conditioned_output_excuses_no_other(tmp_path):
     assert (report.status, report.drift.case) == ("failed", "3x3x8x8 (doubled values)")
 
 
+class Tagger(nn.Module):
+    def __init__(self, packs=True):
+        super().__init__()
+        torch.manual_seed(0)
+        self.packs, self.words, self.head = packs, nn.Embedding(20, 8), nn.Linear(16, 7)
+        self.cell = nn.LSTM(8, 8, batch_first=True, bidirectional=True)
+        self.eval()
+
+    def forward(self, tokens, lengths):
+        x = self.words(tokens)
+        if not self.packs:
+            return self.head(self.cell(x)[0] * (torch.arange(x.shape[1]) < lengths[:, None])[..., None])
+        packed = nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False)
+        return self.head(nn.utils.rnn.pad_packed_sequence(self.cell(packed)[0], True, total_length=x.shape[1])[0])
+
+
+@pytest.mark.parametrize(("packs", "status"), [(True, "passed"), (False, "failed")])
+def test_full_lengths_get_padding_and_their_sorting_makes_no_detections(packs, status, tmp_path):
+    given, axes = (tokens(9) % 19 + 1, torch.tensor([9, 9])), {"tokens": {0: "n", 1: "length"}, "lengths": {0: "n"}}
+    report = compared(traced(Tagger(packs), tmp_path / "model.onnx", given, axes), given, ref=Tagger())
+    kinds = [output.predictions.kind for output in report.drift.outputs if output.predictions]
+    assert (report.status, "detections" in kinds) == (status, False)
+
+
+class Skipping(nn.Module):
+    def __init__(self, pads_in_front):
+        super().__init__()
+        self.pads_in_front = pads_in_front
+
+    def forward(self, x):
+        y = nn.functional.interpolate(nn.functional.avg_pool2d(x, 2), scale_factor=2)
+        rows, columns = x.shape[2] - y.shape[2], x.shape[3] - y.shape[3]
+        return x * nn.functional.pad(y, [columns, 0, rows, 0] if self.pads_in_front else [0, columns, 0, rows])
+
+
+def test_a_step_that_follows_the_sizes_wrongly_is_not_frozen(tmp_path):
+    report = compared(traced(Skipping(True), tmp_path / "model.onnx"), X, ref=Skipping(False))
+    assert [finding[0] for finding in causes(report)] == ["padding-mismatch"]
+
+
 def test_an_input_of_one_number_is_varied(tmp_path):
     graph = Graph((1, 1))
     graph.add("Tanh", "x")

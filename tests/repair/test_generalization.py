@@ -157,7 +157,7 @@ def test_a_guard_is_not_removed_on_the_word_of_a_dump(tmp_path):
 
 
 def exported(net, path, **inputs):
-    axes = {name: range(min(x.ndim, 2)) for name, x in inputs.items() if x.ndim > 1}
+    axes = {name: range(x.ndim) for name, x in inputs.items() if len(x) > 1}
     options = {"input_names": list(inputs), "dynamic_axes": {name: list(own) for name, own in axes.items()}}
     torch.onnx.export(net.eval(), tuple(inputs.values()), path, dynamo=False, **options)
     return path
@@ -202,3 +202,41 @@ def test_an_ill_conditioned_case_disproves_no_repair(tmp_path):
     net, tokens = Chaotic(1e-5).eval(), torch.arange(16).reshape(2, 8)
     _, output = fixed(exported(Chaotic(1e-2), tmp_path / "port.onnx", tokens=tokens), tokens, ref=net)
     np.testing.assert_allclose(run_onnx(output, {"tokens": tokens.numpy() + 3})[0], net(tokens + 3), atol=1e-4)
+
+
+class Pooled(nn.Module):
+    """A mean or a maximum over the positions that are no padding, as the lengths or token 0 show it."""
+
+    def __init__(self, by_maximum):
+        super().__init__()
+        torch.manual_seed(0)
+        self.by_maximum, self.words, self.head = by_maximum, nn.Embedding(30, 8), nn.Linear(8, 4)
+
+    def forward(self, tokens, lengths=None):
+        is_real = tokens != 0 if lengths is None else torch.arange(tokens.shape[1]) < lengths[:, None]
+        x, is_real = self.words(tokens).tanh(), is_real[..., None]
+        if self.by_maximum:
+            return self.head(x.masked_fill(~is_real, -1e4).amax(1))
+        return self.head((x * is_real).sum(1) / is_real.sum(1))
+
+
+FULL = torch.arange(1, 25).reshape(4, 6)
+
+
+@pytest.mark.parametrize("has_lengths", [False, True])
+@torch.no_grad()
+def test_a_repair_on_full_rows_holds_for_padded_ones(has_lengths, tmp_path):
+    net, lengths = Pooled(False).eval(), torch.tensor([6, 2, 5, 3])
+    full = {"tokens": FULL} | ({"lengths": torch.full((4,), 6)} if has_lengths else {})
+    padded = {"tokens": FULL * (torch.arange(6) < lengths[:, None])} | ({"lengths": lengths} if has_lengths else {})
+    path, reference = (exported(model, tmp_path / f"{at}.onnx", **full) for at, model in enumerate((Pooled(True), net)))
+    _, output = fixed(path, full, ref=reference)
+    (actual,) = run_onnx(output, {name: x.numpy() for name, x in padded.items()})
+    np.testing.assert_allclose(actual, net(**padded), atol=1e-5)
+
+
+@torch.no_grad()
+def test_a_dump_of_full_rows_does_not_put_a_masks_fill_into_a_mean(tmp_path):
+    path = exported(Pooled(True), tmp_path / "port.onnx", tokens=FULL)
+    with pytest.raises(BndiagError, match="would reach"):
+        fixed(path, ref={"tokens": FULL.numpy(), "output": Pooled(False)(FULL).numpy()})

@@ -62,6 +62,8 @@ class Frozen:
                 return None
         if any(step.given for step in region.steps) and not self._was_right:
             return None
+        if self._makes_a_table(region):
+            return None
         found = next(self._in_a_module(region), None) if self._other else None
         found = found if self._theirs.program.call else self._in_a_graph(region)
         return found or ("size" if self._has_other_sizes and self._holds_a_count(region) else None)
@@ -96,12 +98,17 @@ class Frozen:
             yield from ("loop" if here[line] else "branch" for line in gone if here[line] < there[line])
 
     def _follows_the_sizes_too(self, region: Region, theirs: Step) -> bool:
-        """Whether the model computes from its sizes a tensor like one that their step reads, such as a mask."""
-        own, program = self._own, self._theirs.program
-        made = (program.constant(name) for name in theirs.inputs if program.is_constant(name))
-        shapes = {x.shape for x in made if x.squeeze().ndim > 1}
-        read = (name for step in region.open for name in step.inputs if name in own.producers.keys() - own.computing)
-        return any(getattr(own.actual.get(name), "shape", None) in shapes for name in read)
+        """Whether the model's step of that kind reads what it has computed from its sizes."""
+        sized = self._own.producers.keys() - self._own.computing
+        alike = (
+            step for step in region.open if step.role != "view" and listing.kind_of(step) == listing.kind_of(theirs)
+        )
+        return any(not sized.isdisjoint(step.inputs) for step in alike)
+
+    def _makes_a_table(self, region: Region) -> bool:
+        """Whether the model computes a mask or positions from its sizes there, and so holds no size fixed."""
+        results = (self._own.actual.get(name) for step in region.steps if step.given for name in step.outputs)
+        return any(isinstance(x, Tensor) and x.squeeze().ndim > 1 for x in results)
 
     def _is_resized(self) -> bool:
         assert self._other is not None

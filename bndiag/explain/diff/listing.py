@@ -40,7 +40,7 @@ _PLAIN_NAMES = {
     "constant_pad_nd": "pad",
     "max_pool2d_with_indices": "max_pool2d",
 }
-_ON_SIZES = (*written.ARITHMETIC, "greater", "greaterorequal", "less", "lessorequal")
+_ON_SIZES = (*written.ARITHMETIC, "clip", "greater", "greaterorequal", "less", "lessorequal")
 _RESHAPING = ("expand", "contiguous", "copy")
 
 

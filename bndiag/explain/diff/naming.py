@@ -1,6 +1,7 @@
 """Naming what differs in each region: stored numbers, then a known mistake, and else the steps themselves."""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -316,6 +317,8 @@ class Naming:
         if explanation.rule == "padding-mismatch":
             pairs = ((a, b) for a, b in zip(*self._items(region), strict=False) if a.kind == b.kind)
             return not any("ceil_mode" in side for pair in pairs for side in listing.differing_settings(*pair))
+        if (explanation.rule, explanation.cause) == ("pooling-mismatch", "kind"):  # A masked mean is no pool.
+            return any(re.search("pool|max", item.kind) for item in self._items(region)[1])
         if explanation.rule == "input-mismatch":
             before = [step for value, _ in region.graft.starts for step in self._replay.upstream([value])]
             is_at_the_input = all(step.role == "view" or step.plain_op in ARITHMETIC for step in before)

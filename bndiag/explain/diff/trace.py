@@ -13,6 +13,7 @@ from bndiag.errors import Unsupported
 from bndiag.exact.replay import Replay
 from bndiag.exact.rounding import WEIGHTED_ROLES
 from bndiag.exact.spilling import evict
+from bndiag.explain.diff.listing import kind_of
 from bndiag.explain.diff.values import Found, TheirValues, gap
 from bndiag.explain.search.noise import FP32_NOISE
 from bndiag.graph.steps import Step
@@ -183,7 +184,7 @@ class PairedRun:
     def _anchor(self, value: str, equals: Sequence[Counterpart]) -> None:
         self.anchors[value] = tuple(equals)
         self._barred.discard(value)
-        twins = {x.name for x in equals if x.name in self.starts and self._is_its_later_twin(value, x.name)}
+        twins = self._later_twins(value)
         for counterpart in [
             equals[0],
             *(equal for equal in equals[1:] if not (self._keeps_shapes and equal.own_shape)),
@@ -201,25 +202,22 @@ class PairedRun:
                 if self._last_use[name] <= self.done and name in self.replay.computing:
                     self._values.pop(name, None)
 
-    def _is_its_later_twin(self, value: str, name: str) -> bool:
+    def _later_twins(self, value: str) -> set[str]:
         """A mask of ones or a clip changes nothing on these inputs, so the values before and after it are equal.
 
-        Their value after such a step then goes with the model's after it, or a graft would cut that step off.
+        Their values after such a step then go with the model's after one of that kind, or a graft would cut it off.
         """
-        own, theirs, earlier = self.replay.producers.get(value), self.theirs.replay, self.starts[name].value
-        if (
-            own is None
-            or own.role == "view"
-            or earlier
-            not in {x for step in self.replay.upstream([value], self.anchors, with_sizes=True) for x in step.inputs}
-        ):
-            return False
-        step, equals = theirs.producers.get(name), {anchor.name for anchor in self.anchors[value]}
-        while step and step.role == "view":
-            step = theirs.producers.get(step.inputs[0])
-        return step is not None and any(
-            x in equals and x in self.starts and self.starts[x].value == earlier for x in step.inputs
-        )
+        own, twins = self.replay.producers.get(value), set[str]()
+        names = [anchor.name for anchor in self.anchors[value] if anchor.name in self.starts]
+        if own is None or own.role == "view" or not names:
+            return twins
+        before = {x for step in self.replay.upstream([value], self.anchors, with_sizes=True) for x in step.inputs}
+        earlier = {name for name in names if self.starts[name].value in before}
+        for name in sorted(earlier, key=self.theirs.position):
+            if step := self.theirs.replay.producers.get(name):
+                is_alike = kind_of(step) == kind_of(own) and not earlier.isdisjoint(step.inputs)
+                twins.update([name] if is_alike or not twins.isdisjoint(step.inputs) else ())
+        return twins
 
     def open_steps(self, value: str) -> list[Step]:
         """The steps before a value that nothing has cleared, in running order."""
@@ -256,7 +254,10 @@ class PairedRun:
         for name in sorted(self.starts, key=self.theirs.position):
             if step := self.theirs.replay.computing.get(name):
                 same = [x for x in step.inputs if x in self.starts and self.starts[x].value == self.starts[name].value]
-                idle.update([name] if same and (step.role != "view" or idle.issuperset(same)) else ())
+                # A join with constants that changes nothing, as with an empty cache, never does.
+                variables = [x for x in step.inputs if not self.theirs.replay.is_constant(x)]
+                only_moves = step.role == "view" or (step.role == "join" and len(variables) == 1)
+                idle.update([name] if same and (not only_moves or idle.issuperset(same)) else ())
         return self.starts.keys() - idle
 
     def _region(self, value: str, result: Counterpart, readers: frozenset[str] | None, is_cut: bool) -> Region:
